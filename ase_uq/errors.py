@@ -1,0 +1,29 @@
+"""The errors and warnings that ase_uq raises on purpose."""
+
+
+class AseUqError(Exception):
+    """Base of every error whose message is meant for the user."""
+
+
+class InputError(AseUqError, ValueError):
+    """A structure, label, file or argument cannot be used."""
+
+
+class GeometryError(InputError):
+    """No potential can be evaluated here: atoms overlap, or positions or the cell are absurd."""
+
+
+class ModelFileError(InputError):
+    """A model file is damaged, or was written by a newer version."""
+
+
+class NotFittedError(AseUqError, RuntimeError):
+    """A potential was used before it was trained."""
+
+
+class NotCalibratedError(AseUqError, RuntimeError):
+    """An error bar was asked for, and there is no calibration for the present weights."""
+
+
+class AseUqWarning(UserWarning):
+    """The result stands, but means less than it may seem to."""

@@ -1,0 +1,29 @@
+"""Writing a file so that it is either whole or untouched."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ase_uq.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path with the same suffix, which takes the place of ``path`` on success."""
+    target = Path(path).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
+    scratch = target.with_name(f".{secrets.token_hex(4)}.{target.name}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -1,0 +1,32 @@
+"""What every potential needs of a structure."""
+
+from __future__ import annotations
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.errors import GeometryError
+
+MAX_COORDINATE = 1e10
+"""Å. Beyond this, float64 no longer resolves a bond length well."""
+
+
+def check_geometry(atoms: Atoms) -> None:
+    """Raise `GeometryError` unless there are atoms, at finite positions, in a usable cell."""
+    if not len(atoms):
+        raise GeometryError("the structure has no atoms")
+    usable = (np.abs(atoms.positions) < MAX_COORDINATE).all(axis=1)
+    if not usable.all():
+        atom = int(usable.argmin())
+        raise GeometryError(
+            f"the position of atom {atom} is NaN or beyond {MAX_COORDINATE:g} Å: "
+            f"{atoms.positions[atom]}"
+        )
+    if not (np.abs(atoms.cell.array) < MAX_COORDINATE).all():
+        raise GeometryError(f"the cell is NaN or beyond {MAX_COORDINATE:g} Å")
+    lattice = atoms.cell.array[atoms.pbc]
+    if len(lattice) and np.linalg.svd(lattice, compute_uv=False)[-1] < 1e-6:
+        raise GeometryError(
+            f"the structure is periodic (pbc={atoms.pbc.tolist()}) but has no cell along a "
+            "periodic direction; give it a cell, or set pbc=False"
+        )

@@ -1,0 +1,1 @@
+"""The GMP descriptor and its compiled kernels."""

@@ -1,0 +1,200 @@
+"""Compiled sums over atom pairs: the multipole moments and their derivatives.
+
+    M[i, lm, σ] = Σ_j R[Z_j, l, σ](|d|) Y_lm(d),    d = r_j + T - r_i
+
+Each pair is listed once and serves both its atoms, since Y_lm(-d) = (-1)^l Y_lm(d). In every
+kernel ``ends`` (P, 2) holds i and j, ``vectors`` (P, 3) holds d in Å, ``kinds`` (N,) picks each
+atom's row of ``table``, and ``table`` (kinds, intervals, orders, blocks, 6, 8) holds R as quintic
+pieces of length ``spacing``, for eight widths a block. Moments have shape (N, orders², 8·blocks).
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from ase_uq.gmp.lanes import LANES, filled, load, store, total
+
+COEFFICIENTS = 6
+_PIECE = COEFFICIENTS * LANES
+_compiled = njit(cache=True, nogil=True, error_model="numpy")
+_inlined = njit(cache=True, forceinline=True, error_model="numpy")
+
+
+@_inlined
+def _get(harmonics: np.ndarray, row: int) -> Any:
+    at = row * 4 * LANES
+    return (
+        load(harmonics, at),
+        load(harmonics, at + LANES),
+        load(harmonics, at + 2 * LANES),
+        load(harmonics, at + 3 * LANES),
+    )
+
+
+@_inlined
+def _put(harmonics: np.ndarray, row: int, value: Any, dx: Any, dy: Any, dz: Any) -> None:
+    at = row * 4 * LANES
+    store(harmonics, at, value)
+    store(harmonics, at + LANES, dx)
+    store(harmonics, at + 2 * LANES, dy)
+    store(harmonics, at + 3 * LANES, dz)
+
+
+@_compiled
+def _solid_harmonics(vectors: np.ndarray, start: int, orders: int, out: np.ndarray) -> None:
+    """Fill ``out`` (orders², 4, 8) with Y_lm and its gradient for eight pairs from ``start``.
+
+    Real regular solid harmonics in Racah's normalisation. Row l² is m = 0, and rows l² + 2m - 1
+    and l² + 2m are the cosine and sine parts.
+    """
+    for lane in range(LANES):
+        for axis in range(3):
+            out[0, axis, lane] = vectors[min(start + lane, len(vectors) - 1), axis]
+    x, y, z, _ = _get(out, 0)
+    zero, one, r2 = filled(0.0), filled(1.0), x * x + y * y + z * z
+    _put(out, 0, one, zero, zero, zero)
+    if orders > 1:
+        _put(out, 1, z, zero, zero, one)
+        _put(out, 2, x, one, zero, zero)
+        _put(out, 3, y, zero, one, zero)
+    for n in range(1, orders - 1):
+        below, here, above = (n - 1) * (n - 1), n * n, (n + 1) * (n + 1)
+        for k in range(2 * n + 1):
+            m = (k + 1) // 2
+            norm = 1.0 / math.sqrt((n + m + 1) * (n - m + 1))
+            a, b = (2 * n + 1) * norm, math.sqrt((n + m) * (n - m)) * norm
+            p, px, py, pz = _get(out, here + k)
+            q, qx, qy, qz = _get(out, below + k)  # at m = n, b is 0 and any filled row will do
+            _put(
+                out,
+                above + k,
+                a * z * p - b * r2 * q,
+                a * z * px - b * (r2 * qx + 2.0 * x * q),
+                a * z * py - b * (r2 * qy + 2.0 * y * q),
+                a * (z * pz + p) - b * (r2 * qz + 2.0 * z * q),
+            )
+        c, cx, cy, _ = _get(out, above - 2)
+        s, sx, sy, _ = _get(out, above - 1)
+        a = math.sqrt((2 * n + 1) / (2 * n + 2))
+        u, v, row = a * x, a * y, above + 2 * n + 1
+        _put(out, row, u * c - v * s, a * c + u * cx - v * sx, u * cy - v * sy - a * s, zero)
+        _put(out, row + 1, v * c + u * s, a * s + v * cx + u * sx, a * c + v * cy + u * sy, zero)
+
+
+@_inlined
+def _locate(vectors: np.ndarray, pair: int, spacing: float, intervals: int) -> Any:
+    """Return the pair's interval, its place t within it, and (dt/dr) / r."""
+    r = math.sqrt(vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2)
+    interval = min(int(r / spacing), intervals - 1)
+    return interval, r / spacing - interval, 1.0 / (spacing * max(r, 1e-12))
+
+
+@_inlined
+def _radial(table: np.ndarray, at: int, t: float) -> Any:
+    """Return one quintic piece and its derivative at t."""
+    slope = load(table, at + 5 * LANES)
+    value = slope * t + load(table, at + 4 * LANES)
+    for power in range(3, -1, -1):
+        slope = slope * t + value
+        value = value * t + load(table, at + power * LANES)
+    return value, slope
+
+
+@_compiled
+def moments(
+    ends: np.ndarray,
+    vectors: np.ndarray,
+    kinds: np.ndarray,
+    table: np.ndarray,
+    spacing: float,
+    shifts: np.ndarray,
+) -> np.ndarray:
+    """Return the moments, or with ``shifts`` (P, 3) their change as each d moves by its shift.
+
+    ``shifts`` of length zero asks for the moments themselves.
+    """
+    _, intervals, orders, blocks, _, _ = table.shape
+    width = blocks * LANES
+    out = np.zeros((len(kinds), orders * orders, width))
+    harmonics = np.empty((orders * orders, 4, LANES))
+    tangent = len(shifts) > 0
+    for pair in range(len(ends)):
+        lane = pair % LANES
+        if lane == 0:
+            _solid_harmonics(vectors, pair, orders, harmonics)
+        i, j = ends[pair, 0], ends[pair, 1]
+        interval, t, rate = _locate(vectors, pair, spacing, intervals)
+        sx = sy = sz = 0.0
+        if tangent:
+            sx, sy, sz = shifts[pair, 0], shifts[pair, 1], shifts[pair, 2]
+            rate *= vectors[pair, 0] * sx + vectors[pair, 1] * sy + vectors[pair, 2] * sz
+        piece_i = (kinds[i] * intervals + interval) * orders * blocks
+        piece_j = (kinds[j] * intervals + interval) * orders * blocks
+        for n in range(orders):
+            sign = 1.0 - 2.0 * (n % 2)
+            for block in range(blocks):
+                of_j, slope_j = _radial(table, (piece_j + n * blocks + block) * _PIECE, t)
+                of_i, slope_i = _radial(table, (piece_i + n * blocks + block) * _PIECE, t)
+                of_i, slope_i = of_i * sign, slope_i * sign
+                for row in range(n * n, (n + 1) * (n + 1)):
+                    y = harmonics[row, 0, lane]
+                    if tangent:
+                        dy = harmonics[row, 1, lane] * sx + harmonics[row, 2, lane] * sy
+                        dy += harmonics[row, 3, lane] * sz
+                        to_i = of_j * dy + slope_j * (y * rate)
+                        to_j = of_i * dy + slope_i * (y * rate)
+                    else:
+                        to_i, to_j = of_j * y, of_i * y
+                    at = (i * orders * orders + row) * width + block * LANES
+                    store(out, at, load(out, at) + to_i)
+                    at = (j * orders * orders + row) * width + block * LANES
+                    store(out, at, load(out, at) + to_j)
+    return out
+
+
+@_compiled
+def pair_gradients(
+    ends: np.ndarray,
+    vectors: np.ndarray,
+    kinds: np.ndarray,
+    table: np.ndarray,
+    spacing: float,
+    sensitivity: np.ndarray,
+) -> np.ndarray:
+    """Turn ∂E/∂M, shaped like the moments, into ∂E/∂d, shape (P, 3)."""
+    _, intervals, orders, blocks, _, _ = table.shape
+    width = blocks * LANES
+    out = np.empty((len(ends), 3))
+    harmonics = np.empty((orders * orders, 4, LANES))
+    for pair in range(len(ends)):
+        lane = pair % LANES
+        if lane == 0:
+            _solid_harmonics(vectors, pair, orders, harmonics)
+        i, j = ends[pair, 0], ends[pair, 1]
+        interval, t, rate = _locate(vectors, pair, spacing, intervals)
+        piece_i = (kinds[i] * intervals + interval) * orders * blocks
+        piece_j = (kinds[j] * intervals + interval) * orders * blocks
+        gx = gy = gz = along = filled(0.0)
+        for n in range(orders):
+            sign = 1.0 - 2.0 * (n % 2)
+            for block in range(blocks):
+                of_j, slope_j = _radial(table, (piece_j + n * blocks + block) * _PIECE, t)
+                of_i, slope_i = _radial(table, (piece_i + n * blocks + block) * _PIECE, t)
+                of_i, slope_i = of_i * sign, slope_i * sign
+                for row in range(n * n, (n + 1) * (n + 1)):
+                    at_i = load(sensitivity, (i * orders * orders + row) * width + block * LANES)
+                    at_j = load(sensitivity, (j * orders * orders + row) * width + block * LANES)
+                    angular = at_i * of_j + at_j * of_i
+                    along = along + (at_i * slope_j + at_j * slope_i) * harmonics[row, 0, lane]
+                    gx = gx + angular * harmonics[row, 1, lane]
+                    gy = gy + angular * harmonics[row, 2, lane]
+                    gz = gz + angular * harmonics[row, 3, lane]
+        radial = total(along) * rate
+        out[pair, 0] = total(gx) + radial * vectors[pair, 0]
+        out[pair, 1] = total(gy) + radial * vectors[pair, 1]
+        out[pair, 2] = total(gz) + radial * vectors[pair, 2]
+    return out
