@@ -1,0 +1,31 @@
+"""The part of an energy that element counts explain."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from ase.data import chemical_symbols
+
+
+def energies_by_element(
+    numbers: Sequence[np.ndarray], energies: np.ndarray, given: Mapping[int, float] | None = None
+) -> np.ndarray:
+    """Fit one energy for each element to the totals (S,); returns (119,) in eV, by atomic number.
+
+    ``numbers`` holds each structure's atomic numbers. Elements in ``given`` keep those values,
+    and absent ones get zero. Where the compositions leave a choice, the values are the most equal.
+    """
+    table = np.zeros(len(chemical_symbols))
+    for number, energy in (given or {}).items():
+        table[number] = energy
+    counts = np.array([np.bincount(own, minlength=len(table)) for own in numbers], dtype=float)
+    free = np.setdiff1d(np.flatnonzero(counts.any(axis=0)), list(given or ())).astype(int)
+    if len(free):
+        # Weighted, so that each structure counts by the error expected of its size.
+        weights = counts.sum(axis=1) ** -0.5
+        design, left = counts[:, free] * weights[:, None], (energies - counts @ table) * weights
+        common = np.linalg.lstsq(design.sum(axis=1, keepdims=True), left, rcond=None)[0][0]
+        left -= common * design.sum(axis=1)
+        table[free] = common + np.linalg.lstsq(design, left, rcond=1e-9)[0]
+    return table

@@ -1,0 +1,90 @@
+"""When two frames are the same structure, and when they are in the same electronic state."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.calculator import equal
+
+from ase_uq.errors import InputError
+
+CHARGE_KEYS = ("charge", "total_charge")
+MULTIPLICITY_KEYS = ("multiplicity", "spin_multiplicity", "mult")
+_ELECTRONIC_ARRAYS = ("initial_charges", "initial_magmoms", "tags")
+_ABSENT = np.empty(0)
+
+
+def structure_keys(frames: Iterable[Atoms]) -> np.ndarray:
+    """Hash elements, positions and cell to 1e-4 Å, whatever the atom order; int64 (frames,)."""
+    keys = []
+    for atoms in frames:
+        lattice = atoms.cell.array * atoms.pbc[:, None]
+        # The odd offset keeps coordinates that were written with few decimals off the edges.
+        rows = np.floor(np.vstack([atoms.positions, lattice]) * 1e4 + 0.61803) + 0.0
+        rows = np.column_stack([np.append(atoms.numbers, [-1, -2, -3]), rows])
+        digest = hashlib.blake2b(rows[np.lexsort(rows.T)].tobytes(), digest_size=8).digest()
+        keys.append(int.from_bytes(digest, "little", signed=True))
+    return np.array(keys, dtype=np.int64)
+
+
+def frozen_copy(atoms: Atoms, geometry_only: bool) -> Atoms:
+    """Return a copy for `changes_between`, which later edits of the original cannot reach."""
+    frozen = atoms.copy()
+    if not geometry_only:
+        frozen.info = copy.deepcopy(atoms.info)
+    return frozen
+
+
+def changes_between(old: Atoms, new: Atoms, geometry_only: bool) -> list[str]:
+    """Name what differs. Unlike ASE's comparison, this is quick, and can see tags and ``info``."""
+    parts = {"cell": (old.cell.array, new.cell.array), "pbc": (old.pbc, new.pbc)}
+    for name in ("positions", "numbers", *(() if geometry_only else _ELECTRONIC_ARRAYS)):
+        parts[name] = old.arrays.get(name, _ABSENT), new.arrays.get(name, _ABSENT)
+    changes = [name for name, (a, b) in parts.items() if a.tobytes() != b.tobytes()]
+    if not geometry_only and not equal(old.info, new.info):
+        changes.append("info")
+    return changes
+
+
+def check_one_state(**sets: Iterable[Atoms]) -> None:
+    """Refuse a mix of total charges or multiplicities; keywords name the sets in the error."""
+    first: dict[str, tuple[float | str, str]] = {}
+    for role, frames in sets.items():
+        for index, atoms in enumerate(frames):
+            place = f"{role} frame {index}"
+            for quantity, value in _state(atoms):
+                expected, origin = first.setdefault(quantity, (value, place))
+                if value != expected:
+                    raise InputError(
+                        f"{place} has {quantity} {value}, but {origin} has {expected}. GMP sees "
+                        "neither charge nor spin, so use one model for each charge and spin state"
+                    )
+
+
+def _state(atoms: Atoms) -> Iterator[tuple[str, float | str]]:
+    info = {str(key).lower(): value for key, value in atoms.info.items()}
+    charges = [info[key] for key in CHARGE_KEYS if key in info]
+    # ASE's extxyz reader moves a ``charge`` in the comment line into the results.
+    if "charge" in getattr(atoms.calc, "results", {}):
+        charges.append(atoms.calc.results["charge"])
+    yield "total charge", _rounded(charges[0] if charges else atoms.get_initial_charges().sum())
+    if len(atoms) == 1 and not atoms.pbc.any():
+        return  # free atoms, given for their reference energies, each have their own spin
+    yield "multiplicity", _rounded(next((info[k] for k in MULTIPLICITY_KEYS if k in info), 1))
+    if "spin" in info:
+        yield "spin", _rounded(info["spin"])
+    if not atoms.pbc.any():
+        # In a solid the initial moments are only a guess; in a molecule they set the state.
+        moment = abs(atoms.get_initial_magnetic_moments().sum())
+        yield f"a magnetic moment ({atoms.get_chemical_formula()}) of", _rounded(moment)
+
+
+def _rounded(value: object) -> float | str:
+    try:
+        return round(float(np.sum(np.asarray(value, dtype=float))), 1) + 0.0
+    except (TypeError, ValueError):
+        return str(value)

@@ -1,0 +1,134 @@
+"""The reference energy, forces and stress that travel with a structure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.calculator import PropertyNotImplementedError
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from ase_uq.errors import InputError
+from ase_uq.geometry import check_geometry
+from ase_uq.neighbors import check_separation, find_pairs
+
+LABELS = ("energy", "free_energy", "forces", "stress")
+MIN_SEPARATION = 0.25
+"""Å. Closer atoms in reference data are a mistake, such as one atom listed twice."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """A structure with checked labels: eV, (N, 3) in eV/Å, and Voigt (6,) in eV/Å³.
+
+    ``energy`` is the free energy where there is one, because the forces are its gradient.
+    """
+
+    atoms: Atoms
+    energy: float
+    forces: np.ndarray | None
+    stress: np.ndarray | None
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Put ``place`` in front of the message of any `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{place}: {error}") from error.__cause__
+
+
+def with_results(atoms: Atoms, results: Mapping[str, Any]) -> Atoms:
+    """Return a copy of ``atoms`` that carries these results."""
+    copy = atoms.copy()
+    copy.calc = SinglePointCalculator(copy, **results) if results else None
+    return copy
+
+
+def attached_results(atoms: Atoms) -> dict[str, Any]:
+    """Return what the atoms' calculator holds, with the raw forces on constrained atoms.
+
+    A live calculator is asked, since frames may share one and its stored results be another's.
+    """
+    calculator = atoms.calc
+    if calculator is None:
+        return {}
+    if isinstance(calculator, SinglePointCalculator):
+        changes = set(calculator.check_state(atoms)) - {"initial_charges", "initial_magmoms"}
+        if changes:
+            check_geometry(atoms)
+            raise InputError(f"its {' and '.join(sorted(changes))} changed after it was labelled")
+        return dict(calculator.results)
+    results = {}
+    for name in ("forces", "energy", "free_energy", "stress"):
+        if name != "stress" or (atoms.pbc.any() and atoms.cell.rank == 3):
+            with suppress(PropertyNotImplementedError):
+                results[name] = calculator.get_property(name, atoms)
+    return results
+
+
+def checked_labels(results: Mapping[str, Any], atom_count: int) -> dict[str, Any]:
+    """Return the labels among ``results`` as finite float64 of the usual shapes."""
+    labels: dict[str, Any] = {}
+    for name in LABELS:
+        if results.get(name) is None:
+            continue
+        try:
+            value = np.array(results[name], dtype=float)
+        except (TypeError, ValueError):
+            raise InputError(f"the {name} label is not a number: {results[name]!r:.60}") from None
+        if not np.isfinite(value).all():
+            raise InputError(f"the {name} label is NaN or infinite")
+        if name == "forces" and value.shape == (atom_count, 3):
+            labels[name] = value
+        elif name == "stress" and value.size in (6, 9):
+            full = value.size == 9
+            labels[name] = (
+                full_3x3_to_voigt_6_stress(value.reshape(3, 3)) if full else value.ravel()
+            )
+        elif name.endswith("energy") and value.size == 1:
+            labels[name] = value.item()
+        else:
+            raise InputError(f"the {name} label has the wrong shape, {value.shape}")
+    return labels
+
+
+def as_example(atoms: Atoms) -> Example:
+    """Check one labelled structure."""
+    check_separation(find_pairs(atoms, MIN_SEPARATION), MIN_SEPARATION)
+    labels = checked_labels(attached_results(atoms), len(atoms))
+    energy = labels.get("free_energy", labels.get("energy"))
+    if energy is None:
+        raise InputError(
+            "the energy label is missing (Atoms.copy() drops labels, and labels under other "
+            "keys need read_dataset)"
+        )
+    has_volume = atoms.pbc.any() and atoms.cell.rank == 3
+    return Example(
+        atoms, energy, labels.get("forces"), labels.get("stress") if has_volume else None
+    )
+
+
+def as_frames(frames: Iterable[Atoms], role: str) -> list[Atoms]:
+    """Return the frames as a list that is not empty; ``role`` names them in errors."""
+    listed = list(frames) if isinstance(frames, Iterable) else [frames]
+    if not all(isinstance(atoms, Atoms) for atoms in listed):
+        raise InputError(f"the {role} data must be a list of Atoms; read files with read_dataset")
+    if not listed:
+        raise InputError(f"there are no {role} structures")
+    return listed
+
+
+def as_examples(frames: Iterable[Atoms], role: str) -> list[Example]:
+    """Check labelled structures; an error names the first bad frame."""
+    examples = []
+    for index, atoms in enumerate(as_frames(frames, role)):
+        with naming(f"{role} frame {index}"):
+            examples.append(as_example(atoms))
+    return examples

@@ -1,0 +1,140 @@
+"""`read_dataset`: from files as they were saved to frames with checked labels in eV and Å."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from ase import Atoms
+
+from ase_uq.data.formats import files_in, read_frames
+from ase_uq.data.keys import LabelKeys, find_labels, stored_keys
+from ase_uq.data.labels import LABELS, MIN_SEPARATION, attached_results, naming, with_results
+from ase_uq.data.units import in_ev, unit_by_size
+from ase_uq.errors import InputError
+from ase_uq.files import PathLike
+from ase_uq.geometry import check_geometry
+from ase_uq.neighbors import check_separation, find_pairs
+
+Source = PathLike | Atoms | Iterable[PathLike | Atoms]
+
+
+def read_dataset(
+    source: Source,
+    *,
+    energy_key: str | None = None,
+    forces_key: str | None = None,
+    stress_key: str | None = None,
+    energy_unit: str | None = None,
+    require_labels: bool = True,
+) -> list[Atoms]:
+    """Return copies of the frames, each with its labels attached as an ASE calculator.
+
+    Parameters
+    ----------
+    source
+        A file, a folder, several of either, or any iterable of `Atoms`.
+    energy_key, forces_key, stress_key
+        Where the labels are. Usual spellings are found unaided, unless there are two.
+        A stress key with ``virial`` in its name is converted.
+    energy_unit
+        The unit of the source, such as ``"kcal/mol"``. Forces and stress are taken to be in that
+        unit per Å and per Å³.
+    require_labels
+        Refuse a frame without an energy. Forces and stress may always be missing.
+    """
+    keys = LabelKeys(energy_key, forces_key, stress_key)
+    if energy_unit is not None:
+        in_ev(energy_unit)
+    frames: list[Atoms] = []
+    used: set[str] = set()
+    for prefix, raw in _batches(source):
+        results, origins = [], []
+        for index, atoms in enumerate(raw):
+            with naming(f"{prefix}frame {index}"):
+                check_separation(find_pairs(atoms, MIN_SEPARATION), MIN_SEPARATION)
+                labels, sources = find_labels(atoms, keys)
+                if require_labels and "energy" not in labels:
+                    raise InputError(_missing("energy", energy_key, atoms))
+            results.append(labels)
+            origins.append(sources)
+            used.update(sources)
+        sizes = _unit_sizes(prefix, raw, results, energy_unit)
+        frames += map(_labelled, raw, results, origins, sizes)
+    if not frames:
+        raise InputError("there are no structures to read")
+    for name, key in vars(keys).items():
+        if key is not None and name not in used:
+            raise InputError(_missing(name, key, frames[0]))
+    return frames
+
+
+def read_structures(source: Source) -> list[Atoms]:
+    """Return the frames as they were saved, without looking at labels."""
+    return [atoms for _, frames in _batches(source) for atoms in frames]
+
+
+def _batches(source: Source) -> Iterator[tuple[str, list[Atoms]]]:
+    """Yield the frames of each file, or of each run of Atoms, with a prefix for messages."""
+    items: Any = [source] if isinstance(source, str | os.PathLike | Atoms) else source
+    # Copied as they arrive, since a generator may yield one moving Atoms object again and again.
+    for are_atoms, run in groupby(items, key=lambda item: isinstance(item, Atoms)):
+        if are_atoms:
+            yield "", [_frozen(atoms, index) for index, atoms in enumerate(run)]
+            continue
+        for item in run:
+            if not isinstance(item, str | os.PathLike):
+                raise InputError(f"expected a path or Atoms, not {type(item).__name__}")
+            for path in files_in(Path(item).expanduser()):
+                yield f"{path}, ", read_frames(path)
+
+
+def _frozen(atoms: Atoms, index: int) -> Atoms:
+    with naming(f"frame {index}"):
+        check_geometry(atoms)
+        return with_results(atoms, attached_results(atoms))
+
+
+def _missing(name: str, key: str | None, atoms: Atoms) -> str:
+    return (
+        f"the {name} label{f' {key!r}' if key else ''} is missing (keys found: "
+        f"{', '.join(stored_keys(atoms)) or 'none'}); name it with {name}_key= (--{name}-key)"
+    )
+
+
+def _unit_sizes(
+    prefix: str, frames: list[Atoms], results: list[dict[str, Any]], given: str | None
+) -> list[float]:
+    """Return each frame's energy unit in eV: the one given, else the one stated, else eV."""
+    stated = [given or atoms.info.get("energy_unit") for atoms in frames]
+    open_ = [
+        i for i, unit in enumerate(stated) if unit in (None, "MD17") and "energy" in results[i]
+    ]
+    if open_:
+        first = open_[0]
+        likely = unit_by_size(
+            [results[i]["energy"] for i in open_], [frames[i].numbers for i in open_]
+        )
+        if likely != ("kcal/mol" if stated[first] == "MD17" else None):
+            hint = f"by its size is in {likely}, not eV" if likely else "may not be in kcal/mol"
+            raise InputError(
+                f"{prefix}frame {first}: the energy {results[first]['energy']:.8g} has no stated "
+                f"unit, and {hint}; state it with energy_unit= (--energy-unit)"
+            )
+    return [in_ev({None: "eV", "MD17": "kcal/mol"}.get(unit, str(unit))) for unit in stated]
+
+
+def _labelled(atoms: Atoms, results: dict[str, Any], sources: dict[str, str], unit: float) -> Atoms:
+    converted = {name: results[name] * unit for name in LABELS if name in results}
+    frame = with_results(atoms, results | converted)
+    # A label moves out of its old key. Left there, it would stay in the old unit, and ASE cannot
+    # write a frame that has one name in two places.
+    for key in (*converted, *sources.values()):
+        frame.info.pop(key, None)
+        frame.arrays.pop(key, None)
+    if unit != 1 or "energy_unit" in frame.info:
+        frame.info["energy_unit"] = "eV"
+    return frame

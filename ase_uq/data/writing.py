@@ -1,0 +1,74 @@
+"""Writing structures with their results, so that ASE reads back the error bars too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.data.labels import with_results
+from ase_uq.errors import InputError
+from ase_uq.files import PathLike
+
+SUFFIXES = (".extxyz", ".xyz", ".traj", ".db")
+_ASE_ARRAYS = ("numbers", "positions", "momenta", "masses", "tags")
+
+
+def check_writable(path: PathLike, suffixes: Collection[str] = SUFFIXES) -> None:
+    """Raise `InputError` unless the folder exists and the format can hold error bars."""
+    if Path(path).suffix not in suffixes:
+        raise InputError(f"cannot write {path}: its name must end in {', '.join(suffixes)}")
+    if not Path(path).parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {Path(path).parent} does not exist")
+
+
+@contextmanager
+def frame_writer(path: PathLike, append: bool = False) -> Iterator[Callable[[Atoms], None]]:
+    """Yield a function that writes one frame. The file is readable after every call.
+
+    Only extxyz keeps custom per-atom arrays. In a .traj they go to ``info``, and in a .db to the
+    row's ``data``, with the rest of ``info``.
+    """
+    from ase.db import connect
+    from ase.io.extxyz import write_extxyz
+    from ase.io.trajectory import Trajectory
+
+    check_writable(path)
+    path = Path(path).absolute()
+    if path.suffix == ".traj":
+        with Trajectory(path, "a" if append else "w") as trajectory:
+            yield lambda atoms: trajectory.write(_arrays_in_info(atoms))
+    elif path.suffix == ".db":
+        database = connect(path, append=append, use_lock_file=False)
+        yield lambda atoms: database.write(atoms, data=_arrays_in_info(atoms).info)
+    else:
+        with path.open("a" if append else "w", encoding="utf-8") as stream:
+
+            def write(atoms: Atoms) -> None:
+                write_extxyz(stream, atoms)
+                stream.flush()
+
+            yield write
+
+
+def _arrays_in_info(atoms: Atoms) -> Atoms:
+    copy = with_results(atoms, atoms.calc.results if atoms.calc else {})
+    for name, values in atoms.arrays.items():
+        if name not in _ASE_ARRAYS and not name.startswith("initial_"):
+            copy.info[name] = values if values.dtype.kind in "biuf" else np.asarray(values).tolist()
+    return copy
+
+
+def beside_labels(predicted: Atoms, original: Atoms) -> Atoms:
+    """Return the predicted frame with ``predicted_`` keys, and the original's results if any."""
+    results = predicted.calc.results
+    names_in_use = {*original.info, *original.arrays}
+    own = original.calc.results if original.calc else {}
+    frame = with_results(predicted, own if own or names_in_use & results.keys() else results)
+    for name, holder in (("energy", frame.info), ("forces", frame.arrays), ("stress", frame.info)):
+        if name in results:
+            holder[f"predicted_{name}"] = results[name]
+    return frame

@@ -1,0 +1,65 @@
+"""What `UncertainCalculator` needs of a potential."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.errors import InputError
+
+State = tuple[dict[str, Any], dict[str, np.ndarray]]
+"""Settings as JSON types, and named arrays."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One structure's results. Whatever the potential does not give is None."""
+
+    energy: float
+    """eV."""
+    latents: np.ndarray
+    """(N, D), unchanged by rotation and translation."""
+    forces: np.ndarray | None = None
+    """(N, 3) in eV/Å."""
+    energies: np.ndarray | None = None
+    """(N,) in eV."""
+    stress: np.ndarray | None = None
+    """Voigt (6,) in eV/Å³."""
+
+
+class Potential(ABC):
+    """Atoms in; energy, forces and per-atom latents out. Only `predict` is required."""
+
+    properties: tuple[str, ...] = ("energy", "forces")
+    """The fields of `Prediction` that it can fill, besides the latents."""
+    geometry_only: bool = False
+    """True if it reads only elements, positions and cell, and so sees neither charge nor spin."""
+    fingerprint: str = ""
+    """Changes whenever the weights do, which voids a calibration."""
+    elements: frozenset[int] | None = None
+    """The atomic numbers that it was trained on, if known."""
+    training_keys: np.ndarray | None = None
+    """`structure_keys` of its training set, if known, so that calibration can refuse them."""
+    backend: ClassVar[str | None] = None
+    """Its name in `BACKENDS`, and so in model files."""
+
+    @abstractmethod
+    def predict(self, atoms: Atoms) -> Prediction:
+        """Evaluate one structure, without changing it."""
+
+    def latents(self, atoms: Atoms) -> np.ndarray:
+        """Return the latents (N, D) alone. Override this where it saves time."""
+        return self.predict(atoms).latents
+
+    def state(self) -> State:
+        """Return what a model file must hold to rebuild this potential."""
+        raise InputError(f"{type(self).__name__} cannot be saved in a model file")
+
+    @classmethod
+    def from_state(cls, settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
+        """Rebuild a potential from `state`; bad content may raise any error."""
+        raise InputError(f"{cls.__name__} cannot be loaded from a model file")

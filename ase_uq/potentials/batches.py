@@ -1,0 +1,101 @@
+"""Labelled structures prepared for training, and batches of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+from ase.stress import voigt_6_to_full_3x3_stress
+
+from ase_uq.data.labels import Example
+from ase_uq.neighbors import Pairs, find_pairs
+from ase_uq.potentials.inputs import joined
+
+MAX_VALIDATION = 500
+
+
+@dataclass(frozen=True)
+class Batch:
+    """S structures with N atoms in all. Missing forces and virials are NaN."""
+
+    numbers: np.ndarray
+    pairs: Pairs
+    sizes: np.ndarray
+    """(S,) atom counts."""
+    energies: np.ndarray
+    """(S,) in eV."""
+    forces: np.ndarray
+    """(N, 3) in eV/Å."""
+    virials: np.ndarray
+    """(S, 3, 3): stress times volume, in eV."""
+
+    @classmethod
+    def of(cls, example: Example, cutoff: float) -> Batch:
+        atoms = example.atoms
+        virial = np.full((3, 3), np.nan)
+        if example.stress is not None:
+            virial = voigt_6_to_full_3x3_stress(example.stress) * atoms.cell.volume
+        return cls(
+            atoms.numbers.copy(),
+            find_pairs(atoms, cutoff),
+            np.array([len(atoms)]),
+            np.array([example.energy]),
+            np.full((len(atoms), 3), np.nan) if example.forces is None else example.forces,
+            virial[None],
+        )
+
+    @classmethod
+    def join(cls, batches: Sequence[Batch]) -> Batch:
+        numbers, pairs = joined([(batch.numbers, batch.pairs) for batch in batches])
+        labels = [(batch.sizes, batch.energies, batch.forces, batch.virials) for batch in batches]
+        return cls(numbers, pairs, *map(np.concatenate, zip(*labels, strict=True)))
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The structure (N,) that each atom belongs to."""
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    def totals(self, per_atom: np.ndarray) -> np.ndarray:
+        """Add up values (N, ...) over each structure's atoms."""
+        return np.add.reduceat(per_atom, np.cumsum(self.sizes) - self.sizes)
+
+
+def in_chunks(structures: Sequence[Batch], atoms: int = 2000) -> Iterator[Batch]:
+    """Yield all structures in order, joined into batches of about this many atoms."""
+    start = gathered = 0
+    for stop, structure in enumerate(structures, 1):
+        gathered += len(structure.numbers)
+        if gathered >= atoms or stop == len(structures):
+            yield Batch.join(structures[start:stop])
+            start, gathered = stop, 0
+
+
+def hold_out(
+    structures: Sequence[Batch], kept: Sequence[int], fraction: float, rng: np.random.Generator
+) -> tuple[list[Batch], list[Batch]]:
+    """Split into training and validation; ``kept`` indices and every element are trained on."""
+    firsts = {
+        z: i for i, structure in enumerate(structures) for z in set(structure.numbers.tolist())
+    }
+    free = np.setdiff1d(np.arange(len(structures)), [*kept, *firsts.values()])
+    size = min(int(fraction * len(structures)), MAX_VALIDATION)
+    held = set(rng.permutation(free)[:size].tolist())
+    training = [structure for index, structure in enumerate(structures) if index not in held]
+    return training, [structures[index] for index in sorted(held)]
+
+
+def endless_batches(
+    structures: Sequence[Batch], stressed: Sequence[Batch], size: int, rng: np.random.Generator
+) -> Iterator[Batch]:
+    """Yield random batches of ``size`` structures, with every fourth from ``stressed`` if any."""
+
+    def shuffled(items: Sequence[Batch]) -> Iterator[Batch]:
+        while True:
+            yield from (items[index] for index in rng.permutation(len(items)))
+
+    usual = shuffled(structures)
+    sources = [shuffled(stressed) if stressed else usual, usual, usual, usual]
+    for start in count(0, size):
+        yield Batch.join([next(sources[slot % 4]) for slot in range(start, start + size)])

@@ -1,0 +1,225 @@
+"""`GMPPotential`: GMP features and one network for all elements."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from ase import Atoms
+from ase.data import atomic_numbers, chemical_symbols
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from ase_uq.arrays import checked
+from ase_uq.data.identity import check_one_state, structure_keys
+from ase_uq.data.labels import as_examples, naming
+from ase_uq.errors import InputError, NotFittedError
+from ase_uq.gmp.descriptor import GMPDescriptor
+from ase_uq.neighbors import NeighborList, find_pairs, forces_and_virials
+from ase_uq.potentials.base import Potential, Prediction, State
+from ase_uq.potentials.batches import Batch, endless_batches, hold_out
+from ase_uq.potentials.gmp_model import GMPModel
+
+ATOMS_PER_BATCH = 128
+DEFAULT_EPOCHS, DEFAULT_STEPS = 200, (1500, 15_000)
+
+
+class GMPPotential(Potential):
+    """GMP+SNN (Lei and Medford, arXiv:2102.02390), with a short-range repulsive core.
+
+    Parameters
+    ----------
+    descriptor
+        The default is ``GMPDescriptor()``.
+    hidden
+        Widths of the hidden layers. The last is the width of the latents.
+    reference_energies
+        eV by symbol, subtracted from the totals before training. Others are fitted.
+    seed
+        Fixes the first weights, the validation split and the order of batches.
+    """
+
+    properties = ("energy", "energies", "forces", "stress")
+    geometry_only = True
+    backend = "gmp"
+
+    def __init__(
+        self,
+        descriptor: GMPDescriptor | None = None,
+        *,
+        hidden: Sequence[int] = (64, 64, 64),
+        reference_energies: Mapping[str, float] | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.descriptor = descriptor or GMPDescriptor()
+        if not len(hidden) or not all(width in range(1, 4097) for width in hidden):
+            raise InputError(f"hidden must be one or more widths from 1 to 4096, not {hidden}")
+        self.hidden, self.seed = tuple(int(width) for width in hidden), int(seed)
+        self._given = {symbol: float(value) for symbol, value in (reference_energies or {}).items()}
+        for symbol, energy in self._given.items():
+            if symbol not in atomic_numbers or not np.isfinite(energy):
+                raise InputError(
+                    f"reference_energies maps a symbol to eV, not {symbol!r} to {energy}"
+                )
+        self.history: list[dict[str, float]] = []
+        """The step and validation loss at each checkpoint of the last fit."""
+        self._model: GMPModel | None = None
+        self._neighbors = NeighborList(self.descriptor.cutoff)
+
+    @property
+    def model(self) -> GMPModel:
+        if self._model is None:
+            raise NotFittedError("this GMPPotential is not trained yet; call fit first")
+        return self._model
+
+    @property
+    def reference_energies(self) -> dict[str, float]:
+        """eV by symbol: those given, and after training those fitted."""
+        fitted = {chemical_symbols[z]: float(self.model.baseline[z]) for z in self.elements or ()}
+        return fitted | self._given
+
+    def fit(
+        self,
+        frames: Iterable[Atoms],
+        *,
+        max_steps: int | None = None,
+        max_seconds: float | None = None,
+        validation_fraction: float = 0.05,
+        batch_size: int | None = None,
+        learning_rate: float = 0.01,
+        weight_decay: float = 0.03,
+        energy_weight: float = 2.0,
+        force_weight: float = 1.0,
+        stress_weight: float = 0.1,
+        warm_start: bool = False,
+        emphasis: Iterable[int] = (),
+        progress: bool | None = None,
+    ) -> Self:
+        """Train on the energies of the frames, and on forces and stress where they have them.
+
+        Parameters
+        ----------
+        max_steps, max_seconds
+            The budget; the learning rate falls to zero as it runs out. Only a budget in steps
+            repeats exactly. The default is 1,500 to 15,000 steps, by the amount of data.
+        validation_fraction
+            Share of the frames (500 at most) that only picks the best weights.
+        batch_size
+            Structures a step. The default is about 128 atoms, or 32 structures without forces.
+        energy_weight, force_weight, stress_weight
+            Weights in the loss. Zero ignores the forces or the stress.
+        warm_start
+            Go on from the present weights. Pass the old frames too, or they are forgotten.
+        emphasis
+            Indices of frames, such as new ones, that make up a quarter of each batch.
+        progress
+            Show a progress bar. The default shows one on a terminal.
+
+        If training is interrupted, the potential keeps the best weights so far.
+        """
+        deadline = None if max_seconds is None else time.monotonic() + max_seconds
+        _check_positive(max_steps=max_steps, max_seconds=max_seconds, batch_size=batch_size)
+        _check_positive(learning_rate=learning_rate, energy_weight=energy_weight)
+        if (
+            not 0 <= validation_fraction < 1
+            or not min(weight_decay, force_weight, stress_weight) >= 0
+        ):
+            raise InputError("validation_fraction must be in [0, 1), and no weight negative")
+        examples = as_examples(frames, "training")
+        check_one_state(training=[example.atoms for example in examples])
+        structures = []
+        for index, example in enumerate(examples):
+            with naming(f"training frame {index}"):
+                for number in set(example.atoms.numbers.tolist()):
+                    self.descriptor.densities[number]
+                structures.append(Batch.of(example, self.descriptor.cutoff))
+
+        from ase_uq.potentials.training import Schedule, Trainer
+
+        rng = np.random.default_rng(self.seed)
+        stressed = sorted(set(emphasis))
+        training, validation = hold_out(structures, stressed, validation_fraction, rng)
+        with_forces = force_weight > 0 and any(example.forces is not None for example in examples)
+        mean_size = np.mean([len(example.atoms) for example in examples])
+        size = batch_size or (max(2, round(ATOMS_PER_BATCH / mean_size)) if with_forces else 32)
+        size = min(size, len(training))
+        if max_steps is None and max_seconds is None:
+            max_steps = int(np.clip(DEFAULT_EPOCHS * len(training) / size, *DEFAULT_STEPS))
+
+        given = {atomic_numbers[symbol]: energy for symbol, energy in self._given.items()}
+        if warm_start and self._model is not None:
+            start = self._model.extended(training, given)
+        else:
+            start = GMPModel.untrained(
+                self.descriptor, self.hidden, training, given, with_forces, rng
+            )
+        schedule = Schedule(
+            max_steps,
+            deadline,
+            learning_rate,
+            weight_decay,
+            energy_weight,
+            force_weight,
+            stress_weight,
+            progress,
+        )
+        trainer = Trainer(start.inputs, start.weights, start.baseline, start.elements, schedule)
+        keys = structure_keys(example.atoms for example in examples)
+        if warm_start and self.training_keys is not None:
+            keys = np.concatenate([keys, self.training_keys])
+        try:
+            batches = endless_batches(training, [structures[i] for i in stressed], size, rng)
+            trainer.run(batches, validation)
+        except KeyboardInterrupt:
+            if trainer.history:
+                self._adopt(start.trained(trainer.best, structures), np.unique(keys))
+            raise
+        self.history = trainer.history
+        self._adopt(start.trained(trainer.best, structures), np.unique(keys))
+        return self
+
+    def predict(self, atoms: Atoms) -> Prediction:
+        pairs = self._neighbors.pairs(atoms)
+        energies, latents, gradients = self.model.evaluate(atoms.numbers, pairs)
+        forces, virials = forces_and_virials(*pairs, gradients, len(atoms))
+        stress = None
+        if atoms.pbc.any() and (volume := atoms.cell.volume) > 0:
+            stress = full_3x3_to_voigt_6_stress(virials.sum(axis=0)) / volume
+        return Prediction(float(energies.sum()), latents, forces, energies, stress)
+
+    def latents(self, atoms: Atoms) -> np.ndarray:
+        return self.model.forward(atoms.numbers, find_pairs(atoms, self.descriptor.cutoff)).latents
+
+    def state(self) -> State:
+        settings = {
+            "descriptor": self.descriptor.todict(),
+            "hidden": list(self.hidden),
+            "reference_energies": self._given,
+            "seed": self.seed,
+        }
+        return settings, self.model.arrays() | {"training_keys": np.asarray(self.training_keys)}
+
+    @classmethod
+    def from_state(cls, settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
+        options, shape = dict(settings), dict(settings["descriptor"])
+        shape["densities"] = dict(shape["densities"])  # never a path: a file may not name others
+        options["descriptor"] = descriptor = GMPDescriptor(**shape)
+        potential = cls(**options)
+        model = GMPModel.from_arrays(descriptor, potential.hidden, arrays)
+        potential._adopt(model, checked(arrays, "training_keys", (None,), "i"))
+        return potential
+
+    def _adopt(self, model: GMPModel, training_keys: np.ndarray) -> None:
+        digest = hashlib.sha256()
+        for values in model.arrays().values():
+            digest.update(values.tobytes())
+        self._model, self.training_keys, self.fingerprint = model, training_keys, digest.hexdigest()
+        self.elements = frozenset(model.elements.tolist())
+
+
+def _check_positive(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not 0 < value < np.inf:
+            raise InputError(f"{name} must be above zero, not {value}")

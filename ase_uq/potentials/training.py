@@ -1,0 +1,194 @@
+"""Fitting the network's weights with torch. Prediction never imports this module."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from ase_uq.errors import AseUqError
+from ase_uq.gmp.expansion import Expansion
+from ase_uq.neighbors import forces_and_virials, pair_shifts
+from ase_uq.potentials.batches import Batch, in_chunks
+from ase_uq.potentials.inputs import InputMap
+from ase_uq.potentials.network import LINEAR_SHARE, Weights
+from ase_uq.potentials.soap import Soap
+from ase_uq.threads import one_blas_thread
+
+CHECKPOINTS = 20
+WARM_UP_STEPS = 50
+FORCE_KNEE, ENERGY_KNEE = 0.05, 0.01
+"""Errors under this share of the energy unit count quadratically, larger ones linearly."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The budget and the settings of one fit; see `GMPPotential.fit`."""
+
+    max_steps: int | None
+    deadline: float | None
+    """On the clock of ``time.monotonic``."""
+    learning_rate: float
+    weight_decay: float
+    energy_weight: float
+    force_weight: float
+    stress_weight: float
+    progress: bool | None
+
+
+class Trainer:
+    """Runs one fit. ``best`` always holds the weights with the lowest validation loss so far."""
+
+    def __init__(
+        self,
+        inputs: InputMap,
+        weights: Weights,
+        baseline: np.ndarray,
+        elements: np.ndarray,
+        schedule: Schedule,
+    ) -> None:
+        """``baseline`` (119,) holds the reference energies, and ``elements`` those to train."""
+        self.inputs, self.baseline, self.elements, self.schedule = (
+            inputs,
+            baseline,
+            elements,
+            schedule,
+        )
+        self.best = self._start = weights
+        self.history: list[dict[str, float]] = []
+        first, *rest = weights.layers
+        # The embedding is trained as rows of the first layer, with a one-hot input.
+        matrices = [np.vstack([first[:-1], weights.embedding[elements], first[-1]]), *rest]
+        self._matrices = [_tensor(m).requires_grad_() for m in (*matrices, weights.linear[:, None])]
+        self._one_hot = _tensor(np.eye(len(baseline))[:, elements])
+        self._projection = _tensor(inputs.projection)
+
+    def run(self, batches: Iterator[Batch], validation: Sequence[Batch]) -> None:
+        """Train until the budget is spent."""
+        threads = torch.get_num_threads()
+        # The matrices are too small to share out, and one thread gives the same result anywhere.
+        torch.set_num_threads(1)
+        quiet = None if self.schedule.progress is None else not self.schedule.progress
+        layout = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+        try:
+            with (
+                one_blas_thread,
+                torch.enable_grad(),
+                tqdm(total=CHECKPOINTS * 5, disable=quiet, bar_format=layout, leave=False) as bar,
+            ):
+                self._descend(batches, list(in_chunks(validation)), bar)
+        finally:
+            torch.set_num_threads(threads)
+
+    def _descend(self, batches: Iterator[Batch], validation: list[Batch], bar: tqdm) -> None:
+        schedule, decays = self.schedule, []
+        for matrix in self._matrices:
+            decays.append(torch.full((len(matrix), 1), schedule.weight_decay, dtype=torch.float32))
+        for decay in decays[:-1]:
+            decay[-1] = 0
+        decays[0][self.inputs.descriptor.size :] = 0
+        optimiser, started, done = Soap(self._matrices, decays), 0.0, 0.0
+        for step in count(1):
+            rate = schedule.learning_rate * min(1, step / WARM_UP_STEPS) * min(1, (1 - done) / 0.7)
+            loss = self._loss(next(batches), training=True)
+            if not loss.isfinite():
+                raise AseUqError(f"training diverged at step {step}; lower learning_rate")
+            optimiser.step(torch.autograd.grad(loss, self._matrices), rate)
+            started = started or time.monotonic()  # after the first step, which may compile
+            before, done = done, step / (schedule.max_steps or math.inf)
+            if schedule.deadline is not None:
+                span = schedule.deadline - started
+                done = max(done, (time.monotonic() - started) / span if span > 0 else 1.0)
+            bar.update(int(min(done, 1) * bar.total) - int(before * bar.total))
+            if int(done * CHECKPOINTS) > int(before * CHECKPOINTS):
+                self._checkpoint(step, validation, bar)
+            if done >= 1:
+                return
+
+    def _checkpoint(self, step: int, validation: list[Batch], bar: tqdm) -> None:
+        record = {"step": float(step)}
+        if validation:
+            losses = [self._loss(batch, training=False).item() for batch in validation]
+            record["validation_loss"] = np.average(
+                losses, weights=[len(b.sizes) for b in validation]
+            )
+            bar.set_postfix_str(f"validation loss {record['validation_loss']:.4f}")
+        self.history.append(record)
+        if min(self.history[::-1], key=lambda past: past.get("validation_loss", 0)) is record:
+            first, *rest, linear = (matrix.detach().numpy().copy() for matrix in self._matrices)
+            size, embedding = self.inputs.descriptor.size, self._start.embedding.copy()
+            embedding[self.elements] = first[size:-1]
+            layers = (np.vstack([first[:size], first[-1]]), *rest)
+            self.best = Weights(layers, embedding, linear[:, 0], self._start.unit)
+
+    def _loss(self, batch: Batch, training: bool) -> torch.Tensor:
+        """Return the loss, with all errors in the network's energy unit (per Å for forces)."""
+        schedule, unit = self.schedule, self._start.unit
+        with_forces = ~np.isnan(batch.forces[:, 0]) & (schedule.force_weight > 0)
+        with_stress = ~np.isnan(batch.virials[:, 0, 0]) & (schedule.stress_weight > 0)
+        derivatives = bool(with_forces.any() or with_stress.any())
+        expansion = self.inputs.expand(batch.numbers, batch.pairs)
+        features = _tensor(expansion.features - self.inputs.centres[batch.numbers])
+        energies = self._energies(features.requires_grad_(derivatives), batch.numbers)
+
+        sizes, owners = _tensor(batch.sizes), torch.from_numpy(batch.owners)
+        wanted = _tensor((batch.energies - batch.totals(self.baseline[batch.numbers])) / unit)
+        errors = (-wanted).index_add(0, owners, energies)
+        loss = schedule.energy_weight * _huber(errors.square() / sizes, ENERGY_KNEE).mean()
+        if derivatives:
+            gradient = torch.autograd.grad(energies.sum(), features, create_graph=training)[0]
+            forces, virials = _Derivatives.apply(gradient, expansion, batch)
+            if with_forces.any():
+                errors = forces - _tensor(np.nan_to_num(batch.forces) / unit)
+                terms = _huber(errors.square().sum(1), FORCE_KNEE) * _tensor(with_forces)
+                loss = loss + schedule.force_weight * terms.mean()
+            if with_stress.any():
+                errors = virials - _tensor(np.nan_to_num(batch.virials) / unit)
+                terms = _huber(errors.square().sum((1, 2)) / sizes, FORCE_KNEE) * _tensor(
+                    with_stress
+                )
+                loss = loss + schedule.stress_weight * terms.mean()
+        return loss
+
+    def _energies(self, features: torch.Tensor, numbers: np.ndarray) -> torch.Tensor:
+        *layers, last, linear = self._matrices
+        inputs = features @ self._projection
+        hidden = torch.cat([inputs, self._one_hot[numbers]], dim=1)
+        for layer in layers:
+            hidden = torch.nn.functional.silu(torch.addmm(layer[-1], hidden, layer[:-1]))
+        return torch.addmm(last[-1], hidden, last[:-1]).addmm(inputs, linear, alpha=LINEAR_SHARE)[
+            :, 0
+        ]
+
+
+class _Derivatives(torch.autograd.Function):
+    """Forces (N, 3) and virials (S, 3, 3) from ∂E/∂features, by the compiled kernels."""
+
+    @staticmethod
+    def forward(context: Any, gradient: torch.Tensor, expansion: Expansion, batch: Batch) -> Any:
+        context.expansion, context.batch = expansion, batch
+        by_pair = expansion.pair_gradients(gradient.detach().numpy())
+        forces, virials = forces_and_virials(*batch.pairs, by_pair, len(gradient))
+        return _tensor(forces), _tensor(batch.totals(virials))
+
+    @staticmethod
+    def backward(context: Any, *weights: torch.Tensor) -> Any:
+        by_force, by_virial = (np.ascontiguousarray(w.numpy(), dtype=float) for w in weights)
+        batch: Batch = context.batch
+        shifts = pair_shifts(*batch.pairs, by_force, by_virial[batch.owners])
+        return _tensor(context.expansion.feature_changes(shifts)), None, None
+
+
+def _tensor(values: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.float32, order="C"))
+
+
+def _huber(squares: torch.Tensor, knee: float) -> torch.Tensor:
+    return (squares + knee**2).sqrt() - knee
