@@ -1,0 +1,49 @@
+"""Conformal error bars on the energies and forces of machine-learned potentials, for ASE."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ase_uq.calculator import UncertainCalculator as UncertainCalculator
+    from ase_uq.data.reading import read_dataset as read_dataset
+    from ase_uq.data.splitting import split as split
+    from ase_uq.errors import AseUqError as AseUqError
+    from ase_uq.errors import AseUqWarning as AseUqWarning
+    from ase_uq.errors import InputError as InputError
+    from ase_uq.errors import ModelFileError as ModelFileError
+    from ase_uq.errors import NotCalibratedError as NotCalibratedError
+    from ase_uq.evaluation import evaluate as evaluate
+    from ase_uq.gmp.descriptor import GMPDescriptor as GMPDescriptor
+    from ase_uq.guard import Guard as Guard
+    from ase_uq.guard import Outcome as Outcome
+    from ase_uq.guard import UncertaintyExceeded as UncertaintyExceeded
+    from ase_uq.potentials.base import Potential as Potential
+    from ase_uq.potentials.base import Prediction as Prediction
+    from ase_uq.potentials.gmp import GMPPotential as GMPPotential
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that the command line starts quickly.
+_MODULES = {
+    "calculator": ["UncertainCalculator"],
+    "data.reading": ["read_dataset"],
+    "data.splitting": ["split"],
+    "errors": ["AseUqError", "AseUqWarning", "InputError", "ModelFileError", "NotCalibratedError"],
+    "evaluation": ["evaluate"],
+    "gmp.descriptor": ["GMPDescriptor"],
+    "guard": ["Guard", "Outcome", "UncertaintyExceeded"],
+    "potentials.base": ["Potential", "Prediction"],
+    "potentials.gmp": ["GMPPotential"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ase_uq' has no attribute {name!r}")
+    return getattr(import_module(f"ase_uq.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

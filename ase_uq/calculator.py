@@ -1,0 +1,289 @@
+"""`UncertainCalculator`: the ASE face of a potential and its calibration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.calculator import Calculator, PropertyNotImplementedError, all_changes
+from ase.outputs import Properties
+
+from ase_uq.calibration import Calibration, calibrate
+from ase_uq.conformal.bars import BARS, PER_ATOM_BARS, Bars
+from ase_uq.conformal.scales import Evidence
+from ase_uq.conformal.scores import Quantiles
+from ase_uq.conformal.settings import NEED_RECALIBRATION, Settings
+from ase_uq.data.identity import changes_between, frozen_copy
+from ase_uq.data.labels import with_results
+from ase_uq.errors import InputError, NotCalibratedError
+from ase_uq.files import PathLike
+from ase_uq.model_file import Model, read_model, write_model
+from ase_uq.potentials.base import Potential
+
+
+class UncertainCalculator(Calculator):
+    """Wraps a potential and adds conformal error bars (Hu et al., arXiv:2208.08337).
+
+    Besides the potential's own properties, `get_property` gives:
+
+    - ``uncertainty``: half-width in eV of the 1 - α interval on the total energy.
+    - ``force_uncertainty``: (N,) radius in eV/Å of the 1 - α ball around each atom's force.
+    - ``latent_distance``: mean distance to the nearest training structures.
+    - ``out_of_distribution``: that distance is over the cutoff, or an element is unseen.
+    - ``novelty``: (N,) each atom's latent distance over its element's cutoff.
+
+    Parameters
+    ----------
+    potential
+        A `Potential`, such as a trained `GMPPotential`.
+    alpha
+        The share of errors that may fall outside the bars.
+    ood_quantile
+        The quantile of the calibration distances that is the cutoff.
+    neighbors
+        How many nearest training latents a distance is averaged over.
+    scale
+        What bars are proportional to: ``"latent"`` distance, or ``"constant"``.
+    force_coverage
+        ``"atom"`` covers 1 - α of the atoms of each element, and ``"structure"`` covers all atoms
+        at once in 1 - α of the structures.
+    unseen_elements
+        ``"infinite"`` gives an element that was never trained on infinite bars; ``"distance"``
+        judges it by latent distance alone.
+    energy_score
+        ``"per_atom"`` makes the energy bar grow with the atom count; ``"total"`` is the paper's.
+    """
+
+    implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", *BARS]  # noqa: RUF012
+
+    def __init__(
+        self,
+        potential: Potential,
+        *,
+        alpha: float = 0.1,
+        ood_quantile: float = 0.9,
+        neighbors: int = 10,
+        scale: str = "latent",
+        force_coverage: str = "atom",
+        unseen_elements: str = "infinite",
+        energy_score: str = "per_atom",
+    ) -> None:
+        if not isinstance(potential, Potential):
+            raise InputError(
+                f"expected a Potential, such as GMPPotential, not {type(potential).__name__}; "
+                "a model file opens with UncertainCalculator.load"
+            )
+        self.potential = potential
+        self.settings = Settings(
+            alpha, ood_quantile, neighbors, scale, force_coverage, unseen_elements, energy_score
+        )
+        self.implemented_properties = [*potential.properties, "free_energy", *BARS]
+        self._calibration: Calibration | None = None
+        self._quantiles: Quantiles | None = None
+        self._subject: Atoms | None = None
+        self._evidence: Evidence | None = None
+        super().__init__(**vars(self.settings))
+
+    def calibrate(
+        self, frames: Iterable[Atoms], training: Iterable[Atoms] | None = None, **changes: Any
+    ) -> Self:
+        """Calibrate on labelled frames that the potential was not trained on.
+
+        Distances are measured from ``training``, which needs no labels. Without it, the reference
+        of the last calibration of these weights is kept. If there is none, half of the frames are
+        set aside as the reference, and to fit per-element energy offsets. ``changes`` are settings,
+        as for `set`, that take effect with the new calibration.
+        """
+        earlier = self._calibration.reference if self._calibration else None
+        self._adopt(
+            calibrate(self.potential, self.settings.changed(changes), frames, training, earlier)
+        )
+        self.set(**changes)
+        return self
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether there is a calibration for the present weights and settings."""
+        return self._why_no_bars() is None
+
+    @property
+    def calibration(self) -> Calibration:
+        """The reference latents and scores; raises `NotCalibratedError` if they do not apply."""
+        if reason := self._why_no_bars():
+            raise NotCalibratedError(f"no error bars: {reason}; call calibrate()")
+        assert self._calibration is not None
+        return self._calibration
+
+    @property
+    def quantiles(self) -> Quantiles:
+        """The factors and cutoffs that the calibration gives for the present settings."""
+        calibration = self.calibration
+        self._quantiles = self._quantiles or calibration.quantiles(self.potential, self.settings)
+        return self._quantiles
+
+    def set(self, **changes: Any) -> dict[str, Any]:
+        """Change settings at once. Only ``neighbors`` and ``scale`` need a new calibration."""
+        settings = self.settings.changed(changes)
+        if self.calibrated:
+            self.calibration.quantiles(self.potential, settings).check()
+        self.settings, self._quantiles = settings, None
+        for name in BARS:
+            self.results.pop(name, None)
+        return super().set(**vars(settings))
+
+    def save(self, path: PathLike) -> None:
+        """Write the potential, the settings and the calibration (if it applies) to one file."""
+        calibration = self.calibration if self.calibrated else None
+        write_model(path, Model(self.potential, self.settings, calibration))
+
+    @classmethod
+    def load(cls, path: PathLike, *, calculator: Any = None) -> Self:
+        """Open a model file. ``calculator`` is a wrapped calculator that it cannot rebuild."""
+        model = read_model(path)
+        if calculator is not None:
+            raise InputError(f"{path} holds its whole potential, so it takes no calculator=")
+        loaded = cls(model.potential, **vars(model.settings))
+        loaded._adopt(model.calibration)
+        return loaded
+
+    def bars(self, atoms: Atoms | None = None) -> Bars:
+        """Return all bars of a structure as attributes, each computed when it is read."""
+        quantiles = self.quantiles
+        self._refresh(self._resolve(atoms))
+        if self._evidence is None or self._evidence.neighbors != self.settings.neighbors:
+            space, neighbors = self.calibration.reference.space, self.settings.neighbors
+            self._evidence = Evidence(space, neighbors, self.atoms.numbers, self._latents)
+        return Bars(self._evidence, quantiles)
+
+    def snapshot(self, atoms: Atoms | None = None) -> Atoms:
+        """Return a copy with its results attached, and its bars in ``info`` and ``arrays``.
+
+        ASE's writers drop a calculator's bars; extxyz keeps those of a snapshot.
+        """
+        return self.deferred_snapshot(atoms)()
+
+    def deferred_snapshot(self, atoms: Atoms | None = None) -> Callable[[], Atoms]:
+        """Fix the present state for a later `snapshot`, without computing any more bars yet."""
+        atoms = self._resolve(atoms)
+        bars = self.bars(atoms)
+        return partial(_annotated, atoms.copy(), bars, self.results)
+
+    # ASE's protocol. Bars stay out of ``results`` unless ``calculate`` is asked for them by name,
+    # because much of ASE rejects results that it does not know.
+
+    def set_atoms(self, atoms: Atoms) -> None:
+        self._subject = atoms
+
+    def get_property(
+        self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True
+    ) -> Any:
+        """Return one property; without ``atoms``, for the attached atoms as they are now."""
+        if name not in self.implemented_properties:
+            raise PropertyNotImplementedError(f"{name} property not implemented")
+        atoms = self._resolve(atoms)
+        if not allow_calculation and self.calculation_required(atoms, [name]):
+            return None
+        if name in BARS:
+            return getattr(self.bars(atoms), name)
+        self._refresh(atoms)
+        if name not in self.results:
+            raise PropertyNotImplementedError(f"there is no {name} for this structure")
+        value = self.results[name]
+        return value.copy() if isinstance(value, np.ndarray) else value
+
+    def calculate(
+        self,
+        atoms: Atoms | None = None,
+        properties: Sequence[str] | None = None,
+        system_changes: Sequence[str] = all_changes,
+    ) -> None:
+        atoms = self._resolve(atoms)
+        self._refresh(atoms)
+        for name in set(properties or ()).intersection(BARS):
+            self.results[name] = self.get_property(name, atoms)
+
+    def calculate_properties(self, atoms: Atoms, properties: Sequence[str]) -> Any:
+        bars = {name: self.get_property(name, atoms) for name in properties if name in BARS}
+        usual = super().calculate_properties(
+            atoms, [name for name in properties if name not in BARS]
+        )
+        return {**usual, **bars} if bars else usual
+
+    def export_properties(self) -> Properties:
+        return Properties({name: value for name, value in self.results.items() if name not in BARS})
+
+    def calculation_required(self, atoms: Atoms, properties: Sequence[str]) -> bool:
+        ready = {*self.results, *(BARS if self._evidence and self.calibrated else ())}
+        return bool(self.check_state(atoms)) or not ready.issuperset(properties)
+
+    def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
+        if self.atoms is None or self._fingerprint != self.potential.fingerprint:
+            return list(all_changes)
+        return changes_between(self.atoms, atoms, self.potential.geometry_only)
+
+    def reset(self) -> None:
+        super().reset()
+        self._evidence = None
+
+    def _get_name(self) -> str:
+        return "ase_uq"
+
+    def _resolve(self, atoms: Atoms | None) -> Atoms:
+        """Remember whom a bare call is about: the attached atoms, or else the last ones given."""
+        if atoms is None:
+            if self._subject is None:
+                raise InputError("no atoms: attach the calculator (atoms.calc = calc) or pass them")
+            return self._subject
+        if atoms.calc is self or self._subject is None or self._subject.calc is not self:
+            self._subject = atoms
+        return atoms
+
+    def _refresh(self, atoms: Atoms) -> None:
+        if not self.check_state(atoms):
+            return
+        self.reset()
+        prediction = self.potential.predict(atoms)
+        energy, energies = prediction.energy, prediction.energies
+        reference = self._calibration and self._calibration.reference
+        if reference and reference.fingerprint == self.potential.fingerprint:
+            offsets = reference.offsets[atoms.numbers]
+            energy += float(offsets.sum())
+            energies = None if energies is None else energies + offsets
+        results = {
+            "energy": energy,
+            "free_energy": energy,
+            "energies": energies,
+            "forces": prediction.forces,
+            "stress": prediction.stress,
+        }
+        self.results = {name: value for name, value in results.items() if value is not None}
+        self._latents, self._fingerprint = prediction.latents, self.potential.fingerprint
+        self.atoms = frozen_copy(atoms, self.potential.geometry_only)
+
+    def _adopt(self, calibration: Calibration | None) -> None:
+        self._calibration, self._quantiles = calibration, None
+        self.reset()
+
+    def _why_no_bars(self) -> str | None:
+        if self._calibration is None:
+            return "this calculator is not calibrated yet"
+        if self._calibration.reference.fingerprint != self.potential.fingerprint:
+            return "the potential was retrained after its calibration"
+        for name in NEED_RECALIBRATION:
+            if getattr(self.settings, name) != getattr(self._calibration.settings, name):
+                return f"{name} was changed after calibration"
+        return None
+
+
+def _annotated(atoms: Atoms, bars: Bars, results: dict[str, Any]) -> Atoms:
+    """Return a copy of the atoms that carries the results and every bar there is."""
+    copy = with_results(atoms, {name: results[name] for name in results if name not in BARS})
+    for name in BARS:
+        copy.info.pop(name, None)
+        copy.arrays.pop(name, None)
+        if name != "force_uncertainty" or bars.quantiles.has_forces:
+            (copy.arrays if name in PER_ATOM_BARS else copy.info)[name] = getattr(bars, name)
+    return copy

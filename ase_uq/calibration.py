@@ -1,0 +1,177 @@
+"""Calibrating a potential: its reference latents, energy offsets and scores."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.arrays import ELEMENTS, checked, prefixed, under
+from ase_uq.conformal.quantile import require_scores, scores_needed
+from ase_uq.conformal.scales import SCALES, Evidence
+from ase_uq.conformal.scores import Quantiles, Scores
+from ase_uq.conformal.settings import Settings
+from ase_uq.conformal.space import LatentSpace
+from ase_uq.data.composition import energies_by_element
+from ase_uq.data.identity import check_one_state, structure_keys
+from ase_uq.data.labels import Example, as_examples, as_frames, naming
+from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.potentials.base import Potential, State
+
+REFERENCE_SHARE = 0.5
+"""Of the calibration data, when there is no training set to measure distances from."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What distances are measured from. It belongs to the weights with this ``fingerprint``."""
+
+    fingerprint: str
+    space: LatentSpace
+    keys: np.ndarray
+    """`structure_keys` of the reference structures."""
+    offsets: np.ndarray
+    """(119,) in eV, added to each atom's energy by atomic number."""
+
+    @classmethod
+    def of(cls, potential: Potential, frames: Sequence[Atoms], role: str) -> Reference:
+        latents = []
+        for index, atoms in enumerate(frames):
+            with naming(f"{role} frame {index}"):
+                latents.append(_finite(potential.latents(atoms), "latents").astype(np.float32))
+        space = LatentSpace.from_latents(latents, [atoms.numbers for atoms in frames])
+        return cls(potential.fingerprint, space, structure_keys(frames), np.zeros(ELEMENTS))
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A reference, and the scores of the calibration structures under these ``settings``."""
+
+    reference: Reference
+    scores: Scores
+    settings: Settings
+
+    def quantiles(self, potential: Potential, settings: Settings) -> Quantiles:
+        """Return the quantiles for settings that may differ from those used in calibrating."""
+        trusted = np.full(ELEMENTS, settings.unseen_elements == "distance")
+        trusted[list(potential.elements or self.reference.space.elements)] = True
+        return Quantiles(self.scores, settings, trusted)
+
+    def state(self) -> State:
+        reference = self.reference
+        arrays = prefixed("space", reference.space.arrays) | prefixed(
+            "scores", self.scores.arrays()
+        )
+        arrays |= {"keys": reference.keys, "offsets": reference.offsets}
+        return {"fingerprint": reference.fingerprint, "settings": vars(self.settings)}, arrays
+
+    @classmethod
+    def from_state(cls, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Calibration:
+        reference = Reference(
+            header["fingerprint"],
+            LatentSpace(under("space", arrays)),
+            checked(arrays, "keys", (None,), "i"),
+            checked(arrays, "offsets", (ELEMENTS,)),
+        )
+        scores = Scores.from_arrays(under("scores", arrays))
+        return cls(reference, scores, Settings(**header["settings"]))
+
+
+def calibrate(
+    potential: Potential,
+    settings: Settings,
+    frames: Iterable[Atoms],
+    training: Iterable[Atoms] | None,
+    earlier: Reference | None,
+) -> Calibration:
+    """Score labelled frames against ``training``, else ``earlier``, else a part of themselves."""
+    examples = as_examples(frames, "calibration")
+    require_scores(len(examples), settings.alpha)
+    structures = [example.atoms for example in examples]
+    known = [] if training is None else as_frames(training, "training")
+    if potential.geometry_only:
+        check_one_state(training=known, calibration=structures)
+    keys = structure_keys(structures)
+    _refuse_shared(keys, potential.training_keys)
+    if known:
+        _refuse_shared(keys, structure_keys(known))
+        reference = Reference.of(potential, known, "training")
+    elif earlier is not None and earlier.fingerprint == potential.fingerprint:
+        _refuse_shared(keys, earlier.keys)
+        reference = earlier
+    else:
+        reference, examples = _set_aside(potential, examples, keys, settings.alpha)
+    scores = score(potential, reference, settings, examples, "calibration")[0]
+    calibration = Calibration(reference, scores, settings)
+    calibration.quantiles(potential, settings).check()
+    return calibration
+
+
+def score(
+    potential: Potential,
+    reference: Reference,
+    settings: Settings,
+    examples: Sequence[Example],
+    role: str,
+) -> tuple[Scores, np.ndarray]:
+    """Return the scores of labelled structures, and their force errors as vectors (A, 3)."""
+    parts, vectors = [], []
+    for index, example in enumerate(examples):
+        numbers = example.atoms.numbers
+        with naming(f"{role} frame {index}"):
+            prediction = potential.predict(example.atoms)
+            energy = _finite(prediction.energy, "energy") + reference.offsets[numbers].sum()
+            errors = np.full((len(numbers), 3), np.nan)
+            if example.forces is not None and prediction.forces is not None:
+                errors = _finite(prediction.forces, "forces") - example.forces
+            latents = _finite(prediction.latents, "latents")
+        evidence = Evidence(reference.space, settings.neighbors, numbers, latents)
+        scale, force_errors = SCALES[settings.scale], np.linalg.norm(errors, axis=1)
+        vectors.append(errors)
+        parts.append(Scores.of(evidence, scale, abs(energy - example.energy), force_errors))
+    return Scores.join(parts), np.concatenate(vectors)
+
+
+def _finite(values: Any, name: str) -> Any:
+    if not np.isfinite(values).all():
+        raise InputError(f"the potential gives NaN or infinite {name}")
+    return values
+
+
+def _refuse_shared(keys: np.ndarray, training_keys: np.ndarray | None) -> None:
+    shared = np.flatnonzero(np.isin(keys, [] if training_keys is None else training_keys))
+    if len(shared):
+        raise InputError(
+            f"calibration frame {shared[0]} is also in the training set ({len(shared)} in all). "
+            "Errors on training structures are too small to calibrate on; use split()"
+        )
+
+
+def _set_aside(
+    potential: Potential, examples: list[Example], keys: np.ndarray, alpha: float
+) -> tuple[Reference, list[Example]]:
+    """Make a reference of a random part of the examples, and return it with the rest."""
+    distinct = np.random.default_rng(0).permutation(np.unique(keys))
+    count = min(int(REFERENCE_SHARE * len(distinct)), len(distinct) - scores_needed(alpha))
+    if count < 2:
+        raise InputError(
+            f"too few calibration structures: alpha={alpha:g} needs {scores_needed(alpha)}, and "
+            f"without training= at least 2 more serve as the reference; there are {len(distinct)}"
+        )
+    chosen = np.isin(keys, distinct[:count])
+    aside = [example for example, flag in zip(examples, chosen, strict=True) if flag]
+    reference = Reference.of(potential, [example.atoms for example in aside], "reference")
+    left = np.array([example.energy - potential.predict(example.atoms).energy for example in aside])
+    offsets = energies_by_element([example.atoms.numbers for example in aside], left)
+    warnings.warn(
+        f"no training set was given, so {len(aside)} of the {len(examples)} structures were set "
+        "aside as the reference for latent distances and to fit per-element energy offsets",
+        AseUqWarning,
+        stacklevel=4,
+    )
+    rest = [example for example, flag in zip(examples, chosen, strict=True) if not flag]
+    return replace(reference, offsets=offsets), rest

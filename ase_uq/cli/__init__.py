@@ -1,0 +1,53 @@
+"""The ``ase-uq`` command: arguments and printing. Heavy imports wait until a command runs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from ase_uq import __version__
+from ase_uq.cli import calibrate, demo, info, md, predict, train
+from ase_uq.errors import AseUqError, AseUqWarning
+
+COMMANDS = (demo, train, calibrate, predict, md, info)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="ase-uq",
+        description="Error bars for machine-learned potentials. Units are eV, Å, fs and K.",
+        epilog="Start with: ase-uq demo",
+    )
+    parser.add_argument("--version", action="version", version=f"ase-uq {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for module in COMMANDS:
+        description = module.__doc__ or ""
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2],
+            help=description.splitlines()[0],
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", AseUqWarning)
+        warnings.showwarning = _show_warning
+        try:
+            arguments.run(arguments)
+        except (AseUqError, OSError) as error:
+            print(f"ase-uq: error: {' '.join(str(error).split())}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt as interrupt:
+            print("ase-uq: interrupted", *interrupt.args, sep="; ", file=sys.stderr)
+            return 130
+    return 0
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"ase-uq: note: {message}", file=sys.stderr)

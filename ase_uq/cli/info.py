@@ -1,0 +1,74 @@
+"""Say what a model file or a set of data files holds.
+
+examples:
+  ase-uq info model.uq
+  ase-uq info data.extxyz
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ase_uq.cli import options
+
+if TYPE_CHECKING:
+    from ase_uq import UncertainCalculator
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", type=Path, help="one model file, or data files")
+    options.add_json(parser)
+    options.add_labels(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ase_uq import UncertainCalculator
+    from ase_uq.data.summary import summarise
+    from ase_uq.model_file import is_model_file
+
+    if len(arguments.files) == 1 and is_model_file(arguments.files[0]):
+        options.report(arguments, *describe_model(UncertainCalculator.load(arguments.files[0])))
+    else:
+        results = summarise(options.read_labelled(arguments.files, arguments, required=False))
+        options.report(arguments, results, _table(results))
+
+
+def describe_model(calculator: UncertainCalculator) -> tuple[dict[str, Any], str]:
+    """Return the facts about a model, and the same as text."""
+    from ase.data import chemical_symbols
+
+    potential = calculator.potential
+    results: dict[str, Any] = {
+        "potential": type(potential).__name__,
+        "elements": [chemical_symbols[number] for number in sorted(potential.elements or ())],
+        "calibrated": calculator.calibrated,
+        **vars(calculator.settings),
+    }
+    if calculator.calibrated:
+        results |= {
+            "reference_structures": len(calculator.calibration.reference.keys),
+            "calibration_structures": len(calculator.calibration.scores),
+            "force_bars": calculator.quantiles.has_forces,
+            "latent_distance_cutoff": calculator.quantiles.distance,
+        }
+    return results, _table(results)
+
+
+def _table(results: dict[str, Any]) -> str:
+    width = max(map(len, results))
+    return "\n".join(f"{name.replace('_', ' '):{width}}  {_text(v)}" for name, v in results.items())
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict) and value.keys() == {"min", "max", "unit"}:
+        return f"{_text(value['min'])} to {_text(value['max'])} {value['unit']}".rstrip()
+    if isinstance(value, dict):
+        value = [f"{name} {_text(part)}" for name, part in value.items()]
+    if isinstance(value, list):
+        more = f", and {len(value) - 60} more" * (len(value) > 60)
+        return ", ".join(map(_text, value[:60])) + more or "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.7g}" if isinstance(value, float) else str(value)

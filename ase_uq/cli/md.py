@@ -1,0 +1,85 @@
+"""Run Langevin MD that stops when the error bars grow.
+
+A stop is a result, not an error: the exit status is 0, and the last frame is the offending one.
+
+examples:
+  ase-uq md model.uq start.xyz --temperature 300 --steps 100000 -o md.extxyz
+  ase-uq md model.uq start.xyz --temperature 600 --max-force-uncertainty 0.3
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ase_uq.cli import options
+
+if TYPE_CHECKING:
+    from ase_uq import Guard
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a model file")
+    parser.add_argument("structure", type=Path, help="a file whose last frame is the start")
+    options.add_output(
+        parser, "the .extxyz, .traj or .db trajectory (md.extxyz)", default=Path("md.extxyz")
+    )
+    parser.add_argument(
+        "--interval", type=options.count, default=10, help="steps between saved frames (10)"
+    )
+    add_dynamics(parser)
+    parser.add_argument("--seed", type=options.seed, default=0, help="for the thermostat (0)")
+    options.add_bars(parser)
+
+
+def add_dynamics(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("dynamics")
+    group.add_argument("--steps", type=options.count, default=10_000, help="at most (10000)")
+    group.add_argument("--temperature", type=options.positive, default=300.0, help="in K (300)")
+    group.add_argument(
+        "--timestep", type=options.positive, help="in fs (0.5 with hydrogen, otherwise 2)"
+    )
+    group.add_argument("--friction", type=options.positive, default=0.01, help="in 1/fs (0.01)")
+    group = parser.add_argument_group("guard (with none of these, its default limits apply)")
+    group.add_argument("--max-uncertainty", type=options.positive, help="on the energy bar, in eV")
+    group.add_argument("--max-force-uncertainty", type=options.positive, help="in eV/Å")
+    group.add_argument("--max-novelty", type=options.positive, help="1 is the edge of the data")
+
+
+def make_guard(arguments: argparse.Namespace) -> Guard:
+    from ase_uq import Guard
+
+    return Guard(arguments.max_uncertainty, arguments.max_force_uncertainty, arguments.max_novelty)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options.check_output(arguments.output, arguments.force, [arguments.model, arguments.structure])
+
+    import numpy as np
+    from ase import units
+    from tqdm import tqdm
+
+    from ase_uq import UncertainCalculator
+    from ase_uq.data.reading import read_structures
+    from ase_uq.dynamics import langevin
+
+    atoms = read_structures(arguments.structure)[-1].copy()
+    atoms.calc = UncertainCalculator.load(arguments.model)
+    atoms.calc.set(**options.bar_settings(arguments))
+    rng = np.random.default_rng(arguments.seed)
+    dynamics = langevin(atoms, arguments.temperature, arguments.timestep, arguments.friction, rng)
+    with tqdm(total=arguments.steps, unit="step", disable=None, leave=False) as bar:
+        dynamics.attach(lambda: bar.update(dynamics.nsteps - bar.n), interval=10)
+        try:
+            outcome = make_guard(arguments).run(
+                dynamics, arguments.steps, arguments.output, interval=arguments.interval
+            )
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"the frames so far are in {arguments.output}") from None
+    results: dict[str, Any] = {
+        name: getattr(outcome, name) for name in ("stopped", "step", "reason", "worst_atom")
+    }
+    results |= {"time_fs": dynamics.get_time() / units.fs, "trajectory": str(arguments.output)}
+    text = f"MD {outcome}.\nSaved {results['time_fs']:g} fs in {arguments.output}"
+    options.report(arguments, results, text)

@@ -1,0 +1,103 @@
+"""Arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ase_uq.errors import InputError
+
+if TYPE_CHECKING:
+    from ase import Atoms
+
+BAR_SETTINGS = ("alpha", "force_coverage")
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be above zero, not {text}")
+    return float(text)
+
+
+def count(text: str) -> int:
+    positive(text)
+    return int(text)
+
+
+def seed(text: str) -> int:
+    if int(text) < 0:
+        raise argparse.ArgumentTypeError(f"must not be negative, not {text}")
+    return int(text)
+
+
+def add_labels(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("labels (usual spellings are found unaided)")
+    for name in ("energy", "forces", "stress"):
+        group.add_argument(f"--{name}-key", metavar="KEY", help=f"where the {name} label is")
+    group.add_argument(
+        "--energy-unit", metavar="UNIT", help="eV, meV, kcal/mol, kJ/mol, Hartree or Rydberg"
+    )
+
+
+def read_labelled(source: Any, arguments: argparse.Namespace, required: bool = True) -> list[Atoms]:
+    from ase_uq.data.reading import read_dataset
+
+    names = ("energy_key", "forces_key", "stress_key", "energy_unit")
+    options = {name: getattr(arguments, name) for name in names}
+    return read_dataset(source, **options, require_labels=required)
+
+
+def add_bars(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("error bars (a saved model keeps its own unless told)")
+    group.add_argument("--alpha", type=float, help="share of errors outside the bars (0.1)")
+    group.add_argument(
+        "--force-coverage",
+        choices=("atom", "structure"),
+        help="cover each atom (the default), or all atoms of a structure at once",
+    )
+
+
+def bar_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(arguments, name) for name in BAR_SETTINGS}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def add_output(parser: argparse.ArgumentParser, what: str, **options: Any) -> None:
+    parser.add_argument("-o", "--output", type=Path, metavar="PATH", help=what, **options)
+    parser.add_argument("--force", action="store_true", help="replace an existing output")
+    add_json(parser)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+def check_output(path: Path, force: bool, inputs: Collection[Path] = ()) -> None:
+    """Refuse, before any work is done, an output that cannot or must not be written."""
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if path.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    if path.exists():
+        for source in inputs:
+            if source.exists() and (source.samefile(path) or path.resolve() in _members(source)):
+                raise InputError(f"{path} is an input; choose another output")
+        if not force:
+            raise InputError(f"{path} exists; choose another name, or pass --force")
+
+
+def report(arguments: argparse.Namespace, results: dict[str, Any], text: str) -> None:
+    """Print the text, or the results as JSON, in which an infinite bar is null."""
+    if arguments.json:
+        text = json.dumps(json.loads(json.dumps(results), parse_constant=lambda _: None), indent=2)
+    print(text)
+
+
+def _members(source: Path) -> list[Path]:
+    from ase_uq.data.formats import files_in
+
+    return [file.resolve() for file in files_in(source)]

@@ -1,0 +1,1 @@
+"""Split conformal prediction on distances in a latent space. Arrays in, arrays out."""

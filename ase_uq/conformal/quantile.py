@@ -1,0 +1,41 @@
+"""The conformal quantile: an order statistic, never interpolated or clipped."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ase_uq.errors import InputError
+
+# Keeps (n + 1)(1 - α) from being rounded up past a whole number by binary fractions.
+_SLACK = 1e-9
+
+
+def scores_needed(alpha: float) -> int:
+    """Return the fewest scores that give a finite 1 - α quantile.
+
+    >>> scores_needed(0.1)
+    9
+    """
+    return max(1, math.ceil(1 / alpha - 1 - _SLACK / alpha))
+
+
+def require_scores(count: int, alpha: float, what: str = "calibration structures") -> None:
+    """Raise `InputError` if ``count`` scores are too few for this α."""
+    if count < scores_needed(alpha):
+        raise InputError(
+            f"too few {what}: alpha={alpha:g} needs at least {scores_needed(alpha)}, "
+            f"and there are {count}"
+        )
+
+
+def conformal_quantile(scores: np.ndarray, alpha: float) -> float:
+    """Return the ⌈(n + 1)(1 - α)⌉-th smallest of n scores.
+
+    >>> conformal_quantile(np.arange(1.0, 20.0), alpha=0.1)
+    18.0
+    """
+    require_scores(len(scores), alpha, "calibration scores")
+    rank = min(max(math.ceil((len(scores) + 1) * (1 - alpha) - _SLACK), 1), len(scores))
+    return float(np.partition(scores, rank - 1)[rank - 1])

@@ -1,0 +1,181 @@
+"""The calibration set's errors and scales, and the quantiles that any setting takes from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+import numpy as np
+
+from ase_uq.arrays import ELEMENTS, checked
+from ase_uq.conformal.quantile import conformal_quantile, require_scores, scores_needed
+from ase_uq.conformal.scales import Evidence, Scale
+from ase_uq.conformal.settings import Settings
+
+_PER_ATOM = ("numbers", "force_errors", "force_scales", "atom_distances")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """S calibration structures with A atoms in all. Errors are absolute, in eV and eV/Å."""
+
+    sizes: np.ndarray
+    energy_errors: np.ndarray
+    energy_scales: np.ndarray
+    distances: np.ndarray
+    numbers: np.ndarray
+    """(A,), like the rest from here on."""
+    force_errors: np.ndarray
+    """The length of each error vector; NaN where there is no label."""
+    force_scales: np.ndarray
+    atom_distances: np.ndarray
+
+    @classmethod
+    def of(
+        cls, evidence: Evidence, scale: Scale, energy_error: float, force_errors: np.ndarray
+    ) -> Scores:
+        """Return the scores of one structure."""
+        return cls(
+            np.array([len(evidence.numbers)]),
+            np.array([energy_error]),
+            np.array([scale.energy(evidence)]),
+            np.array([evidence.distance]),
+            evidence.numbers,
+            force_errors,
+            scale.forces(evidence),
+            evidence.atom_distances,
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence[Scores]) -> Scores:
+        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Scores:
+        sizes = checked(arrays, "sizes", (None,), "i")
+        return cls(
+            *(
+                checked(
+                    arrays,
+                    name,
+                    (int(sizes.sum()) if name in _PER_ATOM else len(sizes),),
+                    "i" if name in ("sizes", "numbers") else "f",
+                    finite=name != "force_errors",
+                )
+                for name in (field.name for field in fields(cls))
+            )
+        )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The structure (A,) that each atom belongs to."""
+        return np.repeat(np.arange(len(self)), self.sizes)
+
+    def unscaled(self) -> Scores:
+        """Return the same errors as a constant bar would score them."""
+        ones = {"energy_scales": np.ones(len(self)), "force_scales": np.ones(len(self.numbers))}
+        return replace(self, **ones)
+
+    def select(self, chosen: np.ndarray) -> Scores:
+        """Return the structures where the mask (S,) is true."""
+        atoms = chosen[self.owners]
+        return Scores(
+            **{k: v[atoms if k in _PER_ATOM else chosen] for k, v in self.arrays().items()}
+        )
+
+
+class Quantiles:
+    """The factors that turn scales into bars, and the edges of the distribution.
+
+    ``trusted`` (119,) is false for elements whose bars are infinite anyway. They are left out,
+    so that the stated coverage holds for the finite bars.
+    """
+
+    def __init__(self, scores: Scores, settings: Settings, trusted: np.ndarray) -> None:
+        self._scores, self.settings, self.trusted = scores, settings, trusted
+        self._atoms = trusted[scores.numbers]
+        self._structures = np.bincount(scores.owners, ~self._atoms, len(scores)) == 0
+
+    def check(self) -> None:
+        """Raise `InputError` if there are too few scores for an energy bar."""
+        which = "" if self._structures.all() else " made of elements seen in training"
+        count = int(self._structures.sum())
+        require_scores(count, self.settings.alpha, f"calibration structures{which}")
+
+    @cached_property
+    def has_forces(self) -> bool:
+        """Whether enough structures have force labels for a force bar."""
+        labelled = self._scores.owners[self._atoms & ~np.isnan(self._scores.force_errors)]
+        return len(np.unique(labelled)) >= scores_needed(self.settings.alpha)
+
+    def energy_bars(self, scales: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Return the bars (S,) in eV of structures with these scales and atom counts."""
+        return self.energy * scales * (sizes if self.settings.energy_score == "per_atom" else 1)
+
+    def force_bars(self, scales: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Return the bars (A,) in eV/Å of atoms with these scales and atomic numbers."""
+        return np.where(self.trusted[numbers], self.forces[numbers] * scales, np.inf)
+
+    @cached_property
+    def usual_force_error(self) -> float:
+        """The force error (eV/Å) that nine in ten calibration atoms stay under."""
+        return float(np.nanquantile(self._scores.force_errors[self._atoms], 0.9))
+
+    @cached_property
+    def energy(self) -> float:
+        """Multiplies the energy scale (and the atom count, if the score is per atom)."""
+        scores = self._scores
+        values = scores.energy_errors / scores.energy_scales
+        if self.settings.energy_score == "per_atom":
+            values = values / scores.sizes
+        return conformal_quantile(values[self._structures], self.settings.alpha)
+
+    @cached_property
+    def forces(self) -> np.ndarray:
+        """Multiplies the force scale; (119,) by atomic number."""
+        scores, alpha = self._scores, self.settings.alpha
+        values = scores.force_errors / scores.force_scales
+        usable = self._atoms & ~np.isnan(values)
+        owners = scores.owners[usable]
+        require_scores(len(np.unique(owners)), alpha, "calibration structures with force labels")
+        if self.settings.force_coverage == "atom":
+            return self._by_element(values, usable, alpha)
+        worst = np.full(len(scores), -np.inf)
+        np.maximum.at(worst, owners, values[usable])
+        return np.full(ELEMENTS, conformal_quantile(worst[worst >= 0], alpha))
+
+    @cached_property
+    def distance(self) -> float:
+        """The latent distance beyond which a structure is out of distribution."""
+        distances = self._scores.distances
+        kept = distances[self._structures] if self._structures.any() else distances
+        return _quantile_or_largest(kept, 1 - self.settings.ood_quantile)
+
+    @cached_property
+    def atom_distance(self) -> np.ndarray:
+        """The latent distance at which an atom's novelty is 1; (119,) by atomic number."""
+        usable = self._atoms if self._atoms.any() else ~self._atoms
+        return self._by_element(self._scores.atom_distances, usable, 1 - self.settings.ood_quantile)
+
+    def _by_element(self, values: np.ndarray, usable: np.ndarray, alpha: float) -> np.ndarray:
+        """Return each element's quantile, or the pooled one if too few structures hold it."""
+        scores = self._scores
+        values, numbers, owners = values[usable], scores.numbers[usable], scores.owners[usable]
+        table = np.full(ELEMENTS, _quantile_or_largest(values, alpha))
+        for number in np.unique(numbers):
+            if len(np.unique(owners[numbers == number])) >= scores_needed(alpha):
+                table[number] = conformal_quantile(values[numbers == number], alpha)
+        return table
+
+
+def _quantile_or_largest(values: np.ndarray, alpha: float) -> float:
+    """For the distance cutoffs, which promise no coverage and so need not refuse a small set."""
+    enough = len(values) >= scores_needed(alpha)
+    return conformal_quantile(values, alpha) if enough else float(values.max())

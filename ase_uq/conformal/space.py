@@ -1,0 +1,108 @@
+"""The reference latents, and how far a structure and its atoms lie from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ase_uq.arrays import checked
+from ase_uq.conformal.search import NeighborSearch, thinned
+
+ATOMS_PER_ELEMENT = 3000
+"""Per-atom references are thinned to this many, so a bar's cost does not grow with the data."""
+
+
+class LatentSpace:
+    """Standardised latents of the reference structures (their means) and of their atoms.
+
+    ``arrays`` holds, for ``structure`` and for ``atom``, the ``_mean`` and ``_scale`` (D,) that
+    standardise a latent, the standardised ``_points`` (n, D), and a ``_floor`` under distances.
+    ``atom_numbers`` gives the element of each atom point.
+    """
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.arrays = dict(arrays)
+        numbers = checked(arrays, "atom_numbers", (None,), "i")
+        points = checked(arrays, "atom_points", (len(numbers), None))
+        self.width = points.shape[1]
+        for level in ("structure", "atom"):
+            checked(arrays, f"{level}_mean", (self.width,))
+            checked(arrays, f"{level}_scale", (self.width,))
+            checked(arrays, f"{level}_floor", ())
+            if not checked(arrays, f"{level}_points", (None, self.width)).size:
+                raise ValueError("there are no reference latents")
+        self._structures = NeighborSearch(arrays["structure_points"])
+        self._atoms = {int(z): NeighborSearch(points[numbers == z]) for z in np.unique(numbers)}
+
+    @classmethod
+    def from_latents(
+        cls, latents: Sequence[np.ndarray], numbers: Sequence[np.ndarray]
+    ) -> LatentSpace:
+        """Build it from each reference structure's latents (N, D) and atomic numbers (N,)."""
+        all_numbers = np.concatenate(numbers)
+        means = np.array([own.mean(axis=0, dtype=float) for own in latents])
+        arrays = _standardised("structure", means) | _standardised("atom", np.concatenate(latents))
+        elements = np.unique(all_numbers)
+        kept = [
+            thinned(arrays["atom_points"][all_numbers == z], ATOMS_PER_ELEMENT) for z in elements
+        ]
+        arrays["atom_points"] = np.concatenate(kept)
+        arrays["atom_numbers"] = np.repeat(elements, [len(points) for points in kept])
+        for level in ("structure", "atom"):
+            arrays[f"{level}_floor"] = np.array(_floor(arrays[f"{level}_points"]))
+        return cls(arrays)
+
+    @property
+    def elements(self) -> frozenset[int]:
+        return frozenset(self._atoms)
+
+    def structure_distances(self, means: np.ndarray, neighbors: int) -> np.ndarray:
+        """Return the paper's d (S,) of mean latents (S, D), to the nearest references."""
+        queries = (means - self.arrays["structure_mean"]) / self.arrays["structure_scale"]
+        distances = self._structures.mean_distance(queries, neighbors)
+        return np.maximum(distances, self.arrays["structure_floor"])
+
+    def atom_distances(
+        self, latents: np.ndarray, numbers: np.ndarray, neighbors: int
+    ) -> np.ndarray:
+        """Return each atom's mean distance (N,) to the nearest reference atoms of its element.
+
+        An element without references is compared with all atoms.
+        """
+        queries = (latents - self.arrays["atom_mean"]) / self.arrays["atom_scale"]
+        distances = np.empty(len(queries))
+        for number in set(numbers.tolist()):
+            search = self._atoms.get(number) or self._pooled
+            distances[numbers == number] = search.mean_distance(
+                queries[numbers == number], neighbors
+            )
+        return np.maximum(distances, self.arrays["atom_floor"])
+
+    @cached_property
+    def _pooled(self) -> NeighborSearch:
+        return NeighborSearch(self.arrays["atom_points"])
+
+
+def _standardised(level: str, points: np.ndarray) -> dict[str, np.ndarray]:
+    mean = points.mean(axis=0, dtype=float)
+    centred = points - mean.astype(points.dtype)
+    spread = np.sqrt(np.einsum("ij,ij->j", centred, centred, dtype=float) / len(points))
+    # A dimension that hardly varies would otherwise turn rounding noise into distance.
+    scale = np.maximum(spread, 1e-3 * spread.mean())
+    if spread.max() <= 1e-6 * abs(mean).max():
+        scale = np.ones_like(spread)
+    return {
+        f"{level}_mean": mean,
+        f"{level}_scale": scale,
+        f"{level}_points": (centred / scale.astype(points.dtype)).astype(np.float32),
+    }
+
+
+def _floor(points: np.ndarray) -> float:
+    """Return a twentieth of the usual gap between references, so that no bar is zero."""
+    sample = points[:: max(1, len(points) // 100)]
+    gaps = 2 * NeighborSearch(points).mean_distance(sample, 2)  # the nearest is the point itself
+    gaps = gaps[gaps > 1e-4]
+    return 0.05 * float(np.median(gaps)) if len(gaps) else 1e-3

@@ -1,0 +1,104 @@
+"""The whole job on copper, with ASE's EMT in the place of DFT."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from ase import Atoms, units
+from ase.build import bulk
+from ase.calculators.emt import EMT
+from matplotlib.figure import Figure
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.data.labels import attached_results, with_results
+from ase_uq.dynamics import langevin
+from ase_uq.files import PathLike
+from ase_uq.guard import Guard, Outcome
+
+TRAINING_TEMPERATURE = 600.0
+TIMESTEP = 5.0
+FIRST_TEMPERATURE, HEATING_RATE = 300.0, 1.0
+"""K, and K a step."""
+CHECK_INTERVAL = 5
+
+
+def label_copper(runs: int, frames_per_run: int, rng: np.random.Generator) -> list[Atoms]:
+    """Return EMT-labelled frames of independent runs, which ``info["run"]`` tells apart."""
+    frames = []
+    for run in range(runs):
+        atoms = bulk("Cu", cubic=True).repeat(2)
+        atoms.calc, atoms.info["run"] = EMT(), run
+        dynamics = langevin(atoms, TRAINING_TEMPERATURE, TIMESTEP, 0.02, rng)
+        dynamics.run(40)
+        for _ in range(frames_per_run):
+            dynamics.run(10)
+            frames.append(with_results(atoms, attached_results(atoms)))
+    return frames
+
+
+@dataclass(frozen=True)
+class Heating:
+    """A guarded run. Each row of ``rows`` is time (ps), temperature and thermostat setting (K),
+    largest novelty, and the largest force bar and true error of any atom (eV/Å)."""
+
+    outcome: Outcome
+    rows: np.ndarray
+    novelty_limit: float
+
+
+def heat(
+    calculator: UncertainCalculator, trajectory: PathLike, rng: np.random.Generator
+) -> Heating:
+    """Heat the crystal until the default guard stops it, checking against EMT on the way."""
+    atoms = bulk("Cu", cubic=True).repeat(2)
+    atoms.rattle(0.05, rng=rng)
+    atoms.calc, guard, rows = calculator, Guard(), []
+    dynamics = langevin(atoms, FIRST_TEMPERATURE, TIMESTEP, 0.02, rng)
+
+    def setting() -> float:
+        return FIRST_TEMPERATURE + HEATING_RATE * dynamics.nsteps
+
+    def check() -> None:
+        bars, errors = calculator.bars(), atoms.get_forces() - EMT().get_forces(atoms)
+        rows.append(
+            (
+                dynamics.get_time() / (1000 * units.fs),
+                atoms.get_temperature(),
+                setting(),
+                bars.novelty.max(),
+                bars.force_uncertainty.max(),
+                np.linalg.norm(errors, axis=1).max(),
+            )
+        )
+
+    dynamics.attach(lambda: dynamics.set_temperature(temperature_K=setting()))
+    dynamics.attach(check, interval=CHECK_INTERVAL)
+    outcome = guard.run(dynamics, 10_000, trajectory, interval=CHECK_INTERVAL)
+    if outcome.step % CHECK_INTERVAL:
+        check()
+    return Heating(outcome, np.array(rows), guard.limits(calculator)["novelty"])
+
+
+def draw(heating: Heating, path: PathLike) -> None:
+    """Draw the bar, the true error, the novelty and the temperature against time."""
+    time, temperature, _, novelty, bar, error = heating.rows.T
+    figure = Figure(figsize=(7.5, 6), layout="constrained")
+    top, middle, bottom = panels = figure.subplots(3, sharex=True, height_ratios=(5, 3, 3))
+    top.fill_between(time, 1e3 * bar, color="tab:blue", alpha=0.35, lw=0, label="90% error bar")
+    top.plot(time, 1e3 * error, color="black", lw=0.9, label="true error, against EMT")
+    top.set(ylabel="force, worst atom (meV/Å)", title="Copper, heated until the guard stops it")
+    middle.plot(time, novelty, color="tab:blue", lw=0.9)
+    middle.axhline(heating.novelty_limit, color="tab:red", ls="--", lw=1, label="the guard's limit")
+    middle.set(ylabel="largest novelty", ylim=(0, 1.45 * max(heating.novelty_limit, novelty.max())))
+    bottom.plot(time, temperature, color="tab:orange", lw=0.9, label="temperature")
+    bottom.axhline(TRAINING_TEMPERATURE, color="grey", ls="--", lw=1, label="training data")
+    bottom.set(xlabel="time (ps)", ylabel="temperature (K)", xlim=(0, 1.03 * time[-1]))
+    for panel in panels:
+        if heating.outcome.stopped:
+            label = f"stop at step {heating.outcome.step}" if panel is top else None
+            panel.axvline(time[-1], color="tab:red", lw=1.5, label=label)
+        panel.set_ylim(bottom=0)
+        panel.legend(loc="upper left", frameon=False, ncols=1 if panel is top else 2)
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
