@@ -1,0 +1,74 @@
+"""The two systems of the MD benchmarks, and training data sampled with their reference methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from ase import Atoms
+from ase.build import bulk, molecule
+from ase.calculators.calculator import BaseCalculator
+from ase.calculators.emt import EMT
+from ase.md.langevin import Langevin
+from common import cached, trained
+
+from ase_uq import GMPPotential, UncertainCalculator, read_dataset
+from ase_uq.dynamics import langevin
+
+
+def xtb() -> BaseCalculator:
+    from tblite.ase import TBLite
+
+    return TBLite(method="GFN2-xTB", verbosity=0)
+
+
+def fluoroethanol() -> Atoms:
+    atoms = molecule("CH3CH2OH")
+    atoms[7].symbol = "F"
+    atoms.set_distance(0, 7, 1.39, fix=0)
+    return atoms
+
+
+def copper() -> Atoms:
+    return bulk("Cu", cubic=True).repeat(2)
+
+
+@dataclass(frozen=True)
+class System:
+    """Temperatures are in K and the time step in fs."""
+
+    name: str
+    build: Callable[[], Atoms]
+    reference: Callable[[], BaseCalculator]
+    timestep: float
+    training_temperature: float
+    training_frames: int
+    run_temperature: float
+
+    def langevin(self, atoms: Atoms, temperature: float, seed: int) -> Langevin:
+        atoms.set_momenta(np.zeros((len(atoms), 3)))
+        return langevin(atoms, temperature, self.timestep, 0.01, np.random.default_rng(seed))
+
+    def sample(self, count: int, seed: int) -> list[Atoms]:
+        """Return labelled frames, 20 steps apart, of one run with the reference method."""
+
+        def run() -> list[Atoms]:
+            atoms = self.build()
+            atoms.calc = self.reference()
+            dynamics = self.langevin(atoms, self.training_temperature, seed)
+            dynamics.run(500)
+            return read_dataset(atoms for _ in range(count) if dynamics.run(20))
+
+        return cached(f"frames-{self.name}-{count}-{seed}", run)
+
+    def calculator(self, seed: int) -> UncertainCalculator:
+        """Train on one run, and calibrate on a second, a fifth as long."""
+        training = self.sample(self.training_frames, 100 + 2 * seed)
+        calibration = self.sample(self.training_frames // 5, 101 + 2 * seed)
+        potential, _ = trained(self.name, GMPPotential(seed=seed), training)
+        return UncertainCalculator(potential).calibrate(calibration, training=training)
+
+
+MOLECULE = System("fluoroethanol", fluoroethanol, xtb, 0.5, 500, 500, 300)
+COPPER = System("copper", copper, EMT, 5.0, 900, 200, 600)

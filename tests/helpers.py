@@ -1,0 +1,28 @@
+import numpy as np
+from ase.calculators.singlepoint import SinglePointCalculator
+
+
+def labelled(atoms, calculator, **overrides):
+    """Return a copy with the calculator's results, or the given values, as labels."""
+    results = {
+        "energy": calculator.get_potential_energy(atoms),
+        "forces": calculator.get_forces(atoms),
+    }
+    if atoms.pbc.all():
+        results["stress"] = calculator.get_stress(atoms)
+    return with_labels(atoms, **results | overrides)
+
+
+def with_labels(atoms, **labels):
+    copy = atoms.copy()
+    copy.calc = SinglePointCalculator(copy, **labels)
+    return copy
+
+
+def force_mae(potential, frames):
+    errors = [potential.predict(a).forces - a.get_forces(apply_constraint=False) for a in frames]
+    return np.abs(np.concatenate(errors)).mean()
+
+
+def energy_mae(potential, frames):
+    return np.mean([abs(potential.predict(a).energy - a.get_potential_energy()) for a in frames])

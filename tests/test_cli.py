@@ -1,0 +1,116 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import ase.io
+import numpy as np
+import pytest
+from helpers import with_labels
+from matplotlib.image import imread
+
+from ase_uq import UncertainCalculator
+from ase_uq.cli import main
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, alloy_sets, model_path):
+    monkeypatch.chdir(tmp_path)
+    ase.io.write("data.extxyz", alloy_sets[2][:60])
+    shutil.copy(model_path, "alloy.uq")
+    return tmp_path
+
+
+@pytest.fixture
+def run(capsys):
+    def command(line):
+        assert main([*line.split(), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return command
+
+
+def test_train_prints_test_error_and_coverage(capsys):
+    assert main(["train", "data.extxyz", "-o", "new.uq", "--max-steps", "150"]) == 0
+    text = capsys.readouterr().out
+    assert "Trained on 45 structures and calibrated on 9" in text
+    assert all(word in text for word in ("MAE", "coverage", "constant bar", "forces"))
+    assert UncertainCalculator.load("new.uq").calibrated
+
+
+def test_calibrate_and_info(run):
+    run("calibrate alloy.uq data.extxyz -o new.uq --alpha 0.2")
+    facts = run("info new.uq")
+    assert (facts["alpha"], facts["elements"]) == (0.2, ["Cu", "Ag"])
+    assert (facts["reference_structures"], facts["calibration_structures"]) == (150, 60)
+
+
+def test_info_finds_duplicates_and_outliers(run, alloy_sets):
+    frames = [*alloy_sets[0][:40], alloy_sets[0][3], with_labels(alloy_sets[0][50], energy=90.0)]
+    ase.io.write("odd.extxyz", frames)
+    facts = run("info odd.extxyz")
+    assert (facts["frames"], facts["frames_by_label"]["forces"]) == (42, 41)
+    assert (facts["duplicate_frames"], facts["energy_outlier_frames"]) == ([40], [41])
+
+
+@pytest.mark.parametrize("suffix", ["extxyz", "traj"])
+def test_predict_keeps_labels_and_adds_bars(run, calc, alloy_sets, suffix):
+    frames = [alloy_sets[2][0], alloy_sets[2][1].copy()]
+    ase.io.write("in.traj", frames)
+    rows = run(f"predict alloy.uq in.traj -o out.{suffix}")["frames"]
+    written = ase.io.read(f"out.{suffix}", ":")
+    assert written[0].get_potential_energy() == frames[0].get_potential_energy()
+    assert written[1].get_potential_energy() == rows[1]["energy"]
+    for atoms, row, original in zip(written, rows, frames, strict=True):
+        assert atoms.info["predicted_energy"] == calc.get_potential_energy(original)
+        assert atoms.info["uncertainty"] == row["uncertainty"]
+        bars = (atoms.arrays | atoms.info)["force_uncertainty"]
+        np.testing.assert_allclose(
+            bars, calc.get_property("force_uncertainty", original), atol=1e-7
+        )
+
+
+def test_md_finishes_when_cool_and_stops_when_hot(run, copper):
+    ase.io.write("start.xyz", copper.copy())
+    assert run("md alloy.uq start.xyz --steps 50 --temperature 200")["stopped"] is False
+    assert len(ase.io.read("md.extxyz", ":")) == 6
+    hot = run("md alloy.uq start.xyz --temperature 9000 -o hot.traj")
+    assert hot["stopped"]
+    assert ase.io.read("hot.traj").info["step"] == hot["step"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train absent.xyz", "no such file"),
+        ("train data.extxyz --alpha 0.01", "too few structures"),
+        ("train data.extxyz --fractions 0.9 0.05 0.05", "at least 9, and there are 3"),
+        ("train data.extxyz --energy-key E", "frame 0: the energy label 'E' is missing"),
+        ("train data.extxyz -o alloy.uq", "exists"),
+        ("train data.extxyz -o nowhere/model.uq", "does not exist"),
+        ("predict alloy.uq data.extxyz -o data.extxyz --force", "is an input"),
+        ("predict alloy.uq . -o data.extxyz --force", "is an input"),
+        ("predict alloy.uq data.extxyz -o out.pdb", "must end in"),
+        ("predict data.extxyz alloy.uq", "not a model file"),
+        ("md absent.uq data.extxyz", "No such file"),
+    ],
+)
+def test_errors_are_one_line_and_write_nothing(folder, capsys, line, message):
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert main(line.split()) == 1
+    (error,) = capsys.readouterr().err.splitlines()
+    assert message in error
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, ase_uq.cli; print({'numpy', 'ase', 'torch', 'numba'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_the_demo_does_the_whole_job(run):
+    results = run("demo")
+    assert results["stopped"]
+    assert results["step"] > 300
+    assert results["test"]["forces"]["mae"] < 0.01
+    assert imread("ase-uq-demo/demo.png").std() > 0

@@ -1,0 +1,187 @@
+import copy
+import pickle
+from dataclasses import replace
+
+import ase.db
+import ase.io
+import numpy as np
+import pytest
+from ase import units
+from ase.calculators.emt import EMT
+from ase.filters import FrechetCellFilter
+from ase.md.verlet import VelocityVerlet
+from ase.mep import NEB
+from ase.optimize import BFGS, FIRE
+from ase.optimize.sciopt import SciPyFminCG
+
+from ase_uq import Guard, InputError, NotCalibratedError, UncertainCalculator, UncertaintyExceeded
+from ase_uq.dynamics import langevin
+
+
+def thrown(atoms):
+    """Return NVE dynamics in which atom 2 is shot into its neighbours."""
+    momenta = np.zeros((len(atoms), 3))
+    momenta[2] = [25, 22, 3]
+    atoms.set_momenta(momenta)
+    return VelocityVerlet(atoms, 1 * units.fs)
+
+
+def test_a_good_run_finishes_and_the_guard_lets_go(copper):
+    dynamics = langevin(copper, 300, rng=np.random.default_rng(0))
+    outcome = Guard().run(dynamics, steps=200)
+    assert (outcome.stopped, outcome.step, outcome.worst_atom) == (False, 200, None)
+    np.testing.assert_array_equal(outcome.atoms.positions, copper.positions)
+    assert not dynamics.observers
+    assert Guard().run(dynamics, steps=5).step == 205
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("uncertainty", "energy uncertainty"),
+        ("force_uncertainty", "force uncertainty"),
+        ("novelty", "novelty"),
+    ],
+)
+def test_it_stops_between_steps_at_the_first_frame_over_the_limit(copper, calc, name, words):
+    twin = copy.deepcopy(copper)
+    free = [(twin.copy(), np.max(twin.calc.get_property(name))) for _ in thrown(twin).irun(30)]
+    limit = 3 * free[0][1]
+    first = next(step for step, (_, value) in enumerate(free) if value > limit)
+    outcome = Guard(**{f"max_{name}": limit}).run(thrown(copper), steps=1000)
+    assert (outcome.stopped, outcome.step) == (True, first)
+    assert words in outcome.reason
+    assert f"atom {outcome.worst_atom} (Cu)" in outcome.reason
+    per_atom = outcome.atoms.arrays["novelty" if name == "uncertainty" else name]
+    assert outcome.worst_atom == per_atom.argmax()
+    for found, step in ((copper, first), (outcome.atoms, first), (outcome.last_trusted, first - 1)):
+        np.testing.assert_array_equal(found.positions, free[step][0].positions)
+        np.testing.assert_array_equal(found.get_momenta(), free[step][0].get_momenta())
+    trusted = outcome.last_trusted
+    assert trusted.info["uncertainty"] == calc.get_property("uncertainty", trusted)
+    assert trusted.get_potential_energy() == calc.get_potential_energy(trusted)
+
+
+def test_the_default_guard_stops_before_the_forces_are_wrong(copper):
+    outcome = Guard().run(thrown(copper), steps=1000)
+    assert outcome.stopped
+    errors = outcome.last_trusted.get_forces() - EMT().get_forces(outcome.last_trusted)
+    assert np.linalg.norm(errors, axis=1).max() < 0.5
+
+
+def test_an_attached_guard_raises_at_the_same_step(copper):
+    expected = Guard().run(thrown(copy.deepcopy(copper)), steps=1000)
+    dynamics = thrown(copper)
+    Guard().attach(dynamics)
+    with pytest.raises(UncertaintyExceeded, match=f"stopped at step {expected.step}: ") as caught:
+        dynamics.run(1000)
+    assert pickle.loads(pickle.dumps(caught.value)).outcome.reason == expected.reason
+
+
+@pytest.mark.parametrize("suffix", ["extxyz", "traj", "db"])
+def test_trajectories_keep_the_bars(copper, calc, tmp_path, suffix):
+    path = tmp_path / f"md.{suffix}"
+    outcome = Guard().run(thrown(copper), steps=1000, trajectory=path)
+    frames = ase.io.read(path, ":")
+    if suffix == "db":
+        for atoms, row in zip(frames, ase.db.connect(path).select(), strict=True):
+            atoms.info = dict(row.data)
+    assert [atoms.info["step"] for atoms in frames] == list(range(outcome.step + 1))
+    assert [atoms.info["trusted"] for atoms in frames] == [True] * outcome.step + [False]
+    for atoms in frames:
+        stored = atoms.arrays | atoms.info | atoms.calc.results
+        for name in (
+            "energy",
+            "uncertainty",
+            "force_uncertainty",
+            "novelty",
+            "out_of_distribution",
+        ):
+            np.testing.assert_allclose(stored[name], calc.get_property(name, atoms), 1e-4)
+
+
+def test_an_interval_thins_the_trajectory_but_keeps_its_end(copper, tmp_path):
+    dynamics = langevin(copper, 100, rng=np.random.default_rng(0))
+    Guard().run(dynamics, 25, tmp_path / "md.extxyz", interval=10)
+    assert [atoms.info["step"] for atoms in ase.io.read(tmp_path / "md.extxyz", ":")] == [
+        0,
+        10,
+        20,
+        25,
+    ]
+
+
+@pytest.mark.parametrize("optimiser", [BFGS, FIRE, SciPyFminCG])
+def test_optimisers_converge_under_guard(copper, optimiser):
+    outcome = Guard().run(optimiser(copper, logfile=None), steps=200, fmax=0.01)
+    assert not outcome.stopped
+    assert "converged" in outcome.reason
+    assert np.abs(outcome.atoms.get_forces()).max() < 0.01
+
+
+def test_a_cell_filter_is_stopped_when_it_crushes_the_cell(copper):
+    crushed = FrechetCellFilter(copper, scalar_pressure=200 * units.GPa)
+    outcome = Guard().run(FIRE(crushed, logfile=None, maxstep=0.05), steps=300)
+    assert outcome.stopped
+    assert outcome.atoms.get_volume() == copper.get_volume() < outcome.last_trusted.get_volume()
+
+
+def test_a_band_reports_the_image(copper, calc):
+    images = [copper.copy() for _ in range(4)]
+    for index, image in enumerate(images):
+        image.positions[0] += (0.02 * index, 0.9 * (index == 2), 0.9 * (index == 2))
+        image.calc = copy.deepcopy(calc)
+    outcome = Guard().run(FIRE(NEB(images, method="improvedtangent"), logfile=None), steps=5)
+    assert "in moving image 2" in outcome.reason
+
+
+def test_a_stop_at_step_zero_is_explained(copper, tmp_path):
+    copper.symbols[5] = "Au"
+    outcome = Guard(max_novelty=1e9).run(thrown(copper), 10, tmp_path / "md.extxyz")
+    assert (outcome.stopped, outcome.step, outcome.worst_atom, outcome.last_trusted) == (
+        True,
+        0,
+        5,
+        None,
+    )
+    assert "never trained on" in outcome.reason
+    assert "starting structure" in outcome.reason
+    assert ase.io.read(tmp_path / "md.extxyz").info["uncertainty"] == np.inf
+
+
+@pytest.mark.parametrize("field", ["energy", "forces", "latents"])
+def test_non_finite_results_stop_it(copper, calc, monkeypatch, field):
+    dynamics, predict = langevin(copper, 100, rng=np.random.default_rng(0)), calc.potential.predict
+
+    def failing(atoms):
+        prediction = predict(atoms)
+        return replace(
+            prediction,
+            **{field: getattr(prediction, field) * (np.nan if dynamics.nsteps == 3 else 1)},
+        )
+
+    monkeypatch.setattr(calc.potential, "predict", failing)
+    outcome = Guard().run(dynamics, steps=10)
+    assert (outcome.stopped, outcome.step) == (True, 4)
+    assert "not finite" in outcome.reason
+    assert np.isfinite(outcome.last_trusted.get_forces()).all()
+
+
+def test_a_step_that_breaks_the_positions_is_a_stop(copper):
+    outcome = Guard().run(VelocityVerlet(copper, 1e12), steps=10)
+    assert (outcome.stopped, outcome.step) == (True, 1)
+    assert "broke the structure" in outcome.reason
+
+
+def test_misuse_is_explained_before_anything_is_written(copper, calc, tmp_path):
+    with pytest.raises(InputError, match="must end in"):
+        Guard().run(thrown(copper), 5, tmp_path / "md.pdb")
+    copper.calc = UncertainCalculator(calc.potential)
+    with pytest.raises(NotCalibratedError):
+        Guard().run(thrown(copper), 5, tmp_path / "md.traj")
+    copper.calc = EMT()
+    with pytest.raises(InputError, match="needs an UncertainCalculator"):
+        Guard().run(thrown(copper), 5, tmp_path / "md.traj")
+    with pytest.raises(InputError, match="max_novelty"):
+        Guard(max_novelty=np.nan)
+    assert not list(tmp_path.iterdir())
