@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ase_uq.guard import Guard as Guard
     from ase_uq.guard import Outcome as Outcome
     from ase_uq.guard import UncertaintyExceeded as UncertaintyExceeded
+    from ase_uq.learning.learner import ActiveLearner as ActiveLearner
     from ase_uq.potentials.base import Potential as Potential
     from ase_uq.potentials.base import Prediction as Prediction
     from ase_uq.potentials.gmp import GMPPotential as GMPPotential
@@ -32,6 +33,7 @@ _MODULES = {
     "evaluation": ["evaluate"],
     "gmp.descriptor": ["GMPDescriptor"],
     "guard": ["Guard", "Outcome", "UncertaintyExceeded"],
+    "learning.learner": ["ActiveLearner"],
     "potentials.base": ["Potential", "Prediction"],
     "potentials.gmp": ["GMPPotential"],
 }
@@ -40,6 +42,8 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "datasets":
+        return import_module(f"ase_uq.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ase_uq' has no attribute {name!r}")
     return getattr(import_module(f"ase_uq.{_HOMES[name]}"), name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self
@@ -17,9 +18,11 @@ from ase_uq.conformal.scales import Evidence
 from ase_uq.conformal.scores import Quantiles
 from ase_uq.conformal.settings import NEED_RECALIBRATION, Settings
 from ase_uq.data.identity import changes_between, frozen_copy
+from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import with_results
-from ase_uq.errors import InputError, NotCalibratedError
+from ase_uq.errors import AseUqWarning, InputError, NotCalibratedError
 from ase_uq.files import PathLike
+from ase_uq.grouping import Grouping
 from ase_uq.model_file import Model, read_model, write_model
 from ase_uq.potentials.base import Potential
 
@@ -82,24 +85,33 @@ class UncertainCalculator(Calculator):
         )
         self.implemented_properties = [*potential.properties, "free_energy", *BARS]
         self._calibration: Calibration | None = None
-        self._quantiles: Quantiles | None = None
+        self._quantiles: dict[int | None, Quantiles] = {}
         self._subject: Atoms | None = None
         self._evidence: Evidence | None = None
+        self._stamped_at: np.ndarray | None = None
         super().__init__(**vars(self.settings))
 
     def calibrate(
-        self, frames: Iterable[Atoms], training: Iterable[Atoms] | None = None, **changes: Any
+        self,
+        frames: Iterable[Atoms],
+        training: Iterable[Atoms] | None = None,
+        *,
+        grouping: Grouping | None = None,
+        **changes: Any,
     ) -> Self:
         """Calibrate on labelled frames that the potential was not trained on.
 
         Distances are measured from ``training``, which needs no labels. Without it, the reference
         of the last calibration of these weights is kept. If there is none, half of the frames are
         set aside as the reference, and to fit per-element energy offsets. ``changes`` are settings,
-        as for `set`, that take effect with the new calibration.
+        as for `set`, that take effect with the new calibration. With a ``grouping``, as
+        `ActiveLearner` sets one, each group is calibrated by itself.
         """
         earlier = self._calibration.reference if self._calibration else None
         self._adopt(
-            calibrate(self.potential, self.settings.changed(changes), frames, training, earlier)
+            calibrate(
+                self.potential, self.settings.changed(changes), frames, training, earlier, grouping
+            )
         )
         self.set(**changes)
         return self
@@ -119,17 +131,22 @@ class UncertainCalculator(Calculator):
 
     @property
     def quantiles(self) -> Quantiles:
-        """The factors and cutoffs that the calibration gives for the present settings."""
+        """The factors and cutoffs that all calibration structures give for the present settings."""
+        return self.group_quantiles(None)
+
+    def group_quantiles(self, group: int | None) -> Quantiles:
+        """Return the factors and cutoffs that the bars of one calibration group use."""
         calibration = self.calibration
-        self._quantiles = self._quantiles or calibration.quantiles(self.potential, self.settings)
-        return self._quantiles
+        if group not in self._quantiles:
+            self._quantiles[group] = calibration.quantiles(self.potential, self.settings, group)
+        return self._quantiles[group]
 
     def set(self, **changes: Any) -> dict[str, Any]:
         """Change settings at once. Only ``neighbors`` and ``scale`` need a new calibration."""
         settings = self.settings.changed(changes)
         if self.calibrated:
             self.calibration.quantiles(self.potential, settings).check()
-        self.settings, self._quantiles = settings, None
+        self.settings, self._quantiles = settings, {}
         for name in BARS:
             self.results.pop(name, None)
         return super().set(**vars(settings))
@@ -137,6 +154,9 @@ class UncertainCalculator(Calculator):
     def save(self, path: PathLike) -> None:
         """Write the potential, the settings and the calibration (if it applies) to one file."""
         calibration = self.calibration if self.calibrated else None
+        if self._calibration and not calibration:
+            message = f"{path} is saved without error bars: {self._why_no_bars()}"
+            warnings.warn(message, AseUqWarning, stacklevel=2)
         write_model(path, Model(self.potential, self.settings, calibration))
 
     @classmethod
@@ -151,12 +171,13 @@ class UncertainCalculator(Calculator):
 
     def bars(self, atoms: Atoms | None = None) -> Bars:
         """Return all bars of a structure as attributes, each computed when it is read."""
-        quantiles = self.quantiles
+        calibration = self.calibration
         self._refresh(self._resolve(atoms))
-        if self._evidence is None or self._evidence.neighbors != self.settings.neighbors:
-            space, neighbors = self.calibration.reference.space, self.settings.neighbors
+        if self._evidence is None:
+            space, neighbors = calibration.reference.space, self.settings.neighbors
             self._evidence = Evidence(space, neighbors, self.atoms.numbers, self._latents)
-        return Bars(self._evidence, quantiles)
+            self._group = calibration.grouping(self.atoms) if calibration.grouping else None
+        return Bars(self._evidence, self.group_quantiles(self._group))
 
     def snapshot(self, atoms: Atoms | None = None) -> Atoms:
         """Return a copy with its results attached, and its bars in ``info`` and ``arrays``.
@@ -176,6 +197,7 @@ class UncertainCalculator(Calculator):
 
     def set_atoms(self, atoms: Atoms) -> None:
         self._subject = atoms
+        self._stamped_at = atoms.positions.copy() if "latent_distance" in atoms.info else None
 
     def get_property(
         self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True
@@ -245,6 +267,16 @@ class UncertainCalculator(Calculator):
         if not self.check_state(atoms):
             return
         self.reset()
+        if (
+            self._stamped_at is not None
+            and atoms is self._subject
+            and not np.array_equal(self._stamped_at, atoms.positions)
+        ):
+            # A snapshot has moved on, and ASE's writers would repeat its old bars in every frame.
+            bare, self._stamped_at = without_labels(atoms), None
+            atoms.info = bare.info
+            for name in atoms.arrays.keys() - bare.arrays.keys():
+                del atoms.arrays[name]
         prediction = self.potential.predict(atoms)
         energy, energies = prediction.energy, prediction.energies
         reference = self._calibration and self._calibration.reference
@@ -264,7 +296,7 @@ class UncertainCalculator(Calculator):
         self.atoms = frozen_copy(atoms, self.potential.geometry_only)
 
     def _adopt(self, calibration: Calibration | None) -> None:
-        self._calibration, self._quantiles = calibration, None
+        self._calibration, self._quantiles = calibration, {}
         self.reset()
 
     def _why_no_bars(self) -> str | None:
@@ -280,10 +312,11 @@ class UncertainCalculator(Calculator):
 
 def _annotated(atoms: Atoms, bars: Bars, results: dict[str, Any]) -> Atoms:
     """Return a copy of the atoms that carries the results and every bar there is."""
-    copy = with_results(atoms, {name: results[name] for name in results if name not in BARS})
+    copy = with_results(
+        without_labels(atoms), {name: results[name] for name in results if name not in BARS}
+    )
+    copy.info["predicted_energy"] = results["energy"]  # so that it is never taken for a label
     for name in BARS:
-        copy.info.pop(name, None)
-        copy.arrays.pop(name, None)
         if name != "force_uncertainty" or bars.quantiles.has_forces:
             (copy.arrays if name in PER_ATOM_BARS else copy.info)[name] = getattr(bars, name)
     return copy

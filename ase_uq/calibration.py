@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from ase_uq.data.composition import energies_by_element
 from ase_uq.data.identity import check_one_state, structure_keys
 from ase_uq.data.labels import Example, as_examples, as_frames, naming
 from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.grouping import FAMILIAR, NOVEL, ByElements, Grouping, grouping_from_state
 from ase_uq.potentials.base import Potential, State
 
 REFERENCE_SHARE = 0.5
@@ -39,10 +40,7 @@ class Reference:
 
     @classmethod
     def of(cls, potential: Potential, frames: Sequence[Atoms], role: str) -> Reference:
-        latents = []
-        for index, atoms in enumerate(frames):
-            with naming(f"{role} frame {index}"):
-                latents.append(_finite(potential.latents(atoms), "latents").astype(np.float32))
+        latents = [own.astype(np.float32) for own in checked_latents(potential, frames, role)]
         space = LatentSpace.from_latents(latents, [atoms.numbers for atoms in frames])
         return cls(potential.fingerprint, space, structure_keys(frames), np.zeros(ELEMENTS))
 
@@ -54,20 +52,43 @@ class Calibration:
     reference: Reference
     scores: Scores
     settings: Settings
+    grouping: Grouping | None
+    groups: np.ndarray
+    """The group (S,) of each calibration structure."""
 
-    def quantiles(self, potential: Potential, settings: Settings) -> Quantiles:
-        """Return the quantiles for settings that may differ from those used in calibrating."""
-        trusted = np.full(ELEMENTS, settings.unseen_elements == "distance")
-        trusted[list(potential.elements or self.reference.space.elements)] = True
-        return Quantiles(self.scores, settings, trusted)
+    def quantiles(
+        self, potential: Potential, settings: Settings, group: int | None = None
+    ) -> Quantiles:
+        """Return the quantiles of one group, or of all, under settings that may have changed.
+
+        A group with too few scores gets those of all; its new elements then count as unseen.
+        """
+        known, scores = potential.elements or self.reference.space.elements, self.scores
+        if group is not None and self.grouping is not None:
+            own = Quantiles(
+                scores.select(self.groups == group), settings, _trusted(known, settings)
+            )
+            as_good = own.has_forces or not self.quantiles(potential, settings).has_forces
+            if own.count >= scores_needed(settings.alpha) and as_good:
+                return own
+            if isinstance(self.grouping, ByElements) and group == NOVEL:
+                known &= self.grouping.known
+        return Quantiles(scores, settings, _trusted(known, settings))
 
     def state(self) -> State:
         reference = self.reference
         arrays = prefixed("space", reference.space.arrays) | prefixed(
             "scores", self.scores.arrays()
         )
-        arrays |= {"keys": reference.keys, "offsets": reference.offsets}
-        return {"fingerprint": reference.fingerprint, "settings": vars(self.settings)}, arrays
+        arrays |= {"keys": reference.keys, "offsets": reference.offsets, "groups": self.groups}
+        header: dict[str, Any] = {
+            "fingerprint": reference.fingerprint,
+            "settings": vars(self.settings),
+        }
+        if self.grouping is not None:
+            header["grouping"], rule = self.grouping.state()
+            arrays |= prefixed("grouping", rule)
+        return header, arrays
 
     @classmethod
     def from_state(cls, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Calibration:
@@ -78,7 +99,11 @@ class Calibration:
             checked(arrays, "offsets", (ELEMENTS,)),
         )
         scores = Scores.from_arrays(under("scores", arrays))
-        return cls(reference, scores, Settings(**header["settings"]))
+        grouping = None
+        if "grouping" in header:
+            grouping = grouping_from_state(header["grouping"], under("grouping", arrays))
+        groups = checked(arrays, "groups", (len(scores),), "i")
+        return cls(reference, scores, Settings(**header["settings"]), grouping, groups)
 
 
 def calibrate(
@@ -87,6 +112,7 @@ def calibrate(
     frames: Iterable[Atoms],
     training: Iterable[Atoms] | None,
     earlier: Reference | None,
+    grouping: Grouping | None,
 ) -> Calibration:
     """Score labelled frames against ``training``, else ``earlier``, else a part of themselves."""
     examples = as_examples(frames, "calibration")
@@ -94,7 +120,7 @@ def calibrate(
     structures = [example.atoms for example in examples]
     known = [] if training is None else as_frames(training, "training")
     if potential.geometry_only:
-        check_one_state(training=known, calibration=structures)
+        check_one_state(potential.electronic_state, training=known, calibration=structures)
     keys = structure_keys(structures)
     _refuse_shared(keys, potential.training_keys)
     if known:
@@ -106,7 +132,7 @@ def calibrate(
     else:
         reference, examples = _set_aside(potential, examples, keys, settings.alpha)
     scores = score(potential, reference, settings, examples, "calibration")[0]
-    calibration = Calibration(reference, scores, settings)
+    calibration = Calibration(reference, scores, settings, grouping, groups_of(examples, grouping))
     calibration.quantiles(potential, settings).check()
     return calibration
 
@@ -119,7 +145,7 @@ def score(
     role: str,
 ) -> tuple[Scores, np.ndarray]:
     """Return the scores of labelled structures, and their force errors as vectors (A, 3)."""
-    parts, vectors = [], []
+    parts, vectors, copies = [], [], 0
     for index, example in enumerate(examples):
         numbers = example.atoms.numbers
         with naming(f"{role} frame {index}"):
@@ -132,8 +158,37 @@ def score(
         evidence = Evidence(reference.space, settings.neighbors, numbers, latents)
         scale, force_errors = SCALES[settings.scale], np.linalg.norm(errors, axis=1)
         vectors.append(errors)
+        copies += evidence.repeats_a_reference
         parts.append(Scores.of(evidence, scale, abs(energy - example.energy), force_errors))
+    if copies > 0.05 * len(examples):
+        warnings.warn(
+            f"{copies} of the {len(examples)} {role} structures look like moved, wrapped or rotated "
+            "copies of training structures, so their errors are too small",
+            AseUqWarning,
+            stacklevel=4,
+        )
     return Scores.join(parts), np.concatenate(vectors)
+
+
+def groups_of(examples: Sequence[Example], grouping: Grouping | None) -> np.ndarray:
+    """Return the group (S,) of each structure."""
+    return np.array([grouping(example.atoms) if grouping else FAMILIAR for example in examples])
+
+
+def checked_latents(
+    potential: Potential, frames: Sequence[Atoms], role: str, start: int = 0
+) -> Iterator[np.ndarray]:
+    """Yield each frame's latents (N, D); an error names the frame, counting from ``start``."""
+    for index, atoms in enumerate(frames, start):
+        with naming(f"{role} frame {index}"):
+            latents = _finite(potential.latents(atoms), "latents")
+        yield latents
+
+
+def _trusted(known: frozenset[int], settings: Settings) -> np.ndarray:
+    trusted = np.full(ELEMENTS, settings.unseen_elements == "distance")
+    trusted[list(known)] = True
+    return trusted
 
 
 def _finite(values: Any, name: str) -> Any:

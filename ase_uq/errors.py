@@ -25,5 +25,13 @@ class NotCalibratedError(AseUqError, RuntimeError):
     """An error bar was asked for, and there is no calibration for the present weights."""
 
 
+class MissingPackageError(AseUqError, ImportError):
+    """An optional package is not installed; the message gives the command."""
+
+
+class RunFolderError(AseUqError, RuntimeError):
+    """A run folder is in use, is damaged, or belongs to a run with other settings."""
+
+
 class AseUqWarning(UserWarning):
     """The result stands, but means less than it may seem to."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
+from ase_uq.data.identity import changes_between
 from ase_uq.data.writing import frame_writer
-from ase_uq.errors import AseUqError, GeometryError, InputError
+from ase_uq.errors import AseUqError, AseUqWarning, GeometryError, InputError
 from ase_uq.files import PathLike
 
 DEFAULT_FORCE_UNCERTAINTY = 1.0
-DEFAULT_NOVELTY = (4.0, 30.0)
+DEFAULT_NOVELTY = (5.0, 30.0)
 HARMLESS_ERROR = 0.05
 """eV/Å. Within `DEFAULT_NOVELTY`, a model may go as far as its usual error would grow to this."""
 
@@ -34,6 +36,8 @@ class Outcome:
     last_trusted: Atoms | None
     """The last structure that passed; None if the first one did not."""
     worst_atom: int | None = None
+    converged: bool = False
+    """Whether an optimiser reached its ``fmax``."""
 
     def __str__(self) -> str:
         return f"stopped at step {self.step}: {self.reason}" if self.stopped else self.reason
@@ -50,7 +54,7 @@ class UncertaintyExceeded(AseUqError, RuntimeError):
 class Guard:
     """Limits on the error bars, checked after every step.
 
-    With no limit given, a run stops at a force bar of 1 eV/Å or at a novelty of 4, which rises to
+    With no limit given, a run stops at a force bar of 1 eV/Å or at a novelty of 5, which rises to
     30 for a model whose force errors are tiny. Otherwise only the given limits apply. Non-finite
     values and elements that were never trained on always stop a run.
 
@@ -121,15 +125,17 @@ class Guard:
                 # A run that starts at step 0 calls its observers once more before it moves.
                 watch.skip_repeat = True
                 converged = dynamics.run(steps=steps, **options) if steps else False
+                watch.catch_up()
             except UncertaintyExceeded as stop:
                 return stop.outcome
             except GeometryError as error:
                 if watch.trusted is None:
                     raise
-                reason = f"the step broke the structure: {error}"
+                watch.flush()
+                reason = f"the step broke the structure, which is not in the trajectory: {error}"
                 broken = watch.images[0].copy()
                 return Outcome(True, dynamics.nsteps + 1, reason, broken, watch.last_trusted(0))
-            return watch.finish(bool(converged) and hasattr(dynamics, "fmax"))
+            return watch.finish(bool(converged) if hasattr(dynamics, "fmax") and steps else None)
 
     def attach(self, dynamics: Any) -> None:
         """Make a plain ``dynamics.run()`` raise `UncertaintyExceeded` where `run` would stop."""
@@ -152,7 +158,11 @@ class Guard:
                 return f"the {name} is not finite", None
         if bars.unseen.any():
             atom = int(bars.unseen.argmax())
-            return f"{_named(atoms, atom)} is of an element that was never trained on", atom
+            return (
+                f"{_named(atoms, atom)} is of an element that was never trained on, "
+                "or not yet calibrated",
+                atom,
+            )
         for name, limit in self.limits(calculator).items():
             value = np.max(getattr(bars, name))
             if not value <= limit:
@@ -169,10 +179,12 @@ _WORDS = {
     "force_uncertainty": ("the force uncertainty of {atom}", " eV/Å"),
     "novelty": ("the novelty of {atom}", ""),
 }
-_AT_THE_START = (
-    ". This is the starting structure, before any step: either it is unlike the training data "
-    "(relax it, or add such structures), or the limit is too tight for this model"
-)
+_AT_THE_START = ". This is the starting structure, before any step: "
+_REMEDIES = {
+    False: "either it is unlike the training data (relax it, or add such structures), or the "
+    "limit is too tight for this model",
+    True: "add structures with that element to the training and calibration data",
+}
 
 
 def _named(atoms: Atoms, atom: int) -> str:
@@ -189,7 +201,7 @@ class _Watch:
             for name in guard.limits(atoms.calc):
                 atoms.calc.get_property(name, atoms)  # fails now if there is no such bar
         self.trusted: list[Callable[[], Atoms]] | None = None
-        self.skip_repeat = False
+        self.skip_repeat, self._first_step = False, dynamics.nsteps
         self._step = self._written = -1
         self._write: Callable[[Atoms], None] | None = None
 
@@ -204,7 +216,9 @@ class _Watch:
         for index, atoms in enumerate(self.images):
             if objection := self.guard.objection(atoms):
                 reason = f"in moving image {index + 1}, " * (len(self.images) > 1) + objection[0]
-                reason += _AT_THE_START * (self.trusted is None)
+                if self.trusted is None and self._step == self._first_step:
+                    unseen = atoms.calc.bars(atoms).unseen.any()
+                    reason += _AT_THE_START + _REMEDIES[bool(unseen)]
                 offender = self._stamped(atoms.calc.snapshot(atoms), False)
                 self._record([offender])
                 raise UncertaintyExceeded(
@@ -220,14 +234,27 @@ class _Watch:
     def last_trusted(self, image: int) -> Atoms | None:
         return self._stamped(self.trusted[image](), True) if self.trusted else None
 
-    def finish(self, converged: bool) -> Outcome:
+    def catch_up(self) -> None:
+        """Check the end of a run whose driver, such as basin hopping, moves atoms unobserved."""
+        last = self.last_trusted(0)
+        if last is not None and changes_between(last, self.images[0], geometry_only=True):
+            name = type(self.dynamics).__name__
+            message = f"{name} does not report its steps, so only its last structure was checked"
+            warnings.warn(message, AseUqWarning, stacklevel=3)
+            self.skip_repeat = False
+            self()
+
+    def flush(self) -> None:
         if self._written != self._step:
             self._record_trusted()
+
+    def finish(self, converged: bool | None) -> Outcome:
+        self.flush()
         final = self.last_trusted(0)
         assert final is not None
-        ending = "converged" if converged else "finished"
+        ending = {None: "finished", True: "converged", False: "not converged"}[converged]
         reason = f"{ending} at step {self._step}, within the limits"
-        return Outcome(False, self._step, reason, final, final)
+        return Outcome(False, self._step, reason, final, final, converged=bool(converged))
 
     def _stamped(self, atoms: Atoms, trusted: bool) -> Atoms:
         atoms.info.update(step=self._trusted_step if trusted else self._step, trusted=trusted)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import io
 import json
 import math
@@ -18,7 +17,7 @@ from ase_uq.calibration import Calibration
 from ase_uq.conformal.settings import Settings
 from ase_uq.errors import InputError, ModelFileError
 from ase_uq.files import PathLike, replacing
-from ase_uq.potentials import BACKENDS
+from ase_uq.potentials.backends import packed, unpacked
 from ase_uq.potentials.base import Potential
 
 FORMAT = "ase-uq model"
@@ -38,14 +37,13 @@ class Model:
 
 def write_model(path: PathLike, model: Model) -> None:
     """Write the file atomically."""
-    settings, weights = model.potential.state()
+    potential, weights = packed(model.potential)
     header: dict[str, Any] = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "backend": model.potential.backend,
         "settings": vars(model.settings),
         "calibration": None,
-        "potential": settings,
+        "potential": potential,
     }
     arrays = prefixed("potential", weights)
     if model.calibration is not None:
@@ -89,19 +87,17 @@ def _unpack(archive: zipfile.ZipFile, file_size: int) -> Model:
     header = json.loads(archive.read(HEADER))
     if header["format"] != FORMAT or header["format_version"] < 1:
         raise ValueError("unknown format")
-    if header["format_version"] > FORMAT_VERSION or header["backend"] not in BACKENDS:
+    if header["format_version"] > FORMAT_VERSION:
         raise ModelFileError(
-            f"was written by a newer ase-uq (format version {header['format_version']}, backend "
-            f"{header['backend']!r}); this one reads up to version {FORMAT_VERSION}, so upgrade it"
+            f"was written by a newer ase-uq (format version {header['format_version']}); "
+            f"this one reads up to version {FORMAT_VERSION}, so upgrade it"
         )
     arrays = {
         name.removesuffix(".npy"): _array(archive.read(name))
         for name in archive.namelist()
         if name != HEADER
     }
-    module, name = BACKENDS[header["backend"]]
-    backend = getattr(importlib.import_module(module), name)
-    potential = backend.from_state(header["potential"], under("potential", arrays))
+    potential = unpacked(header["potential"], under("potential", arrays))
     settings, calibration = Settings(**header["settings"]), None
     if header["calibration"] is not None:
         calibration = Calibration.from_state(header["calibration"], under("calibration", arrays))

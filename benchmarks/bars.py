@@ -31,9 +31,9 @@ def main() -> None:
                     chosen = rng.permutation(len(scores)) < CALIBRATION_SIZE
                     own, test = scores.select(chosen), scores.select(~chosen)
                     qualities = (
-                        energy_quality(Quantiles(own, by_atom, trusted), test),
-                        force_quality(Quantiles(own, by_atom, trusted), test),
-                        force_quality(Quantiles(own, by_structure, trusted), test),
+                        energy_quality([(Quantiles(own, by_atom, trusted), test)]),
+                        force_quality([(Quantiles(own, by_atom, trusted), test)]),
+                        force_quality([(Quantiles(own, by_structure, trusted), test)]),
                     )
                     rows.append([(100 * q.coverage, 1e3 * q.mean_width) for q in qualities])
                 cells = [

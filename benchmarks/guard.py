@@ -15,6 +15,7 @@ from systems import COPPER, MOLECULE, System
 from ase_uq import Guard, UncertainCalculator
 
 RUNS, STEPS, FAILURE = 20, 5000, 1.0
+SEEDS = {"fluoroethanol": 1, "copper": 0}
 HEATING_RATE = 1.0
 """K a step, from the training temperature."""
 
@@ -43,7 +44,7 @@ def record(system: System, calculator: UncertainCalculator, seed: int, heated: b
 
 
 def measure(system: System) -> tuple[list[np.ndarray], list[np.ndarray], float]:
-    calculator = system.calculator(seed=0)
+    calculator = system.calculator(SEEDS[system.name])
     runs = [record(system, calculator, 5000 + seed, False) for seed in range(RUNS)]
     ramps = [record(system, calculator, 6000 + seed, True) for seed in range(RUNS)]
     return runs, ramps, Guard().limits(calculator)["novelty"]

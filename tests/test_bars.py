@@ -186,3 +186,17 @@ def test_without_a_training_set_part_of_the_data_gives_reference_and_offsets(cal
 def test_bad_settings_are_named(calc, setting):
     with pytest.raises(InputError, match=next(iter(setting))):
         calc.set(**setting)
+
+
+def test_another_charge_state_and_moved_training_copies_are_noticed(calc, alloy_sets):
+    ions = [labelled(atoms, EMT()) for atoms in alloy_sets[1][:12]]
+    for atoms in ions:
+        atoms.info["charge"] = -1
+    with pytest.raises(InputError, match=r"charge -1\.0, against 0\.0 in the training data"):
+        calc.calibrate(ions)
+    moved = [atoms.copy() for atoms in alloy_sets[0][:12]]
+    for atoms in moved:
+        atoms.translate(1.0)
+        atoms.wrap()
+    with pytest.warns(AseUqWarning, match="12 of the 12 calibration structures look like moved"):
+        calc.calibrate([labelled(atoms, EMT()) for atoms in moved])

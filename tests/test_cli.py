@@ -6,6 +6,7 @@ import sys
 import ase.io
 import numpy as np
 import pytest
+from ase import Atoms
 from helpers import with_labels
 from matplotlib.image import imread
 
@@ -33,7 +34,7 @@ def run(capsys):
 def test_train_prints_test_error_and_coverage(capsys):
     assert main(["train", "data.extxyz", "-o", "new.uq", "--max-steps", "150"]) == 0
     text = capsys.readouterr().out
-    assert "Trained on 45 structures and calibrated on 9" in text
+    assert "Trained on 45 structures (45 with forces, 45 with stress) and calibrated on 9" in text
     assert all(word in text for word in ("MAE", "coverage", "constant bar", "forces"))
     assert UncertainCalculator.load("new.uq").calibrated
 
@@ -114,3 +115,13 @@ def test_the_demo_does_the_whole_job(run):
     assert results["step"] > 300
     assert results["test"]["forces"]["mae"] < 0.01
     assert imread("ase-uq-demo/demo.png").std() > 0
+
+
+def test_train_explains_isolated_atoms_and_forces_that_it_missed(capsys, alloy_sets):
+    frames = [with_labels(a, energy=a.get_potential_energy()) for a in alloy_sets[0][:30]]
+    for atoms in frames:
+        atoms.new_array("dft_total_forces", np.ones((8, 3)))
+    ase.io.write("odd.extxyz", [with_labels(Atoms("Cu"), energy=3.51), *frames])
+    assert main(["train", "odd.extxyz", "--max-steps", "5"]) == 0
+    assert "dft_total_forces holds them, pass --forces-key" in capsys.readouterr().err
+    assert UncertainCalculator.load("model.uq").potential.reference_energies["Cu"] == 3.51

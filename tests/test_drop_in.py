@@ -109,7 +109,7 @@ def test_phonons_do_not_depend_on_the_displacement(calc, tmp_path):
         )
         phonons.run()
         phonons.read()
-        bands.append(phonons.band_structure([[0.5, 0, 0.5], [0.5, 0.5, 0.5]]))
+        bands.append(phonons.band_structure(np.array([[0.5, 0, 0.5], [0.5, 0.5, 0.5]])))
     assert bands[0].min() > 0.005
     np.testing.assert_allclose(*bands, rtol=0.005)
 

@@ -14,7 +14,15 @@ from ase.mep import NEB
 from ase.optimize import BFGS, FIRE
 from ase.optimize.sciopt import SciPyFminCG
 
-from ase_uq import Guard, InputError, NotCalibratedError, UncertainCalculator, UncertaintyExceeded
+from ase_uq import (
+    AseUqWarning,
+    Guard,
+    InputError,
+    NotCalibratedError,
+    UncertainCalculator,
+    UncertaintyExceeded,
+    read_dataset,
+)
 from ase_uq.dynamics import langevin
 
 
@@ -115,7 +123,7 @@ def test_an_interval_thins_the_trajectory_but_keeps_its_end(copper, tmp_path):
 def test_optimisers_converge_under_guard(copper, optimiser):
     outcome = Guard().run(optimiser(copper, logfile=None), steps=200, fmax=0.01)
     assert not outcome.stopped
-    assert "converged" in outcome.reason
+    assert outcome.converged
     assert np.abs(outcome.atoms.get_forces()).max() < 0.01
 
 
@@ -185,3 +193,27 @@ def test_misuse_is_explained_before_anything_is_written(copper, calc, tmp_path):
     with pytest.raises(InputError, match="max_novelty"):
         Guard(max_novelty=np.nan)
     assert not list(tmp_path.iterdir())
+
+
+def test_frames_carry_nothing_that_was_computed_for_the_start(copper, calc, tmp_path):
+    copper.info.update(energy=1.0, REF_energy=1.0, energy_unit="kcal/mol", name="mine", charge=0)
+    copper.new_array("REF_forces", np.ones((8, 3)))
+    outcome = Guard().run(langevin(copper, 100), 12, tmp_path / "md.extxyz")
+    frames = read_dataset(tmp_path / "md.extxyz")
+    assert frames[-1].get_potential_energy() == calc.get_potential_energy(outcome.atoms)
+    assert frames[-1].info["name"] == "mine"
+    with pytest.raises(InputError, match="frame 0: its energy is a model's own prediction"):
+        calc.calibrate(frames)
+    restart = outcome.last_trusted
+    restart.calc = calc
+    langevin(restart, 100).run(1)
+    assert not {"uncertainty", "trusted", "novelty"} & {*restart.info, *restart.arrays}
+
+
+def test_a_driver_that_hides_its_steps_is_checked_at_the_end(copper):
+    class Silent(VelocityVerlet):
+        def run(self, steps):
+            self.atoms.positions[0] += 0.9
+
+    with pytest.warns(AseUqWarning, match="only its last structure"):
+        assert Guard().run(Silent(copper, 1.0), steps=3).stopped

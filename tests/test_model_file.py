@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from ase_uq import (
+    AseUqWarning,
     GMPDescriptor,
     GMPPotential,
     ModelFileError,
@@ -65,7 +66,8 @@ print(atoms.calc.get_property("force_uncertainty")[0] > 0, "torch" in sys.module
 
 def test_a_stale_calibration_is_not_saved(calc, copper, alloy_sets, tmp_path):
     calc.potential.fit(alloy_sets[0], max_steps=3)
-    calc.save(tmp_path / "model.uq")
+    with pytest.warns(AseUqWarning, match="without error bars"):
+        calc.save(tmp_path / "model.uq")
     with pytest.raises(NotCalibratedError):
         UncertainCalculator.load(tmp_path / "model.uq").get_property("uncertainty", copper)
 

@@ -192,7 +192,7 @@ def spoiled(name):
         ("nan forces", "forces label is NaN"),
         ("overlap", "atoms 1 and 2 overlap"),
         ("no cell", "periodic .* no cell"),
-        ("charge", "total charge 1.0, but training frame 0 has 0.0"),
+        ("charge", "total charge 1.0, against 0.0 in training frame 0"),
         ("spin", "multiplicity 3"),
     ],
 )

@@ -10,10 +10,12 @@ examples:
 from __future__ import annotations
 
 import argparse
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ase_uq.cli import options
+from ase_uq.errors import AseUqWarning
 
 if TYPE_CHECKING:
     from ase_uq import Guard
@@ -67,6 +69,9 @@ def run(arguments: argparse.Namespace) -> None:
     atoms = read_structures(arguments.structure)[-1].copy()
     atoms.calc = UncertainCalculator.load(arguments.model)
     atoms.calc.set(**options.bar_settings(arguments))
+    if atoms.get_momenta().any():
+        message = f"starting with the file's momenta, at {atoms.get_temperature():.0f} K"
+        warnings.warn(message, AseUqWarning, stacklevel=1)
     rng = np.random.default_rng(arguments.seed)
     dynamics = langevin(atoms, arguments.temperature, arguments.timestep, arguments.friction, rng)
     with tqdm(total=arguments.steps, unit="step", disable=None, leave=False) as bar:

@@ -8,10 +8,15 @@ examples:
 from __future__ import annotations
 
 import argparse
+import warnings
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ase_uq.cli import options
-from ase_uq.errors import InputError
+from ase_uq.errors import AseUqWarning, InputError
+
+if TYPE_CHECKING:
+    from ase import Atoms
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,14 +61,18 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq.data.identity import check_one_state
     from ase_uq.evaluation import evaluate
 
-    descriptor = GMPDescriptor(cutoff=arguments.cutoff)
-    potential = GMPPotential(descriptor, hidden=arguments.hidden, seed=arguments.seed)
-    calculator = UncertainCalculator(potential, **options.bar_settings(arguments))
     frames = options.read_labelled(arguments.data, arguments)
     check_one_state(data=frames)
+    frames, free_atoms = _without_free_atoms(frames)
+    _warn_of_missed_forces(frames)
+    descriptor = GMPDescriptor(cutoff=arguments.cutoff)
+    potential = GMPPotential(
+        descriptor, hidden=arguments.hidden, reference_energies=free_atoms, seed=arguments.seed
+    )
+    calculator = UncertainCalculator(potential, **options.bar_settings(arguments))
     alpha, fractions = calculator.settings.alpha, arguments.fractions
     if fractions is None:
-        share = max(0.1, scores_needed(alpha) / len(frames))
+        share = max(0.1, scores_needed(alpha) / max(len(frames), 1))
         if share > 0.5:
             raise InputError(
                 f"too few structures: alpha={alpha:g} needs {scores_needed(alpha)} for calibration "
@@ -74,6 +83,13 @@ def run(arguments: argparse.Namespace) -> None:
         frames, fractions, seed=arguments.seed, group_by=arguments.group_by
     )
     require_scores(len(calibration), alpha)
+    if arguments.group_by not in (None, "time"):
+        groups = len({str(atoms.info[arguments.group_by]) for atoms in calibration})
+        if groups < scores_needed(alpha):
+            _note(
+                f"the calibration set holds {groups} groups, and frames of a group are alike. "
+                f"With under {scores_needed(alpha)} groups, the coverage of a new one is rough"
+            )
     try:
         potential.fit(training, max_steps=arguments.max_steps, max_seconds=arguments.max_seconds)
     except KeyboardInterrupt:
@@ -85,9 +101,40 @@ def run(arguments: argparse.Namespace) -> None:
 
     counts = {"training": len(training), "calibration": len(calibration), "test": len(test)}
     evaluation = evaluate(calculator, test) if test else None
-    lines = [f"Trained on {len(training)} structures and calibrated on {len(calibration)}."]
+    forces, stress = (
+        sum(name in a.calc.results for a in training) for name in ("forces", "stress")
+    )
+    lines = [
+        f"Trained on {len(training)} structures ({forces} with forces, {stress} with stress) "
+        f"and calibrated on {len(calibration)}."
+    ]
     lines += [f"\n{evaluation}\n"] * bool(test) + [f"Saved {arguments.output}"]
     results = {"model": str(arguments.output), "structures": counts}
     options.report(
         arguments, results | {"test": evaluation and evaluation.todict()}, "\n".join(lines)
     )
+
+
+def _note(message: str) -> None:
+    warnings.warn(message, AseUqWarning, stacklevel=2)
+
+
+def _without_free_atoms(frames: list[Atoms]) -> tuple[list[Atoms], dict[str, float]]:
+    """Take out isolated atoms, which are no sample of the data, and return their energies."""
+    from ase_uq.data.identity import is_free_atom
+    from ase_uq.data.labels import as_example
+
+    energies = {a.symbols[0]: as_example(a).energy for a in frames if is_free_atom(a)}
+    if energies:
+        _note(f"the isolated atoms ({', '.join(energies)}) serve as reference energies only")
+    return [atoms for atoms in frames if not is_free_atom(atoms)], energies
+
+
+def _warn_of_missed_forces(frames: list[Atoms]) -> None:
+    from ase_uq.data.keys import unused_vectors
+
+    bare = [atoms for atoms in frames if "forces" not in atoms.calc.results]
+    if names := sorted({name for atoms in bare for name in unused_vectors(atoms)}):
+        _note(
+            f"{len(bare)} frames have no forces; if {' or '.join(names)} holds them, pass --forces-key"
+        )

@@ -27,6 +27,10 @@ class Evidence:
         mean = self.latents.mean(axis=0, keepdims=True, dtype=float)
         return float(self.space.structure_distances(mean, self.neighbors)[0])
 
+    @property
+    def repeats_a_reference(self) -> bool:
+        return self.space.holds(self.latents.mean(axis=0, dtype=float))
+
     @cached_property
     def atom_distances(self) -> np.ndarray:
         return self.space.atom_distances(self.latents, self.numbers, self.neighbors)

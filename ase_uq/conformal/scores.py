@@ -106,8 +106,12 @@ class Quantiles:
     def check(self) -> None:
         """Raise `InputError` if there are too few scores for an energy bar."""
         which = "" if self._structures.all() else " made of elements seen in training"
-        count = int(self._structures.sum())
-        require_scores(count, self.settings.alpha, f"calibration structures{which}")
+        require_scores(self.count, self.settings.alpha, f"calibration structures{which}")
+
+    @property
+    def count(self) -> int:
+        """How many structures have a finite energy bar to score."""
+        return int(self._structures.sum())
 
     @cached_property
     def has_forces(self) -> bool:

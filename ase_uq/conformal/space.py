@@ -58,11 +58,19 @@ class LatentSpace:
     def elements(self) -> frozenset[int]:
         return frozenset(self._atoms)
 
+    def standardised(self, means: np.ndarray) -> np.ndarray:
+        """Return mean latents (S, D) in the units that structure distances are measured in."""
+        return (means - self.arrays["structure_mean"]) / self.arrays["structure_scale"]
+
     def structure_distances(self, means: np.ndarray, neighbors: int) -> np.ndarray:
         """Return the paper's d (S,) of mean latents (S, D), to the nearest references."""
-        queries = (means - self.arrays["structure_mean"]) / self.arrays["structure_scale"]
-        distances = self._structures.mean_distance(queries, neighbors)
+        distances = self._structures.mean_distance(self.standardised(means), neighbors)
         return np.maximum(distances, self.arrays["structure_floor"])
+
+    def holds(self, mean: np.ndarray) -> bool:
+        """Tell whether a mean latent (D,) is a reference structure's, but for rounding."""
+        gap = self._structures.mean_distance(self.standardised(mean[None]), 1)[0]
+        return bool(gap < 0.1 * self.arrays["structure_floor"])
 
     def atom_distances(
         self, latents: np.ndarray, numbers: np.ndarray, neighbors: int

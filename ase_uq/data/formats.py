@@ -67,6 +67,8 @@ def _plain(path: Path) -> Path:
 
 def _parse(path: Path) -> Iterator[Atoms]:
     suffix = _plain(path).suffix.lower()
+    if suffix == ".uq":
+        raise InputError(f"{path} is a model file, where structures were expected")
     if suffix == ".npz":
         yield from _parse_npz(path)
         return

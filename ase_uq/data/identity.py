@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -50,9 +51,14 @@ def changes_between(old: Atoms, new: Atoms, geometry_only: bool) -> list[str]:
     return changes
 
 
-def check_one_state(**sets: Iterable[Atoms]) -> None:
-    """Refuse a mix of total charges or multiplicities; keywords name the sets in the error."""
-    first: dict[str, tuple[float | str, str]] = {}
+def check_one_state(
+    known: Mapping[str, Any] | None = None, /, **sets: Iterable[Atoms]
+) -> dict[str, Any]:
+    """Refuse a mix of total charges or multiplicities, and return the one state.
+
+    ``known`` is the state of a model's training data. Keywords name the sets in the error.
+    """
+    first = {name: (value, "the training data") for name, value in (known or {}).items()}
     for role, frames in sets.items():
         for index, atoms in enumerate(frames):
             place = f"{role} frame {index}"
@@ -60,9 +66,15 @@ def check_one_state(**sets: Iterable[Atoms]) -> None:
                 expected, origin = first.setdefault(quantity, (value, place))
                 if value != expected:
                     raise InputError(
-                        f"{place} has {quantity} {value}, but {origin} has {expected}. GMP sees "
+                        f"{place} has {quantity} {value}, against {expected} in {origin}. GMP sees "
                         "neither charge nor spin, so use one model for each charge and spin state"
                     )
+    return {name: value for name, (value, _) in first.items()}
+
+
+def is_free_atom(atoms: Atoms) -> bool:
+    """Tell an isolated atom, in a box or not, from a crystal with one atom in its cell."""
+    return len(atoms) == 1 and bool((atoms.cell.lengths()[atoms.pbc] > 7).all())
 
 
 def _state(atoms: Atoms) -> Iterator[tuple[str, float | str]]:
@@ -72,7 +84,7 @@ def _state(atoms: Atoms) -> Iterator[tuple[str, float | str]]:
     if "charge" in getattr(atoms.calc, "results", {}):
         charges.append(atoms.calc.results["charge"])
     yield "total charge", _rounded(charges[0] if charges else atoms.get_initial_charges().sum())
-    if len(atoms) == 1 and not atoms.pbc.any():
+    if is_free_atom(atoms):
         return  # free atoms, given for their reference energies, each have their own spin
     yield "multiplicity", _rounded(next((info[k] for k in MULTIPLICITY_KEYS if k in info), 1))
     if "spin" in info:
@@ -80,7 +92,7 @@ def _state(atoms: Atoms) -> Iterator[tuple[str, float | str]]:
     if not atoms.pbc.any():
         # In a solid the initial moments are only a guess; in a molecule they set the state.
         moment = abs(atoms.get_initial_magnetic_moments().sum())
-        yield f"a magnetic moment ({atoms.get_chemical_formula()}) of", _rounded(moment)
+        yield "total magnetic moment", _rounded(moment)
 
 
 def _rounded(value: object) -> float | str:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 from ase import Atoms
+from ase.calculators.calculator import all_properties
 
 from ase_uq.data.labels import LABELS, attached_results, checked_labels
 from ase_uq.errors import InputError
@@ -24,6 +26,14 @@ _OTHER_QUANTITIES = {
     *("atomization", "formation", "binding", "cohesive", "adsorption", "relative", "max"),
     *("predicted", "uncertainty"),
 }
+_WRITTEN = (
+    "uncertainty",
+    "force_uncertainty",
+    "latent_distance",
+    "out_of_distribution",
+    "novelty",
+    "trusted",
+)
 
 
 @dataclass(frozen=True)
@@ -70,9 +80,38 @@ def stored_keys(atoms: Atoms) -> list[str]:
     return [str(name) for name in names if name not in ("numbers", "positions")]
 
 
+def without_labels(atoms: Atoms) -> Atoms:
+    """Return a copy with nothing that was computed for it, which a move would make wrong."""
+    copy = atoms.copy()
+    for holder in (copy.info, copy.arrays):
+        for key in [key for key in holder if _is_result(str(key))]:
+            del holder[key]
+    return copy
+
+
+@cache
+def _is_result(key: str) -> bool:
+    if key in all_properties or key in _WRITTEN or key.startswith("predicted_"):
+        return key != "charge"
+    matches = (pattern.fullmatch(key.replace("free_", "")) for pattern in _PATTERNS.values())
+    return key == "energy_unit" or any(match and not _is_other(match) for match in matches)
+
+
+def _is_other(match: re.Match[str]) -> bool:
+    return (match["before"] or match["after"] or "").lower() in _OTHER_QUANTITIES
+
+
+def unused_vectors(atoms: Atoms) -> list[str]:
+    """Return the names of (N, 3) arrays that might be forces."""
+    known = ("positions", "momenta", "initial_magmoms", "predicted_forces")
+    return [
+        key for key, values in atoms.arrays.items() if values.shape[1:] == (3,) and key not in known
+    ]
+
+
 def _spells(name: str, key: str, stored: Mapping[str, Any]) -> bool:
     match = _PATTERNS[name].fullmatch(key)
-    if not match or (match["before"] or match["after"] or "").lower() in _OTHER_QUANTITIES:
+    if not match or _is_other(match):
         return False
     value = np.asarray(stored[key])
     if key == name or value.dtype.kind not in "fiu":

@@ -13,6 +13,7 @@ from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
+from ase_uq.data.identity import changes_between
 from ase_uq.errors import InputError
 from ase_uq.geometry import check_geometry
 from ase_uq.neighbors import check_separation, find_pairs
@@ -60,16 +61,20 @@ def attached_results(atoms: Atoms) -> dict[str, Any]:
     if calculator is None:
         return {}
     if isinstance(calculator, SinglePointCalculator):
-        changes = set(calculator.check_state(atoms)) - {"initial_charges", "initial_magmoms"}
-        if changes:
+        # The exact comparison is quick; ASE's own, with its tolerance, decides the rest.
+        changes = set(changes_between(calculator.atoms, atoms, geometry_only=True))
+        if changes and (changes := changes.intersection(calculator.check_state(atoms))):
             check_geometry(atoms)
             raise InputError(f"its {' and '.join(sorted(changes))} changed after it was labelled")
         return dict(calculator.results)
+    # The costliest first, since a code that is asked for it gives the others in the same run.
+    wanted = ["stress"] * bool(atoms.pbc.any() and atoms.cell.rank == 3) + ["forces", "energy"]
     results = {}
-    for name in ("forces", "energy", "free_energy", "stress"):
-        if name != "stress" or (atoms.pbc.any() and atoms.cell.rank == 3):
-            with suppress(PropertyNotImplementedError):
-                results[name] = calculator.get_property(name, atoms)
+    for name in wanted:
+        with suppress(PropertyNotImplementedError):
+            results[name] = calculator.get_property(name, atoms)
+    if "free_energy" in getattr(calculator, "results", {}):
+        results["free_energy"] = calculator.results["free_energy"]
     return results
 
 
@@ -109,10 +114,20 @@ def as_example(atoms: Atoms) -> Example:
             "the energy label is missing (Atoms.copy() drops labels, and labels under other "
             "keys need read_dataset)"
         )
+    if is_prediction(atoms, energy):
+        raise InputError(
+            "its energy is a model's own prediction; label it with the reference method"
+        )
     has_volume = atoms.pbc.any() and atoms.cell.rank == 3
     return Example(
         atoms, energy, labels.get("forces"), labels.get("stress") if has_volume else None
     )
+
+
+def is_prediction(atoms: Atoms, energy: float | None) -> bool:
+    """Tell whether this energy is the one that ase-uq predicted when it wrote the frame."""
+    predicted = atoms.info.get("predicted_energy")
+    return energy is not None and isinstance(predicted, float) and abs(predicted - energy) < 1e-10
 
 
 def as_frames(frames: Iterable[Atoms], role: str) -> list[Atoms]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from ase_uq.geometry import check_geometry
 from ase_uq.neighbors import check_separation, find_pairs
 
 Source = PathLike | Atoms | Iterable[PathLike | Atoms]
+ErrorHandler = Callable[[InputError, Atoms | None], None]
 
 
 def read_dataset(
@@ -30,6 +32,7 @@ def read_dataset(
     stress_key: str | None = None,
     energy_unit: str | None = None,
     require_labels: bool = True,
+    on_error: ErrorHandler | None = None,
 ) -> list[Atoms]:
     """Return copies of the frames, each with its labels attached as an ASE calculator.
 
@@ -45,26 +48,32 @@ def read_dataset(
         unit per Å and per Å³.
     require_labels
         Refuse a frame without an energy. Forces and stress may always be missing.
+    on_error
+        Called with the error and the frame (None for a whole file) instead of raising; the frame
+        or file is then left out.
     """
     keys = LabelKeys(energy_key, forces_key, stress_key)
     if energy_unit is not None:
         in_ev(energy_unit)
     frames: list[Atoms] = []
     used: set[str] = set()
-    for prefix, raw in _batches(source):
-        results, origins = [], []
-        for index, atoms in enumerate(raw):
-            with naming(f"{prefix}frame {index}"):
+    for prefix, batch in _batches(source, on_error):
+        raw, results, origins = [], [], []
+        for index, atoms in enumerate(batch):
+            with _reported(on_error, atoms), naming(f"{prefix}frame {index}"):
                 check_separation(find_pairs(atoms, MIN_SEPARATION), MIN_SEPARATION)
                 labels, sources = find_labels(atoms, keys)
                 if require_labels and "energy" not in labels:
                     raise InputError(_missing("energy", energy_key, atoms))
-            results.append(labels)
-            origins.append(sources)
-            used.update(sources)
+                raw.append(atoms)
+                results.append(labels)
+                origins.append(sources)
+                used.update(sources)
         sizes = _unit_sizes(prefix, raw, results, energy_unit)
         frames += map(_labelled, raw, results, origins, sizes)
     if not frames:
+        if on_error:
+            return []
         raise InputError("there are no structures to read")
     for name, key in vars(keys).items():
         if key is not None and name not in used:
@@ -73,11 +82,25 @@ def read_dataset(
 
 
 def read_structures(source: Source) -> list[Atoms]:
-    """Return the frames as they were saved, without looking at labels."""
+    """Return the frames as they were saved or given, without looking at labels."""
+    if isinstance(source, Sequence) and all(isinstance(item, Atoms) for item in source):
+        return list(source)
     return [atoms for _, frames in _batches(source) for atoms in frames]
 
 
-def _batches(source: Source) -> Iterator[tuple[str, list[Atoms]]]:
+@contextmanager
+def _reported(on_error: ErrorHandler | None, atoms: Atoms | None) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if on_error is None:
+            raise
+        on_error(error, atoms)
+
+
+def _batches(
+    source: Source, on_error: ErrorHandler | None = None
+) -> Iterator[tuple[str, list[Atoms]]]:
     """Yield the frames of each file, or of each run of Atoms, with a prefix for messages."""
     items: Any = [source] if isinstance(source, str | os.PathLike | Atoms) else source
     # Copied as they arrive, since a generator may yield one moving Atoms object again and again.
@@ -89,7 +112,10 @@ def _batches(source: Source) -> Iterator[tuple[str, list[Atoms]]]:
             if not isinstance(item, str | os.PathLike):
                 raise InputError(f"expected a path or Atoms, not {type(item).__name__}")
             for path in files_in(Path(item).expanduser()):
-                yield f"{path}, ", read_frames(path)
+                frames = []
+                with _reported(on_error, None):
+                    frames = read_frames(path)
+                yield f"{path}, ", frames
 
 
 def _frozen(atoms: Atoms, index: int) -> Atoms:

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.labels import with_results
+from ase_uq.data.keys import without_labels
+from ase_uq.data.labels import is_prediction, with_results
 from ase_uq.errors import InputError
 from ase_uq.files import PathLike
 
@@ -63,11 +64,15 @@ def _arrays_in_info(atoms: Atoms) -> Atoms:
 
 
 def beside_labels(predicted: Atoms, original: Atoms) -> Atoms:
-    """Return the predicted frame with ``predicted_`` keys, and the original's results if any."""
+    """Return the original with bars and ``predicted_`` keys, and the results if it had none."""
     results = predicted.calc.results
-    names_in_use = {*original.info, *original.arrays}
     own = original.calc.results if original.calc else {}
-    frame = with_results(predicted, own if own or names_in_use & results.keys() else results)
+    if is_prediction(original, own.get("energy")):
+        original, own = without_labels(original), {}
+    clash = results.keys() & {*original.info, *original.arrays}
+    frame = with_results(original, own if own or clash else results)
+    frame.info |= predicted.info
+    frame.arrays |= predicted.arrays
     for name, holder in (("energy", frame.info), ("forces", frame.arrays), ("stress", frame.info)):
         if name in results:
             holder[f"predicted_{name}"] = results[name]

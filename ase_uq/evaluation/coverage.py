@@ -10,7 +10,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.calibration import score
+from ase_uq.calibration import groups_of, score
 from ase_uq.conformal.scores import Quantiles, Scores
 from ase_uq.data.labels import as_examples
 
@@ -65,35 +65,47 @@ class Evaluation:
 def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evaluation:
     """Measure errors and coverage on labelled frames that were not used to train or calibrate."""
     examples = as_examples(frames, "test")
-    calibration, quantiles = calculator.calibration, calculator.quantiles
-    settings = calculator.settings
+    calibration, settings = calculator.calibration, calculator.settings
     scores, vectors = score(calculator.potential, calibration.reference, settings, examples, "test")
-    constant = Quantiles(calibration.scores.unscaled(), settings, quantiles.trusted)
-    bars = ((quantiles, scores), (constant, scores.unscaled()))
-    energy = Quantity(*_errors(scores.energy_errors), *(energy_quality(*pair) for pair in bars))
+    groups = groups_of(examples, calibration.grouping)
+    own = [
+        (calculator.group_quantiles(g), scores.select(groups == g)) for g in set(groups.tolist())
+    ]
+    pooled = calculator.quantiles
+    constant = [
+        (Quantiles(calibration.scores.unscaled(), settings, pooled.trusted), scores.unscaled())
+    ]
+    energy = Quantity(*_errors(scores.energy_errors), energy_quality(own), energy_quality(constant))
     forces = None
-    if quantiles.has_forces and np.isfinite(vectors).any():
-        forces = Quantity(
-            *_errors(vectors[np.isfinite(vectors)]), *(force_quality(*p) for p in bars)
-        )
+    if pooled.has_forces and np.isfinite(vectors).any():
+        errors = _errors(vectors[np.isfinite(vectors)])
+        forces = Quantity(*errors, force_quality(own), force_quality(constant))
     return Evaluation(len(examples), settings.alpha, energy, forces)
 
 
-def energy_quality(quantiles: Quantiles, scores: Scores) -> BarQuality:
-    """Return how the energy bars of these quantiles do on other scores."""
-    bars = quantiles.energy_bars(scores.energy_scales, scores.sizes)
-    bars[scores.owners[~quantiles.trusted[scores.numbers]]] = np.inf
-    return _quality(scores.energy_errors <= bars, bars)
+def energy_quality(groups: Iterable[tuple[Quantiles, Scores]]) -> BarQuality:
+    """Return how the energy bars do, given each group's quantiles and its test scores."""
+    parts = []
+    for quantiles, scores in groups:
+        bars = np.full(len(scores), np.inf)
+        finite = np.bincount(scores.owners, ~quantiles.trusted[scores.numbers]) == 0
+        if finite.any():
+            bars[finite] = quantiles.energy_bars(scores.energy_scales, scores.sizes)[finite]
+        parts.append((scores.energy_errors <= bars, bars))
+    return _quality(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def force_quality(quantiles: Quantiles, scores: Scores) -> BarQuality:
+def force_quality(groups: Iterable[tuple[Quantiles, Scores]]) -> BarQuality:
     """Return how the force bars do, by atom or by structure as the settings say."""
-    labelled = ~np.isnan(scores.force_errors)
-    bars = quantiles.force_bars(scores.force_scales, scores.numbers)[labelled]
-    covered, owners = scores.force_errors[labelled] <= bars, scores.owners[labelled]
-    if quantiles.settings.force_coverage == "structure":
-        covered = ~np.isin(np.unique(owners), owners[~covered])
-    return _quality(covered, bars)
+    parts = []
+    for quantiles, scores in groups:
+        labelled = ~np.isnan(scores.force_errors)
+        bars = quantiles.force_bars(scores.force_scales, scores.numbers)[labelled]
+        covered, owners = scores.force_errors[labelled] <= bars, scores.owners[labelled]
+        if quantiles.settings.force_coverage == "structure":
+            covered = ~np.isin(np.unique(owners), owners[~covered])
+        parts.append((covered, bars))
+    return _quality(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _quality(covered: np.ndarray, bars: np.ndarray) -> BarQuality:

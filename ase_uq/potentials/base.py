@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -44,6 +45,8 @@ class Potential(ABC):
     """The atomic numbers that it was trained on, if known."""
     training_keys: np.ndarray | None = None
     """`structure_keys` of its training set, if known, so that calibration can refuse them."""
+    electronic_state: dict[str, Any] | None = None
+    """The charge and spin of its training set, if it is only good for those."""
     backend: ClassVar[str | None] = None
     """Its name in `BACKENDS`, and so in model files."""
 
@@ -54,6 +57,16 @@ class Potential(ABC):
     def latents(self, atoms: Atoms) -> np.ndarray:
         """Return the latents (N, D) alone. Override this where it saves time."""
         return self.predict(atoms).latents
+
+    def retrain(
+        self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
+    ) -> None:
+        """Train on all labelled frames, of which ``new`` (indices) were bought by active learning.
+
+        It goes on from the present weights, unless ``restart``. The same call on the same weights
+        must give the same result. Only `ActiveLearner` needs this.
+        """
+        raise InputError(f"{type(self).__name__} cannot be trained, so it cannot learn")
 
     def state(self) -> State:
         """Return what a model file must hold to rebuild this potential."""

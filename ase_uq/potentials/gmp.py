@@ -24,6 +24,7 @@ from ase_uq.potentials.gmp_model import GMPModel
 
 ATOMS_PER_BATCH = 128
 DEFAULT_EPOCHS, DEFAULT_STEPS = 200, (1500, 15_000)
+RETRAINING_STEPS, RETRAINING_RATE = (150, 2500), 0.003
 
 
 class GMPPotential(Potential):
@@ -128,7 +129,8 @@ class GMPPotential(Potential):
         ):
             raise InputError("validation_fraction must be in [0, 1), and no weight negative")
         examples = as_examples(frames, "training")
-        check_one_state(training=[example.atoms for example in examples])
+        known = self.electronic_state if warm_start else None
+        state = check_one_state(known, training=[example.atoms for example in examples])
         structures = []
         for index, example in enumerate(examples):
             with naming(f"training frame {index}"):
@@ -174,11 +176,25 @@ class GMPPotential(Potential):
             trainer.run(batches, validation)
         except KeyboardInterrupt:
             if trainer.history:
-                self._adopt(start.trained(trainer.best, structures), np.unique(keys))
+                self._adopt(start.trained(trainer.best, structures), np.unique(keys), state)
             raise
         self.history = trainer.history
-        self._adopt(start.trained(trainer.best, structures), np.unique(keys))
+        self._adopt(start.trained(trainer.best, structures), np.unique(keys), state)
         return self
+
+    def retrain(
+        self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
+    ) -> None:
+        # No validation split: the present weights have seen it, and it lacks the new chemistry.
+        defaults: dict[str, Any] = {"validation_fraction": 0.0}
+        if "max_seconds" not in options:
+            defaults["max_steps"] = int(np.clip(5 * len(frames), *RETRAINING_STEPS))
+        options = defaults | options
+        if restart and options.get("max_steps") and len(frames) > 4:
+            options["max_steps"] *= 2
+        elif not restart:
+            options = {"learning_rate": RETRAINING_RATE} | options
+        self.fit(frames, **options, warm_start=not restart, emphasis=new)
 
     def predict(self, atoms: Atoms) -> Prediction:
         pairs = self._neighbors.pairs(atoms)
@@ -198,7 +214,10 @@ class GMPPotential(Potential):
             "hidden": list(self.hidden),
             "reference_energies": self._given,
             "seed": self.seed,
+            "electronic_state": self.electronic_state,
         }
+        if self._model is None:
+            return settings, {}
         return settings, self.model.arrays() | {"training_keys": np.asarray(self.training_keys)}
 
     @classmethod
@@ -206,17 +225,19 @@ class GMPPotential(Potential):
         options, shape = dict(settings), dict(settings["descriptor"])
         shape["densities"] = dict(shape["densities"])  # never a path: a file may not name others
         options["descriptor"] = descriptor = GMPDescriptor(**shape)
+        state = options.pop("electronic_state")
         potential = cls(**options)
-        model = GMPModel.from_arrays(descriptor, potential.hidden, arrays)
-        potential._adopt(model, checked(arrays, "training_keys", (None,), "i"))
+        if arrays:
+            model = GMPModel.from_arrays(descriptor, potential.hidden, arrays)
+            potential._adopt(model, checked(arrays, "training_keys", (None,), "i"), dict(state))
         return potential
 
-    def _adopt(self, model: GMPModel, training_keys: np.ndarray) -> None:
+    def _adopt(self, model: GMPModel, training_keys: np.ndarray, state: dict[str, Any]) -> None:
         digest = hashlib.sha256()
         for values in model.arrays().values():
             digest.update(values.tobytes())
         self._model, self.training_keys, self.fingerprint = model, training_keys, digest.hexdigest()
-        self.elements = frozenset(model.elements.tolist())
+        self.elements, self.electronic_state = frozenset(model.elements.tolist()), state
 
 
 def _check_positive(**values: float | None) -> None:

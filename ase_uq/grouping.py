@@ -1,0 +1,68 @@
+"""Two groups of structures, each calibrated by itself (Mondrian conformal prediction).
+
+After active learning, new chemistry has other errors than the old. A group must be fixed before
+any selection, so both rules here depend only on the first model.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.arrays import prefixed, under
+from ase_uq.conformal.space import LatentSpace
+from ase_uq.potentials.backends import packed, unpacked
+from ase_uq.potentials.base import Potential, State
+
+FAMILIAR, NOVEL = GROUPS = (0, 1)
+
+
+@dataclass(frozen=True)
+class ByElements:
+    """A structure is novel if it holds an element that the first model did not know."""
+
+    known: frozenset[int]
+
+    def __call__(self, atoms: Atoms) -> int:
+        return FAMILIAR if self.known.issuperset(atoms.numbers.tolist()) else NOVEL
+
+    def state(self) -> State:
+        return {"rule": "elements", "known": sorted(self.known)}, {}
+
+
+@dataclass(frozen=True)
+class ByFirstModel:
+    """A structure is novel if the first model flags it. That model is kept, and run for each bar."""
+
+    potential: Potential
+    space: LatentSpace
+    neighbors: int
+    cutoff: float
+
+    def __call__(self, atoms: Atoms) -> int:
+        mean = self.potential.latents(atoms).mean(axis=0, keepdims=True, dtype=float)
+        near = self.space.structure_distances(mean, self.neighbors)[0] <= self.cutoff
+        return FAMILIAR if near else NOVEL
+
+    def state(self) -> State:
+        potential, weights = packed(self.potential)
+        header = {"rule": "first model", "neighbors": self.neighbors, "cutoff": self.cutoff}
+        arrays = prefixed("potential", weights) | prefixed("space", self.space.arrays)
+        return header | {"potential": potential}, arrays
+
+
+Grouping = ByElements | ByFirstModel
+
+
+def grouping_from_state(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Grouping:
+    if header["rule"] == "elements":
+        return ByElements(frozenset(map(int, header["known"])))
+    return ByFirstModel(
+        unpacked(header["potential"], under("potential", arrays)),
+        LatentSpace(under("space", arrays)),
+        max(1, int(header["neighbors"])),
+        float(header["cutoff"]),
+    )

@@ -1,0 +1,28 @@
+"""The potentials that a model file can hold."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from ase_uq.errors import ModelFileError
+from ase_uq.potentials.base import Potential, State
+
+BACKENDS = {"gmp": ("ase_uq.potentials.gmp", "GMPPotential")}
+"""By name, as (module, class). A file can make nothing else be imported."""
+
+
+def packed(potential: Potential) -> State:
+    """Return the potential's state, with the name of its backend."""
+    settings, arrays = potential.state()
+    return {"backend": potential.backend, "settings": settings}, arrays
+
+
+def unpacked(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Potential:
+    """Rebuild a potential from what `packed` gave."""
+    if header["backend"] not in BACKENDS:
+        raise ModelFileError(f"needs a newer ase-uq, with the backend {header['backend']!r}")
+    module, name = BACKENDS[header["backend"]]
+    return getattr(import_module(module), name).from_state(header["settings"], arrays)
