@@ -23,6 +23,7 @@ from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.grouping import FAMILIAR, NOVEL, ByElements, Grouping, grouping_from_state
 from ase_uq.potentials.base import Potential, State
 
+LATENT_BATCH = 24
 REFERENCE_SHARE = 0.5
 """Of the calibration data, when there is no training set to measure distances from."""
 
@@ -179,10 +180,15 @@ def checked_latents(
     potential: Potential, frames: Sequence[Atoms], role: str, start: int = 0
 ) -> Iterator[np.ndarray]:
     """Yield each frame's latents (N, D); an error names the frame, counting from ``start``."""
-    for index, atoms in enumerate(frames, start):
-        with naming(f"{role} frame {index}"):
-            latents = _finite(potential.latents(atoms), "latents")
-        yield latents
+    for first in range(0, len(frames), LATENT_BATCH):
+        batch = frames[first : first + LATENT_BATCH]
+        try:
+            yield from [_finite(own, "latents") for own in potential.all_latents(batch)]
+        except InputError:
+            for index, atoms in enumerate(batch, start + first):  # one by one, to name it
+                with naming(f"{role} frame {index}"):
+                    _finite(potential.latents(atoms), "latents")
+            raise
 
 
 def _trusted(known: frozenset[int], settings: Settings) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 from ase import Atoms, units
 from ase.md.langevin import Langevin
@@ -31,3 +33,18 @@ def langevin(
         fixcm=False,
         rng=rng,
     )
+
+
+@dataclass(frozen=True)
+class Thermostat:
+    """Makes `langevin` dynamics for `ActiveLearner.learn_from_md`, which records these settings."""
+
+    temperature: float
+    timestep: float | None = None
+    friction: float = 0.01
+
+    def __call__(self, atoms: Atoms) -> Langevin:
+        # This seed gives only the first momenta: the learner seeds the thermostat itself.
+        return langevin(
+            atoms, self.temperature, self.timestep, self.friction, np.random.default_rng(0)
+        )

@@ -6,6 +6,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,6 +28,14 @@ def cached(name: str, compute: Callable[[], T]) -> T:
         CACHE.mkdir(exist_ok=True)
         path.write_bytes(pickle.dumps(compute()))
     return pickle.loads(path.read_bytes())
+
+
+def report(name: str, measure: Callable[[int], dict[str, float]], seeds: Sequence[str]) -> None:
+    """Print each figure's mean over the seeds (0, 1 and 2 by default), then its values."""
+    runs = [cached(f"{name}-{seed}", partial(measure, int(seed))) for seed in seeds or "012"]
+    for figure in runs[0]:
+        values = [run[figure] for run in runs]
+        print(f"{figure}: {np.mean(values):.3f}  ({', '.join(f'{v:.3f}' for v in values)})")
 
 
 def load(name: str) -> tuple[list[Atoms], list[Atoms]]:

@@ -7,7 +7,7 @@ from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
 from helpers import labelled
 
-from ase_uq import GMPPotential, UncertainCalculator
+from ase_uq import ActiveLearner, GMPPotential, UncertainCalculator
 
 
 @pytest.fixture(scope="session")
@@ -68,3 +68,36 @@ def copper(calc):
     atoms.rattle(0.04, seed=1)
     atoms.calc = calc
     return atoms
+
+
+@pytest.fixture(scope="session")
+def gold_pool():
+    """Labelled structures, of which every second holds gold, which the model has never seen."""
+
+    def build(rng):
+        atoms = strained_alloy(rng)
+        atoms.symbols[rng.integers(8)] = "Au"
+        return atoms
+
+    pairs = zip(rattled(build, 150, 10, 0.15), rattled(strained_alloy, 150, 11, 0.15), strict=True)
+    return [atoms for pair in pairs for atoms in pair]
+
+
+@pytest.fixture
+def learner(calc, alloy_sets, tmp_path):
+    """Makes a learner that starts from the alloy model."""
+
+    def make(directory="run", steps=10, **options):
+        start = {"training": alloy_sets[0], "calibration": alloy_sets[1]}
+        options = start | {"fit_options": {"max_steps": steps}} | options
+        return ActiveLearner(calc, directory=tmp_path / directory, **options)
+
+    return make
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -46,9 +46,12 @@ def add_labels(parser: argparse.ArgumentParser) -> None:
 def read_labelled(source: Any, arguments: argparse.Namespace, required: bool = True) -> list[Atoms]:
     from ase_uq.data.reading import read_dataset
 
+    return read_dataset(source, **label_options(arguments), require_labels=required)
+
+
+def label_options(arguments: argparse.Namespace) -> dict[str, Any]:
     names = ("energy_key", "forces_key", "stress_key", "energy_unit")
-    options = {name: getattr(arguments, name) for name in names}
-    return read_dataset(source, **options, require_labels=required)
+    return {name: getattr(arguments, name) for name in names}
 
 
 def add_bars(parser: argparse.ArgumentParser) -> None:

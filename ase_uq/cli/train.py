@@ -18,6 +18,8 @@ from ase_uq.errors import AseUqWarning, InputError
 if TYPE_CHECKING:
     from ase import Atoms
 
+PARTS = ("training", "calibration", "test")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", nargs="+", type=Path, help="labelled files or folders")
@@ -49,16 +51,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seed", type=options.seed, default=0, help="for the split and training (0)"
     )
+    parser.add_argument(
+        "--save-split",
+        type=Path,
+        metavar="FOLDER",
+        help="write training.traj, calibration.traj and test.traj there, for ase-uq learn",
+    )
     options.add_bars(parser)
     options.add_labels(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     options.check_output(arguments.output, arguments.force, arguments.data)
+    parts = {name: arguments.save_split / f"{name}.traj" for name in PARTS if arguments.save_split}
+    for path in parts.values():
+        if path.parent.exists():
+            options.check_output(path, arguments.force, arguments.data)
 
     from ase_uq import GMPDescriptor, GMPPotential, UncertainCalculator, split
     from ase_uq.conformal.quantile import require_scores, scores_needed
     from ase_uq.data.identity import check_one_state
+    from ase_uq.data.writing import write_trajectory
     from ase_uq.evaluation import evaluate
 
     frames = options.read_labelled(arguments.data, arguments)
@@ -99,7 +112,11 @@ def run(arguments: argparse.Namespace) -> None:
         raise KeyboardInterrupt(f"the best weights so far are in {arguments.output}") from None
     calculator.calibrate(calibration, training=training).save(arguments.output)
 
-    counts = {"training": len(training), "calibration": len(calibration), "test": len(test)}
+    sets = dict(zip(PARTS, (training, calibration, test), strict=True))
+    for name, path in parts.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_trajectory(path, sets[name])
+    counts = {name: len(part) for name, part in sets.items()}
     evaluation = evaluate(calculator, test) if test else None
     forces, stress = (
         sum(name in a.calc.results for a in training) for name in ("forces", "stress")

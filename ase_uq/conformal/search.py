@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +11,10 @@ from numba import njit
 
 from ase_uq.threads import one_blas_thread
 
-TREE_DIMENSIONS = 8
+TREE_DIMENSIONS = 16
 """Up to this width a k-d tree wins. Above it, one matrix product does (benchmarks/speed.py)."""
 _PRODUCT_SIZE = 1 << 21
-_THINNING_DIMENSIONS = 16
+_THINNING_DIMENSIONS, _THINNING_PART = 16, 8192
 _compiled = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 
 
@@ -119,7 +120,15 @@ def thinned(points: np.ndarray, count: int) -> np.ndarray:
         return points
     centred = points - points.mean(axis=0)
     axes = np.linalg.eigh(centred.T @ centred)[1][:, -_THINNING_DIMENSIONS:]
-    return points[_farthest(np.ascontiguousarray((centred @ axes).T, dtype=np.float32), count)]
+    reduced = (centred @ axes).astype(np.float32)
+    # A large set is thinned in parts that fit the cache. What is rare is rare in its part too.
+    parts = math.ceil(len(points) / _THINNING_PART)
+    if parts > 1:
+        each = min(math.ceil(2 * count / parts), len(points) // parts)
+        shares = [np.arange(part, len(points), parts) for part in range(parts)]
+        kept = np.concatenate([share[_farthest(reduced[share].T.copy(), each)] for share in shares])
+        points, reduced = points[kept], reduced[kept]
+    return points[_farthest(reduced.T.copy(), count)]
 
 
 @_compiled
@@ -133,9 +142,11 @@ def _farthest(columns: np.ndarray, count: int) -> np.ndarray:
             centre = column[chosen[pick - 1]]
             for point in range(size):
                 squared[point] += (column[point] - centre) * (column[point] - centre)
-        gaps[chosen[pick - 1]] = widest = -1
+        gaps[chosen[pick - 1]] = -1
         for point in range(size):
-            gaps[point] = min(gaps[point], squared[point])
+            gaps[point] = squared[point] if squared[point] < gaps[point] else gaps[point]
+        widest = np.float32(-1)
+        for point in range(size):
             if gaps[point] > widest:
                 widest, chosen[pick] = gaps[point], point
     return chosen

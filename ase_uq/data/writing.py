@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from ase import Atoms
+from ase.io.trajectory import Trajectory
 
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import is_prediction, with_results
 from ase_uq.errors import InputError
-from ase_uq.files import PathLike
+from ase_uq.files import PathLike, replacing
 
 SUFFIXES = (".extxyz", ".xyz", ".traj", ".db")
 _ASE_ARRAYS = ("numbers", "positions", "momenta", "masses", "tags")
@@ -35,7 +36,6 @@ def frame_writer(path: PathLike, append: bool = False) -> Iterator[Callable[[Ato
     """
     from ase.db import connect
     from ase.io.extxyz import write_extxyz
-    from ase.io.trajectory import Trajectory
 
     check_writable(path)
     path = Path(path).absolute()
@@ -53,6 +53,16 @@ def frame_writer(path: PathLike, append: bool = False) -> Iterator[Callable[[Ato
                 stream.flush()
 
             yield write
+
+
+def write_trajectory(path: Path, frames: Sequence[Atoms]) -> None:
+    """Write a .traj atomically. No frames means no file, since ASE cannot read an empty one."""
+    if not frames:
+        path.unlink(missing_ok=True)
+        return
+    with replacing(path) as scratch, Trajectory(scratch, "w") as trajectory:
+        for atoms in frames:
+            trajectory.write(atoms)
 
 
 def _arrays_in_info(atoms: Atoms) -> Atoms:

@@ -58,6 +58,10 @@ class Potential(ABC):
         """Return the latents (N, D) alone. Override this where it saves time."""
         return self.predict(atoms).latents
 
+    def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
+        """Return the latents of several structures. Override this to batch them."""
+        return [self.latents(atoms) for atoms in frames]
+
     def retrain(
         self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
     ) -> None:

@@ -21,10 +21,13 @@ from ase_uq.neighbors import NeighborList, find_pairs, forces_and_virials
 from ase_uq.potentials.base import Potential, Prediction, State
 from ase_uq.potentials.batches import Batch, endless_batches, hold_out
 from ase_uq.potentials.gmp_model import GMPModel
+from ase_uq.potentials.inputs import joined
 
 ATOMS_PER_BATCH = 128
 DEFAULT_EPOCHS, DEFAULT_STEPS = 200, (1500, 15_000)
-RETRAINING_STEPS, RETRAINING_RATE = (150, 2500), 0.003
+RETRAINING_STEPS = (150, 2500)
+RETRAINING_RATES = (0.003, 0.0015)
+"""The second is for large sets, which a short run passes too seldom to restore what it shakes."""
 
 
 class GMPPotential(Potential):
@@ -193,7 +196,7 @@ class GMPPotential(Potential):
         if restart and options.get("max_steps") and len(frames) > 4:
             options["max_steps"] *= 2
         elif not restart:
-            options = {"learning_rate": RETRAINING_RATE} | options
+            options = {"learning_rate": RETRAINING_RATES[len(frames) > 2000]} | options
         self.fit(frames, **options, warm_start=not restart, emphasis=new)
 
     def predict(self, atoms: Atoms) -> Prediction:
@@ -207,6 +210,15 @@ class GMPPotential(Potential):
 
     def latents(self, atoms: Atoms) -> np.ndarray:
         return self.model.forward(atoms.numbers, find_pairs(atoms, self.descriptor.cutoff)).latents
+
+    def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
+        if max(map(len, frames)) > 100:
+            return super().all_latents(frames)
+        structures = [
+            (atoms.numbers, find_pairs(atoms, self.descriptor.cutoff)) for atoms in frames
+        ]
+        latents = self.model.forward(*joined(structures)).latents
+        return np.split(latents, np.cumsum([len(atoms) for atoms in frames])[:-1])
 
     def state(self) -> State:
         settings = {

@@ -1,0 +1,201 @@
+"""Improve a model by active learning, from a pool or during MD. Run it again to resume.
+
+examples:
+  ase-uq learn run/ --model model.uq --training train.xyz --calibration cal.xyz \\
+      --pool pool.xyz --oracle xtb --rounds 5 --batch-size 100 --workers 4
+  ase-uq learn run/ --md start.xyz --oracle my_dft:make --temperature 500 --steps 40000
+
+To run the reference calculations yourself:
+  ase-uq learn run/ --training train.xyz --calibration cal.xyz --pool pool.xyz --propose 50
+  ase-uq learn run/ --add-labels results/
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ase_uq.cli import md, options
+from ase_uq.errors import InputError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from ase_uq import ActiveLearner
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    files: dict[str, Any] = {"nargs": "+", "type": Path, "metavar": "PATH"}
+    parser.add_argument("directory", type=Path, help="the run folder, new or to resume")
+    task = parser.add_argument_group("what to do").add_mutually_exclusive_group(required=True)
+    task.add_argument("--pool", **files, help="learn from these candidate structures")
+    task.add_argument(
+        "--md", **files, help="learn in Langevin MD; each file's last frame starts a walker"
+    )
+    task.add_argument("--add-labels", **files, help="take the results of proposed structures")
+
+    group = parser.add_argument_group("the start (needed once; with none, a new model is begun)")
+    group.add_argument("--model", type=Path, help="the model file to improve")
+    group.add_argument("--training", **files, help="the labelled structures that it was trained on")
+    group.add_argument(
+        "--calibration", **files, help="labelled structures that it was not trained on"
+    )
+    group.add_argument("--max-steps", type=options.count, help="budget of each retraining")
+    group.add_argument("--calibration-share", type=float, help="labels spent on calibration (0.25)")
+    group.add_argument("--seed", type=options.seed, help="for all random choices (0)")
+
+    group = parser.add_argument_group("labelling")
+    group.add_argument(
+        "--oracle", help="emt, xtb, or module:function; without it, the pool's own labels"
+    )
+    group.add_argument("--time-limit", type=options.positive, help="seconds for one job")
+    where = group.add_mutually_exclusive_group()
+    where.add_argument("--workers", type=options.count, help="run jobs in this many processes")
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run jobs on this Dask scheduler")
+
+    group = parser.add_argument_group("with --pool")
+    group.add_argument("--rounds", type=options.count, default=5, help="in all (5)")
+    group.add_argument("--batch-size", type=options.count, default=100, help="labels a round (100)")
+    group.add_argument(
+        "--selection",
+        choices=("diverse", "distance", "random"),
+        default="diverse",
+        help="farthest first without near-duplicates (the default), farthest first, or at random",
+    )
+    group.add_argument(
+        "--tolerance", type=options.positive, help="end early at this energy MAE, in eV"
+    )
+    group.add_argument(
+        "--force-tolerance", type=options.positive, help="the same for forces, in eV/Å"
+    )
+    group.add_argument(
+        "--propose", type=options.count, metavar="N", help="only write N structures to label"
+    )
+    group.add_argument("--format", default="extxyz", help="ASE's name for their format (extxyz)")
+
+    group = parser.add_argument_group("with --md")
+    group.add_argument("--walkers", type=options.count, default=1, help="for each start (1)")
+    group.add_argument("--max-labels", type=options.count, help="the budget of jobs")
+    group.add_argument(
+        "--audit-rate", type=float, default=0.0, help="share of trusted steps to check (0)"
+    )
+    md.add_dynamics(parser)
+    options.add_labels(parser)
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.propose and not arguments.pool:
+        raise InputError("--propose needs a --pool to choose from")
+    if arguments.add_labels and not (arguments.directory / "run.json").exists():
+        raise InputError(f"{arguments.directory} is not a run folder; begin with --propose")
+    if arguments.md and not arguments.oracle:
+        raise InputError("--md needs an --oracle to label its frames")
+    if arguments.oracle and ":" in arguments.oracle:
+        sys.path.append(os.getcwd())  # where people keep their my_dft.py
+
+    from ase_uq import ActiveLearner, UncertainCalculator
+    from ase_uq.data.reading import read_structures
+
+    structures = [read_structures(path) for path in arguments.md or ()]
+    if arguments.pool:
+        own_labels = not arguments.oracle and not arguments.propose
+        structures = [
+            options.read_labelled(arguments.pool, arguments)
+            if own_labels
+            else read_structures(arguments.pool)
+        ]
+    with _executor(arguments) as executor:
+        learner = ActiveLearner(
+            arguments.model and UncertainCalculator.load(arguments.model),
+            training=arguments.training and options.read_labelled(arguments.training, arguments),
+            calibration=arguments.calibration
+            and options.read_labelled(arguments.calibration, arguments),
+            oracle=arguments.oracle,
+            directory=arguments.directory,
+            executor=executor,
+            fit_options=arguments.max_steps and {"max_steps": arguments.max_steps},
+            calibration_share=arguments.calibration_share,
+            time_limit=arguments.time_limit,
+            seed=arguments.seed,
+            callback=lambda row: print(_progress(row), file=sys.stderr, flush=True),
+        )
+        try:
+            _work(learner, arguments, structures)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("the same command resumes the run") from None
+
+
+def _work(learner: ActiveLearner, arguments: argparse.Namespace, structures: list[Any]) -> None:
+    if arguments.propose:
+        frames = learner.propose(
+            structures[0], arguments.propose, selection=arguments.selection, format=arguments.format
+        )
+        files = [atoms.info["file"] for atoms in frames]
+        text = (
+            f"Wrote {len(files)} structures to {Path(files[0]).parent}. Run a single point on each, then:\n"
+            f"  ase-uq learn {arguments.directory} --add-labels RESULTS"
+        )
+        options.report(arguments, {"files": files}, text)
+        return
+    if arguments.add_labels:
+        summary = learner.add_labels(arguments.add_labels, **options.label_options(arguments))
+    elif arguments.pool:
+        summary = learner.learn_from_pool(
+            structures[0],
+            arguments.rounds,
+            arguments.batch_size,
+            selection=arguments.selection,
+            tolerance=arguments.tolerance,
+            force_tolerance=arguments.force_tolerance,
+        )
+    else:
+        from ase_uq.dynamics import Thermostat
+
+        guard = md.make_guard(arguments)
+        summary = learner.learn_from_md(
+            Thermostat(arguments.temperature, arguments.timestep, arguments.friction),
+            [frames[-1] for frames in structures] * arguments.walkers,
+            steps=arguments.steps,
+            guard=guard if any(vars(guard).values()) else None,
+            max_labels=arguments.max_labels,
+            audit_rate=arguments.audit_rate,
+        )
+    results = {field.name: getattr(summary, field.name) for field in fields(summary) if field.repr}
+    text = f"Done; {summary}.\nThe latest model is {learner.model_path}"
+    text += "\nIt has too few calibration labels for error bars yet." * (
+        not learner.calculator.calibrated
+    )
+    options.report(arguments, results | {"model": str(learner.model_path)}, text)
+
+
+def _progress(row: dict[str, Any]) -> str:
+    parts = [f"round {row['round']}: {row['labels']} labels"]
+    if row["step"] is not None:
+        parts.append(f"step {row['step']}")
+    errors = [("batch_energy_mae", "meV"), ("batch_force_mae", "meV/Å")]
+    if known := [f"{1e3 * row[name]:.1f} {unit}" for name, unit in errors if row[name] is not None]:
+        parts.append(f"MAE on the new ones before training {' and '.join(known)}")
+    return ", ".join(parts)
+
+
+@contextmanager
+def _executor(arguments: argparse.Namespace) -> Iterator[Executor | None]:
+    if arguments.scheduler:
+        from ase_uq.optional import require
+
+        with require("distributed", "dask").Client(arguments.scheduler) as client:
+            yield client.get_executor(pure=False)
+    elif arguments.workers:
+        from ase_uq.learning.workers import process_pool
+
+        with process_pool(arguments.workers) as pool:
+            yield pool
+    else:
+        yield None

@@ -1,0 +1,1 @@
+"""Active learning: choosing structures, buying their labels, and retraining."""

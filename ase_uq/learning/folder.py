@@ -1,0 +1,216 @@
+"""The run folder, which is the whole state of a run. docs/file-formats.md describes it.
+
+Every step is committed by one atomic write, so a run that is killed anywhere can go on.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import ase.db
+from ase import Atoms
+from ase.io import jsonio
+from ase.io.trajectory import Trajectory
+
+from ase_uq.data.labels import with_results
+from ase_uq.data.writing import write_trajectory
+from ase_uq.errors import RunFolderError
+from ase_uq.files import PathLike, replacing
+from ase_uq.learning.jobs import Result
+from ase_uq.learning.lock import locked
+
+FORMAT, FORMAT_VERSION = "ase-uq run", 1
+TRAINING, CALIBRATION = "training", "calibration"
+
+
+@dataclass(frozen=True)
+class Job:
+    """A structure chosen for labelling, and what its label is for."""
+
+    number: int
+    round: int
+    role: str
+    atoms: Atoms
+
+
+class RunFolder:
+    """Reads and writes one run's files. Changes are made inside `open`, which holds the lock."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._labels: dict[int, Job] = {}
+        self._last_row = 0
+        self._records: list[dict[str, Any]] = []
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        if not self.started and self.path.is_dir():
+            own = (".", "initial-", "rounds")
+            if any(not entry.name.startswith(own) for entry in self.path.iterdir()):
+                raise RunFolderError(f"{self.path} holds other files; give the run a new folder")
+        self.path.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.path / ".lock", patience=0.2))
+            except TimeoutError:
+                raise RunFolderError(f"{self.path} is in use by another running process") from None
+            yield
+
+    # Settings
+
+    @property
+    def started(self) -> bool:
+        return (self.path / "run.json").exists()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        content = self._read(self.path / "run.json")
+        if content.get("format") != FORMAT or content["format_version"] > FORMAT_VERSION:
+            raise RunFolderError(
+                f"{self.path} was written by a newer ase-uq, or by another program"
+            )
+        return content["settings"]
+
+    def agree(self, section: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Store settings, or refuse them if they differ from those stored; None means as stored."""
+        settings = self.settings if self.started else {}
+        stored = settings.setdefault(section, {})
+        given = {k: v for k, v in json.loads(jsonio.encode(values)).items() if v is not None}
+        for name, value in given.items():
+            if stored.get(name, value) != value:
+                # Data are stored as digests, which would tell a reader nothing.
+                change = "" if str(value).startswith("#") else f" ({stored[name]}, not {value})"
+                raise RunFolderError(
+                    f"the run in {self.path} was started with other settings: {name}{change}. "
+                    "Resume it with the same ones, or use a new folder"
+                )
+        if not given.keys() <= stored.keys():
+            stored.update(given)
+            content = {"format": FORMAT, "format_version": FORMAT_VERSION, "settings": settings}
+            self._write(self.path / "run.json", content)
+        return stored
+
+    # The data that the run started from
+
+    def store_initial(self, role: str, frames: Sequence[Atoms]) -> None:
+        write_trajectory(self.path / f"initial-{role}.traj", frames)
+
+    @cached_property
+    def initial(self) -> dict[str, list[Atoms]]:
+        paths = {role: self.path / f"initial-{role}.traj" for role in (TRAINING, CALIBRATION)}
+        return {role: self._read_frames(path) for role, path in paths.items()}
+
+    # Rounds: a plan, then labels, then a model, then a record
+
+    def round_path(self, number: int) -> Path:
+        return self.path / "rounds" / f"{number:04d}"
+
+    def model_path(self, number: int) -> Path:
+        """Return the model after this round: its own, or the last one before it."""
+        paths = (self.round_path(earlier) / "model.uq" for earlier in range(number, -1, -1))
+        return next((path for path in paths if path.exists()), self.round_path(0) / "model.uq")
+
+    def job_path(self, job: Job) -> Path:
+        return self.path / "jobs" / f"{job.number:06d}"
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        """One for each finished round, from round 1; each includes its plan."""
+        while (path := self.round_path(len(self._records) + 1) / "record.json").exists():
+            self._records.append(self._read(path))
+        return self._records
+
+    def open_plan(self) -> dict[str, Any] | None:
+        """Return the plan of the round that was begun and not finished, if there is one."""
+        path = self.round_path(len(self.records) + 1) / "plan.json"
+        return self._read(path) if path.exists() else None
+
+    def begin(
+        self,
+        plan: dict[str, Any],
+        chosen: Sequence[tuple[Atoms, str]],
+        states: Sequence[Atoms] = (),
+    ) -> dict[str, Any]:
+        """Commit a round's choice of (structure, role), and the walkers' ``states`` after it."""
+        number = len(self.records) + 1
+        first = sum(len(record["roles"]) for record in self.records) + 1
+        plan = plan | {"round": number, "first_job": first, "roles": [role for _, role in chosen]}
+        shutil.rmtree(self.round_path(number), ignore_errors=True)  # a begin that was cut short
+        self.round_path(number).mkdir(parents=True)
+        write_trajectory(self.round_path(number) / "selected.traj", [atoms for atoms, _ in chosen])
+        write_trajectory(self.round_path(number) / "walkers.traj", states)
+        self._write(self.round_path(number) / "plan.json", plan)
+        return self._read(self.round_path(number) / "plan.json")
+
+    def jobs(self, plan: Mapping[str, Any]) -> list[Job]:
+        frames = self._read_frames(self.round_path(plan["round"]) / "selected.traj")
+        pairs = enumerate(zip(plan["roles"], frames, strict=True), plan["first_job"])
+        return [Job(number, plan["round"], role, atoms) for number, (role, atoms) in pairs]
+
+    def walkers(self, plan: Mapping[str, Any]) -> list[Atoms]:
+        return self._read_frames(self.round_path(plan["round"]) / "walkers.traj")
+
+    def finish(self, record: dict[str, Any]) -> None:
+        self._write(self.round_path(record["round"]) / "record.json", record)
+
+    # Results
+
+    @property
+    def labels(self) -> dict[int, Job]:
+        """The jobs that have a label, which their atoms carry, by job number."""
+        if (self.path / "labels.db").exists():
+            for row in self._database().select(f"id>{self._last_row}", sort="id"):
+                atoms = row.toatoms()
+                atoms.info = dict(row.data)
+                self._labels[row.job] = Job(row.job, row.round, row.role, atoms)
+                self._last_row = row.id
+        return dict(sorted(self._labels.items()))
+
+    @property
+    def failures(self) -> dict[int, str]:
+        """The cause of each failed job, by job number."""
+        path = self.path / "failures.json"
+        causes = self._read(path) if path.exists() else {}
+        return {int(number): cause for number, cause in causes.items()}
+
+    def commit(self, job: Job, result: Result) -> None:
+        """Store one job's label or its failure."""
+        if result.labels is None:
+            self._write(self.path / "failures.json", self.failures | {job.number: result.cause})
+            return
+        atoms = with_results(job.atoms, result.labels)
+        pairs = {"job": job.number, "round": job.round, "role": job.role}
+        self._database().write(atoms, pairs, data=job.atoms.info)
+        if job.number in (failures := self.failures):
+            del failures[job.number]
+            self._write(self.path / "failures.json", failures)
+
+    def _database(self) -> Any:
+        # ASE's lock file would stay behind after a kill; the run's own lock does its job.
+        return ase.db.connect(self.path / "labels.db", use_lock_file=False)
+
+    @staticmethod
+    def _read(path: Path) -> dict[str, Any]:
+        try:
+            return json.loads(path.read_bytes())
+        except ValueError as error:
+            raise RunFolderError(f"{path} is damaged: {error}") from None
+
+    @staticmethod
+    def _write(path: Path, content: Mapping[Any, Any]) -> None:
+        with replacing(path) as scratch:
+            scratch.write_text(json.dumps(content), encoding="utf-8")
+
+    @staticmethod
+    def _read_frames(path: Path) -> list[Atoms]:
+        if not path.exists():
+            return []
+        with Trajectory(path) as trajectory:
+            return list(trajectory)

@@ -1,0 +1,159 @@
+"""One reference calculation, in its own folder. This is what runs on a worker."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+import traceback
+import warnings
+from contextlib import chdir, nullcontext, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ase import Atoms
+from ase.io.jsonio import read_json, write_json
+
+from ase_uq.data.labels import attached_results, checked_labels
+from ase_uq.errors import InputError
+from ase_uq.files import replacing
+from ase_uq.learning.lock import locked
+from ase_uq.learning.oracles import Oracle
+
+RESULT, LOCK, STARTS = "ase-uq-result.json", ".ase-uq-lock", ".ase-uq-starts"
+MAX_STARTS = 5
+"""A job that took its process down with it this often is given up."""
+_PATIENCE = 2e6  # seconds; about the most that SQLite's timeout can hold
+_GRACE = 2.0
+
+
+@dataclass(frozen=True)
+class Result:
+    """Labels under ASE's names, or the cause of the failure."""
+
+    labels: dict[str, Any] | None = None
+    cause: str | None = None
+
+    @classmethod
+    def of(cls, atoms: Atoms) -> Result:
+        """Return what the atoms' calculator gives, if it is fit to train on."""
+        try:
+            labels = checked_labels(attached_results(atoms), len(atoms))
+        except InputError as error:
+            return cls(cause=str(error))
+        if "energy" not in labels:
+            return cls(cause="the energy label is missing")
+        return cls(labels) if _converged(atoms.calc) else cls(cause="it did not converge")
+
+
+def stored_result(folder: Path) -> Result | None:
+    """Return the result that a job left in its folder, if it has finished."""
+    if not (folder / RESULT).exists():
+        return None
+    return Result(**read_json(folder / RESULT))
+
+
+def run_job(oracle: Oracle, atoms: Atoms, folder: Path, time_limit: float | None) -> Result:
+    """Label one structure, unless that has been done.
+
+    The worker itself stores the result, and holds a lock meanwhile. So a label survives the
+    death of the driver, and a resumed run waits for a job that is still going.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    if time_limit is None:
+        with locked(folder / LOCK, _PATIENCE):
+            if _start(folder):
+                # The working directory belongs to the process, so threads cannot each have one.
+                own = threading.current_thread() is threading.main_thread()
+                _calculate(oracle, atoms, folder, own)
+    else:
+        _run_in_child(oracle, atoms, folder, time_limit)
+    result = stored_result(folder)
+    assert result is not None
+    return result
+
+
+def _start(folder: Path) -> bool:
+    """Count one more start, and return whether the job is to be run."""
+    if (folder / RESULT).exists():
+        return False
+    with (folder / STARTS).open("ab") as starts:
+        if starts.tell() >= MAX_STARTS:
+            _store(folder, Result(cause=f"its process died {MAX_STARTS} times while running it"))
+            return False
+        starts.write(b".")
+    return True
+
+
+def _calculate(oracle: Oracle, atoms: Atoms, folder: Path, enter: bool) -> None:
+    try:
+        atoms = atoms.copy()
+        calculator = oracle()
+        if hasattr(calculator, "directory"):
+            calculator.directory = type(calculator.directory or "")(folder)
+        with chdir(folder) if enter else nullcontext():
+            atoms.calc = calculator
+            result = Result.of(atoms)
+    except Exception as error:
+        (folder / "ase-uq-traceback.txt").write_text(traceback.format_exc(), encoding="utf-8")
+        result = Result(cause=f"{type(error).__name__}: {error}")
+    _store(folder, result)
+
+
+def _store(folder: Path, result: Result) -> None:
+    with replacing(folder / RESULT) as scratch:
+        write_json(scratch, asdict(result))
+
+
+def _converged(calculator: Any) -> bool:
+    flag = getattr(calculator, "converged", None)
+    flag = getattr(calculator, "results", {}).get("converged", flag() if callable(flag) else flag)
+    return flag is None or bool(flag)
+
+
+def _run_in_child(oracle: Oracle, atoms: Atoms, folder: Path, limit: float) -> None:
+    """Fork, since only a process can be stopped in compiled code, and a fork needs no pickling."""
+    with locked(folder / LOCK, _PATIENCE):
+        if (folder / RESULT).exists():
+            return
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if child == 0:
+        _be_the_child(oracle, atoms, folder, limit)
+    deadline, status, ended = time.monotonic() + limit + _GRACE, 0, 0
+    try:
+        while not ended and time.monotonic() < deadline:
+            time.sleep(0.005)
+            ended, status = os.waitpid(child, os.WNOHANG)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child, signal.SIGKILL)  # with any program that the calculator started
+        if not ended:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+    if not (folder / RESULT).exists():
+        crash = Result(cause=f"its process died with status {os.waitstatus_to_exitcode(status)}")
+        _store(folder, crash if ended else _too_slow(limit))
+
+
+def _be_the_child(oracle: Oracle, atoms: Atoms, folder: Path, limit: float) -> NoReturn:
+    """Keep to the limit even if the parent is killed."""
+    try:
+        os.setsid()
+        with locked(folder / LOCK, _PATIENCE):
+            if _start(folder):
+                # In a new thread: OpenMP hangs in a thread that used it before the fork.
+                worker = threading.Thread(target=_calculate, args=(oracle, atoms, folder, True))
+                worker.start()
+                worker.join(limit)
+                if not (folder / RESULT).exists() and worker.is_alive():
+                    _store(folder, _too_slow(limit))
+                    os.killpg(0, signal.SIGKILL)
+    finally:
+        os._exit(0)
+
+
+def _too_slow(limit: float) -> Result:
+    return Result(cause=f"it passed its time limit of {limit:g} s")

@@ -1,0 +1,338 @@
+"""`ActiveLearner`: rounds of choosing, labelling and retraining, kept in a run folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from ase import Atoms
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.data.labels import as_frames, naming, with_results
+from ase_uq.data.reading import Source, read_dataset, read_structures
+from ase_uq.errors import InputError, RunFolderError
+from ase_uq.files import PathLike
+from ase_uq.geometry import check_geometry
+from ase_uq.guard import Guard
+from ase_uq.learning import history, manual
+from ase_uq.learning.folder import RunFolder
+from ase_uq.learning.labelling import Labeller
+from ase_uq.learning.on_the_fly import OnTheFly
+from ase_uq.learning.oracles import Oracle, as_oracle
+from ase_uq.learning.pool import Pool
+from ase_uq.learning.run import Run, check_fit_options, digest
+from ase_uq.learning.selection import STRATEGIES
+
+DEFAULTS = {"fit_options": {}, "calibration_share": 0.25, "seed": 0}
+LEARNING_GUARD = {"max_force_uncertainty": 0.6, "max_novelty": 3.5}
+"""Tighter than ``Guard()``, so that the finished model runs well inside that."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Where a run stands."""
+
+    reason: str
+    """Why it ended, in words."""
+    finished: bool
+    """False if MD ran out of labels before its last step."""
+    rounds: int
+    labels: int
+    failed: int
+    steps: int = 0
+    """MD steps, over all walkers."""
+    audit_coverage: float | None = None
+    """The share of the audited bars that held."""
+    walkers: list[Atoms] = field(default_factory=list, repr=False)
+    """The last trusted state of each."""
+
+    def __str__(self) -> str:
+        text = f"{self.reason}: {self.labels} labels in {self.rounds} rounds"
+        text += f", {self.failed} failed jobs" * bool(self.failed)
+        text += f", {self.steps} steps" * bool(self.steps)
+        if self.audit_coverage is not None:
+            text += f"; {self.audit_coverage:.1%} of the audited bars held"
+        return text
+
+
+class ActiveLearner:
+    """Improves a model with as few reference calculations as it can.
+
+    The folder is the whole state. Make the same calls again to resume; arguments that are left
+    out are taken from the folder, and arguments that differ from it are refused.
+
+    Parameters
+    ----------
+    calc
+        The model to start from, which is not changed. By default a new `GMPPotential`.
+    training, calibration
+        The labelled structures behind ``calc``.
+    oracle
+        Makes an ASE calculator for each job, or is ``"emt"``, ``"xtb"`` or ``"module:function"``.
+        None uses the pool's own labels.
+    directory
+        The run folder.
+    executor
+        Runs jobs, and scores large pools in chunks. By default this process does.
+    fit_options
+        Go to the potential's ``fit``, such as ``{"max_steps": 1000}``.
+    calibration_share
+        The share of labels (0.25) that are random draws for calibration, never trained on.
+    time_limit
+        Seconds after which a job is killed and recorded as failed.
+    seed
+        For the random draws and thermostats (0).
+    callback
+        Called with each round's row of `history`.
+    """
+
+    def __init__(
+        self,
+        calc: UncertainCalculator | None = None,
+        *,
+        training: Iterable[Atoms] | None = None,
+        calibration: Iterable[Atoms] | None = None,
+        oracle: Oracle | str | None = None,
+        directory: PathLike = "ase-uq-run",
+        executor: Executor | None = None,
+        fit_options: Mapping[str, Any] | None = None,
+        calibration_share: float | None = None,
+        time_limit: float | None = None,
+        seed: int | None = None,
+        callback: Callable[[dict[str, Any]], None] | None = None,
+    ) -> None:
+        if calc is not None and not isinstance(calc, UncertainCalculator):
+            raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
+        if not 0 <= (calibration_share or 0) < 1:
+            raise InputError(f"calibration_share must be in [0, 1), not {calibration_share}")
+        if time_limit is not None and not (time_limit > 0 and hasattr(os, "fork")):
+            raise InputError("time_limit must be above zero, and needs Linux or macOS")
+        check_fit_options(fit_options or {}, calc)
+        self._labeller = Labeller(as_oracle(oracle), executor, time_limit)
+        self._folder, self._callback = RunFolder(directory), callback
+        self._run = Run(self._folder, self._after_round)
+        self._handed_out: tuple[Path, UncertainCalculator] | None = None
+        settings = {
+            "fit_options": fit_options,
+            "calibration_share": calibration_share,
+            "seed": seed,
+        }
+        self._run.start(calc, training, calibration, settings, DEFAULTS)
+
+    @property
+    def directory(self) -> Path:
+        return self._folder.path
+
+    @property
+    def model_path(self) -> Path:
+        """The file of the latest model."""
+        return self._folder.model_path(len(self._folder.records))
+
+    @property
+    def calculator(self) -> UncertainCalculator:
+        """The latest model."""
+        if self._handed_out is None or self._handed_out[0] != self.model_path:
+            self._handed_out = self.model_path, UncertainCalculator.load(self.model_path)
+        return self._handed_out[1]
+
+    @property
+    def labelled(self) -> list[Atoms]:
+        """The structures bought, in order, with ``job``, ``round`` and ``role`` in ``info``."""
+        frames = []
+        for job in self._folder.labels.values():
+            frames.append(with_results(job.atoms, job.atoms.calc.results))
+            frames[-1].info.update(job=job.number, round=job.round, role=job.role)
+        return frames
+
+    @property
+    def failures(self) -> dict[int, str]:
+        """The cause of each failed job, by its number."""
+        return self._folder.failures
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """One row for each round, as in ``history.csv``."""
+        return history.rows(self._folder.records)
+
+    def learn_from_pool(
+        self,
+        pool: Source,
+        rounds: int = 5,
+        batch_size: int = 100,
+        *,
+        selection: str = "diverse",
+        tolerance: float | None = None,
+        force_tolerance: float | None = None,
+    ) -> Summary:
+        """Label batches from a pool until the folder has ``rounds`` of them, or none are left.
+
+        ``batch_size`` counts every label of a round. ``selection`` is ``"distance"`` (the farthest
+        first), ``"diverse"`` (the same without near-duplicates) or ``"random"``. With a tolerance
+        on the energy MAE (eV) or force MAE (eV/Å), it also ends when two batches in a row were
+        predicted that well before they were trained on.
+        """
+        _check_counts(rounds=rounds, batch_size=batch_size)
+        limits = {"batch_energy_mae": tolerance, "batch_force_mae": force_tolerance}
+        with self._working("pool"):
+            candidates = self._pool(pool, selection, labelled=self._labeller.oracle is None)
+            settings = {
+                "pool": digest(candidates.frames),
+                "batch_size": batch_size,
+                "selection": selection,
+            }
+            self._folder.agree("pool", settings)
+            while True:
+                done = [record for record in self._folder.records if record["task"] == "pool"]
+                plan = self._folder.open_plan()
+                if plan is None and len(done) >= rounds:
+                    return self._summary("the budget is spent")
+                if plan is None and len(done) >= 2 and _within(limits, done[-2:]):
+                    return self._summary("two batches in a row were within the tolerance")
+                plan = plan or candidates.begin_round("pool", batch_size, selection)
+                if plan is None:
+                    return self._summary("the pool is used up")
+                self._label(plan)
+                self._run.finish(plan)
+
+    def learn_from_md(
+        self,
+        make_dynamics: Callable[[Atoms], Any],
+        atoms: Atoms | Iterable[Atoms],
+        *,
+        steps: int,
+        guard: Guard | None = None,
+        max_labels: int | None = None,
+        audit_rate: float = 0.0,
+        interval: int = 10,
+    ) -> Summary:
+        """Take ``steps`` steps with each walker, and label and retrain wherever the guard stops.
+
+        ``make_dynamics(atoms)`` is called anew after each stop, and gives any ASE dynamics.
+        ``atoms`` is one start or several, which are not changed. The default guard stops at a
+        force bar of 0.6 eV/Å or a novelty of 3.5. ``max_labels`` counts all jobs. A share
+        ``audit_rate`` of the trusted steps is labelled too, to measure the coverage and adjust α.
+        Every ``interval``-th trusted frame goes to ``walker-N.extxyz`` in the folder.
+        """
+        _check_counts(
+            steps=steps, interval=interval, max_labels=1 if max_labels is None else max_labels
+        )
+        if not 0 <= audit_rate <= 1:
+            raise InputError(f"audit_rate must be from 0 to 1, not {audit_rate}")
+        if self._labeller.oracle is None:
+            raise InputError("learning from MD needs an oracle (--oracle) to label its frames")
+        starts = as_frames([atoms] if isinstance(atoms, Atoms) else atoms, "starting")
+        for index, start in enumerate(starts):
+            with naming(f"starting frame {index}"):
+                check_geometry(start)
+        guard = guard or Guard(**LEARNING_GUARD)
+        md = OnTheFly(self._run, make_dynamics, starts, steps, guard, audit_rate, interval)
+        with self._working("md"):
+            self._folder.agree("md", md.settings())
+            while True:
+                plan = self._folder.open_plan()
+                if plan is None and (md.finished or md.room(max_labels) == 0):
+                    break
+                plan = plan or md.begin_round(md.room(max_labels))
+                self._label(plan)
+                md.finish_round(plan)
+            last = md.records[-1]
+            return self._summary(
+                "MD reached its last step" if md.finished else "the label budget is spent",
+                finished=md.finished,
+                steps=last["step"],
+                audit_coverage=last["audit_coverage"],
+                walkers=md.walkers()[1],
+            )
+
+    def propose(
+        self, pool: Source, n: int, *, selection: str = "diverse", format: str = "extxyz"
+    ) -> list[Atoms]:
+        """Choose ``n`` structures to label yourself, and write each to a file.
+
+        Their ``info`` holds ``job`` and ``file``; ``format`` is any that ASE writes.
+        The same call gives the same structures until `add_labels` has taken some results.
+        """
+        _check_counts(n=n)
+        with self._working("manual"):
+            return manual.propose(
+                self._run, self._pool(pool, selection, labelled=False), n, selection, format
+            )
+
+    def add_labels(self, source: Source, **reading: Any) -> Summary:
+        """Take results for proposed structures, in any order, then retrain and recalibrate.
+
+        Missing ones can follow later. ``reading`` goes to `read_dataset`.
+        """
+        with self._working("manual"):
+            added, waiting = manual.add_labels(self._run, source, reading)
+            return self._summary(
+                f"added {added} labels, and {waiting} proposed structures have none"
+            )
+
+    def _label(self, plan: Mapping[str, Any]) -> None:
+        untrained = not self._run.model.potential.fingerprint
+        self._labeller.label(self._folder, self._folder.jobs(plan), essential=untrained)
+
+    def _pool(self, pool: Source, selection: str, labelled: bool) -> Pool:
+        if selection not in STRATEGIES:
+            raise InputError(f"selection must be one of {', '.join(STRATEGIES)}, not {selection!r}")
+        # Without an oracle the labels count, under whatever keys a file has them.
+        given = isinstance(pool, list) and all(isinstance(a, Atoms) and a.calc for a in pool)
+        frames = as_frames(
+            (read_dataset if labelled and not given else read_structures)(pool), "pool"
+        )
+        return Pool(self._run, frames, self._labeller.executor, labelled)
+
+    @contextmanager
+    def _working(self, task: str) -> Iterator[None]:
+        with self._folder.open():
+            plan = self._folder.open_plan()
+            if plan and plan["task"] != task:
+                call = {"pool": "learn_from_pool", "md": "learn_from_md", "manual": "add_labels"}
+                raise RunFolderError(
+                    f"round {plan['round']} is not finished; call {call[plan['task']]} first"
+                )
+            try:
+                yield
+            finally:
+                if self._folder.records:
+                    self._write_history(picture=True)
+
+    def _after_round(self, record: dict[str, Any]) -> None:
+        # MD has hundreds of quick rounds, and the picture takes longer than one of them.
+        self._write_history(picture=record["task"] != "md" or record["round"] % 25 == 0)
+        if self._callback:
+            self._callback(history.rows([record])[0])
+
+    def _write_history(self, picture: bool) -> None:
+        history.write_table(self._folder.records, self.directory / "history.csv")
+        if picture:
+            history.draw_learning_curve(self._folder.records, self.directory / "learning-curve.png")
+
+    def _summary(self, reason: str, finished: bool = True, **md: Any) -> Summary:
+        folder = self._folder
+        return Summary(
+            reason, finished, len(folder.records), len(folder.labels), len(folder.failures), **md
+        )
+
+
+def _within(limits: Mapping[str, float | None], records: Iterable[Mapping[str, Any]]) -> bool:
+    checks = [
+        record[name] is not None and record[name] <= limit
+        for record in records
+        for name, limit in limits.items()
+        if limit is not None
+    ]
+    return bool(checks) and all(checks)
+
+
+def _check_counts(**counts: int) -> None:
+    for name, value in counts.items():
+        if not isinstance(value, Integral) or value < 1:
+            raise InputError(f"{name} must be a whole number from 1 up, not {value!r}")

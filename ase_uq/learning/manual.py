@@ -1,0 +1,107 @@
+"""A round in two halves, for people who run their reference calculations themselves."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.io.formats import ioformats
+
+from ase_uq.data.reading import Source, read_dataset
+from ase_uq.errors import AseUqWarning, GeometryError, InputError
+from ase_uq.files import replacing
+from ase_uq.learning.folder import Job
+from ase_uq.learning.jobs import Result
+from ase_uq.learning.matching import Matcher
+from ase_uq.learning.pool import Pool
+from ase_uq.learning.run import Run, digest
+
+
+def propose(run: Run, pool: Pool, count: int, strategy: str, format: str) -> list[Atoms]:
+    """Begin a round, or repeat the open one, and write its structures."""
+    if format not in ioformats or not ioformats[format].can_write:
+        raise InputError(f"ASE cannot write the format {format!r}; see: ase info --formats")
+    folder, request = run.folder, [digest(pool.frames), int(count), strategy]
+    plan = folder.open_plan()
+    if plan is not None and plan.get("request") != request:
+        run.finish(plan)  # its structures stay open for later results
+        plan = None
+    plan = plan or pool.begin_round("manual", count, strategy, request=request)
+    if plan is None:
+        raise InputError("every structure of the pool has been labelled or proposed")
+    place = folder.round_path(plan["round"]) / "proposed"
+    place.mkdir(exist_ok=True)
+    frames = []
+    for job in folder.jobs(plan):
+        job.atoms.info["job"] = job.number
+        path = place / f"job-{job.number:06d}.{format}"
+        with replacing(path) as scratch:
+            try:
+                ase.io.write(scratch, job.atoms, format=format)
+            except (RuntimeError, ValueError, KeyError) as error:
+                raise InputError(f"cannot write job {job.number} as {format}: {error}") from error
+        job.atoms.info["file"] = str(path)
+        frames.append(job.atoms)
+    return frames
+
+
+def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[int, int]:
+    """Commit results and close the round; return how many were new, and how many still lack."""
+    folder = run.folder
+    plan = folder.open_plan()
+    plans = [past for past in (*folder.records, plan) if past and past["task"] == "manual"]
+    jobs = [job for past in plans for job in folder.jobs(past)]
+    if not jobs:
+        raise InputError(f"nothing has been proposed in {folder.path}; call propose first")
+    match, done = Matcher(jobs), set(folder.labels)
+    rejected: list[tuple[InputError, Atoms | None]] = []
+    frames = read_dataset(source, **reading, on_error=lambda *error: rejected.append(error))
+    if not frames and not rejected:
+        raise InputError("there are no results to add")
+
+    results: list[tuple[Job, Result]] = []
+    strangers = []
+    for index, atoms in enumerate(frames):
+        matches = match(atoms)
+        if not matches:
+            strangers.append(index)
+        elif matches[0].number not in done:
+            done.add(matches[0].number)
+            # The result's own atoms, as its forces are in their order and orientation.
+            own = atoms.copy()
+            own.info = matches[0].atoms.info
+            # Its charge and spin are the proposal's, whatever the code's output says of them.
+            for name in ("initial_charges", "initial_magmoms"):
+                own.arrays.pop(name, None)
+                if matches[0].atoms.has(name):
+                    own.new_array(name, np.full(len(own), matches[0].atoms.arrays[name].mean()))
+            results.append((replace(matches[0], atoms=own), Result.of(atoms)))
+    if strangers:
+        raise InputError(
+            f"result {strangers[0]} ({frames[strangers[0]].get_chemical_formula()}) is none of the "
+            f"proposed structures ({len(strangers)} such in all), so nothing was added. Results "
+            "must be single points: was it relaxed, or is it from another run?"
+        )
+    added = len(results)
+    for error, atoms in rejected:
+        warnings.warn(f"left out: {error}", AseUqWarning, stacklevel=3)
+        if atoms is not None and not isinstance(error, GeometryError):
+            results += [
+                (job, Result(cause=str(error)))
+                for job in match(atoms)[:1]
+                if job.number not in done
+            ]
+    if added and plan is None:
+        plan = folder.begin({"task": "manual", "keys": []}, [])
+    for job, result in results:
+        folder.commit(job, result)
+    if plan is not None and len(folder.labels) > (
+        folder.records[-1]["labels"] if folder.records else 0
+    ):
+        run.finish(plan)
+    return added, sum(job.number not in done for job in jobs)

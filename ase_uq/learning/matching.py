@@ -1,0 +1,52 @@
+"""Finding which proposed structure a returned result belongs to."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.learning.folder import Job
+from ase_uq.neighbors import find_pairs
+
+REACH, TOLERANCE = 3.5, 2e-3
+"""Å. Interatomic distances up to the reach must agree within the tolerance."""
+
+
+class Matcher:
+    """Compares by distances, since DFT codes drop keys, sort atoms, wrap them and add boxes."""
+
+    def __init__(self, jobs: Iterable[Job]) -> None:
+        self._jobs = defaultdict(list)
+        for job in jobs:
+            self._jobs[job.atoms.get_chemical_formula()].append((job, _distances(job.atoms, REACH)))
+
+    def __call__(self, atoms: Atoms) -> list[Job]:
+        """Return the jobs that this structure can be, the likeliest first."""
+        found, matches = _distances(atoms, REACH + 2 * TOLERANCE), []
+        for job, wanted in self._jobs[atoms.get_chemical_formula()]:
+            gaps = [
+                _gap(wanted.get(pair, np.empty(0)), found.get(pair, np.empty(0)))
+                for pair in {*wanted, *found}
+            ]
+            if (gap := max(gaps, default=0.0)) < TOLERANCE:
+                matches.append((atoms.info.get("job") != job.number, gap, job.number, job))
+        return [match[-1] for match in sorted(matches)]
+
+
+def _distances(atoms: Atoms, reach: float) -> dict[tuple[int, int], np.ndarray]:
+    """Return the sorted distances between each two elements."""
+    pairs = find_pairs(atoms, reach)
+    elements, distances = np.sort(atoms.numbers[pairs.ends], axis=1), pairs.distances()
+    return {
+        (a, b): np.sort(distances[(elements == (a, b)).all(axis=1)])
+        for a, b in np.unique(elements, axis=0).tolist()
+    }
+
+
+def _gap(wanted: np.ndarray, found: np.ndarray) -> float:
+    if len(found) < len(wanted) or (found[len(wanted) :] < REACH - TOLERANCE).any():
+        return np.inf
+    return float(abs(found[: len(wanted)] - wanted).max(initial=0))

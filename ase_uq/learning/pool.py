@@ -1,0 +1,127 @@
+"""Planning a round of learning from a pool."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.data.identity import check_one_state, structure_keys
+from ase_uq.data.keys import without_labels
+from ase_uq.data.labels import MIN_SEPARATION, attached_results, is_prediction, naming, with_results
+from ase_uq.errors import InputError
+from ase_uq.grouping import FAMILIAR, GROUPS, NOVEL, ByFirstModel
+from ase_uq.learning import selection
+from ase_uq.learning.folder import CALIBRATION, TRAINING
+from ase_uq.learning.run import Run
+from ase_uq.neighbors import check_separation, find_pairs
+
+
+class Pool:
+    """Candidates for labelling, checked and grouped once. With ``labelled``, labels are theirs."""
+
+    def __init__(
+        self, run: Run, frames: Sequence[Atoms], executor: Executor | None, labelled: bool
+    ) -> None:
+        self.run, self.frames, self.executor, self.labelled = run, frames, executor, labelled
+        for index, atoms in enumerate(frames):
+            with naming(f"pool frame {index}"):
+                check_separation(find_pairs(atoms, MIN_SEPARATION), MIN_SEPARATION)
+                if labelled and (
+                    atoms.calc is None or is_prediction(atoms, atoms.calc.results.get("energy"))
+                ):
+                    raise InputError(
+                        "the energy label is missing, and there is no oracle to give one"
+                    )
+        if run.model.potential.geometry_only:
+            check_one_state(run.model.potential.electronic_state, pool=frames)
+        self.keys = structure_keys(frames)
+        self._groups: np.ndarray | None = None
+
+    def begin_round(
+        self, task: str, size: int, strategy: str, **facts: Any
+    ) -> dict[str, Any] | None:
+        """Choose up to ``size`` structures and commit them as a plan; None if none are left."""
+        run, folder = self.run, self.run.folder
+        distinct = np.zeros(len(self.frames), dtype=bool)
+        distinct[np.unique(self.keys, return_index=True)[1]] = True
+        distinct &= ~np.isin(
+            self.keys, structure_keys(folder.initial[TRAINING] + folder.initial[CALIBRATION])
+        )
+        spent = [key for record in folder.records for key in record["keys"]]
+        free = distinct & ~np.isin(self.keys, np.array(spent, dtype=np.int64))
+        if not free.any():
+            return None
+
+        share, seed = run.settings["calibration_share"], run.settings["seed"]
+        ranks, groups = selection.lottery(self.keys, seed), np.where(distinct, self.groups(), -1)
+        reserves = selection.reserved_for_calibration(ranks, groups, share, run.needed)
+        candidates = np.setdiff1d(np.flatnonzero(free), np.concatenate(reserves))
+        reserves = [reserve[free[reserve]] for reserve in reserves]
+        # Counted over all rounds, so that batches too small to divide still give the share.
+        quota = int(share * (len(spent) + size) + 0.5) - int(share * len(spent) + 0.5)
+        drawn = selection.draw(reserves, self._calibration_counts(), quota, size // 2, run.needed)
+        chosen, facts["flagged"] = self._select(candidates, size - len(drawn), strategy, free)
+        left = [index for reserve in reserves for index in reserve.tolist() if index not in drawn]
+        drawn += left[: size - len(drawn) - len(chosen)]
+
+        indices = chosen + drawn
+        roles = [TRAINING] * len(chosen) + [CALIBRATION] * len(drawn)
+        batch = [self._copy(self.frames[index]) for index in indices]
+        plan = {"task": task, "pool_indices": indices, "keys": self.keys[indices].tolist(), **facts}
+        return folder.begin(plan, list(zip(batch, roles, strict=True)))
+
+    def groups(self) -> np.ndarray:
+        if self._groups is None:
+            grouping = self.run.grouping(self.frames)
+            if isinstance(grouping, ByFirstModel):
+                model = grouping.potential, grouping.space, grouping.neighbors
+                distances = selection.locate_pool(*model, self.frames, self.executor)[1]
+                self._groups = np.where(distances <= grouping.cutoff, FAMILIAR, NOVEL)
+            else:
+                self._groups = np.array(
+                    [grouping(a) if grouping else FAMILIAR for a in self.frames]
+                )
+        return self._groups
+
+    def _calibration_counts(self) -> list[int]:
+        """Count each group's calibration structures. Only draws count for the novel one."""
+        grouping = self.run.grouping()
+        initial, drawn = (
+            [grouping(atoms) if grouping else FAMILIAR for atoms in frames]
+            for frames in (
+                self.run.folder.initial[CALIBRATION],
+                [job.atoms for job in self.run.bought(CALIBRATION)],
+            )
+        )
+        return [drawn.count(group) + (group == FAMILIAR) * initial.count(group) for group in GROUPS]
+
+    def _select(
+        self, candidates: np.ndarray, count: int, strategy: str, free: np.ndarray
+    ) -> tuple[list[int], float | None]:
+        """Return the structures to train on, and the flagged share of those not yet labelled."""
+        run, model = self.run, self.run.model
+        reference = None if strategy == "random" else run.reference()
+        if reference is None:
+            rng = np.random.default_rng([run.settings["seed"], len(run.folder.records)])
+            return rng.permutation(candidates)[:count].tolist(), None
+        points, distances = selection.locate_pool(
+            model.potential, reference.space, model.settings.neighbors, self.frames, self.executor
+        )
+        unseen, flagged = np.zeros(len(distances), dtype=bool), np.ones(len(distances), dtype=bool)
+        if model.calibrated:
+            trusted = model.quantiles.trusted
+            unseen = np.array([not trusted[atoms.numbers].all() for atoms in self.frames])
+            flagged = unseen | (distances > model.group_quantiles(FAMILIAR).distance)
+        order = candidates[np.lexsort((-distances[candidates], ~unseen[candidates]))]
+        chosen = []
+        if strategy == "diverse":
+            chosen = selection.without_near_duplicates(order, count, points, distances)
+        chosen += order[~np.isin(order, chosen)][: count - len(chosen)].tolist()
+        return chosen, float(flagged[free].mean()) if model.calibrated else None
+
+    def _copy(self, atoms: Atoms) -> Atoms:
+        return with_results(without_labels(atoms), attached_results(atoms) if self.labelled else {})

@@ -1,0 +1,314 @@
+"""What every kind of round shares: the models of a run, and retraining on new labels."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.calibration import Reference
+from ase_uq.conformal.quantile import scores_needed
+from ase_uq.data.identity import check_one_state, structure_keys
+from ase_uq.data.labels import Example, as_example, as_examples, with_results
+from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.grouping import NOVEL, ByElements, ByFirstModel, Grouping
+from ase_uq.learning.folder import CALIBRATION, TRAINING, Job, RunFolder
+from ase_uq.potentials.gmp import GMPPotential
+
+LAST_RESTART = 256
+"""A model that began with no data starts anew whenever its training set doubles, up to this size.
+
+Its input scaling is fitted once for each start, and a few structures give a poor one.
+"""
+
+
+def digest(frames: Sequence[Atoms], energies: Iterable[float] = ()) -> str:
+    """Return a short name for a list of structures."""
+    content = structure_keys(frames).tobytes() + np.round(list(energies), 5).tobytes()
+    return "#" + hashlib.sha256(content).hexdigest()[:16]
+
+
+class Run:
+    """The science of a run, on top of its folder. The caller holds the folder's lock."""
+
+    def __init__(
+        self, folder: RunFolder, callback: Callable[[dict[str, Any]], None] | None
+    ) -> None:
+        self.folder, self.callback = folder, callback
+        self._loaded: tuple[object, UncertainCalculator] | None = None
+
+    def start(
+        self,
+        calculator: UncertainCalculator | None,
+        training: Iterable[Atoms] | None,
+        calibration: Iterable[Atoms] | None,
+        settings: dict[str, Any],
+        defaults: dict[str, Any],
+    ) -> None:
+        """Set up a new folder, or check that an old one belongs to these arguments."""
+        given = {TRAINING: training, CALIBRATION: calibration}
+        data = {role: _checked(frames, role) for role, frames in given.items()}
+        frames = {role: [_stored(example) for example in data[role]] for role in data}
+        for role in (role for role in given if given[role] is not None):
+            settings[role] = digest(frames[role], (example.energy for example in data[role]))
+        if calculator is not None:
+            settings["model"] = "#" + calculator.potential.fingerprint
+            settings |= vars(calculator.settings)
+        if self.folder.started:
+            with self.folder.open():
+                self.folder.agree("learner", settings)
+            return
+        settings = defaults | {name: value for name, value in settings.items() if value is not None}
+        first = self._first_model(calculator, frames[TRAINING], frames[CALIBRATION], settings)
+        settings = (
+            {role: digest([]) for role in data} | {"model": "#"} | vars(first.settings) | settings
+        )
+        with self.folder.open():
+            if not self.folder.started:
+                for role in frames:
+                    self.folder.store_initial(role, frames[role])
+                self.folder.initial = frames
+                self.folder.round_path(0).mkdir(parents=True, exist_ok=True)
+                first.save(self.folder.round_path(0) / "model.uq")
+            self.folder.agree("learner", settings)
+
+    def _first_model(
+        self,
+        calculator: UncertainCalculator | None,
+        training: list[Atoms],
+        calibration: list[Atoms],
+        settings: dict[str, Any],
+    ) -> UncertainCalculator:
+        calculator = calculator or UncertainCalculator(GMPPotential(seed=settings["seed"]))
+        potential = copy.deepcopy(calculator.potential)
+        first = UncertainCalculator(potential, **vars(calculator.settings))
+        if potential.geometry_only:
+            check_one_state(training=training, calibration=calibration)
+        if potential.fingerprint and not training:
+            raise InputError(
+                "pass the structures that the model was trained on as training= (--training); "
+                "retraining without them would forget them"
+            )
+        if training and not potential.fingerprint:
+            potential.retrain(training, [], restart=True, **settings["fit_options"])
+        if calculator.calibrated and _same_data(calculator, training, calibration):
+            return calculator
+        if training and calibration:
+            first.calibrate(calibration, training)
+        elif calculator.calibrated:
+            raise InputError(
+                "pass the labelled calibration structures as calibration= (--calibration); "
+                "each retrained model is calibrated on them again"
+            )
+        return first
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.folder.settings["learner"]
+
+    @property
+    def model(self) -> UncertainCalculator:
+        """The model after the last finished round. It is shared, so do not change it."""
+        path = self.folder.model_path(len(self.folder.records))
+        if self._loaded is None or self._loaded[0] != path:
+            self._loaded = path, UncertainCalculator.load(path)
+        return self._loaded[1]
+
+    @property
+    def needed(self) -> int:
+        """The fewest calibration structures that give a bar."""
+        return scores_needed(self.settings["alpha"])
+
+    def bought(self, role: str) -> list[Job]:
+        return [job for job in self.folder.labels.values() if job.role == role]
+
+    def training(self) -> list[Atoms]:
+        return self.folder.initial[TRAINING] + [job.atoms for job in self.bought(TRAINING)]
+
+    def reference(self) -> Reference | None:
+        """Return what the latest model measures distances from, or None if there is no model."""
+        model = self.model
+        if model.calibrated:
+            return model.calibration.reference
+        return (
+            Reference.of(model.potential, self.training(), TRAINING)
+            if model.potential.fingerprint
+            else None
+        )
+
+    def grouping(self, pool: Sequence[Atoms] = ()) -> Grouping | None:
+        """Return the calibration groups. The first pool fixes them, before any selection."""
+        rule = self.folder.settings.get("groups", {}).get("rule")
+        if rule is None and not pool:
+            return None
+        first = UncertainCalculator.load(self.folder.model_path(0))
+        by_elements = ByElements(
+            frozenset(z for a in self.folder.initial[TRAINING] for z in a.numbers.tolist())
+        )
+        if rule is None:
+            rule = "first model" if first.calibrated else "none"
+            if by_elements.known and any(by_elements(atoms) == NOVEL for atoms in pool):
+                rule = "elements"
+            self.folder.agree(
+                "groups", {"rule": rule if self.settings["calibration_share"] else "none"}
+            )
+            return self.grouping()
+        if rule == "first model":
+            space, cutoff = first.calibration.reference.space, first.quantiles.distance
+            return ByFirstModel(first.potential, space, first.settings.neighbors, cutoff)
+        return by_elements if rule == "elements" else None
+
+    def calibration(self, grouping: Grouping | None) -> list[Atoms]:
+        """Return the structures to calibrate on."""
+        initial, bought = self.folder.initial[CALIBRATION], self.bought(CALIBRATION)
+        frames = [job.atoms for job in bought]
+        if (
+            grouping is not None
+            and sum(grouping(atoms) == NOVEL for atoms in frames) >= self.needed
+        ):
+            # The first set's few novel structures are milder than the pool's, and would dilute them.
+            initial = [atoms for atoms in initial if grouping(atoms) != NOVEL]
+        return initial + frames
+
+    def finish(
+        self, plan: Mapping[str, Any], retire: int = 0, neighbors: int | None = None, **facts: Any
+    ) -> dict[str, Any]:
+        """Retrain and recalibrate on the labels that no model has used, and close the round.
+
+        The oldest ``retire`` calibration structures are left out. ``neighbors`` replaces that
+        setting of the model.
+        """
+        folder, model = self.folder, self.model
+        used = {number for record in folder.records for number in record["labelled"]}
+        fresh = [job for job in folder.labels.values() if job.number not in used]
+        errors = _errors(model, [job.atoms for job in fresh if job.role == TRAINING])
+        training, grouping = self.training(), self.grouping()
+        calibration = self.calibration(grouping)[retire:]
+        path = folder.round_path(plan["round"]) / "model.uq"
+        if fresh and training and not path.exists():
+            settings = vars(model.settings) | {"neighbors": neighbors or model.settings.neighbors}
+            improved = UncertainCalculator(copy.deepcopy(model.potential), **settings)
+            self._improve(improved, training, calibration, grouping, fresh)
+            improved.save(path)
+        failures = folder.failures
+        record = {
+            **plan,
+            "labelled": [job.number for job in fresh],
+            "labels": len(used) + len(fresh),
+            "failed": len(failures),
+            "training": len(training),
+            "calibration": len(calibration),
+            "batch_energy_mae": errors[0],
+            "batch_force_mae": errors[1],
+            **facts,
+        }
+        if path.exists():
+            self._loaded = path, UncertainCalculator.load(path)
+            model = self._loaded[1]
+        if model.calibrated:
+            scores = model.calibration.scores
+            record["calibration_energy_mae"] = float(scores.energy_errors.mean())
+            if model.quantiles.has_forces:
+                record["calibration_force_error"] = float(np.nanmean(scores.force_errors))
+        folder.finish(record)
+        if self.callback:
+            self.callback(record)
+        return record
+
+    def _improve(
+        self,
+        model: UncertainCalculator,
+        training: list[Atoms],
+        calibration: list[Atoms],
+        grouping: Grouping | None,
+        fresh: list[Job],
+    ) -> None:
+        potential, initial = model.potential, len(self.folder.initial[TRAINING])
+        if added := sum(job.role == TRAINING for job in fresh):
+            doubled = len(training).bit_length() > (len(training) - added).bit_length()
+            restart = not initial and doubled and len(training) <= LAST_RESTART
+            # Without an older set to balance, it is the last few labels that need the emphasis.
+            new = range(initial or max(0, len(training) - max(added, 8)), len(training))
+            potential.retrain(
+                training,
+                new,
+                restart=restart or not potential.fingerprint,
+                **self.settings["fit_options"],
+            )
+        known, usable = potential.elements, calibration
+        if known is not None and model.settings.unseen_elements == "infinite":
+            usable = [atoms for atoms in calibration if known.issuperset(atoms.numbers.tolist())]
+        if len(usable) >= self.needed:
+            with warnings.catch_warnings():
+                # A draw from MD may well lie one step from a training frame.
+                warnings.filterwarnings("ignore", ".*copies of training structures", AseUqWarning)
+                model.calibrate(calibration, training, grouping=grouping)
+
+
+def _same_data(
+    calculator: UncertainCalculator, training: list[Atoms], calibration: list[Atoms]
+) -> bool:
+    """Tell whether a calibration was made with just these structures, and need not be repeated."""
+    own = calculator.calibration
+    if not calibration or own.grouping or len(own.scores) != len(calibration):
+        return False
+    errors = [
+        abs(calculator.potential.predict(a).energy - a.get_potential_energy()) for a in calibration
+    ]
+    same = np.allclose(errors, own.scores.energy_errors, rtol=0, atol=1e-9)
+    return same and np.array_equal(own.reference.keys, structure_keys(training))
+
+
+def check_fit_options(options: Mapping[str, Any], calculator: UncertainCalculator | None) -> None:
+    """Find a misspelt option now, not after the first labels are paid for."""
+    fit = getattr(calculator.potential if calculator else GMPPotential, "fit", None)
+    if fit is None:
+        raise InputError("this potential cannot be trained, so it cannot learn")
+    allowed = inspect.signature(fit).parameters.keys() - {
+        "self",
+        "frames",
+        "warm_start",
+        "emphasis",
+    }
+    if unknown := options.keys() - allowed:
+        raise InputError(
+            f"unknown fit option {min(unknown)!r}; there are {', '.join(sorted(allowed))}"
+        )
+    if "max_seconds" in options:
+        warnings.warn(
+            "with max_seconds a resumed run does not repeat exactly; prefer max_steps",
+            AseUqWarning,
+            stacklevel=3,
+        )
+
+
+def _checked(frames: Iterable[Atoms] | None, role: str) -> list[Example]:
+    listed = [] if frames is None else frames if isinstance(frames, str) else list(frames)
+    return as_examples(listed, role) if listed else []  # type: ignore[arg-type]
+
+
+def _stored(example: Example) -> Atoms:
+    labels = {"energy": example.energy, "forces": example.forces, "stress": example.stress}
+    return with_results(example.atoms, labels)
+
+
+def _errors(
+    model: UncertainCalculator, frames: Sequence[Atoms]
+) -> tuple[float | None, float | None]:
+    """Return the energy MAE (eV) and force MAE (eV/Å) of the model on labelled frames."""
+    if not frames or not model.potential.fingerprint:
+        return None, None
+    energies, forces = [], []
+    for example in map(as_example, frames):
+        prediction = model.potential.predict(example.atoms)
+        energies.append(abs(prediction.energy - example.energy))
+        if example.forces is not None and prediction.forces is not None:
+            forces.append(abs(prediction.forces - example.forces))
+    return float(np.mean(energies)), float(np.concatenate(forces).mean()) if forces else None

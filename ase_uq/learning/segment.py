@@ -1,0 +1,93 @@
+"""One stretch of guarded dynamics between two retrainings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.data.labels import with_results
+from ase_uq.errors import AseUqError, GeometryError
+from ase_uq.guard import Guard
+
+SCOUT_STEPS = 40
+WILD_FORCE = 8.0
+"""eV/Å above the largest force component at the stop."""
+
+
+class _Stop(Exception):
+    pass
+
+
+class Segment:
+    """Runs dynamics from a frame that is trusted already, and collects frames to label."""
+
+    def __init__(
+        self,
+        guard: Guard,
+        atoms: Atoms,
+        dynamics: Any,
+        audits: Collection[int],
+        rng: np.random.Generator,
+    ) -> None:
+        self._guard, self._atoms, self._dynamics = guard, atoms, dynamics
+        self._audits, self._rng, self._start = audits, rng, dynamics.nsteps
+        self.trusted, self.step = atoms.copy(), dynamics.nsteps
+        """The last trusted frame, and its step."""
+        self.offender: Atoms | None = None
+        self.sample: Atoms | None = None
+        """One of the trusted frames, each as likely as any other."""
+        self.audited: list[Atoms] = []
+        """These carry their predictions, and their bars in ``info``."""
+        self.converged = False
+
+    def run(self, steps: int, write: Callable[[Atoms], None], interval: int) -> None:
+        """Take up to ``steps`` steps, and write every ``interval``-th frame that is trusted."""
+        self._dynamics.attach(self._check, 1, write, interval)
+        try:
+            ended = self._dynamics.run(steps=steps)
+        except _Stop:
+            return
+        except GeometryError as error:
+            raise AseUqError(
+                f"step {self.step + 1} broke the structure ({error}); is the time step too long?"
+            ) from error
+        self.converged = bool(ended) and hasattr(self._dynamics, "fmax")
+
+    def scout(self) -> list[Atoms]:
+        """After a stop, return up to two frames from further along the path, the farther first.
+
+        These steps are not trusted and do not count. They end early where forces grow wild.
+        """
+        dynamics, frames = self._dynamics, []
+        dynamics.observers.clear()
+        wild = WILD_FORCE + abs(self._atoms.get_forces()).max()
+        with suppress(GeometryError):
+            while len(frames) < SCOUT_STEPS and abs(self._atoms.get_forces()).max() < wild:
+                frames.append(self._atoms.copy())
+                dynamics.run(steps=1)
+        return [frames[-1], frames[len(frames) // 2]] if len(frames) > 3 else []
+
+    def _check(self, write: Callable[[Atoms], None], interval: int) -> None:
+        atoms, step = self._atoms, self._dynamics.nsteps
+        if step == self._start:
+            return
+        if self._guard.objection(atoms):
+            self.offender = atoms.copy()
+            raise _Stop
+        self.trusted, self.step = atoms.copy(), step
+        if self._rng.random() * (step - self._start) < 1:
+            self.sample = self.trusted
+        if step in self._audits:
+            bars, frame = atoms.calc.bars(atoms), with_results(atoms, atoms.calc.results)
+            frame.info["audit_uncertainty"] = bars.uncertainty
+            if bars.quantiles.has_forces:
+                frame.info["audit_force_uncertainty"] = bars.force_uncertainty
+            self.audited.append(frame)
+        if step % interval == 0:
+            frame = atoms.calc.snapshot(atoms)
+            frame.info["step"] = step
+            write(frame)

@@ -1,0 +1,72 @@
+"""Reference calculators for the tests of active learning. Workers import this module."""
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+from ase.calculators.emt import EMT
+
+
+def name(atoms):
+    return f"{atoms.positions.sum():.8f}"
+
+
+class Logged(EMT):
+    """Notes each finished calculation in ``log``. It holds a lock, so it cannot be copied."""
+
+    def __init__(self, log):
+        super().__init__()
+        self.log, self.lock = Path(log), threading.Lock()
+
+    def before(self, atoms):
+        pass
+
+    def calculate(self, atoms, *arguments):
+        self.before(atoms)
+        super().calculate(atoms, *arguments)
+        with self.log.open("a") as stream:
+            stream.write(f"{name(atoms)} {os.getpid()} {self.directory} {os.getcwd()}\n")
+
+
+def calls(log):
+    return (
+        [line.split() for line in Path(log).read_text().splitlines()] if Path(log).exists() else []
+    )
+
+
+class Deadly(Logged):
+    """Kills its process in the job with this number, the first time."""
+
+    def __init__(self, log, job):
+        super().__init__(log)
+        self.job = job
+
+    def before(self, atoms):
+        marker = self.log.with_name("killed")
+        if int(Path(self.directory).name) == self.job and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Faulty(EMT):
+    """Jobs 2 to 6 each fail in their own way."""
+
+    def calculate(self, *arguments):
+        job = int(Path(self.directory).name)
+        if job == 2:
+            raise RuntimeError("out of scratch space")
+        if job == 5:
+            time.sleep(60)
+        if job == 6:
+            os.kill(os.getpid(), signal.SIGKILL)
+        super().calculate(*arguments)
+        self.results["forces"] = self.results["forces"] * (np.nan if job == 3 else 1)
+        self.converged = job != 4
+
+
+def slow_emt():
+    time.sleep(0.3)
+    return Logged(os.environ["ORACLE_LOG"])
