@@ -163,7 +163,7 @@ def score(
         parts.append(Scores.of(evidence, scale, abs(energy - example.energy), force_errors))
     if copies > 0.05 * len(examples):
         warnings.warn(
-            f"{copies} of the {len(examples)} {role} structures look like moved, wrapped or rotated "
+            f"{copies} of the {len(examples)} {role} structures look like moved or wrapped "
             "copies of training structures, so their errors are too small",
             AseUqWarning,
             stacklevel=4,

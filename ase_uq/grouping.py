@@ -35,7 +35,7 @@ class ByElements:
 
 @dataclass(frozen=True)
 class ByFirstModel:
-    """A structure is novel if the first model flags it. That model is kept, and run for each bar."""
+    """A structure is novel if the first model flags it. That model is run for each bar."""
 
     potential: Potential
     space: LatentSpace

@@ -22,6 +22,7 @@ def locate(module: str, extra: str) -> Path:
     spec = find_spec(package)
     if spec is None or spec.origin is None:
         raise MissingPackageError(
-            f'this needs the package {package}; in your clone of ase-uq, run: pip install ".[{extra}]"'
+            f"this needs the package {package}; "
+            f'in your clone of ase-uq, run: pip install ".[{extra}]"'
         )
     return Path(spec.origin).parent

@@ -51,7 +51,7 @@ def measure(system: System) -> tuple[list[np.ndarray], list[np.ndarray], float]:
 
 
 def main(systems: list[System]) -> None:
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    figure = Figure(figsize=(8, 3.5), layout="constrained")
     limits = np.geomspace(1, 300, 400)
     for system, panel in zip(systems, figure.subplots(1, 2, sharey=True), strict=False):
         runs, ramps, default = cached(f"guard-{system.name}", lambda system=system: measure(system))
@@ -70,15 +70,13 @@ def main(systems: list[System]) -> None:
         )
         finished = [sum(run[:, 0].max() <= limit for run in runs) for limit in limits]
         caught = [sum(ramp[:, 0].max() > limit for ramp in failed) for limit in limits]
-        panel.plot(limits, finished, label=f"runs at {system.run_temperature} K that finish")
+        panel.plot(limits, finished, label="cool runs that finish")
         panel.plot(limits, caught, label="heated runs stopped in time", ls="-.")
         panel.axvline(default, color="grey", ls="--", lw=1, label="Guard()")
         panel.set(xscale="log", xlabel="max_novelty", title=system.name, yticks=range(0, 21, 5))
         panel.xaxis.set_major_formatter("{x:g}")
-        panel.legend(
-            frameon=False, loc="center right" if system is MOLECULE else "lower center", fontsize=8
-        )
     figure.axes[0].set_ylabel(f"of {RUNS} runs")
+    figure.legend(handles=figure.axes[0].lines, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(DOCS / "guard-trade-off.png", dpi=110)
 
 

@@ -139,7 +139,8 @@ def _work(learner: ActiveLearner, arguments: argparse.Namespace, structures: lis
         )
         files = [atoms.info["file"] for atoms in frames]
         text = (
-            f"Wrote {len(files)} structures to {Path(files[0]).parent}. Run a single point on each, then:\n"
+            f"Wrote {len(files)} structures to {Path(files[0]).parent}. "
+            "Run a single point on each, then:\n"
             f"  ase-uq learn {arguments.directory} --add-labels RESULTS"
         )
         options.report(arguments, {"files": files}, text)

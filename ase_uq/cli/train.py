@@ -153,5 +153,6 @@ def _warn_of_missed_forces(frames: list[Atoms]) -> None:
     bare = [atoms for atoms in frames if "forces" not in atoms.calc.results]
     if names := sorted({name for atoms in bare for name in unused_vectors(atoms)}):
         _note(
-            f"{len(bare)} frames have no forces; if {' or '.join(names)} holds them, pass --forces-key"
+            f"{len(bare)} frames have no forces; "
+            f"if {' or '.join(names)} holds them, pass --forces-key"
         )

@@ -112,7 +112,7 @@ class OnTheFly:
         return sys.maxsize if max_labels is None else max(max_labels - spent, 0)
 
     def begin_round(self, room: int) -> dict[str, Any]:
-        """Move every walker on until it needs a label, and commit the plan; at most ``room`` labels."""
+        """Move each walker on until it needs a label, and commit a plan of up to ``room`` jobs."""
         run, folder = self.run, self.run.folder
         known = structure_keys(folder.initial[TRAINING] + folder.initial[CALIBRATION]).tolist()
         batch = _Batch(
@@ -187,7 +187,7 @@ class OnTheFly:
             )  # the factory may have drawn new ones
         dynamics.nsteps = walker.step
         if hasattr(dynamics, "rng"):
-            # A fixed seed would replay the same kicks after every stop, and no seed could not resume.
+            # A fixed seed would replay the same kicks after each stop; none would spoil a resume.
             dynamics.rng = rng
         return dynamics
 
@@ -237,7 +237,7 @@ class OnTheFly:
             asked = len(batch.chosen)
             batch.add(segment.offender, TRAINING, "stop")
             if segment.step == start and len(batch.chosen) > asked:
-                # Not one step was trusted. The labelled step is taken, or the run would stand still.
+                # Not one step was trusted. Take the labelled one, or the run would stand still.
                 walker.step, state = start + 1, segment.offender
             if segment.step - start < STALLED and self.run.settings["calibration_share"]:
                 # Neighbouring steps teach little, and calibrate the bars for a region too small
@@ -270,7 +270,7 @@ class OnTheFly:
 
 
 def _coverage(predicted: Atoms, labelled: Atoms, settings: Mapping[str, Any]) -> float:
-    """Return the share of an audited frame's force bars that held, or else whether its energy's did."""
+    """Return the share of an audit's force bars that held, or else whether the energy's did."""
     truth, bars = as_example(labelled), predicted.info
     if truth.forces is None or "audit_force_uncertainty" not in bars:
         return float(

@@ -173,7 +173,7 @@ class Run:
             grouping is not None
             and sum(grouping(atoms) == NOVEL for atoms in frames) >= self.needed
         ):
-            # The first set's few novel structures are milder than the pool's, and would dilute them.
+            # The first set's few novel structures are milder than the pool's, and would bias it.
             initial = [atoms for atoms in initial if grouping(atoms) != NOVEL]
         return initial + frames
 
