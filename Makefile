@@ -22,6 +22,8 @@ $(VENV)/.installed: pyproject.toml
 	$(PIP) --editable .
 	touch $@
 
+# fairchem pins torch 2.4 but runs on 2.13, so the dev extra lists what it needs instead.
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(PIP) --editable ".[dev]"
+	$(PIP) --editable ".[dev]" torch==2.13.0
+	$(PIP) --no-deps fairchem-core==1.10.0
 	touch $@

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from ase_uq.learning.learner import ActiveLearner as ActiveLearner
     from ase_uq.potentials.base import Potential as Potential
     from ase_uq.potentials.base import Prediction as Prediction
+    from ase_uq.potentials.checks import check_potential as check_potential
+    from ase_uq.potentials.gemnet.potential import GemNetOCPotential as GemNetOCPotential
     from ase_uq.potentials.gmp import GMPPotential as GMPPotential
+    from ase_uq.potentials.wrapped import CalculatorPotential as CalculatorPotential
 
 __version__ = "0.1.0"
 
@@ -35,6 +38,9 @@ _MODULES = {
     "guard": ["Guard", "Outcome", "UncertaintyExceeded"],
     "learning.learner": ["ActiveLearner"],
     "potentials.base": ["Potential", "Prediction"],
+    "potentials.checks": ["check_potential"],
+    "potentials.gemnet.potential": ["GemNetOCPotential"],
+    "potentials.wrapped": ["CalculatorPotential"],
     "potentials.gmp": ["GMPPotential"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

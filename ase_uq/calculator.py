@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -24,7 +25,7 @@ from ase_uq.errors import AseUqWarning, InputError, NotCalibratedError
 from ase_uq.files import PathLike
 from ase_uq.grouping import Grouping
 from ase_uq.model_file import Model, read_model, write_model
-from ase_uq.potentials.base import Potential
+from ase_uq.potentials.base import Potential, Supplied
 
 
 class UncertainCalculator(Calculator):
@@ -58,6 +59,8 @@ class UncertainCalculator(Calculator):
         judges it by latent distance alone.
     energy_score
         ``"per_atom"`` makes the energy bar grow with the atom count; ``"total"`` is the paper's.
+    explained_variance
+        Reduce the latents by PCA to this share of their variance; the paper uses 0.9 for GemNet-OC.
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", *BARS]  # noqa: RUF012
@@ -73,15 +76,23 @@ class UncertainCalculator(Calculator):
         force_coverage: str = "atom",
         unseen_elements: str = "infinite",
         energy_score: str = "per_atom",
+        explained_variance: float | None = None,
     ) -> None:
         if not isinstance(potential, Potential):
             raise InputError(
                 f"expected a Potential, such as GMPPotential, not {type(potential).__name__}; "
-                "a model file opens with UncertainCalculator.load"
+                "an ASE calculator goes in CalculatorPotential, and a model file in load"
             )
         self.potential = potential
         self.settings = Settings(
-            alpha, ood_quantile, neighbors, scale, force_coverage, unseen_elements, energy_score
+            alpha,
+            ood_quantile,
+            neighbors,
+            scale,
+            force_coverage,
+            unseen_elements,
+            energy_score,
+            explained_variance,
         )
         self.implemented_properties = [*potential.properties, "free_energy", *BARS]
         self._calibration: Calibration | None = None
@@ -89,6 +100,7 @@ class UncertainCalculator(Calculator):
         self._subject: Atoms | None = None
         self._evidence: Evidence | None = None
         self._stamped_at: np.ndarray | None = None
+        self._warned = False
         super().__init__(**vars(self.settings))
 
     def calibrate(
@@ -142,7 +154,7 @@ class UncertainCalculator(Calculator):
         return self._quantiles[group]
 
     def set(self, **changes: Any) -> dict[str, Any]:
-        """Change settings at once. Only ``neighbors`` and ``scale`` need a new calibration."""
+        """Change settings at once. ``neighbors``, ``scale`` and PCA need a new calibration."""
         settings = self.settings.changed(changes)
         if self.calibrated:
             self.calibration.quantiles(self.potential, settings).check()
@@ -160,11 +172,27 @@ class UncertainCalculator(Calculator):
         write_model(path, Model(self.potential, self.settings, calibration))
 
     @classmethod
-    def load(cls, path: PathLike, *, calculator: Any = None) -> Self:
-        """Open a model file. ``calculator`` is a wrapped calculator that it cannot rebuild."""
-        model = read_model(path)
-        if calculator is not None:
-            raise InputError(f"{path} holds its whole potential, so it takes no calculator=")
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        calculator: Any = None,
+        checkpoint: PathLike | None = None,
+        device: str | None = None,
+    ) -> Self:
+        """Open a model file. Other weights than those it was calibrated for are refused.
+
+        ``calculator`` hands back a wrapped calculator that the file cannot rebuild. ``checkpoint``
+        says where GemNet-OC's weights have moved to, and ``device`` where a torch model runs.
+        """
+        model = read_model(
+            path, Supplied(Path(path).expanduser().parent, calculator, checkpoint, device)
+        )
+        if (
+            calculator is not None
+            and getattr(model.potential, "calculator", None) is not calculator
+        ):
+            raise InputError(f"{path} wraps no ASE calculator, so it takes no calculator=")
         loaded = cls(model.potential, **vars(model.settings))
         loaded._adopt(model.calibration)
         return loaded
@@ -172,10 +200,14 @@ class UncertainCalculator(Calculator):
     def bars(self, atoms: Atoms | None = None) -> Bars:
         """Return all bars of a structure as attributes, each computed when it is read."""
         calibration = self.calibration
-        self._refresh(self._resolve(atoms))
-        if self._evidence is None:
+        self._refresh(atoms := self._resolve(atoms))
+        judged = self.potential.judged_atoms(atoms)
+        if self._evidence is not None:
+            self._evidence.judged = judged  # constraints can change while the results stand
+        else:
+            latents = self.potential.latents(atoms) if self._latents is None else self._latents
             space, neighbors = calibration.reference.space, self.settings.neighbors
-            self._evidence = Evidence(space, neighbors, self.atoms.numbers, self._latents)
+            self._evidence = Evidence(space, neighbors, self.atoms.numbers, latents, judged)
             self._group = calibration.grouping(self.atoms) if calibration.grouping else None
         return Bars(self._evidence, self.group_quantiles(self._group))
 
@@ -204,13 +236,15 @@ class UncertainCalculator(Calculator):
     ) -> Any:
         """Return one property; without ``atoms``, for the attached atoms as they are now."""
         if name not in self.implemented_properties:
-            raise PropertyNotImplementedError(f"{name} property not implemented")
+            raise PropertyNotImplementedError(f"{type(self.potential).__name__} gives no {name}")
         atoms = self._resolve(atoms)
         if not allow_calculation and self.calculation_required(atoms, [name]):
             return None
         if name in BARS:
             return getattr(self.bars(atoms), name)
         self._refresh(atoms)
+        if name not in self.results and (value := self.potential.further(name, atoms)) is not None:
+            self.results[name] = value + self._offsets(atoms) if name == "energies" else value
         if name not in self.results:
             raise PropertyNotImplementedError(f"there is no {name} for this structure")
         value = self.results[name]
@@ -224,7 +258,7 @@ class UncertainCalculator(Calculator):
     ) -> None:
         atoms = self._resolve(atoms)
         self._refresh(atoms)
-        for name in set(properties or ()).intersection(BARS):
+        for name in properties or ():
             self.results[name] = self.get_property(name, atoms)
 
     def calculate_properties(self, atoms: Atoms, properties: Sequence[str]) -> Any:
@@ -277,13 +311,18 @@ class UncertainCalculator(Calculator):
             atoms.info = bare.info
             for name in atoms.arrays.keys() - bare.arrays.keys():
                 del atoms.arrays[name]
+        if not self.potential.conservative and not self._warned and atoms.has("momenta"):
+            self._warned = True
+            warnings.warn(
+                "this model's forces are not the gradient of its energy, so NVE dynamics will not "
+                "conserve energy; use a thermostat",
+                AseUqWarning,
+                stacklevel=4,
+            )
         prediction = self.potential.predict(atoms)
-        energy, energies = prediction.energy, prediction.energies
-        reference = self._calibration and self._calibration.reference
-        if reference and reference.fingerprint == self.potential.fingerprint:
-            offsets = reference.offsets[atoms.numbers]
-            energy += float(offsets.sum())
-            energies = None if energies is None else energies + offsets
+        offsets = self._offsets(atoms)
+        energy = prediction.energy + float(offsets.sum())
+        energies = None if prediction.energies is None else prediction.energies + offsets
         results = {
             "energy": energy,
             "free_energy": energy,
@@ -294,6 +333,12 @@ class UncertainCalculator(Calculator):
         self.results = {name: value for name, value in results.items() if value is not None}
         self._latents, self._fingerprint = prediction.latents, self.potential.fingerprint
         self.atoms = frozen_copy(atoms, self.potential.geometry_only)
+
+    def _offsets(self, atoms: Atoms) -> np.ndarray:
+        reference = self._calibration and self._calibration.reference
+        if reference and reference.fingerprint == self.potential.fingerprint:
+            return reference.offsets[atoms.numbers]
+        return np.zeros(len(atoms))
 
     def _adopt(self, calibration: Calibration | None) -> None:
         self._calibration, self._quantiles = calibration, {}

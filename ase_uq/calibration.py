@@ -5,10 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import compress
+from typing import Any, TypeVar
 
 import numpy as np
 from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+from tqdm import tqdm
 
 from ase_uq.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.conformal.quantile import require_scores, scores_needed
@@ -16,14 +19,16 @@ from ase_uq.conformal.scales import SCALES, Evidence
 from ase_uq.conformal.scores import Quantiles, Scores
 from ase_uq.conformal.settings import Settings
 from ase_uq.conformal.space import LatentSpace
-from ase_uq.data.composition import energies_by_element
+from ase_uq.data.composition import energies_by_element, representative
 from ase_uq.data.identity import check_one_state, structure_keys
-from ase_uq.data.labels import Example, as_examples, as_frames, naming
+from ase_uq.data.labels import Example, as_examples, as_frames, is_prediction, naming
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.grouping import FAMILIAR, NOVEL, ByElements, Grouping, grouping_from_state
-from ase_uq.potentials.base import Potential, State
+from ase_uq.potentials.base import Potential, State, Supplied
 
 LATENT_BATCH = 24
+T = TypeVar("T")
+OFFSET_SHARE, OFFSET_SAMPLE = 0.25, 300
 REFERENCE_SHARE = 0.5
 """Of the calibration data, when there is no training set to measure distances from."""
 
@@ -38,12 +43,21 @@ class Reference:
     """`structure_keys` of the reference structures."""
     offsets: np.ndarray
     """(119,) in eV, added to each atom's energy by atomic number."""
+    explained_variance: float | None
 
     @classmethod
-    def of(cls, potential: Potential, frames: Sequence[Atoms], role: str) -> Reference:
-        latents = [own.astype(np.float32) for own in checked_latents(potential, frames, role)]
-        space = LatentSpace.from_latents(latents, [atoms.numbers for atoms in frames])
-        return cls(potential.fingerprint, space, structure_keys(frames), np.zeros(ELEMENTS))
+    def of(cls, potential: Potential, frames: Sequence[Atoms], settings: Settings) -> Reference:
+        latents = [own.astype(np.float32) for own in checked_latents(potential, frames, "training")]
+        space = LatentSpace.from_latents(
+            latents, [atoms.numbers for atoms in frames], settings.explained_variance
+        )
+        return cls(
+            potential.fingerprint,
+            space,
+            structure_keys(frames),
+            np.zeros(ELEMENTS),
+            settings.explained_variance,
+        )
 
 
 @dataclass(frozen=True)
@@ -92,17 +106,20 @@ class Calibration:
         return header, arrays
 
     @classmethod
-    def from_state(cls, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Calibration:
+    def from_state(
+        cls, header: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
+    ) -> Calibration:
         reference = Reference(
             header["fingerprint"],
             LatentSpace(under("space", arrays)),
             checked(arrays, "keys", (None,), "i"),
             checked(arrays, "offsets", (ELEMENTS,)),
+            header["settings"]["explained_variance"],
         )
         scores = Scores.from_arrays(under("scores", arrays))
         grouping = None
         if "grouping" in header:
-            grouping = grouping_from_state(header["grouping"], under("grouping", arrays))
+            grouping = grouping_from_state(header["grouping"], under("grouping", arrays), supplied)
         groups = checked(arrays, "groups", (len(scores),), "i")
         return cls(reference, scores, Settings(**header["settings"]), grouping, groups)
 
@@ -126,12 +143,24 @@ def calibrate(
     _refuse_shared(keys, potential.training_keys)
     if known:
         _refuse_shared(keys, structure_keys(known))
-        reference = Reference.of(potential, known, "training")
+        reference = Reference.of(potential, known, settings)
+        if potential.training_keys is None:  # trained elsewhere, so with another energy zero
+            source = _labelled_sample(known)
+            if not source:
+                purpose = "to fit per-element energy offsets, as the reference has no labels"
+                source, examples = _set_aside(examples, keys, OFFSET_SHARE, settings, purpose)
+            reference = replace(reference, offsets=_offsets(potential, source))
     elif earlier is not None and earlier.fingerprint == potential.fingerprint:
         _refuse_shared(keys, earlier.keys)
+        if earlier.explained_variance != settings.explained_variance:
+            raise InputError("explained_variance was changed, so pass training= again")
         reference = earlier
     else:
-        reference, examples = _set_aside(potential, examples, keys, settings.alpha)
+        purpose = "as the reference for latent distances and to fit per-element energy offsets, "
+        purpose += "as no training set was given"
+        source, examples = _set_aside(examples, keys, REFERENCE_SHARE, settings, purpose)
+        reference = Reference.of(potential, [example.atoms for example in source], settings)
+        reference = replace(reference, offsets=_offsets(potential, source))
     scores = score(potential, reference, settings, examples, "calibration")[0]
     calibration = Calibration(reference, scores, settings, grouping, groups_of(examples, grouping))
     calibration.quantiles(potential, settings).check()
@@ -147,7 +176,7 @@ def score(
 ) -> tuple[Scores, np.ndarray]:
     """Return the scores of labelled structures, and their force errors as vectors (A, 3)."""
     parts, vectors, copies = [], [], 0
-    for index, example in enumerate(examples):
+    for index, example in enumerate(_shown(examples, role)):
         numbers = example.atoms.numbers
         with naming(f"{role} frame {index}"):
             prediction = potential.predict(example.atoms)
@@ -155,8 +184,15 @@ def score(
             errors = np.full((len(numbers), 3), np.nan)
             if example.forces is not None and prediction.forces is not None:
                 errors = _finite(prediction.forces, "forces") - example.forces
-            latents = _finite(prediction.latents, "latents")
-        evidence = Evidence(reference.space, settings.neighbors, numbers, latents)
+            latents = (
+                potential.latents(example.atoms)
+                if prediction.latents is None
+                else prediction.latents
+            )
+            _finite(latents, "latents")
+        judged = potential.judged_atoms(example.atoms)
+        errors[~judged] = np.nan
+        evidence = Evidence(reference.space, settings.neighbors, numbers, latents, judged)
         scale, force_errors = SCALES[settings.scale], np.linalg.norm(errors, axis=1)
         vectors.append(errors)
         copies += evidence.repeats_a_reference
@@ -180,7 +216,7 @@ def checked_latents(
     potential: Potential, frames: Sequence[Atoms], role: str, start: int = 0
 ) -> Iterator[np.ndarray]:
     """Yield each frame's latents (N, D); an error names the frame, counting from ``start``."""
-    for first in range(0, len(frames), LATENT_BATCH):
+    for first in _shown(range(0, len(frames), LATENT_BATCH), "embedding"):
         batch = frames[first : first + LATENT_BATCH]
         try:
             yield from [_finite(own, "latents") for own in potential.all_latents(batch)]
@@ -213,26 +249,48 @@ def _refuse_shared(keys: np.ndarray, training_keys: np.ndarray | None) -> None:
 
 
 def _set_aside(
-    potential: Potential, examples: list[Example], keys: np.ndarray, alpha: float
-) -> tuple[Reference, list[Example]]:
-    """Make a reference of a random part of the examples, and return it with the rest."""
-    distinct = np.random.default_rng(0).permutation(np.unique(keys))
-    count = min(int(REFERENCE_SHARE * len(distinct)), len(distinct) - scores_needed(alpha))
+    examples: list[Example], keys: np.ndarray, share: float, settings: Settings, purpose: str
+) -> tuple[list[Example], list[Example]]:
+    """Return a random part of the examples and the rest, and say so."""
+    distinct, needed = (
+        np.random.default_rng(0).permutation(np.unique(keys)),
+        scores_needed(settings.alpha),
+    )
+    count = min(max(int(share * len(distinct)), 2), len(distinct) - needed)
     if count < 2:
         raise InputError(
-            f"too few calibration structures: alpha={alpha:g} needs {scores_needed(alpha)}, and "
-            f"without training= at least 2 more serve as the reference; there are {len(distinct)}"
+            f"too few calibration structures: alpha={settings.alpha:g} needs {needed}, and at "
+            f"least 2 more are set aside {purpose}; there are {len(distinct)}"
         )
     chosen = np.isin(keys, distinct[:count])
-    aside = [example for example, flag in zip(examples, chosen, strict=True) if flag]
-    reference = Reference.of(potential, [example.atoms for example in aside], "reference")
-    left = np.array([example.energy - potential.predict(example.atoms).energy for example in aside])
-    offsets = energies_by_element([example.atoms.numbers for example in aside], left)
-    warnings.warn(
-        f"no training set was given, so {len(aside)} of the {len(examples)} structures were set "
-        "aside as the reference for latent distances and to fit per-element energy offsets",
-        AseUqWarning,
-        stacklevel=4,
-    )
-    rest = [example for example, flag in zip(examples, chosen, strict=True) if not flag]
-    return replace(reference, offsets=offsets), rest
+    message = f"{chosen.sum()} of the {len(examples)} structures were set aside {purpose}"
+    warnings.warn(message, AseUqWarning, stacklevel=4)
+    return list(compress(examples, chosen)), list(compress(examples, ~chosen))
+
+
+def _labelled_sample(frames: Sequence[Atoms]) -> list[Example]:
+    """Return some of the frames that carry a stored reference energy."""
+    labelled = []
+    for atoms in frames:
+        energy = (
+            atoms.calc.results.get("energy")
+            if isinstance(atoms.calc, SinglePointCalculator)
+            else None
+        )
+        if energy is not None and not is_prediction(atoms, energy):
+            labelled.append(atoms)
+    chosen = representative([a.numbers for a in labelled], OFFSET_SAMPLE, np.random.default_rng(0))
+    return as_examples([labelled[index] for index in chosen], "reference") if labelled else []
+
+
+def _offsets(potential: Potential, examples: Sequence[Example]) -> np.ndarray:
+    left = [
+        e.energy - _finite(potential.predict(e.atoms).energy, "energy")
+        for e in _shown(examples, "offsets")
+    ]
+    return energies_by_element([example.atoms.numbers for example in examples], np.array(left))
+
+
+def _shown(items: Sequence[T], what: str) -> Iterable[T]:
+    """Show a progress bar on a terminal, once the work has taken a while."""
+    return tqdm(items, what, disable=None, leave=False, delay=2)

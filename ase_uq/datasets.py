@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import csv
 import json
-import os
 import zipfile
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 from ase import Atoms, units
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.data import atomic_numbers
 
-from ase_uq.files import replacing
+from ase_uq.files import cache_folder, replacing
 from ase_uq.optional import locate
 
 _FREE_ATOMS = {"H": -0.500273, "C": -37.846772, "N": -54.583861, "O": -75.064579, "F": -99.718730}
@@ -29,7 +27,7 @@ def qm9() -> list[Atoms]:
     ``qm9_index`` and ``smiles``. The data come with the ``qm9`` extra. They are parsed once, and
     cached in ``$XDG_CACHE_HOME/ase_uq`` (by default ``~/.cache/ase_uq``).
     """
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ase_uq/qm9-1.npz"
+    cache = cache_folder() / "qm9-1.npz"
     try:
         with cache.open("rb") as stream, np.load(stream) as archive:
             table = dict(archive)

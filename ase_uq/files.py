@@ -1,7 +1,8 @@
-"""Writing a file so that it is either whole or untouched."""
+"""Files: atomic writes, hashes and the cache folder."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -27,3 +28,14 @@ def replacing(path: PathLike) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def file_digest(path: PathLike) -> str:
+    """Return the SHA-256 of a file."""
+    with open(path, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def cache_folder() -> Path:
+    """Return where downloads and parsed data sets are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ase_uq"

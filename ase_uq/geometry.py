@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 from ase import Atoms
+from ase.constraints import FixAtoms
 
 from ase_uq.errors import GeometryError
 
@@ -30,3 +31,12 @@ def check_geometry(atoms: Atoms) -> None:
             f"the structure is periodic (pbc={atoms.pbc.tolist()}) but has no cell along a "
             "periodic direction; give it a cell, or set pbc=False"
         )
+
+
+def fixed_atoms(atoms: Atoms) -> np.ndarray:
+    """Return the mask (N,) of the atoms that `FixAtoms` holds."""
+    mask = np.zeros(len(atoms), dtype=bool)
+    for constraint in atoms.constraints:
+        if isinstance(constraint, FixAtoms):
+            mask[constraint.index] = True
+    return mask

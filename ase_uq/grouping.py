@@ -15,7 +15,7 @@ from ase import Atoms
 from ase_uq.arrays import prefixed, under
 from ase_uq.conformal.space import LatentSpace
 from ase_uq.potentials.backends import packed, unpacked
-from ase_uq.potentials.base import Potential, State
+from ase_uq.potentials.base import Potential, State, Supplied
 
 FAMILIAR, NOVEL = GROUPS = (0, 1)
 
@@ -57,11 +57,13 @@ class ByFirstModel:
 Grouping = ByElements | ByFirstModel
 
 
-def grouping_from_state(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Grouping:
+def grouping_from_state(
+    header: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
+) -> Grouping:
     if header["rule"] == "elements":
         return ByElements(frozenset(map(int, header["known"])))
     return ByFirstModel(
-        unpacked(header["potential"], under("potential", arrays)),
+        unpacked(header["potential"], under("potential", arrays), supplied),
         LatentSpace(under("space", arrays)),
         max(1, int(header["neighbors"])),
         float(header["cutoff"]),

@@ -54,9 +54,9 @@ class UncertaintyExceeded(AseUqError, RuntimeError):
 class Guard:
     """Limits on the error bars, checked after every step.
 
-    With no limit given, a run stops at a force bar of 1 eV/Å or at a novelty of 5, which rises to
-    30 for a model whose force errors are tiny. Otherwise only the given limits apply. Non-finite
-    values and elements that were never trained on always stop a run.
+    With no limit given, a run stops at a novelty of 5 (up to 30 for a model with tiny errors), or
+    at a force bar of 1 eV/Å (or five usual errors, if that is more). Otherwise only the given
+    limits apply. Non-finite values and elements that were never trained on always stop a run.
 
     Parameters
     ----------
@@ -95,7 +95,9 @@ class Guard:
         if not quantiles.has_forces:
             return {"novelty": lowest}
         room = HARMLESS_ERROR / max(quantiles.usual_force_error, HARMLESS_ERROR / highest)
-        return {"novelty": max(room, lowest), "force_uncertainty": DEFAULT_FORCE_UNCERTAINTY}
+        # A rough model, such as a general-purpose one, would otherwise stop on its ordinary bars.
+        widest = max(DEFAULT_FORCE_UNCERTAINTY, lowest * quantiles.usual_force_error)
+        return {"novelty": max(room, lowest), "force_uncertainty": widest}
 
     def run(
         self,
@@ -145,6 +147,10 @@ class Guard:
         """Return why this structure is not trusted and its worst atom, or None if it is."""
         calculator = atoms.calc
         bars = calculator.bars(atoms)
+
+        def judged(name: str) -> np.ndarray:
+            return np.where(bars.evidence.judged, getattr(bars, name), 0)
+
         values = {
             "forces": calculator.results.get("forces"),
             "momenta": atoms.arrays.get("momenta"),
@@ -164,9 +170,10 @@ class Guard:
                 atom,
             )
         for name, limit in self.limits(calculator).items():
-            value = np.max(getattr(bars, name))
+            # A model that never learned the forces of fixed atoms is not judged by them.
+            value = np.max(getattr(bars, name) if name == "uncertainty" else judged(name))
             if not value <= limit:
-                atom = int(np.argmax(getattr(bars, "novelty" if name == "uncertainty" else name)))
+                atom = int(np.argmax(judged("novelty" if name == "uncertainty" else name)))
                 what, unit = _WORDS[name]
                 size = f"{value:.3g}{unit}, over the limit of {limit:.3g}{unit}"
                 size = size if np.isfinite(value) else "not finite"

@@ -15,10 +15,10 @@ import numpy as np
 from ase_uq.arrays import prefixed, under
 from ase_uq.calibration import Calibration
 from ase_uq.conformal.settings import Settings
-from ase_uq.errors import InputError, ModelFileError
+from ase_uq.errors import InputError, MissingPackageError, ModelFileError
 from ase_uq.files import PathLike, replacing
 from ase_uq.potentials.backends import packed, unpacked
-from ase_uq.potentials.base import Potential
+from ase_uq.potentials.base import Potential, Supplied
 
 FORMAT = "ase-uq model"
 FORMAT_VERSION = 1
@@ -57,14 +57,16 @@ def write_model(path: PathLike, model: Model) -> None:
                 np.save(member, values, allow_pickle=False)
 
 
-def read_model(path: PathLike) -> Model:
+def read_model(path: PathLike, supplied: Supplied) -> Model:
     """Read a file of this or any earlier format version."""
     with Path(path).expanduser().open("rb") as stream:
         try:
             with zipfile.ZipFile(stream) as archive:
-                return _unpack(archive, Path(path).expanduser().stat().st_size)
+                return _unpack(archive, Path(path).expanduser().stat().st_size, supplied)
         except ModelFileError as error:
             raise ModelFileError(f"{path} {error}") from None
+        except MissingPackageError:
+            raise
         except Exception as error:  # damage can show as any error, in zipfile, NumPy or a backend
             cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
             raise ModelFileError(f"{path} is damaged, or is not a model file ({cause})") from error
@@ -80,7 +82,7 @@ def is_model_file(path: PathLike) -> bool:
         return HEADER in archive.namelist()
 
 
-def _unpack(archive: zipfile.ZipFile, file_size: int) -> Model:
+def _unpack(archive: zipfile.ZipFile, file_size: int, supplied: Supplied) -> Model:
     size = sum(member.file_size for member in archive.infolist())
     if size > min(MAX_BYTES, 2**26 + 20 * file_size):
         raise ModelFileError(f"would unpack to {size / 2**20:,.0f} MiB, too large for its kind")
@@ -97,10 +99,12 @@ def _unpack(archive: zipfile.ZipFile, file_size: int) -> Model:
         for name in archive.namelist()
         if name != HEADER
     }
-    potential = unpacked(header["potential"], under("potential", arrays))
+    potential = unpacked(header["potential"], under("potential", arrays), supplied)
     settings, calibration = Settings(**header["settings"]), None
     if header["calibration"] is not None:
-        calibration = Calibration.from_state(header["calibration"], under("calibration", arrays))
+        calibration = Calibration.from_state(
+            header["calibration"], under("calibration", arrays), supplied
+        )
         if calibration.reference.fingerprint != potential.fingerprint:
             raise ValueError("its calibration belongs to other weights")
         calibration.quantiles(potential, settings).check()

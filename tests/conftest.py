@@ -1,4 +1,5 @@
 import os
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -101,3 +102,17 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def run_example(tmp_path, monkeypatch):
+    """Runs a script of examples/ in an empty folder, and returns its variables."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, *arguments])
+        return runpy.run_path(
+            str(Path(__file__).parents[1] / "examples" / name), run_name="__main__"
+        )
+
+    return run

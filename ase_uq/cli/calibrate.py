@@ -1,8 +1,10 @@
-"""Calibrate a saved model anew, on labelled structures that it was not trained on.
+"""Give a model error bars, from labelled structures that it was not trained on.
 
-Use data like those that you will predict, such as a new run at the temperature of interest.
+Use reference results for structures like those that you will predict.
 
-example:
+examples:
+  ase-uq calibrate chgnet my_dft/ -o chgnet.uq
+  ase-uq calibrate gemnet_checkpoint.pt slabs.extxyz -o gemnet.uq
   ase-uq calibrate model.uq run_600K.extxyz -o model_600K.uq
 """
 
@@ -11,11 +13,16 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ase_uq.cli import options
+from ase_uq.cli import models, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a model file")
+    parser.add_argument(
+        "model",
+        type=Path,
+        help="a model file, a GemNet-OC checkpoint or name, chgnet, sevennet, "
+        "emt, xtb or module:function",
+    )
     parser.add_argument("data", nargs="+", type=Path, help="labelled files or folders")
     options.add_output(parser, "the new model file", required=True)
     parser.add_argument(
@@ -25,7 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="structures to measure distances from (the model's own by default)",
     )
+    parser.add_argument("--layer", help="path of the torch layer that gives a calculator's latents")
+    parser.add_argument("--default-tag", type=int, help="GemNet-OC's tag for structures with none")
+    parser.add_argument(
+        "--explained-variance", type=float, help="reduce the latents by PCA, to 0.9 say"
+    )
     options.add_bars(parser)
+    models.add_arguments(parser)
     options.add_labels(parser)
 
 
@@ -33,13 +46,15 @@ def run(arguments: argparse.Namespace) -> None:
     inputs = [arguments.model, *arguments.data, *(arguments.training or ())]
     options.check_output(arguments.output, arguments.force, inputs)
 
-    from ase_uq import UncertainCalculator
     from ase_uq.cli.info import describe_model
     from ase_uq.data.reading import read_structures
 
-    calculator = UncertainCalculator.load(arguments.model)
+    calculator = models.load_or_wrap(arguments.model, arguments)
     frames = options.read_labelled(arguments.data, arguments)
     training = arguments.training and read_structures(arguments.training)
-    calculator.calibrate(frames, training, **options.bar_settings(arguments)).save(arguments.output)
+    changes = options.bar_settings(arguments)
+    if arguments.explained_variance is not None:
+        changes["explained_variance"] = arguments.explained_variance
+    calculator.calibrate(frames, training, **changes).save(arguments.output)
     results, text = describe_model(calculator)
     options.report(arguments, results, f"{text}\nSaved {arguments.output}")

@@ -11,7 +11,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ase_uq.cli import options
+from ase_uq.cli import models, options
 
 if TYPE_CHECKING:
     from ase_uq import UncertainCalculator
@@ -20,16 +20,16 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", type=Path, help="one model file, or data files")
     options.add_json(parser)
+    models.add_arguments(parser)
     options.add_labels(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ase_uq import UncertainCalculator
     from ase_uq.data.summary import summarise
     from ase_uq.model_file import is_model_file
 
     if len(arguments.files) == 1 and is_model_file(arguments.files[0]):
-        options.report(arguments, *describe_model(UncertainCalculator.load(arguments.files[0])))
+        options.report(arguments, *describe_model(models.load(arguments.files[0], arguments)))
     else:
         results = summarise(options.read_labelled(arguments.files, arguments, required=False))
         options.report(arguments, results, _table(results))
@@ -40,9 +40,12 @@ def describe_model(calculator: UncertainCalculator) -> tuple[dict[str, Any], str
     from ase.data import chemical_symbols
 
     potential = calculator.potential
+    known = potential.elements or (
+        calculator.calibration.reference.space.elements if calculator.calibrated else ()
+    )
     results: dict[str, Any] = {
         "potential": type(potential).__name__,
-        "elements": [chemical_symbols[number] for number in sorted(potential.elements or ())],
+        "elements": [chemical_symbols[number] for number in sorted(known)],
         "calibrated": calculator.calibrated,
         **vars(calculator.settings),
     }
@@ -69,6 +72,8 @@ def _text(value: Any) -> str:
     if isinstance(value, list):
         more = f", and {len(value) - 60} more" * (len(value) > 60)
         return ", ".join(map(_text, value[:60])) + more or "none"
+    if value is None:
+        return "none"
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{value:.7g}" if isinstance(value, float) else str(value)

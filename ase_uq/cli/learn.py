@@ -13,7 +13,6 @@ To run the reference calculations yourself:
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ase_uq.cli import md, options
+from ase_uq.cli import md, models, options
 from ase_uq.errors import InputError
 
 if TYPE_CHECKING:
@@ -97,8 +96,6 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"{arguments.directory} is not a run folder; begin with --propose")
     if arguments.md and not arguments.oracle:
         raise InputError("--md needs an --oracle to label its frames")
-    if arguments.oracle and ":" in arguments.oracle:
-        sys.path.append(os.getcwd())  # where people keep their my_dft.py
 
     from ase_uq import ActiveLearner, UncertainCalculator
     from ase_uq.data.reading import read_structures
@@ -117,7 +114,7 @@ def run(arguments: argparse.Namespace) -> None:
             training=arguments.training and options.read_labelled(arguments.training, arguments),
             calibration=arguments.calibration
             and options.read_labelled(arguments.calibration, arguments),
-            oracle=arguments.oracle,
+            oracle=arguments.oracle and models.named_calculator(arguments.oracle),
             directory=arguments.directory,
             executor=executor,
             fit_options=arguments.max_steps and {"max_steps": arguments.max_steps},

@@ -14,7 +14,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ase_uq.cli import options
+from ase_uq.cli import models, options
 from ase_uq.errors import AseUqWarning
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dynamics(parser)
     parser.add_argument("--seed", type=options.seed, default=0, help="for the thermostat (0)")
     options.add_bars(parser)
+    models.add_arguments(parser)
 
 
 def add_dynamics(parser: argparse.ArgumentParser) -> None:
@@ -62,12 +63,11 @@ def run(arguments: argparse.Namespace) -> None:
     from ase import units
     from tqdm import tqdm
 
-    from ase_uq import UncertainCalculator
     from ase_uq.data.reading import read_structures
     from ase_uq.dynamics import langevin
 
     atoms = read_structures(arguments.structure)[-1].copy()
-    atoms.calc = UncertainCalculator.load(arguments.model)
+    atoms.calc = models.load(arguments.model, arguments)
     atoms.calc.set(**options.bar_settings(arguments))
     if atoms.get_momenta().any():
         message = f"starting with the file's momenta, at {atoms.get_temperature():.0f} K"

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ase_uq.cli import options
+from ase_uq.cli import models, options
 
 if TYPE_CHECKING:
     from ase import Atoms
@@ -28,12 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", nargs="+", type=Path, help="files or folders; labels are optional")
     options.add_output(parser, "an .extxyz, .traj or .db file for the results")
     options.add_bars(parser)
+    models.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    from ase_uq import UncertainCalculator
     from ase_uq.data.labels import naming
     from ase_uq.data.reading import read_structures
     from ase_uq.data.writing import beside_labels, check_writable, frame_writer
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output:
         options.check_output(arguments.output, arguments.force, [arguments.model, *arguments.data])
         check_writable(arguments.output)
-    calculator = UncertainCalculator.load(arguments.model)
+    calculator = models.load(arguments.model, arguments)
     calculator.set(**options.bar_settings(arguments))
     frames, rows = read_structures(arguments.data), []
     with ExitStack() as stack:

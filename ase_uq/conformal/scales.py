@@ -21,6 +21,8 @@ class Evidence:
     """(N,) atomic numbers."""
     latents: np.ndarray
     """(N, D)."""
+    judged: np.ndarray
+    """(N,): false for fixed atoms of a model that was not trained on them."""
 
     @cached_property
     def distance(self) -> float:

@@ -30,6 +30,7 @@ class Scores:
     """The length of each error vector; NaN where there is no label."""
     force_scales: np.ndarray
     atom_distances: np.ndarray
+    """NaN for atoms that are not judged."""
 
     @classmethod
     def of(
@@ -44,7 +45,7 @@ class Scores:
             evidence.numbers,
             force_errors,
             scale.forces(evidence),
-            evidence.atom_distances,
+            np.where(evidence.judged, evidence.atom_distances, np.nan),
         )
 
     @classmethod
@@ -61,7 +62,7 @@ class Scores:
                     name,
                     (int(sizes.sum()) if name in _PER_ATOM else len(sizes),),
                     "i" if name in ("sizes", "numbers") else "f",
-                    finite=name != "force_errors",
+                    finite=name not in ("force_errors", "atom_distances"),
                 )
                 for name in (field.name for field in fields(cls))
             )
@@ -165,7 +166,8 @@ class Quantiles:
     @cached_property
     def atom_distance(self) -> np.ndarray:
         """The latent distance at which an atom's novelty is 1; (119,) by atomic number."""
-        usable = self._atoms if self._atoms.any() else ~self._atoms
+        judged = ~np.isnan(self._scores.atom_distances)
+        usable = judged & self._atoms if (judged & self._atoms).any() else judged
         return self._by_element(self._scores.atom_distances, usable, 1 - self.settings.ood_quantile)
 
     def _by_element(self, values: np.ndarray, usable: np.ndarray, alpha: float) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 from ase_uq.conformal.scales import SCALES
 from ase_uq.errors import InputError
 
-NEED_RECALIBRATION = ("neighbors", "scale")
+NEED_RECALIBRATION = ("neighbors", "scale", "explained_variance")
 """Changing one of these changes the scores themselves. The rest act on stored scores."""
 
 
@@ -24,6 +24,7 @@ class Settings:
     force_coverage: str
     unseen_elements: str
     energy_score: str
+    explained_variance: float | None
 
     def changed(self, changes: dict[str, Any]) -> Settings:
         """Return these settings with some of them changed."""
@@ -32,7 +33,11 @@ class Settings:
         return replace(self, **changes)
 
     def __post_init__(self) -> None:
-        for name in ("alpha", "ood_quantile"):
+        for name in (
+            "alpha",
+            "ood_quantile",
+            *["explained_variance"] * (self.explained_variance is not None),
+        ):
             value = getattr(self, name)
             if not isinstance(value, Real) or not 0 < float(value) < 1:
                 raise InputError(f"{name} must lie between 0 and 1, not {value!r}")

@@ -9,6 +9,7 @@ import numpy as np
 
 from ase_uq.arrays import checked
 from ase_uq.conformal.search import NeighborSearch, thinned
+from ase_uq.threads import one_blas_thread
 
 ATOMS_PER_ELEMENT = 3000
 """Per-atom references are thinned to this many, so a bar's cost does not grow with the data."""
@@ -19,6 +20,7 @@ class LatentSpace:
 
     ``arrays`` holds, for ``structure`` and for ``atom``, the ``_mean`` and ``_scale`` (D,) that
     standardise a latent, the standardised ``_points`` (n, D), and a ``_floor`` under distances.
+    With PCA, ``_axes`` (D, K) takes standardised latents to K components; without, K is 0.
     ``atom_numbers`` gives the element of each atom point.
     """
 
@@ -26,24 +28,30 @@ class LatentSpace:
         self.arrays = dict(arrays)
         numbers = checked(arrays, "atom_numbers", (None,), "i")
         points = checked(arrays, "atom_points", (len(numbers), None))
-        self.width = points.shape[1]
+        width = len(checked(arrays, "atom_mean", (None,)))
         for level in ("structure", "atom"):
-            checked(arrays, f"{level}_mean", (self.width,))
-            checked(arrays, f"{level}_scale", (self.width,))
+            checked(arrays, f"{level}_mean", (width,))
+            checked(arrays, f"{level}_scale", (width,))
             checked(arrays, f"{level}_floor", ())
-            if not checked(arrays, f"{level}_points", (None, self.width)).size:
+            axes = checked(arrays, f"{level}_axes", (width, None))
+            if not checked(arrays, f"{level}_points", (None, axes.shape[1] or width)).size:
                 raise ValueError("there are no reference latents")
         self._structures = NeighborSearch(arrays["structure_points"])
         self._atoms = {int(z): NeighborSearch(points[numbers == z]) for z in np.unique(numbers)}
 
     @classmethod
     def from_latents(
-        cls, latents: Sequence[np.ndarray], numbers: Sequence[np.ndarray]
+        cls,
+        latents: Sequence[np.ndarray],
+        numbers: Sequence[np.ndarray],
+        explained_variance: float | None = None,
     ) -> LatentSpace:
         """Build it from each reference structure's latents (N, D) and atomic numbers (N,)."""
         all_numbers = np.concatenate(numbers)
         means = np.array([own.mean(axis=0, dtype=float) for own in latents])
-        arrays = _standardised("structure", means) | _standardised("atom", np.concatenate(latents))
+        arrays = _standardised("structure", means, explained_variance) | _standardised(
+            "atom", np.concatenate(latents), explained_variance
+        )
         elements = np.unique(all_numbers)
         kept = [
             thinned(arrays["atom_points"][all_numbers == z], ATOMS_PER_ELEMENT) for z in elements
@@ -60,7 +68,7 @@ class LatentSpace:
 
     def standardised(self, means: np.ndarray) -> np.ndarray:
         """Return mean latents (S, D) in the units that structure distances are measured in."""
-        return (means - self.arrays["structure_mean"]) / self.arrays["structure_scale"]
+        return self._projected("structure", means)
 
     def structure_distances(self, means: np.ndarray, neighbors: int) -> np.ndarray:
         """Return the paper's d (S,) of mean latents (S, D), to the nearest references."""
@@ -79,7 +87,7 @@ class LatentSpace:
 
         An element without references is compared with all atoms.
         """
-        queries = (latents - self.arrays["atom_mean"]) / self.arrays["atom_scale"]
+        queries = self._projected("atom", latents)
         distances = np.empty(len(queries))
         for number in set(numbers.tolist()):
             search = self._atoms.get(number) or self._pooled
@@ -88,12 +96,20 @@ class LatentSpace:
             )
         return np.maximum(distances, self.arrays["atom_floor"])
 
+    def _projected(self, level: str, latents: np.ndarray) -> np.ndarray:
+        scaled = (latents - self.arrays[f"{level}_mean"]) / self.arrays[f"{level}_scale"]
+        axes = self.arrays[f"{level}_axes"]
+        with one_blas_thread:
+            return scaled @ axes if axes.size else scaled
+
     @cached_property
     def _pooled(self) -> NeighborSearch:
         return NeighborSearch(self.arrays["atom_points"])
 
 
-def _standardised(level: str, points: np.ndarray) -> dict[str, np.ndarray]:
+def _standardised(
+    level: str, points: np.ndarray, explained_variance: float | None
+) -> dict[str, np.ndarray]:
     mean = points.mean(axis=0, dtype=float)
     centred = points - mean.astype(points.dtype)
     spread = np.sqrt(np.einsum("ij,ij->j", centred, centred, dtype=float) / len(points))
@@ -101,10 +117,19 @@ def _standardised(level: str, points: np.ndarray) -> dict[str, np.ndarray]:
     scale = np.maximum(spread, 1e-3 * spread.mean())
     if spread.max() <= 1e-6 * abs(mean).max():
         scale = np.ones_like(spread)
+    scaled, axes = centred / scale.astype(points.dtype), np.empty((len(mean), 0))
+    if explained_variance is not None:
+        variances, vectors = np.linalg.eigh((scaled.T @ scaled).astype(float))
+        shares = np.cumsum(variances[::-1].clip(0))
+        axes = vectors[:, ::-1][
+            :, : np.searchsorted(shares, explained_variance * shares[-1]) + 1
+        ].copy()
+        scaled = scaled @ axes
     return {
+        f"{level}_axes": axes,
         f"{level}_mean": mean,
         f"{level}_scale": scale,
-        f"{level}_points": (centred / scale.astype(points.dtype)).astype(np.float32),
+        f"{level}_points": scaled.astype(np.float32),
     }
 
 

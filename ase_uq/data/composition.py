@@ -29,3 +29,15 @@ def energies_by_element(
         left -= common * design.sum(axis=1)
         table[free] = common + np.linalg.lstsq(design, left, rcond=1e-9)[0]
     return table
+
+
+def representative(
+    numbers: Sequence[np.ndarray], count: int, rng: np.random.Generator
+) -> list[int]:
+    """Return the indices of ``count`` random structures, and of more to hold every element."""
+    chosen, seen = list[int](), set[int]()
+    for index in rng.permutation(len(numbers)).tolist():
+        if len(chosen) < count or not seen.issuperset(numbers[index].tolist()):
+            chosen.append(index)
+            seen.update(numbers[index].tolist())
+    return chosen

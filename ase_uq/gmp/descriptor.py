@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import Any
@@ -146,6 +146,11 @@ class GMPDescriptor:
             "smooth": self.smooth,
             "densities": self.densities.todict(),
         }
+
+    @classmethod
+    def fromdict(cls, arguments: Mapping[str, Any]) -> GMPDescriptor:
+        """Undo `todict`. The densities must be in it, so that a file cannot name another file."""
+        return cls(**{**arguments, "densities": dict(arguments["densities"])})
 
     @cached_property
     def _basis(self) -> Basis:

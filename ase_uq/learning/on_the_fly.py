@@ -277,5 +277,5 @@ def _coverage(predicted: Atoms, labelled: Atoms, settings: Mapping[str, Any]) ->
             abs(predicted.calc.results["energy"] - truth.energy) <= bars["audit_uncertainty"]
         )
     errors = np.linalg.norm(predicted.calc.results["forces"] - truth.forces, axis=1)
-    held = errors <= bars["audit_force_uncertainty"]
+    held = (errors <= bars["audit_force_uncertainty"])[bars["audit_force_uncertainty"] >= 0]
     return float(held.all() if settings["force_coverage"] == "structure" else held.mean())

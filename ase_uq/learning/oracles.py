@@ -36,11 +36,13 @@ class NamedOracle:
             tblite = require("tblite.ase", "xtb")
             return lambda: tblite.TBLite(method="GFN2-xTB", verbosity=0)
         if ":" not in self.name:
-            raise InputError(f"the oracle must be emt, xtb or module:function, not {self.name!r}")
+            raise InputError(
+                f"a calculator's name must be emt, xtb or module:function, not {self.name!r}"
+            )
         try:
             return resolve_name(self.name)
         except (ImportError, AttributeError, ValueError) as error:
-            raise InputError(f"cannot import the oracle {self.name}: {error}") from error
+            raise InputError(f"cannot import {self.name}: {error}") from error
 
 
 def as_oracle(oracle: Oracle | str | None) -> Oracle | None:

@@ -17,6 +17,7 @@ from ase_uq.calibration import Reference
 from ase_uq.conformal.quantile import scores_needed
 from ase_uq.data.identity import check_one_state, structure_keys
 from ase_uq.data.labels import Example, as_example, as_examples, with_results
+from ase_uq.data.splitting import split
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.grouping import NOVEL, ByElements, ByFirstModel, Grouping
 from ase_uq.learning.folder import CALIBRATION, TRAINING, Job, RunFolder
@@ -66,6 +67,25 @@ class Run:
                 self.folder.agree("learner", settings)
             return
         settings = defaults | {name: value for name, value in settings.items() if value is not None}
+        if (
+            calculator is not None
+            and calculator.potential.fingerprint
+            and calculator.potential.training_keys is None
+        ):
+            # A pretrained model's own data are not at hand, so some of the user's stand in.
+            spare = min(
+                len(frames[CALIBRATION]) // 2,
+                len(frames[CALIBRATION]) - scores_needed(calculator.settings.alpha),
+            )
+            if not frames[TRAINING] and spare > 0:
+                share = spare / len(frames[CALIBRATION])
+                frames = dict(
+                    zip(
+                        frames,
+                        split(frames[CALIBRATION], (share, 1 - share), seed=settings["seed"]),
+                        strict=True,
+                    )
+                )
         first = self._first_model(calculator, frames[TRAINING], frames[CALIBRATION], settings)
         settings = (
             {role: digest([]) for role in data} | {"model": "#"} | vars(first.settings) | settings
@@ -91,7 +111,7 @@ class Run:
         first = UncertainCalculator(potential, **vars(calculator.settings))
         if potential.geometry_only:
             check_one_state(training=training, calibration=calibration)
-        if potential.fingerprint and not training:
+        if potential.training_keys is not None and not training:
             raise InputError(
                 "pass the structures that the model was trained on as training= (--training); "
                 "retraining without them would forget them"
@@ -138,8 +158,8 @@ class Run:
         if model.calibrated:
             return model.calibration.reference
         return (
-            Reference.of(model.potential, self.training(), TRAINING)
-            if model.potential.fingerprint
+            Reference.of(model.potential, self.training(), model.settings)
+            if model.potential.fingerprint and self.training()
             else None
         )
 

@@ -41,7 +41,7 @@ class Segment:
         self.sample: Atoms | None = None
         """One of the trusted frames, each as likely as any other."""
         self.audited: list[Atoms] = []
-        """These carry their predictions, and their bars in ``info``."""
+        """These carry their predictions, and their bars in ``info`` (-1 on atoms not judged)."""
         self.converged = False
 
     def run(self, steps: int, write: Callable[[Atoms], None], interval: int) -> None:
@@ -85,7 +85,9 @@ class Segment:
             bars, frame = atoms.calc.bars(atoms), with_results(atoms, atoms.calc.results)
             frame.info["audit_uncertainty"] = bars.uncertainty
             if bars.quantiles.has_forces:
-                frame.info["audit_force_uncertainty"] = bars.force_uncertainty
+                frame.info["audit_force_uncertainty"] = np.where(
+                    bars.evidence.judged, bars.force_uncertainty, -1
+                )
             self.audited.append(frame)
         if step % interval == 0:
             frame = atoms.calc.snapshot(atoms)

@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 
 from ase_uq.errors import ModelFileError
-from ase_uq.potentials.base import Potential, State
+from ase_uq.potentials.base import Potential, State, Supplied
 
-BACKENDS = {"gmp": ("ase_uq.potentials.gmp", "GMPPotential")}
+BACKENDS = {
+    "gmp": ("ase_uq.potentials.gmp", "GMPPotential"),
+    "gemnet-oc": ("ase_uq.potentials.gemnet.potential", "GemNetOCPotential"),
+    "calculator": ("ase_uq.potentials.wrapped", "CalculatorPotential"),
+}
 """By name, as (module, class). A file can make nothing else be imported."""
 
 
@@ -20,9 +24,11 @@ def packed(potential: Potential) -> State:
     return {"backend": potential.backend, "settings": settings}, arrays
 
 
-def unpacked(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Potential:
+def unpacked(
+    header: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
+) -> Potential:
     """Rebuild a potential from what `packed` gave."""
     if header["backend"] not in BACKENDS:
         raise ModelFileError(f"needs a newer ase-uq, with the backend {header['backend']!r}")
     module, name = BACKENDS[header["backend"]]
-    return getattr(import_module(module), name).from_state(header["settings"], arrays)
+    return getattr(import_module(module), name).from_state(header["settings"], arrays, supplied)

@@ -5,12 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from ase import Atoms
 
 from ase_uq.errors import InputError
+from ase_uq.files import PathLike
+from ase_uq.geometry import fixed_atoms
 
 State = tuple[dict[str, Any], dict[str, np.ndarray]]
 """Settings as JSON types, and named arrays."""
@@ -22,14 +25,25 @@ class Prediction:
 
     energy: float
     """eV."""
-    latents: np.ndarray
-    """(N, D), unchanged by rotation and translation."""
+    latents: np.ndarray | None
+    """(N, D), unchanged by rotation and translation. If None, `Potential.latents` gives them."""
     forces: np.ndarray | None = None
     """(N, 3) in eV/Å."""
     energies: np.ndarray | None = None
     """(N,) in eV."""
     stress: np.ndarray | None = None
     """Voigt (6,) in eV/Å³."""
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """What the caller of ``load`` hands over, for potentials that a file holds only in part."""
+
+    folder: Path = Path()
+    """The model file's own."""
+    calculator: Any = None
+    checkpoint: PathLike | None = None
+    device: str | None = None
 
 
 class Potential(ABC):
@@ -39,6 +53,10 @@ class Potential(ABC):
     """The fields of `Prediction` that it can fill, besides the latents."""
     geometry_only: bool = False
     """True if it reads only elements, positions and cell, and so sees neither charge nor spin."""
+    conservative: bool = True
+    """False if its forces are a direct output, and not the gradient of its energy."""
+    free_atoms_only: bool = False
+    """True if it was not trained on the forces of fixed atoms."""
     fingerprint: str = ""
     """Changes whenever the weights do, which voids a calibration."""
     elements: frozenset[int] | None = None
@@ -56,7 +74,18 @@ class Potential(ABC):
 
     def latents(self, atoms: Atoms) -> np.ndarray:
         """Return the latents (N, D) alone. Override this where it saves time."""
-        return self.predict(atoms).latents
+        latents = self.predict(atoms).latents
+        if latents is None:
+            raise InputError(f"{type(self).__name__} gives no latents")
+        return latents
+
+    def further(self, name: str, atoms: Atoms) -> Any:
+        """Return a listed property that `predict` left out to save time, or None."""
+        return None
+
+    def judged_atoms(self, atoms: Atoms) -> np.ndarray:
+        """Return the mask (N,) of the atoms whose forces count in calibration and the guard."""
+        return ~fixed_atoms(atoms) if self.free_atoms_only else np.ones(len(atoms), dtype=bool)
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         """Return the latents of several structures. Override this to batch them."""
@@ -77,6 +106,8 @@ class Potential(ABC):
         raise InputError(f"{type(self).__name__} cannot be saved in a model file")
 
     @classmethod
-    def from_state(cls, settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
+    def from_state(
+        cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
+    ) -> Self:
         """Rebuild a potential from `state`; bad content may raise any error."""
         raise InputError(f"{cls.__name__} cannot be loaded from a model file")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
+from typing import TypeVar
 
 import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
@@ -14,6 +15,7 @@ from ase_uq.neighbors import Pairs, find_pairs
 from ase_uq.potentials.inputs import joined
 
 MAX_VALIDATION = 500
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -86,16 +88,16 @@ def hold_out(
     return training, [structures[index] for index in sorted(held)]
 
 
-def endless_batches(
-    structures: Sequence[Batch], stressed: Sequence[Batch], size: int, rng: np.random.Generator
-) -> Iterator[Batch]:
-    """Yield random batches of ``size`` structures, with every fourth from ``stressed`` if any."""
+def endless_draws(
+    items: Sequence[T], stressed: Sequence[T], size: int, rng: np.random.Generator
+) -> Iterator[list[T]]:
+    """Yield random lists of ``size`` items, every fourth from ``stressed`` if it has any."""
 
-    def shuffled(items: Sequence[Batch]) -> Iterator[Batch]:
+    def shuffled(source: Sequence[T]) -> Iterator[T]:
         while True:
-            yield from (items[index] for index in rng.permutation(len(items)))
+            yield from (source[index] for index in rng.permutation(len(source)))
 
-    usual = shuffled(structures)
+    usual = shuffled(items)
     sources = [shuffled(stressed) if stressed else usual, usual, usual, usual]
     for start in count(0, size):
-        yield Batch.join([next(sources[slot % 4]) for slot in range(start, start + size)])
+        yield [next(sources[slot % 4]) for slot in range(start, start + size)]

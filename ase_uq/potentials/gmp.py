@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -18,8 +17,9 @@ from ase_uq.data.labels import as_examples, naming
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.neighbors import NeighborList, find_pairs, forces_and_virials
-from ase_uq.potentials.base import Potential, Prediction, State
-from ase_uq.potentials.batches import Batch, endless_batches, hold_out
+from ase_uq.potentials.base import Potential, Prediction, State, Supplied
+from ase_uq.potentials.batches import Batch, endless_draws, hold_out
+from ase_uq.potentials.budget import Budget, check_positive
 from ase_uq.potentials.gmp_model import GMPModel
 from ase_uq.potentials.inputs import joined
 
@@ -123,9 +123,10 @@ class GMPPotential(Potential):
 
         If training is interrupted, the potential keeps the best weights so far.
         """
-        deadline = None if max_seconds is None else time.monotonic() + max_seconds
-        _check_positive(max_steps=max_steps, max_seconds=max_seconds, batch_size=batch_size)
-        _check_positive(learning_rate=learning_rate, energy_weight=energy_weight)
+        budget = Budget(max_steps, max_seconds, progress)
+        check_positive(
+            batch_size=batch_size, learning_rate=learning_rate, energy_weight=energy_weight
+        )
         if (
             not 0 <= validation_fraction < 1
             or not min(weight_decay, force_weight, stress_weight) >= 0
@@ -151,7 +152,7 @@ class GMPPotential(Potential):
         size = batch_size or (max(2, round(ATOMS_PER_BATCH / mean_size)) if with_forces else 32)
         size = min(size, len(training))
         if max_steps is None and max_seconds is None:
-            max_steps = int(np.clip(DEFAULT_EPOCHS * len(training) / size, *DEFAULT_STEPS))
+            budget.max_steps = int(np.clip(DEFAULT_EPOCHS * len(training) / size, *DEFAULT_STEPS))
 
         given = {atomic_numbers[symbol]: energy for symbol, energy in self._given.items()}
         if warm_start and self._model is not None:
@@ -161,22 +162,15 @@ class GMPPotential(Potential):
                 self.descriptor, self.hidden, training, given, with_forces, rng
             )
         schedule = Schedule(
-            max_steps,
-            deadline,
-            learning_rate,
-            weight_decay,
-            energy_weight,
-            force_weight,
-            stress_weight,
-            progress,
+            budget, learning_rate, weight_decay, energy_weight, force_weight, stress_weight
         )
         trainer = Trainer(start.inputs, start.weights, start.baseline, start.elements, schedule)
         keys = structure_keys(example.atoms for example in examples)
         if warm_start and self.training_keys is not None:
             keys = np.concatenate([keys, self.training_keys])
         try:
-            batches = endless_batches(training, [structures[i] for i in stressed], size, rng)
-            trainer.run(batches, validation)
+            draws = endless_draws(training, [structures[i] for i in stressed], size, rng)
+            trainer.run(map(Batch.join, draws), validation)
         except KeyboardInterrupt:
             if trainer.history:
                 self._adopt(start.trained(trainer.best, structures), np.unique(keys), state)
@@ -233,10 +227,11 @@ class GMPPotential(Potential):
         return settings, self.model.arrays() | {"training_keys": np.asarray(self.training_keys)}
 
     @classmethod
-    def from_state(cls, settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
-        options, shape = dict(settings), dict(settings["descriptor"])
-        shape["densities"] = dict(shape["densities"])  # never a path: a file may not name others
-        options["descriptor"] = descriptor = GMPDescriptor(**shape)
+    def from_state(
+        cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
+    ) -> Self:
+        options = dict(settings)
+        options["descriptor"] = descriptor = GMPDescriptor.fromdict(settings["descriptor"])
         state = options.pop("electronic_state")
         potential = cls(**options)
         if arrays:
@@ -250,9 +245,3 @@ class GMPPotential(Potential):
             digest.update(values.tobytes())
         self._model, self.training_keys, self.fingerprint = model, training_keys, digest.hexdigest()
         self.elements, self.electronic_state = frozenset(model.elements.tolist()), state
-
-
-def _check_positive(**values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not 0 < value < np.inf:
-            raise InputError(f"{name} must be above zero, not {value}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from ase_uq.arrays import ELEMENTS, checked
-from ase_uq.data.composition import energies_by_element
+from ase_uq.data.composition import energies_by_element, representative
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.neighbors import Pairs
 from ase_uq.potentials.batches import Batch, in_chunks
@@ -57,7 +58,8 @@ class GMPModel:
         unit = np.mean(abs(left - offset * sizes) / np.sqrt(sizes))
         if with_forces:
             unit = max(unit, 1.3 * np.nanmean(abs(np.concatenate([s.forces for s in structures]))))
-        sample = _sample(structures, rng)
+        chosen = representative(numbers, math.ceil(SAMPLE_ATOMS / sizes.mean()), rng)
+        sample = Batch.join([structures[index] for index in chosen])
         inputs = InputMap.fitted(descriptor, sample.numbers, sample.pairs)
         weights = initial_weights(inputs, hidden, max(float(unit), 0.02), rng)
         weights.layers[-1][-1] = offset / weights.unit
@@ -164,15 +166,3 @@ class GMPModel:
     @cached_property
     def _radii(self) -> np.ndarray:
         return np.minimum(core_radii(self.shortest), self.inputs.descriptor.cutoff)
-
-
-def _sample(structures: Sequence[Batch], rng: np.random.Generator) -> Batch:
-    """Return about `SAMPLE_ATOMS` atoms' worth of random structures, with every element."""
-    chosen, seen, atoms = [], set[int](), 0
-    for index in rng.permutation(len(structures)):
-        numbers = structures[index].numbers
-        if atoms < SAMPLE_ATOMS or not seen.issuperset(numbers.tolist()):
-            chosen.append(structures[index])
-            seen.update(numbers.tolist())
-            atoms += len(numbers)
-    return Batch.join(chosen)

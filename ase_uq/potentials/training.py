@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import math
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from ase_uq.errors import AseUqError
 from ase_uq.gmp.expansion import Expansion
 from ase_uq.neighbors import forces_and_virials, pair_shifts
 from ase_uq.potentials.batches import Batch, in_chunks
+from ase_uq.potentials.budget import Budget
 from ase_uq.potentials.inputs import InputMap
 from ase_uq.potentials.network import LINEAR_SHARE, Weights
 from ase_uq.potentials.soap import Soap
 from ase_uq.threads import one_blas_thread
 
-CHECKPOINTS = 20
 WARM_UP_STEPS = 50
 FORCE_KNEE, ENERGY_KNEE = 0.05, 0.01
 """Errors under this share of the energy unit count quadratically, larger ones linearly."""
@@ -32,15 +28,12 @@ FORCE_KNEE, ENERGY_KNEE = 0.05, 0.01
 class Schedule:
     """The budget and the settings of one fit; see `GMPPotential.fit`."""
 
-    max_steps: int | None
-    deadline: float | None
-    """On the clock of ``time.monotonic``."""
+    budget: Budget
     learning_rate: float
     weight_decay: float
     energy_weight: float
     force_weight: float
     stress_weight: float
-    progress: bool | None
 
 
 class Trainer:
@@ -75,51 +68,36 @@ class Trainer:
         threads = torch.get_num_threads()
         # The matrices are too small to share out, and one thread gives the same result anywhere.
         torch.set_num_threads(1)
-        quiet = None if self.schedule.progress is None else not self.schedule.progress
-        layout = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         try:
-            with (
-                one_blas_thread,
-                torch.enable_grad(),
-                tqdm(total=CHECKPOINTS * 5, disable=quiet, bar_format=layout, leave=False) as bar,
-            ):
-                self._descend(batches, list(in_chunks(validation)), bar)
+            with one_blas_thread, torch.enable_grad():
+                self._descend(batches, list(in_chunks(validation)))
         finally:
             torch.set_num_threads(threads)
 
-    def _descend(self, batches: Iterator[Batch], validation: list[Batch], bar: tqdm) -> None:
+    def _descend(self, batches: Iterator[Batch], validation: list[Batch]) -> None:
         schedule, decays = self.schedule, []
         for matrix in self._matrices:
             decays.append(torch.full((len(matrix), 1), schedule.weight_decay, dtype=torch.float32))
         for decay in decays[:-1]:
             decay[-1] = 0
         decays[0][self.inputs.descriptor.size :] = 0
-        optimiser, started, done = Soap(self._matrices, decays), 0.0, 0.0
-        for step in count(1):
-            rate = schedule.learning_rate * min(1, step / WARM_UP_STEPS) * min(1, (1 - done) / 0.7)
+        optimiser = Soap(self._matrices, decays)
+        for step, rate, checkpoint in schedule.budget.steps(WARM_UP_STEPS):
             loss = self._loss(next(batches), training=True)
             if not loss.isfinite():
                 raise AseUqError(f"training diverged at step {step}; lower learning_rate")
-            optimiser.step(torch.autograd.grad(loss, self._matrices), rate)
-            started = started or time.monotonic()  # after the first step, which may compile
-            before, done = done, step / (schedule.max_steps or math.inf)
-            if schedule.deadline is not None:
-                span = schedule.deadline - started
-                done = max(done, (time.monotonic() - started) / span if span > 0 else 1.0)
-            bar.update(int(min(done, 1) * bar.total) - int(before * bar.total))
-            if int(done * CHECKPOINTS) > int(before * CHECKPOINTS):
-                self._checkpoint(step, validation, bar)
-            if done >= 1:
-                return
+            optimiser.step(torch.autograd.grad(loss, self._matrices), rate * schedule.learning_rate)
+            if checkpoint:
+                self._checkpoint(step, validation)
 
-    def _checkpoint(self, step: int, validation: list[Batch], bar: tqdm) -> None:
+    def _checkpoint(self, step: int, validation: list[Batch]) -> None:
         record = {"step": float(step)}
         if validation:
             losses = [self._loss(batch, training=False).item() for batch in validation]
             record["validation_loss"] = np.average(
                 losses, weights=[len(b.sizes) for b in validation]
             )
-            bar.set_postfix_str(f"validation loss {record['validation_loss']:.4f}")
+            self.schedule.budget.note = f"validation loss {record['validation_loss']:.4f}"
         self.history.append(record)
         if min(self.history[::-1], key=lambda past: past.get("validation_loss", 0)) is record:
             first, *rest, linear = (matrix.detach().numpy().copy() for matrix in self._matrices)

@@ -1,0 +1,62 @@
+"""Opening the model that a command names."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ase_uq import UncertainCalculator
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("models that wrap another program")
+    group.add_argument(
+        "--calculator",
+        metavar="NAME",
+        help="emt, xtb or module:function, for a wrapped calculator that the file cannot rebuild",
+    )
+    group.add_argument("--checkpoint", type=Path, help="where GemNet-OC's weights have moved to")
+    group.add_argument("--device", help="cpu or cuda, for GemNet-OC, CHGNet and SevenNet")
+
+
+def load(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:
+    """Open a model file."""
+    from ase_uq import UncertainCalculator
+
+    calculator = arguments.calculator and named_calculator(arguments.calculator)()
+    return UncertainCalculator.load(
+        path, calculator=calculator, checkpoint=arguments.checkpoint, device=arguments.device
+    )
+
+
+def load_or_wrap(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:
+    """Open a model file, or wrap the pretrained model or calculator of this name."""
+    from ase_uq import CalculatorPotential, GemNetOCPotential, UncertainCalculator
+    from ase_uq.model_file import is_model_file
+    from ase_uq.potentials.presets import PRESETS, packaged_calculator
+
+    name = str(path)
+    if is_model_file(path):
+        return load(path, arguments)
+    if path.exists() or path.suffix == ".pt" or name.startswith("GemNet"):
+        device = arguments.device or "cpu"
+        return UncertainCalculator(
+            GemNetOCPotential(name, device=device, default_tag=arguments.default_tag)
+        )
+    calculator = (
+        packaged_calculator(name, arguments.device) if name in PRESETS else named_calculator(name)()
+    )
+    return UncertainCalculator(CalculatorPotential(calculator, layer=arguments.layer))
+
+
+def named_calculator(name: str) -> Any:
+    """Return the factory of this name. Modules are also looked for in the present folder."""
+    from ase_uq.learning.oracles import NamedOracle
+
+    if ":" in name and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return NamedOracle(name)

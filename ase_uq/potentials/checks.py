@@ -1,0 +1,160 @@
+"""`check_potential`: what is wrong with an adapter, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from ase import Atoms
+from ase.build import bulk
+from ase.data import chemical_symbols, covalent_radii
+
+from ase_uq.data.identity import changes_between, frozen_copy
+from ase_uq.data.labels import as_example
+from ase_uq.data.units import ENERGY_UNITS
+from ase_uq.potentials.base import Potential, Prediction
+
+STEP = 2e-3
+"""Å. Large enough for a float32 energy."""
+
+
+def check_potential(
+    potential: Potential, atoms: Atoms | None = None, *, tolerance: float = 1e-3
+) -> list[str]:
+    """Return one sentence for each fault, or an empty list.
+
+    It checks shapes, invariance under translation, rotation and reordering to a relative
+    ``tolerance``, and units: forces and stress against the energy, and forces against the labels
+    of ``atoms`` if it has any. The default structure is a rattled crystal of a known element.
+    """
+    atoms = _crystal(potential) if atoms is None else atoms
+    probe = frozen_copy(atoms, False)
+    try:
+        first = _complete(potential, probe)
+        problems = [
+            f"predict changed the atoms' {name}" for name in changes_between(atoms, probe, False)
+        ]
+        if problems := problems + list(_shapes(potential, first, len(atoms))):
+            return problems
+        return [*_invariance(potential, atoms, first, tolerance), *_units(potential, atoms, first)]
+    except Exception as error:  # an adapter can fail in any way, and that is the finding
+        return [f"predict raised {type(error).__name__}: {error}"]
+
+
+def _crystal(potential: Potential) -> Atoms:
+    number = max(potential.elements or {29})
+    atoms = bulk(
+        chemical_symbols[number], "fcc", a=2.75 * covalent_radii[number], cubic=True
+    ).repeat((2, 1, 1))
+    atoms.rattle(0.08, seed=0)
+    atoms.set_tags(1)
+    return atoms
+
+
+def _complete(potential: Potential, atoms: Atoms) -> Prediction:
+    result = potential.predict(atoms)
+    extras = {
+        name: potential.further(name, atoms)
+        for name in ("stress", "energies")
+        if name in potential.properties and getattr(result, name) is None
+    }
+    latents = potential.latents(atoms) if result.latents is None else result.latents
+    return Prediction(**vars(result) | extras | {"latents": latents})
+
+
+def _shapes(potential: Potential, result: Prediction, count: int) -> Iterator[str]:
+    width = max(np.shape(result.latents)[-1:], default=1)
+    shapes = {
+        "energy": (),
+        "latents": (count, width),
+        "forces": (count, 3),
+        "energies": (count,),
+        "stress": (6,),
+    }
+    for name, shape in shapes.items():
+        value = getattr(result, name)
+        if value is None:
+            if name in potential.properties and name == "forces":
+                yield f"{name} is listed in properties but not given"
+        elif np.shape(value) != shape:
+            yield f"{name} has shape {np.shape(value)}, not {shape}"
+        elif not np.isfinite(value).all():
+            yield f"{name} is not finite"
+
+
+def _invariance(
+    potential: Potential, atoms: Atoms, first: Prediction, tolerance: float
+) -> Iterator[str]:
+    same, turn = (
+        np.arange(len(atoms)),
+        np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0],
+    )
+    turn *= np.linalg.det(turn)
+    for change, order, rotation, shift in (
+        ("repetition", same, np.eye(3), 0.0),
+        ("translation", same, np.eye(3), 1.37),
+        ("rotation", same, turn, 0.0),
+        ("reordering", same[::-1], np.eye(3), 0.0),
+    ):
+        moved = atoms[order]
+        moved.positions, moved.cell = moved.positions @ rotation + shift, moved.cell @ rotation
+        result = _complete(potential, moved)
+        pairs = {
+            "latents": (first.latents, result.latents),
+            "forces": (first.forces, result.forces),
+        }
+        for name, (before, after) in pairs.items():
+            if before is not None and after is not None:
+                expected = before[order] @ rotation if name == "forces" else before[order]
+                if (
+                    share := abs(after - expected).max() / max(abs(before).max(), 0.01)
+                ) > tolerance:
+                    yield f"the {name} are not invariant under {change}: they change by {share:.2%}"
+        if abs(result.energy - first.energy) > 0.1 * tolerance * len(atoms):
+            step = result.energy - first.energy
+            yield f"the energy is not invariant under {change}: it changes by {step:.3g} eV"
+
+
+def _units(potential: Potential, atoms: Atoms, first: Prediction) -> Iterator[str]:
+    def slope(displacement: np.ndarray, strain: np.ndarray) -> float:
+        energies = []
+        for step in (STEP, -STEP):
+            moved, stretch = atoms.copy(), np.eye(3) + step * strain
+            moved.positions, moved.cell = (
+                (atoms.positions + step * displacement) @ stretch,
+                atoms.cell @ stretch,
+            )
+            energies.append(potential.predict(moved).energy)
+        return (energies[0] - energies[1]) / (2 * STEP)
+
+    if first.forces is not None and (size := float(np.linalg.norm(first.forces))) > 0.05:
+        if potential.conservative:
+            gradient = -slope(first.forces / size, np.zeros((3, 3)))
+            yield from _ratio(
+                size / (gradient or np.nan), "the forces are", "the energy's gradient", 0.05
+            )
+        labels = as_example(atoms).forces if atoms.calc else None
+        if labels is not None and np.linalg.norm(labels) > 0.05:
+            yield from _ratio(size / np.linalg.norm(labels), "the forces are", "the labels", 0.9)
+        elif abs(first.forces).max() > 25 and atoms.calc is None:
+            yield f"the forces reach {abs(first.forces).max():.0f}, too much for eV/Å"
+    if first.stress is not None and potential.conservative:
+        expected = slope(np.zeros((len(atoms), 3)), np.eye(3)) / atoms.cell.volume
+        if max(abs(expected), abs(first.stress[:3].sum())) > 5e-3:
+            yield from _ratio(
+                first.stress[:3].sum() / (expected or np.nan),
+                "the stress is",
+                "the energy's strain derivative",
+                0.1,
+            )
+
+
+def _ratio(ratio: float, subject: str, measure: str, slack: float) -> Iterator[str]:
+    if not 1 / (1 + slack) < ratio < 1 + slack:
+        factors = {name: 1 / size for name, size in ENERGY_UNITS.items()} | {
+            "GPa": 160.2,
+            "the wrong sign": -1,
+        }
+        near = [name for name, factor in factors.items() if abs(ratio / factor - 1) < 0.1]
+        hint = f" ({near[0]}?)" if near else ""
+        yield f"{subject} {ratio:.3g} times {measure}; check sign and units (eV, Å){hint}"

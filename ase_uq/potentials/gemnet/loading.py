@@ -1,0 +1,123 @@
+"""From a checkpoint to fairchem's trainer, through fairchem's own loader."""
+
+from __future__ import annotations
+
+import copy
+import re
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ase_uq.errors import InputError, MissingPackageError
+from ase_uq.files import PathLike, cache_folder
+from ase_uq.potentials.isolation import undisturbed
+
+_INSTALL = 'in your clone of ase-uq, and best in a new environment, run: pip install ".[gemnet]"'
+_OWN_PARTS = re.compile(r"gemnet_oc\w*|fairchem\.core\.models\.gemnet_oc\.gemnet_oc\.\w+")
+
+
+def import_fairchem() -> None:
+    """Import the parts of fairchem that GemNet-OC needs, or say what to install."""
+    try:
+        version = metadata.version("fairchem-core")
+    except metadata.PackageNotFoundError:
+        raise MissingPackageError(f"GemNet-OC needs fairchem-core 1.10.0; {_INSTALL}") from None
+    if not version.startswith("1."):
+        raise MissingPackageError(
+            f"fairchem-core {version} has no GemNet-OC, which needs 1.10.0; {_INSTALL}"
+        )
+    from ase_uq.potentials.gemnet.extensions import supply_missing
+
+    with undisturbed():
+        supply_missing()
+        for name in ("trainers.ocp_trainer", "models.gemnet_oc.gemnet_oc"):
+            import_module(f"fairchem.core.{name}")
+
+
+def find_checkpoint(source: PathLike) -> Path:
+    """Return the file itself, or download the published model of that name into the cache."""
+    from fairchem.core.models import model_registry
+
+    if Path(source).expanduser().is_file():
+        return Path(source).expanduser().resolve()
+    names = [name for name in model_registry.available_pretrained_models if "GemNet-OC" in name]
+    if source not in names:
+        raise InputError(f"{source} is not a file, nor one of the published {', '.join(names)}")
+    try:
+        with undisturbed():
+            return Path(
+                model_registry.model_name_to_local_file(source, cache_folder() / "fairchem")
+            )
+    except OSError as error:
+        raise InputError(f"cannot download {source} ({error}); pass a checkpoint file") from error
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read tensors and plain values only, so that no code in the file is run."""
+    import torch
+
+    scalar = np.float64(0).__reduce__()[0]
+    allowed: list[Any] = [scalar, np.dtype, *{type(np.dtype(code)) for code in "?ilfd"}]
+    if hasattr(torch.serialization, "safe_globals"):  # torch 2.5 and later also take old names
+        allowed += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    before = torch.serialization.get_safe_globals()[:]
+    torch.serialization.add_safe_globals(allowed)
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        _ = checkpoint["config"]["model"], checkpoint["state_dict"]
+    except Exception as error:  # torch raises every kind of error on a damaged file
+        cause = str(error).split("WeightsUnpickler error:")[-1].strip().split(". ")[0][:200]
+        raise InputError(f"{path} is not a fairchem checkpoint of plain values: {cause}") from error
+    finally:
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(before)
+    return checkpoint
+
+
+def build_calculator(checkpoint: dict[str, Any], path: Path, device: Any) -> Any:
+    """Return an ``OCPCalculator``, which upgrades old layouts, with this checkpoint loaded."""
+    from fairchem.core import OCPCalculator
+    from fairchem.core.common.registry import registry
+
+    class FromMemory(OCPCalculator):
+        def load_checkpoint(self, checkpoint_path: str, **_: Any) -> None:
+            super().load_checkpoint(checkpoint_path, checkpoint)
+
+    config = _prepared(checkpoint, path) | {"local_rank": device.index or 0}
+    # Otherwise it imports all of fairchem's models, and one of them fails with scipy 1.17.
+    was_set_up = registry.get("imports_setup", no_warning=True)
+    registry.register("imports_setup", True)
+    try:
+        with undisturbed():
+            return FromMemory(config, path, trainer="ocp", cpu=device.type == "cpu")
+    finally:
+        registry.register("imports_setup", was_set_up)
+
+
+def _prepared(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
+    config = copy.deepcopy(checkpoint["config"])
+    model = config.get("model_attributes", config["model"])
+    name = config["model"] if "model_attributes" in config else model["name"]
+    parts = [name]
+    if name == "hydra" and "backbone" in model and "finetune_config" not in model:
+        parts = [model["backbone"]["model"], *(head["module"] for head in model["heads"].values())]
+        model = model["backbone"]
+    # fairchem imports whatever class a config names.
+    if not all(_OWN_PARTS.fullmatch(part) for part in parts):
+        raise InputError(f"{path} holds {', '.join(parts)}, not GemNet-OC")
+    # Without use_pbc, it needs pyg-lib. With it, molecules work too.
+    model.update(use_pbc=True, otf_graph=True)
+    if isinstance(scales := model.get("scale_file"), str):
+        stored = checkpoint.get("scale_dict") or any(
+            "scale_factor" in key for key in checkpoint["state_dict"]
+        )
+        places = [Path(scales), path.parent / scales, path.parent / Path(scales).name]
+        model["scale_file"] = (
+            None if stored else next((str(p) for p in places if p.is_file()), None)
+        )
+        if not stored and model["scale_file"] is None:
+            raise InputError(f"{path} needs its scale file {scales}; put that beside it")
+    dataset = config["dataset"][0] if isinstance(config["dataset"], list) else config["dataset"]
+    return config | {"dataset": [{"src": ""} | dataset], "is_debug": True, "slurm": {}}

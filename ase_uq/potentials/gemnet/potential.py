@@ -1,0 +1,293 @@
+"""`GemNetOCPotential`."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from ase import Atoms
+from ase.data import chemical_symbols
+
+from ase_uq.arrays import ELEMENTS, checked, prefixed
+from ase_uq.data.identity import check_one_state, structure_keys
+from ase_uq.data.labels import as_examples, naming
+from ase_uq.errors import AseUqWarning, GeometryError, InputError, ModelFileError
+from ase_uq.files import PathLike, file_digest
+from ase_uq.geometry import fixed_atoms
+from ase_uq.neighbors import check_separation, find_pairs
+from ase_uq.potentials.base import Potential, Prediction, State, Supplied
+from ase_uq.potentials.budget import Budget, check_positive
+from ase_uq.potentials.gemnet import loading
+
+BATCH_ATOMS = {"cpu": 150, "cuda": 1500}
+
+
+class GemNetOCPotential(Potential):
+    """GemNet-OC through fairchem-core 1.10.0. Its latents are the last interaction block's.
+
+    Parameters
+    ----------
+    checkpoint
+        A file, or a published name such as ``"GemNet-OC-S2EF-OC20-All"``, which is downloaded.
+    device
+        ``"cpu"``, ``"cuda"`` or ``"cuda:1"``.
+    ema
+        Use the averaged weights that a training-state checkpoint also holds. Like
+        ``OCPCalculator``, the default does not, but it warns.
+    default_tag
+        For the free atoms of a structure with no tags, where the model needs some.
+    seed
+        For the order of batches in `fit`.
+    """
+
+    backend = "gemnet-oc"
+
+    def __init__(
+        self,
+        checkpoint: PathLike,
+        *,
+        device: str = "cpu",
+        ema: bool | None = None,
+        default_tag: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        loading.import_fairchem()
+        import torch
+
+        self.device, self.ema, self.default_tag, self.seed = (
+            torch.device(device),
+            bool(ema),
+            default_tag,
+            seed,
+        )
+        if self.device.type != "cpu" and not (
+            self.device.type == "cuda" and torch.cuda.is_available()
+        ):
+            raise InputError(f"device {device!r} was asked for, but torch finds no CUDA GPU")
+        self.path = loading.find_checkpoint(checkpoint)
+        self.name = None if Path(checkpoint).expanduser().is_file() else str(checkpoint)
+        self.digest = file_digest(self.path)
+        content = loading.read_checkpoint(self.path)
+        calculator = loading.build_calculator(content, self.path, self.device)
+        self.trainer, self._converter = calculator.trainer, calculator.a2g
+        self.network = self.trainer._unwrapped_model.eval()
+        self._backbone = getattr(self.network, "backbone", self.network)
+        self._take_averages(content.get("ema"), ema)
+        outputs = calculator.config["outputs"]
+        if not {"energy", "forces"} <= outputs.keys():
+            raise InputError(f"{self.path} does not predict both energy and forces")
+        self.free_atoms_only = bool(outputs["forces"].get("train_on_free_atoms"))
+        self.conservative = not self._backbone.direct_forces
+        self.baseline = np.zeros(ELEMENTS)
+        """eV for each atom, by atomic number, which `fit` adds to the network's energy."""
+        self.fingerprint = f"{self.digest}{'+ema' * self.ema}/{default_tag}"
+
+    def predict(self, atoms: Atoms) -> Prediction:
+        return self.predict_all([atoms])[0]
+
+    def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
+        return [prediction.latents for prediction in self.predict_all(frames)]  # type: ignore[misc]
+
+    def predict_all(self, frames: Sequence[Atoms]) -> list[Prediction]:
+        """Evaluate structures in batches."""
+        import torch
+
+        predictions, size = [], max(1, BATCH_ATOMS[self.device.type] // max(map(len, frames)))
+        for start in range(0, len(frames), size):
+            part = frames[start : start + size]
+            with torch.no_grad() if not self.conservative else torch.enable_grad():
+                outputs = self.forward([self.graph(atoms) for atoms in part])
+            energies, forces, latents = (value.detach().cpu().double().numpy() for value in outputs)
+            ends = np.cumsum([len(atoms) for atoms in part])[:-1]
+            for atoms, energy, own, latent in zip(
+                part, energies, np.split(forces, ends), np.split(latents, ends), strict=True
+            ):
+                predictions.append(
+                    Prediction(float(energy + self.baseline[atoms.numbers].sum()), latent, own)
+                )
+        return predictions
+
+    def graph(self, atoms: Atoms) -> Any:
+        """Return fairchem's form of a structure, after refusing what it would get wrong."""
+        backbone, pairs = self._backbone, find_pairs(atoms, self._backbone.cutoff)
+        check_separation(pairs, 0.01)
+        if not len(pairs.ends):
+            raise GeometryError(
+                f"GemNet-OC cannot evaluate lone atoms, and no two are within {backbone.cutoff:g} Å"
+            )
+        highest = backbone.atom_emb.embeddings.num_embeddings
+        if not ((atoms.numbers > 0) & (atoms.numbers <= highest)).all():
+            raise InputError(
+                f"this GemNet-OC knows only the elements H to {chemical_symbols[highest]}"
+            )
+        if self.default_tag is not None and not atoms.get_tags().any():
+            atoms = atoms.copy()
+            atoms.set_tags(self.default_tag * ~fixed_atoms(atoms))
+        if (
+            backbone.quad_interaction
+            and not np.isin(atoms.get_tags(), backbone.qint_tags.tolist()).any()
+        ):
+            raise InputError(
+                f"this GemNet-OC needs atoms with the tags {backbone.qint_tags.tolist()}. Use "
+                "atoms.set_tags (OC20: 0 below the surface, 1 surface, 2 adsorbate), "
+                "or default_tag=1"
+            )
+        return self._converter.convert(atoms)
+
+    def forward(self, graphs: Sequence[Any]) -> tuple[Any, Any, Any]:
+        """Return tensors: energies (S,) less the baseline, forces (N, 3) and latents (N, D)."""
+        import torch
+        from fairchem.core.datasets import data_list_collater
+
+        energies, forces, latents = [], [], []
+        hook = self._backbone.int_blocks[-1].register_forward_hook(
+            lambda _, __, output: latents.append(output[0])
+        )
+        try:
+            for _, alike in groupby(graphs, key=lambda graph: graph.pbc.tolist()):
+                batch = data_list_collater(list(alike), otf_graph=True).to(self.device)
+                outputs = self.trainer._forward(batch)
+                energies.append(
+                    self.trainer._denorm_preds("energy", outputs["energy"], batch)[:, 0]
+                )
+                forces.append(self.trainer._denorm_preds("forces", outputs["forces"], batch))
+        except (RuntimeError, IndexError, AssertionError) as error:
+            if isinstance(error, RuntimeError) and not any(
+                text in str(error) for text in ("0 elements", "numel() == 0")
+            ):
+                raise
+            raise GeometryError(
+                f"GemNet-OC finds too few neighbours here, or none near a tagged atom ({error})"
+            ) from error
+        finally:
+            hook.remove()
+        return torch.cat(energies), torch.cat(forces), torch.cat(latents)
+
+    def fit(
+        self,
+        frames: Iterable[Atoms],
+        *,
+        max_steps: int | None = None,
+        max_seconds: float | None = None,
+        batch_size: int = 4,
+        learning_rate: float = 5e-4,
+        emphasis: Iterable[int] = (),
+        progress: bool | None = None,
+    ) -> Self:
+        """Fine-tune the present weights, for 300 steps unless told otherwise.
+
+        Per-element energies are fitted before and after, so the data may have any energy zero.
+        The arguments are those of `GMPPotential.fit`.
+        """
+        from ase_uq.potentials.gemnet.tuning import fine_tune
+
+        budget = Budget(
+            300 if max_steps is None and max_seconds is None else max_steps, max_seconds, progress
+        )
+        check_positive(batch_size=batch_size, learning_rate=learning_rate)
+        examples = as_examples(frames, "training")
+        check_one_state(training=[example.atoms for example in examples])
+        graphs = []
+        for index, example in enumerate(examples):
+            with naming(f"training frame {index}"):
+                graphs.append(self.graph(example.atoms))
+        keys = structure_keys(example.atoms for example in examples)
+        try:
+            fine_tune(
+                self, examples, graphs, sorted(set(emphasis)), budget, batch_size, learning_rate
+            )
+        finally:
+            self._mark_tuned(
+                keys if self.training_keys is None else np.union1d(keys, self.training_keys)
+            )
+        return self
+
+    def retrain(
+        self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
+    ) -> None:
+        self.fit(frames, emphasis=new, **options)
+
+    def state(self) -> State:
+        settings = {
+            "path": str(self.path),
+            "name": self.name,
+            "sha256": self.digest,
+            "device": str(self.device),
+            "options": {"ema": self.ema, "default_tag": self.default_tag, "seed": self.seed},
+        }
+        if self.training_keys is None:
+            return settings, {}
+        return settings, self._tuned_arrays() | {"training_keys": self.training_keys}
+
+    @classmethod
+    def from_state(
+        cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
+    ) -> Self:
+        loading.import_fairchem()
+        import torch
+
+        recorded = Path(settings["path"])
+        places = (
+            [supplied.checkpoint]
+            if supplied.checkpoint
+            else [recorded, supplied.folder / recorded.name]
+        )
+        source = (
+            next((place for place in places if Path(place).is_file()), None)
+            or supplied.checkpoint
+            or settings["name"]
+        )
+        if source is None:
+            raise ModelFileError(
+                f"needs the weights {recorded}, which are not there. "
+                "Put them beside it, or pass checkpoint="
+            )
+        if file_digest(loading.find_checkpoint(source)) != settings["sha256"]:
+            raise ModelFileError(
+                f"was calibrated for other weights than those in {source} (their hash differs)"
+            )
+        device = supplied.device or (settings["device"] if torch.cuda.is_available() else "cpu")
+        potential = cls(source, device=device, **settings["options"])
+        potential.name = settings["name"]
+        if arrays:
+            with torch.no_grad():
+                for name, weights in potential.network.named_parameters():
+                    weights.copy_(
+                        torch.from_numpy(checked(arrays, f"weights/{name}", weights.shape))
+                    )
+            potential.baseline = checked(arrays, "baseline", (ELEMENTS,))
+            potential._mark_tuned(checked(arrays, "training_keys", (None,), "i"))
+        return potential
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_state, (*self.state(), Supplied())
+
+    def _tuned_arrays(self) -> dict[str, np.ndarray]:
+        weights = {name: w.detach().cpu().numpy() for name, w in self.network.named_parameters()}
+        return prefixed("weights", weights) | {"baseline": self.baseline}
+
+    def _mark_tuned(self, training_keys: np.ndarray) -> None:
+        digest = hashlib.sha256(f"{self.digest}/{self.default_tag}".encode())
+        for values in self._tuned_arrays().values():
+            digest.update(values.tobytes())
+        self.fingerprint, self.training_keys = digest.hexdigest(), training_keys
+
+    def _take_averages(self, averages: dict[str, Any] | None, wanted: bool | None) -> None:
+        if wanted and not averages:
+            raise InputError(f"{self.path} holds no separate averaged weights; leave out ema=")
+        if averages and wanted:
+            trained = [weights for weights in self.network.parameters() if weights.requires_grad]
+            for weights, average in zip(trained, averages["shadow_params"], strict=True):
+                weights.data.copy_(average)
+        elif averages and wanted is None:
+            warnings.warn(
+                f"{self.path} also holds averaged (EMA) weights, which are usually better. Like "
+                "OCPCalculator, this does not use them; pass ema=True or ema=False to choose",
+                AseUqWarning,
+                stacklevel=3,
+            )

@@ -1,0 +1,98 @@
+"""Looking inside an ASE calculator: its torch layers, its weights and its parameters."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ase_uq.errors import InputError
+
+_NOT_PHYSICS = ("verbosity", "txt", "directory", "label", "device")
+
+
+def networks(calculator: Any, prefix: str = "") -> dict[str, Any]:
+    """Return the torch modules that a calculator, or a sum of them, holds, by attribute path."""
+    torch, found = sys.modules.get("torch"), {}
+    for name, value in vars(calculator).items():
+        members = dict(enumerate(value)) if isinstance(value, list | tuple) else {None: value}
+        for index, member in members.items():
+            path = f"{prefix}{name}" + ("" if index is None else f".{index}")
+            if torch and isinstance(member, torch.nn.Module):
+                found[path] = member
+    for index, part in enumerate(parts(calculator)):
+        found |= networks(part, f"{prefix}mixer.calcs.{index}.")
+    return found
+
+
+def parts(calculator: Any) -> list[Any]:
+    """Return the calculators inside one of ASE's sums."""
+    return list(getattr(getattr(calculator, "mixer", None), "calcs", ()))
+
+
+def layer_at(calculator: Any, path: str) -> Any:
+    """Return the layer with this attribute path, such as ``"model.blocks.2"``."""
+    for root, network in networks(calculator).items():
+        for name, layer in network.named_modules(prefix=root):
+            if name == path:
+                return layer
+    raise InputError(
+        f"{type(calculator).__name__} has no torch layer {path!r}; "
+        f"its networks are: {', '.join(networks(calculator)) or 'none'}"
+    )
+
+
+def path_of(calculator: Any, layer: Any) -> str | None:
+    for root, network in networks(calculator).items():
+        for name, module in network.named_modules(prefix=root):
+            if module is layer:
+                return name
+    return None
+
+
+@contextmanager
+def watching(layer: Any, side: str) -> Iterator[list[np.ndarray]]:
+    """Collect a copy of what passes through the layer. The hook is gone afterwards."""
+    seen: list[np.ndarray] = []
+
+    def keep(value: Any) -> None:
+        while isinstance(value, tuple | list):
+            value = value[0]
+        if not sys.modules["torch"].is_tensor(value):
+            value = value["x"]  # where graph libraries keep the atoms' features
+        seen.append(value.detach().cpu().double().numpy().copy())
+
+    if side == "input":
+        handle = layer.register_forward_pre_hook(lambda _, inputs: keep(inputs))
+    else:
+        handle = layer.register_forward_hook(lambda _, __, output: keep(output))
+    try:
+        yield seen
+    finally:
+        handle.remove()
+
+
+def weights_digest(tensors: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors.values():
+        digest.update(tensor.detach().cpu().double().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def description(calculator: Any) -> str:
+    """Return a calculator's class and the parameters that can change its results."""
+    if inner := parts(calculator):
+        return f"{list(calculator.mixer.weights)} of {[description(part) for part in inner]}"
+    parameters = dict(getattr(calculator, "parameters", None) or {})
+    kept = {str(key): value for key, value in parameters.items() if key not in _NOT_PHYSICS}
+    plain = json.dumps(
+        kept,
+        sort_keys=True,
+        default=lambda v: v.tolist() if hasattr(v, "tolist") else type(v).__name__,
+    )
+    return f"{type(calculator).__name__} {plain}"

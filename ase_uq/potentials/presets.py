@@ -1,0 +1,65 @@
+"""Ready settings for pretrained calculators whose weights come with their package."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ase_uq.optional import locate
+from ase_uq.potentials.isolation import undisturbed
+
+
+@dataclass(frozen=True)
+class Preset:
+    package: str
+    class_name: str
+    layer: str
+    """The attribute path from the calculator to the layer."""
+    side: str
+    """Whether the latents are the layer's ``"input"`` or its ``"output"``."""
+    weights: str
+    """The packaged weights that ``make`` loads."""
+    make: Callable[[str, str], Any]
+    """From the weights' name and a device to a calculator."""
+    needs_box: bool = False
+
+    def fits(self, calculator: Any) -> bool:
+        names = {(c.__module__.partition(".")[0], c.__name__) for c in type(calculator).__mro__}
+        return (self.package, self.class_name) in names
+
+
+def _chgnet(weights: str, device: str) -> Any:
+    from chgnet.model import CHGNet, CHGNetCalculator
+
+    return CHGNetCalculator(CHGNet.load(model_name=weights, use_device=device), use_device=device)
+
+
+def _sevennet(weights: str, device: str) -> Any:
+    from sevenn.calculator import SevenNetCalculator
+
+    return SevenNetCalculator(weights, device=device)
+
+
+PRESETS = {
+    "chgnet": Preset(
+        "chgnet",
+        "CHGNetCalculator",
+        "model.readout_norm",
+        "output",
+        "0.3.0",
+        _chgnet,
+        needs_box=True,
+    ),
+    "sevennet": Preset(
+        "sevenn", "SevenNetCalculator", "model.reduce_input_to_hidden", "input", "7net-0", _sevennet
+    ),
+}
+
+
+def packaged_calculator(name: str, device: str | None = None) -> Any:
+    """Return the calculator of a preset, with its packaged weights."""
+    preset = PRESETS[name]
+    locate(preset.package, name)
+    with undisturbed():
+        return preset.make(preset.weights, device or "cpu")

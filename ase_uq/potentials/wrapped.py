@@ -1,0 +1,181 @@
+"""`CalculatorPotential`: any ASE calculator as a potential."""
+
+from __future__ import annotations
+
+import hashlib
+from contextlib import nullcontext
+from typing import Any, Self
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.calculator import PropertyNotImplementedError
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from ase_uq.data.identity import changes_between, frozen_copy
+from ase_uq.errors import InputError, ModelFileError
+from ase_uq.geometry import check_geometry
+from ase_uq.gmp.descriptor import GMPDescriptor
+from ase_uq.potentials import hooks
+from ase_uq.potentials.base import Potential, Prediction, State, Supplied
+from ase_uq.potentials.presets import PRESETS, packaged_calculator
+
+GMP = "gmp"
+VACUUM = 8.0
+"""Å on each side, for a calculator that takes every structure to be periodic."""
+
+
+class CalculatorPotential(Potential):
+    """Wraps an ASE calculator, which gets the atoms with their charges, moments, tags and ``info``.
+
+    Parameters
+    ----------
+    calculator
+        Any ASE calculator, or ``"chgnet"`` or ``"sevennet"`` for their packaged weights.
+    layer
+        The torch layer whose values, one row an atom, are the latents: the module itself, or its
+        attribute path such as ``"model.readout_norm"``. CHGNet and SevenNet need none. For other
+        calculators the default is ``"gmp"``, which uses GMP features instead.
+    side
+        Take the layer's ``"output"`` (the default) or its ``"input"``.
+    descriptor
+        The GMP features, if those are used.
+    free_atoms_only
+        The model was not trained on the forces of fixed atoms, so bars and guard ignore them.
+    """
+
+    backend = "calculator"
+
+    def __init__(
+        self,
+        calculator: Any,
+        *,
+        layer: Any = None,
+        side: str | None = None,
+        descriptor: GMPDescriptor | None = None,
+        free_atoms_only: bool = False,
+    ) -> None:
+        if isinstance(calculator, str) and calculator in PRESETS:
+            calculator = packaged_calculator(calculator)
+        if isinstance(calculator, type) or not hasattr(calculator, "get_property"):
+            raise InputError(
+                f"expected an ASE calculator object, {' or '.join(PRESETS)}, not {calculator!r}"
+            )
+        if side not in (None, "input", "output"):
+            raise InputError(f"side must be 'input' or 'output', not {side!r}")
+        self.calculator, self.free_atoms_only = calculator, free_atoms_only
+        self.preset = next((name for name in PRESETS if PRESETS[name].fits(calculator)), None)
+        if self.preset and layer in (None, self.preset):
+            layer, side = PRESETS[self.preset].layer, side or PRESETS[self.preset].side
+        self.side, self.descriptor, self._layer = side or "output", None, None
+        if layer in (None, GMP):
+            self.layer, self.descriptor = GMP, descriptor or GMPDescriptor(form="norm")
+        else:
+            self._layer = hooks.layer_at(calculator, layer) if isinstance(layer, str) else layer
+            self.layer = hooks.path_of(calculator, self._layer) or ""
+        self.properties = tuple(set(calculator.implemented_properties) - {"free_energy"})
+        roots = hooks.networks(calculator) or ({"layer": self._layer} if self._layer else {})
+        self._tensors = {
+            f"{root}.{name}": t for root in roots for name, t in roots[root].named_parameters()
+        }
+        self._hashed: tuple[object, str] = None, ""
+        self._last: Atoms | None = None
+
+    @property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        """Follows the calculator: torch counts the in-place changes of each tensor."""
+        marks = hooks.description(self.calculator), sum(t._version for t in self._tensors.values())
+        if marks != self._hashed[0]:
+            content = f"{marks[0]} {hooks.weights_digest(self._tensors)}"
+            self._hashed = marks, hashlib.sha256(content.encode()).hexdigest()
+        return self._hashed[1]
+
+    def predict(self, atoms: Atoms) -> Prediction:
+        check_geometry(atoms)
+        # ASE's cache sees neither tags nor info, and a cached result passes through no layer.
+        changes = changes_between(self._last, atoms, False) if self._last else []
+        if self._layer or {"tags", "info"}.intersection(changes):
+            _forget(self.calculator)
+        self._last, own = frozen_copy(atoms, False), self._own_copy(atoms)
+        with hooks.watching(self._layer, self.side) if self._layer else nullcontext([]) as seen:
+            forces = self._ask("forces", own) if "forces" in self.properties else None
+            energy = self._ask("energy", own)
+        latents = None
+        if self._layer:
+            latents = seen[-1].reshape(len(seen[-1]), -1) if seen and seen[-1].ndim > 1 else None
+            if latents is None or len(latents) != len(atoms):
+                found = f"gave shape {seen[-1].shape}" if seen else "was never run"
+                raise InputError(
+                    f"the layer must give one row for each of {len(atoms)} atoms, but {found}"
+                )
+        return Prediction(
+            float(self.calculator.results.get("free_energy", energy)), latents, forces
+        )
+
+    def further(self, name: str, atoms: Atoms) -> Any:
+        if name == "stress" and not (atoms.pbc.any() and atoms.cell.rank == 3):
+            return None
+        own = self._own_copy(atoms)
+        try:
+            value = self._ask(name, own)
+        except PropertyNotImplementedError:  # some list what they give only with other settings
+            return None
+        if name != "stress":
+            return value
+        value = full_3x3_to_voigt_6_stress(value) if value.shape == (3, 3) else value
+        return value * own.cell.volume / atoms.cell.volume
+
+    def latents(self, atoms: Atoms) -> np.ndarray:
+        return self.descriptor.features(atoms) if self.descriptor else super().latents(atoms)
+
+    def state(self) -> State:
+        if not self.layer:
+            raise InputError(
+                "cannot save: the layer is in no torch module that the calculator holds"
+            )
+        packaged = self.preset and f"{PRESETS[self.preset].package} {PRESETS[self.preset].weights}"
+        options = {"layer": self.layer, "side": self.side, "free_atoms_only": self.free_atoms_only}
+        return {
+            "calculator": type(self.calculator).__name__,
+            "preset": self.preset,
+            "packaged_weights": packaged,
+            "sha256": self.fingerprint,
+            "options": options,
+            "descriptor": self.descriptor and self.descriptor.todict(),
+        }, {}
+
+    @classmethod
+    def from_state(
+        cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
+    ) -> Self:
+        calculator, kind = supplied.calculator, settings["calculator"]
+        hand_back = "pass it as load(path, calculator=...) (--calculator)"
+        if calculator is None and settings["preset"] not in PRESETS:
+            raise ModelFileError(f"wraps a {kind} calculator, which it cannot rebuild; {hand_back}")
+        calculator = calculator or packaged_calculator(settings["preset"], supplied.device)
+        descriptor = settings["descriptor"] and GMPDescriptor.fromdict(settings["descriptor"])
+        same_kind = type(calculator).__name__ == kind
+        potential = (
+            cls(calculator, descriptor=descriptor, **settings["options"]) if same_kind else None
+        )
+        if potential is None or potential.fingerprint != settings["sha256"]:
+            raise ModelFileError(
+                f"was calibrated for a {kind} with other weights or parameters than this "
+                f"{type(calculator).__name__} (their hash differs); {hand_back}"
+            )
+        return potential
+
+    def _own_copy(self, atoms: Atoms) -> Atoms:
+        own = atoms.copy()
+        if self.preset and PRESETS[self.preset].needs_box and not atoms.pbc.all():
+            own.center(VACUUM, axis=np.flatnonzero(~atoms.pbc).tolist())
+            own.pbc = True
+        return own
+
+    def _ask(self, name: str, atoms: Atoms) -> Any:
+        return np.array(self.calculator.get_property(name, atoms), dtype=float)[()]
+
+
+def _forget(calculator: Any) -> None:
+    calculator.atoms, calculator.results = None, {}
+    for part in hooks.parts(calculator):
+        _forget(part)

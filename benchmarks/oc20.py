@@ -1,0 +1,65 @@
+"""Coverage on the OC20 relaxations, for GMP+SNN and a small GemNet-OC, trained briefly here."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from ase import Atoms
+from common import DATA, cached
+from splits import over_splits
+
+from ase_uq import (
+    GemNetOCPotential,
+    GMPPotential,
+    Potential,
+    UncertainCalculator,
+    read_dataset,
+    split,
+)
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from small_gemnet import SMALL, make_checkpoint
+
+TRAINING, HELD_OUT = 300, 400
+
+
+def gemnet(training: list[Atoms]) -> Potential:
+    with tempfile.TemporaryDirectory() as folder:
+        untrained = make_checkpoint(Path(folder), training[:4], SMALL, epochs=0)
+        return GemNetOCPotential(untrained, ema=False).fit(
+            training, max_steps=200, batch_size=2, learning_rate=5e-3
+        )
+
+
+def gmp(training: list[Atoms]) -> Potential:
+    return GMPPotential().fit(training, max_steps=2000)
+
+
+def main() -> None:
+    frames = cached("oc20", lambda: read_dataset(DATA / "periodic/oc20_relaxations"))
+    frames = [frames[index] for index in np.random.default_rng(0).permutation(len(frames))]
+    for group_by in (None, "system_id"):
+        parts = split(frames, (0.6, 0.4), group_by=group_by)
+        rng = np.random.default_rng(0)
+        training, held_out = (
+            [part[i] for i in rng.permutation(len(part))[:size]]
+            for part, size in zip(parts, (TRAINING, HELD_OUT), strict=True)
+        )
+        groups = np.array([atoms.info["system_id"] for atoms in held_out]) if group_by else None
+        for train in (gmp, gemnet):
+            calculator = UncertainCalculator(
+                train(training), unseen_elements="distance" if group_by else "infinite"
+            )
+            scores = calculator.calibrate(held_out, training=training).calibration.scores
+            print(
+                f"{train.__name__}, split by {group_by or 'frame'}: energy MAE "
+                f"{scores.energy_errors.mean():.3f} eV, "
+                f"mean force error {np.nanmean(scores.force_errors):.3f} eV/Å"
+            )
+            size = HELD_OUT // 2 if groups is None else len(set(groups)) // 2
+            print(over_splits(calculator, size, groups), flush=True)
+
+
+if __name__ == "__main__":
+    main()

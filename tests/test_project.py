@@ -1,0 +1,66 @@
+"""The manual's code runs, imports run downwards, and stored files stay readable."""
+
+import ast
+import re
+import shutil
+from pathlib import Path
+
+import ase.io
+import pytest
+from ase.build import molecule
+
+from ase_uq import ActiveLearner, UncertainCalculator
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
+PAGES = [
+    p
+    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if BLOCK.search(p.read_text("utf-8"))
+]
+CORES = {"conformal", "gmp", "data"}
+LAYERS = [
+    {"__init__", "__main__", "cli", "demo", "plugin", "datasets"},
+    {"learning"},
+    {"evaluation", "guard", "dynamics"},
+    {"calculator", "model_file", "calibration", "grouping"},
+    {"potentials"},
+    CORES,
+    {"neighbors", "geometry", "arrays", "files", "threads", "optional", "errors"},
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*set aside")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual_runs(page, alloy_sets, model_path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ase.io.write("data.extxyz", alloy_sets[2][:100])
+    shutil.copy(model_path, "model.uq")
+    exec("\n".join(BLOCK.findall(page.read_text("utf-8"))), {})
+
+
+def test_imports_run_downwards():
+    depth = {name: level for level, names in enumerate(LAYERS) for name in names}
+    for path in (ROOT / "ase_uq").rglob("*.py"):
+        own = path.relative_to(ROOT / "ase_uq").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("ase_uq"):
+                other = (*node.module.split("."), "__init__")[1]
+                assert depth[other] >= depth[own], f"{path} imports {node.module}"
+                assert own == other or not {own, other} <= CORES, f"{path} imports {node.module}"
+
+
+def test_a_model_file_of_format_1_predicts_what_it_did():
+    calc = UncertainCalculator.load(ROOT / "tests/fixtures/run-1/rounds/0001/model.uq")
+    water = molecule("H2O")
+    assert calc.get_potential_energy(water) == pytest.approx(2.614548721, abs=1e-7)
+    assert calc.get_property("uncertainty", water) == pytest.approx(0.0070798746, rel=1e-5)
+    assert calc.get_property("force_uncertainty", water)[0] == pytest.approx(0.22552767, rel=1e-5)
+
+
+def test_a_run_folder_of_format_1_goes_on(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/run-1", tmp_path / "run")
+    summary = ActiveLearner(directory=folder).learn_from_pool(
+        ROOT / "tests/fixtures/pool-1.traj", 2, 4
+    )
+    assert (summary.rounds, summary.labels) == (2, 8)
