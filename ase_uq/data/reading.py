@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -83,8 +83,8 @@ def read_dataset(
 
 def read_structures(source: Source) -> list[Atoms]:
     """Return the frames as they were saved or given, without looking at labels."""
-    if isinstance(source, Sequence) and all(isinstance(item, Atoms) for item in source):
-        return list(source)
+    if isinstance(source, list) and all(isinstance(item, Atoms) for item in source):
+        return source
     return [atoms for _, frames in _batches(source) for atoms in frames]
 
 

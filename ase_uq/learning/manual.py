@@ -88,12 +88,12 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
             "must be single points: was it relaxed, or is it from another run?"
         )
     added = len(results)
-    for error, atoms in rejected:
+    for error, frame in rejected:
         warnings.warn(f"left out: {error}", AseUqWarning, stacklevel=3)
-        if atoms is not None and not isinstance(error, GeometryError):
+        if frame is not None and not isinstance(error, GeometryError):
             results += [
                 (job, Result(cause=str(error)))
-                for job in match(atoms)[:1]
+                for job in match(frame)[:1]
                 if job.number not in done
             ]
     if added and plan is None:

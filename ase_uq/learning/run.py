@@ -213,7 +213,7 @@ class Run:
         calibration = self.calibration(grouping)[retire:]
         path = folder.round_path(plan["round"]) / "model.uq"
         if fresh and training and not path.exists():
-            settings = vars(model.settings) | {"neighbors": neighbors or model.settings.neighbors}
+            settings = vars(model.settings.changed({"neighbors": neighbors} if neighbors else {}))
             improved = UncertainCalculator(copy.deepcopy(model.potential), **settings)
             self._improve(improved, training, calibration, grouping, fresh)
             improved.save(path)

@@ -62,7 +62,7 @@ class Segment:
 
         These steps are not trusted and do not count. They end early where forces grow wild.
         """
-        dynamics, frames = self._dynamics, []
+        dynamics, frames = self._dynamics, list[Atoms]()
         dynamics.observers.clear()
         wild = WILD_FORCE + abs(self._atoms.get_forces()).max()
         with suppress(GeometryError):

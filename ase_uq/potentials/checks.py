@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -53,17 +55,17 @@ def _crystal(potential: Potential) -> Atoms:
 
 def _complete(potential: Potential, atoms: Atoms) -> Prediction:
     result = potential.predict(atoms)
-    extras = {
+    extras: dict[str, Any] = {
         name: potential.further(name, atoms)
         for name in ("stress", "energies")
         if name in potential.properties and getattr(result, name) is None
     }
     latents = potential.latents(atoms) if result.latents is None else result.latents
-    return Prediction(**vars(result) | extras | {"latents": latents})
+    return replace(result, latents=latents, **extras)
 
 
 def _shapes(potential: Potential, result: Prediction, count: int) -> Iterator[str]:
-    width = max(np.shape(result.latents)[-1:], default=1)
+    width = max(np.asarray(result.latents).shape[-1:], default=1)
     shapes = {
         "energy": (),
         "latents": (count, width),

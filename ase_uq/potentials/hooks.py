@@ -57,8 +57,11 @@ def path_of(calculator: Any, layer: Any) -> str | None:
 
 @contextmanager
 def watching(layer: Any, side: str) -> Iterator[list[np.ndarray]]:
-    """Collect a copy of what passes through the layer. The hook is gone afterwards."""
+    """Collect a copy of what passes through the layer, if any. The hook is gone afterwards."""
     seen: list[np.ndarray] = []
+    if layer is None:
+        yield seen
+        return
 
     def keep(value: Any) -> None:
         while isinstance(value, tuple | list):

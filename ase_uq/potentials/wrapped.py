@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -73,7 +72,9 @@ class CalculatorPotential(Potential):
             self._layer = hooks.layer_at(calculator, layer) if isinstance(layer, str) else layer
             self.layer = hooks.path_of(calculator, self._layer) or ""
         self.properties = tuple(set(calculator.implemented_properties) - {"free_energy"})
-        roots = hooks.networks(calculator) or ({"layer": self._layer} if self._layer else {})
+        roots = hooks.networks(calculator) or (
+            {} if self._layer is None else {"layer": self._layer}
+        )
         self._tensors = {
             f"{root}.{name}": t for root in roots for name, t in roots[root].named_parameters()
         }
@@ -93,14 +94,14 @@ class CalculatorPotential(Potential):
         check_geometry(atoms)
         # ASE's cache sees neither tags nor info, and a cached result passes through no layer.
         changes = changes_between(self._last, atoms, False) if self._last else []
-        if self._layer or {"tags", "info"}.intersection(changes):
+        if self._layer is not None or {"tags", "info"}.intersection(changes):
             _forget(self.calculator)
         self._last, own = frozen_copy(atoms, False), self._own_copy(atoms)
-        with hooks.watching(self._layer, self.side) if self._layer else nullcontext([]) as seen:
+        with hooks.watching(self._layer, self.side) as seen:
             forces = self._ask("forces", own) if "forces" in self.properties else None
             energy = self._ask("energy", own)
         latents = None
-        if self._layer:
+        if self._layer is not None:
             latents = seen[-1].reshape(len(seen[-1]), -1) if seen and seen[-1].ndim > 1 else None
             if latents is None or len(latents) != len(atoms):
                 found = f"gave shape {seen[-1].shape}" if seen else "was never run"
