@@ -44,6 +44,8 @@ class Reference:
     offsets: np.ndarray
     """(119,) in eV, added to each atom's energy by atomic number."""
     explained_variance: float | None
+    set_aside: bool = False
+    """Whether it was taken from calibration data, and not given as the training set."""
 
     @classmethod
     def of(cls, potential: Potential, frames: Sequence[Atoms], settings: Settings) -> Reference:
@@ -100,6 +102,7 @@ class Calibration:
             "fingerprint": reference.fingerprint,
             "settings": vars(self.settings),
         }
+        header["set_aside"] = reference.set_aside
         if self.grouping is not None:
             header["grouping"], rule = self.grouping.state()
             arrays |= prefixed("grouping", rule)
@@ -115,6 +118,7 @@ class Calibration:
             checked(arrays, "keys", (None,), "i"),
             checked(arrays, "offsets", (ELEMENTS,)),
             header["settings"]["explained_variance"],
+            bool(header["set_aside"]),
         )
         scores = Scores.from_arrays(under("scores", arrays))
         grouping = None
@@ -141,6 +145,9 @@ def calibrate(
         check_one_state(potential.electronic_state, training=known, calibration=structures)
     keys = structure_keys(structures)
     _refuse_shared(keys, potential.training_keys)
+    if earlier is not None and earlier.set_aside:
+        other_pca = earlier.explained_variance != settings.explained_variance
+        earlier = None if other_pca or np.isin(keys, earlier.keys).any() else earlier
     if known:
         _refuse_shared(keys, structure_keys(known))
         reference = Reference.of(potential, known, settings)
@@ -160,7 +167,7 @@ def calibrate(
         purpose += "as no training set was given"
         source, examples = _set_aside(examples, keys, REFERENCE_SHARE, settings, purpose)
         reference = Reference.of(potential, [example.atoms for example in source], settings)
-        reference = replace(reference, offsets=_offsets(potential, source))
+        reference = replace(reference, offsets=_offsets(potential, source), set_aside=True)
     scores = score(potential, reference, settings, examples, "calibration")[0]
     calibration = Calibration(reference, scores, settings, grouping, groups_of(examples, grouping))
     calibration.quantiles(potential, settings).check()

@@ -25,13 +25,14 @@ def over_splits(
             pair = [(Quantiles(scores.select(chosen), settings, trusted), scores.select(~chosen))]
             rows.append(
                 [
-                    (100 * q.coverage, 1e3 * q.mean_width)
+                    (100 * q.coverage, 1e3 * q.mean_width, 1e3 * q.median_width)
                     for q in (energy_quality(pair), force_quality(pair))
                 ]
             )
         energy, force = np.mean(rows, axis=0)
         lines.append(
-            f"  {name} bar: energy {energy[0]:.1f}% (mean bar {energy[1]:.1f} meV), "
-            f"force {force[0]:.1f}% ({force[1]:.1f} meV/Å)"
+            f"  {name} bar: "
+            f"energy {energy[0]:.1f}% (mean {energy[1]:.1f}, median {energy[2]:.1f} meV), "
+            f"force {force[0]:.1f}% ({force[1]:.1f}, {force[2]:.1f} meV/Å)"
         )
     return "\n".join(lines)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from ase.calculators.emt import EMT
 from distributed import Client, LocalCluster
+from helpers import labelled
 from oracles import Deadly, Faulty, Logged, calls
 
 from ase_uq import ActiveLearner, AseUqError, AseUqWarning, InputError
@@ -44,10 +45,13 @@ def test_a_broken_set_up_spends_no_budget(learner, pool):
     def broken():
         raise OSError("no licence server")
 
-    with pytest.raises(AseUqError, match=r"all 3 jobs .* failed.*no licence server"):
-        learner(oracle=broken).learn_from_pool(pool, rounds=2, batch_size=3)
-    summary = learner(oracle="emt").learn_from_pool(pool, rounds=2, batch_size=3)
-    assert (summary.labels, summary.failed) == (6, 0)
+    for rounds in (1, 2):
+        with pytest.raises(AseUqError, match=rf"all 4 jobs of round {rounds} failed.*no licence"):
+            learner(oracle=broken).learn_from_pool(pool, rounds=5, batch_size=4)
+        with pytest.raises(InputError, match="needs the oracle"):
+            learner().learn_from_pool([labelled(a, EMT()) for a in pool], rounds=5, batch_size=4)
+        summary = learner(oracle="emt").learn_from_pool(pool, rounds=rounds, batch_size=4)
+        assert (summary.labels, summary.failed) == (4 * rounds, 0)
 
 
 def test_a_job_that_keeps_killing_its_process_is_given_up(pool, tmp_path):

@@ -81,3 +81,19 @@ def test_from_the_command_line_with_vasp_inputs(
     results = run("learn run --add-labels results.extxyz")
     assert results["labels"] == 5
     assert Path(results["model"]).parent.name == "0001"
+
+
+def test_tags_and_moments_return_to_the_atoms_that_had_them(learner, gold_pool):
+    pool = [atoms.copy() for atoms in gold_pool[:4]]
+    for atoms in pool:
+        atoms.set_tags(range(8))
+        atoms.set_initial_magnetic_moments([1, -1] * 4)
+    run = learner()
+    (proposed,) = run.propose(pool, 1)
+    result = as_a_dft_code_would(proposed)
+    del result.arrays["tags"], result.arrays["initial_magmoms"]
+    run.add_labels([result])
+    (stored,) = run.labelled
+    assert stored.get_tags().tolist() == list(range(8))
+    assert stored.get_initial_magnetic_moments().tolist() == [1, -1] * 4
+    np.testing.assert_allclose(stored.get_forces(), EMT().get_forces(proposed), atol=1e-3)

@@ -121,7 +121,7 @@ def test_an_oracle_that_always_fails_ends_the_run(learner, copper, tmp_path):
         "steps": 5000,
         "guard": Guard(max_novelty=1),
     }
-    with pytest.raises(AseUqError, match=r"first round failed.*no licence"):
+    with pytest.raises(AseUqError, match=r"round 1 failed.*no licence"):
         ActiveLearner(oracle=broken, directory=tmp_path / "new").learn_from_md(**hot)
     mended = ActiveLearner(oracle=emt_once, directory=tmp_path / "new")
     with (
@@ -142,3 +142,30 @@ def test_the_command_resumes_and_refuses_another_temperature(learner, copper, tm
         assert json.loads(capsys.readouterr().out)["steps"] == 2 * steps
     assert main(f"{line} --temperature 900".split()) == 1
     assert "temperature (300.0, not 900.0)" in capsys.readouterr().err
+
+
+def test_a_failed_label_does_not_trap_deterministic_dynamics(learner, copper):
+    def emt_after_the_first(calls=[]):  # noqa: B006
+        calls.append(1)
+        return EMT() if len(calls) > 1 else 1 / 0
+
+    copper.set_momenta(np.outer(np.arange(8) == 2, [16, 15, 2]))
+    run = learner(oracle=emt_after_the_first, calibration_share=0)
+    with pytest.warns(UserWarning, match="1 of 1 jobs failed"):
+        summary = run.learn_from_md(
+            lambda a: VelocityVerlet(a, units.fs),
+            copper,
+            steps=300,
+            guard=Guard(max_novelty=3),
+            max_labels=2,
+        )
+    assert (summary.labels, summary.failed, summary.rounds) == (1, 1, 3)
+
+
+def test_starts_that_cannot_work_are_refused(learner, copper, alloy_sets, tmp_path):
+    bare = ActiveLearner(calibration=alloy_sets[1][:9], oracle=EMT, directory=tmp_path / "bare")
+    with pytest.raises(AseUqError, match="cannot go on"):
+        bare.learn_from_md(Thermostat(300), alloy_sets[1][0], steps=5)
+    copper.info["charge"] = 1
+    with pytest.raises(InputError, match="total charge"):
+        learner(oracle=EMT).learn_from_md(Thermostat(300), copper, steps=5)

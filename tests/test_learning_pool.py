@@ -165,3 +165,14 @@ def test_mistakes_are_found_before_any_label_is_bought(learner, calc, gold_pool,
     with pytest.raises(InputError, match="frame 1: the energy label is missing"):
         learner().learn_from_pool([gold_pool[0], gold_pool[1].copy()])
     assert not learner().labelled
+
+
+def test_what_the_first_model_has_seen_is_never_bought(learner, alloy_sets):
+    run = learner(training=alloy_sets[0][:50])
+    assert run.learn_from_pool(alloy_sets[0][50:] + alloy_sets[2][:3], batch_size=8).labels == 3
+
+
+def test_fit_options_may_change_after_training_failed(learner, gold_pool):
+    with pytest.raises(InputError, match="validation_fraction"):
+        learner(fit_options={"validation_fraction": 2}).learn_from_pool(gold_pool, 1, 4)
+    assert learner().learn_from_pool(gold_pool, 1, 4).labels == 4

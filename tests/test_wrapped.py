@@ -88,6 +88,13 @@ def test_reference_structures_need_no_labels(alloy_sets):
     )
 
 
+def test_more_data_can_be_added_to_a_calibration(alloy_sets):
+    calc = UncertainCalculator(CalculatorPotential(rough_emt()))
+    for count in (24, 40):
+        with pytest.warns(AseUqWarning, match=f"{count // 2} of the {count}"):
+            calc.calibrate(alloy_sets[1][:count])
+
+
 def test_xtb_against_dft_and_with_charges(data):
     frames = read_dataset(data / "molecules/acac_train_300K.extxyz.gz")
     calc = UncertainCalculator(CalculatorPotential(NamedOracle("xtb")()))

@@ -47,11 +47,10 @@ def run(arguments: argparse.Namespace) -> None:
     options.check_output(arguments.output, arguments.force, inputs)
 
     from ase_uq.cli.info import describe_model
-    from ase_uq.data.reading import read_structures
 
     calculator = models.load_or_wrap(arguments.model, arguments)
     frames = options.read_labelled(arguments.data, arguments)
-    training = arguments.training and read_structures(arguments.training)
+    training = arguments.training and options.read_labelled(arguments.training, arguments, False)
     changes = options.bar_settings(arguments)
     if arguments.explained_variance is not None:
         changes["explained_variance"] = arguments.explained_variance

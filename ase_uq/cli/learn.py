@@ -94,6 +94,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--propose needs a --pool to choose from")
     if arguments.add_labels and not (arguments.directory / "run.json").exists():
         raise InputError(f"{arguments.directory} is not a run folder; begin with --propose")
+    if not arguments.md and (arguments.max_labels or arguments.audit_rate):
+        raise InputError("--max-labels and --audit-rate are for --md; a pool has --rounds")
     if arguments.md and not arguments.oracle:
         raise InputError("--md needs an --oracle to label its frames")
 

@@ -76,7 +76,7 @@ def read_dataset(
             return []
         raise InputError("there are no structures to read")
     for name, key in vars(keys).items():
-        if key is not None and name not in used:
+        if key is not None and name not in used and (used or require_labels):
             raise InputError(_missing(name, key, frames[0]))
     return frames
 

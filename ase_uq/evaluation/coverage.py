@@ -17,10 +17,11 @@ from ase_uq.data.labels import as_examples
 
 @dataclass(frozen=True)
 class BarQuality:
-    """The share of errors inside a bar, and its mean half-width (eV or eV/Å) where finite."""
+    """The share of errors inside a bar, and its half-width (eV or eV/Å) where finite."""
 
     coverage: float
     mean_width: float
+    median_width: float
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,8 @@ def force_quality(groups: Iterable[tuple[Quantiles, Scores]]) -> BarQuality:
 
 
 def _quality(covered: np.ndarray, bars: np.ndarray) -> BarQuality:
-    finite = bars[np.isfinite(bars)]
-    return BarQuality(float(covered.mean()), float(finite.mean()) if len(finite) else np.inf)
+    finite = bars[np.isfinite(bars)] if np.isfinite(bars).any() else bars
+    return BarQuality(float(covered.mean()), float(finite.mean()), float(np.median(finite)))
 
 
 def _errors(errors: np.ndarray) -> tuple[float, float]:

@@ -78,12 +78,17 @@ class RunFolder:
             )
         return content["settings"]
 
-    def agree(self, section: str, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Store settings, or refuse them if they differ from those stored; None means as stored."""
+    def agree(self, section: str, values: Mapping[str, Any], free: Sequence[str] = ()) -> None:
+        """Store settings, or refuse them if they differ from those stored; None means as stored.
+
+        Those named in ``free`` may change.
+        """
         settings = self.settings if self.started else {}
         stored = settings.setdefault(section, {})
         given = {k: v for k, v in json.loads(jsonio.encode(values)).items() if v is not None}
         for name, value in given.items():
+            if name in free:
+                stored.pop(name, None)
             if stored.get(name, value) != value:
                 # Data are stored as digests, which would tell a reader nothing.
                 change = "" if str(value).startswith("#") else f" ({stored[name]}, not {value})"
@@ -95,7 +100,6 @@ class RunFolder:
             stored.update(given)
             content = {"format": FORMAT, "format_version": FORMAT_VERSION, "settings": settings}
             self._write(self.path / "run.json", content)
-        return stored
 
     # The data that the run started from
 
@@ -188,9 +192,13 @@ class RunFolder:
         atoms = with_results(job.atoms, result.labels)
         pairs = {"job": job.number, "round": job.round, "role": job.role}
         self._database().write(atoms, pairs, data=job.atoms.info)
-        if job.number in (failures := self.failures):
-            del failures[job.number]
-            self._write(self.path / "failures.json", failures)
+        self.forget_failures([job.number])
+
+    def forget_failures(self, numbers: Sequence[int]) -> None:
+        failures = self.failures
+        if failures.keys() & set(numbers):
+            kept = {number: cause for number, cause in failures.items() if number not in numbers}
+            self._write(self.path / "failures.json", kept)
 
     def _database(self) -> Any:
         # ASE's lock file would stay behind after a kill; the run's own lock does its job.

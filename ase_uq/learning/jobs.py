@@ -21,6 +21,7 @@ from ase_uq.errors import InputError
 from ase_uq.files import replacing
 from ase_uq.learning.lock import locked
 from ase_uq.learning.oracles import Oracle
+from ase_uq.potentials.hooks import parts
 
 RESULT, LOCK, STARTS = "ase-uq-result.json", ".ase-uq-lock", ".ase-uq-starts"
 MAX_STARTS = 5
@@ -91,8 +92,7 @@ def _calculate(oracle: Oracle, atoms: Atoms, folder: Path, enter: bool) -> None:
     try:
         atoms = atoms.copy()
         calculator = oracle()
-        if hasattr(calculator, "directory"):
-            calculator.directory = type(calculator.directory or "")(folder)
+        _send_to(calculator, folder)
         with chdir(folder) if enter else nullcontext():
             atoms.calc = calculator
             result = Result.of(atoms)
@@ -100,6 +100,13 @@ def _calculate(oracle: Oracle, atoms: Atoms, folder: Path, enter: bool) -> None:
         (folder / "ase-uq-traceback.txt").write_text(traceback.format_exc(), encoding="utf-8")
         result = Result(cause=f"{type(error).__name__}: {error}")
     _store(folder, result)
+
+
+def _send_to(calculator: Any, folder: Path) -> None:
+    if hasattr(calculator, "directory"):
+        calculator.directory = type(calculator.directory or "")(folder)
+    for part in parts(calculator):
+        _send_to(part, folder)
 
 
 def _store(folder: Path, result: Result) -> None:

@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, as_completed
 from dataclasses import dataclass
+from pathlib import Path
 
-from ase_uq.errors import AseUqError, AseUqWarning
+from ase_uq.errors import AseUqError, AseUqWarning, InputError
 from ase_uq.learning.folder import Job, RunFolder
 from ase_uq.learning.jobs import Result, run_job, stored_result
 from ase_uq.learning.oracles import Oracle
@@ -29,18 +30,16 @@ class Labeller:
             folder.commit(job, result)
         failures = folder.failures
         failed = [job.number for job in jobs if job.number in failures]
-        if failed and not folder.labels and (essential or len(jobs) > 1):
-            # Most likely the set-up is wrong. Forget the failures, so that a mended one is tried.
+        if self._looks_broken(folder, jobs, failed, essential):
+            # Forget the failures, so that a mended set-up is tried on the same structures.
             for job in jobs:
-                shutil.rmtree(
-                    last := folder.path / "jobs" / f"failed-{job.number:06d}", ignore_errors=True
-                )
+                shutil.rmtree(_first_try(folder, job), ignore_errors=True)
                 if folder.job_path(job).exists():
-                    folder.job_path(job).rename(last)
-            (folder.path / "failures.json").unlink()
+                    folder.job_path(job).rename(_first_try(folder, job))
+            folder.forget_failures(failed)
             raise AseUqError(
-                f"all {len(jobs)} jobs of the first round failed, the first with: "
-                f"{failures[failed[0]]}. Mend that, and run this again"
+                f"all {len(jobs)} jobs of round {jobs[0].round} failed, the first with: "
+                f"{failures[failed[0]]}. Mend that, and run this again to retry them"
             )
         if failed:
             warnings.warn(
@@ -50,15 +49,29 @@ class Labeller:
                 stacklevel=2,
             )
 
+    def _looks_broken(
+        self, folder: RunFolder, jobs: Sequence[Job], failed: list[int], essential: bool
+    ) -> bool:
+        """A whole batch failing points to the set-up. A second time, it may be the structures."""
+        if not jobs or len(failed) < len(jobs) or self.oracle is None:
+            return False
+        if not folder.labels:
+            return essential or len(jobs) > 1
+        return len(jobs) > 3 and not _first_try(folder, jobs[0]).exists()
+
     def _results(self, folder: RunFolder, jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
         futures, lost = {}, None
         try:
             for job in jobs:
                 path = folder.job_path(job)
-                if self.oracle is None:
-                    yield job, Result.of(job.atoms)
-                elif result := stored_result(path):
+                if result := stored_result(path):
                     yield job, result
+                elif self.oracle is None:
+                    if job.atoms.calc is None:
+                        raise InputError(
+                            f"round {job.round} needs the oracle that it was begun with"
+                        )
+                    yield job, Result.of(job.atoms)
                 elif self.executor is None:
                     yield job, run_job(self.oracle, job.atoms, path, self.time_limit)
                 else:
@@ -80,3 +93,7 @@ class Labeller:
                 "kept: run this again to go on. For other processes, the oracle must be a class "
                 "or a function that they can import"
             ) from lost
+
+
+def _first_try(folder: RunFolder, job: Job) -> Path:
+    return folder.job_path(job).with_suffix(".failed")

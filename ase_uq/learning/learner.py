@@ -14,6 +14,7 @@ from typing import Any
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
+from ase_uq.data.identity import check_one_state
 from ase_uq.data.labels import as_frames, naming, with_results
 from ase_uq.data.reading import Source, read_dataset, read_structures
 from ase_uq.errors import InputError, RunFolderError
@@ -64,8 +65,8 @@ class Summary:
 class ActiveLearner:
     """Improves a model with as few reference calculations as it can.
 
-    The folder is the whole state. Make the same calls again to resume; arguments that are left
-    out are taken from the folder, and arguments that differ from it are refused.
+    The folder is the whole state. Make the same calls again to resume. The model, data and
+    settings may then be left out, and are refused if they differ; the oracle is not stored.
 
     Parameters
     ----------
@@ -230,6 +231,9 @@ class ActiveLearner:
         for index, start in enumerate(starts):
             with naming(f"starting frame {index}"):
                 check_geometry(start)
+        potential = self._run.model.potential
+        if potential.geometry_only:
+            check_one_state(potential.electronic_state, starting=starts)
         guard = guard or Guard(**LEARNING_GUARD)
         md = OnTheFly(self._run, make_dynamics, starts, steps, guard, audit_rate, interval)
         with self._working("md"):

@@ -8,16 +8,16 @@ from dataclasses import replace
 from typing import Any
 
 import ase.io
-import numpy as np
 from ase import Atoms
 from ase.io.formats import ioformats
 
+from ase_uq.data.identity import structure_keys
 from ase_uq.data.reading import Source, read_dataset
 from ase_uq.errors import AseUqWarning, GeometryError, InputError
 from ase_uq.files import replacing
 from ase_uq.learning.folder import Job
 from ase_uq.learning.jobs import Result
-from ase_uq.learning.matching import Matcher
+from ase_uq.learning.matching import Matcher, in_proposed_order
 from ase_uq.learning.pool import Pool
 from ase_uq.learning.run import Run, digest
 
@@ -65,22 +65,18 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
         raise InputError("there are no results to add")
 
     results: list[tuple[Job, Result]] = []
-    strangers = []
+    strangers, known = [], set(structure_keys(job.atoms for job in folder.labels.values()).tolist())
     for index, atoms in enumerate(frames):
         matches = match(atoms)
         if not matches:
             strangers.append(index)
-        elif matches[0].number not in done:
-            done.add(matches[0].number)
-            # The result's own atoms, as its forces are in their order and orientation.
-            own = atoms.copy()
-            own.info = matches[0].atoms.info
-            # Its charge and spin are the proposal's, whatever the code's output says of them.
-            for name in ("initial_charges", "initial_magmoms"):
-                own.arrays.pop(name, None)
-                if matches[0].atoms.has(name):
-                    own.new_array(name, np.full(len(own), matches[0].atoms.arrays[name].mean()))
-            results.append((replace(matches[0], atoms=own), Result.of(atoms)))
+        elif (key := int(structure_keys([atoms])[0])) not in known and (
+            job := next((job for job in matches if job.number not in done), None)
+        ):
+            known.add(key)
+            done.add(job.number)
+            own = in_proposed_order(atoms, job.atoms)
+            results.append((replace(job, atoms=own), Result.of(own)))
     if strangers:
         raise InputError(
             f"result {strangers[0]} ({frames[strangers[0]].get_chemical_formula()}) is none of the "

@@ -7,7 +7,10 @@ from collections.abc import Iterable
 
 import numpy as np
 from ase import Atoms
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 
+from ase_uq.data.labels import checked_labels, with_results
 from ase_uq.learning.folder import Job
 from ase_uq.neighbors import find_pairs
 
@@ -34,6 +37,28 @@ class Matcher:
             if (gap := max(gaps, default=0.0)) < TOLERANCE:
                 matches.append((atoms.info.get("job") != job.number, gap, job.number, job))
         return [match[-1] for match in sorted(matches)]
+
+
+def in_proposed_order(result: Atoms, proposed: Atoms) -> Atoms:
+    """Return the result's geometry and labels, in the proposal's order and with its tags."""
+    costs = cdist(_surroundings(proposed), _surroundings(result))
+    # Among atoms with equal surroundings, the nearest in space.
+    costs += 1e-3 * cdist(proposed.positions, result.positions)
+    order = linear_sum_assignment(costs + 1e6 * (proposed.numbers[:, None] != result.numbers))[1]
+    own, labels = proposed.copy(), checked_labels(result.calc.results, len(result))
+    own.positions, own.cell, own.pbc = result.positions[order], result.cell, result.pbc
+    return with_results(
+        own, labels | ({"forces": labels["forces"][order]} if "forces" in labels else {})
+    )
+
+
+def _surroundings(atoms: Atoms) -> np.ndarray:
+    """Return a few smooth sums (N, 4) over each atom's neighbours."""
+    pairs, sums = find_pairs(atoms, REACH), np.zeros((len(atoms), 4))
+    terms = (REACH - pairs.distances())[:, None] ** np.arange(1, 5)
+    for own, other in (pairs.ends.T, pairs.ends.T[::-1]):
+        np.add.at(sums, own, terms * np.sqrt(atoms.numbers[other])[:, None])
+    return sums
 
 
 def _distances(atoms: Atoms, reach: float) -> dict[tuple[int, int], np.ndarray]:

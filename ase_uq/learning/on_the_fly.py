@@ -64,6 +64,10 @@ class _Batch:
             self.keys.append(key)
             self.kinds.append(kind)
 
+    def holds(self, atoms: Atoms) -> bool:
+        """Tell whether this frame is to be labelled, or has had its turn."""
+        return int(structure_keys([atoms])[0]) in self.taken
+
     def count(self, role: str) -> int:
         return sum(own == role for _, own in self.chosen)
 
@@ -114,7 +118,7 @@ class OnTheFly:
     def begin_round(self, room: int) -> dict[str, Any]:
         """Move each walker on until it needs a label, and commit a plan of up to ``room`` jobs."""
         run, folder = self.run, self.run.folder
-        known = structure_keys(folder.initial[TRAINING] + folder.initial[CALIBRATION]).tolist()
+        known = run.initial_keys.tolist()
         batch = _Batch(
             room, {*known, *(key for record in folder.records for key in record["keys"])}
         )
@@ -133,6 +137,11 @@ class OnTheFly:
                 states[index] = self._guarded(calculator, index, walker, states[index], batch, rng)
             elif len(batch.chosen) < room:
                 states[index] = self._one_step(calculator, walker, states[index], batch, rng)
+        if not batch.chosen and walkers == self.walkers()[0]:
+            raise AseUqError(
+                "MD cannot go on: there is no model, and the start is in the calibration set. "
+                "Pass training structures, or start from another"
+            )
         plan = {
             "task": "md",
             "keys": batch.keys,
@@ -205,7 +214,11 @@ class OnTheFly:
             walker.step += 1
         training = len(self.run.training()) + batch.count(TRAINING)
         calibration = len(self.run.calibration(None)) + batch.count(CALIBRATION)
-        role = TRAINING if 2 * training <= calibration else CALIBRATION
+        role = (
+            TRAINING
+            if 2 * training <= calibration or not calculator.potential.fingerprint
+            else CALIBRATION
+        )
         batch.add(atoms.copy(), role, "step")
         return atoms.copy()
 
@@ -234,9 +247,8 @@ class OnTheFly:
         walker.step, walker.done = segment.step, segment.converged
         state = segment.trusted
         if segment.offender is not None:
-            asked = len(batch.chosen)
             batch.add(segment.offender, TRAINING, "stop")
-            if segment.step == start and len(batch.chosen) > asked:
+            if segment.step == start and batch.holds(segment.offender):
                 # Not one step was trusted. Take the labelled one, or the run would stand still.
                 walker.step, state = start + 1, segment.offender
             if segment.step - start < STALLED and self.run.settings["calibration_share"]:

@@ -48,9 +48,7 @@ class Pool:
         run, folder = self.run, self.run.folder
         distinct = np.zeros(len(self.frames), dtype=bool)
         distinct[np.unique(self.keys, return_index=True)[1]] = True
-        distinct &= ~np.isin(
-            self.keys, structure_keys(folder.initial[TRAINING] + folder.initial[CALIBRATION])
-        )
+        distinct &= ~np.isin(self.keys, run.initial_keys)
         spent = [key for record in folder.records for key in record["keys"]]
         free = distinct & ~np.isin(self.keys, np.array(spent, dtype=np.int64))
         if not free.any():

@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,14 @@ from ase_uq.conformal.quantile import scores_needed
 from ase_uq.data.identity import check_one_state, structure_keys
 from ase_uq.data.labels import Example, as_example, as_examples, with_results
 from ase_uq.data.splitting import split
-from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.errors import AseUqError, AseUqWarning, InputError
 from ase_uq.grouping import NOVEL, ByElements, ByFirstModel, Grouping
 from ase_uq.learning.folder import CALIBRATION, TRAINING, Job, RunFolder
+from ase_uq.potentials.budget import check_positive
 from ase_uq.potentials.gmp import GMPPotential
 
+TRAINING_FAILED = "training-failed"
+"""While the open round has a file of this name, ``fit_options`` may be changed."""
 LAST_RESTART = 256
 """A model that began with no data starts anew whenever its training set doubles, up to this size.
 
@@ -64,7 +68,8 @@ class Run:
             settings |= vars(calculator.settings)
         if self.folder.started:
             with self.folder.open():
-                self.folder.agree("learner", settings)
+                stuck = self.folder.round_path(len(self.folder.records) + 1) / TRAINING_FAILED
+                self.folder.agree("learner", settings, free=["fit_options"] * stuck.exists())
             return
         settings = defaults | {name: value for name, value in settings.items() if value is not None}
         if (
@@ -146,6 +151,13 @@ class Run:
         """The fewest calibration structures that give a bar."""
         return scores_needed(self.settings["alpha"])
 
+    @cached_property
+    def initial_keys(self) -> np.ndarray:
+        """`structure_keys` of all that the run began with, or that its first model had seen."""
+        keys = structure_keys(self.folder.initial[TRAINING] + self.folder.initial[CALIBRATION])
+        seen = UncertainCalculator.load(self.folder.model_path(0)).potential.training_keys
+        return keys if seen is None else np.union1d(keys, seen)
+
     def bought(self, role: str) -> list[Job]:
         return [job for job in self.folder.labels.values() if job.role == role]
 
@@ -215,7 +227,11 @@ class Run:
         if fresh and training and not path.exists():
             settings = vars(model.settings.changed({"neighbors": neighbors} if neighbors else {}))
             improved = UncertainCalculator(copy.deepcopy(model.potential), **settings)
-            self._improve(improved, training, calibration, grouping, fresh)
+            try:
+                self._improve(improved, training, calibration, grouping, fresh)
+            except AseUqError:
+                path.with_name(TRAINING_FAILED).touch()
+                raise
             improved.save(path)
         failures = folder.failures
         record = {
@@ -301,6 +317,8 @@ def check_fit_options(options: Mapping[str, Any], calculator: UncertainCalculato
         raise InputError(
             f"unknown fit option {min(unknown)!r}; there are {', '.join(sorted(allowed))}"
         )
+    positive = ("max_steps", "max_seconds", "batch_size", "learning_rate")
+    check_positive(**{name: options.get(name) for name in positive})
     if "max_seconds" in options:
         warnings.warn(
             "with max_seconds a resumed run does not repeat exactly; prefer max_steps",

@@ -80,6 +80,16 @@ def watching(layer: Any, side: str) -> Iterator[list[np.ndarray]]:
         handle.remove()
 
 
+def tensors(modules: list[Any]) -> dict[str, Any]:
+    """Return the modules' weights, and their stored scales and shifts."""
+    return {
+        f"{index}.{name}": tensor
+        for index, module in enumerate(modules)
+        for name, tensor in module.state_dict(keep_vars=True).items()
+        if hasattr(tensor, "is_floating_point") and tensor.is_floating_point()
+    }
+
+
 def weights_digest(tensors: Mapping[str, Any]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors.values():

@@ -72,21 +72,22 @@ class CalculatorPotential(Potential):
             self._layer = hooks.layer_at(calculator, layer) if isinstance(layer, str) else layer
             self.layer = hooks.path_of(calculator, self._layer) or ""
         self.properties = tuple(set(calculator.implemented_properties) - {"free_energy"})
-        roots = hooks.networks(calculator) or (
-            {} if self._layer is None else {"layer": self._layer}
-        )
-        self._tensors = {
-            f"{root}.{name}": t for root in roots for name, t in roots[root].named_parameters()
-        }
+        self._tensors: tuple[list[Any], dict[str, Any]] = [], {}
         self._hashed: tuple[object, str] = None, ""
         self._last: Atoms | None = None
 
     @property
     def fingerprint(self) -> str:  # type: ignore[override]
         """Follows the calculator: torch counts the in-place changes of each tensor."""
-        marks = hooks.description(self.calculator), sum(t._version for t in self._tensors.values())
+        networks = list(hooks.networks(self.calculator).values()) or [self._layer] * (
+            self._layer is not None
+        )
+        if networks != self._tensors[0]:
+            self._tensors, self._hashed = (networks, hooks.tensors(networks)), (None, "")
+        tensors = self._tensors[1]
+        marks = hooks.description(self.calculator), sum(t._version for t in tensors.values())
         if marks != self._hashed[0]:
-            content = f"{marks[0]} {hooks.weights_digest(self._tensors)}"
+            content = f"{marks[0]} {hooks.weights_digest(tensors)}"
             self._hashed = marks, hashlib.sha256(content.encode()).hexdigest()
         return self._hashed[1]
 
