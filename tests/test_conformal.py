@@ -72,3 +72,14 @@ def test_identical_references_give_no_zero_distance():
     space = LatentSpace.from_latents([latents] * 20, [numbers] * 20)
     assert 0 < space.structure_distances(latents[:1], 10)[0] < 1
     assert (space.atom_distances(latents, numbers, 10) > 0).all()
+
+
+def test_clumped_atoms_do_not_get_vanishing_distances():
+    rng, numbers = np.random.default_rng(0), np.ones(10, int)
+    relaxed, others = rng.normal(size=(10, 20)), rng.normal(size=(20, 10, 20))
+    latents = [*(relaxed + 1e-3 * rng.normal(size=(60, 10, 20))), *others]
+    space = LatentSpace.from_latents(latents, [numbers] * 80)
+    inside, outside = (
+        space.atom_distances(q, numbers, 10) for q in (relaxed, rng.normal(size=(10, 20)))
+    )
+    assert 0.3 < inside.mean() / outside.mean() < 1

@@ -58,8 +58,12 @@ class LatentSpace:
         ]
         arrays["atom_points"] = np.concatenate(kept)
         arrays["atom_numbers"] = np.repeat(elements, [len(points) for points in kept])
-        for level in ("structure", "atom"):
-            arrays[f"{level}_floor"] = np.array(_floor(arrays[f"{level}_points"]))
+        usual, _ = _gaps(arrays["structure_points"])
+        arrays["structure_floor"] = np.array(0.05 * usual)
+        usual, wide = _gaps(arrays["atom_points"])
+        # Relaxations give clumps of nearly equal atoms, whose error is not small for all that.
+        # Tiny distances there would inflate the quantile, and so every other bar, tenfold.
+        arrays["atom_floor"] = np.array(max(0.05 * usual, wide - 3 * usual))
         return cls(arrays)
 
     @property
@@ -133,9 +137,9 @@ def _standardised(
     }
 
 
-def _floor(points: np.ndarray) -> float:
-    """Return a twentieth of the usual gap between references, so that no bar is zero."""
+def _gaps(points: np.ndarray) -> tuple[float, float]:
+    """Return the median and the 90th percentile of the gaps between distinct references."""
     sample = points[:: max(1, len(points) // 100)]
     gaps = 2 * NeighborSearch(points).mean_distance(sample, 2)  # the nearest is the point itself
     gaps = gaps[gaps > 1e-4]
-    return 0.05 * float(np.median(gaps)) if len(gaps) else 1e-3
+    return (float(np.median(gaps)), float(np.quantile(gaps, 0.9))) if len(gaps) else (0.02, 0.02)

@@ -70,7 +70,7 @@ def draw_learning_curve(records: Sequence[Mapping[str, Any]], path: Path) -> Non
             panel.set_yscale("log")
             low, high = panel.get_ylim()
             panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
-            panel.yaxis.set_major_formatter("{x:g}")
+            panel.yaxis.set_major_formatter("{x:,.10g}")
             panel.yaxis.set_minor_formatter(NullFormatter())
             panel.legend(frameon=False, fontsize=8)
     axes[-1].set_xlabel("labels bought")
