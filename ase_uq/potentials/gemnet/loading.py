@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import copy
+import pickle
 import re
+import zipfile
 from importlib import import_module, metadata
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
-
-import numpy as np
 
 from ase_uq.errors import InputError, MissingPackageError
 from ase_uq.files import PathLike, cache_folder
 from ase_uq.potentials.isolation import undisturbed
 
 _INSTALL = 'in your clone of ase-uq, and best in a new environment, run: pip install ".[gemnet]"'
+_PLAIN = re.compile(
+    r"collections\.(OrderedDict|defaultdict|Counter)|_codecs\.encode"
+    r"|(builtins|__builtin__)\.(set|list|dict|int|long|float)"
+    r"|torch\.(Size|device|\w+Storage|float\d+)|torch\._utils\._rebuild_(tensor_v2|parameter)"
+    r"|numpy\.(dtype|ndarray|_?core\.multiarray\.(scalar|_reconstruct))"
+)
 _OWN_PARTS = re.compile(r"gemnet_oc\w*|fairchem\.core\.models\.gemnet_oc\.gemnet_oc\.\w+")
 
 
@@ -54,25 +61,30 @@ def find_checkpoint(source: PathLike) -> Path:
         raise InputError(f"cannot download {source} ({error}); pass a checkpoint file") from error
 
 
+class _PlainValues(pickle.Unpickler):
+    """torch's own ``weights_only`` cannot read NumPy scalars in 2.4, the version fairchem pins."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if not _PLAIN.fullmatch(f"{module}.{name}"):
+            raise pickle.UnpicklingError(f"it holds a {module}.{name}")
+        return super().find_class(module, name)
+
+
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Read tensors and plain values only, so that no code in the file is run."""
     import torch
 
-    scalar = np.float64(0).__reduce__()[0]
-    allowed: list[Any] = [scalar, np.dtype, *{type(np.dtype(code)) for code in "?ilfd"}]
-    if hasattr(torch.serialization, "safe_globals"):  # torch 2.5 and later also take old names
-        allowed += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-    before = torch.serialization.get_safe_globals()[:]
-    torch.serialization.add_safe_globals(allowed)
+    reader = SimpleNamespace(__name__="pickle", Unpickler=_PlainValues)
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        # torch would hand a TorchScript archive, or its pre-zip format, to other readers.
+        with zipfile.ZipFile(path) as archive:
+            if any(name.endswith("constants.pkl") for name in archive.namelist()):
+                raise ValueError("it is a TorchScript program")
+        with undisturbed():
+            checkpoint = torch.load(path, "cpu", reader, weights_only=False)
         _ = checkpoint["config"]["model"], checkpoint["state_dict"]
-    except Exception as error:  # torch raises every kind of error on a damaged file
-        cause = str(error).split("WeightsUnpickler error:")[-1].strip().split(". ")[0][:200]
-        raise InputError(f"{path} is not a fairchem checkpoint of plain values: {cause}") from error
-    finally:
-        torch.serialization.clear_safe_globals()
-        torch.serialization.add_safe_globals(before)
+    except Exception as error:  # a damaged file can raise any kind of error
+        raise InputError(f"{path} is not a fairchem checkpoint of plain values: {error}") from error
     return checkpoint
 
 
