@@ -27,8 +27,9 @@ from ase_uq.learning.labelling import Labeller
 from ase_uq.learning.on_the_fly import OnTheFly
 from ase_uq.learning.oracles import Oracle, as_oracle
 from ase_uq.learning.pool import Pool
-from ase_uq.learning.run import Run, check_fit_options, digest
+from ase_uq.learning.run import Run, digest
 from ase_uq.learning.selection import STRATEGIES
+from ase_uq.learning.start import check_fit_options, start
 
 DEFAULTS = {"fit_options": {}, "calibration_share": 0.25, "seed": 0}
 LEARNING_GUARD = {"max_force_uncertainty": 0.6, "max_novelty": 3.5}
@@ -124,7 +125,7 @@ class ActiveLearner:
             "calibration_share": calibration_share,
             "seed": seed,
         }
-        self._run.start(calc, training, calibration, settings, DEFAULTS)
+        start(self._folder, calc, training, calibration, settings, DEFAULTS)
 
     @property
     def directory(self) -> Path:
@@ -228,9 +229,9 @@ class ActiveLearner:
         if self._labeller.oracle is None:
             raise InputError("learning from MD needs an oracle (--oracle) to label its frames")
         starts = as_frames([atoms] if isinstance(atoms, Atoms) else atoms, "starting")
-        for index, start in enumerate(starts):
+        for index, first in enumerate(starts):
             with naming(f"starting frame {index}"):
-                check_geometry(start)
+                check_geometry(first)
         potential = self._run.model.potential
         if potential.geometry_only:
             check_one_state(potential.electronic_state, starting=starts)

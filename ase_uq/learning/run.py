@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -16,14 +15,11 @@ from ase import Atoms
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.calibration import Reference
 from ase_uq.conformal.quantile import scores_needed
-from ase_uq.data.identity import check_one_state, structure_keys
-from ase_uq.data.labels import Example, as_example, as_examples, with_results
-from ase_uq.data.splitting import split
-from ase_uq.errors import AseUqError, AseUqWarning, InputError
+from ase_uq.data.identity import structure_keys
+from ase_uq.data.labels import as_example
+from ase_uq.errors import AseUqError, AseUqWarning
 from ase_uq.grouping import NOVEL, ByElements, ByFirstModel, Grouping
 from ase_uq.learning.folder import CALIBRATION, TRAINING, Job, RunFolder
-from ase_uq.potentials.budget import check_positive
-from ase_uq.potentials.gmp import GMPPotential
 
 TRAINING_FAILED = "training-failed"
 """While the open round has a file of this name, ``fit_options`` may be changed."""
@@ -48,91 +44,6 @@ class Run:
     ) -> None:
         self.folder, self.callback = folder, callback
         self._loaded: tuple[object, UncertainCalculator] | None = None
-
-    def start(
-        self,
-        calculator: UncertainCalculator | None,
-        training: Iterable[Atoms] | None,
-        calibration: Iterable[Atoms] | None,
-        settings: dict[str, Any],
-        defaults: dict[str, Any],
-    ) -> None:
-        """Set up a new folder, or check that an old one belongs to these arguments."""
-        given = {TRAINING: training, CALIBRATION: calibration}
-        data = {role: _checked(frames, role) for role, frames in given.items()}
-        frames = {role: [_stored(example) for example in data[role]] for role in data}
-        for role in (role for role in given if given[role] is not None):
-            settings[role] = digest(frames[role], (example.energy for example in data[role]))
-        if calculator is not None:
-            settings["model"] = "#" + calculator.potential.fingerprint
-            settings |= vars(calculator.settings)
-        if self.folder.started:
-            with self.folder.open():
-                stuck = self.folder.round_path(len(self.folder.records) + 1) / TRAINING_FAILED
-                self.folder.agree("learner", settings, free=["fit_options"] * stuck.exists())
-            return
-        settings = defaults | {name: value for name, value in settings.items() if value is not None}
-        if (
-            calculator is not None
-            and calculator.potential.fingerprint
-            and calculator.potential.training_keys is None
-        ):
-            # A pretrained model's own data are not at hand, so some of the user's stand in.
-            spare = min(
-                len(frames[CALIBRATION]) // 2,
-                len(frames[CALIBRATION]) - scores_needed(calculator.settings.alpha),
-            )
-            if not frames[TRAINING] and spare > 0:
-                share = spare / len(frames[CALIBRATION])
-                frames = dict(
-                    zip(
-                        frames,
-                        split(frames[CALIBRATION], (share, 1 - share), seed=settings["seed"]),
-                        strict=True,
-                    )
-                )
-        first = self._first_model(calculator, frames[TRAINING], frames[CALIBRATION], settings)
-        settings = (
-            {role: digest([]) for role in data} | {"model": "#"} | vars(first.settings) | settings
-        )
-        with self.folder.open():
-            if not self.folder.started:
-                for role in frames:
-                    self.folder.store_initial(role, frames[role])
-                self.folder.initial = frames
-                self.folder.round_path(0).mkdir(parents=True, exist_ok=True)
-                first.save(self.folder.round_path(0) / "model.uq")
-            self.folder.agree("learner", settings)
-
-    def _first_model(
-        self,
-        calculator: UncertainCalculator | None,
-        training: list[Atoms],
-        calibration: list[Atoms],
-        settings: dict[str, Any],
-    ) -> UncertainCalculator:
-        calculator = calculator or UncertainCalculator(GMPPotential(seed=settings["seed"]))
-        potential = copy.deepcopy(calculator.potential)
-        first = UncertainCalculator(potential, **vars(calculator.settings))
-        if potential.geometry_only:
-            check_one_state(training=training, calibration=calibration)
-        if potential.training_keys is not None and not training:
-            raise InputError(
-                "pass the structures that the model was trained on as training= (--training); "
-                "retraining without them would forget them"
-            )
-        if training and not potential.fingerprint:
-            potential.retrain(training, [], restart=True, **settings["fit_options"])
-        if calculator.calibrated and _same_data(calculator, training, calibration):
-            return calculator
-        if training and calibration:
-            first.calibrate(calibration, training)
-        elif calculator.calibrated:
-            raise InputError(
-                "pass the labelled calibration structures as calibration= (--calibration); "
-                "each retrained model is calibrated on them again"
-            )
-        return first
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -286,55 +197,6 @@ class Run:
                 # A draw from MD may well lie one step from a training frame.
                 warnings.filterwarnings("ignore", ".*copies of training structures", AseUqWarning)
                 model.calibrate(calibration, training, grouping=grouping)
-
-
-def _same_data(
-    calculator: UncertainCalculator, training: list[Atoms], calibration: list[Atoms]
-) -> bool:
-    """Tell whether a calibration was made with just these structures, and need not be repeated."""
-    own = calculator.calibration
-    if not calibration or own.grouping or len(own.scores) != len(calibration):
-        return False
-    errors = [
-        abs(calculator.potential.predict(a).energy - a.get_potential_energy()) for a in calibration
-    ]
-    same = np.allclose(errors, own.scores.energy_errors, rtol=0, atol=1e-9)
-    return same and np.array_equal(own.reference.keys, structure_keys(training))
-
-
-def check_fit_options(options: Mapping[str, Any], calculator: UncertainCalculator | None) -> None:
-    """Find a misspelt option now, not after the first labels are paid for."""
-    fit = getattr(calculator.potential if calculator else GMPPotential, "fit", None)
-    if fit is None:
-        raise InputError("this potential cannot be trained, so it cannot learn")
-    allowed = inspect.signature(fit).parameters.keys() - {
-        "self",
-        "frames",
-        "warm_start",
-        "emphasis",
-    }
-    if unknown := options.keys() - allowed:
-        raise InputError(
-            f"unknown fit option {min(unknown)!r}; there are {', '.join(sorted(allowed))}"
-        )
-    positive = ("max_steps", "max_seconds", "batch_size", "learning_rate")
-    check_positive(**{name: options.get(name) for name in positive})
-    if "max_seconds" in options:
-        warnings.warn(
-            "with max_seconds a resumed run does not repeat exactly; prefer max_steps",
-            AseUqWarning,
-            stacklevel=3,
-        )
-
-
-def _checked(frames: Iterable[Atoms] | None, role: str) -> list[Example]:
-    listed = [] if frames is None else frames if isinstance(frames, str) else list(frames)
-    return as_examples(listed, role) if listed else []  # type: ignore[arg-type]
-
-
-def _stored(example: Example) -> Atoms:
-    labels = {"energy": example.energy, "forces": example.forces, "stress": example.stress}
-    return with_results(example.atoms, labels)
 
 
 def _errors(
