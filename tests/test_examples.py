@@ -16,5 +16,6 @@ def test_the_fluorine_loop(run_example):
 
 
 def test_learning_on_the_fly(run_example):
-    summary = run_example("learn_on_the_fly.py", "18")["summary"]
-    assert summary.labels == 18 < summary.steps
+    results = run_example("learn_on_the_fly.py", "18")
+    assert (results["summary"].labels, results["summary"].finished) == (18, False)
+    assert results["learner"].calculator.calibrated
