@@ -148,7 +148,9 @@ class UncertainCalculator(Calculator):
 
     def group_quantiles(self, group: int | None) -> Quantiles:
         """Return the factors and cutoffs that the bars of one calibration group use."""
-        calibration = self.calibration
+        return self._quantiles_of(self.calibration, group)
+
+    def _quantiles_of(self, calibration: Calibration, group: int | None) -> Quantiles:
         if group not in self._quantiles:
             self._quantiles[group] = calibration.quantiles(self.potential, self.settings, group)
         return self._quantiles[group]
@@ -209,7 +211,7 @@ class UncertainCalculator(Calculator):
             space, neighbors = calibration.reference.space, self.settings.neighbors
             self._evidence = Evidence(space, neighbors, self.atoms.numbers, latents, judged)
             self._group = calibration.grouping(self.atoms) if calibration.grouping else None
-        return Bars(self._evidence, self.group_quantiles(self._group))
+        return Bars(self._evidence, self._quantiles_of(calibration, self._group))
 
     def snapshot(self, atoms: Atoms | None = None) -> Atoms:
         """Return a copy with its results attached, and its bars in ``info`` and ``arrays``.

@@ -18,13 +18,16 @@ _NOT_PHYSICS = ("verbosity", "txt", "directory", "label", "device")
 
 def networks(calculator: Any, prefix: str = "") -> dict[str, Any]:
     """Return the torch modules that a calculator, or a sum of them, holds, by attribute path."""
-    torch, found = sys.modules.get("torch"), {}
-    for name, value in vars(calculator).items():
-        members = dict(enumerate(value)) if isinstance(value, list | tuple) else {None: value}
-        for index, member in members.items():
-            path = f"{prefix}{name}" + ("" if index is None else f".{index}")
-            if torch and isinstance(member, torch.nn.Module):
-                found[path] = member
+    torch: Any = sys.modules.get("torch")
+    found: dict[str, Any] = {}
+    for name, value in vars(calculator).items() if torch else ():
+        if isinstance(value, (list, tuple)):
+            members = [(f"{name}.{index}", member) for index, member in enumerate(value)]
+        elif hasattr(value, "named_modules"):
+            members = [(name, value)]
+        else:
+            continue
+        found |= {prefix + path: m for path, m in members if isinstance(m, torch.nn.Module)}
     for index, part in enumerate(parts(calculator)):
         found |= networks(part, f"{prefix}mixer.calcs.{index}.")
     return found
@@ -95,6 +98,13 @@ def weights_digest(tensors: Mapping[str, Any]) -> str:
     for tensor in tensors.values():
         digest.update(tensor.detach().cpu().double().numpy().tobytes())
     return digest.hexdigest()
+
+
+def settings_text(calculator: Any) -> str:
+    """Return a text that changes whenever `description` may, and is much quicker to make."""
+    if inner := parts(calculator):
+        return repr([calculator.mixer.weights, *map(settings_text, inner)])
+    return repr(getattr(calculator, "parameters", None))
 
 
 def description(calculator: Any) -> str:

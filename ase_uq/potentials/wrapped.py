@@ -85,9 +85,9 @@ class CalculatorPotential(Potential):
         if networks != self._tensors[0]:
             self._tensors, self._hashed = (networks, hooks.tensors(networks)), (None, "")
         tensors = self._tensors[1]
-        marks = hooks.description(self.calculator), sum(t._version for t in tensors.values())
+        marks = hooks.settings_text(self.calculator), sum(t._version for t in tensors.values())
         if marks != self._hashed[0]:
-            content = f"{marks[0]} {hooks.weights_digest(tensors)}"
+            content = f"{hooks.description(self.calculator)} {hooks.weights_digest(tensors)}"
             self._hashed = marks, hashlib.sha256(content.encode()).hexdigest()
         return self._hashed[1]
 
