@@ -15,7 +15,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from ase_uq.data.identity import changes_between
 from ase_uq.errors import InputError
-from ase_uq.geometry import check_geometry
+from ase_uq.geometry import check_geometry, has_stress
 from ase_uq.neighbors import check_separation, find_pairs
 
 LABELS = ("energy", "free_energy", "forces", "stress")
@@ -68,7 +68,7 @@ def attached_results(atoms: Atoms) -> dict[str, Any]:
             raise InputError(f"its {' and '.join(sorted(changes))} changed after it was labelled")
         return dict(calculator.results)
     # The costliest first, since a code that is asked for it gives the others in the same run.
-    wanted = ["stress"] * bool(atoms.pbc.any() and atoms.cell.rank == 3) + ["forces", "energy"]
+    wanted = ["stress"] * has_stress(atoms) + ["forces", "energy"]
     results = {}
     for name in wanted:
         with suppress(PropertyNotImplementedError):
@@ -104,9 +104,14 @@ def checked_labels(results: Mapping[str, Any], atom_count: int) -> dict[str, Any
     return labels
 
 
+def check_structure(atoms: Atoms) -> None:
+    """Raise `GeometryError` unless this geometry is fit to be reference data."""
+    check_separation(find_pairs(atoms, MIN_SEPARATION), MIN_SEPARATION)
+
+
 def as_example(atoms: Atoms) -> Example:
     """Check one labelled structure."""
-    check_separation(find_pairs(atoms, MIN_SEPARATION), MIN_SEPARATION)
+    check_structure(atoms)
     labels = checked_labels(attached_results(atoms), len(atoms))
     energy = labels.get("free_energy", labels.get("energy"))
     if energy is None:
@@ -118,9 +123,8 @@ def as_example(atoms: Atoms) -> Example:
         raise InputError(
             "its energy is a model's own prediction; label it with the reference method"
         )
-    has_volume = atoms.pbc.any() and atoms.cell.rank == 3
     return Example(
-        atoms, energy, labels.get("forces"), labels.get("stress") if has_volume else None
+        atoms, energy, labels.get("forces"), labels.get("stress") if has_stress(atoms) else None
     )
 
 

@@ -13,12 +13,11 @@ from ase import Atoms
 
 from ase_uq.data.formats import files_in, read_frames
 from ase_uq.data.keys import LabelKeys, find_labels, stored_keys
-from ase_uq.data.labels import LABELS, MIN_SEPARATION, attached_results, naming, with_results
+from ase_uq.data.labels import LABELS, attached_results, check_structure, naming, with_results
 from ase_uq.data.units import in_ev, unit_by_size
 from ase_uq.errors import InputError
 from ase_uq.files import PathLike
 from ase_uq.geometry import check_geometry
-from ase_uq.neighbors import check_separation, find_pairs
 
 Source = PathLike | Atoms | Iterable[PathLike | Atoms]
 ErrorHandler = Callable[[InputError, Atoms | None], None]
@@ -61,7 +60,7 @@ def read_dataset(
         raw, results, origins = [], [], []
         for index, atoms in enumerate(batch):
             with _reported(on_error, atoms), naming(f"{prefix}frame {index}"):
-                check_separation(find_pairs(atoms, MIN_SEPARATION), MIN_SEPARATION)
+                check_structure(atoms)
                 labels, sources = find_labels(atoms, keys)
                 if require_labels and "energy" not in labels:
                     raise InputError(_missing("energy", energy_key, atoms))

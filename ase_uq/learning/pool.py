@@ -11,13 +11,18 @@ from ase import Atoms
 
 from ase_uq.data.identity import check_one_state, structure_keys
 from ase_uq.data.keys import without_labels
-from ase_uq.data.labels import MIN_SEPARATION, attached_results, is_prediction, naming, with_results
+from ase_uq.data.labels import (
+    attached_results,
+    check_structure,
+    is_prediction,
+    naming,
+    with_results,
+)
 from ase_uq.errors import InputError
 from ase_uq.grouping import FAMILIAR, GROUPS, NOVEL, ByFirstModel
 from ase_uq.learning import selection
 from ase_uq.learning.folder import CALIBRATION, TRAINING
 from ase_uq.learning.run import Run
-from ase_uq.neighbors import check_separation, find_pairs
 
 
 class Pool:
@@ -29,7 +34,7 @@ class Pool:
         self.run, self.frames, self.executor, self.labelled = run, frames, executor, labelled
         for index, atoms in enumerate(frames):
             with naming(f"pool frame {index}"):
-                check_separation(find_pairs(atoms, MIN_SEPARATION), MIN_SEPARATION)
+                check_structure(atoms)
                 if labelled and (
                     atoms.calc is None or is_prediction(atoms, atoms.calc.results.get("energy"))
                 ):

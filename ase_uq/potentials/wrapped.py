@@ -12,7 +12,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from ase_uq.data.identity import changes_between, frozen_copy
 from ase_uq.errors import InputError, ModelFileError
-from ase_uq.geometry import check_geometry
+from ase_uq.geometry import check_geometry, has_stress
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials import hooks
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
@@ -114,7 +114,7 @@ class CalculatorPotential(Potential):
         )
 
     def further(self, name: str, atoms: Atoms) -> Any:
-        if name == "stress" and not (atoms.pbc.any() and atoms.cell.rank == 3):
+        if name == "stress" and not has_stress(atoms):
             return None
         own = self._own_copy(atoms)
         try:
