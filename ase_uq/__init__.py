@@ -21,8 +21,11 @@ if TYPE_CHECKING:
     from ase_uq.potentials.base import Potential as Potential
     from ase_uq.potentials.base import Prediction as Prediction
     from ase_uq.potentials.checks import check_potential as check_potential
+    from ase_uq.potentials.committees import DropoutPotential as DropoutPotential
+    from ase_uq.potentials.committees import EnsemblePotential as EnsemblePotential
     from ase_uq.potentials.gemnet.potential import GemNetOCPotential as GemNetOCPotential
     from ase_uq.potentials.gmp import GMPPotential as GMPPotential
+    from ase_uq.potentials.ibuq import IBUQPotential as IBUQPotential
     from ase_uq.potentials.wrapped import CalculatorPotential as CalculatorPotential
 
 __version__ = "0.1.0"
@@ -39,16 +42,18 @@ _MODULES = {
     "learning.learner": ["ActiveLearner"],
     "potentials.base": ["Potential", "Prediction"],
     "potentials.checks": ["check_potential"],
+    "potentials.committees": ["DropoutPotential", "EnsemblePotential"],
     "potentials.gemnet.potential": ["GemNetOCPotential"],
     "potentials.wrapped": ["CalculatorPotential"],
     "potentials.gmp": ["GMPPotential"],
+    "potentials.ibuq": ["IBUQPotential"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "datasets":
+    if name in ("datasets", "ibuq"):
         return import_module(f"ase_uq.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ase_uq' has no attribute {name!r}")

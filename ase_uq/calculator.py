@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,19 +13,22 @@ from ase import Atoms
 from ase.calculators.calculator import Calculator, PropertyNotImplementedError, all_changes
 from ase.outputs import Properties
 
-from ase_uq.calibration import Calibration, calibrate
-from ase_uq.conformal.bars import BARS, PER_ATOM_BARS, Bars
-from ase_uq.conformal.scales import Evidence
+from ase_uq.calibration import Calibration, calibrate, check_scale
+from ase_uq.conformal.bars import BARS, DEVIATIONS, PER_ATOM, Bars
+from ase_uq.conformal.evidence import Evidence
 from ase_uq.conformal.scores import Quantiles
 from ase_uq.conformal.settings import NEED_RECALIBRATION, Settings
 from ase_uq.data.identity import changes_between, frozen_copy
 from ase_uq.data.keys import without_labels
-from ase_uq.data.labels import with_results
 from ase_uq.errors import AseUqWarning, InputError, NotCalibratedError
 from ase_uq.files import PathLike
 from ase_uq.grouping import Grouping
 from ase_uq.model_file import Model, read_model, write_model
 from ase_uq.potentials.base import Potential, Supplied
+from ase_uq.results import ASE_RESULTS, Result, ase_results, bar_columns, predicted
+from ase_uq.survey import Survey
+
+_OWN = frozenset((*BARS, *DEVIATIONS))
 
 
 class UncertainCalculator(Calculator):
@@ -39,6 +42,9 @@ class UncertainCalculator(Calculator):
     - ``out_of_distribution``: that distance is over the cutoff, or an element is unseen.
     - ``novelty``: (N,) each atom's latent distance over its element's cutoff.
 
+    IB-UQ, ensembles and dropout also give their uncalibrated ``energy_deviation`` (eV) and
+    ``force_deviation`` ((N,) in eV/Å, for one component), and IB-UQ each atom's ``confidence``.
+
     Parameters
     ----------
     potential
@@ -50,7 +56,11 @@ class UncertainCalculator(Calculator):
     neighbors
         How many nearest training latents a distance is averaged over.
     scale
-        What bars are proportional to: ``"latent"`` distance, or ``"constant"``.
+        What bars are proportional to. ``"auto"`` is the potential's own ``"deviation"`` if it has
+        one, else ``"learned"`` from 90 calibration structures up, else the paper's ``"latent"``
+        distance. The baselines are ``"feature"``, ``"mahalanobis"``, ``"constant"``, ``"element"``,
+        and, with no conformal guarantee, ``"nll-latent"``, ``"nll-feature"`` and
+        ``"raw-deviation"``.
     force_coverage
         ``"atom"`` covers 1 - α of the atoms of each element, and ``"structure"`` covers all atoms
         at once in 1 - α of the structures.
@@ -61,9 +71,11 @@ class UncertainCalculator(Calculator):
         ``"per_atom"`` makes the energy bar grow with the atom count; ``"total"`` is the paper's.
     explained_variance
         Reduce the latents by PCA to this share of their variance; the paper uses 0.9 for GemNet-OC.
+    search
+        ``"exact"``, or ``"approximate"`` to find the nearest structures with faiss's HNSW.
     """
 
-    implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", *BARS]  # noqa: RUF012
+    implemented_properties = [*ASE_RESULTS, *BARS]  # noqa: RUF012
 
     def __init__(
         self,
@@ -72,11 +84,12 @@ class UncertainCalculator(Calculator):
         alpha: float = 0.1,
         ood_quantile: float = 0.9,
         neighbors: int = 10,
-        scale: str = "latent",
+        scale: str = "auto",
         force_coverage: str = "atom",
         unseen_elements: str = "infinite",
         energy_score: str = "per_atom",
         explained_variance: float | None = None,
+        search: str = "exact",
     ) -> None:
         if not isinstance(potential, Potential):
             raise InputError(
@@ -93,12 +106,16 @@ class UncertainCalculator(Calculator):
             unseen_elements,
             energy_score,
             explained_variance,
+            search,
         )
+        check_scale(potential, self.settings)
         self.implemented_properties = [*potential.properties, "free_energy", *BARS]
+        self.implemented_properties += potential.deviation_properties
         self._calibration: Calibration | None = None
         self._quantiles: dict[int | None, Quantiles] = {}
         self._subject: Atoms | None = None
         self._evidence: Evidence | None = None
+        self._bars: Bars | None = None
         self._stamped_at: np.ndarray | None = None
         self._warned = False
         super().__init__(**vars(self.settings))
@@ -156,11 +173,11 @@ class UncertainCalculator(Calculator):
         return self._quantiles[group]
 
     def set(self, **changes: Any) -> dict[str, Any]:
-        """Change settings at once. ``neighbors``, ``scale`` and PCA need a new calibration."""
+        """Change settings at once. ``neighbors``, ``scale``, ``search``, PCA need `calibrate`."""
         settings = self.settings.changed(changes)
         if self.calibrated:
             self.calibration.quantiles(self.potential, settings).check()
-        self.settings, self._quantiles = settings, {}
+        self.settings, self._quantiles, self._bars = settings, {}, None
         for name in BARS:
             self.results.pop(name, None)
         return super().set(**vars(settings))
@@ -203,15 +220,24 @@ class UncertainCalculator(Calculator):
         """Return all bars of a structure as attributes, each computed when it is read."""
         calibration = self.calibration
         self._refresh(atoms := self._resolve(atoms))
-        judged = self.potential.judged_atoms(atoms)
-        if self._evidence is not None:
-            self._evidence.judged = judged  # constraints can change while the results stand
-        else:
-            latents = self.potential.latents(atoms) if self._latents is None else self._latents
-            space, neighbors = calibration.reference.space, self.settings.neighbors
-            self._evidence = Evidence(space, neighbors, self.atoms.numbers, latents, judged)
+        if self._evidence is None:
+            self._evidence = calibration.reference.evidence(self._survey, self.settings)
             self._group = calibration.grouping(self.atoms) if calibration.grouping else None
-        return Bars(self._evidence, self._quantiles_of(calibration, self._group))
+        elif self.potential.free_atoms_only:  # constraints can change while the results stand
+            self._evidence.judged = self.potential.judged_atoms(atoms)
+        if self._bars is None:
+            quantiles = self._quantiles_of(calibration, self._group)
+            self._bars = Bars(self._evidence, calibration.scale, quantiles)
+        return self._bars
+
+    def predict(self, frames: Iterable[Atoms], *, device: str = "cpu") -> Iterator[Result]:
+        """Yield every property of each structure, several times faster than one by one.
+
+        ``frames`` may be an iterator of any length. ``device="cuda"`` runs a GMP network and the
+        searches on a GPU.
+        """
+        self.calibration  # noqa: B018  (refuses now, and not at the first result)
+        return predicted(self, [frames] if isinstance(frames, Atoms) else frames, device)
 
     def snapshot(self, atoms: Atoms | None = None) -> Atoms:
         """Return a copy with its results attached, and its bars in ``info`` and ``arrays``.
@@ -224,7 +250,7 @@ class UncertainCalculator(Calculator):
         """Fix the present state for a later `snapshot`, without computing any more bars yet."""
         atoms = self._resolve(atoms)
         bars = self.bars(atoms)
-        return partial(_annotated, atoms.copy(), bars, self.results)
+        return partial(_annotated, atoms.copy(), bars, self.results, self.potential)
 
     # ASE's protocol. Bars stay out of ``results`` unless ``calculate`` is asked for them by name,
     # because much of ASE rejects results that it does not know.
@@ -245,6 +271,9 @@ class UncertainCalculator(Calculator):
         if name in BARS:
             return getattr(self.bars(atoms), name)
         self._refresh(atoms)
+        if name in DEVIATIONS:
+            values = np.array(self._survey.deviations()[DEVIATIONS.index(name)])
+            return values if name in PER_ATOM else values.item()
         if name not in self.results and (value := self.potential.further(name, atoms)) is not None:
             self.results[name] = value + self._offsets(atoms) if name == "energies" else value
         if name not in self.results:
@@ -264,17 +293,18 @@ class UncertainCalculator(Calculator):
             self.results[name] = self.get_property(name, atoms)
 
     def calculate_properties(self, atoms: Atoms, properties: Sequence[str]) -> Any:
-        bars = {name: self.get_property(name, atoms) for name in properties if name in BARS}
+        bars = {name: self.get_property(name, atoms) for name in properties if name in _OWN}
         usual = super().calculate_properties(
-            atoms, [name for name in properties if name not in BARS]
+            atoms, [name for name in properties if name not in _OWN]
         )
         return {**usual, **bars} if bars else usual
 
     def export_properties(self) -> Properties:
-        return Properties({name: value for name, value in self.results.items() if name not in BARS})
+        return Properties({name: value for name, value in self.results.items() if name not in _OWN})
 
     def calculation_required(self, atoms: Atoms, properties: Sequence[str]) -> bool:
         ready = {*self.results, *(BARS if self._evidence and self.calibrated else ())}
+        ready.update(self.potential.deviation_properties)
         return bool(self.check_state(atoms)) or not ready.issuperset(properties)
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
@@ -284,7 +314,7 @@ class UncertainCalculator(Calculator):
 
     def reset(self) -> None:
         super().reset()
-        self._evidence = None
+        self._evidence = self._bars = None
 
     def _get_name(self) -> str:
         return "ase_uq"
@@ -322,19 +352,10 @@ class UncertainCalculator(Calculator):
                 stacklevel=4,
             )
         prediction = self.potential.predict(atoms)
-        offsets = self._offsets(atoms)
-        energy = prediction.energy + float(offsets.sum())
-        energies = None if prediction.energies is None else prediction.energies + offsets
-        results = {
-            "energy": energy,
-            "free_energy": energy,
-            "energies": energies,
-            "forces": prediction.forces,
-            "stress": prediction.stress,
-        }
-        self.results = {name: value for name, value in results.items() if value is not None}
-        self._latents, self._fingerprint = prediction.latents, self.potential.fingerprint
+        self.results = ase_results(prediction, self._offsets(atoms))
+        self._fingerprint = self.potential.fingerprint
         self.atoms = frozen_copy(atoms, self.potential.geometry_only)
+        self._survey = Survey(self.potential, [self.atoms], [prediction])
 
     def _offsets(self, atoms: Atoms) -> np.ndarray:
         reference = self._calibration and self._calibration.reference
@@ -357,13 +378,7 @@ class UncertainCalculator(Calculator):
         return None
 
 
-def _annotated(atoms: Atoms, bars: Bars, results: dict[str, Any]) -> Atoms:
-    """Return a copy of the atoms that carries the results and every bar there is."""
-    copy = with_results(
-        without_labels(atoms), {name: results[name] for name in results if name not in BARS}
-    )
-    copy.info["predicted_energy"] = results["energy"]  # so that it is never taken for a label
-    for name in BARS:
-        if name != "force_uncertainty" or bars.quantiles.has_forces:
-            (copy.arrays if name in PER_ATOM_BARS else copy.info)[name] = getattr(bars, name)
-    return copy
+def _annotated(atoms: Atoms, bars: Bars, results: dict[str, Any], potential: Potential) -> Atoms:
+    columns = bar_columns(bars.arrays, potential.deviation_properties)
+    values = {name: results[name] for name in ASE_RESULTS if name in results}
+    return Result(atoms, **values, **{name: own[0] for name, own in columns.items()}).snapshot()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import secrets
 from collections.abc import Iterator
@@ -28,6 +29,11 @@ def replacing(path: PathLike) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def json_text(values: object) -> str:
+    """Return strict JSON, in which an infinite value or NaN is null."""
+    return json.dumps(json.loads(json.dumps(values), parse_constant=lambda _: None), indent=2)
 
 
 def file_digest(path: PathLike) -> str:

@@ -50,6 +50,7 @@ class ByFirstModel:
     def state(self) -> State:
         potential, weights = packed(self.potential)
         header = {"rule": "first model", "neighbors": self.neighbors, "cutoff": self.cutoff}
+        header["search"] = self.space.search
         arrays = prefixed("potential", weights) | prefixed("space", self.space.arrays)
         return header | {"potential": potential}, arrays
 
@@ -64,7 +65,7 @@ def grouping_from_state(
         return ByElements(frozenset(map(int, header["known"])))
     return ByFirstModel(
         unpacked(header["potential"], under("potential", arrays), supplied),
-        LatentSpace(under("space", arrays)),
+        LatentSpace(under("space", arrays), header.get("search", "exact")),
         max(1, int(header["neighbors"])),
         float(header["cutoff"]),
     )

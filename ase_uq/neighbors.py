@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
 from numba import njit
 
 from ase_uq.errors import GeometryError
-from ase_uq.geometry import check_geometry
+from ase_uq.geometry import MAX_COORDINATE, check_geometry
+from ase_uq.threads import in_parts
 
 MAX_IMAGES = 100_000
 MAX_NEIGHBORS = 10_000
+THREAD_PAIRS = 6000
+"""The fewest pairs that are worth a thread."""
+SMALL_MOLECULE = 100
+"""Up to this many atoms, trying every pair is quicker than sorting them into boxes."""
 _compiled = njit(cache=True, nogil=True, error_model="numpy")
 
 
@@ -24,6 +30,9 @@ class Pairs(NamedTuple):
 
     def distances(self) -> np.ndarray:
         return np.sqrt(np.einsum("px,px->p", self.vectors, self.vectors))
+
+    def part(self, rows: slice) -> Any:
+        return self.ends[rows], self.vectors[rows]
 
 
 class NeighborList:
@@ -42,7 +51,20 @@ class NeighborList:
         positions, cell = np.ascontiguousarray(atoms.positions), atoms.cell.array
         if not self._covers(atoms):
             self._build(atoms)
-        return Pairs(*_within(self._candidates, positions, np.ascontiguousarray(cell), self.cutoff))
+        candidates, cell = self._candidates, np.ascontiguousarray(cell)
+        ends, vectors = np.empty((len(candidates), 2), np.int32), np.empty((len(candidates), 3))
+
+        def keep(at: slice) -> tuple[int, int]:
+            found = _within(candidates[at], positions, cell, self.cutoff, ends[at], vectors[at])
+            return at.start, found
+
+        (_, count), *others = in_parts(keep, len(candidates), least=2 * THREAD_PAIRS)
+        for start, found in others:
+            for values in (ends.ravel(), vectors.ravel()):
+                width = len(values) // len(candidates)
+                values[width * count :][: width * found] = values[width * start :][: width * found]
+            count += found
+        return Pairs(ends[:count], vectors[:count])
 
     def _covers(self, atoms: Atoms) -> bool:
         if not self.builds or len(atoms) != len(self._positions) or (atoms.pbc != self._pbc).any():
@@ -73,20 +95,42 @@ class NeighborList:
             )
         positions = np.array(atoms.positions, order="C")
         images = _images(positions @ inverse, margins)
-        candidates, crowded = _search(positions, lattice, images, reach)
-        if crowded >= 0:
+        grid = _boxed(positions, lattice, images, reach)
+        homes = np.flatnonzero(images[:, 4])
+        found = in_parts(lambda at: _search(homes[at], images, *grid, reach), len(homes), least=300)
+        if crowded := [atom for _, atom in found if atom >= 0]:
             raise GeometryError(
-                f"atom {crowded} has over {MAX_NEIGHBORS:,} neighbours within {reach:g} Å "
+                f"atom {crowded[0]} has over {MAX_NEIGHBORS:,} neighbours within {reach:g} Å "
                 "(are the positions and the cell in Å?)"
             )
-        self._candidates, self._positions, self._inverse = candidates, positions, inverse
+        self._candidates = np.concatenate([rows for rows, _ in found])
+        self._positions, self._inverse = positions, inverse
         self._cell, self._pbc = atoms.cell.array.copy(), atoms.pbc.copy()
         self.builds += 1
 
 
 def find_pairs(atoms: Atoms, cutoff: float) -> Pairs:
     """Return the pairs of one structure that are closer than ``cutoff`` (Å)."""
-    return NeighborList(cutoff, skin=0.0).pairs(atoms)
+    return all_pairs([atoms], cutoff)
+
+
+def all_pairs(frames: Sequence[Atoms], cutoff: float) -> Pairs:
+    """Return the pairs of several structures, with the atoms numbered through all of them."""
+    sizes = [len(atoms) for atoms in frames]
+    if 0 < min(sizes) <= max(sizes) <= SMALL_MOLECULE:
+        positions = np.concatenate([atoms.positions for atoms in frames])
+        cells = np.array([atoms.cell.array for atoms in frames])
+        usable = abs(positions).max() < MAX_COORDINATE and abs(cells).max() < MAX_COORDINATE
+        if usable and not np.any([atoms.pbc for atoms in frames]):
+            return Pairs(*_in_molecules(np.ascontiguousarray(positions), np.array(sizes), cutoff))
+    return joined_pairs([NeighborList(cutoff, skin=0.0).pairs(atoms) for atoms in frames], sizes)
+
+
+def joined_pairs(pairs: Sequence[Pairs], sizes: Sequence[int]) -> Pairs:
+    """Return the pairs of structures with these atom counts as those of one."""
+    starts = np.cumsum([0, *sizes[:-1]], dtype=np.int32)
+    ends = [own.ends + start for own, start in zip(pairs, starts, strict=True)]
+    return Pairs(np.concatenate(ends), np.concatenate([own.vectors for own in pairs]))
 
 
 def check_separation(pairs: Pairs, limit: float) -> None:
@@ -96,6 +140,26 @@ def check_separation(pairs: Pairs, limit: float) -> None:
         i, j = pairs.ends[distances.argmin()]
         who = f"atom {i} and its own periodic image" if i == j else f"atoms {i} and {j}"
         raise GeometryError(f"{who} overlap: they are {distances.min():.3f} Å apart")
+
+
+@_compiled
+def _in_molecules(
+    positions: np.ndarray, sizes: np.ndarray, cutoff: float
+) -> tuple[np.ndarray, np.ndarray]:
+    most = np.sum(sizes * (sizes - 1) // 2)
+    ends, vectors = np.empty((most, 2), np.int32), np.empty((most, 3))
+    kept = stop = 0
+    for size in sizes:
+        stop += size
+        for i in range(stop - size, stop):
+            for j in range(i + 1, stop):
+                squared = 0.0
+                for axis in range(3):
+                    vectors[kept, axis] = positions[j, axis] - positions[i, axis]
+                    squared += vectors[kept, axis] ** 2
+                ends[kept, 0], ends[kept, 1] = i, j
+                kept += squared < cutoff * cutoff
+    return ends[:kept], vectors[:kept]
 
 
 @_compiled
@@ -135,10 +199,10 @@ def _bucket(a: int, b: int, c: int, buckets: int) -> int:
 
 
 @_compiled
-def _search(
+def _boxed(
     positions: np.ndarray, lattice: np.ndarray, images: np.ndarray, reach: float
-) -> tuple[np.ndarray, int]:
-    """Return rows (i, j, three translations), and the first overcrowded atom or -1.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Return the images' positions and boxes, and the chains of those that share a bucket.
 
     Boxes are hashed, not laid out on a grid, so empty space costs nothing.
     """
@@ -153,12 +217,23 @@ def _search(
             points[image, axis], boxes[image, axis] = value, int(np.floor(value / reach))
         bucket = _bucket(boxes[image, 0], boxes[image, 1], boxes[image, 2], len(first))
         following[image], first[bucket] = first[bucket], image
+    return points, boxes, first, following
 
-    rows, used = np.empty(5 * 32 * len(positions), np.int64), 0
+
+@_compiled
+def _search(
+    homes: np.ndarray,
+    images: np.ndarray,
+    points: np.ndarray,
+    boxes: np.ndarray,
+    first: np.ndarray,
+    following: np.ndarray,
+    reach: float,
+) -> tuple[np.ndarray, int]:
+    """Return rows (i, j, three translations), and the first overcrowded atom or -1."""
+    rows, used = np.empty(5 * 64 * len(homes), np.int64), 0
     found = np.empty(MAX_NEIGHBORS, np.int64)
-    for home in range(count):
-        if not images[home, 4]:
-            continue
+    for home in homes:
         near = 0
         for side in range(27):
             a, b = boxes[home, 0] + side // 9 - 1, boxes[home, 1] + side // 3 % 3 - 1
@@ -195,9 +270,14 @@ def _search(
 
 @_compiled
 def _within(
-    candidates: np.ndarray, positions: np.ndarray, cell: np.ndarray, cutoff: float
-) -> tuple[np.ndarray, np.ndarray]:
-    ends, vectors = np.empty((len(candidates), 2), np.int32), np.empty((len(candidates), 3))
+    candidates: np.ndarray,
+    positions: np.ndarray,
+    cell: np.ndarray,
+    cutoff: float,
+    ends: np.ndarray,
+    vectors: np.ndarray,
+) -> int:
+    """Fill the start of ``ends`` and ``vectors`` with the pairs inside, and return their count."""
     kept = 0
     for row in range(len(candidates)):
         i, j = candidates[row, 0], candidates[row, 1]
@@ -210,14 +290,28 @@ def _within(
             squared += value * value
         ends[kept, 0], ends[kept, 1] = i, j
         kept += squared < cutoff * cutoff
-    return ends[:kept], vectors[:kept]
+    return kept
 
 
-@_compiled
 def forces_and_virials(
     ends: np.ndarray, vectors: np.ndarray, gradients: np.ndarray, atom_count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Turn ∂E/∂d (P, 3) into forces (N, 3) and each atom's share of ∂E/∂strain (N, 3, 3)."""
+    (forces, virials), *others = in_parts(
+        lambda at: _scatter(ends[at], vectors[at], gradients[at], atom_count),
+        len(ends),
+        least=2 * THREAD_PAIRS,
+    )
+    for more_forces, more_virials in others:
+        forces += more_forces
+        virials += more_virials
+    return forces, virials
+
+
+@_compiled
+def _scatter(
+    ends: np.ndarray, vectors: np.ndarray, gradients: np.ndarray, atom_count: int
+) -> tuple[np.ndarray, np.ndarray]:
     forces, virials = np.zeros((atom_count, 3)), np.zeros((atom_count, 3, 3))
     for pair in range(len(ends)):
         i, j = ends[pair, 0], ends[pair, 1]

@@ -1,12 +1,19 @@
-"""Keep small matrix products on one thread, where they are fastest."""
+"""Threads: small jobs stay on one, where they are fastest, and large ones are shared out."""
 
 from __future__ import annotations
 
+import os
 import threading
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, cached_property
+from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
+
+MAX_THREADS = 8
+T = TypeVar("T")
 
 
 class _OneBlasThread:
@@ -42,3 +49,47 @@ class _OneBlasThread:
 
 
 one_blas_thread = _OneBlasThread()
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """For matrices too small to share out. One thread also gives the same result anywhere."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with one_blas_thread:
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@cache
+def thread_count() -> int:
+    """Return how many threads large jobs use: the cores at hand, within the usual variables."""
+    from numba import config
+
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    limit = max(int(asked), 1) if asked.isdigit() else MAX_THREADS
+    return min(config.NUMBA_NUM_THREADS, limit, MAX_THREADS)  # type: ignore[attr-defined]
+
+
+def in_parts(task: Callable[[slice], T], count: int, least: int) -> list[T]:
+    """Cut ``range(count)`` into one slice a thread, of at least ``least``; return their results.
+
+    The task must spend its time outside the GIL, and must not call this function itself.
+    """
+    parts = min(thread_count(), count // least)
+    if parts < 2:
+        return [task(slice(0, count))]
+    first, *others = (slice(count * i // parts, count * (i + 1) // parts) for i in range(parts))
+    with one_blas_thread:
+        pending = [_pool(os.getpid()).submit(task, part) for part in others]
+        return [task(first), *(future.result() for future in pending)]
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """There is one for each process, since a fork does not take threads along."""
+    return ThreadPoolExecutor(MAX_THREADS - 1, "ase_uq")

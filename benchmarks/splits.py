@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
+from ase_uq.evaluation.coverage import energy_quality, force_quality
 
 from ase_uq import UncertainCalculator
 from ase_uq.conformal.scores import Quantiles
-from ase_uq.evaluation.coverage import energy_quality, force_quality
 
 SPLITS = 200
 

@@ -27,7 +27,7 @@ training, calibration, test = split(read_dataset("copper.extxyz"), (0.6, 0.2, 0.
 potential = GMPPotential(seed=0).fit(training, max_steps=1000)
 calc = UncertainCalculator(potential, alpha=0.1).calibrate(calibration, training=training)
 calc.save("copper.uq")
-print(evaluate(calc, test))
+print(evaluate(calc, test).summary())
 
 atoms = bulk("Cu", a=3.7, cubic=True)
 atoms.calc = calc = UncertainCalculator.load("copper.uq")

@@ -36,5 +36,5 @@ learner = ActiveLearner(
 print(learner.learn_from_pool(pool, rounds=3, batch_size=80))
 print(sum("F" in atoms.symbols for atoms in learner.labelled), "of them hold fluorine.")
 evaluation = evaluate(learner.calculator, new_test)
-print(f"\nWith fluorine. {evaluation}")
-print(f"\nWithout. {evaluate(learner.calculator, old_test)}")
+print(f"\nWith fluorine. {evaluation.summary()}")
+print(f"\nWithout. {evaluate(learner.calculator, old_test).summary()}")

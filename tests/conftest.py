@@ -1,5 +1,6 @@
 import os
 import runpy
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
 from helpers import labelled
 
-from ase_uq import ActiveLearner, GMPPotential, UncertainCalculator
+from ase_uq import ActiveLearner, GMPPotential, IBUQPotential, UncertainCalculator
 
 
 @pytest.fixture(scope="session")
@@ -50,12 +51,30 @@ def water_frames():
 
 
 @pytest.fixture(scope="session")
-def model_path(alloy_sets, tmp_path_factory):
+def model_paths(alloy_sets, tmp_path_factory):
+    """Gives the file of a calibrated alloy model, for the name of a backend."""
     training, calibration, _ = alloy_sets
-    potential = GMPPotential(seed=0).fit(training, max_steps=700)
-    path = tmp_path_factory.mktemp("model") / "alloy.uq"
-    UncertainCalculator(potential).calibrate(calibration, training=training).save(path)
-    return path
+    network = GMPPotential(seed=0).fit(training, max_steps=700)
+    makers = {"gmp": lambda: network, "ibuq": lambda: IBUQPotential.from_gmp(network, training)}
+
+    @cache
+    def saved(backend):
+        path = tmp_path_factory.mktemp("model") / "alloy.uq"
+        UncertainCalculator(makers[backend]()).calibrate(calibration, training=training).save(path)
+        return path
+
+    return saved
+
+
+@pytest.fixture
+def backend():
+    """A test that is marked `each_backend` runs with each in turn."""
+    return "gmp"
+
+
+@pytest.fixture
+def model_path(model_paths, backend):
+    return model_paths(backend)
 
 
 @pytest.fixture

@@ -1,5 +1,8 @@
 import numpy as np
+import pytest
 from ase.calculators.singlepoint import SinglePointCalculator
+
+each_backend = pytest.mark.parametrize("backend", ["gmp", "ibuq"])
 
 
 def labelled(atoms, calculator, **overrides):

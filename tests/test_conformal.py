@@ -10,8 +10,9 @@ from scipy.spatial.distance import cdist
 
 from ase_uq import InputError
 from ase_uq.conformal.quantile import conformal_quantile, scores_needed
-from ase_uq.conformal.search import NeighborSearch, thinned
+from ase_uq.conformal.search import NeighborSearch
 from ase_uq.conformal.space import LatentSpace
+from ase_uq.conformal.thinning import thinned
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
@@ -80,6 +81,7 @@ def test_clumped_atoms_do_not_get_vanishing_distances():
     latents = [*(relaxed + 1e-3 * rng.normal(size=(60, 10, 20))), *others]
     space = LatentSpace.from_latents(latents, [numbers] * 80)
     inside, outside = (
-        space.atom_distances(q, numbers, 10) for q in (relaxed, rng.normal(size=(10, 20)))
+        space.atom_distances(space.standardised(q, "atom"), numbers, 10)
+        for q in (relaxed, rng.normal(size=(10, 20)))
     )
     assert 0.3 < inside.mean() / outside.mean() < 1

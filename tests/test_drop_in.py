@@ -22,8 +22,11 @@ from ase.mep import NEB
 from ase.optimize import BFGS, FIRE, LBFGS
 from ase.phonons import Phonons
 from ase.vibrations import Vibrations
+from helpers import each_backend
 
 from ase_uq.dynamics import langevin
+
+pytestmark = [each_backend, pytest.mark.usefixtures("backend")]
 
 
 @pytest.mark.parametrize("optimiser", [BFGS, LBFGS, FIRE])

@@ -307,7 +307,7 @@ def test_a_gpu_is_used_when_told_or_its_absence_named(checkpoint, calc, sets):
         forces = GemNetOCPotential(checkpoint, device="cuda", ema=False).predict(sets[2][0]).forces
         np.testing.assert_allclose(forces, calc.get_forces(sets[2][0]), atol=1e-3)
     else:
-        with pytest.raises(InputError, match="no CUDA GPU"):
+        with pytest.raises(InputError, match="sees 0 GPUs"):
             GemNetOCPotential(checkpoint, device="cuda")
 
 

@@ -13,6 +13,7 @@ from ase.md.verlet import VelocityVerlet
 from ase.mep import NEB
 from ase.optimize import BFGS, FIRE
 from ase.optimize.sciopt import SciPyFminCG
+from helpers import each_backend
 
 from ase_uq import (
     AseUqWarning,
@@ -24,6 +25,8 @@ from ase_uq import (
     read_dataset,
 )
 from ase_uq.dynamics import langevin
+
+pytestmark = each_backend
 
 
 def thrown(atoms):

@@ -18,15 +18,16 @@ PAGES = [
     for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if BLOCK.search(p.read_text("utf-8"))
 ]
-CORES = {"conformal", "gmp", "data"}
+CORES = {"conformal", "gmp", "ibuq", "data"}
 LAYERS = [
     {"__init__", "__main__", "cli", "demo", "plugin", "datasets"},
     {"learning"},
     {"evaluation", "guard", "dynamics"},
-    {"calculator", "model_file", "calibration", "grouping"},
+    {"calculator", "model_file", "calibration", "reference", "survey", "grouping", "results"},
     {"potentials"},
     CORES,
-    {"neighbors", "geometry", "arrays", "files", "threads", "optional", "errors"},
+    {"neighbors", "geometry", "archive"},
+    {"arrays", "devices", "files", "threads", "optional", "errors"},
 ]
 
 

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ase_uq import __version__
-from ase_uq.cli import calibrate, demo, info, learn, md, predict, train
+from ase_uq.cli import calibrate, demo, evaluate, info, learn, md, predict, train
 from ase_uq.errors import AseUqError, AseUqWarning
 
-COMMANDS = (demo, train, calibrate, predict, md, learn, info)
+COMMANDS = (demo, train, calibrate, predict, evaluate, md, learn, info)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--explained-variance", type=float, help="reduce the latents by PCA, to 0.9 say"
     )
-    options.add_bars(parser)
+    options.add_bars(parser, calibrating=True)
     models.add_arguments(parser)
     options.add_labels(parser)
 

@@ -52,7 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
     calculator = UncertainCalculator(potential).calibrate(calibration, training=training)
     calculator.save(model)
     evaluation = evaluate(calculator, test)
-    say(f"\n{evaluation}\n\n4/4 Heating from {demo.FIRST_TEMPERATURE:g} K under the default guard")
+    say(f"\n{evaluation.summary()}\n")
+    say(f"4/4 Heating from {demo.FIRST_TEMPERATURE:g} K under the default guard")
     heating = demo.heat(calculator, trajectory, rng)
     demo.draw(heating, picture)
     outcome, temperature = heating.outcome, heating.rows[-1, 2]

@@ -51,6 +51,7 @@ def describe_model(calculator: UncertainCalculator) -> tuple[dict[str, Any], str
     }
     if calculator.calibrated:
         results |= {
+            "scale": calculator.calibration.method,
             "reference_structures": len(calculator.calibration.reference.keys),
             "calibration_structures": len(calculator.calibration.scores),
             "force_bars": calculator.quantiles.has_forces,

@@ -40,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     task.add_argument("--add-labels", **files, help="take the results of proposed structures")
 
     group = parser.add_argument_group("the start (needed once; with none, a new model is begun)")
-    group.add_argument("--model", type=Path, help="the model file to improve")
+    first = group.add_mutually_exclusive_group()
+    first.add_argument("--model", type=Path, help="the model file to improve")
+    first.add_argument("--backend", choices=options.TRAINABLE, help="of a new model (gmp)")
     group.add_argument("--training", **files, help="the labelled structures that it was trained on")
     group.add_argument(
         "--calibration", **files, help="labelled structures that it was not trained on"
@@ -110,9 +112,12 @@ def run(arguments: argparse.Namespace) -> None:
             if own_labels
             else read_structures(arguments.pool)
         ]
+    start = arguments.model and UncertainCalculator.load(arguments.model)
+    if arguments.backend:
+        start = UncertainCalculator(models.untrained(arguments.backend, arguments.seed or 0))
     with _executor(arguments) as executor:
         learner = ActiveLearner(
-            arguments.model and UncertainCalculator.load(arguments.model),
+            start,
             training=arguments.training and options.read_labelled(arguments.training, arguments),
             calibration=arguments.calibration
             and options.read_labelled(arguments.calibration, arguments),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +52,27 @@ def load_or_wrap(path: Path, arguments: argparse.Namespace) -> UncertainCalculat
         packaged_calculator(name, arguments.device) if name in PRESETS else named_calculator(name)()
     )
     return UncertainCalculator(CalculatorPotential(calculator, layer=arguments.layer))
+
+
+def untrained(
+    name: str,
+    seed: int,
+    cutoff: float | None = None,
+    hidden: Sequence[int] | None = None,
+    reference_energies: dict[str, float] | None = None,
+) -> Any:
+    """Return a new potential of one of the backends that train here."""
+    from ase_uq import GMPDescriptor, GMPPotential
+    from ase_uq.potentials.backends import backend
+    from ase_uq.potentials.committees import ARCHITECTURES
+
+    descriptor = GMPDescriptor(cutoff=cutoff) if cutoff else None
+    make = GMPPotential if name == "ensemble" else backend(name)
+    members = [
+        make(descriptor, hidden=hidden or own, reference_energies=reference_energies, seed=seed + i)
+        for i, own in enumerate(ARCHITECTURES)
+    ]
+    return backend(name)(members) if name == "ensemble" else members[0]
 
 
 def named_calculator(name: str) -> Any:

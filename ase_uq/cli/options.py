@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import json
 import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ase_uq.errors import InputError
+from ase_uq.files import json_text
 
 if TYPE_CHECKING:
     from ase import Atoms
 
-BAR_SETTINGS = ("alpha", "force_coverage")
+BAR_SETTINGS = ("alpha", "force_coverage", "scale", "search")
+TRAINABLE = ("gmp", "ibuq", "ensemble", "dropout")
 
 
 def positive(text: str) -> float:
@@ -54,7 +55,7 @@ def label_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names}
 
 
-def add_bars(parser: argparse.ArgumentParser) -> None:
+def add_bars(parser: argparse.ArgumentParser, calibrating: bool = False) -> None:
     group = parser.add_argument_group("error bars (a saved model keeps its own unless told)")
     group.add_argument("--alpha", type=float, help="share of errors outside the bars (0.1)")
     group.add_argument(
@@ -62,10 +63,20 @@ def add_bars(parser: argparse.ArgumentParser) -> None:
         choices=("atom", "structure"),
         help="cover each atom (the default), or all atoms of a structure at once",
     )
+    if calibrating:
+        group.add_argument(
+            "--scale",
+            metavar="NAME",
+            help="what bars are proportional to: auto (the default), learned, latent, deviation, "
+            "feature, mahalanobis, constant, element, nll-latent, nll-feature or raw-deviation",
+        )
+        group.add_argument(
+            "--search", choices=("exact", "approximate"), help="the second needs faiss (exact)"
+        )
 
 
 def bar_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(arguments, name) for name in BAR_SETTINGS}
+    given = {name: getattr(arguments, name, None) for name in BAR_SETTINGS}
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -95,9 +106,7 @@ def check_output(path: Path, force: bool, inputs: Collection[Path] = ()) -> None
 
 def report(arguments: argparse.Namespace, results: dict[str, Any], text: str) -> None:
     """Print the text, or the results as JSON, in which an infinite bar is null."""
-    if arguments.json:
-        text = json.dumps(json.loads(json.dumps(results), parse_constant=lambda _: None), indent=2)
-    print(text)
+    print(json_text(results) if arguments.json else text)
 
 
 def _members(source: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 examples:
   ase-uq train data.extxyz -o model.uq
   ase-uq train vasp_runs/ -o model.uq --group-by time --max-seconds 600
+  ase-uq train data.extxyz -o ibuq.uq --backend ibuq
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ase_uq.cli import options
+from ase_uq.cli import models, options
 from ase_uq.errors import AseUqWarning, InputError
 
 if TYPE_CHECKING:
@@ -37,6 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep frames with one value of this info key together, "
         "or 'time' for consecutive blocks",
     )
+    parser.add_argument(
+        "--backend",
+        choices=options.TRAINABLE,
+        default="gmp",
+        help="GMP+SNN (the default), IB-UQ, four networks, or one with dropout",
+    )
+    parser.add_argument("--device", default="cpu", help="cpu or cuda (cpu)")
     parser.add_argument("--max-steps", type=options.count, help="training budget; repeats exactly")
     parser.add_argument("--max-seconds", type=options.positive, help="training budget in seconds")
     parser.add_argument("--cutoff", type=options.positive, default=5.5, help="in Å (5.5)")
@@ -44,7 +52,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--hidden",
         nargs="+",
         type=options.count,
-        default=[64, 64, 64],
         metavar="WIDTH",
         help="hidden layers (64 64 64)",
     )
@@ -57,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="write training.traj, calibration.traj and test.traj there, for ase-uq learn",
     )
-    options.add_bars(parser)
+    options.add_bars(parser, calibrating=True)
     options.add_labels(parser)
 
 
@@ -68,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
         if path.parent.exists():
             options.check_output(path, arguments.force, arguments.data)
 
-    from ase_uq import GMPDescriptor, GMPPotential, UncertainCalculator, split
+    from ase_uq import UncertainCalculator, split
     from ase_uq.conformal.quantile import require_scores, scores_needed
     from ase_uq.data.identity import check_one_state
     from ase_uq.data.writing import write_trajectory
@@ -78,9 +85,8 @@ def run(arguments: argparse.Namespace) -> None:
     check_one_state(data=frames)
     frames, free_atoms = _without_free_atoms(frames)
     _warn_of_missed_forces(frames)
-    descriptor = GMPDescriptor(cutoff=arguments.cutoff)
-    potential = GMPPotential(
-        descriptor, hidden=arguments.hidden, reference_energies=free_atoms, seed=arguments.seed
+    potential = models.untrained(
+        arguments.backend, arguments.seed, arguments.cutoff, arguments.hidden, free_atoms
     )
     calculator = UncertainCalculator(potential, **options.bar_settings(arguments))
     alpha, fractions = calculator.settings.alpha, arguments.fractions
@@ -104,9 +110,10 @@ def run(arguments: argparse.Namespace) -> None:
                 f"With under {scores_needed(alpha)} groups, the coverage of a new one is rough"
             )
     try:
-        potential.fit(training, max_steps=arguments.max_steps, max_seconds=arguments.max_seconds)
+        budget = {"max_steps": arguments.max_steps, "max_seconds": arguments.max_seconds}
+        potential.fit(training, **budget, device=arguments.device)
     except KeyboardInterrupt:
-        if potential.elements is None:
+        if not all(member.fingerprint for member in getattr(potential, "members", [potential])):
             raise
         calculator.calibrate(calibration, training=training).save(arguments.output)
         raise KeyboardInterrupt(f"the best weights so far are in {arguments.output}") from None
@@ -125,7 +132,8 @@ def run(arguments: argparse.Namespace) -> None:
         f"Trained on {len(training)} structures ({forces} with forces, {stress} with stress) "
         f"and calibrated on {len(calibration)}."
     ]
-    lines += [f"\n{evaluation}\n"] * bool(test) + [f"Saved {arguments.output}"]
+    lines += [f"\n{evaluation.summary()}\n"] if evaluation else []
+    lines.append(f"Saved {arguments.output}")
     results = {"model": str(arguments.output), "structures": counts}
     options.report(
         arguments, results | {"test": evaluation and evaluation.todict()}, "\n".join(lines)

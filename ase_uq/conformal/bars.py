@@ -1,52 +1,79 @@
-"""Error bars and warnings for one structure."""
+"""Error bars and warnings."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from ase_uq.conformal.scales import SCALES, Evidence
+from ase_uq.conformal.evidence import Evidence
+from ase_uq.conformal.scales import Scale
 from ase_uq.conformal.scores import Quantiles
 
 BARS = ("uncertainty", "force_uncertainty", "latent_distance", "out_of_distribution", "novelty")
-PER_ATOM_BARS = ("force_uncertainty", "novelty")
+DEVIATIONS = ("energy_deviation", "force_deviation", "confidence")
+"""A potential's own, without calibration."""
+PER_ATOM = ("force_uncertainty", "novelty", "force_deviation", "confidence")
 
 
 @dataclass(frozen=True)
-class Bars:
-    """One property for each name in `BARS`. Each searches only as much as it needs."""
+class AllBars:
+    """An array (S,) or (A,) for each name in `BARS`. Each searches only as much as it needs."""
 
     evidence: Evidence
+    scale: Scale
     quantiles: Quantiles
 
-    @property
+    @cached_property
     def unseen(self) -> np.ndarray:
-        """The atoms (N,) that get an infinite bar because their element was never trained on."""
+        """The atoms (A,) that get an infinite bar because their element was never trained on."""
         return ~self.quantiles.trusted[self.evidence.numbers]
 
-    @property
-    def uncertainty(self) -> float:
-        if self.unseen.any():
-            return np.inf
-        scale = SCALES[self.quantiles.settings.scale].energy(self.evidence)
-        return float(
-            self.quantiles.energy_bars(np.array(scale), np.array(len(self.evidence.numbers)))
-        )
+    @cached_property
+    def uncertainty(self) -> np.ndarray:
+        bars = self.quantiles.energy_bars(self.scale.energy(self.evidence), self.evidence.sizes)
+        bars[self._holds_unseen] = np.inf
+        return bars
 
-    @property
+    @cached_property
     def force_uncertainty(self) -> np.ndarray:
-        scales = SCALES[self.quantiles.settings.scale].forces(self.evidence)
-        return self.quantiles.force_bars(scales, self.evidence.numbers)
+        return self.quantiles.force_bars(self.scale.forces(self.evidence), self.evidence.numbers)
 
     @property
-    def latent_distance(self) -> float:
-        return self.evidence.distance
+    def latent_distance(self) -> np.ndarray:
+        return self.evidence.distances
 
     @property
-    def out_of_distribution(self) -> bool:
-        return bool(self.unseen.any() or not self.evidence.distance <= self.quantiles.distance)
+    def out_of_distribution(self) -> np.ndarray:
+        return self._holds_unseen | ~(self.evidence.distances <= self.quantiles.distance)
 
-    @property
+    @cached_property
     def novelty(self) -> np.ndarray:
         return self.evidence.atom_distances / self.quantiles.atom_distance[self.evidence.numbers]
+
+    @cached_property
+    def _holds_unseen(self) -> np.ndarray:
+        return self.evidence.averages(self.unseen) > 0
+
+
+class Bars:
+    """The bars of one structure as attributes, each computed when it is first read."""
+
+    uncertainty: float
+    force_uncertainty: np.ndarray
+    latent_distance: float
+    out_of_distribution: bool
+    novelty: np.ndarray
+
+    def __init__(self, evidence: Evidence, scale: Scale, quantiles: Quantiles) -> None:
+        self.evidence, self.quantiles = evidence, quantiles
+        self.arrays = AllBars(evidence, scale, quantiles)
+        self.unseen = self.arrays.unseen
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in BARS:
+            raise AttributeError(name)
+        values = getattr(self.arrays, name)
+        return values.copy() if name in PER_ATOM else values.item()

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ase_uq.arrays import ELEMENTS, checked
+from ase_uq.conformal.evidence import Evidence
 from ase_uq.conformal.quantile import conformal_quantile, require_scores, scores_needed
-from ase_uq.conformal.scales import Evidence, Scale
-from ase_uq.conformal.settings import Settings
+from ase_uq.conformal.scales import Scale
+
+if TYPE_CHECKING:
+    from ase_uq.conformal.settings import Settings
 
 _PER_ATOM = ("numbers", "force_errors", "force_scales", "atom_distances")
 
@@ -34,14 +38,13 @@ class Scores:
 
     @classmethod
     def of(
-        cls, evidence: Evidence, scale: Scale, energy_error: float, force_errors: np.ndarray
+        cls, evidence: Evidence, scale: Scale, energy_errors: np.ndarray, force_errors: np.ndarray
     ) -> Scores:
-        """Return the scores of one structure."""
         return cls(
-            np.array([len(evidence.numbers)]),
-            np.array([energy_error]),
-            np.array([scale.energy(evidence)]),
-            np.array([evidence.distance]),
+            evidence.sizes,
+            energy_errors,
+            scale.energy(evidence),
+            evidence.distances,
             evidence.numbers,
             force_errors,
             scale.forces(evidence),
@@ -74,7 +77,7 @@ class Scores:
     def arrays(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    @property
+    @cached_property
     def owners(self) -> np.ndarray:
         """The structure (A,) that each atom belongs to."""
         return np.repeat(np.arange(len(self)), self.sizes)
@@ -122,11 +125,25 @@ class Quantiles:
 
     def energy_bars(self, scales: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Return the bars (S,) in eV of structures with these scales and atom counts."""
-        return self.energy * scales * (sizes if self.settings.energy_score == "per_atom" else 1)
+        return self.energy * scales * self.energy_sizes(sizes)
+
+    def energy_sizes(self, sizes: np.ndarray) -> np.ndarray | int:
+        """Return what an energy error is divided by, for structures with these atom counts."""
+        return sizes if self.settings.energy_score == "per_atom" else 1
 
     def force_bars(self, scales: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """Return the bars (A,) in eV/Å of atoms with these scales and atomic numbers."""
-        return np.where(self.trusted[numbers], self.forces[numbers] * scales, np.inf)
+        return np.where(self.trusted[numbers], self._force_radii(scales, numbers), np.inf)
+
+    def _force_radii(self, scales: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        return self.forces[numbers] * scales
+
+    def _labelled_atoms(self) -> np.ndarray:
+        """Return the mask (A,) of the atoms with a force score; too few are refused."""
+        usable = self._atoms & ~np.isnan(self._scores.force_errors)
+        count = len(np.unique(self._scores.owners[usable]))
+        require_scores(count, self.settings.alpha, "calibration structures with force labels")
+        return usable
 
     @cached_property
     def usual_force_error(self) -> float:
@@ -137,9 +154,7 @@ class Quantiles:
     def energy(self) -> float:
         """Multiplies the energy scale (and the atom count, if the score is per atom)."""
         scores = self._scores
-        values = scores.energy_errors / scores.energy_scales
-        if self.settings.energy_score == "per_atom":
-            values = values / scores.sizes
+        values = scores.energy_errors / scores.energy_scales / self.energy_sizes(scores.sizes)
         return conformal_quantile(values[self._structures], self.settings.alpha)
 
     @cached_property
@@ -147,13 +162,11 @@ class Quantiles:
         """Multiplies the force scale; (119,) by atomic number."""
         scores, alpha = self._scores, self.settings.alpha
         values = scores.force_errors / scores.force_scales
-        usable = self._atoms & ~np.isnan(values)
-        owners = scores.owners[usable]
-        require_scores(len(np.unique(owners)), alpha, "calibration structures with force labels")
+        usable = self._labelled_atoms()
         if self.settings.force_coverage == "atom":
-            return self._by_element(values, usable, alpha)
+            return self._force_factors(values, usable)
         worst = np.full(len(scores), -np.inf)
-        np.maximum.at(worst, owners, values[usable])
+        np.maximum.at(worst, scores.owners[usable], values[usable])
         return np.full(ELEMENTS, conformal_quantile(worst[worst >= 0], alpha))
 
     @cached_property
@@ -170,6 +183,9 @@ class Quantiles:
         usable = judged & self._atoms if (judged & self._atoms).any() else judged
         return self._by_element(self._scores.atom_distances, usable, 1 - self.settings.ood_quantile)
 
+    def _force_factors(self, values: np.ndarray, usable: np.ndarray) -> np.ndarray:
+        return self._by_element(values, usable, self.settings.alpha)
+
     def _by_element(self, values: np.ndarray, usable: np.ndarray, alpha: float) -> np.ndarray:
         """Return each element's quantile, or the pooled one if too few structures hold it."""
         scores = self._scores
@@ -179,6 +195,13 @@ class Quantiles:
             if len(np.unique(owners[numbers == number])) >= scores_needed(alpha):
                 table[number] = conformal_quantile(values[numbers == number], alpha)
         return table
+
+
+class PooledQuantiles(Quantiles):
+    """One force factor for all elements."""
+
+    def _force_factors(self, values: np.ndarray, usable: np.ndarray) -> np.ndarray:
+        return np.full(ELEMENTS, conformal_quantile(values[usable], self.settings.alpha))
 
 
 def _quantile_or_largest(values: np.ndarray, alpha: float) -> float:

@@ -1,58 +1,120 @@
-"""Exact nearest-neighbour distances, and thinning of a set of points."""
+"""Exact distances to the nearest of a set of points.
+
+Real latents spread along a few principal axes. Distance along the leading ones is therefore a tight
+lower bound on the whole distance. Points are packed into leaves by a k-d split of those axes; a
+query skips the leaves whose box is too far, bounds the points of the rest, and measures only the
+few that may be nearest. Nothing is kept from one query to the next.
+"""
 
 from __future__ import annotations
 
-import math
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
 
-from ase_uq.threads import one_blas_thread
+from ase_uq.devices import torch_device
+from ase_uq.threads import in_parts, one_blas_thread
 
-TREE_DIMENSIONS = 16
-"""Up to this width a k-d tree wins. Above it, one matrix product does (benchmarks/speed.py)."""
-_PRODUCT_SIZE = 1 << 21
-_THINNING_DIMENSIONS, _THINNING_PART = 16, 8192
-_compiled = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+TREE_DIMENSIONS = 6
+"""Up to this width, pykdtree wins on a set without groups (benchmarks/search.py)."""
+LEAF = 64
+HEAD = 24
+"""Coordinates in a bound: the leading principal components, and the length of the rest."""
+_BOX_AXES = 12
+_FIRST_LEAVES = 3
+_SAMPLE = 50_000
+_ROUNDING = 2e-5
+"""Covers the float32 error of a bound, as a share of a query's length plus the distance."""
+_compiled = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+
+
+class _Index(NamedTuple):
+    """G groups with L leaves in all."""
+
+    centres: np.ndarray
+    """(G, D)."""
+    axes: np.ndarray
+    """(G, HEAD - 1, D): orthonormal rows, or zeros beyond D."""
+    starts: np.ndarray
+    """(G + 1,): the first leaf of each group."""
+    rows: np.ndarray
+    """(L, LEAF): the index of each point, or -1."""
+    heads: np.ndarray
+    """(L, HEAD, LEAF)."""
+    boxes: np.ndarray
+    """(2, box axes, L): each leaf's lowest and highest coordinates."""
 
 
 class NeighborSearch:
-    """Exact Euclidean search among ``points`` (n, D), which are kept as float32."""
+    """Exact Euclidean search among ``points`` (n, D), which are kept as float32.
 
-    def __init__(self, points: np.ndarray) -> None:
-        self.points = np.ascontiguousarray(points, dtype=np.float32)
+    With ``groups`` (n,), numbered from 0 with none empty, a query is held against one group only.
+    """
 
-    def __len__(self) -> int:
-        return len(self.points)
+    def __init__(self, points: np.ndarray, groups: np.ndarray | None = None) -> None:
+        self.points, self.groups = np.ascontiguousarray(points, dtype=np.float32), groups
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"points": self.points}  # a KDTree cannot be pickled
+        return {"points": self.points, "groups": self.groups}  # a KDTree cannot be pickled
 
-    def mean_distance(self, queries: np.ndarray, neighbors: int) -> np.ndarray:
+    def mean_distance(
+        self,
+        queries: np.ndarray,
+        neighbors: int,
+        groups: np.ndarray | None = None,
+        device: str = "cpu",
+    ) -> np.ndarray:
         """Return each query's mean distance (q,) to its nearest points, or to all if fewer."""
         queries = np.ascontiguousarray(queries, dtype=float)
-        neighbors = min(neighbors, len(self))
-        if self.points.shape[1] <= TREE_DIMENSIONS:
+        neighbors = min(neighbors, len(self.points))
+        if device != "cpu":
+            return self.by_torch(queries, neighbors, groups, device)
+        if self.groups is None and self.points.shape[1] <= TREE_DIMENSIONS:
             return self.by_tree(queries, neighbors)
-        return self.by_product(queries, neighbors)
+        return self.by_bounds(queries, neighbors, groups)
 
     def by_tree(self, queries: np.ndarray, neighbors: int) -> np.ndarray:
         found = self._tree.query(queries, k=neighbors)[0].reshape(len(queries), -1).mean(axis=1)
         return np.where(np.isfinite(queries).all(axis=1), found, np.nan)
 
-    def by_product(self, queries: np.ndarray, neighbors: int) -> np.ndarray:
-        means = np.empty(len(queries))
-        step = max(16, _PRODUCT_SIZE // len(self))
-        with one_blas_thread, np.errstate(over="ignore", invalid="ignore"):
-            for start in range(0, len(queries), step):
-                block = queries[start : start + step]
-                products = block.astype(np.float32) @ self._columns
-                means[start : start + step] = _refine(
-                    block, self.points, self._squares, products, neighbors
-                )
+    def by_bounds(
+        self, queries: np.ndarray, neighbors: int, groups: np.ndarray | None = None
+    ) -> np.ndarray:
+        index, means = self._index, np.empty(len(queries))
+        own = np.zeros(len(queries), np.int64) if groups is None else groups
+        in_parts(
+            lambda at: _search(queries[at], own[at], self.points, *index, neighbors, means[at]),
+            len(queries),
+            least=128,
+        )
         return means
+
+    def by_torch(
+        self, queries: np.ndarray, neighbors: int, groups: np.ndarray | None, device: str
+    ) -> np.ndarray:
+        """Measure every point in float64, which suits a GPU."""
+        import torch
+
+        where, means = torch_device(device), np.empty(len(queries))
+        for group in [0] if groups is None else np.unique(groups).tolist():
+            if (device, group) not in self._moved:
+                own = self.points if self.groups is None else self.points[self.groups == group]
+                self._moved[device, group] = torch.tensor(own, dtype=torch.float64, device=where)
+            points, found = self._moved[device, group], []
+            rows = slice(None) if groups is None else groups == group
+            for block in torch.tensor(queries[rows], device=where).split(1 + 2**24 // len(points)):
+                count = min(neighbors, len(points))
+                nearest = torch.cdist(block, points).topk(count, largest=False).indices
+                # cdist expands the square, which loses the digits of a short distance.
+                found.append((block[:, None] - points[nearest]).norm(dim=2).mean(dim=1))
+            means[rows] = torch.cat(found).cpu().numpy()
+        return means
+
+    @cached_property
+    def _moved(self) -> dict[tuple[str, int], Any]:
+        return {}
 
     @cached_property
     def _tree(self) -> Any:
@@ -61,92 +123,174 @@ class NeighborSearch:
         return KDTree(self.points.astype(float))
 
     @cached_property
-    def _columns(self) -> np.ndarray:
-        return np.ascontiguousarray(self.points.T)
+    def _index(self) -> _Index:
+        groups = np.zeros(len(self.points), int) if self.groups is None else self.groups
+        with one_blas_thread:
+            parts = [
+                _leaves(self.points, np.flatnonzero(groups == group))
+                for group in range(groups.max() + 1)
+            ]
+        centres, axes, rows, heads = zip(*parts, strict=True)
+        starts, packed = np.cumsum([0, *map(len, rows)]), np.concatenate(heads)
+        corners = packed[:, :_BOX_AXES].min(axis=2).T, packed[:, :_BOX_AXES].max(axis=2).T
+        boxes = np.array(corners, order="C")
+        return _Index(np.array(centres), np.array(axes), starts, np.vstack(rows), packed, boxes)
 
-    @cached_property
-    def _squares(self) -> np.ndarray:
-        squares = np.einsum("ij,ij->i", self.points, self.points, dtype=float)
-        return squares * (1 - _rounding(self.points.shape[1]))
+
+def _leaves(points: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return the centre, axes, rows and heads of one group."""
+    sample = points[members[:: 1 + len(members) // _SAMPLE]].astype(float)
+    centre, axes = sample.mean(axis=0), np.zeros((HEAD - 1, points.shape[1]))
+    leading = np.linalg.eigh((sample - centre).T @ (sample - centre))[1].T[::-1][: HEAD - 1]
+    axes[: len(leading)] = leading
+    heads = _heads(points, members, centre, axes)
+    order, pending = np.arange(len(members)), [(0, len(members))]
+    while pending:
+        start, stop = pending.pop()
+        if stop - start > LEAF:
+            own = order[start:stop]
+            widest = heads[own[:: 1 + len(own) // 256], :_BOX_AXES].var(axis=0).argmax()
+            half = LEAF * ((len(own) + 2 * LEAF - 1) // (2 * LEAF))
+            own[:] = own[np.argpartition(heads[own, widest], half)]
+            pending += [(start, start + half), (start + half, stop)]
+    # The last leaf is filled with copies of a point, which keep its box tight and are never taken.
+    spare = (0, -len(order) % LEAF)
+    rows = np.pad(members[order], spare, constant_values=-1).reshape(-1, LEAF)
+    packed = heads[np.pad(order, spare, mode="edge")].reshape(-1, LEAF, HEAD).swapaxes(1, 2)
+    return centre, axes, rows, np.ascontiguousarray(packed)
 
 
 @_compiled
-def _rounding(dimensions: int) -> float:
-    """Bound the float32 error of 2 p·q, as a share of |p|² + |q|²."""
-    return (dimensions + 4) * 2.0**-23
+def _project(
+    point: np.ndarray, centre: np.ndarray, axes: np.ndarray, rest: np.ndarray, head: np.ndarray
+) -> float:
+    """Fill ``head``, and return the point's distance from the centre. ``rest`` (D,) is scratch."""
+    whole = 0.0
+    for axis in range(len(rest)):
+        rest[axis] = point[axis] - centre[axis]
+        whole += rest[axis] * rest[axis]
+    left = whole
+    for row in range(HEAD - 1):
+        along = 0.0
+        for axis in range(len(rest)):
+            along += rest[axis] * axes[row, axis]
+        head[row] = along
+        left -= along * along
+    head[HEAD - 1] = np.sqrt(max(left, 0.0))
+    return np.sqrt(whole)
 
 
 @_compiled
-def _refine(
-    queries: np.ndarray, points: np.ndarray, squares: np.ndarray, products: np.ndarray, count: int
+def _heads(
+    points: np.ndarray, members: np.ndarray, centre: np.ndarray, axes: np.ndarray
 ) -> np.ndarray:
-    """Use the rounded products as lower bounds, and measure only the points that may be nearest."""
-    means, nearest = np.empty(len(queries)), np.empty(count)
-    for row in range(len(queries)):
-        query, own = queries[row], 0.0
-        for value in query:
-            own += value * value
-        if not own < np.inf:
-            means[row] = own
-            continue
-        own *= 1 - _rounding(len(query))
-        nearest[:] = limit = np.inf
-        for point in range(len(points)):
-            if squares[point] - 2.0 * products[row, point] > limit:
-                continue
-            squared = 0.0
-            for axis in range(len(query)):
-                squared += (query[axis] - points[point, axis]) ** 2
-            if squared < nearest[count - 1]:
-                slot = count - 1
-                while slot and nearest[slot - 1] > squared:
-                    nearest[slot] = nearest[slot - 1]
-                    slot -= 1
-                nearest[slot] = squared
-                limit = nearest[count - 1] - own
-        total = 0.0
-        for squared in nearest:
-            total += np.sqrt(squared)
-        means[row] = total / count
-    return means
-
-
-def thinned(points: np.ndarray, count: int) -> np.ndarray:
-    """Return at most ``count`` of the points (n, D), spread evenly so that rare ones are kept.
-
-    This is farthest-point sampling on the leading principal components.
-    """
-    if len(points) <= count:
-        return points
-    centred = points - points.mean(axis=0)
-    axes = np.linalg.eigh(centred.T @ centred)[1][:, -_THINNING_DIMENSIONS:]
-    reduced = (centred @ axes).astype(np.float32)
-    # A large set is thinned in parts that fit the cache. What is rare is rare in its part too.
-    parts = math.ceil(len(points) / _THINNING_PART)
-    if parts > 1:
-        each = min(math.ceil(2 * count / parts), len(points) // parts)
-        shares = [np.arange(part, len(points), parts) for part in range(parts)]
-        kept = np.concatenate([share[_farthest(reduced[share].T.copy(), each)] for share in shares])
-        points, reduced = points[kept], reduced[kept]
-    return points[_farthest(reduced.T.copy(), count)]
+    heads, rest = np.empty((len(members), HEAD), np.float32), np.empty(len(centre))
+    for slot in range(len(members)):
+        _project(points[members[slot]], centre, axes, rest, heads[slot])
+    return heads
 
 
 @_compiled
-def _farthest(columns: np.ndarray, count: int) -> np.ndarray:
-    size = columns.shape[1]
-    chosen, gaps = np.zeros(count, np.int64), np.full(size, np.inf, np.float32)
-    squared = np.empty(size, np.float32)
-    for pick in range(1, count):
-        squared[:] = 0
-        for column in columns:
-            centre = column[chosen[pick - 1]]
-            for point in range(size):
-                squared[point] += (column[point] - centre) * (column[point] - centre)
-        gaps[chosen[pick - 1]] = -1
-        for point in range(size):
-            gaps[point] = squared[point] if squared[point] < gaps[point] else gaps[point]
-        widest = np.float32(-1)
-        for point in range(size):
-            if gaps[point] > widest:
-                widest, chosen[pick] = gaps[point], point
-    return chosen
+def _box_gaps(head: np.ndarray, boxes: np.ndarray, start: int, gaps: np.ndarray) -> None:
+    """Fill ``gaps`` with the squared distances to the boxes from ``start`` on."""
+    gaps[:] = 0
+    for axis in range(_BOX_AXES):
+        value, stop = head[axis], start + len(gaps)
+        lows, highs = boxes[0, axis, start:stop], boxes[1, axis, start:stop]
+        for leaf in range(len(gaps)):
+            below, above = lows[leaf] - value, value - highs[leaf]
+            gap = below if below > above else above
+            gap = gap if gap > 0 else np.float32(0)
+            gaps[leaf] += gap * gap
+
+
+@_compiled
+def _visit(
+    query: np.ndarray,
+    head: np.ndarray,
+    length: float,
+    points: np.ndarray,
+    rows: np.ndarray,
+    heads: np.ndarray,
+    leaf: int,
+    bounds: np.ndarray,
+    nearest: np.ndarray,
+    limit: float,
+) -> float:
+    """Merge a leaf into the sorted squares ``nearest``; return the new limit on a bound."""
+    hopeful, narrow = 0, np.float32(limit)
+    for slot in range(LEAF):
+        bound = np.float32(0)
+        for axis in range(HEAD):
+            step = heads[leaf, axis, slot] - head[axis]
+            bound += step * step
+        bounds[slot] = bound
+        hopeful += int(bound <= narrow)
+    if not hopeful:
+        return limit
+    last = len(nearest) - 1
+    for slot in range(LEAF):
+        if bounds[slot] > narrow or rows[leaf, slot] < 0:
+            continue
+        row, squared = np.uintp(rows[leaf, slot]), 0.0
+        for axis in range(len(query)):
+            squared += (query[axis] - points[row, axis]) ** 2
+        if squared < nearest[last]:
+            at = last
+            while at and nearest[at - 1] > squared:
+                nearest[at] = nearest[at - 1]
+                at -= 1
+            nearest[at] = squared
+            limit = (np.sqrt(nearest[last]) * (1 + _ROUNDING) + _ROUNDING * length) ** 2
+            narrow = np.float32(limit)
+    return limit
+
+
+@_compiled
+def _search(
+    queries: np.ndarray,
+    groups: np.ndarray,
+    points: np.ndarray,
+    centres: np.ndarray,
+    axes: np.ndarray,
+    starts: np.ndarray,
+    rows: np.ndarray,
+    heads: np.ndarray,
+    boxes: np.ndarray,
+    count: int,
+    means: np.ndarray,
+) -> None:
+    nearest, rest = np.empty(count), np.empty(queries.shape[1])
+    head, bounds = np.empty(HEAD, np.float32), np.empty(LEAF, np.float32)
+    room = np.empty(len(rows), np.float32)
+    for row in range(len(queries)):
+        query, group = queries[row], groups[row]
+        length = _project(query, centres[group], axes[group], rest, head)
+        if not length < 1e15:  # NaN, or so far that float32 squares would overflow
+            means[row] = length
+            continue
+        start = starts[group]
+        gaps = room[: starts[group + 1] - start]
+        _box_gaps(head, boxes, start, gaps)
+        nearest[:] = limit = np.inf
+        # The closest boxes go first, and give a limit that rules out most of the others.
+        for _ in range(min(_FIRST_LEAVES, len(gaps))):
+            leaf, least = 0, np.float32(np.inf)
+            for other in range(len(gaps)):
+                if gaps[other] < least:
+                    leaf, least = other, gaps[other]
+            if least <= limit:
+                limit = _visit(
+                    query, head, length, points, rows, heads, start + leaf, bounds, nearest, limit
+                )
+            gaps[leaf] = np.nan
+        for leaf in range(len(gaps)):
+            if gaps[leaf] <= limit:
+                limit = _visit(
+                    query, head, length, points, rows, heads, start + leaf, bounds, nearest, limit
+                )
+        total, found = 0.0, 0
+        for squared in nearest:
+            if squared < np.inf:
+                total, found = total + np.sqrt(squared), found + 1
+        means[row] = total / found

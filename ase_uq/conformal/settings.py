@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
-from ase_uq.conformal.scales import SCALES
+from ase_uq.conformal.methods import METHODS
+from ase_uq.conformal.space import SEARCHES
 from ase_uq.errors import InputError
 
-NEED_RECALIBRATION = ("neighbors", "scale", "explained_variance")
+NEED_RECALIBRATION = ("neighbors", "scale", "explained_variance", "search")
 """Changing one of these changes the scores themselves. The rest act on stored scores."""
 
 
@@ -25,6 +26,7 @@ class Settings:
     unseen_elements: str
     energy_score: str
     explained_variance: float | None
+    search: str = "exact"
 
     def changed(self, changes: dict[str, Any]) -> Settings:
         """Return these settings with some of them changed."""
@@ -46,7 +48,8 @@ class Settings:
             raise InputError(f"neighbors must be a whole number from 1 up, not {self.neighbors!r}")
         object.__setattr__(self, "neighbors", int(self.neighbors))
         for name, choices in (
-            ("scale", tuple(SCALES)),
+            ("scale", ("auto", *METHODS)),
+            ("search", tuple(SEARCHES)),
             ("force_coverage", ("atom", "structure")),
             ("unseen_elements", ("infinite", "distance")),
             ("energy_score", ("per_atom", "total")),

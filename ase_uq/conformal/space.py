@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from ase_uq.arrays import checked
-from ase_uq.conformal.search import NeighborSearch, thinned
+from ase_uq.arrays import ELEMENTS, checked
+from ase_uq.conformal.approximate import ApproximateSearch
+from ase_uq.conformal.mahalanobis import Mahalanobis
+from ase_uq.conformal.search import NeighborSearch
+from ase_uq.conformal.thinning import thinned
 from ase_uq.threads import one_blas_thread
 
 ATOMS_PER_ELEMENT = 3000
 """Per-atom references are thinned to this many, so a bar's cost does not grow with the data."""
+
+SEARCHES: dict[str, Any] = {"exact": NeighborSearch, "approximate": ApproximateSearch}
 
 
 class LatentSpace:
@@ -21,11 +27,12 @@ class LatentSpace:
     ``arrays`` holds, for ``structure`` and for ``atom``, the ``_mean`` and ``_scale`` (D,) that
     standardise a latent, the standardised ``_points`` (n, D), and a ``_floor`` under distances.
     With PCA, ``_axes`` (D, K) takes standardised latents to K components; without, K is 0.
-    ``atom_numbers`` gives the element of each atom point.
+    ``atom_numbers`` gives the element of each atom point. ``search`` is how structures are found;
+    the atoms are few, and always searched exactly.
     """
 
-    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self.arrays = dict(arrays)
+    def __init__(self, arrays: Mapping[str, np.ndarray], search: str = "exact") -> None:
+        self.arrays, self.search = dict(arrays), search
         numbers = checked(arrays, "atom_numbers", (None,), "i")
         points = checked(arrays, "atom_points", (len(numbers), None))
         width = len(checked(arrays, "atom_mean", (None,)))
@@ -36,8 +43,12 @@ class LatentSpace:
             axes = checked(arrays, f"{level}_axes", (width, None))
             if not checked(arrays, f"{level}_points", (None, axes.shape[1] or width)).size:
                 raise ValueError("there are no reference latents")
-        self._structures = NeighborSearch(arrays["structure_points"])
-        self._atoms = {int(z): NeighborSearch(points[numbers == z]) for z in np.unique(numbers)}
+        elements, groups = np.unique(numbers, return_inverse=True)
+        self.elements = frozenset(elements.tolist())
+        self._structures = SEARCHES[search](arrays["structure_points"])
+        self._atoms = NeighborSearch(points, groups)
+        self._groups = np.full(ELEMENTS, len(elements))  # the last is that of all atoms
+        self._groups[elements] = np.arange(len(elements))
 
     @classmethod
     def from_latents(
@@ -66,45 +77,61 @@ class LatentSpace:
         arrays["atom_floor"] = np.array(max(0.05 * usual, wide - 3 * usual))
         return cls(arrays)
 
-    @property
-    def elements(self) -> frozenset[int]:
-        return frozenset(self._atoms)
+    def standardised(self, latents: np.ndarray, level: str = "structure") -> np.ndarray:
+        """Return latents (n, D) in the units that this level's distances are measured in."""
+        scaled = latents - self.arrays[f"{level}_mean"]
+        scaled /= self.arrays[f"{level}_scale"]
+        if not (axes := self.arrays[f"{level}_axes"]).size:
+            return scaled
+        with one_blas_thread:
+            return scaled @ axes
 
-    def standardised(self, means: np.ndarray) -> np.ndarray:
-        """Return mean latents (S, D) in the units that structure distances are measured in."""
-        return self._projected("structure", means)
-
-    def structure_distances(self, means: np.ndarray, neighbors: int) -> np.ndarray:
+    def structure_distances(
+        self, means: np.ndarray, neighbors: int, device: str = "cpu"
+    ) -> np.ndarray:
         """Return the paper's d (S,) of mean latents (S, D), to the nearest references."""
-        distances = self._structures.mean_distance(self.standardised(means), neighbors)
+        distances = self._structures.mean_distance(
+            self.standardised(means), neighbors, None, device
+        )
         return np.maximum(distances, self.arrays["structure_floor"])
 
-    def holds(self, mean: np.ndarray) -> bool:
-        """Tell whether a mean latent (D,) is a reference structure's, but for rounding."""
-        gap = self._structures.mean_distance(self.standardised(mean[None]), 1)[0]
-        return bool(gap < 0.1 * self.arrays["structure_floor"])
+    def structure_mahalanobis(self, means: np.ndarray) -> np.ndarray:
+        """Return the Mahalanobis distances (S,) of mean latents (S, D)."""
+        return self._structure_spread(self.standardised(means), np.zeros(len(means), int))
+
+    def holds(self, means: np.ndarray) -> np.ndarray:
+        """Tell whether each mean latent (S, D) is a reference structure's, but for rounding."""
+        gaps = self._structures.mean_distance(self.standardised(means), 1)
+        return gaps < 0.1 * self.arrays["structure_floor"]
 
     def atom_distances(
-        self, latents: np.ndarray, numbers: np.ndarray, neighbors: int
+        self, points: np.ndarray, numbers: np.ndarray, neighbors: int, device: str = "cpu"
     ) -> np.ndarray:
-        """Return each atom's mean distance (N,) to the nearest reference atoms of its element.
+        """Return the mean distance (A,) of `standardised` atoms to the nearest of their element.
 
         An element without references is compared with all atoms.
         """
-        queries = self._projected("atom", latents)
-        distances = np.empty(len(queries))
-        for number in set(numbers.tolist()):
-            search = self._atoms.get(number) or self._pooled
-            distances[numbers == number] = search.mean_distance(
-                queries[numbers == number], neighbors
-            )
+        groups = self._groups[numbers]
+        if groups.max() < len(self.elements):
+            distances = self._atoms.mean_distance(points, neighbors, groups, device)
+        else:
+            known, distances = groups < len(self.elements), np.empty(len(points))
+            distances[known] = self._atoms.mean_distance(points[known], neighbors, groups[known])
+            distances[~known] = self._pooled.mean_distance(points[~known], neighbors)
         return np.maximum(distances, self.arrays["atom_floor"])
 
-    def _projected(self, level: str, latents: np.ndarray) -> np.ndarray:
-        scaled = (latents - self.arrays[f"{level}_mean"]) / self.arrays[f"{level}_scale"]
-        axes = self.arrays[f"{level}_axes"]
-        with one_blas_thread:
-            return scaled @ axes if axes.size else scaled
+    def atom_mahalanobis(self, points: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Return the Mahalanobis distances (A,) of `standardised` atoms, within their element."""
+        return self._atom_spread(points, self._groups[numbers])
+
+    @cached_property
+    def _structure_spread(self) -> Mahalanobis:
+        return Mahalanobis([self.arrays["structure_points"]])
+
+    @cached_property
+    def _atom_spread(self) -> Mahalanobis:
+        points, numbers = self.arrays["atom_points"], self.arrays["atom_numbers"]
+        return Mahalanobis([*(points[numbers == z] for z in sorted(self.elements)), points])
 
     @cached_property
     def _pooled(self) -> NeighborSearch:

@@ -24,7 +24,7 @@ _PATTERNS = {
 _OTHER_QUANTITIES = {
     *("free", "kinetic", "fermi", "cutoff", "tol", "unit", "units", "weight", "error", "std"),
     *("atomization", "formation", "binding", "cohesive", "adsorption", "relative", "max"),
-    *("predicted", "uncertainty"),
+    *("predicted", "uncertainty", "deviation"),
 }
 _WRITTEN = (
     "uncertainty",
@@ -33,6 +33,7 @@ _WRITTEN = (
     "out_of_distribution",
     "novelty",
     "trusted",
+    *("energy_deviation", "force_deviation", "confidence"),
 )
 
 

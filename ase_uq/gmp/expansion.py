@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from ase.data import chemical_symbols
 
 from ase_uq.gmp import invariants, moments
 from ase_uq.gmp.lanes import LANES
-from ase_uq.neighbors import Pairs
+from ase_uq.neighbors import THREAD_PAIRS, Pairs
+from ase_uq.threads import in_parts
 
+THREAD_ATOMS = 256
 _NO_SHIFTS = np.empty((0, 3))
 # Chebyshev-Lobatto nodes include both ends, so neighbouring pieces meet.
 _NODES = (1 - np.cos(np.linspace(0, np.pi, moments.COEFFICIENTS))) / 2
@@ -69,11 +72,23 @@ class Expansion:
 
     def __init__(self, basis: Basis, pairs: Pairs, kinds: np.ndarray, table: np.ndarray) -> None:
         self.pairs, self._terms = pairs, basis.terms
-        self._arguments = (*pairs, kinds, table, basis.spacing)
-        self.moments = moments.moments(*self._arguments, _NO_SHIFTS)
-        if basis.self_term:
-            self.moments[:, 0] += table[kinds, 0, 0, :, 0].reshape(len(kinds), -1)
-        self.features = invariants.invariants(self.moments, self._terms)
+        self._tables: Any = kinds, table, basis.spacing
+        self.moments, *others = in_parts(
+            lambda at: moments.moments(*pairs.part(at), *self._tables, _NO_SHIFTS),
+            len(pairs.ends),
+            least=THREAD_PAIRS,
+        )
+        self.features = np.empty((len(kinds), len(self._terms)))
+
+        def finish(at: slice) -> None:
+            own = self.moments[at]
+            for other in others:
+                own += other[at]
+            if basis.self_term:
+                own[:, 0] += table[kinds[at], 0, 0, :, 0].reshape(len(own), -1)
+            invariants.invariants(own, self._terms, self.features[at])
+
+        in_parts(finish, len(kinds), least=THREAD_ATOMS)
         self._slope = None
         if basis.rounding is not None:
             root = np.sqrt(self.features + basis.rounding**2)
@@ -83,13 +98,26 @@ class Expansion:
     def pair_gradients(self, gradient: np.ndarray) -> np.ndarray:
         """Turn ∂E/∂features (N, F) into ∂E/∂d for each pair vector d, shape (P, 3)."""
         gradient = gradient if self._slope is None else gradient * self._slope
-        by_moment = invariants.moment_gradients(
-            self.moments, self._terms, np.ascontiguousarray(gradient, dtype=float)
+        gradient, by_moment = np.ascontiguousarray(gradient, float), np.empty_like(self.moments)
+        in_parts(
+            lambda at: invariants.moment_gradients(
+                self.moments[at], self._terms, gradient[at], by_moment[at]
+            ),
+            len(gradient),
+            least=THREAD_ATOMS,
         )
-        return moments.pair_gradients(*self._arguments, by_moment)
+        out = np.empty((len(self.pairs.ends), 3))
+        in_parts(
+            lambda at: moments.pair_gradients(
+                *self.pairs.part(at), *self._tables, by_moment, out[at]
+            ),
+            len(out),
+            least=THREAD_PAIRS,
+        )
+        return out
 
     def feature_changes(self, shifts: np.ndarray) -> np.ndarray:
         """Return the first-order change (N, F) of the features as pair vectors move by (P, 3)."""
-        changes = moments.moments(*self._arguments, shifts)
+        changes = moments.moments(*self.pairs, *self._tables, shifts)
         changes = invariants.invariant_changes(self.moments, self._terms, changes)
         return changes if self._slope is None else changes * self._slope

@@ -13,9 +13,8 @@ _compiled = njit(cache=True, nogil=True, error_model="numpy")
 
 
 @_compiled
-def invariants(moments: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    """Return the terms for each atom, shape (N, F)."""
-    out = np.empty((len(moments), len(terms)))
+def invariants(moments: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
+    """Fill ``out`` (N, F) with the terms of each atom."""
     for atom in range(len(moments)):
         own = moments[atom]
         for term in range(len(terms)):
@@ -27,7 +26,6 @@ def invariants(moments: np.ndarray, terms: np.ndarray) -> np.ndarray:
             for row in range(order * order, (order + 1) * (order + 1)):
                 value += own[np.uintp(row), a] * own[np.uintp(row), b]
             out[atom, term] = value
-    return out
 
 
 @_compiled
@@ -50,11 +48,13 @@ def invariant_changes(moments: np.ndarray, terms: np.ndarray, changes: np.ndarra
 
 
 @_compiled
-def moment_gradients(moments: np.ndarray, terms: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    """Turn ∂E/∂term, shape (N, F), into ∂E/∂M."""
-    result = np.zeros_like(moments)
+def moment_gradients(
+    moments: np.ndarray, terms: np.ndarray, gradient: np.ndarray, result: np.ndarray
+) -> None:
+    """Turn ∂E/∂term, shape (N, F), into ∂E/∂M in ``result``."""
     for atom in range(len(moments)):
         own, out = moments[atom], result[atom]
+        out[:] = 0
         for term in range(len(terms)):
             order, a, b = terms[term, 0], np.uintp(terms[term, 1]), np.uintp(terms[term, 2])
             weight = gradient[atom, term]
@@ -65,4 +65,3 @@ def moment_gradients(moments: np.ndarray, terms: np.ndarray, gradient: np.ndarra
                 row = np.uintp(index)
                 out[row, a] += weight * own[row, b]
                 out[row, b] += weight * own[row, a]
-    return result

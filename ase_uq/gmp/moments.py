@@ -164,11 +164,11 @@ def pair_gradients(
     table: np.ndarray,
     spacing: float,
     sensitivity: np.ndarray,
-) -> np.ndarray:
-    """Turn ∂E/∂M, shaped like the moments, into ∂E/∂d, shape (P, 3)."""
+    out: np.ndarray,
+) -> None:
+    """Turn ∂E/∂M, shaped like the moments, into ∂E/∂d in ``out`` (P, 3)."""
     _, intervals, orders, blocks, _, _ = table.shape
     width = blocks * LANES
-    out = np.empty((len(ends), 3))
     harmonics = np.empty((orders * orders, 4, LANES))
     for pair in range(len(ends)):
         lane = pair % LANES
@@ -197,4 +197,3 @@ def pair_gradients(
         out[pair, 0] = total(gx) + radial * vectors[pair, 0]
         out[pair, 1] = total(gy) + radial * vectors[pair, 1]
         out[pair, 2] = total(gz) + radial * vectors[pair, 2]
-    return out

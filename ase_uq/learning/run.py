@@ -13,13 +13,13 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.calibration import Reference
 from ase_uq.conformal.quantile import scores_needed
 from ase_uq.data.identity import structure_keys
 from ase_uq.data.labels import as_example
 from ase_uq.errors import AseUqError, AseUqWarning
 from ase_uq.grouping import NOVEL, ByElements, ByFirstModel, Grouping
 from ase_uq.learning.folder import CALIBRATION, TRAINING, Job, RunFolder
+from ase_uq.reference import Reference
 
 TRAINING_FAILED = "training-failed"
 """While the open round has a file of this name, ``fit_options`` may be changed."""
@@ -66,8 +66,12 @@ class Run:
     def initial_keys(self) -> np.ndarray:
         """`structure_keys` of all that the run began with, or that its first model had seen."""
         keys = structure_keys(self.folder.initial[TRAINING] + self.folder.initial[CALIBRATION])
-        seen = UncertainCalculator.load(self.folder.model_path(0)).potential.training_keys
+        seen = self._first.potential.training_keys
         return keys if seen is None else np.union1d(keys, seen)
+
+    @cached_property
+    def _first(self) -> UncertainCalculator:
+        return UncertainCalculator.load(self.folder.model_path(0))
 
     def bought(self, role: str) -> list[Job]:
         return [job for job in self.folder.labels.values() if job.role == role]
@@ -80,18 +84,16 @@ class Run:
         model = self.model
         if model.calibrated:
             return model.calibration.reference
-        return (
-            Reference.of(model.potential, self.training(), model.settings)
-            if model.potential.fingerprint and self.training()
-            else None
-        )
+        if not model.potential.fingerprint or not (training := self.training()):
+            return None
+        return Reference.of(model.potential, training, structure_keys(training), model.settings)
 
     def grouping(self, pool: Sequence[Atoms] = ()) -> Grouping | None:
         """Return the calibration groups. The first pool fixes them, before any selection."""
         rule = self.folder.settings.get("groups", {}).get("rule")
         if rule is None and not pool:
             return None
-        first = UncertainCalculator.load(self.folder.model_path(0))
+        first = self._first
         by_elements = ByElements(
             frozenset(z for a in self.folder.initial[TRAINING] for z in a.numbers.tolist())
         )

@@ -114,18 +114,18 @@ def _same_data(
 ) -> bool:
     """Tell whether a calibration was made with just these structures, and need not be repeated."""
     own = calculator.calibration
-    if not calibration or own.grouping or len(own.scores) != len(calibration):
-        return False
-    errors = [
-        abs(calculator.potential.predict(a).energy - a.get_potential_energy()) for a in calibration
-    ]
-    same = np.allclose(errors, own.scores.energy_errors, rtol=0, atol=1e-9)
-    return same and np.array_equal(own.reference.keys, structure_keys(training))
+    return bool(
+        calibration
+        and not own.grouping
+        and np.array_equal(own.keys, structure_keys(calibration))
+        and np.array_equal(own.reference.keys, structure_keys(training))
+    )
 
 
 def check_fit_options(options: Mapping[str, Any], calculator: UncertainCalculator | None) -> None:
     """Find a misspelt option now, not after the first labels are paid for."""
-    fit = getattr(calculator.potential if calculator else GMPPotential, "fit", None)
+    potential = calculator.potential if calculator else GMPPotential
+    fit = getattr(getattr(potential, "members", [potential])[0], "fit", None)
     if fit is None:
         raise InputError("this potential cannot be trained, so it cannot learn")
     allowed = inspect.signature(fit).parameters.keys() - {

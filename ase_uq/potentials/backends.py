@@ -12,6 +12,9 @@ from ase_uq.potentials.base import Potential, State, Supplied
 
 BACKENDS = {
     "gmp": ("ase_uq.potentials.gmp", "GMPPotential"),
+    "ibuq": ("ase_uq.potentials.ibuq", "IBUQPotential"),
+    "ensemble": ("ase_uq.potentials.committees", "EnsemblePotential"),
+    "dropout": ("ase_uq.potentials.committees", "DropoutPotential"),
     "gemnet-oc": ("ase_uq.potentials.gemnet.potential", "GemNetOCPotential"),
     "calculator": ("ase_uq.potentials.wrapped", "CalculatorPotential"),
 }
@@ -30,5 +33,10 @@ def unpacked(
     """Rebuild a potential from what `packed` gave."""
     if header["backend"] not in BACKENDS:
         raise ModelFileError(f"needs a newer ase-uq, with the backend {header['backend']!r}")
-    module, name = BACKENDS[header["backend"]]
-    return getattr(import_module(module), name).from_state(header["settings"], arrays, supplied)
+    return backend(header["backend"]).from_state(header["settings"], arrays, supplied)
+
+
+def backend(name: str) -> Any:
+    """Return the class of one of the `BACKENDS`."""
+    module, attribute = BACKENDS[name]
+    return getattr(import_module(module), attribute)

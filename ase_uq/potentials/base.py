@@ -5,16 +5,21 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from ase import Atoms
 
+from ase_uq.conformal.evidence import Deviations
 from ase_uq.errors import InputError
 from ase_uq.files import PathLike
 from ase_uq.geometry import fixed_atoms
+from ase_uq.gmp.descriptor import GMPDescriptor
+from ase_uq.neighbors import Pairs
 
+_default_descriptor = cache(GMPDescriptor)
 State = tuple[dict[str, Any], dict[str, np.ndarray]]
 """Settings as JSON types, and named arrays."""
 
@@ -33,6 +38,8 @@ class Prediction:
     """(N,) in eV."""
     stress: np.ndarray | None = None
     """Voigt (6,) in eV/Å³."""
+    pairs: Pairs | None = None
+    """All pairs within 4 Å or more, if they are at hand. That saves the bars a neighbour search."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,8 @@ class Potential(ABC):
     """`structure_keys` of its training set, if known, so that calibration can refuse them."""
     electronic_state: dict[str, Any] | None = None
     """The charge and spin of its training set, if it is only good for those."""
+    deviation_properties: tuple[str, ...] = ()
+    """Which of ``energy_deviation``, ``force_deviation`` and ``confidence`` `deviations` gives."""
     backend: ClassVar[str | None] = None
     """Its name in `BACKENDS`, and so in model files."""
 
@@ -90,6 +99,18 @@ class Potential(ABC):
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         """Return the latents of several structures. Override this to batch them."""
         return [self.latents(atoms) for atoms in frames]
+
+    def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        """Evaluate several structures. Override this to batch them, on ``device`` if it can."""
+        return [self.predict(atoms) for atoms in frames]
+
+    def all_features(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
+        """Return each structure's GMP features (N, F), for the scales that use feature distance."""
+        return [_default_descriptor().features(atoms) for atoms in frames]
+
+    def deviations(self, atoms: Atoms) -> Deviations:
+        """Return its own standard deviations for one structure, if it has any."""
+        raise InputError(f"{type(self).__name__} has no standard deviation of its own")
 
     def retrain(
         self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any

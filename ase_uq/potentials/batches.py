@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import TypeVar
 
@@ -11,10 +11,12 @@ import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from ase_uq.data.labels import Example
-from ase_uq.neighbors import Pairs, find_pairs
-from ase_uq.potentials.inputs import joined
+from ase_uq.neighbors import Pairs, find_pairs, joined_pairs
+from ase_uq.potentials.inputs import InputMap
 
 MAX_VALIDATION = 500
+MAX_FEATURE_BYTES = 1.5 * 2**30
+NO_PAIRS = Pairs(np.empty((0, 2), np.int32), np.empty((0, 3)))
 T = TypeVar("T")
 
 
@@ -32,6 +34,8 @@ class Batch:
     """(N, 3) in eV/Å."""
     virials: np.ndarray
     """(S, 3, 3): stress times volume, in eV."""
+    features: np.ndarray | None = None
+    """(N, F), centred and in float32, in the place of the pairs where no derivative is needed."""
 
     @classmethod
     def of(cls, example: Example, cutoff: float) -> Batch:
@@ -50,9 +54,14 @@ class Batch:
 
     @classmethod
     def join(cls, batches: Sequence[Batch]) -> Batch:
-        numbers, pairs = joined([(batch.numbers, batch.pairs) for batch in batches])
-        labels = [(batch.sizes, batch.energies, batch.forces, batch.virials) for batch in batches]
-        return cls(numbers, pairs, *map(np.concatenate, zip(*labels, strict=True)))
+        def of_all(name: str) -> np.ndarray:
+            return np.concatenate([getattr(batch, name) for batch in batches])
+
+        labels = map(of_all, ("sizes", "energies", "forces", "virials"))
+        if batches[0].features is not None:
+            return cls(of_all("numbers"), NO_PAIRS, *labels, features=of_all("features"))  # type: ignore[misc]
+        pairs = joined_pairs([b.pairs for b in batches], [len(b.numbers) for b in batches])
+        return cls(of_all("numbers"), pairs, *labels)
 
     @property
     def owners(self) -> np.ndarray:
@@ -72,6 +81,17 @@ def in_chunks(structures: Sequence[Batch], atoms: int = 2000) -> Iterator[Batch]
         if gathered >= atoms or stop == len(structures):
             yield Batch.join(structures[start:stop])
             start, gathered = stop, 0
+
+
+def with_features(structures: Sequence[Batch], inputs: InputMap) -> Sequence[Batch]:
+    """For training on energies alone: compute the features once, if they fit in memory."""
+    if 4 * inputs.descriptor.size * sum(len(s.numbers) for s in structures) > MAX_FEATURE_BYTES:
+        return structures
+    features: list[np.ndarray] = []
+    for chunk in in_chunks(structures):
+        centred = inputs.expand(chunk.numbers, chunk.pairs).features - inputs.centres[chunk.numbers]
+        features += np.split(centred.astype(np.float32), np.cumsum(chunk.sizes)[:-1])
+    return [replace(s, features=own) for s, own in zip(structures, features, strict=True)]
 
 
 def hold_out(

@@ -38,6 +38,14 @@ class Budget:
         The rate stays level for the first 30% of the budget and then falls to zero. The last step
         is always a checkpoint.
         """
+        for step, (before, due) in enumerate(self._ticks(), 1):
+            yield step, min(1, step / warm_up) * min(1, (1 - before) / 0.7), due
+
+    def shares(self) -> Iterator[float]:
+        """Yield, before each step, the share of the budget that is spent."""
+        return (before for before, _ in self._ticks())
+
+    def _ticks(self) -> Iterator[tuple[float, bool]]:
         layout = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         started, done = 0.0, 0.0
         with tqdm(total=100, disable=self._quiet, bar_format=layout, leave=False) as bar:
@@ -47,7 +55,7 @@ class Budget:
                     span = self._deadline - started
                     done = max(done, (time.monotonic() - started) / span if span > 0 else 1.0)
                 due = int(done * CHECKPOINTS) > int(before * CHECKPOINTS)
-                yield step, min(1, step / warm_up) * min(1, (1 - before) / 0.7), due
+                yield before, due
                 started = started or time.monotonic()  # after the first step, which may compile
                 bar.set_postfix_str(self.note, refresh=due)
                 bar.update(int(100 * min(done, 1)) - int(100 * before))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -12,16 +13,17 @@ from ase.data import atomic_numbers, chemical_symbols
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from ase_uq.arrays import checked
+from ase_uq.conformal.evidence import REACH
 from ase_uq.data.identity import check_one_state, structure_keys
 from ase_uq.data.labels import as_examples, naming
 from ase_uq.errors import InputError, NotFittedError
+from ase_uq.geometry import has_stress
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.neighbors import NeighborList, find_pairs, forces_and_virials
+from ase_uq.neighbors import NeighborList, Pairs, all_pairs
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
-from ase_uq.potentials.batches import Batch, endless_draws, hold_out
+from ase_uq.potentials.batches import Batch, endless_draws, hold_out, with_features
 from ase_uq.potentials.budget import Budget, check_positive
 from ase_uq.potentials.gmp_model import GMPModel
-from ase_uq.potentials.inputs import joined
 
 ATOMS_PER_BATCH = 128
 DEFAULT_EPOCHS, DEFAULT_STEPS = 200, (1500, 15_000)
@@ -48,6 +50,9 @@ class GMPPotential(Potential):
     properties = ("energy", "energies", "forces", "stress")
     geometry_only = True
     backend = "gmp"
+    _dropout = 0.0
+    _network_share = 1.0
+    """Of a budget in seconds. The rest is for `_conclude`."""
 
     def __init__(
         self,
@@ -75,7 +80,7 @@ class GMPPotential(Potential):
     @property
     def model(self) -> GMPModel:
         if self._model is None:
-            raise NotFittedError("this GMPPotential is not trained yet; call fit first")
+            raise NotFittedError(f"this {type(self).__name__} is not trained yet; call fit first")
         return self._model
 
     @property
@@ -100,6 +105,7 @@ class GMPPotential(Potential):
         warm_start: bool = False,
         emphasis: Iterable[int] = (),
         progress: bool | None = None,
+        device: str = "cpu",
     ) -> Self:
         """Train on the energies of the frames, and on forces and stress where they have them.
 
@@ -120,10 +126,13 @@ class GMPPotential(Potential):
             Indices of frames, such as new ones, that make up a quarter of each batch.
         progress
             Show a progress bar. The default shows one on a terminal.
+        device
+            ``"cuda"`` puts the network and its optimiser on a GPU. Features stay on the CPU.
 
         If training is interrupted, the potential keeps the best weights so far.
         """
-        budget = Budget(max_steps, max_seconds, progress)
+        whole = Budget(max_steps, max_seconds, progress)
+        budget = Budget(max_steps, max_seconds and max_seconds * self._network_share, progress)
         check_positive(
             batch_size=batch_size, learning_rate=learning_rate, energy_weight=energy_weight
         )
@@ -162,21 +171,34 @@ class GMPPotential(Potential):
                 self.descriptor, self.hidden, training, given, with_forces, rng
             )
         schedule = Schedule(
-            budget, learning_rate, weight_decay, energy_weight, force_weight, stress_weight
+            budget,
+            *(learning_rate, weight_decay, energy_weight, force_weight, stress_weight),
+            *(self._dropout, device, self.seed),
         )
         trainer = Trainer(start.inputs, start.weights, start.baseline, start.elements, schedule)
         keys = structure_keys(example.atoms for example in examples)
         if warm_start and self.training_keys is not None:
             keys = np.concatenate([keys, self.training_keys])
+
+        def conclude(rest: Budget) -> None:
+            self.history, self.electronic_state = trainer.history, state
+            self.training_keys = np.unique(keys)
+            self._conclude(start.trained(trainer.best, structures), structures, rest)
+
+        sources: list[Sequence[Batch]] = [training, [structures[i] for i in stressed]]
+        with_stress = stress_weight > 0 and any(example.stress is not None for example in examples)
+        # Computing every feature first pays only if the budget passes the data more than once.
+        several_passes = (budget.max_steps or np.inf) * size > len(training)
+        if several_passes and not with_forces and not with_stress:
+            sources = [with_features(source, start.inputs) for source in sources]
         try:
-            draws = endless_draws(training, [structures[i] for i in stressed], size, rng)
+            draws = endless_draws(sources[0], sources[1], size, rng)
             trainer.run(map(Batch.join, draws), validation)
         except KeyboardInterrupt:
             if trainer.history:
-                self._adopt(start.trained(trainer.best, structures), np.unique(keys), state)
+                conclude(Budget(None, 1.0, progress))
             raise
-        self.history = trainer.history
-        self._adopt(start.trained(trainer.best, structures), np.unique(keys), state)
+        conclude(whole)
         return self
 
     def retrain(
@@ -194,37 +216,32 @@ class GMPPotential(Potential):
         self.fit(frames, **options, warm_start=not restart, emphasis=new)
 
     def predict(self, atoms: Atoms) -> Prediction:
-        pairs = self._neighbors.pairs(atoms)
-        energies, latents, gradients = self.model.evaluate(atoms.numbers, pairs)
-        forces, virials = forces_and_virials(*pairs, gradients, len(atoms))
-        stress = None
-        if atoms.pbc.any() and (volume := atoms.cell.volume) > 0:
-            stress = full_3x3_to_voigt_6_stress(virials.sum(axis=0)) / volume
-        return Prediction(float(energies.sum()), latents, forces, energies, stress)
+        return predictions(self.model, [atoms], self._neighbors.pairs(atoms))[0]
+
+    def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        return predictions(self.model, frames, all_pairs(frames, self.descriptor.cutoff), device)
 
     def latents(self, atoms: Atoms) -> np.ndarray:
-        return self.model.forward(atoms.numbers, find_pairs(atoms, self.descriptor.cutoff)).latents
+        return self.all_latents([atoms])[0]
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
-        if max(map(len, frames)) > 100:
-            return super().all_latents(frames)
-        structures = [
-            (atoms.numbers, find_pairs(atoms, self.descriptor.cutoff)) for atoms in frames
-        ]
-        latents = self.model.forward(*joined(structures)).latents
-        return np.split(latents, np.cumsum([len(atoms) for atoms in frames])[:-1])
+        return self._by_structure(frames, lambda *atoms: self.model.forward(*atoms).latents)
+
+    def all_features(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
+        return self._by_structure(frames, lambda *atoms: self.model.inputs.expand(*atoms).features)
+
+    def _by_structure(
+        self, frames: Sequence[Atoms], compute: Callable[[np.ndarray, Pairs], np.ndarray]
+    ) -> list[np.ndarray]:
+        numbers = np.concatenate([atoms.numbers for atoms in frames])
+        values = compute(numbers, all_pairs(frames, self.descriptor.cutoff))
+        return [values[rows] for rows in _spans(frames)]
 
     def state(self) -> State:
-        settings = {
-            "descriptor": self.descriptor.todict(),
-            "hidden": list(self.hidden),
-            "reference_energies": self._given,
-            "seed": self.seed,
-            "electronic_state": self.electronic_state,
-        }
+        settings = self._arguments() | {"electronic_state": self.electronic_state}
         if self._model is None:
             return settings, {}
-        return settings, self.model.arrays() | {"training_keys": np.asarray(self.training_keys)}
+        return settings, self._arrays() | {"training_keys": np.asarray(self.training_keys)}
 
     @classmethod
     def from_state(
@@ -235,13 +252,59 @@ class GMPPotential(Potential):
         state = options.pop("electronic_state")
         potential = cls(**options)
         if arrays:
-            model = GMPModel.from_arrays(descriptor, potential.hidden, arrays)
-            potential._adopt(model, checked(arrays, "training_keys", (None,), "i"), dict(state))
+            potential.training_keys = checked(arrays, "training_keys", (None,), "i")
+            potential.electronic_state = dict(state)
+            potential._restore(GMPModel.from_arrays(descriptor, potential.hidden, arrays), arrays)
         return potential
 
-    def _adopt(self, model: GMPModel, training_keys: np.ndarray, state: dict[str, Any]) -> None:
+    # A subclass that holds more than the network extends the next four.
+
+    def _arguments(self) -> dict[str, Any]:
+        """Return the arguments of the constructor, as JSON types."""
+        return {
+            "descriptor": self.descriptor.todict(),
+            "hidden": list(self.hidden),
+            "reference_energies": self._given,
+            "seed": self.seed,
+        }
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        """Return everything that was fitted."""
+        return self.model.arrays()
+
+    def _conclude(self, model: GMPModel, structures: Sequence[Batch], budget: Budget) -> None:
+        """Take a network that was just trained on these structures."""
+        self._adopt(model)
+
+    def _restore(self, model: GMPModel, arrays: dict[str, np.ndarray]) -> None:
+        """Take a network from a file that held these arrays."""
+        self._adopt(model)
+
+    def _adopt(self, model: GMPModel) -> None:
+        self._model, self.elements = model, frozenset(model.elements.tolist())
         digest = hashlib.sha256()
-        for values in model.arrays().values():
+        for values in self._arrays().values():
             digest.update(values.tobytes())
-        self._model, self.training_keys, self.fingerprint = model, training_keys, digest.hexdigest()
-        self.elements, self.electronic_state = frozenset(model.elements.tolist()), state
+        self.fingerprint = digest.hexdigest()
+
+
+def predictions(
+    model: GMPModel, frames: Sequence[Atoms], pairs: Pairs, device: str = "cpu"
+) -> list[Prediction]:
+    """Evaluate structures whose ``pairs`` number the atoms through all of them."""
+    numbers = np.concatenate([atoms.numbers for atoms in frames])
+    energies, latents, forces, virials = model.evaluate(numbers, pairs, device)
+    reusable = pairs if len(frames) == 1 and model.inputs.descriptor.cutoff >= REACH else None
+    results = []
+    for atoms, rows in zip(frames, _spans(frames), strict=True):
+        stress, own = None, energies[rows]
+        if has_stress(atoms):
+            stress = full_3x3_to_voigt_6_stress(virials[rows].sum(axis=0)) / atoms.cell.volume
+        results.append(
+            Prediction(float(own.sum()), latents[rows], forces[rows], own, stress, reusable)
+        )
+    return results
+
+
+def _spans(frames: Sequence[Atoms]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(map(len, frames), initial=0))]

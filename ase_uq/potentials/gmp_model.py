@@ -13,7 +13,7 @@ import numpy as np
 from ase_uq.arrays import ELEMENTS, checked
 from ase_uq.data.composition import energies_by_element, representative
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.neighbors import Pairs
+from ase_uq.neighbors import Pairs, forces_and_virials
 from ase_uq.potentials.batches import Batch, in_chunks
 from ase_uq.potentials.inputs import InputMap
 from ase_uq.potentials.network import Network, NetworkOutput, Weights, initial_weights, saturated
@@ -91,24 +91,27 @@ class GMPModel:
 
     def forward(self, numbers: np.ndarray, pairs: Pairs) -> NetworkOutput:
         """Return the network's own energies and latents."""
-        return self._network(numbers, self.inputs.expand(numbers, pairs).features, gradient=False)
+        return self.network(numbers, self.inputs.expand(numbers, pairs).features, gradient=False)
 
     def evaluate(
-        self, numbers: np.ndarray, pairs: Pairs
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the atoms' energies (N,) in eV, their latents (N, D), and ∂E/∂d (P, 3) in eV/Å."""
+        self, numbers: np.ndarray, pairs: Pairs, device: str = "cpu"
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Return the atoms' energies (N,), latents (N, D), forces (N, 3) and virials (N, 3, 3)."""
         contacts = Contacts(numbers, pairs, self._radii)
         expansion = self.inputs.expand(numbers, pairs)
-        output = self._network(numbers, expansion.features, gradient=True)
+        output = self.network(numbers, expansion.features, gradient=True, device=device)
         energies, slopes = saturated(output.energies, self.ranges[numbers])
         if contacts:
             slopes = slopes * contacts.gates
-        gradients = expansion.pair_gradients(output.gradient * np.reshape(slopes, (-1, 1)))
+        if isinstance(slopes, np.ndarray):
+            output.gradient[:] *= slopes[:, None]
+        gradients = expansion.pair_gradients(output.gradient)
         if contacts:
             # What fades is the energy above the middle of the range, so the core starts level.
             middle = self.ranges[numbers].mean(axis=1)
             energies = middle + contacts.apply(energies - middle, gradients)
-        return energies + self.baseline[numbers], output.latents, gradients
+        derivatives = forces_and_virials(*pairs, gradients, len(numbers))
+        return energies + self.baseline[numbers], output.latents, *derivatives
 
     def arrays(self) -> dict[str, np.ndarray]:
         inputs, weights = self.inputs, self.weights
@@ -160,7 +163,7 @@ class GMPModel:
         return saturated(energies, self.ranges[batch.numbers])[0]
 
     @cached_property
-    def _network(self) -> Network:
+    def network(self) -> Network:
         return Network(self.inputs, self.weights)
 
     @cached_property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -114,14 +113,6 @@ class _MixedRadial:
         charge = abs(self.descriptor.densities.charge(number)) or 1.0
         powers = np.resize(CHARGE_POWERS, len(self.descriptor.sigmas))
         return np.einsum("rls,lsk->rlk", radial / charge**powers, self.mixing)
-
-
-def joined(structures: Sequence[tuple[np.ndarray, Pairs]]) -> tuple[np.ndarray, Pairs]:
-    """Return several structures' atomic numbers and pairs as those of one."""
-    starts = np.cumsum([0, *(len(numbers) for numbers, _ in structures[:-1])], dtype=np.int32)
-    ends = [pairs.ends + start for (_, pairs), start in zip(structures, starts, strict=True)]
-    vectors = np.concatenate([pairs.vectors for _, pairs in structures])
-    return np.concatenate([z for z, _ in structures]), Pairs(np.concatenate(ends), vectors)
 
 
 def _whitening(covariance: np.ndarray) -> np.ndarray:

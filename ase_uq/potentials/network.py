@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ase_uq.devices import torch_device
 from ase_uq.potentials.inputs import InputMap
-from ase_uq.threads import one_blas_thread
+from ase_uq.threads import in_parts, one_blas_thread
 
 LINEAR_SHARE = 0.1
 """Scales the linear path, so that one learning rate suits it and the layers."""
+BLOCK = 256
+"""Atoms at a time, so that their activations stay in the cache."""
 _ROOM_BELOW, _ROOM_ABOVE = 1.0, 5.0
 
 
@@ -57,35 +61,88 @@ class NetworkOutput(NamedTuple):
     """Each energy's derivative by its atom's features, (N, F); empty unless asked for."""
 
 
+class _Parts(NamedTuple):
+    centres: Any
+    matrices: Any
+    biases: Any
+    output: Any
+    linear: Any
+
+
 class Network:
     """Evaluates `Weights` on raw features, with the centring and projection folded in."""
 
     def __init__(self, inputs: InputMap, weights: Weights) -> None:
         first, *middle, last = (np.asarray(layer, dtype=float) for layer in weights.layers)
-        self._centres = inputs.centres
-        self._matrices = [inputs.projection @ first[:-1], *(layer[:-1] for layer in middle)]
-        self._biases = [first[-1] + weights.embedding, *(layer[-1] for layer in middle)]
-        self._output, self._offset = weights.unit * last[:-1, 0], weights.unit * last[-1, 0]
-        self._linear = weights.unit * LINEAR_SHARE * inputs.projection @ weights.linear
+        self._parts = _Parts(
+            inputs.centres,
+            [inputs.projection @ first[:-1], *(layer[:-1] for layer in middle)],
+            [first[-1] + weights.embedding, *(layer[-1] for layer in middle)],
+            weights.unit * last[:-1, 0],
+            weights.unit * LINEAR_SHARE * inputs.projection @ weights.linear,
+        )
+        self._offset = float(weights.unit * last[-1, 0])
 
-    def __call__(self, numbers: np.ndarray, features: np.ndarray, gradient: bool) -> NetworkOutput:
-        hidden = centred = features - self._centres[numbers]
-        slopes = []
+    def __call__(
+        self, numbers: np.ndarray, features: np.ndarray, gradient: bool, device: str = "cpu"
+    ) -> NetworkOutput:
+        if device != "cpu":
+            return self.by_torch(numbers, features, gradient, device)
+        count, width = len(numbers), len(self._parts.output)
+        if count <= BLOCK:
+            with one_blas_thread:
+                return self._block(np, self._parts, numbers, features, gradient)
+        slopes = np.empty((count, features.shape[1] * gradient))
+        whole = NetworkOutput(np.empty(count), np.empty((count, width)), slopes)
+
+        def fill(part: slice) -> None:
+            for start in range(part.start, part.stop, BLOCK):
+                rows = slice(start, min(start + BLOCK, part.stop))
+                block = self._block(np, self._parts, numbers[rows], features[rows], gradient)
+                for out, values in zip(whole, block, strict=True):
+                    out[rows] = values
+
         with one_blas_thread:
-            for matrix, bias in zip(self._matrices, self._biases, strict=True):
-                hidden = hidden @ matrix
-                hidden += bias[numbers] if bias.ndim == 2 else bias
-                gate = 1 / (1 + np.exp(-np.maximum(hidden, -100)))
-                hidden *= gate
-                if gradient:
-                    slopes.append(gate + hidden * (1 - gate))
-            energies = hidden @ self._output + centred @ self._linear + self._offset
-            if not gradient:
-                return NetworkOutput(energies, hidden, np.empty(0))
-            back = self._output
-            for matrix, slope in zip(self._matrices[::-1], slopes[::-1], strict=True):
-                back = (back * slope) @ matrix.T
-        return NetworkOutput(energies, hidden, back + self._linear)
+            in_parts(fill, count, least=BLOCK)
+        return whole
+
+    def by_torch(
+        self, numbers: np.ndarray, features: np.ndarray, gradient: bool, device: str
+    ) -> NetworkOutput:
+        """The same arithmetic, in float64 on a torch device."""
+        import torch
+
+        move = partial(torch.tensor, device=torch_device(device))
+        parts = (list(map(move, p)) if isinstance(p, list) else move(p) for p in self._parts)
+        output = self._block(torch, _Parts(*parts), move(numbers), move(features), gradient)
+        return NetworkOutput(*(values.cpu().numpy() for values in map(torch.as_tensor, output)))
+
+    def _block(
+        self, library: Any, parts: _Parts, numbers: Any, features: Any, gradient: bool
+    ) -> NetworkOutput:
+        hidden = centred = features - parts.centres[numbers]
+        slopes = []
+        for matrix, bias in zip(parts.matrices, parts.biases, strict=True):
+            hidden = hidden @ matrix
+            hidden += bias[numbers] if bias.ndim == 2 else bias
+            gate = library.tanh(0.5 * hidden)  # the logistic function, without overflow
+            gate += 1
+            gate *= 0.5
+            hidden *= gate
+            if gradient:
+                slope = 1 - gate
+                slope *= hidden
+                slope += gate
+                slopes.append(slope)
+        energies = hidden @ parts.output + centred @ parts.linear + self._offset
+        if not gradient:
+            return NetworkOutput(energies, hidden, hidden[:, :0])
+        back = parts.output
+        for matrix, slope in zip(parts.matrices[::-1], slopes[::-1], strict=True):
+            slope *= back
+            back = slope @ matrix.T
+        back += parts.linear
+        return NetworkOutput(energies, hidden, back)
 
 
 def saturated(energies: np.ndarray, ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
@@ -93,7 +150,9 @@ def saturated(energies: np.ndarray, ranges: np.ndarray) -> tuple[np.ndarray, np.
 
     A hole in the network then has a bottom, a few eV down, instead of feeding an explosion.
     """
-    inside = np.clip(energies, ranges[:, 0] - _ROOM_BELOW, ranges[:, 1] + _ROOM_ABOVE)
+    inside = np.minimum(
+        np.maximum(energies, ranges[:, 0] - _ROOM_BELOW), ranges[:, 1] + _ROOM_ABOVE
+    )
     excess = energies - inside
     if not excess.any():
         return energies, 1.0

@@ -10,6 +10,7 @@ from __future__ import annotations
 import numpy as np
 from ase import units
 from ase.data import covalent_radii
+from numba import njit
 
 from ase_uq.neighbors import Pairs, check_separation
 
@@ -38,18 +39,18 @@ class Contacts:
     """The pairs of one structure that lie inside their core radius; false if there are none."""
 
     def __init__(self, numbers: np.ndarray, pairs: Pairs, radii: np.ndarray) -> None:
-        elements, distances = numbers[pairs.ends], pairs.distances()
-        radius = radii[elements[:, 0], elements[:, 1]]
-        self._rows = rows = np.flatnonzero(distances < radius)
+        self._rows = _inside(*pairs, numbers, radii)
         if not self:
             return
-        check_separation(pairs, COINCIDENT)
-        self._ends, r, width = pairs.ends[rows], distances[rows], radius[rows] * (1 - INNER)
-        self._directions = pairs.vectors[rows] / r[:, None]
-        t = np.clip((r - INNER * radius[rows]) / width, 0, 1)
+        close = Pairs(pairs.ends[self._rows], pairs.vectors[self._rows])
+        check_separation(close, COINCIDENT)
+        self._ends, elements, r = close.ends, numbers[close.ends], close.distances()
+        radius = radii[elements[:, 0], elements[:, 1]]
+        self._directions, width = close.vectors / r[:, None], radius * (1 - INNER)
+        t = np.clip((r - INNER * radius) / width, 0, 1)
         self._open = np.maximum(t**3 * (10 - 15 * t + 6 * t**2), 1e-30)
         self._opening = 30 * (t * (1 - t)) ** 2 / width
-        self._zbl, self._zbl_slope = _zbl(elements[rows], r)
+        self._zbl, self._zbl_slope = _zbl(elements, r)
         self.gates = np.ones(len(numbers))
         """The share (N,) of each atom's network energy that is kept."""
         np.multiply.at(self.gates, self._ends, self._open[:, None])
@@ -65,6 +66,19 @@ class Contacts:
         pair_gradients[self._rows] += slope[:, None] * self._directions
         np.add.at(energies, self._ends, (self._zbl * (1 - self._open) / 2)[:, None])
         return energies
+
+
+@njit(cache=True, nogil=True)
+def _inside(
+    ends: np.ndarray, vectors: np.ndarray, numbers: np.ndarray, radii: np.ndarray
+) -> np.ndarray:
+    rows, count = np.empty(len(ends), np.int32), 0
+    for pair in range(len(ends)):
+        squared = vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2
+        if squared < radii[numbers[ends[pair, 0]], numbers[ends[pair, 1]]] ** 2:
+            rows[count] = pair
+            count += 1
+    return rows[:count].copy()
 
 
 def _zbl(elements: np.ndarray, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ase_uq.devices import torch_device
 from ase_uq.errors import AseUqError
 from ase_uq.gmp.expansion import Expansion
 from ase_uq.neighbors import forces_and_virials, pair_shifts
@@ -17,7 +18,7 @@ from ase_uq.potentials.budget import Budget
 from ase_uq.potentials.inputs import InputMap
 from ase_uq.potentials.network import LINEAR_SHARE, Weights
 from ase_uq.potentials.soap import Soap
-from ase_uq.threads import one_blas_thread
+from ase_uq.threads import one_torch_thread
 
 WARM_UP_STEPS = 50
 FORCE_KNEE, ENERGY_KNEE = 0.05, 0.01
@@ -34,6 +35,9 @@ class Schedule:
     energy_weight: float
     force_weight: float
     stress_weight: float
+    dropout: float
+    device: str
+    seed: int
 
 
 class Trainer:
@@ -54,30 +58,28 @@ class Trainer:
             elements,
             schedule,
         )
+        self._device = torch_device(schedule.device)
+        self._masks = torch.Generator().manual_seed(schedule.seed)
         self.best = self._start = weights
         self.history: list[dict[str, float]] = []
         first, *rest = weights.layers
         # The embedding is trained as rows of the first layer, with a one-hot input.
         matrices = [np.vstack([first[:-1], weights.embedding[elements], first[-1]]), *rest]
-        self._matrices = [_tensor(m).requires_grad_() for m in (*matrices, weights.linear[:, None])]
-        self._one_hot = _tensor(np.eye(len(baseline))[:, elements])
-        self._projection = _tensor(inputs.projection)
+        self._matrices = [
+            self._tensor(m).requires_grad_() for m in (*matrices, weights.linear[:, None])
+        ]
+        self._one_hot = self._tensor(np.eye(len(baseline))[:, elements])
+        self._projection = self._tensor(inputs.projection)
 
     def run(self, batches: Iterator[Batch], validation: Sequence[Batch]) -> None:
         """Train until the budget is spent."""
-        threads = torch.get_num_threads()
-        # The matrices are too small to share out, and one thread gives the same result anywhere.
-        torch.set_num_threads(1)
-        try:
-            with one_blas_thread, torch.enable_grad():
-                self._descend(batches, list(in_chunks(validation)))
-        finally:
-            torch.set_num_threads(threads)
+        with one_torch_thread(), torch.enable_grad():
+            self._descend(batches, list(in_chunks(validation)))
 
     def _descend(self, batches: Iterator[Batch], validation: list[Batch]) -> None:
         schedule, decays = self.schedule, []
         for matrix in self._matrices:
-            decays.append(torch.full((len(matrix), 1), schedule.weight_decay, dtype=torch.float32))
+            decays.append(matrix.new_full((len(matrix), 1), schedule.weight_decay))
         for decay in decays[:-1]:
             decay[-1] = 0
         decays[0][self.inputs.descriptor.size :] = 0
@@ -100,7 +102,7 @@ class Trainer:
             self.schedule.budget.note = f"validation loss {record['validation_loss']:.4f}"
         self.history.append(record)
         if min(self.history[::-1], key=lambda past: past.get("validation_loss", 0)) is record:
-            first, *rest, linear = (matrix.detach().numpy().copy() for matrix in self._matrices)
+            first, *rest, linear = (m.detach().cpu().numpy().copy() for m in self._matrices)
             size, embedding = self.inputs.descriptor.size, self._start.embedding.copy()
             embedding[self.elements] = first[size:-1]
             layers = (np.vstack([first[:size], first[-1]]), *rest)
@@ -112,60 +114,67 @@ class Trainer:
         with_forces = ~np.isnan(batch.forces[:, 0]) & (schedule.force_weight > 0)
         with_stress = ~np.isnan(batch.virials[:, 0, 0]) & (schedule.stress_weight > 0)
         derivatives = bool(with_forces.any() or with_stress.any())
-        expansion = self.inputs.expand(batch.numbers, batch.pairs)
-        features = _tensor(expansion.features - self.inputs.centres[batch.numbers])
-        energies = self._energies(features.requires_grad_(derivatives), batch.numbers)
+        if batch.features is None:
+            expansion = self.inputs.expand(batch.numbers, batch.pairs)
+            features = self._tensor(expansion.features - self.inputs.centres[batch.numbers])
+        else:
+            features = torch.from_numpy(batch.features).to(self._device)
+        energies = self._energies(features.requires_grad_(derivatives), batch.numbers, training)
 
-        sizes, owners = _tensor(batch.sizes), torch.from_numpy(batch.owners)
-        wanted = _tensor((batch.energies - batch.totals(self.baseline[batch.numbers])) / unit)
+        sizes, owners = self._tensor(batch.sizes), torch.from_numpy(batch.owners).to(self._device)
+        wanted = self._tensor((batch.energies - batch.totals(self.baseline[batch.numbers])) / unit)
         errors = (-wanted).index_add(0, owners, energies)
         loss = schedule.energy_weight * _huber(errors.square() / sizes, ENERGY_KNEE).mean()
         if derivatives:
             gradient = torch.autograd.grad(energies.sum(), features, create_graph=training)[0]
-            forces, virials = _Derivatives.apply(gradient, expansion, batch)
+            forces, virials = Derivatives.apply(gradient, expansion, batch)
             if with_forces.any():
-                errors = forces - _tensor(np.nan_to_num(batch.forces) / unit)
-                terms = _huber(errors.square().sum(1), FORCE_KNEE) * _tensor(with_forces)
+                errors = forces - self._tensor(np.nan_to_num(batch.forces) / unit)
+                terms = _huber(errors.square().sum(1), FORCE_KNEE) * self._tensor(with_forces)
                 loss = loss + schedule.force_weight * terms.mean()
             if with_stress.any():
-                errors = virials - _tensor(np.nan_to_num(batch.virials) / unit)
-                terms = _huber(errors.square().sum((1, 2)) / sizes, FORCE_KNEE) * _tensor(
+                errors = virials - self._tensor(np.nan_to_num(batch.virials) / unit)
+                terms = _huber(errors.square().sum((1, 2)) / sizes, FORCE_KNEE) * self._tensor(
                     with_stress
                 )
                 loss = loss + schedule.stress_weight * terms.mean()
         return loss
 
-    def _energies(self, features: torch.Tensor, numbers: np.ndarray) -> torch.Tensor:
+    def _energies(
+        self, features: torch.Tensor, numbers: np.ndarray, training: bool
+    ) -> torch.Tensor:
         *layers, last, linear = self._matrices
         inputs = features @ self._projection
         hidden = torch.cat([inputs, self._one_hot[numbers]], dim=1)
         for layer in layers:
             hidden = torch.nn.functional.silu(torch.addmm(layer[-1], hidden, layer[:-1]))
-        return torch.addmm(last[-1], hidden, last[:-1]).addmm(inputs, linear, alpha=LINEAR_SHARE)[
-            :, 0
-        ]
+            if training and (rate := self.schedule.dropout):
+                kept = torch.rand(hidden.shape, generator=self._masks) >= rate
+                hidden = hidden * kept.to(hidden) / (1 - rate)
+        output = torch.addmm(last[-1], hidden, last[:-1])
+        return output.addmm(inputs, linear, alpha=LINEAR_SHARE)[:, 0]
+
+    def _tensor(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.array(values, dtype=np.float32, order="C")).to(self._device)
 
 
-class _Derivatives(torch.autograd.Function):
+class Derivatives(torch.autograd.Function):
     """Forces (N, 3) and virials (S, 3, 3) from ∂E/∂features, by the compiled kernels."""
 
     @staticmethod
     def forward(context: Any, gradient: torch.Tensor, expansion: Expansion, batch: Batch) -> Any:
-        context.expansion, context.batch = expansion, batch
-        by_pair = expansion.pair_gradients(gradient.detach().numpy())
+        context.expansion, context.batch, context.like = expansion, batch, gradient.new_empty(0)
+        by_pair = expansion.pair_gradients(gradient.detach().cpu().numpy())
         forces, virials = forces_and_virials(*batch.pairs, by_pair, len(gradient))
-        return _tensor(forces), _tensor(batch.totals(virials))
+        return tuple(torch.from_numpy(v).to(gradient) for v in (forces, batch.totals(virials)))
 
     @staticmethod
     def backward(context: Any, *weights: torch.Tensor) -> Any:
-        by_force, by_virial = (np.ascontiguousarray(w.numpy(), dtype=float) for w in weights)
+        by_force, by_virial = (np.ascontiguousarray(w.cpu().numpy(), dtype=float) for w in weights)
         batch: Batch = context.batch
         shifts = pair_shifts(*batch.pairs, by_force, by_virial[batch.owners])
-        return _tensor(context.expansion.feature_changes(shifts)), None, None
-
-
-def _tensor(values: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.array(values, dtype=np.float32, order="C"))
+        changes = torch.from_numpy(context.expansion.feature_changes(shifts))
+        return changes.to(context.like), None, None
 
 
 def _huber(squares: torch.Tensor, knee: float) -> torch.Tensor:

@@ -16,6 +16,7 @@ from ase.data import chemical_symbols
 from ase_uq.arrays import ELEMENTS, checked, prefixed
 from ase_uq.data.identity import check_one_state, structure_keys
 from ase_uq.data.labels import as_examples, naming
+from ase_uq.devices import torch_device
 from ase_uq.errors import AseUqWarning, GeometryError, InputError, ModelFileError
 from ase_uq.files import PathLike, file_digest
 from ase_uq.geometry import fixed_atoms
@@ -57,18 +58,8 @@ class GemNetOCPotential(Potential):
         seed: int = 0,
     ) -> None:
         loading.import_fairchem()
-        import torch
-
-        self.device, self.ema, self.default_tag, self.seed = (
-            torch.device(device),
-            bool(ema),
-            default_tag,
-            seed,
-        )
-        if self.device.type != "cpu" and not (
-            self.device.type == "cuda" and torch.cuda.is_available()
-        ):
-            raise InputError(f"device {device!r} was asked for, but torch finds no CUDA GPU")
+        self.device = torch_device(device)
+        self.ema, self.default_tag, self.seed = bool(ema), default_tag, seed
         self.path = loading.find_checkpoint(checkpoint)
         self.name = None if Path(checkpoint).expanduser().is_file() else str(checkpoint)
         self.digest = file_digest(self.path)
@@ -93,8 +84,8 @@ class GemNetOCPotential(Potential):
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         return [prediction.latents for prediction in self.predict_all(frames)]  # type: ignore[misc]
 
-    def predict_all(self, frames: Sequence[Atoms]) -> list[Prediction]:
-        """Evaluate structures in batches."""
+    def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        """Evaluate structures in batches, on the device that it was loaded on."""
         import torch
 
         predictions, size = [], max(1, BATCH_ATOMS[self.device.type] // max(map(len, frames)))

@@ -1,0 +1,44 @@
+"""Test a model's errors and bars on labelled structures, and say whether to believe them.
+
+Use structures that were not used to train or calibrate, and that are like those you will predict.
+
+examples:
+  ase-uq evaluate model.uq test.extxyz
+  ase-uq evaluate model.uq run_600K/ -o report.html
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ase_uq.cli import models, options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a model file")
+    parser.add_argument("data", nargs="+", type=Path, help="labelled files or folders")
+    options.add_output(parser, "a report: .html with plots, .json or .txt")
+    options.add_bars(parser)
+    models.add_arguments(parser)
+    options.add_labels(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ase_uq.data.writing import check_writable
+    from ase_uq.evaluation import evaluate
+    from ase_uq.evaluation.result import REPORTS
+
+    if arguments.output:
+        options.check_output(arguments.output, arguments.force, [arguments.model, *arguments.data])
+        check_writable(arguments.output, REPORTS)
+    calculator = models.load(arguments.model, arguments)
+    calculator.set(**options.bar_settings(arguments))
+    evaluation = evaluate(calculator, options.read_labelled(arguments.data, arguments))
+    text = str(evaluation)
+    if arguments.output:
+        names = [path.name or str(path) for path in arguments.data]
+        more = f" and {len(names) - 3} more" * (len(names) > 3)
+        evaluation.save(arguments.output, f"{arguments.model.name} on {', '.join(names[:3])}{more}")
+        text = f"Saved {arguments.output}\n\n{text}"
+    options.report(arguments, evaluation.todict(), text)

@@ -1,0 +1,122 @@
+"""`evaluate`: run a calculator on labelled frames, and measure its errors and bars."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+from ase import Atoms
+from ase.data import chemical_symbols
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.calibration import groups_of, score
+from ase_uq.conformal.scores import PooledQuantiles, Quantiles
+from ase_uq.data.identity import structure_keys
+from ase_uq.data.labels import as_examples
+from ase_uq.errors import AseUqWarning
+from ase_uq.evaluation.quality import Trial
+from ase_uq.evaluation.result import Details, Evaluation, Quantity, Subset
+
+BINS = 4
+
+
+def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evaluation:
+    """Measure errors and bars on labelled frames that were not used to train or calibrate.
+
+    The result prints as a table that ends in a verdict, and `Evaluation.save` writes a report.
+    """
+    examples = as_examples(frames, "test")
+    calibration, settings = calculator.calibration, calculator.settings
+    potential, structures = calculator.potential, [example.atoms for example in examples]
+    scores, errors = score(
+        potential, calibration.reference, calibration.scale, settings, examples, "test"
+    )
+    if reused := int(np.isin(structure_keys(structures), calibration.keys).sum()):
+        message = f"{reused} of the {len(examples)} test structures were used for calibration, "
+        warnings.warn(message + "so their coverage proves nothing", AseUqWarning, stacklevel=2)
+    pooled, groups = calculator.quantiles, groups_of(structures, calibration.grouping)
+    unscaled = calibration.scores.unscaled()
+
+    def own(alpha: float, group: int) -> Quantiles:
+        return calibration.quantiles(potential, replace(settings, alpha=alpha), group)
+
+    def constant(alpha: float, group: int) -> Quantiles:
+        return PooledQuantiles(unscaled, replace(settings, alpha=alpha), pooled.trusted)
+
+    def trials(forces: bool) -> tuple[Trial, Trial]:
+        return (
+            Trial(scores, groups, own, settings.alpha, forces),
+            Trial(scores.unscaled(), groups, constant, settings.alpha, forces),
+        )
+
+    energy = trials(forces=False)
+    labelled = errors.forces[~np.isnan(errors.forces)]
+    forces = trials(forces=True) if pooled.has_forces and len(labelled) else None
+    labels = np.array([example.energy for example in examples])
+    flagged = (scores.distances > pooled.distance) | np.isinf(energy[0].bars)
+    return Evaluation(
+        structures=len(examples),
+        calibration_structures=pooled.count,
+        alpha=settings.alpha,
+        scale=calibration.method,
+        force_coverage=settings.force_coverage,
+        out_of_distribution=float(flagged.mean()),
+        ood_quantile=settings.ood_quantile,
+        infinite_bars=int(np.isinf(energy[0].bars).sum()),
+        energy=_quantity(errors.energies, *energy),
+        forces=forces and _quantity(labelled, *forces),
+        details=Details(
+            _curves(energy),
+            forces and _curves(forces),
+            labels,
+            errors.energies,
+            scores.sizes,
+            [atoms.numbers for atoms in structures],
+            calibration.scores.distances,
+            pooled.distance,
+        ),
+    )
+
+
+def _curves(trials: tuple[Trial, Trial]) -> dict[str, np.ndarray]:
+    own, constant = trials
+    arrays = {name: getattr(own, name) for name in ("errors", "distances", "bars", "curve")}
+    return arrays | {"constant_bars": constant.bars, "constant_curve": constant.curve}
+
+
+def _quantity(errors: np.ndarray, own: Trial, constant: Trial) -> Quantity:
+    def subsets(masks: dict[str, np.ndarray]) -> dict[str, Subset]:
+        return {
+            name: Subset(own.coverage(mask), constant.coverage(mask))
+            for name, mask in masks.items()
+            if mask.any()
+        }
+
+    scores, elements = own.scores, {}
+    for number in np.unique(scores.numbers):
+        atoms = scores.numbers == number  # for energies, the structures that hold the element
+        holders = np.isin(own.rows, scores.owners[atoms])
+        elements[chemical_symbols[number]] = atoms[own.rows] if own.forces else holders
+    return Quantity(
+        mae=float(np.mean(abs(errors))),
+        rmse=float(np.sqrt(np.mean(errors**2))),
+        bar=own.quality(),
+        constant_bar=constant.quality(),
+        by_element=subsets(elements),
+        by_size=subsets(_bins(scores.sizes[own.owners], "d")),
+        by_distance=subsets(_bins(own.distances, ".3g")),
+    )
+
+
+def _bins(values: np.ndarray, style: str) -> dict[str, np.ndarray]:
+    """Return masks of about equal counts, each named for its range. Equal values stay together."""
+    edges = np.unique(np.quantile(values, np.linspace(0, 1, BINS + 1)[1:], method="lower"))
+    masks: dict[str, np.ndarray] = {}
+    for low, high in pairwise([-np.inf, *edges]):
+        mask = (low < values) & (values <= high)
+        name = " to ".join(dict.fromkeys(format(v, style) for v in (values[mask].min(), high)))
+        masks[name] = masks.get(name, False) | mask
+    return masks

@@ -1,0 +1,64 @@
+"""An evaluation as one HTML page that needs no other file, no script and no network."""
+
+from __future__ import annotations
+
+import base64
+import io
+from html import escape
+
+from matplotlib.figure import Figure
+
+from ase_uq.evaluation.plots import figures
+from ase_uq.evaluation.result import Evaluation
+from ase_uq.evaluation.tables import Table, introduction, tables
+
+STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: white; max-width: 62em;
+       margin: 2em auto; padding: 0 1em }
+h1 { font-size: 1.5em; overflow-wrap: anywhere }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; margin: 1em 0; font-variant-numeric: tabular-nums }
+th, td { padding: 0.15em 0.9em; text-align: right; white-space: nowrap;
+         border-bottom: 1px solid #ddd }
+th:first-child, td:first-child { text-align: left; padding-left: 0 }
+figure { margin: 1.5em 0 } img { max-width: 100% } figcaption, .key { color: #555 }
+.verdict { border-left: 4px solid #1f77b4; background: #f3f7fb; padding: 0.7em 1em }
+"""
+KEY = (
+    "Coverage is the share of errors inside their bar. Pinball loss rewards bars that are narrow "
+    "and still cover; lower is better. Rank correlation says whether larger bars go with larger "
+    "errors. The constant bar is the same for every atom, and is calibrated on the same structures."
+)
+
+
+def as_html(evaluation: Evaluation, title: str) -> str:
+    """Return the page. ``title`` may be any text, such as the names of files."""
+    main, *subsets = map(_table, tables(evaluation))
+    parts = [
+        '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{escape(title)}</title>\n<style>{STYLE}</style>\n<h1>{escape(title)}</h1>",
+        f"<p>{escape(introduction(evaluation))}</p>",
+        main,
+        f'<p class="key">{KEY}</p>',
+        *(_figure(*pair) for pair in figures(evaluation.details)),
+        "<h2>Coverage by element, size and distance</h2>",
+        *subsets,
+        f'<h2>Verdict</h2>\n<p class="verdict">{escape(evaluation.verdict)}</p>\n</html>',
+    ]
+    return "\n".join(parts)
+
+
+def _table(table: Table) -> str:
+    rows = (
+        "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+        for tag, row in zip(["th", *["td"] * len(table)], table, strict=False)
+    )
+    return '<div class="scroll"><table>\n' + "\n".join(rows) + "\n</table></div>"
+
+
+def _figure(caption: str, figure: Figure) -> str:
+    figure.savefig(stream := io.BytesIO(), format="png", dpi=150)
+    source = "data:image/png;base64," + base64.b64encode(stream.getvalue()).decode()
+    image = f'<img alt="{caption}" width="{96 * figure.get_figwidth():.0f}" src="{source}">'
+    return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"

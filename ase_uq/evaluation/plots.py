@@ -1,0 +1,123 @@
+"""The pictures of an evaluation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from ase_uq.data.composition import energies_by_element
+from ase_uq.evaluation.metrics import LEVELS
+from ase_uq.evaluation.result import Details
+
+MOST_POINTS, MOST_BARS = 4000, 150
+INSIDE, OUTSIDE, PLAIN = "#1f77b4", "#d95f02", "#666666"
+
+
+def figures(details: Details) -> Iterator[tuple[str, Figure]]:
+    """Yield each picture with its caption."""
+    kinds = {"energy": details.energy, "forces": details.forces}
+    present = {name: arrays for name, arrays in kinds.items() if arrays is not None}
+    figure, panels = _panels(len(present))
+    for panel, (name, arrays) in zip(panels, present.items(), strict=True):
+        _calibration_curve(panel, name, arrays)
+    yield "Calibration curve. Below the diagonal, bars are too narrow.", figure
+    figure, panels = _panels(len(present))
+    for panel, (name, arrays) in zip(panels, present.items(), strict=True):
+        _residuals(panel, name, arrays, details.residuals if name == "energy" else arrays["errors"])
+    yield "Residual against latent distance. The band is the median bar at each distance.", figure
+    figure, panels = _panels(2)
+    _parity(panels[0], details)
+    _histogram(panels[1], details)
+    yield "Energy parity with bars, and the cutoff for being out of distribution.", figure
+
+
+def _panels(count: int) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(5 * count, 3.8), layout="constrained")
+    return figure, list(figure.subplots(1, count, squeeze=False)[0])
+
+
+def _calibration_curve(panel: Axes, name: str, arrays: dict[str, np.ndarray]) -> None:
+    panel.plot([0, 1], [0, 1], color="black", lw=0.6)
+    panel.plot(LEVELS, arrays["constant_curve"], "--", color=PLAIN, label="constant bar")
+    panel.plot(LEVELS, arrays["curve"], color=INSIDE, label="this bar")
+    panel.fill_between(LEVELS, LEVELS, arrays["curve"], color=INSIDE, alpha=0.15)
+    panel.set(title=name.capitalize(), xlabel="stated coverage", ylabel="observed coverage")
+    panel.legend(frameon=False, loc="upper left")
+
+
+def _residuals(panel: Axes, name: str, arrays: dict[str, np.ndarray], errors: np.ndarray) -> None:
+    distances, signed = arrays["distances"], name == "energy"
+    shown, covered = _sample(len(errors), MOST_POINTS), arrays["errors"] <= arrays["bars"]
+    for mask, colour, label in ((covered, INSIDE, "inside"), (~covered, OUTSIDE, "outside")):
+        rows = shown[mask[shown]]
+        label = f"{label} its bar"
+        panel.scatter(distances[rows], 1e3 * errors[rows], 7, colour, lw=0, alpha=0.6, label=label)
+    order = np.argsort(distances)
+    if len(order := order[np.isfinite(arrays["bars"][order])]):
+        bins = np.array_split(order, np.clip(len(order) // 12, 1, 25))
+        bins = [order[:1], *bins, order[-1:]]
+        x, bar, constant = (
+            np.array([np.median(arrays[key][rows]) for rows in bins])
+            for key in ("distances", "bars", "constant_bars")
+        )
+        low = -1e3 * bar * signed
+        panel.fill_between(x, low, 1e3 * bar, color=INSIDE, alpha=0.15, lw=0, label="this bar")
+        panel.plot(x, 1e3 * constant, "--", color=PLAIN, label="constant bar")
+        if signed:
+            panel.plot(x, -1e3 * constant, "--", color=PLAIN)
+    label = "energy residual (meV)" if signed else "length of the force error (meV/Å)"
+    panel.set(title=name.capitalize(), ylabel=label)
+    _distance_axis(panel, "latent distance" if signed else "the atom's latent distance", distances)
+    panel.legend(frameon=False, fontsize="small", loc="upper left")
+
+
+def _parity(panel: Axes, details: Details) -> None:
+    # Totals differ by keV between compositions, which would hide every bar.
+    table = energies_by_element(details.numbers, details.labels)
+    rows = _sample(len(details.labels), MOST_BARS)
+    rows = rows[np.isfinite(details.energy["bars"][rows])]
+    x = details.labels[rows] - np.array([table[details.numbers[row]].sum() for row in rows])
+    bars, residuals = details.energy["bars"][rows], details.residuals[rows]
+    for mask, colour in ((abs(residuals) <= bars, INSIDE), (abs(residuals) > bars, OUTSIDE)):
+        y = (x + residuals)[mask]
+        panel.errorbar(x[mask], y, bars[mask], fmt="o", ms=2.5, lw=0.7, color=colour)
+    panel.axline((0, 0), slope=1, color="black", lw=0.6)
+    panel.set(
+        title=f"{len(rows)} structures, less a fit by element",
+        xlabel="reference energy (eV)",
+        ylabel="predicted energy (eV)",
+    )
+
+
+def _histogram(panel: Axes, details: Details) -> None:
+    test, calibration = details.energy["distances"], details.calibration_distances
+    both = np.r_[test, calibration]
+    edges = np.geomspace(0.95 * both.min(), 1.05 * both.max(), 35).tolist()
+    for values, label, style in (
+        (test, "test", {"color": INSIDE, "alpha": 0.5}),
+        (calibration, "calibration", {"color": PLAIN, "histtype": "step"}),
+    ):
+        panel.hist(
+            values, edges, weights=np.full(len(values), 100 / len(values)), label=label, **style
+        )  # type: ignore[arg-type]
+    panel.axvline(details.cutoff, color=OUTSIDE, label="cutoff")
+    panel.set(title="Distance from the training set", ylabel="% of structures")
+    _distance_axis(panel, "latent distance", both)
+    panel.legend(frameon=False)
+
+
+def _distance_axis(panel: Axes, label: str, distances: np.ndarray) -> None:
+    panel.set_xlabel(label)
+    if (ratio := distances.max() / distances.min()) > 8:
+        panel.set_xscale("log")
+        panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if ratio < 300 else (1,)))
+        panel.xaxis.set_major_formatter("{x:g}")
+        panel.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _sample(count: int, most: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(count)[:most]

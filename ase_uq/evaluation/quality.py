@@ -1,0 +1,113 @@
+"""One kind of bar, held against the scores of a test set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ase_uq.conformal.scores import Quantiles, Scores
+from ase_uq.errors import InputError
+from ase_uq.evaluation import metrics
+from ase_uq.evaluation.metrics import LEVELS, Coverage
+
+
+@dataclass(frozen=True)
+class BarQuality(Coverage):
+    """Widths are half-widths or radii in eV or eV/Å. All but coverage leave out infinite bars."""
+
+    mean_width: float
+    median_width: float
+    sharpness: float
+    """The root mean square width."""
+    pinball_loss: float
+    rank_correlation: float
+    miscalibration_area: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The energy bars, or with ``forces`` those of the labelled atoms, at any α."""
+
+    scores: Scores
+    groups: np.ndarray
+    """The calibration group (S,) of each test structure."""
+    quantiles: Callable[[float, int], Quantiles]
+    """From α and a group."""
+    alpha: float
+    forces: bool
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """Which structures, or which atoms, are judged."""
+        scores = self.scores
+        return np.flatnonzero(~np.isnan(scores.force_errors if self.forces else scores.distances))
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        return self.scores.owners[self.rows] if self.forces else self.rows
+
+    @cached_property
+    def errors(self) -> np.ndarray:
+        return (self.scores.force_errors if self.forces else self.scores.energy_errors)[self.rows]
+
+    @cached_property
+    def distances(self) -> np.ndarray:
+        return (self.scores.atom_distances if self.forces else self.scores.distances)[self.rows]
+
+    @cached_property
+    def bars(self) -> np.ndarray:
+        return self.bars_at(self.alpha)
+
+    @cached_property
+    def curve(self) -> np.ndarray:
+        """The observed coverage at each of `LEVELS`. Too high a level has an infinite bar."""
+        observed = np.r_[0.0, np.ones(len(LEVELS) - 1)]
+        for index, level in enumerate(LEVELS[1:-1], 1):
+            try:
+                observed[index] = self._covered(self.bars_at(1 - level), slice(None))[0].mean()
+            except InputError:
+                break
+        return observed
+
+    def bars_at(self, alpha: float) -> np.ndarray:
+        scores, bars = self.scores, np.full(len(self.rows), np.inf)
+        for group in np.unique(self.groups).tolist():
+            quantiles, own = self.quantiles(alpha, group), self.groups[self.owners] == group
+            if self.forces:
+                values = quantiles.force_bars(scores.force_scales, scores.numbers)[self.rows]
+            else:
+                values = quantiles.energy_bars(scores.energy_scales, scores.sizes)
+                values[scores.owners[~quantiles.trusted[scores.numbers]]] = np.inf
+            bars[own] = values[own]
+        return bars
+
+    def coverage(self, chosen: np.ndarray | slice = slice(None)) -> Coverage:
+        return Coverage.of(*self._covered(self.bars, chosen))
+
+    def quality(self) -> BarQuality:
+        finite = np.isfinite(self.bars)
+        errors, bars = self.errors[finite], self.bars[finite]
+        sizes = [np.inf] * 4 + [0.0]
+        if finite.any():
+            sizes = [bars.mean(), np.median(bars), np.sqrt(np.mean(bars**2))]
+            sizes.append(metrics.pinball_loss(errors, bars, self.alpha))
+            sizes.append(metrics.rank_correlation(errors, bars))
+        area = metrics.miscalibration_area(LEVELS, self.curve)
+        return BarQuality(*vars(self.coverage()).values(), *map(float, sizes), area)  # type: ignore[call-arg]
+
+    @cached_property
+    def _jointly(self) -> bool:
+        settings = self.quantiles(self.alpha, int(self.groups[0])).settings
+        return self.forces and settings.force_coverage == "structure"
+
+    def _covered(
+        self, bars: np.ndarray, chosen: np.ndarray | slice
+    ) -> tuple[np.ndarray, np.ndarray]:
+        covered, owners = (self.errors <= bars)[chosen], self.owners[chosen]
+        if not self._jointly:
+            return covered, owners
+        structures = np.unique(owners)
+        return ~np.isin(structures, owners[~covered]), structures

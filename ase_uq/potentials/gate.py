@@ -1,0 +1,139 @@
+"""Joins the torch bottleneck of `IBUQPotential` to a GMP model and its compiled kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ase_uq.arrays import ELEMENTS
+from ase_uq.conformal.evidence import Deviations
+from ase_uq.data.composition import representative
+from ase_uq.ibuq.atomic import AtomicBottleneck, AtomInputs
+from ase_uq.ibuq.nets import arrays_of, minimise, restore, seeded
+from ase_uq.neighbors import Pairs, forces_and_virials
+from ase_uq.potentials.batches import Batch, endless_draws, in_chunks
+from ase_uq.potentials.budget import Budget
+from ase_uq.potentials.gmp_model import SAMPLE_ATOMS, GMPModel
+from ase_uq.potentials.training import Derivatives
+
+RATE, WARM_UP = 5e-3, 0.2
+ATOMS_PER_STEP, WIDE_ATOMS = 128, 64
+POOLED_SHARE = 0.05
+"""Of the training atoms are judged by the density of all elements, so that it is trained too."""
+LEAST_ERROR = 1e-5
+"""eV and eV/Å. A model can fit a few structures exactly."""
+
+
+class Gate:
+    """The bottleneck of one model. It is kept in float64, so that bars are invariant."""
+
+    def __init__(self, model: GMPModel, latent_size: int, tau: float, seed: int) -> None:
+        self._seed, self._pooled = seed, len(model.elements)
+        self._groups = np.full(ELEMENTS, self._pooled)
+        self._groups[model.elements] = np.arange(self._pooled)
+        self._numbers = np.append(model.elements, model.elements[0])
+        sizes = model.inputs.descriptor.size, len(model.weights.layers[-1]) - 1, latent_size
+        with seeded(seed):
+            self._net = AtomicBottleneck(self._pooled + 1, *sizes, tau).double()
+
+    def prepare(self, model: GMPModel, structures: Sequence[Batch]) -> None:
+        """Fit the densities, and measure the usual errors, on a sample of the structures."""
+        numbers = [structure.numbers for structure in structures]
+        count = math.ceil(SAMPLE_ATOMS / np.mean([len(own) for own in numbers]))
+        chosen = representative(numbers, count, np.random.default_rng(self._seed))
+        parts, energy_errors, force_errors = [], [], []
+        for batch in in_chunks([structures[index] for index in chosen]):
+            view = _View(model, batch.numbers, batch.pairs, self._groups[batch.numbers])
+            parts.append(view.atoms)
+            energies, forces = view.errors(batch)
+            energy_errors.append(energies / batch.sizes)
+            force_errors.append(forces[~np.isnan(forces)])
+        groups, *tensors = zip(*parts, strict=True)
+        sample = AtomInputs(np.concatenate(groups), *map(torch.cat, tensors))
+        with seeded(self._seed):
+            self._net.prepare(sample, least_spread=0.05 * model.weights.unit)
+        for index, errors in enumerate(map(np.concatenate, (energy_errors, force_errors))):
+            # With no force labels, σ_F is never trained, and stays near the model's own unit.
+            usual = np.sqrt(np.mean(errors**2)) if len(errors) else model.weights.unit
+            self._net.usual_errors[index] = max(usual, LEAST_ERROR)
+
+    def train(
+        self, model: GMPModel, structures: Sequence[Batch], beta: float, budget: Budget
+    ) -> None:
+        """Minimise the variational objective. The network itself stays as it is."""
+        rng, net = np.random.default_rng(self._seed), self._net
+        size = math.ceil(ATOMS_PER_STEP / np.mean([len(own.numbers) for own in structures]))
+        batches = map(Batch.join, endless_draws(structures, [], max(size, 2), rng))
+
+        def loss(done: float) -> Tensor:
+            batch = next(batches)
+            pooled = rng.random(len(batch.numbers)) < POOLED_SHARE
+            groups = np.where(pooled, self._pooled, self._groups[batch.numbers])
+            view = _View(model, batch.numbers, batch.pairs, groups)
+
+            def forces(weights: Tensor) -> Tensor:
+                gradient = weights[:, None] * torch.from_numpy(view.gradient)
+                return Derivatives.apply(gradient, view.expansion, batch)[0]
+
+            owners, *errors = map(torch.from_numpy, (batch.owners, *view.errors(batch)))
+            misfit = net.misfit(view.atoms, owners, errors[0], errors[1], forces)
+            wide = self._wide(model, np.sort(rng.choice(groups, WIDE_ATOMS)))
+            return misfit + beta * min(1, done / WARM_UP) * net.penalty(wide)
+
+        with seeded(self._seed):
+            minimise(net, loss, budget.shares(), RATE)
+
+    def deviations(self, model: GMPModel, numbers: np.ndarray, pairs: Pairs) -> Deviations:
+        """Return those of one structure."""
+        view = _View(model, numbers, pairs, self._groups[numbers])
+        with torch.inference_mode():
+            energy, forces, confidence = self._net.deviations(
+                view.atoms, lambda weights: torch.from_numpy(view.forces(weights.numpy()))
+            )
+        return Deviations(np.array([float(energy)]), forces.numpy(), confidence.numpy())
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return arrays_of(self._net)
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        restore(self._net, arrays)
+
+    def _wide(self, model: GMPModel, groups: np.ndarray) -> AtomInputs:
+        """Draw one atom's features from the wide distribution of each of these sorted groups."""
+        counts = zip(*np.unique(groups, return_counts=True), strict=True)
+        features = torch.cat([self._net.densities[group].sample(n) for group, n in counts])
+        output = model.network(self._numbers[groups], features.numpy(), gradient=False)
+        return AtomInputs(
+            groups, features, *map(torch.from_numpy, (output.latents, output.energies))
+        )
+
+
+class _View:
+    """The network's own results for some atoms, without the repulsive core."""
+
+    def __init__(
+        self, model: GMPModel, numbers: np.ndarray, pairs: Pairs, groups: np.ndarray
+    ) -> None:
+        self._model, self._numbers = model, numbers
+        self.expansion = model.inputs.expand(numbers, pairs)
+        output = model.network(numbers, self.expansion.features, gradient=True)
+        self.gradient = output.gradient
+        values = self.expansion.features, output.latents, output.energies
+        self.atoms = AtomInputs(groups, *map(torch.from_numpy, values))
+
+    def forces(self, weights: np.ndarray) -> np.ndarray:
+        """Return the forces (N, 3) of the atoms' energies, each times its weight (N,)."""
+        gradients = self.expansion.pair_gradients(weights[:, None] * self.gradient)
+        return forces_and_virials(*self.expansion.pairs, gradients, len(weights))[0]
+
+    def errors(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """Return the errors of the energies (S,), and of the forces (N, 3) or NaN."""
+        energies = self.atoms.energies.numpy() + self._model.baseline[self._numbers]
+        forces = batch.forces
+        if not np.isnan(forces).all():
+            forces = self.forces(np.ones(len(forces))) - forces
+        return batch.totals(energies) - batch.energies, forces

@@ -1,0 +1,113 @@
+"""`IBUQPotential`: a GMP network whose atoms pass an information bottleneck."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.arrays import prefixed, under
+from ase_uq.conformal.evidence import Deviations
+from ase_uq.data.labels import as_examples
+from ase_uq.errors import InputError
+from ase_uq.gmp.descriptor import GMPDescriptor
+from ase_uq.potentials.batches import Batch
+from ase_uq.potentials.budget import Budget
+from ase_uq.potentials.gmp import GMPPotential
+from ase_uq.potentials.gmp_model import GMPModel
+
+if TYPE_CHECKING:
+    from ase_uq.potentials.gate import Gate
+
+GATE_STEPS = 1000
+
+
+class IBUQPotential(GMPPotential):
+    """IB-UQ (Guo et al., arXiv:2302.03271) on GMP features. It trains and wraps like its parent.
+
+    Energy, forces and stress are those of the open gate: deterministic, smooth and conservative.
+    The bottleneck's standard deviation is the error scale of the bars. A calculator also gives it
+    raw, as ``energy_deviation`` and ``force_deviation``, and each atom's ``confidence``.
+
+    Parameters
+    ----------
+    beta
+        The weight of the information penalty.
+    tau
+        The penalty acts on features with this many times the variance of an element's own.
+    latent_size
+        The size of each atom's code.
+    """
+
+    backend = "ibuq"
+    deviation_properties = ("energy_deviation", "force_deviation", "confidence")
+    _network_share = 0.85
+
+    def __init__(
+        self,
+        descriptor: GMPDescriptor | None = None,
+        *,
+        hidden: Sequence[int] = (64, 64, 64),
+        reference_energies: Mapping[str, float] | None = None,
+        seed: int = 0,
+        beta: float = 0.3,
+        tau: float = 16.0,
+        latent_size: int = 8,
+    ) -> None:
+        super().__init__(
+            descriptor, hidden=hidden, reference_energies=reference_energies, seed=seed
+        )
+        for name, value, least in (("beta", beta, 0), ("tau", tau, 1)):
+            if not isinstance(value, Real) or not least <= value <= 1e6:
+                raise InputError(f"{name} must be a number from {least} to 1e6, not {value!r}")
+        if latent_size not in range(2, 257):
+            raise InputError(f"latent_size must be a whole number from 2 to 256, not {latent_size}")
+        self.beta, self.tau, self.latent_size = float(beta), float(tau), int(latent_size)
+
+    @classmethod
+    def from_gmp(cls, potential: GMPPotential, training: Iterable[Atoms], **settings: Any) -> Self:
+        """Add a bottleneck to a trained potential, given the frames that it was trained on."""
+        model, cutoff = potential.model, potential.descriptor.cutoff
+        own = GMPPotential._arguments(potential)
+        own["descriptor"] = potential.descriptor
+        new = cls(**own | settings)
+        structures = [Batch.of(example, cutoff) for example in as_examples(training, "training")]
+        new.training_keys, new.electronic_state = (
+            potential.training_keys,
+            potential.electronic_state,
+        )
+        new._conclude(model, structures, Budget(GATE_STEPS, None, None))
+        return new
+
+    def deviations(self, atoms: Atoms) -> Deviations:
+        return self._gate.deviations(self.model, atoms.numbers, self._neighbors.pairs(atoms))
+
+    def _conclude(self, model: GMPModel, structures: Sequence[Batch], budget: Budget) -> None:
+        budget.max_steps = min(budget.max_steps or GATE_STEPS, GATE_STEPS)
+        gate = self._new_gate(model)
+        gate.prepare(model, structures)
+        try:
+            gate.train(model, structures, self.beta, budget)
+        finally:  # an interrupted gate is rough, but calibration still makes its bars valid
+            self._gate = gate
+            self._adopt(model)
+
+    def _new_gate(self, model: GMPModel) -> Gate:
+        from ase_uq.potentials.gate import Gate
+
+        return Gate(model, self.latent_size, self.tau, self.seed)
+
+    def _arguments(self) -> dict[str, Any]:
+        own = {"beta": self.beta, "tau": self.tau, "latent_size": self.latent_size}
+        return super()._arguments() | own
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return super()._arrays() | prefixed("gate", self._gate.arrays())
+
+    def _restore(self, model: GMPModel, arrays: dict[str, np.ndarray]) -> None:
+        self._gate = self._new_gate(model)
+        self._gate.restore(under("gate", arrays))
+        self._adopt(model)

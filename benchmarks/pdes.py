@@ -1,0 +1,61 @@
+"""Random input functions, and solvers for the two operators of Guo et al. (arXiv:2302.03271).
+
+Everything is on even grids over [0, 1]. Solutions have shape (functions, x, t).
+"""
+
+import numpy as np
+from scipy.integrate import cumulative_trapezoid
+from scipy.interpolate import CubicSpline
+
+GRID = np.linspace(0, 1, 101)
+DIFFUSION, REACTION = 0.01, 0.5
+
+
+def random_functions(count: int, length: float, rng: np.random.Generator) -> np.ndarray:
+    """Draw (count, 101) from a Gaussian process with the kernel exp(-Δx² / 2 length²)."""
+    values, vectors = np.linalg.eigh(np.exp(-0.5 * ((GRID[:, None] - GRID) / length) ** 2))
+    return rng.standard_normal((count, len(GRID))) * np.sqrt(values.clip(0)) @ vectors.T
+
+
+def diffusion_reaction(
+    sources: np.ndarray, refine: int = 1, reaction: float = REACTION
+) -> np.ndarray:
+    """Solve s_t = D s_xx + κ s² + u(x), with s = 0 at t = 0 and at both ends.
+
+    Central differences and Crank-Nicolson, with Heun's method for the reaction, on a grid
+    ``refine`` times finer than that of the result. A solution that blows up is held at 1,000.
+    """
+    x = np.linspace(0, 1, 100 * refine + 1)
+    step, size = x[1], len(x) - 2
+    u = CubicSpline(GRID, sources, axis=1)(x[1:-1])
+    half = DIFFUSION / (2 * step) * (np.eye(size, k=1) + np.eye(size, k=-1) - 2 * np.eye(size))
+    implicit = np.linalg.inv(np.eye(size) - half)
+    explicit = (np.eye(size) + half) @ implicit
+    s, solution = np.zeros_like(u), np.zeros((len(u), len(GRID), len(GRID)))
+    for count in range(1, len(x)):
+        carried, rate = s @ explicit, reaction * s**2 + u
+        guess = carried + step * rate @ implicit
+        s = np.minimum(carried + step * (rate + reaction * guess**2 + u) / 2 @ implicit, 1e3)
+        if count % refine == 0:
+            solution[:, 1:-1, count // refine] = s[:, refine - 1 :: refine]
+    return solution
+
+
+def speeds(fields: np.ndarray) -> np.ndarray:
+    """Turn random functions V into advection speeds V - min V + 1."""
+    return fields - fields.min(axis=1, keepdims=True) + 1
+
+
+def advection(speed: np.ndarray, refine: int = 10) -> np.ndarray:
+    """Solve u_t + v(x) u_x = 0, with u(x, 0) = sin πx and u(0, t) = sin(πt/2), by characteristics.
+
+    With the travel time T(x) = ∫ dx/v, the solution is constant where t - T(x) is.
+    """
+    x = np.linspace(0, 1, 100 * refine + 1)
+    travel = cumulative_trapezoid(1 / CubicSpline(GRID, speed, axis=1)(x), x, initial=0)
+    solution = np.empty((len(speed), len(GRID), len(GRID)))
+    for out, times in zip(solution, travel, strict=True):
+        entered = GRID - times[::refine, None]
+        start = np.interp(-entered, times, x)
+        out[:] = np.where(entered > 0, np.sin(np.pi * entered / 2), np.sin(np.pi * start))
+    return solution
