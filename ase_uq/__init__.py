@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from ase_uq.evaluation import evaluate as evaluate
     from ase_uq.gmp.descriptor import GMPDescriptor as GMPDescriptor
     from ase_uq.guard import Guard as Guard
-    from ase_uq.guard import Outcome as Outcome
-    from ase_uq.guard import UncertaintyExceeded as UncertaintyExceeded
     from ase_uq.learning.learner import ActiveLearner as ActiveLearner
     from ase_uq.potentials.base import Potential as Potential
     from ase_uq.potentials.base import Prediction as Prediction
@@ -27,6 +25,8 @@ if TYPE_CHECKING:
     from ase_uq.potentials.gmp import GMPPotential as GMPPotential
     from ase_uq.potentials.ibuq import IBUQPotential as IBUQPotential
     from ase_uq.potentials.wrapped import CalculatorPotential as CalculatorPotential
+    from ase_uq.watch import Outcome as Outcome
+    from ase_uq.watch import UncertaintyExceeded as UncertaintyExceeded
 
 __version__ = "0.1.0"
 
@@ -38,7 +38,8 @@ _MODULES = {
     "errors": ["AseUqError", "AseUqWarning", "InputError", "ModelFileError", "NotCalibratedError"],
     "evaluation": ["evaluate"],
     "gmp.descriptor": ["GMPDescriptor"],
-    "guard": ["Guard", "Outcome", "UncertaintyExceeded"],
+    "guard": ["Guard"],
+    "watch": ["Outcome", "UncertaintyExceeded"],
     "learning.learner": ["ActiveLearner"],
     "potentials.base": ["Potential", "Prediction"],
     "potentials.checks": ["check_potential"],

@@ -176,7 +176,7 @@ class UncertainCalculator(Calculator):
         """Change settings at once. ``neighbors``, ``scale``, ``search``, PCA need `calibrate`."""
         settings = self.settings.changed(changes)
         if self.calibrated:
-            self.calibration.quantiles(self.potential, settings).check()
+            self.calibration.check(self.potential, settings)
         self.settings, self._quantiles, self._bars = settings, {}, None
         for name in BARS:
             self.results.pop(name, None)

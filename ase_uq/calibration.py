@@ -72,6 +72,17 @@ class Calibration:
                 known &= self.grouping.known
         return kind(self.scores, settings, _trusted(known, settings))
 
+    def check(self, potential: Potential, settings: Settings) -> None:
+        """Raise `InputError` if there are too few scores for an energy bar."""
+        try:
+            self.quantiles(potential, settings).check()
+        except InputError as error:
+            if (spent := len(self.keys) - len(self.scores)) <= 0:
+                raise
+            raise InputError(
+                f"{error} ({spent} more fitted the error scale; calibrate again with this alpha)"
+            ) from None
+
     def state(self) -> State:
         header, arrays = self.reference.state()
         header |= {"settings": vars(self.settings), "method": self.method}
@@ -140,11 +151,10 @@ def calibrate(
     method = _method(potential, settings, len(np.unique(keys[usable])), grouping)
     kind, own_keys = METHODS[method].scale, keys[left]
     if kind.needs == "labels":
-        most = max(LEARNING_ATOMS / np.mean([len(atoms) for atoms in structures]), 30)
-        share = min(LEARNING_SHARE, most / len(examples))
+        share = learning_share([len(atoms) for atoms in structures])
         part = _part(keys, usable, share, settings, "to fit the error scale")
         evidence, errors = naming_frames(
-            partial(_observed, potential, reference, settings),
+            partial(observed, potential, reference, settings),
             list(compress(examples, part)),
             "calibration",
             np.flatnonzero(part),
@@ -159,8 +169,13 @@ def calibrate(
     calibration = Calibration(
         reference, method, scale, scores, settings, grouping, groups, own_keys
     )
-    calibration.quantiles(potential, settings).check()
+    calibration.check(potential, settings)
     return calibration
+
+
+def learning_share(sizes: Sequence[int] | np.ndarray) -> float:
+    """Return the share of calibration structures, with these atom counts, that fits a scale."""
+    return min(LEARNING_SHARE, max(LEARNING_ATOMS / float(np.mean(sizes)), 30) / len(sizes))
 
 
 def check_scale(potential: Potential, settings: Settings) -> None:
@@ -187,7 +202,7 @@ def score(
     for start, chunk in in_chunks(example.atoms for example in shown(examples, role)):
         rows = range(start, start + len(chunk))
         evidence, errors = naming_frames(
-            partial(_observed, potential, reference, settings),
+            partial(observed, potential, reference, settings),
             [examples[row] for row in rows],
             role,
             rows if indices is None else indices[start : rows.stop],
@@ -211,9 +226,10 @@ def groups_of(frames: Sequence[Atoms], grouping: Grouping | None) -> np.ndarray:
     return np.array([grouping(atoms) if grouping else FAMILIAR for atoms in frames])
 
 
-def _observed(
+def observed(
     potential: Potential, reference: Reference, settings: Settings, examples: Sequence[Example]
 ) -> tuple[Evidence, Errors]:
+    """Predict labelled structures all at once."""
     frames = [example.atoms for example in examples]
     survey, energies, forces = Survey(potential, frames, potential.predict_all(frames)), [], []
     for example, prediction in zip(examples, survey.predictions, strict=True):

@@ -2,53 +2,26 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.identity import changes_between
+from ase_uq.conformal.quantile import conformal_quantile, scores_needed
+from ase_uq.data.labels import naming
 from ase_uq.data.writing import frame_writer
-from ase_uq.errors import AseUqError, AseUqWarning, GeometryError, InputError
+from ase_uq.errors import GeometryError, InputError
 from ase_uq.files import PathLike
+from ase_uq.pilots import judged_values, run_maximum
+from ase_uq.watch import Outcome, UncertaintyExceeded, Watch
 
 DEFAULT_FORCE_UNCERTAINTY = 1.0
 DEFAULT_NOVELTY = (5.0, 30.0)
 HARMLESS_ERROR = 0.05
 """eV/Å. Within `DEFAULT_NOVELTY`, a model may go as far as its usual error would grow to this."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """How a guarded run ended. Structures are copies, with momenta, results and bars."""
-
-    stopped: bool
-    step: int
-    """The dynamics' own step count."""
-    reason: str
-    atoms: Atoms
-    """The offending structure, or the final one if the run was not stopped."""
-    last_trusted: Atoms | None
-    """The last structure that passed; None if the first one did not."""
-    worst_atom: int | None = None
-    converged: bool = False
-    """Whether an optimiser reached its ``fmax``."""
-
-    def __str__(self) -> str:
-        return f"stopped at step {self.step}: {self.reason}" if self.stopped else self.reason
-
-
-class UncertaintyExceeded(AseUqError, RuntimeError):
-    """Raised between two steps by an attached guard; ``outcome`` has the details."""
-
-    def __init__(self, outcome: Outcome) -> None:
-        super().__init__(outcome)
-        self.outcome = outcome
 
 
 class Guard:
@@ -80,6 +53,51 @@ class Guard:
         for name, limit in vars(self).items():
             if limit is not None and not limit >= 0:
                 raise InputError(f"{name} must not be negative or NaN, and is {limit}")
+
+    @classmethod
+    def from_pilot_runs(
+        cls,
+        calculator: UncertainCalculator,
+        runs: Iterable[Any],
+        false_stop_rate: float = 0.05,
+        *,
+        steps: int | None = None,
+        on: str = "force_uncertainty",
+    ) -> Self:
+        """Return the guard that stops at most this share of runs like the trusted pilots.
+
+        The limit is the conformal quantile of the pilots' maxima, so it needs no labels. It holds
+        for independent runs of the same system, conditions, length and model.
+
+        Parameters
+        ----------
+        runs
+            Each is a trajectory file, a list of frames, or dynamics that run for ``steps`` here.
+            A rate of 5% needs 19 of them, and 10% needs 9.
+        on
+            ``"force_uncertainty"``, ``"novelty"`` or ``"uncertainty"``.
+        """
+        if not isinstance(calculator, UncertainCalculator):
+            raise InputError("pass the UncertainCalculator first, and then the pilot runs")
+        if on not in _WORDS:
+            raise InputError(f"on must be {' or '.join(map(repr, _WORDS))}, not {on!r}")
+        if not 0 < false_stop_rate < 1:
+            raise InputError(f"false_stop_rate must lie between 0 and 1, not {false_stop_rate}")
+        runs = list(runs) if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
+        if len(runs) < (needed := scores_needed(false_stop_rate)):
+            raise InputError(
+                f"a false-stop rate of {false_stop_rate:g} needs at least {needed} pilot runs, "
+                f"and there are {len(runs)}"
+            )
+        maxima = []
+        for index, run in enumerate(runs):
+            with naming(f"pilot run {index}"):
+                maxima.append(run_maximum(calculator, run, on, steps))
+        return cls(**{f"max_{on}": conformal_quantile(np.array(maxima), false_stop_rate)})
+
+    def __repr__(self) -> str:
+        given = (f"{name}={limit:.4g}" for name, limit in vars(self).items() if limit is not None)
+        return f"Guard({', '.join(given)})"
 
     def limits(self, calculator: UncertainCalculator) -> dict[str, float]:
         """Return the limit on each property that is checked for this calculator."""
@@ -116,7 +134,7 @@ class Guard:
         """
         if steps < 0 or interval < 1:
             raise InputError("steps must not be negative, and interval must be at least 1")
-        watch = _Watch(self, dynamics)
+        watch = Watch(self, dynamics)
         with ExitStack() as stack:
             if trajectory is not None:
                 watch.record_to(stack.enter_context(frame_writer(trajectory, append)), interval)
@@ -141,15 +159,12 @@ class Guard:
 
     def attach(self, dynamics: Any) -> None:
         """Make a plain ``dynamics.run()`` raise `UncertaintyExceeded` where `run` would stop."""
-        dynamics.attach(_Watch(self, dynamics))
+        dynamics.attach(Watch(self, dynamics))
 
     def objection(self, atoms: Atoms) -> tuple[str, int | None] | None:
         """Return why this structure is not trusted and its worst atom, or None if it is."""
         calculator = atoms.calc
         bars = calculator.bars(atoms)
-
-        def judged(name: str) -> np.ndarray:
-            return np.where(bars.evidence.judged, getattr(bars, name), 0)
 
         values = {
             "forces": calculator.results.get("forces"),
@@ -170,10 +185,10 @@ class Guard:
                 atom,
             )
         for name, limit in self.limits(calculator).items():
-            # A model that never learned the forces of fixed atoms is not judged by them.
-            value = np.max(getattr(bars, name) if name == "uncertainty" else judged(name))
+            value = judged_values(calculator, atoms, name).max()
             if not value <= limit:
-                atom = int(np.argmax(judged("novelty" if name == "uncertainty" else name)))
+                blame = "novelty" if name == "uncertainty" else name
+                atom = int(judged_values(calculator, atoms, blame).argmax())
                 what, unit = _WORDS[name]
                 size = f"{value:.3g}{unit}, over the limit of {limit:.3g}{unit}"
                 size = size if np.isfinite(value) else "not finite"
@@ -186,106 +201,7 @@ _WORDS = {
     "force_uncertainty": ("the force uncertainty of {atom}", " eV/Å"),
     "novelty": ("the novelty of {atom}", ""),
 }
-_AT_THE_START = ". This is the starting structure, before any step: "
-_REMEDIES = {
-    False: "either it is unlike the training data (relax it, or add such structures), or the "
-    "limit is too tight for this model",
-    True: "add structures with that element to the training and calibration data",
-}
 
 
 def _named(atoms: Atoms, atom: int) -> str:
     return f"atom {atom} ({atoms.symbols[atom]})"
-
-
-class _Watch:
-    """The observer. It raises between steps, where positions and momenta belong together."""
-
-    def __init__(self, guard: Guard, dynamics: Any) -> None:
-        self.guard, self.dynamics = guard, dynamics
-        self.images = _images(dynamics.atoms)
-        for atoms in self.images:
-            for name in guard.limits(atoms.calc):
-                atoms.calc.get_property(name, atoms)  # fails now if there is no such bar
-        self.trusted: list[Callable[[], Atoms]] | None = None
-        self.skip_repeat, self._first_step = False, dynamics.nsteps
-        self._step = self._written = -1
-        self._write: Callable[[Atoms], None] | None = None
-
-    def record_to(self, write: Callable[[Atoms], None], interval: int) -> None:
-        self._write, self._interval = write, interval
-
-    def __call__(self) -> None:
-        repeat, self.skip_repeat = self.skip_repeat and self._step == self.dynamics.nsteps, False
-        if repeat:
-            return
-        self._step, states = self.dynamics.nsteps, []
-        for index, atoms in enumerate(self.images):
-            if objection := self.guard.objection(atoms):
-                reason = f"in moving image {index + 1}, " * (len(self.images) > 1) + objection[0]
-                if self.trusted is None and self._step == self._first_step:
-                    unseen = atoms.calc.bars(atoms).unseen.any()
-                    reason += _AT_THE_START + _REMEDIES[bool(unseen)]
-                offender = self._stamped(atoms.calc.snapshot(atoms), False)
-                self._record([offender])
-                raise UncertaintyExceeded(
-                    Outcome(
-                        True, self._step, reason, offender, self.last_trusted(index), objection[1]
-                    )
-                )
-            states.append(atoms.calc.deferred_snapshot(atoms))
-        self.trusted, self._trusted_step = states, self._step
-        if self._write and self._step % self._interval == 0:
-            self._record_trusted()
-
-    def last_trusted(self, image: int) -> Atoms | None:
-        return self._stamped(self.trusted[image](), True) if self.trusted else None
-
-    def catch_up(self) -> None:
-        """Check the end of a run whose driver, such as basin hopping, moves atoms unobserved."""
-        last = self.last_trusted(0)
-        if last is not None and changes_between(last, self.images[0], geometry_only=True):
-            name = type(self.dynamics).__name__
-            message = f"{name} does not report its steps, so only its last structure was checked"
-            warnings.warn(message, AseUqWarning, stacklevel=3)
-            self.skip_repeat = False
-            self()
-
-    def flush(self) -> None:
-        if self._written != self._step:
-            self._record_trusted()
-
-    def finish(self, converged: bool | None) -> Outcome:
-        self.flush()
-        final = self.last_trusted(0)
-        assert final is not None
-        ending = {None: "finished", True: "converged", False: "not converged"}[converged]
-        reason = f"{ending} at step {self._step}, within the limits"
-        return Outcome(False, self._step, reason, final, final, converged=bool(converged))
-
-    def _stamped(self, atoms: Atoms, trusted: bool) -> Atoms:
-        atoms.info.update(step=self._trusted_step if trusted else self._step, trusted=trusted)
-        return atoms
-
-    def _record_trusted(self) -> None:
-        if self._write and self.trusted:
-            self._record([self._stamped(state(), True) for state in self.trusted])
-
-    def _record(self, frames: list[Atoms]) -> None:
-        self._written = self._step
-        for atoms in frames:
-            if self._write:
-                self._write(atoms)
-
-
-def _images(target: Any) -> list[Atoms]:
-    """Return the structures that move: behind any filters, or the inner images of a band."""
-    while not isinstance(target, Atoms) and not hasattr(target, "images"):
-        target = target.atoms
-    images = [target] if isinstance(target, Atoms) else list(target.images[1:-1])
-    for atoms in images:
-        if not isinstance(atoms.calc, UncertainCalculator):
-            raise InputError(
-                f"a guard needs an UncertainCalculator, not {type(atoms.calc).__name__}"
-            )
-    return images

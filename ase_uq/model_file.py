@@ -68,5 +68,5 @@ def _unpack(header: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Sup
         )
         if calibration.reference.fingerprint != potential.fingerprint:
             raise ValueError("its calibration belongs to other weights")
-        calibration.quantiles(potential, settings).check()
+        calibration.check(potential, settings)
     return Model(potential, settings, calibration)

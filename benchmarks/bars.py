@@ -1,7 +1,7 @@
 """Coverage over random calibration/test splits of held-out frames, beside the constant bar."""
 
 from common import load, trained
-from splits import over_splits
+from splits import Study
 
 from ase_uq import GMPPotential, UncertainCalculator
 
@@ -12,11 +12,12 @@ def main() -> None:
     for name in ("acetylacetone", "aspirin"):
         training, held_out = load(name)
         potential, _ = trained(name, GMPPotential(), training)
-        calculator = UncertainCalculator(potential).calibrate(held_out, training=training)
+        study = Study(UncertainCalculator(potential), training, held_out)
         for alpha in (0.32, 0.1, 0.05):
             for unit in ("atom", "structure"):
                 print(f"{name}, {1 - alpha:.0%}, forces by {unit}")
-                print(over_splits(calculator, CALIBRATION_SIZE, alpha=alpha, force_coverage=unit))
+                changes = {"alpha": alpha, "force_coverage": unit}
+                study.show(("learned", "latent", "constant"), CALIBRATION_SIZE, 200, **changes)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,11 @@
 
 import sys
 
-from common import load, trained
+from common import cached, load, trained
 
-from ase_uq import DropoutPotential, EnsemblePotential, GMPPotential
+from ase_uq import DropoutPotential, EnsemblePotential, GMPPotential, IBUQPotential
+from ase_uq.potentials.backends import packed, unpacked
+from ase_uq.potentials.base import Supplied
 from ase_uq.potentials.committees import ARCHITECTURES
 
 # As in Hu et al., the MD17 model is trained on energies alone.
@@ -30,6 +32,13 @@ def ensemble(name: str) -> EnsemblePotential:
 
 def dropout(name: str) -> GMPPotential:
     return trained(f"{name}-dropout", DropoutPotential(), load(name)[0], **OPTIONS.get(name, {}))[0]
+
+
+def bottleneck(name: str, seed: int = 0) -> IBUQPotential:
+    def add() -> object:
+        return packed(IBUQPotential.from_gmp(network(name, seed=seed), load(name)[0]))
+
+    return unpacked(*cached(f"model-{name}-ibuq-{seed}", add), Supplied())
 
 
 def narrowed(name: str) -> list[GMPPotential]:

@@ -1,38 +1,124 @@
-"""Coverage over many calibration/test splits of one set of scores."""
+"""The quality of bars over many calibration/test splits of one set of held-out frames."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
-from ase_uq.evaluation.coverage import energy_quality, force_quality
+from ase import Atoms
+from ase.data import chemical_symbols
 
 from ase_uq import UncertainCalculator
-from ase_uq.conformal.scores import Quantiles
+from ase_uq.calibration import learning_share, observed
+from ase_uq.conformal.methods import METHODS
+from ase_uq.conformal.scores import Scores
+from ase_uq.data.labels import as_examples
+from ase_uq.evaluation import metrics
+from ase_uq.evaluation.quality import Trial
 
-SPLITS = 200
+Figures = dict[str, float]
 
 
-def over_splits(
-    calculator: UncertainCalculator, size: int, groups: np.ndarray | None = None, **changes: object
-) -> str:
-    """Calibrate on ``size`` structures (or groups) and test on the rest; describe the means."""
-    settings, trusted = replace(calculator.settings, **changes), calculator.quantiles.trusted
-    latent, lines = calculator.calibration.scores, []
-    groups = np.arange(len(latent)) if groups is None else groups
-    for name, scores in (("latent", latent), ("constant", latent.unscaled())):
-        rng, rows = np.random.default_rng(0), []
-        for _ in range(SPLITS):
-            chosen = np.isin(groups, rng.permutation(np.unique(groups))[:size])
-            pair = [(Quantiles(scores.select(chosen), settings, trusted), scores.select(~chosen))]
-            rows.append(
-                [
-                    (100 * q.coverage, 1e3 * q.mean_width, 1e3 * q.median_width)
-                    for q in (energy_quality(pair), force_quality(pair))
-                ]
+class Study:
+    """Predicts the frames once. Each split then calibrates as `calibrate` would.
+
+    ``shifted`` frames, if there are any, are the test set of every split.
+    """
+
+    def __init__(
+        self,
+        calculator: UncertainCalculator,
+        training: Sequence[Atoms] | None,
+        frames: Sequence[Atoms],
+        shifted: Sequence[Atoms] = (),
+    ) -> None:
+        if training is not None:
+            calculator.calibrate(frames[:: 1 + len(frames) // 200], training=training)
+        self.calculator, self.count = calculator, len(frames)
+        self._examples = as_examples([*frames, *shifted], "held-out")
+        self._evidence, *self._errors = self._observe(self._examples)
+        self._fixed: dict[type, Scores] = {}
+
+    def means(
+        self,
+        method: str,
+        size: int,
+        splits: int = 20,
+        groups: np.ndarray | None = None,
+        curve: bool = False,
+        **changes: object,
+    ) -> dict[str, Figures]:
+        """Calibrate on ``size`` frames or groups; return mean figures in %, meV and meV/Å."""
+        settings, rng = replace(self.calculator.settings, **changes), np.random.default_rng(0)
+        kind, trusted = METHODS[method].quantiles, self.calculator.quantiles.trusted
+        groups = np.arange(self.count) if groups is None else groups
+        rows = defaultdict(lambda: defaultdict(list))
+        for _ in range(splits):
+            order = rng.permutation(np.flatnonzero(np.isin(groups, _drawn(groups, size, rng))))
+            scores, used = self._scores(method, order)
+            everything = np.arange(len(scores))
+            own = scores.select(np.isin(everything, order[used:]))
+            shifted = len(scores) > self.count
+            test = scores.select(
+                everything >= self.count if shifted else ~np.isin(everything, order)
             )
-        energy, force = np.mean(rows, axis=0)
-        lines.append(
-            f"  {name} bar: "
-            f"energy {energy[0]:.1f}% (mean {energy[1]:.1f}, median {energy[2]:.1f} meV), "
-            f"force {force[0]:.1f}% ({force[1]:.1f}, {force[2]:.1f} meV/Å)"
-        )
-    return "\n".join(lines)
+
+            def quantiles(alpha: float, group: int, own: Scores = own):
+                return kind(own, replace(settings, alpha=alpha), trusted)
+
+            for name in ("energy", "forces")[: 1 + quantiles(settings.alpha, 0).has_forces]:
+                one_group = np.zeros(len(test), int)
+                trial = Trial(test, one_group, quantiles, settings.alpha, name == "forces")
+                figures = _figures(trial)
+                if curve:
+                    figures["area"] = metrics.miscalibration_area(metrics.LEVELS, trial.curve)
+                    figures["floor"] = metrics.sampling_floor(len(own), len(test))
+                for figure, value in figures.items():
+                    rows[name][figure].append(value)
+        return {name: {k: np.mean(v) for k, v in own.items()} for name, own in rows.items()}
+
+    def show(self, methods: Iterable[str], *arguments: object, **options: object) -> None:
+        """Print `means` for each method."""
+        for method in methods:
+            for name, figures in self.means(method, *arguments, **options).items():
+                text = ", ".join(f"{figure} {value:.4g}" for figure, value in figures.items())
+                print(f"  {method:13} {name}: {text}", flush=True)
+
+    def _observe(self, examples: list) -> tuple:
+        calculator = self.calculator
+        reference = calculator.calibration.reference
+        evidence, errors = observed(calculator.potential, reference, calculator.settings, examples)
+        return evidence, abs(errors.energies), np.linalg.norm(errors.forces, axis=1)
+
+    def _scores(self, method: str, order: np.ndarray) -> tuple[Scores, int]:
+        """Return the scores of all frames, and how many of ``order`` fitted the scale."""
+        kind = METHODS[method].scale
+        if kind.needs != "labels":
+            if kind not in self._fixed:
+                self._fixed[kind] = Scores.of(self._evidence, kind(), *self._errors)
+            return self._fixed[kind], 0
+        used = int(learning_share(self._evidence.sizes[order]) * len(order))
+        scale = kind.fitted(*self._observe([self._examples[row] for row in order[:used]]))
+        return Scores.of(self._evidence, scale, *self._errors), used
+
+
+def _drawn(groups: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.permutation(np.unique(groups))[:size]
+
+
+def _figures(trial: Trial) -> Figures:
+    finite = np.isfinite(trial.bars)
+    errors, bars = trial.errors[finite], trial.bars[finite]
+    figures = {
+        "coverage": 100 * trial.coverage().coverage,
+        "width": 1e3 * bars.mean(),
+        "median": 1e3 * np.median(bars),
+        "pinball": 1e3 * metrics.pinball_loss(errors, bars, trial.alpha),
+        "rank": metrics.rank_correlation(errors, bars),
+    }
+    numbers = trial.scores.numbers[trial.rows] if trial.forces else []
+    if 1 < len(elements := np.unique(numbers)) < 6:
+        figures |= {
+            chemical_symbols[z]: 100 * trial.coverage(numbers == z).coverage for z in elements
+        }
+    return figures

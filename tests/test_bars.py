@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from ase.calculators.emt import EMT
-from helpers import labelled, with_labels
+from helpers import each_backend, labelled, with_labels
 
 from ase_uq import AseUqWarning, InputError, NotCalibratedError, UncertainCalculator, evaluate
 from ase_uq.conformal.space import LatentSpace
@@ -24,12 +24,13 @@ def covered(calc, frames):
 def test_bars_cover_exactly_the_conformal_rank_of_the_calibration_set(
     calc, alloy_sets, alpha, rank
 ):
-    calc.set(alpha=alpha, force_coverage="structure")
+    calc.calibrate(alloy_sets[1], scale="latent").set(alpha=alpha, force_coverage="structure")
     energies, forces = covered(calc, alloy_sets[1])
     assert energies.sum() == forces.all(axis=1).sum() == rank
 
 
-@pytest.mark.parametrize("scale", ["latent", "constant"])
+@pytest.mark.parametrize("scale", ["auto", "latent", "element"])
+@each_backend
 def test_bars_cover_new_structures_for_each_element(calc, alloy_sets, scale):
     test = alloy_sets[2]
     energies, forces = covered(calc.calibrate(alloy_sets[1], scale=scale), test)
@@ -39,11 +40,10 @@ def test_bars_cover_new_structures_for_each_element(calc, alloy_sets, scale):
     evaluation = evaluate(calc, test)
     assert evaluation.energy.bar.coverage == pytest.approx(energies.mean())
     assert evaluation.forces.bar.coverage == pytest.approx(forces.mean())
-    assert (evaluation.forces.bar == evaluation.forces.constant_bar) == (scale == "constant")
 
 
 def test_the_cutoffs_flag_a_tenth_of_good_data_and_all_bad(calc, alloy_sets, copper):
-    calibration = alloy_sets[1]
+    calc.calibrate(calibration := alloy_sets[1], scale="latent")
     assert sum(calc.get_property("out_of_distribution", a) for a in calibration) == 150 - 136
     novelty = np.array([calc.get_property("novelty", atoms) for atoms in calibration])
     assert np.mean(novelty > 1) == pytest.approx(0.1, abs=0.005)
@@ -59,6 +59,7 @@ def test_novelty_finds_one_bad_atom_among_many(calc, copper):
     assert novelty[100] > 3 > np.quantile(novelty, 0.9)
 
 
+@each_backend
 def test_a_k_fold_cell_has_k_times_the_energy_bar_and_the_same_force_bars(calc, copper):
     one = {name: calc.get_property(name, copper) for name in BARS}
     triple = copper.repeat((1, 3, 1))
@@ -70,6 +71,7 @@ def test_a_k_fold_cell_has_k_times_the_energy_bar_and_the_same_force_bars(calc, 
     assert calc.get_property("uncertainty", triple) == pytest.approx(one["uncertainty"])
 
 
+@each_backend
 def test_an_unseen_element_gets_infinite_bars_and_finite_rankings(calc, copper):
     copper.symbols[3] = "Au"
     assert calc.get_property("uncertainty") == np.inf
@@ -105,7 +107,7 @@ def test_alpha_acts_at_once_and_an_impossible_one_changes_nothing(calc, copper):
     wide = calc.get_property("uncertainty")
     calc.set(alpha=0.5)
     narrow = calc.get_property("uncertainty")
-    with pytest.raises(InputError, match="at least 999, and there are 150"):
+    with pytest.raises(InputError, match=r"at least 999, and there are 100 \(50 more fitted"):
         calc.set(alpha=0.001)
     assert calc.get_property("uncertainty") == narrow < wide
     assert calc.parameters["alpha"] == 0.5
@@ -115,8 +117,9 @@ def test_bars_are_computed_only_when_asked_for_and_only_once(calc, copper, monke
     calls, search = [], LatentSpace.atom_distances
     monkeypatch.setattr(LatentSpace, "atom_distances", lambda *a: calls.append(1) or search(*a))
     copper.get_forces()
-    calc.get_property("uncertainty")
+    calc.get_property("latent_distance")
     assert not calls
+    calc.get_property("uncertainty")
     calc.get_property("novelty")
     calc.get_property("force_uncertainty")
     assert len(calls) == 1

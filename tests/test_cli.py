@@ -125,3 +125,16 @@ def test_train_explains_isolated_atoms_and_forces_that_it_missed(capsys, alloy_s
     assert main(["train", "odd.extxyz", "--max-steps", "5"]) == 0
     assert "dft_total_forces holds them, pass --forces-key" in capsys.readouterr().err
     assert UncertainCalculator.load("model.uq").potential.reference_energies["Cu"] == 3.51
+
+
+def test_evaluate_writes_a_page_and_prints_the_figures(run, folder):
+    figures = run("evaluate alloy.uq data.extxyz -o report.html --alpha 0.2")
+    assert figures["forces"]["bar"]["coverage"] == pytest.approx(0.8, abs=0.1)
+    assert "alloy.uq on data.extxyz" in (folder / "report.html").read_text("utf-8")
+
+
+def test_the_backend_is_one_flag(run):
+    assert run("train data.extxyz --backend ibuq --max-steps 20")["test"]["scale"] == "deviation"
+    assert run("info model.uq")["potential"] == "IBUQPotential"
+    run("predict model.uq data.extxyz -o out.extxyz")
+    assert ase.io.read("out.extxyz").arrays["confidence"].shape == (8,)

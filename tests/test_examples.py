@@ -19,3 +19,19 @@ def test_learning_on_the_fly(run_example):
     results = run_example("learn_on_the_fly.py", "18")
     assert (results["summary"].labels, results["summary"].finished) == (18, False)
     assert results["learner"].calculator.calibrated
+
+
+def test_the_ibuq_potential(run_example):
+    results = run_example("ibuq_potential.py")
+    assert results["confidence"] < 0.1
+    assert results["error"] < results["bar"]
+
+
+def test_ibuq_regression(run_example):
+    deviations = run_example("ibuq_regression.py")["deviations"]
+    assert deviations[2:].min() > 3 * deviations[:2].max()
+
+
+def test_an_ibuq_operator(run_example):
+    deviations = run_example("ibuq_operator.py")["deviations"]
+    assert deviations["rough"] > 5 * deviations["smooth"]

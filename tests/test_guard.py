@@ -220,3 +220,26 @@ def test_a_driver_that_hides_its_steps_is_checked_at_the_end(copper):
 
     with pytest.warns(AseUqWarning, match="only its last structure"):
         assert Guard().run(Silent(copper, 1.0), steps=3).stopped
+
+
+def test_pilot_runs_give_the_conformal_quantile_of_their_maxima(copper, calc, tmp_path):
+    def dynamics(seed):
+        atoms = copper.copy()
+        atoms.calc = calc
+        return langevin(atoms, 400, 5, rng=np.random.default_rng(seed))
+
+    guard = Guard.from_pilot_runs(calc, map(dynamics, range(9)), 0.3, steps=15)
+    assert sum(guard.run(dynamics(seed), 15).stopped for seed in range(9)) == 9 - 7
+    paths = [tmp_path / f"{seed}.traj" for seed in range(9)]
+    for seed, path in enumerate(paths):
+        Guard(max_novelty=np.inf).run(dynamics(seed), 15, path)
+    assert vars(Guard.from_pilot_runs(calc, paths, 0.3)) == vars(guard)
+
+    with pytest.raises(InputError, match="at least 19 pilot runs, and there are 9"):
+        Guard.from_pilot_runs(calc, paths)
+    Guard(max_novelty=np.inf).run(dynamics(0), 15, paths[0], interval=5)
+    with pytest.warns(AseUqWarning, match="skips steps"):
+        Guard.from_pilot_runs(calc, paths, 0.3, on="novelty")
+    Guard().run(thrown(copper), 100, paths[0])
+    with pytest.raises(InputError, match="pilot run 0: a guard stopped it"):
+        Guard.from_pilot_runs(calc, paths, 0.3)

@@ -8,6 +8,7 @@ from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.md.verlet import VelocityVerlet
 from ase.optimize import BFGS
+from helpers import each_backend
 
 from ase_uq import ActiveLearner, AseUqError, Guard, InputError
 from ase_uq.cli import main
@@ -39,6 +40,7 @@ def test_from_one_structure_and_no_model(tmp_path):
     assert summary.audit_coverage > 0.7
 
 
+@each_backend
 def test_audits_measure_the_bars_that_were_shown_and_move_alpha(learner, calc, copper):
     run = learner(oracle=EMT)
     run.learn_from_md(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from ase.calculators.emt import EMT
 from conftest import rattled, strained_alloy
-from helpers import energy_mae, force_mae, labelled
+from helpers import each_backend, energy_mae, force_mae, labelled
 from matplotlib.image import imread
 
 from ase_uq import ActiveLearner, InputError, UncertainCalculator, evaluate
@@ -20,6 +20,7 @@ def with_role(learner, role):
     return [atoms for atoms in learner.labelled if atoms.info["role"] == role]
 
 
+@each_backend
 def test_a_new_element_is_learned_and_calibrated_by_itself(learner, calc, gold_pool, alloy_sets):
     run, test = learner(steps=300), gold_pool[200::2]
     before = calc.potential.fingerprint

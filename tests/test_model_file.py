@@ -7,6 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from helpers import each_backend
 
 from ase_uq import (
     AseUqWarning,
@@ -64,6 +65,7 @@ print(atoms.calc.get_property("force_uncertainty")[0] > 0, "torch" in sys.module
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True False\n"
 
 
+@each_backend
 def test_a_stale_calibration_is_not_saved(calc, copper, alloy_sets, tmp_path):
     calc.potential.fit(alloy_sets[0], max_steps=3)
     with pytest.warns(AseUqWarning, match="without error bars"):
@@ -137,6 +139,7 @@ def test_damage_gives_only_the_model_file_error(model_path, tmp_path, copper):
         assert loaded.get_property("uncertainty", copper) == copper.calc.get_property("uncertainty")
 
 
+@each_backend
 def test_every_array_is_checked_for_its_shape(model_path, tmp_path):
     with zipfile.ZipFile(model_path) as archive:
         names = [name for name in archive.namelist() if name.endswith(".npy")]

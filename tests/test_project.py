@@ -22,7 +22,7 @@ CORES = {"conformal", "gmp", "ibuq", "data"}
 LAYERS = [
     {"__init__", "__main__", "cli", "demo", "plugin", "datasets"},
     {"learning"},
-    {"evaluation", "guard", "dynamics"},
+    {"evaluation", "guard", "watch", "pilots", "dynamics"},
     {"calculator", "model_file", "calibration", "reference", "survey", "grouping", "results"},
     {"potentials"},
     CORES,

@@ -30,7 +30,7 @@ _POWER_PRIOR, _LEVEL_PRIOR, _HIGHEST_POWER = 5.0, 0.5, 3.0
 
 
 @dataclass(frozen=True)
-class _Law:
+class PowerLaw:
     """For rows of K distances, of which the first is the d that grows without bound."""
 
     powers: np.ndarray
@@ -47,7 +47,7 @@ class _Law:
     @classmethod
     def fitted(
         cls, distances: np.ndarray, groups: np.ndarray, shares: np.ndarray, errors: np.ndarray
-    ) -> _Law:
+    ) -> PowerLaw:
         """Maximise the likelihood of exponential errors, which mild priors keep defined.
 
         ``shares`` (rows, 119) says how much of each row is of each element.
@@ -82,7 +82,7 @@ class _Law:
         return cls(best[:width], ranges, levels)
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray], width: int) -> _Law:
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray], width: int) -> PowerLaw:
         return cls(
             checked(arrays, "powers", (width,)),
             checked(arrays, "ranges", (ELEMENTS, 3, width)),
@@ -95,7 +95,7 @@ class LearnedScale(Scale):
 
     needs = "labels"
 
-    def __init__(self, energy: _Law, forces: _Law) -> None:
+    def __init__(self, energy: PowerLaw, forces: PowerLaw) -> None:
         self._energy, self._forces = energy, forces
 
     def energy(self, evidence: Evidence) -> np.ndarray:
@@ -116,8 +116,10 @@ class LearnedScale(Scale):
         elements, groups = evidence.numbers[:, None] == np.arange(ELEMENTS), evidence.numbers
         per_atom, shares = energy_errors / evidence.sizes, evidence.averages(elements)
         return cls(
-            _Law.fitted(_of_structures(evidence), np.zeros_like(evidence.sizes), shares, per_atom),
-            _Law.fitted(_of_atoms(evidence), groups, elements, force_errors),
+            PowerLaw.fitted(
+                _of_structures(evidence), np.zeros_like(evidence.sizes), shares, per_atom
+            ),
+            PowerLaw.fitted(_of_atoms(evidence), groups, elements, force_errors),
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -126,8 +128,8 @@ class LearnedScale(Scale):
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         return cls(
-            _Law.from_arrays(under("energy", arrays), 3),
-            _Law.from_arrays(under("forces", arrays), 4),
+            PowerLaw.from_arrays(under("energy", arrays), 3),
+            PowerLaw.from_arrays(under("forces", arrays), 4),
         )
 
 

@@ -16,9 +16,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 from torch import Tensor, nn
 
-from ase_uq import errors
 from ase_uq.archive import Archive
 from ase_uq.errors import InputError
+from ase_uq.errors import NotFittedError as OwnNotFittedError
 from ase_uq.files import PathLike
 from ase_uq.ibuq.density import FLOW_STEPS
 from ase_uq.ibuq.encoder import Decoder, Encoder
@@ -43,7 +43,7 @@ _LEAST = {"beta": 0.0, "tau": 1.0, "mixup": 0.0, "learning_rate": 1e-12}
 _VALUES_AT_ONCE = 2**22
 
 
-class NotFittedError(errors.NotFittedError, exceptions.NotFittedError):
+class NotFittedError(OwnNotFittedError, exceptions.NotFittedError):
     """Both this project's error and scikit-learn's."""
 
 

@@ -1,0 +1,56 @@
+"""The largest error bar of a trusted run, from which a guard takes its limit."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.data.labels import as_frames
+from ase_uq.data.reading import read_structures
+from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.watch import moving_images
+
+
+def judged_values(calculator: UncertainCalculator, atoms: Atoms, name: str) -> np.ndarray:
+    """Return a bar as an array, with zero on fixed atoms of a model that never learned them."""
+    bars = calculator.bars(atoms)
+    values = np.atleast_1d(getattr(bars, name))
+    return values if name == "uncertainty" else np.where(bars.evidence.judged, values, 0)
+
+
+def run_maximum(calculator: UncertainCalculator, run: Any, name: str, steps: int | None) -> float:
+    """Return the largest value of a bar over a trajectory file, some frames, or live dynamics."""
+    frames: Iterable[Atoms]
+    if hasattr(run, "irun"):
+        if not steps:
+            raise InputError("say how long these dynamics run, with steps=")
+        images = moving_images(run.atoms)
+        frames = (atoms for _ in run.irun(steps=steps) for atoms in images)
+    elif isinstance(run, Atoms):
+        raise InputError("it is one structure; pass a list of runs, each with all its frames")
+    else:
+        frames = as_frames(read_structures(run), "pilot")
+        _check_record(frames)
+    largest = np.max([judged_values(calculator, atoms, name).max() for atoms in frames])
+    if not np.isfinite(largest):
+        raise InputError(f"its {name} is not finite, so it cannot be trusted")
+    return float(largest)
+
+
+def _check_record(frames: list[Atoms]) -> None:
+    if not frames[-1].info.get("trusted", True):
+        raise InputError("a guard stopped it, so its maximum is cut short; run it unguarded")
+    steps = [atoms.info.get("step", 0) for atoms in frames]
+    if any(later > earlier + 1 for earlier, later in pairwise(steps)):
+        warnings.warn(
+            "a pilot trajectory skips steps, and a guard sees them all, so it will stop more "
+            "often than stated; write pilots with interval=1",
+            AseUqWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,104 @@
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from conftest import rattled, strained_alloy
+from helpers import with_labels
+from scipy import stats
+from uncertainty_toolbox import metrics_calibration, metrics_scoring_rule
+from uncertainty_toolbox.metrics_accuracy import prediction_error_metrics
+
+from ase_uq import AseUqWarning, InputError, evaluate
+from ase_uq.evaluation import metrics
+
+
+def test_the_metrics_agree_with_uncertainty_toolbox():
+    rng = np.random.default_rng(0)
+    sigmas = rng.uniform(0.5, 2, 400)
+    errors = rng.standard_t(3, 400) * sigmas * 0.9
+    peer = np.zeros(400), sigmas, errors
+    radii = stats.norm.ppf(0.5 + metrics.LEVELS / 2)
+    curve = np.mean(abs(errors) <= radii[:, None] * sigmas, axis=1)
+    area = metrics.miscalibration_area(metrics.LEVELS, curve)
+    assert area == pytest.approx(metrics_calibration.miscalibration_area(*peer))
+    # The interval score is an affine function of the pinball loss of the absolute error.
+    score = metrics_scoring_rule.interval_score(*peer, start_p=0.9, end_p=0.9, resolution=1)
+    loss = metrics.pinball_loss(abs(errors), stats.norm.ppf(0.95) * sigmas, 0.1)
+    assert 20 * (loss + 0.1 * abs(errors).mean()) == pytest.approx(score)
+
+
+def test_an_evaluation_agrees_with_the_calculators_own_answers(calc, alloy_sets):
+    test = alloy_sets[2][:80]
+    labels = np.array([atoms.get_potential_energy() for atoms in test])
+    energies, bars = np.array(
+        [[calc.get_property(name, a) for name in ("energy", "uncertainty")] for a in test]
+    ).T
+    errors, found = abs(energies - labels), evaluate(calc, test).energy
+    peer = prediction_error_metrics(energies, labels)
+    assert (found.mae, found.rmse) == pytest.approx((peer["mae"], peer["rmse"]))
+    assert found.bar.sharpness == pytest.approx(metrics_calibration.sharpness(bars))
+    assert found.bar.rank_correlation == pytest.approx(stats.spearmanr(errors, bars).statistic)
+    silver = np.array(["Ag" in atoms.symbols for atoms in test])
+    assert found.by_element["Ag"].bar.coverage == np.mean((errors <= bars)[silver])
+    assert sum(part.bar.count for part in found.by_distance.values()) == 80
+
+
+def test_the_sampling_interval_counts_structures_and_not_atoms():
+    covered = np.arange(50) % 10 > 0
+    expected = stats.binomtest(45, 50).proportion_ci(method="wilson")
+    for atoms in (1, 20):
+        found = metrics.Coverage.of(np.repeat(covered, atoms), np.repeat(np.arange(50), atoms))
+        assert (found.low, found.high) == pytest.approx(expected)
+
+
+def test_the_verdict_tells_good_bars_from_bad(calc, alloy_sets):
+    assert evaluate(calc, alloy_sets[2]).verdict.startswith("The bars hold")
+    assert evaluate(calc, alloy_sets[2][:3]).verdict.startswith("Too few structures")
+    hot = evaluate(
+        calc.calibrate(alloy_sets[1], scale="constant"), rattled(strained_alloy, 40, 7, 0.4)
+    )
+    assert hot.verdict.startswith("Do not trust the energy and force bars")
+    assert "out of distribution" in hot.verdict
+    with pytest.warns(AseUqWarning, match="20 of the 20 test structures were used for calibration"):
+        evaluate(calc, alloy_sets[1][:20])
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.text += text
+
+
+def test_the_page_needs_nothing_else_and_keeps_names_as_text(calc, alloy_sets, tmp_path):
+    evaluation, title = evaluate(calc, alloy_sets[2][:40]), '</title><script>"a" & $x^$</script>'
+    evaluation.save(tmp_path / "report.html", title)
+    page = Page(tmp_path / "report.html")
+    assert title in page.text
+    assert evaluation.verdict in page.text
+    assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
+    assert [own["src"][:14] for _, own in page.tags if "src" in own] == ["data:image/png"] * 3
+    with pytest.raises(InputError, match="must end in"):
+        evaluation.save(tmp_path / "report.pdf")
+
+
+@pytest.mark.parametrize("case", ["one frame", "no forces", "unseen element"])
+def test_odd_test_sets_give_every_kind_of_report(calc, alloy_sets, gold_pool, tmp_path, case):
+    frames = {
+        "one frame": alloy_sets[2][:1],
+        "no forces": [with_labels(a, energy=a.get_potential_energy()) for a in alloy_sets[2][:20]],
+        "unseen element": gold_pool[:40:2],
+    }[case]
+    evaluation = evaluate(calc, frames)
+    for suffix in ("html", "json", "txt"):
+        evaluation.save(tmp_path / f"report.{suffix}")
+    saved = json.loads((tmp_path / "report.json").read_text("utf-8"), parse_constant=pytest.fail)
+    assert (saved["forces"] is None) == (case == "no forces")
+    assert ("never trained on" in saved["verdict"]) == (case == "unseen element")
