@@ -1,5 +1,6 @@
 """The quality of bars over many calibration/test splits of one set of held-out frames."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -39,6 +40,16 @@ class Study:
         self._evidence, *self._errors = self._observe(self._examples)
         self._fixed: dict[type, Scores] = {}
 
+    @property
+    def energy_mae(self) -> float:
+        return float(self._errors[0].mean())
+
+    def with_neighbors(self, neighbors: int) -> "Study":
+        """Return the same predictions, with distances to another number of neighbours."""
+        other = copy.copy(self)
+        other._evidence, other._fixed = replace(self._evidence, neighbors=neighbors), {}
+        return other
+
     def means(
         self,
         method: str,
@@ -46,6 +57,7 @@ class Study:
         splits: int = 20,
         groups: np.ndarray | None = None,
         curve: bool = False,
+        forces: bool = True,
         **changes: object,
     ) -> dict[str, Figures]:
         """Calibrate on ``size`` frames or groups; return mean figures in %, meV and meV/Å."""
@@ -66,7 +78,7 @@ class Study:
             def quantiles(alpha: float, group: int, own: Scores = own):
                 return kind(own, replace(settings, alpha=alpha), trusted)
 
-            for name in ("energy", "forces")[: 1 + quantiles(settings.alpha, 0).has_forces]:
+            for name in ("energy", "forces")[: 1 + forces]:
                 one_group = np.zeros(len(test), int)
                 trial = Trial(test, one_group, quantiles, settings.alpha, name == "forces")
                 figures = _figures(trial)

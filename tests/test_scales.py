@@ -84,10 +84,10 @@ def test_the_learned_scale_never_sees_the_structures_that_set_its_quantile(calc,
         label = atoms.get_potential_energy()
         is_scored = abs(abs(calc.get_potential_energy(atoms) - label) - scored).min() < 1e-12
         frames.append(
-            with_labels(atoms, energy=label + is_scored, forces=atoms.get_forces() + is_scored)
+            with_labels(atoms, energy=label + 10 * is_scored, forces=atoms.get_forces() + is_scored)
         )
     calc.calibrate(frames)
-    assert calc.calibration.scores.energy_errors.min() > 0.9
+    assert calc.calibration.scores.energy_errors.min() > 9
     np.testing.assert_equal(calc.calibration.scale.arrays(), before)
 
 
