@@ -18,7 +18,7 @@ from ase_uq.conformal.bars import BARS, DEVIATIONS, PER_ATOM, Bars
 from ase_uq.conformal.evidence import Evidence
 from ase_uq.conformal.scores import Quantiles
 from ase_uq.conformal.settings import NEED_RECALIBRATION, Settings
-from ase_uq.data.identity import changes_between, frozen_copy
+from ase_uq.data.identity import changes_between, frozen_copy, geometry_bytes
 from ase_uq.data.keys import without_labels
 from ase_uq.errors import AseUqWarning, InputError, NotCalibratedError
 from ase_uq.files import PathLike
@@ -218,8 +218,11 @@ class UncertainCalculator(Calculator):
 
     def bars(self, atoms: Atoms | None = None) -> Bars:
         """Return all bars of a structure as attributes, each computed when it is read."""
+        atoms = self._resolve(atoms)
+        if self._bars and not self.potential.free_atoms_only and not self.check_state(atoms):
+            return self._bars
         calibration = self.calibration
-        self._refresh(atoms := self._resolve(atoms))
+        self._refresh(atoms)
         if self._evidence is None:
             self._evidence = calibration.reference.evidence(self._survey, self.settings)
             self._group = calibration.grouping(self.atoms) if calibration.grouping else None
@@ -250,7 +253,10 @@ class UncertainCalculator(Calculator):
         """Fix the present state for a later `snapshot`, without computing any more bars yet."""
         atoms = self._resolve(atoms)
         bars = self.bars(atoms)
-        return partial(_annotated, atoms.copy(), bars, self.results, self.potential)
+        # A fifth of the time of atoms.copy(), which a guard would pay at every step.
+        arrays = {name: values.copy() for name, values in atoms.arrays.items()}
+        rest = arrays, dict(atoms.info), list(atoms.constraints)
+        return partial(_annotated, self.atoms, rest, bars, self.results, self.potential)
 
     # ASE's protocol. Bars stay out of ``results`` unless ``calculate`` is asked for them by name,
     # because much of ASE rejects results that it does not know.
@@ -263,13 +269,15 @@ class UncertainCalculator(Calculator):
         self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True
     ) -> Any:
         """Return one property; without ``atoms``, for the attached atoms as they are now."""
+        if name in BARS and allow_calculation:
+            return self.bars(atoms).get(name)
         if name not in self.implemented_properties:
             raise PropertyNotImplementedError(f"{type(self.potential).__name__} gives no {name}")
         atoms = self._resolve(atoms)
         if not allow_calculation and self.calculation_required(atoms, [name]):
             return None
         if name in BARS:
-            return getattr(self.bars(atoms), name)
+            return self.bars(atoms).get(name)
         self._refresh(atoms)
         if name in DEVIATIONS:
             values = np.array(self._survey.deviations()[DEVIATIONS.index(name)])
@@ -310,6 +318,8 @@ class UncertainCalculator(Calculator):
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
         if self.atoms is None or self._fingerprint != self.potential.fingerprint:
             return list(all_changes)
+        if self.potential.geometry_only and geometry_bytes(atoms) == self._geometry:
+            return []
         return changes_between(self.atoms, atoms, self.potential.geometry_only)
 
     def reset(self) -> None:
@@ -353,7 +363,7 @@ class UncertainCalculator(Calculator):
             )
         prediction = self.potential.predict(atoms)
         self.results = ase_results(prediction, self._offsets(atoms))
-        self._fingerprint = self.potential.fingerprint
+        self._fingerprint, self._geometry = self.potential.fingerprint, geometry_bytes(atoms)
         self.atoms = frozen_copy(atoms, self.potential.geometry_only)
         self._survey = Survey(self.potential, [self.atoms], [prediction])
 
@@ -378,7 +388,11 @@ class UncertainCalculator(Calculator):
         return None
 
 
-def _annotated(atoms: Atoms, bars: Bars, results: dict[str, Any], potential: Potential) -> Atoms:
+def _annotated(
+    frozen: Atoms, rest: tuple[Any, ...], bars: Bars, results: dict[str, Any], potential: Potential
+) -> Atoms:
+    atoms = frozen.copy()
+    atoms.arrays, atoms.info, atoms.constraints = rest
     columns = bar_columns(bars.arrays, potential.deviation_properties)
     values = {name: results[name] for name in ASE_RESULTS if name in results}
     return Result(atoms, **values, **{name: own[0] for name, own in columns.items()}).snapshot()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, Self
@@ -165,20 +166,18 @@ class Guard:
         """Return why this structure is not trusted and its worst atom, or None if it is."""
         calculator = atoms.calc
         bars = calculator.bars(atoms)
-
-        values = {
-            "forces": calculator.results.get("forces"),
-            "momenta": atoms.arrays.get("momenta"),
-        }
-        for name, vectors in values.items():
-            if vectors is not None and not np.isfinite(vectors).all():
-                atom = int(np.isfinite(vectors).all(axis=1).argmin())
+        for name, values in (
+            ("forces", calculator.results.get("forces")),
+            ("momenta", atoms.arrays.get("momenta")),
+        ):
+            if values is not None and not math.isfinite(np.vdot(values, values)):
+                atom = int(np.nan_to_num(abs(values), nan=np.inf).max(axis=1).argmax())
                 return f"the {name} are not finite, first on {_named(atoms, atom)}", atom
         for name in ("energy", "stress"):
-            if not np.isfinite(calculator.results.get(name, 0)).all():
+            if name in calculator.results and not np.isfinite(calculator.results[name]).all():
                 return f"the {name} is not finite", None
-        if bars.unseen.any():
-            atom = int(bars.unseen.argmax())
+        if bars.arrays.any_unseen:
+            atom = int(bars.arrays.unseen.argmax())
             return (
                 f"{_named(atoms, atom)} is of an element that was never trained on, "
                 "or not yet calibrated",

@@ -20,8 +20,10 @@ from ase_uq.watch import moving_images
 def judged_values(calculator: UncertainCalculator, atoms: Atoms, name: str) -> np.ndarray:
     """Return a bar as an array, with zero on fixed atoms of a model that never learned them."""
     bars = calculator.bars(atoms)
-    values = np.atleast_1d(getattr(bars, name))
-    return values if name == "uncertainty" else np.where(bars.evidence.judged, values, 0)
+    values = getattr(bars.arrays, name)
+    if name == "uncertainty" or not calculator.potential.free_atoms_only:
+        return values
+    return np.where(bars.evidence.judged, values, 0)
 
 
 def run_maximum(calculator: UncertainCalculator, run: Any, name: str, steps: int | None) -> float:

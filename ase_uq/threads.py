@@ -80,8 +80,7 @@ def in_parts(task: Callable[[slice], T], count: int, least: int) -> list[T]:
 
     The task must spend its time outside the GIL, and must not call this function itself.
     """
-    parts = min(thread_count(), count // least)
-    if parts < 2:
+    if count < 2 * least or (parts := min(thread_count(), count // least)) < 2:
         return [task(slice(0, count))]
     first, *others = (slice(count * i // parts, count * (i + 1) // parts) for i in range(parts))
     with one_blas_thread:

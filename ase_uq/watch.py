@@ -78,8 +78,8 @@ class Watch:
             if objection := self.guard.objection(atoms):
                 reason = f"in moving image {index + 1}, " * (len(self.images) > 1) + objection[0]
                 if self.trusted is None and self._step == self._first_step:
-                    unseen = atoms.calc.bars(atoms).unseen.any()
-                    reason += _AT_THE_START + _REMEDIES[bool(unseen)]
+                    unseen = atoms.calc.bars(atoms).arrays.any_unseen
+                    reason += _AT_THE_START + _REMEDIES[unseen]
                 offender = self._stamped(atoms.calc.snapshot(atoms), False)
                 self._record([offender])
                 raise UncertaintyExceeded(

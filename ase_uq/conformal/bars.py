@@ -32,9 +32,14 @@ class AllBars:
         return ~self.quantiles.trusted[self.evidence.numbers]
 
     @cached_property
+    def any_unseen(self) -> bool:
+        return bool(np.count_nonzero(self.unseen))
+
+    @cached_property
     def uncertainty(self) -> np.ndarray:
         bars = self.quantiles.energy_bars(self.scale.energy(self.evidence), self.evidence.sizes)
-        bars[self._holds_unseen] = np.inf
+        if self.any_unseen:
+            bars[self._holds_unseen()] = np.inf
         return bars
 
     @cached_property
@@ -47,13 +52,13 @@ class AllBars:
 
     @property
     def out_of_distribution(self) -> np.ndarray:
-        return self._holds_unseen | ~(self.evidence.distances <= self.quantiles.distance)
+        far = ~(self.evidence.distances <= self.quantiles.distance)
+        return far | self._holds_unseen() if self.any_unseen else far
 
     @cached_property
     def novelty(self) -> np.ndarray:
         return self.evidence.atom_distances / self.quantiles.atom_distance[self.evidence.numbers]
 
-    @cached_property
     def _holds_unseen(self) -> np.ndarray:
         return self.evidence.averages(self.unseen) > 0
 
@@ -70,10 +75,13 @@ class Bars:
     def __init__(self, evidence: Evidence, scale: Scale, quantiles: Quantiles) -> None:
         self.evidence, self.quantiles = evidence, quantiles
         self.arrays = AllBars(evidence, scale, quantiles)
-        self.unseen = self.arrays.unseen
 
     def __getattr__(self, name: str) -> Any:
         if name not in BARS:
             raise AttributeError(name)
+        return self.get(name)
+
+    def get(self, name: str) -> Any:
+        """Return one of `BARS`."""
         values = getattr(self.arrays, name)
         return values.copy() if name in PER_ATOM else values.item()

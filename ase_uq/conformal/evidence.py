@@ -11,7 +11,6 @@ from numba import njit
 
 from ase_uq.conformal.space import LatentSpace
 from ase_uq.neighbors import Pairs
-from ase_uq.threads import in_parts
 
 REACH = 4.0
 """Å. An atom's force comes from the energies of the atoms around it, so their novelty counts."""
@@ -65,14 +64,10 @@ class Evidence:
         totals = np.add.reduceat(values, np.cumsum(self.sizes) - self.sizes, dtype=float)
         return (totals.T / self.sizes).T
 
-    def around(self, values: np.ndarray) -> np.ndarray:
-        """Return the root mean square (A, 2) of values (A, 2) over each atom and those near it."""
-        ends, vectors = self.source.pairs()
-        squares = np.ones((len(values), 3))
-        np.square(values, out=squares[:, :2])
-        sums = in_parts(lambda at: _gather(ends[at], vectors[at], squares), len(ends), least=10_000)
-        total = sum(sums, squares)
-        return np.sqrt(total[:, :2] / total[:, 2:])
+    def around(self) -> np.ndarray:
+        """Return (A, 4): the root mean squares of `atom_distances` and of `atom_mahalanobis` over
+        each atom and those near it, and then the two themselves."""
+        return _around(*self.source.pairs(), self.atom_distances, self.atom_mahalanobis)
 
     @cached_property
     def means(self) -> np.ndarray:
@@ -110,16 +105,23 @@ class Evidence:
 
 
 @njit(cache=True, nogil=True)
-def _gather(ends: np.ndarray, vectors: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Add up the values (A, 3) of each atom's neighbours, with weights that fade smoothly."""
-    sums = np.zeros_like(values)
+def _around(
+    ends: np.ndarray, vectors: np.ndarray, first: np.ndarray, second: np.ndarray
+) -> np.ndarray:
+    out, weights = np.empty((len(first), 4)), np.ones(len(first))
+    for atom in range(len(out)):
+        out[atom, 2], out[atom, 3] = first[atom], second[atom]
+        out[atom, 0], out[atom, 1] = first[atom] ** 2, second[atom] ** 2
     for pair in range(len(ends)):
-        room = (
-            1 - (vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2) / REACH**2
-        )
-        if room > 0:
-            i, j = ends[pair, 0], ends[pair, 1]
-            for column in range(3):
-                sums[i, column] += room * room * values[j, column]
-                sums[j, column] += room * room * values[i, column]
-    return sums
+        squared = vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2
+        if squared < REACH**2:
+            weight = (1 - squared / REACH**2) ** 2
+            for side in range(2):
+                own, other = ends[pair, side], ends[pair, 1 - side]
+                out[own, 0] += weight * first[other] ** 2
+                out[own, 1] += weight * second[other] ** 2
+                weights[own] += weight
+    for atom in range(len(out)):
+        for column in range(2):
+            out[atom, column] = np.sqrt(out[atom, column] / weights[atom])
+    return out

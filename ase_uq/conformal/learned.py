@@ -27,6 +27,7 @@ _RANGE, _KNEE = (0.01, 0.99), 0.9
 _FEWEST = 20
 """Rows of one element that give it its own range."""
 _POWER_PRIOR, _LEVEL_PRIOR, _HIGHEST_POWER = 5.0, 0.5, 3.0
+_compiled = njit(cache=True, nogil=True, error_model="numpy")
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,10 @@ class PowerLaw:
     levels: np.ndarray
     """(119,): each element's share of the logarithm of the scale."""
 
-    def logs(self, distances: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        """Return the logarithms (rows,) of the scales, without the levels."""
-        return _terms(distances, groups, self.ranges) @ np.append(self.powers, 1.0)
+    def scales(self, distances: np.ndarray, sizes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Return one scale for each row: of the structures with these ``sizes``, or of the atoms
+        if there are no sizes."""
+        return _scales(distances, sizes, numbers, self.powers, self.ranges, self.levels)
 
     @classmethod
     def fitted(
@@ -99,15 +101,10 @@ class LearnedScale(Scale):
         self._energy, self._forces = energy, forces
 
     def energy(self, evidence: Evidence) -> np.ndarray:
-        law, groups = self._energy, np.zeros_like(evidence.sizes)
-        logs = law.logs(_of_structures(evidence), groups)
-        return np.exp(logs + evidence.averages(law.levels[evidence.numbers]))
+        return self._energy.scales(_of_structures(evidence), evidence.sizes, evidence.numbers)
 
     def forces(self, evidence: Evidence) -> np.ndarray:
-        law = self._forces
-        return np.exp(
-            law.logs(_of_atoms(evidence), evidence.numbers) + law.levels[evidence.numbers]
-        )
+        return self._forces.scales(evidence.around(), evidence.sizes[:0], evidence.numbers)
 
     @classmethod
     def fitted(
@@ -119,7 +116,7 @@ class LearnedScale(Scale):
             PowerLaw.fitted(
                 _of_structures(evidence), np.zeros_like(evidence.sizes), shares, per_atom
             ),
-            PowerLaw.fitted(_of_atoms(evidence), groups, elements, force_errors),
+            PowerLaw.fitted(evidence.around(), groups, elements, force_errors),
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -133,25 +130,48 @@ class LearnedScale(Scale):
         )
 
 
-def _own(evidence: Evidence) -> np.ndarray:
-    own = np.empty((len(evidence.numbers), 2))
-    own[:, 0], own[:, 1] = evidence.atom_distances, evidence.atom_mahalanobis
-    return own
-
-
 def _of_structures(evidence: Evidence) -> np.ndarray:
     """Return (S, 3): the paper's d, and the root mean squares of the atoms' two distances."""
-    atoms = np.sqrt(evidence.averages(np.square(_own(evidence))))
-    return np.concatenate([evidence.distances[:, None], atoms], axis=1)
+    own = evidence.atom_distances, evidence.atom_mahalanobis
+    return _beside_means(evidence.distances, evidence.sizes, *own)
 
 
-def _of_atoms(evidence: Evidence) -> np.ndarray:
-    """Return (A, 4): the latent and the Mahalanobis distance around each atom, then its own."""
-    own = _own(evidence)
-    return np.concatenate([evidence.around(own), own], axis=1)
+@_compiled
+def _beside_means(
+    distances: np.ndarray, sizes: np.ndarray, first: np.ndarray, second: np.ndarray
+) -> np.ndarray:
+    out, stop = np.empty((len(sizes), 3)), 0
+    for row, size in enumerate(sizes):
+        stop, a, b = stop + size, 0.0, 0.0
+        for atom in range(stop - size, stop):
+            a, b = a + first[atom] ** 2, b + second[atom] ** 2
+        out[row, 0], out[row, 1], out[row, 2] = distances[row], np.sqrt(a / size), np.sqrt(b / size)
+    return out
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@_compiled
+def _scales(
+    distances: np.ndarray,
+    sizes: np.ndarray,
+    numbers: np.ndarray,
+    powers: np.ndarray,
+    ranges: np.ndarray,
+    levels: np.ndarray,
+) -> np.ndarray:
+    terms = _terms(distances, np.zeros_like(sizes) if len(sizes) else numbers, ranges)
+    out, stop = np.empty(len(terms)), 0
+    for row in range(len(terms)):
+        size = sizes[row] if len(sizes) else 1
+        stop, value = stop + size, terms[row, -1]
+        for atom in range(stop - size, stop):
+            value += levels[numbers[atom]] / size
+        for column in range(len(powers)):
+            value += powers[column] * terms[row, column]
+        out[row] = np.exp(value)
+    return out
+
+
+@_compiled
 def _terms(distances: np.ndarray, groups: np.ndarray, ranges: np.ndarray) -> np.ndarray:
     """Return (rows, K + 1): the bounded logarithms, and then that of the growing term."""
     count, width = distances.shape

@@ -20,7 +20,8 @@ from ase_uq.threads import in_parts, one_blas_thread
 TREE_DIMENSIONS = 6
 """Up to this width, pykdtree wins on a set without groups (benchmarks/search.py)."""
 LEAF = 64
-HEAD = 24
+_SLOTS = LEAF - 1
+HEAD = 16
 """Coordinates in a bound: the leading principal components, and the length of the rest."""
 _BOX_AXES = 12
 _FIRST_LEAVES = 3
@@ -213,28 +214,43 @@ def _visit(
     rows: np.ndarray,
     heads: np.ndarray,
     leaf: int,
-    bounds: np.ndarray,
+    scratch: np.ndarray,
     nearest: np.ndarray,
     limit: float,
 ) -> float:
     """Merge a leaf into the sorted squares ``nearest``; return the new limit on a bound."""
-    hopeful, narrow = 0, np.float32(limit)
+    keys, ordered = scratch[0], scratch[1]
+    hopeful, narrow = 0, np.float32(limit).view(np.int32) | _SLOTS
     for slot in range(LEAF):
         bound = np.float32(0)
         for axis in range(HEAD):
             step = heads[leaf, axis, slot] - head[axis]
             bound += step * step
-        bounds[slot] = bound
-        hopeful += int(bound <= narrow)
+        # Positive floats sort like their bits. The last few give way to the slot's number.
+        keys[slot] = np.float32(bound).view(np.int32) & ~_SLOTS | slot
+        hopeful += int(keys[slot] <= narrow)
     if not hopeful:
         return limit
-    last = len(nearest) - 1
+    # Likeliest first, so that few are measured. Ranking by counting has no branch to mispredict.
+    hopeful = 0
     for slot in range(LEAF):
-        if bounds[slot] > narrow or rows[leaf, slot] < 0:
+        scratch[2, hopeful] = keys[slot]
+        hopeful += int(keys[slot] <= narrow)
+    for place in range(hopeful):
+        key, rank = scratch[2, place], np.int32(0)
+        for slot in range(LEAF):
+            rank = np.int32(rank + (keys[slot] < key))
+        ordered[rank] = key
+    last = len(nearest) - 1
+    for place in range(hopeful):
+        if ordered[place] > narrow:
+            break
+        row = rows[leaf, ordered[place] & _SLOTS]
+        if row < 0:
             continue
-        row, squared = np.uintp(rows[leaf, slot]), 0.0
+        squared = 0.0
         for axis in range(len(query)):
-            squared += (query[axis] - points[row, axis]) ** 2
+            squared += (query[axis] - points[np.uintp(row), axis]) ** 2
         if squared < nearest[last]:
             at = last
             while at and nearest[at - 1] > squared:
@@ -242,7 +258,7 @@ def _visit(
                 at -= 1
             nearest[at] = squared
             limit = (np.sqrt(nearest[last]) * (1 + _ROUNDING) + _ROUNDING * length) ** 2
-            narrow = np.float32(limit)
+            narrow = np.float32(limit).view(np.int32) | _SLOTS
     return limit
 
 
@@ -261,7 +277,7 @@ def _search(
     means: np.ndarray,
 ) -> None:
     nearest, rest = np.empty(count), np.empty(queries.shape[1])
-    head, bounds = np.empty(HEAD, np.float32), np.empty(LEAF, np.float32)
+    head, scratch = np.empty(HEAD, np.float32), np.empty((3, LEAF), np.int32)
     room = np.empty(len(rows), np.float32)
     for row in range(len(queries)):
         query, group = queries[row], groups[row]
@@ -281,13 +297,13 @@ def _search(
                     leaf, least = other, gaps[other]
             if least <= limit:
                 limit = _visit(
-                    query, head, length, points, rows, heads, start + leaf, bounds, nearest, limit
+                    query, head, length, points, rows, heads, start + leaf, scratch, nearest, limit
                 )
             gaps[leaf] = np.nan
         for leaf in range(len(gaps)):
             if gaps[leaf] <= limit:
                 limit = _visit(
-                    query, head, length, points, rows, heads, start + leaf, bounds, nearest, limit
+                    query, head, length, points, rows, heads, start + leaf, scratch, nearest, limit
                 )
         total, found = 0.0, 0
         for squared in nearest:

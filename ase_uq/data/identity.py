@@ -15,6 +15,7 @@ from ase_uq.errors import InputError
 
 CHARGE_KEYS = ("charge", "total_charge")
 MULTIPLICITY_KEYS = ("multiplicity", "spin_multiplicity", "mult")
+_GEOMETRY = ("cell", "pbc", "positions", "numbers")
 _ELECTRONIC_ARRAYS = ("initial_charges", "initial_magmoms", "tags")
 _ABSENT = np.empty(0)
 
@@ -40,14 +41,27 @@ def frozen_copy(atoms: Atoms, geometry_only: bool) -> Atoms:
     return frozen
 
 
+def geometry_bytes(atoms: Atoms) -> tuple[bytes, ...]:
+    """Return the parts of `_GEOMETRY`, in a form that is very quick to compare."""
+    arrays = atoms.arrays
+    return (
+        atoms.cell.array.tobytes(),
+        atoms.pbc.tobytes(),
+        arrays["positions"].tobytes(),
+        arrays["numbers"].tobytes(),
+    )
+
+
 def changes_between(old: Atoms, new: Atoms, geometry_only: bool) -> list[str]:
     """Name what differs. Unlike ASE's comparison, this is quick, and can see tags and ``info``."""
-    parts = {"cell": (old.cell.array, new.cell.array), "pbc": (old.pbc, new.pbc)}
-    for name in ("positions", "numbers", *(() if geometry_only else _ELECTRONIC_ARRAYS)):
-        parts[name] = old.arrays.get(name, _ABSENT), new.arrays.get(name, _ABSENT)
-    changes = [name for name, (a, b) in parts.items() if a.tobytes() != b.tobytes()]
-    if not geometry_only and not equal(old.info, new.info):
-        changes.append("info")
+    parts = zip(_GEOMETRY, geometry_bytes(old), geometry_bytes(new), strict=True)
+    changes = [name for name, before, after in parts if before != after]
+    if not geometry_only:
+        for name in _ELECTRONIC_ARRAYS:
+            if old.arrays.get(name, _ABSENT).tobytes() != new.arrays.get(name, _ABSENT).tobytes():
+                changes.append(name)
+        if not equal(old.info, new.info):
+            changes.append("info")
     return changes
 
 

@@ -1,0 +1,62 @@
+"""Time and memory at 5,000 and 50,000 aspirin frames, each job in a process of its own.
+
+The frames are rMD17's, each moved a little so that no two are the same.
+"""
+
+import gzip
+from contextlib import redirect_stdout
+from functools import partial
+from io import StringIO
+from pathlib import Path
+
+import ase.io
+import numpy as np
+from common import CACHE, load
+
+from ase_uq import GMPPotential, UncertainCalculator, cli, read_dataset
+from ase_uq.data.labels import with_results
+from timed import afresh, model_file, peak_megabytes, seconds
+
+SIZES = (5_000, 50_000)
+JOBS = ("reading", "training", "calibration", "prediction")
+
+
+def data_file(count: int) -> Path:
+    path = CACHE / f"aspirin-{count}.extxyz.gz"
+    if not path.exists():
+        source, rng = load("aspirin")[0], np.random.default_rng(count)
+        with gzip.open(path, "wt", compresslevel=1) as stream:
+            for index in range(count):
+                atoms = source[index % len(source)].copy()
+                atoms.rattle(1e-3, rng=rng)
+                labels = source[index % len(source)].calc.results
+                ase.io.write(stream, with_results(atoms, labels), format="extxyz")
+    return path
+
+
+def measure(job: str, count: int) -> tuple[float, float]:
+    """Return seconds and peak MB. Training is one pass over the forces; reading counts in MB."""
+    path, model = data_file(count), model_file("aspirin")
+    if job == "reading":
+        task = partial(read_dataset, path)
+    elif job == "prediction":
+        output = ["-o", str(CACHE / "predicted.extxyz"), "--force"]
+        task = partial(cli.main, ["predict", str(model), str(path), *output])
+    elif job == "training":
+        task = partial(GMPPotential().fit, read_dataset(path), max_steps=count // 6)
+    else:
+        frames = read_dataset(path)
+        calibrate = UncertainCalculator.load(model).calibrate
+        task = partial(calibrate, frames[: count // 10], training=frames[count // 10 :])
+    with redirect_stdout(StringIO()):
+        return seconds(task), peak_megabytes()
+
+
+def main() -> None:
+    for job in JOBS:
+        small, large = (afresh(measure, job, count) for count in SIZES if data_file(count))
+        print(
+            f"{job}: {small[0]:.1f} and {large[0]:.1f} s ({large[0] / small[0]:.1f} times); "
+            f"{small[1]:.0f} and {large[1]:.0f} MB",
+            flush=True,
+        )

@@ -1,0 +1,101 @@
+"""One Langevin step through ASE, with and without bars, beside other codes on the same frames."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from ase import Atoms
+from ase.build import bulk
+from ase.calculators.emt import EMT
+from common import load
+from dscribe.descriptors import SOAP
+
+from ase_uq import Guard, UncertainCalculator
+from ase_uq.conformal.bars import BARS
+from ase_uq.dynamics import langevin
+from ase_uq.potentials.presets import packaged_calculator
+from timed import model_file, seconds
+from timed.autograd import forces_by_autograd
+
+STEPS, ROUNDS = 300, 7
+
+
+def step_time(start: Atoms, calculator: UncertainCalculator, bars: bool) -> float:
+    """Return the ms of a step. With ``bars``, each step is guarded and reads all five."""
+    atoms = start.copy()
+    atoms.calc = calculator
+    dynamics = langevin(atoms, 300, rng=np.random.default_rng(0))
+    run = partial(dynamics.run, STEPS)
+    if bars:
+        dynamics.attach(lambda: [calculator.get_property(name) for name in BARS])
+        run = partial(Guard(max_force_uncertainty=1e3, max_novelty=1e3).run, dynamics, STEPS)
+    return 1e3 * seconds(run) / dynamics.nsteps
+
+
+def call_time(path: list[Atoms], evaluate: Callable[[Atoms], object]) -> float:
+    """Return the mean ms along a trajectory, so that neighbour lists are reused as in MD."""
+    return 1e3 * seconds(lambda: list(map(evaluate, path))) / len(path)
+
+
+def trajectory(start: Atoms, calculator: UncertainCalculator) -> tuple[Atoms, list[Atoms]]:
+    atoms = start.copy()
+    atoms.calc = calculator
+    path = [atoms.copy() for _ in langevin(atoms, 300, rng=np.random.default_rng(1)).irun(200)]
+    return path[-1], path[100:]
+
+
+def compare(name: str, start: Atoms) -> None:
+    calculator = UncertainCalculator.load(model_file(name))
+    start, path = trajectory(start, calculator)
+    tasks = {
+        "EMT": partial(call_time, path, EMT().get_forces),
+        "energy and forces": partial(call_time, path, calculator.get_forces),
+        "step": partial(step_time, start, calculator, False),
+        "step with bars": partial(step_time, start, calculator, True),
+    }
+    times = dict(zip(tasks, np.median([[t() for t in tasks.values()] for _ in range(ROUNDS)], 0)))  # noqa: B905
+    soap = SOAP(species=list(start.symbols.species()), r_cut=5.5, n_max=8, l_max=3)
+    soap.periodic = bool(start.pbc.any())
+    boxed = [atoms.copy() for atoms in path[:4]]
+    for atoms in boxed if not soap.periodic else ():
+        atoms.center(8.0)
+        atoms.pbc = True
+    by_autograd = forces_by_autograd(calculator.potential)
+    np.testing.assert_allclose(by_autograd(path[0]), calculator.get_forces(path[0]), atol=1e-4)
+    for peer, evaluate, frames in (
+        ("torch autograd", by_autograd, path[:20]),
+        ("DScribe SOAP with derivatives", soap.derivatives, path[:2]),
+        ("CHGNet", packaged_calculator("chgnet").get_forces, boxed),
+    ):
+        times[peer] = min(call_time(frames, evaluate) for _ in range(2))
+    print(f"{name}, {len(start)} atoms; ms, and the ratio to EMT (target 0.5 with bars)")
+    for what, value in times.items():
+        print(f"  {what}: {value:.3g}, {value / times['EMT']:.3g}")
+    print(f"  with bars over without: {times['step with bars'] / times['step']:.2f} (target 1.3)")
+
+
+def backends(name: str, kinds: tuple[str, ...]) -> None:
+    """Time one call, and one with every bar, over that of the GMP model without bars."""
+    calculators = {kind: UncertainCalculator.load(model_file(name, kind)) for kind in kinds}
+    start = next(atoms for atoms in load(name)[1] if name != "silicon" or len(atoms) == 64)
+    path = trajectory(start, calculators["gmp"])[1]
+
+    def both(own: UncertainCalculator) -> list[float]:
+        def everything(atoms: Atoms) -> list:
+            return [own.get_property(key, atoms) for key in ("forces", *BARS)]
+
+        return [call_time(path, own.get_forces), call_time(path, everything)]
+
+    times = np.median([list(map(both, calculators.values())) for _ in range(ROUNDS)], axis=0)
+    for kind, (plain, bars) in zip(kinds, times / times[0, 0], strict=True):
+        print(f"{name}, {kind}: {plain:.2f}, with bars {bars:.2f} (IB-UQ's targets: 1.5 and 5)")
+
+
+def main() -> None:
+    with warnings.catch_warnings(action="ignore"):
+        compare("aspirin", load("aspirin")[1][0])
+        compare("copper", bulk("Cu", cubic=True).repeat(3))
+    backends("aspirin", ("gmp", "ensemble"))
+    backends("acetylacetone", ("gmp", "ibuq", "ensemble"))
+    backends("silicon", ("gmp", "ibuq"))

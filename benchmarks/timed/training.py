@@ -1,0 +1,24 @@
+"""The accuracy that a minute of training gives, and all of QM9 in a quarter of an hour."""
+
+from functools import partial
+
+import numpy as np
+from accuracy import TARGETS, described
+from common import load
+from models import SECONDS, network
+
+from ase_uq import GMPPotential
+from timed import seconds
+
+
+def main() -> None:
+    for name in TARGETS:
+        (training, test), potential = load(name), GMPPotential()
+        spent = seconds(partial(potential.fit, training, max_seconds=55))
+        print(f"{name}, {spent:.0f} s (target 60): {described(name, potential, test)}", flush=True)
+    potential, test = network("qm9-120000"), load("qm9-120000")[1]
+    errors = [potential.predict(atoms).energy - atoms.get_potential_energy() for atoms in test]
+    print(
+        f"QM9, 120,000 molecules: {1e3 * np.mean(np.abs(errors)):.1f} meV (target 25) "
+        f"in {SECONDS[potential.fingerprint]:.0f} s (target 900), as timed when it was cached"
+    )
