@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from ase_uq.calculator import UncertainCalculator as UncertainCalculator
     from ase_uq.data.reading import read_dataset as read_dataset
     from ase_uq.data.splitting import split as split
+    from ase_uq.data.splitting import split_isolated_atoms as split_isolated_atoms
     from ase_uq.errors import AseUqError as AseUqError
     from ase_uq.errors import AseUqWarning as AseUqWarning
     from ase_uq.errors import InputError as InputError
@@ -34,7 +35,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "calculator": ["UncertainCalculator"],
     "data.reading": ["read_dataset"],
-    "data.splitting": ["split"],
+    "data.splitting": ["split", "split_isolated_atoms"],
     "errors": ["AseUqError", "AseUqWarning", "InputError", "ModelFileError", "NotCalibratedError"],
     "evaluation": ["evaluate"],
     "gmp.descriptor": ["GMPDescriptor"],

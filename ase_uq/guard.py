@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -130,15 +131,18 @@ class Guard:
     ) -> Outcome:
         """Take up to ``steps`` steps. ``options``, such as ``fmax``, go to ``dynamics.run``.
 
-        Every ``interval``-th frame goes to ``trajectory`` (.extxyz, .traj or .db) with its bars.
-        So does the last one, which has ``info["trusted"] == False`` if it stopped the run.
+        Every ``interval``-th frame goes to ``trajectory`` (.extxyz, .traj, .db or .csv) with its
+        bars. So does the last one, which has ``info["trusted"] == False`` if it stopped the run.
+        With ``append``, dynamics that are past step 0 do not write their first frame again.
         """
         if steps < 0 or interval < 1:
             raise InputError("steps must not be negative, and interval must be at least 1")
         watch = Watch(self, dynamics)
         with ExitStack() as stack:
             if trajectory is not None:
-                watch.record_to(stack.enter_context(frame_writer(trajectory, append)), interval)
+                going_on = append and dynamics.nsteps > 0 and Path(trajectory).exists()
+                write = stack.enter_context(frame_writer(trajectory, append))
+                watch.record_to(write, interval, going_on)
             dynamics.attach(watch)
             stack.callback(dynamics.observers.remove, dynamics.observers[-1])
             try:
@@ -149,6 +153,9 @@ class Guard:
                 watch.catch_up()
             except UncertaintyExceeded as stop:
                 return stop.outcome
+            except KeyboardInterrupt:
+                watch.flush()
+                raise
             except GeometryError as error:
                 if watch.trusted is None:
                     raise

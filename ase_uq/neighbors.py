@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
-from numba import njit
 
+from ase_uq.compiling import compiled
 from ase_uq.errors import GeometryError
 from ase_uq.geometry import MAX_COORDINATE, check_geometry
 from ase_uq.threads import in_parts
 
-MAX_IMAGES = 100_000
+MAX_IMAGES, MAX_COPIES = 100_000, 3_000_000
+"""Of the cell, and of atoms beyond 50 cells' worth."""
 MAX_NEIGHBORS = 10_000
 THREAD_PAIRS = 6000
 """The fewest pairs that are worth a thread."""
 SMALL_MOLECULE = 100
 """Up to this many atoms, trying every pair is quicker than sorting them into boxes."""
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
 
 
 class Pairs(NamedTuple):
@@ -88,9 +88,10 @@ class NeighborList:
         lattice = atoms.cell.array * atoms.pbc[:, None]
         inverse = np.linalg.pinv(lattice) * atoms.pbc if atoms.pbc.any() else lattice
         margins = reach * np.linalg.norm(inverse, axis=0)
-        if np.prod(1 + 2 * margins) > MAX_IMAGES:
+        most = min(MAX_IMAGES, 50 + MAX_COPIES // len(atoms))
+        if np.prod(1 + 2 * margins) > most:
             raise GeometryError(
-                f"the cell is too small or too skewed: over {MAX_IMAGES:,} of its images lie "
+                f"the cell is too small or too skewed: over {most:,} of its images lie "
                 f"within {reach:g} Å (are its lengths in Å?)"
             )
         positions = np.array(atoms.positions, order="C")
@@ -142,7 +143,7 @@ def check_separation(pairs: Pairs, limit: float) -> None:
         raise GeometryError(f"{who} overlap: they are {distances.min():.3f} Å apart")
 
 
-@_compiled
+@compiled
 def _in_molecules(
     positions: np.ndarray, sizes: np.ndarray, cutoff: float
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -162,7 +163,7 @@ def _in_molecules(
     return ends[:kept], vectors[:kept]
 
 
-@_compiled
+@compiled
 def _images(fractions: np.ndarray, margins: np.ndarray) -> np.ndarray:
     """List (atom, three translations, 1 if inside the cell) of images near the cell, in order."""
     bounds = np.empty((len(fractions), 3, 3), np.int64)
@@ -193,12 +194,12 @@ def _images(fractions: np.ndarray, margins: np.ndarray) -> np.ndarray:
     return images
 
 
-@_compiled
+@compiled
 def _bucket(a: int, b: int, c: int, buckets: int) -> int:
     return (a * 73856093 + b * 19349663 + c * 83492791) % buckets
 
 
-@_compiled
+@compiled
 def _boxed(
     positions: np.ndarray, lattice: np.ndarray, images: np.ndarray, reach: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -220,7 +221,7 @@ def _boxed(
     return points, boxes, first, following
 
 
-@_compiled
+@compiled
 def _search(
     homes: np.ndarray,
     images: np.ndarray,
@@ -268,7 +269,7 @@ def _search(
     return rows[:used].reshape(used // 5, 5), -1
 
 
-@_compiled
+@compiled
 def _within(
     candidates: np.ndarray,
     positions: np.ndarray,
@@ -308,7 +309,7 @@ def forces_and_virials(
     return forces, virials
 
 
-@_compiled
+@compiled
 def _scatter(
     ends: np.ndarray, vectors: np.ndarray, gradients: np.ndarray, atom_count: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -324,7 +325,7 @@ def _scatter(
     return forces, virials
 
 
-@_compiled
+@compiled
 def pair_shifts(
     ends: np.ndarray, vectors: np.ndarray, by_force: np.ndarray, by_virial: np.ndarray
 ) -> np.ndarray:

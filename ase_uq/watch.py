@@ -66,8 +66,10 @@ class Watch:
         self._step = self._written = -1
         self._write: Callable[[Atoms], None] | None = None
 
-    def record_to(self, write: Callable[[Atoms], None], interval: int) -> None:
+    def record_to(self, write: Callable[[Atoms], None], interval: int, going_on: bool) -> None:
+        """If the run is ``going_on``, its first frame is the last one of the file."""
         self._write, self._interval = write, interval
+        self._written = self._first_step if going_on else -1
 
     def __call__(self) -> None:
         repeat, self.skip_repeat = self.skip_repeat and self._step == self.dynamics.nsteps, False
@@ -81,7 +83,8 @@ class Watch:
                     unseen = atoms.calc.bars(atoms).arrays.any_unseen
                     reason += _AT_THE_START + _REMEDIES[unseen]
                 offender = self._stamped(atoms.calc.snapshot(atoms), False)
-                self._record([offender])
+                if self._written < self._step:
+                    self._record([offender])
                 raise UncertaintyExceeded(
                     Outcome(
                         True, self._step, reason, offender, self.last_trusted(index), objection[1]
@@ -90,7 +93,7 @@ class Watch:
             states.append(atoms.calc.deferred_snapshot(atoms))
         self.trusted, self._trusted_step = states, self._step
         if self._write and self._step % self._interval == 0:
-            self._record_trusted()
+            self.flush()
 
     def last_trusted(self, image: int) -> Atoms | None:
         return self._stamped(self.trusted[image](), True) if self.trusted else None
@@ -102,12 +105,13 @@ class Watch:
             name = type(self.dynamics).__name__
             message = f"{name} does not report its steps, so only its last structure was checked"
             warnings.warn(message, AseUqWarning, stacklevel=3)
-            self.skip_repeat = False
+            self.skip_repeat, self._written = False, -1
             self()
 
     def flush(self) -> None:
-        if self._written != self._step:
-            self._record_trusted()
+        """Write the last trusted frame, unless that has been done."""
+        if self._write and self.trusted and self._written < self._trusted_step:
+            self._record([self._stamped(state(), True) for state in self.trusted])
 
     def finish(self, converged: bool | None) -> Outcome:
         self.flush()
@@ -121,12 +125,8 @@ class Watch:
         atoms.info.update(step=self._trusted_step if trusted else self._step, trusted=trusted)
         return atoms
 
-    def _record_trusted(self) -> None:
-        if self._write and self.trusted:
-            self._record([self._stamped(state(), True) for state in self.trusted])
-
     def _record(self, frames: list[Atoms]) -> None:
-        self._written = self._step
+        self._written = frames[0].info["step"]
         for atoms in frames:
             if self._write:
                 self._write(atoms)

@@ -31,7 +31,9 @@ def main(seeds: list[int]) -> None:
         for name in TARGETS:
             training, test = load(name)
             potential, seconds = trained(name, GMPPotential(seed=seed), training)
-            print(f"{name}, {seed}: {described(name, potential, test)}, {seconds:.0f} s", flush=True)
+            print(
+                f"{name}, {seed}: {described(name, potential, test)}, {seconds:.0f} s", flush=True
+            )
         training, test = load("acetylacetone")
         other = GMPDescriptor(densities=DATA / "gmp/valence_gaussians.json")
         potential, _ = trained("acetylacetone-nc-sr", GMPPotential(other, seed=seed), training)

@@ -26,7 +26,7 @@ def measure(seed: int) -> dict[str, float]:
     new_test, new_pool = plus[:900], plus[900:]
     mixed_pool = minus[24_000:43_700] + new_pool[:300]
     potential, seconds = trained("qm9", GMPPotential(seed=seed), training)
-    base = UncertainCalculator(potential).calibrate(calibration, training=training)
+    base = UncertainCalculator(potential, scale="latent").calibrate(calibration, training=training)
 
     old_error = 1e3 * evaluate(base, old_test).energy.mae
     results = {

@@ -1,4 +1,4 @@
-"""Coverage on the OC20 relaxations, for GMP+SNN and a small GemNet-OC, trained briefly here."""
+"""NLL against conformal bars on OC20, for GMP+SNN and a small GemNet-OC, trained briefly here."""
 
 import sys
 import tempfile
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from ase import Atoms
 from common import DATA, cached
-from splits import over_splits
+from splits import Study
 
 from ase_uq import (
     GemNetOCPotential,
@@ -51,14 +51,13 @@ def main() -> None:
             calculator = UncertainCalculator(
                 train(training), unseen_elements="distance" if group_by else "infinite"
             )
-            scores = calculator.calibrate(held_out, training=training).calibration.scores
-            print(
-                f"{train.__name__}, split by {group_by or 'frame'}: energy MAE "
-                f"{scores.energy_errors.mean():.3f} eV, "
-                f"mean force error {np.nanmean(scores.force_errors):.3f} eV/Å"
-            )
-            size = HELD_OUT // 2 if groups is None else len(set(groups)) // 2
-            print(over_splits(calculator, size, groups), flush=True)
+            study = Study(calculator, training, held_out)
+            print(f"{train.__name__}, by {group_by or 'frame'}: MAE {study.energy_mae:.3f} eV")
+            if groups is None:
+                methods = ("learned", "latent", "nll-latent", "constant")
+                study.show(methods, HELD_OUT // 2, 40, curve=True)
+            else:
+                study.show(("latent", "constant"), len(set(groups)) // 2, 200, groups)
 
 
 if __name__ == "__main__":

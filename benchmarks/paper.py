@@ -74,9 +74,7 @@ def main(names: list[str]) -> None:
         for (top, bottom), (setting, rows) in zip(panels.T, sweeps.items(), strict=False):
             misses = np.array([own for own, _ in rows.values()]) - 100 * np.array(LEVELS)
             widths = [width for _, width in rows.values()]
-            print(
-                f"  {setting}: worst miss {abs(misses).max():.2f} points, bars {np.round(widths, 1)}"
-            )
+            print(f"  {setting}: worst miss {abs(misses).max():.2f}, bars {np.round(widths, 1)}")
             top.plot(list(rows), misses, ".-", color=f"C{index}", lw=0.5)
             bottom.plot(list(rows), widths, "o-", color=f"C{index}", label=name)
             bottom.set(xlabel=setting, xscale="log")

@@ -6,16 +6,18 @@ Run it with ``coverage`` first, then with ``guard``, and with ``cost`` on an idl
 import sys
 import time
 import warnings
+from itertools import compress
 
 import numpy as np
 from ase import Atoms
 from ase.build import bulk
 from common import CACHE, DATA, load
-from splits import over_splits
+from splits import Study
 from systems import xtb
 
 from ase_uq import AseUqWarning, CalculatorPotential, Guard, UncertainCalculator, read_dataset
 from ase_uq.conformal.bars import BARS
+from ase_uq.data.identity import structure_keys
 from ase_uq.dynamics import langevin
 
 
@@ -24,7 +26,9 @@ def coverage(symbol: str) -> None:
     calculator = UncertainCalculator(CalculatorPotential("chgnet")).calibrate(frames)
     calculator.save(CACHE / f"chgnet-{symbol}.uq")
     print(f"CHGNet, {symbol}: {len(frames)} frames, half of them the reference")
-    print(over_splits(calculator, len(calculator.calibration.scores) // 2))
+    spent = np.isin(structure_keys(frames), calculator.calibration.reference.keys)
+    study = Study(calculator, None, list(compress(frames, ~spent)))
+    study.show(("learned", "latent", "constant"), 3 * study.count // 4, 100)
 
 
 def guard(symbol: str) -> None:

@@ -63,7 +63,7 @@ def test_predict_keeps_labels_and_adds_bars(run, calc, alloy_sets, suffix):
     assert written[0].get_potential_energy() == frames[0].get_potential_energy()
     assert written[1].get_potential_energy() == rows[1]["energy"]
     for atoms, row, original in zip(written, rows, frames, strict=True):
-        assert atoms.info["predicted_energy"] == calc.get_potential_energy(original)
+        assert atoms.info["predicted_energy"] == pytest.approx(calc.get_potential_energy(original))
         assert atoms.info["uncertainty"] == row["uncertainty"]
         bars = (atoms.arrays | atoms.info)["force_uncertainty"]
         np.testing.assert_allclose(

@@ -27,7 +27,7 @@ LAYERS = [
     {"potentials"},
     CORES,
     {"neighbors", "geometry", "archive"},
-    {"arrays", "devices", "files", "threads", "optional", "errors"},
+    {"arrays", "compiling", "devices", "files", "threads", "optional", "errors"},
 ]
 
 

@@ -38,6 +38,7 @@ def water(path, info="energy=-14.2", forces="forces", edit=lambda text: text):
         ("aspirin_rmd17.npz", 5, -406273.7455991767 * KCAL, {}),
         ("ch3_on_cu.traj", 3, -134798.40117881057, {}),
         ("mptraj.db", 10, -73.4299391, {}),
+        ("mptraj_converted.aselmdb", 3, -73.4299391, {}),
         (
             "qm9_schnetpack.db",
             20,
@@ -95,6 +96,7 @@ def test_usual_key_spellings(tmp_path, energy, forces):
         lambda text: "\ufeff" + text,
         lambda text: text.replace(" ", "\t"),
         lambda text: "\n" + text + "\n  \n",
+        lambda text: text.replace("\n3\n", "\n\n3\n"),
         str.rstrip,
     ],
 )
@@ -117,7 +119,7 @@ def test_files_as_editors_save_them(tmp_path, edit):
             "frame 0: atoms 1 and 2 overlap",
         ),
         ("energy=1", lambda text: text[:-40], "cannot be read"),
-        ("energy=1", lambda text: text.replace("\n3\n", "\n\n3\n"), "blank line between frames"),
+        ("energy=1", lambda text: text.replace("\n3\n", "\nthree\n"), "at frame 1.*atom count"),
         ("energy=1", lambda text: "", "holds no structures"),
     ],
 )

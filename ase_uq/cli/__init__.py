@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from ase_uq import __version__
 from ase_uq.cli import calibrate, demo, evaluate, info, learn, md, predict, train
@@ -15,9 +16,14 @@ from ase_uq.errors import AseUqError, AseUqWarning
 COMMANDS = (demo, train, calibrate, predict, evaluate, md, learn, info)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="ase-uq",
         description="Error bars for machine-learned potentials. Units are eV, Å, fs and K.",
         epilog="Start with: ase-uq demo",
@@ -40,8 +46,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning
         try:
             arguments.run(arguments)
-        except (AseUqError, OSError) as error:
-            print(f"ase-uq: error: {' '.join(str(error).split())}", file=sys.stderr)
+        except BrokenPipeError:  # as under "| head"; Python would complain again on leaving
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except Exception as error:
+            if os.environ.get("ASE_UQ_DEBUG"):
+                raise
+            text = " ".join(str(error).split())
+            if not isinstance(error, AseUqError | OSError):
+                text = f"{type(error).__name__}: {text} (ASE_UQ_DEBUG=1 shows where)"
+            print(f"ase-uq: error: {text}", file=sys.stderr)
             return 1
         except KeyboardInterrupt as interrupt:
             print("ase-uq: interrupted", *interrupt.args, sep="; ", file=sys.stderr)

@@ -1,6 +1,9 @@
 """Watch the whole job on copper: label, train, calibrate, and heat until the guard stops.
 
 It needs no download, and takes about a minute.
+
+example:
+  ase-uq demo -o copper-demo
 """
 
 from __future__ import annotations

@@ -31,6 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     if len(arguments.files) == 1 and is_model_file(arguments.files[0]):
         options.report(arguments, *describe_model(models.load(arguments.files[0], arguments)))
     else:
+        arguments.theory = arguments.theory or "any"  # a mix is reported, not refused
         results = summarise(options.read_labelled(arguments.files, arguments, required=False))
         options.report(arguments, results, _table(results))
 

@@ -5,19 +5,23 @@ A stop is a result, not an error: the exit status is 0, and the last frame is th
 examples:
   ase-uq md model.uq start.xyz --temperature 300 --steps 100000 -o md.extxyz
   ase-uq md model.uq start.xyz --temperature 600 --max-force-uncertainty 0.3
+  ase-uq md model.uq start.xyz --temperature 300 --steps 200000 -o md.extxyz --resume
 """
 
 from __future__ import annotations
 
 import argparse
 import warnings
+from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ase_uq.cli import models, options
-from ase_uq.errors import AseUqWarning
+from ase_uq.errors import AseUqWarning, InputError
 
 if TYPE_CHECKING:
+    from ase import Atoms
+
     from ase_uq import Guard
 
 
@@ -25,10 +29,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a model file")
     parser.add_argument("structure", type=Path, help="a file whose last frame is the start")
     options.add_output(
-        parser, "the .extxyz, .traj or .db trajectory (md.extxyz)", default=Path("md.extxyz")
+        parser, "the .extxyz, .traj, .db or .csv trajectory (md.extxyz)", default=Path("md.extxyz")
     )
     parser.add_argument(
         "--interval", type=options.count, default=10, help="steps between saved frames (10)"
+    )
+    parser.add_argument(
+        "--resume",
+        "--continue",
+        action="store_true",
+        help="go on from the output's last frame, if it has one; --steps counts from the start",
     )
     add_dynamics(parser)
     parser.add_argument("--seed", type=options.seed, default=0, help="for the thermostat (0)")
@@ -57,7 +67,9 @@ def make_guard(arguments: argparse.Namespace) -> Guard:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options.check_output(arguments.output, arguments.force, [arguments.model, arguments.structure])
+    resume = arguments.resume and arguments.output.exists()
+    inputs = [arguments.model, arguments.structure]
+    options.check_output(arguments.output, arguments.force or resume, inputs)
 
     import numpy as np
     from ase import units
@@ -67,24 +79,41 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq.dynamics import langevin
 
     atoms = read_structures(arguments.structure)[-1].copy()
+    first = _go_on(atoms, arguments.output) if resume else 0
     atoms.calc = models.load(arguments.model, arguments)
     atoms.calc.set(**options.bar_settings(arguments))
-    if atoms.get_momenta().any():
+    if atoms.get_momenta().any() and not resume:
         message = f"starting with the file's momenta, at {atoms.get_temperature():.0f} K"
         warnings.warn(message, AseUqWarning, stacklevel=1)
-    rng = np.random.default_rng(arguments.seed)
+    rng = np.random.default_rng([arguments.seed, first])
     dynamics = langevin(atoms, arguments.temperature, arguments.timestep, arguments.friction, rng)
-    with tqdm(total=arguments.steps, unit="step", disable=None, leave=False) as bar:
+    dynamics.nsteps, steps = first, max(arguments.steps - first, 0)
+    with tqdm(total=first + steps, initial=first, unit="step", disable=None, leave=False) as bar:
         dynamics.attach(lambda: bar.update(dynamics.nsteps - bar.n), interval=10)
         try:
             outcome = make_guard(arguments).run(
-                dynamics, arguments.steps, arguments.output, interval=arguments.interval
+                dynamics, steps, arguments.output, interval=arguments.interval, append=resume
             )
         except KeyboardInterrupt:
-            raise KeyboardInterrupt(f"the frames so far are in {arguments.output}") from None
+            hint = f"the frames so far are in {arguments.output}, and --resume goes on from there"
+            raise KeyboardInterrupt(hint) from None
     results: dict[str, Any] = {
         name: getattr(outcome, name) for name in ("stopped", "step", "reason", "worst_atom")
     }
     results |= {"time_fs": dynamics.get_time() / units.fs, "trajectory": str(arguments.output)}
     text = f"MD {outcome}.\nSaved {results['time_fs']:g} fs in {arguments.output}"
     options.report(arguments, results, text)
+
+
+def _go_on(atoms: Atoms, trajectory: Path) -> int:
+    """Move the atoms to the last frame of their trajectory, and return its step."""
+    from ase_uq.data.reading import stream_structures
+
+    if trajectory.suffix == ".csv":
+        raise InputError(f"cannot resume from {trajectory}: a .csv holds no positions")
+    (last,) = deque(stream_structures([trajectory]), maxlen=1)
+    if "step" not in last.info or list(last.numbers) != list(atoms.numbers):
+        raise InputError(f"cannot resume from {trajectory}: it is no md run of these atoms")
+    atoms.positions, atoms.cell = last.positions, last.cell
+    atoms.set_momenta(last.get_momenta(), apply_constraint=False)
+    return int(last.info["step"])

@@ -21,7 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="emt, xtb or module:function, for a wrapped calculator that the file cannot rebuild",
     )
     group.add_argument("--checkpoint", type=Path, help="where GemNet-OC's weights have moved to")
-    group.add_argument("--device", help="cpu or cuda, for GemNet-OC, CHGNet and SevenNet")
+    group.add_argument(
+        "--device",
+        help="cpu or cuda, for a pretrained model; in predict, for any",
+    )
 
 
 def load(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:

@@ -42,6 +42,12 @@ def add_labels(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--energy-unit", metavar="UNIT", help="eV, meV, kcal/mol, kJ/mol, Hartree or Rydberg"
     )
+    group.add_argument(
+        "--theory", metavar="LEVEL", help="take only frames of this level, such as PBE, or 'any'"
+    )
+    group.add_argument(
+        "--skip-unconverged", action="store_true", help="leave out unconverged VASP steps"
+    )
 
 
 def read_labelled(source: Any, arguments: argparse.Namespace, required: bool = True) -> list[Atoms]:
@@ -51,7 +57,7 @@ def read_labelled(source: Any, arguments: argparse.Namespace, required: bool = T
 
 
 def label_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("energy_key", "forces_key", "stress_key", "energy_unit")
+    names = ("energy_key", "forces_key", "stress_key", "energy_unit", "theory", "skip_unconverged")
     return {name: getattr(arguments, name) for name in names}
 
 

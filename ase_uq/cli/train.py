@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
         if path.parent.exists():
             options.check_output(path, arguments.force, arguments.data)
 
-    from ase_uq import UncertainCalculator, split
+    from ase_uq import UncertainCalculator, split, split_isolated_atoms
     from ase_uq.conformal.quantile import require_scores, scores_needed
     from ase_uq.data.identity import check_one_state
     from ase_uq.data.writing import write_trajectory
@@ -83,7 +83,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     frames = options.read_labelled(arguments.data, arguments)
     check_one_state(data=frames)
-    frames, free_atoms = _without_free_atoms(frames)
+    frames, free_atoms = split_isolated_atoms(frames)
+    if free_atoms:
+        _note(f"the isolated atoms ({', '.join(free_atoms)}) serve as reference energies only")
     _warn_of_missed_forces(frames)
     potential = models.untrained(
         arguments.backend, arguments.seed, arguments.cutoff, arguments.hidden, free_atoms
@@ -142,17 +144,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _note(message: str) -> None:
     warnings.warn(message, AseUqWarning, stacklevel=2)
-
-
-def _without_free_atoms(frames: list[Atoms]) -> tuple[list[Atoms], dict[str, float]]:
-    """Take out isolated atoms, which are no sample of the data, and return their energies."""
-    from ase_uq.data.identity import is_free_atom
-    from ase_uq.data.labels import as_example
-
-    energies = {a.symbols[0]: as_example(a).energy for a in frames if is_free_atom(a)}
-    if energies:
-        _note(f"the isolated atoms ({', '.join(energies)}) serve as reference energies only")
-    return [atoms for atoms in frames if not is_free_atom(atoms)], energies
 
 
 def _warn_of_missed_forces(frames: list[Atoms]) -> None:

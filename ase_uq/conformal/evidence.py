@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numba import njit
 
+from ase_uq.compiling import compiled
 from ase_uq.conformal.space import LatentSpace
 from ase_uq.neighbors import Pairs
 
@@ -104,7 +104,7 @@ class Evidence:
         return self.space.standardised(self.latents, "atom")
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _around(
     ends: np.ndarray, vectors: np.ndarray, first: np.ndarray, second: np.ndarray
 ) -> np.ndarray:

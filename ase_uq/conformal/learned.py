@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numba import njit
 
 from ase_uq.arrays import ELEMENTS, checked, prefixed, under
+from ase_uq.compiling import compiled
 from ase_uq.conformal.evidence import Evidence
 from ase_uq.conformal.scales import Scale
 
@@ -27,7 +27,6 @@ _RANGE, _KNEE = (0.01, 0.99), 0.9
 _FEWEST = 20
 """Rows of one element that give it its own range."""
 _POWER_PRIOR, _LEVEL_PRIOR, _HIGHEST_POWER = 5.0, 0.5, 3.0
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
 
 
 @dataclass(frozen=True)
@@ -136,7 +135,7 @@ def _of_structures(evidence: Evidence) -> np.ndarray:
     return _beside_means(evidence.distances, evidence.sizes, *own)
 
 
-@_compiled
+@compiled
 def _beside_means(
     distances: np.ndarray, sizes: np.ndarray, first: np.ndarray, second: np.ndarray
 ) -> np.ndarray:
@@ -149,7 +148,7 @@ def _beside_means(
     return out
 
 
-@_compiled
+@compiled
 def _scales(
     distances: np.ndarray,
     sizes: np.ndarray,
@@ -171,7 +170,7 @@ def _scales(
     return out
 
 
-@_compiled
+@compiled
 def _terms(distances: np.ndarray, groups: np.ndarray, ranges: np.ndarray) -> np.ndarray:
     """Return (rows, K + 1): the bounded logarithms, and then that of the growing term."""
     count, width = distances.shape

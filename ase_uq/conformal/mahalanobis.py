@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from numba import njit
 
+from ase_uq.compiling import vectorised
 from ase_uq.threads import in_parts, one_blas_thread
 
 RIDGE = 1e-5
@@ -41,7 +41,7 @@ def _ellipsoid(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centre, np.linalg.inv(lower)
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+@vectorised
 def _distances(
     queries: np.ndarray, sets: np.ndarray, centres: np.ndarray, factors: np.ndarray, out: np.ndarray
 ) -> None:

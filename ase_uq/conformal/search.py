@@ -12,8 +12,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
+from ase_uq.compiling import vectorised
 from ase_uq.devices import torch_device
 from ase_uq.threads import in_parts, one_blas_thread
 
@@ -28,7 +28,6 @@ _FIRST_LEAVES = 3
 _SAMPLE = 50_000
 _ROUNDING = 2e-5
 """Covers the float32 error of a bound, as a share of a query's length plus the distance."""
-_compiled = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
 class _Index(NamedTuple):
@@ -161,7 +160,7 @@ def _leaves(points: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, ...]:
     return centre, axes, rows, np.ascontiguousarray(packed)
 
 
-@_compiled
+@vectorised
 def _project(
     point: np.ndarray, centre: np.ndarray, axes: np.ndarray, rest: np.ndarray, head: np.ndarray
 ) -> float:
@@ -181,7 +180,7 @@ def _project(
     return np.sqrt(whole)
 
 
-@_compiled
+@vectorised
 def _heads(
     points: np.ndarray, members: np.ndarray, centre: np.ndarray, axes: np.ndarray
 ) -> np.ndarray:
@@ -191,7 +190,7 @@ def _heads(
     return heads
 
 
-@_compiled
+@vectorised
 def _box_gaps(head: np.ndarray, boxes: np.ndarray, start: int, gaps: np.ndarray) -> None:
     """Fill ``gaps`` with the squared distances to the boxes from ``start`` on."""
     gaps[:] = 0
@@ -205,7 +204,7 @@ def _box_gaps(head: np.ndarray, boxes: np.ndarray, start: int, gaps: np.ndarray)
             gaps[leaf] += gap * gap
 
 
-@_compiled
+@vectorised
 def _visit(
     query: np.ndarray,
     head: np.ndarray,
@@ -262,7 +261,7 @@ def _visit(
     return limit
 
 
-@_compiled
+@vectorised
 def _search(
     queries: np.ndarray,
     groups: np.ndarray,

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from numba import njit
+
+from ase_uq.compiling import vectorised
 
 _THINNING_DIMENSIONS, _THINNING_PART = 16, 8192
-_compiled = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 
 
 def thinned(points: np.ndarray, count: int) -> np.ndarray:
@@ -31,7 +31,7 @@ def thinned(points: np.ndarray, count: int) -> np.ndarray:
     return points[_farthest(reduced.T.copy(), count)]
 
 
-@_compiled
+@vectorised
 def _farthest(columns: np.ndarray, count: int) -> np.ndarray:
     size = columns.shape[1]
     chosen, gaps = np.zeros(count, np.int64), np.full(size, np.inf, np.float32)

@@ -76,7 +76,7 @@ def check_one_state(
     for role, frames in sets.items():
         for index, atoms in enumerate(frames):
             place = f"{role} frame {index}"
-            for quantity, value in _state(atoms):
+            for quantity, value in electronic_state(atoms):
                 expected, origin = first.setdefault(quantity, (value, place))
                 if value != expected:
                     raise InputError(
@@ -91,7 +91,8 @@ def is_free_atom(atoms: Atoms) -> bool:
     return len(atoms) == 1 and bool((atoms.cell.lengths()[atoms.pbc] > 7).all())
 
 
-def _state(atoms: Atoms) -> Iterator[tuple[str, float | str]]:
+def electronic_state(atoms: Atoms) -> Iterator[tuple[str, float | str]]:
+    """Yield the total charge, and what is known of the spin, by name."""
     info = {str(key).lower(): value for key, value in atoms.info.items()}
     charges = [info[key] for key in CHARGE_KEYS if key in info]
     # ASE's extxyz reader moves a ``charge`` in the comment line into the results.

@@ -26,13 +26,8 @@ _OTHER_QUANTITIES = {
     *("atomization", "formation", "binding", "cohesive", "adsorption", "relative", "max"),
     *("predicted", "uncertainty", "deviation"),
 }
-_WRITTEN = (
-    "uncertainty",
-    "force_uncertainty",
-    "latent_distance",
-    "out_of_distribution",
-    "novelty",
-    "trusted",
+WRITTEN_BARS = (
+    *("uncertainty", "force_uncertainty", "latent_distance", "out_of_distribution", "novelty"),
     *("energy_deviation", "force_deviation", "confidence"),
 )
 
@@ -81,6 +76,11 @@ def stored_keys(atoms: Atoms) -> list[str]:
     return [str(name) for name in names if name not in ("numbers", "positions")]
 
 
+def has_converged(atoms: Atoms) -> bool:
+    """Tell whether the frame's calculation converged, as far as its keys say."""
+    return str(atoms.info.get("converged")).lower() not in ("false", "f", "0")
+
+
 def without_labels(atoms: Atoms) -> Atoms:
     """Return a copy with nothing that was computed for it, which a move would make wrong."""
     copy = atoms.copy()
@@ -92,7 +92,9 @@ def without_labels(atoms: Atoms) -> Atoms:
 
 @cache
 def _is_result(key: str) -> bool:
-    if key in all_properties or key in _WRITTEN or key.startswith("predicted_"):
+    if key in (*all_properties, *WRITTEN_BARS, "trusted", "converged") or key.startswith(
+        "predicted_"
+    ):
         return key != "charge"
     matches = (pattern.fullmatch(key.replace("free_", "")) for pattern in _PATTERNS.values())
     return key == "energy_unit" or any(match and not _is_other(match) for match in matches)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
@@ -11,11 +12,12 @@ from typing import Any
 
 from ase import Atoms
 
-from ase_uq.data.formats import files_in, read_frames
-from ase_uq.data.keys import LabelKeys, find_labels, stored_keys
+from ase_uq.data.formats import files_in, stream_frames
+from ase_uq.data.keys import LabelKeys, find_labels, has_converged, stored_keys
 from ase_uq.data.labels import LABELS, attached_results, check_structure, naming, with_results
+from ase_uq.data.theory import ANY, mixture, of_level
 from ase_uq.data.units import in_ev, unit_by_size
-from ase_uq.errors import InputError
+from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.files import PathLike
 from ase_uq.geometry import check_geometry
 
@@ -30,6 +32,8 @@ def read_dataset(
     forces_key: str | None = None,
     stress_key: str | None = None,
     energy_unit: str | None = None,
+    theory: str | None = None,
+    skip_unconverged: bool = False,
     require_labels: bool = True,
     on_error: ErrorHandler | None = None,
 ) -> list[Atoms]:
@@ -45,6 +49,12 @@ def read_dataset(
     energy_unit
         The unit of the source, such as ``"kcal/mol"``. Forces and stress are taken to be in that
         unit per Å and per Å³.
+    theory
+        Frames from two levels of theory are refused. Name a level, such as ``"PBE"``, to take the
+        frames that state it, or pass ``"any"`` to take all.
+    skip_unconverged
+        Leave out VASP steps that did not converge, and other frames whose ``converged`` key is
+        false. Otherwise they are kept, with a warning.
     require_labels
         Refuse a frame without an energy. Forces and stress may always be missing.
     on_error
@@ -58,8 +68,15 @@ def read_dataset(
     used: set[str] = set()
     for prefix, batch in _batches(source, on_error):
         raw, results, origins = [], [], []
+        failed = {index for index, atoms in enumerate(batch) if not has_converged(atoms)}
+        if failed and not on_error:
+            _warn_of_unconverged(prefix, failed, skip_unconverged)
         for index, atoms in enumerate(batch):
+            if index in failed and skip_unconverged:
+                continue
             with _reported(on_error, atoms), naming(f"{prefix}frame {index}"):
+                if index in failed and on_error:
+                    raise InputError("it did not converge")
                 check_structure(atoms)
                 labels, sources = find_labels(atoms, keys)
                 if require_labels and "energy" not in labels:
@@ -77,6 +94,10 @@ def read_dataset(
     for name, key in vars(keys).items():
         if key is not None and name not in used and (used or require_labels):
             raise InputError(_missing(name, key, frames[0]))
+    if theory not in (None, ANY):
+        frames = of_level(frames, str(theory))
+    if theory != ANY and (reason := mixture(frames)):
+        raise InputError(reason)
     return frames
 
 
@@ -85,6 +106,22 @@ def read_structures(source: Source) -> list[Atoms]:
     if isinstance(source, list) and all(isinstance(item, Atoms) for item in source):
         return source
     return [atoms for _, frames in _batches(source) for atoms in frames]
+
+
+def stream_structures(paths: Iterable[PathLike]) -> Iterator[Atoms]:
+    """Yield the frames of files and folders as they were saved, without holding them all."""
+    for file in [file for path in paths for file in files_in(Path(path).expanduser())]:
+        yield from stream_frames(file)
+
+
+def _warn_of_unconverged(prefix: str, indices: set[int], skipped: bool) -> None:
+    fate = "left out" if skipped else "kept, unless skip_unconverged=True (--skip-unconverged)"
+    warnings.warn(
+        f"{prefix}frame {min(indices)} did not converge electronically ({len(indices)} in all). "
+        f"Such frames are {fate}",
+        AseUqWarning,
+        stacklevel=3,
+    )
 
 
 @contextmanager
@@ -113,7 +150,7 @@ def _batches(
             for path in files_in(Path(item).expanduser()):
                 frames = []
                 with _reported(on_error, None):
-                    frames = read_frames(path)
+                    frames = list(stream_frames(path))
                 yield f"{path}, ", frames
 
 

@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.identity import structure_keys
-from ase_uq.data.labels import as_frames
+from ase_uq.data.identity import is_free_atom, structure_keys
+from ase_uq.data.labels import as_example, as_frames
 from ase_uq.errors import AseUqWarning, InputError
 
 TIME_BLOCKS = "time"
@@ -58,6 +58,13 @@ def split(
         parts.append([frames[index] for group in groups[start:stop] for index in group])
         start = stop
     return tuple(parts)
+
+
+def split_isolated_atoms(frames: Iterable[Atoms]) -> tuple[list[Atoms], dict[str, float]]:
+    """Return the other frames, and the isolated atoms' energies as ``reference_energies``."""
+    frames = as_frames(frames, "input")
+    energies = {a.symbols[0]: as_example(a).energy for a in frames if is_free_atom(a)}
+    return [atoms for atoms in frames if not is_free_atom(atoms)], energies
 
 
 def looks_like_time_series(frames: Sequence[Atoms]) -> bool:

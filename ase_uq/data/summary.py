@@ -11,9 +11,10 @@ from ase import Atoms
 
 from ase_uq.data.composition import energies_by_element
 from ase_uq.data.identity import structure_keys
-from ase_uq.data.keys import stored_keys
+from ase_uq.data.keys import has_converged, stored_keys
 from ase_uq.data.labels import LABELS, attached_results
 from ase_uq.data.splitting import looks_like_time_series
+from ase_uq.data.theory import mixture, stated_levels
 
 OUTLIER_FACTOR = 10
 """An outlier lies this many times further from the median than nine frames in ten do."""
@@ -35,6 +36,9 @@ def summarise(frames: Sequence[Atoms]) -> dict[str, Any]:
         "other_keys": sorted({key for atoms in frames for key in stored_keys(atoms)} - set(LABELS)),
         "time_series": looks_like_time_series(frames),
         "duplicate_frames": np.setdiff1d(np.arange(len(frames)), first).tolist(),
+        "unconverged_frames": [i for i, atoms in enumerate(frames) if not has_converged(atoms)],
+        "levels_of_theory": sorted({v for atoms in frames for v in stated_levels(atoms).values()}),
+        "mixed_levels": mixture(frames),
     }
     if having := [index for index, own in enumerate(results) if "energy" in own]:
         energies = np.array([results[index]["energy"] for index in having])

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+import copy
+import io
+import json
+import os
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 from ase import Atoms
+from ase.io.extxyz import key_val_dict_to_str, key_val_str_to_dict, write_extxyz
 from ase.io.trajectory import Trajectory
 
-from ase_uq.data.keys import without_labels
+from ase_uq.data.keys import WRITTEN_BARS, without_labels
 from ase_uq.data.labels import is_prediction, with_results
-from ase_uq.errors import InputError
+from ase_uq.data.table import Table
+from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.files import PathLike, replacing
 
-SUFFIXES = (".extxyz", ".xyz", ".traj", ".db")
+Writer = Callable[[Atoms], None]
+SUFFIXES = (".extxyz", ".xyz", ".traj", ".db", ".csv")
 _ASE_ARRAYS = ("numbers", "positions", "momenta", "masses", "tags")
 
 
@@ -23,36 +32,96 @@ def check_writable(path: PathLike, suffixes: Collection[str] = SUFFIXES) -> None
     """Raise `InputError` unless the folder exists and the format can hold error bars."""
     if Path(path).suffix not in suffixes:
         raise InputError(f"cannot write {path}: its name must end in {', '.join(suffixes)}")
-    if not Path(path).parent.is_dir():
+    if not Path(path).expanduser().parent.is_dir():
         raise InputError(f"cannot write {path}: the folder {Path(path).parent} does not exist")
 
 
 @contextmanager
-def frame_writer(path: PathLike, append: bool = False) -> Iterator[Callable[[Atoms], None]]:
-    """Yield a function that writes one frame. The file is readable after every call.
+def frame_writer(path: PathLike, append: bool = False, live: bool = True) -> Iterator[Writer]:
+    """Yield a function that writes one frame. If ``live``, the file is readable after every call.
 
-    Only extxyz keeps custom per-atom arrays. In a .traj they go to ``info``, and in a .db to the
-    row's ``data``, with the rest of ``info``.
+    An earlier file is replaced only once the first frame is safely on disk. Only extxyz keeps
+    custom per-atom arrays. In a .traj they go to ``info``, and in a .db to the row's ``data``.
     """
-    from ase.db import connect
-    from ase.io.extxyz import write_extxyz
-
     check_writable(path)
-    path = Path(path).absolute()
+    path = Path(path).expanduser().absolute()
+    with ExitStack() as stack:
+        writers = [stack.enter_context(_appending(path, live))] if append else []
+
+        def write(atoms: Atoms) -> None:
+            if writers:
+                writers[0](atoms)
+                return
+            with replacing(path) as scratch, _appending(scratch, live) as first:
+                first(atoms)
+            writers.append(stack.enter_context(_appending(path, live)))
+
+        yield write
+
+
+@contextmanager
+def _appending(path: Path, live: bool) -> Iterator[Writer]:
+    from ase.db import connect
+
     if path.suffix == ".traj":
-        with Trajectory(path, "a" if append else "w") as trajectory:
+        with Trajectory(path, "a") as trajectory:
             yield lambda atoms: trajectory.write(_arrays_in_info(atoms))
     elif path.suffix == ".db":
-        database = connect(path, append=append, use_lock_file=False)
-        yield lambda atoms: database.write(atoms, data=_arrays_in_info(atoms).info)
+        database = connect(path, use_lock_file=False)
+        with nullcontext() if live else database:  # one transaction is many times faster
+            yield lambda a: database.write(a, _searchable(a.info), data=_arrays_in_info(a).info)
+    elif path.suffix == ".csv":
+        table = Table(path)
+        with path.open("ab", buffering=0) as stream:
+            yield lambda atoms: _write_whole(stream, table.text(atoms))
+        table.complete_heading()
     else:
-        with path.open("a" if append else "w", encoding="utf-8") as stream:
+        with path.open("ab", buffering=0) as stream:
+            yield lambda atoms: _write_whole(stream, _as_extxyz(atoms))
 
-            def write(atoms: Atoms) -> None:
-                write_extxyz(stream, atoms)
-                stream.flush()
 
-            yield write
+def _write_whole(stream: io.FileIO, text: str) -> None:
+    """Append all of the text or none, so that neither Ctrl-C nor a full disk leaves half of it."""
+    size, content = stream.seek(0, os.SEEK_END), text.encode(errors="replace")
+    try:
+        while content:
+            content = content[stream.write(content) :]
+    except BaseException:
+        stream.truncate(size)
+        raise
+
+
+def _as_extxyz(atoms: Atoms) -> str:
+    frame = copy.copy(atoms)
+    frame.info = {
+        str(key).replace("=", "\\="): _as_xyz_text(value) if isinstance(value, str) else value
+        for key, value in atoms.info.items()
+    }
+    write_extxyz(stream := io.StringIO(), frame)
+    return stream.getvalue()
+
+
+@lru_cache(maxsize=1024)
+def _as_xyz_text(text: str) -> str:
+    """ASE reads back "007" as 7, and breaks the file on a line break. It takes JSON instead."""
+    with suppress(ValueError):
+        back = key_val_str_to_dict(key_val_dict_to_str({"key": text}))
+        if text.isprintable() and isinstance(back["key"], str) and back == {"key": text} and text:
+            return text
+    return "_JSON " + json.dumps(text).replace("\\", "\\\\")
+
+
+def _searchable(info: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries that an ASE database takes as key-value pairs."""
+    from ase.db.core import check
+
+    pairs = {}
+    with warnings.catch_warnings(action="error"):
+        for key, value in info.items():
+            with suppress(ValueError, TypeError, UserWarning):
+                check({key: value})
+                pairs[key] = value
+    return pairs
 
 
 def write_trajectory(path: Path, frames: Sequence[Atoms]) -> None:
@@ -66,11 +135,11 @@ def write_trajectory(path: Path, frames: Sequence[Atoms]) -> None:
 
 
 def _arrays_in_info(atoms: Atoms) -> Atoms:
-    copy = with_results(atoms, atoms.calc.results if atoms.calc else {})
+    frame = with_results(atoms, atoms.calc.results if atoms.calc else {})
     for name, values in atoms.arrays.items():
         if name not in _ASE_ARRAYS and not name.startswith("initial_"):
-            copy.info[name] = values if values.dtype.kind in "biuf" else np.asarray(values).tolist()
-    return copy
+            frame.info[name] = values if values.dtype.kind in "biuf" else values.tolist()
+    return frame
 
 
 def beside_labels(predicted: Atoms, original: Atoms) -> Atoms:
@@ -81,9 +150,15 @@ def beside_labels(predicted: Atoms, original: Atoms) -> Atoms:
         original, own = without_labels(original), {}
     clash = results.keys() & {*original.info, *original.arrays}
     frame = with_results(original, own if own or clash else results)
-    frame.info |= predicted.info
-    frame.arrays |= predicted.arrays
-    for name, holder in (("energy", frame.info), ("forces", frame.arrays), ("stress", frame.info)):
-        if name in results:
-            holder[f"predicted_{name}"] = results[name]
+    mine = not {"predicted_energy", "latent_distance"} - original.info.keys()
+    added = {name: results[name] for name in ("energy", "forces", "stress") if name in results}
+    added = {f"predicted_{name}": value for name, value in added.items()}
+    added |= {k: v for k, v in (predicted.info | predicted.arrays).items() if k in WRITTEN_BARS}
+    for name, value in added.items():
+        holder = frame.arrays if name in (*predicted.arrays, "predicted_forces") else frame.info
+        if not mine and name in (*original.info, *original.arrays):
+            message = f"the input has its own {name}, so the model's is under ase_uq_{name}"
+            warnings.warn(message, AseUqWarning, stacklevel=2)
+            name = f"ase_uq_{name}"
+        holder[name] = value
     return frame

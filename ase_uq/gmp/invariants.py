@@ -6,13 +6,13 @@ A row (l, a, b) of ``terms`` stands for Σ_m M[lm, a] M[lm, b], or for M[00, a] 
 from __future__ import annotations
 
 import numpy as np
-from numba import njit
+
+from ase_uq.compiling import compiled
 
 LINEAR = -1
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
 
 
-@_compiled
+@compiled
 def invariants(moments: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
     """Fill ``out`` (N, F) with the terms of each atom."""
     for atom in range(len(moments)):
@@ -28,7 +28,7 @@ def invariants(moments: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
             out[atom, term] = value
 
 
-@_compiled
+@compiled
 def invariant_changes(moments: np.ndarray, terms: np.ndarray, changes: np.ndarray) -> np.ndarray:
     """Return the first-order change (N, F) of the terms for a change of the moments."""
     out = np.empty((len(moments), len(terms)))
@@ -47,7 +47,7 @@ def invariant_changes(moments: np.ndarray, terms: np.ndarray, changes: np.ndarra
     return out
 
 
-@_compiled
+@compiled
 def moment_gradients(
     moments: np.ndarray, terms: np.ndarray, gradient: np.ndarray, result: np.ndarray
 ) -> None:

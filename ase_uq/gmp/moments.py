@@ -14,17 +14,15 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from ase_uq.compiling import compiled, inlined
 from ase_uq.gmp.lanes import LANES, filled, load, store, total
 
 COEFFICIENTS = 6
 _PIECE = COEFFICIENTS * LANES
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
-_inlined = njit(cache=True, forceinline=True, error_model="numpy")
 
 
-@_inlined
+@inlined
 def _get(harmonics: np.ndarray, row: int) -> Any:
     at = row * 4 * LANES
     return (
@@ -35,7 +33,7 @@ def _get(harmonics: np.ndarray, row: int) -> Any:
     )
 
 
-@_inlined
+@inlined
 def _put(harmonics: np.ndarray, row: int, value: Any, dx: Any, dy: Any, dz: Any) -> None:
     at = row * 4 * LANES
     store(harmonics, at, value)
@@ -44,7 +42,7 @@ def _put(harmonics: np.ndarray, row: int, value: Any, dx: Any, dy: Any, dz: Any)
     store(harmonics, at + 3 * LANES, dz)
 
 
-@_compiled
+@compiled
 def _solid_harmonics(vectors: np.ndarray, start: int, orders: int, out: np.ndarray) -> None:
     """Fill ``out`` (orders², 4, 8) with Y_lm and its gradient for eight pairs from ``start``.
 
@@ -85,7 +83,7 @@ def _solid_harmonics(vectors: np.ndarray, start: int, orders: int, out: np.ndarr
         _put(out, row + 1, v * c + u * s, a * s + v * cx + u * sx, a * c + v * cy + u * sy, zero)
 
 
-@_inlined
+@inlined
 def _locate(vectors: np.ndarray, pair: int, spacing: float, intervals: int) -> Any:
     """Return the pair's interval, its place t within it, and (dt/dr) / r."""
     r = math.sqrt(vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2)
@@ -93,7 +91,7 @@ def _locate(vectors: np.ndarray, pair: int, spacing: float, intervals: int) -> A
     return interval, r / spacing - interval, 1.0 / (spacing * max(r, 1e-12))
 
 
-@_inlined
+@inlined
 def _radial(table: np.ndarray, at: int, t: float) -> Any:
     """Return one quintic piece and its derivative at t."""
     slope = load(table, at + 5 * LANES)
@@ -104,7 +102,7 @@ def _radial(table: np.ndarray, at: int, t: float) -> Any:
     return value, slope
 
 
-@_compiled
+@compiled
 def moments(
     ends: np.ndarray,
     vectors: np.ndarray,
@@ -156,7 +154,7 @@ def moments(
     return out
 
 
-@_compiled
+@compiled
 def pair_gradients(
     ends: np.ndarray,
     vectors: np.ndarray,

@@ -10,8 +10,8 @@ from __future__ import annotations
 import numpy as np
 from ase import units
 from ase.data import covalent_radii
-from numba import njit
 
+from ase_uq.compiling import compiled
 from ase_uq.neighbors import Pairs, check_separation
 
 OUTER, INNER = 0.85, 0.65
@@ -68,7 +68,7 @@ class Contacts:
         return energies
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _inside(
     ends: np.ndarray, vectors: np.ndarray, numbers: np.ndarray, radii: np.ndarray
 ) -> np.ndarray:

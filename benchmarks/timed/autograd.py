@@ -54,7 +54,9 @@ def forces_by_autograd(potential: GMPPotential) -> Callable[[Atoms], np.ndarray]
             moments = terms.new_zeros(len(atoms), *terms.shape[1:]).index_add(0, own, terms)
             features.append((moments.mT @ moments)[:, *upper] if order else moments[:, 0])
         inputs = (torch.cat(features, 1) - centres[atoms.numbers]) @ projection
-        hidden = torch.nn.functional.silu(inputs @ first[:-1] + first[-1] + embedding[atoms.numbers])
+        hidden = torch.nn.functional.silu(
+            inputs @ first[:-1] + first[-1] + embedding[atoms.numbers]
+        )
         for layer in middle:
             hidden = torch.nn.functional.silu(hidden @ layer[:-1] + layer[-1])
         energy = (hidden @ last[:-1, 0] + LINEAR_SHARE * inputs @ linear.double()).sum()

@@ -27,7 +27,12 @@ def measure(repeats: tuple[int, int, int] | None) -> tuple[int, float, float, fl
     if repeats:
         atoms = atoms.repeat(repeats)
         atoms.rattle(0.08, rng=rng)
-    return len(atoms), seconds(call, max(4, min(100_000 // len(atoms), 500))), before, peak_megabytes()
+    return (
+        len(atoms),
+        seconds(call, max(4, min(100_000 // len(atoms), 500))),
+        before,
+        peak_megabytes(),
+    )
 
 
 def main() -> None:

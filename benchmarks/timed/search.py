@@ -53,7 +53,9 @@ def compare(width: int) -> None:
         return lambda q: np.sqrt(own.search(q, NEIGHBORS)[0]).mean(axis=1)
 
     makers = {"ase_uq": partial(exact, NeighborSearch), "pykdtree": tree, "faiss flat": flat}
-    if width == 64:
+    if width > 127:
+        del makers["pykdtree"]  # it takes no more
+    else:
         makers["ase_uq, approximate"] = partial(exact, ApproximateSearch)
     print(f"{width} dimensions: s to build; ms a query alone and in a batch; distances over ours")
     for name, make in makers.items():

@@ -1,0 +1,120 @@
+"""Finding frames from two levels of theory, which no potential can fit together."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.data.composition import energies_by_element
+from ase_uq.data.identity import electronic_state
+from ase_uq.errors import InputError
+from ase_uq.neighbors import find_pairs
+
+ANY = "any"
+THEORY_KEYS = frozenset(
+    ("level_of_theory", "theory", "xc_functional", "xc", "functional", "basis", "basis_set")
+)
+OTHER_ZERO, SMALLEST_GAP = 20.0, 0.05
+"""eV for each atom. No chemistry puts a frame the first of these away from a fit by element."""
+_FEWEST, _SAMPLE, _REACH = 3, 30, 4.0
+
+
+def stated_levels(atoms: Atoms) -> dict[str, str]:
+    """Return what the frame's keys say of its level of theory."""
+    pairs = ((str(key).lower(), value) for key, value in atoms.info.items())
+    return {key: str(value).strip() for key, value in pairs if key in THEORY_KEYS}
+
+
+def of_level(frames: Sequence[Atoms], level: str) -> list[Atoms]:
+    """Return the frames that state this level."""
+    stated = [set(map(str.casefold, stated_levels(atoms).values())) for atoms in frames]
+    kept = [atoms for atoms, own in zip(frames, stated, strict=True) if level.casefold() in own]
+    if not kept:
+        found = ", ".join(sorted(set().union(*stated))) or "none"
+        raise InputError(f"no frame states the level of theory {level!r} (levels found: {found})")
+    return kept
+
+
+def mixture(frames: Sequence[Atoms]) -> str | None:
+    """Return why frames from `read_dataset` seem to be of two levels, or None if they do not."""
+    counts = defaultdict[str, Counter[str]](Counter)
+    for atoms in frames:
+        for key, value in stated_levels(atoms).items():
+            counts[key][value.upper()] += 1
+    remedy = "or accept the mix with theory='any' (--theory any)"
+    for key, levels in counts.items():
+        if len(levels) > 1:
+            listed = ", ".join(f"{level} in {count}" for level, count in levels.most_common(5))
+            return (
+                f"the frames are from more than one level of theory ({key} is {listed}); "
+                f"choose one with theory= (--theory), {remedy}"
+            )
+    labelled = [
+        i for i, atoms in enumerate(frames) if atoms.calc and "energy" in atoms.calc.results
+    ]
+    if sign := _other_zero(frames, labelled) or _two_ladders(frames, labelled):
+        return (
+            f"the frames seem to be from two levels of theory or two units: {sign}. "
+            f"Read the two kinds apart, {remedy}"
+        )
+    return None
+
+
+def _energies(frames: Sequence[Atoms], indices: Sequence[int]) -> np.ndarray:
+    return np.array([frames[index].calc.results["energy"] for index in indices])
+
+
+def _other_zero(frames: Sequence[Atoms], indices: list[int]) -> str | None:
+    """All-electron beside pseudopotential energies, say. One or two such frames are outliers."""
+    indices = indices[:: 1 + len(indices) // 5000]
+    if len(indices) < 2 * _FEWEST:
+        return None
+    numbers, energies = [frames[index].numbers for index in indices], _energies(frames, indices)
+    table = energies_by_element(numbers, energies)
+    left = (energies - [table[own].sum() for own in numbers]) / [len(own) for own in numbers]
+    gaps = abs(left - np.median(left))
+    if np.sum(gaps > OTHER_ZERO) < _FEWEST:
+        return None
+    worst = gaps.argmax()
+    return f"the energy of frame {indices[worst]} is {gaps[worst]:.0f} eV an atom off the others"
+
+
+def _two_ladders(frames: Sequence[Atoms], indices: list[int]) -> str | None:
+    """Look for a formula whose energies fall in two far groups, though the structures are alike."""
+    formulas = defaultdict(list)
+    for index in indices:
+        formulas[np.sort(frames[index].numbers).tobytes()].append(index)
+    for members in (own for own in formulas.values() if len(own) >= 2 * _FEWEST):
+        energies = _energies(frames, members) / len(frames[members[0]])
+        order = np.array(members)[np.argsort(energies)]
+        energies.sort()
+        cut = _FEWEST + int(np.diff(energies)[_FEWEST - 1 : 1 - _FEWEST].argmax())
+        gap, parts = energies[cut] - energies[cut - 1], np.split(order, [cut])
+        if gap < max(SMALLEST_GAP, 8 * energies[:cut].std(), 8 * energies[cut:].std()):
+            continue
+        low, high = ([frames[i] for i in part[:: 1 + len(part) // _SAMPLE]] for part in parts)
+        if dict(electronic_state(low[0])) == dict(electronic_state(high[0])) and _alike(low, high):
+            return (
+                f"{low[0].get_chemical_formula()} has like structures in two groups that lie "
+                f"{gap * len(low[0]):.3g} eV apart (frames {parts[0][0]} and {parts[1][0]}, say)"
+            )
+    return None
+
+
+def _alike(first: list[Atoms], second: list[Atoms]) -> bool:
+    """Tell whether a structure is about as near to the other group as the looser group is wide."""
+    rows = []
+    for atoms in (*first, *second):
+        pairs = find_pairs(atoms, _REACH)
+        terms = np.sqrt(atoms.numbers[pairs.ends].prod(axis=1)) * (_REACH / pairs.distances() - 1)
+        rows.append(-np.sort(-np.pad(terms, (0, 6 * len(atoms))))[: 6 * len(atoms)])
+    gaps = np.array([np.linalg.norm(np.array(rows) - row, axis=1) for row in rows])
+    np.fill_diagonal(gaps, np.inf)
+    side = np.arange(len(rows)) < len(first)
+    same = side[:, None] == side
+    own, other = (gaps.min(axis=1, where=mask, initial=np.inf) for mask in (same, ~same))
+    usual = max(np.median(own[side]), np.median(own[~side]))
+    return bool(np.median(other) <= 1.25 * usual + 1e-6)

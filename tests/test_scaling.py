@@ -1,0 +1,136 @@
+"""The fast paths give the results of the plain ones: batches, threads, torch and the searches."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from ase.build import bulk
+from helpers import each_backend
+from scipy.spatial.distance import cdist
+
+import ase_uq
+from ase_uq import GMPPotential, InputError, UncertainCalculator, evaluate, threads
+from ase_uq.conformal.bars import BARS
+from ase_uq.conformal.search import NeighborSearch
+
+# "cpu:0" takes the torch path without a GPU.
+CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu:0", pytest.param("cuda", marks=CUDA)]
+
+
+@each_backend
+@pytest.mark.parametrize("device", ["cpu", *DEVICES])
+def test_batches_agree_with_single_calls(calc, alloy_sets, gold_pool, device):
+    frames = [*alloy_sets[2][:6], gold_pool[0], bulk("Cu"), alloy_sets[2][6] * (4, 4, 4)]
+    for atoms, result in zip(frames, calc.predict(frames, device=device), strict=True):
+        for name in calc.implemented_properties:
+            expected = calc.get_property(name, atoms)
+            np.testing.assert_allclose(getattr(result, name), expected, rtol=1e-7, atol=1e-9)
+
+
+def test_an_endless_iterator_is_streamed_and_a_bad_frame_is_named(calc, copper):
+    def moving():
+        for step in itertools.count():
+            copper.positions[0, 0] = 1e-4 * step
+            yield copper
+
+    results = list(itertools.islice(calc.predict(moving()), 3))
+    assert [result.atoms.positions[0, 0] for result in results] == [0, 1e-4, 2e-4]
+    with pytest.raises(InputError, match=r"frame 600: .*overlap"):
+        list(calc.predict([copper] * 600 + [copper + copper]))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_threads_change_no_result(model_path, alloy_sets, monkeypatch, count):
+    atoms = alloy_sets[2][0] * (4, 6, 6)
+    atoms.rattle(0.02, seed=0)
+    found = []
+    for own in (1, count):
+        monkeypatch.setattr(threads, "thread_count", lambda own=own: own)
+        calc = UncertainCalculator.load(model_path)
+        found.append([calc.get_property(n, atoms) for n in ("energies", "forces", "stress", *BARS)])
+        found[-1].append([result.uncertainty for result in calc.predict(alloy_sets[2] * 4)])
+    for one, many in zip(*found, strict=True):
+        np.testing.assert_allclose(many, one, rtol=1e-8, atol=1e-11)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_training_on_a_device_follows_the_cpu(alloy_sets, device):
+    energies = [
+        GMPPotential().fit(alloy_sets[0], max_steps=5, device=own).predict(alloy_sets[2][0]).energy
+        for own in ("cpu", device)
+    ]
+    assert energies[1] == pytest.approx(energies[0], abs=0.02)
+
+
+@pytest.mark.parametrize("width", [3, 20, 256])
+@pytest.mark.parametrize("kind", ["low rank", "full rank", "duplicates"])
+def test_the_search_is_exact(kind, width):
+    rng = np.random.default_rng(width)
+    values = rng.normal(size=(5040, width)) * (0.6 if kind == "low rank" else 1) ** np.arange(width)
+    values = values[rng.integers(30, size=5040)] if kind == "duplicates" else values
+    points, queries = np.split(values.astype(np.float32), [5000])
+    queries = queries * np.repeat([1, 1, 30, 1e6], 10)[:, None]
+    for neighbors in (1, 10, 300):
+        expected = np.sort(cdist(queries, points), axis=1)[:, :neighbors].mean(axis=1)
+        found = NeighborSearch(points).mean_distance(queries, neighbors)
+        np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-12)
+
+
+def test_the_approximate_search_covers_and_survives_saving(calc, alloy_sets, tmp_path):
+    exact = calc.bars(alloy_sets[2][0]).latent_distance
+    calc.calibrate(alloy_sets[1], search="approximate", scale="latent").save(tmp_path / "a.uq")
+    loaded = UncertainCalculator.load(tmp_path / "a.uq")
+    assert loaded.bars(alloy_sets[2][0]).uncertainty == calc.bars(alloy_sets[2][0]).uncertainty
+    assert loaded.bars(alloy_sets[2][0]).latent_distance == pytest.approx(exact, rel=0.02)
+    assert evaluate(loaded, alloy_sets[2]).energy.bar.coverage == pytest.approx(0.9, abs=0.07)
+
+
+@pytest.mark.parametrize("home", ["writable", "blocked"])
+def test_it_runs_where_the_install_cannot_be_written(tmp_path, home):
+    """Files stand where the cache folders would go, which stops root too."""
+    source, skipped = Path(ase_uq.__file__).parent, shutil.ignore_patterns("__pycache__")
+    package = shutil.copytree(source, tmp_path / "ase_uq", ignore=skipped)
+    for place in (package / "__pycache__", tmp_path / "blocked"):
+        place.touch()
+    script = (
+        "from ase import Atoms; from ase_uq import neighbors as n;"
+        "print(n.__file__, n.find_pairs(Atoms('H2', [[0, 0, 0], [0, 0, 1]]), 2).distances())"
+    )
+    environment = os.environ | dict.fromkeys(("HOME", "XDG_CACHE_HOME"), str(tmp_path / home))
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
+    assert output.decode().strip() == f"{package / 'neighbors.py'} [1.]"
+
+
+def test_absurd_input_is_refused_under_caps_on_memory_and_time(model_path):
+    script = f"""
+import resource
+import numpy as np
+from ase import Atoms
+from ase.build import bulk
+from ase_uq import GMPDescriptor, InputError, UncertainCalculator
+calc = UncertainCalculator.load({str(model_path)!r})
+calc.get_forces(bulk("Cu"))
+used = sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
+resource.setrlimit(resource.RLIMIT_CPU, (int(used) + 20,) * 2)
+resource.setrlimit(resource.RLIMIT_DATA, (2**31,) * 2)
+in_nanometres = bulk("Cu", a=0.36, cubic=True).repeat(4)
+in_a_speck = Atoms("Cu30000", np.random.default_rng(0).random((30000, 3)))
+crammed = Atoms("Cu3000", in_a_speck.positions[:3000], cell=[0.3] * 3, pbc=True)
+far = Atoms("Cu2", [[0, 0, 0], [1e300, 0, 0]])
+for atoms in (bulk("Cu", a=1e-4), in_nanometres, in_a_speck, crammed, far, None):
+    try:
+        calc.get_forces(atoms) if atoms else GMPDescriptor(np.linspace(1, 2, 64), range(13))
+    except InputError:
+        print("refused")
+"""
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], env=environment).count(b"\n") == 6
+    )
