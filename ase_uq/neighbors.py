@@ -58,7 +58,7 @@ class NeighborList:
             found = _within(candidates[at], positions, cell, self.cutoff, ends[at], vectors[at])
             return at.start, found
 
-        (_, count), *others = in_parts(keep, len(candidates), least=2 * THREAD_PAIRS)
+        (_, count), *others = in_parts(keep, len(candidates), least=10 * THREAD_PAIRS)
         for start, found in others:
             for values in (ends.ravel(), vectors.ravel()):
                 width = len(values) // len(candidates)
@@ -301,7 +301,7 @@ def forces_and_virials(
     (forces, virials), *others = in_parts(
         lambda at: _scatter(ends[at], vectors[at], gradients[at], atom_count),
         len(ends),
-        least=2 * THREAD_PAIRS,
+        least=10 * THREAD_PAIRS,
     )
     for more_forces, more_virials in others:
         forces += more_forces

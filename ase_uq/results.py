@@ -59,10 +59,12 @@ class Result:
         return copy
 
 
-def ase_results(prediction: Prediction, offsets: np.ndarray) -> dict[str, Any]:
+def ase_results(prediction: Prediction, offsets: np.ndarray | None) -> dict[str, Any]:
     """Return a prediction under ASE's names, with each atom's energy offset (N,) added."""
-    energy = prediction.energy + float(offsets.sum())
-    energies = None if prediction.energies is None else prediction.energies + offsets
+    energy, energies = prediction.energy, prediction.energies
+    if offsets is not None:
+        energy += float(offsets.sum())
+        energies = None if energies is None else energies + offsets
     values = energy, energy, energies, prediction.forces, prediction.stress
     return {name: v for name, v in zip(ASE_RESULTS, values, strict=True) if v is not None}
 
@@ -116,10 +118,11 @@ def _results(calculator: UncertainCalculator, frames: Sequence[Atoms], device: s
         for group in set(groups)
     }
     offsets = calibration.reference.offsets
+    shifted = offsets.any()
     return [
         Result(
             atoms,
-            **ase_results(prediction, offsets[atoms.numbers]),
+            **ase_results(prediction, offsets[atoms.numbers] if shifted else None),
             **{name: values[row] for name, values in columns[groups[row]].items()},
         )
         for row, (atoms, prediction) in enumerate(zip(frames, survey.predictions, strict=True))

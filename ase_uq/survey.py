@@ -18,7 +18,7 @@ from ase_uq.errors import InputError
 from ase_uq.neighbors import Pairs, all_pairs
 from ase_uq.potentials.base import Potential, Prediction
 
-CHUNK_ATOMS = 4096
+CHUNK_ATOMS = 8192
 T = TypeVar("T")
 F = TypeVar("F")
 
@@ -43,13 +43,18 @@ class Survey:
             potential.latents(atoms) if own.latents is None else own.latents
             for atoms, own in zip(self.frames, self.predictions, strict=True)
         ]
+        numbers = [atoms.numbers for atoms in self.frames]
+        if potential.free_atoms_only:
+            judged = _joined([potential.judged_atoms(atoms) for atoms in self.frames])
+        else:
+            judged = np.ones(sum(map(len, numbers)), dtype=bool)
         return Evidence(
             space,
             neighbors,
-            np.array([len(atoms) for atoms in self.frames]),
-            _joined([atoms.numbers for atoms in self.frames]),
+            np.array(list(map(len, numbers))),
+            _joined(numbers),
             _joined(latents),
-            _joined([potential.judged_atoms(atoms) for atoms in self.frames]),
+            judged,
             self,
             device,
         )

@@ -24,7 +24,7 @@ class Mahalanobis:
         in_parts(
             lambda at: _distances(queries[at], sets[at], self._centres, self._factors, out[at]),
             len(queries),
-            least=400,
+            least=1000,
         )
         return out
 

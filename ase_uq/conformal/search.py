@@ -87,7 +87,7 @@ class NeighborSearch:
         in_parts(
             lambda at: _search(queries[at], own[at], self.points, *index, neighbors, means[at]),
             len(queries),
-            least=128,
+            least=200,
         )
         return means
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from ase_uq.gmp.lanes import LANES
 from ase_uq.neighbors import THREAD_PAIRS, Pairs
 from ase_uq.threads import in_parts
 
-THREAD_ATOMS = 256
+BLOCK = 384
+"""Atoms at a time."""
 _NO_SHIFTS = np.empty((0, 3))
 # Chebyshev-Lobatto nodes include both ends, so neighbouring pieces meet.
 _NODES = (1 - np.cos(np.linspace(0, np.pi, moments.COEFFICIENTS))) / 2
@@ -71,41 +73,67 @@ class Expansion:
     """
 
     def __init__(self, basis: Basis, pairs: Pairs, kinds: np.ndarray, table: np.ndarray) -> None:
-        self.pairs, self._terms = pairs, basis.terms
+        self.pairs, self._terms, self._rounding = pairs, basis.terms, basis.rounding
         self._tables: Any = kinds, table, basis.spacing
         self.moments, *others = in_parts(
             lambda at: moments.moments(*pairs.part(at), *self._tables, _NO_SHIFTS),
             len(pairs.ends),
             least=THREAD_PAIRS,
         )
-        self.features = np.empty((len(kinds), len(self._terms)))
+        for other in others:
+            self.moments += other
+        if basis.self_term:
+            self.moments[:, 0] += table[kinds, 0, 0, :, 0].reshape(len(kinds), -1)
 
-        def finish(at: slice) -> None:
-            own = self.moments[at]
-            for other in others:
-                own += other[at]
-            if basis.self_term:
-                own[:, 0] += table[kinds[at], 0, 0, :, 0].reshape(len(own), -1)
-            invariants.invariants(own, self._terms, self.features[at])
-
-        in_parts(finish, len(kinds), least=THREAD_ATOMS)
-        self._slope = None
-        if basis.rounding is not None:
-            root = np.sqrt(self.features + basis.rounding**2)
-            self.features = root - basis.rounding
-            self._slope = np.divide(0.5, root, out=np.zeros_like(root), where=root > 0)
+    @cached_property
+    def features(self) -> np.ndarray:
+        parts = in_parts(self._features_of, len(self.moments), least=BLOCK)
+        return np.concatenate(parts) if parts[1:] else parts[0]
 
     def pair_gradients(self, gradient: np.ndarray) -> np.ndarray:
         """Turn ∂E/∂features (N, F) into ∂E/∂d for each pair vector d, shape (P, 3)."""
-        gradient = gradient if self._slope is None else gradient * self._slope
-        gradient, by_moment = np.ascontiguousarray(gradient, float), np.empty_like(self.moments)
-        in_parts(
-            lambda at: invariants.moment_gradients(
-                self.moments[at], self._terms, gradient[at], by_moment[at]
-            ),
-            len(gradient),
-            least=THREAD_ATOMS,
-        )
+        by_moment = np.empty_like(self.moments)
+        self._to_moments(slice(None), self.features, gradient, by_moment)
+        return self._to_pairs(by_moment)
+
+    def swept(self, respond: Callable[[slice, np.ndarray], np.ndarray], whole: bool) -> np.ndarray:
+        """Return `pair_gradients` for the ∂E/∂features that ``respond(atoms, features)`` gives.
+
+        Unless it wants them ``whole``, it gets a block of atoms at a time, on several threads.
+        Their features then never leave the cache.
+        """
+        by_moment, count = np.empty_like(self.moments), len(self.moments)
+        block = count if whole else BLOCK
+
+        def sweep(part: slice) -> None:
+            for start in range(part.start, part.stop, block):
+                rows = slice(start, min(start + block, part.stop))
+                features = self._features_of(rows)
+                self._to_moments(rows, features, respond(rows, features), by_moment)
+
+        in_parts(sweep, count, least=block)
+        return self._to_pairs(by_moment)
+
+    def _features_of(self, rows: slice) -> np.ndarray:
+        features = np.empty((len(self.moments[rows]), len(self._terms)))
+        invariants.invariants(self.moments[rows], self._terms, features)
+        rounding = self._rounding
+        return features if rounding is None else np.sqrt(features + rounding**2) - rounding
+
+    def _through_root(self, features: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Multiply by the slope of the norm form's square root."""
+        if self._rounding is None:
+            return values
+        root = features + self._rounding
+        return np.divide(values, 2 * root, out=np.zeros_like(root), where=root > 0)
+
+    def _to_moments(
+        self, rows: slice, features: np.ndarray, gradient: np.ndarray, out: np.ndarray
+    ) -> None:
+        gradient = np.ascontiguousarray(self._through_root(features, gradient), float)
+        invariants.moment_gradients(self.moments[rows], self._terms, gradient, out[rows])
+
+    def _to_pairs(self, by_moment: np.ndarray) -> np.ndarray:
         out = np.empty((len(self.pairs.ends), 3))
         in_parts(
             lambda at: moments.pair_gradients(
@@ -120,4 +148,4 @@ class Expansion:
         """Return the first-order change (N, F) of the features as pair vectors move by (P, 3)."""
         changes = moments.moments(*self.pairs, *self._tables, shifts)
         changes = invariants.invariant_changes(self.moments, self._terms, changes)
-        return changes if self._slope is None else changes * self._slope
+        return self._through_root(self.features, changes)

@@ -296,12 +296,14 @@ def predictions(
     energies, latents, forces, virials = model.evaluate(numbers, pairs, device)
     reusable = pairs if len(frames) == 1 and model.inputs.descriptor.cutoff >= REACH else None
     results = []
-    for atoms, rows in zip(frames, _spans(frames), strict=True):
-        stress, own = None, energies[rows]
+    spans = _spans(frames)
+    totals = np.add.reduceat(energies, [rows.start for rows in spans]).tolist()
+    for atoms, rows, total in zip(frames, spans, totals, strict=True):
+        stress = None
         if has_stress(atoms):
             stress = full_3x3_to_voigt_6_stress(virials[rows].sum(axis=0)) / atoms.cell.volume
         results.append(
-            Prediction(float(own.sum()), latents[rows], forces[rows], own, stress, reusable)
+            Prediction(total, latents[rows], forces[rows], energies[rows], stress, reusable)
         )
     return results
 

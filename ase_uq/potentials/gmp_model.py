@@ -98,20 +98,23 @@ class GMPModel:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return the atoms' energies (N,), latents (N, D), forces (N, 3) and virials (N, 3, 3)."""
         contacts = Contacts(numbers, pairs, self._radii)
-        expansion = self.inputs.expand(numbers, pairs)
-        output = self.network(numbers, expansion.features, gradient=True, device=device)
-        energies, slopes = saturated(output.energies, self.ranges[numbers])
-        if contacts:
-            slopes = slopes * contacts.gates
-        if isinstance(slopes, np.ndarray):
-            output.gradient[:] *= slopes[:, None]
-        gradients = expansion.pair_gradients(output.gradient)
+        energies = np.empty(len(numbers))
+        latents = np.empty((len(numbers), len(self.weights.layers[-1]) - 1))
+
+        def respond(rows: slice, features: np.ndarray) -> np.ndarray:
+            own, latents[rows], gradient = self.network(numbers[rows], features, True, device)
+            energies[rows], slopes = saturated(own, self.ranges[numbers[rows]])
+            if contacts:
+                slopes = slopes * contacts.gates[rows]
+            return gradient * slopes[:, None] if isinstance(slopes, np.ndarray) else gradient
+
+        gradients = self.inputs.expand(numbers, pairs).swept(respond, whole=device != "cpu")
         if contacts:
             # What fades is the energy above the middle of the range, so the core starts level.
             middle = self.ranges[numbers].mean(axis=1)
             energies = middle + contacts.apply(energies - middle, gradients)
         derivatives = forces_and_virials(*pairs, gradients, len(numbers))
-        return energies + self.baseline[numbers], output.latents, *derivatives
+        return energies + self.baseline[numbers], latents, *derivatives
 
     def arrays(self) -> dict[str, np.ndarray]:
         inputs, weights = self.inputs, self.weights

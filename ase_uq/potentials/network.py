@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ase_uq.devices import torch_device
+from ase_uq.gmp.expansion import BLOCK
 from ase_uq.potentials.inputs import InputMap
 from ase_uq.threads import in_parts, one_blas_thread
 
 LINEAR_SHARE = 0.1
 """Scales the linear path, so that one learning rate suits it and the layers."""
-BLOCK = 256
-"""Atoms at a time, so that their activations stay in the cache."""
 _ROOM_BELOW, _ROOM_ABOVE = 1.0, 5.0
 
 
