@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from numba import njit
 
-F = TypeVar("F", bound=Callable[..., Any])
+Kernel = Callable[..., Any]
 
 
-def _decorator(**options: Any) -> Callable[[F], F]:
-    def decorate(function: F) -> F:
+def _decorator(**options: Any) -> Callable[[Kernel], Kernel]:
+    def decorate(function: Kernel) -> Kernel:
         try:
-            kernel = njit(cache=True, error_model="numpy", **options)(function)
+            return njit(cache=True, error_model="numpy", **options)(function)
         except RuntimeError:  # neither the install folder nor the user's cache can be written
-            kernel = njit(error_model="numpy", **options)(function)
-        return cast(F, kernel)
+            return njit(error_model="numpy", **options)(function)
 
     return decorate
 

@@ -35,7 +35,7 @@ def check_geometry(atoms: Atoms) -> None:
 
 def has_stress(atoms: Atoms) -> bool:
     """Tell whether a stress is defined: some direction is periodic, and the cell has a volume."""
-    return any(atoms.pbc.tolist()) and atoms.cell.rank == 3
+    return any(atoms.pbc.tolist()) and bool(atoms.cell.rank == 3)
 
 
 def fixed_atoms(atoms: Atoms) -> np.ndarray:

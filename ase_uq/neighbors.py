@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
@@ -31,7 +31,7 @@ class Pairs(NamedTuple):
     def distances(self) -> np.ndarray:
         return np.sqrt(np.einsum("px,px->p", self.vectors, self.vectors))
 
-    def part(self, rows: slice) -> Any:
+    def part(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
         return self.ends[rows], self.vectors[rows]
 
 

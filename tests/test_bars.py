@@ -3,7 +3,14 @@ import pytest
 from ase.calculators.emt import EMT
 from helpers import each_backend, labelled, with_labels
 
-from ase_uq import AseUqWarning, InputError, NotCalibratedError, UncertainCalculator, evaluate
+from ase_uq import (
+    AseUqWarning,
+    InputError,
+    NotCalibratedError,
+    UncertainCalculator,
+    evaluate,
+    split,
+)
 from ase_uq.conformal.space import LatentSpace
 
 BARS = ("uncertainty", "force_uncertainty", "latent_distance", "out_of_distribution", "novelty")
@@ -32,11 +39,13 @@ def test_bars_cover_exactly_the_conformal_rank_of_the_calibration_set(
 @pytest.mark.parametrize("scale", ["auto", "latent", "element"])
 @each_backend
 def test_bars_cover_new_structures_for_each_element(calc, alloy_sets, scale):
-    test = alloy_sets[2]
-    energies, forces = covered(calc.calibrate(alloy_sets[1], scale=scale), test)
-    silver = np.array([atoms.symbols == "Ag" for atoms in test])
-    for share in (energies.mean(), forces[silver].mean(), forces[~silver].mean()):
-        assert share == pytest.approx(0.9, abs=0.07)
+    frames, shares = alloy_sets[1] + alloy_sets[2], []
+    for seed in range(6):  # one split scatters by 3.5 points on the few silver atoms
+        calibration, test = split(frames, (0.7, 0.3), seed=seed)
+        energies, forces = covered(calc.calibrate(calibration, scale=scale), test)
+        silver = np.array([atoms.symbols == "Ag" for atoms in test])
+        shares.append([energies.mean(), forces[silver].mean(), forces[~silver].mean()])
+    assert np.mean(shares, axis=0) == pytest.approx([0.9] * 3, abs=0.04)
     evaluation = evaluate(calc, test)
     assert evaluation.energy.bar.coverage == pytest.approx(energies.mean())
     assert evaluation.forces.bar.coverage == pytest.approx(forces.mean())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from ase.data import chemical_symbols
@@ -74,7 +73,7 @@ class Expansion:
 
     def __init__(self, basis: Basis, pairs: Pairs, kinds: np.ndarray, table: np.ndarray) -> None:
         self.pairs, self._terms, self._rounding = pairs, basis.terms, basis.rounding
-        self._tables: Any = kinds, table, basis.spacing
+        self._tables = kinds, table, basis.spacing
         self.moments, *others = in_parts(
             lambda at: moments.moments(*pairs.part(at), *self._tables, _NO_SHIFTS),
             len(pairs.ends),
