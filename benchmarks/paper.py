@@ -40,6 +40,9 @@ def compare(name: str) -> dict[str, dict[str, float]]:
                 figures = at(alpha=1 - level / 100)["energy"]
                 row |= {f"at {level}": figures["coverage"], f"width at {level}": figures["width"]}
             rows[prefix + method] = row
+    first = studies[""][0]
+    total = first.means("constant", first.count // 10, forces=False, energy_score="total")
+    rows["constant, the same for every size"] = total["energy"]
     return rows
 
 

@@ -80,6 +80,11 @@ class Evidence:
         return self.space.structure_distances(self.means, self.neighbors, self.device)
 
     @cached_property
+    def mahalanobis(self) -> np.ndarray:
+        """(S,): of the mean latents, from those of the reference."""
+        return self.space.structure_mahalanobis(self.means)
+
+    @cached_property
     def atom_distances(self) -> np.ndarray:
         """(A,): the same for each atom, among its own element."""
         return self.space.atom_distances(

@@ -23,7 +23,8 @@ from ase_uq.conformal.scales import Scale
 
 OVERSHOOT = 0.5
 """The logarithm of a distance goes on this far, smoothly, past the range that was seen."""
-_RANGE, _KNEE = (0.01, 0.99), 0.9
+_FORCE_RANGE, _ENERGY_RANGE = (0.01, 0.9, 0.99), (0.01, 0.99, 0.99)
+"""The quantiles of a distance that are its lowest value, the knee, and its highest value."""
 _FEWEST = 20
 """Rows of one element that give it its own range."""
 _POWER_PRIOR, _LEVEL_PRIOR, _HIGHEST_POWER = 5.0, 0.5, 3.0
@@ -47,23 +48,32 @@ class PowerLaw:
 
     @classmethod
     def fitted(
-        cls, distances: np.ndarray, groups: np.ndarray, shares: np.ndarray, errors: np.ndarray
+        cls,
+        distances: np.ndarray,
+        groups: np.ndarray,
+        shares: np.ndarray,
+        errors: np.ndarray,
+        counts: np.ndarray | None = None,
     ) -> PowerLaw:
-        """Maximise the likelihood of exponential errors, which mild priors keep defined.
+        """Fit errors (rows,) with mild priors. ``shares`` (rows, 119) are those of the elements.
 
-        ``shares`` (rows, 119) says how much of each row is of each element.
+        Forces maximise the likelihood of exponential errors. Energies, which come with their atom
+        ``counts``, minimise the mean bar times the mean score instead. They are few and have long
+        tails, and the likelihood would give a wider mean bar than a constant's.
         """
         from scipy.optimize import minimize
 
         def spans(rows: np.ndarray) -> np.ndarray:
-            return np.quantile(np.log(rows), [_RANGE[0], _KNEE, _RANGE[1]], axis=0)
+            return np.quantile(
+                np.log(rows), _FORCE_RANGE if counts is None else _ENERGY_RANGE, axis=0
+            )
 
         width, known = distances.shape[1], ~np.isnan(errors)
         ranges = np.tile(spans(distances), (ELEMENTS, 1, 1))
         for group in np.flatnonzero(np.bincount(groups) >= _FEWEST):
             ranges[group] = spans(distances[groups == group])
         present, levels = np.flatnonzero(shares[known].any(axis=0)), np.zeros(ELEMENTS)
-        prior = np.r_[np.full(width, 1 / width), np.zeros(len(present) + 1)]
+        prior = np.r_[np.full(width, 0.25), np.zeros(len(present) + 1)]
         if not known.any():
             return cls(prior[:width], ranges, levels)
         terms = _terms(distances, groups, ranges)[known]
@@ -75,7 +85,13 @@ class PowerLaw:
         def misfit(values: np.ndarray) -> tuple[float, np.ndarray]:
             logs, pull = design @ values, stiffness * (values - prior)
             ratios = sizes * np.exp(-logs)
-            return np.sum(logs + ratios) + pull @ (values - prior) / 2, (1 - ratios) @ design + pull
+            if counts is None:
+                value, slopes = np.sum(logs + ratios), 1 - ratios
+            else:
+                bars = counts[known] * np.exp(logs + terms[:, width])
+                value = len(logs) * np.log(bars.sum() * ratios.sum())
+                slopes = bars / bars.mean() - ratios / ratios.mean()
+            return value + pull @ (values - prior) / 2, slopes @ design + pull
 
         bounds = [(0, _HIGHEST_POWER)] * width + [(-20, 20)] * (len(present) + 1)
         best = minimize(misfit, prior, jac=True, method="L-BFGS-B", bounds=bounds).x
@@ -110,10 +126,10 @@ class LearnedScale(Scale):
         cls, evidence: Evidence, energy_errors: np.ndarray, force_errors: np.ndarray
     ) -> Self:
         elements, groups = evidence.numbers[:, None] == np.arange(ELEMENTS), evidence.numbers
-        per_atom, shares = energy_errors / evidence.sizes, evidence.averages(elements)
+        sizes, shares = evidence.sizes, evidence.averages(elements)
         return cls(
             PowerLaw.fitted(
-                _of_structures(evidence), np.zeros_like(evidence.sizes), shares, per_atom
+                _of_structures(evidence), np.zeros_like(sizes), shares, energy_errors / sizes, sizes
             ),
             PowerLaw.fitted(evidence.around(), groups, elements, force_errors),
         )
@@ -124,28 +140,16 @@ class LearnedScale(Scale):
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         return cls(
-            PowerLaw.from_arrays(under("energy", arrays), 3),
+            PowerLaw.from_arrays(under("energy", arrays), 2),
             PowerLaw.from_arrays(under("forces", arrays), 4),
         )
 
 
 def _of_structures(evidence: Evidence) -> np.ndarray:
-    """Return (S, 3): the paper's d, and the root mean squares of the atoms' two distances."""
-    own = evidence.atom_distances, evidence.atom_mahalanobis
-    return _beside_means(evidence.distances, evidence.sizes, *own)
-
-
-@compiled
-def _beside_means(
-    distances: np.ndarray, sizes: np.ndarray, first: np.ndarray, second: np.ndarray
-) -> np.ndarray:
-    out, stop = np.empty((len(sizes), 3)), 0
-    for row, size in enumerate(sizes):
-        stop, a, b = stop + size, 0.0, 0.0
-        for atom in range(stop - size, stop):
-            a, b = a + first[atom] ** 2, b + second[atom] ** 2
-        out[row, 0], out[row, 1], out[row, 2] = distances[row], np.sqrt(a / size), np.sqrt(b / size)
-    return out
+    """Return (S, 2): the paper's d, and the Mahalanobis distance."""
+    both = np.empty((len(evidence.sizes), 2))
+    both[:, 0], both[:, 1] = evidence.distances, evidence.mahalanobis
+    return both
 
 
 @compiled

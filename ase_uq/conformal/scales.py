@@ -67,7 +67,7 @@ class MahalanobisScale(Scale):
     """The Mahalanobis distance of the last hidden layer."""
 
     def energy(self, evidence: Evidence) -> np.ndarray:
-        return evidence.space.structure_mahalanobis(evidence.means)
+        return evidence.mahalanobis
 
     def forces(self, evidence: Evidence) -> np.ndarray:
         return evidence.atom_mahalanobis
