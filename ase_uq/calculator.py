@@ -19,7 +19,8 @@ from ase_uq.conformal.evidence import Evidence
 from ase_uq.conformal.scores import Quantiles
 from ase_uq.conformal.settings import NEED_RECALIBRATION, Settings
 from ase_uq.data.identity import changes_between, frozen_copy, geometry_bytes
-from ase_uq.data.keys import without_labels
+from ase_uq.data.marks import drop_marks
+from ase_uq.devices import torch_device
 from ase_uq.errors import AseUqWarning, InputError, NotCalibratedError
 from ase_uq.files import PathLike
 from ase_uq.grouping import Grouping
@@ -116,7 +117,6 @@ class UncertainCalculator(Calculator):
         self._subject: Atoms | None = None
         self._evidence: Evidence | None = None
         self._bars: Bars | None = None
-        self._stamped_at: np.ndarray | None = None
         self._warned = False
         super().__init__(**vars(self.settings))
 
@@ -204,6 +204,8 @@ class UncertainCalculator(Calculator):
         ``calculator`` hands back a wrapped calculator that the file cannot rebuild. ``checkpoint``
         says where GemNet-OC's weights have moved to, and ``device`` where a torch model runs.
         """
+        if device not in (None, "cpu"):
+            torch_device(str(device))
         model = read_model(
             path, Supplied(Path(path).expanduser().parent, calculator, checkpoint, device)
         )
@@ -240,6 +242,8 @@ class UncertainCalculator(Calculator):
         searches on a GPU.
         """
         self.calibration  # noqa: B018  (refuses now, and not at the first result)
+        if device != "cpu":
+            torch_device(device)
         return predicted(self, [frames] if isinstance(frames, Atoms) else frames, device)
 
     def snapshot(self, atoms: Atoms | None = None) -> Atoms:
@@ -263,7 +267,6 @@ class UncertainCalculator(Calculator):
 
     def set_atoms(self, atoms: Atoms) -> None:
         self._subject = atoms
-        self._stamped_at = atoms.positions.copy() if "latent_distance" in atoms.info else None
 
     def get_property(
         self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True
@@ -343,16 +346,6 @@ class UncertainCalculator(Calculator):
         if not self.check_state(atoms):
             return
         self.reset()
-        if (
-            self._stamped_at is not None
-            and atoms is self._subject
-            and not np.array_equal(self._stamped_at, atoms.positions)
-        ):
-            # A snapshot has moved on, and ASE's writers would repeat its old bars in every frame.
-            bare, self._stamped_at = without_labels(atoms), None
-            atoms.info = bare.info
-            for name in atoms.arrays.keys() - bare.arrays.keys():
-                del atoms.arrays[name]
         if not self.potential.conservative and not self._warned and atoms.has("momenta"):
             self._warned = True
             warnings.warn(
@@ -363,6 +356,10 @@ class UncertainCalculator(Calculator):
             )
         prediction = self.potential.predict(atoms)
         self.results = ase_results(prediction, self._offsets(atoms))
+        marked = atoms.info.get("predicted_energy") if atoms.calc is self else None
+        if isinstance(marked, float) and not abs(marked - self.results["energy"]) < 1e-6:
+            drop_marks(atoms)  # ASE's writers would repeat these old bars in every frame
+            atoms.info.pop("trusted", None)
         self._fingerprint, self._geometry = self.potential.fingerprint, geometry_bytes(atoms)
         self.atoms = frozen_copy(atoms, self.potential.geometry_only)
         self._survey = Survey(self.potential, [self.atoms], [prediction])

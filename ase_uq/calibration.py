@@ -164,7 +164,16 @@ def calibrate(
     else:
         scale = kind()
     indices, examples = np.flatnonzero(left), list(compress(examples, left))
-    scores = score(potential, reference, scale, settings, examples, "calibration", indices)[0]
+    scores, _, copies = score(
+        potential, reference, scale, settings, examples, "calibration", indices
+    )
+    if copies > 0.05 * len(examples):
+        warnings.warn(
+            f"{copies} of the {len(examples)} calibration structures look like moved or wrapped "
+            "copies of training structures, so their errors are too small",
+            AseUqWarning,
+            stacklevel=3,
+        )
     groups = groups_of([example.atoms for example in examples], grouping)
     calibration = Calibration(
         reference, method, scale, scores, settings, grouping, groups, own_keys
@@ -196,8 +205,11 @@ def score(
     examples: Sequence[Example],
     role: str,
     indices: Sequence[int] | np.ndarray | None = None,
-) -> tuple[Scores, Errors]:
-    """Return the scores and errors of labelled structures; ``indices`` number them in messages."""
+) -> tuple[Scores, Errors, int]:
+    """Return the scores and errors of labelled structures, and how many match a reference one.
+
+    ``indices`` number the structures in messages.
+    """
     parts, all_errors, copies = [], [], 0
     for start, chunk in in_chunks(example.atoms for example in shown(examples, role)):
         rows = range(start, start + len(chunk))
@@ -211,14 +223,8 @@ def score(
         parts.append(Scores.of(evidence, scale, abs(errors.energies), lengths))
         all_errors.append(errors)
         copies += reference.space.holds(evidence.means).sum()
-    if copies > 0.05 * len(examples):
-        warnings.warn(
-            f"{copies} of the {len(examples)} {role} structures look like moved or wrapped "
-            "copies of training structures, so their errors are too small",
-            AseUqWarning,
-            stacklevel=4,
-        )
-    return Scores.join(parts), Errors(*map(np.concatenate, zip(*all_errors, strict=True)))
+    errors = Errors(*map(np.concatenate, zip(*all_errors, strict=True)))
+    return Scores.join(parts), errors, int(copies)
 
 
 def groups_of(frames: Sequence[Atoms], grouping: Grouping | None) -> np.ndarray:

@@ -15,12 +15,17 @@ from ase_uq.errors import InputError
 PathLike = str | os.PathLike[str]
 
 
+def check_folder(path: PathLike) -> None:
+    """Raise `InputError` unless the folder of this output exists."""
+    if not (folder := Path(path).expanduser().parent).is_dir():
+        raise InputError(f"cannot write {path}: the folder {folder} does not exist")
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path with the same suffix, which takes the place of ``path`` on success."""
+    check_folder(path)
     target = Path(path).expanduser().resolve()
-    if not target.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
     scratch = target.with_name(f".{secrets.token_hex(4)}.{target.name}")
     try:
         yield scratch

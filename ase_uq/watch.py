@@ -64,12 +64,13 @@ class Watch:
         self.trusted: list[Callable[[], Atoms]] | None = None
         self.skip_repeat, self._first_step = False, dynamics.nsteps
         self._step = self._written = -1
+        self._going_on = False
         self._write: Callable[[Atoms], None] | None = None
 
     def record_to(self, write: Callable[[Atoms], None], interval: int, going_on: bool) -> None:
         """If the run is ``going_on``, its first frame is the last one of the file."""
         self._write, self._interval = write, interval
-        self._written = self._first_step if going_on else -1
+        self._written, self._going_on = self._first_step if going_on else -1, going_on
 
     def __call__(self) -> None:
         repeat, self.skip_repeat = self.skip_repeat and self._step == self.dynamics.nsteps, False
@@ -79,12 +80,11 @@ class Watch:
         for index, atoms in enumerate(self.images):
             if objection := self.guard.objection(atoms):
                 reason = f"in moving image {index + 1}, " * (len(self.images) > 1) + objection[0]
-                if self.trusted is None and self._step == self._first_step:
+                if self.trusted is None and self._step == self._first_step and not self._going_on:
                     unseen = atoms.calc.bars(atoms).arrays.any_unseen
                     reason += _AT_THE_START + _REMEDIES[unseen]
                 offender = self._stamped(atoms.calc.snapshot(atoms), False)
-                if self._written < self._step:
-                    self._record([offender])
+                self._record([offender])
                 raise UncertaintyExceeded(
                     Outcome(
                         True, self._step, reason, offender, self.last_trusted(index), objection[1]

@@ -106,3 +106,29 @@ def test_isolated_atoms_give_reference_energies(data):
     frames, energies = split_isolated_atoms(read_dataset(data / "formats/solvent_xtb_keys.xyz"))
     assert energies["H"] == pytest.approx(-10.707211383396714)
     assert min(map(len, frames)) > 1
+
+
+def test_a_tree_of_vasp_jobs_with_links_restarts_and_a_dead_one(data, tmp_path):
+    for name in ("runs/dead", "elsewhere"):
+        (tmp_path / name).mkdir(parents=True)
+    for name, source in {
+        "runs/linked": tmp_path / "elsewhere",
+        "elsewhere/loop": tmp_path / "runs",
+        "elsewhere/vasprun.xml.relax1.gz": data / "formats/gaas_vasprun.xml.gz",
+        "elsewhere/OUTCAR.relax1.gz": data / "formats/gaas_OUTCAR.gz",
+        "elsewhere/OUTCAR.relax2.gz": data / "formats/gaas_OUTCAR.gz",
+    }.items():
+        (tmp_path / name).symlink_to(source.resolve())
+    (tmp_path / "runs/dead/vasprun.xml").write_text("<modeling>")
+    with pytest.warns(AseUqWarning, match="left out: .*dead"):
+        assert len(read_dataset(tmp_path / "runs")) == 2
+
+
+def test_a_level_may_be_stated_under_several_keys(alloy_sets):
+    frames = read_dataset(alloy_sets[0][:3])
+    keys = [{"xc": "PBE", "basis": "SVP"}, {"functional": "SCAN"}, {"xc": "pbe", "basis": "TZVP"}]
+    for atoms, own in zip(frames, keys, strict=True):
+        atoms.info = own
+    with pytest.raises(InputError, match="PBE in 1, SCAN in 1"):
+        read_dataset(frames[:2])
+    assert len(read_dataset(frames, theory="PBE/TZVP")) == 1

@@ -10,7 +10,7 @@ from ase import Atoms
 from helpers import with_labels
 from matplotlib.image import imread
 
-from ase_uq import UncertainCalculator
+from ase_uq import GMPPotential, UncertainCalculator
 from ase_uq.cli import main
 
 
@@ -138,3 +138,25 @@ def test_the_backend_is_one_flag(run):
     assert run("info model.uq")["potential"] == "IBUQPotential"
     run("predict model.uq data.extxyz -o out.extxyz")
     assert ase.io.read("out.extxyz").arrays["confidence"].shape == (8,)
+
+
+def test_a_test_on_training_data_proves_nothing(run, alloy_sets):
+    ase.io.write("seen.traj", alloy_sets[0][:40])
+    figures = run("evaluate alloy.uq seen.traj")
+    assert figures["reused"] == 40
+    assert figures["verdict"].startswith("This test proves nothing")
+
+
+def test_an_interrupted_ensemble_keeps_its_first_member(monkeypatch, folder):
+    fit = GMPPotential.fit
+
+    def only_the_first(self, frames, **options):
+        if self.seed:
+            raise KeyboardInterrupt
+        return fit(self, frames, **options)
+
+    monkeypatch.setattr(GMPPotential, "fit", only_the_first)
+    line = "train data.extxyz --backend ensemble --max-steps 5 --save-split parts"
+    assert main(line.split()) == 130
+    assert UncertainCalculator.load("model.uq").calibrated
+    assert len(ase.io.read("parts/training.traj", ":")) == 45

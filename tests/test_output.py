@@ -134,3 +134,51 @@ def test_a_wrong_argument_is_one_line(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["md", "model.uq", "start.xyz", "--steps", "-1"])
     assert capsys.readouterr().err.count("\n") == 1
+
+
+def with_ref_keys(atoms, **info):
+    frame = atoms.copy()
+    frame.info.update(REF_energy=atoms.get_potential_energy(), **info)
+    frame.arrays["REF_forces"] = atoms.get_forces()
+    return frame
+
+
+@pytest.mark.parametrize("suffix", ["extxyz", "traj", "db"])
+def test_a_second_model_replaces_only_the_first_ones_keys(model_paths, alloy_sets, suffix):
+    original = alloy_sets[2][0]
+    with_ref_keys(original, run=3, uncertainty=0.5, band_energy=7.0).write("in.xyz")
+    assert main(["predict", str(model_paths("ibuq")), "in.xyz", "-o", f"a.{suffix}"]) == 0
+    assert main(["predict", str(model_paths("gmp")), f"a.{suffix}", "-o", "b.xyz"]) == 0
+    (atoms,) = read_dataset("b.xyz")
+    assert atoms.calc.results.keys() == {"energy", "forces"}
+    np.testing.assert_allclose(atoms.get_forces(), original.get_forces(), atol=1e-8)
+    assert [atoms.info[key] for key in ("run", "uncertainty", "band_energy")] == [3, 0.5, 7]
+    assert "confidence" not in atoms.info | atoms.arrays
+    assert "force_uncertainty" not in atoms.info
+
+
+def test_labels_added_to_a_prediction_are_the_only_ones(calc, alloy_sets):
+    frame = calc.snapshot(alloy_sets[2][0])
+    frame.info["REF_energy"] = 1.5
+    assert read_dataset(frame)[0].calc.results == {"energy": 1.5}
+
+
+def test_old_bars_leave_moved_atoms_and_the_users_keys_stay(calc, alloy_sets):
+    atoms = calc.snapshot(alloy_sets[2][0])
+    atoms.info.update(strain_energy=2.0, force_field="EAM")
+    atoms.set_cell(1.05 * atoms.cell)
+    atoms.calc = calc
+    atoms.get_forces()
+    assert atoms.info == {"strain_energy": 2.0, "force_field": "EAM"}
+    assert calc.snapshot().info.items() > atoms.info.items()
+
+
+@pytest.mark.parametrize("torn", [4, 300])
+def test_md_resumes_before_a_torn_frame_and_keeps_its_time_step(model_path, tmp_path, torn):
+    line, path = ["md", str(model_path), "start.xyz", "--resume"], tmp_path / "md.extxyz"
+    path.touch()
+    assert main([*line, "--steps", "20"]) == 0
+    path.write_bytes(path.read_bytes()[:-torn])
+    assert main([*line, "--steps", "30"]) == 0
+    assert [atoms.info["step"] for atoms in ase.io.read(path, ":")] == [0, 10, 20, 30]
+    assert main([*line, "--steps", "40", "--timestep", "0.1"]) == 1

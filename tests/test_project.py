@@ -36,6 +36,7 @@ LAYERS = [
 def test_the_manual_runs(page, alloy_sets, model_path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ase.io.write("data.extxyz", alloy_sets[2][:100])
+    ase.io.write("test.extxyz", alloy_sets[2][100:160])
     shutil.copy(model_path, "model.uq")
     exec("\n".join(BLOCK.findall(page.read_text("utf-8"))), {})
 

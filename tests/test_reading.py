@@ -177,3 +177,31 @@ def test_one_moving_structure_with_a_live_calculator_gives_distinct_frames():
     energies = [atoms.get_potential_energy() for atoms in read]
     assert len(set(energies)) == 3
     assert energies == pytest.approx([EMT().get_potential_energy(atoms) for atoms in read])
+
+
+@pytest.mark.parametrize("energy", ["TotEnergy", "Energy", "REF_energy"])
+def test_the_free_energy_is_kept_beside_any_spelling(tmp_path, energy):
+    atoms = read_dataset(water(tmp_path / "w.xyz", f"{energy}=-1 Free_Energy=-1.2 band_energy=7"))[
+        0
+    ]
+    assert (atoms.calc.results["energy"], atoms.calc.results["free_energy"]) == (-1, -1.2)
+
+
+def test_an_unknown_word_makes_a_label_only_in_a_pair(tmp_path):
+    with pytest.raises(InputError, match="energy label is missing"):
+        read_dataset(water(tmp_path / "w.xyz", "homo_energy=-7"))
+    assert (
+        read_dataset(water(tmp_path / "w.xyz", "my_energy=-7", "my_forces"))[0].get_forces().any()
+    )
+    path = water(tmp_path / "w.xyz", "dft_energy=-1 energy_xtb=-2", "forces_xtb")
+    assert read_dataset(path, energy_key="dft_energy")[0].calc.results == {"energy": -1}
+
+
+def test_a_stated_unit_outranks_the_option(tmp_path):
+    files = [
+        water(tmp_path / "a.xyz", "energy=1"),
+        water(tmp_path / "b.xyz", "energy=1 energy_unit=eV"),
+    ]
+    with pytest.warns(UserWarning, match=r"b\.xyz.*state their unit \(eV\)"):
+        frames = read_dataset(files, energy_unit="kcal/mol")
+    assert [atoms.get_potential_energy() for atoms in frames] == [KCAL, KCAL, 1, 1]

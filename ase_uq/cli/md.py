@@ -11,6 +11,7 @@ examples:
 from __future__ import annotations
 
 import argparse
+import sqlite3
 import warnings
 from collections import deque
 from pathlib import Path
@@ -67,9 +68,10 @@ def make_guard(arguments: argparse.Namespace) -> Guard:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    resume = arguments.resume and arguments.output.exists()
     inputs = [arguments.model, arguments.structure]
-    options.check_output(arguments.output, arguments.force or resume, inputs)
+    options.check_output(
+        arguments.output, arguments.force or arguments.resume, inputs, " or --resume"
+    )
 
     import numpy as np
     from ase import units
@@ -79,7 +81,8 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq.dynamics import langevin
 
     atoms = read_structures(arguments.structure)[-1].copy()
-    first = _go_on(atoms, arguments.output) if resume else 0
+    last = _last_frame(arguments.output) if arguments.resume else None
+    first, resume = _go_on(atoms, last) if last else 0, last is not None
     atoms.calc = models.load(arguments.model, arguments)
     atoms.calc.set(**options.bar_settings(arguments))
     if atoms.get_momenta().any() and not resume:
@@ -87,6 +90,9 @@ def run(arguments: argparse.Namespace) -> None:
         warnings.warn(message, AseUqWarning, stacklevel=1)
     rng = np.random.default_rng([arguments.seed, first])
     dynamics = langevin(atoms, arguments.temperature, arguments.timestep, arguments.friction, rng)
+    atoms.info["timestep_fs"] = timestep = round(dynamics.dt / units.fs, 9)
+    if last and last.info.get("timestep_fs", timestep) != timestep:
+        raise InputError(f"to resume, pass --timestep {last.info['timestep_fs']:g}, as before")
     dynamics.nsteps, steps = first, max(arguments.steps - first, 0)
     with tqdm(total=first + steps, initial=first, unit="step", disable=None, leave=False) as bar:
         dynamics.attach(lambda: bar.update(dynamics.nsteps - bar.n), interval=10)
@@ -95,8 +101,11 @@ def run(arguments: argparse.Namespace) -> None:
                 dynamics, steps, arguments.output, interval=arguments.interval, append=resume
             )
         except KeyboardInterrupt:
-            hint = f"the frames so far are in {arguments.output}, and --resume goes on from there"
-            raise KeyboardInterrupt(hint) from None
+            raise KeyboardInterrupt(
+                f"--resume goes on from the end of {arguments.output}"
+            ) from None
+        except (OSError, sqlite3.Error) as error:
+            raise OSError(f"cannot write {arguments.output} ({error}); see --resume") from error
     results: dict[str, Any] = {
         name: getattr(outcome, name) for name in ("stopped", "step", "reason", "worst_atom")
     }
@@ -105,15 +114,27 @@ def run(arguments: argparse.Namespace) -> None:
     options.report(arguments, results, text)
 
 
-def _go_on(atoms: Atoms, trajectory: Path) -> int:
-    """Move the atoms to the last frame of their trajectory, and return its step."""
+def _last_frame(trajectory: Path) -> Atoms | None:
     from ase_uq.data.reading import stream_structures
+    from ase_uq.data.writing import drop_torn_frame
 
     if trajectory.suffix == ".csv":
         raise InputError(f"cannot resume from {trajectory}: a .csv holds no positions")
-    (last,) = deque(stream_structures([trajectory]), maxlen=1)
+    if trajectory.exists() and trajectory.suffix.endswith("xyz"):
+        with trajectory.open("rb") as stream:
+            own = b"timestep_fs=" in stream.readline(100) + stream.readline()
+        if own:
+            drop_torn_frame(trajectory)
+    if not trajectory.exists() or not trajectory.stat().st_size:
+        return None
+    return deque(stream_structures([trajectory]), maxlen=1)[0]
+
+
+def _go_on(atoms: Atoms, last: Atoms) -> int:
+    """Move the atoms to the last frame of their trajectory, and return its step."""
     if "step" not in last.info or list(last.numbers) != list(atoms.numbers):
-        raise InputError(f"cannot resume from {trajectory}: it is no md run of these atoms")
+        raise InputError("cannot resume: the output is no md run of these atoms")
     atoms.positions, atoms.cell = last.positions, last.cell
+    atoms.constraints = atoms.constraints or last.constraints
     atoms.set_momenta(last.get_momenta(), apply_constraint=False)
     return int(last.info["step"])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ase_uq.errors import InputError
-from ase_uq.files import json_text
+from ase_uq.files import check_folder, json_text
 
 if TYPE_CHECKING:
     from ase import Atoms
@@ -96,10 +96,9 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
-def check_output(path: Path, force: bool, inputs: Collection[Path] = ()) -> None:
+def check_output(path: Path, force: bool, inputs: Collection[Path] = (), hint: str = "") -> None:
     """Refuse, before any work is done, an output that cannot or must not be written."""
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+    check_folder(path)
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
     if path.exists():
@@ -107,7 +106,7 @@ def check_output(path: Path, force: bool, inputs: Collection[Path] = ()) -> None
             if source.exists() and (source.samefile(path) or path.resolve() in _members(source)):
                 raise InputError(f"{path} is an input; choose another output")
         if not force:
-            raise InputError(f"{path} exists; choose another name, or pass --force")
+            raise InputError(f"{path} exists; choose another name, or pass --force{hint}")
 
 
 def report(arguments: argparse.Namespace, results: dict[str, Any], text: str) -> None:

@@ -70,8 +70,9 @@ def _rows(calculator: UncertainCalculator, arguments: argparse.Namespace) -> Ite
     """Predict and write each frame, and yield its summary."""
     from tqdm import tqdm
 
+    from ase_uq.data.marks import beside_labels
     from ase_uq.data.reading import stream_structures
-    from ase_uq.data.writing import beside_labels, frame_writer
+    from ase_uq.data.writing import frame_writer
 
     device = arguments.device or "cpu"
     results = calculator.predict(stream_structures(arguments.data), device=device)

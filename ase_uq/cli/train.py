@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
         if path.parent.exists():
             options.check_output(path, arguments.force, arguments.data)
 
-    from ase_uq import UncertainCalculator, split, split_isolated_atoms
+    from ase_uq import EnsemblePotential, UncertainCalculator, split, split_isolated_atoms
     from ase_uq.conformal.quantile import require_scores, scores_needed
     from ase_uq.data.identity import check_one_state
     from ase_uq.data.writing import write_trajectory
@@ -104,6 +104,8 @@ def run(arguments: argparse.Namespace) -> None:
         frames, fractions, seed=arguments.seed, group_by=arguments.group_by
     )
     require_scores(len(calibration), alpha)
+    if calculator.settings.scale == "learned":
+        require_scores(len(calibration) - 2, alpha, "calibration structures left after the scale")
     if arguments.group_by not in (None, "time"):
         groups = len({str(atoms.info[arguments.group_by]) for atoms in calibration})
         if groups < scores_needed(alpha):
@@ -111,20 +113,27 @@ def run(arguments: argparse.Namespace) -> None:
                 f"the calibration set holds {groups} groups, and frames of a group are alike. "
                 f"With under {scores_needed(alpha)} groups, the coverage of a new one is rough"
             )
+    sets = dict(zip(PARTS, (training, calibration, test), strict=True))
+
+    def save(finished: UncertainCalculator) -> None:
+        finished.calibrate(calibration, training=training).save(arguments.output)
+        for name, path in parts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_trajectory(path, sets[name])
+
     try:
         budget = {"max_steps": arguments.max_steps, "max_seconds": arguments.max_seconds}
         potential.fit(training, **budget, device=arguments.device)
     except KeyboardInterrupt:
-        if not all(member.fingerprint for member in getattr(potential, "members", [potential])):
+        begun = [own for own in getattr(potential, "members", [potential]) if own.fingerprint]
+        if not begun:
             raise
-        calculator.calibrate(calibration, training=training).save(arguments.output)
+        best = EnsemblePotential(begun) if begun[1:] else begun[0]
+        lost = potential.deviation_properties and not best.deviation_properties
+        scale = "auto" if lost else calculator.settings.scale
+        save(UncertainCalculator(best, **vars(calculator.settings.changed({"scale": scale}))))
         raise KeyboardInterrupt(f"the best weights so far are in {arguments.output}") from None
-    calculator.calibrate(calibration, training=training).save(arguments.output)
-
-    sets = dict(zip(PARTS, (training, calibration, test), strict=True))
-    for name, path in parts.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_trajectory(path, sets[name])
+    save(calculator)
     counts = {name: len(part) for name, part in sets.items()}
     evaluation = evaluate(calculator, test) if test else None
     forces, stress = (

@@ -31,6 +31,12 @@ def energies_by_element(
     return table
 
 
+def unexplained(numbers: Sequence[np.ndarray], energies: np.ndarray) -> np.ndarray:
+    """Return what is left (S,) of the totals after `energies_by_element`."""
+    table = energies_by_element(numbers, energies)
+    return energies - [table[own].sum() for own in numbers]
+
+
 def representative(
     numbers: Sequence[np.ndarray], count: int, rng: np.random.Generator
 ) -> list[int]:

@@ -16,6 +16,7 @@ from ase import Atoms
 from ase.io.extxyz import read_xyz
 from ase.io.formats import filetype, get_compression, open_with_compression
 
+from ase_uq.data.units import ASSUMED
 from ase_uq.data.vasp import VaspRun
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
 from ase_uq.optional import locate
@@ -23,6 +24,7 @@ from ase_uq.optional import locate
 SUFFIXES = (".xyz", ".extxyz", ".traj", ".db", ".aselmdb", ".npz", ".pwo")
 # Positions, atomic numbers, energies and forces: MD17 and sGDML, then rMD17.
 NPZ_LAYOUTS = (("R", "z", "E", "F"), ("coords", "nuclear_charges", "energies", "forces"))
+_VASPRUN = "*vasprun*.xml*"
 _NPZ_TEXT = ("e_unit", "r_unit", "theory")
 _BINARY = (".traj", ".db", ".aselmdb", ".npz")
 _KINDS = {".xyz": "extxyz", ".extxyz": "extxyz", ".npz": "npz", ".db": "db", ".aselmdb": "db"}
@@ -34,33 +36,57 @@ def files_in(path: Path) -> list[Path]:
         raise InputError(f"{path}: no such file or folder")
     if not path.is_dir():
         return [path]
-    visible = [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    ]
-    with_vasprun = {file.parent for file in visible if _plain(file).match("*vasprun*.xml")}
+    visible = sorted(_walk(path, set()))
+    plain = set(map(_plain, visible))
     files = [
         file
         for file in visible
         if _plain(file).suffix.lower() in SUFFIXES
-        or _plain(file).match("*vasprun*.xml")
-        # An OUTCAR repeats the run of the vasprun.xml beside it, with fewer digits.
-        or ("OUTCAR" in file.name and file.parent not in with_vasprun)
+        or file.match(_VASPRUN)
+        # An OUTCAR repeats the run of the vasprun.xml of the same name, with fewer digits.
+        or ("OUTCAR" in file.name and _vasprun_of(_plain(file)) not in plain)
     ]
     if not files:
         raise InputError(f"{path} holds no {', '.join(SUFFIXES)}, vasprun.xml or OUTCAR files")
     return files
 
 
-def stream_frames(path: Path) -> Iterator[Atoms]:
-    """Yield every frame of one file, with its keys and units as they were saved."""
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Yield the files that are not hidden. Links are followed, but no folder is entered twice."""
+    seen.add(folder.resolve())
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith("."):
+            continue
+        if entry.is_file():
+            yield entry
+        elif entry.is_dir() and entry.resolve() not in seen:
+            yield from _walk(entry, seen)
+
+
+def _vasprun_of(outcar: Path) -> Path:
+    return outcar.with_name(outcar.name.replace("OUTCAR", "vasprun.xml"))
+
+
+class _NoStep(InputError):
+    pass
+
+
+def stream_frames(path: Path, alone: bool = True) -> Iterator[Atoms]:
+    """Yield every frame of one file, with its keys and units as they were saved.
+
+    Unless it was named ``alone``, a VASP run without one whole step only gives a warning.
+    """
     count = 0
     try:
         for atoms in _parse(path):
             yield atoms
             count += 1
-    except AseUqError:
+    except _NoStep as error:
+        if alone:
+            raise
+        warnings.warn(f"left out: {error}", AseUqWarning, stacklevel=2)
+        return
+    except (AseUqError, Warning):
         raise
     except Exception as error:  # ASE's readers raise every kind of error on a damaged file
         where = f" at frame {count}" if count else ""
@@ -88,7 +114,7 @@ def _parse(path: Path) -> Iterator[Atoms]:
                 shutil.copyfileobj(source, target)
             yield from _parse(unpacked)
         return
-    kind = _KINDS.get(suffix) or filetype(name)
+    kind = _KINDS.get(suffix) or ("vasp-xml" if path.match(_VASPRUN) else filetype(name))
     if kind == "npz":
         yield from _parse_npz(path)
     elif kind == "extxyz":
@@ -146,10 +172,10 @@ def _parse_vasp(path: Path, kind: str) -> Iterator[Atoms]:
     with _text(name) as lines:
         run = VaspRun.of(lines)
     if not run.converged:
-        raise InputError(f"{path} ends before its first ionic step does; was the job killed?")
+        raise _NoStep(f"{path} ends before its first ionic step does; was the job killed?")
     frames = ase.io.iread(name, ":", format=kind, do_not_split_by_at_sign=True)
     for converged, atoms in zip(run.converged, frames, strict=False):
-        atoms.info.update(xc_functional=run.functional, converged=converged)
+        atoms.info.update(xc_functional=run.functional, converged=converged, energy_unit="eV")
         yield atoms
     if run.cut_short:
         message = f"{path} is cut short, and holds {len(run.converged)} whole steps"
@@ -166,7 +192,7 @@ def _parse_npz(path: Path) -> Iterator[Atoms]:
     if not stated.get("r_unit", "Å").lower().startswith(("a", "å")):
         raise ValueError(f"its lengths are in {stated['r_unit']}; convert them to Å")
     for index, frame in enumerate(positions):
-        atoms = Atoms(numbers, frame, info={"energy_unit": stated.get("e_unit", "MD17")})
+        atoms = Atoms(numbers, frame, info={"energy_unit": stated.get("e_unit", ASSUMED)})
         if "theory" in stated:
             atoms.info["theory"] = stated["theory"]
         if energies is not None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import all_properties
 
-from ase_uq.data.labels import LABELS, attached_results, checked_labels
+from ase_uq.data.labels import LABELS, attached_results, checked_labels, is_prediction
 from ase_uq.errors import InputError
 
 # The quantity, alone or with one word before or after it: REF_energy, forces_xtb, TotEnergy.
@@ -21,11 +21,13 @@ _PATTERNS = {
     name: re.compile(rf"(?:{word})(?:_(?P<after>[^_]+))?|(?P<before>[^_]+)_(?:{word})", re.I)
     for name, word in _WORDS.items()
 }
-_OTHER_QUANTITIES = {
-    *("free", "kinetic", "fermi", "cutoff", "tol", "unit", "units", "weight", "error", "std"),
-    *("atomization", "formation", "binding", "cohesive", "adsorption", "relative", "max"),
-    *("predicted", "uncertainty", "deviation"),
-}
+_METHODS = re.compile(
+    r"ref(erence)?|dft\w*|g?xtb|gfn\w*|qm|true|target|label|tot(al)?|pot(ential)?|aimd"
+    r"|r?pbe\w*|lda|r?2?scan|hse\w*|b3lyp|wb97\w*|mp2|ccsd.*|vasp|castep|qe|cp2k|orca|gpaw|aims",
+    re.I,
+)
+"""With any other word, a key is a label only in a pair, like ``my_energy`` and ``my_forces``."""
+_NO_LABELS = ("predicted", "error", "std", "uncertainty")
 WRITTEN_BARS = (
     *("uncertainty", "force_uncertainty", "latent_distance", "out_of_distribution", "novelty"),
     *("energy_deviation", "force_deviation", "confidence"),
@@ -44,13 +46,15 @@ class LabelKeys:
 def find_labels(atoms: Atoms, keys: LabelKeys) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the frame's results under ASE's names, and the key that each label came from."""
     attached = attached_results(atoms)
+    if is_prediction(atoms, attached.get("energy")) and label_keys(atoms):
+        attached = {}  # a model's output, to which labels were added
     stored = {str(key): value for key, value in {**atoms.arrays, **atoms.info, **attached}.items()}
-    found, sources = {}, {}
+    spelled, found, sources = _spelled(stored), {}, dict[str, str]()
     for name in _WORDS:
-        given = getattr(keys, name)
-        candidates = [
-            key for key in stored if (key == given if given else _spells(name, key, stored))
-        ]
+        if given := getattr(keys, name):
+            candidates = [given] * (given in stored)
+        else:
+            candidates = _beside(sources.get("energy"), spelled[name], spelled["energy"])
         values = [_label(name, key, stored[key], atoms) for key in candidates]
         if any(not np.allclose(value, values[0], rtol=0, atol=1e-6) for value in values[1:]):
             raise InputError(
@@ -59,15 +63,21 @@ def find_labels(atoms: Atoms, keys: LabelKeys) -> tuple[dict[str, Any], dict[str
             )
         if candidates:
             found[name], sources[name] = values[0], candidates[0]
-    energy_key = sources.get("energy", keys.energy or "energy")
-    for key in (energy_key.replace("energy", "free_energy"), f"free_{energy_key}"):
-        if key != energy_key and key in stored:
-            found["free_energy"], sources["free_energy"] = (
-                _label("energy", key, stored[key], atoms),
-                key,
-            )
-            found.setdefault("energy", found["free_energy"])
+    if key := _free_energy_key(sources.get("energy", keys.energy or "energy"), stored):
+        found["free_energy"], sources["free_energy"] = (
+            _label("energy", key, stored[key], atoms),
+            key,
+        )
+        found.setdefault("energy", found["free_energy"])
     return {name: attached[name] for name in attached if name not in LABELS} | found, sources
+
+
+def label_keys(atoms: Atoms) -> list[str]:
+    """Return the keys of ``info`` and ``arrays`` that would be taken for labels."""
+    stored = {str(key): value for key, value in {**atoms.arrays, **atoms.info}.items()}
+    spelled = _spelled(stored)
+    free = (_free_energy_key(key, stored) for key in ("energy", *spelled["energy"]))
+    return [*(key for own in spelled.values() for key in own), *filter(None, free)]
 
 
 def stored_keys(atoms: Atoms) -> list[str]:
@@ -84,24 +94,14 @@ def has_converged(atoms: Atoms) -> bool:
 def without_labels(atoms: Atoms) -> Atoms:
     """Return a copy with nothing that was computed for it, which a move would make wrong."""
     copy = atoms.copy()
+    stale = {*label_keys(atoms), *all_properties, *WRITTEN_BARS} - {"charge"}
+    stale |= {"trusted", "converged", "energy_unit"}
     for holder in (copy.info, copy.arrays):
-        for key in [key for key in holder if _is_result(str(key))]:
+        for key in [
+            k for k in holder if k in stale or str(k).startswith(("predicted_", "ase_uq_"))
+        ]:
             del holder[key]
     return copy
-
-
-@cache
-def _is_result(key: str) -> bool:
-    if key in (*all_properties, *WRITTEN_BARS, "trusted", "converged") or key.startswith(
-        "predicted_"
-    ):
-        return key != "charge"
-    matches = (pattern.fullmatch(key.replace("free_", "")) for pattern in _PATTERNS.values())
-    return key == "energy_unit" or any(match and not _is_other(match) for match in matches)
-
-
-def _is_other(match: re.Match[str]) -> bool:
-    return (match["before"] or match["after"] or "").lower() in _OTHER_QUANTITIES
 
 
 def unused_vectors(atoms: Atoms) -> list[str]:
@@ -112,16 +112,46 @@ def unused_vectors(atoms: Atoms) -> list[str]:
     ]
 
 
-def _spells(name: str, key: str, stored: Mapping[str, Any]) -> bool:
-    match = _PATTERNS[name].fullmatch(key)
-    if not match or _is_other(match):
-        return False
-    value = np.asarray(stored[key])
-    if key == name or value.dtype.kind not in "fiu":
-        return key == name and stored[key] is not None
-    return {"energy": value.size == 1, "forces": value.ndim == 2, "stress": value.size in (6, 9)}[
-        name
-    ]
+def _spelled(stored: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """Return, for each label, the keys that spell it, each with the word beside it or ""."""
+    found: dict[str, dict[str, str]] = {name: {} for name in _WORDS}
+    for key, value in stored.items():
+        if (parsed := _parsed(key)) and value is not None:
+            name, values = parsed[0], np.asarray(value)
+            fits = {"energy": values.size == 1, "stress": values.size in (6, 9)}
+            if key == name or (values.dtype.kind in "fiu" and fits.get(name, values.ndim == 2)):
+                found[name][key] = parsed[1]
+    paired = {"", *set(found["energy"].values()).intersection(found["forces"].values())}
+    return {
+        name: {key: word for key, word in own.items() if word in paired or _METHODS.fullmatch(word)}
+        for name, own in found.items()
+    }
+
+
+@lru_cache(maxsize=1024)
+def _parsed(key: str) -> tuple[str, str] | None:
+    for name, pattern in _PATTERNS.items():
+        if match := pattern.fullmatch(key):
+            word = (match["before"] or match["after"] or "").lower()
+            return None if word in _NO_LABELS else (name, word)
+    return None
+
+
+def _beside(energy_key: str | None, keys: dict[str, str], energies: dict[str, str]) -> list[str]:
+    """Return the keys that can go with this energy: not ``forces_xtb`` if ``energy_xtb`` lost."""
+    if energy_key is None:
+        return list(keys)
+    word = energies.get(energy_key)
+    if len(energies) > 1 and (same := [key for key in keys if keys[key] == word]):
+        return same
+    return [key for key, own in keys.items() if own in ("", word) or own not in energies.values()]
+
+
+def _free_energy_key(energy_key: str, stored: Mapping[str, Any]) -> str | None:
+    names, energy = {key.lower(): key for key in stored}, energy_key.lower()
+    spellings = [energy.replace("energy", "free_energy"), f"free_{energy}"]
+    spellings += ["free_energy"] * ("energy" not in names)  # otherwise it belongs to that
+    return next((names[name] for name in spellings if name != energy and name in names), None)
 
 
 def _label(name: str, key: str, value: Any, atoms: Atoms) -> Any:

@@ -16,7 +16,7 @@ from ase_uq.data.formats import files_in, stream_frames
 from ase_uq.data.keys import LabelKeys, find_labels, has_converged, stored_keys
 from ase_uq.data.labels import LABELS, attached_results, check_structure, naming, with_results
 from ase_uq.data.theory import ANY, mixture, of_level
-from ase_uq.data.units import in_ev, unit_by_size
+from ase_uq.data.units import ASSUMED, in_ev, unit_by_size
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.files import PathLike
 from ase_uq.geometry import check_geometry
@@ -48,7 +48,7 @@ def read_dataset(
         A stress key with ``virial`` in its name is converted.
     energy_unit
         The unit of the source, such as ``"kcal/mol"``. Forces and stress are taken to be in that
-        unit per Å and per Å³.
+        unit per Å and per Å³. Frames that state a unit, as VASP's do, keep theirs.
     theory
         Frames from two levels of theory are refused. Name a level, such as ``"PBE"``, to take the
         frames that state it, or pass ``"any"`` to take all.
@@ -110,8 +110,9 @@ def read_structures(source: Source) -> list[Atoms]:
 
 def stream_structures(paths: Iterable[PathLike]) -> Iterator[Atoms]:
     """Yield the frames of files and folders as they were saved, without holding them all."""
-    for file in [file for path in paths for file in files_in(Path(path).expanduser())]:
-        yield from stream_frames(file)
+    given = [Path(path).expanduser() for path in paths]
+    for file in [file for path in given for file in files_in(path)]:
+        yield from stream_frames(file, alone=file in given)
 
 
 def _warn_of_unconverged(prefix: str, indices: set[int], skipped: bool) -> None:
@@ -150,7 +151,7 @@ def _batches(
             for path in files_in(Path(item).expanduser()):
                 frames = []
                 with _reported(on_error, None):
-                    frames = list(stream_frames(path))
+                    frames = list(stream_frames(path, alone=not Path(item).expanduser().is_dir()))
                 yield f"{path}, ", frames
 
 
@@ -171,22 +172,27 @@ def _unit_sizes(
     prefix: str, frames: list[Atoms], results: list[dict[str, Any]], given: str | None
 ) -> list[float]:
     """Return each frame's energy unit in eV: the one given, else the one stated, else eV."""
-    stated = [given or atoms.info.get("energy_unit") for atoms in frames]
+    stated = [atoms.info.get("energy_unit") for atoms in frames]
+    if given:
+        stated = [given if unit in (None, ASSUMED) else unit for unit in stated]
+        if others := [unit for unit in set(stated) if in_ev(str(unit)) != in_ev(given)]:
+            message = f"{prefix}frames that state their unit ({others[0]}) keep it, not {given}"
+            warnings.warn(message, AseUqWarning, stacklevel=3)
     open_ = [
-        i for i, unit in enumerate(stated) if unit in (None, "MD17") and "energy" in results[i]
+        i for i, unit in enumerate(stated) if unit in (None, ASSUMED) and "energy" in results[i]
     ]
     if open_:
         first = open_[0]
         likely = unit_by_size(
             [results[i]["energy"] for i in open_], [frames[i].numbers for i in open_]
         )
-        if likely != ("kcal/mol" if stated[first] == "MD17" else None):
+        if likely != ("kcal/mol" if stated[first] == ASSUMED else None):
             hint = f"by its size is in {likely}, not eV" if likely else "may not be in kcal/mol"
             raise InputError(
                 f"{prefix}frame {first}: the energy {results[first]['energy']:.8g} has no stated "
                 f"unit, and {hint}; state it with energy_unit= (--energy-unit)"
             )
-    return [in_ev({None: "eV", "MD17": "kcal/mol"}.get(unit, str(unit))) for unit in stated]
+    return [in_ev({None: "eV", ASSUMED: "kcal/mol"}.get(unit, str(unit))) for unit in stated]
 
 
 def _labelled(atoms: Atoms, results: dict[str, Any], sources: dict[str, str], unit: float) -> Atoms:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.composition import energies_by_element
+from ase_uq.data.composition import unexplained
 from ase_uq.data.identity import structure_keys
 from ase_uq.data.keys import has_converged, stored_keys
 from ase_uq.data.labels import LABELS, attached_results
@@ -43,8 +43,7 @@ def summarise(frames: Sequence[Atoms]) -> dict[str, Any]:
     if having := [index for index, own in enumerate(results) if "energy" in own]:
         energies = np.array([results[index]["energy"] for index in having])
         numbers = [frames[index].numbers for index in having]
-        table = energies_by_element(numbers, energies)
-        left = (energies - [table[own].sum() for own in numbers]) / sizes[having]
+        left = unexplained(numbers, energies) / sizes[having]
         summary["energy_per_atom"] = _span(energies / sizes[having], "eV")
         summary["energy_outlier_frames"] = _outliers(left, having)
     if having := [index for index, own in enumerate(results) if "forces" in own]:

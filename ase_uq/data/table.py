@@ -23,7 +23,8 @@ def summary_row(atoms: Atoms) -> dict[str, Any]:
     if atoms.calc and "energy" in atoms.calc.results:
         row["energy"] = atoms.calc.results["energy"]
     row |= {f"max_{name}": atoms.arrays[name].max() for name in _LARGEST if name in atoms.arrays}
-    return row | {k: v for k, v in atoms.info.items() if isinstance(v, str | Real | np.bool_)}
+    plain = {k: v for k, v in atoms.info.items() if isinstance(v, str | Real | np.bool_)}
+    return row | {f"info_{key}" if key in row else key: value for key, value in plain.items()}
 
 
 class Table:

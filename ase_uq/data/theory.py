@@ -8,15 +8,17 @@ from collections.abc import Sequence
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.composition import energies_by_element
+from ase_uq.data.composition import unexplained
 from ase_uq.data.identity import electronic_state
 from ase_uq.errors import InputError
 from ase_uq.neighbors import find_pairs
 
 ANY = "any"
-THEORY_KEYS = frozenset(
-    ("level_of_theory", "theory", "xc_functional", "xc", "functional", "basis", "basis_set")
-)
+THEORY_KEYS = {
+    **dict.fromkeys(("level_of_theory", "theory"), "level"),
+    **dict.fromkeys(("xc_functional", "xc", "functional"), "functional"),
+    **dict.fromkeys(("basis", "basis_set"), "basis"),
+}
 OTHER_ZERO, SMALLEST_GAP = 20.0, 0.05
 """eV for each atom. No chemistry puts a frame the first of these away from a fit by element."""
 _FEWEST, _SAMPLE, _REACH = 3, 30, 4.0
@@ -25,13 +27,14 @@ _FEWEST, _SAMPLE, _REACH = 3, 30, 4.0
 def stated_levels(atoms: Atoms) -> dict[str, str]:
     """Return what the frame's keys say of its level of theory."""
     pairs = ((str(key).lower(), value) for key, value in atoms.info.items())
-    return {key: str(value).strip() for key, value in pairs if key in THEORY_KEYS}
+    return {THEORY_KEYS[key]: str(value).strip() for key, value in pairs if key in THEORY_KEYS}
 
 
 def of_level(frames: Sequence[Atoms], level: str) -> list[Atoms]:
-    """Return the frames that state this level."""
+    """Return the frames that state this level, or each part of one like ``PBE/def2-SVP``."""
     stated = [set(map(str.casefold, stated_levels(atoms).values())) for atoms in frames]
-    kept = [atoms for atoms, own in zip(frames, stated, strict=True) if level.casefold() in own]
+    whole, pairs = level.casefold(), zip(frames, stated, strict=True)
+    kept = [atoms for atoms, own in pairs if whole in own or own.issuperset(whole.split("/"))]
     if not kept:
         found = ", ".join(sorted(set().union(*stated))) or "none"
         raise InputError(f"no frame states the level of theory {level!r} (levels found: {found})")
@@ -49,8 +52,8 @@ def mixture(frames: Sequence[Atoms]) -> str | None:
         if len(levels) > 1:
             listed = ", ".join(f"{level} in {count}" for level, count in levels.most_common(5))
             return (
-                f"the frames are from more than one level of theory ({key} is {listed}); "
-                f"choose one with theory= (--theory), {remedy}"
+                f"the frames are from more than one level of theory (the {key} is {listed}); "
+                f"choose one with theory= (--theory), as in PBE or PBE/def2-SVP, {remedy}"
             )
     labelled = [
         i for i, atoms in enumerate(frames) if atoms.calc and "energy" in atoms.calc.results
@@ -73,8 +76,7 @@ def _other_zero(frames: Sequence[Atoms], indices: list[int]) -> str | None:
     if len(indices) < 2 * _FEWEST:
         return None
     numbers, energies = [frames[index].numbers for index in indices], _energies(frames, indices)
-    table = energies_by_element(numbers, energies)
-    left = (energies - [table[own].sum() for own in numbers]) / [len(own) for own in numbers]
+    left = unexplained(numbers, energies) / [len(own) for own in numbers]
     gaps = abs(left - np.median(left))
     if np.sum(gaps > OTHER_ZERO) < _FEWEST:
         return None

@@ -19,6 +19,8 @@ ENERGY_UNITS = {
     "Rydberg": units.Rydberg,
     "Ry": units.Rydberg,
 }
+ASSUMED = "kcal/mol (assumed)"
+"""Of an .npz that states no unit. The size of its energies has to agree."""
 
 
 def in_ev(unit: str) -> float:

@@ -10,18 +10,19 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ase import Atoms
 from ase.io.extxyz import key_val_dict_to_str, key_val_str_to_dict, write_extxyz
 from ase.io.trajectory import Trajectory
 
-from ase_uq.data.keys import WRITTEN_BARS, without_labels
-from ase_uq.data.labels import is_prediction, with_results
+from ase_uq.data.labels import with_results
 from ase_uq.data.table import Table
-from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.files import PathLike, replacing
+from ase_uq.errors import InputError
+from ase_uq.files import PathLike, check_folder, replacing
 
 Writer = Callable[[Atoms], None]
 SUFFIXES = (".extxyz", ".xyz", ".traj", ".db", ".csv")
@@ -32,8 +33,7 @@ def check_writable(path: PathLike, suffixes: Collection[str] = SUFFIXES) -> None
     """Raise `InputError` unless the folder exists and the format can hold error bars."""
     if Path(path).suffix not in suffixes:
         raise InputError(f"cannot write {path}: its name must end in {', '.join(suffixes)}")
-    if not Path(path).expanduser().parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {Path(path).parent} does not exist")
+    check_folder(path)
 
 
 @contextmanager
@@ -94,11 +94,17 @@ def _write_whole(stream: io.FileIO, text: str) -> None:
 def _as_extxyz(atoms: Atoms) -> str:
     frame = copy.copy(atoms)
     frame.info = {
-        str(key).replace("=", "\\="): _as_xyz_text(value) if isinstance(value, str) else value
-        for key, value in atoms.info.items()
+        str(key).replace("=", "\\="): _as_xyz_value(value) for key, value in atoms.info.items()
     }
     write_extxyz(stream := io.StringIO(), frame)
     return stream.getvalue()
+
+
+def _as_xyz_value(value: Any) -> Any:
+    if isinstance(value, dict):  # ASE drops one that holds arrays, such as ``adsorbate_info``
+        with suppress(TypeError):
+            return json.loads(json.dumps(value, default=np.ndarray.tolist))
+    return _as_xyz_text(value) if isinstance(value, str) else value
 
 
 @lru_cache(maxsize=1024)
@@ -136,29 +142,22 @@ def write_trajectory(path: Path, frames: Sequence[Atoms]) -> None:
 
 def _arrays_in_info(atoms: Atoms) -> Atoms:
     frame = with_results(atoms, atoms.calc.results if atoms.calc else {})
+    frame.info = {k: v.item() if isinstance(v, np.generic) else v for k, v in frame.info.items()}
     for name, values in atoms.arrays.items():
         if name not in _ASE_ARRAYS and not name.startswith("initial_"):
             frame.info[name] = values if values.dtype.kind in "biuf" else values.tolist()
     return frame
 
 
-def beside_labels(predicted: Atoms, original: Atoms) -> Atoms:
-    """Return the original with bars and ``predicted_`` keys, and the results if it had none."""
-    results = predicted.calc.results
-    own = original.calc.results if original.calc else {}
-    if is_prediction(original, own.get("energy")):
-        original, own = without_labels(original), {}
-    clash = results.keys() & {*original.info, *original.arrays}
-    frame = with_results(original, own if own or clash else results)
-    mine = not {"predicted_energy", "latent_distance"} - original.info.keys()
-    added = {name: results[name] for name in ("energy", "forces", "stress") if name in results}
-    added = {f"predicted_{name}": value for name, value in added.items()}
-    added |= {k: v for k, v in (predicted.info | predicted.arrays).items() if k in WRITTEN_BARS}
-    for name, value in added.items():
-        holder = frame.arrays if name in (*predicted.arrays, "predicted_forces") else frame.info
-        if not mine and name in (*original.info, *original.arrays):
-            message = f"the input has its own {name}, so the model's is under ase_uq_{name}"
-            warnings.warn(message, AseUqWarning, stacklevel=2)
-            name = f"ase_uq_{name}"
-        holder[name] = value
-    return frame
+def drop_torn_frame(path: Path) -> None:
+    """Cut an extxyz back to its last whole frame, after a machine went down while writing it."""
+    with path.open("rb+") as stream:
+        size = 0
+        for line in stream:
+            if not line.strip().isdigit():
+                return  # not what `frame_writer` leaves, so reading it will say what is wrong
+            frame = [line, *islice(stream, int(line) + 1)]
+            if len(frame) < int(line) + 2 or not frame[-1].endswith(b"\n"):
+                stream.truncate(size)
+                return
+            size += sum(map(len, frame))

@@ -31,12 +31,22 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
     examples = as_examples(frames, "test")
     calibration, settings = calculator.calibration, calculator.settings
     potential, structures = calculator.potential, [example.atoms for example in examples]
-    scores, errors = score(
+    scores, errors, copies = score(
         potential, calibration.reference, calibration.scale, settings, examples, "test"
     )
-    if reused := int(np.isin(structure_keys(structures), calibration.keys).sum()):
-        message = f"{reused} of the {len(examples)} test structures were used for calibration, "
-        warnings.warn(message + "so their coverage proves nothing", AseUqWarning, stacklevel=2)
+    keys, trained = structure_keys(structures), potential.training_keys
+    seen = np.r_[
+        calibration.keys, calibration.reference.keys, keys[:0] if trained is None else trained
+    ]
+    if reused := max(
+        len(keys) - len(np.setdiff1d(keys, seen)), copies * (copies > 0.05 * len(keys))
+    ):
+        warnings.warn(
+            f"{reused} of the {len(examples)} test structures were used for calibration or "
+            "training, or are repeats, so their coverage proves nothing",
+            AseUqWarning,
+            stacklevel=2,
+        )
     pooled, groups = calculator.quantiles, groups_of(structures, calibration.grouping)
     unscaled = calibration.scores.unscaled()
 
@@ -56,9 +66,11 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
     labelled = errors.forces[~np.isnan(errors.forces)]
     forces = trials(forces=True) if pooled.has_forces and len(labelled) else None
     labels = np.array([example.energy for example in examples])
-    flagged = (scores.distances > pooled.distance) | np.isinf(energy[0].bars)
+    cutoffs = [calculator.group_quantiles(group).distance for group in groups.tolist()]
+    flagged = (scores.distances > cutoffs) | np.isinf(energy[0].bars)
     return Evaluation(
         structures=len(examples),
+        reused=reused,
         calibration_structures=pooled.count,
         alpha=settings.alpha,
         scale=calibration.method,

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from ase_uq.data.composition import energies_by_element
+from ase_uq.data.composition import unexplained
 from ase_uq.evaluation.metrics import LEVELS
 from ase_uq.evaluation.result import Details
 
@@ -77,10 +77,9 @@ def _residuals(panel: Axes, name: str, arrays: dict[str, np.ndarray], errors: np
 
 def _parity(panel: Axes, details: Details) -> None:
     # Totals differ by keV between compositions, which would hide every bar.
-    table = energies_by_element(details.numbers, details.labels)
     rows = _sample(len(details.labels), MOST_BARS)
     rows = rows[np.isfinite(details.energy["bars"][rows])]
-    x = details.labels[rows] - np.array([table[details.numbers[row]].sum() for row in rows])
+    x = unexplained(details.numbers, details.labels)[rows]
     bars, residuals = details.energy["bars"][rows], details.residuals[rows]
     for mask, colour in ((abs(residuals) <= bars, INSIDE), (abs(residuals) > bars, OUTSIDE)):
         y = (x + residuals)[mask]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.errors import InputError
+from ase_uq.data.writing import check_writable
 from ase_uq.evaluation.metrics import Coverage
 from ase_uq.evaluation.quality import BarQuality
 from ase_uq.files import PathLike, json_text, replacing
@@ -58,6 +58,8 @@ class Evaluation:
     """Prints as a table. ``out_of_distribution`` is the share of the structures that is flagged."""
 
     structures: int
+    reused: int
+    """Of those, how many the model has seen, or repeat an earlier one."""
     calibration_structures: int
     alpha: float
     scale: str
@@ -90,9 +92,8 @@ class Evaluation:
 
     def save(self, path: PathLike, title: str = "Error bars") -> None:
         """Write a self-contained .html page with plots, the figures as .json, or a .txt table."""
+        check_writable(path, REPORTS)
         suffix = Path(path).suffix
-        if suffix not in REPORTS:
-            raise InputError(f"cannot write {path}: its name must end in {', '.join(REPORTS)}")
         if suffix == ".html":
             from ase_uq.evaluation.page import as_html
 

@@ -24,18 +24,26 @@ def verdict(evaluation: Evaluation) -> str:
     )
     covers = f"{covers}, against a target of {100 * (1 - alpha):g}%"
     finite = evaluation.structures - evaluation.infinite_bars
+    needed = 2 * scores_needed(alpha)
     if short:
         sentences = [
             f"Do not trust the {' and '.join(short)} bars on data like these.",
             f"The bars cover {covers}, and chance does not explain that.",
             "Calibrate on structures like these, or train on them.",
         ]
-    elif finite < (needed := 2 * scores_needed(alpha)):
+    elif evaluation.reused > 0.1 * evaluation.structures:
+        sentences = ["This test proves nothing; use structures that are new to the model."]
+    elif finite < needed:
         sentences = [f"Too few structures with finite bars to tell; test on {needed} or more."]
     else:
         sentences = [f"The bars hold on these data: they cover {covers}."]
+    if evaluation.reused:
+        sentences.append(
+            f"{evaluation.reused} of the {evaluation.structures} structures were used for "
+            "calibration or training, or are repeats."
+        )
     for name, own in present.items():
-        if finite and name not in short:
+        if finite >= needed and name not in short:
             sentences += _remarks(name, own, alpha, ratio)
     if evaluation.infinite_bars:
         sentences.append(

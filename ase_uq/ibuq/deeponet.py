@@ -105,7 +105,7 @@ class IBUQDeepONet(Estimator):
         first is an even grid from 0 to 1.
         """
         with as_input_errors():
-            y = check_array(y, dtype=np.float64, allow_nd=True, input_name="y")
+            y = check_array(np.atleast_1d(y), dtype=np.float64, allow_nd=True, input_name="y")
         if points is None:
             axes = np.meshgrid(*(np.linspace(0, 1, size) for size in y.shape[1:]), indexing="ij")
             points = np.stack(axes, axis=-1).reshape(-1, y.ndim - 1)
@@ -113,6 +113,8 @@ class IBUQDeepONet(Estimator):
         if len(points) != y[0].size:
             raise InputError(f"there are {len(points)} points, and {y[0].size} values in each y")
         shapes = {"outputs": list(y.shape[1:]), "dimensions": points.shape[1]}
+        with as_input_errors():
+            shapes["grid"] = list(np.shape(x)[1:])
         self._train(_flat(x), y.reshape(len(y), -1), shapes, points=points)
         return self
 
@@ -141,7 +143,10 @@ class IBUQDeepONet(Estimator):
         return Archive("ase-uq IBUQDeepONet", version=1)
 
     def _inputs(self, x: Any) -> Tensor:
-        return super()._inputs(_flat(x))
+        inputs, grid = super()._inputs(_flat(x)), self.shapes_["grid"]
+        if len(grid) > 1 and np.ndim(x) > 2 and list(np.shape(x)[1:]) != grid:
+            raise InputError(f"each input must have the shape {tuple(grid)}, not {np.shape(x)[1:]}")
+        return inputs
 
     def _build(self, shapes: dict[str, Any]) -> Model:
         points = math.prod(shapes["outputs"]), shapes["dimensions"]
@@ -171,5 +176,7 @@ def _flat(x: Any) -> Any:
 
 def _checked_points(points: Any) -> np.ndarray:
     with as_input_errors():
-        values = check_array(points, dtype=np.float64, ensure_2d=False, input_name="points")
+        values = check_array(
+            np.atleast_1d(points), dtype=np.float64, ensure_2d=False, input_name="points"
+        )
     return np.array(values).reshape(len(values), -1)

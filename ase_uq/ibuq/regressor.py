@@ -82,7 +82,9 @@ class IBUQRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         if y is None:
             raise InputError("this regressor requires y to be passed, but the target y is None")
         with as_input_errors():
-            y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
+            y = check_array(
+                [y] if np.isscalar(y) else y, dtype=np.float64, ensure_2d=False, input_name="y"
+            )
         self._train(x, y.reshape(len(y), -1), {"outputs": list(y.shape[1:])})
         return self
 
