@@ -1,4 +1,4 @@
-"""Every timing, side by side in one run. Run it on an idle machine; it takes about 20 minutes.
+"""Every timing, side by side in one run. Run it on an idle machine; it takes about 15 minutes.
 
 Name parts to run only those: ``python speed.py steps search``.
 """

@@ -37,6 +37,13 @@ class Study:
             calculator.calibrate(frames[:: 1 + len(frames) // 200], training=training)
         self.calculator, self.count = calculator, len(frames)
         self._examples = as_examples([*frames, *shifted], "held-out")
+        # A learned scale is fitted anew for each split, on predictions that are made only once.
+        atoms, self._potential = (
+            [own.atoms for own in self._examples],
+            copy.copy(calculator.potential),
+        )
+        known = dict(zip(map(id, atoms), calculator.potential.predict_all(atoms), strict=True))
+        self._potential.predict_all = lambda frames: [known[id(own)] for own in frames]
         self._evidence, *self._errors = self._observe(self._examples)
         self._fixed: dict[type, Scores] = {}
 
@@ -99,7 +106,7 @@ class Study:
     def _observe(self, examples: list) -> tuple:
         calculator = self.calculator
         reference = calculator.calibration.reference
-        evidence, errors = observed(calculator.potential, reference, calculator.settings, examples)
+        evidence, errors = observed(self._potential, reference, calculator.settings, examples)
         return evidence, abs(errors.energies), np.linalg.norm(errors.forces, axis=1)
 
     def _scores(self, method: str, order: np.ndarray) -> tuple[Scores, int]:
