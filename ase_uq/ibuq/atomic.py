@@ -72,8 +72,10 @@ class AtomicBottleneck(nn.Module):
         """Return the code and the confidence, both (N, k)."""
         order = np.argsort(atoms.groups, kind="stable")
         counts = np.bincount(atoms.groups, minlength=len(self.densities)).tolist()
-        confidence = self.bottleneck.confidence(atoms.features[order], counts)[np.argsort(order)]
-        (mean, spread), (centre, scale) = self.levels[atoms.groups].T, self.latent_scaling
+        confidence = self.bottleneck.confidence(_rows(atoms.features, order), counts)
+        confidence = _rows(confidence, np.argsort(order))
+        mean, spread = _rows(self.levels, atoms.groups).unbind(1)
+        centre, scale = self.latent_scaling.unbind()
         others = LARGEST_CODE * (self.code((atoms.latents - centre) / scale) / LARGEST_CODE).tanh()
         return torch.column_stack([(atoms.energies - mean) / spread, others]), confidence
 
@@ -122,5 +124,10 @@ class AtomicBottleneck(nn.Module):
     def _decoded(self, atoms: AtomInputs, code: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return μ(z) - μ(z̄), σ_E and σ_F, each (..., N)."""
         sigmas = (3 * (self.decoder(z) / 3).tanh()).exp() * self.usual_errors
-        shifts = self.levels[atoms.groups, 1] * (z[..., 0] - code[:, 0])
+        shifts = _rows(self.levels[:, 1], atoms.groups) * (z[..., 0] - code[:, 0])
         return shifts, sigmas[..., 0], sigmas[..., 1]
+
+
+def _rows(values: Tensor, indices: np.ndarray) -> Tensor:
+    """``values[indices]``, which is several times slower with NumPy indices."""
+    return values.index_select(0, torch.from_numpy(indices))

@@ -19,6 +19,7 @@ from ase_uq.potentials.batches import Batch, endless_draws, in_chunks
 from ase_uq.potentials.budget import Budget
 from ase_uq.potentials.gmp_model import SAMPLE_ATOMS, GMPModel
 from ase_uq.potentials.training import Derivatives
+from ase_uq.threads import one_torch_thread
 
 RATE, WARM_UP = 5e-3, 0.2
 ATOMS_PER_STEP, WIDE_ATOMS = 128, 64
@@ -90,7 +91,7 @@ class Gate:
     def deviations(self, model: GMPModel, numbers: np.ndarray, pairs: Pairs) -> Deviations:
         """Return those of one structure."""
         view = _View(model, numbers, pairs, self._groups[numbers])
-        with torch.inference_mode():
+        with torch.inference_mode(), one_torch_thread():
             energy, forces, confidence = self._net.deviations(
                 view.atoms, lambda weights: torch.from_numpy(view.forces(weights.numpy()))
             )

@@ -29,7 +29,7 @@ def measure(repeats: tuple[int, int, int] | None) -> tuple[int, float, float, fl
         atoms.rattle(0.08, rng=rng)
     return (
         len(atoms),
-        seconds(call, max(4, min(100_000 // len(atoms), 500))),
+        seconds(call, max(4, min(300_000 // len(atoms), 500))),
         before,
         peak_megabytes(),
     )

@@ -18,7 +18,8 @@ from ase_uq.potentials.presets import packaged_calculator
 from timed import model_file, seconds
 from timed.autograd import forces_by_autograd
 
-STEPS, ROUNDS = 300, 7
+STEPS, ROUNDS = 100, 25
+"""Cases take turns, and the quickest round counts, since a shared machine only adds time."""
 
 
 def step_time(start: Atoms, calculator: UncertainCalculator, bars: bool) -> float:
@@ -49,15 +50,15 @@ def compare(name: str, start: Atoms) -> None:
     calculator = UncertainCalculator.load(model_file(name))
     start, path = trajectory(start, calculator)
     tasks = {
-        "EMT": partial(call_time, path, EMT().get_forces),
+        "EMT": partial(call_time, path[:20], EMT().get_forces),
         "energy and forces": partial(call_time, path, calculator.get_forces),
         "step": partial(step_time, start, calculator, False),
         "step with bars": partial(step_time, start, calculator, True),
     }
-    times = dict(zip(tasks, np.median([[t() for t in tasks.values()] for _ in range(ROUNDS)], 0)))  # noqa: B905
+    times = dict(zip(tasks, np.min([[t() for t in tasks.values()] for _ in range(ROUNDS)], 0)))  # noqa: B905
     soap = SOAP(species=list(start.symbols.species()), r_cut=5.5, n_max=8, l_max=3)
     soap.periodic = bool(start.pbc.any())
-    boxed = [atoms.copy() for atoms in path[:4]]
+    boxed = [atoms.copy() for atoms in path[:2]]
     for atoms in boxed if not soap.periodic else ():
         atoms.center(8.0)
         atoms.pbc = True
@@ -65,7 +66,7 @@ def compare(name: str, start: Atoms) -> None:
     np.testing.assert_allclose(by_autograd(path[0]), calculator.get_forces(path[0]), atol=1e-4)
     for peer, evaluate, frames in (
         ("torch autograd", by_autograd, path[:20]),
-        ("DScribe SOAP with derivatives", soap.derivatives, path[:2]),
+        ("DScribe SOAP with derivatives", soap.derivatives, path[:1]),
         ("CHGNet", packaged_calculator("chgnet").get_forces, boxed),
     ):
         times[peer] = min(call_time(frames, evaluate) for _ in range(2))
@@ -79,7 +80,7 @@ def backends(name: str, kinds: tuple[str, ...]) -> None:
     """Time one call, and one with every bar, over that of the GMP model without bars."""
     calculators = {kind: UncertainCalculator.load(model_file(name, kind)) for kind in kinds}
     start = next(atoms for atoms in load(name)[1] if name != "silicon" or len(atoms) == 64)
-    path = trajectory(start, calculators["gmp"])[1]
+    path = trajectory(start, calculators["gmp"])[1][:30]
 
     def both(own: UncertainCalculator) -> list[float]:
         def everything(atoms: Atoms) -> list:
@@ -87,7 +88,7 @@ def backends(name: str, kinds: tuple[str, ...]) -> None:
 
         return [call_time(path, own.get_forces), call_time(path, everything)]
 
-    times = np.median([list(map(both, calculators.values())) for _ in range(ROUNDS)], axis=0)
+    times = np.min([list(map(both, calculators.values())) for _ in range(ROUNDS)], axis=0)
     for kind, (plain, bars) in zip(kinds, times / times[0, 0], strict=True):
         print(f"{name}, {kind}: {plain:.2f}, with bars {bars:.2f} (IB-UQ's targets: 1.5 and 5)")
 
