@@ -17,8 +17,8 @@ from ase_uq.compiling import vectorised
 from ase_uq.devices import torch_device
 from ase_uq.threads import in_parts, one_blas_thread
 
-TREE_DIMENSIONS = 6
-"""Up to this width, pykdtree wins on a set without groups (benchmarks/search.py)."""
+TREE_DIMENSIONS = 4
+"""Up to this width, pykdtree wins on a set without groups (benchmarks/timed/search.py)."""
 LEAF = 64
 _SLOTS = LEAF - 1
 HEAD = 16
