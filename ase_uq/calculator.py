@@ -272,8 +272,6 @@ class UncertainCalculator(Calculator):
         self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True
     ) -> Any:
         """Return one property; without ``atoms``, for the attached atoms as they are now."""
-        if name in BARS and allow_calculation:
-            return self.bars(atoms).get(name)
         if name not in self.implemented_properties:
             raise PropertyNotImplementedError(f"{type(self.potential).__name__} gives no {name}")
         atoms = self._resolve(atoms)

@@ -167,7 +167,7 @@ def calibrate(
     scores, _, copies = score(
         potential, reference, scale, settings, examples, "calibration", indices
     )
-    if copies > 0.05 * len(examples):
+    if copies:
         warnings.warn(
             f"{copies} of the {len(examples)} calibration structures look like moved or wrapped "
             "copies of training structures, so their errors are too small",
@@ -208,7 +208,7 @@ def score(
 ) -> tuple[Scores, Errors, int]:
     """Return the scores and errors of labelled structures, and how many match a reference one.
 
-    ``indices`` number the structures in messages.
+    Up to a twentieth may match by chance, and count as none. ``indices`` number them in messages.
     """
     parts, all_errors, copies = [], [], 0
     for start, chunk in in_chunks(example.atoms for example in shown(examples, role)):
@@ -224,7 +224,7 @@ def score(
         all_errors.append(errors)
         copies += reference.space.holds(evidence.means).sum()
     errors = Errors(*map(np.concatenate, zip(*all_errors, strict=True)))
-    return Scores.join(parts), errors, int(copies)
+    return Scores.join(parts), errors, int(copies) if copies > 0.05 * len(examples) else 0
 
 
 def groups_of(frames: Sequence[Atoms], grouping: Grouping | None) -> np.ndarray:

@@ -171,7 +171,7 @@ def _missing(name: str, key: str | None, atoms: Atoms) -> str:
 def _unit_sizes(
     prefix: str, frames: list[Atoms], results: list[dict[str, Any]], given: str | None
 ) -> list[float]:
-    """Return each frame's energy unit in eV: the one given, else the one stated, else eV."""
+    """Return each frame's energy unit in eV: the one stated, else the one given, else eV."""
     stated = [atoms.info.get("energy_unit") for atoms in frames]
     if given:
         stated = [given if unit in (None, ASSUMED) else unit for unit in stated]

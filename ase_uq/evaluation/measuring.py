@@ -38,9 +38,7 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
     seen = np.r_[
         calibration.keys, calibration.reference.keys, keys[:0] if trained is None else trained
     ]
-    if reused := max(
-        len(keys) - len(np.setdiff1d(keys, seen)), copies * (copies > 0.05 * len(keys))
-    ):
+    if reused := max(len(keys) - len(np.setdiff1d(keys, seen)), copies):
         warnings.warn(
             f"{reused} of the {len(examples)} test structures were used for calibration or "
             "training, or are repeats, so their coverage proves nothing",
