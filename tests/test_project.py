@@ -1,4 +1,4 @@
-"""The manual's code runs, imports run downwards, and stored files stay readable."""
+"""The manual's code runs, and imports run downwards."""
 
 import ast
 import re
@@ -7,9 +7,6 @@ from pathlib import Path
 
 import ase.io
 import pytest
-from ase.build import molecule
-
-from ase_uq import ActiveLearner, UncertainCalculator
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
@@ -50,19 +47,3 @@ def test_imports_run_downwards():
                 other = (*node.module.split("."), "__init__")[1]
                 assert depth[other] >= depth[own], f"{path} imports {node.module}"
                 assert own == other or not {own, other} <= CORES, f"{path} imports {node.module}"
-
-
-def test_a_model_file_of_format_1_predicts_what_it_did():
-    calc = UncertainCalculator.load(ROOT / "tests/fixtures/run-1/rounds/0001/model.uq")
-    water = molecule("H2O")
-    assert calc.get_potential_energy(water) == pytest.approx(2.614548721, abs=1e-7)
-    assert calc.get_property("uncertainty", water) == pytest.approx(0.0070798746, rel=1e-5)
-    assert calc.get_property("force_uncertainty", water)[0] == pytest.approx(0.22552767, rel=1e-5)
-
-
-def test_a_run_folder_of_format_1_goes_on(tmp_path):
-    folder = shutil.copytree(ROOT / "tests/fixtures/run-1", tmp_path / "run")
-    summary = ActiveLearner(directory=folder).learn_from_pool(
-        ROOT / "tests/fixtures/pool-1.traj", 2, 4
-    )
-    assert (summary.rounds, summary.labels) == (2, 8)

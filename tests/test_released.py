@@ -1,0 +1,108 @@
+"""Programs written against a release keep working, and the files that it stored keep opening."""
+
+import json
+import shutil
+from pathlib import Path
+
+import ase.io
+import numpy as np
+import pytest
+import surface
+from ase.build import molecule
+from ase.calculators.lj import LennardJones
+
+from ase_uq import ActiveLearner, UncertainCalculator
+from ase_uq.dynamics import Thermostat
+from ase_uq.ibuq import IBUQDeepONet, IBUQRegressor
+
+FIXTURES = Path(__file__).parent / "fixtures"
+RELEASED = json.loads((FIXTURES / "surface-c0cfe6c.json").read_bytes())
+
+
+def stored(version):
+    folder = FIXTURES / f"models-{version}"
+    expected = json.loads((folder / "expected.json").read_bytes())
+    return folder, ase.io.read(folder / "structures.traj", ":"), expected
+
+
+def assert_predicts(calc, frames, expected):
+    for name, values in expected.items():
+        found = [calc.get_property(name, atoms) for atoms in frames]
+        np.testing.assert_allclose(found, values, rtol=1e-6, atol=1e-9, err_msg=name)
+
+
+def test_every_released_call_still_works():
+    now = surface.names()
+    assert not RELEASED["names"].keys() - now.keys()
+    for name, before in RELEASED["names"].items():
+        ordered = [own for own in before if own[1].startswith("POSITIONAL")]
+        assert now[name][: len(ordered)] == ordered, name
+        assert all(own in now[name] for own in before), name
+        added = [own for own in now[name] if own not in before and not own[1].startswith("VAR")]
+        assert all(default is not None for _, _, default in added), name
+
+
+def test_every_released_command_line_still_parses():
+    now = surface.flags()
+    for name, (count, choices, required) in RELEASED["flags"].items():
+        assert now[name][0] == count, name
+        assert not now[name][1] or set(choices or [None]) <= set(now[name][1]), name
+        assert now[name][2] <= required, name
+    commands = {name.split()[0] for name in RELEASED["flags"]}
+    for name in now.keys() - RELEASED["flags"].keys():
+        assert name.split()[0] not in commands or not now[name][2], name
+
+
+@pytest.mark.parametrize(
+    ("version", "path"),
+    [(int(p.parent.name[-1]), p) for p in sorted(FIXTURES.glob("models-*/*.uq"))],
+    ids=lambda value: getattr(value, "stem", value),
+)
+def test_a_model_file_predicts_what_it_did_also_when_saved_again(version, path, tmp_path):
+    _, frames, expected = stored(version)
+    wrapped = LennardJones(sigma=2.3, epsilon=0.2, rc=5.0, smooth=True)
+    given = {"calculator": wrapped} if path.stem == "wrapped" else {}
+    calc = UncertainCalculator.load(path, **given)
+    assert_predicts(calc, frames, expected[path.stem])
+    calc.save(tmp_path / "again.uq")
+    again = UncertainCalculator.load(tmp_path / "again.uq", **given)
+    assert_predicts(again, frames, expected[path.stem])
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(IBUQRegressor, "regressor"), (IBUQDeepONet, "deeponet")]
+)
+def test_an_estimator_of_format_1_predicts_what_it_did(kind, name):
+    folder, _, expected = stored(1)
+    found = kind.load(folder / f"{name}.ibuq").predict(expected[name]["x"], return_std=True)
+    np.testing.assert_allclose(found, [expected[name][k] for k in ("mean", "deviation")], 1e-4)
+
+
+def test_a_model_with_the_groups_of_a_pool_predicts_what_it_did():
+    calc = UncertainCalculator.load(FIXTURES / "run-1/rounds/0001/model.uq")
+    water = molecule("H2O")
+    assert calc.get_potential_energy(water) == pytest.approx(2.614548721, abs=1e-7)
+    assert calc.get_property("uncertainty", water) == pytest.approx(0.0070798746, rel=1e-5)
+    assert calc.get_property("force_uncertainty", water)[0] == pytest.approx(0.22552767, rel=1e-5)
+
+
+def test_a_pool_run_of_format_1_goes_on(tmp_path):
+    folder = shutil.copytree(FIXTURES / "run-1", tmp_path / "run")
+    summary = ActiveLearner(directory=folder).learn_from_pool(FIXTURES / "pool-1.traj", 2, 4)
+    assert (summary.rounds, summary.labels) == (2, 8)
+
+
+def test_an_md_run_of_format_1_opens_whole_and_goes_on(tmp_path):
+    _, frames, expected = stored(1)
+    folder = shutil.copytree(FIXTURES / "run-md-1", tmp_path / "run")
+    learner = ActiveLearner(directory=folder, oracle="emt")
+    assert_predicts(learner.calculator, frames, expected["run-md-1"])
+    assert len(learner.labelled) == 4
+    before = learner.history
+    summary = learner.learn_from_md(
+        Thermostat(2500, 5), frames[0], steps=300, max_labels=8, audit_rate=0.02
+    )
+    assert learner.history[: len(before)] == before
+    assert summary.steps > before[-1]["step"]
+    assert summary.labels > 4
+    assert learner.calculator.calibrated
