@@ -12,8 +12,8 @@ from ase import Atoms, units
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.data import atomic_numbers
 
-from ase_uq.files import cache_folder, replacing
-from ase_uq.optional import locate
+from ase_uq.runtime.optional import locate
+from ase_uq.storage.files import cache_folder, replacing
 
 _FREE_ATOMS = {"H": -0.500273, "C": -37.846772, "N": -54.583861, "O": -75.064579, "F": -99.718730}
 QM9_ATOM_ENERGIES = {symbol: energy * units.Hartree for symbol, energy in _FREE_ATOMS.items()}

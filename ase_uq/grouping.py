@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.arrays import prefixed, under
 from ase_uq.conformal.space import LatentSpace
 from ase_uq.potentials.backends import packed, unpacked
 from ase_uq.potentials.base import Potential, State, Supplied
+from ase_uq.storage.arrays import prefixed, under
 
 FAMILIAR, NOVEL = GROUPS = (0, 1)
 

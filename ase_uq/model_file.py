@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.archive import HEADER, Archive
-from ase_uq.arrays import prefixed, under
 from ase_uq.calibration import Calibration
 from ase_uq.conformal.settings import Settings
-from ase_uq.files import PathLike
 from ase_uq.potentials.backends import packed, unpacked
 from ase_uq.potentials.base import Potential, Supplied
+from ase_uq.storage.archive import HEADER, Archive
+from ase_uq.storage.arrays import prefixed, under
+from ase_uq.storage.files import PathLike
 
 MODEL = Archive("ase-uq model", version=1)
 

@@ -15,8 +15,8 @@ from ase_uq.conformal.evidence import REACH, Deviations, Evidence
 from ase_uq.conformal.space import LatentSpace
 from ase_uq.data.labels import naming
 from ase_uq.errors import InputError
-from ase_uq.neighbors import Pairs, all_pairs
 from ase_uq.potentials.base import Potential, Prediction
+from ase_uq.structures.neighbors import Pairs, all_pairs
 
 CHUNK_ATOMS = 8192
 T = TypeVar("T")

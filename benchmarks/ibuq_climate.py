@@ -13,8 +13,8 @@ import numpy as np
 from common import CACHE, DATA, DOCS, report
 from matplotlib.figure import Figure
 
-from ase_uq.files import file_digest
 from ase_uq.ibuq import IBUQDeepONet
+from ase_uq.storage.files import file_digest
 
 STAND_IN = DATA / "climate/ncep_iberia_winter.npz"
 

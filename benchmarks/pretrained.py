@@ -17,8 +17,8 @@ from systems import xtb
 
 from ase_uq import AseUqWarning, CalculatorPotential, Guard, UncertainCalculator, read_dataset
 from ase_uq.conformal.bars import BARS
-from ase_uq.data.identity import structure_keys
 from ase_uq.dynamics import langevin
+from ase_uq.structures.identity import structure_keys
 
 
 def coverage(symbol: str) -> None:

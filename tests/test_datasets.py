@@ -1,6 +1,7 @@
 import pytest
 
-from ase_uq import datasets, optional
+from ase_uq import datasets
+from ase_uq.runtime import optional
 
 
 def test_qm9_is_parsed_once(monkeypatch):

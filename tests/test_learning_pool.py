@@ -10,10 +10,10 @@ from helpers import each_backend, energy_mae, force_mae, labelled
 from matplotlib.image import imread
 
 from ase_uq import ActiveLearner, InputError, UncertainCalculator, evaluate
-from ase_uq.data.identity import structure_keys
 from ase_uq.errors import RunFolderError
 from ase_uq.grouping import FAMILIAR, NOVEL
 from ase_uq.learning import selection
+from ase_uq.structures.identity import structure_keys
 
 
 def with_role(learner, role):

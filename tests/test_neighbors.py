@@ -5,7 +5,7 @@ from ase.build import bulk
 from ase.neighborlist import neighbor_list
 
 from ase_uq import InputError
-from ase_uq.neighbors import NeighborList, find_pairs
+from ase_uq.structures.neighbors import NeighborList, find_pairs
 
 
 def assert_matches_ase(pairs, atoms, cutoff):

@@ -15,9 +15,10 @@ from helpers import each_backend
 from scipy.spatial.distance import cdist
 
 import ase_uq
-from ase_uq import GMPPotential, InputError, UncertainCalculator, evaluate, threads
+from ase_uq import GMPPotential, InputError, UncertainCalculator, evaluate
 from ase_uq.conformal.bars import BARS
 from ase_uq.conformal.search import NeighborSearch
+from ase_uq.runtime import threads
 
 # "cpu:0" takes the torch path without a GPU.
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -97,15 +98,15 @@ def test_it_runs_where_the_install_cannot_be_written(tmp_path, home):
     """Files stand where the cache folders would go, which stops root too."""
     source, skipped = Path(ase_uq.__file__).parent, shutil.ignore_patterns("__pycache__")
     package = shutil.copytree(source, tmp_path / "ase_uq", ignore=skipped)
-    for place in (package / "__pycache__", tmp_path / "blocked"):
+    for place in (package / "structures/__pycache__", tmp_path / "blocked"):
         place.touch()
     script = (
-        "from ase import Atoms; from ase_uq import neighbors as n;"
+        "from ase import Atoms; from ase_uq.structures import neighbors as n;"
         "print(n.__file__, n.find_pairs(Atoms('H2', [[0, 0, 0], [0, 0, 1]]), 2).distances())"
     )
     environment = os.environ | dict.fromkeys(("HOME", "XDG_CACHE_HOME"), str(tmp_path / home))
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
-    assert output.decode().strip() == f"{package / 'neighbors.py'} [1.]"
+    assert output.decode().strip() == f"{package / 'structures/neighbors.py'} [1.]"
 
 
 def test_absurd_input_is_refused_under_caps_on_memory_and_time(model_path):

@@ -193,7 +193,7 @@ def _progress(row: dict[str, Any]) -> str:
 @contextmanager
 def _executor(arguments: argparse.Namespace) -> Iterator[Executor | None]:
     if arguments.scheduler:
-        from ase_uq.optional import require
+        from ase_uq.runtime.optional import require
 
         with require("distributed", "dask").Client(arguments.scheduler) as client:
             yield client.get_executor(pure=False)

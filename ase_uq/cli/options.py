@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ase_uq.errors import InputError
-from ase_uq.files import check_folder, json_text
+from ase_uq.storage.files import check_folder, json_text
 
 if TYPE_CHECKING:
     from ase import Atoms

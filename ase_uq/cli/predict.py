@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ase_uq.cli import models, options
-from ase_uq.files import json_text, replacing
+from ase_uq.storage.files import json_text, replacing
 
 if TYPE_CHECKING:
     from ase_uq import UncertainCalculator
@@ -70,7 +70,7 @@ def _rows(calculator: UncertainCalculator, arguments: argparse.Namespace) -> Ite
     """Predict and write each frame, and yield its summary."""
     from tqdm import tqdm
 
-    from ase_uq.data.marks import beside_labels
+    from ase_uq.data.output_keys import beside_labels
     from ase_uq.data.reading import stream_structures
     from ase_uq.data.writing import frame_writer
 

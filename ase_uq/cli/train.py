@@ -77,9 +77,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     from ase_uq import EnsemblePotential, UncertainCalculator, split, split_isolated_atoms
     from ase_uq.conformal.quantile import require_scores, scores_needed
-    from ase_uq.data.identity import check_one_state
     from ase_uq.data.writing import write_trajectory
     from ase_uq.evaluation import evaluate
+    from ase_uq.structures.identity import check_one_state
 
     frames = options.read_labelled(arguments.data, arguments)
     check_one_state(data=frames)

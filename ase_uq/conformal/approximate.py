@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.optional import require
+from ase_uq.runtime.optional import require
 
 LINKS, BUILD_BEAM, SEARCH_BEAM = 16, 40, 48
 

@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ase_uq.compiling import compiled
 from ase_uq.conformal.space import LatentSpace
-from ase_uq.neighbors import Pairs
+from ase_uq.runtime.compiling import compiled
+from ase_uq.structures.neighbors import Pairs
 
 REACH = 4.0
 """Å. An atom's force comes from the energies of the atoms around it, so their novelty counts."""

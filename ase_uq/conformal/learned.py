@@ -16,10 +16,10 @@ from typing import Self
 
 import numpy as np
 
-from ase_uq.arrays import ELEMENTS, checked, prefixed, under
-from ase_uq.compiling import compiled
 from ase_uq.conformal.evidence import Evidence
 from ase_uq.conformal.scales import Scale
+from ase_uq.runtime.compiling import compiled
+from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 
 OVERSHOOT = 0.5
 """The logarithm of a distance goes on this far, smoothly, past the range that was seen."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ase_uq.compiling import vectorised
-from ase_uq.threads import in_parts, one_blas_thread
+from ase_uq.runtime.compiling import vectorised
+from ase_uq.runtime.threads import in_parts, one_blas_thread
 
 RIDGE = 1e-5
 """Of the mean variance, added in every direction."""

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ase_uq.arrays import ELEMENTS, checked
 from ase_uq.conformal.evidence import Evidence
 from ase_uq.conformal.quantile import conformal_quantile, require_scores, scores_needed
 from ase_uq.conformal.scales import Scale
+from ase_uq.storage.arrays import ELEMENTS, checked
 
 if TYPE_CHECKING:
     from ase_uq.conformal.settings import Settings

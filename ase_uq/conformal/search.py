@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ase_uq.compiling import vectorised
-from ase_uq.devices import torch_device
-from ase_uq.threads import in_parts, one_blas_thread
+from ase_uq.runtime.compiling import vectorised
+from ase_uq.runtime.devices import torch_device
+from ase_uq.runtime.threads import in_parts, one_blas_thread
 
 TREE_DIMENSIONS = 4
 """Up to this width, pykdtree wins on a set without groups (benchmarks/timed/search.py)."""

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.arrays import ELEMENTS, checked
 from ase_uq.conformal.approximate import ApproximateSearch
 from ase_uq.conformal.mahalanobis import Mahalanobis
 from ase_uq.conformal.search import NeighborSearch
 from ase_uq.conformal.thinning import thinned
-from ase_uq.threads import one_blas_thread
+from ase_uq.runtime.threads import one_blas_thread
+from ase_uq.storage.arrays import ELEMENTS, checked
 
 ATOMS_PER_ELEMENT = 3000
 """Per-atom references are thinned to this many, so a bar's cost does not grow with the data."""

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ase_uq.compiling import vectorised
+from ase_uq.runtime.compiling import vectorised
 
 _THINNING_DIMENSIONS, _THINNING_PART = 16, 8192
 

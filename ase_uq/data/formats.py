@@ -19,7 +19,7 @@ from ase.io.formats import filetype, get_compression, open_with_compression
 from ase_uq.data.units import ASSUMED
 from ase_uq.data.vasp import VaspRun
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
-from ase_uq.optional import locate
+from ase_uq.runtime.optional import locate
 
 SUFFIXES = (".xyz", ".extxyz", ".traj", ".db", ".aselmdb", ".npz", ".pwo")
 # Positions, atomic numbers, energies and forces: MD17 and sGDML, then rMD17.

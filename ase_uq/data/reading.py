@@ -18,8 +18,8 @@ from ase_uq.data.labels import LABELS, attached_results, check_structure, naming
 from ase_uq.data.theory import ANY, mixture, of_level
 from ase_uq.data.units import ASSUMED, in_ev, unit_by_size
 from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.files import PathLike
-from ase_uq.geometry import check_geometry
+from ase_uq.storage.files import PathLike
+from ase_uq.structures.geometry import check_geometry
 
 Source = PathLike | Atoms | Iterable[PathLike | Atoms]
 ErrorHandler = Callable[[InputError, Atoms | None], None]

@@ -9,9 +9,9 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.identity import is_free_atom, structure_keys
 from ase_uq.data.labels import as_example, as_frames
 from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.structures.identity import is_free_atom, structure_keys
 
 TIME_BLOCKS = "time"
 

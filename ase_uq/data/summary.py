@@ -10,11 +10,11 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.data.composition import unexplained
-from ase_uq.data.identity import structure_keys
 from ase_uq.data.keys import has_converged, stored_keys
 from ase_uq.data.labels import LABELS, attached_results
 from ase_uq.data.splitting import looks_like_time_series
 from ase_uq.data.theory import mixture, stated_levels
+from ase_uq.structures.identity import structure_keys
 
 OUTLIER_FACTOR = 10
 """An outlier lies this many times further from the median than nine frames in ten do."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.files import replacing
+from ase_uq.storage.files import replacing
 
 _LARGEST = ("force_uncertainty", "novelty")
 

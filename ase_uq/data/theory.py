@@ -9,9 +9,9 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.data.composition import unexplained
-from ase_uq.data.identity import electronic_state
 from ase_uq.errors import InputError
-from ase_uq.neighbors import find_pairs
+from ase_uq.structures.identity import electronic_state
+from ase_uq.structures.neighbors import find_pairs
 
 ANY = "any"
 THEORY_KEYS = {

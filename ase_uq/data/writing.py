@@ -22,7 +22,7 @@ from ase.io.trajectory import Trajectory
 from ase_uq.data.labels import with_results
 from ase_uq.data.table import Table
 from ase_uq.errors import InputError
-from ase_uq.files import PathLike, check_folder, replacing
+from ase_uq.storage.files import PathLike, check_folder, replacing
 
 Writer = Callable[[Atoms], None]
 SUFFIXES = (".extxyz", ".xyz", ".traj", ".db", ".csv")

@@ -11,7 +11,7 @@ import numpy as np
 from ase_uq.data.writing import check_writable
 from ase_uq.evaluation.metrics import Coverage
 from ase_uq.evaluation.quality import BarQuality
-from ase_uq.files import PathLike, json_text, replacing
+from ase_uq.storage.files import PathLike, json_text, replacing
 
 REPORTS = (".html", ".json", ".txt")
 

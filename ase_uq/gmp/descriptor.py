@@ -15,7 +15,7 @@ from ase_uq.errors import InputError
 from ase_uq.gmp.densities import DensitySource, DensityTable
 from ase_uq.gmp.expansion import Basis, Expansion
 from ase_uq.gmp.invariants import LINEAR
-from ase_uq.neighbors import find_pairs, forces_and_virials
+from ase_uq.structures.neighbors import find_pairs, forces_and_virials
 
 FORMS = ("products", "norm", "squared")
 MAX_WIDTHS, MAX_ORDER, MAX_CUTOFF, MAX_FEATURES = 64, 12, 20.0, 5000

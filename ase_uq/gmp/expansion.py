@@ -10,9 +10,9 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from ase_uq.gmp import invariants, moments
-from ase_uq.gmp.lanes import LANES
-from ase_uq.neighbors import THREAD_PAIRS, Pairs
-from ase_uq.threads import in_parts
+from ase_uq.gmp.simd import LANES
+from ase_uq.runtime.threads import in_parts
+from ase_uq.structures.neighbors import THREAD_PAIRS, Pairs
 
 BLOCK = 384
 """Atoms at a time."""

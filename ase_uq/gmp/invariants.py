@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ase_uq.compiling import compiled
+from ase_uq.runtime.compiling import compiled
 
 LINEAR = -1
 

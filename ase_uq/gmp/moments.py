@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.compiling import compiled, inlined
-from ase_uq.gmp.lanes import LANES, filled, load, store, total
+from ase_uq.gmp.simd import LANES, filled, load, store, total
+from ase_uq.runtime.compiling import compiled, inlined
 
 COEFFICIENTS = 6
 _PIECE = COEFFICIENTS * LANES

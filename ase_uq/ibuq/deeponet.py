@@ -10,11 +10,11 @@ import torch
 from sklearn.utils import check_array
 from torch import Tensor, nn
 
-from ase_uq.archive import Archive
 from ase_uq.errors import InputError
 from ase_uq.ibuq.encoder import Decoder, Encoder
 from ase_uq.ibuq.estimator import Estimator, Model, as_input_errors
 from ase_uq.ibuq.nets import perceptron
+from ase_uq.storage.archive import Archive
 
 LOG_DEVIATIONS = (-7.0, 3.0)
 

@@ -16,14 +16,14 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 from torch import Tensor, nn
 
-from ase_uq.archive import Archive
 from ase_uq.errors import InputError
 from ase_uq.errors import NotFittedError as OwnNotFittedError
-from ase_uq.files import PathLike
 from ase_uq.ibuq.density import FLOW_STEPS
 from ase_uq.ibuq.encoder import Decoder, Encoder
 from ase_uq.ibuq.nets import arrays_of, minimise, mixup, restore, seeded
-from ase_uq.threads import one_torch_thread
+from ase_uq.runtime.threads import one_torch_thread
+from ase_uq.storage.archive import Archive
+from ase_uq.storage.files import PathLike
 
 MAX_INPUTS = 20_000
 FARTHEST = 1e6

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ase_uq.arrays import checked
 from ase_uq.errors import AseUqError
-from ase_uq.threads import one_torch_thread
+from ase_uq.runtime.threads import one_torch_thread
+from ase_uq.storage.arrays import checked
 
 LONGEST_GRADIENT = 5.0
 

@@ -9,11 +9,11 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_array
 from torch import Tensor, nn
 
-from ase_uq.archive import Archive
 from ase_uq.errors import InputError
 from ase_uq.ibuq.encoder import Decoder, Encoder
 from ase_uq.ibuq.estimator import Estimator, Model, as_input_errors
 from ase_uq.ibuq.nets import perceptron
+from ase_uq.storage.archive import Archive
 
 
 class GaussianDecoder(nn.Module):

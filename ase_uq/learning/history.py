@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.files import replacing
+from ase_uq.storage.files import replacing
 
 COLUMNS = (
     *("round", "task", "labels", "failed", "training", "calibration", "flagged"),

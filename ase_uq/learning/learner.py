@@ -14,12 +14,9 @@ from typing import Any
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.identity import check_one_state
 from ase_uq.data.labels import as_frames, naming, with_results
 from ase_uq.data.reading import Source, read_dataset, read_structures
 from ase_uq.errors import InputError, RunFolderError
-from ase_uq.files import PathLike
-from ase_uq.geometry import check_geometry
 from ase_uq.guard import Guard
 from ase_uq.learning import history, manual
 from ase_uq.learning.folder import RunFolder
@@ -30,6 +27,9 @@ from ase_uq.learning.pool import Pool
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.selection import STRATEGIES
 from ase_uq.learning.start import check_fit_options, start
+from ase_uq.storage.files import PathLike
+from ase_uq.structures.geometry import check_geometry
+from ase_uq.structures.identity import check_one_state
 
 DEFAULTS = {"fit_options": {}, "calibration_share": 0.25, "seed": 0}
 LEARNING_GUARD = {"max_force_uncertainty": 0.6, "max_novelty": 3.5}

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 from ase_uq.data.labels import checked_labels, with_results
 from ase_uq.learning.folder import Job
-from ase_uq.neighbors import find_pairs
+from ase_uq.structures.neighbors import find_pairs
 
 REACH, TOLERANCE = 3.5, 2e-3
 """Å. Interatomic distances up to the reach must agree within the tolerance."""

@@ -12,7 +12,6 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.identity import structure_keys
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import as_example
 from ase_uq.data.writing import frame_writer
@@ -23,6 +22,7 @@ from ase_uq.guard import Guard
 from ase_uq.learning.folder import CALIBRATION, TRAINING
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.segment import Segment
+from ase_uq.structures.identity import structure_keys
 
 SEGMENT_STEPS = 5000
 """Progress is committed at least this often."""

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ase_uq.errors import InputError
-from ase_uq.optional import require
+from ase_uq.runtime.optional import require
 
 Oracle = Callable[[], Any]
 """Makes a new ASE calculator."""

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.identity import check_one_state, structure_keys
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import (
     attached_results,
@@ -23,6 +22,7 @@ from ase_uq.grouping import FAMILIAR, GROUPS, NOVEL, ByFirstModel
 from ase_uq.learning import selection
 from ase_uq.learning.folder import CALIBRATION, TRAINING
 from ase_uq.learning.run import Run
+from ase_uq.structures.identity import check_one_state, structure_keys
 
 
 class Pool:

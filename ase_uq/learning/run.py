@@ -14,12 +14,12 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.quantile import scores_needed
-from ase_uq.data.identity import structure_keys
 from ase_uq.data.labels import as_example
 from ase_uq.errors import AseUqError, AseUqWarning
 from ase_uq.grouping import NOVEL, ByElements, ByFirstModel, Grouping
 from ase_uq.learning.folder import CALIBRATION, TRAINING, Job, RunFolder
 from ase_uq.reference import Reference
+from ase_uq.structures.identity import structure_keys
 
 TRAINING_FAILED = "training-failed"
 """While the open round has a file of this name, ``fit_options`` may be changed."""

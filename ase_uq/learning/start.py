@@ -13,7 +13,6 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.quantile import scores_needed
-from ase_uq.data.identity import check_one_state, structure_keys
 from ase_uq.data.labels import Example, as_examples, with_results
 from ase_uq.data.splitting import split
 from ase_uq.errors import AseUqWarning, InputError
@@ -21,6 +20,7 @@ from ase_uq.learning.folder import CALIBRATION, TRAINING, RunFolder
 from ase_uq.learning.run import TRAINING_FAILED, digest
 from ase_uq.potentials.budget import check_positive
 from ase_uq.potentials.gmp import GMPPotential
+from ase_uq.structures.identity import check_one_state, structure_keys
 
 
 def start(

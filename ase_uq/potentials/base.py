@@ -14,10 +14,10 @@ from ase import Atoms
 
 from ase_uq.conformal.evidence import Deviations
 from ase_uq.errors import InputError
-from ase_uq.files import PathLike
-from ase_uq.geometry import fixed_atoms
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.neighbors import Pairs
+from ase_uq.storage.files import PathLike
+from ase_uq.structures.geometry import fixed_atoms
+from ase_uq.structures.neighbors import Pairs
 
 _default_descriptor = cache(GMPDescriptor)
 State = tuple[dict[str, Any], dict[str, np.ndarray]]

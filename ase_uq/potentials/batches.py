@@ -11,8 +11,8 @@ import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from ase_uq.data.labels import Example
-from ase_uq.neighbors import Pairs, find_pairs, joined_pairs
 from ase_uq.potentials.inputs import InputMap
+from ase_uq.structures.neighbors import Pairs, find_pairs, joined_pairs
 
 MAX_VALIDATION = 500
 MAX_FEATURE_BYTES = 1.5 * 2**30

@@ -10,9 +10,7 @@ from typing import Any, Self
 import numpy as np
 from ase import Atoms
 
-from ase_uq.arrays import checked, prefixed, under
 from ase_uq.conformal.evidence import Deviations
-from ase_uq.data.identity import changes_between, frozen_copy
 from ase_uq.data.labels import as_frames
 from ase_uq.errors import InputError
 from ase_uq.gmp.descriptor import GMPDescriptor
@@ -22,6 +20,8 @@ from ase_uq.potentials.batches import Batch
 from ase_uq.potentials.budget import Budget
 from ase_uq.potentials.gmp import GMPPotential, predictions
 from ase_uq.potentials.gmp_model import GMPModel
+from ase_uq.storage.arrays import checked, prefixed, under
+from ase_uq.structures.identity import changes_between, frozen_copy
 
 ARCHITECTURES = ((64, 64, 64), (128, 64, 64), (64, 64), (48, 48, 48, 48))
 _AVERAGED = ("energy", "forces", "energies", "stress")

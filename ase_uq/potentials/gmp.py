@@ -12,18 +12,18 @@ from ase import Atoms
 from ase.data import atomic_numbers, chemical_symbols
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from ase_uq.arrays import checked
 from ase_uq.conformal.evidence import REACH
-from ase_uq.data.identity import check_one_state, structure_keys
 from ase_uq.data.labels import as_examples, naming
 from ase_uq.errors import InputError, NotFittedError
-from ase_uq.geometry import has_stress
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.neighbors import NeighborList, Pairs, all_pairs
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.batches import Batch, endless_draws, hold_out, with_features
 from ase_uq.potentials.budget import Budget, check_positive
 from ase_uq.potentials.gmp_model import GMPModel
+from ase_uq.storage.arrays import checked
+from ase_uq.structures.geometry import has_stress
+from ase_uq.structures.identity import check_one_state, structure_keys
+from ase_uq.structures.neighbors import NeighborList, Pairs, all_pairs
 
 ATOMS_PER_BATCH = 128
 DEFAULT_EPOCHS, DEFAULT_STEPS = 200, (1500, 15_000)

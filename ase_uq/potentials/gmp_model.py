@@ -10,14 +10,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from ase_uq.arrays import ELEMENTS, checked
 from ase_uq.data.composition import energies_by_element, representative
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.neighbors import Pairs, forces_and_virials
 from ase_uq.potentials.batches import Batch, in_chunks
 from ase_uq.potentials.inputs import InputMap
 from ase_uq.potentials.network import Network, NetworkOutput, Weights, initial_weights, saturated
 from ase_uq.potentials.repulsion import Contacts, core_radii, shortest_distances
+from ase_uq.storage.arrays import ELEMENTS, checked
+from ase_uq.structures.neighbors import Pairs, forces_and_virials
 
 SAMPLE_ATOMS = 30_000
 """The inputs' scaling is fitted on about this many atoms."""

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from ase import Atoms
 
-from ase_uq.arrays import prefixed, under
 from ase_uq.conformal.evidence import Deviations
 from ase_uq.data.labels import as_examples
 from ase_uq.errors import InputError
@@ -18,6 +17,7 @@ from ase_uq.potentials.batches import Batch
 from ase_uq.potentials.budget import Budget
 from ase_uq.potentials.gmp import GMPPotential
 from ase_uq.potentials.gmp_model import GMPModel
+from ase_uq.storage.arrays import prefixed, under
 
 if TYPE_CHECKING:
     from ase_uq.potentials.gate import Gate

@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 from ase.data import covalent_radii
 
-from ase_uq.arrays import ELEMENTS
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.gmp.expansion import Basis, Expansion
-from ase_uq.neighbors import Pairs
+from ase_uq.storage.arrays import ELEMENTS
+from ase_uq.structures.neighbors import Pairs
 
 SPACING = 0.04
 """Å between the knots of the radial tables."""

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ase_uq.devices import torch_device
 from ase_uq.gmp.expansion import BLOCK
 from ase_uq.potentials.inputs import InputMap
-from ase_uq.threads import in_parts, one_blas_thread
+from ase_uq.runtime.devices import torch_device
+from ase_uq.runtime.threads import in_parts, one_blas_thread
 
 LINEAR_SHARE = 0.1
 """Scales the linear path, so that one learning rate suits it and the layers."""

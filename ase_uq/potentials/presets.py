@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ase_uq.optional import locate
 from ase_uq.potentials.isolation import undisturbed
+from ase_uq.runtime.optional import locate
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import numpy as np
 from ase import units
 from ase.data import covalent_radii
 
-from ase_uq.compiling import compiled
-from ase_uq.neighbors import Pairs, check_separation
+from ase_uq.runtime.compiling import compiled
+from ase_uq.structures.neighbors import Pairs, check_separation
 
 OUTER, INNER = 0.85, 0.65
 COINCIDENT = 0.01

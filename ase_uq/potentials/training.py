@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ase_uq.devices import torch_device
 from ase_uq.errors import AseUqError
 from ase_uq.gmp.expansion import Expansion
-from ase_uq.neighbors import forces_and_virials, pair_shifts
 from ase_uq.potentials.batches import Batch, in_chunks
 from ase_uq.potentials.budget import Budget
 from ase_uq.potentials.inputs import InputMap
 from ase_uq.potentials.network import LINEAR_SHARE, Weights
 from ase_uq.potentials.soap import Soap
-from ase_uq.threads import one_torch_thread
+from ase_uq.runtime.devices import torch_device
+from ase_uq.runtime.threads import one_torch_thread
+from ase_uq.structures.neighbors import forces_and_virials, pair_shifts
 
 WARM_UP_STEPS = 50
 FORCE_KNEE, ENERGY_KNEE = 0.05, 0.01

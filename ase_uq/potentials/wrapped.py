@@ -10,13 +10,13 @@ from ase import Atoms
 from ase.calculators.calculator import PropertyNotImplementedError
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from ase_uq.data.identity import changes_between, frozen_copy
 from ase_uq.errors import InputError, ModelFileError
-from ase_uq.geometry import check_geometry, has_stress
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials import hooks
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.presets import PRESETS, packaged_calculator
+from ase_uq.structures.geometry import check_geometry, has_stress
+from ase_uq.structures.identity import changes_between, frozen_copy
 
 GMP = "gmp"
 VACUUM = 8.0

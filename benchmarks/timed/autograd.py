@@ -11,9 +11,9 @@ from ase import Atoms
 from scipy.interpolate import CubicSpline
 
 from ase_uq import GMPPotential
-from ase_uq.neighbors import NeighborList
 from ase_uq.potentials.inputs import _MixedRadial
 from ase_uq.potentials.network import LINEAR_SHARE
+from ase_uq.structures.neighbors import NeighborList
 
 SPACING = 0.01
 

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from ase_uq.errors import InputError, MissingPackageError
-from ase_uq.files import PathLike, cache_folder
 from ase_uq.potentials.isolation import undisturbed
+from ase_uq.storage.files import PathLike, cache_folder
 
 _INSTALL = 'in your clone of ase-uq, and best in a new environment, run: pip install ".[gemnet]"'
 _PLAIN = re.compile(

@@ -13,17 +13,17 @@ import numpy as np
 from ase import Atoms
 from ase.data import chemical_symbols
 
-from ase_uq.arrays import ELEMENTS, checked, prefixed
-from ase_uq.data.identity import check_one_state, structure_keys
 from ase_uq.data.labels import as_examples, naming
-from ase_uq.devices import torch_device
 from ase_uq.errors import AseUqWarning, GeometryError, InputError, ModelFileError
-from ase_uq.files import PathLike, file_digest
-from ase_uq.geometry import fixed_atoms
-from ase_uq.neighbors import check_separation, find_pairs
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.budget import Budget, check_positive
 from ase_uq.potentials.gemnet import loading
+from ase_uq.runtime.devices import torch_device
+from ase_uq.storage.arrays import ELEMENTS, checked, prefixed
+from ase_uq.storage.files import PathLike, file_digest
+from ase_uq.structures.geometry import fixed_atoms
+from ase_uq.structures.identity import check_one_state, structure_keys
+from ase_uq.structures.neighbors import check_separation, find_pairs
 
 BATCH_ATOMS = {"cpu": 150, "cuda": 1500}
 

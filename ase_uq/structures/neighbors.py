@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms
 
-from ase_uq.compiling import compiled
 from ase_uq.errors import GeometryError
-from ase_uq.geometry import MAX_COORDINATE, check_geometry
-from ase_uq.threads import in_parts
+from ase_uq.runtime.compiling import compiled
+from ase_uq.runtime.threads import in_parts
+from ase_uq.structures.geometry import MAX_COORDINATE, check_geometry
 
 MAX_IMAGES, MAX_COPIES = 100_000, 3_000_000
 """Of the cell, and of atoms beyond 50 cells' worth."""

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ase_uq.errors import InputError, MissingPackageError, ModelFileError
-from ase_uq.files import PathLike, replacing
+from ase_uq.storage.files import PathLike, replacing
 
 HEADER = "header.json"
 MAX_BYTES = 8 * 2**30

@@ -1,0 +1,1 @@
+"""What every part needs of a structure: checks, comparisons and pairs of atoms."""
