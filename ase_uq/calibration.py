@@ -18,10 +18,10 @@ from ase_uq.conformal.quantile import require_scores, scores_needed
 from ase_uq.conformal.scales import Scale
 from ase_uq.conformal.scores import Quantiles, Scores
 from ase_uq.conformal.settings import Settings
-from ase_uq.conformal.space import LatentSpace
 from ase_uq.data.labels import Example, as_examples, as_frames
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.grouping import FAMILIAR, NOVEL, ByElements, Grouping, grouping_from_state
+from ase_uq.latent.space import LatentSpace
 from ase_uq.potentials.base import Potential, State, Supplied
 from ase_uq.reference import Reference, fitted_offsets, labelled_sample, needs_features
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.conformal.space import LatentSpace
+from ase_uq.latent.space import LatentSpace
 from ase_uq.potentials.backends import packed, unpacked
 from ase_uq.potentials.base import Potential, State, Supplied
 from ase_uq.storage.arrays import prefixed, under

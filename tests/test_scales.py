@@ -13,8 +13,8 @@ from ase_uq import InputError, UncertainCalculator, evaluate
 from ase_uq.conformal.bars import BARS, PER_ATOM
 from ase_uq.conformal.gaussian import variance_law
 from ase_uq.conformal.learned import PowerLaw
-from ase_uq.conformal.mahalanobis import Mahalanobis
 from ase_uq.conformal.methods import METHODS
+from ase_uq.latent.mahalanobis import Mahalanobis
 
 SCALES = [name for name, method in METHODS.items() if method.scale.needs != "deviations"]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=8)

@@ -28,7 +28,7 @@ from ase_uq import (
     read_dataset,
 )
 from ase_uq.cli import main
-from ase_uq.conformal.space import LatentSpace
+from ase_uq.latent.space import LatentSpace
 from ase_uq.learning.oracles import NamedOracle
 from ase_uq.potentials.presets import packaged_calculator
 

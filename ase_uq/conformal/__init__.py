@@ -1,1 +1,1 @@
-"""Split conformal prediction on distances in a latent space. Arrays in, arrays out."""
+"""The statistics of split conformal prediction. Arrays in, arrays out."""

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ase_uq.conformal.space import LatentSpace
+from ase_uq.latent.space import LatentSpace
 from ase_uq.runtime.compiling import compiled
 from ase_uq.structures.neighbors import Pairs
 

@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 from ase import Atoms
 
-from ase_uq.conformal.space import LatentSpace
 from ase_uq.grouping import GROUPS
+from ase_uq.latent.space import LatentSpace
 from ase_uq.potentials.base import Potential
 from ase_uq.survey import checked_latents
 

@@ -10,8 +10,8 @@ from models import network
 from pykdtree.kdtree import KDTree
 
 from ase_uq import GMPPotential
-from ase_uq.conformal.approximate import ApproximateSearch
-from ase_uq.conformal.search import NeighborSearch
+from ase_uq.latent.approximate import ApproximateSearch
+from ase_uq.latent.search import NeighborSearch
 from ase_uq.survey import checked_latents
 from timed import seconds
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.conformal.approximate import ApproximateSearch
-from ase_uq.conformal.mahalanobis import Mahalanobis
-from ase_uq.conformal.search import NeighborSearch
-from ase_uq.conformal.thinning import thinned
+from ase_uq.latent.approximate import ApproximateSearch
+from ase_uq.latent.mahalanobis import Mahalanobis
+from ase_uq.latent.search import NeighborSearch
+from ase_uq.latent.thinning import thinned
 from ase_uq.runtime.threads import one_blas_thread
 from ase_uq.storage.arrays import ELEMENTS, checked
 

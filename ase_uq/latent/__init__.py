@@ -1,0 +1,1 @@
+"""Distances from the latents of a training set. Arrays in, arrays out."""
