@@ -20,12 +20,12 @@ if TYPE_CHECKING:
     from ase_uq.potentials.base import Potential as Potential
     from ase_uq.potentials.base import Prediction as Prediction
     from ase_uq.potentials.checks import check_potential as check_potential
-    from ase_uq.potentials.committees import DropoutPotential as DropoutPotential
-    from ase_uq.potentials.committees import EnsemblePotential as EnsemblePotential
-    from ase_uq.potentials.gemnet.potential import GemNetOCPotential as GemNetOCPotential
-    from ase_uq.potentials.gmp import GMPPotential as GMPPotential
-    from ase_uq.potentials.ibuq import IBUQPotential as IBUQPotential
-    from ase_uq.potentials.wrapped import CalculatorPotential as CalculatorPotential
+    from ase_uq.potentials.combined.ensemble import DropoutPotential as DropoutPotential
+    from ase_uq.potentials.combined.ensemble import EnsemblePotential as EnsemblePotential
+    from ase_uq.potentials.gmp_snn.ibuq import IBUQPotential as IBUQPotential
+    from ase_uq.potentials.gmp_snn.potential import GMPPotential as GMPPotential
+    from ase_uq.potentials.pretrained.calculator import CalculatorPotential as CalculatorPotential
+    from ase_uq.potentials.pretrained.gemnet.potential import GemNetOCPotential as GemNetOCPotential
     from ase_uq.watch import Outcome as Outcome
     from ase_uq.watch import UncertaintyExceeded as UncertaintyExceeded
 
@@ -44,11 +44,11 @@ _MODULES = {
     "learning.learner": ["ActiveLearner"],
     "potentials.base": ["Potential", "Prediction"],
     "potentials.checks": ["check_potential"],
-    "potentials.committees": ["DropoutPotential", "EnsemblePotential"],
-    "potentials.gemnet.potential": ["GemNetOCPotential"],
-    "potentials.wrapped": ["CalculatorPotential"],
-    "potentials.gmp": ["GMPPotential"],
-    "potentials.ibuq": ["IBUQPotential"],
+    "potentials.combined.ensemble": ["DropoutPotential", "EnsemblePotential"],
+    "potentials.pretrained.gemnet.potential": ["GemNetOCPotential"],
+    "potentials.pretrained.calculator": ["CalculatorPotential"],
+    "potentials.gmp_snn.potential": ["GMPPotential"],
+    "potentials.gmp_snn.ibuq": ["IBUQPotential"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

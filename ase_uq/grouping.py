@@ -13,8 +13,8 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.latent.space import LatentSpace
-from ase_uq.potentials.backends import packed, unpacked
 from ase_uq.potentials.base import Potential, State, Supplied
+from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.storage.arrays import prefixed, under
 
 FAMILIAR, NOVEL = GROUPS = (0, 1)

@@ -11,8 +11,8 @@ import numpy as np
 
 from ase_uq.calibration import Calibration
 from ase_uq.conformal.settings import Settings
-from ase_uq.potentials.backends import packed, unpacked
 from ase_uq.potentials.base import Potential, Supplied
+from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.storage.archive import HEADER, Archive
 from ase_uq.storage.arrays import prefixed, under
 from ase_uq.storage.files import PathLike

@@ -15,8 +15,8 @@ from ase import Atoms
 
 from ase_uq import GMPPotential, read_dataset
 from ase_uq.datasets import qm9
-from ase_uq.potentials.backends import packed, unpacked
 from ase_uq.potentials.base import State, Supplied
+from ase_uq.potentials.registry import packed, unpacked
 
 DATA = Path(os.environ.get("ASE_UQ_DATA", Path(__file__).parents[2] / "shared" / "data"))
 CACHE = Path(__file__).parent / "cache"

@@ -5,9 +5,9 @@ import sys
 from common import cached, load, trained
 
 from ase_uq import DropoutPotential, EnsemblePotential, GMPPotential, IBUQPotential
-from ase_uq.potentials.backends import packed, unpacked
 from ase_uq.potentials.base import Supplied
-from ase_uq.potentials.committees import ARCHITECTURES
+from ase_uq.potentials.combined.ensemble import ARCHITECTURES
+from ase_uq.potentials.registry import packed, unpacked
 
 # As in Hu et al., the MD17 model is trained on energies alone.
 OPTIONS = {

@@ -12,7 +12,7 @@ from oracles import Deadly, Logged
 from ase_uq import ActiveLearner, Guard, read_dataset
 from ase_uq.dynamics import Thermostat
 from ase_uq.learning.folder import RunFolder
-from ase_uq.potentials.soap import Soap
+from ase_uq.potentials.training.soap_optimizer import Soap
 
 PLACES = {
     "committing": (RunFolder, "commit", 2),

@@ -53,8 +53,8 @@ def product_features(descriptor, atoms, positions, cell, mix=None):
 
 def predict(potential, atoms):
     """Return energy, forces, the 3×3 strain derivative and latents, by autograd."""
-    from ase_uq.potentials.inputs import CHARGE_POWERS
-    from ase_uq.potentials.network import LINEAR_SHARE
+    from ase_uq.potentials.gmp_snn.inputs import CHARGE_POWERS
+    from ase_uq.potentials.gmp_snn.network import LINEAR_SHARE
 
     model, descriptor = potential.model, potential.descriptor
     powers = torch.tensor(np.resize(CHARGE_POWERS, len(descriptor.sigmas)))

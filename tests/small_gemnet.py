@@ -3,8 +3,8 @@
 import ase.db
 import numpy as np
 
-from ase_uq.potentials.gemnet.loading import import_fairchem
-from ase_uq.potentials.isolation import undisturbed
+from ase_uq.potentials.pretrained.gemnet.loading import import_fairchem
+from ase_uq.potentials.pretrained.isolation import undisturbed
 
 SMALL = {
     **{

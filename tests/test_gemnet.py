@@ -31,9 +31,9 @@ from ase_uq import (
     evaluate,
 )
 from ase_uq.cli import main
-from ase_uq.potentials.gemnet import extensions
-from ase_uq.potentials.gemnet.loading import import_fairchem
-from ase_uq.potentials.isolation import undisturbed
+from ase_uq.potentials.pretrained.gemnet import extensions
+from ase_uq.potentials.pretrained.gemnet.loading import import_fairchem
+from ase_uq.potentials.pretrained.isolation import undisturbed
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::FutureWarning:fairchem", "ignore::DeprecationWarning"

@@ -10,7 +10,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from helpers import energy_mae, force_mae, labelled, with_labels
 
 from ase_uq import AseUqError, GMPDescriptor, GMPPotential, InputError, UncertainCalculator
-from ase_uq.potentials.training import Trainer
+from ase_uq.potentials.training.trainer import Trainer
 
 
 def test_kernels_match_the_plain_implementation(calc, alloy_sets):

@@ -30,7 +30,7 @@ from ase_uq import (
 from ase_uq.cli import main
 from ase_uq.latent.space import LatentSpace
 from ase_uq.learning.oracles import NamedOracle
-from ase_uq.potentials.presets import packaged_calculator
+from ase_uq.potentials.pretrained.presets import packaged_calculator
 
 
 def rough_emt(epsilon=0.01):

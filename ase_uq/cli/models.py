@@ -41,7 +41,7 @@ def load_or_wrap(path: Path, arguments: argparse.Namespace) -> UncertainCalculat
     """Open a model file, or wrap the pretrained model or calculator of this name."""
     from ase_uq import CalculatorPotential, GemNetOCPotential, UncertainCalculator
     from ase_uq.model_file import is_model_file
-    from ase_uq.potentials.presets import PRESETS, packaged_calculator
+    from ase_uq.potentials.pretrained.presets import PRESETS, packaged_calculator
 
     name = str(path)
     if is_model_file(path):
@@ -66,8 +66,8 @@ def untrained(
 ) -> Any:
     """Return a new potential of one of the backends that train here."""
     from ase_uq import GMPDescriptor, GMPPotential
-    from ase_uq.potentials.backends import backend
-    from ase_uq.potentials.committees import ARCHITECTURES
+    from ase_uq.potentials.combined.ensemble import ARCHITECTURES
+    from ase_uq.potentials.registry import backend
 
     descriptor = GMPDescriptor(cutoff=cutoff) if cutoff else None
     make = GMPPotential if name == "ensemble" else backend(name)

@@ -20,7 +20,7 @@ from ase_uq.data.labels import attached_results, checked_labels
 from ase_uq.errors import InputError
 from ase_uq.learning.lock import locked
 from ase_uq.learning.oracles import Oracle
-from ase_uq.potentials.hooks import parts
+from ase_uq.potentials.pretrained.hooks import parts
 from ase_uq.storage.files import replacing
 
 RESULT, LOCK, STARTS = "ase-uq-result.json", ".ase-uq-lock", ".ase-uq-starts"

@@ -11,8 +11,8 @@ from ase import Atoms
 from scipy.interpolate import CubicSpline
 
 from ase_uq import GMPPotential
-from ase_uq.potentials.inputs import _MixedRadial
-from ase_uq.potentials.network import LINEAR_SHARE
+from ase_uq.potentials.gmp_snn.inputs import _MixedRadial
+from ase_uq.potentials.gmp_snn.network import LINEAR_SHARE
 from ase_uq.structures.neighbors import NeighborList
 
 SPACING = 0.01

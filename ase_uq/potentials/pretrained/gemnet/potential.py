@@ -16,8 +16,8 @@ from ase.data import chemical_symbols
 from ase_uq.data.labels import as_examples, naming
 from ase_uq.errors import AseUqWarning, GeometryError, InputError, ModelFileError
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
-from ase_uq.potentials.budget import Budget, check_positive
-from ase_uq.potentials.gemnet import loading
+from ase_uq.potentials.pretrained.gemnet import loading
+from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.runtime.devices import torch_device
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed
 from ase_uq.storage.files import PathLike, file_digest
@@ -175,7 +175,7 @@ class GemNetOCPotential(Potential):
         Per-element energies are fitted before and after, so the data may have any energy zero.
         The arguments are those of `GMPPotential.fit`.
         """
-        from ase_uq.potentials.gemnet.tuning import fine_tune
+        from ase_uq.potentials.pretrained.gemnet.tuning import fine_tune
 
         budget = Budget(
             300 if max_steps is None and max_seconds is None else max_steps, max_seconds, progress

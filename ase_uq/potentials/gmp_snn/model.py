@@ -12,10 +12,16 @@ import numpy as np
 
 from ase_uq.data.composition import energies_by_element, representative
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.potentials.batches import Batch, in_chunks
-from ase_uq.potentials.inputs import InputMap
-from ase_uq.potentials.network import Network, NetworkOutput, Weights, initial_weights, saturated
+from ase_uq.potentials.gmp_snn.inputs import InputMap
+from ase_uq.potentials.gmp_snn.network import (
+    Network,
+    NetworkOutput,
+    Weights,
+    initial_weights,
+    saturated,
+)
 from ase_uq.potentials.repulsion import Contacts, core_radii, shortest_distances
+from ase_uq.potentials.training.batches import Batch, in_chunks
 from ase_uq.storage.arrays import ELEMENTS, checked
 from ase_uq.structures.neighbors import Pairs, forces_and_virials
 

@@ -12,9 +12,9 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from ase_uq.errors import InputError, ModelFileError
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.potentials import hooks
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
-from ase_uq.potentials.presets import PRESETS, packaged_calculator
+from ase_uq.potentials.pretrained import hooks
+from ase_uq.potentials.pretrained.presets import PRESETS, packaged_calculator
 from ase_uq.structures.geometry import check_geometry, has_stress
 from ase_uq.structures.identity import changes_between, frozen_copy
 

@@ -11,11 +11,11 @@ import torch
 
 from ase_uq.errors import AseUqError
 from ase_uq.gmp.expansion import Expansion
-from ase_uq.potentials.batches import Batch, in_chunks
-from ase_uq.potentials.budget import Budget
-from ase_uq.potentials.inputs import InputMap
-from ase_uq.potentials.network import LINEAR_SHARE, Weights
-from ase_uq.potentials.soap import Soap
+from ase_uq.potentials.gmp_snn.inputs import InputMap
+from ase_uq.potentials.gmp_snn.network import LINEAR_SHARE, Weights
+from ase_uq.potentials.training.batches import Batch, in_chunks
+from ase_uq.potentials.training.budget import Budget
+from ase_uq.potentials.training.soap_optimizer import Soap
 from ase_uq.runtime.devices import torch_device
 from ase_uq.runtime.threads import one_torch_thread
 from ase_uq.structures.neighbors import forces_and_virials, pair_shifts

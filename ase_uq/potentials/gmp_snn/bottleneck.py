@@ -13,10 +13,10 @@ from ase_uq.conformal.evidence import Deviations
 from ase_uq.data.composition import representative
 from ase_uq.ibuq.atomic import AtomicBottleneck, AtomInputs
 from ase_uq.ibuq.nets import arrays_of, minimise, restore, seeded
-from ase_uq.potentials.batches import Batch, endless_draws, in_chunks
-from ase_uq.potentials.budget import Budget
-from ase_uq.potentials.gmp_model import SAMPLE_ATOMS, GMPModel
-from ase_uq.potentials.training import Derivatives
+from ase_uq.potentials.gmp_snn.model import SAMPLE_ATOMS, GMPModel
+from ase_uq.potentials.training.batches import Batch, endless_draws, in_chunks
+from ase_uq.potentials.training.budget import Budget
+from ase_uq.potentials.training.trainer import Derivatives
 from ase_uq.runtime.threads import one_torch_thread
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.neighbors import Pairs, forces_and_virials

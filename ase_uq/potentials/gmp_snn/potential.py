@@ -17,9 +17,9 @@ from ase_uq.data.labels import as_examples, naming
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
-from ase_uq.potentials.batches import Batch, endless_draws, hold_out, with_features
-from ase_uq.potentials.budget import Budget, check_positive
-from ase_uq.potentials.gmp_model import GMPModel
+from ase_uq.potentials.gmp_snn.model import GMPModel
+from ase_uq.potentials.training.batches import Batch, endless_draws, hold_out, with_features
+from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.storage.arrays import checked
 from ase_uq.structures.geometry import has_stress
 from ase_uq.structures.identity import check_one_state, structure_keys
@@ -151,7 +151,7 @@ class GMPPotential(Potential):
                     self.descriptor.densities[number]
                 structures.append(Batch.of(example, self.descriptor.cutoff))
 
-        from ase_uq.potentials.training import Schedule, Trainer
+        from ase_uq.potentials.training.trainer import Schedule, Trainer
 
         rng = np.random.default_rng(self.seed)
         stressed = sorted(set(emphasis))

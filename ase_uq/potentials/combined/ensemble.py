@@ -14,12 +14,12 @@ from ase_uq.conformal.evidence import Deviations
 from ase_uq.data.labels import as_frames
 from ase_uq.errors import InputError
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.potentials.backends import packed, unpacked
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
-from ase_uq.potentials.batches import Batch
-from ase_uq.potentials.budget import Budget
-from ase_uq.potentials.gmp import GMPPotential, predictions
-from ase_uq.potentials.gmp_model import GMPModel
+from ase_uq.potentials.gmp_snn.model import GMPModel
+from ase_uq.potentials.gmp_snn.potential import GMPPotential, predictions
+from ase_uq.potentials.registry import packed, unpacked
+from ase_uq.potentials.training.batches import Batch
+from ase_uq.potentials.training.budget import Budget
 from ase_uq.storage.arrays import checked, prefixed, under
 from ase_uq.structures.identity import changes_between, frozen_copy
 

@@ -11,11 +11,11 @@ import torch
 from ase_uq.data.composition import energies_by_element, representative
 from ase_uq.data.labels import Example
 from ase_uq.errors import AseUqError
-from ase_uq.potentials.batches import endless_draws
-from ase_uq.potentials.budget import Budget
+from ase_uq.potentials.training.batches import endless_draws
+from ase_uq.potentials.training.budget import Budget
 
 if TYPE_CHECKING:
-    from ase_uq.potentials.gemnet.potential import GemNetOCPotential
+    from ase_uq.potentials.pretrained.gemnet.potential import GemNetOCPotential
 
 OFFSET_SAMPLE = 300
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ase_uq.errors import InputError, MissingPackageError
-from ase_uq.potentials.isolation import undisturbed
+from ase_uq.potentials.pretrained.isolation import undisturbed
 from ase_uq.storage.files import PathLike, cache_folder
 
 _INSTALL = 'in your clone of ase-uq, and best in a new environment, run: pip install ".[gemnet]"'
@@ -35,7 +35,7 @@ def import_fairchem() -> None:
         raise MissingPackageError(
             f"fairchem-core {version} has no GemNet-OC, which needs 1.10.0; {_INSTALL}"
         )
-    from ase_uq.potentials.gemnet.extensions import supply_missing
+    from ase_uq.potentials.pretrained.gemnet.extensions import supply_missing
 
     with undisturbed():
         supply_missing()

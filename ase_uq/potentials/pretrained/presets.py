@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ase_uq.potentials.isolation import undisturbed
+from ase_uq.potentials.pretrained.isolation import undisturbed
 from ase_uq.runtime.optional import locate
 
 

@@ -13,14 +13,14 @@ from ase_uq.conformal.evidence import Deviations
 from ase_uq.data.labels import as_examples
 from ase_uq.errors import InputError
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.potentials.batches import Batch
-from ase_uq.potentials.budget import Budget
-from ase_uq.potentials.gmp import GMPPotential
-from ase_uq.potentials.gmp_model import GMPModel
+from ase_uq.potentials.gmp_snn.model import GMPModel
+from ase_uq.potentials.gmp_snn.potential import GMPPotential
+from ase_uq.potentials.training.batches import Batch
+from ase_uq.potentials.training.budget import Budget
 from ase_uq.storage.arrays import prefixed, under
 
 if TYPE_CHECKING:
-    from ase_uq.potentials.gate import Gate
+    from ase_uq.potentials.gmp_snn.bottleneck import Gate
 
 GATE_STEPS = 1000
 
@@ -96,7 +96,7 @@ class IBUQPotential(GMPPotential):
             self._adopt(model)
 
     def _new_gate(self, model: GMPModel) -> Gate:
-        from ase_uq.potentials.gate import Gate
+        from ase_uq.potentials.gmp_snn.bottleneck import Gate
 
         return Gate(model, self.latent_size, self.tau, self.seed)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ase_uq.gmp.expansion import BLOCK
-from ase_uq.potentials.inputs import InputMap
+from ase_uq.potentials.gmp_snn.inputs import InputMap
 from ase_uq.runtime.devices import torch_device
 from ase_uq.runtime.threads import in_parts, one_blas_thread
 

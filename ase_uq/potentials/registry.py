@@ -11,12 +11,12 @@ from ase_uq.errors import ModelFileError
 from ase_uq.potentials.base import Potential, State, Supplied
 
 BACKENDS = {
-    "gmp": ("ase_uq.potentials.gmp", "GMPPotential"),
-    "ibuq": ("ase_uq.potentials.ibuq", "IBUQPotential"),
-    "ensemble": ("ase_uq.potentials.committees", "EnsemblePotential"),
-    "dropout": ("ase_uq.potentials.committees", "DropoutPotential"),
-    "gemnet-oc": ("ase_uq.potentials.gemnet.potential", "GemNetOCPotential"),
-    "calculator": ("ase_uq.potentials.wrapped", "CalculatorPotential"),
+    "gmp": ("ase_uq.potentials.gmp_snn.potential", "GMPPotential"),
+    "ibuq": ("ase_uq.potentials.gmp_snn.ibuq", "IBUQPotential"),
+    "ensemble": ("ase_uq.potentials.combined.ensemble", "EnsemblePotential"),
+    "dropout": ("ase_uq.potentials.combined.ensemble", "DropoutPotential"),
+    "gemnet-oc": ("ase_uq.potentials.pretrained.gemnet.potential", "GemNetOCPotential"),
+    "calculator": ("ase_uq.potentials.pretrained.calculator", "CalculatorPotential"),
 }
 """By name, as (module, class). A file can make nothing else be imported."""
 

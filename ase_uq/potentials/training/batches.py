@@ -11,7 +11,7 @@ import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from ase_uq.data.labels import Example
-from ase_uq.potentials.inputs import InputMap
+from ase_uq.potentials.gmp_snn.inputs import InputMap
 from ase_uq.structures.neighbors import Pairs, find_pairs, joined_pairs
 
 MAX_VALIDATION = 500

@@ -1,0 +1,1 @@
+"""The built-in potential, and its variants with a deviation of their own."""

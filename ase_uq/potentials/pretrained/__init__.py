@@ -1,0 +1,1 @@
+"""Models and calculators from other packages, as potentials."""

@@ -1,0 +1,1 @@
+"""What all training shares: batches, a budget, the loss and the optimiser."""
