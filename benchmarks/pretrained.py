@@ -16,8 +16,8 @@ from splits import Study
 from systems import xtb
 
 from ase_uq import AseUqWarning, CalculatorPotential, Guard, UncertainCalculator, read_dataset
-from ase_uq.conformal.bars import BARS
 from ase_uq.dynamics import langevin
+from ase_uq.model.bars import BARS
 from ase_uq.structures.identity import structure_keys
 
 

@@ -10,12 +10,12 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from ase_uq import UncertainCalculator
-from ase_uq.calibration import learning_share, observed
-from ase_uq.conformal.methods import METHODS
 from ase_uq.conformal.scores import Scores
 from ase_uq.data.labels import as_examples
 from ase_uq.evaluation import metrics
 from ase_uq.evaluation.quality import Trial
+from ase_uq.model.calibration import learning_share, observed
+from ase_uq.model.scales.table import METHODS
 
 Figures = dict[str, float]
 

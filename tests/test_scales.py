@@ -10,11 +10,11 @@ from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
 from ase_uq import InputError, UncertainCalculator, evaluate
-from ase_uq.conformal.bars import BARS, PER_ATOM
-from ase_uq.conformal.gaussian import variance_law
-from ase_uq.conformal.learned import PowerLaw
-from ase_uq.conformal.methods import METHODS
+from ase_uq.conformal.baselines import variance_law
 from ase_uq.latent.mahalanobis import Mahalanobis
+from ase_uq.model.bars import BARS, PER_ATOM
+from ase_uq.model.scales.learned import PowerLaw
+from ase_uq.model.scales.table import METHODS
 
 SCALES = [name for name, method in METHODS.items() if method.scale.needs != "deviations"]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=8)

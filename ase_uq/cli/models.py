@@ -40,7 +40,7 @@ def load(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:
 def load_or_wrap(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:
     """Open a model file, or wrap the pretrained model or calculator of this name."""
     from ase_uq import CalculatorPotential, GemNetOCPotential, UncertainCalculator
-    from ase_uq.model_file import is_model_file
+    from ase_uq.model.file import is_model_file
     from ase_uq.potentials.pretrained.presets import PRESETS, packaged_calculator
 
     name = str(path)

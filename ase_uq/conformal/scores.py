@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ase_uq.conformal.evidence import Evidence
 from ase_uq.conformal.quantile import conformal_quantile, require_scores, scores_needed
-from ase_uq.conformal.scales import Scale
+from ase_uq.model.distances import Evidence
+from ase_uq.model.scales.base import Scale
 from ase_uq.storage.arrays import ELEMENTS, checked
 
 if TYPE_CHECKING:
-    from ase_uq.conformal.settings import Settings
+    from ase_uq.model.settings import Settings
 
 _PER_ATOM = ("numbers", "force_errors", "force_scales", "atom_distances")
 

@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from ase import Atoms
 
-from ase_uq.conformal.evidence import Deviations
 from ase_uq.errors import InputError
 from ase_uq.gmp.descriptor import GMPDescriptor
+from ase_uq.model.distances import Deviations
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.geometry import fixed_atoms
 from ase_uq.structures.neighbors import Pairs

@@ -12,7 +12,7 @@ from pykdtree.kdtree import KDTree
 from ase_uq import GMPPotential
 from ase_uq.latent.approximate import ApproximateSearch
 from ase_uq.latent.search import NeighborSearch
-from ase_uq.survey import checked_latents
+from ase_uq.model.chunks import checked_latents
 from timed import seconds
 
 POINTS, QUERIES, NEIGHBORS = 1_000_000, 1000, 10

@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 from ase import Atoms
 
-from ase_uq.conformal.evidence import Deviations
 from ase_uq.data.labels import as_frames
 from ase_uq.errors import InputError
 from ase_uq.gmp.descriptor import GMPDescriptor
+from ase_uq.model.distances import Deviations
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.potential import GMPPotential, predictions

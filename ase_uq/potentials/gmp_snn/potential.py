@@ -12,10 +12,10 @@ from ase import Atoms
 from ase.data import atomic_numbers, chemical_symbols
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from ase_uq.conformal.evidence import REACH
 from ase_uq.data.labels import as_examples, naming
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
+from ase_uq.model.distances import REACH
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.training.batches import Batch, endless_draws, hold_out, with_features

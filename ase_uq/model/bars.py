@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.conformal.evidence import Evidence
-from ase_uq.conformal.scales import Scale
 from ase_uq.conformal.scores import Quantiles
+from ase_uq.model.distances import Evidence
+from ase_uq.model.scales.base import Scale
 
 BARS = ("uncertainty", "force_uncertainty", "latent_distance", "out_of_distribution", "novelty")
 DEVIATIONS = ("energy_deviation", "force_deviation", "confidence")

@@ -12,21 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase import Atoms
 
-from ase_uq.conformal.evidence import Evidence
-from ase_uq.conformal.methods import METHODS
 from ase_uq.conformal.quantile import require_scores, scores_needed
-from ase_uq.conformal.scales import Scale
 from ase_uq.conformal.scores import Quantiles, Scores
-from ase_uq.conformal.settings import Settings
 from ase_uq.data.labels import Example, as_examples, as_frames
 from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.grouping import FAMILIAR, NOVEL, ByElements, Grouping, grouping_from_state
 from ase_uq.latent.space import LatentSpace
+from ase_uq.model.chunks import Survey, finite, in_chunks, naming_frames, shown
+from ase_uq.model.distances import Evidence
+from ase_uq.model.groups import FAMILIAR, NOVEL, ByElements, Grouping, grouping_from_state
+from ase_uq.model.scales.base import Scale
+from ase_uq.model.scales.table import METHODS
+from ase_uq.model.settings import Settings
+from ase_uq.model.training_set import Reference, fitted_offsets, labelled_sample, needs_features
 from ase_uq.potentials.base import Potential, State, Supplied
-from ase_uq.reference import Reference, fitted_offsets, labelled_sample, needs_features
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.structures.identity import check_one_state, structure_keys
-from ase_uq.survey import Survey, finite, in_chunks, naming_frames, shown
 
 OFFSET_SHARE = 0.25
 REFERENCE_SHARE = 0.5

@@ -11,10 +11,10 @@ import numpy as np
 from ase import Atoms
 from tqdm import tqdm
 
-from ase_uq.conformal.evidence import REACH, Deviations, Evidence
 from ase_uq.data.labels import naming
 from ase_uq.errors import InputError
 from ase_uq.latent.space import LatentSpace
+from ase_uq.model.distances import REACH, Deviations, Evidence
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.structures.neighbors import Pairs, all_pairs
 

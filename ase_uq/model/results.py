@@ -11,13 +11,13 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from ase_uq.calibration import groups_of
-from ase_uq.conformal.bars import BARS, DEVIATIONS, PER_ATOM, AllBars
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import with_results
 from ase_uq.errors import InputError
+from ase_uq.model.bars import BARS, DEVIATIONS, PER_ATOM, AllBars
+from ase_uq.model.calibration import groups_of
+from ase_uq.model.chunks import Survey, in_chunks, naming_frames
 from ase_uq.potentials.base import Prediction
-from ase_uq.survey import Survey, in_chunks, naming_frames
 
 if TYPE_CHECKING:
     from ase_uq.calculator import UncertainCalculator

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ase_uq.conformal import scales
-from ase_uq.conformal.gaussian import LikelihoodQuantiles, RawQuantiles
-from ase_uq.conformal.learned import LearnedScale
+from ase_uq.conformal.baselines import LikelihoodQuantiles, RawQuantiles
 from ase_uq.conformal.scores import PooledQuantiles, Quantiles
+from ase_uq.model.scales import base as scales
+from ase_uq.model.scales.learned import LearnedScale
 
 
 class Method(NamedTuple):

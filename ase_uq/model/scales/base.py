@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from ase_uq.conformal.evidence import Evidence
+from ase_uq.model.distances import Evidence
 
 
 class Scale(ABC):

@@ -16,8 +16,8 @@ from typing import Self
 
 import numpy as np
 
-from ase_uq.conformal.evidence import Evidence
-from ase_uq.conformal.scales import Scale
+from ase_uq.model.distances import Evidence
+from ase_uq.model.scales.base import Scale
 from ase_uq.runtime.compiling import compiled
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 

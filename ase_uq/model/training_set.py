@@ -10,15 +10,15 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from ase_uq.conformal.evidence import Evidence
-from ase_uq.conformal.methods import METHODS
-from ase_uq.conformal.settings import Settings
 from ase_uq.data.composition import energies_by_element, representative
 from ase_uq.data.labels import Example, as_examples, is_prediction
 from ase_uq.latent.space import LatentSpace
+from ase_uq.model.chunks import Survey, checked_latents, finite, in_chunks, shown
+from ase_uq.model.distances import Evidence
+from ase_uq.model.scales.table import METHODS
+from ase_uq.model.settings import Settings
 from ase_uq.potentials.base import Potential, State
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
-from ase_uq.survey import Survey, checked_latents, finite, in_chunks, shown
 
 OFFSET_SAMPLE = 300
 

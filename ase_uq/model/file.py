@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.calibration import Calibration
-from ase_uq.conformal.settings import Settings
+from ase_uq.model.calibration import Calibration
+from ase_uq.model.settings import Settings
 from ase_uq.potentials.base import Potential, Supplied
 from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.storage.archive import HEADER, Archive

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
-from ase_uq.conformal.methods import METHODS
 from ase_uq.errors import InputError
 from ase_uq.latent.space import SEARCHES
+from ase_uq.model.scales.table import METHODS
 
 NEED_RECALIBRATION = ("neighbors", "scale", "explained_variance", "search")
 """Changing one of these changes the scores themselves. The rest act on stored scores."""

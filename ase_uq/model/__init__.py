@@ -1,0 +1,1 @@
+"""A potential with its calibration. Nothing here needs an ASE calculator."""
