@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from ase_uq.errors import NotCalibratedError as NotCalibratedError
     from ase_uq.evaluation import evaluate as evaluate
     from ase_uq.gmp.descriptor import GMPDescriptor as GMPDescriptor
-    from ase_uq.guard import Guard as Guard
+    from ase_uq.guard.guard import Guard as Guard
+    from ase_uq.guard.observer import Outcome as Outcome
+    from ase_uq.guard.observer import UncertaintyExceeded as UncertaintyExceeded
     from ase_uq.learning.learner import ActiveLearner as ActiveLearner
     from ase_uq.potentials.base import Potential as Potential
     from ase_uq.potentials.base import Prediction as Prediction
@@ -26,8 +28,6 @@ if TYPE_CHECKING:
     from ase_uq.potentials.gmp_snn.potential import GMPPotential as GMPPotential
     from ase_uq.potentials.pretrained.calculator import CalculatorPotential as CalculatorPotential
     from ase_uq.potentials.pretrained.gemnet.potential import GemNetOCPotential as GemNetOCPotential
-    from ase_uq.watch import Outcome as Outcome
-    from ase_uq.watch import UncertaintyExceeded as UncertaintyExceeded
 
 __version__ = "0.1.0"
 
@@ -39,8 +39,8 @@ _MODULES = {
     "errors": ["AseUqError", "AseUqWarning", "InputError", "ModelFileError", "NotCalibratedError"],
     "evaluation": ["evaluate"],
     "gmp.descriptor": ["GMPDescriptor"],
-    "guard": ["Guard"],
-    "watch": ["Outcome", "UncertaintyExceeded"],
+    "guard.guard": ["Guard"],
+    "guard.observer": ["Outcome", "UncertaintyExceeded"],
     "learning.learner": ["ActiveLearner"],
     "potentials.base": ["Potential", "Prediction"],
     "potentials.checks": ["check_potential"],

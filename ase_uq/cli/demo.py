@@ -40,7 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
     import ase.io
     import numpy as np
 
-    from ase_uq import GMPPotential, UncertainCalculator, demo, evaluate, split
+    from ase_uq import GMPPotential, UncertainCalculator, evaluate, split
+    from ase_uq.cli import heating as demo
 
     rng = np.random.default_rng(arguments.seed)
     say(f"1/4 Labelling copper at {demo.TRAINING_TEMPERATURE:g} K with EMT, in the place of DFT")

@@ -1,6 +1,6 @@
 """Holding a calculator's predictions and bars against labels."""
 
-from ase_uq.evaluation.measuring import evaluate
-from ase_uq.evaluation.result import Evaluation
+from ase_uq.evaluation.evaluation import evaluate
+from ase_uq.evaluation.records import Evaluation
 
 __all__ = ["Evaluation", "evaluate"]

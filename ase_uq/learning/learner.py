@@ -17,7 +17,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import as_frames, naming, with_results
 from ase_uq.data.reading import Source, read_dataset, read_structures
 from ase_uq.errors import InputError, RunFolderError
-from ase_uq.guard import Guard
+from ase_uq.guard.guard import Guard
 from ase_uq.learning import history, manual
 from ase_uq.learning.folder import RunFolder
 from ase_uq.learning.labelling import Labeller

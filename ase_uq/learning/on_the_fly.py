@@ -17,7 +17,7 @@ from ase_uq.data.labels import as_example
 from ase_uq.data.writing import frame_writer
 from ase_uq.dynamics import Thermostat
 from ase_uq.errors import AseUqError
-from ase_uq.guard import Guard
+from ase_uq.guard.guard import Guard
 from ase_uq.learning.folder import CALIBRATION, TRAINING
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.segment import Segment

@@ -11,7 +11,7 @@ from ase import Atoms
 
 from ase_uq.data.labels import with_results
 from ase_uq.errors import AseUqError, GeometryError
-from ase_uq.guard import Guard
+from ase_uq.guard.guard import Guard
 
 SCOUT_STEPS = 40
 WILD_FORCE = 8.0

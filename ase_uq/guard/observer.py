@@ -14,7 +14,7 @@ from ase_uq.errors import AseUqError, AseUqWarning, InputError
 from ase_uq.structures.identity import changes_between
 
 if TYPE_CHECKING:
-    from ase_uq.guard import Guard
+    from ase_uq.guard.guard import Guard
 
 _AT_THE_START = ". This is the starting structure, before any step: "
 _REMEDIES = {

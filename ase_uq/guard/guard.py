@@ -16,9 +16,9 @@ from ase_uq.conformal.quantile import conformal_quantile, scores_needed
 from ase_uq.data.labels import naming
 from ase_uq.data.writing import frame_writer
 from ase_uq.errors import GeometryError, InputError
-from ase_uq.pilots import judged_values, run_maximum
+from ase_uq.guard.observer import Outcome, UncertaintyExceeded, Watch
+from ase_uq.guard.pilots import judged_values, run_maximum
 from ase_uq.storage.files import PathLike
-from ase_uq.watch import Outcome, UncertaintyExceeded, Watch
 
 DEFAULT_FORCE_UNCERTAINTY = 1.0
 DEFAULT_NOVELTY = (5.0, 30.0)

@@ -8,9 +8,9 @@ from html import escape
 
 from matplotlib.figure import Figure
 
-from ase_uq.evaluation.plots import figures
-from ase_uq.evaluation.result import Evaluation
-from ase_uq.evaluation.tables import Table, introduction, tables
+from ase_uq.evaluation.records import Evaluation
+from ase_uq.evaluation.report.plots import figures
+from ase_uq.evaluation.report.tables import Table, introduction, tables
 
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: white; max-width: 62em;

@@ -74,7 +74,7 @@ class Evaluation:
     @property
     def verdict(self) -> str:
         """Whether to believe the bars, in a few sentences."""
-        from ase_uq.evaluation.verdict import verdict
+        from ase_uq.evaluation.report.verdict import verdict
 
         return verdict(self)
 
@@ -86,7 +86,7 @@ class Evaluation:
 
     def summary(self) -> str:
         """Return the main table and the verdict, without the subsets."""
-        from ase_uq.evaluation.tables import as_text
+        from ase_uq.evaluation.report.tables import as_text
 
         return as_text(self, subsets=False)
 
@@ -95,7 +95,7 @@ class Evaluation:
         check_writable(path, REPORTS)
         suffix = Path(path).suffix
         if suffix == ".html":
-            from ase_uq.evaluation.page import as_html
+            from ase_uq.evaluation.report.page import as_html
 
             text = as_html(self, title)
         else:
@@ -104,6 +104,6 @@ class Evaluation:
             scratch.write_text(text + "\n", encoding="utf-8", errors="replace")
 
     def __str__(self) -> str:
-        from ase_uq.evaluation.tables import as_text
+        from ase_uq.evaluation.report.tables import as_text
 
         return as_text(self, subsets=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ase_uq.conformal.quantile import scores_needed
-from ase_uq.evaluation.result import Evaluation, Quantity
+from ase_uq.evaluation.records import Evaluation, Quantity
 
 UNLIKELY = 0.01
 """A coverage that valid bars would fall to less often than this is called too low."""

@@ -16,7 +16,7 @@ from ase_uq.conformal.scores import PooledQuantiles, Quantiles
 from ase_uq.data.labels import as_examples
 from ase_uq.errors import AseUqWarning
 from ase_uq.evaluation.quality import Trial
-from ase_uq.evaluation.result import Details, Evaluation, Quantity, Subset
+from ase_uq.evaluation.records import Details, Evaluation, Quantity, Subset
 from ase_uq.model.calibration import groups_of, score
 from ase_uq.structures.identity import structure_keys
 

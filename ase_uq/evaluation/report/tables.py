@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from ase_uq.evaluation.metrics import Coverage, sampling_floor
-from ase_uq.evaluation.result import Evaluation, Quantity
+from ase_uq.evaluation.records import Evaluation, Quantity
 
 Table = list[list[str]]
 """The first row is the heading."""

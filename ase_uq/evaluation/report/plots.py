@@ -11,7 +11,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from ase_uq.data.composition import unexplained
 from ase_uq.evaluation.metrics import LEVELS
-from ase_uq.evaluation.result import Details
+from ase_uq.evaluation.records import Details
 
 MOST_POINTS, MOST_BARS = 4000, 150
 INSIDE, OUTSIDE, PLAIN = "#1f77b4", "#d95f02", "#666666"

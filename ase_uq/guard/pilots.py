@@ -14,7 +14,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import as_frames
 from ase_uq.data.reading import read_structures
 from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.watch import moving_images
+from ase_uq.guard.observer import moving_images
 
 
 def judged_values(calculator: UncertainCalculator, atoms: Atoms, name: str) -> np.ndarray:

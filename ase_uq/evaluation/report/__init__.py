@@ -1,0 +1,1 @@
+"""An evaluation as text, pictures and a page. These read records only."""
