@@ -11,7 +11,7 @@ from oracles import Deadly, Logged
 
 from ase_uq import ActiveLearner, Guard, read_dataset
 from ase_uq.dynamics import Thermostat
-from ase_uq.learning.folder import RunFolder
+from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.potentials.training.soap_optimizer import Soap
 
 PLACES = {

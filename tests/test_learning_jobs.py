@@ -10,8 +10,8 @@ from helpers import labelled
 from oracles import Deadly, Faulty, Logged, calls
 
 from ase_uq import ActiveLearner, AseUqError, AseUqWarning, InputError
-from ase_uq.learning.jobs import MAX_STARTS, STARTS, run_job
-from ase_uq.learning.oracles import NamedOracle
+from ase_uq.learning.labelling.jobs import MAX_STARTS, STARTS, run_job
+from ase_uq.learning.labelling.oracles import NamedOracle
 
 
 @pytest.fixture

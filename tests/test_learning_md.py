@@ -14,7 +14,7 @@ from ase_uq import ActiveLearner, AseUqError, Guard, InputError
 from ase_uq.cli import main
 from ase_uq.dynamics import Thermostat, langevin
 from ase_uq.errors import RunFolderError
-from ase_uq.learning.on_the_fly import ADAPTATION_RATE
+from ase_uq.learning.sampling.dynamics import ADAPTATION_RATE
 
 
 def test_from_one_structure_and_no_model(tmp_path):

@@ -29,7 +29,7 @@ from ase_uq import (
 )
 from ase_uq.cli import main
 from ase_uq.latent.space import LatentSpace
-from ase_uq.learning.oracles import NamedOracle
+from ase_uq.learning.labelling.oracles import NamedOracle
 from ase_uq.potentials.pretrained.presets import packaged_calculator
 
 

@@ -18,15 +18,16 @@ from ase_uq.data.labels import as_frames, naming, with_results
 from ase_uq.data.reading import Source, read_dataset, read_structures
 from ase_uq.errors import InputError, RunFolderError
 from ase_uq.guard.guard import Guard
-from ase_uq.learning import history, manual
-from ase_uq.learning.folder import RunFolder
-from ase_uq.learning.labelling import Labeller
-from ase_uq.learning.on_the_fly import OnTheFly
-from ase_uq.learning.oracles import Oracle, as_oracle
-from ase_uq.learning.pool import Pool
+from ase_uq.learning.labelling.labeller import Labeller
+from ase_uq.learning.labelling.oracles import Oracle, as_oracle
 from ase_uq.learning.run import Run, digest
-from ase_uq.learning.selection import STRATEGIES
+from ase_uq.learning.sampling import manual
+from ase_uq.learning.sampling.dynamics import OnTheFly
+from ase_uq.learning.sampling.pool import Pool
+from ase_uq.learning.sampling.selection import STRATEGIES
 from ase_uq.learning.start import check_fit_options, start
+from ase_uq.learning.storage import history
+from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.geometry import check_geometry
 from ase_uq.structures.identity import check_one_state

@@ -16,7 +16,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.quantile import scores_needed
 from ase_uq.data.labels import as_example
 from ase_uq.errors import AseUqError, AseUqWarning
-from ase_uq.learning.folder import CALIBRATION, TRAINING, Job, RunFolder
+from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
 from ase_uq.model.groups import NOVEL, ByElements, ByFirstModel, Grouping
 from ase_uq.model.training_set import Reference
 from ase_uq.structures.identity import structure_keys

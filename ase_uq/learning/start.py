@@ -16,8 +16,8 @@ from ase_uq.conformal.quantile import scores_needed
 from ase_uq.data.labels import Example, as_examples, with_results
 from ase_uq.data.splitting import split
 from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.learning.folder import CALIBRATION, TRAINING, RunFolder
 from ase_uq.learning.run import TRAINING_FAILED, digest
+from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.training.budget import check_positive
 from ase_uq.structures.identity import check_one_state, structure_keys

@@ -18,9 +18,9 @@ from ase_uq.data.labels import (
     with_results,
 )
 from ase_uq.errors import InputError
-from ase_uq.learning import selection
-from ase_uq.learning.folder import CALIBRATION, TRAINING
 from ase_uq.learning.run import Run
+from ase_uq.learning.sampling import selection
+from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.model.groups import FAMILIAR, GROUPS, NOVEL, ByFirstModel
 from ase_uq.structures.identity import check_one_state, structure_keys
 

@@ -18,8 +18,8 @@ from ase.io.jsonio import read_json, write_json
 
 from ase_uq.data.labels import attached_results, checked_labels
 from ase_uq.errors import InputError
-from ase_uq.learning.lock import locked
-from ase_uq.learning.oracles import Oracle
+from ase_uq.learning.labelling.oracles import Oracle
+from ase_uq.learning.storage.lock import locked
 from ase_uq.potentials.pretrained.hooks import parts
 from ase_uq.storage.files import replacing
 

@@ -18,9 +18,9 @@ from ase_uq.data.writing import frame_writer
 from ase_uq.dynamics import Thermostat
 from ase_uq.errors import AseUqError
 from ase_uq.guard.guard import Guard
-from ase_uq.learning.folder import CALIBRATION, TRAINING
 from ase_uq.learning.run import Run, digest
-from ase_uq.learning.segment import Segment
+from ase_uq.learning.sampling.segment import Segment
+from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.model.groups import GROUPS
 from ase_uq.structures.identity import structure_keys
 

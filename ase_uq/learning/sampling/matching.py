@@ -11,7 +11,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from ase_uq.data.labels import checked_labels, with_results
-from ase_uq.learning.folder import Job
+from ase_uq.learning.storage.folder import Job
 from ase_uq.structures.neighbors import find_pairs
 
 REACH, TOLERANCE = 3.5, 2e-3

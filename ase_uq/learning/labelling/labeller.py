@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
-from ase_uq.learning.folder import Job, RunFolder
-from ase_uq.learning.jobs import Result, run_job, stored_result
-from ase_uq.learning.oracles import Oracle
+from ase_uq.learning.labelling.jobs import Result, run_job, stored_result
+from ase_uq.learning.labelling.oracles import Oracle
+from ase_uq.learning.storage.folder import Job, RunFolder
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from ase.io.trajectory import Trajectory
 from ase_uq.data.labels import with_results
 from ase_uq.data.writing import write_trajectory
 from ase_uq.errors import RunFolderError
-from ase_uq.learning.jobs import Result
-from ase_uq.learning.lock import locked
+from ase_uq.learning.labelling.jobs import Result
+from ase_uq.learning.storage.lock import locked
 from ase_uq.storage.files import PathLike, replacing
 
 FORMAT, FORMAT_VERSION = "ase-uq run", 1

@@ -13,11 +13,11 @@ from ase.io.formats import ioformats
 
 from ase_uq.data.reading import Source, read_dataset
 from ase_uq.errors import AseUqWarning, GeometryError, InputError
-from ase_uq.learning.folder import Job
-from ase_uq.learning.jobs import Result
-from ase_uq.learning.matching import Matcher, in_proposed_order
-from ase_uq.learning.pool import Pool
+from ase_uq.learning.labelling.jobs import Result
 from ase_uq.learning.run import Run, digest
+from ase_uq.learning.sampling.matching import Matcher, in_proposed_order
+from ase_uq.learning.sampling.pool import Pool
+from ase_uq.learning.storage.folder import Job
 from ase_uq.storage.files import replacing
 from ase_uq.structures.identity import structure_keys
 
