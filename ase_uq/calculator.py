@@ -73,7 +73,7 @@ class UncertainCalculator(Calculator):
     explained_variance
         Reduce the latents by PCA to this share of their variance; the paper uses 0.9 for GemNet-OC.
     search
-        ``"exact"``, or ``"approximate"`` to find the nearest structures with faiss's HNSW.
+        Has no effect: ``"approximate"`` is another name for the ``"exact"`` search.
     """
 
     implemented_properties = [*ASE_RESULTS, *BARS]  # noqa: RUF012
@@ -173,7 +173,7 @@ class UncertainCalculator(Calculator):
         return self._quantiles[group]
 
     def set(self, **changes: Any) -> dict[str, Any]:
-        """Change settings at once. ``neighbors``, ``scale``, ``search``, PCA need `calibrate`."""
+        """Change settings at once. ``neighbors``, ``scale`` and PCA need `calibrate`."""
         settings = self.settings.changed(changes)
         if self.calibrated:
             self.calibration.check(self.potential, settings)

@@ -15,7 +15,7 @@ from helpers import each_backend
 from scipy.spatial.distance import cdist
 
 import ase_uq
-from ase_uq import GMPPotential, InputError, UncertainCalculator, evaluate
+from ase_uq import GMPPotential, InputError, UncertainCalculator
 from ase_uq.latent.search import NeighborSearch
 from ase_uq.model.bars import BARS
 from ase_uq.runtime import threads
@@ -84,13 +84,11 @@ def test_the_search_is_exact(kind, width):
         np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-12)
 
 
-def test_the_approximate_search_covers_and_survives_saving(calc, alloy_sets, tmp_path):
-    exact = calc.bars(alloy_sets[2][0]).latent_distance
-    calc.calibrate(alloy_sets[1], search="approximate", scale="latent").save(tmp_path / "a.uq")
-    loaded = UncertainCalculator.load(tmp_path / "a.uq")
-    assert loaded.bars(alloy_sets[2][0]).uncertainty == calc.bars(alloy_sets[2][0]).uncertainty
-    assert loaded.bars(alloy_sets[2][0]).latent_distance == pytest.approx(exact, rel=0.02)
-    assert evaluate(loaded, alloy_sets[2]).energy.bar.coverage == pytest.approx(0.9, abs=0.07)
+def test_approximate_is_another_name_for_the_exact_search(calc, copper, tmp_path):
+    exact = calc.get_property("uncertainty", copper)
+    calc.set(search="approximate")
+    calc.save(tmp_path / "a.uq")
+    assert UncertainCalculator.load(tmp_path / "a.uq").get_property("uncertainty", copper) == exact
 
 
 @pytest.mark.parametrize("home", ["writable", "blocked"])

@@ -77,7 +77,7 @@ def add_bars(parser: argparse.ArgumentParser, calibrating: bool = False) -> None
             "feature, mahalanobis, constant, element, nll-latent, nll-feature or raw-deviation",
         )
         group.add_argument(
-            "--search", choices=("exact", "approximate"), help="the second needs faiss (exact)"
+            "--search", choices=("exact", "approximate"), help="both names give the exact search"
         )
 
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from ase_uq.latent.approximate import ApproximateSearch
 from ase_uq.latent.mahalanobis import Mahalanobis
 from ase_uq.latent.search import NeighborSearch
 from ase_uq.latent.thinning import thinned
@@ -18,8 +16,6 @@ from ase_uq.storage.arrays import ELEMENTS, checked
 ATOMS_PER_ELEMENT = 3000
 """Per-atom references are thinned to this many, so a bar's cost does not grow with the data."""
 
-SEARCHES: dict[str, Any] = {"exact": NeighborSearch, "approximate": ApproximateSearch}
-
 
 class LatentSpace:
     """Standardised latents of the reference structures (their means) and of their atoms.
@@ -27,12 +23,11 @@ class LatentSpace:
     ``arrays`` holds, for ``structure`` and for ``atom``, the ``_mean`` and ``_scale`` (D,) that
     standardise a latent, the standardised ``_points`` (n, D), and a ``_floor`` under distances.
     With PCA, ``_axes`` (D, K) takes standardised latents to K components; without, K is 0.
-    ``atom_numbers`` gives the element of each atom point. ``search`` is how structures are found;
-    the atoms are few, and always searched exactly.
+    ``atom_numbers`` gives the element of each atom point.
     """
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], search: str = "exact") -> None:
-        self.arrays, self.search = dict(arrays), search
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.arrays = dict(arrays)
         numbers = checked(arrays, "atom_numbers", (None,), "i")
         points = checked(arrays, "atom_points", (len(numbers), None))
         width = len(checked(arrays, "atom_mean", (None,)))
@@ -45,7 +40,7 @@ class LatentSpace:
                 raise ValueError("there are no reference latents")
         elements, groups = np.unique(numbers, return_inverse=True)
         self.elements = frozenset(elements.tolist())
-        self._structures = SEARCHES[search](arrays["structure_points"])
+        self._structures = NeighborSearch(arrays["structure_points"])
         self._atoms = NeighborSearch(points, groups)
         self._groups = np.full(ELEMENTS, len(elements))  # the last is that of all atoms
         self._groups[elements] = np.arange(len(elements))

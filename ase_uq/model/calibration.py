@@ -16,7 +16,6 @@ from ase_uq.conformal.quantile import require_scores, scores_needed
 from ase_uq.conformal.scores import Quantiles, Scores
 from ase_uq.data.labels import Example, as_examples, as_frames
 from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.latent.space import LatentSpace
 from ase_uq.model.chunks import Survey, finite, in_chunks, naming_frames, shown
 from ase_uq.model.distances import Evidence
 from ase_uq.model.groups import FAMILIAR, NOVEL, ByElements, Grouping, grouping_from_state
@@ -142,8 +141,6 @@ def calibrate(
     keys = structure_keys(structures)
     _refuse_shared(keys, potential.training_keys)
     reference, left = _reference(potential, settings, examples, keys, known, earlier)
-    if reference.space.search != settings.search:
-        reference = replace(reference, space=LatentSpace(reference.space.arrays, settings.search))
 
     # Unseen elements have errors of another kind, which would teach the scale nothing.
     elements = _known(potential, reference)

@@ -50,7 +50,6 @@ class ByFirstModel:
     def state(self) -> State:
         potential, weights = packed(self.potential)
         header = {"rule": "first model", "neighbors": self.neighbors, "cutoff": self.cutoff}
-        header["search"] = self.space.search
         arrays = prefixed("potential", weights) | prefixed("space", self.space.arrays)
         return header | {"potential": potential}, arrays
 
@@ -65,7 +64,7 @@ def grouping_from_state(
         return ByElements(frozenset(map(int, header["known"])))
     return ByFirstModel(
         unpacked(header["potential"], under("potential", arrays), supplied),
-        LatentSpace(under("space", arrays), header.get("search", "exact")),
+        LatentSpace(under("space", arrays)),
         max(1, int(header["neighbors"])),
         float(header["cutoff"]),
     )

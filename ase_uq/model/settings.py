@@ -7,10 +7,9 @@ from numbers import Integral, Real
 from typing import Any
 
 from ase_uq.errors import InputError
-from ase_uq.latent.space import SEARCHES
 from ase_uq.model.scales.table import METHODS
 
-NEED_RECALIBRATION = ("neighbors", "scale", "explained_variance", "search")
+NEED_RECALIBRATION = ("neighbors", "scale", "explained_variance")
 """Changing one of these changes the scores themselves. The rest act on stored scores."""
 
 
@@ -49,7 +48,7 @@ class Settings:
         object.__setattr__(self, "neighbors", int(self.neighbors))
         for name, choices in (
             ("scale", ("auto", *METHODS)),
-            ("search", tuple(SEARCHES)),
+            ("search", ("exact", "approximate")),
             ("force_coverage", ("atom", "structure")),
             ("unseen_elements", ("infinite", "distance")),
             ("energy_score", ("per_atom", "total")),

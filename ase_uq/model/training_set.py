@@ -73,7 +73,7 @@ class Reference:
         features = under("features", arrays)
         return cls(
             header["fingerprint"],
-            LatentSpace(under("space", arrays), settings.search),
+            LatentSpace(under("space", arrays)),
             LatentSpace(features) if features or needs_features(settings) else None,
             checked(arrays, "keys", (None,), "i"),
             checked(arrays, "offsets", (ELEMENTS,)),

@@ -10,7 +10,6 @@ from models import network
 from pykdtree.kdtree import KDTree
 
 from ase_uq import GMPPotential
-from ase_uq.latent.approximate import ApproximateSearch
 from ase_uq.latent.search import NeighborSearch
 from ase_uq.model.chunks import checked_latents
 from timed import seconds
@@ -40,8 +39,8 @@ def compare(width: int) -> None:
     points, queries = latents(width)
     built: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
 
-    def exact(own: type) -> Callable:
-        return partial(own(points).mean_distance, neighbors=NEIGHBORS)
+    def exact() -> Callable:
+        return partial(NeighborSearch(points).mean_distance, neighbors=NEIGHBORS)
 
     def tree() -> Callable:
         own = KDTree(points)
@@ -52,11 +51,9 @@ def compare(width: int) -> None:
         own.add(points)
         return lambda q: np.sqrt(own.search(q, NEIGHBORS)[0]).mean(axis=1)
 
-    makers = {"ase_uq": partial(exact, NeighborSearch), "pykdtree": tree, "faiss flat": flat}
+    makers = {"ase_uq": exact, "pykdtree": tree, "faiss flat": flat}
     if width > 127:
         del makers["pykdtree"]  # it takes no more
-    else:
-        makers["ase_uq, approximate"] = partial(exact, ApproximateSearch)
     print(f"{width} dimensions: s to build; ms a query alone and in a batch; distances over ours")
     for name, make in makers.items():
         build = seconds(lambda n=name, make=make: built.setdefault(n, make())(queries[:1]))
