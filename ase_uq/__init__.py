@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from ase_uq.potentials.base import Potential as Potential
     from ase_uq.potentials.base import Prediction as Prediction
     from ase_uq.potentials.checks import check_potential as check_potential
-    from ase_uq.potentials.combined.ensemble import DropoutPotential as DropoutPotential
     from ase_uq.potentials.combined.ensemble import EnsemblePotential as EnsemblePotential
+    from ase_uq.potentials.gmp_snn.dropout import DropoutPotential as DropoutPotential
     from ase_uq.potentials.gmp_snn.ibuq import IBUQPotential as IBUQPotential
     from ase_uq.potentials.gmp_snn.potential import GMPPotential as GMPPotential
     from ase_uq.potentials.pretrained.calculator import CalculatorPotential as CalculatorPotential
@@ -44,7 +44,8 @@ _MODULES = {
     "learning.learner": ["ActiveLearner"],
     "potentials.base": ["Potential", "Prediction"],
     "potentials.checks": ["check_potential"],
-    "potentials.combined.ensemble": ["DropoutPotential", "EnsemblePotential"],
+    "potentials.combined.ensemble": ["EnsemblePotential"],
+    "potentials.gmp_snn.dropout": ["DropoutPotential"],
     "potentials.pretrained.gemnet.potential": ["GemNetOCPotential"],
     "potentials.pretrained.calculator": ["CalculatorPotential"],
     "potentials.gmp_snn.potential": ["GMPPotential"],

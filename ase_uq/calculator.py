@@ -27,7 +27,7 @@ from ase_uq.model.settings import NEED_RECALIBRATION, Settings
 from ase_uq.potentials.base import Potential, Supplied
 from ase_uq.runtime.devices import torch_device
 from ase_uq.storage.files import PathLike
-from ase_uq.structures.identity import changes_between, frozen_copy, geometry_bytes
+from ase_uq.structures.geometry import changes_between, frozen_copy, geometry_bytes
 
 _OWN = frozenset((*BARS, *DEVIATIONS))
 

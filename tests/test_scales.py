@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from ase_uq import InputError, UncertainCalculator, evaluate
 from ase_uq.conformal.baselines import variance_law
-from ase_uq.latent.mahalanobis import Mahalanobis
+from ase_uq.latent.space import Mahalanobis
 from ase_uq.model.bars import BARS, PER_ATOM
 from ase_uq.model.scales.learned import PowerLaw
 from ase_uq.model.scales.table import METHODS

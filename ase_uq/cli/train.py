@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq.conformal.quantile import require_scores, scores_needed
     from ase_uq.data.writing import write_trajectory
     from ase_uq.evaluation import evaluate
-    from ase_uq.structures.identity import check_one_state
+    from ase_uq.structures.electronic_state import check_one_state
 
     frames = options.read_labelled(arguments.data, arguments)
     check_one_state(data=frames)

@@ -14,8 +14,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from ase_uq.errors import InputError
-from ase_uq.structures.geometry import check_geometry, has_stress
-from ase_uq.structures.identity import changes_between
+from ase_uq.structures.geometry import changes_between, check_geometry, has_stress
 from ase_uq.structures.neighbors import check_separation, find_pairs
 
 LABELS = ("energy", "free_energy", "forces", "stress")

@@ -11,7 +11,8 @@ from ase import Atoms
 
 from ase_uq.data.labels import as_example, as_frames
 from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.structures.identity import is_free_atom, structure_keys
+from ase_uq.structures.electronic_state import is_free_atom
+from ase_uq.structures.identity import structure_keys
 
 TIME_BLOCKS = "time"
 

@@ -11,7 +11,7 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
-from ase_uq.structures.identity import changes_between
+from ase_uq.structures.geometry import changes_between
 
 if TYPE_CHECKING:
     from ase_uq.guard.guard import Guard

@@ -29,8 +29,8 @@ from ase_uq.learning.start import check_fit_options, start
 from ase_uq.learning.storage import history
 from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.storage.files import PathLike
+from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import check_geometry
-from ase_uq.structures.identity import check_one_state
 
 DEFAULTS = {"fit_options": {}, "calibration_share": 0.25, "seed": 0}
 LEARNING_GUARD = {"max_force_uncertainty": 0.6, "max_novelty": 3.5}

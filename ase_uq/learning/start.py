@@ -20,7 +20,8 @@ from ase_uq.learning.run import TRAINING_FAILED, digest
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.training.budget import check_positive
-from ase_uq.structures.identity import check_one_state, structure_keys
+from ase_uq.structures.electronic_state import check_one_state
+from ase_uq.structures.identity import structure_keys
 
 
 def start(

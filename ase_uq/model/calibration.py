@@ -25,7 +25,8 @@ from ase_uq.model.settings import Settings
 from ase_uq.model.training_set import Reference, fitted_offsets, labelled_sample, needs_features
 from ase_uq.potentials.base import Potential, State, Supplied
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
-from ase_uq.structures.identity import check_one_state, structure_keys
+from ase_uq.structures.electronic_state import check_one_state
+from ase_uq.structures.identity import structure_keys
 
 OFFSET_SHARE = 0.25
 REFERENCE_SHARE = 0.5

@@ -14,8 +14,8 @@ from tqdm import tqdm
 from ase_uq.data.labels import naming
 from ase_uq.errors import InputError
 from ase_uq.latent.space import LatentSpace
-from ase_uq.model.distances import REACH, Deviations, Evidence
-from ase_uq.potentials.base import Potential, Prediction
+from ase_uq.model.distances import Evidence
+from ase_uq.potentials.base import REACH, Deviations, Potential, Prediction
 from ase_uq.structures.neighbors import Pairs, all_pairs
 
 CHUNK_ATOMS = 8192

@@ -4,27 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from ase_uq.latent.space import LatentSpace
+from ase_uq.potentials.base import REACH, Deviations
 from ase_uq.runtime.compiling import compiled
 from ase_uq.structures.neighbors import Pairs
-
-REACH = 4.0
-"""Å. An atom's force comes from the energies of the atoms around it, so their novelty counts."""
-
-
-class Deviations(NamedTuple):
-    """A potential's own standard deviations, for S structures with A atoms in all."""
-
-    energy: np.ndarray
-    """(S,) in eV."""
-    forces: np.ndarray
-    """(A,) in eV/Å, for one component."""
-    confidence: np.ndarray | None = None
-    """(A,) from 0 to 1, if the method has one."""
 
 
 class Source(Protocol):

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from ase import Atoms
 
 from ase_uq.errors import InputError
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.model.distances import Deviations
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.geometry import fixed_atoms
 from ase_uq.structures.neighbors import Pairs
@@ -22,6 +21,19 @@ from ase_uq.structures.neighbors import Pairs
 _default_descriptor = cache(GMPDescriptor)
 State = tuple[dict[str, Any], dict[str, np.ndarray]]
 """Settings as JSON types, and named arrays."""
+REACH = 4.0
+"""Å. An atom's force comes from the energies of the atoms around it, so their novelty counts."""
+
+
+class Deviations(NamedTuple):
+    """A potential's own standard deviations, for S structures with A atoms in all."""
+
+    energy: np.ndarray
+    """(S,) in eV."""
+    forces: np.ndarray
+    """(A,) in eV/Å, for one component."""
+    confidence: np.ndarray | None = None
+    """(A,) from 0 to 1, if the method has one."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,12 @@ class Prediction:
     """Voigt (6,) in eV/Å³."""
     pairs: Pairs | None = None
     """All pairs within 4 Å or more, if they are at hand. That saves the bars a neighbour search."""
+
+
+def disagreement(votes: Sequence[Prediction]) -> Deviations:
+    """Return the standard deviations among several predictions for one structure."""
+    forces = np.sqrt(np.var([np.asarray(v.forces) for v in votes], axis=0, ddof=1).mean(axis=1))
+    return Deviations(np.std([vote.energy for vote in votes], ddof=1, keepdims=True), forces)
 
 
 @dataclass(frozen=True)

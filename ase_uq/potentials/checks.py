@@ -14,7 +14,7 @@ from ase.data import chemical_symbols, covalent_radii
 from ase_uq.data.labels import as_example
 from ase_uq.data.units import ENERGY_UNITS
 from ase_uq.potentials.base import Potential, Prediction
-from ase_uq.structures.identity import changes_between, frozen_copy
+from ase_uq.structures.geometry import changes_between, frozen_copy
 
 STEP = 2e-3
 """Å. Large enough for a float32 energy."""

@@ -14,7 +14,7 @@ BACKENDS = {
     "gmp": ("ase_uq.potentials.gmp_snn.potential", "GMPPotential"),
     "ibuq": ("ase_uq.potentials.gmp_snn.ibuq", "IBUQPotential"),
     "ensemble": ("ase_uq.potentials.combined.ensemble", "EnsemblePotential"),
-    "dropout": ("ase_uq.potentials.combined.ensemble", "DropoutPotential"),
+    "dropout": ("ase_uq.potentials.gmp_snn.dropout", "DropoutPotential"),
     "gemnet-oc": ("ase_uq.potentials.pretrained.gemnet.potential", "GemNetOCPotential"),
     "calculator": ("ase_uq.potentials.pretrained.calculator", "CalculatorPotential"),
 }

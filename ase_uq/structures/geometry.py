@@ -1,15 +1,21 @@
-"""What every potential needs of a structure."""
+"""What a potential reads of a structure: whether it is usable, and whether it has changed."""
 
 from __future__ import annotations
 
+import copy
+
 import numpy as np
 from ase import Atoms
+from ase.calculators.calculator import equal
 from ase.constraints import FixAtoms
 
 from ase_uq.errors import GeometryError
 
 MAX_COORDINATE = 1e10
 """Å. Beyond this, float64 no longer resolves a bond length well."""
+_GEOMETRY = ("cell", "pbc", "positions", "numbers")
+_ELECTRONIC_ARRAYS = ("initial_charges", "initial_magmoms", "tags")
+_ABSENT = np.empty(0)
 
 
 def check_geometry(atoms: Atoms) -> None:
@@ -45,3 +51,35 @@ def fixed_atoms(atoms: Atoms) -> np.ndarray:
         if isinstance(constraint, FixAtoms):
             mask[constraint.index] = True
     return mask
+
+
+def frozen_copy(atoms: Atoms, geometry_only: bool) -> Atoms:
+    """Return a copy for `changes_between`, which later edits of the original cannot reach."""
+    frozen = atoms.copy()
+    if not geometry_only:
+        frozen.info = copy.deepcopy(atoms.info)
+    return frozen
+
+
+def geometry_bytes(atoms: Atoms) -> tuple[bytes, ...]:
+    """Return the parts of `_GEOMETRY`, in a form that is very quick to compare."""
+    arrays = atoms.arrays
+    return (
+        atoms.cell.array.tobytes(),
+        atoms.pbc.tobytes(),
+        arrays["positions"].tobytes(),
+        arrays["numbers"].tobytes(),
+    )
+
+
+def changes_between(old: Atoms, new: Atoms, geometry_only: bool) -> list[str]:
+    """Name what differs. Unlike ASE's comparison, this is quick, and can see tags and ``info``."""
+    parts = zip(_GEOMETRY, geometry_bytes(old), geometry_bytes(new), strict=True)
+    changes = [name for name, before, after in parts if before != after]
+    if not geometry_only:
+        for name in _ELECTRONIC_ARRAYS:
+            if old.arrays.get(name, _ABSENT).tobytes() != new.arrays.get(name, _ABSENT).tobytes():
+                changes.append(name)
+        if not equal(old.info, new.info):
+            changes.append("info")
+    return changes

@@ -22,7 +22,8 @@ from ase_uq.learning.run import Run
 from ase_uq.learning.sampling import selection
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.model.groups import FAMILIAR, GROUPS, NOVEL, ByFirstModel
-from ase_uq.structures.identity import check_one_state, structure_keys
+from ase_uq.structures.electronic_state import check_one_state
+from ase_uq.structures.identity import structure_keys
 
 
 class Pool:

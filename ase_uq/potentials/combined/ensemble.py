@@ -1,9 +1,9 @@
-"""The two baselines whose error scale is a disagreement: an ensemble, and dropout."""
+"""`EnsemblePotential`: the mean of several potentials, with their spread as the error scale."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,25 +12,14 @@ from ase import Atoms
 
 from ase_uq.data.labels import as_frames
 from ase_uq.errors import InputError
-from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.model.distances import Deviations
-from ase_uq.potentials.base import Potential, Prediction, State, Supplied
-from ase_uq.potentials.gmp_snn.model import GMPModel
-from ase_uq.potentials.gmp_snn.potential import GMPPotential, predictions
+from ase_uq.potentials.base import Deviations, Potential, Prediction, State, Supplied, disagreement
+from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.registry import packed, unpacked
-from ase_uq.potentials.training.batches import Batch
-from ase_uq.potentials.training.budget import Budget
-from ase_uq.storage.arrays import checked, prefixed, under
-from ase_uq.structures.identity import changes_between, frozen_copy
+from ase_uq.storage.arrays import prefixed, under
+from ase_uq.structures.geometry import changes_between, frozen_copy
 
 ARCHITECTURES = ((64, 64, 64), (128, 64, 64), (64, 64), (48, 48, 48, 48))
 _AVERAGED = ("energy", "forces", "energies", "stress")
-
-
-def disagreement(votes: Sequence[Prediction]) -> Deviations:
-    """Return the standard deviations among several predictions for one structure."""
-    forces = np.sqrt(np.var([np.asarray(v.forces) for v in votes], axis=0, ddof=1).mean(axis=1))
-    return Deviations(np.std([vote.energy for vote in votes], ddof=1, keepdims=True), forces)
 
 
 class EnsemblePotential(Potential):
@@ -144,57 +133,3 @@ class EnsemblePotential(Potential):
         if options.get("max_seconds") is None:
             return options
         return options | {"max_seconds": options["max_seconds"] / len(self.members)}
-
-
-class DropoutPotential(GMPPotential):
-    """A GMP network trained with dropout, with the spread over some masks as the error scale.
-
-    Results come from the whole network. The ``samples`` masks are fixed and shared by all atoms, so
-    that the bars are invariant and repeat.
-    """
-
-    backend = "dropout"
-    deviation_properties = ("energy_deviation", "force_deviation")
-
-    def __init__(
-        self,
-        descriptor: GMPDescriptor | None = None,
-        *,
-        hidden: Sequence[int] = (64, 64, 64),
-        reference_energies: Mapping[str, float] | None = None,
-        seed: int = 0,
-        rate: float = 0.2,
-        samples: int = 4,
-    ) -> None:
-        super().__init__(
-            descriptor, hidden=hidden, reference_energies=reference_energies, seed=seed
-        )
-        if not 0 < rate < 1 or samples not in range(2, 1001):
-            raise InputError("rate must lie between 0 and 1, and samples from 2 to 1000")
-        self._dropout, self.samples = float(rate), int(samples)
-
-    def deviations(self, atoms: Atoms) -> Deviations:
-        self.model  # noqa: B018  (refuses an untrained potential)
-        pairs = self._neighbors.pairs(atoms)
-        return disagreement([predictions(model, [atoms], pairs)[0] for model in self._thinned])
-
-    def _conclude(self, model: GMPModel, structures: Sequence[Batch], budget: Budget) -> None:
-        draws = np.random.default_rng(self.seed).random((self.samples, sum(self.hidden)))
-        self._restore(model, {"masks": draws >= self._dropout})
-
-    def _restore(self, model: GMPModel, arrays: dict[str, np.ndarray]) -> None:
-        self._masks = checked(arrays, "masks", (self.samples, sum(self.hidden)), "b")
-        first, *later = model.weights.layers
-        self._thinned = []
-        for mask in self._masks / (1 - self._dropout):
-            factors = np.split(mask, np.cumsum(self.hidden)[:-1])
-            layers = [np.r_[f, 1][:, None] * layer for f, layer in zip(factors, later, strict=True)]
-            weights = replace(model.weights, layers=(first, *layers))
-            self._thinned.append(replace(model, weights=weights))
-        self._adopt(model)
-
-    def _arguments(self) -> dict[str, Any]:
-        return super()._arguments() | {"rate": self._dropout, "samples": self.samples}
-
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return super()._arrays() | {"masks": self._masks}

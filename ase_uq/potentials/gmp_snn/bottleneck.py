@@ -12,7 +12,7 @@ from torch import Tensor
 from ase_uq.data.composition import representative
 from ase_uq.ibuq.atomic import AtomicBottleneck, AtomInputs
 from ase_uq.ibuq.nets import arrays_of, minimise, restore, seeded
-from ase_uq.model.distances import Deviations
+from ase_uq.potentials.base import Deviations
 from ase_uq.potentials.gmp_snn.model import SAMPLE_ATOMS, GMPModel
 from ase_uq.potentials.training.batches import Batch, endless_draws, in_chunks
 from ase_uq.potentials.training.budget import Budget

@@ -12,7 +12,7 @@ from ase import Atoms
 from ase_uq.data.labels import as_examples
 from ase_uq.errors import InputError
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.model.distances import Deviations
+from ase_uq.potentials.base import Deviations
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.training.batches import Batch

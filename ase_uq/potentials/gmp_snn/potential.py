@@ -15,14 +15,14 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from ase_uq.data.labels import as_examples, naming
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.model.distances import REACH
-from ase_uq.potentials.base import Potential, Prediction, State, Supplied
+from ase_uq.potentials.base import REACH, Potential, Prediction, State, Supplied
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.training.batches import Batch, endless_draws, hold_out, with_features
 from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.storage.arrays import checked
+from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import has_stress
-from ase_uq.structures.identity import check_one_state, structure_keys
+from ase_uq.structures.identity import structure_keys
 from ase_uq.structures.neighbors import NeighborList, Pairs, all_pairs
 
 ATOMS_PER_BATCH = 128

@@ -15,8 +15,7 @@ from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.pretrained import hooks
 from ase_uq.potentials.pretrained.presets import PRESETS, packaged_calculator
-from ase_uq.structures.geometry import check_geometry, has_stress
-from ase_uq.structures.identity import changes_between, frozen_copy
+from ase_uq.structures.geometry import changes_between, check_geometry, frozen_copy, has_stress
 
 GMP = "gmp"
 VACUUM = 8.0

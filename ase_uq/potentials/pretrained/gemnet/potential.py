@@ -21,8 +21,9 @@ from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.runtime.devices import torch_device
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed
 from ase_uq.storage.files import PathLike, file_digest
+from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import fixed_atoms
-from ase_uq.structures.identity import check_one_state, structure_keys
+from ase_uq.structures.identity import structure_keys
 from ase_uq.structures.neighbors import check_separation, find_pairs
 
 BATCH_ATOMS = {"cpu": 150, "cuda": 1500}
