@@ -14,7 +14,7 @@ from ase.calculators.calculator import Calculator, PropertyNotImplementedError, 
 from ase.outputs import Properties
 
 from ase_uq.conformal.scores import Quantiles
-from ase_uq.data.output_keys import drop_marks
+from ase_uq.data.output_keys import drop_output_keys
 from ase_uq.errors import AseUqWarning, InputError, NotCalibratedError
 from ase_uq.model.bars import BARS, DEVIATIONS, PER_ATOM, Bars
 from ase_uq.model.calibration import Calibration, calibrate, check_scale
@@ -356,7 +356,7 @@ class UncertainCalculator(Calculator):
         self.results = ase_results(prediction, self._offsets(atoms))
         marked = atoms.info.get("predicted_energy") if atoms.calc is self else None
         if isinstance(marked, float) and not abs(marked - self.results["energy"]) < 1e-6:
-            drop_marks(atoms)  # ASE's writers would repeat these old bars in every frame
+            drop_output_keys(atoms)  # ASE's writers would repeat these old bars in every frame
             atoms.info.pop("trusted", None)
         self._fingerprint, self._geometry = self.potential.fingerprint, geometry_bytes(atoms)
         self.atoms = frozen_copy(atoms, self.potential.geometry_only)

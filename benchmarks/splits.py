@@ -10,7 +10,7 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from ase_uq import UncertainCalculator
-from ase_uq.conformal.scores import Scores
+from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.data.labels import as_examples
 from ase_uq.evaluation import metrics
 from ase_uq.evaluation.quality import Trial
@@ -45,7 +45,7 @@ class Study:
         known = dict(zip(map(id, atoms), calculator.potential.predict_all(atoms), strict=True))
         self._potential.predict_all = lambda frames: [known[id(own)] for own in frames]
         self._evidence, *self._errors = self._observe(self._examples)
-        self._fixed: dict[type, Scores] = {}
+        self._fixed: dict[type, CalibrationErrors] = {}
 
     @property
     def energy_mae(self) -> float:
@@ -82,7 +82,7 @@ class Study:
                 everything >= self.count if shifted else ~np.isin(everything, order)
             )
 
-            def quantiles(alpha: float, group: int, own: Scores = own):
+            def quantiles(alpha: float, group: int, own: CalibrationErrors = own):
                 return kind(own, replace(settings, alpha=alpha), trusted)
 
             for name in ("energy", "forces")[: 1 + forces]:
@@ -109,16 +109,16 @@ class Study:
         evidence, errors = observed(self._potential, reference, calculator.settings, examples)
         return evidence, abs(errors.energies), np.linalg.norm(errors.forces, axis=1)
 
-    def _scores(self, method: str, order: np.ndarray) -> tuple[Scores, int]:
+    def _scores(self, method: str, order: np.ndarray) -> tuple[CalibrationErrors, int]:
         """Return the scores of all frames, and how many of ``order`` fitted the scale."""
         kind = METHODS[method].scale
         if kind.needs != "labels":
             if kind not in self._fixed:
-                self._fixed[kind] = Scores.of(self._evidence, kind(), *self._errors)
+                self._fixed[kind] = CalibrationErrors.of(self._evidence, kind(), *self._errors)
             return self._fixed[kind], 0
         used = int(learning_share(self._evidence.sizes[order]) * len(order))
         scale = kind.fitted(*self._observe([self._examples[row] for row in order[:used]]))
-        return Scores.of(self._evidence, scale, *self._errors), used
+        return CalibrationErrors.of(self._evidence, scale, *self._errors), used
 
 
 def _drawn(groups: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:

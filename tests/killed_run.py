@@ -12,11 +12,11 @@ from oracles import Deadly, Logged
 from ase_uq import ActiveLearner, Guard, read_dataset
 from ase_uq.dynamics import Thermostat
 from ase_uq.learning.storage.folder import RunFolder
-from ase_uq.potentials.training.soap_optimizer import Soap
+from ase_uq.potentials.training.soap_optimizer import SoapOptimizer
 
 PLACES = {
     "committing": (RunFolder, "commit", 2),
-    "training": (Soap, "step", 5),
+    "training": (SoapOptimizer, "step", 5),
     "saving": (np, "save", 5),
 }
 

@@ -21,7 +21,7 @@ _PER_ATOM = ("numbers", "force_errors", "force_scales", "atom_distances")
 
 
 @dataclass(frozen=True)
-class Scores:
+class CalibrationErrors:
     """S calibration structures with A atoms in all. Errors are absolute, in eV and eV/Å."""
 
     sizes: np.ndarray
@@ -39,7 +39,7 @@ class Scores:
     @classmethod
     def of(
         cls, evidence: Evidence, scale: Scale, energy_errors: np.ndarray, force_errors: np.ndarray
-    ) -> Scores:
+    ) -> CalibrationErrors:
         return cls(
             evidence.sizes,
             energy_errors,
@@ -52,11 +52,11 @@ class Scores:
         )
 
     @classmethod
-    def join(cls, parts: Sequence[Scores]) -> Scores:
+    def join(cls, parts: Sequence[CalibrationErrors]) -> CalibrationErrors:
         return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Scores:
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> CalibrationErrors:
         sizes = checked(arrays, "sizes", (None,), "i")
         return cls(
             *(
@@ -82,15 +82,15 @@ class Scores:
         """The structure (A,) that each atom belongs to."""
         return np.repeat(np.arange(len(self)), self.sizes)
 
-    def unscaled(self) -> Scores:
+    def unscaled(self) -> CalibrationErrors:
         """Return the same errors as a constant bar would score them."""
         ones = {"energy_scales": np.ones(len(self)), "force_scales": np.ones(len(self.numbers))}
         return replace(self, **ones)
 
-    def select(self, chosen: np.ndarray) -> Scores:
+    def select(self, chosen: np.ndarray) -> CalibrationErrors:
         """Return the structures where the mask (S,) is true."""
         atoms = chosen[self.owners]
-        return Scores(
+        return CalibrationErrors(
             **{k: v[atoms if k in _PER_ATOM else chosen] for k, v in self.arrays().items()}
         )
 
@@ -102,7 +102,7 @@ class Quantiles:
     so that the stated coverage holds for the finite bars.
     """
 
-    def __init__(self, scores: Scores, settings: Settings, trusted: np.ndarray) -> None:
+    def __init__(self, scores: CalibrationErrors, settings: Settings, trusted: np.ndarray) -> None:
         self._scores, self.settings, self.trusted = scores, settings, trusted
         self._atoms = trusted[scores.numbers]
         self._structures = np.bincount(scores.owners, ~self._atoms, len(scores)) == 0

@@ -15,7 +15,7 @@ _ASIDE = "ase_uq_"
 """Put before a name that the user has taken."""
 
 
-def drop_marks(atoms: Atoms) -> None:
+def drop_output_keys(atoms: Atoms) -> None:
     """Remove an earlier model's bars and predictions from ``info`` and ``arrays``, in place."""
     present = {*atoms.info, *atoms.arrays}
     if not all({name, _ASIDE + name} & present for name in ("predicted_energy", "novelty")):
@@ -29,7 +29,7 @@ def beside_labels(predicted: Atoms, original: Atoms) -> Atoms:
     """Return the original with bars and ``predicted_`` keys, and the results if it had none."""
     results, own = predicted.calc.results, original.calc.results if original.calc else {}
     frame = with_results(original, {} if is_prediction(original, own.get("energy")) else own)
-    drop_marks(frame)
+    drop_output_keys(frame)
     taken = {*frame.info, *frame.arrays}
     bare = not (frame.calc or label_keys(frame) or taken & results.keys())
     if bare and frame.info.get("energy_unit", "eV") == "eV" and "predicted_energy" not in taken:

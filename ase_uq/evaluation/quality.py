@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ase_uq.conformal.scores import Quantiles, Scores
+from ase_uq.conformal.scores import CalibrationErrors, Quantiles
 from ase_uq.errors import InputError
 from ase_uq.evaluation import metrics
 from ase_uq.evaluation.metrics import LEVELS, Coverage
@@ -31,7 +31,7 @@ class BarQuality(Coverage):
 class Trial:
     """The energy bars, or with ``forces`` those of the labelled atoms, at any α."""
 
-    scores: Scores
+    scores: CalibrationErrors
     groups: np.ndarray
     """The calibration group (S,) of each test structure."""
     quantiles: Callable[[float, int], Quantiles]

@@ -18,7 +18,7 @@ from ase_uq.data.labels import as_example
 from ase_uq.errors import AseUqError, AseUqWarning
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
 from ase_uq.model.groups import NOVEL, ByElements, ByFirstModel, Grouping
-from ase_uq.model.training_set import Reference
+from ase_uq.model.training_set import TrainingLatents
 from ase_uq.structures.identity import structure_keys
 
 TRAINING_FAILED = "training-failed"
@@ -79,14 +79,16 @@ class Run:
     def training(self) -> list[Atoms]:
         return self.folder.initial[TRAINING] + [job.atoms for job in self.bought(TRAINING)]
 
-    def reference(self) -> Reference | None:
+    def reference(self) -> TrainingLatents | None:
         """Return what the latest model measures distances from, or None if there is no model."""
         model = self.model
         if model.calibrated:
             return model.calibration.reference
         if not model.potential.fingerprint or not (training := self.training()):
             return None
-        return Reference.of(model.potential, training, structure_keys(training), model.settings)
+        return TrainingLatents.of(
+            model.potential, training, structure_keys(training), model.settings
+        )
 
     def grouping(self, pool: Sequence[Atoms] = ()) -> Grouping | None:
         """Return the calibration groups. The first pool fixes them, before any selection."""

@@ -13,7 +13,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.conformal.quantile import require_scores, scores_needed
-from ase_uq.conformal.scores import Quantiles, Scores
+from ase_uq.conformal.scores import CalibrationErrors, Quantiles
 from ase_uq.data.labels import Example, as_examples, as_frames
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.model.chunks import Survey, finite, in_chunks, naming_frames, shown
@@ -22,7 +22,12 @@ from ase_uq.model.groups import FAMILIAR, NOVEL, ByElements, Grouping, grouping_
 from ase_uq.model.scales.base import Scale
 from ase_uq.model.scales.table import METHODS
 from ase_uq.model.settings import Settings
-from ase_uq.model.training_set import Reference, fitted_offsets, labelled_sample, needs_features
+from ase_uq.model.training_set import (
+    TrainingLatents,
+    fitted_offsets,
+    labelled_sample,
+    needs_features,
+)
 from ase_uq.potentials.base import Potential, State, Supplied
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.structures.electronic_state import check_one_state
@@ -41,11 +46,11 @@ ENOUGH_TO_LEARN = 90
 class Calibration:
     """A reference, and the scores of the calibration structures under these ``settings``."""
 
-    reference: Reference
+    reference: TrainingLatents
     method: str
     """The name in `METHODS` that ``settings.scale`` stands for."""
     scale: Scale
-    scores: Scores
+    scores: CalibrationErrors
     settings: Settings
     grouping: Grouping | None
     groups: np.ndarray
@@ -103,10 +108,10 @@ class Calibration:
         if "grouping" in header:
             grouping = grouping_from_state(header["grouping"], under("grouping", arrays), supplied)
         return cls(
-            Reference.from_state(header, arrays, settings),
+            TrainingLatents.from_state(header, arrays, settings),
             method,
             METHODS[method].scale.from_arrays(under("scale", arrays)),
-            Scores.from_arrays(scores),
+            CalibrationErrors.from_arrays(scores),
             settings,
             grouping,
             checked(arrays, "groups", (len(scores["sizes"]),), "i"),
@@ -128,7 +133,7 @@ def calibrate(
     settings: Settings,
     frames: Iterable[Atoms],
     training: Iterable[Atoms] | None,
-    earlier: Reference | None,
+    earlier: TrainingLatents | None,
     grouping: Grouping | None,
 ) -> Calibration:
     """Score labelled frames against ``training``, else ``earlier``, else a part of themselves."""
@@ -197,13 +202,13 @@ def check_scale(potential: Potential, settings: Settings) -> None:
 
 def score(
     potential: Potential,
-    reference: Reference,
+    reference: TrainingLatents,
     scale: Scale,
     settings: Settings,
     examples: Sequence[Example],
     role: str,
     indices: Sequence[int] | np.ndarray | None = None,
-) -> tuple[Scores, Errors, int]:
+) -> tuple[CalibrationErrors, Errors, int]:
     """Return the scores and errors of labelled structures, and how many match a reference one.
 
     Up to a twentieth may match by chance, and count as none. ``indices`` number them in messages.
@@ -218,11 +223,15 @@ def score(
             rows if indices is None else indices[start : rows.stop],
         )
         lengths = np.linalg.norm(errors.forces, axis=1)
-        parts.append(Scores.of(evidence, scale, abs(errors.energies), lengths))
+        parts.append(CalibrationErrors.of(evidence, scale, abs(errors.energies), lengths))
         all_errors.append(errors)
         copies += reference.space.holds(evidence.means).sum()
     errors = Errors(*map(np.concatenate, zip(*all_errors, strict=True)))
-    return Scores.join(parts), errors, int(copies) if copies > 0.05 * len(examples) else 0
+    return (
+        CalibrationErrors.join(parts),
+        errors,
+        int(copies) if copies > 0.05 * len(examples) else 0,
+    )
 
 
 def groups_of(frames: Sequence[Atoms], grouping: Grouping | None) -> np.ndarray:
@@ -231,7 +240,10 @@ def groups_of(frames: Sequence[Atoms], grouping: Grouping | None) -> np.ndarray:
 
 
 def observed(
-    potential: Potential, reference: Reference, settings: Settings, examples: Sequence[Example]
+    potential: Potential,
+    reference: TrainingLatents,
+    settings: Settings,
+    examples: Sequence[Example],
 ) -> tuple[Evidence, Errors]:
     """Predict labelled structures all at once."""
     frames = [example.atoms for example in examples]
@@ -266,8 +278,8 @@ def _reference(
     examples: list[Example],
     keys: np.ndarray,
     known: list[Atoms],
-    earlier: Reference | None,
-) -> tuple[Reference, np.ndarray]:
+    earlier: TrainingLatents | None,
+) -> tuple[TrainingLatents, np.ndarray]:
     """Return the reference, and the mask of the examples that it did not use up."""
     left = np.ones(len(examples), dtype=bool)
 
@@ -279,7 +291,7 @@ def _reference(
 
     if known:
         _refuse_shared(keys, known_keys := structure_keys(known))
-        reference = Reference.of(potential, known, known_keys, settings)
+        reference = TrainingLatents.of(potential, known, known_keys, settings)
         if potential.training_keys is None:  # trained elsewhere, so with another energy zero
             purpose = "to fit per-element energy offsets, as the reference has no labels"
             source = labelled_sample(known) or set_aside(OFFSET_SHARE, purpose)
@@ -299,7 +311,7 @@ def _reference(
             return earlier, left
     purpose = "as the reference for latent distances and to fit per-element energy offsets, "
     source = set_aside(REFERENCE_SHARE, purpose + "as no training set was given")
-    reference = Reference.of(potential, [own.atoms for own in source], keys[~left], settings)
+    reference = TrainingLatents.of(potential, [own.atoms for own in source], keys[~left], settings)
     return replace(reference, offsets=fitted_offsets(potential, source), set_aside=True), left
 
 
@@ -318,7 +330,7 @@ def _part(
     return np.isin(keys, distinct[:count])
 
 
-def _known(potential: Potential, reference: Reference) -> frozenset[int]:
+def _known(potential: Potential, reference: TrainingLatents) -> frozenset[int]:
     return potential.elements or reference.space.elements
 
 

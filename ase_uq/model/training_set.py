@@ -24,7 +24,7 @@ OFFSET_SAMPLE = 300
 
 
 @dataclass(frozen=True)
-class Reference:
+class TrainingLatents:
     """It belongs to the weights with this ``fingerprint``."""
 
     fingerprint: str
@@ -42,7 +42,7 @@ class Reference:
     @classmethod
     def of(
         cls, potential: Potential, frames: Sequence[Atoms], keys: np.ndarray, settings: Settings
-    ) -> Reference:
+    ) -> TrainingLatents:
         def space(rows: Iterable[np.ndarray]) -> LatentSpace:
             numbers = [atoms.numbers for atoms in frames]
             latents = [own.astype(np.float32) for own in rows]
@@ -69,7 +69,7 @@ class Reference:
     @classmethod
     def from_state(
         cls, header: dict[str, Any], arrays: dict[str, np.ndarray], settings: Settings
-    ) -> Reference:
+    ) -> TrainingLatents:
         features = under("features", arrays)
         return cls(
             header["fingerprint"],

@@ -51,16 +51,16 @@ class Contacts:
         self._open = np.maximum(t**3 * (10 - 15 * t + 6 * t**2), 1e-30)
         self._opening = 30 * (t * (1 - t)) ** 2 / width
         self._zbl, self._zbl_slope = _zbl(elements, r)
-        self.gates = np.ones(len(numbers))
+        self.kept = np.ones(len(numbers))
         """The share (N,) of each atom's network energy that is kept."""
-        np.multiply.at(self.gates, self._ends, self._open[:, None])
+        np.multiply.at(self.kept, self._ends, self._open[:, None])
 
     def __bool__(self) -> bool:
         return len(self._rows) > 0
 
     def apply(self, energies: np.ndarray, pair_gradients: np.ndarray) -> np.ndarray:
         """Return the atoms' energies (N,) with the core, and add its part to ∂E/∂d (P, 3)."""
-        energies = energies * self.gates
+        energies = energies * self.kept
         slope = energies[self._ends].sum(axis=1) * self._opening / self._open
         slope += self._zbl_slope * (1 - self._open) - self._zbl * self._opening
         pair_gradients[self._rows] += slope[:, None] * self._directions

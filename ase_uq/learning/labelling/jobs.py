@@ -9,7 +9,7 @@ import time
 import traceback
 import warnings
 from contextlib import chdir, nullcontext, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +19,7 @@ from ase.io.jsonio import read_json, write_json
 from ase_uq.data.labels import attached_results, checked_labels
 from ase_uq.errors import InputError
 from ase_uq.learning.labelling.oracles import Oracle
+from ase_uq.learning.storage.folder import JobResult
 from ase_uq.learning.storage.lock import locked
 from ase_uq.potentials.pretrained.hooks import parts
 from ase_uq.storage.files import replacing
@@ -30,33 +31,25 @@ _PATIENCE = 2e6  # seconds; about the most that SQLite's timeout can hold
 _GRACE = 2.0
 
 
-@dataclass(frozen=True)
-class Result:
-    """Labels under ASE's names, or the cause of the failure."""
-
-    labels: dict[str, Any] | None = None
-    cause: str | None = None
-
-    @classmethod
-    def of(cls, atoms: Atoms) -> Result:
-        """Return what the atoms' calculator gives, if it is fit to train on."""
-        try:
-            labels = checked_labels(attached_results(atoms), len(atoms))
-        except InputError as error:
-            return cls(cause=str(error))
-        if "energy" not in labels:
-            return cls(cause="the energy label is missing")
-        return cls(labels) if _converged(atoms.calc) else cls(cause="it did not converge")
+def result_of(atoms: Atoms) -> JobResult:
+    """Return what the atoms' calculator gives, if it is fit to train on."""
+    try:
+        labels = checked_labels(attached_results(atoms), len(atoms))
+    except InputError as error:
+        return JobResult(cause=str(error))
+    if "energy" not in labels:
+        return JobResult(cause="the energy label is missing")
+    return JobResult(labels) if _converged(atoms.calc) else JobResult(cause="it did not converge")
 
 
-def stored_result(folder: Path) -> Result | None:
+def stored_result(folder: Path) -> JobResult | None:
     """Return the result that a job left in its folder, if it has finished."""
     if not (folder / RESULT).exists():
         return None
-    return Result(**read_json(folder / RESULT))
+    return JobResult(**read_json(folder / RESULT))
 
 
-def run_job(oracle: Oracle, atoms: Atoms, folder: Path, time_limit: float | None) -> Result:
+def run_job(oracle: Oracle, atoms: Atoms, folder: Path, time_limit: float | None) -> JobResult:
     """Label one structure, unless that has been done.
 
     The worker itself stores the result, and holds a lock meanwhile. So a label survives the
@@ -82,7 +75,7 @@ def _start(folder: Path) -> bool:
         return False
     with (folder / STARTS).open("ab") as starts:
         if starts.tell() >= MAX_STARTS:
-            _store(folder, Result(cause=f"its process died {MAX_STARTS} times while running it"))
+            _store(folder, JobResult(cause=f"its process died {MAX_STARTS} times while running it"))
             return False
         starts.write(b".")
     return True
@@ -95,10 +88,10 @@ def _calculate(oracle: Oracle, atoms: Atoms, folder: Path, enter: bool) -> None:
         _send_to(calculator, folder)
         with chdir(folder) if enter else nullcontext():
             atoms.calc = calculator
-            result = Result.of(atoms)
+            result = result_of(atoms)
     except Exception as error:
         (folder / "ase-uq-traceback.txt").write_text(traceback.format_exc(), encoding="utf-8")
-        result = Result(cause=f"{type(error).__name__}: {error}")
+        result = JobResult(cause=f"{type(error).__name__}: {error}")
     _store(folder, result)
 
 
@@ -109,7 +102,7 @@ def _send_to(calculator: Any, folder: Path) -> None:
         _send_to(part, folder)
 
 
-def _store(folder: Path, result: Result) -> None:
+def _store(folder: Path, result: JobResult) -> None:
     with replacing(folder / RESULT) as scratch:
         write_json(scratch, asdict(result))
 
@@ -141,7 +134,7 @@ def _run_in_child(oracle: Oracle, atoms: Atoms, folder: Path, limit: float) -> N
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
     if not (folder / RESULT).exists():
-        crash = Result(cause=f"its process died with status {os.waitstatus_to_exitcode(status)}")
+        crash = JobResult(cause=f"its process died with status {os.waitstatus_to_exitcode(status)}")
         _store(folder, crash if ended else _too_slow(limit))
 
 
@@ -162,5 +155,5 @@ def _be_the_child(oracle: Oracle, atoms: Atoms, folder: Path, limit: float) -> N
         os._exit(0)
 
 
-def _too_slow(limit: float) -> Result:
-    return Result(cause=f"it passed its time limit of {limit:g} s")
+def _too_slow(limit: float) -> JobResult:
+    return JobResult(cause=f"it passed its time limit of {limit:g} s")

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
-from ase_uq.learning.labelling.jobs import Result, run_job, stored_result
+from ase_uq.learning.labelling.jobs import result_of, run_job, stored_result
 from ase_uq.learning.labelling.oracles import Oracle
-from ase_uq.learning.storage.folder import Job, RunFolder
+from ase_uq.learning.storage.folder import Job, JobResult, RunFolder
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Labeller:
             return essential or len(jobs) > 1
         return len(jobs) > 3 and not _first_try(folder, jobs[0]).exists()
 
-    def _results(self, folder: RunFolder, jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
+    def _results(self, folder: RunFolder, jobs: Sequence[Job]) -> Iterator[tuple[Job, JobResult]]:
         futures, lost = {}, None
         try:
             for job in jobs:
@@ -71,7 +71,7 @@ class Labeller:
                         raise InputError(
                             f"round {job.round} needs the oracle that it was begun with"
                         )
-                    yield job, Result.of(job.atoms)
+                    yield job, result_of(job.atoms)
                 elif self.executor is None:
                     yield job, run_job(self.oracle, job.atoms, path, self.time_limit)
                 else:

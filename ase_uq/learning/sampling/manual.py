@@ -13,11 +13,11 @@ from ase.io.formats import ioformats
 
 from ase_uq.data.reading import Source, read_dataset
 from ase_uq.errors import AseUqWarning, GeometryError, InputError
-from ase_uq.learning.labelling.jobs import Result
+from ase_uq.learning.labelling.jobs import result_of
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.sampling.matching import Matcher, in_proposed_order
 from ase_uq.learning.sampling.pool import Pool
-from ase_uq.learning.storage.folder import Job
+from ase_uq.learning.storage.folder import Job, JobResult
 from ase_uq.storage.files import replacing
 from ase_uq.structures.identity import structure_keys
 
@@ -64,7 +64,7 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
     if not frames and not rejected:
         raise InputError("there are no results to add")
 
-    results: list[tuple[Job, Result]] = []
+    results: list[tuple[Job, JobResult]] = []
     strangers, known = [], set(structure_keys(job.atoms for job in folder.labels.values()).tolist())
     for index, atoms in enumerate(frames):
         matches = match(atoms)
@@ -76,7 +76,7 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
             known.add(key)
             done.add(job.number)
             own = in_proposed_order(atoms, job.atoms)
-            results.append((replace(job, atoms=own), Result.of(own)))
+            results.append((replace(job, atoms=own), result_of(own)))
     if strangers:
         raise InputError(
             f"result {strangers[0]} ({frames[strangers[0]].get_chemical_formula()}) is none of the "
@@ -88,7 +88,7 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
         warnings.warn(f"left out: {error}", AseUqWarning, stacklevel=3)
         if frame is not None and not isinstance(error, GeometryError):
             results += [
-                (job, Result(cause=str(error)))
+                (job, JobResult(cause=str(error)))
                 for job in match(frame)[:1]
                 if job.number not in done
             ]

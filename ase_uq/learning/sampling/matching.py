@@ -14,7 +14,7 @@ from ase_uq.data.labels import checked_labels, with_results
 from ase_uq.learning.storage.folder import Job
 from ase_uq.structures.neighbors import find_pairs
 
-REACH, TOLERANCE = 3.5, 2e-3
+MATCHING_RANGE, TOLERANCE = 3.5, 2e-3
 """Å. Interatomic distances up to the reach must agree within the tolerance."""
 
 
@@ -24,11 +24,13 @@ class Matcher:
     def __init__(self, jobs: Iterable[Job]) -> None:
         self._jobs = defaultdict(list)
         for job in jobs:
-            self._jobs[job.atoms.get_chemical_formula()].append((job, _distances(job.atoms, REACH)))
+            self._jobs[job.atoms.get_chemical_formula()].append(
+                (job, _distances(job.atoms, MATCHING_RANGE))
+            )
 
     def __call__(self, atoms: Atoms) -> list[Job]:
         """Return the jobs that this structure can be, the likeliest first."""
-        found, matches = _distances(atoms, REACH + 2 * TOLERANCE), []
+        found, matches = _distances(atoms, MATCHING_RANGE + 2 * TOLERANCE), []
         for job, wanted in self._jobs[atoms.get_chemical_formula()]:
             gaps = [
                 _gap(wanted.get(pair, np.empty(0)), found.get(pair, np.empty(0)))
@@ -54,8 +56,8 @@ def in_proposed_order(result: Atoms, proposed: Atoms) -> Atoms:
 
 def _surroundings(atoms: Atoms) -> np.ndarray:
     """Return a few smooth sums (N, 4) over each atom's neighbours."""
-    pairs, sums = find_pairs(atoms, REACH), np.zeros((len(atoms), 4))
-    terms = (REACH - pairs.distances())[:, None] ** np.arange(1, 5)
+    pairs, sums = find_pairs(atoms, MATCHING_RANGE), np.zeros((len(atoms), 4))
+    terms = (MATCHING_RANGE - pairs.distances())[:, None] ** np.arange(1, 5)
     for own, other in (pairs.ends.T, pairs.ends.T[::-1]):
         np.add.at(sums, own, terms * np.sqrt(atoms.numbers[other])[:, None])
     return sums
@@ -72,6 +74,6 @@ def _distances(atoms: Atoms, reach: float) -> dict[tuple[int, int], np.ndarray]:
 
 
 def _gap(wanted: np.ndarray, found: np.ndarray) -> float:
-    if len(found) < len(wanted) or (found[len(wanted) :] < REACH - TOLERANCE).any():
+    if len(found) < len(wanted) or (found[len(wanted) :] < MATCHING_RANGE - TOLERANCE).any():
         return np.inf
     return float(abs(found[: len(wanted)] - wanted).max(initial=0))

@@ -22,7 +22,6 @@ from ase.io.trajectory import Trajectory
 from ase_uq.data.labels import with_results
 from ase_uq.data.writing import write_trajectory
 from ase_uq.errors import RunFolderError
-from ase_uq.learning.labelling.jobs import Result
 from ase_uq.learning.storage.lock import locked
 from ase_uq.storage.files import PathLike, replacing
 
@@ -38,6 +37,14 @@ class Job:
     round: int
     role: str
     atoms: Atoms
+
+
+@dataclass(frozen=True)
+class JobResult:
+    """Labels under ASE's names, or the cause of the failure."""
+
+    labels: dict[str, Any] | None = None
+    cause: str | None = None
 
 
 class RunFolder:
@@ -184,7 +191,7 @@ class RunFolder:
         causes = self._read(path) if path.exists() else {}
         return {int(number): cause for number, cause in causes.items()}
 
-    def commit(self, job: Job, result: Result) -> None:
+    def commit(self, job: Job, result: JobResult) -> None:
         """Store one job's label or its failure."""
         if result.labels is None:
             self._write(self.path / "failures.json", self.failures | {job.number: result.cause})

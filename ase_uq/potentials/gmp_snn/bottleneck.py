@@ -14,7 +14,7 @@ from ase_uq.ibuq.atomic import AtomicBottleneck, AtomInputs
 from ase_uq.ibuq.nets import arrays_of, minimise, restore, seeded
 from ase_uq.potentials.base import Deviations
 from ase_uq.potentials.gmp_snn.model import SAMPLE_ATOMS, GMPModel
-from ase_uq.potentials.training.batches import Batch, endless_draws, in_chunks
+from ase_uq.potentials.training.batches import Batch, endless_draws, joined_batches
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.potentials.training.trainer import Derivatives
 from ase_uq.runtime.threads import one_torch_thread
@@ -29,7 +29,7 @@ LEAST_ERROR = 1e-5
 """eV and eV/Å. A model can fit a few structures exactly."""
 
 
-class Gate:
+class TrainedBottleneck:
     """The bottleneck of one model. It is kept in float64, so that bars are invariant."""
 
     def __init__(self, model: GMPModel, latent_size: int, tau: float, seed: int) -> None:
@@ -47,7 +47,7 @@ class Gate:
         count = math.ceil(SAMPLE_ATOMS / np.mean([len(own) for own in numbers]))
         chosen = representative(numbers, count, np.random.default_rng(self._seed))
         parts, energy_errors, force_errors = [], [], []
-        for batch in in_chunks([structures[index] for index in chosen]):
+        for batch in joined_batches([structures[index] for index in chosen]):
             view = _View(model, batch.numbers, batch.pairs, self._groups[batch.numbers])
             parts.append(view.atoms)
             energies, forces = view.errors(batch)

@@ -20,9 +20,9 @@ from ase_uq.potentials.training.budget import Budget
 from ase_uq.storage.arrays import prefixed, under
 
 if TYPE_CHECKING:
-    from ase_uq.potentials.gmp_snn.bottleneck import Gate
+    from ase_uq.potentials.gmp_snn.bottleneck import TrainedBottleneck
 
-GATE_STEPS = 1000
+BOTTLENECK_STEPS = 1000
 
 
 class IBUQPotential(GMPPotential):
@@ -79,35 +79,35 @@ class IBUQPotential(GMPPotential):
             potential.training_keys,
             potential.electronic_state,
         )
-        new._conclude(model, structures, Budget(GATE_STEPS, None, None))
+        new._conclude(model, structures, Budget(BOTTLENECK_STEPS, None, None))
         return new
 
     def deviations(self, atoms: Atoms) -> Deviations:
-        return self._gate.deviations(self.model, atoms.numbers, self._neighbors.pairs(atoms))
+        return self._bottleneck.deviations(self.model, atoms.numbers, self._neighbors.pairs(atoms))
 
     def _conclude(self, model: GMPModel, structures: Sequence[Batch], budget: Budget) -> None:
-        budget.max_steps = min(budget.max_steps or GATE_STEPS, GATE_STEPS)
-        gate = self._new_gate(model)
-        gate.prepare(model, structures)
+        budget.max_steps = min(budget.max_steps or BOTTLENECK_STEPS, BOTTLENECK_STEPS)
+        bottleneck = self._new_bottleneck(model)
+        bottleneck.prepare(model, structures)
         try:
-            gate.train(model, structures, self.beta, budget)
-        finally:  # an interrupted gate is rough, but calibration still makes its bars valid
-            self._gate = gate
+            bottleneck.train(model, structures, self.beta, budget)
+        finally:  # an interrupted one is rough, but calibration still makes its bars valid
+            self._bottleneck = bottleneck
             self._adopt(model)
 
-    def _new_gate(self, model: GMPModel) -> Gate:
-        from ase_uq.potentials.gmp_snn.bottleneck import Gate
+    def _new_bottleneck(self, model: GMPModel) -> TrainedBottleneck:
+        from ase_uq.potentials.gmp_snn.bottleneck import TrainedBottleneck
 
-        return Gate(model, self.latent_size, self.tau, self.seed)
+        return TrainedBottleneck(model, self.latent_size, self.tau, self.seed)
 
     def _arguments(self) -> dict[str, Any]:
         own = {"beta": self.beta, "tau": self.tau, "latent_size": self.latent_size}
         return super()._arguments() | own
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        return super()._arrays() | prefixed("gate", self._gate.arrays())
+        return super()._arrays() | prefixed("gate", self._bottleneck.arrays())
 
     def _restore(self, model: GMPModel, arrays: dict[str, np.ndarray]) -> None:
-        self._gate = self._new_gate(model)
-        self._gate.restore(under("gate", arrays))
+        self._bottleneck = self._new_bottleneck(model)
+        self._bottleneck.restore(under("gate", arrays))
         self._adopt(model)

@@ -21,7 +21,7 @@ from ase_uq.potentials.gmp_snn.network import (
     saturated,
 )
 from ase_uq.potentials.repulsion import Contacts, core_radii, shortest_distances
-from ase_uq.potentials.training.batches import Batch, in_chunks
+from ase_uq.potentials.training.batches import Batch, joined_batches
 from ase_uq.storage.arrays import ELEMENTS, checked
 from ase_uq.structures.neighbors import Pairs, forces_and_virials
 
@@ -77,7 +77,7 @@ class GMPModel:
         numbers = [structure.numbers for structure in structures]
         left = [
             chunk.energies - chunk.totals(self._bounded(chunk) + self.baseline[chunk.numbers])
-            for chunk in in_chunks(structures)
+            for chunk in joined_batches(structures)
         ]
         change = energies_by_element(numbers, np.concatenate(left), dict.fromkeys(given, 0.0))
         elements = np.union1d(self.elements, np.concatenate(numbers))
@@ -85,7 +85,7 @@ class GMPModel:
 
     def trained(self, weights: Weights, structures: Sequence[Batch]) -> GMPModel:
         """Take the new weights, and set the safety limits just outside these structures."""
-        model, chunks = replace(self, weights=weights), in_chunks(structures)
+        model, chunks = replace(self, weights=weights), joined_batches(structures)
         low, high, shortest = np.full(ELEMENTS, np.inf), np.full(ELEMENTS, -np.inf), self.shortest
         for chunk in chunks:
             energies = model.forward(chunk.numbers, chunk.pairs).energies
@@ -111,7 +111,7 @@ class GMPModel:
             own, latents[rows], gradient = self.network(numbers[rows], features, True, device)
             energies[rows], slopes = saturated(own, self.ranges[numbers[rows]])
             if contacts:
-                slopes = slopes * contacts.gates[rows]
+                slopes = slopes * contacts.kept[rows]
             return gradient * slopes[:, None] if isinstance(slopes, np.ndarray) else gradient
 
         gradients = self.inputs.expand(numbers, pairs).swept(respond, whole=device != "cpu")

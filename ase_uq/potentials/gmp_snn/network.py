@@ -124,14 +124,14 @@ class Network:
         for matrix, bias in zip(parts.matrices, parts.biases, strict=True):
             hidden = hidden @ matrix
             hidden += bias[numbers] if bias.ndim == 2 else bias
-            gate = library.tanh(0.5 * hidden)  # the logistic function, without overflow
-            gate += 1
-            gate *= 0.5
-            hidden *= gate
+            logistic = library.tanh(0.5 * hidden)  # which cannot overflow
+            logistic += 1
+            logistic *= 0.5
+            hidden *= logistic
             if gradient:
-                slope = 1 - gate
+                slope = 1 - logistic
                 slope *= hidden
-                slope += gate
+                slope += logistic
                 slopes.append(slope)
         energies = hidden @ parts.output + centred @ parts.linear + self._offset
         if not gradient:

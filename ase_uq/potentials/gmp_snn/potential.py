@@ -154,8 +154,8 @@ class GMPPotential(Potential):
         from ase_uq.potentials.training.trainer import Schedule, Trainer
 
         rng = np.random.default_rng(self.seed)
-        stressed = sorted(set(emphasis))
-        training, validation = hold_out(structures, stressed, validation_fraction, rng)
+        emphasised = sorted(set(emphasis))
+        training, validation = hold_out(structures, emphasised, validation_fraction, rng)
         with_forces = force_weight > 0 and any(example.forces is not None for example in examples)
         mean_size = np.mean([len(example.atoms) for example in examples])
         size = batch_size or (max(2, round(ATOMS_PER_BATCH / mean_size)) if with_forces else 32)
@@ -185,7 +185,7 @@ class GMPPotential(Potential):
             self.training_keys = np.unique(keys)
             self._conclude(start.trained(trainer.best, structures), structures, rest)
 
-        sources: list[Sequence[Batch]] = [training, [structures[i] for i in stressed]]
+        sources: list[Sequence[Batch]] = [training, [structures[i] for i in emphasised]]
         with_stress = stress_weight > 0 and any(example.stress is not None for example in examples)
         # Computing every feature first pays only if the budget passes the data more than once.
         several_passes = (budget.max_steps or np.inf) * size > len(training)

@@ -73,7 +73,7 @@ class Batch:
         return np.add.reduceat(per_atom, np.cumsum(self.sizes) - self.sizes)
 
 
-def in_chunks(structures: Sequence[Batch], atoms: int = 2000) -> Iterator[Batch]:
+def joined_batches(structures: Sequence[Batch], atoms: int = 2000) -> Iterator[Batch]:
     """Yield all structures in order, joined into batches of about this many atoms."""
     start = gathered = 0
     for stop, structure in enumerate(structures, 1):
@@ -88,7 +88,7 @@ def with_features(structures: Sequence[Batch], inputs: InputMap) -> Sequence[Bat
     if 4 * inputs.descriptor.size * sum(len(s.numbers) for s in structures) > MAX_FEATURE_BYTES:
         return structures
     features: list[np.ndarray] = []
-    for chunk in in_chunks(structures):
+    for chunk in joined_batches(structures):
         centred = inputs.expand(chunk.numbers, chunk.pairs).features - inputs.centres[chunk.numbers]
         features += np.split(centred.astype(np.float32), np.cumsum(chunk.sizes)[:-1])
     return [replace(s, features=own) for s, own in zip(structures, features, strict=True)]
@@ -109,15 +109,15 @@ def hold_out(
 
 
 def endless_draws(
-    items: Sequence[T], stressed: Sequence[T], size: int, rng: np.random.Generator
+    items: Sequence[T], emphasised: Sequence[T], size: int, rng: np.random.Generator
 ) -> Iterator[list[T]]:
-    """Yield random lists of ``size`` items, every fourth from ``stressed`` if it has any."""
+    """Yield random lists of ``size`` items, every fourth from ``emphasised`` if it has any."""
 
     def shuffled(source: Sequence[T]) -> Iterator[T]:
         while True:
             yield from (source[index] for index in rng.permutation(len(source)))
 
     usual = shuffled(items)
-    sources = [shuffled(stressed) if stressed else usual, usual, usual, usual]
+    sources = [shuffled(emphasised) if emphasised else usual, usual, usual, usual]
     for start in count(0, size):
         yield [next(sources[slot % 4]) for slot in range(start, start + size)]

@@ -14,7 +14,7 @@ MOMENTUM, MEMORY = 0.95, 0.99
 REFRESH_INTERVAL = 25
 
 
-class Soap:
+class SoapOptimizer:
     """Updates weight matrices in place, with decoupled weight decay of a given rate for each."""
 
     def __init__(self, matrices: Sequence[torch.Tensor], decays: Sequence[torch.Tensor]) -> None:

@@ -13,9 +13,9 @@ from ase_uq.errors import AseUqError
 from ase_uq.gmp.expansion import Expansion
 from ase_uq.potentials.gmp_snn.inputs import InputMap
 from ase_uq.potentials.gmp_snn.network import LINEAR_SHARE, Weights
-from ase_uq.potentials.training.batches import Batch, in_chunks
+from ase_uq.potentials.training.batches import Batch, joined_batches
 from ase_uq.potentials.training.budget import Budget
-from ase_uq.potentials.training.soap_optimizer import Soap
+from ase_uq.potentials.training.soap_optimizer import SoapOptimizer
 from ase_uq.runtime.devices import torch_device
 from ase_uq.runtime.threads import one_torch_thread
 from ase_uq.structures.neighbors import forces_and_virials, pair_shifts
@@ -74,7 +74,7 @@ class Trainer:
     def run(self, batches: Iterator[Batch], validation: Sequence[Batch]) -> None:
         """Train until the budget is spent."""
         with one_torch_thread(), torch.enable_grad():
-            self._descend(batches, list(in_chunks(validation)))
+            self._descend(batches, list(joined_batches(validation)))
 
     def _descend(self, batches: Iterator[Batch], validation: list[Batch]) -> None:
         schedule, decays = self.schedule, []
@@ -83,7 +83,7 @@ class Trainer:
         for decay in decays[:-1]:
             decay[-1] = 0
         decays[0][self.inputs.descriptor.size :] = 0
-        optimiser = Soap(self._matrices, decays)
+        optimiser = SoapOptimizer(self._matrices, decays)
         for step, rate, checkpoint in schedule.budget.steps(WARM_UP_STEPS):
             loss = self._loss(next(batches), training=True)
             if not loss.isfinite():
