@@ -18,12 +18,12 @@ from ase_uq.data.output_keys import drop_output_keys
 from ase_uq.errors import AseUqWarning, InputError, NotCalibratedError
 from ase_uq.model.bars import BARS, DEVIATIONS, PER_ATOM, Bars
 from ase_uq.model.calibration import Calibration, calibrate, check_scale
-from ase_uq.model.chunks import Survey
 from ase_uq.model.distances import Evidence
 from ase_uq.model.file import Model, read_model, write_model
 from ase_uq.model.groups import Grouping
 from ase_uq.model.results import ASE_RESULTS, Result, ase_results, bar_columns, predicted
 from ase_uq.model.settings import NEED_RECALIBRATION, Settings
+from ase_uq.model.survey import Survey
 from ase_uq.potentials.base import Potential, Supplied
 from ase_uq.runtime.devices import torch_device
 from ase_uq.storage.files import PathLike

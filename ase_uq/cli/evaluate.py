@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ase_uq.data.writing import check_writable
     from ase_uq.evaluation import evaluate
-    from ase_uq.evaluation.records import REPORTS
+    from ase_uq.evaluation.evaluation import REPORTS
 
     if arguments.output:
         options.check_output(arguments.output, arguments.force, [arguments.model, *arguments.data])

@@ -1,6 +1,5 @@
 """Holding a calculator's predictions and bars against labels."""
 
-from ase_uq.evaluation.evaluation import evaluate
-from ase_uq.evaluation.records import Evaluation
+from ase_uq.evaluation.evaluation import Evaluation, evaluate
 
 __all__ = ["Evaluation", "evaluate"]

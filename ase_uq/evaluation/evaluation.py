@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, fields, is_dataclass, replace
 from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -14,13 +16,53 @@ from ase.data import chemical_symbols
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.scores import PooledQuantiles, Quantiles
 from ase_uq.data.labels import as_examples
+from ase_uq.data.writing import check_writable
 from ase_uq.errors import AseUqWarning
 from ase_uq.evaluation.quality import Trial
-from ase_uq.evaluation.records import Details, Evaluation, Quantity, Subset
+from ase_uq.evaluation.records import Details, Figures, Quantity, Subset
+from ase_uq.evaluation.report.tables import as_text
+from ase_uq.evaluation.report.verdict import verdict
 from ase_uq.model.calibration import groups_of, score
+from ase_uq.storage.files import PathLike, json_text, replacing
 from ase_uq.structures.identity import structure_keys
 
 BINS = 4
+REPORTS = (".html", ".json", ".txt")
+
+
+class Evaluation(Figures):
+    """The errors and bars of a model on test structures. It prints as a table."""
+
+    @property
+    def verdict(self) -> str:
+        """Whether to believe the bars, in a few sentences."""
+        return verdict(self)
+
+    def todict(self) -> dict[str, Any]:
+        """Return all figures and the verdict, as plain types."""
+        values: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
+        plain = {name: asdict(v) if is_dataclass(v) else v for name, v in values.items()}  # type: ignore[arg-type]
+        return plain | {"verdict": self.verdict}
+
+    def summary(self) -> str:
+        """Return the main table and the verdict, without the subsets."""
+        return as_text(self, subsets=False)
+
+    def save(self, path: PathLike, title: str = "Error bars") -> None:
+        """Write a self-contained .html page with plots, the figures as .json, or a .txt table."""
+        check_writable(path, REPORTS)
+        suffix = Path(path).suffix
+        if suffix == ".html":
+            from ase_uq.evaluation.report.page import as_html
+
+            text = as_html(self, title)
+        else:
+            text = json_text(self.todict()) if suffix == ".json" else str(self)
+        with replacing(path) as scratch:
+            scratch.write_text(text + "\n", encoding="utf-8", errors="replace")
+
+    def __str__(self) -> str:
+        return as_text(self, subsets=True)
 
 
 def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evaluation:

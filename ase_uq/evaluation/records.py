@@ -1,19 +1,13 @@
-"""What `evaluate` returns."""
+"""The figures of an evaluation."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ase_uq.data.writing import check_writable
 from ase_uq.evaluation.metrics import Coverage
 from ase_uq.evaluation.quality import BarQuality
-from ase_uq.storage.files import PathLike, json_text, replacing
-
-REPORTS = (".html", ".json", ".txt")
 
 
 @dataclass(frozen=True)
@@ -54,8 +48,8 @@ class Details:
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """Prints as a table. ``out_of_distribution`` is the share of the structures that is flagged."""
+class Figures:
+    """All that was measured. ``out_of_distribution`` is the share of the structures that is flagged."""
 
     structures: int
     reused: int
@@ -70,40 +64,3 @@ class Evaluation:
     energy: Quantity
     forces: Quantity | None
     details: Details = field(repr=False, compare=False)
-
-    @property
-    def verdict(self) -> str:
-        """Whether to believe the bars, in a few sentences."""
-        from ase_uq.evaluation.report.verdict import verdict
-
-        return verdict(self)
-
-    def todict(self) -> dict[str, Any]:
-        """Return all figures and the verdict, as plain types."""
-        values: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
-        plain = {name: asdict(v) if is_dataclass(v) else v for name, v in values.items()}  # type: ignore[arg-type]
-        return plain | {"verdict": self.verdict}
-
-    def summary(self) -> str:
-        """Return the main table and the verdict, without the subsets."""
-        from ase_uq.evaluation.report.tables import as_text
-
-        return as_text(self, subsets=False)
-
-    def save(self, path: PathLike, title: str = "Error bars") -> None:
-        """Write a self-contained .html page with plots, the figures as .json, or a .txt table."""
-        check_writable(path, REPORTS)
-        suffix = Path(path).suffix
-        if suffix == ".html":
-            from ase_uq.evaluation.report.page import as_html
-
-            text = as_html(self, title)
-        else:
-            text = json_text(self.todict()) if suffix == ".json" else str(self)
-        with replacing(path) as scratch:
-            scratch.write_text(text + "\n", encoding="utf-8", errors="replace")
-
-    def __str__(self) -> str:
-        from ase_uq.evaluation.report.tables import as_text
-
-        return as_text(self, subsets=True)

@@ -16,19 +16,16 @@ from ase_uq.conformal.quantile import require_scores, scores_needed
 from ase_uq.conformal.scores import CalibrationErrors, Quantiles
 from ase_uq.data.labels import Example, as_examples, as_frames
 from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.model.chunks import Survey, finite, in_chunks, naming_frames, shown
 from ase_uq.model.distances import Evidence
 from ase_uq.model.groups import FAMILIAR, NOVEL, ByElements, Grouping, grouping_from_state
 from ase_uq.model.scales.base import Scale
 from ase_uq.model.scales.table import METHODS
 from ase_uq.model.settings import Settings
-from ase_uq.model.training_set import (
-    TrainingLatents,
-    fitted_offsets,
-    labelled_sample,
-    needs_features,
-)
+from ase_uq.model.survey import Survey
+from ase_uq.model.training_set import TrainingLatents, needs_features
 from ase_uq.potentials.base import Potential, State, Supplied
+from ase_uq.potentials.chunks import finite, in_chunks, naming_frames, shown
+from ase_uq.potentials.offsets import fitted_offsets, labelled_sample
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys

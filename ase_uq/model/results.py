@@ -16,8 +16,9 @@ from ase_uq.data.labels import with_results
 from ase_uq.errors import InputError
 from ase_uq.model.bars import BARS, DEVIATIONS, PER_ATOM, AllBars
 from ase_uq.model.calibration import groups_of
-from ase_uq.model.chunks import Survey, in_chunks, naming_frames
+from ase_uq.model.survey import Survey
 from ase_uq.potentials.base import Prediction
+from ase_uq.potentials.chunks import in_chunks, naming_frames
 
 if TYPE_CHECKING:
     from ase_uq.calculator import UncertainCalculator

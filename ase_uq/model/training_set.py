@@ -8,19 +8,15 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.singlepoint import SinglePointCalculator
 
-from ase_uq.data.composition import energies_by_element, representative
-from ase_uq.data.labels import Example, as_examples, is_prediction
 from ase_uq.latent.space import LatentSpace
-from ase_uq.model.chunks import Survey, checked_latents, finite, in_chunks, shown
 from ase_uq.model.distances import Evidence
 from ase_uq.model.scales.table import METHODS
 from ase_uq.model.settings import Settings
+from ase_uq.model.survey import Survey
 from ase_uq.potentials.base import Potential, State
+from ase_uq.potentials.chunks import checked_latents, in_chunks
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
-
-OFFSET_SAMPLE = 300
 
 
 @dataclass(frozen=True)
@@ -84,24 +80,3 @@ class TrainingLatents:
 
 def needs_features(settings: Settings) -> bool:
     return settings.scale in METHODS and METHODS[settings.scale].scale.needs == "features"
-
-
-def labelled_sample(frames: Sequence[Atoms]) -> list[Example]:
-    """Return some of the frames that carry a stored reference energy."""
-    labelled = []
-    for atoms in frames:
-        stored = isinstance(atoms.calc, SinglePointCalculator)
-        energy = atoms.calc.results.get("energy") if stored else None
-        if energy is not None and not is_prediction(atoms, energy):
-            labelled.append(atoms)
-    chosen = representative([a.numbers for a in labelled], OFFSET_SAMPLE, np.random.default_rng(0))
-    return as_examples([labelled[index] for index in chosen], "reference") if labelled else []
-
-
-def fitted_offsets(potential: Potential, examples: Sequence[Example]) -> np.ndarray:
-    """Return the energies (119,) in eV, by atomic number, that the potential's lack."""
-    left = [
-        example.energy - finite(potential.predict(example.atoms).energy, "energy")
-        for example in shown(examples, "offsets")
-    ]
-    return energies_by_element([example.atoms.numbers for example in examples], np.array(left))

@@ -8,9 +8,10 @@ from html import escape
 
 from matplotlib.figure import Figure
 
-from ase_uq.evaluation.records import Evaluation
+from ase_uq.evaluation.records import Figures
 from ase_uq.evaluation.report.plots import figures
 from ase_uq.evaluation.report.tables import Table, introduction, tables
+from ase_uq.evaluation.report.verdict import verdict
 
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: white; max-width: 62em;
@@ -31,7 +32,7 @@ KEY = (
 )
 
 
-def as_html(evaluation: Evaluation, title: str) -> str:
+def as_html(evaluation: Figures, title: str) -> str:
     """Return the page. ``title`` may be any text, such as the names of files."""
     main, *subsets = map(_table, tables(evaluation))
     parts = [
@@ -44,7 +45,7 @@ def as_html(evaluation: Evaluation, title: str) -> str:
         *(_figure(*pair) for pair in figures(evaluation.details)),
         "<h2>Coverage by element, size and distance</h2>",
         *subsets,
-        f'<h2>Verdict</h2>\n<p class="verdict">{escape(evaluation.verdict)}</p>\n</html>',
+        f'<h2>Verdict</h2>\n<p class="verdict">{escape(verdict(evaluation))}</p>\n</html>',
     ]
     return "\n".join(parts)
 

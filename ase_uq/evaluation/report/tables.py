@@ -5,13 +5,14 @@ from __future__ import annotations
 import textwrap
 
 from ase_uq.evaluation.metrics import Coverage, sampling_floor
-from ase_uq.evaluation.records import Evaluation, Quantity
+from ase_uq.evaluation.records import Figures, Quantity
+from ase_uq.evaluation.report.verdict import verdict
 
 Table = list[list[str]]
 """The first row is the heading."""
 
 
-def introduction(evaluation: Evaluation) -> str:
+def introduction(evaluation: Figures) -> str:
     joint = ", for all atoms at once" * (evaluation.force_coverage == "structure")
     floor = sampling_floor(evaluation.calibration_structures, evaluation.structures)
     return (
@@ -21,20 +22,20 @@ def introduction(evaluation: Evaluation) -> str:
     )
 
 
-def tables(evaluation: Evaluation) -> list[Table]:
+def tables(evaluation: Figures) -> list[Table]:
     """Return the main table, and then those of the subsets."""
     kinds = {"energy": evaluation.energy, "forces": evaluation.forces}
     present = {name: quantity for name, quantity in kinds.items() if quantity is not None}
     return [_main(present), *(_subsets(name, quantity) for name, quantity in present.items())]
 
 
-def as_text(evaluation: Evaluation, subsets: bool) -> str:
+def as_text(evaluation: Figures, subsets: bool) -> str:
     blocks = [textwrap.fill(introduction(evaluation), 96)]
     for table in tables(evaluation)[: None if subsets else 1]:
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in table)
         blocks.append("\n".join("   ".join(cells).rstrip() for cells in lines))
-    return "\n\n".join([*blocks, textwrap.fill(f"Verdict: {evaluation.verdict}", 96)])
+    return "\n\n".join([*blocks, textwrap.fill(f"Verdict: {verdict(evaluation)}", 96)])
 
 
 def _main(present: dict[str, Quantity]) -> Table:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ase_uq.conformal.quantile import scores_needed
-from ase_uq.evaluation.records import Evaluation, Quantity
+from ase_uq.evaluation.records import Figures, Quantity
 
 UNLIKELY = 0.01
 """A coverage that valid bars would fall to less often than this is called too low."""
@@ -13,7 +13,7 @@ NOTABLE = 0.05
 """A change in pinball loss that is worth a word."""
 
 
-def verdict(evaluation: Evaluation) -> str:
+def verdict(evaluation: Figures) -> str:
     """Return a first sentence to act on, and then the reasons."""
     kinds = {"energy": evaluation.energy, "force": evaluation.forces}
     present = {name: quantity for name, quantity in kinds.items() if quantity is not None}

@@ -11,9 +11,9 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.latent.space import LatentSpace
-from ase_uq.model.chunks import checked_latents
 from ase_uq.model.groups import GROUPS
 from ase_uq.potentials.base import Potential
+from ase_uq.potentials.chunks import checked_latents
 
 STRATEGIES = ("diverse", "distance", "random")
 CHUNK = 2000

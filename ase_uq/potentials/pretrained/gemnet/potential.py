@@ -13,10 +13,13 @@ import numpy as np
 from ase import Atoms
 from ase.data import chemical_symbols
 
-from ase_uq.data.labels import as_examples, naming
+from ase_uq.data.composition import representative
+from ase_uq.data.labels import Example, as_examples, naming
 from ase_uq.errors import AseUqWarning, GeometryError, InputError, ModelFileError
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
+from ase_uq.potentials.offsets import OFFSET_SAMPLE, fitted_offsets
 from ase_uq.potentials.pretrained.gemnet import loading
+from ase_uq.potentials.training.batches import endless_draws
 from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.runtime.devices import torch_device
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed
@@ -189,10 +192,22 @@ class GemNetOCPotential(Potential):
             with naming(f"training frame {index}"):
                 graphs.append(self.graph(example.atoms))
         keys = structure_keys(example.atoms for example in examples)
+        rng = np.random.default_rng(self.seed)
+        numbers = [example.atoms.numbers for example in examples]
+        sample = [examples[index] for index in representative(numbers, OFFSET_SAMPLE, rng)]
+        size = min(batch_size, len(examples))
         try:
+            self._refit_baseline(sample)
             fine_tune(
-                self, examples, graphs, sorted(set(emphasis)), budget, batch_size, learning_rate
+                self.network,
+                lambda chosen: self.forward([graphs[index] for index in chosen]),
+                np.array([e.energy - self.baseline[e.atoms.numbers].sum() for e in examples]),
+                [self._force_labels(example) for example in examples],
+                endless_draws(range(len(examples)), sorted(set(emphasis)), size, rng),
+                budget,
+                learning_rate,
             )
+            self._refit_baseline(sample)
         finally:
             self._mark_tuned(
                 keys if self.training_keys is None else np.union1d(keys, self.training_keys)
@@ -258,6 +273,13 @@ class GemNetOCPotential(Potential):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_state, (*self.state(), Supplied())
+
+    def _refit_baseline(self, examples: Sequence[Example]) -> None:
+        self.baseline = self.baseline + fitted_offsets(self, examples)
+
+    def _force_labels(self, example: Example) -> np.ndarray:
+        forces = np.full(3, np.nan) if example.forces is None else example.forces
+        return np.where(self.judged_atoms(example.atoms)[:, None], forces, np.nan)
 
     def _tuned_arrays(self) -> dict[str, np.ndarray]:
         weights = {name: w.detach().cpu().numpy() for name, w in self.network.named_parameters()}
