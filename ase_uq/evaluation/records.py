@@ -49,7 +49,7 @@ class Details:
 
 @dataclass(frozen=True)
 class Figures:
-    """All that was measured. ``out_of_distribution`` is the share of the structures that is flagged."""
+    """All that was measured. ``out_of_distribution`` is the share of flagged structures."""
 
     structures: int
     reused: int

@@ -23,4 +23,6 @@ def _decorator(**options: Any) -> Callable[[Kernel], Kernel]:
 compiled = _decorator(nogil=True)
 vectorised = _decorator(nogil=True, fastmath={"reassoc", "contract"})
 """Sums may be taken in any order. NaN and infinity keep their meaning."""
-inlined = _decorator(forceinline=True)
+inlined: Callable[[Kernel], Kernel] = njit(error_model="numpy", forceinline=True)
+"""Kept only inside its callers. A cache of its own would name our types by module, and numba fails
+on such a file from another version before it looks at its age."""
