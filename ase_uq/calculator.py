@@ -4,32 +4,38 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import Calculator, PropertyNotImplementedError, all_changes
 from ase.outputs import Properties
 
-from ase_uq.conformal.scores import Quantiles
+from ase_uq.conformal.quantiles import Quantiles
 from ase_uq.data.output_keys import drop_output_keys
-from ase_uq.errors import AseUqWarning, InputError, NotCalibratedError
-from ase_uq.model.bars import BARS, DEVIATIONS, PER_ATOM, Bars
-from ase_uq.model.calibration import Calibration, calibrate, check_scale
-from ase_uq.model.distances import Evidence
-from ase_uq.model.file import Model, read_model, write_model
+from ase_uq.data.properties import ASE_RESULTS, BARS, OWN_PROPERTIES
+from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.model.calibrating import check_scale
+from ase_uq.model.calibration import Calibration
+from ase_uq.model.file import read_model, write_model
 from ase_uq.model.groups import Grouping
-from ase_uq.model.results import ASE_RESULTS, Result, ase_results, bar_columns, predicted
-from ase_uq.model.settings import NEED_RECALIBRATION, Settings
-from ase_uq.model.survey import Survey
+from ase_uq.model.model import CalibratedModel
+from ase_uq.model.record import Result
+from ase_uq.model.results import Results
+from ase_uq.model.settings import Settings
 from ase_uq.potentials.base import Potential, Supplied
 from ase_uq.runtime.devices import torch_device
 from ase_uq.storage.files import PathLike
-from ase_uq.structures.geometry import changes_between, frozen_copy, geometry_bytes
+from ase_uq.structures.geometry import changes_between, fixed_atoms, frozen_copy, geometry_bytes
 
-_OWN = frozenset((*BARS, *DEVIATIONS))
+
+class _Cached(NamedTuple):
+    """The last structure's results. It is replaced as a whole, so threads cannot mix two."""
+
+    key: tuple[Any, ...]
+    results: Results
 
 
 class UncertainCalculator(Calculator):
@@ -97,8 +103,7 @@ class UncertainCalculator(Calculator):
                 f"expected a Potential, such as GMPPotential, not {type(potential).__name__}; "
                 "an ASE calculator goes in CalculatorPotential, and a model file in load"
             )
-        self.potential = potential
-        self.settings = Settings(
+        settings = Settings(
             alpha,
             ood_quantile,
             neighbors,
@@ -109,16 +114,35 @@ class UncertainCalculator(Calculator):
             explained_variance,
             search,
         )
-        check_scale(potential, self.settings)
+        check_scale(potential, settings)
+        self.model = CalibratedModel(potential, settings)
+        """The potential with its calibration, which does all the work."""
         self.implemented_properties = [*potential.properties, "free_energy", *BARS]
         self.implemented_properties += potential.deviation_properties
-        self._calibration: Calibration | None = None
-        self._quantiles: dict[int | None, Quantiles] = {}
+        self._cached: _Cached | None = None
         self._subject: Atoms | None = None
-        self._evidence: Evidence | None = None
-        self._bars: Bars | None = None
         self._warned = False
-        super().__init__(**vars(self.settings))
+        super().__init__(**vars(settings))
+
+    @classmethod
+    def of(cls, model: CalibratedModel) -> Self:
+        """Return a new calculator for the `model` of another. They share the potential."""
+        calculator = cls(model.potential, **vars(model.settings))
+        calculator.model = model
+        return calculator
+
+    @property
+    def potential(self) -> Potential:
+        return self.model.potential
+
+    @potential.setter
+    def potential(self, potential: Potential) -> None:
+        self.model = replace(self.model, potential=potential)
+        self.reset()
+
+    @property
+    def settings(self) -> Settings:
+        return self.model.settings
 
     def calibrate(
         self,
@@ -136,59 +160,41 @@ class UncertainCalculator(Calculator):
         as for `set`, that take effect with the new calibration. With a ``grouping``, as
         `ActiveLearner` sets one, each group is calibrated by itself.
         """
-        earlier = self._calibration.reference if self._calibration else None
-        self._adopt(
-            calibrate(
-                self.potential, self.settings.changed(changes), frames, training, earlier, grouping
-            )
-        )
-        self.set(**changes)
+        self.model = self.model.calibrated_on(frames, training, grouping, **changes)
+        self.reset()
+        self.set()
         return self
 
     @property
     def calibrated(self) -> bool:
         """Whether there is a calibration for the present weights and settings."""
-        return self._why_no_bars() is None
+        return self.model.calibrated
 
     @property
     def calibration(self) -> Calibration:
-        """The reference latents and scores; raises `NotCalibratedError` if they do not apply."""
-        if reason := self._why_no_bars():
-            raise NotCalibratedError(f"no error bars: {reason}; call calibrate()")
-        assert self._calibration is not None
-        return self._calibration
+        """The training latents and the errors; raises `NotCalibratedError` if none apply."""
+        return self.model.calibration
 
     @property
     def quantiles(self) -> Quantiles:
         """The factors and cutoffs that all calibration structures give for the present settings."""
-        return self.group_quantiles(None)
+        return self.model.quantiles()
 
     def group_quantiles(self, group: int | None) -> Quantiles:
         """Return the factors and cutoffs that the bars of one calibration group use."""
-        return self._quantiles_of(self.calibration, group)
-
-    def _quantiles_of(self, calibration: Calibration, group: int | None) -> Quantiles:
-        if group not in self._quantiles:
-            self._quantiles[group] = calibration.quantiles(self.potential, self.settings, group)
-        return self._quantiles[group]
+        return self.model.quantiles(group)
 
     def set(self, **changes: Any) -> dict[str, Any]:
         """Change settings at once. ``neighbors``, ``scale`` and PCA need `calibrate`."""
-        settings = self.settings.changed(changes)
-        if self.calibrated:
-            self.calibration.check(self.potential, settings)
-        self.settings, self._quantiles, self._bars = settings, {}, None
-        for name in BARS:
-            self.results.pop(name, None)
-        return super().set(**vars(settings))
+        self.model = self.model.with_settings(**changes)
+        if self._cached and self.atoms is not None:  # the prediction stands; its bars do not
+            key, old = self._cached
+            self._keep(_Cached(key, self.model.results(old.frames, old.predictions)))
+        return super().set(**vars(self.settings))
 
     def save(self, path: PathLike) -> None:
         """Write the potential, the settings and the calibration (if it applies) to one file."""
-        calibration = self.calibration if self.calibrated else None
-        if self._calibration and not calibration:
-            message = f"{path} is saved without error bars: {self._why_no_bars()}"
-            warnings.warn(message, AseUqWarning, stacklevel=2)
-        write_model(path, Model(self.potential, self.settings, calibration))
+        write_model(path, self.model)
 
     @classmethod
     def load(
@@ -207,33 +213,27 @@ class UncertainCalculator(Calculator):
         if device not in (None, "cpu"):
             torch_device(str(device))
         model = read_model(
-            path, Supplied(Path(path).expanduser().parent, calculator, checkpoint, device)
+            path, Supplied(calculator=calculator, checkpoint=checkpoint, device=device)
         )
         if (
             calculator is not None
             and getattr(model.potential, "calculator", None) is not calculator
         ):
             raise InputError(f"{path} wraps no ASE calculator, so it takes no calculator=")
-        loaded = cls(model.potential, **vars(model.settings))
-        loaded._adopt(model.calibration)
-        return loaded
+        return cls.of(model)
 
-    def bars(self, atoms: Atoms | None = None) -> Bars:
-        """Return all bars of a structure as attributes, each computed when it is read."""
+    def results_of(self, atoms: Atoms | None = None) -> Results:
+        """Return all that the model says of one structure. Later calls do not change it."""
         atoms = self._resolve(atoms)
-        if self._bars and not self.potential.free_atoms_only and not self.check_state(atoms):
-            return self._bars
-        calibration = self.calibration
-        self._refresh(atoms)
-        if self._evidence is None:
-            self._evidence = calibration.reference.evidence(self._survey, self.settings)
-            self._group = calibration.grouping(self.atoms) if calibration.grouping else None
-        elif self.potential.free_atoms_only:  # constraints can change while the results stand
-            self._evidence.judged = self.potential.judged_atoms(atoms)
-        if self._bars is None:
-            quantiles = self._quantiles_of(calibration, self._group)
-            self._bars = Bars(self._evidence, calibration.scale, quantiles)
-        return self._bars
+        cached, key = self._cached, self._key(atoms)
+        if cached is None or not self._stands(cached, key, atoms):
+            cached = _Cached(key, self._predict(atoms))
+        self._keep(cached)
+        return cached.results
+
+    def bars(self, atoms: Atoms | None = None) -> StructureBars:
+        """Return all bars of a structure as attributes, each computed when it is read."""
+        return StructureBars(self._with_bars(atoms))
 
     def predict(self, frames: Iterable[Atoms], *, device: str = "cpu") -> Iterator[Result]:
         """Yield every property of each structure, several times faster than one by one.
@@ -244,7 +244,7 @@ class UncertainCalculator(Calculator):
         self.calibration  # noqa: B018  (refuses now, and not at the first result)
         if device != "cpu":
             torch_device(device)
-        return predicted(self, [frames] if isinstance(frames, Atoms) else frames, device)
+        return self.model.stream([frames] if isinstance(frames, Atoms) else frames, device)
 
     def snapshot(self, atoms: Atoms | None = None) -> Atoms:
         """Return a copy with its results attached, and its bars in ``info`` and ``arrays``.
@@ -256,11 +256,11 @@ class UncertainCalculator(Calculator):
     def deferred_snapshot(self, atoms: Atoms | None = None) -> Callable[[], Atoms]:
         """Fix the present state for a later `snapshot`, without computing any more bars yet."""
         atoms = self._resolve(atoms)
-        bars = self.bars(atoms)
+        results = self._with_bars(atoms)
         # A fifth of the time of atoms.copy(), which a guard would pay at every step.
         arrays = {name: values.copy() for name, values in atoms.arrays.items()}
         rest = arrays, dict(atoms.info), list(atoms.constraints)
-        return partial(_annotated, self.atoms, rest, bars, self.results, self.potential)
+        return partial(_annotated, results, rest)
 
     # ASE's protocol. Bars stay out of ``results`` unless ``calculate`` is asked for them by name,
     # because much of ASE rejects results that it does not know.
@@ -277,18 +277,7 @@ class UncertainCalculator(Calculator):
         atoms = self._resolve(atoms)
         if not allow_calculation and self.calculation_required(atoms, [name]):
             return None
-        if name in BARS:
-            return self.bars(atoms).get(name)
-        self._refresh(atoms)
-        if name in DEVIATIONS:
-            values = np.array(self._survey.deviations()[DEVIATIONS.index(name)])
-            return values if name in PER_ATOM else values.item()
-        if name not in self.results and (value := self.potential.further(name, atoms)) is not None:
-            self.results[name] = value + self._offsets(atoms) if name == "energies" else value
-        if name not in self.results:
-            raise PropertyNotImplementedError(f"there is no {name} for this structure")
-        value = self.results[name]
-        return value.copy() if isinstance(value, np.ndarray) else value
+        return _property(self._with_bars(atoms) if name in BARS else self.results_of(atoms), name)
 
     def calculate(
         self,
@@ -297,35 +286,32 @@ class UncertainCalculator(Calculator):
         system_changes: Sequence[str] = all_changes,
     ) -> None:
         atoms = self._resolve(atoms)
-        self._refresh(atoms)
-        for name in properties or ():
-            self.results[name] = self.get_property(name, atoms)
+        known = self.results_of(atoms).values[0]
+        known.update({name: self.get_property(name, atoms) for name in properties or ()})
 
     def calculate_properties(self, atoms: Atoms, properties: Sequence[str]) -> Any:
-        bars = {name: self.get_property(name, atoms) for name in properties if name in _OWN}
-        usual = super().calculate_properties(
-            atoms, [name for name in properties if name not in _OWN]
-        )
+        asked = {name: self.get_property(name, atoms) for name in properties}
+        usual = _exported(self.results_of(atoms).values[0] | asked)
+        bars = {name: value for name, value in asked.items() if name in OWN_PROPERTIES}
         return {**usual, **bars} if bars else usual
 
     def export_properties(self) -> Properties:
-        return Properties({name: value for name, value in self.results.items() if name not in _OWN})
+        return _exported(self.results)
 
     def calculation_required(self, atoms: Atoms, properties: Sequence[str]) -> bool:
-        ready = {*self.results, *(BARS if self._evidence and self.calibrated else ())}
-        ready.update(self.potential.deviation_properties)
+        ready = {*self.results, *BARS * self.calibrated, *self.potential.deviation_properties}
         return bool(self.check_state(atoms)) or not ready.issuperset(properties)
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
-        if self.atoms is None or self._fingerprint != self.potential.fingerprint:
+        cached, key = self._cached, self._key(atoms)
+        if cached is None or self.atoms is None or cached.key[0] != key[0]:
             return list(all_changes)
-        if self.potential.geometry_only and geometry_bytes(atoms) == self._geometry:
-            return []
-        return changes_between(self.atoms, atoms, self.potential.geometry_only)
+        changes = changes_between(cached.results.frames[0], atoms, self.potential.geometry_only)
+        return changes or ["info"] * (cached.key != key)
 
     def reset(self) -> None:
         super().reset()
-        self._evidence = self._bars = None
+        self._cached = None
 
     def _get_name(self) -> str:
         return "ase_uq"
@@ -340,54 +326,82 @@ class UncertainCalculator(Calculator):
             self._subject = atoms
         return atoms
 
-    def _refresh(self, atoms: Atoms) -> None:
-        if not self.check_state(atoms):
-            return
-        self.reset()
-        if not self.potential.conservative and not self._warned and atoms.has("momenta"):
+    def _key(self, atoms: Atoms) -> tuple[Any, ...]:
+        """Return what the results depend on, quickly; the potential's own part comes first."""
+        potential = self.model.potential
+        fixed = fixed_atoms(atoms).tobytes() if potential.free_atoms_only else None
+        return potential.fingerprint, geometry_bytes(atoms), fixed
+
+    def _stands(self, cached: _Cached, key: tuple[Any, ...], atoms: Atoms) -> bool:
+        if self.atoms is None or cached.key != key:
+            return False
+        only = self.model.potential.geometry_only
+        return only or not changes_between(cached.results.frames[0], atoms, only)
+
+    def _keep(self, cached: _Cached) -> None:
+        self._cached = cached
+        self.atoms, self.results = cached.results.frames[0], cached.results.values[0]
+
+    def _with_bars(self, atoms: Atoms | None) -> Results:
+        if self.model.stored is None:
+            self.model.calibration  # noqa: B018  (refuses before anything is computed)
+        results = self.results_of(atoms)
+        results.bars  # noqa: B018  (refuses a calibration that no longer applies)
+        return results
+
+    def _predict(self, atoms: Atoms) -> Results:
+        potential = self.model.potential
+        if not potential.conservative and not self._warned and atoms.has("momenta"):
             self._warned = True
             warnings.warn(
                 "this model's forces are not the gradient of its energy, so NVE dynamics will not "
                 "conserve energy; use a thermostat",
                 AseUqWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
-        prediction = self.potential.predict(atoms)
-        self.results = ase_results(prediction, self._offsets(atoms))
+        self.reset()  # if the prediction fails, no older results may stand in for it
+        results = self.model.predict([frozen_copy(atoms, potential.geometry_only)])
         marked = atoms.info.get("predicted_energy") if atoms.calc is self else None
-        if isinstance(marked, float) and not abs(marked - self.results["energy"]) < 1e-6:
-            drop_output_keys(atoms)  # ASE's writers would repeat these old bars in every frame
-            atoms.info.pop("trusted", None)
-        self._fingerprint, self._geometry = self.potential.fingerprint, geometry_bytes(atoms)
-        self.atoms = frozen_copy(atoms, self.potential.geometry_only)
-        self._survey = Survey(self.potential, [self.atoms], [prediction])
-
-    def _offsets(self, atoms: Atoms) -> np.ndarray:
-        reference = self._calibration and self._calibration.reference
-        if reference and reference.fingerprint == self.potential.fingerprint:
-            return reference.offsets[atoms.numbers]
-        return np.zeros(len(atoms))
-
-    def _adopt(self, calibration: Calibration | None) -> None:
-        self._calibration, self._quantiles = calibration, {}
-        self.reset()
-
-    def _why_no_bars(self) -> str | None:
-        if self._calibration is None:
-            return "this calculator is not calibrated yet"
-        if self._calibration.reference.fingerprint != self.potential.fingerprint:
-            return "the potential was retrained after its calibration"
-        for name in NEED_RECALIBRATION:
-            if getattr(self.settings, name) != getattr(self._calibration.settings, name):
-                return f"{name} was changed after calibration"
-        return None
+        if isinstance(marked, float) and not abs(marked - results.values[0]["energy"]) < 1e-6:
+            for own in (atoms, results.frames[0]):
+                drop_output_keys(own)  # ASE's writers would repeat these old bars in every frame
+                own.info.pop("trusted", None)
+        return results
 
 
-def _annotated(
-    frozen: Atoms, rest: tuple[Any, ...], bars: Bars, results: dict[str, Any], potential: Potential
-) -> Atoms:
-    atoms = frozen.copy()
+class StructureBars:
+    """The bars of one structure as attributes, each computed when it is first read."""
+
+    uncertainty: float
+    force_uncertainty: np.ndarray
+    latent_distance: float
+    out_of_distribution: bool
+    novelty: np.ndarray
+
+    def __init__(self, results: Results) -> None:
+        self._results, self.arrays, self.quantiles = results, results.bars, results.bars.quantiles
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in BARS:
+            raise AttributeError(name)
+        return self.get(name)
+
+    def get(self, name: str) -> Any:
+        """Return one of them by name."""
+        return _property(self._results, name)
+
+
+def _property(results: Results, name: str) -> Any:
+    if (value := results.get(name)) is None:
+        raise PropertyNotImplementedError(f"there is no {name} for this structure")
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _exported(values: dict[str, Any]) -> Properties:
+    return Properties({name: value for name, value in values.items() if name not in OWN_PROPERTIES})
+
+
+def _annotated(results: Results, rest: tuple[Any, ...]) -> Atoms:
+    atoms = results.frames[0].copy()
     atoms.arrays, atoms.info, atoms.constraints = rest
-    columns = bar_columns(bars.arrays, potential.deviation_properties)
-    values = {name: results[name] for name in ASE_RESULTS if name in results}
-    return Result(atoms, **values, **{name: own[0] for name, own in columns.items()}).snapshot()
+    return replace(results.records()[0], atoms=atoms).snapshot()

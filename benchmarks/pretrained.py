@@ -16,8 +16,8 @@ from splits import Study
 from systems import xtb
 
 from ase_uq import AseUqWarning, CalculatorPotential, Guard, UncertainCalculator, read_dataset
+from ase_uq.data.properties import BARS
 from ase_uq.dynamics import langevin
-from ase_uq.model.bars import BARS
 from ase_uq.structures.identity import structure_keys
 
 
@@ -26,7 +26,7 @@ def coverage(symbol: str) -> None:
     calculator = UncertainCalculator(CalculatorPotential("chgnet")).calibrate(frames)
     calculator.save(CACHE / f"chgnet-{symbol}.uq")
     print(f"CHGNet, {symbol}: {len(frames)} frames, half of them the reference")
-    spent = np.isin(structure_keys(frames), calculator.calibration.reference.keys)
+    spent = np.isin(structure_keys(frames), calculator.calibration.training.keys)
     study = Study(calculator, None, list(compress(frames, ~spent)))
     study.show(("learned", "latent", "constant"), 3 * study.count // 4, 100)
 

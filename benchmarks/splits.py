@@ -14,8 +14,10 @@ from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.data.labels import as_examples
 from ase_uq.evaluation import metrics
 from ase_uq.evaluation.quality import Trial
-from ase_uq.model.calibration import learning_share, observed
-from ase_uq.model.scales.table import METHODS
+from ase_uq.model.calibrating import learning_share
+from ase_uq.model.distances import Distances
+from ase_uq.model.scales import SCALES
+from ase_uq.model.scoring import Residuals, Scorer, scored
 
 Figures = dict[str, float]
 
@@ -44,17 +46,19 @@ class Study:
         )
         known = dict(zip(map(id, atoms), calculator.potential.predict_all(atoms), strict=True))
         self._potential.predict_all = lambda frames: [known[id(own)] for own in frames]
-        self._evidence, *self._errors = self._observe(self._examples)
+        self._neighbors = calculator.settings.neighbors
+        self._distances, self._residuals = self._observe(self._examples)
         self._fixed: dict[type, CalibrationErrors] = {}
 
     @property
     def energy_mae(self) -> float:
-        return float(self._errors[0].mean())
+        return float(abs(self._residuals.energies).mean())
 
     def with_neighbors(self, neighbors: int) -> "Study":
         """Return the same predictions, with distances to another number of neighbours."""
         other = copy.copy(self)
-        other._evidence, other._fixed = replace(self._evidence, neighbors=neighbors), {}
+        other._neighbors, other._fixed = neighbors, {}
+        other._distances = other._observe(self._examples)[0]
         return other
 
     def means(
@@ -68,8 +72,8 @@ class Study:
         **changes: object,
     ) -> dict[str, Figures]:
         """Calibrate on ``size`` frames or groups; return mean figures in %, meV and meV/Å."""
-        settings, rng = replace(self.calculator.settings, **changes), np.random.default_rng(0)
-        kind, trusted = METHODS[method].quantiles, self.calculator.quantiles.trusted
+        rules, rng = replace(self.calculator.quantiles.rules, **changes), np.random.default_rng(0)
+        kind, trusted = SCALES[method].quantiles, self.calculator.quantiles.trusted
         groups = np.arange(self.count) if groups is None else groups
         rows = defaultdict(lambda: defaultdict(list))
         for _ in range(splits):
@@ -83,11 +87,11 @@ class Study:
             )
 
             def quantiles(alpha: float, group: int, own: CalibrationErrors = own):
-                return kind(own, replace(settings, alpha=alpha), trusted)
+                return kind(own, replace(rules, alpha=alpha), trusted)
 
             for name in ("energy", "forces")[: 1 + forces]:
                 one_group = np.zeros(len(test), int)
-                trial = Trial(test, one_group, quantiles, settings.alpha, name == "forces")
+                trial = Trial(test, one_group, quantiles, rules.alpha, name == "forces")
                 figures = _figures(trial)
                 if curve:
                     figures["area"] = metrics.miscalibration_area(metrics.LEVELS, trial.curve)
@@ -103,22 +107,21 @@ class Study:
                 text = ", ".join(f"{figure} {value:.4g}" for figure, value in figures.items())
                 print(f"  {method:13} {name}: {text}", flush=True)
 
-    def _observe(self, examples: list) -> tuple:
-        calculator = self.calculator
-        reference = calculator.calibration.reference
-        evidence, errors = observed(self._potential, reference, calculator.settings, examples)
-        return evidence, abs(errors.energies), np.linalg.norm(errors.forces, axis=1)
+    def _observe(self, examples: list) -> tuple[Distances, Residuals]:
+        scorer = Scorer(self._potential, self.calculator.calibration.training, self._neighbors, "")
+        return scorer.observe(examples, range(len(examples)))
 
     def _scores(self, method: str, order: np.ndarray) -> tuple[CalibrationErrors, int]:
         """Return the scores of all frames, and how many of ``order`` fitted the scale."""
-        kind = METHODS[method].scale
+        kind = SCALES[method]
         if kind.needs != "labels":
             if kind not in self._fixed:
-                self._fixed[kind] = CalibrationErrors.of(self._evidence, kind(), *self._errors)
+                self._fixed[kind] = scored(kind(), self._distances, self._residuals)
             return self._fixed[kind], 0
-        used = int(learning_share(self._evidence.sizes[order]) * len(order))
-        scale = kind.fitted(*self._observe([self._examples[row] for row in order[:used]]))
-        return CalibrationErrors.of(self._evidence, scale, *self._errors), used
+        used = int(learning_share(self._distances.sizes[order]) * len(order))
+        distances, residuals = self._observe([self._examples[row] for row in order[:used]])
+        scale = kind.fitted(distances, *residuals.sizes())
+        return scored(scale, self._distances, self._residuals), used
 
 
 def _drawn(groups: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:

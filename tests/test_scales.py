@@ -11,12 +11,12 @@ from scipy.spatial.transform import Rotation
 
 from ase_uq import InputError, UncertainCalculator, evaluate
 from ase_uq.conformal.baselines import variance_law
+from ase_uq.data.properties import BARS, PER_ATOM
 from ase_uq.latent.space import Mahalanobis
-from ase_uq.model.bars import BARS, PER_ATOM
+from ase_uq.model import scales
 from ase_uq.model.scales.learned import PowerLaw
-from ase_uq.model.scales.table import METHODS
 
-SCALES = [name for name, method in METHODS.items() if method.scale.needs != "deviations"]
+SCALES = [name for name, kind in scales.SCALES.items() if kind.needs != "deviations"]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=8)
 
 
@@ -78,7 +78,7 @@ def test_the_default_is_learned_only_with_enough_data_and_is_then_sharper(calc, 
 
 
 def test_the_learned_scale_never_sees_the_structures_that_set_its_quantile(calc, alloy_sets):
-    scored = calc.calibration.scores.energy_errors
+    scored = calc.calibration.errors.energy_errors
     before, frames = calc.calibration.scale.arrays(), []
     for atoms in alloy_sets[1]:
         label = atoms.get_potential_energy()
@@ -87,7 +87,7 @@ def test_the_learned_scale_never_sees_the_structures_that_set_its_quantile(calc,
             with_labels(atoms, energy=label + 10 * is_scored, forces=atoms.get_forces() + is_scored)
         )
     calc.calibrate(frames)
-    assert calc.calibration.scores.energy_errors.min() > 9
+    assert calc.calibration.errors.energy_errors.min() > 9
     np.testing.assert_equal(calc.calibration.scale.arrays(), before)
 
 

@@ -16,8 +16,8 @@ from scipy.spatial.distance import cdist
 
 import ase_uq
 from ase_uq import GMPPotential, InputError, UncertainCalculator
+from ase_uq.data.properties import BARS
 from ase_uq.latent.search import NeighborSearch
-from ase_uq.model.bars import BARS
 from ase_uq.runtime import threads
 
 # "cpu:0" takes the torch path without a GPU.

@@ -81,9 +81,9 @@ def test_reference_structures_need_no_labels(alloy_sets):
     calc = UncertainCalculator(CalculatorPotential(rough_emt()))
     with pytest.warns(AseUqWarning, match="10 of the 40 structures .* offsets"):
         calc.calibrate(alloy_sets[1][:40], training=[atoms.copy() for atoms in alloy_sets[0][:50]])
-    assert (len(calc.calibration.reference.keys), len(calc.calibration.scores)) == (50, 30)
+    assert (len(calc.calibration.training.keys), len(calc.calibration.errors)) == (50, 30)
     assert (
-        len(calc.calibrate(alloy_sets[1][:40], training=alloy_sets[0][:50]).calibration.scores)
+        len(calc.calibrate(alloy_sets[1][:40], training=alloy_sets[0][:50]).calibration.errors)
         == 40
     )
 

@@ -42,7 +42,7 @@ def describe_model(calculator: UncertainCalculator) -> tuple[dict[str, Any], str
 
     potential = calculator.potential
     known = potential.elements or (
-        calculator.calibration.reference.space.elements if calculator.calibrated else ()
+        calculator.calibration.training.space.elements if calculator.calibrated else ()
     )
     results: dict[str, Any] = {
         "potential": type(potential).__name__,
@@ -53,8 +53,8 @@ def describe_model(calculator: UncertainCalculator) -> tuple[dict[str, Any], str
     if calculator.calibrated:
         results |= {
             "scale": calculator.calibration.method,
-            "reference_structures": len(calculator.calibration.reference.keys),
-            "calibration_structures": len(calculator.calibration.scores),
+            "reference_structures": len(calculator.calibration.training.keys),
+            "calibration_structures": len(calculator.calibration.errors),
             "force_bars": calculator.quantiles.has_forces,
             "latent_distance_cutoff": calculator.quantiles.distance,
         }

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ase_uq.conformal.scores import Quantiles
+from ase_uq.conformal.quantiles import Quantiles
 
 
 class RawQuantiles(Quantiles):
@@ -23,9 +23,9 @@ class RawQuantiles(Quantiles):
         """Of the 1 - α interval and ball of a standard normal, in one and in three dimensions."""
         from scipy.special import chdtri
 
-        alpha, scores = self.settings.alpha, self._scores
+        alpha, scores = self.rules.alpha, self._scores
         # For all atoms at once, they are taken as independent, in a structure of the usual size.
-        atoms = scores.sizes.mean() if self.settings.force_coverage == "structure" else 1
+        atoms = scores.sizes.mean() if self.rules.force_coverage == "structure" else 1
         return np.sqrt(chdtri([1, 3], [alpha, 1 - (1 - alpha) ** (1 / atoms)]))
 
 

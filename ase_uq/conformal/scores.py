@@ -1,21 +1,14 @@
-"""The calibration set's errors and scales, and the quantiles that any setting takes from them."""
+"""The errors and the scales of labelled structures, from which any α takes its quantiles."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ase_uq.conformal.quantile import conformal_quantile, require_scores, scores_needed
-from ase_uq.model.distances import Evidence
-from ase_uq.model.scales.base import Scale
-from ase_uq.storage.arrays import ELEMENTS, checked
-
-if TYPE_CHECKING:
-    from ase_uq.model.settings import Settings
+from ase_uq.storage.arrays import checked
 
 _PER_ATOM = ("numbers", "force_errors", "force_scales", "atom_distances")
 
@@ -35,21 +28,6 @@ class CalibrationErrors:
     force_scales: np.ndarray
     atom_distances: np.ndarray
     """NaN for atoms that are not judged."""
-
-    @classmethod
-    def of(
-        cls, evidence: Evidence, scale: Scale, energy_errors: np.ndarray, force_errors: np.ndarray
-    ) -> CalibrationErrors:
-        return cls(
-            evidence.sizes,
-            energy_errors,
-            scale.energy(evidence),
-            evidence.distances,
-            evidence.numbers,
-            force_errors,
-            scale.forces(evidence),
-            np.where(evidence.judged, evidence.atom_distances, np.nan),
-        )
 
     @classmethod
     def join(cls, parts: Sequence[CalibrationErrors]) -> CalibrationErrors:
@@ -93,118 +71,3 @@ class CalibrationErrors:
         return CalibrationErrors(
             **{k: v[atoms if k in _PER_ATOM else chosen] for k, v in self.arrays().items()}
         )
-
-
-class Quantiles:
-    """The factors that turn scales into bars, and the edges of the distribution.
-
-    ``trusted`` (119,) is false for elements whose bars are infinite anyway. They are left out,
-    so that the stated coverage holds for the finite bars.
-    """
-
-    def __init__(self, scores: CalibrationErrors, settings: Settings, trusted: np.ndarray) -> None:
-        self._scores, self.settings, self.trusted = scores, settings, trusted
-        self._atoms = trusted[scores.numbers]
-        self._structures = np.bincount(scores.owners, ~self._atoms, len(scores)) == 0
-
-    def check(self) -> None:
-        """Raise `InputError` if there are too few scores for an energy bar."""
-        which = "" if self._structures.all() else " made of elements seen in training"
-        require_scores(self.count, self.settings.alpha, f"calibration structures{which}")
-
-    @property
-    def count(self) -> int:
-        """How many structures have a finite energy bar to score."""
-        return int(self._structures.sum())
-
-    @cached_property
-    def has_forces(self) -> bool:
-        """Whether enough structures have force labels for a force bar."""
-        labelled = self._scores.owners[self._atoms & ~np.isnan(self._scores.force_errors)]
-        return len(np.unique(labelled)) >= scores_needed(self.settings.alpha)
-
-    def energy_bars(self, scales: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Return the bars (S,) in eV of structures with these scales and atom counts."""
-        return self.energy * scales * self.energy_sizes(sizes)
-
-    def energy_sizes(self, sizes: np.ndarray) -> np.ndarray | int:
-        """Return what an energy error is divided by, for structures with these atom counts."""
-        return sizes if self.settings.energy_score == "per_atom" else 1
-
-    def force_bars(self, scales: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """Return the bars (A,) in eV/Å of atoms with these scales and atomic numbers."""
-        return np.where(self.trusted[numbers], self._force_radii(scales, numbers), np.inf)
-
-    def _force_radii(self, scales: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        return self.forces[numbers] * scales
-
-    def _labelled_atoms(self) -> np.ndarray:
-        """Return the mask (A,) of the atoms with a force score; too few are refused."""
-        usable = self._atoms & ~np.isnan(self._scores.force_errors)
-        count = len(np.unique(self._scores.owners[usable]))
-        require_scores(count, self.settings.alpha, "calibration structures with force labels")
-        return usable
-
-    @cached_property
-    def usual_force_error(self) -> float:
-        """The force error (eV/Å) that nine in ten calibration atoms stay under."""
-        return float(np.nanquantile(self._scores.force_errors[self._atoms], 0.9))
-
-    @cached_property
-    def energy(self) -> float:
-        """Multiplies the energy scale (and the atom count, if the score is per atom)."""
-        scores = self._scores
-        values = scores.energy_errors / scores.energy_scales / self.energy_sizes(scores.sizes)
-        return conformal_quantile(values[self._structures], self.settings.alpha)
-
-    @cached_property
-    def forces(self) -> np.ndarray:
-        """Multiplies the force scale; (119,) by atomic number."""
-        scores, alpha = self._scores, self.settings.alpha
-        values = scores.force_errors / scores.force_scales
-        usable = self._labelled_atoms()
-        if self.settings.force_coverage == "atom":
-            return self._force_factors(values, usable)
-        worst = np.full(len(scores), -np.inf)
-        np.maximum.at(worst, scores.owners[usable], values[usable])
-        return np.full(ELEMENTS, conformal_quantile(worst[worst >= 0], alpha))
-
-    @cached_property
-    def distance(self) -> float:
-        """The latent distance beyond which a structure is out of distribution."""
-        distances = self._scores.distances
-        kept = distances[self._structures] if self._structures.any() else distances
-        return _quantile_or_largest(kept, 1 - self.settings.ood_quantile)
-
-    @cached_property
-    def atom_distance(self) -> np.ndarray:
-        """The latent distance at which an atom's novelty is 1; (119,) by atomic number."""
-        judged = ~np.isnan(self._scores.atom_distances)
-        usable = judged & self._atoms if (judged & self._atoms).any() else judged
-        return self._by_element(self._scores.atom_distances, usable, 1 - self.settings.ood_quantile)
-
-    def _force_factors(self, values: np.ndarray, usable: np.ndarray) -> np.ndarray:
-        return self._by_element(values, usable, self.settings.alpha)
-
-    def _by_element(self, values: np.ndarray, usable: np.ndarray, alpha: float) -> np.ndarray:
-        """Return each element's quantile, or the pooled one if too few structures hold it."""
-        scores = self._scores
-        values, numbers, owners = values[usable], scores.numbers[usable], scores.owners[usable]
-        table = np.full(ELEMENTS, _quantile_or_largest(values, alpha))
-        for number in np.unique(numbers):
-            if len(np.unique(owners[numbers == number])) >= scores_needed(alpha):
-                table[number] = conformal_quantile(values[numbers == number], alpha)
-        return table
-
-
-class PooledQuantiles(Quantiles):
-    """One force factor for all elements."""
-
-    def _force_factors(self, values: np.ndarray, usable: np.ndarray) -> np.ndarray:
-        return np.full(ELEMENTS, conformal_quantile(values[usable], self.settings.alpha))
-
-
-def _quantile_or_largest(values: np.ndarray, alpha: float) -> float:
-    """For the distance cutoffs, which promise no coverage and so need not refuse a small set."""
-    enough = len(values) >= scores_needed(alpha)
-    return conformal_quantile(values, alpha) if enough else float(values.max())

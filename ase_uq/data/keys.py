@@ -13,6 +13,7 @@ from ase import Atoms
 from ase.calculators.calculator import all_properties
 
 from ase_uq.data.labels import LABELS, attached_results, checked_labels, is_prediction
+from ase_uq.data.properties import OWN_PROPERTIES
 from ase_uq.errors import InputError
 
 # The quantity, alone or with one word before or after it: REF_energy, forces_xtb, TotEnergy.
@@ -28,10 +29,6 @@ _METHODS = re.compile(
 )
 """With any other word, a key is a label only in a pair, like ``my_energy`` and ``my_forces``."""
 _NO_LABELS = ("predicted", "error", "std", "uncertainty")
-WRITTEN_BARS = (
-    *("uncertainty", "force_uncertainty", "latent_distance", "out_of_distribution", "novelty"),
-    *("energy_deviation", "force_deviation", "confidence"),
-)
 
 
 @dataclass(frozen=True)
@@ -94,7 +91,7 @@ def has_converged(atoms: Atoms) -> bool:
 def without_labels(atoms: Atoms) -> Atoms:
     """Return a copy with nothing that was computed for it, which a move would make wrong."""
     copy = atoms.copy()
-    stale = {*label_keys(atoms), *all_properties, *WRITTEN_BARS} - {"charge"}
+    stale = {*label_keys(atoms), *all_properties, *OWN_PROPERTIES} - {"charge"}
     stale |= {"trusted", "converged", "energy_unit"}
     for holder in (copy.info, copy.arrays):
         for key in [

@@ -6,8 +6,9 @@ import warnings
 
 from ase import Atoms
 
-from ase_uq.data.keys import WRITTEN_BARS, label_keys
+from ase_uq.data.keys import label_keys
 from ase_uq.data.labels import is_prediction, with_results
+from ase_uq.data.properties import OWN_PROPERTIES
 from ase_uq.errors import AseUqWarning
 
 _PREDICTED = {name: f"predicted_{name}" for name in ("energy", "forces", "stress")}
@@ -20,7 +21,7 @@ def drop_output_keys(atoms: Atoms) -> None:
     present = {*atoms.info, *atoms.arrays}
     if not all({name, _ASIDE + name} & present for name in ("predicted_energy", "novelty")):
         return
-    for name in (*WRITTEN_BARS, *_PREDICTED.values()):
+    for name in (*OWN_PROPERTIES, *_PREDICTED.values()):
         for holder in (atoms.info, atoms.arrays):
             holder.pop(_ASIDE + name if _ASIDE + name in present else name, None)
 
@@ -35,7 +36,7 @@ def beside_labels(predicted: Atoms, original: Atoms) -> Atoms:
     if bare and frame.info.get("energy_unit", "eV") == "eV" and "predicted_energy" not in taken:
         frame = with_results(frame, results)
     added = {key: results[name] for name, key in _PREDICTED.items() if name in results}
-    added |= {k: v for k, v in (predicted.info | predicted.arrays).items() if k in WRITTEN_BARS}
+    added |= {k: v for k, v in (predicted.info | predicted.arrays).items() if k in OWN_PROPERTIES}
     for name, value in added.items():
         holder = frame.arrays if name in (*predicted.arrays, "predicted_forces") else frame.info
         if name in taken:

@@ -14,7 +14,7 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.conformal.scores import PooledQuantiles, Quantiles
+from ase_uq.conformal.quantiles import PooledQuantiles, Quantiles
 from ase_uq.data.labels import as_examples
 from ase_uq.data.writing import check_writable
 from ase_uq.errors import AseUqWarning
@@ -22,7 +22,8 @@ from ase_uq.evaluation.quality import Trial
 from ase_uq.evaluation.records import Details, Figures, Quantity, Subset
 from ase_uq.evaluation.report.tables import as_text
 from ase_uq.evaluation.report.verdict import verdict
-from ase_uq.model.calibration import groups_of, score
+from ase_uq.model.groups import groups_of
+from ase_uq.model.scoring import Scorer
 from ase_uq.storage.files import PathLike, json_text, replacing
 from ase_uq.structures.identity import structure_keys
 
@@ -73,12 +74,12 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
     examples = as_examples(frames, "test")
     calibration, settings = calculator.calibration, calculator.settings
     potential, structures = calculator.potential, [example.atoms for example in examples]
-    scores, errors, copies = score(
-        potential, calibration.reference, calibration.scale, settings, examples, "test"
-    )
+    scorer = Scorer(potential, calibration.training, settings.neighbors, "test")
+    scores, errors, means = scorer.score(calibration.scale, examples, range(len(examples)))
+    copies = calibration.training.space.copies(means)
     keys, trained = structure_keys(structures), potential.training_keys
     seen = np.r_[
-        calibration.keys, calibration.reference.keys, keys[:0] if trained is None else trained
+        calibration.keys, calibration.training.keys, keys[:0] if trained is None else trained
     ]
     if reused := max(len(keys) - len(np.setdiff1d(keys, seen)), copies):
         warnings.warn(
@@ -88,13 +89,13 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
             stacklevel=2,
         )
     pooled, groups = calculator.quantiles, groups_of(structures, calibration.grouping)
-    unscaled = calibration.scores.unscaled()
+    unscaled = calibration.errors.unscaled()
 
     def own(alpha: float, group: int) -> Quantiles:
         return calibration.quantiles(potential, replace(settings, alpha=alpha), group)
 
     def constant(alpha: float, group: int) -> Quantiles:
-        return PooledQuantiles(unscaled, replace(settings, alpha=alpha), pooled.trusted)
+        return PooledQuantiles(unscaled, replace(pooled.rules, alpha=alpha), pooled.trusted)
 
     def trials(forces: bool) -> tuple[Trial, Trial]:
         return (
@@ -127,7 +128,7 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
             errors.energies,
             scores.sizes,
             [atoms.numbers for atoms in structures],
-            calibration.scores.distances,
+            calibration.errors.distances,
             pooled.distance,
         ),
     )

@@ -8,7 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ase_uq.conformal.scores import CalibrationErrors, Quantiles
+from ase_uq.conformal.quantiles import Quantiles
+from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.errors import InputError
 from ase_uq.evaluation import metrics
 from ase_uq.evaluation.metrics import LEVELS, Coverage
@@ -100,8 +101,8 @@ class Trial:
 
     @cached_property
     def _jointly(self) -> bool:
-        settings = self.quantiles(self.alpha, int(self.groups[0])).settings
-        return self.forces and settings.force_coverage == "structure"
+        rules = self.quantiles(self.alpha, int(self.groups[0])).rules
+        return self.forces and rules.force_coverage == "structure"
 
     def _covered(
         self, bars: np.ndarray, chosen: np.ndarray | slice

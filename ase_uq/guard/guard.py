@@ -183,7 +183,7 @@ class Guard:
         for name in ("energy", "stress"):
             if name in calculator.results and not np.isfinite(calculator.results[name]).all():
                 return f"the {name} is not finite", None
-        if bars.arrays.any_unseen:
+        if bars.arrays.unknown[0]:
             atom = int(bars.arrays.unseen.argmax())
             return (
                 f"{_named(atoms, atom)} is of an element that was never trained on, "

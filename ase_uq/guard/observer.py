@@ -81,7 +81,7 @@ class Watch:
             if objection := self.guard.objection(atoms):
                 reason = f"in moving image {index + 1}, " * (len(self.images) > 1) + objection[0]
                 if self.trusted is None and self._step == self._first_step and not self._going_on:
-                    unseen = atoms.calc.bars(atoms).arrays.any_unseen
+                    unseen = atoms.calc.bars(atoms).arrays.unknown.item()
                     reason += _AT_THE_START + _REMEDIES[unseen]
                 offender = self._stamped(atoms.calc.snapshot(atoms), False)
                 self._record([offender])

@@ -19,11 +19,7 @@ from ase_uq.guard.observer import moving_images
 
 def judged_values(calculator: UncertainCalculator, atoms: Atoms, name: str) -> np.ndarray:
     """Return a bar as an array, with zero on fixed atoms of a model that never learned them."""
-    bars = calculator.bars(atoms)
-    values = getattr(bars.arrays, name)
-    if name == "uncertainty" or not calculator.potential.free_atoms_only:
-        return values
-    return np.where(bars.evidence.judged, values, 0)
+    return calculator.bars(atoms).arrays.of_judged(name)
 
 
 def run_maximum(calculator: UncertainCalculator, run: Any, name: str, steps: int | None) -> float:

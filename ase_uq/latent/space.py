@@ -96,10 +96,14 @@ class LatentSpace:
         """Return the Mahalanobis distances (S,) of mean latents (S, D)."""
         return self._structure_spread(self.standardised(means), np.zeros(len(means), int))
 
-    def holds(self, means: np.ndarray) -> np.ndarray:
-        """Tell whether each mean latent (S, D) is a reference structure's, but for rounding."""
+    def copies(self, means: np.ndarray) -> int:
+        """Count the mean latents (S, D) that are a training structure's, but for rounding.
+
+        Up to a twentieth may match by chance, and count as none.
+        """
         gaps = self._structures.mean_distance(self.standardised(means), 1)
-        return gaps < 0.1 * self.arrays["structure_floor"]
+        count = int(np.sum(gaps < 0.1 * self.arrays["structure_floor"]))
+        return count if count > 0.05 * len(means) else 0
 
     def atom_distances(
         self, points: np.ndarray, numbers: np.ndarray, neighbors: int, device: str = "cpu"

@@ -83,12 +83,10 @@ class Run:
         """Return what the latest model measures distances from, or None if there is no model."""
         model = self.model
         if model.calibrated:
-            return model.calibration.reference
+            return model.calibration.training
         if not model.potential.fingerprint or not (training := self.training()):
             return None
-        return TrainingLatents.of(
-            model.potential, training, structure_keys(training), model.settings
-        )
+        return TrainingLatents.of(model.potential, training, model.settings.explained_variance)
 
     def grouping(self, pool: Sequence[Atoms] = ()) -> Grouping | None:
         """Return the calibration groups. The first pool fixes them, before any selection."""
@@ -108,7 +106,7 @@ class Run:
             )
             return self.grouping()
         if rule == "first model":
-            space, cutoff = first.calibration.reference.space, first.quantiles.distance
+            space, cutoff = first.calibration.training.space, first.quantiles.distance
             return ByFirstModel(first.potential, space, first.settings.neighbors, cutoff)
         return by_elements if rule == "elements" else None
 
@@ -164,7 +162,7 @@ class Run:
             self._loaded = path, UncertainCalculator.load(path)
             model = self._loaded[1]
         if model.calibrated:
-            scores = model.calibration.scores
+            scores = model.calibration.errors
             record["calibration_energy_mae"] = float(scores.energy_errors.mean())
             if model.quantiles.has_forces:
                 record["calibration_force_error"] = float(np.nanmean(scores.force_errors))

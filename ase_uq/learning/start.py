@@ -119,7 +119,7 @@ def _same_data(
         calibration
         and not own.grouping
         and np.array_equal(own.keys, structure_keys(calibration))
-        and np.array_equal(own.reference.keys, structure_keys(training))
+        and np.array_equal(own.training.keys, structure_keys(training))
     )
 
 

@@ -1,48 +1,42 @@
-"""What is known of some structures without their labels."""
+"""How far some structures lie from the training set. None of this needs their labels."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Protocol
+from typing import Any
 
 import numpy as np
+from ase import Atoms
 
-from ase_uq.latent.space import LatentSpace
-from ase_uq.potentials.base import REACH, Deviations
-from ase_uq.runtime.compiling import compiled
-from ase_uq.structures.neighbors import Pairs
-
-
-class Source(Protocol):
-    """What only some scales need, and the potential has to compute."""
-
-    def pairs(self) -> Pairs:
-        """Return at least the pairs within `REACH`, with atoms numbered through all structures."""
-
-    def deviations(self) -> Deviations: ...
-
-    def in_features(self, evidence: Evidence) -> Evidence:
-        """Return the same structures with GMP features in the place of latents."""
+from ase_uq.model.training_set import TrainingLatents
+from ase_uq.potentials.base import REACH, Deviations, Potential, Prediction
+from ase_uq.structures.neighbors import Pairs, all_pairs
 
 
-@dataclass
-class Evidence:
-    """S structures with A atoms in all. Each measure is computed when it is first used."""
+class Distances:
+    """S predicted structures with A atoms in all. Each measure is computed when it is first read.
 
-    space: LatentSpace
-    neighbors: int
-    sizes: np.ndarray
-    """(S,) atom counts."""
-    numbers: np.ndarray
-    """(A,) atomic numbers."""
-    latents: np.ndarray
-    """(A, D)."""
-    judged: np.ndarray
-    """(A,): false for fixed atoms of a model that was not trained on them."""
-    source: Source
-    device: str = "cpu"
-    """Where the searches run."""
+    ``neighbors`` is how many training latents a distance is averaged over, and ``device`` is where
+    the searches run.
+    """
+
+    def __init__(
+        self,
+        potential: Potential,
+        training: TrainingLatents,
+        neighbors: int,
+        frames: Sequence[Atoms],
+        predictions: Sequence[Prediction],
+        device: str = "cpu",
+    ) -> None:
+        self.potential, self.training, self.space = potential, training, training.space
+        self.frames, self.predictions = frames, predictions
+        self.neighbors, self.device = neighbors, device
+        self.sizes = np.array([len(atoms) for atoms in frames])
+        """(S,) atom counts."""
+        self.numbers = _joined([atoms.arrays["numbers"] for atoms in frames])
+        """(A,) atomic numbers."""
 
     def averages(self, values: np.ndarray) -> np.ndarray:
         """Average values (A, ...) over the atoms of each structure."""
@@ -51,10 +45,18 @@ class Evidence:
         totals = np.add.reduceat(values, np.cumsum(self.sizes) - self.sizes, dtype=float)
         return (totals.T / self.sizes).T
 
-    def around(self) -> np.ndarray:
-        """Return (A, 4): the root mean squares of `atom_distances` and of `atom_mahalanobis` over
-        each atom and those near it, and then the two themselves."""
-        return _around(*self.source.pairs(), self.atom_distances, self.atom_mahalanobis)
+    @cached_property
+    def judged(self) -> np.ndarray:
+        """(A,): false for the fixed atoms of a model that was not trained on them."""
+        return _joined([self.potential.judged_atoms(atoms) for atoms in self.frames])
+
+    @cached_property
+    def latents(self) -> np.ndarray:
+        """(A, D)."""
+        both = zip(self.frames, self.predictions, strict=True)
+        return _joined(
+            [self.potential.latents(a) if own.latents is None else own.latents for a, own in both]
+        )
 
     @cached_property
     def means(self) -> np.ndarray:
@@ -62,58 +64,61 @@ class Evidence:
         return self.averages(self.latents)
 
     @cached_property
-    def distances(self) -> np.ndarray:
-        """(S,): the paper's d."""
+    def nearest(self) -> np.ndarray:
+        """(S,): the mean distance to the nearest training structures, the paper's d."""
         return self.space.structure_distances(self.means, self.neighbors, self.device)
 
     @cached_property
     def mahalanobis(self) -> np.ndarray:
-        """(S,): of the mean latents, from those of the reference."""
+        """(S,): of the mean latents, from those of the training set."""
         return self.space.structure_mahalanobis(self.means)
 
     @cached_property
-    def atom_distances(self) -> np.ndarray:
-        """(A,): the same for each atom, among its own element."""
-        return self.space.atom_distances(
-            self._atom_points, self.numbers, self.neighbors, self.device
-        )
+    def atom_nearest(self) -> np.ndarray:
+        """(A,): the mean distance to the nearest training atoms of the same element."""
+        return self.space.atom_distances(self._points, self.numbers, self.neighbors, self.device)
 
     @cached_property
     def atom_mahalanobis(self) -> np.ndarray:
-        """(A,): from the reference atoms of the same element."""
-        return self.space.atom_mahalanobis(self._atom_points, self.numbers)
+        """(A,): from the training atoms of the same element."""
+        return self.space.atom_mahalanobis(self._points, self.numbers)
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        """At least the pairs within `REACH`, with the atoms numbered through all structures."""
+        at_hand = self.predictions[0].pairs if len(self.frames) == 1 else None
+        return all_pairs(self.frames, REACH) if at_hand is None else at_hand
 
     @cached_property
     def deviations(self) -> Deviations:
-        return self.source.deviations()
+        """The potential's own standard deviations."""
+        return deviations_of(self.potential, self.frames, self.predictions)
 
     @cached_property
-    def features(self) -> Evidence:
-        return self.source.in_features(self)
+    def in_features(self) -> Distances:
+        """The same structures, with GMP features in the place of latents."""
+        assert self.training.features is not None
+        other = Distances(
+            self.potential, self.training, self.neighbors, self.frames, [], self.device
+        )
+        other.space = self.training.features
+        other.latents = _joined(self.potential.all_features(self.frames))
+        return other
 
     @cached_property
-    def _atom_points(self) -> np.ndarray:
+    def _points(self) -> np.ndarray:
         return self.space.standardised(self.latents, "atom")
 
 
-@compiled
-def _around(
-    ends: np.ndarray, vectors: np.ndarray, first: np.ndarray, second: np.ndarray
-) -> np.ndarray:
-    out, weights = np.empty((len(first), 4)), np.ones(len(first))
-    for atom in range(len(out)):
-        out[atom, 2], out[atom, 3] = first[atom], second[atom]
-        out[atom, 0], out[atom, 1] = first[atom] ** 2, second[atom] ** 2
-    for pair in range(len(ends)):
-        squared = vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2
-        if squared < REACH**2:
-            weight = (1 - squared / REACH**2) ** 2
-            for side in range(2):
-                own, other = ends[pair, side], ends[pair, 1 - side]
-                out[own, 0] += weight * first[other] ** 2
-                out[own, 1] += weight * second[other] ** 2
-                weights[own] += weight
-    for atom in range(len(out)):
-        for column in range(2):
-            out[atom, column] = np.sqrt(out[atom, column] / weights[atom])
-    return out
+def deviations_of(
+    potential: Potential, frames: Sequence[Atoms], predictions: Sequence[Prediction]
+) -> Deviations:
+    """Return the standard deviations of predicted structures, which need no calibration."""
+    both = zip(frames, predictions, strict=True)
+    columns = zip(*(own.deviations or potential.deviations(a) for a, own in both), strict=True)
+    joined: list[Any] = [None if own[0] is None else _joined(own) for own in columns]
+    return Deviations(*joined)
+
+
+def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.asarray(arrays[0]) if len(arrays) == 1 else np.concatenate(arrays)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 import zipfile
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ase_uq.errors import AseUqWarning
 from ase_uq.model.calibration import Calibration
+from ase_uq.model.model import CalibratedModel
 from ase_uq.model.settings import Settings
-from ase_uq.potentials.base import Potential, Supplied
+from ase_uq.potentials.base import Supplied
 from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.storage.archive import HEADER, Archive
 from ase_uq.storage.arrays import prefixed, under
@@ -20,17 +23,11 @@ from ase_uq.storage.files import PathLike
 MODEL = Archive("ase-uq model", version=1)
 
 
-@dataclass(frozen=True)
-class Model:
-    """Everything that a model file holds."""
-
-    potential: Potential
-    settings: Settings
-    calibration: Calibration | None
-
-
-def write_model(path: PathLike, model: Model) -> None:
-    """Write the file atomically."""
+def write_model(path: PathLike, model: CalibratedModel) -> None:
+    """Write the file atomically. A calibration for other weights is left out."""
+    if model.stored and (reason := model.why_no_bars()):
+        message = f"{path} is saved without error bars ({reason.removeprefix('no error bars: ')})"
+        warnings.warn(message, AseUqWarning, stacklevel=3)
     potential, weights = packed(model.potential)
     header: dict[str, Any] = {
         "settings": vars(model.settings),
@@ -38,14 +35,15 @@ def write_model(path: PathLike, model: Model) -> None:
         "potential": potential,
     }
     arrays = prefixed("potential", weights)
-    if model.calibration is not None:
+    if model.calibrated:
         header["calibration"], calibration = model.calibration.state()
         arrays |= prefixed("calibration", calibration)
     MODEL.write(path, header, arrays)
 
 
-def read_model(path: PathLike, supplied: Supplied) -> Model:
+def read_model(path: PathLike, supplied: Supplied) -> CalibratedModel:
     """Read a file of this or any earlier format version."""
+    supplied = replace(supplied, folder=Path(path).expanduser().parent)
     return MODEL.read(path, lambda header, arrays: _unpack(header, arrays, supplied))
 
 
@@ -59,14 +57,16 @@ def is_model_file(path: PathLike) -> bool:
         return HEADER in archive.namelist()
 
 
-def _unpack(header: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied) -> Model:
+def _unpack(
+    header: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
+) -> CalibratedModel:
     potential = unpacked(header["potential"], under("potential", arrays), supplied)
     settings, calibration = Settings(**header["settings"]), None
     if header["calibration"] is not None:
         calibration = Calibration.from_state(
             header["calibration"], under("calibration", arrays), supplied
         )
-        if calibration.reference.fingerprint != potential.fingerprint:
+        if calibration.training.fingerprint != potential.fingerprint:
             raise ValueError("its calibration belongs to other weights")
         calibration.check(potential, settings)
-    return Model(potential, settings, calibration)
+    return CalibratedModel(potential, settings, calibration)

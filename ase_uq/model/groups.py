@@ -6,6 +6,7 @@ any selection, so both rules here depend only on the first model.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,10 @@ class ByElements:
     def __call__(self, atoms: Atoms) -> int:
         return FAMILIAR if self.known.issuperset(atoms.numbers.tolist()) else NOVEL
 
+    def fallback_elements(self, group: int, known: frozenset[int]) -> frozenset[int]:
+        """Return which known elements get a bar while this group has too few scores of its own."""
+        return known & self.known if group == NOVEL else known
+
     def state(self) -> State:
         return {"rule": "elements", "known": sorted(self.known)}, {}
 
@@ -47,6 +52,9 @@ class ByFirstModel:
         near = self.space.structure_distances(mean, self.neighbors)[0] <= self.cutoff
         return FAMILIAR if near else NOVEL
 
+    def fallback_elements(self, group: int, known: frozenset[int]) -> frozenset[int]:
+        return known
+
     def state(self) -> State:
         potential, weights = packed(self.potential)
         header = {"rule": "first model", "neighbors": self.neighbors, "cutoff": self.cutoff}
@@ -55,6 +63,11 @@ class ByFirstModel:
 
 
 Grouping = ByElements | ByFirstModel
+
+
+def groups_of(frames: Sequence[Atoms], grouping: Grouping | None) -> np.ndarray:
+    """Return the group (S,) of each structure."""
+    return np.array([grouping(atoms) if grouping else FAMILIAR for atoms in frames], dtype=int)
 
 
 def grouping_from_state(

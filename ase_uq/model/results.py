@@ -1,130 +1,174 @@
-"""Results with their bars, apart from a calculator: as records, and as annotated structures."""
+"""What a model says of some structures: their predictions, and their bars."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import count
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.singlepoint import SinglePointCalculator
 
-from ase_uq.data.keys import without_labels
-from ase_uq.data.labels import with_results
-from ase_uq.errors import InputError
-from ase_uq.model.bars import BARS, DEVIATIONS, PER_ATOM, AllBars
-from ase_uq.model.calibration import groups_of
-from ase_uq.model.survey import Survey
-from ase_uq.potentials.base import Prediction
-from ase_uq.potentials.chunks import in_chunks, naming_frames
-
-if TYPE_CHECKING:
-    from ase_uq.calculator import UncertainCalculator
-
-ASE_RESULTS = ("energy", "free_energy", "energies", "forces", "stress")
+from ase_uq.conformal.quantiles import Quantiles
+from ase_uq.data.properties import ASE_RESULTS, BARS, DEVIATIONS, PER_ATOM
+from ase_uq.errors import NotCalibratedError
+from ase_uq.model.calibration import Calibration
+from ase_uq.model.distances import Distances, deviations_of
+from ase_uq.model.groups import FAMILIAR, groups_of
+from ase_uq.model.record import Result
+from ase_uq.potentials.base import Potential, Prediction
 
 
-@dataclass(slots=True)
-class Result:
-    """One structure's properties, under the calculator's names. What there is not is None."""
+class Bars:
+    """An array (S,) or (A,) for each name in `BARS`. Each searches only as much as it needs.
 
-    atoms: Atoms
-    energy: float
-    free_energy: float
-    uncertainty: float
-    latent_distance: float
-    out_of_distribution: bool
-    novelty: np.ndarray
-    force_uncertainty: np.ndarray | None = None
-    energies: np.ndarray | None = None
-    forces: np.ndarray | None = None
-    stress: np.ndarray | None = None
-    energy_deviation: float | None = None
-    force_deviation: np.ndarray | None = None
-    confidence: np.ndarray | None = None
+    ``quantiles`` holds those of each calibration group.
+    """
 
-    def snapshot(self) -> Atoms:
-        """Return a copy of the atoms with the results attached, and bars in info and arrays."""
-        values = {name: getattr(self, name) for name in (*ASE_RESULTS, *BARS, *DEVIATIONS)}
-        values = {name: value for name, value in values.items() if value is not None}
-        usual = {name: values.pop(name) for name in ASE_RESULTS if name in values}
-        copy = with_results(without_labels(self.atoms), usual)
-        copy.info["predicted_energy"] = self.energy  # so that it is never taken for a label
-        for name, value in values.items():
-            if name in PER_ATOM:
-                copy.arrays[name] = value.copy()
-            else:
-                copy.info[name] = value
-        return copy
+    def __init__(
+        self, distances: Distances, calibration: Calibration, quantiles: Mapping[Any, Quantiles]
+    ) -> None:
+        self.distances, self._scale = distances, calibration.scale
+        self.quantiles, self._others = quantiles[FAMILIAR], []
+        """Those of the first structure's group."""
+        if calibration.grouping is not None:
+            groups = groups_of(distances.frames, calibration.grouping)
+            self.quantiles = quantiles[groups[0]]
+            self._others = [(quantiles[own], groups == own) for own in set(groups) - {groups[0]}]
 
+    @cached_property
+    def unseen(self) -> np.ndarray:
+        """The atoms (A,) that get an infinite bar because their element was never trained on."""
+        return self._by_group(lambda own: ~own.trusted[self.distances.numbers])
 
-def ase_results(prediction: Prediction, offsets: np.ndarray | None) -> dict[str, Any]:
-    """Return a prediction under ASE's names, with each atom's energy offset (N,) added."""
-    energy, energies = prediction.energy, prediction.energies
-    if offsets is not None:
-        energy += float(offsets.sum())
-        energies = None if energies is None else energies + offsets
-    values = energy, energy, energies, prediction.forces, prediction.stress
-    return {name: v for name, v in zip(ASE_RESULTS, values, strict=True) if v is not None}
+    @cached_property
+    def unknown(self) -> np.ndarray:
+        """The structures (S,) whose error nothing bounds."""
+        if not np.count_nonzero(self.unseen):
+            return np.zeros(len(self.distances.sizes), dtype=bool)
+        return self.distances.averages(self.unseen) > 0
 
+    @cached_property
+    def uncertainty(self) -> np.ndarray:
+        scales, sizes = self._scale.energy(self.distances), self.distances.sizes
+        bars = self._by_group(lambda own: own.energy_bars(scales, sizes))
+        bars[self.unknown] = np.inf
+        return bars
 
-def bar_columns(bars: AllBars, deviations: Sequence[str]) -> dict[str, list[Any]]:
-    """Return every bar there is, and these deviations, each as one value for each structure."""
-    names = [name for name in BARS if name != "force_uncertainty" or bars.quantiles.has_forces]
-    arrays: dict[str, Any] = {name: getattr(bars, name) for name in names}
-    arrays |= {name: bars.evidence.deviations[DEVIATIONS.index(name)] for name in deviations}
-    stops = np.cumsum(bars.evidence.sizes).tolist()
-    spans = list(map(slice, [0, *stops], stops))
-    return {
-        name: [values[span] for span in spans] if name in PER_ATOM else values.tolist()
-        for name, values in arrays.items()
-    }
+    @cached_property
+    def force_uncertainty(self) -> np.ndarray:
+        scales, numbers = self._scale.forces(self.distances), self.distances.numbers
+        return self._by_group(lambda own: own.force_bars(scales, numbers))
 
+    @property
+    def latent_distance(self) -> np.ndarray:
+        return self.distances.nearest
 
-def predicted(
-    calculator: UncertainCalculator, frames: Iterable[Atoms], device: str
-) -> Iterator[Result]:
-    """Yield the result of each frame, holding only a few thousand atoms at a time."""
-    for start, chunk in in_chunks(_steady(frames)):
-        yield from naming_frames(
-            lambda own: _results(calculator, own, device), chunk, "", count(start)
-        )
+    @property
+    def out_of_distribution(self) -> np.ndarray:
+        return self._by_group(lambda own: ~(self.latent_distance <= own.distance)) | self.unknown
 
+    @cached_property
+    def novelty(self) -> np.ndarray:
+        edges = self._by_group(lambda own: own.atom_distance[self.distances.numbers])
+        return self.distances.atom_nearest / edges
 
-def _steady(frames: Iterable[Atoms]) -> Iterator[Atoms]:
-    listed = isinstance(frames, Sequence)
-    for atoms in frames:
-        if not isinstance(atoms, Atoms):
-            raise InputError("predict takes a list or an iterator of Atoms, such as ase.io.iread")
-        if listed:
-            yield atoms
-        else:  # an iterator may yield one moving Atoms object again and again
-            copy = atoms.copy()
-            copy.calc = atoms.calc if isinstance(atoms.calc, SinglePointCalculator) else None
-            yield copy
+    def of_judged(self, name: str) -> np.ndarray:
+        """Return a bar, with zero on the fixed atoms of a model that never learned them."""
+        values = getattr(self, name)
+        if name not in PER_ATOM or not self.distances.potential.free_atoms_only:
+            return values
+        return np.where(self.distances.judged, values, 0)
+
+    def _by_group(self, compute: Callable[[Quantiles], np.ndarray]) -> np.ndarray:
+        """Return values (S,) or (A,), each from the quantiles of its structure's group."""
+        values = compute(self.quantiles)
+        for quantiles, members in self._others:
+            if len(values) != len(members):
+                members = np.repeat(members, self.distances.sizes)
+            values = np.where(members, compute(quantiles), values)
+        return values
 
 
-def _results(calculator: UncertainCalculator, frames: Sequence[Atoms], device: str) -> list[Result]:
-    calibration, potential = calculator.calibration, calculator.potential
-    survey = Survey(potential, frames, potential.predict_all(frames, device))
-    evidence = calibration.reference.evidence(survey, calculator.settings, device)
-    groups = groups_of(frames, calibration.grouping).tolist()
-    columns = {
-        group: bar_columns(
-            AllBars(evidence, calibration.scale, calculator.group_quantiles(group)),
-            potential.deviation_properties,
-        )
-        for group in set(groups)
-    }
-    offsets = calibration.reference.offsets
-    shifted = offsets.any()
-    return [
-        Result(
-            atoms,
-            **ase_results(prediction, offsets[atoms.numbers] if shifted else None),
-            **{name: values[row] for name, values in columns[groups[row]].items()},
-        )
-        for row, (atoms, prediction) in enumerate(zip(frames, survey.predictions, strict=True))
-    ]
+class Results:
+    """Predicted structures, which must not change any more. The rest is computed when it is read.
+
+    ``offsets`` (119,) in eV are added to each atom's energy. ``judge`` holds the arguments of
+    `Bars` besides the structures, or is the reason why there are no bars.
+    """
+
+    def __init__(
+        self,
+        potential: Potential,
+        frames: Sequence[Atoms],
+        predictions: Sequence[Prediction],
+        offsets: np.ndarray | None,
+        judge: tuple[Calibration, Mapping[Any, Quantiles]] | str,
+        device: str = "cpu",
+    ) -> None:
+        self.potential, self.frames, self.predictions = potential, frames, predictions
+        self._offsets, self._judge, self._device = offsets, judge, device
+        self.values = list(map(self._under_ase_names, frames, predictions))
+        """For each structure, ASE's ``results``."""
+
+    @cached_property
+    def bars(self) -> Bars:
+        if isinstance(self._judge, str):
+            raise NotCalibratedError(self._judge)
+        calibration, quantiles = self._judge
+        model = self.potential, calibration.training, calibration.settings.neighbors
+        distances = Distances(*model, self.frames, self.predictions, self._device)
+        return Bars(distances, calibration, quantiles)
+
+    def get(self, name: str, row: int = 0) -> Any:
+        """Return one property of one structure, or None if it has none. Arrays are not copied."""
+        if name in BARS or name in DEVIATIONS:
+            values = getattr(self.bars, name) if name in BARS else self._deviations[name]
+            if name not in PER_ATOM:
+                return values[row].item()
+            return values if len(self.frames) == 1 else values[self._spans[row]]
+        known, atoms = self.values[row], self.frames[row]
+        if name not in known and (value := self.potential.further(name, atoms)) is not None:
+            shifted = name == "energies" and self._offsets is not None
+            known[name] = value + self._offsets[atoms.numbers] if shifted else value  # type: ignore[index]
+        return known.get(name)
+
+    def records(self) -> list[Result]:
+        """Return every bar of each structure, with the predictions that are at hand."""
+        names = [n for n in BARS if n != "force_uncertainty" or self.bars.quantiles.has_forces]
+        arrays = {name: getattr(self.bars, name) for name in names}
+        arrays |= {name: self._deviations[name] for name in self.potential.deviation_properties}
+        columns = {
+            name: [values[span] for span in self._spans] if name in PER_ATOM else values.tolist()
+            for name, values in arrays.items()
+        }
+        return [
+            Result(
+                atoms,
+                **{name: known[name] for name in ASE_RESULTS if name in known},
+                **{name: values[row] for name, values in columns.items()},
+            )
+            for row, (atoms, known) in enumerate(zip(self.frames, self.values, strict=True))
+        ]
+
+    @cached_property
+    def _spans(self) -> list[slice]:
+        stops = np.cumsum([len(atoms) for atoms in self.frames]).tolist()
+        return list(map(slice, [0, *stops], stops))
+
+    @cached_property
+    def _deviations(self) -> dict[str, Any]:
+        if isinstance(self._judge, str):
+            own = deviations_of(self.potential, self.frames, self.predictions)
+        else:
+            own = self.bars.distances.deviations
+        return dict(zip(DEVIATIONS, own, strict=True))
+
+    def _under_ase_names(self, atoms: Atoms, prediction: Prediction) -> dict[str, Any]:
+        energy, energies = prediction.energy, prediction.energies
+        if self._offsets is not None:
+            offsets = self._offsets[atoms.numbers]
+            energy += float(offsets.sum())
+            energies = None if energies is None else energies + offsets
+        values = energy, energy, energies, prediction.forces, prediction.stress
+        return {name: v for name, v in zip(ASE_RESULTS, values, strict=True) if v is not None}

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
+from ase_uq.conformal.quantiles import Rules
 from ase_uq.errors import InputError
-from ase_uq.model.scales.table import METHODS
+from ase_uq.model.scales import SCALES
 
 NEED_RECALIBRATION = ("neighbors", "scale", "explained_variance")
 """Changing one of these changes the scores themselves. The rest act on stored scores."""
@@ -33,6 +34,11 @@ class Settings:
             raise InputError(f"unknown setting {min(unknown)!r}; there are {', '.join(vars(self))}")
         return replace(self, **changes)
 
+    @property
+    def rules(self) -> Rules:
+        """The settings that act on stored errors."""
+        return Rules(self.alpha, self.ood_quantile, self.force_coverage, self.energy_score)
+
     def __post_init__(self) -> None:
         for name in (
             "alpha",
@@ -47,7 +53,7 @@ class Settings:
             raise InputError(f"neighbors must be a whole number from 1 up, not {self.neighbors!r}")
         object.__setattr__(self, "neighbors", int(self.neighbors))
         for name, choices in (
-            ("scale", ("auto", *METHODS)),
+            ("scale", ("auto", *SCALES)),
             ("search", ("exact", "approximate")),
             ("force_coverage", ("atom", "structure")),
             ("unseen_elements", ("infinite", "distance")),

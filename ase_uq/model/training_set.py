@@ -1,4 +1,4 @@
-"""The structures that distances are measured from, and the energy offsets fitted on them."""
+"""The training structures as the bars know them."""
 
 from __future__ import annotations
 
@@ -10,51 +10,54 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.latent.space import LatentSpace
-from ase_uq.model.distances import Evidence
-from ase_uq.model.scales.table import METHODS
-from ase_uq.model.settings import Settings
-from ase_uq.model.survey import Survey
 from ase_uq.potentials.base import Potential, State
 from ase_uq.potentials.chunks import checked_latents, in_chunks
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
+from ase_uq.structures.identity import structure_keys
 
 
 @dataclass(frozen=True)
 class TrainingLatents:
-    """It belongs to the weights with this ``fingerprint``."""
+    """The latents of the training structures, which distances are measured from.
+
+    They are valid for one set of weights, which ``fingerprint`` names.
+    """
 
     fingerprint: str
     space: LatentSpace
     features: LatentSpace | None
     """The same for GMP features, if the scale needs it."""
     keys: np.ndarray
-    """`structure_keys` of the reference structures."""
+    """`structure_keys` of the structures."""
     offsets: np.ndarray
     """(119,) in eV, added to each atom's energy by atomic number."""
     explained_variance: float | None
     set_aside: bool = False
-    """Whether it was taken from calibration data, and not given as the training set."""
+    """Whether they were taken from calibration data, and not given as the training set."""
 
     @classmethod
     def of(
-        cls, potential: Potential, frames: Sequence[Atoms], keys: np.ndarray, settings: Settings
+        cls,
+        potential: Potential,
+        frames: Sequence[Atoms],
+        explained_variance: float | None,
+        with_features: bool = False,
+        keys: np.ndarray | None = None,
     ) -> TrainingLatents:
+        """Embed the frames. Their ``keys`` are computed unless they are at hand."""
+
         def space(rows: Iterable[np.ndarray]) -> LatentSpace:
             numbers = [atoms.numbers for atoms in frames]
             latents = [own.astype(np.float32) for own in rows]
-            return LatentSpace.from_latents(latents, numbers, settings.explained_variance)
+            return LatentSpace.from_latents(latents, numbers, explained_variance)
 
         latent, features = space(checked_latents(potential, frames, "training")), None
-        if needs_features(settings):
+        if with_features:
             chunks = in_chunks(frames)
             features = space(own for _, chunk in chunks for own in potential.all_features(chunk))
+        keys = structure_keys(frames) if keys is None else keys
         offsets = np.zeros(ELEMENTS)
-        return cls(
-            potential.fingerprint, latent, features, keys, offsets, settings.explained_variance
-        )
-
-    def evidence(self, survey: Survey, settings: Settings, device: str = "cpu") -> Evidence:
-        return survey.evidence(self.space, self.features, settings.neighbors, device)
+        return cls(potential.fingerprint, latent, features, keys, offsets, explained_variance)
 
     def state(self) -> State:
         arrays = prefixed("space", self.space.arrays) | {"keys": self.keys, "offsets": self.offsets}
@@ -64,19 +67,15 @@ class TrainingLatents:
 
     @classmethod
     def from_state(
-        cls, header: dict[str, Any], arrays: dict[str, np.ndarray], settings: Settings
+        cls, header: dict[str, Any], arrays: dict[str, np.ndarray], with_features: bool
     ) -> TrainingLatents:
         features = under("features", arrays)
         return cls(
             header["fingerprint"],
             LatentSpace(under("space", arrays)),
-            LatentSpace(features) if features or needs_features(settings) else None,
+            LatentSpace(features) if features or with_features else None,
             checked(arrays, "keys", (None,), "i"),
             checked(arrays, "offsets", (ELEMENTS,)),
-            settings.explained_variance,
+            header["settings"]["explained_variance"],
             bool(header["set_aside"]),
         )
-
-
-def needs_features(settings: Settings) -> bool:
-    return settings.scale in METHODS and METHODS[settings.scale].scale.needs == "features"

@@ -52,6 +52,8 @@ class Prediction:
     """Voigt (6,) in eV/Å³."""
     pairs: Pairs | None = None
     """All pairs within 4 Å or more, if they are at hand. That saves the bars a neighbour search."""
+    deviations: Deviations | None = None
+    """If they are at hand. Otherwise `Potential.deviations` gives them."""
 
 
 def disagreement(votes: Sequence[Prediction]) -> Deviations:
@@ -94,6 +96,16 @@ class Potential(ABC):
     """Which of ``energy_deviation``, ``force_deviation`` and ``confidence`` `deviations` gives."""
     backend: ClassVar[str | None] = None
     """Its name in `BACKENDS`, and so in model files."""
+
+    @property
+    def trained(self) -> bool:
+        """Whether it has weights to predict with. By default, whether they have a fingerprint."""
+        return bool(self.fingerprint)
+
+    @property
+    def needs_offsets(self) -> bool:
+        """Whether it was trained elsewhere, and so may have another energy zero than the labels."""
+        return self.training_keys is None
 
     @abstractmethod
     def predict(self, atoms: Atoms) -> Prediction:

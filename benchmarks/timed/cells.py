@@ -5,7 +5,7 @@ from ase.build import bulk
 from common import load
 
 from ase_uq import UncertainCalculator
-from ase_uq.model.bars import BARS
+from ase_uq.data.properties import BARS
 from timed import afresh, model_file, peak_megabytes, seconds
 
 REPEATS = ((5, 5, 10), (10, 10, 25), (25, 25, 40))

@@ -12,8 +12,8 @@ from common import load
 from dscribe.descriptors import SOAP
 
 from ase_uq import Guard, UncertainCalculator
+from ase_uq.data.properties import BARS
 from ase_uq.dynamics import langevin
-from ase_uq.model.bars import BARS
 from ase_uq.potentials.pretrained.presets import packaged_calculator
 from timed import model_file, seconds
 from timed.autograd import forces_by_autograd

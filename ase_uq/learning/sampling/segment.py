@@ -86,7 +86,7 @@ class Segment:
             frame.info["audit_uncertainty"] = bars.uncertainty
             if bars.quantiles.has_forces:
                 frame.info["audit_force_uncertainty"] = np.where(
-                    bars.evidence.judged, bars.force_uncertainty, -1
+                    bars.arrays.distances.judged, bars.force_uncertainty, -1
                 )
             self.audited.append(frame)
         if step % interval == 0:

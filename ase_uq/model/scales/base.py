@@ -1,4 +1,4 @@
-"""Error scales: guesses of the size of an error, which calibration turns into bars."""
+"""What calibration needs of an error scale."""
 
 from __future__ import annotations
 
@@ -8,26 +8,38 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from ase_uq.model.distances import Evidence
+from ase_uq.conformal.quantiles import Quantiles
+from ase_uq.model.distances import Distances
+
+SCALES: dict[str, type[Scale]] = {}
+"""The values of ``scale=``. Defining a subclass with a ``name`` adds it."""
 
 
 class Scale(ABC):
     """Positive numbers that should be large where the error is. Their unit does not matter."""
 
+    name: ClassVar[str]
+    """In ``scale=`` and in model files."""
     needs: ClassVar[str | None] = None
     """What it asks for besides latents: ``"features"``, ``"deviations"`` or ``"labels"``."""
+    quantiles: ClassVar[type[Quantiles]] = Quantiles
+    """The way from its scores to bars."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            SCALES[cls.name] = cls
 
     @abstractmethod
-    def energy(self, evidence: Evidence) -> np.ndarray:
+    def energy(self, distances: Distances) -> np.ndarray:
         """Return the scale (S,) of each structure's energy error, for one of its atoms."""
 
     @abstractmethod
-    def forces(self, evidence: Evidence) -> np.ndarray:
+    def forces(self, distances: Distances) -> np.ndarray:
         """Return the scale (A,) of each atom's force error."""
 
     @classmethod
     def fitted(
-        cls, evidence: Evidence, energy_errors: np.ndarray, force_errors: np.ndarray
+        cls, distances: Distances, energy_errors: np.ndarray, force_errors: np.ndarray
     ) -> Self:
         """If it needs labels, learn from errors (S,) and (A,), of which any may be NaN."""
         raise NotImplementedError
@@ -39,59 +51,3 @@ class Scale(ABC):
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         return cls()
-
-
-class LatentScale(Scale):
-    """The mean distance to the nearest training latents (Hu et al., arXiv:2208.08337)."""
-
-    def energy(self, evidence: Evidence) -> np.ndarray:
-        return evidence.distances
-
-    def forces(self, evidence: Evidence) -> np.ndarray:
-        return evidence.atom_distances
-
-
-class FeatureScale(Scale):
-    """The same distance among GMP features."""
-
-    needs = "features"
-
-    def energy(self, evidence: Evidence) -> np.ndarray:
-        return evidence.features.distances
-
-    def forces(self, evidence: Evidence) -> np.ndarray:
-        return evidence.features.atom_distances
-
-
-class MahalanobisScale(Scale):
-    """The Mahalanobis distance of the last hidden layer."""
-
-    def energy(self, evidence: Evidence) -> np.ndarray:
-        return evidence.mahalanobis
-
-    def forces(self, evidence: Evidence) -> np.ndarray:
-        return evidence.atom_mahalanobis
-
-
-class DeviationScale(Scale):
-    """The potential's own standard deviation, in eV for one atom and in eV/Å."""
-
-    needs = "deviations"
-    FLOOR = 1e-6
-    """Members of an ensemble agree exactly on a force that is zero by symmetry."""
-
-    def energy(self, evidence: Evidence) -> np.ndarray:
-        return np.hypot(evidence.deviations.energy / evidence.sizes, self.FLOOR)
-
-    def forces(self, evidence: Evidence) -> np.ndarray:
-        return np.hypot(evidence.deviations.forces, self.FLOOR)
-
-
-class ConstantScale(Scale):
-    """The same bar everywhere: the baseline that any other scale has to beat."""
-
-    def energy(self, evidence: Evidence) -> np.ndarray:
-        return np.ones(len(evidence.sizes))
-
-    def forces(self, evidence: Evidence) -> np.ndarray:
-        return np.ones(len(evidence.numbers))

@@ -16,8 +16,9 @@ from typing import Self
 
 import numpy as np
 
-from ase_uq.model.distances import Evidence
+from ase_uq.model.distances import Distances
 from ase_uq.model.scales.base import Scale
+from ase_uq.potentials.base import REACH
 from ase_uq.runtime.compiling import compiled
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 
@@ -110,28 +111,32 @@ class PowerLaw:
 class LearnedScale(Scale):
     """One law for energies and one for forces."""
 
-    needs = "labels"
+    name, needs = "learned", "labels"
 
     def __init__(self, energy: PowerLaw, forces: PowerLaw) -> None:
         self._energy, self._forces = energy, forces
 
-    def energy(self, evidence: Evidence) -> np.ndarray:
-        return self._energy.scales(_of_structures(evidence), evidence.sizes, evidence.numbers)
+    def energy(self, distances: Distances) -> np.ndarray:
+        return self._energy.scales(_of_structures(distances), distances.sizes, distances.numbers)
 
-    def forces(self, evidence: Evidence) -> np.ndarray:
-        return self._forces.scales(evidence.around(), evidence.sizes[:0], evidence.numbers)
+    def forces(self, distances: Distances) -> np.ndarray:
+        return self._forces.scales(_of_atoms(distances), distances.sizes[:0], distances.numbers)
 
     @classmethod
     def fitted(
-        cls, evidence: Evidence, energy_errors: np.ndarray, force_errors: np.ndarray
+        cls, distances: Distances, energy_errors: np.ndarray, force_errors: np.ndarray
     ) -> Self:
-        elements, groups = evidence.numbers[:, None] == np.arange(ELEMENTS), evidence.numbers
-        sizes, shares = evidence.sizes, evidence.averages(elements)
+        elements, groups = distances.numbers[:, None] == np.arange(ELEMENTS), distances.numbers
+        sizes, shares = distances.sizes, distances.averages(elements)
         return cls(
             PowerLaw.fitted(
-                _of_structures(evidence), np.zeros_like(sizes), shares, energy_errors / sizes, sizes
+                _of_structures(distances),
+                np.zeros_like(sizes),
+                shares,
+                energy_errors / sizes,
+                sizes,
             ),
-            PowerLaw.fitted(evidence.around(), groups, elements, force_errors),
+            PowerLaw.fitted(_of_atoms(distances), groups, elements, force_errors),
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -145,11 +150,40 @@ class LearnedScale(Scale):
         )
 
 
-def _of_structures(evidence: Evidence) -> np.ndarray:
+def _of_structures(distances: Distances) -> np.ndarray:
     """Return (S, 2): the paper's d, and the Mahalanobis distance."""
-    both = np.empty((len(evidence.sizes), 2))
-    both[:, 0], both[:, 1] = evidence.distances, evidence.mahalanobis
+    both = np.empty((len(distances.sizes), 2))
+    both[:, 0], both[:, 1] = distances.nearest, distances.mahalanobis
     return both
+
+
+def _of_atoms(distances: Distances) -> np.ndarray:
+    """Return (A, 4): the root mean squares of the latent and the Mahalanobis distance over each
+    atom and those near it, and then the two themselves."""
+    return _around(*distances.pairs, distances.atom_nearest, distances.atom_mahalanobis)
+
+
+@compiled
+def _around(
+    ends: np.ndarray, vectors: np.ndarray, first: np.ndarray, second: np.ndarray
+) -> np.ndarray:
+    out, weights = np.empty((len(first), 4)), np.ones(len(first))
+    for atom in range(len(out)):
+        out[atom, 2], out[atom, 3] = first[atom], second[atom]
+        out[atom, 0], out[atom, 1] = first[atom] ** 2, second[atom] ** 2
+    for pair in range(len(ends)):
+        squared = vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2
+        if squared < REACH**2:
+            weight = (1 - squared / REACH**2) ** 2
+            for side in range(2):
+                own, other = ends[pair, side], ends[pair, 1 - side]
+                out[own, 0] += weight * first[other] ** 2
+                out[own, 1] += weight * second[other] ** 2
+                weights[own] += weight
+    for atom in range(len(out)):
+        for column in range(2):
+            out[atom, column] = np.sqrt(out[atom, column] / weights[atom])
+    return out
 
 
 @compiled

@@ -65,7 +65,7 @@ class InputMap:
 
     def expand(self, numbers: np.ndarray, pairs: Pairs) -> Expansion:
         """Return the features, before centring and projection."""
-        return self._basis.expand(numbers, pairs)
+        return self.basis.expand(numbers, pairs)
 
     def element_codes(self) -> np.ndarray:
         """Return each atom's own GMP term, decorrelated over the density table; (119, widths).
@@ -82,7 +82,7 @@ class InputMap:
         return codes
 
     @cached_property
-    def _basis(self) -> Basis:
+    def basis(self) -> Basis:
         descriptor = self.descriptor
         return Basis(
             _MixedRadial(descriptor, self.mixing),

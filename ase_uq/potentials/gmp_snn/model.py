@@ -114,7 +114,7 @@ class GMPModel:
                 slopes = slopes * contacts.kept[rows]
             return gradient * slopes[:, None] if isinstance(slopes, np.ndarray) else gradient
 
-        gradients = self.inputs.expand(numbers, pairs).swept(respond, whole=device != "cpu")
+        gradients = self.inputs.basis.expand(numbers, pairs).swept(respond, whole=device != "cpu")
         if contacts:
             # What fades is the energy above the middle of the range, so the core starts level.
             middle = self.ranges[numbers].mean(axis=1)

@@ -1,0 +1,9 @@
+"""The names of what a calculator gives, as they stand in results and in files."""
+
+ASE_RESULTS = ("energy", "free_energy", "energies", "forces", "stress")
+BARS = ("uncertainty", "force_uncertainty", "latent_distance", "out_of_distribution", "novelty")
+DEVIATIONS = ("energy_deviation", "force_deviation", "confidence")
+"""A potential's own, without calibration."""
+PER_ATOM = ("force_uncertainty", "novelty", "force_deviation", "confidence")
+OWN_PROPERTIES = (*BARS, *DEVIATIONS)
+"""Those that ASE does not know."""

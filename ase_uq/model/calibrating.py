@@ -1,0 +1,181 @@
+"""Calibrating a potential: dividing the labelled structures between their uses, and scoring."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import compress
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.conformal.quantile import require_scores, scores_needed
+from ase_uq.data.labels import Example, as_examples, as_frames
+from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.model.calibration import Calibration
+from ase_uq.model.groups import Grouping, groups_of
+from ase_uq.model.scales import SCALES
+from ase_uq.model.scoring import Scorer
+from ase_uq.model.settings import Settings
+from ase_uq.model.training_set import TrainingLatents
+from ase_uq.potentials.base import Potential
+from ase_uq.potentials.offsets import fitted_offsets, labelled_sample
+from ase_uq.structures.electronic_state import check_one_state
+from ase_uq.structures.identity import structure_keys
+
+OFFSET_SHARE = 0.25
+REFERENCE_SHARE = 0.5
+"""Of the calibration data, when there is no training set to measure distances from."""
+LEARNING_SHARE, LEARNING_ATOMS = 1 / 3, 30_000
+"""Of the calibration data fit a learned scale, up to about this many atoms."""
+ENOUGH_TO_LEARN = 90
+"""Structures from which the default scale is the learned one."""
+
+
+def calibrate(
+    potential: Potential,
+    settings: Settings,
+    frames: Iterable[Atoms],
+    training: Iterable[Atoms] | None,
+    earlier: TrainingLatents | None,
+    grouping: Grouping | None,
+) -> Calibration:
+    """Score labelled frames against ``training``, else ``earlier``, else a part of themselves."""
+    examples = as_examples(frames, "calibration")
+    require_scores(len(examples), settings.alpha)
+    check_scale(potential, settings)
+    structures = [example.atoms for example in examples]
+    known = [] if training is None else as_frames(training, "training")
+    if potential.geometry_only:
+        check_one_state(potential.electronic_state, training=known, calibration=structures)
+    keys = structure_keys(structures)
+    _refuse_shared(keys, potential.training_keys)
+    latents, left = _training_latents(potential, settings, examples, keys, known, earlier)
+    scorer = Scorer(potential, latents, settings.neighbors, "calibration")
+
+    # Unseen elements have errors of another kind, which would teach the scale nothing.
+    elements = potential.elements or latents.space.elements
+    usable = left & [elements.issuperset(atoms.numbers.tolist()) for atoms in structures]
+    kind = SCALES[_method(potential, settings, len(np.unique(keys[usable])), grouping)]
+    own_keys = keys[left]
+    if kind.needs == "labels":
+        share = learning_share([len(atoms) for atoms in structures])
+        part = _part(keys, usable, share, settings, "to fit the error scale")
+        distances, residuals = scorer.observe(list(compress(examples, part)), np.flatnonzero(part))
+        scale = kind.fitted(distances, *residuals.sizes())
+        left &= ~part
+    else:
+        scale = kind()
+    errors, _, means = scorer.score(scale, list(compress(examples, left)), np.flatnonzero(left))
+    if copies := latents.space.copies(means):
+        warnings.warn(
+            f"{copies} of the {len(errors)} calibration structures look like moved or wrapped "
+            "copies of training structures, so their errors are too small",
+            AseUqWarning,
+            stacklevel=4,
+        )
+    groups = groups_of(list(compress(structures, left)), grouping)
+    calibration = Calibration(latents, scale, errors, settings, grouping, groups, own_keys)
+    calibration.check(potential, settings)
+    return calibration
+
+
+def learning_share(sizes: Sequence[int] | np.ndarray) -> float:
+    """Return the share of calibration structures, with these atom counts, that fits a scale."""
+    return min(LEARNING_SHARE, max(LEARNING_ATOMS / float(np.mean(sizes)), 30) / len(sizes))
+
+
+def check_scale(potential: Potential, settings: Settings) -> None:
+    """Refuse a scale that this potential cannot supply."""
+    if _needs(settings) == "deviations" and not potential.deviation_properties:
+        raise InputError(
+            f"scale={settings.scale!r} needs a potential with a standard deviation of its own "
+            f"(IB-UQ, an ensemble or dropout), and {type(potential).__name__} has none"
+        )
+
+
+def _needs(settings: Settings) -> str | None:
+    return SCALES[settings.scale].needs if settings.scale in SCALES else None
+
+
+def _method(potential: Potential, settings: Settings, count: int, grouping: Grouping | None) -> str:
+    if settings.scale != "auto":
+        return settings.scale
+    if potential.deviation_properties:
+        return "deviation"
+    # In active learning, the new group has no labels to spare.
+    plenty = count >= max(ENOUGH_TO_LEARN, 3 * scores_needed(settings.alpha))
+    return "learned" if plenty and grouping is None else "latent"
+
+
+def _training_latents(
+    potential: Potential,
+    settings: Settings,
+    examples: list[Example],
+    keys: np.ndarray,
+    known: list[Atoms],
+    earlier: TrainingLatents | None,
+) -> tuple[TrainingLatents, np.ndarray]:
+    """Return what distances are measured from, and the mask of the examples not used up for it."""
+    left, with_features = np.ones(len(examples), dtype=bool), _needs(settings) == "features"
+
+    def embedded(frames: list[Atoms], own_keys: np.ndarray) -> TrainingLatents:
+        return TrainingLatents.of(
+            potential, frames, settings.explained_variance, with_features, own_keys
+        )
+
+    def set_aside(share: float, purpose: str) -> list[Example]:
+        left[:] = ~_part(keys, left, share, settings, purpose)
+        message = f"{np.sum(~left)} of the {len(examples)} structures were set aside {purpose}"
+        warnings.warn(message, AseUqWarning, stacklevel=6)
+        return list(compress(examples, ~left))
+
+    if known:
+        _refuse_shared(keys, known_keys := structure_keys(known))
+        latents = embedded(known, known_keys)
+        if potential.needs_offsets:
+            purpose = "to fit per-element energy offsets, as the reference has no labels"
+            source = labelled_sample(known) or set_aside(OFFSET_SHARE, purpose)
+            latents = replace(latents, offsets=fitted_offsets(potential, source))
+        return latents, left
+    if earlier is not None:
+        lacking = ""
+        if earlier.explained_variance != settings.explained_variance:
+            lacking = "explained_variance was changed"
+        elif with_features and earlier.features is None:
+            lacking = f"scale={settings.scale!r} needs the features of the training set"
+        if not earlier.set_aside:
+            _refuse_shared(keys, earlier.keys)
+            if lacking:
+                raise InputError(f"{lacking}, so pass training= (--training) again")
+        if not lacking and not np.isin(keys, earlier.keys).any():
+            return earlier, left
+    purpose = "as the reference for latent distances and to fit per-element energy offsets, "
+    source = set_aside(REFERENCE_SHARE, purpose + "as no training set was given")
+    latents = embedded([own.atoms for own in source], keys[~left])
+    return replace(latents, offsets=fitted_offsets(potential, source), set_aside=True), left
+
+
+def _part(
+    keys: np.ndarray, usable: np.ndarray, share: float, settings: Settings, purpose: str
+) -> np.ndarray:
+    """Return the mask of a random share of the usable structures. Duplicates stay together."""
+    distinct = np.random.default_rng(0).permutation(np.unique(keys[usable]))
+    needed = scores_needed(settings.alpha)
+    count = min(max(int(share * len(distinct)), 2), len(distinct) - needed)
+    if count < 2:
+        raise InputError(
+            f"too few calibration structures: alpha={settings.alpha:g} needs {needed}, and at "
+            f"least 2 more are set aside {purpose}; there are {len(distinct)}"
+        )
+    return np.isin(keys, distinct[:count])
+
+
+def _refuse_shared(keys: np.ndarray, training_keys: np.ndarray | None) -> None:
+    shared = np.flatnonzero(np.isin(keys, [] if training_keys is None else training_keys))
+    if len(shared):
+        raise InputError(
+            f"calibration frame {shared[0]} is also in the training set ({len(shared)} in all). "
+            "Errors on training structures are too small to calibrate on; use split()"
+        )

@@ -1,0 +1,151 @@
+"""`CalibratedModel`: a potential with its calibration."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+
+from ase_uq.conformal.quantiles import Quantiles
+from ase_uq.errors import InputError, NotCalibratedError
+from ase_uq.model.calibrating import calibrate
+from ase_uq.model.calibration import Calibration
+from ase_uq.model.groups import GROUPS, Grouping
+from ase_uq.model.record import Result
+from ase_uq.model.results import Results
+from ase_uq.model.settings import NEED_RECALIBRATION, Settings
+from ase_uq.potentials.base import Potential, Prediction
+from ase_uq.potentials.chunks import in_chunks, naming_frames
+
+
+@dataclass(frozen=True, eq=False)
+class CalibratedModel:
+    """All that a model file holds. It knows no engine, and keeps no state of any one structure.
+
+    It never changes, so threads may share it. Its potential can be retrained, though, and the
+    ``stored`` calibration then no longer applies.
+    """
+
+    potential: Potential
+    settings: Settings
+    stored: Calibration | None = None
+
+    def predict(self, frames: Sequence[Atoms], device: str = "cpu") -> Results:
+        """Evaluate one structure or many. They must not change while the results are in use."""
+        if len(frames) == 1 and device == "cpu":
+            return self.results(frames, [self.potential.predict(frames[0])])
+        return self.results(frames, self.potential.predict_all(frames, device), device)
+
+    def results(
+        self, frames: Sequence[Atoms], predictions: Sequence[Prediction], device: str = "cpu"
+    ) -> Results:
+        """Add the energy offsets and the bars to predictions of this potential."""
+        own = self.own_calibration()
+        judge: Any = self._refusal(own) or (own, self._quantiles)
+        offsets = self._offsets if own else None
+        return Results(self.potential, frames, predictions, offsets, judge, device)
+
+    def stream(self, frames: Iterable[Atoms], device: str = "cpu") -> Iterator[Result]:
+        """Yield all properties of each frame, holding only a few thousand atoms at a time."""
+
+        def records(chunk: Sequence[Atoms]) -> list[Result]:
+            return self.results(chunk, self.potential.predict_all(chunk, device), device).records()
+
+        for start, chunk in in_chunks(_steady(frames)):
+            yield from naming_frames(records, chunk, "", count(start))
+
+    def calibrated_on(
+        self,
+        frames: Iterable[Atoms],
+        training: Iterable[Atoms] | None = None,
+        grouping: Grouping | None = None,
+        **changes: Any,
+    ) -> CalibratedModel:
+        """Return the model with a new calibration, under settings with these ``changes``."""
+        own, settings = self.own_calibration(), self.settings.changed(changes)
+        earlier = own.training if own else None
+        made = calibrate(self.potential, settings, frames, training, earlier, grouping)
+        return CalibratedModel(self.potential, settings, made)
+
+    def with_settings(self, **changes: Any) -> CalibratedModel:
+        """Return the model under other settings. An α that the calibration lacks is refused."""
+        changed = replace(self, settings=self.settings.changed(changes))
+        if self.calibrated:
+            self.calibration.check(self.potential, changed.settings)
+        return changed
+
+    def own_calibration(self) -> Calibration | None:
+        """Return the stored calibration if it was made for the present weights."""
+        stored = self.stored
+        if stored is None or stored.training.fingerprint != self.potential.fingerprint:
+            return None
+        return stored
+
+    def why_no_bars(self) -> str | None:
+        """Return why bars are refused, or None if they are not."""
+        return self._refusal(self.own_calibration())
+
+    @property
+    def calibrated(self) -> bool:
+        return self.why_no_bars() is None
+
+    @property
+    def calibration(self) -> Calibration:
+        """The calibration; raises `NotCalibratedError` if none applies."""
+        if reason := self.why_no_bars():
+            raise NotCalibratedError(reason)
+        assert self.stored is not None
+        return self.stored
+
+    def quantiles(self, group: int | None = None) -> Quantiles:
+        """Return the factors and cutoffs of one calibration group, or of all structures."""
+        self.calibration  # noqa: B018  (refuses a model without bars)
+        return self._quantiles[group]
+
+    @cached_property
+    def _quantiles(self) -> dict[int | None, Quantiles]:
+        assert self.stored is not None
+        groups = (None, *GROUPS) if self.stored.grouping else [None]
+        own = {g: self.stored.quantiles(self.potential, self.settings, g) for g in groups}
+        return dict.fromkeys(GROUPS, own[None]) | own
+
+    @cached_property
+    def _offsets(self) -> np.ndarray | None:
+        assert self.stored is not None
+        return self.stored.training.offsets if self.stored.training.offsets.any() else None
+
+    def _refusal(self, own: Calibration | None) -> str | None:
+        if own is None and self.stored is None:
+            cause = "this calculator is not calibrated yet"
+        elif own is None:
+            cause = "the potential was retrained or changed after its calibration"
+        elif self._changed_setting:
+            cause = f"{self._changed_setting} was changed after calibration"
+        else:
+            return None
+        return f"no error bars: {cause}; call calibrate()"
+
+    @cached_property
+    def _changed_setting(self) -> str | None:
+        assert self.stored is not None
+        now, then = vars(self.settings), vars(self.stored.settings)
+        return next((name for name in NEED_RECALIBRATION if now[name] != then[name]), None)
+
+
+def _steady(frames: Iterable[Atoms]) -> Iterator[Atoms]:
+    listed = isinstance(frames, Sequence)
+    for atoms in frames:
+        if not isinstance(atoms, Atoms):
+            raise InputError("predict takes a list or an iterator of Atoms, such as ase.io.iread")
+        if listed:
+            yield atoms
+        else:  # an iterator may yield one moving Atoms object again and again
+            copy = atoms.copy()
+            copy.calc = atoms.calc if isinstance(atoms.calc, SinglePointCalculator) else None
+            yield copy

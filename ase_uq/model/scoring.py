@@ -1,0 +1,99 @@
+"""Holding a potential against labels: its errors, and the error scale beside each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ase_uq.conformal.scores import CalibrationErrors
+from ase_uq.data.labels import Example
+from ase_uq.model.distances import Distances
+from ase_uq.model.scales import Scale
+from ase_uq.model.training_set import TrainingLatents
+from ase_uq.potentials.base import Potential
+from ase_uq.potentials.chunks import finite, in_chunks, naming_frames, shown
+
+
+class Residuals(NamedTuple):
+    """Prediction minus label, for S structures with A atoms in all."""
+
+    energies: np.ndarray
+    """(S,) in eV."""
+    forces: np.ndarray
+    """(A, 3) in eV/Å; NaN where there is no label, or the atom is not judged."""
+
+    def sizes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the absolute energy errors (S,) and the lengths of the force errors (A,)."""
+        return abs(self.energies), np.linalg.norm(self.forces, axis=1)
+
+
+class Scored(NamedTuple):
+    errors: CalibrationErrors
+    residuals: Residuals
+    means: np.ndarray
+    """(S, D): each structure's mean latent."""
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Predicts labelled structures. In an error, ``role`` and ``indices`` name the frame."""
+
+    potential: Potential
+    training: TrainingLatents
+    neighbors: int
+    role: str
+
+    def observe(
+        self, examples: Sequence[Example], indices: Sequence[int] | np.ndarray
+    ) -> tuple[Distances, Residuals]:
+        """Predict the structures all at once."""
+        return naming_frames(self._observe, examples, self.role, indices)
+
+    def score(
+        self, scale: Scale, examples: Sequence[Example], indices: Sequence[int] | np.ndarray
+    ) -> Scored:
+        """Predict the structures a few thousand atoms at a time."""
+
+        def parts() -> Iterator[Scored]:
+            for start, chunk in in_chunks(own.atoms for own in shown(examples, self.role)):
+                rows = slice(start, start + len(chunk))
+                distances, residuals = self.observe(examples[rows], indices[rows])
+                yield Scored(scored(scale, distances, residuals), residuals, distances.means)
+
+        errors, residuals, means = zip(*parts(), strict=True)
+        joined = Residuals(*map(np.concatenate, zip(*residuals, strict=True)))
+        return Scored(CalibrationErrors.join(errors), joined, np.concatenate(means))
+
+    def _observe(self, examples: Sequence[Example]) -> tuple[Distances, Residuals]:
+        frames = [example.atoms for example in examples]
+        predictions, energies, forces = self.potential.predict_all(frames), [], []
+        for example, prediction in zip(examples, predictions, strict=True):
+            offset = self.training.offsets[example.atoms.numbers].sum()
+            energies.append(prediction.energy + offset - example.energy)
+            if example.forces is None or prediction.forces is None:
+                forces.append(np.full((len(example.atoms), 3), np.nan))
+            else:
+                forces.append(finite(prediction.forces, "forces") - example.forces)
+        residuals = Residuals(finite(np.array(energies), "energy"), np.concatenate(forces))
+        distances = Distances(self.potential, self.training, self.neighbors, frames, predictions)
+        finite(distances.latents, "latents")
+        residuals.forces[~distances.judged] = np.nan
+        return distances, residuals
+
+
+def scored(scale: Scale, distances: Distances, residuals: Residuals) -> CalibrationErrors:
+    """Return the errors with the scale of each."""
+    energy_errors, force_errors = residuals.sizes()
+    return CalibrationErrors(
+        distances.sizes,
+        energy_errors,
+        scale.energy(distances),
+        distances.nearest,
+        distances.numbers,
+        force_errors,
+        scale.forces(distances),
+        np.where(distances.judged, distances.atom_nearest, np.nan),
+    )
