@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from ase_uq.evaluation import evaluate as evaluate
     from ase_uq.gmp.descriptor import GMPDescriptor as GMPDescriptor
     from ase_uq.guard.guard import Guard as Guard
-    from ase_uq.guard.observer import Outcome as Outcome
-    from ase_uq.guard.observer import UncertaintyExceeded as UncertaintyExceeded
+    from ase_uq.guard.limits import Outcome as Outcome
+    from ase_uq.guard.limits import UncertaintyExceeded as UncertaintyExceeded
     from ase_uq.learning.learner import ActiveLearner as ActiveLearner
     from ase_uq.potentials.base import Potential as Potential
     from ase_uq.potentials.base import Prediction as Prediction
@@ -40,7 +40,7 @@ _MODULES = {
     "evaluation": ["evaluate"],
     "gmp.descriptor": ["GMPDescriptor"],
     "guard.guard": ["Guard"],
-    "guard.observer": ["Outcome", "UncertaintyExceeded"],
+    "guard.limits": ["Outcome", "UncertaintyExceeded"],
     "learning.learner": ["ActiveLearner"],
     "potentials.base": ["Potential", "Prediction"],
     "potentials.checks": ["check_potential"],

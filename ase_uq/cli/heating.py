@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import attached_results, with_results
 from ase_uq.dynamics import langevin
-from ase_uq.guard.guard import Guard, Outcome
+from ase_uq.guard.guard import Guard
+from ase_uq.guard.limits import Outcome
 from ase_uq.storage.files import PathLike
 
 TRAINING_TEMPERATURE = 600.0

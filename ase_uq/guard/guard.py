@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,9 +13,10 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.quantile import conformal_quantile, scores_needed
 from ase_uq.data.labels import naming
 from ase_uq.data.writing import frame_writer
-from ase_uq.errors import GeometryError, InputError
-from ase_uq.guard.observer import Outcome, UncertaintyExceeded, Watch
-from ase_uq.guard.pilots import judged_values, run_maximum
+from ase_uq.errors import InputError
+from ase_uq.guard.limits import WORDS, Outcome, objection
+from ase_uq.guard.observer import Observer, moving_images
+from ase_uq.guard.pilots import run_maximum
 from ase_uq.storage.files import PathLike
 
 DEFAULT_FORCE_UNCERTAINTY = 1.0
@@ -81,8 +80,8 @@ class Guard:
         """
         if not isinstance(calculator, UncertainCalculator):
             raise InputError("pass the UncertainCalculator first, and then the pilot runs")
-        if on not in _WORDS:
-            raise InputError(f"on must be {' or '.join(map(repr, _WORDS))}, not {on!r}")
+        if on not in WORDS:
+            raise InputError(f"on must be {' or '.join(map(repr, WORDS))}, not {on!r}")
         if not 0 < false_stop_rate < 1:
             raise InputError(f"false_stop_rate must lie between 0 and 1, not {false_stop_rate}")
         runs = list(runs) if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
@@ -137,77 +136,48 @@ class Guard:
         """
         if steps < 0 or interval < 1:
             raise InputError("steps must not be negative, and interval must be at least 1")
-        watch = Watch(self, dynamics)
-        with ExitStack() as stack:
-            if trajectory is not None:
-                going_on = append and dynamics.nsteps > 0 and Path(trajectory).exists()
-                write = stack.enter_context(frame_writer(trajectory, append))
-                watch.record_to(write, interval, going_on)
-            dynamics.attach(watch)
-            stack.callback(dynamics.observers.remove, dynamics.observers[-1])
+        self._check_bars_exist(dynamics)
+        if trajectory is None:
+            return Observer(dynamics, self.objection).run(steps, **options)
+        going_on = append and dynamics.nsteps > 0 and Path(trajectory).exists()
+        repeated, waiting = [dynamics.nsteps] * going_on, False
+
+        def on_trusted(step: int) -> None:
+            nonlocal waiting
+            waiting = not (repeated and repeated.pop() == step)
+            if step % interval == 0:
+                flush()
+
+        def flush() -> None:
+            nonlocal waiting
+            frames, waiting = observer.trusted_frames() if waiting else [], False
+            for atoms in frames:
+                write(atoms)
+
+        observer = Observer(dynamics, self.objection, on_trusted, going_on=going_on)
+        with frame_writer(trajectory, append) as write:
             try:
-                watch()
-                # A run that starts at step 0 calls its observers once more before it moves.
-                watch.skip_repeat = True
-                converged = dynamics.run(steps=steps, **options) if steps else False
-                watch.catch_up()
-            except UncertaintyExceeded as stop:
-                return stop.outcome
+                outcome = observer.run(steps, **options)
             except KeyboardInterrupt:
-                watch.flush()
+                flush()
                 raise
-            except GeometryError as error:
-                if watch.trusted is None:
-                    raise
-                watch.flush()
-                reason = f"the step broke the structure, which is not in the trajectory: {error}"
-                broken = watch.images[0].copy()
-                return Outcome(True, dynamics.nsteps + 1, reason, broken, watch.last_trusted(0))
-            return watch.finish(bool(converged) if hasattr(dynamics, "fmax") and steps else None)
+            if outcome.stopped and not observer.broken:
+                write(outcome.atoms)
+            else:
+                flush()
+        return outcome
 
     def attach(self, dynamics: Any) -> None:
         """Make a plain ``dynamics.run()`` raise `UncertaintyExceeded` where `run` would stop."""
-        dynamics.attach(Watch(self, dynamics))
+        self._check_bars_exist(dynamics)
+        dynamics.attach(Observer(dynamics, self.objection))
 
     def objection(self, atoms: Atoms) -> tuple[str, int | None] | None:
         """Return why this structure is not trusted and its worst atom, or None if it is."""
-        calculator = atoms.calc
-        bars = calculator.bars(atoms)
-        for name, values in (
-            ("forces", calculator.results.get("forces")),
-            ("momenta", atoms.arrays.get("momenta")),
-        ):
-            if values is not None and not math.isfinite(np.vdot(values, values)):
-                atom = int(np.nan_to_num(abs(values), nan=np.inf).max(axis=1).argmax())
-                return f"the {name} are not finite, first on {_named(atoms, atom)}", atom
-        for name in ("energy", "stress"):
-            if name in calculator.results and not np.isfinite(calculator.results[name]).all():
-                return f"the {name} is not finite", None
-        if bars.arrays.unknown[0]:
-            atom = int(bars.arrays.unseen.argmax())
-            return (
-                f"{_named(atoms, atom)} is of an element that was never trained on, "
-                "or not yet calibrated",
-                atom,
-            )
-        for name, limit in self.limits(calculator).items():
-            value = judged_values(calculator, atoms, name).max()
-            if not value <= limit:
-                blame = "novelty" if name == "uncertainty" else name
-                atom = int(judged_values(calculator, atoms, blame).argmax())
-                what, unit = _WORDS[name]
-                size = f"{value:.3g}{unit}, over the limit of {limit:.3g}{unit}"
-                size = size if np.isfinite(value) else "not finite"
-                return f"{what.format(atom=_named(atoms, atom))} is {size}", atom
-        return None
+        results = atoms.calc.results_of(atoms)
+        return objection(results, self.limits(atoms.calc), atoms.arrays.get("momenta"))
 
-
-_WORDS = {
-    "uncertainty": ("the energy uncertainty (most novel: {atom})", " eV"),
-    "force_uncertainty": ("the force uncertainty of {atom}", " eV/Å"),
-    "novelty": ("the novelty of {atom}", ""),
-}
-
-
-def _named(atoms: Atoms, atom: int) -> str:
-    return f"atom {atom} ({atoms.symbols[atom]})"
+    def _check_bars_exist(self, dynamics: Any) -> None:
+        for atoms in moving_images(dynamics.atoms):
+            for name in self.limits(atoms.calc):
+                atoms.calc.get_property(name, atoms)

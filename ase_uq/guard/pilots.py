@@ -17,11 +17,6 @@ from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.guard.observer import moving_images
 
 
-def judged_values(calculator: UncertainCalculator, atoms: Atoms, name: str) -> np.ndarray:
-    """Return a bar as an array, with zero on fixed atoms of a model that never learned them."""
-    return calculator.bars(atoms).arrays.of_judged(name)
-
-
 def run_maximum(calculator: UncertainCalculator, run: Any, name: str, steps: int | None) -> float:
     """Return the largest value of a bar over a trajectory file, some frames, or live dynamics."""
     frames: Iterable[Atoms]
@@ -35,7 +30,7 @@ def run_maximum(calculator: UncertainCalculator, run: Any, name: str, steps: int
     else:
         frames = as_frames(read_structures(run), "pilot")
         _check_record(frames)
-    largest = np.max([judged_values(calculator, atoms, name).max() for atoms in frames])
+    largest = np.max([calculator.results_of(own).bars.of_judged(name).max() for own in frames])
     if not np.isfinite(largest):
         raise InputError(f"its {name} is not finite, so it cannot be trusted")
     return float(largest)

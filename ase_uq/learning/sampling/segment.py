@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,11 @@ from ase import Atoms
 from ase_uq.data.labels import with_results
 from ase_uq.errors import AseUqError, GeometryError
 from ase_uq.guard.guard import Guard
+from ase_uq.guard.observer import Observer
 
 SCOUT_STEPS = 40
 WILD_FORCE = 8.0
 """eV/Å above the largest force component at the stop."""
-
-
-class _Stop(Exception):
-    pass
 
 
 class Segment:
@@ -46,16 +44,15 @@ class Segment:
 
     def run(self, steps: int, write: Callable[[Atoms], None], interval: int) -> None:
         """Take up to ``steps`` steps, and write every ``interval``-th frame that is trusted."""
-        self._dynamics.attach(self._check, 1, write, interval)
-        try:
-            ended = self._dynamics.run(steps=steps)
-        except _Stop:
-            return
-        except GeometryError as error:
+        collect = partial(self._collect, write, interval)
+        observer = Observer(self._dynamics, self._guard.objection, collect, trust_start=True)
+        outcome = observer.run(steps)
+        if error := observer.broken:
             raise AseUqError(
                 f"step {self.step + 1} broke the structure ({error}); is the time step too long?"
             ) from error
-        self.converged = bool(ended) and hasattr(self._dynamics, "fmax")
+        self.offender = self._atoms.copy() if outcome.stopped else None
+        self.converged = outcome.converged
 
     def scout(self) -> list[Atoms]:
         """After a stop, return up to two frames from further along the path, the farther first.
@@ -71,13 +68,10 @@ class Segment:
                 dynamics.run(steps=1)
         return [frames[-1], frames[len(frames) // 2]] if len(frames) > 3 else []
 
-    def _check(self, write: Callable[[Atoms], None], interval: int) -> None:
-        atoms, step = self._atoms, self._dynamics.nsteps
+    def _collect(self, write: Callable[[Atoms], None], interval: int, step: int) -> None:
+        atoms = self._atoms
         if step == self._start:
             return
-        if self._guard.objection(atoms):
-            self.offender = atoms.copy()
-            raise _Stop
         self.trusted, self.step = atoms.copy(), step
         if self._rng.random() * (step - self._start) < 1:
             self.sample = self.trusted
