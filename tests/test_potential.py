@@ -140,7 +140,7 @@ def test_the_best_weights_are_kept(water_frames, monkeypatch):
     def spoil_the_end(trainer, step, *rest):
         if step == 100:
             seen.append(trainer.best)
-            trainer._matrices[-2].data += 1
+            trainer.network.matrices[-2].data += 1
         checkpoint(trainer, step, *rest)
 
     monkeypatch.setattr(Trainer, "_checkpoint", spoil_the_end)

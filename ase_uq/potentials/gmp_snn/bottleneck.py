@@ -14,9 +14,9 @@ from ase_uq.ibuq.atomic import AtomicBottleneck, AtomInputs
 from ase_uq.ibuq.nets import arrays_of, minimise, restore, seeded
 from ase_uq.potentials.base import Deviations
 from ase_uq.potentials.gmp_snn.model import SAMPLE_ATOMS, GMPModel
+from ase_uq.potentials.gmp_snn.torch_network import Derivatives
 from ase_uq.potentials.training.batches import Batch, endless_draws, joined_batches
 from ase_uq.potentials.training.budget import Budget
-from ase_uq.potentials.training.trainer import Derivatives
 from ase_uq.runtime.threads import one_torch_thread
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.neighbors import Pairs, forces_and_virials

@@ -17,7 +17,7 @@ from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import REACH, Potential, Prediction, State, Supplied
 from ase_uq.potentials.gmp_snn.model import GMPModel
-from ase_uq.potentials.training.batches import Batch, endless_draws, hold_out, with_features
+from ase_uq.potentials.training.batches import Batch, endless_draws, hold_out
 from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.storage.arrays import checked
 from ase_uq.structures.electronic_state import check_one_state
@@ -151,6 +151,7 @@ class GMPPotential(Potential):
                     self.descriptor.densities[number]
                 structures.append(Batch.of(example, self.descriptor.cutoff))
 
+        from ase_uq.potentials.gmp_snn.torch_network import TorchNetwork, with_features
         from ase_uq.potentials.training.trainer import Schedule, Trainer
 
         rng = np.random.default_rng(self.seed)
@@ -171,11 +172,9 @@ class GMPPotential(Potential):
                 self.descriptor, self.hidden, training, given, with_forces, rng
             )
         schedule = Schedule(
-            budget,
-            *(learning_rate, weight_decay, energy_weight, force_weight, stress_weight),
-            *(self._dropout, device, self.seed),
+            budget, learning_rate, weight_decay, energy_weight, force_weight, stress_weight
         )
-        trainer = Trainer(start.inputs, start.weights, start.baseline, start.elements, schedule)
+        trainer = Trainer(TorchNetwork(start, self._dropout, device, self.seed), schedule)
         keys = structure_keys(example.atoms for example in examples)
         if warm_start and self.training_keys is not None:
             keys = np.concatenate([keys, self.training_keys])

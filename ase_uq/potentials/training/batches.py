@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from typing import TypeVar
 
@@ -11,11 +11,9 @@ import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from ase_uq.data.labels import Example
-from ase_uq.potentials.gmp_snn.inputs import InputMap
 from ase_uq.structures.neighbors import Pairs, find_pairs, joined_pairs
 
 MAX_VALIDATION = 500
-MAX_FEATURE_BYTES = 1.5 * 2**30
 NO_PAIRS = Pairs(np.empty((0, 2), np.int32), np.empty((0, 3)))
 T = TypeVar("T")
 
@@ -81,17 +79,6 @@ def joined_batches(structures: Sequence[Batch], atoms: int = 2000) -> Iterator[B
         if gathered >= atoms or stop == len(structures):
             yield Batch.join(structures[start:stop])
             start, gathered = stop, 0
-
-
-def with_features(structures: Sequence[Batch], inputs: InputMap) -> Sequence[Batch]:
-    """For training on energies alone: compute the features once, if they fit in memory."""
-    if 4 * inputs.descriptor.size * sum(len(s.numbers) for s in structures) > MAX_FEATURE_BYTES:
-        return structures
-    features: list[np.ndarray] = []
-    for chunk in joined_batches(structures):
-        centred = inputs.expand(chunk.numbers, chunk.pairs).features - inputs.centres[chunk.numbers]
-        features += np.split(centred.astype(np.float32), np.cumsum(chunk.sizes)[:-1])
-    return [replace(s, features=own) for s, own in zip(structures, features, strict=True)]
 
 
 def hold_out(
