@@ -125,7 +125,7 @@ def run(arguments: argparse.Namespace) -> None:
         budget = {"max_steps": arguments.max_steps, "max_seconds": arguments.max_seconds}
         potential.fit(training, **budget, device=arguments.device)
     except KeyboardInterrupt:
-        begun = [own for own in getattr(potential, "members", [potential]) if own.fingerprint]
+        begun = [own for own in getattr(potential, "members", [potential]) if own.trained]
         if not begun:
             raise
         best = EnsemblePotential(begun) if begun[1:] else begun[0]

@@ -28,6 +28,7 @@ from ase_uq.learning.sampling.selection import STRATEGIES
 from ase_uq.learning.start import check_fit_options, start
 from ase_uq.learning.storage import history
 from ase_uq.learning.storage.folder import RunFolder
+from ase_uq.potentials.base import Supplied
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import check_geometry
@@ -119,7 +120,8 @@ class ActiveLearner:
         check_fit_options(fit_options or {}, calc)
         self._labeller = Labeller(as_oracle(oracle), executor, time_limit)
         self._folder, self._callback = RunFolder(directory), callback
-        self._run = Run(self._folder, self._after_round)
+        supplied = calc.potential.supplied() if calc else Supplied()
+        self._run = Run(self._folder, self._after_round, supplied)
         self._handed_out: tuple[Path, UncertainCalculator] | None = None
         settings = {
             "fit_options": fit_options,
@@ -141,7 +143,7 @@ class ActiveLearner:
     def calculator(self) -> UncertainCalculator:
         """The latest model."""
         if self._handed_out is None or self._handed_out[0] != self.model_path:
-            self._handed_out = self.model_path, UncertainCalculator.load(self.model_path)
+            self._handed_out = self.model_path, self._run.load()
         return self._handed_out[1]
 
     @property
@@ -282,7 +284,7 @@ class ActiveLearner:
             )
 
     def _label(self, plan: Mapping[str, Any]) -> None:
-        untrained = not self._run.model.potential.fingerprint
+        untrained = not self._run.model.potential.trained
         self._labeller.label(self._folder, self._folder.jobs(plan), essential=untrained)
 
     def _pool(self, pool: Source, selection: str, labelled: bool) -> Pool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,8 +16,11 @@ from ase_uq.conformal.quantile import scores_needed
 from ase_uq.data.labels import as_example
 from ase_uq.errors import AseUqError, AseUqWarning
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
+from ase_uq.model.file import read_model
 from ase_uq.model.groups import NOVEL, ByElements, ByFirstModel, Grouping
 from ase_uq.model.training_set import TrainingLatents
+from ase_uq.potentials.base import Supplied
+from ase_uq.potentials.registry import rebuilt
 from ase_uq.structures.identity import structure_keys
 
 TRAINING_FAILED = "training-failed"
@@ -40,10 +42,15 @@ class Run:
     """The science of a run, on top of its folder. The caller holds the folder's lock."""
 
     def __init__(
-        self, folder: RunFolder, callback: Callable[[dict[str, Any]], None] | None
+        self, folder: RunFolder, callback: Callable[[dict[str, Any]], None], supplied: Supplied
     ) -> None:
-        self.folder, self.callback = folder, callback
+        self.folder, self.callback, self._supplied = folder, callback, supplied
         self._loaded: tuple[object, UncertainCalculator] | None = None
+
+    def load(self, number: int | None = None) -> UncertainCalculator:
+        """Open the model after this round, or after the last finished one, as a copy of its own."""
+        path = self.folder.model_path(len(self.folder.records) if number is None else number)
+        return UncertainCalculator.of(read_model(path, self._supplied))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -54,7 +61,7 @@ class Run:
         """The model after the last finished round. It is shared, so do not change it."""
         path = self.folder.model_path(len(self.folder.records))
         if self._loaded is None or self._loaded[0] != path:
-            self._loaded = path, UncertainCalculator.load(path)
+            self._loaded = path, self.load()
         return self._loaded[1]
 
     @property
@@ -71,7 +78,7 @@ class Run:
 
     @cached_property
     def _first(self) -> UncertainCalculator:
-        return UncertainCalculator.load(self.folder.model_path(0))
+        return self.load(0)
 
     def bought(self, role: str) -> list[Job]:
         return [job for job in self.folder.labels.values() if job.role == role]
@@ -84,7 +91,7 @@ class Run:
         model = self.model
         if model.calibrated:
             return model.calibration.training
-        if not model.potential.fingerprint or not (training := self.training()):
+        if not model.potential.trained or not (training := self.training()):
             return None
         return TrainingLatents.of(model.potential, training, model.settings.explained_variance)
 
@@ -139,7 +146,7 @@ class Run:
         path = folder.round_path(plan["round"]) / "model.uq"
         if fresh and training and not path.exists():
             settings = vars(model.settings.changed({"neighbors": neighbors} if neighbors else {}))
-            improved = UncertainCalculator(copy.deepcopy(model.potential), **settings)
+            improved = UncertainCalculator(rebuilt(model.potential), **settings)
             try:
                 self._improve(improved, training, calibration, grouping, fresh)
             except AseUqError:
@@ -159,7 +166,7 @@ class Run:
             **facts,
         }
         if path.exists():
-            self._loaded = path, UncertainCalculator.load(path)
+            self._loaded = path, self.load(plan["round"])
             model = self._loaded[1]
         if model.calibrated:
             scores = model.calibration.errors
@@ -167,8 +174,7 @@ class Run:
             if model.quantiles.has_forces:
                 record["calibration_force_error"] = float(np.nanmean(scores.force_errors))
         folder.finish(record)
-        if self.callback:
-            self.callback(record)
+        self.callback(record)
         return record
 
     def _improve(
@@ -188,7 +194,7 @@ class Run:
             potential.retrain(
                 training,
                 new,
-                restart=restart or not potential.fingerprint,
+                restart=restart or not potential.trained,
                 **self.settings["fit_options"],
             )
         known, usable = potential.elements, calibration
@@ -205,11 +211,11 @@ def _errors(
     model: UncertainCalculator, frames: Sequence[Atoms]
 ) -> tuple[float | None, float | None]:
     """Return the energy MAE (eV) and force MAE (eV/Å) of the model on labelled frames."""
-    if not frames or not model.potential.fingerprint:
+    if not frames or not model.potential.trained:
         return None, None
     energies, forces = [], []
-    for example in map(as_example, frames):
-        prediction = model.potential.predict(example.atoms)
+    examples = list(map(as_example, frames))
+    for example, prediction in zip(examples, model.potential.predict_all(frames), strict=True):
         energies.append(abs(prediction.energy - example.energy))
         if example.forces is not None and prediction.forces is not None:
             forces.append(abs(prediction.forces - example.forces))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import inspect
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -18,7 +16,9 @@ from ase_uq.data.splitting import split
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.learning.run import TRAINING_FAILED, digest
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
+from ase_uq.potentials.base import as_trainable
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
+from ase_uq.potentials.registry import rebuilt
 from ase_uq.potentials.training.budget import check_positive
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys
@@ -47,11 +47,7 @@ def start(
             folder.agree("learner", settings, free=["fit_options"] * stuck.exists())
         return
     settings = defaults | {name: value for name, value in settings.items() if value is not None}
-    if (
-        calculator is not None
-        and calculator.potential.fingerprint
-        and calculator.potential.training_keys is None
-    ):
+    if calculator and calculator.potential.trained and calculator.potential.needs_offsets:
         # A pretrained model's own data are not at hand, so some of the user's stand in.
         spare = min(
             len(frames[CALIBRATION]) // 2,
@@ -87,16 +83,16 @@ def _first_model(
     settings: dict[str, Any],
 ) -> UncertainCalculator:
     calculator = calculator or UncertainCalculator(GMPPotential(seed=settings["seed"]))
-    potential = copy.deepcopy(calculator.potential)
+    potential = rebuilt(calculator.potential)
     first = UncertainCalculator(potential, **vars(calculator.settings))
     if potential.geometry_only:
         check_one_state(training=training, calibration=calibration)
-    if potential.training_keys is not None and not training:
+    if not potential.needs_offsets and not training:
         raise InputError(
             "pass the structures that the model was trained on as training= (--training); "
             "retraining without them would forget them"
         )
-    if training and not potential.fingerprint:
+    if training and not potential.trained:
         potential.retrain(training, [], restart=True, **settings["fit_options"])
     if calculator.calibrated and _same_data(calculator, training, calibration):
         return calculator
@@ -125,16 +121,7 @@ def _same_data(
 
 def check_fit_options(options: Mapping[str, Any], calculator: UncertainCalculator | None) -> None:
     """Find a misspelt option now, not after the first labels are paid for."""
-    potential = calculator.potential if calculator else GMPPotential
-    fit = getattr(getattr(potential, "members", [potential])[0], "fit", None)
-    if fit is None:
-        raise InputError("this potential cannot be trained, so it cannot learn")
-    allowed = inspect.signature(fit).parameters.keys() - {
-        "self",
-        "frames",
-        "warm_start",
-        "emphasis",
-    }
+    allowed = as_trainable(calculator.potential if calculator else GMPPotential()).fit_options()
     if unknown := options.keys() - allowed:
         raise InputError(
             f"unknown fit option {min(unknown)!r}; there are {', '.join(sorted(allowed))}"

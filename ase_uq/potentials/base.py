@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 from ase import Atoms
@@ -69,8 +70,38 @@ class Supplied:
     folder: Path = Path()
     """The model file's own."""
     calculator: Any = None
+    """One ASE calculator, or a list with one for each that the file cannot rebuild."""
     checkpoint: PathLike | None = None
     device: str | None = None
+
+    @property
+    def calculators(self) -> list[Any]:
+        if isinstance(self.calculator, list | tuple):
+            return list(self.calculator)
+        return [] if self.calculator is None else [self.calculator]
+
+
+@runtime_checkable
+class Trainable(Protocol):
+    """What `ActiveLearner` needs of a potential besides its predictions."""
+
+    def fit(self, frames: Iterable[Atoms]) -> Any:
+        """Train on labelled frames."""
+
+    def retrain(
+        self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
+    ) -> None:
+        """See `Potential.retrain`."""
+
+    def fit_options(self) -> frozenset[str]:
+        """Return the names of the options that `retrain` takes."""
+
+
+def as_trainable(potential: Potential) -> Trainable:
+    """Return the potential, or raise `InputError` if it cannot be trained."""
+    if not isinstance(potential, Trainable):
+        raise InputError(f"{type(potential).__name__} cannot be trained, so it cannot learn")
+    return potential
 
 
 class Potential(ABC):
@@ -151,6 +182,15 @@ class Potential(ABC):
         must give the same result. Only `ActiveLearner` needs this.
         """
         raise InputError(f"{type(self).__name__} cannot be trained, so it cannot learn")
+
+    def fit_options(self) -> frozenset[str]:
+        """Return the names of the options that `retrain` takes. By default, those of its fit."""
+        names = frozenset(inspect.signature(as_trainable(self).fit).parameters)
+        return names - {"frames", "warm_start", "emphasis"}
+
+    def supplied(self) -> Supplied:
+        """Return what `from_state` needs besides `state` to rebuild this very potential."""
+        return Supplied()
 
     def state(self) -> State:
         """Return what a model file must hold to rebuild this potential."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from importlib import import_module
 from typing import Any
 
@@ -40,3 +41,8 @@ def backend(name: str) -> Any:
     """Return the class of one of the `BACKENDS`."""
     module, attribute = BACKENDS[name]
     return getattr(import_module(module), attribute)
+
+
+def rebuilt(potential: Potential) -> Potential:
+    """Return a copy of the potential, as saving and loading would give it."""
+    return unpacked(*copy.deepcopy(packed(potential)), potential.supplied())

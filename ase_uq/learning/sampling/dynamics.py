@@ -122,7 +122,7 @@ class OnTheFly:
         batch = _Batch(
             room, {*known, *(key for record in folder.records for key in record["keys"])}
         )
-        calculator = UncertainCalculator.load(folder.model_path(len(folder.records)))
+        calculator = run.load()
         if calculator.calibrated:
             fewest = min(calculator.group_quantiles(group).count for group in GROUPS)
             calculator.set(
@@ -209,14 +209,14 @@ class OnTheFly:
         rng: np.random.Generator,
     ) -> Atoms:
         """With too few scores for a bar, every step is labelled; the model only bridges them."""
-        if calculator.potential.fingerprint:
+        if calculator.potential.trained:
             self._dynamics(calculator, walker, atoms, rng).run(steps=1)
             walker.step += 1
         training = len(self.run.training()) + batch.count(TRAINING)
         calibration = len(self.run.calibration(None)) + batch.count(CALIBRATION)
         role = (
             TRAINING
-            if 2 * training <= calibration or not calculator.potential.fingerprint
+            if 2 * training <= calibration or not calculator.potential.trained
             else CALIBRATION
         )
         batch.add(atoms.copy(), role, "step")

@@ -12,7 +12,15 @@ from ase import Atoms
 
 from ase_uq.data.labels import as_frames
 from ase_uq.errors import InputError
-from ase_uq.potentials.base import Deviations, Potential, Prediction, State, Supplied, disagreement
+from ase_uq.potentials.base import (
+    Deviations,
+    Potential,
+    Prediction,
+    State,
+    Supplied,
+    as_trainable,
+    disagreement,
+)
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.storage.arrays import prefixed, under
@@ -54,6 +62,10 @@ class EnsemblePotential(Potential):
         return hashlib.sha256(" ".join(prints).encode()).hexdigest() if any(prints) else ""
 
     @property
+    def trained(self) -> bool:
+        return any(member.trained for member in self.members)
+
+    @property
     def elements(self) -> frozenset[int] | None:  # type: ignore[override]
         known = [member.elements for member in self.members if member.elements is not None]
         return frozenset.intersection(*known) if known else None
@@ -70,11 +82,12 @@ class EnsemblePotential(Potential):
     def fit(self, frames: Iterable[Atoms], **options: Any) -> Self:
         """Train each member in turn. A budget in seconds is for all of them together."""
         frames = as_frames(frames, "training")
-        if not all(hasattr(member, "fit") for member in self.members):
-            raise InputError("a member of this ensemble cannot be trained")
-        for member in self.members:
-            member.fit(frames, **self._shared(options))  # type: ignore[attr-defined]
+        for member in [as_trainable(member) for member in self.members]:
+            member.fit(frames, **self._shared(options))
         return self
+
+    def fit_options(self) -> frozenset[str]:
+        return frozenset.intersection(*(member.fit_options() for member in self.members))
 
     def retrain(
         self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
@@ -114,6 +127,11 @@ class EnsemblePotential(Potential):
 
     def latents(self, atoms: Atoms) -> np.ndarray:
         return self.members[0].latents(atoms)
+
+    def supplied(self) -> Supplied:
+        parts = [member.supplied() for member in self.members]
+        calculators = [calculator for part in parts for calculator in part.calculators]
+        return Supplied(calculator=calculators, device=max(p.device or "" for p in parts) or None)
 
     def state(self) -> State:
         headers, arrays = [], dict[str, np.ndarray]()

@@ -128,6 +128,9 @@ class CalculatorPotential(Potential):
     def latents(self, atoms: Atoms) -> np.ndarray:
         return self.descriptor.features(atoms) if self.descriptor else super().latents(atoms)
 
+    def supplied(self) -> Supplied:
+        return Supplied(calculator=self.calculator)
+
     def state(self) -> State:
         if not self.layer:
             raise InputError(

@@ -219,6 +219,9 @@ class GemNetOCPotential(Potential):
     ) -> None:
         self.fit(frames, emphasis=new, **options)
 
+    def supplied(self) -> Supplied:
+        return Supplied(checkpoint=self.path, device=str(self.device))
+
     def state(self) -> State:
         settings = {
             "path": str(self.path),
