@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from importlib import metadata
+from importlib.util import find_spec
 
 import ase.io
 import numpy as np
@@ -35,9 +36,13 @@ from ase_uq.potentials.pretrained.gemnet import extensions
 from ase_uq.potentials.pretrained.gemnet.loading import import_fairchem
 from ase_uq.potentials.pretrained.isolation import undisturbed
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::FutureWarning:fairchem", "ignore::DeprecationWarning"
-)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::FutureWarning:fairchem", "ignore::DeprecationWarning"),
+    pytest.mark.skipif(
+        find_spec("fairchem") is None,
+        reason="fairchem-core 1.10 is not installed; it needs Python 3.12 or older",
+    ),
+]
 
 
 def slabs(count, seed, metal="Cu"):
