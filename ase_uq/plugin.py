@@ -1,22 +1,26 @@
 """The ``ase.plugins`` entry point. Importing it also lets ASE find the calculator by name.
 
-ASE's plugin class is still private, so this stays apart from the rest of the package.
+ASE's plugin class is private and may move. Without it, only ``ase info --plugins`` is lost.
 """
 
-from ase._4.plugins.plugin import CalculatorPlugin
 from ase.calculators.calculator import external_calculators, register_calculator_class
 
 from ase_uq.calculator import UncertainCalculator
 
 NAME = "ase_uq"
 
-__ase_plugins__ = {
-    CalculatorPlugin(
-        NAME,
-        citation="Hu, Musielewicz, Ulissi and Medford, arXiv:2208.08337",
-        implementation="ase_uq.calculator.UncertainCalculator",
-    )
-}
+try:
+    from ase._4.plugins.plugin import CalculatorPlugin
+
+    __ase_plugins__ = {
+        CalculatorPlugin(
+            NAME,
+            citation="Hu, Musielewicz, Ulissi and Medford, arXiv:2208.08337",
+            implementation="ase_uq.calculator.UncertainCalculator",
+        )
+    }
+except (ImportError, TypeError):
+    __ase_plugins__ = set()
 
 if NAME not in external_calculators:
     register_calculator_class(NAME, UncertainCalculator)

@@ -162,3 +162,12 @@ def test_it_is_an_ase_plugin():
     from ase_uq import UncertainCalculator, plugin
 
     assert get_calculator_class(plugin.NAME) is UncertainCalculator
+
+
+def test_ase_finds_it_by_name_without_its_private_plugin_class():
+    script = (
+        "import sys; from ase.calculators.calculator import get_calculator_class as find;"
+        "sys.modules['ase._4.plugins.plugin'] = None;"
+        "import ase_uq.plugin; print(find('ase_uq').__name__)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"UncertainCalculator\n"
