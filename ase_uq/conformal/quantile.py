@@ -39,3 +39,21 @@ def conformal_quantile(scores: np.ndarray, alpha: float) -> float:
     require_scores(len(scores), alpha, "calibration scores")
     rank = min(max(math.ceil((len(scores) + 1) * (1 - alpha) - _SLACK), 1), len(scores))
     return float(np.partition(scores, rank - 1)[rank - 1])
+
+
+def hierarchical_quantile(scores: np.ndarray, owners: np.ndarray, alpha: float) -> float:
+    """Return the 1 - α quantile of scores that come in n exchangeable groups, their ``owners``.
+
+    Each group weighs 1 / (n + 1), shared among its scores, and the last share stands for the new
+    group. So the bound holds however alike the scores of a group are. With one score in each
+    group, this is `conformal_quantile`.
+
+    >>> hierarchical_quantile(np.arange(1.0, 39.0), np.arange(38) // 2, alpha=0.1)
+    36.0
+    """
+    _, groups, sizes = np.unique(owners, return_inverse=True, return_counts=True)
+    require_scores(len(sizes), alpha, "calibration scores")
+    order = np.argsort(scores)
+    weights = np.cumsum(1 / sizes[groups[order]])
+    place = int(np.searchsorted(weights, (len(sizes) + 1) * (1 - alpha) - _SLACK * len(sizes)))
+    return float(scores[order[min(place, len(order) - 1)]])

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from ase_uq.conformal.quantile import conformal_quantile, require_scores, scores_needed
+from ase_uq.conformal.quantile import (
+    conformal_quantile,
+    hierarchical_quantile,
+    require_scores,
+    scores_needed,
+)
 from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.storage.arrays import ELEMENTS
 
@@ -20,6 +26,8 @@ class Rules:
     ood_quantile: float
     force_coverage: str
     energy_score: str
+    counts_structures: bool = True
+    """Whether a quantile of atoms' force scores counts their structures, or the atoms."""
 
 
 class Quantiles:
@@ -108,19 +116,29 @@ class Quantiles:
         """The latent distance at which an atom's novelty is 1; (119,) by atomic number."""
         judged = ~np.isnan(self._scores.atom_distances)
         usable = judged & self._atoms if (judged & self._atoms).any() else judged
-        return self._by_element(self._scores.atom_distances, usable, 1 - self.rules.ood_quantile)
+        distances, alpha = self._scores.atom_distances, 1 - self.rules.ood_quantile
+        return self._by_element(
+            lambda own: _quantile_or_largest(distances[own], alpha), usable, alpha
+        )
 
     def _force_factors(self, values: np.ndarray, usable: np.ndarray) -> np.ndarray:
-        return self._by_element(values, usable, self.rules.alpha)
+        return self._by_element(partial(self._of_atoms, values), usable, self.rules.alpha)
 
-    def _by_element(self, values: np.ndarray, usable: np.ndarray, alpha: float) -> np.ndarray:
+    def _of_atoms(self, values: np.ndarray, chosen: np.ndarray) -> float:
+        """Return the quantile of the values (A,) where the mask (A,) is true."""
+        if not self.rules.counts_structures:
+            return conformal_quantile(values[chosen], self.rules.alpha)
+        return hierarchical_quantile(values[chosen], self._scores.owners[chosen], self.rules.alpha)
+
+    def _by_element(
+        self, quantile: Callable[[np.ndarray], float], usable: np.ndarray, alpha: float
+    ) -> np.ndarray:
         """Return each element's quantile, or the pooled one if too few structures hold it."""
-        scores = self._scores
-        values, numbers, owners = values[usable], scores.numbers[usable], scores.owners[usable]
-        table = np.full(ELEMENTS, _quantile_or_largest(values, alpha))
-        for number in np.unique(numbers):
-            if len(np.unique(owners[numbers == number])) >= scores_needed(alpha):
-                table[number] = conformal_quantile(values[numbers == number], alpha)
+        scores, table = self._scores, np.full(ELEMENTS, quantile(usable))
+        for number in np.unique(scores.numbers[usable]):
+            own = usable & (scores.numbers == number)
+            if len(np.unique(scores.owners[own])) >= scores_needed(alpha):
+                table[number] = quantile(own)
         return table
 
 
@@ -128,7 +146,7 @@ class PooledQuantiles(Quantiles):
     """One force factor for all elements."""
 
     def _force_factors(self, values: np.ndarray, usable: np.ndarray) -> np.ndarray:
-        return np.full(ELEMENTS, conformal_quantile(values[usable], self.rules.alpha))
+        return np.full(ELEMENTS, self._of_atoms(values, usable))
 
 
 def _quantile_or_largest(values: np.ndarray, alpha: float) -> float:
