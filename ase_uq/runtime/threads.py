@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -49,6 +50,17 @@ class _OneBlasThread:
 
 
 one_blas_thread = _OneBlasThread()
+
+
+_LOCKS: dict[int, threading.RLock] = {}
+
+
+def lock_of(thing: object) -> threading.RLock:
+    """Return the lock of an object that threads must take turns with. No copy of it holds one."""
+    if (lock := _LOCKS.get(id(thing))) is None:
+        lock = _LOCKS.setdefault(id(thing), threading.RLock())
+        weakref.finalize(thing, _LOCKS.pop, id(thing), None)
+    return lock
 
 
 @contextmanager

@@ -35,23 +35,34 @@ class Pairs(NamedTuple):
         return self.ends[rows], self.vectors[rows]
 
 
+class _Candidates(NamedTuple):
+    """Rows (i, j, three translations), and the structure that they were found for."""
+
+    rows: np.ndarray
+    positions: np.ndarray
+    cell: np.ndarray
+    pbc: np.ndarray
+    inverse: np.ndarray
+
+
 class NeighborList:
     """A Verlet list that also survives small changes of the cell.
 
     Pairs come in a fixed order, so results do not depend on when the list was last built.
+    The list is replaced as a whole, so threads may share it.
     """
 
     def __init__(self, cutoff: float, skin: float = 0.6) -> None:
         self.cutoff, self.skin = cutoff, skin
         self.builds = 0
-        self._positions = np.empty((0, 3))
+        self._candidates: _Candidates | None = None
 
     def pairs(self, atoms: Atoms) -> Pairs:
         """Return the pairs closer than the cutoff."""
         positions, cell = np.ascontiguousarray(atoms.positions), atoms.cell.array
-        if not self._covers(atoms):
-            self._build(atoms)
-        candidates, cell = self._candidates, np.ascontiguousarray(cell)
+        if (last := self._candidates) is None or not self._covers(last, atoms):
+            last = self._candidates = self._build(atoms)
+        candidates, cell = last.rows, np.ascontiguousarray(cell)
         ends, vectors = np.empty((len(candidates), 2), np.int32), np.empty((len(candidates), 3))
 
         def keep(at: slice) -> tuple[int, int]:
@@ -66,22 +77,20 @@ class NeighborList:
             count += found
         return Pairs(ends[:count], vectors[:count])
 
-    def _covers(self, atoms: Atoms) -> bool:
-        if not self.builds or len(atoms) != len(self._positions) or (atoms.pbc != self._pbc).any():
+    def _covers(self, last: _Candidates, atoms: Atoms) -> bool:
+        if len(atoms) != len(last.positions) or (atoms.pbc != last.pbc).any():
             return False
-        carried, reach = self._positions, self.cutoff + self.skin
-        if self._pbc.any() and (atoms.cell.array != self._cell).any():
+        carried, reach = last.positions, self.cutoff + self.skin
+        if last.pbc.any() and (atoms.cell.array != last.cell).any():
             if not np.isfinite(atoms.cell.array).all():
                 return False
-            strain = np.eye(3) + self._inverse @ (
-                (atoms.cell.array - self._cell) * self._pbc[:, None]
-            )
+            strain = np.eye(3) + last.inverse @ ((atoms.cell.array - last.cell) * last.pbc[:, None])
             carried = carried @ strain
             reach *= np.linalg.svd(strain, compute_uv=False)[-1]
         moved = atoms.positions - carried
         return bool(2 * np.sqrt(np.einsum("ix,ix->i", moved, moved).max()) <= reach - self.cutoff)
 
-    def _build(self, atoms: Atoms) -> None:
+    def _build(self, atoms: Atoms) -> _Candidates:
         check_geometry(atoms)
         reach = self.cutoff + self.skin
         # The pseudo-inverse ignores the cell vectors of open directions, which may be anything.
@@ -104,10 +113,9 @@ class NeighborList:
                 f"atom {crowded[0]} has over {MAX_NEIGHBORS:,} neighbours within {reach:g} Å "
                 "(are the positions and the cell in Å?)"
             )
-        self._candidates = np.concatenate([rows for rows, _ in found])
-        self._positions, self._inverse = positions, inverse
-        self._cell, self._pbc = atoms.cell.array.copy(), atoms.pbc.copy()
         self.builds += 1
+        rows = np.concatenate([rows for rows, _ in found])
+        return _Candidates(rows, positions, atoms.cell.array.copy(), atoms.pbc.copy(), inverse)
 
 
 def find_pairs(atoms: Atoms, cutoff: float) -> Pairs:
