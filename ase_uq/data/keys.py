@@ -14,6 +14,7 @@ from ase.calculators.calculator import all_properties
 
 from ase_uq.data.labels import LABELS, attached_results, checked_labels, is_prediction
 from ase_uq.data.properties import OWN_PROPERTIES
+from ase_uq.data.theory import MIX_ACCEPTED
 from ase_uq.errors import InputError
 
 # The quantity, alone or with one word before or after it: REF_energy, forces_xtb, TotEnergy.
@@ -80,7 +81,7 @@ def label_keys(atoms: Atoms) -> list[str]:
 def stored_keys(atoms: Atoms) -> list[str]:
     """Return the names of everything that the frame holds besides its geometry."""
     names = {**attached_results(atoms), **atoms.info, **atoms.arrays}
-    return [str(name) for name in names if name not in ("numbers", "positions")]
+    return [str(name) for name in names if name not in ("numbers", "positions", MIX_ACCEPTED)]
 
 
 def has_converged(atoms: Atoms) -> bool:

@@ -15,7 +15,7 @@ from ase import Atoms
 from ase_uq.data.formats import files_in, stream_frames
 from ase_uq.data.keys import LabelKeys, find_labels, has_converged, stored_keys
 from ase_uq.data.labels import LABELS, attached_results, check_structure, naming, with_results
-from ase_uq.data.theory import ANY, mixture, of_level
+from ase_uq.data.theory import ANY, accept_mixture, mixture, of_level
 from ase_uq.data.units import ASSUMED, in_ev, unit_by_size
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.storage.files import PathLike
@@ -96,7 +96,9 @@ def read_dataset(
             raise InputError(_missing(name, key, frames[0]))
     if theory not in (None, ANY):
         frames = of_level(frames, str(theory))
-    if theory != ANY and (reason := mixture(frames)):
+    if theory == ANY:
+        accept_mixture(frames)
+    elif reason := mixture(frames):
         raise InputError(reason)
     return frames
 

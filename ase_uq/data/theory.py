@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
 
 from ase_uq.data.composition import unexplained
 from ase_uq.errors import InputError
@@ -14,6 +15,8 @@ from ase_uq.structures.electronic_state import electronic_state
 from ase_uq.structures.neighbors import find_pairs
 
 ANY = "any"
+MIX_ACCEPTED = "mixed_theory"
+"""The ``info`` key by which a frame remembers that it was read with ``theory="any"``."""
 THEORY_KEYS = {
     **dict.fromkeys(("level_of_theory", "theory"), "level"),
     **dict.fromkeys(("xc_functional", "xc", "functional"), "functional"),
@@ -21,6 +24,7 @@ THEORY_KEYS = {
 }
 OTHER_ZERO, SMALLEST_GAP = 20.0, 0.05
 """eV for each atom. No chemistry puts a frame the first of these away from a fit by element."""
+_REMEDY = "or accept the mix with theory='any' in read_dataset (--theory any)"
 _FEWEST, _SAMPLE, _REACH = 3, 30, 4.0
 
 
@@ -43,25 +47,63 @@ def of_level(frames: Sequence[Atoms], level: str) -> list[Atoms]:
 
 def mixture(frames: Sequence[Atoms]) -> str | None:
     """Return why frames from `read_dataset` seem to be of two levels, or None if they do not."""
+    return _stated_mixture(frames) or _unstated_mixture(frames)
+
+
+def accept_mixture(frames: Sequence[Atoms]) -> None:
+    """Mark frames that were read with ``theory="any"``, so that no later step refuses them."""
+    mixed = mixture(frames)
+    for atoms in frames:
+        if mixed or stated_levels(atoms):
+            atoms.info[MIX_ACCEPTED] = True
+
+
+def check_one_level(
+    frames: Sequence[Atoms], known: Mapping[str, str] | None = None, by_energy: bool = False
+) -> dict[str, str]:
+    """Refuse frames that state two levels, or another than the ``known`` one; return the level.
+
+    ``by_energy`` also refuses a mix that shows only in the energies.
+    """
+    frames = [atoms for atoms in frames if not atoms.info.get(MIX_ACCEPTED)]
+    level = {key: own for atoms in frames for key, own in stated_levels(atoms).items()}
+    reason = _stated_mixture(frames)
+    for key, value in (known or {}).items():
+        if not reason and level.setdefault(key, value).upper() != value.upper():
+            reason = (
+                f"the frames are from another level of theory than the model's training data (the "
+                f"{key} is {level[key]}, against {value}); use one level, {_REMEDY}"
+            )
+    if by_energy and all(isinstance(atoms.calc, SinglePointCalculator) for atoms in frames):
+        reason = reason or _unstated_mixture(frames)
+    if reason:
+        raise InputError(reason)
+    return level
+
+
+def _stated_mixture(frames: Sequence[Atoms]) -> str | None:
     counts = defaultdict[str, Counter[str]](Counter)
     for atoms in frames:
         for key, value in stated_levels(atoms).items():
             counts[key][value.upper()] += 1
-    remedy = "or accept the mix with theory='any' (--theory any)"
     for key, levels in counts.items():
         if len(levels) > 1:
             listed = ", ".join(f"{level} in {count}" for level, count in levels.most_common(5))
             return (
                 f"the frames are from more than one level of theory (the {key} is {listed}); "
-                f"choose one with theory= (--theory), as in PBE or PBE/def2-SVP, {remedy}"
+                f"choose one with theory= (--theory), as in PBE or PBE/def2-SVP, {_REMEDY}"
             )
+    return None
+
+
+def _unstated_mixture(frames: Sequence[Atoms]) -> str | None:
     labelled = [
         i for i, atoms in enumerate(frames) if atoms.calc and "energy" in atoms.calc.results
     ]
     if sign := _other_zero(frames, labelled) or _two_ladders(frames, labelled):
         return (
             f"the frames seem to be from two levels of theory or two units: {sign}. "
-            f"Read the two kinds apart, {remedy}"
+            f"Read the two kinds apart, {_REMEDY}"
         )
     return None
 
@@ -98,7 +140,7 @@ def _two_ladders(frames: Sequence[Atoms], indices: list[int]) -> str | None:
         if gap < max(SMALLEST_GAP, 8 * energies[:cut].std(), 8 * energies[cut:].std()):
             continue
         low, high = ([frames[i] for i in part[:: 1 + len(part) // _SAMPLE]] for part in parts)
-        if dict(electronic_state(low[0])) == dict(electronic_state(high[0])) and _alike(low, high):
+        if electronic_state(low[0]) == electronic_state(high[0]) and _alike(low, high):
             return (
                 f"{low[0].get_chemical_formula()} has like structures in two groups that lie "
                 f"{gap * len(low[0]):.3g} eV apart (frames {parts[0][0]} and {parts[1][0]}, say)"
