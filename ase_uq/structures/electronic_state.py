@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from ase import Atoms
 
 from ase_uq.errors import InputError
+from ase_uq.structures.geometry import charge_and_spin
 
-CHARGE_KEYS = ("charge", "total_charge")
-MULTIPLICITY_KEYS = ("multiplicity", "spin_multiplicity", "mult")
+State = dict[str, float | str]
+_SINGLET = {"multiplicity": 1.0, "total magnetic moment": 0.0, "spin": None}
 
 
 def check_one_state(
@@ -25,7 +25,7 @@ def check_one_state(
     for role, frames in sets.items():
         for index, atoms in enumerate(frames):
             place = f"{role} frame {index}"
-            for quantity, value in electronic_state(atoms):
+            for quantity, value in electronic_state(atoms).items():
                 expected, origin = first.setdefault(quantity, (value, place))
                 if value != expected:
                     raise InputError(
@@ -40,27 +40,50 @@ def is_free_atom(atoms: Atoms) -> bool:
     return len(atoms) == 1 and bool((atoms.cell.lengths()[atoms.pbc] > 7).all())
 
 
-def electronic_state(atoms: Atoms) -> Iterator[tuple[str, float | str]]:
-    """Yield the total charge, and what is known of the spin, by name."""
-    info = {str(key).lower(): value for key, value in atoms.info.items()}
-    charges = [info[key] for key in CHARGE_KEYS if key in info]
-    # ASE's extxyz reader moves a ``charge`` in the comment line into the results.
-    if "charge" in getattr(atoms.calc, "results", {}):
-        charges.append(atoms.calc.results["charge"])
-    yield "total charge", _rounded(charges[0] if charges else atoms.get_initial_charges().sum())
+def electronic_state(atoms: Atoms) -> State:
+    """Return the total charge and the spin by quantity. Unless stated, it is a neutral singlet."""
+    state: State = {"total charge": 0.0, "multiplicity": 1.0}
+    state |= {} if atoms.pbc.any() else {"total magnetic moment": 0.0}
+    state |= charge_and_spin(atoms)
+    # Free atoms, given for their reference energies, each have their own spin.
+    return {"total charge": state["total charge"]} if is_free_atom(atoms) else state
+
+
+def distinct_states(frames: Iterable[Atoms]) -> list[State]:
+    """Return each `electronic_state` among the frames once."""
+    found = (tuple(electronic_state(atoms).items()) for atoms in frames)
+    return [dict(state) for state in dict.fromkeys(found)]
+
+
+def foreign_state(atoms: Atoms, known: Sequence[Mapping[str, Any]]) -> str | None:
+    """Return how the charge or spin that a structure states differs from all ``known`` states."""
+    stated = charge_and_spin(atoms)
     if is_free_atom(atoms):
-        return  # free atoms, given for their reference energies, each have their own spin
-    yield "multiplicity", _rounded(next((info[k] for k in MULTIPLICITY_KEYS if k in info), 1))
-    if "spin" in info:
-        yield "spin", _rounded(info["spin"])
-    if not atoms.pbc.any():
-        # In a solid the initial moments are only a guess; in a molecule they set the state.
-        moment = abs(atoms.get_initial_magnetic_moments().sum())
-        yield "total magnetic moment", _rounded(moment)
+        stated = {name: value for name, value in stated.items() if name == "total charge"}
+    clashes = [[name for name in stated if not _agree(name, stated[name], own)] for own in known]
+    if not clashes or not all(clashes):
+        return None
+    name = min(clashes, key=len)[0]
+    seen = sorted({str(own[name]) for own in known if name in own})
+    return (
+        f"the structure has {name} {stated[name]}, against {' or '.join(seen) or 'none stated'} "
+        "in the model's data"
+    )
 
 
-def _rounded(value: object) -> float | str:
-    try:
-        return round(float(np.sum(np.asarray(value, dtype=float))), 1) + 0.0
-    except (TypeError, ValueError):
-        return str(value)
+def _agree(name: str, value: float | str, known: Mapping[str, Any]) -> bool:
+    if name == "total charge":
+        return value == known.get(name, 0.0)
+    # A singlet is also what a state holds when its frames said nothing under that name.
+    told = {n: known[n] for n in _SINGLET if known.get(n, _SINGLET[n]) != _SINGLET[n]}
+    if name in told:
+        return value == told[name]
+    allowed = [_multiplicities(*pair) for pair in told.items()] or [{1.0}]
+    return bool(_multiplicities(name, value).intersection(*allowed))
+
+
+def _multiplicities(name: str, value: float | str) -> set[float | str]:
+    """Return what a value may mean. Programs use ``spin`` for 2S + 1, for 2S and for S."""
+    if isinstance(value, str) or name == "multiplicity":
+        return {value}
+    return {value, value + 1, 2 * value + 1} if name == "spin" else {value + 1}

@@ -13,6 +13,12 @@ from ase_uq.errors import GeometryError
 
 MAX_COORDINATE = 1e10
 """Å. Beyond this, float64 no longer resolves a bond length well."""
+STATE_KEYS = {
+    **dict.fromkeys(("charge", "total_charge"), "total charge"),
+    **dict.fromkeys(("multiplicity", "spin_multiplicity", "mult"), "multiplicity"),
+    **dict.fromkeys(("spin", "total_spin"), "spin"),
+}
+"""The keys of ``info``, in any case, that state a charge or a spin."""
 _GEOMETRY = ("cell", "pbc", "positions", "numbers")
 _ELECTRONIC_ARRAYS = ("initial_charges", "initial_magmoms", "tags")
 _ABSENT = np.empty(0)
@@ -72,6 +78,21 @@ def geometry_bytes(atoms: Atoms) -> tuple[bytes, ...]:
     )
 
 
+def charge_and_spin(atoms: Atoms) -> dict[str, float | str]:
+    """Return what the structure states of its total charge and its spin, by quantity."""
+    stated, arrays = {}, atoms.arrays
+    if "initial_charges" in arrays and (charge := _rounded(arrays["initial_charges"])):
+        stated["total charge"] = charge
+    # In a solid the initial moments are only a guess; in a molecule they set the state.
+    if "initial_magmoms" in arrays and not atoms.pbc.any():
+        total = np.linalg.norm(arrays["initial_magmoms"].sum(axis=0))
+        stated |= {"total magnetic moment": moment} if (moment := _rounded(total)) else {}
+    for key, value in atoms.info.items():
+        if quantity := STATE_KEYS.get(str(key).lower()):
+            stated[quantity] = _rounded(value)
+    return stated
+
+
 def changes_between(old: Atoms, new: Atoms, geometry_only: bool) -> list[str]:
     """Name what differs. Unlike ASE's comparison, this is quick, and can see tags and ``info``."""
     parts = zip(_GEOMETRY, geometry_bytes(old), geometry_bytes(new), strict=True)
@@ -83,3 +104,10 @@ def changes_between(old: Atoms, new: Atoms, geometry_only: bool) -> list[str]:
         if not equal(old.info, new.info):
             changes.append("info")
     return changes
+
+
+def _rounded(value: object) -> float | str:
+    try:
+        return round(float(np.sum(np.asarray(value, dtype=float))), 1) + 0.0
+    except (TypeError, ValueError):
+        return str(value)

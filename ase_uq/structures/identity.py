@@ -8,6 +8,8 @@ from collections.abc import Iterable
 import numpy as np
 from ase import Atoms
 
+from ase_uq.structures.neighbors import find_pairs
+
 
 def structure_keys(frames: Iterable[Atoms]) -> np.ndarray:
     """Hash elements, positions and cell to 1e-4 Å, whatever the atom order; int64 (frames,)."""
@@ -20,3 +22,14 @@ def structure_keys(frames: Iterable[Atoms]) -> np.ndarray:
         digest = hashlib.blake2b(rows[np.lexsort(rows.T)].tobytes(), digest_size=8).digest()
         keys.append(int.from_bytes(digest, "little", signed=True))
     return np.array(keys, dtype=np.int64)
+
+
+def shape_key(atoms: Atoms) -> bytes:
+    """Return a name that a moved, turned, reordered or repeated copy of the structure shares.
+
+    Unlike `structure_keys`, it sees only atoms within 5 Å of each other.
+    """
+    pairs, orders = find_pairs(atoms, 5.0), np.arange(2, 6)
+    weights = np.sqrt(atoms.numbers[pairs.ends].prod(axis=1)) / len(atoms)
+    sums = weights @ (1 - pairs.distances()[:, None] / 5.0) ** orders
+    return np.round(np.log(np.append(sums, np.mean(atoms.numbers**2)) + 1e-3), 6).tobytes()
