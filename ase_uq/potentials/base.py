@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
@@ -22,6 +22,8 @@ from ase_uq.structures.neighbors import Pairs
 _default_descriptor = cache(GMPDescriptor)
 State = tuple[dict[str, Any], dict[str, np.ndarray]]
 """Settings as JSON types, and named arrays."""
+DEFINED: dict[str, type[Potential]] = {}
+"""The potentials from outside this package whose classes have been defined, by backend name."""
 REACH = 4.0
 """Å. An atom's force comes from the energies of the atoms around it, so their novelty counts."""
 
@@ -73,6 +75,8 @@ class Supplied:
     """One ASE calculator, or a list with one for each that the file cannot rebuild."""
     checkpoint: PathLike | None = None
     device: str | None = None
+    taken: set[int] = field(default_factory=set, init=False)
+    """The `id` of each calculator that a potential has been rebuilt around."""
 
     @property
     def calculators(self) -> list[Any]:
@@ -126,7 +130,24 @@ class Potential(ABC):
     deviation_properties: tuple[str, ...] = ()
     """Which of ``energy_deviation``, ``force_deviation`` and ``confidence`` `deviations` gives."""
     backend: ClassVar[str | None] = None
-    """Its name in `BACKENDS`, and so in model files."""
+    """Its name in model files. A subclass that sets none is stored under the name of its class."""
+    stored_whole: bool = False
+    """True if its state and fingerprint fix its results. Others are judged by behaviour too."""
+    revision: object = None
+    """Changes when its results may have, although the fingerprint has not. It is never stored."""
+    level_of_theory: dict[str, str] | None = None
+    """What its training frames stated, if known."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Register the class, and keep it from inheriting what is only right for its parent."""
+        super().__init_subclass__(**options)
+        own = vars(cls)
+        if cls.__module__.partition(".")[0] != "ase_uq":
+            DEFINED[own.get("backend") or cls.__name__] = cls
+            cls.stored_whole = own.get("stored_whole", False)
+        if "predict" in own:  # the parent's shortcuts for batches would pass it by
+            for name in {"predict_all", "all_latents"} - own.keys():
+                setattr(cls, name, getattr(Potential, name))
 
     @property
     def trained(self) -> bool:
@@ -163,7 +184,17 @@ class Potential(ABC):
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
         """Evaluate several structures. Override this to batch them, on ``device`` if it can."""
-        return [self.predict(atoms) for atoms in frames]
+        return [self.completed(atoms) for atoms in frames]
+
+    def completed(self, atoms: Atoms) -> Prediction:
+        """Return `predict` with the stress and the atoms' energies, if `further` gives them."""
+        result = self.predict(atoms)
+        lacking = (n for n in ("stress", "energies") if getattr(result, n) is None)
+        extra = {name: self.further(name, atoms) for name in lacking if name in self.properties}
+        return replace(result, **extra) if extra else result
+
+    def check_latents(self, frames: Sequence[Atoms]) -> None:  # noqa: B027
+        """Raise `InputError` if the user's choice of latents is unfit for these few structures."""
 
     def all_features(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         """Return each structure's GMP features (N, F), for the scales that use feature distance."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -14,6 +14,7 @@ from ase.data import chemical_symbols, covalent_radii
 from ase_uq.data.labels import as_example
 from ase_uq.data.units import ENERGY_UNITS
 from ase_uq.potentials.base import Potential, Prediction
+from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.structures.geometry import changes_between, frozen_copy
 
 STEP = 2e-3
@@ -27,7 +28,8 @@ def check_potential(
 
     It checks shapes, invariance under translation, rotation and reordering to a relative
     ``tolerance``, and units: forces and stress against the energy, and forces against the labels
-    of ``atoms`` if it has any. The default structure is a rattled crystal of a known element.
+    of ``atoms`` if it has any. Batches, and a saved and loaded copy, must give what a single call
+    does. The default structure is a rattled crystal of a known element.
     """
     atoms = _crystal(potential) if atoms is None else atoms
     probe = frozen_copy(atoms, False)
@@ -38,7 +40,12 @@ def check_potential(
         ]
         if problems := problems + list(_shapes(potential, first, len(atoms))):
             return problems
-        return [*_invariance(potential, atoms, first, tolerance), *_units(potential, atoms, first)]
+        return [
+            *_invariance(potential, atoms, first, tolerance),
+            *_units(potential, atoms, first),
+            *dict.fromkeys(_batches(potential, atoms, tolerance)),
+            *_saving(potential, atoms, first, tolerance),
+        ]
     except Exception as error:  # an adapter can fail in any way, and that is the finding
         return [f"predict raised {type(error).__name__}: {error}"]
 
@@ -54,14 +61,55 @@ def _crystal(potential: Potential) -> Atoms:
 
 
 def _complete(potential: Potential, atoms: Atoms) -> Prediction:
-    result = potential.predict(atoms)
-    extras: dict[str, Any] = {
-        name: potential.further(name, atoms)
-        for name in ("stress", "energies")
-        if name in potential.properties and getattr(result, name) is None
-    }
-    latents = potential.latents(atoms) if result.latents is None else result.latents
-    return replace(result, latents=latents, **extras)
+    result = potential.completed(atoms)
+    return (
+        result if result.latents is not None else replace(result, latents=potential.latents(atoms))
+    )
+
+
+def _batches(potential: Potential, atoms: Atoms, tolerance: float) -> Iterator[str]:
+    other = atoms.repeat((2, 1, 1)) if atoms.pbc[0] else atoms[::-1]
+    other.rattle(0.02, seed=1)
+    frames = [atoms, other]
+    batch, latents = potential.predict_all(frames), potential.all_latents(frames)
+    if len(batch) != 2 or len(latents) != 2:
+        yield "predict_all and all_latents must give one result for each structure"
+        return
+    for own, found, rows in zip(frames, batch, latents, strict=True):
+        single = _complete(potential, own)
+        names = _differences(single, replace(found, latents=rows), tolerance)
+        if found.latents is not None:
+            names += _differences(single, found, tolerance)
+        yield from (f"a batch gives other {name} than a single call" for name in names)
+
+
+def _saving(
+    potential: Potential, atoms: Atoms, first: Prediction, tolerance: float
+) -> Iterator[str]:
+    if type(potential).state is Potential.state:
+        return  # it does not offer to be saved
+    try:
+        header, arrays = packed(potential)
+        again = unpacked(json.loads(json.dumps(header)), arrays, potential.supplied())
+        names = _differences(first, _complete(again, atoms), tolerance)
+    except Exception as error:
+        yield f"saving and loading raised {type(error).__name__}: {error}"
+        return
+    names += ["fingerprint"] * (again.fingerprint != potential.fingerprint)
+    yield from (f"after saving and loading, it gives other {name}" for name in names)
+
+
+def _differences(expected: Prediction, found: Prediction, tolerance: float) -> list[str]:
+    names = []
+    for name in ("energy", "forces", "stress", "energies", "latents"):
+        one, other = getattr(expected, name), getattr(found, name)
+        if one is None:
+            continue
+        size = 0.1 * len(np.asarray(expected.latents)) if name == "energy" else abs(one).max()
+        alike = other is not None and np.shape(other) == np.shape(one)
+        if not alike or not np.max(abs(other - one)) <= tolerance * max(size, 0.01):
+            names.append(name)
+    return names
 
 
 def _shapes(potential: Potential, result: Prediction, count: int) -> Iterator[str]:

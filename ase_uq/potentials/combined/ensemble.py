@@ -24,7 +24,6 @@ from ase_uq.potentials.base import (
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.storage.arrays import prefixed, under
-from ase_uq.structures.geometry import changes_between, frozen_copy
 
 ARCHITECTURES = ((64, 64, 64), (128, 64, 64), (64, 64), (48, 48, 48, 48))
 _AVERAGED = ("energy", "forces", "energies", "stress")
@@ -38,6 +37,7 @@ class EnsemblePotential(Potential):
     """
 
     backend = "ensemble"
+    stored_whole = True
     deviation_properties = ("energy_deviation", "force_deviation")
 
     def __init__(self, members: Iterable[Potential] | None = None, *, seed: int = 0) -> None:
@@ -52,7 +52,7 @@ class EnsemblePotential(Potential):
         self.geometry_only = all(member.geometry_only for member in members)
         self.conservative = all(member.conservative for member in members)
         self.free_atoms_only = any(member.free_atoms_only for member in members)
-        self._last: tuple[str, Atoms, Deviations] | None = None
+        self.stored_whole = self.stored_whole and all(member.stored_whole for member in members)
 
     # These follow the members, which may be retrained one by one.
 
@@ -77,7 +77,15 @@ class EnsemblePotential(Potential):
 
     @property
     def electronic_state(self) -> dict[str, Any] | None:  # type: ignore[override]
-        return self.members[0].electronic_state
+        return next((m.electronic_state for m in self.members if m.electronic_state), None)
+
+    @property
+    def level_of_theory(self) -> dict[str, str] | None:  # type: ignore[override]
+        return next((m.level_of_theory for m in self.members if m.level_of_theory), None)
+
+    @property
+    def revision(self) -> object:  # type: ignore[override]
+        return [member.revision for member in self.members]
 
     def fit(self, frames: Iterable[Atoms], **options: Any) -> Self:
         """Train each member in turn. A budget in seconds is for all of them together."""
@@ -96,31 +104,24 @@ class EnsemblePotential(Potential):
             member.retrain(frames, new, restart=restart, **self._shared(options))
 
     def predict(self, atoms: Atoms) -> Prediction:
-        votes = [member.predict(atoms) for member in self.members]
-        self._last = self.fingerprint, frozen_copy(atoms, self.geometry_only), disagreement(votes)
-        means: dict[str, Any] = {
-            name: None if any(v is None for v in values) else np.mean(values, axis=0)
-            for name in _AVERAGED
-            for values in [[getattr(vote, name) for vote in votes]]
-        }
-        means["energy"] = float(means["energy"])
-        return replace(votes[0], **means)
+        return _mean([member.predict(atoms) for member in self.members])
+
+    def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        votes = (member.predict_all(frames, device) for member in self.members)
+        return list(map(_mean, zip(*votes, strict=True)))
 
     def further(self, name: str, atoms: Atoms) -> Any:
-        values = [getattr(member.predict(atoms), name) for member in self.members]
-        pairs = zip(self.members, values, strict=True)
-        values = [member.further(name, atoms) if own is None else own for member, own in pairs]
+        values = []
+        for member in self.members:
+            own = member.further(name, atoms)
+            values.append(getattr(member.predict(atoms), name) if own is None else own)
         return None if any(value is None for value in values) else np.mean(values, axis=0)
 
     def deviations(self, atoms: Atoms) -> Deviations:
-        last = self._last
-        if (
-            last is None
-            or last[0] != self.fingerprint
-            or changes_between(last[1], atoms, self.geometry_only)
-        ):
-            return disagreement([member.predict(atoms) for member in self.members])
-        return last[2]
+        return disagreement([member.predict(atoms) for member in self.members])
+
+    def check_latents(self, frames: Sequence[Atoms]) -> None:
+        self.members[0].check_latents(frames)
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         return self.members[0].all_latents(frames)
@@ -151,3 +152,12 @@ class EnsemblePotential(Potential):
         if options.get("max_seconds") is None:
             return options
         return options | {"max_seconds": options["max_seconds"] / len(self.members)}
+
+
+def _mean(votes: Sequence[Prediction]) -> Prediction:
+    means: dict[str, Any] = {}
+    for name in _AVERAGED:
+        values = [getattr(vote, name) for vote in votes]
+        means[name] = None if any(own is None for own in values) else np.mean(values, axis=0)
+    means["energy"] = float(means["energy"])
+    return replace(votes[0], **means, deviations=disagreement(votes))

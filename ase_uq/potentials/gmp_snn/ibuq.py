@@ -79,6 +79,7 @@ class IBUQPotential(GMPPotential):
             potential.training_keys,
             potential.electronic_state,
         )
+        new.level_of_theory = potential.level_of_theory
         new._conclude(model, structures, Budget(BOTTLENECK_STEPS, None, None))
         return new
 

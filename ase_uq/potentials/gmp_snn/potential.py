@@ -13,6 +13,7 @@ from ase.data import atomic_numbers, chemical_symbols
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from ase_uq.data.labels import as_examples, naming
+from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import REACH, Potential, Prediction, State, Supplied
@@ -30,6 +31,7 @@ DEFAULT_EPOCHS, DEFAULT_STEPS = 200, (1500, 15_000)
 RETRAINING_STEPS = (150, 2500)
 RETRAINING_RATES = (0.003, 0.0015)
 """The second is for large sets, which a short run passes too seldom to restore what it shakes."""
+_OF_THE_DATA = ("electronic_state", "level_of_theory")
 
 
 class GMPPotential(Potential):
@@ -50,6 +52,7 @@ class GMPPotential(Potential):
     properties = ("energy", "energies", "forces", "stress")
     geometry_only = True
     backend = "gmp"
+    stored_whole = True
     _dropout = 0.0
     _network_share = 1.0
     """Of a budget in seconds. The rest is for `_conclude`."""
@@ -143,7 +146,11 @@ class GMPPotential(Potential):
             raise InputError("validation_fraction must be in [0, 1), and no weight negative")
         examples = as_examples(frames, "training")
         known = self.electronic_state if warm_start else None
-        state = check_one_state(known, training=[example.atoms for example in examples])
+        atoms = [example.atoms for example in examples]
+        state, emphasised = check_one_state(known, training=atoms), sorted(set(emphasis))
+        # Labels that active learning buys are from one oracle, however wild their energies.
+        before = self.level_of_theory if warm_start else None
+        level = check_one_level(atoms, before, by_energy=not emphasised)
         structures = []
         for index, example in enumerate(examples):
             with naming(f"training frame {index}"):
@@ -155,7 +162,6 @@ class GMPPotential(Potential):
         from ase_uq.potentials.training.trainer import Schedule, Trainer
 
         rng = np.random.default_rng(self.seed)
-        emphasised = sorted(set(emphasis))
         training, validation = hold_out(structures, emphasised, validation_fraction, rng)
         with_forces = force_weight > 0 and any(example.forces is not None for example in examples)
         mean_size = np.mean([len(example.atoms) for example in examples])
@@ -181,7 +187,7 @@ class GMPPotential(Potential):
 
         def conclude(rest: Budget) -> None:
             self.history, self.electronic_state = trainer.history, state
-            self.training_keys = np.unique(keys)
+            self.training_keys, self.level_of_theory = np.unique(keys), level
             self._conclude(start.trained(trainer.best, structures), structures, rest)
 
         sources: list[Sequence[Batch]] = [training, [structures[i] for i in emphasised]]
@@ -220,9 +226,6 @@ class GMPPotential(Potential):
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
         return predictions(self.model, frames, all_pairs(frames, self.descriptor.cutoff), device)
 
-    def latents(self, atoms: Atoms) -> np.ndarray:
-        return self.all_latents([atoms])[0]
-
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         return self._by_structure(frames, lambda *atoms: self.model.forward(*atoms).latents)
 
@@ -237,7 +240,7 @@ class GMPPotential(Potential):
         return [values[rows] for rows in _spans(frames)]
 
     def state(self) -> State:
-        settings = self._arguments() | {"electronic_state": self.electronic_state}
+        settings = self._arguments() | {name: getattr(self, name) for name in _OF_THE_DATA}
         if self._model is None:
             return settings, {}
         return settings, self._arrays() | {"training_keys": np.asarray(self.training_keys)}
@@ -248,11 +251,11 @@ class GMPPotential(Potential):
     ) -> Self:
         options = dict(settings)
         options["descriptor"] = descriptor = GMPDescriptor.fromdict(settings["descriptor"])
-        state = options.pop("electronic_state")
+        facts = {name: options.pop(name, None) for name in _OF_THE_DATA}
         potential = cls(**options)
         if arrays:
             potential.training_keys = checked(arrays, "training_keys", (None,), "i")
-            potential.electronic_state = dict(state)
+            vars(potential).update({name: dict(own or {}) for name, own in facts.items()})
             potential._restore(GMPModel.from_arrays(descriptor, potential.hidden, arrays), arrays)
         return potential
 

@@ -52,7 +52,8 @@ class TorchNetwork:
         if not derivatives:
             return energies, None, None
         gradient = torch.autograd.grad(energies.sum(), features, create_graph=training)[0]
-        return energies, *Derivatives.apply(gradient, expansion, batch)
+        forces, virials = Derivatives.apply(gradient, expansion, batch)
+        return energies, forces, virials
 
     def weights(self) -> Weights:
         first, *rest, linear = (m.detach().cpu().numpy().copy() for m in self.matrices)

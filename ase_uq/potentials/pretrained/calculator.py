@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,9 +16,12 @@ from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.pretrained import hooks
 from ase_uq.potentials.pretrained.presets import PRESETS, packaged_calculator
+from ase_uq.runtime.threads import lock_of
 from ase_uq.structures.geometry import changes_between, check_geometry, frozen_copy, has_stress
 
 GMP = "gmp"
+INVARIANCE = 0.05
+"""How far a rotation may move the latents, as a share of their spread between atoms."""
 VACUUM = 8.0
 """Å on each side, for a calculator that takes every structure to be periodic."""
 
@@ -73,7 +77,8 @@ class CalculatorPotential(Potential):
         self.properties = tuple(set(calculator.implemented_properties) - {"free_energy"})
         self._tensors: tuple[list[Any], dict[str, Any]] = [], {}
         self._hashed: tuple[object, str] = None, ""
-        self._last: Atoms | None = None
+        self._last: tuple[object, Atoms] | None = None
+        self._deep_tensors = hooks.tensors(hooks.inner_networks(calculator))
 
     @property
     def fingerprint(self) -> str:  # type: ignore[override]
@@ -90,16 +95,19 @@ class CalculatorPotential(Potential):
             self._hashed = marks, hashlib.sha256(content.encode()).hexdigest()
         return self._hashed[1]
 
+    @property
+    def revision(self) -> object:  # type: ignore[override]
+        """Follows what the fingerprint misses: a choice such as ``head``, or a deeper network."""
+        versions = sum(tensor._version for tensor in self._deep_tensors.values())
+        return hooks.choices(self.calculator), versions
+
     def predict(self, atoms: Atoms) -> Prediction:
         check_geometry(atoms)
-        # ASE's cache sees neither tags nor info, and a cached result passes through no layer.
-        changes = changes_between(self._last, atoms, False) if self._last else []
-        if self._layer is not None or {"tags", "info"}.intersection(changes):
-            _forget(self.calculator)
-        self._last, own = frozen_copy(atoms, False), self._own_copy(atoms)
-        with hooks.watching(self._layer, self.side) as seen:
+        with lock_of(self.calculator), hooks.watching(self._layer, self.side) as seen:
+            own = self._shown(atoms, afresh=self._layer is not None)
             forces = self._ask("forces", own) if "forces" in self.properties else None
             energy = self._ask("energy", own)
+            energy = float(self.calculator.results.get("free_energy", energy))
         latents = None
         if self._layer is not None:
             latents = seen[-1].reshape(len(seen[-1]), -1) if seen and seen[-1].ndim > 1 else None
@@ -108,22 +116,41 @@ class CalculatorPotential(Potential):
                 raise InputError(
                     f"the layer must give one row for each of {len(atoms)} atoms, but {found}"
                 )
-        return Prediction(
-            float(self.calculator.results.get("free_energy", energy)), latents, forces
-        )
+        return Prediction(energy, latents, forces)
 
     def further(self, name: str, atoms: Atoms) -> Any:
         if name == "stress" and not has_stress(atoms):
             return None
-        own = self._own_copy(atoms)
         try:
-            value = self._ask(name, own)
+            with lock_of(self.calculator):
+                own = self._shown(atoms)
+                value = self._ask(name, own)
         except PropertyNotImplementedError:  # some list what they give only with other settings
             return None
         if name != "stress":
             return value
         value = full_3x3_to_voigt_6_stress(value) if value.shape == (3, 3) else value
         return value * own.cell.volume / atoms.cell.volume
+
+    def check_latents(self, frames: Sequence[Atoms]) -> None:
+        if self._layer is None:
+            return
+        before, after = [], []
+        for index, atoms in enumerate(frames):
+            turned = atoms.copy()
+            turned.rattle(0.05, seed=index)  # in a perfect crystal, every vector is zero
+            before.append(self.latents(turned))
+            turned.rotate(97, (1, 2, 3), rotate_cell=True)
+            after.append(self.latents(turned))
+        spread = np.concatenate(before).std(axis=0)
+        spread = np.maximum(spread, 1e-3 * abs(np.concatenate(before)).max() + 1e-12)
+        moved = np.sqrt(np.mean(((np.concatenate(after) - np.concatenate(before)) / spread) ** 2))
+        if moved > INVARIANCE:
+            raise InputError(
+                f"the layer {self.layer!r} is not invariant: a rotation moves its latents "
+                f"by {moved:.0%} of their spread, so bars would depend on the orientation. "
+                'Choose a layer of scalars, such as the input of the readout, or layer="gmp"'
+            )
 
     def latents(self, atoms: Atoms) -> np.ndarray:
         return self.descriptor.features(atoms) if self.descriptor else super().latents(atoms)
@@ -151,25 +178,35 @@ class CalculatorPotential(Potential):
     def from_state(
         cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Self:
-        calculator, kind = supplied.calculator, settings["calculator"]
+        kind, preset = settings["calculator"], settings["preset"]
         hand_back = "pass it as load(path, calculator=...) (--calculator)"
-        if calculator is None and settings["preset"] not in PRESETS:
-            raise ModelFileError(f"wraps a {kind} calculator, which it cannot rebuild; {hand_back}")
-        calculator = calculator or packaged_calculator(settings["preset"], supplied.device)
         descriptor = settings["descriptor"] and GMPDescriptor.fromdict(settings["descriptor"])
-        same_kind = type(calculator).__name__ == kind
-        potential = (
-            cls(calculator, descriptor=descriptor, **settings["options"]) if same_kind else None
+        alike = [own for own in supplied.calculators if type(own).__name__ == kind]
+        if not alike and preset in PRESETS:
+            alike = [packaged_calculator(preset, supplied.device)]
+        # Calculators that the hash cannot tell apart go to an ensemble's members in their order.
+        for calculator in sorted(alike, key=lambda own: id(own) in supplied.taken):
+            potential = cls(calculator, descriptor=descriptor, **settings["options"])
+            if potential.fingerprint == settings["sha256"]:
+                supplied.taken.add(id(calculator))
+                return potential
+        if not (offered := alike or supplied.calculators):
+            raise ModelFileError(f"wraps a {kind} calculator, which it cannot rebuild; {hand_back}")
+        raise ModelFileError(
+            f"was calibrated for a {kind} with other weights or parameters than this "
+            f"{type(offered[0]).__name__} (their hash differs); {hand_back}"
         )
-        if potential is None or potential.fingerprint != settings["sha256"]:
-            raise ModelFileError(
-                f"was calibrated for a {kind} with other weights or parameters than this "
-                f"{type(calculator).__name__} (their hash differs); {hand_back}"
-            )
-        return potential
 
-    def _own_copy(self, atoms: Atoms) -> Atoms:
-        own = atoms.copy()
+    def _shown(self, atoms: Atoms, afresh: bool = False) -> Atoms:
+        """Return the copy that the calculator gets, and empty its cache where that would mislead.
+
+        ASE's cache sees no tags, ``info`` or parameters, and a cached result passes no layer.
+        """
+        version, last = (self.fingerprint, self.revision), self._last
+        changes = changes_between(last[1], atoms, False) if last else []
+        if afresh or not last or last[0] != version or {"tags", "info"}.intersection(changes):
+            _forget(self.calculator)
+        self._last, own = (version, frozen_copy(atoms, False)), atoms.copy()
         if self.preset and PRESETS[self.preset].needs_box and not atoms.pbc.all():
             own.center(VACUUM, axis=np.flatnonzero(~atoms.pbc).tolist())
             own.pbc = True

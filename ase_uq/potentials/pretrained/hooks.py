@@ -7,6 +7,7 @@ import json
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ def networks(calculator: Any, prefix: str = "") -> dict[str, Any]:
     """Return the torch modules that a calculator, or a sum of them, holds, by attribute path."""
     torch: Any = sys.modules.get("torch")
     found: dict[str, Any] = {}
-    for name, value in vars(calculator).items() if torch else ():
+    for name, value in list(vars(calculator).items()) if torch else ():
         if isinstance(value, (list, tuple)):
             members = [(f"{name}.{index}", member) for index, member in enumerate(value)]
         elif hasattr(value, "named_modules"):
@@ -31,6 +32,24 @@ def networks(calculator: Any, prefix: str = "") -> dict[str, Any]:
     for index, part in enumerate(parts(calculator)):
         found |= networks(part, f"{prefix}mixer.calcs.{index}.")
     return found
+
+
+def inner_networks(holder: Any, depth: int = 3) -> list[Any]:
+    """Return the torch modules that a calculator holds through other objects, such as a trainer."""
+    torch: Any = sys.modules.get("torch")
+    found = []
+    for value in list(getattr(holder, "__dict__", {}).values()) if torch and depth else ():
+        if isinstance(value, torch.nn.Module):
+            found.append(value)
+        elif not isinstance(value, type | ModuleType):
+            found += inner_networks(value, depth - 1)
+    return found
+
+
+def choices(calculator: Any) -> list[str]:
+    """Return a calculator's text attributes, which is where a model's head or task is kept."""
+    own = [value for value in list(vars(calculator).values()) if type(value) is str]
+    return own + [value for part in parts(calculator) for value in choices(part)]
 
 
 def parts(calculator: Any) -> list[Any]:

@@ -15,6 +15,7 @@ from ase.data import chemical_symbols
 
 from ase_uq.data.composition import representative
 from ase_uq.data.labels import Example, as_examples, naming
+from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqWarning, GeometryError, InputError, ModelFileError
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.offsets import OFFSET_SAMPLE, fitted_offsets
@@ -22,6 +23,7 @@ from ase_uq.potentials.pretrained.gemnet import loading
 from ase_uq.potentials.training.batches import endless_draws
 from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.runtime.devices import torch_device
+from ase_uq.runtime.threads import lock_of
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed
 from ase_uq.storage.files import PathLike, file_digest
 from ase_uq.structures.electronic_state import check_one_state
@@ -51,6 +53,7 @@ class GemNetOCPotential(Potential):
     """
 
     backend = "gemnet-oc"
+    stored_whole = True
 
     def __init__(
         self,
@@ -83,19 +86,22 @@ class GemNetOCPotential(Potential):
         self.fingerprint = f"{self.digest}{'+ema' * self.ema}/{default_tag}"
 
     def predict(self, atoms: Atoms) -> Prediction:
-        return self.predict_all([atoms])[0]
+        return self._predictions([atoms])[0]
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         return [prediction.latents for prediction in self.predict_all(frames)]  # type: ignore[misc]
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
         """Evaluate structures in batches, on the device that it was loaded on."""
+        return self._predictions(frames)
+
+    def _predictions(self, frames: Sequence[Atoms]) -> list[Prediction]:
         import torch
 
         predictions, size = [], max(1, BATCH_ATOMS[self.device.type] // max(map(len, frames)))
         for start in range(0, len(frames), size):
             part = frames[start : start + size]
-            with torch.no_grad() if not self.conservative else torch.enable_grad():
+            with lock_of(self.network), torch.set_grad_enabled(self.conservative):
                 outputs = self.forward([self.graph(atoms) for atoms in part])
             energies, forces, latents = (value.detach().cpu().double().numpy() for value in outputs)
             ends = np.cumsum([len(atoms) for atoms in part])[:-1]
@@ -187,6 +193,7 @@ class GemNetOCPotential(Potential):
         check_positive(batch_size=batch_size, learning_rate=learning_rate)
         examples = as_examples(frames, "training")
         check_one_state(training=[example.atoms for example in examples])
+        check_one_level([example.atoms for example in examples])
         graphs = []
         for index, example in enumerate(examples):
             with naming(f"training frame {index}"):
