@@ -28,7 +28,13 @@ from ase_uq.model.settings import Settings
 from ase_uq.potentials.base import Potential, Supplied
 from ase_uq.runtime.devices import torch_device
 from ase_uq.storage.files import PathLike
-from ase_uq.structures.geometry import changes_between, fixed_atoms, frozen_copy, geometry_bytes
+from ase_uq.structures.geometry import (
+    changes_between,
+    charge_and_spin,
+    fixed_atoms,
+    frozen_copy,
+    geometry_bytes,
+)
 
 
 class _Cached(NamedTuple):
@@ -207,20 +213,14 @@ class UncertainCalculator(Calculator):
     ) -> Self:
         """Open a model file. Other weights than those it was calibrated for are refused.
 
-        ``calculator`` hands back a wrapped calculator that the file cannot rebuild. ``checkpoint``
-        says where GemNet-OC's weights have moved to, and ``device`` where a torch model runs.
+        ``calculator`` hands back a wrapped calculator that the file cannot rebuild, or a list of
+        them for an ensemble. ``checkpoint`` says where GemNet-OC's weights have moved to, and
+        ``device`` where a torch model runs.
         """
         if device not in (None, "cpu"):
             torch_device(str(device))
-        model = read_model(
-            path, Supplied(calculator=calculator, checkpoint=checkpoint, device=device)
-        )
-        if (
-            calculator is not None
-            and getattr(model.potential, "calculator", None) is not calculator
-        ):
-            raise InputError(f"{path} wraps no ASE calculator, so it takes no calculator=")
-        return cls.of(model)
+        supplied = Supplied(calculator=calculator, checkpoint=checkpoint, device=device)
+        return cls.of(read_model(path, supplied))
 
     def results_of(self, atoms: Atoms | None = None) -> Results:
         """Return all that the model says of one structure. Later calls do not change it."""
@@ -330,7 +330,8 @@ class UncertainCalculator(Calculator):
         """Return what the results depend on, quickly; the potential's own part comes first."""
         potential = self.model.potential
         fixed = fixed_atoms(atoms).tobytes() if potential.free_atoms_only else None
-        return potential.fingerprint, geometry_bytes(atoms), fixed
+        version = potential.fingerprint, potential.revision
+        return version, geometry_bytes(atoms), charge_and_spin(atoms), fixed
 
     def _stands(self, cached: _Cached, key: tuple[Any, ...], atoms: Atoms) -> bool:
         if self.atoms is None or cached.key != key:

@@ -1,10 +1,13 @@
 import re
 
+import numpy as np
 import pytest
 
 
 def test_drop_in_calculator_then_guarded_md(run_example, capsys):
-    assert run_example("drop_in_calculator.py")["atoms"].cell[0, 0] == pytest.approx(3.59, abs=0.01)
+    atoms = run_example("drop_in_calculator.py")["atoms"]
+    assert atoms.cell[0, 0] == pytest.approx(3.59, abs=0.01)
+    assert 0 < atoms.calc.get_property("uncertainty", atoms) < 0.05 * len(atoms)
     assert run_example("guarded_md.py")["errors"].max() < 1
     assert re.search("300 K: finished.*\n5000 K: stopped", capsys.readouterr().out)
 
@@ -13,18 +16,20 @@ def test_the_fluorine_loop(run_example):
     results = run_example("learn_fluorine.py", "400")
     assert results["evaluation"].energy.mae < 0.3
     assert results["evaluation"].energy.bar.coverage == pytest.approx(0.9, abs=0.1)
+    assert results["evaluation"].infinite_bars == 0
 
 
 def test_learning_on_the_fly(run_example):
     results = run_example("learn_on_the_fly.py", "18")
     assert (results["summary"].labels, results["summary"].finished) == (18, False)
-    assert results["learner"].calculator.calibrated
+    calc, last = results["learner"].calculator, results["summary"].walkers[0]
+    assert 0 < calc.get_property("force_uncertainty", last).max() < np.inf
 
 
 def test_the_ibuq_potential(run_example):
     results = run_example("ibuq_potential.py")
     assert results["confidence"] < 0.1
-    assert results["error"] < results["bar"]
+    assert results["error"] < results["bar"] < np.inf
 
 
 def test_ibuq_regression(run_example):

@@ -79,7 +79,7 @@ def test_a_force_bar_passes_through_few_files_and_one_way(calc, copper):
     calls = set()
 
     def note(frame, event, _):
-        callee, caller = (Path(own.f_code.co_filename) for own in (frame, frame.f_back))
+        callee, caller = (Path(own.f_code.co_filename) for own in (frame, frame.f_back or frame))
         if event == "call" and PACKAGE in callee.parents:
             calls.add((caller, callee))
 

@@ -25,6 +25,7 @@ from ase_uq.evaluation.report.verdict import verdict
 from ase_uq.model.groups import groups_of
 from ase_uq.model.scoring import Scorer
 from ase_uq.storage.files import PathLike, json_text, replacing
+from ase_uq.structures.electronic_state import foreign_state
 from ase_uq.structures.identity import structure_keys
 
 BINS = 4
@@ -77,6 +78,7 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
     scorer = Scorer(potential, calibration.training, settings.neighbors, "test")
     scores, errors, means = scorer.score(calibration.scale, examples, range(len(examples)))
     copies = calibration.training.space.copies(means)
+    foreign = np.array([bool(foreign_state(atoms, calibration.states)) for atoms in structures])
     keys, trained = structure_keys(structures), potential.training_keys
     seen = np.r_[
         calibration.keys, calibration.training.keys, keys[:0] if trained is None else trained
@@ -99,8 +101,8 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
 
     def trials(forces: bool) -> tuple[Trial, Trial]:
         return (
-            Trial(scores, groups, own, settings.alpha, forces),
-            Trial(scores.unscaled(), groups, constant, settings.alpha, forces),
+            Trial(scores, groups, own, settings.alpha, forces, foreign),
+            Trial(scores.unscaled(), groups, constant, settings.alpha, forces, foreign),
         )
 
     energy = trials(forces=False)

@@ -39,6 +39,8 @@ class Trial:
     """From α and a group."""
     alpha: float
     forces: bool
+    foreign: np.ndarray | None = None
+    """The structures (S,) of another charge or spin, whose bars are infinite."""
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -83,7 +85,7 @@ class Trial:
                 values = quantiles.energy_bars(scores.energy_scales, scores.sizes)
                 values[scores.owners[~quantiles.trusted[scores.numbers]]] = np.inf
             bars[own] = values[own]
-        return bars
+        return bars if self.foreign is None else np.where(self.foreign[self.owners], np.inf, bars)
 
     def coverage(self, chosen: np.ndarray | slice = slice(None)) -> Coverage:
         return Coverage.of(*self._covered(self.bars, chosen))

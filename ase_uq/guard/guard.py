@@ -30,7 +30,7 @@ class Guard:
 
     With no limit given, a run stops at a novelty of 5 (up to 30 for a model with tiny errors), or
     at a force bar of 1 eV/Å (or five usual errors, if that is more). Otherwise only the given
-    limits apply. Non-finite values and elements that were never trained on always stop a run.
+    limits apply. Non-finite values, and an unknown element, charge or spin, always stop a run.
 
     Parameters
     ----------

@@ -61,6 +61,8 @@ def objection(results: Results, limits: Limits, momenta: np.ndarray | None) -> O
     for name in ("energy", "stress"):
         if name in known and not np.isfinite(known[name]).all():
             return f"the {name} is not finite", None
+    if bars.foreign:
+        return bars.foreign[0], None
     if bars.unknown[0]:
         atom = int(bars.unseen.argmax())
         cause = "is of an element that was never trained on, or not yet calibrated"
@@ -78,6 +80,8 @@ def objection(results: Results, limits: Limits, momenta: np.ndarray | None) -> O
 
 def remedy(results: Results) -> str:
     """Return what to do about a starting structure that is not trusted."""
+    if results.bars.foreign:
+        return "use a model that was trained and calibrated on this charge and spin"
     if results.bars.unknown[0]:
         return "add structures with that element to the training and calibration data"
     return (

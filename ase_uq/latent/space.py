@@ -15,6 +15,8 @@ from ase_uq.storage.arrays import ELEMENTS, checked
 
 ATOMS_PER_ELEMENT = 3000
 """Per-atom references are thinned to this many, so a bar's cost does not grow with the data."""
+NEAR = 2.0
+"""Floors between near copies: a tenth of the usual gap between training structures."""
 RIDGE = 1e-5
 """Of the mean variance, added in every direction of a Mahalanobis distance."""
 
@@ -97,13 +99,24 @@ class LatentSpace:
         return self._structure_spread(self.standardised(means), np.zeros(len(means), int))
 
     def copies(self, means: np.ndarray) -> int:
-        """Count the mean latents (S, D) that are a training structure's, but for rounding.
+        """Count the mean latents (S, D) that all but match a training structure's.
 
-        Up to a twentieth may match by chance, and count as none.
+        So few as may match by chance count as none.
         """
         gaps = self._structures.mean_distance(self.standardised(means), 1)
-        count = int(np.sum(gaps < 0.1 * self.arrays["structure_floor"]))
-        return count if count > 0.05 * len(means) else 0
+        exact, near = (np.sum(gaps < own * self.arrays["structure_floor"]) for own in (0.1, NEAR))
+        return int(near) if exact > 0.05 * len(means) or near > 0.2 * len(means) else 0
+
+    def twins(self, means: np.ndarray) -> int:
+        """Count the mean latents (S, D) that all but match each other, if most of them do."""
+        points = self.standardised(means)
+        gaps = 2 * NeighborSearch(points).mean_distance(
+            points, 2
+        )  # the nearest is the point itself
+        # The more points there are, the closer they lie by chance.
+        crowding = min(1, len(self.arrays["structure_points"]) / len(points))
+        near = int(np.sum(gaps < NEAR * crowding * self.arrays["structure_floor"]))
+        return near if near > 0.5 * len(means) else 0
 
     def atom_distances(
         self, points: np.ndarray, numbers: np.ndarray, neighbors: int, device: str = "cpu"

@@ -13,9 +13,10 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.quantile import scores_needed
-from ase_uq.data.labels import as_example
+from ase_uq.data.labels import as_example, as_examples
 from ase_uq.errors import AseUqError, AseUqWarning
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
+from ase_uq.model.calibrating import first_copies
 from ase_uq.model.file import read_model
 from ase_uq.model.groups import NOVEL, ByElements, ByFirstModel, Grouping
 from ase_uq.model.training_set import TrainingLatents
@@ -200,10 +201,10 @@ class Run:
         known, usable = potential.elements, calibration
         if known is not None and model.settings.unseen_elements == "infinite":
             usable = [atoms for atoms in calibration if known.issuperset(atoms.numbers.tolist())]
-        if len(usable) >= self.needed:
+        if first_copies(as_examples(usable, "calibration") if usable else []).sum() >= self.needed:
             with warnings.catch_warnings():
                 # A draw from MD may well lie one step from a training frame.
-                warnings.filterwarnings("ignore", ".*copies of training structures", AseUqWarning)
+                warnings.filterwarnings("ignore", ".*near copies of", AseUqWarning)
                 model.calibrate(calibration, training, grouping=grouping)
 
 

@@ -16,11 +16,11 @@ from ase_uq.data.splitting import split
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.learning.run import TRAINING_FAILED, digest
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
+from ase_uq.model.calibrating import check_alike
 from ase_uq.potentials.base import as_trainable
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.registry import rebuilt
 from ase_uq.potentials.training.budget import check_positive
-from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys
 
 
@@ -85,8 +85,7 @@ def _first_model(
     calculator = calculator or UncertainCalculator(GMPPotential(seed=settings["seed"]))
     potential = rebuilt(calculator.potential)
     first = UncertainCalculator(potential, **vars(calculator.settings))
-    if potential.geometry_only:
-        check_one_state(training=training, calibration=calibration)
+    check_alike(potential, training=training, calibration=calibration)
     if not potential.needs_offsets and not training:
         raise InputError(
             "pass the structures that the model was trained on as training= (--training); "
@@ -114,7 +113,7 @@ def _same_data(
     return bool(
         calibration
         and not own.grouping
-        and np.array_equal(own.keys, structure_keys(calibration))
+        and set(own.keys) == set(structure_keys(calibration))
         and np.array_equal(own.training.keys, structure_keys(training))
     )
 

@@ -12,23 +12,29 @@ from ase import Atoms
 
 from ase_uq.conformal.quantile import require_scores, scores_needed
 from ase_uq.data.labels import Example, as_examples, as_frames
+from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.latent.space import LatentSpace
 from ase_uq.model.calibration import Calibration
 from ase_uq.model.groups import Grouping, groups_of
 from ase_uq.model.scales import SCALES
 from ase_uq.model.scoring import Scorer
 from ase_uq.model.settings import Settings
-from ase_uq.model.training_set import TrainingLatents
+from ase_uq.model.training_set import TrainingLatents, label_noise
 from ase_uq.potentials.base import Potential
 from ase_uq.potentials.offsets import fitted_offsets, labelled_sample
-from ase_uq.structures.electronic_state import check_one_state
-from ase_uq.structures.identity import structure_keys
+from ase_uq.potentials.probes import Probes
+from ase_uq.structures.electronic_state import check_one_state, distinct_states
+from ase_uq.structures.geometry import charge_and_spin
+from ase_uq.structures.identity import shape_key, structure_keys
 
 OFFSET_SHARE = 0.25
 REFERENCE_SHARE = 0.5
 """Of the calibration data, when there is no training set to measure distances from."""
 LEARNING_SHARE, LEARNING_ATOMS = 1 / 3, 30_000
 """Of the calibration data fit a learned scale, up to about this many atoms."""
+SAMPLE = 300
+"""Structures that show a scale its usual size, without their labels."""
 ENOUGH_TO_LEARN = 90
 """Structures from which the default scale is the learned one."""
 
@@ -47,11 +53,13 @@ def calibrate(
     check_scale(potential, settings)
     structures = [example.atoms for example in examples]
     known = [] if training is None else as_frames(training, "training")
-    if potential.geometry_only:
-        check_one_state(potential.electronic_state, training=known, calibration=structures)
+    check_alike(potential, training=known, calibration=structures)
     keys = structure_keys(structures)
     _refuse_shared(keys, potential.training_keys)
-    latents, left = _training_latents(potential, settings, examples, keys, known, earlier)
+    left = first_copies(examples)
+    require_scores(int(left.sum()), settings.alpha, "distinct calibration structures")
+    potential.check_latents(list(compress(structures, left))[:3])
+    latents = _training_latents(potential, settings, examples, keys, left, known, earlier)
     scorer = Scorer(potential, latents, settings.neighbors, "calibration")
 
     # Unseen elements have errors of another kind, which would teach the scale nothing.
@@ -66,19 +74,28 @@ def calibrate(
         scale = kind.fitted(distances, *residuals.sizes())
         left &= ~part
     else:
+        rows = np.flatnonzero(usable)[:: 1 + int(usable.sum()) // SAMPLE]
         scale = kind()
+        if kind.needs == "deviations" and len(rows):
+            distances, residuals = scorer.observe([examples[row] for row in rows], rows)
+            scale = kind.fitted(distances, *(np.nan * own for own in residuals.sizes()))
     errors, _, means = scorer.score(scale, list(compress(examples, left)), np.flatnonzero(left))
-    if copies := latents.space.copies(means):
-        warnings.warn(
-            f"{copies} of the {len(errors)} calibration structures look like moved or wrapped "
-            "copies of training structures, so their errors are too small",
-            AseUqWarning,
-            stacklevel=4,
-        )
+    _warn_of_near_copies(latents.space, means)
     groups = groups_of(list(compress(structures, left)), grouping)
-    calibration = Calibration(latents, scale, errors, settings, grouping, groups, own_keys)
+    states = distinct_states(structures)
+    probes = None if potential.stored_whole else Probes.of(potential, structures)
+    calibration = Calibration(
+        latents, scale, errors, settings, grouping, groups, own_keys, states, probes
+    )
     calibration.check(potential, settings)
     return calibration
+
+
+def check_alike(potential: Potential, **sets: Sequence[Atoms]) -> None:
+    """Refuse a mix of levels of theory, and of charges or spins that the model cannot see."""
+    check_one_level([atoms for own in sets.values() for atoms in own], potential.level_of_theory)
+    if potential.geometry_only or potential.electronic_state:
+        check_one_state(potential.electronic_state, **sets)
 
 
 def learning_share(sizes: Sequence[int] | np.ndarray) -> float:
@@ -93,6 +110,29 @@ def check_scale(potential: Potential, settings: Settings) -> None:
             f"scale={settings.scale!r} needs a potential with a standard deviation of its own "
             f"(IB-UQ, an ensemble or dropout), and {type(potential).__name__} has none"
         )
+
+
+def first_copies(examples: Sequence[Example]) -> np.ndarray:
+    """Return the mask of the examples that repeat no earlier one. A copy is no new evidence."""
+    first: dict[object, int] = {}
+    for index, own in enumerate(examples):
+        state = tuple(charge_and_spin(own.atoms).items())
+        energy = round(own.energy / len(own.atoms), 5)
+        first.setdefault((shape_key(own.atoms), state, energy), index)
+    return np.isin(np.arange(len(examples)), list(first.values()))
+
+
+def _warn_of_near_copies(space: LatentSpace, means: np.ndarray) -> None:
+    for count, of_what in (
+        (
+            space.copies(means),
+            "moved or near copies of training structures, whose errors are small",
+        ),
+        (space.twins(means), "near copies of each other, which count for less than their number"),
+    ):
+        if count:
+            message = f"{count} of the {len(means)} calibration structures look like {of_what}"
+            warnings.warn(f"{message}. The bars may be too narrow", AseUqWarning, stacklevel=5)
 
 
 def _needs(settings: Settings) -> str | None:
@@ -114,11 +154,12 @@ def _training_latents(
     settings: Settings,
     examples: list[Example],
     keys: np.ndarray,
+    left: np.ndarray,
     known: list[Atoms],
     earlier: TrainingLatents | None,
-) -> tuple[TrainingLatents, np.ndarray]:
-    """Return what distances are measured from, and the mask of the examples not used up for it."""
-    left, with_features = np.ones(len(examples), dtype=bool), _needs(settings) == "features"
+) -> TrainingLatents:
+    """Return what distances are measured from. Examples that it uses up leave the mask ``left``."""
+    with_features, aside = _needs(settings) == "features", np.zeros_like(left)
 
     def embedded(frames: list[Atoms], own_keys: np.ndarray) -> TrainingLatents:
         return TrainingLatents.of(
@@ -126,19 +167,22 @@ def _training_latents(
         )
 
     def set_aside(share: float, purpose: str) -> list[Example]:
-        left[:] = ~_part(keys, left, share, settings, purpose)
-        message = f"{np.sum(~left)} of the {len(examples)} structures were set aside {purpose}"
+        aside[:] = _part(keys, left, share, settings, purpose)
+        left[aside] = False
+        message = f"{aside.sum()} of the {len(examples)} structures were set aside {purpose}"
         warnings.warn(message, AseUqWarning, stacklevel=6)
-        return list(compress(examples, ~left))
+        return list(compress(examples, aside))
 
     if known:
         _refuse_shared(keys, known_keys := structure_keys(known))
         latents = embedded(known, known_keys)
+        if potential.deviation_properties:
+            latents = replace(latents, noise=label_noise(potential, labelled_sample(known)))
         if potential.needs_offsets:
             purpose = "to fit per-element energy offsets, as the reference has no labels"
             source = labelled_sample(known) or set_aside(OFFSET_SHARE, purpose)
             latents = replace(latents, offsets=fitted_offsets(potential, source))
-        return latents, left
+        return latents
     if earlier is not None:
         lacking = ""
         if earlier.explained_variance != settings.explained_variance:
@@ -150,11 +194,11 @@ def _training_latents(
             if lacking:
                 raise InputError(f"{lacking}, so pass training= (--training) again")
         if not lacking and not np.isin(keys, earlier.keys).any():
-            return earlier, left
+            return earlier
     purpose = "as the reference for latent distances and to fit per-element energy offsets, "
     source = set_aside(REFERENCE_SHARE, purpose + "as no training set was given")
-    latents = embedded([own.atoms for own in source], keys[~left])
-    return replace(latents, offsets=fitted_offsets(potential, source), set_aside=True), left
+    latents = embedded([own.atoms for own in source], keys[aside])
+    return replace(latents, offsets=fitted_offsets(potential, source), set_aside=True)
 
 
 def _part(
@@ -169,7 +213,7 @@ def _part(
             f"too few calibration structures: alpha={settings.alpha:g} needs {needed}, and at "
             f"least 2 more are set aside {purpose}; there are {len(distinct)}"
         )
-    return np.isin(keys, distinct[:count])
+    return usable & np.isin(keys, distinct[:count])
 
 
 def _refuse_shared(keys: np.ndarray, training_keys: np.ndarray | None) -> None:

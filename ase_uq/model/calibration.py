@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ase_uq.model.scales import SCALES, Scale
 from ase_uq.model.settings import Settings
 from ase_uq.model.training_set import TrainingLatents
 from ase_uq.potentials.base import Potential, State, Supplied
+from ase_uq.potentials.probes import Probes
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 
 
@@ -33,6 +34,12 @@ class Calibration:
     """The group (S,) of each scored structure."""
     keys: np.ndarray
     """`structure_keys` of the structures that were scored or that fitted the scale, if known."""
+    states: list[dict[str, Any]]
+    """The charges and spins among its structures."""
+    probes: Probes | None
+    """For a potential that its fingerprint does not fix."""
+    counts_structures: bool = True
+    """Whether force quantiles count structures. Those of format 1 count atoms."""
 
     @property
     def method(self) -> str:
@@ -52,10 +59,12 @@ class Calibration:
         count as known.
         """
 
+        rules = replace(settings.rules, counts_structures=self.counts_structures)
+
         def of(errors: CalibrationErrors, known: frozenset[int]) -> Quantiles:
             trusted = np.full(ELEMENTS, settings.unseen_elements == "distance")
             trusted[list(known)] = True
-            return self.scale.quantiles(errors, settings.rules, trusted)
+            return self.scale.quantiles(errors, rules, trusted)
 
         known = potential.elements or self.training.space.elements
         pooled = of(self.errors, known)
@@ -82,6 +91,10 @@ class Calibration:
         header |= {"settings": vars(self.settings), "method": self.method}
         arrays |= prefixed("scores", self.errors.arrays()) | prefixed("scale", self.scale.arrays())
         arrays |= {"groups": self.groups, "own_keys": self.keys}
+        header |= {"states": self.states, "counts_structures": self.counts_structures}
+        if self.probes is not None:
+            header["probes"], answers = self.probes.state()
+            arrays |= prefixed("probes", answers)
         if self.grouping is not None:
             header["grouping"], rule = self.grouping.state()
             arrays |= prefixed("grouping", rule)
@@ -97,6 +110,9 @@ class Calibration:
         errors, grouping = CalibrationErrors.from_arrays(under("scores", arrays)), None
         if "grouping" in header:
             grouping = grouping_from_state(header["grouping"], under("grouping", arrays), supplied)
+        probes = None
+        if "probes" in header:
+            probes = Probes.from_state(header["probes"], under("probes", arrays))
         return cls(
             TrainingLatents.from_state(header, arrays, SCALES[method].needs == "features"),
             SCALES[method].from_arrays(under("scale", arrays)),
@@ -105,4 +121,7 @@ class Calibration:
             grouping,
             checked(arrays, "groups", (len(errors),), "i"),
             checked({"own_keys": np.empty(0, np.int64)} | arrays, "own_keys", (None,), "i"),
+            list(map(dict, header.get("states", ()))),
+            probes,
+            bool(header.get("counts_structures", False)),
         )

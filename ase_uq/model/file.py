@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.errors import AseUqWarning
+from ase_uq.errors import AseUqWarning, InputError, ModelFileError
 from ase_uq.model.calibration import Calibration
 from ase_uq.model.model import CalibratedModel
 from ase_uq.model.settings import Settings
 from ase_uq.potentials.base import Supplied
-from ase_uq.potentials.registry import packed, unpacked
+from ase_uq.potentials.registry import packed, rebuilt, unpacked
 from ase_uq.storage.archive import HEADER, Archive
 from ase_uq.storage.arrays import prefixed, under
 from ase_uq.storage.files import PathLike
 
-MODEL = Archive("ase-uq model", version=1)
+MODEL = Archive("ase-uq model", version=2)
 
 
 def write_model(path: PathLike, model: CalibratedModel) -> None:
@@ -35,8 +35,14 @@ def write_model(path: PathLike, model: CalibratedModel) -> None:
         "potential": potential,
     }
     arrays = prefixed("potential", weights)
-    if model.calibrated:
-        header["calibration"], calibration = model.calibration.state()
+    # One that only waits for its settings to come back still holds the energy offsets.
+    if own := model.own_calibration():
+        if own.probes and (difference := own.probes.mismatch(rebuilt(model.potential))):
+            raise InputError(
+                f"cannot save this {type(model.potential).__name__}: loaded again, it would be "
+                f"another potential ({difference}). Its state must hold all that it depends on"
+            )
+        header["calibration"], calibration = own.state()
         arrays |= prefixed("calibration", calibration)
     MODEL.write(path, header, arrays)
 
@@ -44,7 +50,18 @@ def write_model(path: PathLike, model: CalibratedModel) -> None:
 def read_model(path: PathLike, supplied: Supplied) -> CalibratedModel:
     """Read a file of this or any earlier format version."""
     supplied = replace(supplied, folder=Path(path).expanduser().parent)
-    return MODEL.read(path, lambda header, arrays: _unpack(header, arrays, supplied))
+    model = MODEL.read(path, lambda header, arrays: _unpack(header, arrays, supplied))
+    if unused := [own for own in supplied.calculators if id(own) not in supplied.taken]:
+        raise InputError(
+            f"{path} wraps no {type(unused[0]).__name__}, so leave it out of calculator="
+        )
+    probes = model.stored and model.stored.probes
+    if probes and (difference := probes.mismatch(model.potential)):
+        raise ModelFileError(
+            f"{path} was calibrated for other weights or settings than this potential has: "
+            f"{difference}. Load it with the same ones, or calibrate anew"
+        )
+    return model
 
 
 def is_model_file(path: PathLike) -> bool:
@@ -68,5 +85,7 @@ def _unpack(
         )
         if calibration.training.fingerprint != potential.fingerprint:
             raise ValueError("its calibration belongs to other weights")
+        if not calibration.states and potential.electronic_state:  # format 1
+            calibration = replace(calibration, states=[potential.electronic_state])
         calibration.check(potential, settings)
     return CalibratedModel(potential, settings, calibration)

@@ -48,7 +48,7 @@ class ByFirstModel:
     cutoff: float
 
     def __call__(self, atoms: Atoms) -> int:
-        mean = self.potential.latents(atoms).mean(axis=0, keepdims=True, dtype=float)
+        mean = self.potential.all_latents([atoms])[0].mean(axis=0, keepdims=True, dtype=float)
         near = self.space.structure_distances(mean, self.neighbors)[0] <= self.cutoff
         return FAMILIAR if near else NOVEL
 

@@ -85,7 +85,7 @@ class CalibratedModel:
         stored = self.stored
         if stored is None or stored.training.fingerprint != self.potential.fingerprint:
             return None
-        return stored
+        return None if stored.probes and stored.probes.mismatch(self.potential) else stored
 
     def why_no_bars(self) -> str | None:
         """Return why bars are refused, or None if they are not."""

@@ -17,6 +17,8 @@ from ase_uq.model.distances import Distances, deviations_of
 from ase_uq.model.groups import FAMILIAR, groups_of
 from ase_uq.model.record import Result
 from ase_uq.potentials.base import Potential, Prediction
+from ase_uq.structures.electronic_state import foreign_state
+from ase_uq.structures.geometry import charge_and_spin
 
 
 class Bars:
@@ -29,6 +31,7 @@ class Bars:
         self, distances: Distances, calibration: Calibration, quantiles: Mapping[Any, Quantiles]
     ) -> None:
         self.distances, self._scale = distances, calibration.scale
+        self._states = calibration.states
         self.quantiles, self._others = quantiles[FAMILIAR], []
         """Those of the first structure's group."""
         if calibration.grouping is not None:
@@ -42,11 +45,21 @@ class Bars:
         return self._by_group(lambda own: ~own.trusted[self.distances.numbers])
 
     @cached_property
+    def foreign(self) -> dict[int, str]:
+        """The structures that state a charge or spin unlike the model's data, with the cause."""
+        stating = {i: a for i, a in enumerate(self.distances.frames) if charge_and_spin(a)}
+        causes = {i: foreign_state(atoms, self._states) for i, atoms in stating.items()}
+        return {index: cause for index, cause in causes.items() if cause}
+
+    @cached_property
     def unknown(self) -> np.ndarray:
         """The structures (S,) whose error nothing bounds."""
-        if not np.count_nonzero(self.unseen):
-            return np.zeros(len(self.distances.sizes), dtype=bool)
-        return self.distances.averages(self.unseen) > 0
+        unknown = np.zeros(len(self.distances.sizes), dtype=bool)
+        if np.count_nonzero(self.unseen):
+            unknown |= self.distances.averages(self.unseen) > 0
+        for index in self.foreign:
+            unknown[index] = True
+        return unknown
 
     @cached_property
     def uncertainty(self) -> np.ndarray:
@@ -58,7 +71,11 @@ class Bars:
     @cached_property
     def force_uncertainty(self) -> np.ndarray:
         scales, numbers = self._scale.forces(self.distances), self.distances.numbers
-        return self._by_group(lambda own: own.force_bars(scales, numbers))
+        bars = self._by_group(lambda own: own.force_bars(scales, numbers))
+        if self.foreign:
+            sizes = self.distances.sizes
+            bars[np.repeat(np.isin(np.arange(len(sizes)), list(self.foreign)), sizes)] = np.inf
+        return bars
 
     @property
     def latent_distance(self) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
+from ase_uq.data.labels import Example
 from ase_uq.latent.space import LatentSpace
 from ase_uq.potentials.base import Potential, State
 from ase_uq.potentials.chunks import checked_latents, in_chunks
@@ -34,6 +35,8 @@ class TrainingLatents:
     explained_variance: float | None
     set_aside: bool = False
     """Whether they were taken from calibration data, and not given as the training set."""
+    noise: float = 0.0
+    """eV/Å: the size of the training labels' force components where symmetry makes them zero."""
 
     @classmethod
     def of(
@@ -63,7 +66,8 @@ class TrainingLatents:
         arrays = prefixed("space", self.space.arrays) | {"keys": self.keys, "offsets": self.offsets}
         if self.features is not None:
             arrays |= prefixed("features", self.features.arrays)
-        return {"fingerprint": self.fingerprint, "set_aside": self.set_aside}, arrays
+        header = {"fingerprint": self.fingerprint, "set_aside": self.set_aside, "noise": self.noise}
+        return header, arrays
 
     @classmethod
     def from_state(
@@ -78,4 +82,16 @@ class TrainingLatents:
             checked(arrays, "offsets", (ELEMENTS,)),
             header["settings"]["explained_variance"],
             bool(header["set_aside"]),
+            float(header.get("noise", 0.0)),
         )
+
+
+def label_noise(potential: Potential, examples: Sequence[Example]) -> float:
+    """Return the root mean square of the force labels on atoms whose predicted force vanishes."""
+    labelled, found = [own for own in examples if own.forces is not None], [np.empty((0, 3))]
+    for start, chunk in in_chunks(own.atoms for own in labelled):
+        for own, result in zip(labelled[start:], potential.predict_all(chunk), strict=False):
+            if result.forces is not None and own.forces is not None:
+                found.append(own.forces[abs(result.forces).max(axis=1) < 1e-4])
+    forces = np.concatenate(found)
+    return float(np.sqrt(np.mean(forces**2))) if len(forces) else 0.0

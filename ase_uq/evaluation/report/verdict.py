@@ -47,8 +47,8 @@ def verdict(evaluation: Figures) -> str:
             sentences += _remarks(name, own, alpha, ratio)
     if evaluation.infinite_bars:
         sentences.append(
-            f"{evaluation.infinite_bars} structures hold an element that was never trained on; "
-            "their bars are infinite, and count as covering."
+            f"{evaluation.infinite_bars} structures hold an element, a charge or a spin that was "
+            "never trained on; their bars are infinite, and count as covering."
         )
     expected, flagged = 1 - evaluation.ood_quantile, evaluation.out_of_distribution
     noise = (expected * (1 - expected) * (1 + 1 / ratio) / evaluation.structures) ** 0.5

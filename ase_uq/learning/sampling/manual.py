@@ -12,6 +12,7 @@ from ase import Atoms
 from ase.io.formats import ioformats
 
 from ase_uq.data.reading import Source, read_dataset
+from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqWarning, GeometryError, InputError
 from ase_uq.learning.labelling.jobs import result_of
 from ase_uq.learning.run import Run, digest
@@ -83,6 +84,7 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
             f"proposed structures ({len(strangers)} such in all), so nothing was added. Results "
             "must be single points: was it relaxed, or is it from another run?"
         )
+    check_one_level([*run.training(), *frames], run.model.potential.level_of_theory)
     added = len(results)
     for error, frame in rejected:
         warnings.warn(f"left out: {error}", AseUqWarning, stacklevel=3)

@@ -17,6 +17,7 @@ from ase_uq.data.labels import (
     naming,
     with_results,
 )
+from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError
 from ase_uq.learning.run import Run
 from ase_uq.learning.sampling import selection
@@ -42,8 +43,12 @@ class Pool:
                     raise InputError(
                         "the energy label is missing, and there is no oracle to give one"
                     )
-        if run.model.potential.geometry_only:
-            check_one_state(run.model.potential.electronic_state, pool=frames)
+        potential = run.model.potential
+        if potential.geometry_only:
+            check_one_state(potential.electronic_state, pool=frames)
+        if labelled:
+            known = [*run.training(), *run.folder.initial[CALIBRATION]]
+            check_one_level([*known, *frames], potential.level_of_theory)
         self.keys = structure_keys(frames)
         self._groups: np.ndarray | None = None
 

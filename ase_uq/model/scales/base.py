@@ -41,8 +41,11 @@ class Scale(ABC):
     def fitted(
         cls, distances: Distances, energy_errors: np.ndarray, force_errors: np.ndarray
     ) -> Self:
-        """If it needs labels, learn from errors (S,) and (A,), of which any may be NaN."""
-        raise NotImplementedError
+        """Learn from some calibration structures, and their errors (S,) and (A,).
+
+        Any error may be NaN. All are, unless it needs labels; those structures are then not scored.
+        """
+        return cls()
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return what was fitted."""

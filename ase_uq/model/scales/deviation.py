@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -10,9 +11,12 @@ from ase_uq.conformal.baselines import RawQuantiles
 from ase_uq.conformal.quantiles import Quantiles
 from ase_uq.model.distances import Distances
 from ase_uq.model.scales.base import Scale
+from ase_uq.storage.arrays import checked
 
 TINY = 1e-6
 """Members of an ensemble agree exactly on a force that is zero by symmetry."""
+FLOOR_SHARE = 0.2
+"""Of the usual deviation. It holds where the noise of the labels is not known."""
 
 
 class RawDeviationScale(Scale):
@@ -29,6 +33,39 @@ class RawDeviationScale(Scale):
 
 
 class DeviationScale(RawDeviationScale):
-    """The deviation, calibrated."""
+    """The deviation, calibrated. ``floors`` (2,) are the least for an energy and for a force.
+
+    Labels have noise where a potential has no doubt at all. Without a floor, those few scores
+    would be huge, and set the quantile for all.
+    """
 
     name, quantiles = "deviation", Quantiles
+
+    def __init__(self, floors: np.ndarray | None = None) -> None:
+        self.floors = np.zeros(2) if floors is None else floors
+
+    def energy(self, distances: Distances) -> np.ndarray:
+        return np.maximum(super().energy(distances), self.floors[0])
+
+    def forces(self, distances: Distances) -> np.ndarray:
+        return np.maximum(super().forces(distances), self.floors[1])
+
+    @classmethod
+    def fitted(
+        cls, distances: Distances, energy_errors: np.ndarray, force_errors: np.ndarray
+    ) -> Self:
+        raw = RawDeviationScale()
+        usual = np.array([_usual(raw.energy(distances)), _usual(raw.forces(distances))])
+        return cls(np.maximum(FLOOR_SHARE * usual, [0, distances.training.noise]))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"floors": self.floors}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        return cls(checked(arrays, "floors", (2,)) if arrays else None)  # format 1 has none
+
+
+def _usual(deviations: np.ndarray) -> float:
+    """Return the median of those that do not vanish. A few can be huge, so a mean will not do."""
+    return float(np.median(deviations[deviations > 0.01 * np.quantile(deviations, 0.95)]))
