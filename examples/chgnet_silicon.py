@@ -22,7 +22,7 @@ atoms = bulk("Si", cubic=True)
 atoms.rattle(0.05, seed=0)
 atoms.calc = calc
 print(f"Energy: {atoms.get_potential_energy():.3f} ± {calc.get_property('uncertainty'):.3f} eV")
-print("Force bars in eV/Å:", calc.get_property("force_uncertainty").round(2))
+print("Force bars in eV/Å:", calc.get_property("force_uncertainty", atoms).round(2))
 
 crushed = FrechetCellFilter(atoms, scalar_pressure=200 * units.GPa)
 outcome = Guard(max_novelty=3).run(FIRE(crushed, logfile=None), steps=100)

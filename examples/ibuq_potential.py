@@ -22,6 +22,9 @@ for shift in (0.1, 0.3, 0.5, 0.7, 0.9):
     atoms = bulk("Cu", cubic=True).repeat(2)
     atoms.positions[0] += shift * np.array([1, 1, 0]) / 2**0.5
     atoms.calc = calc
-    confidence, bar = calc.get_property("confidence")[0], calc.get_property("force_uncertainty")[0]
+    confidence, bar = (
+        calc.get_property("confidence", atoms)[0],
+        calc.get_property("force_uncertainty", atoms)[0],
+    )
     error = np.linalg.norm(atoms.get_forces()[0] - EMT().get_forces(atoms)[0])
     print(f"{shift:9} {confidence:11.2f} {bar:17.3f} {error:11.3f}")
