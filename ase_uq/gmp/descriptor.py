@@ -13,7 +13,7 @@ from ase import Atoms
 
 from ase_uq.errors import InputError
 from ase_uq.gmp.densities import DensitySource, DensityTable
-from ase_uq.gmp.expansion import Basis, Expansion
+from ase_uq.gmp.expansion import Basis, Expansion, RadialTable
 from ase_uq.gmp.invariants import LINEAR
 from ase_uq.structures.neighbors import find_pairs, forces_and_virials
 
@@ -154,7 +154,7 @@ class GMPDescriptor:
 
     @cached_property
     def _basis(self) -> Basis:
-        return Basis(self.radial, self.cutoff, self.terms, self.rounding, spacing=0.005)
+        return Basis(RadialTable(self.radial, self.cutoff, 0.005), self.terms, self.rounding)
 
     def _expand(self, atoms: Atoms) -> Expansion:
         return self._basis.expand(atoms.numbers, find_pairs(atoms, self.cutoff))

@@ -11,7 +11,7 @@ from ase import Atoms
 from scipy.interpolate import CubicSpline
 
 from ase_uq import GMPPotential
-from ase_uq.potentials.gmp_snn.inputs import _MixedRadial
+from ase_uq.potentials.gmp_snn.inputs import MixedRadial
 from ase_uq.potentials.gmp_snn.network import LINEAR_SHARE
 from ase_uq.structures.neighbors import NeighborList
 
@@ -31,7 +31,7 @@ def harmonics(vectors: torch.Tensor) -> list[torch.Tensor]:
 
 def forces_by_autograd(potential: GMPPotential) -> Callable[[Atoms], np.ndarray]:
     model, descriptor = potential.model, potential.descriptor
-    radial, knots = _MixedRadial(descriptor, model.inputs.mixing), np.arange(0, 5.52, SPACING)
+    radial, knots = MixedRadial(descriptor, model.inputs.mixing), np.arange(0, 5.52, SPACING)
     splines = [CubicSpline(knots, radial(int(z), knots)).c for z in model.elements]
     table, neighbors = torch.tensor(np.stack(splines, 1)), NeighborList(descriptor.cutoff)
     centres, projection = map(torch.tensor, (model.inputs.centres, model.inputs.projection))

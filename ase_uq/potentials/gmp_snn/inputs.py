@@ -9,7 +9,7 @@ import numpy as np
 from ase.data import covalent_radii
 
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.gmp.expansion import Basis, Expansion
+from ase_uq.gmp.expansion import Basis, Expansion, RadialTable
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.neighbors import Pairs
 
@@ -46,9 +46,9 @@ class InputMap:
         identity = np.tile(np.eye(widths), (orders, 1, 1))
         inputs = cls(descriptor, identity, np.zeros((ELEMENTS, size)), np.eye(size))
         if descriptor.form == "products":
-            moments = inputs.expand(numbers, pairs).moments[:, :, :widths]
+            moments = inputs.expand(numbers, pairs).moments.values[:, :, :widths]
             inputs = replace(
-                inputs, mixing=_mixing(_MixedRadial(descriptor, identity), numbers, pairs, moments)
+                inputs, mixing=_mixing(MixedRadial(descriptor, identity), numbers, pairs, moments)
             )
         features = inputs.expand(numbers, pairs).features
         centres = np.tile(features.mean(axis=0), (ELEMENTS, 1))
@@ -84,18 +84,12 @@ class InputMap:
     @cached_property
     def basis(self) -> Basis:
         descriptor = self.descriptor
-        return Basis(
-            _MixedRadial(descriptor, self.mixing),
-            descriptor.cutoff,
-            descriptor.terms,
-            descriptor.rounding,
-            spacing=SPACING,
-            self_term=descriptor.form != "products",
-        )
+        table = RadialTable(MixedRadial(descriptor, self.mixing), descriptor.cutoff, SPACING)
+        return Basis(table, descriptor.terms, descriptor.rounding, descriptor.form != "products")
 
 
 @dataclass(frozen=True)
-class _MixedRadial:
+class MixedRadial:
     """For the products form, a neighbour's density is divided by a power of its charge.
 
     Otherwise a hydrogen atom is lost beside an oxygen atom, and the network describes their bond
@@ -124,7 +118,7 @@ def _whitening(covariance: np.ndarray) -> np.ndarray:
 
 
 def _mixing(
-    radial: _MixedRadial, numbers: np.ndarray, pairs: Pairs, moments: np.ndarray
+    radial: MixedRadial, numbers: np.ndarray, pairs: Pairs, moments: np.ndarray
 ) -> np.ndarray:
     """Whiten each order's moments over the widths.
 
