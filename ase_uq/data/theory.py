@@ -24,6 +24,8 @@ THEORY_KEYS = {
 }
 OTHER_ZERO, SMALLEST_GAP = 20.0, 0.05
 """eV for each atom. No chemistry puts a frame the first of these away from a fit by element."""
+COLLISION_FORCE = 50.0
+"""eV/Å. Atoms that are pressed together so hard can have any energy, as in a dimer scan."""
 _REMEDY = "or accept the mix with theory='any' in read_dataset (--theory any)"
 _FEWEST, _SAMPLE, _REACH = 3, 30, 4.0
 
@@ -97,8 +99,11 @@ def _stated_mixture(frames: Sequence[Atoms]) -> str | None:
 
 
 def _unstated_mixture(frames: Sequence[Atoms]) -> str | None:
+    results: list[dict] = [atoms.calc.results if atoms.calc else {} for atoms in frames]
     labelled = [
-        i for i, atoms in enumerate(frames) if atoms.calc and "energy" in atoms.calc.results
+        index
+        for index, own in enumerate(results)
+        if "energy" in own and np.max(np.abs(own.get("forces", 0))) < COLLISION_FORCE
     ]
     if sign := _other_zero(frames, labelled) or _two_ladders(frames, labelled):
         return (

@@ -16,8 +16,9 @@ from ase.data import chemical_symbols
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.quantiles import PooledQuantiles, Quantiles
 from ase_uq.data.labels import as_examples
+from ase_uq.data.theory import check_one_level
 from ase_uq.data.writing import check_writable
-from ase_uq.errors import AseUqWarning
+from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.evaluation.quality import Trial
 from ase_uq.evaluation.records import Details, Figures, Quantity, Subset
 from ase_uq.evaluation.report.tables import as_text
@@ -75,6 +76,10 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
     examples = as_examples(frames, "test")
     calibration, settings = calculator.calibration, calculator.settings
     potential, structures = calculator.potential, [example.atoms for example in examples]
+    try:
+        check_one_level(structures, calibration.training.level_of_theory)
+    except InputError as error:
+        warnings.warn(str(error), AseUqWarning, stacklevel=2)
     scorer = Scorer(potential, calibration.training, settings.neighbors, "test")
     scores, errors, means = scorer.score(calibration.scale, examples, range(len(examples)))
     copies = calibration.training.space.copies(means)

@@ -15,8 +15,8 @@ from ase_uq.storage.arrays import ELEMENTS, checked
 
 ATOMS_PER_ELEMENT = 3000
 """Per-atom references are thinned to this many, so a bar's cost does not grow with the data."""
-NEAR = 2.0
-"""Floors between near copies: a tenth of the usual gap between training structures."""
+NEAR = 0.2
+"""A near copy of a training structure is this much closer to it than to the second nearest."""
 RIDGE = 1e-5
 """Of the mean variance, added in every direction of a Mahalanobis distance."""
 
@@ -103,20 +103,12 @@ class LatentSpace:
 
         So few as may match by chance count as none.
         """
-        gaps = self._structures.mean_distance(self.standardised(means), 1)
-        exact, near = (np.sum(gaps < own * self.arrays["structure_floor"]) for own in (0.1, NEAR))
-        return int(near) if exact > 0.05 * len(means) or near > 0.2 * len(means) else 0
-
-    def twins(self, means: np.ndarray) -> int:
-        """Count the mean latents (S, D) that all but match each other, if most of them do."""
         points = self.standardised(means)
-        gaps = 2 * NeighborSearch(points).mean_distance(
-            points, 2
-        )  # the nearest is the point itself
-        # The more points there are, the closer they lie by chance.
-        crowding = min(1, len(self.arrays["structure_points"]) / len(points))
-        near = int(np.sum(gaps < NEAR * crowding * self.arrays["structure_floor"]))
-        return near if near > 0.5 * len(means) else 0
+        gaps = self._structures.mean_distance(points, 1)
+        exact = gaps < 0.1 * self.arrays["structure_floor"]
+        # Against the spacing just there, since cold structures lie closer than hot ones.
+        near = exact | (gaps < NEAR * (2 * self._structures.mean_distance(points, 2) - gaps))
+        return int(near.sum()) if exact.mean() > 0.05 or near.mean() > 0.5 else 0
 
     def atom_distances(
         self, points: np.ndarray, numbers: np.ndarray, neighbors: int, device: str = "cpu"

@@ -26,7 +26,7 @@ from ase_uq.potentials.offsets import fitted_offsets, labelled_sample
 from ase_uq.potentials.probes import Probes
 from ase_uq.structures.electronic_state import check_one_state, distinct_states
 from ase_uq.structures.geometry import charge_and_spin
-from ase_uq.structures.identity import shape_key, structure_keys
+from ase_uq.structures.identity import shape_key, structure_keys, twins
 
 OFFSET_SHARE = 0.25
 REFERENCE_SHARE = 0.5
@@ -53,13 +53,16 @@ def calibrate(
     check_scale(potential, settings)
     structures = [example.atoms for example in examples]
     known = [] if training is None else as_frames(training, "training")
-    check_alike(potential, training=known, calibration=structures)
+    level = check_alike(potential, training=known, calibration=structures)
     keys = structure_keys(structures)
     _refuse_shared(keys, potential.training_keys)
     left = first_copies(examples)
     require_scores(int(left.sum()), settings.alpha, "distinct calibration structures")
     potential.check_latents(list(compress(structures, left))[:3])
     latents = _training_latents(potential, settings, examples, keys, left, known, earlier)
+    if latents is earlier:
+        level = check_one_level(structures, latents.level_of_theory)
+    latents = replace(latents, level_of_theory=level)
     scorer = Scorer(potential, latents, settings.neighbors, "calibration")
 
     # Unseen elements have errors of another kind, which would teach the scale nothing.
@@ -80,7 +83,7 @@ def calibrate(
             distances, residuals = scorer.observe([examples[row] for row in rows], rows)
             scale = kind.fitted(distances, *(np.nan * own for own in residuals.sizes()))
     errors, _, means = scorer.score(scale, list(compress(examples, left)), np.flatnonzero(left))
-    _warn_of_near_copies(latents.space, means)
+    _warn_of_near_copies(latents.space, means, list(compress(structures, left)))
     groups = groups_of(list(compress(structures, left)), grouping)
     states = distinct_states(structures)
     probes = None if potential.stored_whole else Probes.of(potential, structures)
@@ -91,11 +94,12 @@ def calibrate(
     return calibration
 
 
-def check_alike(potential: Potential, **sets: Sequence[Atoms]) -> None:
+def check_alike(potential: Potential, **sets: Sequence[Atoms]) -> dict[str, str]:
     """Refuse a mix of levels of theory, and of charges or spins that the model cannot see."""
-    check_one_level([atoms for own in sets.values() for atoms in own], potential.level_of_theory)
+    frames = [atoms for own in sets.values() for atoms in own]
     if potential.geometry_only or potential.electronic_state:
         check_one_state(potential.electronic_state, **sets)
+    return check_one_level(frames, potential.level_of_theory)
 
 
 def learning_share(sizes: Sequence[int] | np.ndarray) -> float:
@@ -122,14 +126,12 @@ def first_copies(examples: Sequence[Example]) -> np.ndarray:
     return np.isin(np.arange(len(examples)), list(first.values()))
 
 
-def _warn_of_near_copies(space: LatentSpace, means: np.ndarray) -> None:
-    for count, of_what in (
-        (
-            space.copies(means),
-            "moved or near copies of training structures, whose errors are small",
-        ),
-        (space.twins(means), "near copies of each other, which count for less than their number"),
-    ):
+def _warn_of_near_copies(space: LatentSpace, means: np.ndarray, frames: Sequence[Atoms]) -> None:
+    counts = {
+        "moved or near copies of training structures, whose errors are small": space.copies(means),
+        "near copies of each other, which count for less than their number": twins(frames),
+    }
+    for of_what, count in counts.items():
         if count:
             message = f"{count} of the {len(means)} calibration structures look like {of_what}"
             warnings.warn(f"{message}. The bars may be too narrow", AseUqWarning, stacklevel=5)

@@ -37,6 +37,8 @@ class TrainingLatents:
     """Whether they were taken from calibration data, and not given as the training set."""
     noise: float = 0.0
     """eV/Å: the size of the training labels' force components where symmetry makes them zero."""
+    level_of_theory: dict[str, str] | None = None
+    """What the labels stated, on which the offsets were fitted."""
 
     @classmethod
     def of(
@@ -66,7 +68,12 @@ class TrainingLatents:
         arrays = prefixed("space", self.space.arrays) | {"keys": self.keys, "offsets": self.offsets}
         if self.features is not None:
             arrays |= prefixed("features", self.features.arrays)
-        header = {"fingerprint": self.fingerprint, "set_aside": self.set_aside, "noise": self.noise}
+        header: dict[str, Any] = {
+            "fingerprint": self.fingerprint,
+            "set_aside": self.set_aside,
+            "noise": self.noise,
+        }
+        header["level_of_theory"] = self.level_of_theory
         return header, arrays
 
     @classmethod
@@ -83,6 +90,7 @@ class TrainingLatents:
             header["settings"]["explained_variance"],
             bool(header["set_aside"]),
             float(header.get("noise", 0.0)),
+            dict(header.get("level_of_theory") or {}),
         )
 
 

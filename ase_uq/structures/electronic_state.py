@@ -76,6 +76,8 @@ def _agree(name: str, value: float | str, known: Mapping[str, Any]) -> bool:
         return value == known.get(name, 0.0)
     # A singlet is also what a state holds when its frames said nothing under that name.
     told = {n: known[n] for n in _SINGLET if known.get(n, _SINGLET[n]) != _SINGLET[n]}
+    if told.get("spin") == 1 and name != "spin":  # a singlet, unless they said otherwise too
+        del told["spin"]
     if name in told:
         return value == told[name]
     allowed = [_multiplicities(*pair) for pair in told.items()] or [{1.0}]

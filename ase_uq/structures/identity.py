@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from ase import Atoms
 
 from ase_uq.structures.neighbors import find_pairs
+
+MOST_COMPARED = 200
 
 
 def structure_keys(frames: Iterable[Atoms]) -> np.ndarray:
@@ -33,3 +36,18 @@ def shape_key(atoms: Atoms) -> bytes:
     weights = np.sqrt(atoms.numbers[pairs.ends].prod(axis=1)) / len(atoms)
     sums = weights @ (1 - pairs.distances()[:, None] / 5.0) ** orders
     return np.round(np.log(np.append(sums, np.mean(atoms.numbers**2)) + 1e-3), 6).tobytes()
+
+
+def twins(frames: Sequence[Atoms]) -> int:
+    """Count the frames whose atoms all lie within 0.01 Å of another's, if most of them do."""
+    from scipy.spatial.distance import pdist, squareform
+
+    alike = defaultdict(list)
+    for atoms in frames:
+        alike[atoms.numbers.tobytes()].append(np.append(atoms.positions, atoms.cell.array))
+    count = 0
+    for rows in (np.array(own[:MOST_COMPARED]) for own in alike.values() if len(own) > 1):
+        gaps = squareform(pdist(rows, "chebyshev")) + np.eye(len(rows))
+        count += int(np.sum(gaps.min(axis=1) < 0.01))
+    compared = sum(min(len(own), MOST_COMPARED) for own in alike.values())
+    return round(count / compared * len(frames)) if count > 0.5 * compared else 0

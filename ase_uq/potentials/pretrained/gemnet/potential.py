@@ -193,11 +193,12 @@ class GemNetOCPotential(Potential):
         check_positive(batch_size=batch_size, learning_rate=learning_rate)
         examples = as_examples(frames, "training")
         check_one_state(training=[example.atoms for example in examples])
-        check_one_level([example.atoms for example in examples])
+        level = check_one_level([example.atoms for example in examples], self.level_of_theory)
         graphs = []
         for index, example in enumerate(examples):
             with naming(f"training frame {index}"):
                 graphs.append(self.graph(example.atoms))
+        self.level_of_theory = level
         keys = structure_keys(example.atoms for example in examples)
         rng = np.random.default_rng(self.seed)
         numbers = [example.atoms.numbers for example in examples]
@@ -235,6 +236,7 @@ class GemNetOCPotential(Potential):
             "name": self.name,
             "sha256": self.digest,
             "device": str(self.device),
+            "level_of_theory": self.level_of_theory,
             "options": {"ema": self.ema, "default_tag": self.default_tag, "seed": self.seed},
         }
         if self.training_keys is None:
@@ -271,6 +273,7 @@ class GemNetOCPotential(Potential):
         device = supplied.device or (settings["device"] if torch.cuda.is_available() else "cpu")
         potential = cls(source, device=device, **settings["options"])
         potential.name = settings["name"]
+        potential.level_of_theory = settings.get("level_of_theory")
         if arrays:
             with torch.no_grad():
                 for name, weights in potential.network.named_parameters():
