@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from ase import Atoms
 from ase.build import bulk
 from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
@@ -184,12 +185,16 @@ def test_a_model_of_ions_takes_its_own_state_however_it_is_stated(water_frames):
         assert np.isfinite(calc.get_property("uncertainty", atoms)) == known
 
 
-class Softened(GMPPotential):
+class Softening:
     factor = 0.5
 
     def predict(self, atoms):
         plain = super().predict(atoms)
         return replace(plain, forces=self.factor * plain.forces)
+
+
+class Softened(Softening, GMPPotential):
+    pass
 
 
 def test_a_subclass_is_calibrated_saved_and_learned_as_itself(water_frames, tmp_path, monkeypatch):
@@ -207,8 +212,14 @@ def test_a_subclass_is_calibrated_saved_and_learned_as_itself(water_frames, tmp_
     assert type(learner.calculator.potential) is Softened
 
     calc.potential.factor = 0.7
-    with pytest.raises(InputError, match="loaded again, it would be another potential"):
-        UncertainCalculator(calc.potential).calibrate(calibration, training).save(path)
+    for own in (
+        fresh := UncertainCalculator(calc.potential),
+        calc.calibrate(calibration, training),
+    ):
+        with pytest.raises(InputError, match="loaded again, it would be another potential"):
+            own.save(path)
+    with pytest.raises(InputError, match="loaded again"):
+        ActiveLearner(fresh, **data, directory=tmp_path / "other")
     monkeypatch.delitem(base.DEFINED, "Softened")
     with pytest.raises(ModelFileError, match=r"backend 'Softened'\. Import"):
         UncertainCalculator.load(path)
@@ -253,7 +264,13 @@ def test_offsets_outlive_a_setting_that_voids_the_bars(alloy_sets, tmp_path):
         calc.save(tmp_path / "model.uq")
     loaded = UncertainCalculator.load(tmp_path / "model.uq", calculator=lennard_jones())
     assert (loaded.get_potential_energy(atoms), loaded.calibrated) == (energy, False)
-    loaded.set(neighbors=10)
+    loaded.set(alpha=0.01)
+    with pytest.raises(InputError, match="too few"):
+        loaded.set(neighbors=10)
+    with pytest.warns(AseUqWarning, match="without error bars"):
+        loaded.save(tmp_path / "model.uq")
+    loaded = UncertainCalculator.load(tmp_path / "model.uq", calculator=lennard_jones())
+    loaded.set(neighbors=10, alpha=0.1)
     assert loaded.get_property("uncertainty", atoms) == bar
 
 
@@ -338,6 +355,11 @@ def test_two_levels_of_theory_are_refused_wherever_they_meet(water_frames, tmp_p
         lambda: GMPPotential().fit(shifted, max_steps=2),
         lambda: calc.calibrate(hse, pbe),
         lambda: calc.calibrate(hse),
+        lambda: (
+            UncertainCalculator(CalculatorPotential(EMT()))
+            .calibrate(pbe[:9], pbe[9:])
+            .calibrate(hse)
+        ),
         lambda: ActiveLearner(training=pbe, calibration=hse, directory=tmp_path / "run"),
         lambda: learner.learn_from_pool(hse, 1, 4),
     ):
@@ -393,3 +415,33 @@ def test_check_potential_tries_batches_and_saving(water_frames):
         "a batch gives other forces than a single call",
         "after saving and loading, it gives other forces",
     ]
+
+
+def test_data_with_spin_1_are_singlets(water_frames):
+    frames = [labelled(atoms, EMT()) for atoms in water_frames[:21]]
+    for atoms in frames:
+        atoms.info["spin"] = 1
+    calc = UncertainCalculator(CalculatorPotential(EMT())).calibrate(frames[:10], frames[10:20])
+    for multiplicity in (1, 2, 3):
+        frames[20].info = {"multiplicity": multiplicity}
+        assert np.isfinite(calc.get_property("uncertainty", frames[20])) == (multiplicity == 1)
+
+
+def test_a_dimer_scan_is_no_second_level_of_theory(alloy_sets):
+    dimers = [Atoms("Cu2", [[0, 0, 0], [0, 0, r]]) for r in np.linspace(0.9, 3, 22)]
+    frames = alloy_sets[0][:20] + [labelled(atoms, EMT()) for atoms in dimers]
+    assert GMPPotential().fit(frames, max_steps=2).trained
+
+
+def test_two_wrappers_of_one_calculator_keep_their_results_apart(copper):
+    class Charged(EMT):
+        def calculate(self, atoms, *arguments):
+            super().calculate(atoms, *arguments)
+            self.results["free_energy"] += 10 * atoms.info.get("charge", 0)
+
+    first, second, ion = *map(CalculatorPotential, [Charged()] * 2), copper.copy()
+    ion.info["charge"] = 1
+    energies = [
+        own.predict(a).energy for own, a in ((first, copper), (second, ion), (first, copper))
+    ]
+    assert energies[0] == energies[2] == pytest.approx(energies[1] - 10)

@@ -126,7 +126,7 @@ def total(typing: Any, value: Any) -> Any:
 
 
 def _define(operation: Any, instruction: str) -> None:
-    results = {(own, own): own for own in _LANES.values()}
+    results: dict[Any, Any] = {(own, own): own for own in _LANES.values()}
     for own in _LANES.values():
         results |= {pair: own for number in _LANES for pair in ((own, number), (number, own))}
 

@@ -19,7 +19,7 @@ from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
 from ase_uq.model.calibrating import check_alike
 from ase_uq.potentials.base import as_trainable
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
-from ase_uq.potentials.registry import rebuilt
+from ase_uq.potentials.probes import faithful_copy
 from ase_uq.potentials.training.budget import check_positive
 from ase_uq.structures.identity import structure_keys
 
@@ -83,7 +83,7 @@ def _first_model(
     settings: dict[str, Any],
 ) -> UncertainCalculator:
     calculator = calculator or UncertainCalculator(GMPPotential(seed=settings["seed"]))
-    potential = rebuilt(calculator.potential)
+    potential = faithful_copy(calculator.potential)
     first = UncertainCalculator(potential, **vars(calculator.settings))
     check_alike(potential, training=training, calibration=calibration)
     if not potential.needs_offsets and not training:

@@ -15,7 +15,8 @@ from ase_uq.model.calibration import Calibration
 from ase_uq.model.model import CalibratedModel
 from ase_uq.model.settings import Settings
 from ase_uq.potentials.base import Supplied
-from ase_uq.potentials.registry import packed, rebuilt, unpacked
+from ase_uq.potentials.probes import faithful_copy
+from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.storage.archive import HEADER, Archive
 from ase_uq.storage.arrays import prefixed, under
 from ase_uq.storage.files import PathLike
@@ -36,12 +37,10 @@ def write_model(path: PathLike, model: CalibratedModel) -> None:
     }
     arrays = prefixed("potential", weights)
     # One that only waits for its settings to come back still holds the energy offsets.
-    if own := model.own_calibration():
-        if own.probes and (difference := own.probes.mismatch(rebuilt(model.potential))):
-            raise InputError(
-                f"cannot save this {type(model.potential).__name__}: loaded again, it would be "
-                f"another potential ({difference}). Its state must hold all that it depends on"
-            )
+    own = model.own_calibration()
+    if not model.potential.stored_whole:
+        faithful_copy(model.potential, own.probes if own else None)
+    if own:
         header["calibration"], calibration = own.state()
         arrays |= prefixed("calibration", calibration)
     MODEL.write(path, header, arrays)
@@ -51,7 +50,9 @@ def read_model(path: PathLike, supplied: Supplied) -> CalibratedModel:
     """Read a file of this or any earlier format version."""
     supplied = replace(supplied, folder=Path(path).expanduser().parent)
     model = MODEL.read(path, lambda header, arrays: _unpack(header, arrays, supplied))
-    if unused := [own for own in supplied.calculators if id(own) not in supplied.taken]:
+    used = supplied.taken | set(map(id, model.potential.supplied().calculators))
+    unused = [own for own in supplied.calculators if id(own) not in used]
+    if unused and type(model.potential).__module__.startswith("ase_uq."):
         raise InputError(
             f"{path} wraps no {type(unused[0]).__name__}, so leave it out of calculator="
         )
@@ -87,5 +88,7 @@ def _unpack(
             raise ValueError("its calibration belongs to other weights")
         if not calibration.states and potential.electronic_state:  # format 1
             calibration = replace(calibration, states=[potential.electronic_state])
+    model = CalibratedModel(potential, settings, calibration)
+    if calibration and not model.changed_setting:
         calibration.check(potential, settings)
-    return CalibratedModel(potential, settings, calibration)
+    return model

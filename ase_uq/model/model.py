@@ -55,7 +55,7 @@ class CalibratedModel:
         """Yield all properties of each frame, holding only a few thousand atoms at a time."""
 
         def records(chunk: Sequence[Atoms]) -> list[Result]:
-            return self.results(chunk, self.potential.predict_all(chunk, device), device).records()
+            return self.results(chunk, self.potential.complete_all(chunk, device), device).records()
 
         for start, chunk in in_chunks(_steady(frames)):
             yield from naming_frames(records, chunk, "", count(start))
@@ -76,8 +76,8 @@ class CalibratedModel:
     def with_settings(self, **changes: Any) -> CalibratedModel:
         """Return the model under other settings. An α that the calibration lacks is refused."""
         changed = replace(self, settings=self.settings.changed(changes))
-        if self.calibrated:
-            self.calibration.check(self.potential, changed.settings)
+        if usable := next((own for own in (changed, self) if own.calibrated), None):
+            usable.calibration.check(self.potential, changed.settings)
         return changed
 
     def own_calibration(self) -> Calibration | None:
@@ -125,14 +125,15 @@ class CalibratedModel:
             cause = "this calculator is not calibrated yet"
         elif own is None:
             cause = "the potential was retrained or changed after its calibration"
-        elif self._changed_setting:
-            cause = f"{self._changed_setting} was changed after calibration"
+        elif self.changed_setting:
+            cause = f"{self.changed_setting} was changed after calibration"
         else:
             return None
         return f"no error bars: {cause}; call calibrate()"
 
     @cached_property
-    def _changed_setting(self) -> str | None:
+    def changed_setting(self) -> str | None:
+        """The setting, if any, that differs from the one that the stored scores were made with."""
         assert self.stored is not None
         now, then = vars(self.settings), vars(self.stored.settings)
         return next((name for name in NEED_RECALIBRATION if now[name] != then[name]), None)

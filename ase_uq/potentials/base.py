@@ -76,7 +76,7 @@ class Supplied:
     checkpoint: PathLike | None = None
     device: str | None = None
     taken: set[int] = field(default_factory=set, init=False)
-    """The `id` of each calculator that a potential has been rebuilt around."""
+    """The `id` of each calculator that has gone to a member of an ensemble."""
 
     @property
     def calculators(self) -> list[Any]:
@@ -145,8 +145,13 @@ class Potential(ABC):
         if cls.__module__.partition(".")[0] != "ase_uq":
             DEFINED[own.get("backend") or cls.__name__] = cls
             cls.stored_whole = own.get("stored_whole", False)
-        if "predict" in own:  # the parent's shortcuts for batches would pass it by
-            for name in {"predict_all", "all_latents"} - own.keys():
+
+        def depth(name: str) -> int:
+            return next(index for index, base in enumerate(cls.__mro__) if name in vars(base))
+
+        # A parent's shortcuts for batches would pass by a predict that was written later.
+        for name in ("predict_all", "complete_all", "all_latents"):
+            if depth("predict") < depth(name):
                 setattr(cls, name, getattr(Potential, name))
 
     @property
@@ -184,14 +189,20 @@ class Potential(ABC):
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
         """Evaluate several structures. Override this to batch them, on ``device`` if it can."""
-        return [self.completed(atoms) for atoms in frames]
+        return [self.predict(atoms) for atoms in frames]
 
-    def completed(self, atoms: Atoms) -> Prediction:
-        """Return `predict` with the stress and the atoms' energies, if `further` gives them."""
+    def complete_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        """Return `with_further` for several structures, in a batch where that is the same."""
+        if type(self).further is Potential.further:
+            return self.predict_all(frames, device)
+        return [self.with_further(atoms) for atoms in frames]
+
+    def with_further(self, atoms: Atoms) -> Prediction:
+        """Return `predict` with the stress and the atoms' energies, where `further` has them."""
         result = self.predict(atoms)
-        lacking = (n for n in ("stress", "energies") if getattr(result, n) is None)
+        lacking = [name for name in ("stress", "energies") if getattr(result, name) is None]
         extra = {name: self.further(name, atoms) for name in lacking if name in self.properties}
-        return replace(result, **extra) if extra else result
+        return replace(result, **extra)
 
     def check_latents(self, frames: Sequence[Atoms]) -> None:  # noqa: B027
         """Raise `InputError` if the user's choice of latents is unfit for these few structures."""

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 from ase import Atoms
-from ase.build import bulk
-from ase.data import chemical_symbols, covalent_radii
 
 from ase_uq.data.labels import as_example
 from ase_uq.data.units import ENERGY_UNITS
 from ase_uq.potentials.base import Potential, Prediction
-from ase_uq.potentials.registry import packed, unpacked
+from ase_uq.potentials.probes import sample_crystal
+from ase_uq.potentials.registry import rebuilt
 from ase_uq.structures.geometry import changes_between, frozen_copy
 
 STEP = 2e-3
@@ -31,7 +29,7 @@ def check_potential(
     of ``atoms`` if it has any. Batches, and a saved and loaded copy, must give what a single call
     does. The default structure is a rattled crystal of a known element.
     """
-    atoms = _crystal(potential) if atoms is None else atoms
+    atoms = sample_crystal(potential) if atoms is None else atoms
     probe = frozen_copy(atoms, False)
     try:
         first = _complete(potential, probe)
@@ -50,18 +48,8 @@ def check_potential(
         return [f"predict raised {type(error).__name__}: {error}"]
 
 
-def _crystal(potential: Potential) -> Atoms:
-    number = max(potential.elements or {29})
-    atoms = bulk(
-        chemical_symbols[number], "fcc", a=2.75 * covalent_radii[number], cubic=True
-    ).repeat((2, 1, 1))
-    atoms.rattle(0.08, seed=0)
-    atoms.set_tags(1)
-    return atoms
-
-
 def _complete(potential: Potential, atoms: Atoms) -> Prediction:
-    result = potential.completed(atoms)
+    result = potential.with_further(atoms)
     return (
         result if result.latents is not None else replace(result, latents=potential.latents(atoms))
     )
@@ -71,7 +59,7 @@ def _batches(potential: Potential, atoms: Atoms, tolerance: float) -> Iterator[s
     other = atoms.repeat((2, 1, 1)) if atoms.pbc[0] else atoms[::-1]
     other.rattle(0.02, seed=1)
     frames = [atoms, other]
-    batch, latents = potential.predict_all(frames), potential.all_latents(frames)
+    batch, latents = potential.complete_all(frames), potential.all_latents(frames)
     if len(batch) != 2 or len(latents) != 2:
         yield "predict_all and all_latents must give one result for each structure"
         return
@@ -89,8 +77,7 @@ def _saving(
     if type(potential).state is Potential.state:
         return  # it does not offer to be saved
     try:
-        header, arrays = packed(potential)
-        again = unpacked(json.loads(json.dumps(header)), arrays, potential.supplied())
+        again = rebuilt(potential)
         names = _differences(first, _complete(again, atoms), tolerance)
     except Exception as error:
         yield f"saving and loading raised {type(error).__name__}: {error}"

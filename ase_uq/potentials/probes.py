@@ -12,12 +12,16 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
+from ase.build import bulk
 from ase.constraints import FixAtoms
+from ase.data import chemical_symbols, covalent_radii
 from ase.io import jsonio
 
 from ase_uq.data.composition import representative
 from ase_uq.data.keys import without_labels
+from ase_uq.errors import InputError
 from ase_uq.potentials.base import Potential, State
+from ase_uq.potentials.registry import rebuilt
 from ase_uq.storage.arrays import checked
 from ase_uq.structures.geometry import fixed_atoms
 
@@ -51,7 +55,7 @@ class Probes:
         """Return how the potential differs from the recorded one, or None if it does not."""
         version, verdict = _version(potential), self._verdict
         if verdict is None or verdict[0] != version:
-            verdict = self._verdict = version, self._compare(potential)
+            verdict = self._verdict = version, self.difference(potential)
         return verdict[1]
 
     def state(self) -> State:
@@ -68,7 +72,8 @@ class Probes:
             checked(arrays, "noise", (2,)),
         )
 
-    def _compare(self, potential: Potential) -> str | None:
+    def difference(self, potential: Potential) -> str | None:
+        """Return `mismatch`, computed anew."""
         energies, forces = _results(potential, self.frames)
         sizes = np.array([len(atoms) for atoms in self.frames])
         energy_room = 10 * self.noise[0] + ENERGY_ROOM * sizes + 5e-7 * abs(self.energies)
@@ -77,9 +82,35 @@ class Probes:
         if (energy_gaps <= energy_room).all() and force_gap <= force_room:
             return None
         return (
-            f"on calibration structures, its energies differ by up to {energy_gaps.max():.3g} eV "
+            f"on test structures, its energies differ by up to {energy_gaps.max():.3g} eV "
             f"and its forces by {force_gap:.3g} eV/Å"
         )
+
+
+def faithful_copy(potential: Potential, probes: Probes | None = None) -> Potential:
+    """Return `rebuilt`, or raise `InputError` if that would predict something else."""
+    copy = rebuilt(potential)
+    if probes is None and potential.elements and not potential.stored_whole:
+        ends = [min(potential.elements), max(potential.elements)]
+        dimer = Atoms(ends, [[0, 0, 0], [0, 0, 1.1 * covalent_radii[ends].sum()]])
+        probes = Probes.of(potential, [sample_crystal(potential), dimer])
+    if probes and (difference := probes.difference(copy)):
+        raise InputError(
+            f"cannot save this {type(potential).__name__}: loaded again, it would be another "
+            f"potential ({difference}). Its state must hold all that it depends on"
+        )
+    return copy
+
+
+def sample_crystal(potential: Potential) -> Atoms:
+    """Return a small rattled crystal of an element that the potential knows."""
+    number = max(potential.elements or {29})
+    atoms = bulk(
+        chemical_symbols[number], "fcc", a=2.75 * covalent_radii[number], cubic=True
+    ).repeat((2, 1, 1))
+    atoms.rattle(0.08, seed=0)
+    atoms.set_tags(1)
+    return atoms
 
 
 def _version(potential: Potential) -> object:

@@ -6,7 +6,7 @@ import lists it in the entry-point group ``ase_uq.backends``.
 
 from __future__ import annotations
 
-import copy
+import json
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any
@@ -57,7 +57,9 @@ def backend(name: str) -> Any:
 
 def rebuilt(potential: Potential) -> Potential:
     """Return a copy of the potential, as saving and loading would give it."""
-    return unpacked(*copy.deepcopy(packed(potential)), potential.supplied())
+    header, arrays = packed(potential)
+    arrays = {name: np.array(values) for name, values in arrays.items()}
+    return unpacked(json.loads(json.dumps(header)), arrays, potential.supplied())
 
 
 def _name_of(kind: type[Potential]) -> str:

@@ -110,6 +110,10 @@ class EnsemblePotential(Potential):
         votes = (member.predict_all(frames, device) for member in self.members)
         return list(map(_mean, zip(*votes, strict=True)))
 
+    def complete_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        votes = (member.complete_all(frames, device) for member in self.members)
+        return list(map(_mean, zip(*votes, strict=True)))
+
     def further(self, name: str, atoms: Atoms) -> Any:
         values = []
         for member in self.members:

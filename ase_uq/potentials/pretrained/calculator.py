@@ -204,6 +204,8 @@ class CalculatorPotential(Potential):
         """
         version, last = (self.fingerprint, self.revision), self._last
         changes = changes_between(last[1], atoms, False) if last else []
+        if held := getattr(self.calculator, "atoms", None):  # someone else may have used it
+            changes += changes_between(held, atoms, False)
         if afresh or not last or last[0] != version or {"tags", "info"}.intersection(changes):
             _forget(self.calculator)
         self._last, own = (version, frozen_copy(atoms, False)), atoms.copy()
