@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 from ase.neighborlist import neighbor_list
+from scipy.integrate import lebedev_rule
 
 
 def legendre(order, dots, squares):
@@ -51,25 +52,89 @@ def product_features(descriptor, atoms, positions, cell, mix=None):
     return torch.stack(rows)
 
 
+def harmonics(order, vectors):
+    """Return the real solid harmonics (n, 2l + 1) in Racah's normalisation: m = 0, cos, sin, ..."""
+    x, y, z = vectors.T
+    squares, columns = (vectors**2).sum(1), []
+    for m in range(order + 1):
+        series = np.polynomial.Legendre.basis(order).deriv(m).convert(kind=np.polynomial.Polynomial)
+        powers = range(order - m, -1, -2)
+        polar = sum(series.coef[k] * z**k * squares ** ((order - m - k) // 2) for k in powers)
+        polar = polar * math.sqrt(
+            (2 - (m == 0)) * math.factorial(order - m) / math.factorial(order + m)
+        )
+        around = torch.complex(x, y) ** m
+        columns += [polar * around.real, polar * around.imag] if m else [polar]
+    return torch.stack(columns, 1)
+
+
+def sphere_integrals(orders):
+    """Return the integrals of products of harmonics, by Lebedev's rule, scaled to unit length."""
+    points, weights = map(torch.tensor, lebedev_rule(17))
+    product = weights
+    for order in orders:
+        product = torch.einsum("n...,nm->n...m", product, harmonics(order, points.T))
+    return product.sum(0) / product.sum(0).norm()
+
+
+def learned_features(inputs, atoms, positions, cell, mix):
+    """Give every ordered pair its own radial functions, and multiply the moments out in full."""
+    descriptor, shape = inputs.descriptor, inputs.shape
+    first, second, shifts = neighbor_list("ijS", atoms, descriptor.cutoff)
+    vectors = positions[second] - positions[first] + torch.tensor(shifts).double() @ cell
+    codes, core, mixing = (torch.tensor(own).double() for own in inputs.weights)
+    central, neighbour = codes[0, atoms.numbers[first]], codes[1, atoms.numbers[second]]
+    r, copies = vectors.norm(dim=1, keepdim=True), []
+    x, waves = r / descriptor.cutoff, torch.arange(inputs.amplitudes.shape[1])
+    for order in range(len(core)):
+        ends = zip(atoms.numbers[second], r**2, strict=True)
+        gmp = torch.stack([mix(z, order, radial(descriptor, z, order, s)) for z, s in ends])
+        cosines = torch.cos(math.pi * (x + 0.8 * x * (1 - x)) * waves) * (1 - x**2) ** 3
+        cosines = cosines * torch.tensor(inputs.amplitudes[order]) / (r**2 + 0.25) ** (order / 2)
+        fixed = torch.cat([gmp, cosines], 1)
+        weights = core[order].reshape(shape.embedding, fixed.shape[1], shape.embedding, -1)
+        learned = torch.einsum("pa,pb,pk,bkac->pc", central, neighbour, fixed, weights)
+        learned = learned + fixed @ torch.eye(fixed.shape[1], shape.channels).double()
+        terms = harmonics(order, vectors)[:, :, None] * learned[:, None]
+        moments = terms.new_zeros(len(atoms), *terms.shape[1:]).index_add(
+            0, torch.tensor(first), terms
+        )
+        copies.append((moments @ mixing[order]).split(shape.channels, dim=2))
+    columns = []
+    for path, size in zip(shape.paths(len(core)), inputs.sizes, strict=True):
+        letters = "xyz"[: len(path)]
+        formula = f"{letters},{','.join(f'n{own}c' for own in letters)}->nc"
+        factors = (copies[order][copy] for order, copy in path)
+        columns.append(
+            size * torch.einsum(formula, sphere_integrals([n for n, _ in path]), *factors)
+        )
+    return torch.cat(columns, 1)
+
+
 def predict(potential, atoms):
     """Return energy, forces, the 3×3 strain derivative and latents, by autograd."""
     from ase_uq.potentials.gmp_snn.inputs import CHARGE_POWERS
     from ase_uq.potentials.gmp_snn.network import LINEAR_SHARE
 
-    model, descriptor = potential.model, potential.descriptor
+    model, descriptor, fixed = potential.model, potential.descriptor, potential.fixed_features
     powers = torch.tensor(np.resize(CHARGE_POWERS, len(descriptor.sigmas)))
+    whitening = model.inputs.mixing if fixed else model.inputs.whitening
 
     def mix(number, order, values):
         heights, beta = descriptor.densities[number]
         charge = float((heights * (np.pi / beta) ** 1.5).sum())
-        return values / charge**powers @ torch.tensor(model.inputs.mixing[order].copy())
+        return values / charge**powers @ torch.tensor(whitening[order].copy())
 
     positions = torch.tensor(atoms.positions, requires_grad=True)
     strain = torch.eye(3, dtype=torch.float64, requires_grad=True)
-    cell = torch.tensor(atoms.cell.array)
-    features = product_features(descriptor, atoms, positions @ strain, cell @ strain, mix)
+    geometry = atoms, positions @ strain, torch.tensor(atoms.cell.array) @ strain, mix
+    features = (
+        product_features(descriptor, *geometry)
+        if fixed
+        else learned_features(model.inputs, *geometry)
+    )
     inputs = features - torch.tensor(model.inputs.centres[atoms.numbers])
-    hidden = inputs = inputs @ torch.tensor(model.inputs.projection)
+    hidden = inputs = inputs @ torch.tensor(model.inputs.projection) if fixed else inputs
     *layers, last = (torch.tensor(layer).double() for layer in model.weights.layers)
     for depth, layer in enumerate(layers):
         bias = (

@@ -13,10 +13,14 @@ from ase_uq import AseUqError, GMPDescriptor, GMPPotential, InputError, Uncertai
 from ase_uq.potentials.training.trainer import Trainer
 
 
-def test_kernels_match_the_plain_implementation(calc, alloy_sets):
+@pytest.mark.parametrize("options", [None, {"fixed_features": True}, {"size": "large"}])
+def test_kernels_match_the_plain_implementation(calc, alloy_sets, options):
+    own = (
+        GMPPotential(**options).fit(alloy_sets[0][:20], max_steps=12) if options else calc.potential
+    )
     atoms = next(frame for frame in alloy_sets[2] if "Ag" in frame.symbols)
-    energy, forces, virial, latents = plain.predict(calc.potential, atoms)
-    prediction = calc.potential.predict(atoms)
+    energy, forces, virial, latents = plain.predict(own, atoms)
+    prediction = own.predict(atoms)
     assert prediction.energy == pytest.approx(energy, abs=1e-6)
     np.testing.assert_allclose(prediction.forces, forces, atol=1e-5)
     np.testing.assert_allclose(prediction.latents, latents, atol=1e-6)
@@ -140,11 +144,11 @@ def test_the_best_weights_are_kept(water_frames, monkeypatch):
     def spoil_the_end(trainer, step, *rest):
         if step == 100:
             seen.append(trainer.best)
-            trainer.network.matrices[-2].data += 1
+            trainer.network.parameters[3].values += 1
         checkpoint(trainer, step, *rest)
 
     monkeypatch.setattr(Trainer, "_checkpoint", spoil_the_end)
-    assert GMPPotential().fit(water_frames, max_steps=100).model.weights is seen[0]
+    assert GMPPotential().fit(water_frames, max_steps=100).model.weights is seen[0].weights
 
 
 def test_interrupted_training_keeps_its_best_weights(water_frames, monkeypatch):

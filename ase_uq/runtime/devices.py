@@ -1,8 +1,11 @@
-"""Choosing where torch runs."""
+"""Choosing where arrays are computed."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ase_uq.errors import InputError
 
@@ -26,3 +29,23 @@ def torch_device(name: str) -> torch.device:
             f"{torch.cuda.device_count()} GPUs"
         )
     return device
+
+
+class Arrays:
+    """Where float32 arrays are computed: with NumPy for ``"cpu"``, and otherwise with torch.
+
+    ``library`` is that module. Code that keeps to what the two have in common runs on both.
+    """
+
+    def __init__(self, device: str) -> None:
+        self._device = None if device == "cpu" else torch_device(device)
+        self.library: Any = np if self._device is None else import_module("torch")
+
+    def put(self, values: np.ndarray) -> Any:
+        """Return the values on the device. On the CPU they are not copied if they need not be."""
+        values = np.ascontiguousarray(values, np.float32)
+        return values if self._device is None else self.library.tensor(values, device=self._device)
+
+    def get(self, values: Any) -> np.ndarray:
+        """Undo `put`."""
+        return values if self._device is None else values.cpu().numpy()

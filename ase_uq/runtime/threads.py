@@ -100,6 +100,11 @@ def in_parts(task: Callable[[slice], T], count: int, least: int) -> list[T]:
         return [task(first), *(future.result() for future in pending)]
 
 
+def in_background(task: Callable[[], T]) -> Callable[[], T]:
+    """Start a task on another core if there is one. Calling the result waits for its value."""
+    return _pool(os.getpid()).submit(task).result if thread_count() > 1 else task
+
+
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """There is one for each process, since a fork does not take threads along."""

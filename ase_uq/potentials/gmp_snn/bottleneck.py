@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ase_uq.data.composition import representative
+from ase_uq.gmp.expansion import Expansion
 from ase_uq.ibuq.atomic import AtomicBottleneck, AtomInputs
 from ase_uq.ibuq.nets import arrays_of, minimise, restore, seeded
 from ase_uq.potentials.base import Deviations
+from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs
 from ase_uq.potentials.gmp_snn.model import SAMPLE_ATOMS, GMPModel
-from ase_uq.potentials.gmp_snn.torch_network import Derivatives
 from ase_uq.potentials.training.batches import Batch, endless_draws, joined_batches
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.runtime.threads import one_torch_thread
 from ase_uq.storage.arrays import ELEMENTS
-from ase_uq.structures.neighbors import Pairs, forces_and_virials
+from ase_uq.structures.neighbors import Pairs, forces_and_virials, pair_shifts
 
 RATE, WARM_UP = 5e-3, 0.2
 ATOMS_PER_STEP, WIDE_ATOMS = 128, 64
 POOLED_SHARE = 0.05
 """Of the training atoms are judged by the density of all elements, so that it is trained too."""
+JUDGED_FEATURES = 112
 LEAST_ERROR = 1e-5
 """eV and eV/Å. A model can fit a few structures exactly."""
 
@@ -37,7 +40,7 @@ class TrainedBottleneck:
         self._groups = np.full(ELEMENTS, self._pooled)
         self._groups[model.elements] = np.arange(self._pooled)
         self._numbers = np.append(model.elements, model.elements[0])
-        sizes = model.inputs.descriptor.size, len(model.weights.layers[-1]) - 1, latent_size
+        sizes = _judged_width(model), len(model.weights.layers[-1]) - 1, latent_size
         with seeded(seed):
             self._net = AtomicBottleneck(self._pooled + 1, *sizes, tau).double()
 
@@ -107,10 +110,18 @@ class TrainedBottleneck:
         """Draw one atom's features from the wide distribution of each of these sorted groups."""
         counts = zip(*np.unique(groups, return_counts=True), strict=True)
         features = torch.cat([self._net.densities[group].sample(n) for group, n in counts])
-        output = model.network(self._numbers[groups], features.numpy(), gradient=False)
+        numbers = self._numbers[groups]
+        whole = np.c_[features.numpy(), model.inputs.centres[numbers, features.shape[1] :]]
+        output = model.network(numbers, whole, gradient=False)
         return AtomInputs(
             groups, features, *map(torch.from_numpy, (output.latents, output.energies))
         )
+
+
+def _judged_width(model: GMPModel) -> int:
+    """Return how many of the leading features the densities see. Their cost grows as its square."""
+    learned = isinstance(model.inputs, LearnedInputs)
+    return min(model.inputs.size, JUDGED_FEATURES) if learned else model.inputs.size
 
 
 class _View:
@@ -123,7 +134,7 @@ class _View:
         self.expansion = model.inputs.expand(numbers, pairs)
         output = model.network(numbers, self.expansion.features, gradient=True)
         self.gradient = output.gradient
-        values = self.expansion.features, output.latents, output.energies
+        values = self.expansion.features[:, : _judged_width(model)], output.latents, output.energies
         self.atoms = AtomInputs(groups, *map(torch.from_numpy, values))
 
     def forces(self, weights: np.ndarray) -> np.ndarray:
@@ -138,3 +149,22 @@ class _View:
         if not np.isnan(forces).all():
             forces = self.forces(np.ones(len(forces))) - forces
         return batch.totals(energies) - batch.energies, forces
+
+
+class Derivatives(torch.autograd.Function):
+    """Forces (N, 3) and virials (S, 3, 3) from ∂E/∂features, by the compiled kernels."""
+
+    @staticmethod
+    def forward(context: Any, gradient: torch.Tensor, expansion: Expansion, batch: Batch) -> Any:
+        context.expansion, context.batch, context.like = expansion, batch, gradient.new_empty(0)
+        by_pair = expansion.pair_gradients(gradient.detach().cpu().numpy())
+        forces, virials = forces_and_virials(*batch.pairs, by_pair, len(gradient))
+        return tuple(torch.from_numpy(v).to(gradient) for v in (forces, batch.totals(virials)))
+
+    @staticmethod
+    def backward(context: Any, *weights: torch.Tensor) -> Any:
+        by_force, by_virial = (np.ascontiguousarray(w.cpu().numpy(), dtype=float) for w in weights)
+        batch: Batch = context.batch
+        shifts = pair_shifts(*batch.pairs, by_force, by_virial[batch.owners])
+        changes = torch.from_numpy(context.expansion.feature_changes(shifts))
+        return changes.to(context.like), None, None

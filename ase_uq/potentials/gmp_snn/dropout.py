@@ -38,9 +38,16 @@ class DropoutPotential(GMPPotential):
         seed: int = 0,
         rate: float = 0.2,
         samples: int = 4,
+        size: str = "standard",
+        fixed_features: bool = False,
     ) -> None:
         super().__init__(
-            descriptor, hidden=hidden, reference_energies=reference_energies, seed=seed
+            descriptor,
+            hidden=hidden,
+            reference_energies=reference_energies,
+            seed=seed,
+            size=size,
+            fixed_features=fixed_features,
         )
         if not 0 < rate < 1 or samples not in range(2, 1001):
             raise InputError("rate must lie between 0 and 1, and samples from 2 to 1000")

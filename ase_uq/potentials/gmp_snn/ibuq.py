@@ -56,9 +56,16 @@ class IBUQPotential(GMPPotential):
         beta: float = 0.3,
         tau: float = 16.0,
         latent_size: int = 8,
+        size: str = "standard",
+        fixed_features: bool = False,
     ) -> None:
         super().__init__(
-            descriptor, hidden=hidden, reference_energies=reference_energies, seed=seed
+            descriptor,
+            hidden=hidden,
+            reference_energies=reference_energies,
+            seed=seed,
+            size=size,
+            fixed_features=fixed_features,
         )
         for name, value, least in (("beta", beta, 0), ("tau", tau, 1)):
             if not isinstance(value, Real) or not least <= value <= 1e6:
@@ -79,7 +86,10 @@ class IBUQPotential(GMPPotential):
             potential.training_keys,
             potential.electronic_state,
         )
-        new.level_of_theory = potential.level_of_theory
+        new.level_of_theory, new.ignores_stress = (
+            potential.level_of_theory,
+            potential.ignores_stress,
+        )
         new._conclude(model, structures, Budget(BOTTLENECK_STEPS, None, None))
         return new
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,8 +10,8 @@ import numpy as np
 from ase.data import covalent_radii
 
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.gmp.expansion import Basis, Expansion, RadialTable
-from ase_uq.storage.arrays import ELEMENTS
+from ase_uq.gmp.expansion import Basis, Expansion, Moments, RadialTable
+from ase_uq.storage.arrays import ELEMENTS, checked
 from ase_uq.structures.neighbors import Pairs
 
 SPACING = 0.04
@@ -42,18 +43,10 @@ class InputMap:
     @classmethod
     def fitted(cls, descriptor: GMPDescriptor, numbers: np.ndarray, pairs: Pairs) -> InputMap:
         """Fit the map to a sample of training atoms."""
-        size, orders, widths = descriptor.size, max(descriptor.orders) + 1, len(descriptor.sigmas)
-        identity = np.tile(np.eye(widths), (orders, 1, 1))
-        inputs = cls(descriptor, identity, np.zeros((ELEMENTS, size)), np.eye(size))
-        if descriptor.form == "products":
-            moments = inputs.expand(numbers, pairs).moments.values[:, :, :widths]
-            inputs = replace(
-                inputs, mixing=_mixing(MixedRadial(descriptor, identity), numbers, pairs, moments)
-            )
+        size, mixing = descriptor.size, fitted_mixing(descriptor, numbers, pairs)
+        inputs = cls(descriptor, mixing, np.zeros((ELEMENTS, size)), np.eye(size))
         features = inputs.expand(numbers, pairs).features
-        centres = np.tile(features.mean(axis=0), (ELEMENTS, 1))
-        for number in np.unique(numbers):
-            centres[number] = features[numbers == number].mean(axis=0)
+        centres = centres_of(numbers, features)
         deviations = features - centres[numbers]
         if descriptor.form == "products":
             projection = np.eye(size) / np.sqrt(np.mean(deviations**2) + SPREAD_FLOOR**2)
@@ -67,25 +60,56 @@ class InputMap:
         """Return the features, before centring and projection."""
         return self.basis.expand(numbers, pairs)
 
-    def element_codes(self) -> np.ndarray:
-        """Return each atom's own GMP term, decorrelated over the density table; (119, widths).
+    @property
+    def size(self) -> int:
+        """The number of features of one atom."""
+        return self.descriptor.size
 
-        This constant is how the descriptor tells the central atom's element. It would swamp the
-        neighbours' moments, so it enters the network separately.
-        """
-        numbers = self.descriptor.densities.numbers
-        own = np.array([self.descriptor.radial(z, np.zeros(1))[0, 0] for z in numbers])
-        own = np.log(np.abs(own) + 1e-12)
-        own -= own.mean(axis=0)
-        codes = np.zeros((ELEMENTS, own.shape[1]))
-        codes[numbers] = own @ _whitening(own.T @ own / len(own) + 1e-12 * np.eye(own.shape[1]))
-        return codes
+    def project(self, values: np.ndarray) -> np.ndarray:
+        """Return ``projection @ values``."""
+        return self.projection @ values
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"mixing": self.mixing, "centres": self.centres, "projection": self.projection}
+
+    @classmethod
+    def from_arrays(cls, descriptor: GMPDescriptor, arrays: Mapping[str, np.ndarray]) -> InputMap:
+        size, widths = descriptor.size, len(descriptor.sigmas)
+        return cls(
+            descriptor,
+            checked(arrays, "mixing", (max(descriptor.orders) + 1, widths, widths)),
+            checked(arrays, "centres", (ELEMENTS, size)),
+            checked(arrays, "projection", (size, size)),
+        )
 
     @cached_property
     def basis(self) -> Basis:
         descriptor = self.descriptor
         table = RadialTable(MixedRadial(descriptor, self.mixing), descriptor.cutoff, SPACING)
         return Basis(table, descriptor.terms, descriptor.rounding, descriptor.form != "products")
+
+
+def centres_of(numbers: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """Return each element's mean features (119, F); those of all atoms for an absent one."""
+    centres = np.tile(features.mean(axis=0), (ELEMENTS, 1))
+    for number in np.unique(numbers):
+        centres[number] = features[numbers == number].mean(axis=0)
+    return centres
+
+
+def element_codes(descriptor: GMPDescriptor) -> np.ndarray:
+    """Return each atom's own GMP term, decorrelated over the density table; (119, widths).
+
+    This constant is how the descriptor tells the central atom's element. It would swamp the
+    neighbours' moments, so it enters the network separately.
+    """
+    numbers = descriptor.densities.numbers
+    own = np.array([descriptor.radial(z, np.zeros(1))[0, 0] for z in numbers])
+    own = np.log(np.abs(own) + 1e-12)
+    own -= own.mean(axis=0)
+    codes = np.zeros((ELEMENTS, own.shape[1]))
+    codes[numbers] = own @ _whitening(own.T @ own / len(own) + 1e-12 * np.eye(own.shape[1]))
+    return codes
 
 
 @dataclass(frozen=True)
@@ -117,17 +141,20 @@ def _whitening(covariance: np.ndarray) -> np.ndarray:
     return (vectors / spread[:, None] / scales)[:, ::-1]
 
 
-def _mixing(
-    radial: MixedRadial, numbers: np.ndarray, pairs: Pairs, moments: np.ndarray
-) -> np.ndarray:
-    """Whiten each order's moments over the widths.
+def fitted_mixing(descriptor: GMPDescriptor, numbers: np.ndarray, pairs: Pairs) -> np.ndarray:
+    """Whiten each order's moments over the widths, for the products form; (orders, widths, widths).
 
     Whitened on the data alone, a combination can be tame at every training distance and huge
     just outside them, which is a hole for MD to fall into. So the covariance also counts a single
     neighbour at all distances from just under the shortest seen to the cutoff. Higher orders and
     finer combinations are then damped, so that weight decay prefers the smooth explanation.
     """
-    descriptor, (orders, widths, _) = radial.descriptor, radial.mixing.shape
+    orders, widths = max(descriptor.orders) + 1, len(descriptor.sigmas)
+    radial = MixedRadial(descriptor, np.tile(np.eye(widths), (orders, 1, 1)))
+    if descriptor.form != "products":
+        return radial.mixing
+    table = RadialTable(radial, descriptor.cutoff, SPACING)
+    moments = Moments(pairs, *table.lookup(numbers), table.spacing).values[:, :, :widths]
     distances, ends, single = pairs.distances(), numbers[pairs.ends], []
     for number in np.unique(numbers):
         moments[numbers == number, 0] -= moments[numbers == number, 0].mean(axis=0)

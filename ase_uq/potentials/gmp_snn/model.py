@@ -12,20 +12,24 @@ import numpy as np
 
 from ase_uq.data.composition import energies_by_element, representative
 from ase_uq.gmp.descriptor import GMPDescriptor
+from ase_uq.gmp.expansion import Invariants
 from ase_uq.potentials.gmp_snn.inputs import InputMap
+from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs, Shape
 from ase_uq.potentials.gmp_snn.network import (
+    Inputs,
     Network,
     NetworkOutput,
     Weights,
     initial_weights,
     saturated,
 )
+from ase_uq.potentials.lone_atoms import LEAST_ONSET, LoneAtoms, neighbor_densities
 from ase_uq.potentials.repulsion import Contacts, core_radii, shortest_distances
-from ase_uq.potentials.training.batches import Batch, joined_batches
+from ase_uq.potentials.training.batches import NO_PAIRS, Batch, joined_batches
 from ase_uq.storage.arrays import ELEMENTS, checked
 from ase_uq.structures.neighbors import Pairs, forces_and_virials
 
-SAMPLE_ATOMS = 30_000
+SAMPLE_ATOMS = 10_000
 """The inputs' scaling is fitted on about this many atoms."""
 
 
@@ -33,7 +37,7 @@ SAMPLE_ATOMS = 30_000
 class GMPModel:
     """Tables with 119 rows are indexed by atomic number."""
 
-    inputs: InputMap
+    inputs: Inputs
     weights: Weights
     elements: np.ndarray
     """The atomic numbers that were trained on."""
@@ -43,18 +47,24 @@ class GMPModel:
     """(119, 2): the lowest and highest network energy of an atom in training, in eV."""
     shortest: np.ndarray
     """(119, 119): the shortest distances in training, in Å."""
+    lone: LoneAtoms | None = None
+    """If reference energies were given."""
 
     @classmethod
     def untrained(
         cls,
         descriptor: GMPDescriptor,
+        shape: Shape | None,
         hidden: Sequence[int],
         structures: Sequence[Batch],
         given: Mapping[int, float],
         with_forces: bool,
         rng: np.random.Generator,
     ) -> GMPModel:
-        """Fit the scalings and the reference energies that are not ``given``; draw the weights."""
+        """Fit the scalings and the reference energies that are not ``given``; draw the weights.
+
+        Without a ``shape``, the inputs are fixed GMP features.
+        """
         numbers = [structure.numbers for structure in structures]
         energies = np.concatenate([structure.energies for structure in structures])
         baseline = energies_by_element(numbers, energies, given)
@@ -66,7 +76,11 @@ class GMPModel:
             unit = max(unit, 1.3 * np.nanmean(abs(np.concatenate([s.forces for s in structures]))))
         chosen = representative(numbers, math.ceil(SAMPLE_ATOMS / sizes.mean()), rng)
         sample = Batch.join([structures[index] for index in chosen])
-        inputs = InputMap.fitted(descriptor, sample.numbers, sample.pairs)
+        inputs: Inputs = (
+            LearnedInputs.fitted(descriptor, shape, sample.numbers, sample.pairs, rng)
+            if shape
+            else InputMap.fitted(descriptor, sample.numbers, sample.pairs)
+        )
         weights = initial_weights(inputs, hidden, max(float(unit), 0.02), rng)
         weights.layers[-1][-1] = offset / weights.unit
         unknown = np.zeros((ELEMENTS, 2)), np.full((ELEMENTS, ELEMENTS), np.inf)
@@ -83,29 +97,48 @@ class GMPModel:
         elements = np.union1d(self.elements, np.concatenate(numbers))
         return replace(self, baseline=self.baseline + change, elements=elements)
 
-    def trained(self, weights: Weights, structures: Sequence[Batch]) -> GMPModel:
-        """Take the new weights, and set the safety limits just outside these structures."""
-        model, chunks = replace(self, weights=weights), joined_batches(structures)
+    def bounded(self, structures: Sequence[Batch]) -> GMPModel:
+        """Set the safety limits just outside these structures."""
         low, high, shortest = np.full(ELEMENTS, np.inf), np.full(ELEMENTS, -np.inf), self.shortest
-        for chunk in chunks:
-            energies = model.forward(chunk.numbers, chunk.pairs).energies
+        for chunk in joined_batches(structures):
+            energies = self.forward(chunk.numbers, chunk.pairs).energies
             np.minimum.at(low, chunk.numbers, energies)
             np.maximum.at(high, chunk.numbers, energies)
             shortest = np.minimum(shortest, shortest_distances(chunk.numbers, chunk.pairs))
         ranges = np.where(np.isfinite(low)[:, None], np.c_[low, high], [low.min(), high.max()])
-        return replace(model, ranges=ranges, shortest=shortest)
+        return replace(self, ranges=ranges, shortest=shortest)
+
+    def with_lone_atoms(self, structures: Sequence[Batch], given: Mapping[int, float]) -> GMPModel:
+        """Make the ``given`` energies those of lone atoms, and leave these structures' as they are."""
+        if not given:
+            return replace(self, lone=None)
+        lowest, cutoff = np.full(ELEMENTS, np.inf), self.inputs.descriptor.cutoff
+        for chunk in joined_batches(structures):
+            densities = neighbor_densities(chunk.pairs, len(chunk.numbers), cutoff)
+            np.minimum.at(lowest, chunk.numbers, np.where(densities > 0, densities, np.inf))
+        lowest[np.isinf(lowest)] = min(lowest.min(), 1.0)
+        numbers = np.intersect1d(list(given), self.inputs.descriptor.densities.numbers)
+        gaps, plain = np.zeros(ELEMENTS), replace(self, lone=None)
+        if len(numbers):
+            gaps[numbers] = [given[z] for z in numbers] - plain.evaluate(numbers, NO_PAIRS)[0]
+        return replace(self, lone=LoneAtoms(gaps, np.maximum(lowest / 2, LEAST_ONSET)))
 
     def forward(self, numbers: np.ndarray, pairs: Pairs) -> NetworkOutput:
         """Return the network's own energies and latents."""
-        return self.network(numbers, self.inputs.expand(numbers, pairs).features, gradient=False)
+        energies, latents = self._room(len(numbers))
+
+        def fill(rows: slice, own: Invariants) -> None:
+            energies[rows], latents[rows], _ = self.network(numbers[rows], own.features, False)
+
+        self.inputs.expand(numbers, pairs).in_blocks(fill)
+        return NetworkOutput(energies, latents, latents[:, :0])
 
     def evaluate(
         self, numbers: np.ndarray, pairs: Pairs, device: str = "cpu"
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return the atoms' energies (N,), latents (N, D), forces (N, 3) and virials (N, 3, 3)."""
         contacts = Contacts(numbers, pairs, self._radii)
-        energies = np.empty(len(numbers))
-        latents = np.empty((len(numbers), len(self.weights.layers[-1]) - 1))
+        energies, latents = self._room(len(numbers))
 
         def respond(rows: slice, features: np.ndarray) -> np.ndarray:
             own, latents[rows], gradient = self.network(numbers[rows], features, True, device)
@@ -119,15 +152,15 @@ class GMPModel:
             # What fades is the energy above the middle of the range, so the core starts level.
             middle = self.ranges[numbers].mean(axis=1)
             energies = middle + contacts.apply(energies - middle, gradients)
+        if self.lone:
+            energies += self.lone.energies(numbers, pairs, self.inputs.descriptor.cutoff, gradients)
         derivatives = forces_and_virials(*pairs, gradients, len(numbers))
         return energies + self.baseline[numbers], latents, *derivatives
 
     def arrays(self) -> dict[str, np.ndarray]:
-        inputs, weights = self.inputs, self.weights
+        weights = self.weights
         return {
-            "mixing": inputs.mixing,
-            "centres": inputs.centres,
-            "projection": inputs.projection,
+            **self.inputs.arrays(),
             **{f"layer{index}": layer for index, layer in enumerate(weights.layers)},
             "embedding": weights.embedding,
             "linear": weights.linear,
@@ -136,19 +169,23 @@ class GMPModel:
             "baseline": self.baseline,
             "ranges": self.ranges,
             "shortest": self.shortest,
+            **({"lone_atoms": np.array(self.lone)} if self.lone else {}),
         }
 
     @classmethod
     def from_arrays(
-        cls, descriptor: GMPDescriptor, hidden: Sequence[int], arrays: Mapping[str, np.ndarray]
+        cls,
+        descriptor: GMPDescriptor,
+        shape: Shape | None,
+        hidden: Sequence[int],
+        arrays: Mapping[str, np.ndarray],
     ) -> GMPModel:
-        size, widths = descriptor.size, len(descriptor.sigmas)
-        inputs = InputMap(
-            descriptor,
-            checked(arrays, "mixing", (max(descriptor.orders) + 1, widths, widths)),
-            checked(arrays, "centres", (ELEMENTS, size)),
-            checked(arrays, "projection", (size, size)),
+        inputs: Inputs = (
+            LearnedInputs.from_arrays(descriptor, shape, arrays)
+            if shape
+            else InputMap.from_arrays(descriptor, arrays)
         )
+        size = inputs.size
         shapes = enumerate(pairwise([size, *hidden, 1]))
         weights = Weights(
             tuple(
@@ -165,7 +202,13 @@ class GMPModel:
             checked(arrays, "baseline", (ELEMENTS,)),
             checked(arrays, "ranges", (ELEMENTS, 2)),
             checked(arrays, "shortest", (ELEMENTS, ELEMENTS), finite=False),
+            LoneAtoms(*checked(arrays, "lone_atoms", (2, ELEMENTS)))
+            if "lone_atoms" in arrays
+            else None,
         )
+
+    def _room(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        return np.empty(count), np.empty((count, len(self.weights.layers[-1]) - 1))
 
     def _bounded(self, batch: Batch) -> np.ndarray:
         energies = self.forward(batch.numbers, batch.pairs).energies

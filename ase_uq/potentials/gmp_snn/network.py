@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ase_uq.gmp.expansion import BLOCK
-from ase_uq.potentials.gmp_snn.inputs import InputMap
+from ase_uq.potentials.gmp_snn.inputs import InputMap, element_codes
+from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs
 from ase_uq.runtime.devices import torch_device
-from ase_uq.runtime.threads import in_parts, one_blas_thread
+from ase_uq.runtime.threads import one_blas_thread
 
+Inputs = InputMap | LearnedInputs
 LINEAR_SHARE = 0.1
 """Scales the linear path, so that one learning rate suits it and the layers."""
 _ROOM_BELOW, _ROOM_ABOVE = 1.0, 5.0
@@ -38,17 +39,17 @@ class Weights:
 
 
 def initial_weights(
-    inputs: InputMap, hidden: Sequence[int], unit: float, rng: np.random.Generator
+    inputs: Inputs, hidden: Sequence[int], unit: float, rng: np.random.Generator
 ) -> Weights:
     """Return random weights that predict nearly zero."""
     layers = [
         np.vstack([rng.normal(0, 0.8 / math.sqrt(rows), (rows, columns)), np.zeros(columns)])
-        for rows, columns in pairwise([inputs.descriptor.size, *hidden, 1])
+        for rows, columns in pairwise([inputs.size, *hidden, 1])
     ]
     layers[-1] *= 0.1
-    codes = inputs.element_codes()
+    codes = element_codes(inputs.descriptor)
     embedding = codes @ rng.normal(0, 0.5 / math.sqrt(codes.shape[1]), (codes.shape[1], hidden[0]))
-    return Weights(tuple(layers), embedding, np.zeros(inputs.descriptor.size), unit)
+    return Weights(tuple(layers), embedding, np.zeros(inputs.size), unit)
 
 
 class NetworkOutput(NamedTuple):
@@ -71,14 +72,14 @@ class _Parts(NamedTuple):
 class Network:
     """Evaluates `Weights` on raw features, with the centring and projection folded in."""
 
-    def __init__(self, inputs: InputMap, weights: Weights) -> None:
+    def __init__(self, inputs: Inputs, weights: Weights) -> None:
         first, *middle, last = (np.asarray(layer, dtype=float) for layer in weights.layers)
         self._parts = _Parts(
             inputs.centres,
-            [inputs.projection @ first[:-1], *(layer[:-1] for layer in middle)],
+            [inputs.project(first[:-1]), *(layer[:-1] for layer in middle)],
             [first[-1] + weights.embedding, *(layer[-1] for layer in middle)],
             weights.unit * last[:-1, 0],
-            weights.unit * LINEAR_SHARE * inputs.projection @ weights.linear,
+            weights.unit * LINEAR_SHARE * inputs.project(np.asarray(weights.linear, dtype=float)),
         )
         self._offset = float(weights.unit * last[-1, 0])
 
@@ -87,23 +88,8 @@ class Network:
     ) -> NetworkOutput:
         if device != "cpu":
             return self.by_torch(numbers, features, gradient, device)
-        count, width = len(numbers), len(self._parts.output)
-        if count <= BLOCK:
-            with one_blas_thread:
-                return self._block(np, self._parts, numbers, features, gradient)
-        slopes = np.empty((count, features.shape[1] * gradient))
-        whole = NetworkOutput(np.empty(count), np.empty((count, width)), slopes)
-
-        def fill(part: slice) -> None:
-            for start in range(part.start, part.stop, BLOCK):
-                rows = slice(start, min(start + BLOCK, part.stop))
-                block = self._block(np, self._parts, numbers[rows], features[rows], gradient)
-                for out, values in zip(whole, block, strict=True):
-                    out[rows] = values
-
         with one_blas_thread:
-            in_parts(fill, count, least=BLOCK)
-        return whole
+            return self._block(np, self._parts, numbers, features, gradient)
 
     def by_torch(
         self, numbers: np.ndarray, features: np.ndarray, gradient: bool, device: str

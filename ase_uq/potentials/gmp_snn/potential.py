@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Self
@@ -17,9 +18,14 @@ from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import REACH, Potential, Prediction, State, Supplied
+from ase_uq.potentials.gmp_snn.fitting import TRIAL_SHARE, Fitting
+from ase_uq.potentials.gmp_snn.gradients import with_features
+from ase_uq.potentials.gmp_snn.inputs import InputMap
+from ase_uq.potentials.gmp_snn.learned_inputs import SHAPES, Shape
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.training.batches import Batch, endless_draws, hold_out
 from ase_uq.potentials.training.budget import Budget, check_positive
+from ase_uq.potentials.training.trainer import Schedule
 from ase_uq.storage.arrays import checked
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import has_stress
@@ -35,18 +41,27 @@ _OF_THE_DATA = ("electronic_state", "level_of_theory")
 
 
 class GMPPotential(Potential):
-    """GMP+SNN (Lei and Medford, arXiv:2102.02390), with a short-range repulsive core.
+    """A fast local potential that trains in minutes.
+
+    It is GMP+SNN (Lei and Medford, arXiv:2102.02390) with radial functions that are learned for
+    each pair of elements, four-body invariants, and a short-range repulsive core.
 
     Parameters
     ----------
     descriptor
-        The default is ``GMPDescriptor()``.
+        Gives the cutoff, the orders, and the radial functions that learning starts from. The
+        default is ``GMPDescriptor()``, with orders up to 4 (5 for the large size).
     hidden
         Widths of the hidden layers. The last is the width of the latents.
     reference_energies
-        eV by symbol, subtracted from the totals before training. Others are fitted.
+        eV by symbol: the energies of lone atoms. Other elements get a fitted zero.
     seed
         Fixes the first weights, the validation split and the order of batches.
+    size
+        ``"large"`` is more accurate, and several times slower to train and to run.
+    fixed_features
+        Use the descriptor's features as they are, with nothing learned in them. The published
+        forms (``"norm"``, ``"squared"``, ``smooth=False``) always are.
     """
 
     properties = ("energy", "energies", "forces", "stress")
@@ -64,8 +79,17 @@ class GMPPotential(Potential):
         hidden: Sequence[int] = (64, 64, 64),
         reference_energies: Mapping[str, float] | None = None,
         seed: int = 0,
+        size: str = "standard",
+        fixed_features: bool = False,
     ) -> None:
-        self.descriptor = descriptor or GMPDescriptor()
+        if size not in SHAPES:
+            raise InputError(f"size must be {' or '.join(map(repr, SHAPES))}, not {size!r}")
+        self.descriptor, self.size = descriptor or default_descriptor(size, fixed_features), size
+        published = self.descriptor.form != "products" or not self.descriptor.smooth
+        self.fixed_features = bool(fixed_features) or published
+        if self.fixed_features and size != "standard":
+            raise InputError(f"size={size!r} needs learned features, and these are fixed")
+        self._shape = None if self.fixed_features else SHAPES[size]
         if not len(hidden) or not all(width in range(1, 4097) for width in hidden):
             raise InputError(f"hidden must be one or more widths from 1 to 4096, not {hidden}")
         self.hidden, self.seed = tuple(int(width) for width in hidden), int(seed)
@@ -77,6 +101,8 @@ class GMPPotential(Potential):
                 )
         self.history: list[dict[str, float]] = []
         """The step and validation loss at each checkpoint of the last fit."""
+        self.ignores_stress = False
+        """Whether a fit found its stress labels at odds with the energies, and left them out."""
         self._model: GMPModel | None = None
         self._neighbors = NeighborList(self.descriptor.cutoff)
 
@@ -116,13 +142,14 @@ class GMPPotential(Potential):
         ----------
         max_steps, max_seconds
             The budget; the learning rate falls to zero as it runs out. Only a budget in steps
-            repeats exactly. The default is 1,500 to 15,000 steps, by the amount of data.
+            repeats exactly. The default grows with the data, up to a few minutes.
         validation_fraction
             Share of the frames (500 at most) that only picks the best weights.
         batch_size
             Structures a step. The default is about 128 atoms, or 32 structures without forces.
         energy_weight, force_weight, stress_weight
-            Weights in the loss. Zero ignores the forces or the stress.
+            Weights in the loss. Zero ignores the forces or the stress. Stress labels that
+            contradict the energies are left out, with a warning.
         warm_start
             Go on from the present weights. Pass the old frames too, or they are forgotten.
         emphasis
@@ -135,7 +162,7 @@ class GMPPotential(Potential):
         If training is interrupted, the potential keeps the best weights so far.
         """
         whole = Budget(max_steps, max_seconds, progress)
-        budget = Budget(max_steps, max_seconds and max_seconds * self._network_share, progress)
+        deadline = time.monotonic() + (max_seconds or 0) * self._network_share
         check_positive(
             batch_size=batch_size, learning_rate=learning_rate, energy_weight=energy_weight
         )
@@ -158,9 +185,6 @@ class GMPPotential(Potential):
                     self.descriptor.densities[number]
                 structures.append(Batch.of(example, self.descriptor.cutoff))
 
-        from ase_uq.potentials.gmp_snn.torch_network import TorchNetwork, with_features
-        from ase_uq.potentials.training.trainer import Schedule, Trainer
-
         rng = np.random.default_rng(self.seed)
         training, validation = hold_out(structures, emphasised, validation_fraction, rng)
         with_forces = force_weight > 0 and any(example.forces is not None for example in examples)
@@ -168,39 +192,52 @@ class GMPPotential(Potential):
         size = batch_size or (max(2, round(ATOMS_PER_BATCH / mean_size)) if with_forces else 32)
         size = min(size, len(training))
         if max_steps is None and max_seconds is None:
-            budget.max_steps = int(np.clip(DEFAULT_EPOCHS * len(training) / size, *DEFAULT_STEPS))
+            max_steps = _default_steps(len(training) / size, mean_size * size, self._shape)
+        if warm_start and self.ignores_stress:
+            stress_weight = 0.0
+        with_stress = stress_weight > 0 and any(example.stress is not None for example in examples)
 
         given = {atomic_numbers[symbol]: energy for symbol, energy in self._given.items()}
         if warm_start and self._model is not None:
             start = self._model.extended(training, given)
         else:
             start = GMPModel.untrained(
-                self.descriptor, self.hidden, training, given, with_forces, rng
+                self.descriptor, self._shape, self.hidden, training, given, with_forces, rng
             )
-        schedule = Schedule(
-            budget, learning_rate, weight_decay, energy_weight, force_weight, stress_weight
-        )
-        trainer = Trainer(TorchNetwork(start, self._dropout, device, self.seed), schedule)
-        keys = structure_keys(example.atoms for example in examples)
+        sources: list[Sequence[Batch]] = [training, [structures[i] for i in emphasised]]
+        # Computing every feature first pays only if the budget passes the data more than once.
+        several_passes = (max_steps or np.inf) * size > len(training)
+        if (
+            several_passes
+            and not (with_forces or with_stress)
+            and isinstance(start.inputs, InputMap)
+        ):
+            sources = [with_features(source, start.inputs) for source in sources]
+        batches = map(Batch.join, endless_draws(sources[0], sources[1], size, rng))
+        fitting = Fitting(start, batches, validation, self._dropout, device, self.seed)
+        keys = structure_keys(atoms)
         if warm_start and self.training_keys is not None:
             keys = np.concatenate([keys, self.training_keys])
 
-        def conclude(rest: Budget) -> None:
-            self.history, self.electronic_state = trainer.history, state
-            self.training_keys, self.level_of_theory = np.unique(keys), level
-            self._conclude(start.trained(trainer.best, structures), structures, rest)
+        def seconds(share: float) -> float | None:
+            return max_seconds and share * max(deadline - time.monotonic(), 1e-3)
 
-        sources: list[Sequence[Batch]] = [training, [structures[i] for i in emphasised]]
-        with_stress = stress_weight > 0 and any(example.stress is not None for example in examples)
-        # Computing every feature first pays only if the budget passes the data more than once.
-        several_passes = (budget.max_steps or np.inf) * size > len(training)
-        if several_passes and not with_forces and not with_stress:
-            sources = [with_features(source, start.inputs) for source in sources]
+        def conclude(rest: Budget) -> None:
+            self.history, self.electronic_state = fitting.history, state
+            self.training_keys, self.level_of_theory = np.unique(keys), level
+            self.ignores_stress = fitting.dropped_stress or (warm_start and self.ignores_stress)
+            model = fitting.model.bounded(structures).with_lone_atoms(structures, given)
+            self._conclude(model, structures, rest)
+
+        budget = Budget(max_steps, seconds(1 - TRIAL_SHARE * with_stress), progress)
+        weights = energy_weight, force_weight, stress_weight
+        schedule = Schedule(budget, learning_rate, weight_decay, *weights)
         try:
-            draws = endless_draws(sources[0], sources[1], size, rng)
-            trainer.run(map(Batch.join, draws), validation)
+            fitting.run(schedule)
+            if with_stress:
+                fitting.try_without_stress(schedule, training, seconds(1))
         except KeyboardInterrupt:
-            if trainer.history:
+            if fitting.history or fitting.dropped_stress:
                 conclude(Budget(None, 1.0, progress))
             raise
         conclude(whole)
@@ -241,6 +278,7 @@ class GMPPotential(Potential):
 
     def state(self) -> State:
         settings = self._arguments() | {name: getattr(self, name) for name in _OF_THE_DATA}
+        settings["ignores_stress"] = self.ignores_stress
         if self._model is None:
             return settings, {}
         return settings, self._arrays() | {"training_keys": np.asarray(self.training_keys)}
@@ -249,14 +287,18 @@ class GMPPotential(Potential):
     def from_state(
         cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Self:
-        options = dict(settings)
+        options: dict[str, Any] = {"fixed_features": True} | settings  # as in all of format 1
         options["descriptor"] = descriptor = GMPDescriptor.fromdict(settings["descriptor"])
         facts = {name: options.pop(name, None) for name in _OF_THE_DATA}
+        ignores_stress = bool(options.pop("ignores_stress", False))
         potential = cls(**options)
+        potential.ignores_stress = ignores_stress
         if arrays:
             potential.training_keys = checked(arrays, "training_keys", (None,), "i")
             vars(potential).update({name: dict(own or {}) for name, own in facts.items()})
-            potential._restore(GMPModel.from_arrays(descriptor, potential.hidden, arrays), arrays)
+            potential._restore(
+                GMPModel.from_arrays(descriptor, potential._shape, potential.hidden, arrays), arrays
+            )
         return potential
 
     # A subclass that holds more than the network extends the next four.
@@ -268,6 +310,8 @@ class GMPPotential(Potential):
             "hidden": list(self.hidden),
             "reference_energies": self._given,
             "seed": self.seed,
+            "size": self.size,
+            "fixed_features": self.fixed_features,
         }
 
     def _arrays(self) -> dict[str, np.ndarray]:
@@ -288,6 +332,18 @@ class GMPPotential(Potential):
         for values in self._arrays().values():
             digest.update(values.tobytes())
         self.fingerprint = digest.hexdigest()
+
+
+def default_descriptor(size: str, fixed: bool = False, **changes: Any) -> GMPDescriptor:
+    """Return the descriptor that a potential of this size has unless it is given one."""
+    return GMPDescriptor(**({} if fixed else {"orders": range(SHAPES[size].orders)}) | changes)
+
+
+def _default_steps(per_epoch: float, atoms_per_step: float, shape: Shape | None) -> int:
+    if shape is None:
+        return int(np.clip(DEFAULT_EPOCHS * per_epoch, *DEFAULT_STEPS))
+    most = shape.atom_steps / max(atoms_per_step, ATOMS_PER_BATCH)
+    return int(np.clip(shape.epochs * per_epoch, DEFAULT_STEPS[0], max(most, DEFAULT_STEPS[0])))
 
 
 def predictions(

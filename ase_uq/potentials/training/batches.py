@@ -32,6 +32,8 @@ class Batch:
     """(N, 3) in eV/Å."""
     virials: np.ndarray
     """(S, 3, 3): stress times volume, in eV."""
+    volumes: np.ndarray
+    """(S,) in Å³, where there is a stress."""
     features: np.ndarray | None = None
     """(N, F), centred and in float32, in the place of the pairs where no derivative is needed."""
 
@@ -48,6 +50,7 @@ class Batch:
             np.array([example.energy]),
             np.full((len(atoms), 3), np.nan) if example.forces is None else example.forces,
             virial[None],
+            np.array([np.nan if example.stress is None else atoms.cell.volume]),
         )
 
     @classmethod
@@ -55,7 +58,7 @@ class Batch:
         def of_all(name: str) -> np.ndarray:
             return np.concatenate([getattr(batch, name) for batch in batches])
 
-        labels = map(of_all, ("sizes", "energies", "forces", "virials"))
+        labels = map(of_all, ("sizes", "energies", "forces", "virials", "volumes"))
         if batches[0].features is not None:
             return cls(of_all("numbers"), NO_PAIRS, *labels, features=of_all("features"))  # type: ignore[misc]
         pairs = joined_pairs([b.pairs for b in batches], [len(b.numbers) for b in batches])

@@ -27,7 +27,7 @@ class Budget:
         self, max_steps: int | None, max_seconds: float | None, progress: bool | None
     ) -> None:
         check_positive(max_steps=max_steps, max_seconds=max_seconds)
-        self.max_steps, self._quiet = max_steps, None if progress is None else not progress
+        self.max_steps, self.progress = max_steps, progress
         self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
         self.note = ""
         """Shown beside the bar."""
@@ -47,8 +47,8 @@ class Budget:
 
     def _ticks(self) -> Iterator[tuple[float, bool]]:
         layout = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        started, done = 0.0, 0.0
-        with tqdm(total=100, disable=self._quiet, bar_format=layout, leave=False) as bar:
+        started, done, quiet = 0.0, 0.0, None if self.progress is None else not self.progress
+        with tqdm(total=100, disable=quiet, bar_format=layout, leave=False) as bar:
             for step in count(1):
                 before, done = done, step / (self.max_steps or math.inf)
                 if self._deadline is not None and started:

@@ -1,4 +1,4 @@
-"""Fitting weights to energies, forces and stress with torch. Prediction never imports this."""
+"""Fitting weights to energies, forces and stress."""
 
 from __future__ import annotations
 
@@ -7,18 +7,17 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from ase_uq.errors import AseUqError
 from ase_uq.potentials.training.batches import Batch, joined_batches
 from ase_uq.potentials.training.budget import Budget
-from ase_uq.potentials.training.soap_optimizer import SoapOptimizer
-from ase_uq.runtime.threads import one_torch_thread
+from ase_uq.potentials.training.soap_optimizer import Parameter, SoapOptimizer
+from ase_uq.runtime.threads import one_blas_thread
 
 WARM_UP_STEPS = 50
 FORCE_KNEE, ENERGY_KNEE = 0.05, 0.01
 """Errors under this share of the energy unit count quadratically, larger ones linearly."""
-Outputs = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
+Outputs = tuple[np.ndarray, np.ndarray | None, np.ndarray | None]
 """The atoms' energies (N,), and if asked for the forces (N, 3) and the virials (S, 3, 3)."""
 
 
@@ -29,11 +28,12 @@ class Differentiable(Protocol):
     """The energy in eV that its outputs are multiples of."""
     baseline: np.ndarray
     """(119,) reference energies in eV, which its outputs leave out."""
-    matrices: list[torch.Tensor]
-    decaying: list[torch.Tensor]
-    """For each matrix, a column that is 1 in the rows with weight decay, and otherwise 0."""
+    parameters: list[Parameter]
 
     def outputs(self, batch: Batch, derivatives: bool, training: bool) -> Outputs: ...
+
+    def gradients(self, by: Outputs) -> list[Any]:
+        """Turn a loss's derivatives by the last `outputs` into those by the parameters."""
 
     def weights(self) -> Any:
         """Return a copy of the present weights."""
@@ -60,25 +60,24 @@ class Trainer:
 
     def run(self, batches: Iterator[Batch], validation: Sequence[Batch]) -> None:
         """Train until the budget is spent."""
-        with one_torch_thread(), torch.enable_grad():
+        with one_blas_thread, np.errstate(all="ignore"):
             self._descend(batches, list(joined_batches(validation)))
 
     def _descend(self, batches: Iterator[Batch], validation: list[Batch]) -> None:
-        schedule, matrices = self.schedule, self.network.matrices
-        decays = [schedule.weight_decay * rows for rows in self.network.decaying]
-        optimiser = SoapOptimizer(matrices, decays)
+        schedule, network = self.schedule, self.network
+        optimiser = SoapOptimizer(network.parameters, schedule.weight_decay)
         for step, rate, checkpoint in schedule.budget.steps(WARM_UP_STEPS):
-            loss = self._loss(next(batches), training=True)
-            if not loss.isfinite():
+            loss, slopes = self._loss(next(batches), training=True)
+            if not loss < 1e15:
                 raise AseUqError(f"training diverged at step {step}; lower learning_rate")
-            optimiser.step(torch.autograd.grad(loss, matrices), rate * schedule.learning_rate)
+            optimiser.step(network.gradients(slopes), rate * schedule.learning_rate)
             if checkpoint:
                 self._checkpoint(step, validation)
 
     def _checkpoint(self, step: int, validation: list[Batch]) -> None:
         record = {"step": float(step)}
         if validation:
-            losses = [self._loss(batch, training=False).item() for batch in validation]
+            losses = [self._loss(batch, training=False)[0] for batch in validation]
             record["validation_loss"] = np.average(
                 losses, weights=[len(b.sizes) for b in validation]
             )
@@ -87,31 +86,28 @@ class Trainer:
         if min(self.history[::-1], key=lambda past: past.get("validation_loss", 0)) is record:
             self.best = self.network.weights()
 
-    def _loss(self, batch: Batch, training: bool) -> torch.Tensor:
-        """Return the loss, with all errors in the network's energy unit (per Å for forces)."""
+    def _loss(self, batch: Batch, training: bool) -> tuple[float, Outputs]:
+        """Return the loss and its derivatives by the outputs. Errors are in the network's unit."""
         schedule, unit = self.schedule, self.network.unit
         with_forces = ~np.isnan(batch.forces[:, 0]) & (schedule.force_weight > 0)
         with_stress = ~np.isnan(batch.virials[:, 0, 0]) & (schedule.stress_weight > 0)
         derivatives = bool(with_forces.any() or with_stress.any())
         energies, forces, virials = self.network.outputs(batch, derivatives, training)
-
-        def tensor(values: np.ndarray) -> torch.Tensor:
-            return torch.from_numpy(np.nan_to_num(values).astype(np.float32)).to(energies.device)
-
-        sizes, owners = tensor(batch.sizes), torch.from_numpy(batch.owners).to(energies.device)
-        wanted = (batch.energies - batch.totals(self.network.baseline[batch.numbers])) / unit
-        errors = tensor(-wanted).index_add(0, owners, energies)
-        loss = schedule.energy_weight * _huber(errors.square() / sizes, ENERGY_KNEE).mean()
-        if forces is not None and with_forces.any():
-            squares = (forces - tensor(batch.forces / unit)).square().sum(1)
-            terms = _huber(squares, FORCE_KNEE) * tensor(with_forces)
-            loss = loss + schedule.force_weight * terms.mean()
-        if virials is not None and with_stress.any():
-            squares = (virials - tensor(batch.virials / unit)).square().sum((1, 2))
-            terms = _huber(squares / sizes, FORCE_KNEE) * tensor(with_stress)
-            loss = loss + schedule.stress_weight * terms.mean()
-        return loss
+        errors = batch.totals(energies + self.network.baseline[batch.numbers] / unit)
+        errors = (errors - batch.energies / unit)[:, None]
+        loss, by_energy = _huber(errors, batch.sizes, schedule.energy_weight, ENERGY_KNEE)
+        by_energy = by_energy[batch.owners, 0]
+        if forces is None or virials is None:
+            return loss, (by_energy, None, None)
+        errors = np.where(with_forces[:, None], forces - batch.forces / unit, 0)
+        of_forces, by_force = _huber(errors, 1, schedule.force_weight, FORCE_KNEE)
+        errors = np.where(with_stress[:, None], (virials - batch.virials / unit).reshape(-1, 9), 0)
+        of_stress, by_virial = _huber(errors, batch.sizes, schedule.stress_weight, FORCE_KNEE)
+        return loss + of_forces + of_stress, (by_energy, by_force, by_virial.reshape(-1, 3, 3))
 
 
-def _huber(squares: torch.Tensor, knee: float) -> torch.Tensor:
-    return (squares + knee**2).sqrt() - knee
+def _huber(errors: np.ndarray, sizes: Any, weight: float, knee: float) -> tuple[float, np.ndarray]:
+    """Return the mean smoothed length of the rows of ``errors`` over √sizes, and its derivative."""
+    roots = np.sqrt(np.einsum("ij,ij->i", errors, errors) / sizes + knee**2)
+    slopes = errors * (weight / len(errors) / sizes / roots)[:, None]
+    return weight * (float(roots.mean()) - knee), slopes

@@ -1,0 +1,122 @@
+"""One fit of a GMP model, with a check that the stress labels do not work against the rest."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase import units
+
+from ase_uq.errors import AseUqWarning
+from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
+from ase_uq.potentials.gmp_snn.model import GMPModel
+from ase_uq.potentials.training.batches import Batch, joined_batches
+from ase_uq.potentials.training.budget import Budget
+from ase_uq.potentials.training.trainer import Schedule, Trainer
+
+TRIAL_SHARE, TRIAL_STEPS = 0.08, 150
+"""The trial without stress takes this share of the budget, and no fewer steps."""
+FEWEST_STEPS = 300
+"""After a shorter fit, errors fall with more steps whatever the labels are, so no trial is run."""
+ENERGY_GAIN, FORCE_GAIN, LEAST_CONFLICT = 1.6, 1.3, 0.4
+"""A conflict: the trial divides an error by one of the first two, and is this many GPa off."""
+SAMPLE = 150
+
+
+class _Errors(NamedTuple):
+    """Mean absolute errors on training structures."""
+
+    energy: float
+    """eV for each atom."""
+    force: float
+    """eV/Å."""
+    stress: float
+    """GPa, in the worst component."""
+
+
+@dataclass
+class Fitting:
+    """``model`` and ``history`` always show the best weights so far, also after an interrupt."""
+
+    start: GMPModel
+    batches: Iterator[Batch]
+    validation: Sequence[Batch]
+    dropout: float
+    device: str
+    seed: int
+    dropped_stress: bool = False
+    _kept: Trainer | None = field(default=None, init=False)
+
+    @property
+    def model(self) -> GMPModel:
+        return self._kept.best if self._kept else self.start
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        return self._kept.history if self._kept else []
+
+    def run(self, schedule: Schedule) -> None:
+        """Train on from the best weights."""
+        self._kept = self._trainer(schedule)
+        self._kept.run(self.batches, self.validation)
+
+    def try_without_stress(
+        self, schedule: Schedule, structures: Sequence[Batch], seconds: float | None
+    ) -> None:
+        """Train on briefly without the stress, and keep to that if the other labels gain much.
+
+        Stress labels may contradict the slope of the energies, through too small a basis set, a
+        unit or a sign. There are more of them, so a fit follows them, and spoils the energies.
+        """
+        steps = int(self.history[-1]["step"])
+        if steps < FEWEST_STEPS:
+            return
+
+        def further(share: float, rate: float, limit: float | None) -> Schedule:
+            budget = Budget(max(int(share * steps), TRIAL_STEPS), limit, schedule.budget.progress)
+            rate *= schedule.learning_rate
+            return replace(schedule, budget=budget, learning_rate=rate, stress_weight=0.0)
+
+        trial = self._trainer(further(TRIAL_SHARE, 0.2, seconds))
+        trial.run(self.batches, [])
+        sample = structures[:: 1 + len(structures) // SAMPLE]
+        before, after = _errors(self.model, sample), _errors(trial.best, sample)
+        gained = before.energy > ENERGY_GAIN * after.energy + 1e-4
+        gained |= before.force > FORCE_GAIN * after.force + 1e-3
+        if not gained or after.stress < LEAST_CONFLICT:
+            return
+        self._kept, self.dropped_stress = trial, True
+        if seconds is None:
+            self.run(further(0.5, 0.5, None))
+            after = _errors(self.model, sample)
+        warnings.warn(
+            f"the stress labels disagree with the slope of the energies by about {after.stress:.2g} "
+            "GPa, so they were left out of training. That took the energy error from "
+            f"{1e3 * before.energy:.2g} to {1e3 * after.energy:.2g} meV/atom. Check their unit and "
+            "sign, and that the basis set is converged (Pulay stress)",
+            AseUqWarning,
+            stacklevel=3,
+        )
+
+    def _trainer(self, schedule: Schedule) -> Trainer:
+        return Trainer(ModelInTraining(self.model, self.dropout, self.device, self.seed), schedule)
+
+
+def _errors(model: GMPModel, structures: Sequence[Batch]) -> _Errors:
+    network, energies, forces, stresses = ModelInTraining(model, 0.0, "cpu", 0), [], [], []
+    for batch in joined_batches(structures):
+        outputs: Any = network.outputs(batch, derivatives=True, training=False)
+        own, by_atom, virials = (model.weights.unit * values for values in outputs)
+        totals = batch.totals(own + model.baseline[batch.numbers])
+        energies.append((totals - batch.energies) / batch.sizes)
+        forces.append(np.nan_to_num(by_atom - batch.forces))
+        stresses.append(abs(virials - batch.virials).max(axis=(1, 2)) / batch.volumes / units.GPa)
+    energy, stress = np.concatenate(energies), np.concatenate(stresses)
+    return _Errors(
+        float(abs(energy - np.median(energy)).mean()),
+        float(abs(np.concatenate(forces)).mean()),
+        float(np.nanmean(stress)) if np.isfinite(stress).any() else 0.0,
+    )
