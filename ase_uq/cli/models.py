@@ -63,16 +63,24 @@ def untrained(
     cutoff: float | None = None,
     hidden: Sequence[int] | None = None,
     reference_energies: dict[str, float] | None = None,
+    size: str = "standard",
 ) -> Any:
     """Return a new potential of one of the backends that train here."""
-    from ase_uq import GMPDescriptor, GMPPotential
+    from ase_uq import GMPPotential
     from ase_uq.potentials.combined.ensemble import ARCHITECTURES
+    from ase_uq.potentials.gmp_snn.potential import default_descriptor
     from ase_uq.potentials.registry import backend
 
-    descriptor = GMPDescriptor(cutoff=cutoff) if cutoff else None
+    descriptor = default_descriptor(size, cutoff=cutoff) if cutoff else None
     make = GMPPotential if name == "ensemble" else backend(name)
     members = [
-        make(descriptor, hidden=hidden or own, reference_energies=reference_energies, seed=seed + i)
+        make(
+            descriptor,
+            hidden=hidden or own,
+            reference_energies=reference_energies,
+            seed=seed + i,
+            size=size,
+        )
         for i, own in enumerate(ARCHITECTURES)
     ]
     return backend(name)(members) if name == "ensemble" else members[0]

@@ -19,6 +19,7 @@ from ase_uq.errors import AseUqWarning, InputError
 if TYPE_CHECKING:
     from ase import Atoms
 
+WEIGHTS = {"energy": 2, "force": 1, "stress": 0.1}
 PARTS = ("training", "calibration", "test")
 
 
@@ -44,6 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="gmp",
         help="GMP+SNN (the default), IB-UQ, four networks, or one with dropout",
     )
+    parser.add_argument(
+        "--size",
+        choices=("standard", "large"),
+        default="standard",
+        help="large is more accurate, and takes up to half an hour",
+    )
     parser.add_argument("--device", default="cpu", help="cpu or cuda (cpu)")
     parser.add_argument("--max-steps", type=options.count, help="training budget; repeats exactly")
     parser.add_argument("--max-seconds", type=options.positive, help="training budget in seconds")
@@ -64,6 +71,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="write training.traj, calibration.traj and test.traj there, for ase-uq learn",
     )
+    group = parser.add_argument_group("weights in the loss (0 ignores the forces or the stress)")
+    for name, default in WEIGHTS.items():
+        group.add_argument(
+            f"--{name}-weight", type=options.weight, metavar="W", help=f"({default})"
+        )
     options.add_bars(parser, calibrating=True)
     options.add_labels(parser)
 
@@ -88,7 +100,12 @@ def run(arguments: argparse.Namespace) -> None:
         _note(f"the isolated atoms ({', '.join(free_atoms)}) serve as reference energies only")
     _warn_of_missed_forces(frames)
     potential = models.untrained(
-        arguments.backend, arguments.seed, arguments.cutoff, arguments.hidden, free_atoms
+        arguments.backend,
+        arguments.seed,
+        arguments.cutoff,
+        arguments.hidden,
+        free_atoms,
+        arguments.size,
     )
     calculator = UncertainCalculator(potential, **options.bar_settings(arguments))
     alpha, fractions = calculator.settings.alpha, arguments.fractions
@@ -123,7 +140,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     try:
         budget = {"max_steps": arguments.max_steps, "max_seconds": arguments.max_seconds}
-        potential.fit(training, **budget, device=arguments.device)
+        weights = {f"{name}_weight": getattr(arguments, f"{name}_weight") for name in WEIGHTS}
+        weights = {name: value for name, value in weights.items() if value is not None}
+        potential.fit(training, **budget, **weights, device=arguments.device)
     except KeyboardInterrupt:
         begun = [own for own in getattr(potential, "members", [potential]) if own.trained]
         if not begun:
