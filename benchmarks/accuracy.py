@@ -1,4 +1,4 @@
-"""Test errors of the default potential, and the effect of the project's own density table."""
+"""Test errors of the default potential. Name data sets to run only those; "large" is one too."""
 
 import sys
 
@@ -6,40 +6,60 @@ import numpy as np
 from ase import Atoms
 from common import DATA, force_errors, load, trained
 
-from ase_uq import GMPDescriptor, GMPPotential
+from ase_uq import GMPPotential, read_dataset
 
-TARGETS = {"acetylacetone": (9, 35), "aspirin": (28, 68), "silicon": (5, 130)}
+TARGETS = {
+    "aspirin": (7, 18),
+    "acetylacetone": (9, 8.5),
+    "li3ps4": (None, 95),
+    "water": (None, 80),
+    "silicon": (5, 100),
+    "molybdenum": (None, 170),
+}
+"""Energy in meV and forces in meV/Å. For solids they are RMSEs, with the energy for each atom."""
 
 
-def described(name: str, potential: GMPPotential, test: list[Atoms]) -> str:
+def energy_errors(potential: GMPPotential, frames: list[Atoms]) -> np.ndarray:
+    return np.array([potential.predict(a).energy - a.get_potential_energy() for a in frames])
+
+
+def described(name: str, potential: GMPPotential, test: list[Atoms], targets: tuple = ()) -> str:
     """Return the energy and force errors, each with its target."""
-    energies = np.array([potential.predict(a).energy - a.get_potential_energy() for a in test])
-    forces, targets = force_errors(potential, test), TARGETS[name]
-    if name == "silicon":
+    energies, forces = energy_errors(potential, test), force_errors(potential, test)
+    if test[0].pbc.any():
         energies /= [len(atoms) for atoms in test]
         kind, errors = "RMSE, per atom", [np.sqrt(np.mean(e**2)) for e in (energies, forces)]
     else:
         kind, errors = "MAE", [np.mean(abs(e)) for e in (energies, forces)]
+    targets = targets or TARGETS[name]
     return (
         f"{1e3 * errors[0]:.1f} meV ({targets[0]}), {1e3 * errors[1]:.1f} meV/Å ({targets[1]}) "
         f"[{kind}]"
     )
 
 
-def main(seeds: list[int]) -> None:
-    for seed in seeds:
-        for name in TARGETS:
-            training, test = load(name)
-            potential, seconds = trained(name, GMPPotential(seed=seed), training)
-            print(
-                f"{name}, {seed}: {described(name, potential, test)}, {seconds:.0f} s", flush=True
-            )
-        training, test = load("acetylacetone")
-        other = GMPDescriptor(densities=DATA / "gmp/valence_gaussians.json")
-        potential, _ = trained("acetylacetone-nc-sr", GMPPotential(other, seed=seed), training)
-        error = 1e3 * abs(force_errors(potential, test)).mean()
-        print(f"acetylacetone with the NC-SR table, {seed}: {error:.1f} meV/Å", flush=True)
+def beyond_300_kelvin(potential: GMPPotential) -> None:
+    hot = read_dataset(DATA / "molecules/acac_test_600K.extxyz.gz")
+    print(f"  at 600 K: {described('acetylacetone', potential, hot, (None, 21))}")
+    for scan, target in (("dihedral", 0.5), ("H_transfer", None)):
+        frames = read_dataset(DATA / f"molecules/acac_test_{scan}.extxyz.gz")
+        print(
+            f"  {scan}: at most {abs(energy_errors(potential, frames)).max():.3f} eV off ({target})"
+        )
+
+
+def main(names: list[str]) -> None:
+    for name in names:
+        large = name == "large"
+        training, test = load("aspirin" if large else name)
+        potential, seconds = trained(
+            name, GMPPotential(size="large" if large else "standard"), training
+        )
+        print(f"{name}: {described(name, potential, test, (None, 12) * large)}, {seconds:.0f} s")
+        if name == "acetylacetone":
+            beyond_300_kelvin(potential)
+        sys.stdout.flush()
 
 
 if __name__ == "__main__":
-    main([int(seed) for seed in sys.argv[1:]] or [0])
+    main(sys.argv[1:] or [*TARGETS, "large"])

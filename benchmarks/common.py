@@ -66,10 +66,15 @@ def load(name: str) -> tuple[list[Atoms], list[Atoms]]:
         source, size = name.split("-")
         frames = shuffled(source)
         return frames[: int(size)], frames[-HELD_OUT[source] :]
-    pattern = {"acetylacetone": "molecules/acac_{}_300K", "silicon": "periodic/mlearn_Si_{}"}[name]
-    training, test = (
-        read_dataset(DATA / f"{pattern.format(p)}.extxyz.gz") for p in ("train", "test")
-    )
+    pattern, parts = {
+        "acetylacetone": ("molecules/acac_{}_300K", ("train", "test")),
+        "silicon": ("periodic/mlearn_Si_{}", ("train", "test")),
+        "molybdenum": ("periodic/mlearn_Mo_{}", ("train", "test")),
+        "li3ps4": ("periodic/li3ps4_{}", "ab"),
+        "water": ("periodic/water_{}", "ab"),
+    }[name]
+    paths = (DATA / f"{pattern.format(part)}.extxyz.gz" for part in parts)
+    training, test = (read_dataset(path, energy_unit="eV") for path in paths)
     return training, test
 
 
