@@ -89,7 +89,7 @@ def learned_features(inputs, atoms, positions, cell, mix):
     for order in range(len(core)):
         ends = zip(atoms.numbers[second], r**2, strict=True)
         gmp = torch.stack([mix(z, order, radial(descriptor, z, order, s)) for z, s in ends])
-        cosines = torch.cos(math.pi * (x + 0.8 * x * (1 - x)) * waves) * (1 - x**2) ** 3
+        cosines = torch.cos(math.pi * (x + 0.8 * x * (1 - x)) * waves) * (1 - x**2) ** 2
         cosines = cosines * torch.tensor(inputs.amplitudes[order]) / (r**2 + 0.25) ** (order / 2)
         fixed = torch.cat([gmp, cosines], 1)
         weights = core[order].reshape(shape.embedding, fixed.shape[1], shape.embedding, -1)

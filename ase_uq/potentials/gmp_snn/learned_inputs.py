@@ -59,7 +59,7 @@ _TRIPLES = (
 )
 SHAPES = {
     "standard": Shape(16, 3, 4, _TRIPLES, 5, 200, 2.4e6),
-    "large": Shape(32, 2, 4, (*_TRIPLES, (1, 2, 3), (1, 4, 5), (2, 3, 5), (3, 4, 5)), 6, 600, 7e6),
+    "large": Shape(32, 2, 4, (*_TRIPLES, (1, 2, 3), (1, 4, 5), (2, 3, 5), (3, 4, 5)), 6, 500, 4.5e6),
 }
 
 
@@ -168,7 +168,7 @@ class LearnedInputs:
         phase = np.pi * (x + WARP * x * (1 - x)) * np.arange(waves)
         # The harmonics carry a factor r to the l, which this all but takes out again.
         power = (distances[:, None, None] ** 2 + 0.25) ** (-np.c_[:orders] / 2)
-        cosines = self.amplitudes * np.cos(phase) * (1 - x**2) ** 3 * power
+        cosines = self.amplitudes * np.cos(phase) * (1 - x**2) ** 2 * power
         return np.concatenate(
             [MixedRadial(self.descriptor, self.whitening)(number, distances), cosines], axis=2
         )

@@ -15,6 +15,9 @@ from ase_uq.potentials.training.soap_optimizer import Parameter, SoapOptimizer
 from ase_uq.runtime.threads import one_blas_thread
 
 WARM_UP_STEPS = 50
+OVERFITTED = 1.25
+"""Weights are rejected at this many times the lowest validation loss. A few structures give a noisy
+loss, and its very lowest is often from before the learning rate fell."""
 FORCE_KNEE, ENERGY_KNEE = 0.05, 0.01
 """Errors under this share of the energy unit count quadratically, larger ones linearly."""
 Outputs = tuple[np.ndarray, np.ndarray | None, np.ndarray | None]
@@ -52,7 +55,7 @@ class Schedule:
 
 
 class Trainer:
-    """Runs one fit. ``best`` always holds the weights with the lowest validation loss so far."""
+    """Runs one fit. ``best`` holds the latest weights that the validation set does not reject."""
 
     def __init__(self, network: Differentiable, schedule: Schedule) -> None:
         self.network, self.schedule, self.best = network, schedule, network.weights()
@@ -83,7 +86,8 @@ class Trainer:
             )
             self.schedule.budget.note = f"validation loss {record['validation_loss']:.4f}"
         self.history.append(record)
-        if min(self.history[::-1], key=lambda past: past.get("validation_loss", 0)) is record:
+        losses = [past.get("validation_loss", 0.0) for past in self.history]
+        if losses[-1] <= OVERFITTED * min(losses):
             self.best = self.network.weights()
 
     def _loss(self, batch: Batch, training: bool) -> tuple[float, Outputs]:
@@ -95,14 +99,16 @@ class Trainer:
         energies, forces, virials = self.network.outputs(batch, derivatives, training)
         errors = batch.totals(energies + self.network.baseline[batch.numbers] / unit)
         errors = (errors - batch.energies / unit)[:, None]
-        loss, by_energy = _huber(errors, batch.sizes, schedule.energy_weight, ENERGY_KNEE)
+        # Beside forces, the few energies of a batch would swamp them with noise in a large cell.
+        sizes = np.maximum(batch.sizes, with_forces.any() * batch.sizes**2 / 4)
+        loss, by_energy = _huber(errors, sizes, schedule.energy_weight, ENERGY_KNEE)
         by_energy = by_energy[batch.owners, 0]
         if forces is None or virials is None:
             return loss, (by_energy, None, None)
         errors = np.where(with_forces[:, None], forces - batch.forces / unit, 0)
         of_forces, by_force = _huber(errors, 1, schedule.force_weight, FORCE_KNEE)
         errors = np.where(with_stress[:, None], (virials - batch.virials / unit).reshape(-1, 9), 0)
-        of_stress, by_virial = _huber(errors, batch.sizes, schedule.stress_weight, FORCE_KNEE)
+        of_stress, by_virial = _huber(errors, sizes, schedule.stress_weight, FORCE_KNEE)
         return loss + of_forces + of_stress, (by_energy, by_force, by_virial.reshape(-1, 3, 3))
 
 
