@@ -34,6 +34,18 @@ def copper() -> Atoms:
     return bulk("Cu", cubic=True).repeat(2)
 
 
+def sampled(
+    atoms: Atoms, reference: Callable[[], BaseCalculator], kelvin: float, count: int, seed: int
+) -> list[Atoms]:
+    """Return labelled frames of one run with the reference method, 40 fs apart or 15 with hydrogen."""
+    light = atoms.get_masses().min() < 4
+    atoms.calc, timestep = reference(), 1.0 if light else 5.0
+    atoms.set_momenta(np.zeros((len(atoms), 3)))
+    dynamics = langevin(atoms, kelvin, timestep, 0.02, np.random.default_rng(seed))
+    dynamics.run(100 if light else 30)
+    return read_dataset(atoms for _ in range(count) if dynamics.run(15 if light else 8))
+
+
 @dataclass(frozen=True)
 class System:
     """Temperatures are in K and the time step in fs."""
