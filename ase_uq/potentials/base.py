@@ -135,6 +135,8 @@ class Potential(ABC):
     """True if its state and fingerprint fix its results. Others are judged by behaviour too."""
     revision: object = None
     """Changes when its results may have, although the fingerprint has not. It is never stored."""
+    pair_range: float = 0.0
+    """Å. `Prediction.pairs`, where it gives them, holds all pairs within this."""
     level_of_theory: dict[str, str] | None = None
     """What its training frames stated, if known."""
 

@@ -50,6 +50,7 @@ class EnsemblePotential(Potential):
             raise InputError("every member of an ensemble must give forces")
         self.properties = tuple(n for n in _AVERAGED if all(n in m.properties for m in members))
         self.geometry_only = all(member.geometry_only for member in members)
+        self.pair_range = members[0].pair_range
         self.conservative = all(member.conservative for member in members)
         self.free_atoms_only = any(member.free_atoms_only for member in members)
         self.stored_whole = self.stored_whole and all(member.stored_whole for member in members)

@@ -104,7 +104,8 @@ class GMPPotential(Potential):
         self.ignores_stress = False
         """Whether a fit found its stress labels at odds with the energies, and left them out."""
         self._model: GMPModel | None = None
-        self._neighbors = NeighborList(self.descriptor.cutoff)
+        self.pair_range = self.descriptor.cutoff
+        self._neighbors = NeighborList(self.pair_range)
 
     @property
     def model(self) -> GMPModel:
@@ -192,7 +193,7 @@ class GMPPotential(Potential):
         size = batch_size or (max(2, round(ATOMS_PER_BATCH / mean_size)) if with_forces else 32)
         size = min(size, len(training))
         if max_steps is None and max_seconds is None:
-            max_steps = _default_steps(len(training) / size, mean_size * size, self._shape)
+            max_steps = _default_steps(len(training) / size, mean_size * size, self._shape, atoms)
         if warm_start and self.ignores_stress:
             stress_weight = 0.0
         with_stress = stress_weight > 0 and any(example.stress is not None for example in examples)
@@ -339,10 +340,13 @@ def default_descriptor(size: str, fixed: bool = False, **changes: Any) -> GMPDes
     return GMPDescriptor(**({} if fixed else {"orders": range(SHAPES[size].orders)}) | changes)
 
 
-def _default_steps(per_epoch: float, atoms_per_step: float, shape: Shape | None) -> int:
+def _default_steps(
+    per_epoch: float, atoms_per_step: float, shape: Shape | None, frames: Sequence[Atoms]
+) -> int:
     if shape is None:
         return int(np.clip(DEFAULT_EPOCHS * per_epoch, *DEFAULT_STEPS))
     most = shape.atom_steps / max(atoms_per_step, ATOMS_PER_BATCH)
+    most *= 1 if any(atoms.pbc.any() for atoms in frames) else 1.25  # molecules have fewer pairs
     return int(np.clip(shape.epochs * per_epoch, DEFAULT_STEPS[0], max(most, DEFAULT_STEPS[0])))
 
 
