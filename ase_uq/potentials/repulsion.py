@@ -11,7 +11,6 @@ import numpy as np
 from ase import units
 from ase.data import covalent_radii
 
-from ase_uq.runtime.compiling import compiled
 from ase_uq.structures.neighbors import Pairs, check_separation
 
 OUTER, INNER = 0.85, 0.65
@@ -36,12 +35,12 @@ def core_radii(shortest: np.ndarray) -> np.ndarray:
 
 
 class Contacts:
-    """The pairs of one structure that lie inside their core radius; false if there are none."""
+    """The ``rows`` of the pairs that lie inside their core radius."""
 
-    def __init__(self, numbers: np.ndarray, pairs: Pairs, radii: np.ndarray) -> None:
-        self._rows = _inside(*pairs, numbers, radii)
-        if not self:
-            return
+    def __init__(
+        self, numbers: np.ndarray, pairs: Pairs, radii: np.ndarray, rows: np.ndarray
+    ) -> None:
+        self._rows = rows
         close = Pairs(pairs.ends[self._rows], pairs.vectors[self._rows])
         check_separation(close, COINCIDENT)
         self._ends, elements, r = close.ends, numbers[close.ends], close.distances()
@@ -55,9 +54,6 @@ class Contacts:
         """The share (N,) of each atom's network energy that is kept."""
         np.multiply.at(self.kept, self._ends, self._open[:, None])
 
-    def __bool__(self) -> bool:
-        return len(self._rows) > 0
-
     def apply(self, energies: np.ndarray, pair_gradients: np.ndarray) -> np.ndarray:
         """Return the atoms' energies (N,) with the core, and add its part to ∂E/∂d (P, 3)."""
         energies = energies * self.kept
@@ -66,19 +62,6 @@ class Contacts:
         pair_gradients[self._rows] += slope[:, None] * self._directions
         np.add.at(energies, self._ends, (self._zbl * (1 - self._open) / 2)[:, None])
         return energies
-
-
-@compiled
-def _inside(
-    ends: np.ndarray, vectors: np.ndarray, numbers: np.ndarray, radii: np.ndarray
-) -> np.ndarray:
-    rows, count = np.empty(len(ends), np.int32), 0
-    for pair in range(len(ends)):
-        squared = vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2
-        if squared < radii[numbers[ends[pair, 0]], numbers[ends[pair, 1]]] ** 2:
-            rows[count] = pair
-            count += 1
-    return rows[:count].copy()
 
 
 def _zbl(elements: np.ndarray, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -152,6 +152,20 @@ def check_separation(pairs: Pairs, limit: float) -> None:
 
 
 @compiled
+def closer_than(
+    ends: np.ndarray, vectors: np.ndarray, numbers: np.ndarray, radii: np.ndarray
+) -> np.ndarray:
+    """Return the rows of the pairs that are closer than ``radii`` (119, 119) says for them."""
+    rows, count = np.empty(len(ends), np.int32), 0
+    for pair in range(len(ends)):
+        squared = vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2
+        if squared < radii[numbers[ends[pair, 0]], numbers[ends[pair, 1]]] ** 2:
+            rows[count] = pair
+            count += 1
+    return rows[:count].copy()
+
+
+@compiled
 def _in_molecules(
     positions: np.ndarray, sizes: np.ndarray, cutoff: float
 ) -> tuple[np.ndarray, np.ndarray]:

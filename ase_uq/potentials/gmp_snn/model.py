@@ -27,7 +27,7 @@ from ase_uq.potentials.lone_atoms import LEAST_ONSET, LoneAtoms, neighbor_densit
 from ase_uq.potentials.repulsion import Contacts, core_radii, shortest_distances
 from ase_uq.potentials.training.batches import NO_PAIRS, Batch, joined_batches
 from ase_uq.storage.arrays import ELEMENTS, checked
-from ase_uq.structures.neighbors import Pairs, forces_and_virials
+from ase_uq.structures.neighbors import Pairs, closer_than, forces_and_virials
 
 SAMPLE_ATOMS = 10_000
 """The inputs' scaling is fitted on about this many atoms."""
@@ -137,7 +137,8 @@ class GMPModel:
         self, numbers: np.ndarray, pairs: Pairs, device: str = "cpu"
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return the atoms' energies (N,), latents (N, D), forces (N, 3) and virials (N, 3, 3)."""
-        contacts = Contacts(numbers, pairs, self._radii)
+        close = closer_than(*pairs, numbers, self._radii)
+        contacts = Contacts(numbers, pairs, self._radii, close) if len(close) else None
         energies, latents = self._room(len(numbers))
 
         def respond(rows: slice, features: np.ndarray) -> np.ndarray:
