@@ -5,6 +5,7 @@ import sys
 import numpy as np
 from ase import Atoms
 from common import DATA, force_errors, load, trained
+from learn_fluorine import first_model, shuffled_molecules
 
 from ase_uq import GMPPotential, read_dataset
 
@@ -48,8 +49,26 @@ def beyond_300_kelvin(potential: GMPPotential) -> None:
         )
 
 
+def fluorine(seed: int) -> None:
+    """Train on 20,000 QM9 molecules without fluorine, and look for the others by distance alone."""
+    minus, fluorinated = shuffled_molecules(seed)
+    (calculator, seconds), test = first_model(seed), minus[21_000:24_000]
+    calculator.set(unseen_elements="distance")
+    shares = [
+        np.mean([own.out_of_distribution for own in calculator.predict(frames)])
+        for frames in (fluorinated, test)
+    ]
+    print(
+        f"QM9, split {seed}: {1e3 * abs(energy_errors(calculator.potential, test)).mean():.1f} meV "
+        f"(31); flagged with fluorine {shares[0]:.1%} (99%), without {shares[1]:.1%}; {seconds:.0f} s"
+    )
+
+
 def main(names: list[str]) -> None:
     for name in names:
+        if name.startswith("qm9-"):
+            fluorine(int(name[4:]))
+            continue
         large = name == "large"
         training, test = load("aspirin" if large else name)
         potential, seconds = trained(
@@ -62,4 +81,4 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*TARGETS, "large"])
+    main(sys.argv[1:] or [*TARGETS, "large", "qm9-0", "qm9-1", "qm9-2"])

@@ -19,14 +19,25 @@ def molecules() -> tuple[list[Atoms], list[Atoms]]:
     return [a for a in frames if 9 not in a.numbers], [a for a in frames if 9 in a.numbers]
 
 
-def measure(seed: int) -> dict[str, float]:
+def shuffled_molecules(seed: int) -> list[list[Atoms]]:
     rng = np.random.default_rng(seed)
-    minus, plus = ([frames[i] for i in rng.permutation(len(frames))] for frames in molecules())
+    return [[frames[i] for i in rng.permutation(len(frames))] for frames in molecules()]
+
+
+def first_model(seed: int) -> tuple[UncertainCalculator, float]:
+    """Return it, and the seconds of its training."""
+    minus = shuffled_molecules(seed)[0]
+    potential, seconds = trained("qm9", GMPPotential(seed=seed), minus[:20_000])
+    calculator = UncertainCalculator(potential, scale="latent")
+    return calculator.calibrate(minus[20_000:21_000], training=minus[:20_000]), seconds
+
+
+def measure(seed: int) -> dict[str, float]:
+    minus, plus = shuffled_molecules(seed)
     training, calibration, old_test = minus[:20_000], minus[20_000:21_000], minus[21_000:24_000]
     new_test, new_pool = plus[:900], plus[900:]
     mixed_pool = minus[24_000:43_700] + new_pool[:300]
-    potential, seconds = trained("qm9", GMPPotential(seed=seed), training)
-    base = UncertainCalculator(potential, scale="latent").calibrate(calibration, training=training)
+    base, seconds = first_model(seed)
 
     old_error = 1e3 * evaluate(base, old_test).energy.mae
     results = {

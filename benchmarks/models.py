@@ -16,11 +16,13 @@ OPTIONS = {
     "md17-5000": {"force_weight": 0},
 }
 WIDTHS = (8, 16, 32, 64)
+OF_THE_PAPER = ("qm9-", "md17-")
+"""These data sets get fixed GMP features, as in Hu et al."""
 
 
 def network(name: str, hidden: tuple[int, ...] = (64, 64, 64), seed: int = 0) -> GMPPotential:
     shape = "" if hidden == ARCHITECTURES[0] else "-" + "x".join(map(str, hidden))
-    potential = GMPPotential(hidden=hidden, seed=seed)
+    potential = GMPPotential(hidden=hidden, seed=seed, fixed_features=name.startswith(OF_THE_PAPER))
     potential, seconds = trained(name + shape, potential, load(name)[0], **OPTIONS.get(name, {}))
     SECONDS[potential.fingerprint] = seconds
     return potential
@@ -31,7 +33,8 @@ def ensemble(name: str) -> EnsemblePotential:
 
 
 def dropout(name: str) -> GMPPotential:
-    return trained(f"{name}-dropout", DropoutPotential(), load(name)[0], **OPTIONS.get(name, {}))[0]
+    potential = DropoutPotential(fixed_features=name.startswith(OF_THE_PAPER))
+    return trained(f"{name}-dropout", potential, load(name)[0], **OPTIONS.get(name, {}))[0]
 
 
 def bottleneck(name: str, seed: int = 0) -> IBUQPotential:

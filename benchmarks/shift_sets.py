@@ -69,10 +69,19 @@ def crystal(symbols: dict[str, float], a: float, size: int, seed: int) -> Atoms:
     return atoms
 
 
-def runs(build: Callable[[int], Atoms], reference: Callable, kelvin: float, count: int, each: int, first: int) -> list[Atoms]:
+def runs(
+    build: Callable[[int], Atoms],
+    reference: Callable,
+    kelvin: float,
+    count: int,
+    each: int,
+    first: int,
+) -> list[Atoms]:
     """Return ``each`` frames from each of ``count`` independent runs."""
     seeds = range(first, first + count)
-    return [frame for seed in seeds for frame in sampled(build(seed), reference, kelvin, each, seed)]
+    return [
+        frame for seed in seeds for frame in sampled(build(seed), reference, kelvin, each, seed)
+    ]
 
 
 def metal(symbol: str, a: float, kelvin: float) -> Case:
@@ -133,7 +142,8 @@ def clusters(name: str) -> Case:
         return runs(lambda seed: starts[count].copy(), xtb, kelvin, number, each, first)
 
     known = [
-        frames(2, 200, *own) + frames(4, 200, *own) for own in ((2, 40, 0), (2, 12, 10), (2, 20, 20))
+        frames(2, 200, *own) + frames(4, 200, *own)
+        for own in ((2, 40, 0), (2, 12, 10), (2, 20, 20))
     ]
     apart, half = [atoms.copy() for atoms in known[2][:24]], len(starts[1])
     for atoms, gap in zip(apart, np.linspace(1, 12, len(apart)), strict=True):

@@ -21,7 +21,7 @@ def latents(width: int) -> tuple[np.ndarray, np.ndarray]:
     """Return standardised points, and queries from other molecules."""
 
     def compute() -> np.ndarray:
-        wide = GMPPotential(hidden=(64, 64, width))
+        wide = GMPPotential(hidden=(64, 64, width), fixed_features=True)
         potential = (
             network("qm9-20000")
             if width == 64
