@@ -15,7 +15,7 @@ from ase.outputs import Properties
 
 from ase_uq.conformal.quantiles import Quantiles
 from ase_uq.data.output_keys import drop_output_keys
-from ase_uq.data.properties import ASE_RESULTS, BARS, OWN_PROPERTIES
+from ase_uq.data.properties import ASE_RESULTS, BARS, OWN_PROPERTIES, STRESS_BAR
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.model.calibrating import check_scale
 from ase_uq.model.calibration import Calibration
@@ -51,6 +51,8 @@ class UncertainCalculator(Calculator):
 
     - ``uncertainty``: half-width in eV of the 1 - α interval on the total energy.
     - ``force_uncertainty``: (N,) radius in eV/Å of the 1 - α ball around each atom's force.
+    - ``stress_uncertainty``: half-width in eV/Å³ that covers all six components at once. It needs
+      stress labels in calibration.
     - ``latent_distance``: mean distance to the nearest training structures.
     - ``out_of_distribution``: that distance is over the cutoff, or an element is unseen.
     - ``novelty``: (N,) each atom's latent distance over its element's cutoff.
@@ -71,8 +73,9 @@ class UncertainCalculator(Calculator):
     scale
         What bars are proportional to. ``"auto"`` is the potential's own ``"deviation"`` if it has
         one, else ``"learned"`` from 90 calibration structures up, else the paper's ``"latent"``
-        distance. The baselines are ``"feature"``, ``"mahalanobis"``, ``"constant"``, ``"element"``,
-        and, with no conformal guarantee, ``"nll-latent"``, ``"nll-feature"`` and
+        distance; and its bars also grow as a structure leaves the calibration data. A scale that
+        is named is used alone. The baselines are ``"feature"``, ``"mahalanobis"``, ``"constant"``,
+        ``"element"``, and, with no conformal guarantee, ``"nll-latent"``, ``"nll-feature"`` and
         ``"raw-deviation"``.
     force_coverage
         ``"atom"`` covers 1 - α of the atoms of each element, and ``"structure"`` covers all atoms
@@ -122,9 +125,6 @@ class UncertainCalculator(Calculator):
         )
         check_scale(potential, settings)
         self.model = CalibratedModel(potential, settings)
-        """The potential with its calibration, which does all the work."""
-        self.implemented_properties = [*potential.properties, "free_energy", *BARS]
-        self.implemented_properties += potential.deviation_properties
         self._cached: _Cached | None = None
         self._subject: Atoms | None = None
         self._warned = False
@@ -136,6 +136,17 @@ class UncertainCalculator(Calculator):
         calculator = cls(model.potential, **vars(model.settings))
         calculator.model = model
         return calculator
+
+    @property
+    def model(self) -> CalibratedModel:
+        """The potential with its calibration, which does all the work."""
+        return self._model
+
+    @model.setter
+    def model(self, model: CalibratedModel) -> None:
+        own, with_stress = model.potential, model.calibrated and model.quantiles().has_stress
+        names = *own.properties, "free_energy", *BARS, *own.deviation_properties
+        self._model, self.implemented_properties = model, [*names, *[STRESS_BAR] * with_stress]
 
     @property
     def potential(self) -> Potential:
@@ -272,6 +283,8 @@ class UncertainCalculator(Calculator):
         self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True
     ) -> Any:
         """Return one property; without ``atoms``, for the attached atoms as they are now."""
+        if name == STRESS_BAR and "stress" in self.implemented_properties:
+            self.quantiles.stress  # noqa: B018  (says what the calibration lacks)
         if name not in self.implemented_properties:
             raise PropertyNotImplementedError(f"{type(self.potential).__name__} gives no {name}")
         atoms = self._resolve(atoms)
@@ -299,7 +312,8 @@ class UncertainCalculator(Calculator):
         return _exported(self.results)
 
     def calculation_required(self, atoms: Atoms, properties: Sequence[str]) -> bool:
-        ready = {*self.results, *BARS * self.calibrated, *self.potential.deviation_properties}
+        bars = (*BARS, STRESS_BAR) * self.calibrated
+        ready = {*self.results, *bars, *self.potential.deviation_properties}
         return bool(self.check_state(atoms)) or not ready.issuperset(properties)
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
@@ -328,7 +342,7 @@ class UncertainCalculator(Calculator):
 
     def _key(self, atoms: Atoms) -> tuple[Any, ...]:
         """Return what the results depend on, quickly; the potential's own part comes first."""
-        potential = self.model.potential
+        potential = self._model.potential
         fixed = fixed_atoms(atoms).tobytes() if potential.free_atoms_only else None
         version = potential.fingerprint, potential.revision
         return version, geometry_bytes(atoms), charge_and_spin(atoms), fixed
@@ -336,7 +350,7 @@ class UncertainCalculator(Calculator):
     def _stands(self, cached: _Cached, key: tuple[Any, ...], atoms: Atoms) -> bool:
         if self.atoms is None or cached.key != key:
             return False
-        only = self.model.potential.geometry_only
+        only = self._model.potential.geometry_only
         return only or not changes_between(cached.results.frames[0], atoms, only)
 
     def _keep(self, cached: _Cached) -> None:
@@ -375,6 +389,7 @@ class StructureBars:
 
     uncertainty: float
     force_uncertainty: np.ndarray
+    stress_uncertainty: float
     latent_distance: float
     out_of_distribution: bool
     novelty: np.ndarray
@@ -383,7 +398,7 @@ class StructureBars:
         self._results, self.arrays, self.quantiles = results, results.bars, results.bars.quantiles
 
     def __getattr__(self, name: str) -> Any:
-        if name not in BARS:
+        if name not in (*BARS, STRESS_BAR):
             raise AttributeError(name)
         return self.get(name)
 

@@ -86,6 +86,19 @@ class Quantiles:
         return float(np.nanquantile(self._scores.force_errors[self._atoms], 0.9))
 
     @cached_property
+    def usual_force_factors(self) -> np.ndarray:
+        """(119,): turn the force scale into an error that nine in ten atoms stay under, at any α."""
+        values = self._scores.force_errors / self._scores.force_scales
+        return self._by_element(
+            lambda own: float(np.quantile(values[own], 0.9)), self._labelled_atoms(), 0.1
+        )
+
+    @cached_property
+    def usual_stress_factor(self) -> float:
+        """The same for the stress scale."""
+        return float(np.quantile(self._stress_scores, 0.9))
+
+    @cached_property
     def energy(self) -> float:
         """Multiplies the energy scale (and the atom count, if the score is per atom)."""
         scores = self._scores
@@ -103,6 +116,37 @@ class Quantiles:
         worst = np.full(len(scores), -np.inf)
         np.maximum.at(worst, scores.owners[usable], values[usable])
         return np.full(ELEMENTS, conformal_quantile(worst[worst >= 0], alpha))
+
+    @cached_property
+    def has_stress(self) -> bool:
+        """Whether enough structures have stress labels for a stress bar."""
+        return len(self._stress_scores) >= scores_needed(self.rules.alpha)
+
+    @cached_property
+    def stress(self) -> float:
+        """Multiplies the stress scale."""
+        what = "calibration structures with stress labels"
+        require_scores(len(self._stress_scores), self.rules.alpha, what)
+        return conformal_quantile(self._stress_scores, self.rules.alpha)
+
+    @cached_property
+    def usual_stress_error(self) -> float:
+        """The stress error (eV/Å³) that nine in ten calibration structures stay under, or zero."""
+        errors = self._scores.stress_errors[self._structures]
+        return float(np.nanquantile(errors, 0.9)) if len(self._stress_scores) else 0.0
+
+    @cached_property
+    def _stress_scores(self) -> np.ndarray:
+        values = (self._scores.stress_errors / self._scores.stress_scales)[self._structures]
+        return values[~np.isnan(values)]
+
+    @cached_property
+    def stretch(self) -> float:
+        """What turns an error that nine in ten stay under into one for this α."""
+        scores = self._scores
+        errors = scores.force_errors[self._atoms] if self.has_forces else scores.energy_errors
+        own, usual = np.nanquantile(errors, [1 - self.rules.alpha, 0.9])
+        return float(own / usual) if usual > 0 else 1.0
 
     @cached_property
     def distance(self) -> float:

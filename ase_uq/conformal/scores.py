@@ -10,6 +10,7 @@ import numpy as np
 
 from ase_uq.storage.arrays import checked
 
+_OF_STRESS = ("stress_errors", "stress_scales")
 _PER_ATOM = ("numbers", "force_errors", "force_scales", "atom_distances")
 
 
@@ -28,6 +29,10 @@ class CalibrationErrors:
     force_scales: np.ndarray
     atom_distances: np.ndarray
     """NaN for atoms that are not judged."""
+    stress_errors: np.ndarray
+    """(S,): the largest component, in eV/Å³; NaN where there is no label."""
+    stress_scales: np.ndarray
+    """(S,); NaN where no stress is defined."""
 
     @classmethod
     def join(cls, parts: Sequence[CalibrationErrors]) -> CalibrationErrors:
@@ -36,6 +41,7 @@ class CalibrationErrors:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> CalibrationErrors:
         sizes = checked(arrays, "sizes", (None,), "i")
+        arrays = {**dict.fromkeys(_OF_STRESS, np.full(len(sizes), np.nan)), **arrays}  # format 1
         return cls(
             *(
                 checked(
@@ -43,7 +49,7 @@ class CalibrationErrors:
                     name,
                     (int(sizes.sum()) if name in _PER_ATOM else len(sizes),),
                     "i" if name in ("sizes", "numbers") else "f",
-                    finite=name not in ("force_errors", "atom_distances"),
+                    finite=name not in ("force_errors", "atom_distances", *_OF_STRESS),
                 )
                 for name in (field.name for field in fields(cls))
             )

@@ -5,5 +5,7 @@ BARS = ("uncertainty", "force_uncertainty", "latent_distance", "out_of_distribut
 DEVIATIONS = ("energy_deviation", "force_deviation", "confidence")
 """A potential's own, without calibration."""
 PER_ATOM = ("force_uncertainty", "novelty", "force_deviation", "confidence")
-OWN_PROPERTIES = (*BARS, *DEVIATIONS)
+STRESS_BAR = "stress_uncertainty"
+"""Only a model that was calibrated with stress labels has it."""
+OWN_PROPERTIES = (*BARS, STRESS_BAR, *DEVIATIONS)
 """Those that ASE does not know."""

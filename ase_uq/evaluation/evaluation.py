@@ -81,7 +81,10 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
     except InputError as error:
         warnings.warn(str(error), AseUqWarning, stacklevel=2)
     scorer = Scorer(potential, calibration.training, settings.neighbors, "test")
-    scores, errors, means = scorer.score(calibration.scale, examples, range(len(examples)))
+    rows = range(len(examples))
+    scores, errors, means, _, least = scorer.score(
+        calibration.scale, examples, rows, calibration.widening
+    )
     copies = calibration.training.space.copies(means)
     foreign = np.array([bool(foreign_state(atoms, calibration.states)) for atoms in structures])
     keys, trained = structure_keys(structures), potential.training_keys
@@ -98,15 +101,15 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
     pooled, groups = calculator.quantiles, groups_of(structures, calibration.grouping)
     unscaled = calibration.errors.unscaled()
 
-    def own(alpha: float, group: int) -> Quantiles:
+    def own(alpha: float, group: int | None) -> Quantiles:
         return calibration.quantiles(potential, replace(settings, alpha=alpha), group)
 
-    def constant(alpha: float, group: int) -> Quantiles:
+    def constant(alpha: float, group: int | None) -> Quantiles:
         return PooledQuantiles(unscaled, replace(pooled.rules, alpha=alpha), pooled.trusted)
 
     def trials(forces: bool) -> tuple[Trial, Trial]:
         return (
-            Trial(scores, groups, own, settings.alpha, forces, foreign),
+            Trial(scores, groups, own, settings.alpha, forces, foreign, least),
             Trial(scores.unscaled(), groups, constant, settings.alpha, forces, foreign),
         )
 

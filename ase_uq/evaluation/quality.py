@@ -13,6 +13,7 @@ from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.errors import InputError
 from ase_uq.evaluation import metrics
 from ase_uq.evaluation.metrics import LEVELS, Coverage
+from ase_uq.model.shift import Estimates
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,14 @@ class Trial:
     scores: CalibrationErrors
     groups: np.ndarray
     """The calibration group (S,) of each test structure."""
-    quantiles: Callable[[float, int], Quantiles]
-    """From α and a group."""
+    quantiles: Callable[[float, int | None], Quantiles]
+    """From α and a group, or None for all."""
     alpha: float
     forces: bool
     foreign: np.ndarray | None = None
     """The structures (S,) of another charge or spin, whose bars are infinite."""
+    estimates: Estimates | None = None
+    """What widens the bars outside the calibration data."""
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -85,6 +88,9 @@ class Trial:
                 values = quantiles.energy_bars(scores.energy_scales, scores.sizes)
                 values[scores.owners[~quantiles.trusted[scores.numbers]]] = np.inf
             bars[own] = values[own]
+        if self.estimates is not None:
+            least = self.estimates.forces if self.forces else self.estimates.energies
+            bars = np.maximum(bars, self.quantiles(alpha, None).stretch * least[self.rows])
         return bars if self.foreign is None else np.where(self.foreign[self.owners], np.inf, bars)
 
     def coverage(self, chosen: np.ndarray | slice = slice(None)) -> Coverage:

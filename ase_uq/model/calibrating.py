@@ -18,10 +18,12 @@ from ase_uq.latent.space import LatentSpace
 from ase_uq.model.calibration import Calibration
 from ase_uq.model.groups import Grouping, groups_of
 from ase_uq.model.scales import SCALES
+from ase_uq.model.scales.flat import FLAT
 from ase_uq.model.scoring import Scorer
 from ase_uq.model.settings import Settings
+from ase_uq.model.territory import growth_of, surroundings_of
 from ase_uq.model.training_set import TrainingLatents, label_noise
-from ase_uq.potentials.base import Potential
+from ase_uq.potentials.base import REACH, Potential
 from ase_uq.potentials.offsets import fitted_offsets, labelled_sample
 from ase_uq.potentials.probes import Probes
 from ase_uq.structures.electronic_state import check_one_state, distinct_states
@@ -33,6 +35,8 @@ REFERENCE_SHARE = 0.5
 """Of the calibration data, when there is no training set to measure distances from."""
 LEARNING_SHARE, LEARNING_ATOMS = 1 / 3, 30_000
 """Of the calibration data fit a learned scale, up to about this many atoms."""
+WIDEST = 5.5
+"""Å around an atom that count as its surroundings, unless the potential sees less."""
 SAMPLE = 300
 """Structures that show a scale its usual size, without their labels."""
 ENOUGH_TO_LEARN = 90
@@ -82,13 +86,16 @@ def calibrate(
         if kind.needs == "deviations" and len(rows):
             distances, residuals = scorer.observe([examples[row] for row in rows], rows)
             scale = kind.fitted(distances, *(np.nan * own for own in residuals.sizes()))
-    errors, _, means = scorer.score(scale, list(compress(examples, left)), np.flatnonzero(left))
+    errors, _, means, found, _ = scorer.score(
+        scale, list(compress(examples, left)), np.flatnonzero(left)
+    )
     _warn_of_near_copies(latents.space, means, list(compress(structures, left)))
     groups = groups_of(list(compress(structures, left)), grouping)
+    growth = found and growth_of(errors, found, structures)
     states = distinct_states(structures)
     probes = None if potential.stored_whole else Probes.of(potential, structures)
     calibration = Calibration(
-        latents, scale, errors, settings, grouping, groups, own_keys, states, probes
+        latents, scale, errors, settings, grouping, groups, own_keys, states, probes, growth=growth
     )
     calibration.check(potential, settings)
     return calibration
@@ -145,10 +152,10 @@ def _method(potential: Potential, settings: Settings, count: int, grouping: Grou
     if settings.scale != "auto":
         return settings.scale
     if potential.deviation_properties:
-        return "deviation"
+        return "deviation" + FLAT
     # In active learning, the new group has no labels to spare.
     plenty = count >= max(ENOUGH_TO_LEARN, 3 * scores_needed(settings.alpha))
-    return "learned" if plenty and grouping is None else "latent"
+    return "learned" if plenty and grouping is None else "latent" + FLAT
 
 
 def _training_latents(
@@ -164,9 +171,11 @@ def _training_latents(
     with_features, aside = _needs(settings) == "features", np.zeros_like(left)
 
     def embedded(frames: list[Atoms], own_keys: np.ndarray) -> TrainingLatents:
-        return TrainingLatents.of(
+        own = TrainingLatents.of(
             potential, frames, settings.explained_variance, with_features, own_keys
         )
+        reach = min(potential.pair_range, WIDEST) if potential.pair_range >= REACH else WIDEST
+        return replace(own, surroundings=surroundings_of(frames, reach))
 
     def set_aside(share: float, purpose: str) -> list[Example]:
         aside[:] = _part(keys, left, share, settings, purpose)

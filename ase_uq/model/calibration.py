@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.errors import InputError, ModelFileError
 from ase_uq.model.groups import Grouping, grouping_from_state
 from ase_uq.model.scales import SCALES, Scale
+from ase_uq.model.scales.flat import FLAT
 from ase_uq.model.settings import Settings
+from ase_uq.model.shift import Growth
 from ase_uq.model.training_set import TrainingLatents
 from ase_uq.potentials.base import Potential, State, Supplied
 from ase_uq.potentials.probes import Probes
@@ -40,11 +43,18 @@ class Calibration:
     """For a potential that its fingerprint does not fix."""
     counts_structures: bool = True
     """Whether force quantiles count structures. Those of format 1 count atoms."""
+    growth: Growth | None = None
+    """What estimates the errors outside the calibration data. Format 1 does not hold it."""
+
+    @cached_property
+    def widening(self) -> Growth | None:
+        """The growth, if it widens the bars. A scale that was asked for by name stays as it is."""
+        return self.growth if self.settings.scale == "auto" else None
 
     @property
     def method(self) -> str:
         """The name of the scale that ``settings.scale`` stands for."""
-        return self.scale.name
+        return self.scale.name.removesuffix(FLAT)
 
     # Released names, which programs can reach through `UncertainCalculator.calibration`.
     reference = property(lambda self: self.training)
@@ -88,10 +98,12 @@ class Calibration:
 
     def state(self) -> State:
         header, arrays = self.training.state()
-        header |= {"settings": vars(self.settings), "method": self.method}
+        header |= {"settings": vars(self.settings), "method": self.scale.name}
         arrays |= prefixed("scores", self.errors.arrays()) | prefixed("scale", self.scale.arrays())
         arrays |= {"groups": self.groups, "own_keys": self.keys}
         header |= {"states": self.states, "counts_structures": self.counts_structures}
+        if self.growth is not None:
+            arrays |= prefixed("growth", self.growth.arrays())
         if self.probes is not None:
             header["probes"], answers = self.probes.state()
             arrays |= prefixed("probes", answers)
@@ -110,7 +122,7 @@ class Calibration:
         errors, grouping = CalibrationErrors.from_arrays(under("scores", arrays)), None
         if "grouping" in header:
             grouping = grouping_from_state(header["grouping"], under("grouping", arrays), supplied)
-        probes = None
+        probes, growth = None, under("growth", arrays)
         if "probes" in header:
             probes = Probes.from_state(header["probes"], under("probes", arrays))
         return cls(
@@ -124,4 +136,5 @@ class Calibration:
             list(map(dict, header.get("states", ()))),
             probes,
             bool(header.get("counts_structures", False)),
+            Growth.from_arrays(growth) if growth else None,
         )

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
+from ase_uq.model.shift import Estimates, Growth, Strangeness
 from ase_uq.model.training_set import TrainingLatents
 from ase_uq.potentials.base import REACH, Deviations, Potential, Prediction
+from ase_uq.structures.geometry import has_stress
 from ase_uq.structures.neighbors import Pairs, all_pairs
 
 
@@ -85,9 +87,26 @@ class Distances:
 
     @cached_property
     def pairs(self) -> Pairs:
-        """At least the pairs within `REACH`, with the atoms numbered through all structures."""
-        at_hand = self.predictions[0].pairs if len(self.frames) == 1 else None
-        return all_pairs(self.frames, REACH) if at_hand is None else at_hand
+        """At least the pairs that the measures need, with the atoms numbered through all."""
+        around, at_hand = self.training.surroundings, self.predictions[0].pairs
+        reach = REACH if around is None else float(around.reach)
+        enough = len(self.frames) == 1 and max(self.potential.pair_range, REACH) >= reach
+        return at_hand if at_hand is not None and enough else all_pairs(self.frames, reach)
+
+    @cached_property
+    def strangeness(self) -> Strangeness:
+        """How unlike the training set the atoms' surroundings are, whatever the model sees."""
+        assert self.training.surroundings is not None
+        return self.training.surroundings.strangeness(self.numbers, self.sizes, self.pairs)
+
+    def estimates(self, growth: Growth) -> Estimates:
+        """Return the errors that are to be expected this far outside the calibration data."""
+        return growth.estimates(self.strangeness, self.atom_nearest, self.frames, self.pairs)
+
+    @cached_property
+    def volumes(self) -> np.ndarray:
+        """(S,) in Å³; NaN where no stress is defined."""
+        return np.array([a.cell.volume if has_stress(a) else np.nan for a in self.frames])
 
     @cached_property
     def deviations(self) -> Deviations:

@@ -30,6 +30,7 @@ class Result:
     energy_deviation: float | None = None
     force_deviation: np.ndarray | None = None
     confidence: np.ndarray | None = None
+    stress_uncertainty: float | None = None
 
     def snapshot(self) -> Atoms:
         """Return a copy of the atoms with the results attached, and bars in info and arrays."""

@@ -10,12 +10,13 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.conformal.quantiles import Quantiles
-from ase_uq.data.properties import ASE_RESULTS, BARS, DEVIATIONS, PER_ATOM
+from ase_uq.data.properties import ASE_RESULTS, BARS, DEVIATIONS, PER_ATOM, STRESS_BAR
 from ase_uq.errors import NotCalibratedError
 from ase_uq.model.calibration import Calibration
 from ase_uq.model.distances import Distances, deviations_of
 from ase_uq.model.groups import FAMILIAR, groups_of
 from ase_uq.model.record import Result
+from ase_uq.model.shift import Estimates
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.structures.electronic_state import foreign_state
 from ase_uq.structures.geometry import charge_and_spin
@@ -31,7 +32,9 @@ class Bars:
         self, distances: Distances, calibration: Calibration, quantiles: Mapping[Any, Quantiles]
     ) -> None:
         self.distances, self._scale = distances, calibration.scale
-        self._states = calibration.states
+        self._states, self.growth = calibration.states, calibration.growth
+        self._widened = calibration.widening is not None
+        self.pooled = quantiles[None]
         self.quantiles, self._others = quantiles[FAMILIAR], []
         """Those of the first structure's group."""
         if calibration.grouping is not None:
@@ -65,17 +68,38 @@ class Bars:
     def uncertainty(self) -> np.ndarray:
         scales, sizes = self._scale.energy(self.distances), self.distances.sizes
         bars = self._by_group(lambda own: own.energy_bars(scales, sizes))
+        bars = self._widen(bars, "energies")
         bars[self.unknown] = np.inf
         return bars
 
     @cached_property
     def force_uncertainty(self) -> np.ndarray:
-        scales, numbers = self._scale.forces(self.distances), self.distances.numbers
-        bars = self._by_group(lambda own: own.force_bars(scales, numbers))
+        scales, numbers = self.force_scales, self.distances.numbers
+        bars = self._widen(self._by_group(lambda own: own.force_bars(scales, numbers)), "forces")
         if self.foreign:
             sizes = self.distances.sizes
             bars[np.repeat(np.isin(np.arange(len(sizes)), list(self.foreign)), sizes)] = np.inf
         return bars
+
+    @cached_property
+    def stress_uncertainty(self) -> np.ndarray:
+        """NaN where no stress is defined."""
+        volumes = self.distances.volumes
+        virials = self._widen(self.pooled.stress * self.stress_scales * volumes, "virials")
+        return np.where(self.unknown, np.inf, virials) / volumes
+
+    @cached_property
+    def force_scales(self) -> np.ndarray:
+        return self._scale.forces(self.distances)
+
+    @cached_property
+    def stress_scales(self) -> np.ndarray:
+        return self._scale.stress(self.distances, self.force_scales)
+
+    @cached_property
+    def estimates(self) -> Estimates | None:
+        """The errors to be expected outside the calibration data, if the model can tell."""
+        return None if self.growth is None else self.distances.estimates(self.growth)
 
     @property
     def latent_distance(self) -> np.ndarray:
@@ -96,6 +120,11 @@ class Bars:
         if name not in PER_ATOM or not self.distances.potential.free_atoms_only:
             return values
         return np.where(self.distances.judged, values, 0)
+
+    def _widen(self, bars: np.ndarray, name: str) -> np.ndarray:
+        if not self._widened:
+            return bars
+        return np.maximum(bars, self.pooled.stretch * getattr(self.estimates, name))
 
     def _by_group(self, compute: Callable[[Quantiles], np.ndarray]) -> np.ndarray:
         """Return values (S,) or (A,), each from the quantiles of its structure's group."""
@@ -139,6 +168,8 @@ class Results:
 
     def get(self, name: str, row: int = 0) -> Any:
         """Return one property of one structure, or None if it has none. Arrays are not copied."""
+        if name == STRESS_BAR:
+            return None if np.isnan(bar := self.bars.stress_uncertainty[row].item()) else bar
         if name in BARS or name in DEVIATIONS:
             values = getattr(self.bars, name) if name in BARS else self._deviations[name]
             if name not in PER_ATOM:
@@ -159,6 +190,8 @@ class Results:
             name: [values[span] for span in self._spans] if name in PER_ATOM else values.tolist()
             for name, values in arrays.items()
         }
+        if self.bars.pooled.has_stress:
+            columns[STRESS_BAR] = [self.get(STRESS_BAR, row) for row in range(len(self.frames))]
         return [
             Result(
                 atoms,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.data.labels import Example
 from ase_uq.model.distances import Distances
 from ase_uq.model.scales import Scale
+from ase_uq.model.shift import Estimates, Growth, Strangeness
 from ase_uq.model.training_set import TrainingLatents
-from ase_uq.potentials.base import Potential
+from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.potentials.chunks import finite, in_chunks, naming_frames, shown
 
 
@@ -24,6 +26,8 @@ class Residuals(NamedTuple):
     """(S,) in eV."""
     forces: np.ndarray
     """(A, 3) in eV/Å; NaN where there is no label, or the atom is not judged."""
+    stresses: np.ndarray
+    """(S, 6) in eV/Å³; NaN where there is no label or no prediction."""
 
     def sizes(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the absolute energy errors (S,) and the lengths of the force errors (A,)."""
@@ -35,6 +39,8 @@ class Scored(NamedTuple):
     residuals: Residuals
     means: np.ndarray
     """(S, D): each structure's mean latent."""
+    strangeness: Strangeness | None
+    estimates: Estimates | None
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,11 @@ class Scorer:
         return naming_frames(self._observe, examples, self.role, indices)
 
     def score(
-        self, scale: Scale, examples: Sequence[Example], indices: Sequence[int] | np.ndarray
+        self,
+        scale: Scale,
+        examples: Sequence[Example],
+        indices: Sequence[int] | np.ndarray,
+        growth: Growth | None = None,
     ) -> Scored:
         """Predict the structures a few thousand atoms at a time."""
 
@@ -61,15 +71,31 @@ class Scorer:
             for start, chunk in in_chunks(own.atoms for own in shown(examples, self.role)):
                 rows = slice(start, start + len(chunk))
                 distances, residuals = self.observe(examples[rows], indices[rows])
-                yield Scored(scored(scale, distances, residuals), residuals, distances.means)
+                found = distances.strangeness if self.training.surroundings else None
+                own = distances.estimates(growth) if growth else None
+                errors = scored(scale, distances, residuals)
+                yield Scored(errors, residuals, distances.means, found, own)
 
-        errors, residuals, means = zip(*parts(), strict=True)
-        joined = Residuals(*map(np.concatenate, zip(*residuals, strict=True)))
-        return Scored(CalibrationErrors.join(errors), joined, np.concatenate(means))
+        errors, residuals, means, found, estimates = zip(*parts(), strict=True)
+        return Scored(
+            CalibrationErrors.join(errors),
+            _joined(residuals),
+            np.concatenate(means),
+            _joined(found),
+            _joined(estimates),
+        )
+
+    def _predict(self, examples: Sequence[Example]) -> list[Prediction]:
+        frames = [example.atoms for example in examples]
+        if any(example.stress is not None for example in examples):
+            # Some calculators list a stress that they cannot give in their present mode.
+            with suppress(RuntimeError, AttributeError):
+                return self.potential.complete_all(frames)
+        return self.potential.predict_all(frames)
 
     def _observe(self, examples: Sequence[Example]) -> tuple[Distances, Residuals]:
         frames = [example.atoms for example in examples]
-        predictions, energies, forces = self.potential.predict_all(frames), [], []
+        predictions, energies, forces = self._predict(examples), [], []
         for example, prediction in zip(examples, predictions, strict=True):
             offset = self.training.offsets[example.atoms.numbers].sum()
             energies.append(prediction.energy + offset - example.energy)
@@ -77,7 +103,13 @@ class Scorer:
                 forces.append(np.full((len(example.atoms), 3), np.nan))
             else:
                 forces.append(finite(prediction.forces, "forces") - example.forces)
-        residuals = Residuals(finite(np.array(energies), "energy"), np.concatenate(forces))
+        stresses = np.full((len(examples), 6), np.nan)
+        for row, example, prediction in zip(stresses, examples, predictions, strict=True):
+            if example.stress is not None and prediction.stress is not None:
+                row[:] = prediction.stress - example.stress
+        residuals = Residuals(
+            finite(np.array(energies), "energy"), np.concatenate(forces), stresses
+        )
         distances = Distances(self.potential, self.training, self.neighbors, frames, predictions)
         finite(distances.latents, "latents")
         residuals.forces[~distances.judged] = np.nan
@@ -94,6 +126,13 @@ def scored(scale: Scale, distances: Distances, residuals: Residuals) -> Calibrat
         distances.nearest,
         distances.numbers,
         force_errors,
-        scale.forces(distances),
+        force_scales := scale.forces(distances),
         np.where(distances.judged, distances.atom_nearest, np.nan),
+        abs(residuals.stresses).max(axis=1),
+        scale.stress(distances, force_scales),
     )
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """Join named tuples of arrays, field by field."""
+    return parts[0] and type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))

@@ -11,6 +11,7 @@ from ase import Atoms
 
 from ase_uq.data.labels import Example
 from ase_uq.latent.space import LatentSpace
+from ase_uq.model.shift import Surroundings
 from ase_uq.potentials.base import Potential, State
 from ase_uq.potentials.chunks import checked_latents, in_chunks
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
@@ -39,6 +40,8 @@ class TrainingLatents:
     """eV/Å: the size of the training labels' force components where symmetry makes them zero."""
     level_of_theory: dict[str, str] | None = None
     """What the labels stated, on which the offsets were fitted."""
+    surroundings: Surroundings | None = None
+    """Format 1 does not hold them."""
 
     @classmethod
     def of(
@@ -74,13 +77,15 @@ class TrainingLatents:
             "noise": self.noise,
         }
         header["level_of_theory"] = self.level_of_theory
+        if self.surroundings is not None:
+            arrays |= prefixed("surroundings", self.surroundings.arrays())
         return header, arrays
 
     @classmethod
     def from_state(
         cls, header: dict[str, Any], arrays: dict[str, np.ndarray], with_features: bool
     ) -> TrainingLatents:
-        features = under("features", arrays)
+        features, around = under("features", arrays), under("surroundings", arrays)
         return cls(
             header["fingerprint"],
             LatentSpace(under("space", arrays)),
@@ -91,6 +96,7 @@ class TrainingLatents:
             bool(header["set_aside"]),
             float(header.get("noise", 0.0)),
             dict(header.get("level_of_theory") or {}),
+            Surroundings.from_arrays(around) if around else None,
         )
 
 

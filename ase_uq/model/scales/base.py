@@ -37,6 +37,10 @@ class Scale(ABC):
     def forces(self, distances: Distances) -> np.ndarray:
         """Return the scale (A,) of each atom's force error."""
 
+    def stress(self, distances: Distances, forces: np.ndarray) -> np.ndarray:
+        """Return the scale (S,) of each structure's stress error, given that of `forces`."""
+        return distances.averages(forces) * distances.sizes / distances.volumes
+
     @classmethod
     def fitted(
         cls, distances: Distances, energy_errors: np.ndarray, force_errors: np.ndarray

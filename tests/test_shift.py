@@ -1,0 +1,162 @@
+"""The default bars outside the calibration data, against EMT."""
+
+import numpy as np
+import pytest
+from ase import Atoms, units
+from ase.build import bulk, fcc111, molecule
+from ase.calculators.calculator import PropertyNotImplementedError
+from ase.calculators.emt import EMT
+from helpers import labelled, with_labels
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial.transform import Rotation
+
+from ase_uq import (
+    CalculatorPotential,
+    DropoutPotential,
+    GMPPotential,
+    IBUQPotential,
+    InputError,
+    UncertainCalculator,
+    evaluate,
+)
+
+
+def thermal(atoms, count, seed):
+    rng, frames = np.random.default_rng(seed), []
+    for _ in range(count):
+        own = atoms.copy()
+        own.rattle(0.06, rng=rng)
+        frames.append(labelled(own, EMT()))
+    return frames
+
+
+def nickel(size=2, scale=1.0):
+    return bulk("Ni", a=3.5 * scale, cubic=True).repeat(size)
+
+
+@pytest.fixture(scope="module")
+def narrow():
+    """Nickel in one cell, which the law of the bars was not fitted on."""
+    training, calibration = thermal(nickel(), 40, 0), thermal(nickel(), 30, 1)
+    return GMPPotential().fit(training, max_steps=400), training, calibration
+
+
+@pytest.fixture(scope="module")
+def metal(narrow):
+    return UncertainCalculator(narrow[0]).calibrate(narrow[2], narrow[1])
+
+
+SHIFTS = {
+    "larger": nickel(3),
+    "wider": nickel(scale=1.03),
+    "vacancy": nickel()[1:],
+    "slab": fcc111("Ni", (3, 3, 4), 3.5, vacuum=6, periodic=True),
+}
+
+
+@pytest.mark.parametrize("name", SHIFTS)
+def test_bars_hold_on_what_the_data_never_showed(metal, name):
+    frames = thermal(SHIFTS[name], 6, 2)
+    found = evaluate(metal, frames)
+    assert found.energy.bar.coverage >= 0.8
+    assert found.forces.bar.coverage >= 0.8
+    errors = [abs(metal.get_stress(atoms) - atoms.get_stress()).max() for atoms in frames]
+    bars = [metal.get_property("stress_uncertainty", atoms) for atoms in frames]
+    assert np.median(np.divide(errors, bars)) < 1.5
+
+
+def test_a_scale_that_is_named_stays_as_it_is(narrow, metal):
+    plain = UncertainCalculator(narrow[0], scale="latent").calibrate(narrow[2], narrow[1])
+    frames = thermal(SHIFTS["wider"], 6, 2)
+    assert evaluate(plain, frames).energy.bar.coverage < 0.5
+    for name in ("latent_distance", "out_of_distribution"):
+        assert plain.get_property(name, frames[0]) == metal.get_property(name, frames[0])
+    ratios = [
+        plain.get_property("uncertainty", a) / plain.get_property("latent_distance", a)
+        for a in frames
+    ]
+    np.testing.assert_allclose(ratios, ratios[0])
+
+
+@pytest.mark.parametrize("kind", ["ibuq", "dropout", "wrapped"])
+def test_every_backend_sees_a_change_of_density(narrow, kind):
+    network, training, calibration = narrow
+    potential = {
+        "ibuq": lambda: IBUQPotential.from_gmp(network, training),
+        "dropout": lambda: DropoutPotential().fit(training, max_steps=150),
+        "wrapped": lambda: CalculatorPotential(UncertainCalculator(network)),
+    }[kind]()
+    calc = UncertainCalculator(potential).calibrate(calibration[:12], training)
+    assert evaluate(calc, thermal(SHIFTS["wider"], 6, 2)).energy.bar.coverage >= 0.8
+
+
+def test_inside_the_data_they_stay_conformal_and_sharp(metal):
+    found = evaluate(metal, thermal(nickel(), 80, 3))
+    assert 0.85 < found.forces.bar.coverage < 0.96
+    assert found.energy.bar.pinball_loss < 1.1 * found.energy.constant_bar.pinball_loss
+
+
+def test_a_defect_is_not_diluted_by_its_cell(metal):
+    crystal, added = thermal(nickel(), 1, 4)[0], []
+    for size in (2, 4):
+        whole = crystal.repeat(size)
+        bars = [metal.bars(atoms).arrays.estimates.energies[0] for atoms in (whole, whole[1:])]
+        added.append(bars[1] - bars[0])
+    error = metal.get_potential_energy(whole[1:]) - metal.get_potential_energy(whole)
+    error -= EMT().get_potential_energy(whole[1:]) - EMT().get_potential_energy(whole)
+    assert added[1] > 0.8 * added[0]
+    assert added[1] > 0.5 * abs(error)
+
+
+def test_bars_do_not_depend_on_how_a_structure_is_written(metal, tmp_path):
+    atoms = thermal(SHIFTS["vacancy"], 1, 5)[0].copy()
+    order, other = np.random.default_rng(0).permutation(len(atoms)), atoms.copy()
+    other.set_cell(Rotation.random(rng=0).apply(np.array(atoms.cell)), scale_atoms=True)
+    other = other[order]
+    metal.save(tmp_path / "metal.uq")
+    loaded = UncertainCalculator.load(tmp_path / "metal.uq")
+    first, second, double = loaded.predict([atoms, other, atoms.repeat((2, 1, 1))])
+    assert first.uncertainty == pytest.approx(metal.get_property("uncertainty", atoms), rel=1e-5)
+    assert second.uncertainty == pytest.approx(first.uncertainty, rel=1e-4)
+    assert double.uncertainty == pytest.approx(2 * first.uncertainty, rel=1e-4)
+    np.testing.assert_allclose(second.force_uncertainty, first.force_uncertainty[order], rtol=1e-4)
+
+
+def test_fragments_are_counted_as_scipy_counts_them(metal):
+    rng = np.random.default_rng(0)
+    gases = [Atoms("Ni25", rng.uniform(0, side, (25, 3))) for side in (10, 14, 18, 25)]
+    expected = [connected_components(atoms.get_all_distances() < 4)[0] for atoms in gases]
+    found = metal.model.predict(gases).bars.distances.strangeness.structures[:, 2]
+    assert found.tolist() == expected
+
+
+def test_a_dimer_that_is_pulled_apart_does_not_fall_silent():
+    def dimer(gap):
+        second = molecule("N2")
+        second.translate((gap, 0, 0))
+        return molecule("N2") + second
+
+    training, calibration = thermal(dimer(2.2), 60, 0), thermal(dimer(2.2), 20, 1)
+    calc = UncertainCalculator(GMPPotential().fit(training, max_steps=300))
+    calc.calibrate(calibration, training)
+    for gap in (4, 8, 15):
+        error = calc.get_potential_energy(dimer(gap)) - EMT().get_potential_energy(dimer(gap))
+        assert abs(error) < 2 * calc.get_property("uncertainty", dimer(gap))
+
+
+def test_the_stress_bar_covers_all_six_components(calc, alloy_sets):
+    results = list(calc.predict(alloy_sets[2]))
+    held = [
+        abs(own.stress - own.atoms.get_stress()).max() <= own.stress_uncertainty for own in results
+    ]
+    assert 0.83 < np.mean(held) < 0.97
+    assert results[0].stress_uncertainty < 2 * units.GPa
+    assert results[0].snapshot().info["stress_uncertainty"] == results[0].stress_uncertainty
+    with pytest.raises(PropertyNotImplementedError):
+        calc.get_property("stress_uncertainty", Atoms("Cu2", [(0, 0, 0), (0, 0, 2.3)]))
+
+
+def test_the_stress_bar_needs_stress_labels(calc, alloy_sets, copper):
+    bare = [with_labels(a, energy=a.get_potential_energy()) for a in alloy_sets[1][:20]]
+    with pytest.raises(InputError, match="stress labels"):
+        calc.calibrate(bare).get_property("stress_uncertainty", copper)
