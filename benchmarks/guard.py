@@ -1,86 +1,143 @@
-"""Stability of unguarded MD, and the guard's trade-off between false stops and missed failures.
+"""The guard against the true force error, and the stability of unguarded MD.
 
-Runs are recorded unguarded. A guard would have stopped at the first frame over its limits, so
-one record serves every limit. Training data and runs are not those the defaults were chosen on.
+Runs are recorded unguarded. A guard would have stopped at the first frame that it objects to, so one
+record serves every tolerance. The guard's constants were chosen on training run 9; name others to
+score only those.
 """
 
 import sys
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from ase import Atoms
+from ase import Atoms, units
+from ase.md.langevinbaoab import LangevinBAOAB
 from common import DOCS, cached
 from matplotlib.figure import Figure
-from systems import COPPER, MOLECULE, System
+from systems import ALLOY, COPPER, FLEXIBLE, MOLECULE, System
 
 from ase_uq import Guard, UncertainCalculator
 
-RUNS, STEPS, FAILURE = 20, 5000, 1.0
-SEEDS = {"fluoroethanol": 1, "copper": 0}
-HEATING_RATE = 1.0
-"""K a step, from the training temperature."""
+SYSTEMS, TOLERANCES = (MOLECULE, FLEXIBLE, COPPER, ALLOY), (0.3, 1.0)
+HEATED, STEADY, STEPS = 4, 3, 1500
+"""Runs for each training run, and the steps of a steady one. A fourth, of 500 atoms, has 300."""
 
 
-def record(system: System, calculator: UncertainCalculator, seed: int, heated: bool) -> np.ndarray:
-    """Return largest novelty, whether the default guard objects, and true error, for each step.
+class Record(NamedTuple):
+    frames: list[Atoms]
+    errors: np.ndarray
+    """The true error of each frame, as last measured."""
 
-    The reference is asked every 20th step, and at every step while the error is over a tenth of
-    `FAILURE` (a third for the molecule). A heated run ends at its first failure.
+
+def record(system: System, calculator: UncertainCalculator, run: int, heated: bool) -> Record:
+    """Run until the end, or until an atom's force is 1 eV/Å off.
+
+    A molecule is heated by 1 K a step, and a solid by 5. Steady runs are ever warmer, from the
+    system's run temperature. The reference is asked at every step of a heated run, and at every
+    tenth of the others.
     """
-    atoms: Atoms = system.build()
-    atoms.calc, reference, guard, rows, error = calculator, system.reference(), Guard(), [], 0.0
-    dynamics = system.langevin(atoms, system.run_temperature, seed)
-    watch = FAILURE / (3 if system is MOLECULE else 10)
-    for step, _ in enumerate(dynamics.irun(20 * STEPS if heated else STEPS)):
-        if step % 20 == 0 or error > watch or (heated and system is MOLECULE):
+    large = run == STEADY and not heated
+    atoms = system.build(5) if large else system.sample(40, 101)[-1 - run].copy()
+    atoms.calc, reference, frames, errors = calculator, system.reference(), [], [0.0]
+    start = system.run_temperature * (1 if heated or large else 1 + run / 3)
+    dynamics = system.langevin(atoms, start, 5000 + 100 * heated + run)
+    for step, _ in enumerate(dynamics.irun(20_000 if heated else 300 if large else STEPS)):
+        error = errors[-1]
+        if step % 10 == 0 or heated:
             error = np.linalg.norm(reference.get_forces(atoms) - atoms.get_forces(), axis=1).max()
-        rows.append((calculator.bars().novelty.max(), guard.objection(atoms) is not None, error))
+        frames.append(Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=atoms.pbc))
+        errors.append(error)
+        if error > max(TOLERANCES):
+            break
         if heated:
-            dynamics.set_temperature(
-                temperature_K=system.training_temperature + HEATING_RATE * step
-            )
-            if error > FAILURE:
+            dynamics.set_temperature(temperature_K=start + step * (5 if atoms.pbc.any() else 1))
+    return Record(frames, np.array(errors[1:]))
+
+
+def records(system: System, seed: int) -> tuple[list[Record], list[Record]]:
+    calculator, solid = system.calculator(seed), system.build().pbc.any()
+    heated = [record(system, calculator, run, True) for run in range(HEATED)]
+    return heated, [record(system, calculator, run, False) for run in range(STEADY + solid)]
+
+
+def stops(calculator: UncertainCalculator, run: Record) -> list[int]:
+    """Return how many frames each tolerance trusts."""
+    trusted, step = [], 0
+    for tolerance in TOLERANCES:
+        while step < len(run.frames):
+            (atoms := run.frames[step]).calc = calculator
+            if Guard(tolerance=tolerance).objection(atoms):
                 break
-    return np.array(rows)
+            step += 1
+        trusted.append(step)
+    return trusted
 
 
-def measure(system: System) -> tuple[list[np.ndarray], list[np.ndarray], float]:
-    calculator = system.calculator(SEEDS[system.name])
-    runs = [record(system, calculator, 5000 + seed, False) for seed in range(RUNS)]
-    ramps = [record(system, calculator, 6000 + seed, True) for seed in range(RUNS)]
-    return runs, ramps, Guard().limits(calculator)["novelty"]
+def squeezed(system: System, seed: int, stress: bool, rate: float) -> tuple[int, float]:
+    """Change the pressure by ``rate`` GPa a step. Return the stop, and the worst error before it."""
+    atoms, reference, errors = system.sample(40, 101)[-1].copy(), system.reference(), []
+    atoms.calc = system.calculator(seed, stress)
+    options = {"hydrostatic": True, "T_tau": 100 * units.fs, "P_tau": 1000 * units.fs, "rng": seed}
+    dynamics = LangevinBAOAB(atoms, 5 * units.fs, temperature_K=600, externalstress=0.0, **options)
+
+    def follow() -> None:
+        errors.append(abs((atoms.get_stress() - reference.get_stress(atoms))[:3].mean()))
+        dynamics.externalstress = -rate * dynamics.nsteps * units.GPa
+
+    dynamics.attach(follow)
+    outcome = Guard().run(dynamics, 1000)
+    return outcome.step, max(errors[: outcome.step], default=0.0) / units.GPa
 
 
-def main(systems: list[System]) -> None:
-    figure = Figure(figsize=(8, 3.5), layout="constrained")
-    limits = np.geomspace(1, 300, 400)
-    for system, panel in zip(systems, figure.subplots(1, 2, sharey=True), strict=False):
-        runs, ramps, default = cached(f"guard-{system.name}", lambda system=system: measure(system))
-        worst = np.array([run[:, 2].max() for run in runs])
-        failed = [ramp for ramp in ramps if ramp[-1, 2] > FAILURE]
-        trusted = [
-            ramp[: ramp[:, 1].argmax(), 2].max(initial=0) for ramp in failed if ramp[:, 1].any()
-        ]
+def main(seeds: list[int]) -> None:
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    panel = figure.subplots()
+    for row, system in enumerate(SYSTEMS):
+        heated, steady = [], []
+        for seed in seeds:
+            both = cached(f"guard-{system.name}-{seed}", partial(records, system, seed))
+            calculator = system.calculator(seed)
+            for kept, runs in zip((heated, steady), both, strict=True):
+                kept += [(run, stops(calculator, run)) for run in runs]
+        worst = np.array([run.errors.max() for run, _ in steady])
         print(
-            f"{system.name}: {np.sum(worst <= FAILURE)} of {RUNS} unguarded runs "
-            f"stay under {FAILURE} eV/Å "
-            f"(worst {worst.max():.3f}). Guard(), at novelty {default:.1f}: "
-            f"{sum(not run[:, 1].any() for run in runs)} finish, "
-            f"{len(trusted)} of {len(failed)} heated runs "
-            f"are stopped in time (worst trusted error {max(trusted):.3f} eV/Å)"
+            f"{system.name}: {np.sum(worst <= 1)} of {len(worst)} unguarded steady runs stay under "
+            f"1 eV/Å (worst {worst.max():.3f})"
         )
-        finished = [sum(run[:, 0].max() <= limit for run in runs) for limit in limits]
-        caught = [sum(ramp[:, 0].max() > limit for ramp in failed) for limit in limits]
-        panel.plot(limits, finished, label="cool runs that finish")
-        panel.plot(limits, caught, label="heated runs stopped in time", ls="-.")
-        panel.axvline(default, color="grey", ls="--", lw=1, label="Guard()")
-        panel.set(xscale="log", xlabel="max_novelty", title=system.name, yticks=range(0, 21, 5))
-        panel.xaxis.set_major_formatter("{x:g}")
-    figure.axes[0].set_ylabel(f"of {RUNS} runs")
-    figure.legend(handles=figure.axes[0].lines, loc="outside lower center", ncols=3, frameon=False)
+        for index, tolerance in enumerate(TOLERANCES):
+            reached = np.array([run.errors[: own[index]].max(initial=0) for run, own in heated])
+            good = [
+                own[index] == len(run.frames)
+                for run, own in steady
+                if run.errors.max() < tolerance / 3
+            ]
+            print(
+                f"  tolerance {tolerance}: {np.sum(reached <= tolerance)} of {len(heated)} heated runs "
+                f"stop in time (target 90%), the median at {np.median(reached) / tolerance:.2f} of it "
+                f"(0.1); {sum(good)} of {len(good)} runs under a third of it finish (90%)"
+            )
+            label = None if row else f"tolerance {tolerance:g} eV/Å"
+            panel.plot(
+                reached,
+                np.full(len(reached), row + 0.3 * index),
+                "o",
+                color=f"C{index}",
+                alpha=0.6,
+                label=label,
+            )
+            panel.axvline(tolerance, color=f"C{index}", ls="--", lw=1)
+    panel.set_yticks(np.arange(len(SYSTEMS)) + 0.15, [system.name for system in SYSTEMS])
+    panel.set(xlabel="largest true force error before the stop (eV/Å)", xlim=(0, None))
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(DOCS / "guard-trade-off.png", dpi=110)
+    for system in (COPPER, ALLOY):
+        for stress in (True, False):
+            ends = [squeezed(system, seeds[0], stress, rate) for rate in (0.05, -0.02)]
+            print(
+                f"{system.name}, {'with' if stress else 'without'} stress labels, squeezed and stretched:",
+                *(f"step {step}, {error:.2f} GPa off (target 2);" for step, error in ends),
+            )
 
 
 if __name__ == "__main__":
-    main(
-        [system for system in (MOLECULE, COPPER) if system.name in sys.argv[1:] or not sys.argv[1:]]
-    )
+    main([int(seed) for seed in sys.argv[1:]] or [0, 1, 2])

@@ -9,6 +9,7 @@ import pytest
 from ase import units
 from ase.calculators.emt import EMT
 from ase.filters import FrechetCellFilter
+from ase.md.langevinbaoab import LangevinBAOAB
 from ase.md.verlet import VelocityVerlet
 from ase.mep import NEB
 from ase.optimize import BFGS, FIRE
@@ -243,3 +244,70 @@ def test_pilot_runs_give_the_conformal_quantile_of_their_maxima(copper, calc, tm
     Guard().run(thrown(copper), 100, paths[0])
     with pytest.raises(InputError, match="pilot run 0: a guard stopped it"):
         Guard.from_pilot_runs(calc, paths, 0.3)
+
+
+@pytest.mark.parametrize("tolerance", [0.3, 1.0, 3.0])
+def test_a_tolerance_is_on_the_true_error(copper, tolerance, tmp_path):
+    dynamics = langevin(copper, 300, 2, 0.05, np.random.default_rng(0))
+    dynamics.attach(lambda: dynamics.set_temperature(temperature_K=300 + 40 * dynamics.nsteps))
+    outcome = Guard(tolerance=tolerance).run(dynamics, 3000, tmp_path / "md.traj")
+    trusted = ase.io.read(tmp_path / "md.traj", ":-1")
+    worst = max(np.linalg.norm(a.get_forces() - EMT().get_forces(a), axis=1).max() for a in trusted)
+    assert tolerance / 20 < worst < tolerance
+    assert f"over the tolerance of {tolerance:g} eV/Å" in outcome.reason
+    assert "audit" in outcome.reason
+
+
+def test_a_tolerance_does_not_depend_on_alpha(copper, calc):
+    steps = []
+    for settings in ({}, {"alpha": 0.5}, {"alpha": 0.05, "force_coverage": "structure"}):
+        calc.set(**settings)
+        steps.append(Guard(tolerance=0.5).run(thrown(copy.deepcopy(copper)), 100).step)
+    assert 0 < steps[0] == steps[1] == steps[2] < 100
+
+
+def test_the_message_says_what_is_unfamiliar(copper, calc):
+    def reason(atoms):
+        atoms.calc = calc
+        return Guard(tolerance=0.05).objection(atoms)[0]
+
+    close, slab = copper.copy(), copper.copy()
+    close.set_distance(0, 1, 1.5)
+    slab.center(6, axis=0)
+    assert "It is 1.50 Å from atom" in reason(close)
+    assert "coordination number is 8.0" in reason(slab)
+
+
+def test_a_moving_cell_is_stopped_before_its_pressure_is_wrong(copper):
+    options = {"T_tau": 50, "P_tau": 3000, "rng": 0, "hydrostatic": True, "temperature_K": 100}
+    dynamics = LangevinBAOAB(copper, 2 * units.fs, externalstress=-150 * units.GPa, **options)
+    outcome = Guard(tolerance=100).run(dynamics, 3000)
+    assert "pressure error" in outcome.reason
+    assert "Å³ an atom" in outcome.reason
+    error = (outcome.last_trusted.get_stress() - EMT().get_stress(outcome.last_trusted))[:3].mean()
+    assert abs(error) < 2 * units.GPa
+
+
+@pytest.mark.parametrize("optimiser", [BFGS, SciPyFminCG])
+def test_a_poor_first_guess_does_not_end_a_relaxation(copper, optimiser, tmp_path):
+    copper.set_distance(0, 1, 1.4)
+    attached, short = copy.deepcopy(copper), copy.deepcopy(copper)
+    assert Guard().objection(copper)
+    outcome = Guard().run(optimiser(copper, logfile=None), 200, tmp_path / "opt.traj", fmax=0.05)
+    assert (outcome.stopped, outcome.converged) == (False, True)
+    flags = [atoms.info["trusted"] for atoms in ase.io.read(tmp_path / "opt.traj", ":")]
+    assert (flags[0], flags[-1]) == (False, True)
+
+    unfinished = Guard().run(BFGS(short, logfile=None, maxstep=0.001), 2, tmp_path / "opt.traj")
+    assert (unfinished.stopped, unfinished.step, unfinished.last_trusted) == (True, 2, None)
+    assert len(ase.io.read(tmp_path / "opt.traj", ":")) == 3
+    Guard().attach(slow := BFGS(attached, logfile=None, maxstep=0.001))
+    with pytest.raises(UncertaintyExceeded, match="step 2"):
+        slow.run(steps=2)
+
+
+def test_a_minimum_that_the_model_does_not_know_is_not_trusted(copper):
+    copper.center(6, axis=(0, 1))
+    outcome = Guard(tolerance=0.2).run(BFGS(copper, logfile=None), 300, fmax=0.3)
+    assert outcome.stopped
+    assert not outcome.converged

@@ -1,10 +1,10 @@
-"""Run Langevin MD that stops when the error bars grow.
+"""Run Langevin MD that stops before the forces are wrong.
 
 A stop is a result, not an error: the exit status is 0, and the last frame is the offending one.
 
 examples:
   ase-uq md model.uq start.xyz --temperature 300 --steps 100000 -o md.extxyz
-  ase-uq md model.uq start.xyz --temperature 600 --max-force-uncertainty 0.3
+  ase-uq md model.uq start.xyz --temperature 600 --tolerance 0.3
   ase-uq md model.uq start.xyz --temperature 300 --steps 200000 -o md.extxyz --resume
 """
 
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser)
 
 
-def add_dynamics(parser: argparse.ArgumentParser) -> None:
+def add_dynamics(parser: argparse.ArgumentParser, tolerance: str = "--tolerance") -> None:
     group = parser.add_argument_group("dynamics")
     group.add_argument("--steps", type=options.count, default=10_000, help="at most (10000)")
     group.add_argument("--temperature", type=options.positive, default=300.0, help="in K (300)")
@@ -55,7 +55,14 @@ def add_dynamics(parser: argparse.ArgumentParser) -> None:
         "--timestep", type=options.positive, help="in fs (0.5 with hydrogen, otherwise 2)"
     )
     group.add_argument("--friction", type=options.positive, default=0.01, help="in 1/fs (0.01)")
-    group = parser.add_argument_group("guard (with none of these, its default limits apply)")
+    group = parser.add_argument_group("guard (with none of these, the tolerance is 1 eV/Å)")
+    group.add_argument(
+        tolerance,
+        dest="guard_tolerance",
+        type=options.positive,
+        metavar="ERROR",
+        help="stop before an atom's true force error passes this, in eV/Å",
+    )
     group.add_argument("--max-uncertainty", type=options.positive, help="on the energy bar, in eV")
     group.add_argument("--max-force-uncertainty", type=options.positive, help="in eV/Å")
     group.add_argument("--max-novelty", type=options.positive, help="1 is the edge of the data")
@@ -64,7 +71,8 @@ def add_dynamics(parser: argparse.ArgumentParser) -> None:
 def make_guard(arguments: argparse.Namespace) -> Guard:
     from ase_uq import Guard
 
-    return Guard(arguments.max_uncertainty, arguments.max_force_uncertainty, arguments.max_novelty)
+    limits = arguments.max_uncertainty, arguments.max_force_uncertainty, arguments.max_novelty
+    return Guard(*limits, tolerance=arguments.guard_tolerance)
 
 
 def run(arguments: argparse.Namespace) -> None:

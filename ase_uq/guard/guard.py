@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from ase import Atoms
+from ase import Atoms, units
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.quantile import conformal_quantile, scores_needed
@@ -19,18 +19,20 @@ from ase_uq.guard.observer import Observer, moving_images
 from ase_uq.guard.pilots import run_maximum
 from ase_uq.storage.files import PathLike
 
-DEFAULT_FORCE_UNCERTAINTY = 1.0
-DEFAULT_NOVELTY = (5.0, 30.0)
-HARMLESS_ERROR = 0.05
-"""eV/Å. Within `DEFAULT_NOVELTY`, a model may go as far as its usual error would grow to this."""
+FORCE_TOLERANCE, PRESSURE_TOLERANCE, USUAL_ERRORS = 1.0, 1.0, 5.0
+"""eV/Å and GPa, or that many usual errors if that is more: a rough model, such as a general-purpose
+one, would otherwise stop on its ordinary errors."""
+NOVELTY, HARMLESS_ERROR = (5.0, 30.0), 0.05
+"""For a calibration of format 1, which cannot estimate errors outside its data. Within this range
+of novelty, it may go as far as its usual error would grow to this many eV/Å."""
 
 
 class Guard:
-    """Limits on the error bars, checked after every step.
+    """Stops a run before the model's forces are wrong. It checks after every step.
 
-    With no limit given, a run stops at a novelty of 5 (up to 30 for a model with tiny errors), or
-    at a force bar of 1 eV/Å (or five usual errors, if that is more). Otherwise only the given
-    limits apply. Non-finite values, and an unknown element, charge or spin, always stop a run.
+    ``Guard()`` has a tolerance of 1 eV/Å, or of five usual errors if that is more. With only
+    ``max_`` limits, only those apply. Non-finite values, and an unknown element, charge or spin,
+    always stop a run.
 
     Parameters
     ----------
@@ -40,6 +42,10 @@ class Guard:
         On the largest force bar, in eV/Å.
     max_novelty
         On the largest novelty. A tenth of good atoms are over 1, so set it well above that.
+    tolerance
+        Stop before the true error of any atom's force passes this, in eV/Å. If the cell moves, also
+        stop at a pressure error of 1 GPa, or five usual errors. A relaxation or a band is held to
+        it at its end, and is stopped on the way only if it gets much worse.
     """
 
     def __init__(
@@ -47,10 +53,13 @@ class Guard:
         max_uncertainty: float | None = None,
         max_force_uncertainty: float | None = None,
         max_novelty: float | None = None,
+        *,
+        tolerance: float | None = None,
     ) -> None:
         self.max_uncertainty = max_uncertainty
         self.max_force_uncertainty = max_force_uncertainty
         self.max_novelty = max_novelty
+        self.tolerance = tolerance
         for name, limit in vars(self).items():
             if limit is not None and not limit >= 0:
                 raise InputError(f"{name} must not be negative or NaN, and is {limit}")
@@ -100,23 +109,35 @@ class Guard:
         given = (f"{name}={limit:.4g}" for name, limit in vars(self).items() if limit is not None)
         return f"Guard({', '.join(given)})"
 
+    @property
+    def given_limits(self) -> dict[str, float]:
+        """The ``max_`` limits, by the name of their bar."""
+        given = {name: getattr(self, f"max_{name}") for name in sorted(WORDS)}
+        return {name: limit for name, limit in given.items() if limit is not None}
+
     def limits(self, calculator: UncertainCalculator) -> dict[str, float]:
-        """Return the limit on each property that is checked for this calculator."""
-        given = {
-            "force_uncertainty": self.max_force_uncertainty,
-            "novelty": self.max_novelty,
-            "uncertainty": self.max_uncertainty,
-        }
-        limits = {name: limit for name, limit in given.items() if limit is not None}
-        if limits:
-            return limits
-        quantiles, (lowest, highest) = calculator.quantiles, DEFAULT_NOVELTY
+        """Return the limit on each value that is checked for this calculator in a fixed cell."""
+        given = self.given_limits
+        if given and self.tolerance is None:
+            return given
+        quantiles, (lowest, highest) = calculator.quantiles, NOVELTY
+        usual = quantiles.usual_force_error if quantiles.has_forces else 0.0
+        default = max(FORCE_TOLERANCE, USUAL_ERRORS * usual)
+        tolerance = default if self.tolerance is None else self.tolerance
+        limits = {"force_error": tolerance, "novelty": np.inf, "force_uncertainty": np.inf}
         if not quantiles.has_forces:
-            return {"novelty": lowest}
-        room = HARMLESS_ERROR / max(quantiles.usual_force_error, HARMLESS_ERROR / highest)
-        # A rough model, such as a general-purpose one, would otherwise stop on its ordinary bars.
-        widest = max(DEFAULT_FORCE_UNCERTAINTY, lowest * quantiles.usual_force_error)
-        return {"novelty": max(room, lowest), "force_uncertainty": widest}
+            limits = {"force_error": tolerance, "novelty": lowest}
+        elif calculator.model.stored.growth is None:  # type: ignore[union-attr]
+            room = HARMLESS_ERROR / max(usual, HARMLESS_ERROR / highest)
+            limits |= {"novelty": max(room, lowest), "force_uncertainty": tolerance}
+        return limits | given
+
+    def cell_limits(self, calculator: UncertainCalculator) -> dict[str, float]:
+        """Return the further limits for a cell that moves."""
+        if self.given_limits and self.tolerance is None:
+            return {}
+        usual = calculator.quantiles.usual_stress_error / units.GPa
+        return {"pressure_error": max(PRESSURE_TOLERANCE, USUAL_ERRORS * usual)}
 
     def run(
         self,
@@ -138,11 +159,11 @@ class Guard:
             raise InputError("steps must not be negative, and interval must be at least 1")
         self._check_bars_exist(dynamics)
         if trajectory is None:
-            return Observer(dynamics, self.objection).run(steps, **options)
+            return Observer(dynamics, self).run(steps, **options)
         going_on = append and dynamics.nsteps > 0 and Path(trajectory).exists()
         repeated, waiting = [dynamics.nsteps] * going_on, False
 
-        def on_trusted(step: int) -> None:
+        def on_step(step: int) -> None:
             nonlocal waiting
             waiting = not (repeated and repeated.pop() == step)
             if step % interval == 0:
@@ -150,18 +171,18 @@ class Guard:
 
         def flush() -> None:
             nonlocal waiting
-            frames, waiting = observer.trusted_frames() if waiting else [], False
+            frames, waiting = observer.latest_frames() if waiting else [], False
             for atoms in frames:
                 write(atoms)
 
-        observer = Observer(dynamics, self.objection, on_trusted, going_on=going_on)
+        observer = Observer(dynamics, self, on_step, going_on=going_on)
         with frame_writer(trajectory, append) as write:
             try:
                 outcome = observer.run(steps, **options)
             except KeyboardInterrupt:
                 flush()
                 raise
-            if outcome.stopped and not observer.broken:
+            if outcome.stopped and not observer.broken and outcome.step != observer.latest_step:
                 write(outcome.atoms)
             else:
                 flush()
@@ -170,14 +191,14 @@ class Guard:
     def attach(self, dynamics: Any) -> None:
         """Make a plain ``dynamics.run()`` raise `UncertaintyExceeded` where `run` would stop."""
         self._check_bars_exist(dynamics)
-        dynamics.attach(Observer(dynamics, self.objection))
+        dynamics.attach(Observer(dynamics, self))
 
     def objection(self, atoms: Atoms) -> tuple[str, int | None] | None:
         """Return why this structure is not trusted and its worst atom, or None if it is."""
-        results = atoms.calc.results_of(atoms)
-        return objection(results, self.limits(atoms.calc), atoms.arrays.get("momenta"))
+        return objection(atoms, self.limits(atoms.calc))
 
     def _check_bars_exist(self, dynamics: Any) -> None:
         for atoms in moving_images(dynamics.atoms):
-            for name in self.limits(atoms.calc):
+            atoms.calc.bars(atoms)
+            for name in self.given_limits:
                 atoms.calc.get_property(name, atoms)

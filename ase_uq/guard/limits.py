@@ -10,16 +10,23 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.errors import AseUqError
+from ase_uq.guard.causes import NEXT_STEPS, named, unfamiliar, unfamiliar_cell
+from ase_uq.guard.tolerance import force_errors, pressure_error
 from ase_uq.model.results import Results
 
 Limits = Mapping[str, float]
-"""The highest trusted value of some bars, by name."""
+"""The highest trusted value of some bars or `ERRORS`, by name."""
 Objection = tuple[str, int | None]
 """Why a structure is not trusted, and its worst atom if one is to blame."""
 WORDS = {
     "uncertainty": ("the energy uncertainty (most novel: {atom})", " eV"),
     "force_uncertainty": ("the force uncertainty of {atom}", " eV/Å"),
     "novelty": ("the novelty of {atom}", ""),
+}
+ERRORS = {"force_error": force_errors, "pressure_error": pressure_error}
+_ERROR_WORDS = {
+    "force_error": ("the force error of {atom}", " eV/Å"),
+    "pressure_error": ("the pressure error", " GPa"),
 }
 
 
@@ -51,13 +58,14 @@ class UncertaintyExceeded(AseUqError, RuntimeError):
         self.outcome = outcome
 
 
-def objection(results: Results, limits: Limits, momenta: np.ndarray | None) -> Objection | None:
-    """Return what speaks against the one structure of ``results``, or None if it is trusted."""
-    atoms, known, bars = results.frames[0], results.values[0], results.bars
+def objection(atoms: Atoms, limits: Limits) -> Objection | None:
+    """Return what its calculator has against a structure, or None if it is trusted."""
+    results, momenta = atoms.calc.results_of(atoms), atoms.arrays.get("momenta")
+    known, bars = results.values[0], results.bars
     for name, values in (("forces", known.get("forces")), ("momenta", momenta)):
         if values is not None and not math.isfinite(np.vdot(values, values)):
             atom = int(np.nan_to_num(abs(values), nan=np.inf).max(axis=1).argmax())
-            return f"the {name} are not finite, first on {_named(atoms, atom)}", atom
+            return f"the {name} are not finite, first on {named(atoms, atom)}", atom
     for name in ("energy", "stress"):
         if name in known and not np.isfinite(known[name]).all():
             return f"the {name} is not finite", None
@@ -66,29 +74,34 @@ def objection(results: Results, limits: Limits, momenta: np.ndarray | None) -> O
     if bars.unknown[0]:
         atom = int(bars.unseen.argmax())
         cause = "is of an element that was never trained on, or not yet calibrated"
-        return f"{_named(atoms, atom)} {cause}", atom
+        return f"{named(atoms, atom)} {cause}", atom
     for name, limit in limits.items():
-        value = bars.of_judged(name).max()
+        value = (values := measured(results, name)).max()
         if not value <= limit:
-            atom = int(bars.of_judged("novelty" if name == "uncertainty" else name).argmax())
-            what, unit = WORDS[name]
-            size = f"{value:.3g}{unit}, over the limit of {limit:.3g}{unit}"
-            size = size if np.isfinite(value) else "not finite"
-            return f"{what.format(atom=_named(atoms, atom))} is {size}", atom
+            return _over(results, name, value, limit, int(values.argmax()))
     return None
 
 
-def remedy(results: Results) -> str:
-    """Return what to do about a starting structure that is not trusted."""
-    if results.bars.foreign:
-        return "use a model that was trained and calibrated on this charge and spin"
-    if results.bars.unknown[0]:
-        return "add structures with that element to the training and calibration data"
-    return (
-        "either it is unlike the training data (relax it, or add such structures), or the limit "
-        "is too tight for this model"
-    )
+def measured(results: Results, name: str) -> np.ndarray:
+    """Return the values that the limit of this name is on."""
+    return ERRORS[name](results.bars) if name in ERRORS else results.bars.of_judged(name)
 
 
-def _named(atoms: Atoms, atom: int) -> str:
-    return f"atom {atom} ({atoms.symbols[atom]})"
+def _over(results: Results, name: str, value: float, limit: float, atom: int) -> Objection:
+    atoms = results.frames[0]
+    if name == "uncertainty":
+        atom = int(measured(results, "novelty").argmax())
+    elif name == "pressure_error":
+        atom = int(measured(results, "force_error").argmax())
+    what, unit = (WORDS | _ERROR_WORDS)[name]
+    what = what.format(atom=named(atoms, atom))
+    if not np.isfinite(value):
+        return f"{what} is not finite", atom
+    if name not in ERRORS:
+        return f"{what} is {value:.3g}{unit}, over the limit of {limit:.3g}{unit}", atom
+    cause = unfamiliar(results, atom)
+    if name == "pressure_error":
+        cause = unfamiliar_cell(results) or f"Look at {named(atoms, atom)}. {cause}"
+        cause += ". The model was calibrated without stress" * (not results.bars.pooled.has_stress)
+    size = f"may be {value:.3g}{unit}, over the tolerance of {limit:.3g}{unit}"
+    return f"{what} {size}. {cause}. {NEXT_STEPS}", atom

@@ -4,39 +4,63 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from ase import Atoms
+from ase.filters import StrainFilter, UnitCellFilter
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import AseUqWarning, GeometryError, InputError
-from ase_uq.guard.limits import Objection, Outcome, UncertaintyExceeded, remedy
+from ase_uq.guard.causes import remedy
+from ase_uq.guard.limits import Limits, Objection, Outcome, UncertaintyExceeded, measured, objection
 from ase_uq.structures.geometry import changes_between
+
+GROSS, WORSE = 5.0, 2.0
+"""On its way, an optimiser may pass a tolerance this many times, or its start that many."""
+
+
+class Judge(Protocol):
+    """What the loop needs of a `Guard`."""
+
+    @property
+    def given_limits(self) -> Limits: ...
+
+    def limits(self, calculator: UncertainCalculator) -> Limits: ...
+
+    def cell_limits(self, calculator: UncertainCalculator) -> Limits: ...
+
+    def objection(self, atoms: Atoms) -> Objection | None: ...
 
 
 class Observer:
     """Checks every moving image. It raises between steps, where positions and momenta agree.
 
-    ``on_trusted`` is called with each step that passes. With ``going_on``, the run continues an
-    earlier one, and with ``trust_start`` its first structure passes unchecked.
+    ``on_step`` is called with each step that the run goes on from. With ``going_on``, the run
+    continues an earlier one, and with ``trust_start`` its first structure passes unchecked. Unless
+    it is ``strict``, an optimiser may pass through structures that are not trusted.
     """
 
     def __init__(
         self,
         dynamics: Any,
-        check: Callable[[Atoms], Objection | None],
-        on_trusted: Callable[[int], None] | None = None,
+        guard: Judge,
+        on_step: Callable[[int], None] | None = None,
         *,
         going_on: bool = False,
         trust_start: bool = False,
+        strict: bool = False,
     ) -> None:
         self.dynamics, self.images = dynamics, moving_images(dynamics.atoms)
-        self._check, self._on_trusted = check, on_trusted
+        self._guard, self._on_step = guard, on_step
         self._going_on, self._trust_start = going_on, trust_start
+        self._on_the_way = hasattr(dynamics, "fmax") and not strict
+        self._cells = [atoms.cell.array.tobytes() for atoms in self.images]
+        self._gross: list[Limits] = []
         self._trusted: list[Callable[[], Atoms]] = []
+        self._latest = self._trusted
         self._step, self._skip_repeat = -1, False
-        self.trusted_step = -1
-        """The last step that passed."""
+        self.trusted_step = self.latest_step = -1
+        """The last step that passed, and the last that the run went on from."""
         self.broken: GeometryError | None = None
         """Why the last step could not be evaluated, if that ended the run."""
 
@@ -51,14 +75,17 @@ class Observer:
             self._skip_repeat = True
             converged = dynamics.run(steps=steps, **options) if steps else False
             self._catch_up()
+            if self.trusted_step != self._step:  # an optimiser's result
+                self._on_the_way = self._skip_repeat = False
+                self()
         except UncertaintyExceeded as stop:
             return stop.outcome
         except GeometryError as error:
-            if not self._trusted:
+            if not self._latest:
                 raise
             self.broken, broken = error, self.images[0].copy()
             reason = f"the step broke the structure, which is not in the trajectory: {error}"
-            return Outcome(True, dynamics.nsteps + 1, reason, broken, self.trusted_frames()[0])
+            return Outcome(True, dynamics.nsteps + 1, reason, broken, self._last_trusted(0))
         finally:
             dynamics.observers.remove(attached)
         optimising, final = hasattr(dynamics, "fmax") and steps > 0, self.trusted_frames()[0]
@@ -71,18 +98,56 @@ class Observer:
         repeat, self._skip_repeat = self._skip_repeat and self._step == self.dynamics.nsteps, False
         if repeat:
             return
-        first, self._step, states = self._step < 0, self.dynamics.nsteps, []
-        for index, atoms in enumerate(self.images):
-            if not (first and self._trust_start) and (objection := self._check(atoms)):
-                raise UncertaintyExceeded(self._stop(index, *objection, first))
-            states.append(atoms.calc.deferred_snapshot(atoms))
-        self._trusted, self.trusted_step = states, self._step
-        if self._on_trusted:
-            self._on_trusted(self._step)
+        first, self._step, trusted = self._step < 0, self.dynamics.nsteps, True
+        if first and self._on_the_way:
+            self._gross = list(map(self._gross_limits, self.images))
+        for index, atoms in enumerate([] if first and self._trust_start else self.images):
+            if found := self._guard.objection(atoms) or self._of_the_cell(index):
+                if not self._on_the_way or self._at_the_end():
+                    raise UncertaintyExceeded(self._stop(index, *found, first))
+                if gross := objection(atoms, self._gross[index]):
+                    reason = found if found[1] == gross[1] else gross
+                    raise UncertaintyExceeded(self._stop(index, *reason, first))
+                trusted = False
+        self._latest = [atoms.calc.deferred_snapshot(atoms) for atoms in self.images]
+        self.latest_step = self._step
+        if trusted:
+            self._trusted, self.trusted_step = self._latest, self._step
+        if self._on_step:
+            self._on_step(self._step)
 
     def trusted_frames(self) -> list[Atoms]:
         """Return the images at the last step that passed, with their results and bars."""
         return [_stamped(state(), self.trusted_step, True) for state in self._trusted]
+
+    def latest_frames(self) -> list[Atoms]:
+        """Return the same for the last step that the run went on from."""
+        trusted = self._latest is self._trusted
+        return [_stamped(state(), self.latest_step, trusted) for state in self._latest]
+
+    def _last_trusted(self, image: int) -> Atoms | None:
+        return self.trusted_frames()[image] if self._trusted else None
+
+    def _of_the_cell(self, image: int) -> Objection | None:
+        atoms = self.images[image]
+        if atoms.cell.array.tobytes() == self._cells[image]:
+            return None
+        return objection(atoms, self._guard.cell_limits(atoms.calc))
+
+    def _gross_limits(self, atoms: Atoms) -> Limits:
+        limits, results = dict(self._guard.limits(atoms.calc)), atoms.calc.results_of(atoms)
+        if isinstance(self.dynamics.atoms, UnitCellFilter | StrainFilter):
+            limits |= self._guard.cell_limits(atoms.calc)
+        starts = {name: measured(results, name).max() for name in limits}
+        wide = {name: max(GROSS * limits[name], WORSE * starts[name]) for name in limits}
+        return {**wide, **self._guard.given_limits}
+
+    def _at_the_end(self) -> bool:
+        """An attached guard is not told that the run ends."""
+        dynamics = self.dynamics
+        if dynamics.fmax is None:
+            return False
+        return 0 <= self.latest_step < dynamics.nsteps == dynamics.max_steps or dynamics.converged()
 
     def _stop(self, image: int, reason: str, atom: int | None, first: bool) -> Outcome:
         atoms = self.images[image]
@@ -91,12 +156,11 @@ class Observer:
             advice = remedy(atoms.calc.results_of(atoms))
             reason += f". This is the starting structure, before any step: {advice}"
         offender = _stamped(atoms.calc.snapshot(atoms), self._step, False)
-        before = self.trusted_frames()[image] if self._trusted else None
-        return Outcome(True, self._step, reason, offender, before, atom)
+        return Outcome(True, self._step, reason, offender, self._last_trusted(image), atom)
 
     def _catch_up(self) -> None:
         """Check the end of a run whose driver, such as basin hopping, moves atoms unobserved."""
-        if changes_between(self.trusted_frames()[0], self.images[0], geometry_only=True):
+        if changes_between(self.latest_frames()[0], self.images[0], geometry_only=True):
             name = type(self.dynamics).__name__
             message = f"{name} does not report its steps, so only its last structure was checked"
             warnings.warn(message, AseUqWarning, stacklevel=4)

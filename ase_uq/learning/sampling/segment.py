@@ -45,7 +45,7 @@ class Segment:
     def run(self, steps: int, write: Callable[[Atoms], None], interval: int) -> None:
         """Take up to ``steps`` steps, and write every ``interval``-th frame that is trusted."""
         collect = partial(self._collect, write, interval)
-        observer = Observer(self._dynamics, self._guard.objection, collect, trust_start=True)
+        observer = Observer(self._dynamics, self._guard, collect, trust_start=True, strict=True)
         outcome = observer.run(steps)
         if error := observer.broken:
             raise AseUqError(

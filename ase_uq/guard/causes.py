@@ -1,0 +1,76 @@
+"""What is unfamiliar about a structure, and what to do about it, in a chemist's words."""
+
+from __future__ import annotations
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.model.results import Results
+from ase_uq.model.territory import neighbor_counts
+
+NEXT_STEPS = (
+    "To go on, learn there (learn_from_md, or ase-uq learn --md), or measure the true error with a "
+    "few labels (audit, or ase-uq audit) and use the model that it returns"
+)
+
+
+def named(atoms: Atoms, atom: int) -> str:
+    return f"atom {atom} ({atoms.symbols[atom]})"
+
+
+def unfamiliar(results: Results, atom: int) -> str:
+    """Return a sentence on how this atom of one structure differs from the model's data."""
+    atoms, bars = results.frames[0], results.bars
+    around, growth = bars.distances.training.surroundings, bars.growth
+    if around is None or growth is None or bars.estimates is None:
+        return f"Its novelty is {bars.novelty[atom]:.1f}, where 1 is the edge of the data"
+    pairs, numbers = bars.distances.pairs, atoms.numbers
+    own = np.flatnonzero((pairs.ends == atom).any(axis=1))
+    others, lengths = pairs.ends[own].sum(axis=1) - atom, pairs.distances()[own]
+    shortest = around.shortest[numbers[atom], numbers[others]]
+    margins = lengths / np.minimum(shortest, around.reach)
+    if len(own) and margins[row := margins.argmin()] < 0.98:
+        ever = f"closer than {min(shortest[row], around.reach):.2f} Å"
+        return (
+            f"It is {lengths[row]:.2f} Å from {named(atoms, others[row])}, and in the training "
+            f"data these elements are never {ever}"
+        )
+    count = neighbor_counts(numbers, pairs)[atom]
+    fewest, most = around.neighbors[around.groups[numbers[atom]]]
+    if not fewest - 0.4 < count < most + 0.4:
+        span = " to ".join(dict.fromkeys(f"{own:.0f}" for own in (fewest, most)))
+        return (
+            f"Its coordination number is {count:.1f}, and in the training data that of "
+            f"{atoms.symbols[atom]} is {span}"
+        )
+    if sentence := unfamiliar_cell(results):
+        return sentence
+    if (times := bars.estimates.strangeness[atom]) < 1.2:
+        return "It is like the calibration data, where the model's errors are that large too"
+    return f"Its surroundings lie {times:.1f} times as far from the training data as is usual"
+
+
+def unfamiliar_cell(results: Results) -> str | None:
+    """Return a sentence on the density or the size, if the calibration set has none like it."""
+    growth, count = results.bars.growth, len(results.frames[0])
+    if growth is None:
+        return None
+    volume, (low, high) = results.bars.distances.volumes[0] / count, growth.volumes
+    if volume < 0.995 * low or volume > 1.005 * high:
+        span = " to ".join(dict.fromkeys(f"{own:.1f}" for own in (low, high)))
+        return f"The volume is {volume:.1f} Å³ an atom, and in the calibration data it is {span}"
+    if count > growth.sizes[-1] and growth.size_risks[int(results.frames[0].pbc.any())]:
+        return f"There are {count} atoms, and the calibration data have at most {growth.sizes[-1]}"
+    return None
+
+
+def remedy(results: Results) -> str:
+    """Return what to do about a starting structure that is not trusted."""
+    if results.bars.foreign:
+        return "use a model that was trained and calibrated on this charge and spin"
+    if results.bars.unknown[0]:
+        return "add structures with that element to the training and calibration data"
+    return (
+        "either it is unlike the training data (relax it, or add such structures), or the limit "
+        "is too tight for this model"
+    )
