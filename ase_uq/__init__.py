@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ase_uq.guard.guard import Guard as Guard
     from ase_uq.guard.limits import Outcome as Outcome
     from ase_uq.guard.limits import UncertaintyExceeded as UncertaintyExceeded
+    from ase_uq.learning.auditing import audit as audit
     from ase_uq.learning.learner import ActiveLearner as ActiveLearner
     from ase_uq.potentials.base import Potential as Potential
     from ase_uq.potentials.base import Prediction as Prediction
@@ -41,6 +42,7 @@ _MODULES = {
     "gmp.descriptor": ["GMPDescriptor"],
     "guard.guard": ["Guard"],
     "guard.limits": ["Outcome", "UncertaintyExceeded"],
+    "learning.auditing": ["audit"],
     "learning.learner": ["ActiveLearner"],
     "potentials.base": ["Potential", "Prediction"],
     "potentials.checks": ["check_potential"],

@@ -1,5 +1,7 @@
 """The errors and warnings that ase_uq raises on purpose."""
 
+from numbers import Integral
+
 
 class AseUqError(Exception):
     """Base of every error whose message is meant for the user."""
@@ -35,3 +37,10 @@ class RunFolderError(AseUqError, RuntimeError):
 
 class AseUqWarning(UserWarning):
     """The result stands, but means less than it may seem to."""
+
+
+def check_counts(**counts: int) -> None:
+    """Refuse any argument that is not a whole number from 1 up."""
+    for name, value in counts.items():
+        if not isinstance(value, Integral) or value < 1:
+            raise InputError(f"{name} must be a whole number from 1 up, not {value!r}")

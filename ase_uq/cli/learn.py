@@ -14,18 +14,14 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ase_uq.cli import md, models, options
+from ase_uq.cli import labelling, md, models, options
 from ase_uq.errors import InputError
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
     from ase_uq import ActiveLearner
 
 
@@ -51,15 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--calibration-share", type=float, help="labels spent on calibration (0.25)")
     group.add_argument("--seed", type=options.seed, help="for all random choices (0)")
 
-    group = parser.add_argument_group("labelling")
-    group.add_argument(
-        "--oracle", help="emt, xtb, or module:function; without it, the pool's own labels"
-    )
-    group.add_argument("--time-limit", type=options.positive, help="seconds for one job")
-    where = group.add_mutually_exclusive_group()
-    where.add_argument("--workers", type=options.count, help="run jobs in this many processes")
-    where.add_argument("--scheduler", metavar="ADDRESS", help="run jobs on this Dask scheduler")
-
+    labelling.add_arguments(parser, "the pool's own labels")
     group = parser.add_argument_group("with --pool")
     group.add_argument("--rounds", type=options.count, default=5, help="in all (5)")
     group.add_argument("--batch-size", type=options.count, default=100, help="labels a round (100)")
@@ -78,7 +66,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--propose", type=options.count, metavar="N", help="only write N structures to label"
     )
-    group.add_argument("--format", default="extxyz", help="ASE's name for their format (extxyz)")
 
     group = parser.add_argument_group("with --md")
     group.add_argument("--walkers", type=options.count, default=1, help="for each start (1)")
@@ -86,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--audit-rate", type=float, default=0.0, help="share of trusted steps to check (0)"
     )
-    md.add_dynamics(parser)
+    md.add_dynamics(parser, "--guard-tolerance")
     options.add_labels(parser)
     options.add_json(parser)
 
@@ -115,7 +102,7 @@ def run(arguments: argparse.Namespace) -> None:
     start = arguments.model and UncertainCalculator.load(arguments.model)
     if arguments.backend:
         start = UncertainCalculator(models.untrained(arguments.backend, arguments.seed or 0))
-    with _executor(arguments) as executor:
+    with labelling.executor(arguments) as executor:
         learner = ActiveLearner(
             start,
             training=arguments.training and options.read_labelled(arguments.training, arguments),
@@ -188,19 +175,3 @@ def _progress(row: dict[str, Any]) -> str:
     if known := [f"{1e3 * row[name]:.1f} {unit}" for name, unit in errors if row[name] is not None]:
         parts.append(f"MAE on the new ones before training {' and '.join(known)}")
     return ", ".join(parts)
-
-
-@contextmanager
-def _executor(arguments: argparse.Namespace) -> Iterator[Executor | None]:
-    if arguments.scheduler:
-        from ase_uq.runtime.optional import require
-
-        with require("distributed", "dask").Client(arguments.scheduler) as client:
-            yield client.get_executor(pure=False)
-    elif arguments.workers:
-        from ase_uq.learning.labelling.workers import process_pool
-
-        with process_pool(arguments.workers) as pool:
-            yield pool
-    else:
-        yield None

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.labels import as_frames, naming, with_results
+from ase_uq.data.labels import as_frames, naming
 from ase_uq.data.reading import Source, read_dataset, read_structures
-from ase_uq.errors import InputError, RunFolderError
+from ase_uq.errors import InputError, RunFolderError, check_counts
 from ase_uq.guard.guard import Guard
 from ase_uq.learning.labelling.labeller import Labeller
 from ase_uq.learning.labelling.oracles import Oracle, as_oracle
@@ -115,8 +113,6 @@ class ActiveLearner:
             raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
         if not 0 <= (calibration_share or 0) < 1:
             raise InputError(f"calibration_share must be in [0, 1), not {calibration_share}")
-        if time_limit is not None and not (time_limit > 0 and hasattr(os, "fork")):
-            raise InputError("time_limit must be above zero, and needs Linux or macOS")
         check_fit_options(fit_options or {}, calc)
         self._labeller = Labeller(as_oracle(oracle), executor, time_limit)
         self._folder, self._callback = RunFolder(directory), callback
@@ -149,11 +145,7 @@ class ActiveLearner:
     @property
     def labelled(self) -> list[Atoms]:
         """The structures bought, in order, with ``job``, ``round`` and ``role`` in ``info``."""
-        frames = []
-        for job in self._folder.labels.values():
-            frames.append(with_results(job.atoms, job.atoms.calc.results))
-            frames[-1].info.update(job=job.number, round=job.round, role=job.role)
-        return frames
+        return self._folder.labelled()
 
     @property
     def failures(self) -> dict[int, str]:
@@ -182,7 +174,7 @@ class ActiveLearner:
         on the energy MAE (eV) or force MAE (eV/Å), it also ends when two batches in a row were
         predicted that well before they were trained on.
         """
-        _check_counts(rounds=rounds, batch_size=batch_size)
+        check_counts(rounds=rounds, batch_size=batch_size)
         limits = {"batch_energy_mae": tolerance, "batch_force_mae": force_tolerance}
         with self._working("pool"):
             candidates = self._pool(pool, selection, labelled=self._labeller.oracle is None)
@@ -224,7 +216,7 @@ class ActiveLearner:
         ``audit_rate`` of the trusted steps is labelled too, to measure the coverage and adjust α.
         Every ``interval``-th trusted frame goes to ``walker-N.extxyz`` in the folder.
         """
-        _check_counts(
+        check_counts(
             steps=steps, interval=interval, max_labels=1 if max_labels is None else max_labels
         )
         if not 0 <= audit_rate <= 1:
@@ -266,7 +258,7 @@ class ActiveLearner:
         Their ``info`` holds ``job`` and ``file``; ``format`` is any that ASE writes.
         The same call gives the same structures until `add_labels` has taken some results.
         """
-        _check_counts(n=n)
+        check_counts(n=n)
         with self._working("manual"):
             return manual.propose(
                 self._run, self._pool(pool, selection, labelled=False), n, selection, format
@@ -338,9 +330,3 @@ def _within(limits: Mapping[str, float | None], records: Iterable[Mapping[str, A
         if limit is not None
     ]
     return bool(checks) and all(checks)
-
-
-def _check_counts(**counts: int) -> None:
-    for name, value in counts.items():
-        if not isinstance(value, Integral) or value < 1:
-            raise InputError(f"{name} must be a whole number from 1 up, not {value!r}")

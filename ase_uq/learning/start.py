@@ -13,7 +13,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.quantile import scores_needed
 from ase_uq.data.labels import Example, as_examples, with_results
 from ase_uq.data.splitting import split
-from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.errors import AseUqWarning, InputError, RunFolderError
 from ase_uq.learning.run import TRAINING_FAILED, digest
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
 from ase_uq.model.calibrating import check_alike
@@ -42,6 +42,8 @@ def start(
         settings["model"] = "#" + calculator.potential.fingerprint
         settings |= vars(calculator.settings)
     if folder.started:
+        if "learner" not in folder.settings:
+            raise RunFolderError(f"{folder.path} holds an audit; give this run a new folder")
         with folder.open():
             stuck = folder.round_path(len(folder.records) + 1) / TRAINING_FAILED
             folder.agree("learner", settings, free=["fit_options"] * stuck.exists())

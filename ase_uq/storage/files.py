@@ -50,3 +50,12 @@ def file_digest(path: PathLike) -> str:
 def cache_folder() -> Path:
     """Return where downloads and parsed data sets are kept."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ase_uq"
+
+
+def free_name(name: str) -> Path:
+    """Return the first of NAME, NAME-2, NAME-3 and so on that does not exist."""
+    path, number = Path(name), 1
+    while path.exists():
+        number += 1
+        path = Path(f"{name}-{number}")
+    return path

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import warnings
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,10 @@ class Labeller:
     oracle: Oracle | None
     executor: Executor | None
     time_limit: float | None
+
+    def __post_init__(self) -> None:
+        if self.time_limit is not None and not (self.time_limit > 0 and hasattr(os, "fork")):
+            raise InputError("time_limit must be above zero, and needs Linux or macOS")
 
     def label(self, folder: RunFolder, jobs: Sequence[Job], essential: bool = False) -> None:
         """Give every job a label or a recorded failure. ``essential`` runs need some label."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,21 +12,22 @@ from ase import Atoms
 from ase.io.formats import ioformats
 
 from ase_uq.data.reading import Source, read_dataset
-from ase_uq.data.theory import check_one_level
+from ase_uq.data.theory import MIX_ACCEPTED, THEORY_KEYS, check_one_level
 from ase_uq.errors import AseUqWarning, GeometryError, InputError
 from ase_uq.learning.labelling.jobs import result_of
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.sampling.matching import Matcher, in_proposed_order
 from ase_uq.learning.sampling.pool import Pool
-from ase_uq.learning.storage.folder import Job, JobResult
+from ase_uq.learning.storage.folder import Job, JobResult, RunFolder
 from ase_uq.storage.files import replacing
 from ase_uq.structures.identity import structure_keys
+
+_OF_THEORY = (*THEORY_KEYS, MIX_ACCEPTED)
 
 
 def propose(run: Run, pool: Pool, count: int, strategy: str, format: str) -> list[Atoms]:
     """Begin a round, or repeat the open one, and write its structures."""
-    if format not in ioformats or not ioformats[format].can_write:
-        raise InputError(f"ASE cannot write the format {format!r}; see: ase info --formats")
+    check_format(format)
     folder, request = run.folder, [digest(pool.frames), int(count), strategy]
     plan = folder.open_plan()
     if plan is not None and plan.get("request") != request:
@@ -35,20 +36,27 @@ def propose(run: Run, pool: Pool, count: int, strategy: str, format: str) -> lis
     plan = plan or pool.begin_round("manual", count, strategy, request=request)
     if plan is None:
         raise InputError("every structure of the pool has been labelled or proposed")
-    place = folder.round_path(plan["round"]) / "proposed"
-    place.mkdir(exist_ok=True)
-    frames = []
-    for job in folder.jobs(plan):
+    return write_jobs(folder, folder.jobs(plan), format)
+
+
+def check_format(format: str) -> None:
+    if format not in ioformats or not ioformats[format].can_write:
+        raise InputError(f"ASE cannot write the format {format!r}; see: ase info --formats")
+
+
+def write_jobs(folder: RunFolder, jobs: Sequence[Job], format: str) -> list[Atoms]:
+    """Write each job's structure, and return them with ``job`` and ``file`` in their ``info``."""
+    for job in jobs:
         job.atoms.info["job"] = job.number
-        path = place / f"job-{job.number:06d}.{format}"
+        path = folder.round_path(job.round) / "proposed" / f"job-{job.number:06d}.{format}"
+        path.parent.mkdir(exist_ok=True)
         with replacing(path) as scratch:
             try:
                 ase.io.write(scratch, job.atoms, format=format)
             except (RuntimeError, ValueError, KeyError) as error:
                 raise InputError(f"cannot write job {job.number} as {format}: {error}") from error
         job.atoms.info["file"] = str(path)
-        frames.append(job.atoms)
-    return frames
+    return [job.atoms for job in jobs]
 
 
 def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[int, int]:
@@ -59,6 +67,23 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
     jobs = [job for past in plans for job in folder.jobs(past)]
     if not jobs:
         raise InputError(f"nothing has been proposed in {folder.path}; call propose first")
+    results = matched_results(folder, jobs, source, reading)
+    frames = [job.atoms for job, result in results if result.labels]
+    check_one_level([*run.training(), *frames], run.model.potential.level_of_theory)
+    if frames and plan is None:
+        plan = folder.begin({"task": "manual", "keys": []}, [])
+    for job, result in results:
+        folder.commit(job, result)
+    done = folder.labels
+    if plan is not None and len(done) > (folder.records[-1]["labels"] if folder.records else 0):
+        run.finish(plan)
+    return len(frames), sum(job.number not in done for job in jobs)
+
+
+def matched_results(
+    folder: RunFolder, jobs: Sequence[Job], source: Source, reading: Mapping[str, Any]
+) -> list[tuple[Job, JobResult]]:
+    """Read results, and pair each new one with its job. One that is of no job is refused."""
     match, done = Matcher(jobs), set(folder.labels)
     rejected: list[tuple[InputError, Atoms | None]] = []
     frames = read_dataset(source, **reading, on_error=lambda *error: rejected.append(error))
@@ -77,6 +102,7 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
             known.add(key)
             done.add(job.number)
             own = in_proposed_order(atoms, job.atoms)
+            own.info |= {k: v for k, v in atoms.info.items() if str(k).lower() in _OF_THEORY}
             results.append((replace(job, atoms=own), result_of(own)))
     if strangers:
         raise InputError(
@@ -84,8 +110,6 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
             f"proposed structures ({len(strangers)} such in all), so nothing was added. Results "
             "must be single points: was it relaxed, or is it from another run?"
         )
-    check_one_level([*run.training(), *frames], run.model.potential.level_of_theory)
-    added = len(results)
     for error, frame in rejected:
         warnings.warn(f"left out: {error}", AseUqWarning, stacklevel=3)
         if frame is not None and not isinstance(error, GeometryError):
@@ -94,12 +118,4 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
                 for job in match(frame)[:1]
                 if job.number not in done
             ]
-    if added and plan is None:
-        plan = folder.begin({"task": "manual", "keys": []}, [])
-    for job, result in results:
-        folder.commit(job, result)
-    if plan is not None and len(folder.labels) > (
-        folder.records[-1]["labels"] if folder.records else 0
-    ):
-        run.finish(plan)
-    return added, sum(job.number not in done for job in jobs)
+    return results

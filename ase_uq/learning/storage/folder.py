@@ -184,6 +184,14 @@ class RunFolder:
                 self._last_row = row.id
         return dict(sorted(self._labels.items()))
 
+    def labelled(self) -> list[Atoms]:
+        """Return copies of the labelled structures, with ``job``, ``round`` and ``role``."""
+        frames = []
+        for job in self.labels.values():
+            frames.append(with_results(job.atoms, job.atoms.calc.results))
+            frames[-1].info.update(job=job.number, round=job.round, role=job.role)
+        return frames
+
     @property
     def failures(self) -> dict[int, str]:
         """The cause of each failed job, by job number."""

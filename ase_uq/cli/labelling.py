@@ -1,0 +1,44 @@
+"""The arguments of the commands that run reference calculations."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from ase_uq.cli import options
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+def add_arguments(parser: argparse.ArgumentParser, without_oracle: str) -> None:
+    group = parser.add_argument_group("labelling")
+    group.add_argument(
+        "--oracle", help=f"emt, xtb, or module:function; without it, {without_oracle}"
+    )
+    group.add_argument("--time-limit", type=options.positive, help="seconds for one job")
+    where = group.add_mutually_exclusive_group()
+    where.add_argument("--workers", type=options.count, help="run jobs in this many processes")
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run jobs on this Dask scheduler")
+    group.add_argument(
+        "--format", default="extxyz", help="ASE's name for the structures written out (extxyz)"
+    )
+
+
+@contextmanager
+def executor(arguments: argparse.Namespace) -> Iterator[Executor | None]:
+    """Yield what runs the jobs, or None for this process."""
+    if arguments.scheduler:
+        from ase_uq.runtime.optional import require
+
+        with require("distributed", "dask").Client(arguments.scheduler) as client:
+            yield client.get_executor(pure=False)
+    elif arguments.workers:
+        from ase_uq.learning.labelling.workers import process_pool
+
+        with process_pool(arguments.workers) as pool:
+            yield pool
+    else:
+        yield None

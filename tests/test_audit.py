@@ -1,0 +1,97 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import ase.io
+import numpy as np
+import pytest
+from ase.calculators.emt import EMT
+from helpers import labelled
+from oracles import Logged, calls
+
+from ase_uq import ActiveLearner, AseUqError, AseUqWarning, Guard, InputError, audit, evaluate
+from ase_uq.cli import main
+from ase_uq.dynamics import langevin
+
+
+@pytest.fixture
+def hot_run(copper, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    dynamics = langevin(copper, 2000, 5, 0.05, np.random.default_rng(0))
+    Guard(max_novelty=np.inf).run(dynamics, 900, "md.extxyz", interval=6)
+    return tmp_path / "md.extxyz"
+
+
+def test_the_new_bars_cover_the_rest_of_the_run(calc, hot_run):
+    frames, before, coverage = ase.io.read(hot_run, ":"), calc.model, []
+    truth = [labelled(atoms, EMT()) for atoms in frames]
+    for atoms in truth:
+        del atoms.info["predicted_energy"]
+    for seed in range(6):
+        found = audit(calc, frames, EMT, labels=29, seed=seed)
+        drawn = {atoms.info["frame"] for atoms in found.labelled}
+        rest = evaluate(found.calculator, [a for i, a in enumerate(truth) if i not in drawn])
+        coverage.append([rest.energy.bar.coverage, rest.forces.bar.coverage])
+    np.testing.assert_allclose(np.mean(coverage, axis=0), 0.91, atol=0.06)
+    old = evaluate(calc, [truth[index] for index in drawn])
+    assert found.evaluation.forces.bar.coverage == pytest.approx(old.forces.bar.coverage)
+    assert calc.model is before
+    assert found.directory.name == "ase-uq-audit-6"
+
+
+def test_it_resumes_and_grows_without_labelling_twice(calc, hot_run, tmp_path):
+    oracle = partial(Logged, tmp_path / "log")
+    first = audit(calc, hot_run, oracle, labels=10, directory="audit")
+    with ThreadPoolExecutor(2) as executor:
+        more = audit(calc, hot_run, oracle, labels=14, directory="audit", executor=executor)
+    at_once = audit(calc, ase.io.iread(hot_run), "emt", labels=14)
+    assert len(calls(tmp_path / "log")) == 14
+    places = [[atoms.info["frame"] for atoms in own.labelled] for own in (first, more, at_once)]
+    assert places[0] == places[1][:10]
+    assert places[1] == places[2]
+    with pytest.raises(AseUqError, match="other settings: frames"):
+        audit(calc, ase.io.read(hot_run, "5:"), oracle, directory="audit")
+    with pytest.raises(AseUqError, match="holds an audit"):
+        ActiveLearner(directory="audit")
+
+
+def test_bad_input_is_refused_before_a_label_is_bought(calc, hot_run, alloy_sets, tmp_path):
+    with pytest.raises(InputError, match="at least 9, and there are 5"):
+        audit(calc, hot_run, EMT, labels=5)
+    with pytest.raises(InputError, match="were not trained on"):
+        audit(calc, alloy_sets[0] + [ase.io.read(hot_run)] * 20, EMT)
+    with pytest.raises(InputError, match="takes no lables"):
+        audit(calc, hot_run, EMT, lables=20)
+    assert not list(tmp_path.glob("*audit*"))
+
+
+def test_from_the_shell_people_can_run_the_jobs_themselves(model_path, hot_run, tmp_path, capsys):
+    def run(*more):
+        assert (
+            main(["audit", str(model_path), str(hot_run), "--labels", "12", "--json", *more]) == 0
+        )
+        return json.loads(capsys.readouterr().out)
+
+    files = run("--format", "vasp")["files"]
+    results = [labelled(ase.io.read(file), EMT()) for file in reversed(files)]
+    ase.io.write("some.extxyz", results[:10])
+    ase.io.write("rest.extxyz", results[10:])
+    assert len(run("--add-labels", "some.extxyz")["files"]) == 2
+    own = run("--add-labels", "rest.extxyz", "-o", "audited.uq")
+    direct = run("--oracle", "emt", "--directory", "direct")
+    assert (own["labels"], own["files"], own["model"]) == (12, [], "audited.uq")
+    mae = [found["evaluation"]["forces"]["mae"] for found in (own, direct)]
+    assert mae[0] == pytest.approx(mae[1], rel=1e-3)
+
+
+def test_failed_jobs_are_said_to_bias_it(calc, hot_run):
+    class Picky(EMT):
+        def calculate(self, *arguments):
+            if str(self.directory).endswith("3"):
+                raise RuntimeError("no convergence")
+            super().calculate(*arguments)
+
+    with pytest.warns(AseUqWarning) as caught:
+        found = audit(calc, hot_run, Picky, labels=12)
+    assert len(found.labelled) == 11
+    assert any("1 of the 12 frames have no label" in str(own.message) for own in caught)
