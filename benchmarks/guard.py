@@ -1,8 +1,8 @@
 """The guard against the true force error, and the stability of unguarded MD.
 
-Runs are recorded unguarded. A guard would have stopped at the first frame that it objects to, so one
-record serves every tolerance. The guard's constants were chosen on training run 9; name others to
-score only those.
+Runs are recorded unguarded. A guard would have stopped at the first frame that it objects to, so
+one record serves every tolerance. The guard's constants were chosen on training run 9. Name
+training runs to score only those.
 """
 
 import sys
@@ -29,7 +29,9 @@ class Record(NamedTuple):
     """The true error of each frame, as last measured."""
 
 
-def record(system: System, calculator: UncertainCalculator, run: int, heated: bool) -> Record:
+def record(
+    system: System, seed: int, calculator: UncertainCalculator, run: int, heated: bool
+) -> Record:
     """Run until the end, or until an atom's force is 1 eV/Å off.
 
     A molecule is heated by 1 K a step, and a solid by 5. Steady runs are ever warmer, from the
@@ -38,6 +40,8 @@ def record(system: System, calculator: UncertainCalculator, run: int, heated: bo
     """
     large = run == STEADY and not heated
     atoms = system.build(5) if large else system.sample(40, 101)[-1 - run].copy()
+    if not atoms.pbc.any():  # another run may be in a conformer that the model has never seen
+        atoms = system.sample(system.training_frames // 5, 101 + 2 * seed)[-1 - run].copy()
     atoms.calc, reference, frames, errors = calculator, system.reference(), [], [0.0]
     start = system.run_temperature * (1 if heated or large else 1 + run / 3)
     dynamics = system.langevin(atoms, start, 5000 + 100 * heated + run)
@@ -56,8 +60,8 @@ def record(system: System, calculator: UncertainCalculator, run: int, heated: bo
 
 def records(system: System, seed: int) -> tuple[list[Record], list[Record]]:
     calculator, solid = system.calculator(seed), system.build().pbc.any()
-    heated = [record(system, calculator, run, True) for run in range(HEATED)]
-    return heated, [record(system, calculator, run, False) for run in range(STEADY + solid)]
+    heated = [record(system, seed, calculator, run, True) for run in range(HEATED)]
+    return heated, [record(system, seed, calculator, run, False) for run in range(STEADY + solid)]
 
 
 def stops(calculator: UncertainCalculator, run: Record) -> list[int]:
@@ -74,10 +78,16 @@ def stops(calculator: UncertainCalculator, run: Record) -> list[int]:
 
 
 def squeezed(system: System, seed: int, stress: bool, rate: float) -> tuple[int, float]:
-    """Change the pressure by ``rate`` GPa a step. Return the stop, and the worst error before it."""
+    """Change the pressure by ``rate`` GPa a step. Return the stop and the worst error so far."""
     atoms, reference, errors = system.sample(40, 101)[-1].copy(), system.reference(), []
     atoms.calc = system.calculator(seed, stress)
-    options = {"hydrostatic": True, "T_tau": 100 * units.fs, "P_tau": 1000 * units.fs, "rng": seed}
+    options = {
+        "hydrostatic": True,
+        "T_tau": 100 * units.fs,
+        "P_tau": 1000 * units.fs,
+        "rng": seed,
+        "P_mass": 7e4,
+    }
     dynamics = LangevinBAOAB(atoms, 5 * units.fs, temperature_K=600, externalstress=0.0, **options)
 
     def follow() -> None:
@@ -112,9 +122,10 @@ def main(seeds: list[int]) -> None:
                 if run.errors.max() < tolerance / 3
             ]
             print(
-                f"  tolerance {tolerance}: {np.sum(reached <= tolerance)} of {len(heated)} heated runs "
-                f"stop in time (target 90%), the median at {np.median(reached) / tolerance:.2f} of it "
-                f"(0.1); {sum(good)} of {len(good)} runs under a third of it finish (90%)"
+                f"  tolerance {tolerance}: {np.sum(reached <= tolerance)} of {len(heated)} heated "
+                f"runs stop in time (target 90%), the median at "
+                f"{np.median(reached) / tolerance:.2f} of it (0.1); {sum(good)} of {len(good)} "
+                "runs under a third of it finish (90%)"
             )
             label = None if row else f"tolerance {tolerance:g} eV/Å"
             panel.plot(
@@ -134,7 +145,8 @@ def main(seeds: list[int]) -> None:
         for stress in (True, False):
             ends = [squeezed(system, seeds[0], stress, rate) for rate in (0.05, -0.02)]
             print(
-                f"{system.name}, {'with' if stress else 'without'} stress labels, squeezed and stretched:",
+                f"{system.name}, {'with' if stress else 'without'} stress labels, "
+                "squeezed and stretched:",
                 *(f"step {step}, {error:.2f} GPa off (target 2);" for step, error in ends),
             )
 

@@ -59,7 +59,7 @@ def copper_gold(size: int = 2) -> Atoms:
 def sampled(
     atoms: Atoms, reference: Callable[[], BaseCalculator], kelvin: float, count: int, seed: int
 ) -> list[Atoms]:
-    """Return labelled frames of one run with the reference method, 40 fs apart or 15 with hydrogen."""
+    """Return labelled frames of a run with the reference, 40 fs apart or 15 with hydrogen."""
     light = atoms.get_masses().min() < 4
     atoms.calc, timestep = reference(), 1.0 if light else 5.0
     atoms.set_momenta(np.zeros((len(atoms), 3)))

@@ -95,6 +95,9 @@ def _over(results: Results, name: str, value: float, limit: float, atom: int) ->
         atom = int(measured(results, "force_error").argmax())
     what, unit = (WORDS | _ERROR_WORDS)[name]
     what = what.format(atom=named(atoms, atom))
+    if name == "pressure_error" and np.isinf(value):
+        cause = "its data have one volume and no stress. Add stress labels, or keep the cell fixed"
+        return f"the model cannot know the pressure: {cause}", None
     if not np.isfinite(value):
         return f"{what} is not finite", atom
     if name not in ERRORS:

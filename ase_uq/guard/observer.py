@@ -17,6 +17,8 @@ from ase_uq.structures.geometry import changes_between
 
 GROSS, WORSE = 5.0, 2.0
 """On its way, an optimiser may pass a tolerance this many times, or its start that many."""
+BAROSTATS = ("pfactor_given", "barostat_mass", "pressure", "_pressure_au")
+"""Attributes of ASE's dynamics that tell, before any step, that the cell will move."""
 
 
 class Judge(Protocol):
@@ -55,6 +57,8 @@ class Observer:
         self._going_on, self._trust_start = going_on, trust_start
         self._on_the_way = hasattr(dynamics, "fmax") and not strict
         self._cells = [atoms.cell.array.tobytes() for atoms in self.images]
+        barostat = (getattr(dynamics, name, None) for name in BAROSTATS)
+        self._has_barostat = any(own is not None for own in barostat)
         self._gross: list[Limits] = []
         self._trusted: list[Callable[[], Atoms]] = []
         self._latest = self._trusted
@@ -130,7 +134,7 @@ class Observer:
 
     def _of_the_cell(self, image: int) -> Objection | None:
         atoms = self.images[image]
-        if atoms.cell.array.tobytes() == self._cells[image]:
+        if atoms.cell.array.tobytes() == self._cells[image] and not self._has_barostat:
             return None
         return objection(atoms, self._guard.cell_limits(atoms.calc))
 

@@ -11,8 +11,11 @@ from ase import units
 
 from ase_uq.model.results import Bars
 
-TAIL, SHIFT_TAIL = 2.0, 1.0
-"""Multiply an atom's 90% bar, and the estimate of its error outside the calibration data."""
+TAIL = 1.5
+"""Multiplies an atom's 90% bar."""
+NEAR, FAR, NEAR_ERRORS = 1.3, 0.6, 25.0
+"""Multiply the estimate of an error outside the calibration data. The first holds up to that many
+usual errors. Beyond them, the estimate grows faster than the error does."""
 LEVER = 3.0
 """Å. With no stress labels, an atom's virial may be off by its force error times this."""
 
@@ -23,8 +26,10 @@ def force_errors(bars: Bars) -> np.ndarray:
     if bars.quantiles.has_forces:
         errors = bars.quantiles.usual_force_factors[bars.distances.numbers] * bars.force_scales
     errors *= TAIL
-    if bars.estimates is not None:
-        errors = np.maximum(errors, SHIFT_TAIL * bars.estimates.forces)
+    if bars.estimates is not None and bars.growth is not None:
+        own, usual = bars.estimates.forces, bars.growth.usual[bars.distances.numbers]
+        near = np.minimum(NEAR * own, NEAR_ERRORS * usual)
+        errors = np.maximum(errors, np.maximum(near, FAR * own))
     return errors * bars.distances.judged if bars.distances.potential.free_atoms_only else errors
 
 
@@ -33,8 +38,17 @@ def pressure_error(bars: Bars) -> np.ndarray:
     volume = bars.distances.volumes
     if bars.pooled.has_stress:
         error = TAIL * bars.pooled.usual_stress_factor * bars.stress_scales
+    elif _pressure_is_unknown(bars):
+        error = np.full(1, np.inf)
     else:
         error = LEVER * force_errors(bars).sum() / TAIL / volume
     if bars.estimates is not None:
         error = np.maximum(error, bars.estimates.virials / volume)
     return np.where(np.isnan(volume), 0.0, error / units.GPa)
+
+
+def _pressure_is_unknown(bars: Bars) -> bool:
+    """Forces in cells of one volume say nothing of how the energy changes with it."""
+    if bars.growth is None or bars.distances.potential.needs_offsets:
+        return False
+    return bool(bars.growth.volumes[1] < 1.02 * bars.growth.volumes[0])
