@@ -25,7 +25,7 @@ def potential_of(name: str) -> GMPPotential:
 
 
 def figures(calculator: UncertainCalculator, frames: list[Atoms]) -> list[float]:
-    """Return, for energies and then forces: coverage, worst error over bar, median bar over error."""
+    """For energies and then forces: coverage, worst error over bar, median bar over error."""
     energies, forces = [], []
     for atoms, own in zip(frames, calculator.predict(frames), strict=True):
         labels = atoms.calc.results
@@ -56,14 +56,16 @@ def score(names: list[str]) -> None:
             result = evaluate(calculator, case.test)
             for kind, own in (("energies", result.energy), ("forces", result.forces)):
                 print(
-                    f"{name}, in distribution, {kind}: {own.bar.coverage:.1%} covered; pinball loss "
-                    f"{own.bar.pinball_loss / own.constant_bar.pinball_loss:.2f} of a constant bar's"
+                    f"{name}, in distribution, {kind}: {own.bar.coverage:.1%} covered; pinball "
+                    f"loss {own.bar.pinball_loss / own.constant_bar.pinball_loss:.2f} of a "
+                    "constant bar's"
                 )
     for kind, columns in zip(("energies", "forces"), np.split(np.array(rows), 2, 1), strict=True):
         covered, worst, widths = columns[~np.isnan(columns[:, 0])].T
         print(
-            f"{kind}: {np.sum(covered >= 0.8)} of {len(covered)} sets are 80% covered (target 85% of "
-            f"them); worst error {worst.max():.1f} bars (5); median width {np.median(widths):.1f} (10)"
+            f"{kind}: {np.sum(covered >= 0.8)} of {len(covered)} sets are 80% covered (target 85% "
+            f"of them); worst error {worst.max():.1f} bars (5); median width "
+            f"{np.median(widths):.1f} (10)"
         )
 
 

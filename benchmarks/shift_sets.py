@@ -1,4 +1,4 @@
-"""The shift suite: what each model is trained and calibrated on, and the sets that differ from it."""
+"""The shift suite: what each model is trained and calibrated on, and the sets that differ."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def metal(symbol: str, a: float, kelvin: float) -> Case:
 
 
 def alloy(first: str, second: str, a: float, slope: float) -> Case:
-    """A random half-and-half alloy. ``slope`` is the change of a in Å from one metal to the other."""
+    """A random half-and-half alloy. From one metal to the other, a changes by ``slope`` in Å."""
 
     def cell(seed: int, share: float = 0.5, size: int = 2) -> Atoms:
         return crystal({first: 1 - share, second: share}, a + slope * (share - 0.5), size, seed)

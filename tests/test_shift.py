@@ -6,6 +6,7 @@ from ase import Atoms, units
 from ase.build import bulk, fcc111, molecule
 from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.emt import EMT
+from ase.md.nose_hoover_chain import IsotropicMTKNPT
 from helpers import labelled, with_labels
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.transform import Rotation
@@ -14,6 +15,7 @@ from ase_uq import (
     CalculatorPotential,
     DropoutPotential,
     GMPPotential,
+    Guard,
     IBUQPotential,
     InputError,
     UncertainCalculator,
@@ -160,3 +162,15 @@ def test_the_stress_bar_needs_stress_labels(calc, alloy_sets, copper):
     bare = [with_labels(a, energy=a.get_potential_energy()) for a in alloy_sets[1][:20]]
     with pytest.raises(InputError, match="stress labels"):
         calc.calibrate(bare).get_property("stress_uncertainty", copper)
+
+
+def test_without_stress_or_other_volumes_the_cell_may_not_move(narrow):
+    bare = [
+        with_labels(a, energy=a.get_potential_energy(), forces=a.get_forces()) for a in narrow[2]
+    ]
+    atoms = narrow[2][0].copy()
+    atoms.calc = UncertainCalculator(narrow[0]).calibrate(bare, narrow[1])
+    dynamics = IsotropicMTKNPT(atoms, units.fs, 300, 0.0, 100 * units.fs, 1000 * units.fs)
+    outcome = Guard().run(dynamics, 10)
+    assert (outcome.stopped, outcome.step) == (True, 0)
+    assert "one volume and no stress" in outcome.reason

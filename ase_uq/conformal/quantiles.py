@@ -87,7 +87,7 @@ class Quantiles:
 
     @cached_property
     def usual_force_factors(self) -> np.ndarray:
-        """(119,): turn the force scale into an error that nine in ten atoms stay under, at any α."""
+        """(119,): turn the force scale into an error that nine in ten stay under, at any α."""
         values = self._scores.force_errors / self._scores.force_scales
         return self._by_element(
             lambda own: float(np.quantile(values[own], 0.9)), self._labelled_atoms(), 0.1
@@ -153,7 +153,8 @@ class Quantiles:
         """The latent distance beyond which a structure is out of distribution."""
         distances = self._scores.distances
         kept = distances[self._structures] if self._structures.any() else distances
-        return _quantile_or_largest(kept, 1 - self.rules.ood_quantile)
+        # With room for rounding, so that the structure that sets the cutoff is inside it.
+        return _quantile_or_largest(kept, 1 - self.rules.ood_quantile) * (1 + 1e-6)
 
     @cached_property
     def atom_distance(self) -> np.ndarray:

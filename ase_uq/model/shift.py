@@ -35,14 +35,18 @@ NEW_CONTACT = 10.0
 """The least strangeness of an atom in a closer contact than its two elements ever were."""
 ROUGH, ROUGH_POWER = 0.1, 0.2
 """Away from its data, a model with errors under this many eV/Å loses some of its lead."""
+HUGE = 5.0
+"""eV/Å. An error is seldom larger than the forces themselves, so from here on it grows slowly."""
 
 # Each term is (size in usual errors, the strangeness where it sets in, power or steepness).
 FORCE_LOCAL, FORCE_SHARED, FORCE_ODD_ATOM = (1.5, 0.55, 1.6), (4.2, 1.8, 2.7), (2.2, 1.0, 4.0)
-ENERGY_LOCAL, ENERGY_SHARED = (3.3, 0.7, 0.2), (2.5, 1.6, 0.4)
+ENERGY_LOCAL, ENERGY_SHARED = (4.0, 0.7, 0.2), (2.5, 1.6, 0.4)
 FORCE_RISK, ENERGY_RISK, VIRIAL_LOCAL, VIRIAL_SHARED = 1.9, 0.24, 0.55, 40.0
 """Those of an energy or a virial are in usual errors times Å, for each atom."""
 NOTICED, UNNOTICED = 3.6, 0.13
-"""The novelty over 1 at which half of a local energy term counts, and the share that always does."""
+"""The novelty over 1 at which half of a local energy term counts, and its least share."""
+ALONE = 1.4
+"""An atom that is over this many times as strange as its neighbourhood is mostly a thermal move."""
 
 
 class Strangeness(NamedTuple):
@@ -293,7 +297,7 @@ def _estimates(
     for atom in range(len(own)):
         edge, contact = edges[numbers[atom]], NEW_CONTACT * found[atom, 2]
         own[atom] = max(found[atom, 0] / edge[0], found[atom, 1] / edge[1], contact)
-    near = _with_neighbors(own, ends, vectors)
+    around = _of_neighborhoods(own, ends, vectors)
     energies, virials, stop = np.zeros(len(sizes)), np.zeros(len(sizes)), 0
     for index in range(len(sizes)):
         start, stop = stop, stop + sizes[index]
@@ -305,11 +309,16 @@ def _estimates(
         for atom in range(start, stop):
             unit, edge = usual[numbers[atom]], edges[numbers[atom]]
             unit += shared * max(ROUGH**ROUGH_POWER * unit ** (1 - ROUGH_POWER) - unit, 0.0)
-            local = FORCE_LOCAL[0] * max(near[atom] - FORCE_LOCAL[1], 0.0) ** FORCE_LOCAL[2]
+            # A force comes from the energies of the atoms around, so their strangeness counts too.
+            near = max(own[atom], around[atom])
+            local = FORCE_LOCAL[0] * max(near - FORCE_LOCAL[1], 0.0) ** FORCE_LOCAL[2]
             forces[atom] = unit * (local + least)
+            if forces[atom] > HUGE:
+                forces[atom] = HUGE * (1 + np.log(forces[atom] / HUGE))
             # An odd atom whose latent is familiar is mostly a rare thermal move, and does no harm.
             noticed = max(latent[atom] / edge[2] - 1, 0.0) ** 3
             noticed = UNNOTICED + noticed / (noticed + NOTICED**3)
+            noticed *= min(ALONE * around[atom] / own[atom], 1.0) ** 3
             energy = noticed * _grown(own[atom] - ENERGY_LOCAL[1] * limits[0], ENERGY_LOCAL)
             moved = max(drift - ENERGY_SHARED[1] * limits[1], 0.0) / edge[0]
             energy += _grown(moved, ENERGY_SHARED) + ENERGY_RISK * max(novel, larger)
@@ -320,8 +329,8 @@ def _estimates(
 
 
 @compiled
-def _with_neighbors(own: np.ndarray, ends: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    """A force comes from the energies of the atoms around, so their strangeness counts too."""
+def _of_neighborhoods(own: np.ndarray, ends: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Return the root mean square over each atom and its neighbours."""
     around, weights = own**2, np.ones(len(own))
     for pair in range(len(ends)):
         weight = (
@@ -331,7 +340,7 @@ def _with_neighbors(own: np.ndarray, ends: np.ndarray, vectors: np.ndarray) -> n
             for side in range(2):
                 around[ends[pair, side]] += weight * own[ends[pair, 1 - side]] ** 2
                 weights[ends[pair, side]] += weight
-    return np.maximum(own, np.sqrt(around / weights))
+    return np.sqrt(around / weights)
 
 
 @compiled

@@ -38,7 +38,7 @@ def surroundings_of(frames: Sequence[Atoms], reach: float) -> Surroundings:
     drawn = np.linalg.qr(np.random.default_rng(0).normal(size=(len(elements), width)))[0]
     codes[elements] = drawn / np.linalg.norm(drawn, axis=1, keepdims=True)
     table, shortest = radial_table(codes, reach), np.full((ELEMENTS, ELEMENTS), np.inf)
-    every, parts = 1 + sum(map(len, frames)) // MOST_ATOMS, []
+    every, parts = 1 + sum(map(len, frames)) // MOST_ATOMS, list[tuple[np.ndarray, ...]]()
     for _, chunk in in_chunks(frames):
         numbers = np.concatenate([atoms.numbers for atoms in chunk])
         pairs = all_pairs(chunk, reach)

@@ -1,7 +1,7 @@
-"""The default scales where none can be learned. Their energy scale is a constant.
+"""The default scales where none can be learned. Their energy scale is nearly flat.
 
-In distribution, a distance or a deviation tells little of an energy's error, and makes its bar less
-sharp than a constant one. Outside it, `ase_uq.model.shift` widens the bar.
+In distribution, a distance or a deviation tells little of an energy's error, and a bar in
+proportion to it is less sharp than a constant one. Outside, `ase_uq.model.shift` widens the bar.
 """
 
 from __future__ import annotations
@@ -12,18 +12,18 @@ from ase_uq.model.distances import Distances
 from ase_uq.model.scales.deviation import DeviationScale
 from ase_uq.model.scales.simple import LatentScale
 
-FLAT = "-forces"
+FLAT, POWER = "-forces", 0.15
 
 
 class LatentForces(LatentScale):
     name = LatentScale.name + FLAT
 
     def energy(self, distances: Distances) -> np.ndarray:
-        return np.ones(len(distances.sizes))
+        return super().energy(distances) ** POWER
 
 
 class DeviationForces(DeviationScale):
     name = DeviationScale.name + FLAT
 
     def energy(self, distances: Distances) -> np.ndarray:
-        return np.ones(len(distances.sizes))
+        return super().energy(distances) ** POWER

@@ -1,0 +1,57 @@
+"""Coverage of the rest of a shifted run, before and after an audit of 40 labels."""
+
+import tempfile
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.emt import EMT
+from shift import case_of, potential_of
+from shift_sets import cluster, crystal, labelled
+from systems import xtb
+
+from ase_uq import UncertainCalculator, audit
+from ase_uq.dynamics import langevin
+
+DRAWS, FRAMES = 20, 200
+RUNS = {
+    "Cu": ("108 atoms at 1000 K", lambda: crystal({"Cu": 1}, 3.61, 3, 0), EMT, 1000),
+    "CuAu": ("a quarter gold", lambda: crystal({"Cu": 0.75, "Au": 0.25}, 3.74, 2, 0), EMT, 600),
+    "water": ("a trimer", lambda: cluster("H2O", 3), xtb, 200),
+}
+
+
+def coverage(calculator: UncertainCalculator, frames: list[Atoms]) -> list[float]:
+    held = []
+    for own in calculator.predict(frames):
+        errors = np.linalg.norm(own.forces - own.atoms.get_forces(), axis=1)
+        energy = own.atoms.get_potential_energy(force_consistent=True)
+        held.append(
+            [abs(own.energy - energy) <= own.uncertainty, np.mean(errors <= own.force_uncertainty)]
+        )
+    return np.mean(held, axis=0)
+
+
+def main() -> None:
+    for name, (what, build, reference, kelvin) in RUNS.items():
+        case, atoms = case_of(name), build()
+        atoms.calc = calculator = UncertainCalculator(potential_of(name))
+        calculator.calibrate(case.calibration, training=case.training)
+        dynamics = langevin(atoms, kelvin, rng=np.random.default_rng(0))
+        frames = [atoms.copy() for _ in range(FRAMES) if dynamics.run(10)]
+        truth, after = labelled([own.copy() for own in frames], reference), []
+        for seed in range(DRAWS):
+            with tempfile.TemporaryDirectory() as folder:
+                found = audit(calculator, frames, reference, seed=seed, directory=folder)
+            drawn = {own.info["frame"] for own in found.labelled}
+            rest = [own for index, own in enumerate(truth) if index not in drawn]
+            after.append(coverage(found.calculator, rest))
+        before, after = 100 * coverage(calculator, truth), 100 * np.mean(after, axis=0)
+        print(
+            f"{name}, {what}: energies and forces covered {before.round(1)} before, and "
+            f"{after.round(1)} after (target 90 ± 4)",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
