@@ -60,7 +60,8 @@ def fluorine(seed: int) -> None:
     ]
     print(
         f"QM9, split {seed}: {1e3 * abs(energy_errors(calculator.potential, test)).mean():.1f} meV "
-        f"(31); flagged with fluorine {shares[0]:.1%} (99%), without {shares[1]:.1%}; {seconds:.0f} s"
+        f"(31); flagged with fluorine {shares[0]:.1%} (99%), without {shares[1]:.1%}; "
+        f"{seconds:.0f} s"
     )
 
 

@@ -198,7 +198,7 @@ def _mix(
     out: np.ndarray,
     targets: np.ndarray,
 ) -> None:
-    """For each item, add ``values[source] @ matrices[which]`` to ``out[target]``, order by order."""
+    """For each item, add ``values[source] @ matrices[which]`` to ``out[target]``, by order."""
     (_, orders, inner, outer), step = matrices.shape, lanes(out)
     for item in range(len(sources)):
         for n in range(orders):

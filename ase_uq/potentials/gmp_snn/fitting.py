@@ -89,20 +89,23 @@ class Fitting:
         if not gained or after.stress < LEAST_CONFLICT:
             return
         self._kept, self.dropped_stress = trial, True
-        if seconds is None:
-            self.run(further(0.5, 0.5, None))
-            after = _errors(self.model, sample)
+        if seconds is None:  # weights that followed wrong labels are a poor start
+            anew = self._trainer(further(np.clip(2000 / steps, 0.5, 1), 1.0, None), self.start)
+            anew.run(self.batches, self.validation)
+            if (own := _errors(anew.best, sample)).energy < after.energy:
+                self._kept, after = anew, own
         warnings.warn(
-            f"the stress labels disagree with the slope of the energies by about {after.stress:.2g} "
-            "GPa, so they were left out of training. That took the energy error from "
-            f"{1e3 * before.energy:.2g} to {1e3 * after.energy:.2g} meV/atom. Check their unit and "
-            "sign, and that the basis set is converged (Pulay stress)",
+            f"the stress labels disagree with the slope of the energies by about "
+            f"{after.stress:.2g} GPa, so they were left out of training. That took the energy "
+            f"error from {1e3 * before.energy:.2g} to {1e3 * after.energy:.2g} meV/atom. Check "
+            "their unit and sign, and that the basis set is converged (Pulay stress)",
             AseUqWarning,
             stacklevel=3,
         )
 
-    def _trainer(self, schedule: Schedule) -> Trainer:
-        return Trainer(ModelInTraining(self.model, self.dropout, self.device, self.seed), schedule)
+    def _trainer(self, schedule: Schedule, start: GMPModel | None = None) -> Trainer:
+        network = ModelInTraining(start or self.model, self.dropout, self.device, self.seed)
+        return Trainer(network, schedule)
 
 
 def _errors(model: GMPModel, structures: Sequence[Batch]) -> _Errors:

@@ -109,7 +109,7 @@ class GMPModel:
         return replace(self, ranges=ranges, shortest=shortest)
 
     def with_lone_atoms(self, structures: Sequence[Batch], given: Mapping[int, float]) -> GMPModel:
-        """Make the ``given`` energies those of lone atoms, and leave these structures' as they are."""
+        """Give lone atoms the ``given`` energies, and leave these structures' as they are."""
         if not given:
             return replace(self, lone=None)
         lowest, cutoff = np.full(ELEMENTS, np.inf), self.inputs.descriptor.cutoff

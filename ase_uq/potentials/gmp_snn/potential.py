@@ -193,7 +193,8 @@ class GMPPotential(Potential):
         size = batch_size or (max(2, round(ATOMS_PER_BATCH / mean_size)) if with_forces else 32)
         size = min(size, len(training))
         if max_steps is None and max_seconds is None:
-            max_steps = _default_steps(len(training) / size, mean_size * size, self._shape, atoms)
+            cost = mean_size * size * (1 if with_forces else 0.5)
+            max_steps = _default_steps(len(training) / size, cost, self._shape, atoms)
         if warm_start and self.ignores_stress:
             stress_weight = 0.0
         with_stress = stress_weight > 0 and any(example.stress is not None for example in examples)
@@ -337,7 +338,8 @@ class GMPPotential(Potential):
 
 def default_descriptor(size: str, fixed: bool = False, **changes: Any) -> GMPDescriptor:
     """Return the descriptor that a potential of this size has unless it is given one."""
-    return GMPDescriptor(**({} if fixed else {"orders": range(SHAPES[size].orders)}) | changes)
+    orders: dict[str, Any] = {} if fixed else {"orders": range(SHAPES[size].orders)}
+    return GMPDescriptor(**orders | changes)
 
 
 def _default_steps(
