@@ -112,7 +112,7 @@ def test_help_imports_nothing_heavy():
 def test_the_demo_does_the_whole_job(run):
     results = run("demo")
     assert results["stopped"]
-    assert results["step"] > 300
+    assert results["step"] > 150  # where it passes the training temperature
     assert results["test"]["forces"]["mae"] < 0.01
     assert imread("ase-uq-demo/demo.png").std() > 0
 

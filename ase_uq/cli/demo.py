@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 from ase_uq.cli import options
+from ase_uq.storage.files import free_name
 
 FILES = ("copper.extxyz", "copper.uq", "heating.extxyz", "demo.png")
 
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    folder = arguments.output or _free_folder(arguments.force)
+    folder = arguments.output or (Path if arguments.force else free_name)("ase-uq-demo")
     folder.mkdir(parents=True, exist_ok=True)
     data, model, trajectory, picture = paths = [folder / name for name in FILES]
     for path in paths:
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
     calculator.save(model)
     evaluation = evaluate(calculator, test)
     say(f"\n{evaluation.summary()}\n")
-    say(f"4/4 Heating from {demo.FIRST_TEMPERATURE:g} K under the default guard")
+    say(f"4/4 Heating from {demo.FIRST_TEMPERATURE:g} K, at a tolerance of {demo.TOLERANCE:g} eV/Å")
     heating = demo.heat(calculator, trajectory, rng)
     demo.draw(heating, picture)
     outcome, temperature = heating.outcome, heating.rows[-1, 2]
@@ -68,11 +69,3 @@ def run(arguments: argparse.Namespace) -> None:
         f"At {temperature:.0f} K, MD {outcome}.\n\nLook at {picture}\n"
         f"Then try your own data, in the place of this file:\n  ase-uq train {data} -o model.uq",
     )
-
-
-def _free_folder(reuse: bool) -> Path:
-    folder, number = Path("ase-uq-demo"), 1
-    while folder.exists() and not reuse:
-        number += 1
-        folder = Path(f"ase-uq-demo-{number}")
-    return folder

@@ -15,13 +15,16 @@ from ase_uq.data.labels import attached_results, with_results
 from ase_uq.dynamics import langevin
 from ase_uq.guard.guard import Guard
 from ase_uq.guard.limits import Outcome
+from ase_uq.guard.tolerance import force_errors
 from ase_uq.storage.files import PathLike
 
 TRAINING_TEMPERATURE = 600.0
 TIMESTEP = 5.0
-FIRST_TEMPERATURE, HEATING_RATE = 300.0, 1.0
+FIRST_TEMPERATURE, HEATING_RATE = 300.0, 2.0
 """K, and K a step."""
-CHECK_INTERVAL = 5
+TOLERANCE = 0.1
+"""eV/Å."""
+CHECK_INTERVAL = 2
 
 
 def label_copper(runs: int, frames_per_run: int, rng: np.random.Generator) -> list[Atoms]:
@@ -40,21 +43,20 @@ def label_copper(runs: int, frames_per_run: int, rng: np.random.Generator) -> li
 
 @dataclass(frozen=True)
 class Heating:
-    """A guarded run. Each row of ``rows`` is time (ps), temperature and thermostat setting (K),
-    largest novelty, and the largest force bar and true error of any atom (eV/Å)."""
+    """A guarded run. Each row of ``rows`` is the time (ps), the temperature and the thermostat's
+    setting (K), and the largest guard's estimate, force bar and true error of any atom (eV/Å)."""
 
     outcome: Outcome
     rows: np.ndarray
-    novelty_limit: float
 
 
 def heat(
     calculator: UncertainCalculator, trajectory: PathLike, rng: np.random.Generator
 ) -> Heating:
-    """Heat the crystal until the default guard stops it, checking against EMT on the way."""
+    """Heat the crystal until the guard stops it, checking against EMT on the way."""
     atoms = bulk("Cu", cubic=True).repeat(2)
     atoms.rattle(0.05, rng=rng)
-    atoms.calc, guard, rows = calculator, Guard(), []
+    atoms.calc, guard, rows = calculator, Guard(tolerance=TOLERANCE), []
     dynamics = langevin(atoms, FIRST_TEMPERATURE, TIMESTEP, 0.02, rng)
 
     def setting() -> float:
@@ -67,7 +69,7 @@ def heat(
                 dynamics.get_time() / (1000 * units.fs),
                 atoms.get_temperature(),
                 setting(),
-                bars.novelty.max(),
+                force_errors(bars.arrays).max(),
                 bars.force_uncertainty.max(),
                 np.linalg.norm(errors, axis=1).max(),
             )
@@ -78,20 +80,19 @@ def heat(
     outcome = guard.run(dynamics, 10_000, trajectory, interval=CHECK_INTERVAL)
     if outcome.step % CHECK_INTERVAL:
         check()
-    return Heating(outcome, np.array(rows), guard.limits(calculator)["novelty"])
+    return Heating(outcome, np.array(rows))
 
 
 def draw(heating: Heating, path: PathLike) -> None:
-    """Draw the bar, the true error, the novelty and the temperature against time."""
-    time, temperature, _, novelty, bar, error = heating.rows.T
-    figure = Figure(figsize=(7.5, 6), layout="constrained")
-    top, middle, bottom = panels = figure.subplots(3, sharex=True, height_ratios=(5, 3, 3))
-    top.fill_between(time, 1e3 * bar, color="tab:blue", alpha=0.35, lw=0, label="90% error bar")
-    top.plot(time, 1e3 * error, color="black", lw=0.9, label="true error, against EMT")
-    top.set(ylabel="force, worst atom (meV/Å)", title="Copper, heated until the guard stops it")
-    middle.plot(time, novelty, color="tab:blue", lw=0.9)
-    middle.axhline(heating.novelty_limit, color="tab:red", ls="--", lw=1, label="the guard's limit")
-    middle.set(ylabel="largest novelty", ylim=(0, 1.45 * max(heating.novelty_limit, novelty.max())))
+    """Draw the true error, what the guard makes of it, and the temperature against time."""
+    time, temperature, _, expected, _, error = heating.rows.T
+    figure = Figure(figsize=(7.5, 5), layout="constrained")
+    top, bottom = panels = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    top.fill_between(time, expected, alpha=0.35, lw=0, label="what the guard expects at worst")
+    top.plot(time, error, color="black", lw=0.9, label="true error, against EMT")
+    top.axhline(TOLERANCE, color="tab:red", ls="--", lw=1, label="tolerance")
+    top.set(ylabel="force, worst atom (eV/Å)", title="Copper, heated until the guard stops it")
+    top.set_ylim(0, 1.35 * TOLERANCE)
     bottom.plot(time, temperature, color="tab:orange", lw=0.9, label="temperature")
     bottom.axhline(TRAINING_TEMPERATURE, color="grey", ls="--", lw=1, label="training data")
     bottom.set(xlabel="time (ps)", ylabel="temperature (K)", xlim=(0, 1.03 * time[-1]))
@@ -100,6 +101,6 @@ def draw(heating: Heating, path: PathLike) -> None:
             label = f"stop at step {heating.outcome.step}" if panel is top else None
             panel.axvline(time[-1], color="tab:red", lw=1.5, label=label)
         panel.set_ylim(bottom=0)
-        panel.legend(loc="upper left", frameon=False, ncols=1 if panel is top else 2)
+        panel.legend(loc="upper left", frameon=False, ncols=2)
         panel.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
