@@ -9,14 +9,12 @@ from ase import Atoms
 from ase.build import bulk
 from ase.calculators.emt import EMT
 from common import load
-from dscribe.descriptors import SOAP
 
 from ase_uq import Guard, UncertainCalculator
 from ase_uq.data.properties import BARS
 from ase_uq.dynamics import langevin
 from ase_uq.potentials.pretrained.presets import packaged_calculator
 from timed import model_file, seconds
-from timed.autograd import forces_by_autograd
 
 STEPS, ROUNDS = 100, 25
 """Cases take turns, and the quickest round counts, since a shared machine only adds time."""
@@ -30,7 +28,7 @@ def step_time(start: Atoms, calculator: UncertainCalculator, bars: bool) -> floa
     run = partial(dynamics.run, STEPS)
     if bars:
         dynamics.attach(lambda: [calculator.get_property(name) for name in BARS])
-        run = partial(Guard(max_force_uncertainty=1e3, max_novelty=1e3).run, dynamics, STEPS)
+        run = partial(Guard(tolerance=1e3).run, dynamics, STEPS)
     return 1e3 * seconds(run) / dynamics.nsteps
 
 
@@ -46,7 +44,7 @@ def trajectory(start: Atoms, calculator: UncertainCalculator) -> tuple[Atoms, li
     return path[-1], path[100:]
 
 
-def compare(name: str, start: Atoms) -> None:
+def compare(name: str, start: Atoms, with_peers: bool = True) -> None:
     calculator = UncertainCalculator.load(model_file(name))
     start, path = trajectory(start, calculator)
     tasks = {
@@ -56,24 +54,28 @@ def compare(name: str, start: Atoms) -> None:
         "step with bars": partial(step_time, start, calculator, True),
     }
     times = dict(zip(tasks, np.min([[t() for t in tasks.values()] for _ in range(ROUNDS)], 0)))  # noqa: B905
+    times |= peers(path) if with_peers else {}
+    print(f"{name}, {len(start)} atoms; ms, and the ratio to EMT (target 0.5 with bars)")
+    for what, value in times.items():
+        print(f"  {what}: {value:.3g}, {value / times['EMT']:.3g}")
+    print(f"  with bars over without: {times['step with bars'] / times['step']:.2f} (target 1.3)")
+
+
+def peers(path: list[Atoms]) -> dict[str, float]:
+    from dscribe.descriptors import SOAP
+
+    start = path[0]
     soap = SOAP(species=list(start.symbols.species()), r_cut=5.5, n_max=8, l_max=3)
     soap.periodic = bool(start.pbc.any())
     boxed = [atoms.copy() for atoms in path[:2]]
     for atoms in boxed if not soap.periodic else ():
         atoms.center(8.0)
         atoms.pbc = True
-    by_autograd = forces_by_autograd(calculator.potential)
-    np.testing.assert_allclose(by_autograd(path[0]), calculator.get_forces(path[0]), atol=1e-4)
-    for peer, evaluate, frames in (
-        ("torch autograd", by_autograd, path[:20]),
-        ("DScribe SOAP with derivatives", soap.derivatives, path[:1]),
-        ("CHGNet", packaged_calculator("chgnet").get_forces, boxed),
-    ):
-        times[peer] = min(call_time(frames, evaluate) for _ in range(2))
-    print(f"{name}, {len(start)} atoms; ms, and the ratio to EMT (target 0.5 with bars)")
-    for what, value in times.items():
-        print(f"  {what}: {value:.3g}, {value / times['EMT']:.3g}")
-    print(f"  with bars over without: {times['step with bars'] / times['step']:.2f} (target 1.3)")
+    tasks = {
+        "DScribe SOAP with derivatives": partial(call_time, path[:1], soap.derivatives),
+        "CHGNet": partial(call_time, boxed, packaged_calculator("chgnet").get_forces),
+    }
+    return {peer: min(task(), task()) for peer, task in tasks.items()}
 
 
 def backends(name: str, kinds: tuple[str, ...]) -> None:

@@ -3,7 +3,7 @@
 from functools import partial
 
 import numpy as np
-from accuracy import TARGETS, described
+from accuracy import described
 from common import load
 from models import SECONDS, network
 
@@ -12,7 +12,7 @@ from timed import seconds
 
 
 def main() -> None:
-    for name in TARGETS:
+    for name in ("acetylacetone", "aspirin", "silicon"):
         (training, test), potential = load(name), GMPPotential()
         spent = seconds(partial(potential.fit, training, max_seconds=55))
         print(f"{name}, {spent:.0f} s (target 60): {described(name, potential, test)}", flush=True)
