@@ -130,6 +130,12 @@ class LatentSpace:
         """Return the Mahalanobis distances (A,) of `standardised` atoms, within their element."""
         return self._atom_spread(points, self._groups[numbers])
 
+    def atom_slopes(self, latents: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Return the derivatives (A, D) of `atom_mahalanobis` by the atoms' raw latents."""
+        slopes = self._atom_spread.slopes(self.standardised(latents, "atom"), self._groups[numbers])
+        axes = self.arrays["atom_axes"]
+        return (slopes @ axes.T if axes.size else slopes) / self.arrays["atom_scale"]
+
     @cached_property
     def _structure_spread(self) -> Mahalanobis:
         return Mahalanobis([self.arrays["structure_points"]])
@@ -193,6 +199,15 @@ class Mahalanobis:
             len(queries),
             least=1000,
         )
+        return out
+
+    def slopes(self, queries: np.ndarray, sets: np.ndarray) -> np.ndarray:
+        """Return the derivatives (q, D) of the distances."""
+        out = np.empty(queries.shape)
+        for own in np.unique(sets):
+            along = (queries[sets == own] - self._centres[own]) @ self._factors[own].T
+            along /= np.sqrt(1 + (along**2).sum(axis=1, keepdims=True))
+            out[sets == own] = along @ self._factors[own]
         return out
 
 

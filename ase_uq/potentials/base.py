@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -101,6 +102,14 @@ class Trainable(Protocol):
         """Return the names of the options that `retrain` takes."""
 
 
+@runtime_checkable
+class LastLayer(Protocol):
+    """A potential whose latents can be differentiated. Biased MD and posteriors need that."""
+
+    def along_latents(self, atoms: Atoms, weights: np.ndarray) -> Prediction:
+        """Return the sum of weights (N, D) times latents as an energy, with its derivatives."""
+
+
 def as_trainable(potential: Potential) -> Trainable:
     """Return the potential, or raise `InputError` if it cannot be trained."""
     if not isinstance(potential, Trainable):
@@ -139,6 +148,8 @@ class Potential(ABC):
     """Å. `Prediction.pairs`, where it gives them, holds all pairs within this."""
     level_of_theory: dict[str, str] | None = None
     """What its training frames stated, if known."""
+    brief_retraining: Mapping[str, Any] = MappingProxyType({})
+    """Options of `retrain` for the many small rounds of learning during MD."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Register the class, and keep it from inheriting what is only right for its parent."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -87,6 +87,11 @@ class EnsemblePotential(Potential):
     @property
     def revision(self) -> object:  # type: ignore[override]
         return [member.revision for member in self.members]
+
+    @property
+    def brief_retraining(self) -> Mapping[str, Any]:  # type: ignore[override]
+        options = self.members[0].brief_retraining
+        return options if all(own.brief_retraining == options for own in self.members) else {}
 
     def fit(self, frames: Iterable[Atoms], **options: Any) -> Self:
         """Train each member in turn. A budget in seconds is for all of them together."""

@@ -158,6 +158,21 @@ class GMPModel:
         derivatives = forces_and_virials(*pairs, gradients, len(numbers))
         return energies + self.baseline[numbers], latents, *derivatives
 
+    def along_latents(
+        self, numbers: np.ndarray, pairs: Pairs, weights: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        """Return what `evaluate` does, for energies that are weights (N, D) times latents."""
+        latents = self._room(len(numbers))[1]
+
+        def respond(rows: slice, features: np.ndarray) -> np.ndarray:
+            own = self.network.along_latents(numbers[rows], features, weights[rows])
+            latents[rows] = own.latents
+            return own.gradient
+
+        gradients = self.inputs.basis.expand(numbers, pairs).swept(respond, whole=False)
+        derivatives = forces_and_virials(*pairs, gradients, len(numbers))
+        return (weights * latents).sum(axis=1), latents, *derivatives
+
     def arrays(self) -> dict[str, np.ndarray]:
         weights = self.weights
         return {

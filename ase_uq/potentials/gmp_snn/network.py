@@ -91,6 +91,13 @@ class Network:
         with one_blas_thread:
             return self._block(np, self._parts, numbers, features, gradient)
 
+    def along_latents(
+        self, numbers: np.ndarray, features: np.ndarray, weights: np.ndarray
+    ) -> NetworkOutput:
+        """Return the latents, and the gradient of weights times latents, not of the energy."""
+        with one_blas_thread:
+            return self._block(np, self._parts, numbers, features, True, weights)
+
     def by_torch(
         self, numbers: np.ndarray, features: np.ndarray, gradient: bool, device: str
     ) -> NetworkOutput:
@@ -103,7 +110,13 @@ class Network:
         return NetworkOutput(*(values.cpu().numpy() for values in map(torch.as_tensor, output)))
 
     def _block(
-        self, library: Any, parts: _Parts, numbers: Any, features: Any, gradient: bool
+        self,
+        library: Any,
+        parts: _Parts,
+        numbers: Any,
+        features: Any,
+        gradient: bool,
+        weights: Any = None,
     ) -> NetworkOutput:
         hidden = centred = features - parts.centres[numbers]
         slopes = []
@@ -122,11 +135,12 @@ class Network:
         energies = hidden @ parts.output + centred @ parts.linear + self._offset
         if not gradient:
             return NetworkOutput(energies, hidden, hidden[:, :0])
-        back = parts.output
+        back = parts.output if weights is None else weights
         for matrix, slope in zip(parts.matrices[::-1], slopes[::-1], strict=True):
             slope *= back
             back = slope @ matrix.T
-        back += parts.linear
+        if weights is None:
+            back += parts.linear
         return NetworkOutput(energies, hidden, back)
 
 

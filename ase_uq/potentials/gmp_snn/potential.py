@@ -6,6 +6,7 @@ import hashlib
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -34,6 +35,9 @@ from ase_uq.structures.neighbors import NeighborList, Pairs, all_pairs
 
 ATOMS_PER_BATCH = 128
 DEFAULT_EPOCHS, DEFAULT_STEPS = 200, (1500, 15_000)
+SOLID_SHARE = 0.15
+"""Of a molecule's passes over the data. With more, a fit learns what k-points and distant atoms add
+to the labels, and the validation error of each solid that was tried rose by a sixth."""
 RETRAINING_STEPS = (150, 2500)
 RETRAINING_RATES = (0.003, 0.0015)
 """The second is for large sets, which a short run passes too seldom to restore what it shakes."""
@@ -68,6 +72,7 @@ class GMPPotential(Potential):
     geometry_only = True
     backend = "gmp"
     stored_whole = True
+    brief_retraining = MappingProxyType({"max_steps": 100})
     _dropout = 0.0
     _network_share = 1.0
     """Of a budget in seconds. The rest is for `_conclude`."""
@@ -265,6 +270,10 @@ class GMPPotential(Potential):
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
         return predictions(self.model, frames, all_pairs(frames, self.descriptor.cutoff), device)
 
+    def along_latents(self, atoms: Atoms, weights: np.ndarray) -> Prediction:
+        values = self.model.along_latents(atoms.numbers, self._neighbors.pairs(atoms), weights)
+        return _by_frame([atoms], *values, None)[0]
+
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         return self._by_structure(frames, lambda *atoms: self.model.forward(*atoms).latents)
 
@@ -348,8 +357,10 @@ def _default_steps(
     if shape is None:
         return int(np.clip(DEFAULT_EPOCHS * per_epoch, *DEFAULT_STEPS))
     most = shape.atom_steps / max(atoms_per_step, ATOMS_PER_BATCH)
-    most *= 1 if any(atoms.pbc.any() for atoms in frames) else 1.25  # molecules have fewer pairs
-    return int(np.clip(shape.epochs * per_epoch, DEFAULT_STEPS[0], max(most, DEFAULT_STEPS[0])))
+    solid = any(atoms.pbc.any() for atoms in frames)
+    most *= 1 if solid else 1.25  # molecules have fewer pairs
+    epochs = shape.epochs * (SOLID_SHARE if solid else 1)
+    return int(np.clip(epochs * per_epoch, DEFAULT_STEPS[0], max(most, DEFAULT_STEPS[0])))
 
 
 def predictions(
@@ -357,8 +368,12 @@ def predictions(
 ) -> list[Prediction]:
     """Evaluate structures whose ``pairs`` number the atoms through all of them."""
     numbers = np.concatenate([atoms.numbers for atoms in frames])
-    energies, latents, forces, virials = model.evaluate(numbers, pairs, device)
     reusable = pairs if len(frames) == 1 and model.inputs.descriptor.cutoff >= REACH else None
+    return _by_frame(frames, *model.evaluate(numbers, pairs, device), reusable)
+
+
+def _by_frame(frames: Sequence[Atoms], *values: Any) -> list[Prediction]:
+    energies, latents, forces, virials, reusable = values
     results = []
     spans = _spans(frames)
     totals = np.add.reduceat(energies, [rows.start for rows in spans]).tolist()
