@@ -70,3 +70,13 @@ class Faulty(EMT):
 def slow_emt():
     time.sleep(0.3)
     return Logged(os.environ["ORACLE_LOG"])
+
+
+class Killer(EMT):
+    """Job 2 always kills its process."""
+
+    def calculate(self, *arguments):
+        if int(Path(self.directory).name) == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(0.5)
+        super().calculate(*arguments)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.calculator import PropertyNotImplementedError
+from ase.calculators.calculator import FileIOCalculator, PropertyNotImplementedError
+from ase.calculators.genericfileio import GenericFileIOCalculator
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
@@ -69,8 +70,18 @@ def attached_results(atoms: Atoms) -> dict[str, Any]:
     # The costliest first, since a code that is asked for it gives the others in the same run.
     wanted = ["stress"] * has_stress(atoms) + ["forces", "energy"]
     results = {}
+    runs_a_program, has_run = (
+        isinstance(calculator, FileIOCalculator | GenericFileIOCalculator),
+        False,
+    )
     for name in wanted:
-        with suppress(PropertyNotImplementedError):
+        if runs_a_program and has_run and name not in calculator.results:
+            continue  # its input does not ask for this, and a second run would not either
+        has_run |= name in getattr(calculator, "implemented_properties", ())
+        # GPAW raises the last where its mode has no stress.
+        with suppress(
+            PropertyNotImplementedError, *[NotImplementedError, AttributeError] * (name == "stress")
+        ):
             results[name] = calculator.get_property(name, atoms)
     if "free_energy" in getattr(calculator, "results", {}):
         results["free_energy"] = calculator.results["free_energy"]

@@ -49,6 +49,24 @@ def electronic_state(atoms: Atoms) -> State:
     return {"total charge": state["total charge"]} if is_free_atom(atoms) else state
 
 
+def charge_and_multiplicity(atoms: Atoms) -> dict[str, int]:
+    """Return the ``charge`` and the ``multiplicity``, where the structure's ``info`` states them.
+
+    A ``spin`` is 2S + 1, 2S or S, whichever comes first that the electron count allows.
+    """
+    stated = charge_and_spin(Atoms(info=atoms.info))
+    stated = {name: value for name, value in stated.items() if isinstance(value, float)}
+    found = {"charge": stated.get("total charge"), "multiplicity": stated.get("multiplicity")}
+    if "spin" in stated and "multiplicity" not in stated:
+        spin: Any = stated["spin"]
+        electrons = atoms.numbers.sum() - charge_and_spin(atoms).get("total charge", 0)
+        options = (spin, spin + 1, 2 * spin + 1)
+        found["multiplicity"] = next(
+            (m for m in options if m >= 1 and (m + electrons) % 2 == 1), None
+        )
+    return {name: round(float(value)) for name, value in found.items() if value is not None}
+
+
 def distinct_states(frames: Iterable[Atoms]) -> list[State]:
     """Return each `electronic_state` among the frames once."""
     found = (tuple(electronic_state(atoms).items()) for atoms in frames)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 import threading
@@ -9,24 +10,29 @@ import time
 import traceback
 import warnings
 from contextlib import chdir, nullcontext, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 from ase import Atoms
-from ase.io.jsonio import read_json, write_json
+from ase.geometry import find_mic
+from ase.io.jsonio import write_json
 
 from ase_uq.data.labels import attached_results, checked_labels
 from ase_uq.errors import InputError
-from ase_uq.learning.labelling.oracles import Oracle
-from ase_uq.learning.storage.folder import JobResult
+from ase_uq.learning.labelling.oracles import Oracle, made_in, pass_state
+from ase_uq.learning.storage.folder import RESULT, JobResult, stored_result
 from ase_uq.learning.storage.lock import locked
-from ase_uq.potentials.pretrained.hooks import parts
 from ase_uq.storage.files import replacing
 
-RESULT, LOCK, STARTS = "ase-uq-result.json", ".ase-uq-lock", ".ase-uq-starts"
+LOCK, STARTS = ".ase-uq-lock", ".ase-uq-starts"
 MAX_STARTS = 5
 """A job that took its process down with it this often is given up."""
+NO_FORCES = (
+    "the oracle gives no forces, so its labels are energies only. Ask for them in its input: "
+    "tprnfor for Quantum ESPRESSO (and tstress for the stress), or EnGrad for ORCA"
+)
 _PATIENCE = 2e6  # seconds; about the most that SQLite's timeout can hold
 _GRACE = 2.0
 
@@ -40,13 +46,6 @@ def result_of(atoms: Atoms) -> JobResult:
     if "energy" not in labels:
         return JobResult(cause="the energy label is missing")
     return JobResult(labels) if _converged(atoms.calc) else JobResult(cause="it did not converge")
-
-
-def stored_result(folder: Path) -> JobResult | None:
-    """Return the result that a job left in its folder, if it has finished."""
-    if not (folder / RESULT).exists():
-        return None
-    return JobResult(**read_json(folder / RESULT))
 
 
 def run_job(oracle: Oracle, atoms: Atoms, folder: Path, time_limit: float | None) -> JobResult:
@@ -69,6 +68,17 @@ def run_job(oracle: Oracle, atoms: Atoms, folder: Path, time_limit: float | None
     return result
 
 
+def forget_start(folder: Path) -> None:
+    """Take back the last start of a job that was stopped from outside."""
+    if (folder / STARTS).exists() and not (folder / RESULT).exists():
+        os.truncate(folder / STARTS, max((folder / STARTS).stat().st_size - 1, 0))
+
+
+def was_cut_short(folder: Path) -> bool:
+    """Tell whether a job without a result has been started before."""
+    return (folder / STARTS).exists() and (folder / STARTS).stat().st_size > 0
+
+
 def _start(folder: Path) -> bool:
     """Count one more start, and return whether the job is to be run."""
     if (folder / RESULT).exists():
@@ -83,23 +93,35 @@ def _start(folder: Path) -> bool:
 
 def _calculate(oracle: Oracle, atoms: Atoms, folder: Path, enter: bool) -> None:
     try:
-        atoms = atoms.copy()
-        calculator = oracle()
-        _send_to(calculator, folder)
+        own, calculator = atoms.copy(), made_in(oracle, folder, enter)
+        notes = pass_state(calculator, own)
         with chdir(folder) if enter else nullcontext():
-            atoms.calc = calculator
-            result = result_of(atoms)
-    except Exception as error:
+            own.calc = calculator
+            result = result_of(own)
+        if moved := _moved(atoms, own, getattr(calculator, "atoms", None)):
+            cause = f"the oracle moved the atoms by {moved:.2g} Å; it must be a single point"
+            result = JobResult(cause=cause)
+        elif result.labels and "forces" not in result.labels:
+            notes.append(NO_FORCES)
+        result = replace(result, notes=notes)
+    except (Exception, SystemExit) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            forget_start(folder)
+            raise
         (folder / "ase-uq-traceback.txt").write_text(traceback.format_exc(), encoding="utf-8")
         result = JobResult(cause=f"{type(error).__name__}: {error}")
     _store(folder, result)
 
 
-def _send_to(calculator: Any, folder: Path) -> None:
-    if hasattr(calculator, "directory"):
-        calculator.directory = type(calculator.directory or "")(folder)
-    for part in parts(calculator):
-        _send_to(part, folder)
+def _moved(before: Atoms, *after: Atoms | None) -> float:
+    """Return how far in Å an atom or the cell is from where it was sent, beyond rounding."""
+    gaps = [0.0]
+    for atoms in after:
+        if isinstance(atoms, Atoms) and np.array_equal(atoms.numbers, before.numbers):
+            way = atoms.positions - before.positions
+            gaps.append(find_mic(way, before.cell, before.pbc)[1].max() if way.any() else 0.0)
+            gaps.append(abs(atoms.cell.array - before.cell.array)[before.pbc].max(initial=0))
+    return max(gaps) * (max(gaps) > 1e-3)
 
 
 def _store(folder: Path, result: JobResult) -> None:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
-from ase_uq.learning.labelling.jobs import result_of, run_job, stored_result
+from ase_uq.learning.labelling.jobs import forget_start, result_of, run_job, was_cut_short
 from ase_uq.learning.labelling.oracles import Oracle
-from ase_uq.learning.storage.folder import Job, JobResult, RunFolder
+from ase_uq.learning.storage.folder import Job, JobResult, RunFolder, stored_result
 
 
 @dataclass(frozen=True)
@@ -31,17 +31,26 @@ class Labeller:
     def label(self, folder: RunFolder, jobs: Sequence[Job], essential: bool = False) -> None:
         """Give every job a label or a recorded failure. ``essential`` runs need some label."""
         done = folder.labels.keys() | folder.failures.keys()
-        for job, result in self._results(folder, [job for job in jobs if job.number not in done]):
-            folder.commit(job, result)
+        waiting, news = [job for job in jobs if job.number not in done], not folder.labels
+        # A job that kills a shared pool takes its neighbours along, so suspects run one by one.
+        suspects = [job.number for job in waiting if was_cut_short(folder.job_path(job))]
+        groups = [[job for job in waiting if job.number not in suspects]]
+        groups += [[job] for job in waiting if job.number in suspects]
+        try:
+            for job, result in (found for own in groups for found in self._results(folder, own)):
+                folder.commit(job, result)
+                for note in result.notes if news else ():
+                    warnings.warn(f"job {job.number}: {note}", AseUqWarning, stacklevel=2)
+                news &= not result.notes
+        except KeyboardInterrupt:
+            for job in waiting:
+                forget_start(folder.job_path(job))
+            raise
         failures = folder.failures
         failed = [job.number for job in jobs if job.number in failures]
         if self._looks_broken(folder, jobs, failed, essential):
             # Forget the failures, so that a mended set-up is tried on the same structures.
-            for job in jobs:
-                shutil.rmtree(_first_try(folder, job), ignore_errors=True)
-                if folder.job_path(job).exists():
-                    folder.job_path(job).rename(_first_try(folder, job))
-            folder.forget_failures(failed)
+            forget_failures(folder, jobs)
             raise AseUqError(
                 f"all {len(jobs)} jobs of round {jobs[0].round} failed, the first with: "
                 f"{failures[failed[0]]}. Mend that, and run this again to retry them"
@@ -92,12 +101,23 @@ class Labeller:
         finally:
             for future in futures:
                 future.cancel()
+        if isinstance(lost, OSError):
+            raise lost
         if lost is not None:
             raise AseUqError(
                 f"the executor lost a job ({type(lost).__name__}: {lost}). Finished labels are "
                 "kept: run this again to go on. For other processes, the oracle must be a class "
                 "or a function that they can import"
             ) from lost
+
+
+def forget_failures(folder: RunFolder, jobs: Sequence[Job]) -> None:
+    """Set the files of failed jobs aside, so that the jobs can run again."""
+    for job in jobs:
+        shutil.rmtree(_first_try(folder, job), ignore_errors=True)
+        if folder.job_path(job).exists():
+            folder.job_path(job).rename(_first_try(folder, job))
+    folder.forget_failures([job.number for job in jobs])
 
 
 def _first_try(folder: RunFolder, job: Job) -> Path:

@@ -1,17 +1,25 @@
-"""Reference calculators by name."""
+"""Reference calculators: by name, and made ready for one job."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
+from contextlib import chdir
 from dataclasses import dataclass
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from ase import Atoms
+
 from ase_uq.errors import InputError
+from ase_uq.potentials.pretrained.hooks import parts
 from ase_uq.runtime.optional import require
+from ase_uq.structures.electronic_state import charge_and_multiplicity
 
 Oracle = Callable[[], Any]
 """Makes a new ASE calculator."""
+_MAKING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -55,3 +63,40 @@ def as_oracle(oracle: Oracle | str | None) -> Oracle | None:
             f"such as EMT, not a {type(oracle).__name__} object"
         )
     return oracle
+
+
+def made_in(oracle: Oracle, folder: Path, will_enter: bool) -> Any:
+    """Return a new calculator whose files go to the folder. Some fix that when they are made."""
+    with _MAKING:
+        try:
+            with chdir(folder):
+                calculator = oracle()
+        except OSError:  # the factory reads a file by a path from the user's own folder
+            calculator = oracle()
+
+    def send(own: Any) -> None:
+        if hasattr(own, "directory"):
+            # Fortran codes cut long names, and split them at spaces.
+            awkward = type(own).__name__ == "CP2K" or len(str(folder)) > 120 or " " in str(folder)
+            place = Path("..", folder.name) if awkward and will_enter else folder
+            own.directory = type(own.directory or "")(place)
+        for part in parts(own):
+            send(part)
+
+    send(calculator)
+    return calculator
+
+
+def pass_state(calculator: Any, atoms: Atoms) -> list[str]:
+    """Give xTB the charge and spin in ``info``. For other codes, return a note on that."""
+    stated = charge_and_multiplicity(atoms)
+    if type(calculator).__name__ == "TBLite":
+        if unset := {k: v for k, v in stated.items() if calculator.parameters.get(k) is None}:
+            calculator.set(**unset)
+        return []
+    if not (odd := [f"{k} {v}" for k, v in stated.items() if v != (k == "multiplicity")]):
+        return []
+    return [
+        f"the structures state {' and '.join(odd)} in their info, which most of ASE's calculators "
+        "do not read. Set that in the oracle itself, as in ORCA(charge=-1, mult=1)"
+    ]

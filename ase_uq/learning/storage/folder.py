@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import shutil
+import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -23,10 +24,11 @@ from ase_uq.data.labels import with_results
 from ase_uq.data.writing import write_trajectory
 from ase_uq.errors import RunFolderError
 from ase_uq.learning.storage.lock import locked
-from ase_uq.storage.files import PathLike, replacing
+from ase_uq.storage.files import PathLike, free_name, replacing
 
-FORMAT, FORMAT_VERSION = "ase-uq run", 1
+FORMAT, FORMAT_VERSION = "ase-uq run", 2
 TRAINING, CALIBRATION = "training", "calibration"
+RESULT = "ase-uq-result.json"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,13 @@ class JobResult:
 
     labels: dict[str, Any] | None = None
     cause: str | None = None
+    notes: Sequence[str] = ()
+    """What the user should know about the oracle."""
+
+
+def stored_result(folder: Path) -> JobResult | None:
+    """Return the result that a job left in its folder, if it has finished."""
+    return JobResult(**jsonio.read_json(folder / RESULT)) if (folder / RESULT).exists() else None
 
 
 class RunFolder:
@@ -68,6 +77,8 @@ class RunFolder:
                 stack.enter_context(locked(self.path / ".lock", patience=0.2))
             except TimeoutError:
                 raise RunFolderError(f"{self.path} is in use by another running process") from None
+            if self.started:
+                self._restore_labels()
             yield
 
     # Settings
@@ -105,8 +116,11 @@ class RunFolder:
                 )
         if not given.keys() <= stored.keys():
             stored.update(given)
-            content = {"format": FORMAT, "format_version": FORMAT_VERSION, "settings": settings}
-            self._write(self.path / "run.json", content)
+            self._write_settings(settings)
+
+    def _write_settings(self, settings: Mapping[str, Any]) -> None:
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, "settings": settings}
+        self._write(self.path / "run.json", content)
 
     # The data that the run started from
 
@@ -150,6 +164,8 @@ class RunFolder:
         states: Sequence[Atoms] = (),
     ) -> dict[str, Any]:
         """Commit a round's choice of (structure, role), and the walkers' ``states`` after it."""
+        if self._read(self.path / "run.json")["format_version"] < FORMAT_VERSION:
+            self._write_settings(self.settings)  # an older program would misread the new rounds
         number = len(self.records) + 1
         first = sum(len(record["roles"]) for record in self.records) + 1
         plan = plan | {"round": number, "first_job": first, "roles": [role for _, role in chosen]}
@@ -182,7 +198,16 @@ class RunFolder:
                 atoms.info = dict(row.data)
                 self._labels[row.job] = Job(row.job, row.round, row.role, atoms)
                 self._last_row = row.id
-        return dict(sorted(self._labels.items()))
+        dropped = self.dropped
+        return {
+            number: job for number, job in sorted(self._labels.items()) if number not in dropped
+        }
+
+    @property
+    def dropped(self) -> set[int]:
+        """The jobs whose labels the user has withdrawn."""
+        plans = (*self.records, self.open_plan() or {})
+        return {number for plan in plans for number in plan.get("dropped", ())}
 
     def labelled(self) -> list[Atoms]:
         """Return copies of the labelled structures, with ``job``, ``round`` and ``role``."""
@@ -206,7 +231,11 @@ class RunFolder:
             return
         atoms = with_results(job.atoms, result.labels)
         pairs = {"job": job.number, "round": job.round, "role": job.role}
-        self._database().write(atoms, pairs, data=job.atoms.info)
+        if (self.path / "labels.db").exists():
+            self._database().write(atoms, pairs, data=job.atoms.info)
+        else:  # making its tables takes several commits
+            with replacing(self.path / "labels.db") as scratch:
+                self._database(scratch).write(atoms, pairs, data=job.atoms.info)
         self.forget_failures([job.number])
 
     def forget_failures(self, numbers: Sequence[int]) -> None:
@@ -215,9 +244,36 @@ class RunFolder:
             kept = {number: cause for number, cause in failures.items() if number not in numbers}
             self._write(self.path / "failures.json", kept)
 
-    def _database(self) -> Any:
+    def _restore_labels(self) -> None:
+        """Put labels that the database has lost back from the jobs' own results."""
+        path = self.path / "labels.db"
+        try:
+            known = set(self.labels)
+        except (sqlite3.DatabaseError, OSError, KeyError, ValueError) as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+                raise
+            path.rename(free_name(str(path) + ".damaged"))
+            known, self._labels, self._last_row = set(), {}, 0
+        known |= self.dropped | self.failures.keys()
+        used = {number for record in self.records for number in record.get("labelled", ())}
+        for record in self.records:
+            if known.issuperset(
+                range(record["first_job"], record["first_job"] + len(record["roles"]))
+            ):
+                continue
+            for job in (job for job in self.jobs(record) if job.number not in known):
+                own = job.atoms.calc and JobResult(job.atoms.calc.results)
+                if result := stored_result(self.job_path(job)) or own:
+                    self.commit(job, result)
+                elif job.number in used:
+                    raise RunFolderError(
+                        f"{path} is missing or damaged, and job {job.number} left no other copy of "
+                        "its label. Put the file back from a backup"
+                    )
+
+    def _database(self, path: Path | None = None) -> Any:
         # ASE's lock file would stay behind after a kill; the run's own lock does its job.
-        return ase.db.connect(self.path / "labels.db", use_lock_file=False)
+        return ase.db.connect(path or self.path / "labels.db", use_lock_file=False)
 
     @staticmethod
     def _read(path: Path) -> dict[str, Any]:
@@ -235,5 +291,10 @@ class RunFolder:
     def _read_frames(path: Path) -> list[Atoms]:
         if not path.exists():
             return []
-        with Trajectory(path) as trajectory:
-            return list(trajectory)
+        try:
+            with Trajectory(path) as trajectory:
+                return list(trajectory)
+        except (OSError, ValueError, IndexError, AssertionError) as error:
+            raise RunFolderError(
+                f"{path} is damaged ({error}); put it back from a backup"
+            ) from None

@@ -14,13 +14,17 @@ from ase_uq.storage.files import replacing
 COLUMNS = (
     *("round", "task", "labels", "failed", "training", "calibration", "flagged"),
     *("batch_energy_mae", "batch_force_mae", "calibration_energy_mae", "calibration_force_error"),
-    *("step", "alpha", "audit_coverage"),
+    *("step", "alpha", "audit_coverage", "stage", "reason"),
 )
 
 
 def rows(records: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Return the columns of each round; what does not apply to it is None."""
-    return [{column: record.get(column) for column in COLUMNS} for record in records]
+    reasons = ({"reason": "; ".join(own.get("reasons", ())) or None} for own in records)
+    return [
+        {column: record.get(column) for column in COLUMNS} | reason
+        for record, reason in zip(records, reasons, strict=True)
+    ]
 
 
 def write_table(records: Sequence[Mapping[str, Any]], path: Path) -> None:
@@ -36,7 +40,7 @@ def draw_learning_curve(records: Sequence[Mapping[str, Any]], path: Path) -> Non
     from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
     table = {
-        name: np.array([row[name] for row in rows(records)], dtype=float) for name in COLUMNS[2:]
+        name: np.array([row[name] for row in rows(records)], dtype=float) for name in COLUMNS[2:-2]
     }
     batch, held_out = "each new batch, before training on it", "calibration set, after training"
     panels = {
