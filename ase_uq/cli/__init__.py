@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from ase_uq import __version__
@@ -41,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _ending_gently():
         warnings.simplefilter("default", AseUqWarning)
         warnings.showwarning = _show_warning
         try:
@@ -61,6 +64,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             print("ase-uq: interrupted", *interrupt.args, sep="; ", file=sys.stderr)
             return 130
     return 0
+
+
+@contextmanager
+def _ending_gently() -> Iterator[None]:
+    """Take SIGTERM, which a queue sends at its time limit, as Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:

@@ -5,6 +5,7 @@ A stop is a result, not an error: the exit status is 0, and the last frame is th
 examples:
   ase-uq md model.uq start.xyz --temperature 300 --steps 100000 -o md.extxyz
   ase-uq md model.uq start.xyz --temperature 600 --tolerance 0.3
+  ase-uq md model.uq crystal.xyz --pressure 0 --temperature 300 --final-temperature 1800
   ase-uq md model.uq start.xyz --temperature 300 --steps 200000 -o md.extxyz --resume
 """
 
@@ -14,6 +15,7 @@ import argparse
 import sqlite3
 import warnings
 from collections import deque
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +26,17 @@ if TYPE_CHECKING:
     from ase import Atoms
 
     from ase_uq import Guard
+    from ase_uq.dynamics import Thermostat
+
+FLAGS = {
+    "timestep_fs": "--timestep",
+    "thermostat_K": "--temperature",
+    "final_thermostat_K": "--final-temperature",
+    "ramp_steps": "--ramp-steps",
+    "barostat_GPa": "--pressure",
+    "bar_alpha": "--alpha",
+}
+"""What each frame states of its run, and a resume must keep."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +65,13 @@ def add_dynamics(parser: argparse.ArgumentParser, tolerance: str = "--tolerance"
     group.add_argument("--steps", type=options.count, default=10_000, help="at most (10000)")
     group.add_argument("--temperature", type=options.positive, default=300.0, help="in K (300)")
     group.add_argument(
+        "--final-temperature", type=options.positive, metavar="K", help="ramp evenly to this"
+    )
+    group.add_argument("--ramp-steps", type=options.count, help="the ramp's length (all steps)")
+    group.add_argument(
+        "--pressure", type=options.finite, help="keep this pressure, in GPa (the cell is fixed)"
+    )
+    group.add_argument(
         "--timestep", type=options.positive, help="in fs (0.5 with hydrogen, otherwise 2)"
     )
     group.add_argument("--friction", type=options.positive, default=0.01, help="in 1/fs (0.01)")
@@ -68,6 +88,14 @@ def add_dynamics(parser: argparse.ArgumentParser, tolerance: str = "--tolerance"
     group.add_argument("--max-novelty", type=options.positive, help="1 is the edge of the data")
 
 
+def make_thermostat(arguments: argparse.Namespace) -> Thermostat:
+    from ase_uq.dynamics import Thermostat
+
+    final = arguments.final_temperature
+    own = arguments.temperature, arguments.timestep, arguments.friction, arguments.pressure
+    return Thermostat(*own, final, arguments.ramp_steps or (final and arguments.steps))
+
+
 def make_guard(arguments: argparse.Namespace) -> Guard:
     from ase_uq import Guard
 
@@ -81,12 +109,24 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.output, arguments.force or arguments.resume, inputs, " or --resume"
     )
 
+    from ase_uq.learning.storage.lock import locked
+
+    lock = arguments.output.with_name(f".{arguments.output.name}.lock")
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(lock, patience=0.2))
+        except TimeoutError:
+            raise InputError(f"another running process is writing {arguments.output}") from None
+        stack.callback(lock.unlink, missing_ok=True)
+        _run(arguments)
+
+
+def _run(arguments: argparse.Namespace) -> None:
     import numpy as np
     from ase import units
     from tqdm import tqdm
 
     from ase_uq.data.reading import read_structures
-    from ase_uq.dynamics import langevin
 
     atoms = read_structures(arguments.structure)[-1].copy()
     last = _last_frame(arguments.output) if arguments.resume else None
@@ -97,10 +137,19 @@ def run(arguments: argparse.Namespace) -> None:
         message = f"starting with the file's momenta, at {atoms.get_temperature():.0f} K"
         warnings.warn(message, AseUqWarning, stacklevel=1)
     rng = np.random.default_rng([arguments.seed, first])
-    dynamics = langevin(atoms, arguments.temperature, arguments.timestep, arguments.friction, rng)
-    atoms.info["timestep_fs"] = timestep = round(dynamics.dt / units.fs, 9)
-    if last and last.info.get("timestep_fs", timestep) != timestep:
-        raise InputError(f"to resume, pass --timestep {last.info['timestep_fs']:g}, as before")
+    dynamics = (thermostat := make_thermostat(arguments))(atoms, rng)
+    conditions = {
+        "timestep_fs": round(dynamics.dt / units.fs, 9),
+        "thermostat_K": thermostat.temperature,
+        "final_thermostat_K": thermostat.final_temperature,
+        "ramp_steps": thermostat.ramp_steps,
+        "barostat_GPa": thermostat.pressure,
+        "bar_alpha": atoms.calc.settings.alpha,
+        "model_id": "#" + atoms.calc.potential.fingerprint[:12],
+    }
+    if last:
+        _check_conditions(conditions, last.info)
+    atoms.info = {k: v for k, v in (atoms.info | conditions).items() if v is not None}
     dynamics.nsteps, steps = first, max(arguments.steps - first, 0)
     with tqdm(total=first + steps, initial=first, unit="step", disable=None, leave=False) as bar:
         dynamics.attach(lambda: bar.update(dynamics.nsteps - bar.n), interval=10)
@@ -120,6 +169,17 @@ def run(arguments: argparse.Namespace) -> None:
     results |= {"time_fs": dynamics.get_time() / units.fs, "trajectory": str(arguments.output)}
     text = f"MD {outcome}.\nSaved {results['time_fs']:g} fs in {arguments.output}"
     options.report(arguments, results, text)
+
+
+def _check_conditions(now: dict[str, Any], before: dict[str, Any]) -> None:
+    if "model_id" not in before:  # an older trajectory states only its time step
+        before = now | before
+    if before["model_id"] != now["model_id"]:
+        raise InputError("cannot resume: the run was made with another model; choose a new output")
+    for name, flag in FLAGS.items():
+        if (then := before.get(name)) != now[name]:
+            change = f"leave out {flag}" if then is None else f"pass {flag} {then:g}"
+            raise InputError(f"to resume, {change}, as before")
 
 
 def _last_frame(trajectory: Path) -> Atoms | None:

@@ -24,6 +24,12 @@ def positive(text: str) -> float:
     return float(text)
 
 
+def finite(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise argparse.ArgumentTypeError(f"must be a number, not {text}")
+    return float(text)
+
+
 def weight(text: str) -> float:
     return 0.0 if float(text) == 0 else positive(text)
 
