@@ -60,6 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
                 time_limit=arguments.time_limit,
                 results=arguments.add_labels,
                 format=arguments.format,
+                write_options=arguments.write_options,
                 **(options.label_options(arguments) if arguments.add_labels else {}),
             )
         except KeyboardInterrupt:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -24,6 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser, without_oracle: str) -> None:
     where.add_argument("--scheduler", metavar="ADDRESS", help="run jobs on this Dask scheduler")
     group.add_argument(
         "--format", default="extxyz", help="ASE's name for the structures written out (extxyz)"
+    )
+    group.add_argument(
+        "--write-options",
+        type=json.loads,
+        metavar="JSON",
+        help="""for ASE's writer, such as '{"pseudopotentials": {"Si": "Si.upf"}}' """,
     )
 
 

@@ -6,7 +6,7 @@ import hashlib
 import heapq
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,6 +65,7 @@ def audit(
     time_limit: float | None = None,
     results: Source | None = None,
     format: str = "extxyz",
+    write_options: Mapping[str, Any] | None = None,
     **reading: Any,
 ) -> Audit:
     """Label random frames of a run, say whether its bars held, and calibrate new ones on them.
@@ -76,7 +77,8 @@ def audit(
     frames
         The run: a trajectory file or a list. Frames that a guard did not trust are left out.
     oracle, executor, time_limit
-        As for `ActiveLearner`. Without an oracle, the structures are written out in ``format``.
+        As for `ActiveLearner`. Without an oracle, the structures are written out in ``format``,
+        with ``write_options`` for ASE's writer.
     labels
         How many frames. Asking again for more keeps the labels so far.
     directory
@@ -112,7 +114,8 @@ def audit(
         if labeller.oracle is not None:
             labeller.label(folder, jobs, essential=True)
         done = folder.labels.keys() | folder.failures.keys()
-        waiting = manual.write_jobs(folder, [own for own in jobs if own.number not in done], format)
+        open_jobs = [own for own in jobs if own.number not in done]
+        waiting = manual.write_jobs(folder, open_jobs, format, write_options or {})
         labelled = folder.labelled()
     if waiting and len(labelled) < scores_needed(calc.settings.alpha):
         return Audit(None, None, labelled, folder.path, waiting)

@@ -13,6 +13,7 @@ from ase.io.formats import ioformats
 
 from ase_uq.data.reading import Source, read_dataset
 from ase_uq.data.theory import MIX_ACCEPTED, THEORY_KEYS, check_one_level
+from ase_uq.data.writing import frame_writer
 from ase_uq.errors import AseUqWarning, GeometryError, InputError
 from ase_uq.learning.labelling.jobs import result_of
 from ase_uq.learning.run import Run, digest
@@ -25,7 +26,9 @@ from ase_uq.structures.identity import structure_keys
 _OF_THEORY = (*THEORY_KEYS, MIX_ACCEPTED)
 
 
-def propose(run: Run, pool: Pool, count: int, strategy: str, format: str) -> list[Atoms]:
+def propose(
+    run: Run, pool: Pool, count: int, strategy: str, format: str, writing: Mapping[str, Any]
+) -> list[Atoms]:
     """Begin a round, or repeat the open one, and write its structures."""
     check_format(format)
     folder, request = run.folder, [digest(pool.frames), int(count), strategy]
@@ -36,7 +39,7 @@ def propose(run: Run, pool: Pool, count: int, strategy: str, format: str) -> lis
     plan = plan or pool.begin_round("manual", count, strategy, request=request)
     if plan is None:
         raise InputError("every structure of the pool has been labelled or proposed")
-    return write_jobs(folder, folder.jobs(plan), format)
+    return write_jobs(folder, folder.jobs(plan), format, writing)
 
 
 def check_format(format: str) -> None:
@@ -44,7 +47,9 @@ def check_format(format: str) -> None:
         raise InputError(f"ASE cannot write the format {format!r}; see: ase info --formats")
 
 
-def write_jobs(folder: RunFolder, jobs: Sequence[Job], format: str) -> list[Atoms]:
+def write_jobs(
+    folder: RunFolder, jobs: Sequence[Job], format: str, writing: Mapping[str, Any]
+) -> list[Atoms]:
     """Write each job's structure, and return them with ``job`` and ``file`` in their ``info``."""
     for job in jobs:
         job.atoms.info["job"] = job.number
@@ -52,9 +57,16 @@ def write_jobs(folder: RunFolder, jobs: Sequence[Job], format: str) -> list[Atom
         path.parent.mkdir(exist_ok=True)
         with replacing(path) as scratch:
             try:
-                ase.io.write(scratch, job.atoms, format=format)
-            except (RuntimeError, ValueError, KeyError) as error:
-                raise InputError(f"cannot write job {job.number} as {format}: {error}") from error
+                if format == "extxyz" and not writing:
+                    with frame_writer(scratch, append=True) as write:
+                        write(job.atoms)
+                else:
+                    ase.io.write(scratch, job.atoms, format=format, **writing)
+            except (RuntimeError, ValueError, KeyError, TypeError) as error:
+                raise InputError(
+                    f"cannot write job {job.number} as {format}: {error}. Options for the writer, "
+                    "such as pseudopotentials, go in write_options (--write-options)"
+                ) from error
         job.atoms.info["file"] = str(path)
     return [job.atoms for job in jobs]
 

@@ -99,12 +99,10 @@ class Pool:
     def _calibration_counts(self) -> list[int]:
         """Count each group's calibration structures. Only draws count for the novel one."""
         grouping = self.run.grouping()
+        kept = self.run.calibration_by_job().items()
         initial, drawn = (
-            [grouping(atoms) if grouping else FAMILIAR for atoms in frames]
-            for frames in (
-                self.run.folder.initial[CALIBRATION],
-                [job.atoms for job in self.run.bought(CALIBRATION)],
-            )
+            [grouping(a) if grouping else FAMILIAR for job, a in kept if (job > 0) == bought]
+            for bought in (False, True)
         )
         return [drawn.count(group) + (group == FAMILIAR) * initial.count(group) for group in GROUPS]
 
@@ -117,15 +115,22 @@ class Pool:
         if reference is None:
             rng = np.random.default_rng([run.settings["seed"], len(run.folder.records)])
             return rng.permutation(candidates)[:count].tolist(), None
-        points, distances = selection.locate_pool(
-            model.potential, reference.space, model.settings.neighbors, self.frames, self.executor
-        )
+        if model.calibrated and strategy == "diverse":
+            points, distances, widths = selection.judge_pool(
+                model.model, self.frames, self.executor
+            )
+        else:
+            own = model.potential, reference.space, model.settings.neighbors
+            points, distances = selection.locate_pool(*own, self.frames, self.executor)
+            widths = distances
         unseen, flagged = np.zeros(len(distances), dtype=bool), np.ones(len(distances), dtype=bool)
         if model.calibrated:
             trusted = model.quantiles.trusted
             unseen = np.array([not trusted[atoms.numbers].all() for atoms in self.frames])
             flagged = unseen | (distances > model.group_quantiles(FAMILIAR).distance)
-        order = candidates[np.lexsort((-distances[candidates], ~unseen[candidates]))]
+        order = candidates[
+            np.lexsort([-own[candidates] for own in (distances, widths, 1 * unseen)])
+        ]
         chosen = []
         if strategy == "diverse":
             chosen = selection.without_near_duplicates(order, count, points, distances)

@@ -1,19 +1,21 @@
-"""Choosing a batch from a pool: far structures to train on, and fair draws to calibrate on."""
+"""Choosing a batch from a pool: doubtful structures to train on, and fair draws to calibrate on."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
+from itertools import count
 
 import numpy as np
 from ase import Atoms
 
 from ase_uq.latent.space import LatentSpace
 from ase_uq.model.groups import GROUPS
+from ase_uq.model.model import CalibratedModel
 from ase_uq.potentials.base import Potential
-from ase_uq.potentials.chunks import checked_latents
+from ase_uq.potentials.chunks import checked_latents, finite, in_chunks, naming_frames
 
 STRATEGIES = ("diverse", "distance", "random")
 CHUNK = 2000
@@ -27,18 +29,31 @@ def locate_pool(
     neighbors: int,
     pool: Sequence[Atoms],
     executor: Executor | None,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, ...]:
     """Return the pool's standardised mean latents (S, D) and latent distances (S,)."""
+    return _in_chunks(partial(_locate, potential, space, neighbors), pool, executor)
+
+
+def judge_pool(
+    model: CalibratedModel, pool: Sequence[Atoms], executor: Executor | None
+) -> tuple[np.ndarray, ...]:
+    """Return `locate_pool`, and each structure's widest force bar, or else its energy bar."""
+    return _in_chunks(partial(_judge, model), pool, executor)
+
+
+def _in_chunks(
+    task: Callable[[int, Sequence[Atoms]], tuple[np.ndarray, ...]],
+    pool: Sequence[Atoms],
+    executor: Executor | None,
+) -> tuple[np.ndarray, ...]:
     starts = range(0, len(pool), CHUNK)
-    task = partial(_locate, potential, space, neighbors)
     if executor is None or len(starts) == 1:
         parts = [task(start, pool[start : start + CHUNK]) for start in starts]
     else:
         # Copies, so that no calculator has to be pickled.
         chunks = ([atoms.copy() for atoms in pool[start : start + CHUNK]] for start in starts)
         parts = list(executor.map(task, starts, chunks))
-    points, distances = map(np.concatenate, zip(*parts, strict=True))
-    return points, distances
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _locate(
@@ -47,6 +62,24 @@ def _locate(
     latents = checked_latents(potential, frames, "pool", start)
     means = np.array([own.mean(axis=0, dtype=float) for own in latents])
     return space.standardised(means), space.structure_distances(means, neighbors)
+
+
+def _judge(model: CalibratedModel, start: int, frames: Sequence[Atoms]) -> tuple[np.ndarray, ...]:
+    def measures(chunk: Sequence[Atoms]) -> tuple[np.ndarray, ...]:
+        bars = model.predict(chunk).bars
+        own, sizes = bars.distances, bars.distances.sizes
+        if bars.pooled.has_forces:
+            widths = np.maximum.reduceat(
+                bars.of_judged("force_uncertainty"), sizes.cumsum() - sizes
+            )
+        else:  # a flat energy bar says nothing within the data, so the distance orders those
+            widths = bars.uncertainty / sizes * own.nearest
+        return own.space.standardised(finite(own.means, "latents")), own.nearest, widths
+
+    parts = (
+        naming_frames(measures, own, "pool", count(start + at)) for at, own in in_chunks(frames)
+    )
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def lottery(keys: np.ndarray, seed: int) -> np.ndarray:
@@ -94,12 +127,12 @@ def draw(
 
 
 def without_near_duplicates(
-    order: np.ndarray, count: int, points: np.ndarray, distances: np.ndarray
+    order: np.ndarray, most: int, points: np.ndarray, distances: np.ndarray
 ) -> list[int]:
-    """Take up to ``count`` candidates in order, passing over those much like one already taken."""
+    """Take up to ``most`` candidates in order, passing over those much like one already taken."""
     chosen: list[int] = []
     for index in order.tolist():
-        if len(chosen) == count:
+        if len(chosen) == most:
             break
         gaps = np.linalg.norm(points[chosen] - points[index], axis=1)
         if not (gaps < NEAR_DUPLICATE * distances[index]).any():
