@@ -1,0 +1,1 @@
+"""Finding minima and saddles with few reference calls."""

@@ -1,0 +1,98 @@
+"""What a relaxation and a band share: rounds of a few labels, kept in the run folder."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.data.labels import Example, as_example, check_structure, naming
+from ase_uq.errors import AseUqError, InputError
+from ase_uq.learning.run import Run, digest
+from ase_uq.learning.storage.folder import TRAINING
+from ase_uq.potentials.base import Potential
+from ase_uq.structures.geometry import charge_and_spin, fixed_atoms
+from ase_uq.structures.identity import structure_keys
+
+MOST_FREE_ATOMS = 1000
+MOST_FAILURES = 4
+"""In a row."""
+Proposal = tuple[list[Atoms], list[Atoms]]
+"""The structures to label, of which there are none at the end, and a state to go on from."""
+
+
+class Search(ABC):
+    """One search. A folder may hold many, which are told apart by their starts and ``options``."""
+
+    task: ClassVar[str]
+
+    def __init__(self, run: Run, starts: Sequence[Atoms], fmax: float, options: object = None):
+        if not 0 < fmax < np.inf:
+            raise InputError(f"fmax must be above zero, not {fmax}")
+        for index, atoms in enumerate(starts):
+            with naming(f"image {index}" if starts[1:] else "the start"):
+                check_structure(atoms)
+        if (free := np.sum(~fixed_atoms(starts[0]))) > MOST_FREE_ATOMS:
+            raise InputError(
+                f"{self.task} takes up to {MOST_FREE_ATOMS} free atoms, and there are {free}"
+            )
+        self.run, self.starts, self.fmax = run, starts, fmax
+        first = starts[0]
+        rest = first.constraints, charge_and_spin(first), first.numbers.tolist(), options
+        self.name = digest(starts, text=repr(rest))
+        self.reason = "the label budget is spent"
+
+    @abstractmethod
+    def propose(self) -> Proposal:
+        """Say what to label next. At the end, set ``reason``."""
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        return [own for own in self.run.folder.records if own.get("search") == self.name]
+
+    @property
+    def prior(self) -> Potential | None:
+        """The learner's model, if it knows these elements."""
+        potential = self.run.model.potential
+        known = potential.elements is None or potential.elements >= set(self.starts[0].numbers)
+        return potential if potential.trained and known and potential.conservative else None
+
+    def results(self) -> list[Example | None]:
+        """Return the label of each job so far, or None where it failed."""
+        folder, found = self.run.folder, list[Example | None]()
+        labels = folder.labels
+        for job in (job for record in self.records for job in folder.jobs(record)):
+            if own := labels.get(job.number):
+                job.atoms.calc = own.atoms.calc  # the database does not keep every constraint
+            found.append(own and as_example(job.atoms))
+            if found[-1] and found[-1].forces is None:
+                raise InputError(f"{self.task} needs forces, and job {job.number} gave none")
+        return found
+
+    def begin_round(self, room: int) -> dict[str, Any] | None:
+        """Commit a plan of up to ``room`` jobs, or return None if the search is over."""
+        chosen, state = self.propose()
+        if not chosen or room < 1:
+            return None
+        keys = structure_keys(chosen[:room]).tolist()
+        plan = {"task": self.task, "search": self.name, "keys": keys}
+        return self.run.folder.begin(plan, [(own, TRAINING) for own in chosen[:room]], state)
+
+    def finish_round(self, plan: Mapping[str, Any]) -> None:
+        """Close the round. The model is left as it is, and later rounds train on the labels."""
+        self.run.close(plan, labelled=[])
+        if len(latest := self.results()[-MOST_FAILURES:]) == MOST_FAILURES and not any(latest):
+            cause = self.run.folder.failures[plan["first_job"]]
+            raise AseUqError(f"the last {MOST_FAILURES} jobs failed, the latest because {cause}")
+
+    def is_new(self, atoms: Atoms) -> bool:
+        """Tell whether this structure has not had its turn."""
+        return all(structure_keys([atoms])[0] not in own["keys"] for own in self.records)
+
+
+def largest(vectors: np.ndarray) -> float:
+    """Return the length of the longest of some vectors (..., 3)."""
+    return float(np.linalg.norm(vectors, axis=-1).max())

@@ -1,0 +1,213 @@
+"""A Gaussian process that reproduces a few labels of one system, on top of any model or none.
+
+A network misses its own training forces by more than a usual ``fmax``, so a search on it stalls.
+This interpolates. Its kernel is a sum, over the closeness c of the pairs of atoms:
+
+- a Matérn kernel on all pairs at once, much as in Koistinen et al. (arXiv:1706.04606, cited from
+  memory). Its mean lies above the labels, which gives every bond a usual stiffness from the start;
+- a polynomial in c for each two elements, so that one bond teaches all of its kind;
+- a weaker one for each single pair.
+
+The constants were chosen with benchmarks/searches.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.calculator import Calculator, all_changes
+from scipy import sparse
+from scipy.linalg import cho_factor, cho_solve
+
+from ase_uq.data.labels import Example
+from ase_uq.learning.searching.bonds import Bonds
+from ase_uq.potentials.base import Potential
+
+MOST_ROWS = 4000
+"""Energies and force components that are fitted. The labels that come first count."""
+NOISE = 1e-3
+"""eV and eV/Å."""
+POWERS = np.array([0.5, 1, 1.5, 2, 3])
+SHARED, OWN, REPULSION = 0.04 * 0.6 ** abs(POWERS - 1.5), (0.45, 0.11), 0.02
+"""The sizes of the two polynomials' terms, and of a fixed term in c⁴ that keeps atoms apart."""
+
+
+class Kernel(NamedTuple):
+    length: float
+    """In √eV, for ten free atoms."""
+    amplitude: float
+    """eV, for a length of 3."""
+    stiffness: float
+    """The share of a bond's usual stiffness that comes from the raised mean."""
+    springs: float
+    """The share that comes from springs, which are slack at the first label."""
+
+
+VALLEY, PASS = Kernel(8.0, 0.65, 0.4, 0.6), Kernel(4.0, 1.0, 0.7, 0.0)
+"""For a relaxation, and for a band."""
+
+
+class Surrogate(Calculator):
+    """Fits ``labels``, the most telling first. ``frames`` show where it will be used."""
+
+    implemented_properties = ["energy", "free_energy", "forces", "stress"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        labels: Sequence[Example],
+        frames: Sequence[Atoms],
+        kernel: Kernel,
+        prior: Potential | None = None,
+        cell: bool = False,
+    ) -> None:
+        super().__init__()
+        self._bonds = bonds = Bonds([*frames, *(own.atoms for own in labels[:3])], cell)
+        labels = labels[: max(MOST_ROWS // (3 * bonds.free.sum() + 7), 3)]
+        vectors = [bonds.vectors(own.atoms) for own in labels]
+        closeness = np.array(list(map(bonds.closeness, vectors)))
+        self._terms, self._springs = _Terms(bonds, closeness[0]), kernel.springs
+        energies, gradients = self._take_prior(prior, labels)
+
+        length = kernel.length * (max(bonds.free.sum(), 1) / 10) ** 0.3
+        self._scales, self._variance = bonds.sizes / length, (kernel.amplitude * length**2 / 9) ** 2
+        self._points = closeness * self._scales
+        self._mean = energies.max() + kernel.stiffness * self._share * 0.6 * length**2
+        jacobians = list(map(bonds.jacobian, vectors))
+        self._jacobian = sparse.csr_array(sparse.diags(self._scales) @ sparse.hstack(jacobians))
+        blocks = [np.transpose(list(map(self._terms.values, closeness)))]
+        blocks += [self._terms.slopes(c) @ own for c, own in zip(closeness, jacobians, strict=True)]
+        self._design = sparse.csr_array(sparse.hstack(list(map(sparse.csr_array, blocks))))
+        covariance = self._variance * self._matern() + (self._design.T @ self._design).toarray()
+        covariance[np.diag_indices_from(covariance)] += (NOISE / self._share) ** 2
+        self._factor = cho_factor(covariance, overwrite_a=True)
+
+        weights, count = (
+            cho_solve(self._factor, np.append(energies - self._mean, gradients)),
+            len(labels),
+        )
+        self._of_terms = self._terms.by_pair(self._design @ weights)
+        self._of_energies = self._variance * weights[:count]
+        by_label = zip(jacobians, weights[count:].reshape(count, -1), strict=True)
+        self._of_slopes = self._variance * self._scales * np.array([a @ b for a, b in by_label])
+
+    def calculate(
+        self, atoms: Any = None, properties: Any = None, system_changes: Any = all_changes
+    ) -> None:
+        self.atoms = atoms.copy()
+        vectors = self._bonds.vectors(atoms)
+        closeness = self._bonds.closeness(vectors)
+        gaps = closeness * self._scales - self._points
+        value, first, second = _matern(np.linalg.norm(gaps, axis=1))
+        along = np.einsum("np,np->n", gaps, self._of_slopes)
+        energy, slopes = np.einsum("kbp,bp->kp", self._terms.basis(closeness), self._of_terms)
+        energy = energy.sum() + self._mean + self._of_energies @ value + first @ along
+        inward = first * self._of_energies + second * along
+        slopes += self._scales * (first @ self._of_slopes - inward @ gaps)
+        own = energy, *self._bonds.forces_and_virial(vectors, slopes)
+        energy, forces, virial = (a + b for a, b in zip(own, self._of_prior(atoms), strict=True))
+        self.results = {"energy": energy, "free_energy": energy, "forces": forces}
+        if self._bonds.cell:
+            self.results["stress"] = virial / atoms.cell.volume
+
+    def deviation(self, atoms: Atoms) -> float:
+        """Return the standard deviation of the energy in eV. It is for steering, and no promise."""
+        closeness = self._bonds.closeness(self._bonds.vectors(atoms))
+        gaps, terms = closeness * self._scales - self._points, self._terms.values(closeness)
+        value, first, _ = _matern(np.linalg.norm(gaps, axis=1))
+        own = np.arange(len(gaps))
+        along = (gaps @ self._jacobian).reshape(len(gaps), len(gaps), -1)[own, own]
+        row = self._variance * np.append(value, first[:, None] * along) + terms @ self._design
+        variance = self._variance + terms @ terms - row @ cho_solve(self._factor, row)
+        return self._share * float(np.sqrt(max(variance, 0.0)))
+
+    def _take_prior(
+        self, prior: Potential | None, labels: Sequence[Example]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Use the model unless it would mislead, and return what is left to fit."""
+        self._prior, self._share = None, 1.0
+        alone = self._unexplained(labels)
+        if prior is None:
+            return alone
+        self._prior = prior
+        left = self._unexplained(labels)
+        share = float(np.linalg.norm(left[1]) / (np.linalg.norm(alone[1]) + 1e-9))
+        if not share < 1:
+            self._prior = None
+            return alone
+        self._share = max(share, 0.05)
+        return left
+
+    def _of_prior(self, atoms: Atoms) -> tuple[Any, Any, Any]:
+        """Return an energy, forces, and the stress times the volume."""
+        if self._prior is None:
+            vectors, squares = self._bonds.vectors(atoms), self._bonds.sizes**2
+            c = self._bonds.closeness(vectors)
+            stretch = c - self._terms.origin
+            energy = squares @ (REPULSION * c**4 + self._springs * stretch**2 / 2)
+            slopes = squares * (4 * REPULSION * c**3 + self._springs * stretch)
+            return energy, *self._bonds.forces_and_virial(vectors, slopes)
+        own = (self._prior.with_further if self._bonds.cell else self._prior.predict)(atoms)
+        stress = own.stress if self._bonds.cell else None
+        return own.energy, own.forces, 0.0 if stress is None else stress * atoms.cell.volume
+
+    def _unexplained(self, labels: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
+        energies, gradients = [], []
+        for own in labels:
+            energy, forces, virial = self._of_prior(own.atoms)
+            if self._bonds.cell:
+                virial = own.stress * own.atoms.cell.volume - virial
+            energies.append(own.energy - energy)
+            gradients.append(self._bonds.gradient(own.forces - forces, virial))
+        return np.array(energies), np.array(gradients)
+
+    def _matern(self) -> np.ndarray:
+        """Return the covariance of all energies, and then of all gradients."""
+        points, count = self._points, len(self._points)
+        value, first, second = _matern(np.linalg.norm(points[:, None] - points, axis=2))
+        # along[a, b] is the Jacobian of label a, applied to the way from b to a.
+        along = (points @ self._jacobian).reshape(count, count, -1).swapaxes(0, 1)
+        along = along[np.arange(count), np.arange(count), None] - along
+        size = along.shape[2]
+        both = (self._jacobian.T @ self._jacobian).toarray().reshape(count, size, count, size)
+        both *= first[:, None, :, None]
+        both += np.einsum("abi,baj->aibj", second[..., None] * along, along)
+        mixed = (-first[..., None] * along).swapaxes(1, 2).reshape(-1, count)
+        return np.block([[value, mixed.T], [mixed, both.reshape(count * size, -1)]])
+
+
+def _matern(distances: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return k, and the f and g of its derivatives: -f·Δ by one point, f - g·ΔΔ by both."""
+    x = np.sqrt(5) * distances
+    fall = np.exp(-x)
+    return (1 + x + x * x / 3) * fall, 5 / 3 * (1 + x) * fall, 25 / 3 * fall
+
+
+class _Terms:
+    """The polynomials' F terms, in eV for a weight of 1. They are zero at the ``origin``."""
+
+    def __init__(self, bonds: Bonds, origin: np.ndarray) -> None:
+        self.origin, sizes = origin, bonds.sizes
+        by_kind = sparse.csr_array((sizes**2, (bonds.kinds, np.arange(len(origin)))))
+        own = [sparse.diags(size * sizes**power) for power, size in enumerate(OWN, 1)]
+        self._matrix = sparse.csr_array(sparse.block_diag([*(s * by_kind for s in SHARED), *own]))
+        self._zero = origin ** POWERS[:, None]
+
+    def basis(self, c: np.ndarray) -> np.ndarray:
+        """Return each pair's B functions of its closeness, and their slopes: (2, B, P)."""
+        powers, change = c ** POWERS[:, None], c - self.origin
+        values = [*(powers - self._zero), change, change**2]
+        return np.array([values, [*(POWERS[:, None] * powers / c), np.ones_like(c), 2 * change]])
+
+    def values(self, c: np.ndarray) -> np.ndarray:
+        return self._matrix @ self.basis(c)[0].ravel()
+
+    def slopes(self, c: np.ndarray) -> sparse.csr_array:
+        """Return the derivatives (F, P) by the closeness."""
+        return self._matrix @ sparse.vstack(list(map(sparse.diags, self.basis(c)[1])))
+
+    def by_pair(self, weights: np.ndarray) -> np.ndarray:
+        """Turn weights (F,) of the terms into those (B, P) of the `basis`."""
+        return (weights @ self._matrix).reshape(-1, len(self.origin))

@@ -1,0 +1,126 @@
+"""The starts of the relaxations and the bands. A seed rattles them."""
+
+from collections.abc import Callable
+
+import numpy as np
+from ase import Atoms
+from ase.build import add_adsorbate, bulk, fcc100, fcc111, fcc211, molecule
+from ase.calculators.emt import EMT
+from ase.cluster import Icosahedron
+from ase.constraints import FixAtoms
+from ase.mep import NEB
+from ase.optimize import BFGS
+from systems import trifluoropropanol
+
+from ase_uq.learning.labelling.oracles import NamedOracle
+
+xtb = NamedOracle("xtb")
+Start = tuple[Atoms, Callable]
+
+
+def slab(
+    build: Callable, metal: str, size: tuple, adsorbate: Atoms | str, height: float, site: str
+) -> Atoms:
+    """The upper two layers are free."""
+    atoms = build(metal, size, vacuum=7)
+    add_adsorbate(atoms, adsorbate, height, site)
+    atoms.constraints, atoms.info = [FixAtoms(mask=atoms.get_tags() > 2)], {}
+    return atoms
+
+
+def relaxations(seed: int) -> dict[str, Start]:
+    rng = np.random.default_rng(seed)
+    cluster, alloy = Icosahedron("Cu", 2, 3.85), bulk("Ni", a=3.7, cubic=True).repeat(2)
+    cluster.symbols[rng.permutation(13)[:6]] = "Au"
+    alloy.symbols[rng.permutation(32)[:14]] = "Pt"
+    step = fcc211("Ag", (3, 3, 3), vacuum=7)
+    step.symbols[[0, 4]] = "Pd"
+    step.constraints = [FixAtoms(range(18, 27))]
+    acetate = molecule("CH3COOH")
+    del acetate[3]
+    acetate.set_initial_charges(-np.eye(7)[2])
+    starts = {
+        "O/Pt(111)": (slab(fcc111, "Pt", (3, 3, 3), "O", 1.8, "bridge"), EMT, 0.05),
+        "CO/Cu(111)": (
+            slab(fcc111, "Cu", (3, 3, 3), molecule("CO")[::-1], 1.9, "ontop"),
+            EMT,
+            0.05,
+        ),
+        "Cu7Au6": (Atoms(cluster), EMT, 0.15),
+        "vacancy in NiPt": (alloy[1:], EMT, 0.1),
+        "Pd in Ag(211)": (step, EMT, 0.1),
+        "ethanol": (molecule("CH3CH2OH"), xtb, 0.1),
+        "acetamide": (molecule("CH3CONH2"), xtb, 0.1),
+        "trifluoropropanol": (trifluoropropanol(), xtb, 0.1),
+        "thiophene": (molecule("C4H4S"), xtb, 0.1),
+        "acetate": (acetate, xtb, 0.1),
+    }
+    carbon_monoxide = starts["CO/Cu(111)"][0]
+    carbon_monoxide.positions[-1] = carbon_monoxide.positions[-2] + (0, 0, 1.15)
+    for atoms, _, size in starts.values():
+        atoms.rattle(size, rng=rng)
+    return {name: own[:2] for name, own in starts.items()}
+
+
+def malonaldehyde() -> tuple[Atoms, Atoms]:
+    plane = [(0, 1.1), (1.23, 0.39), (-1.17, 0.42), (1.3, -0.85), (-1.27, -0.9), (0, 2.18)]
+    plane += [(2.17, 0.98), (-2.13, 0.93), (-0.32, -1.24)]
+    first = Atoms("C3O2H4", np.pad(plane, ((0, 0), (0, 1))))
+    last = first[[0, 2, 1, 4, 3, 5, 7, 6, 8]]
+    last.positions[:, 0] *= -1
+    return first, last
+
+
+def substitution() -> tuple[Atoms, Atoms]:
+    ring = [
+        (1.03 * np.cos(angle), 1.03 * np.sin(angle), 0.33) for angle in np.radians([0, 120, 240])
+    ]
+    first = Atoms("CH3Cl2", [(0, 0, 0), *ring, (0, 0, -1.82), (0, 0, 3.1)], charges=[0] * 5 + [-1])
+    last = first.copy()
+    last.positions = first.positions[[0, 1, 2, 3, 5, 4]] * (1, 1, -1) + (0, 0, 1.1)
+    return first, last
+
+
+def ammonia() -> tuple[Atoms, Atoms]:
+    first, last = molecule("NH3"), molecule("NH3")
+    last.positions[:, 2] *= -1
+    return first, last
+
+
+def adatom() -> tuple[Atoms, Atoms]:
+    first = slab(fcc100, "Cu", (3, 3, 3), "Au", 1.8, "hollow")
+    last = first.copy()
+    last.positions[-1] += first.cell[0] / 3
+    return first, last
+
+
+def vacancy() -> tuple[Atoms, Atoms]:
+    whole = bulk("Ni", a=3.55, cubic=True).repeat(2)
+    whole.symbols[[2, 7, 13, 22]] = "Pt"
+    first, last = whole[1:], whole[1:]
+    last.positions[0] = whole.positions[0]
+    return first, last
+
+
+PATHS = {
+    "malonaldehyde": (malonaldehyde, xtb),
+    "Cl- + CH3Cl": (substitution, xtb),
+    "ammonia": (ammonia, xtb),
+    "Au on Cu(100)": (adatom, EMT),
+    "vacancy in NiPt": (vacancy, EMT),
+}
+
+
+def first_band(name: str, seed: int) -> list[Atoms]:
+    """Return seven images, with relaxed ends."""
+    build, reference = PATHS[name]
+    first, last = ends = build()
+    for atoms in ends:
+        atoms.calc = reference()
+        BFGS(atoms, logfile=None).run(fmax=0.01, steps=300)
+    images = [first.copy() for _ in range(6)] + [last.copy()]
+    NEB(images, method="improvedtangent").interpolate(apply_constraint=False)
+    rng = np.random.default_rng(seed)
+    for atoms in images[1:-1]:
+        atoms.rattle(0.02, rng=rng)
+    return images

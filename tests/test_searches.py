@@ -1,0 +1,202 @@
+"""`relax` and `neb`, against ASE's optimisers on the reference itself."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import ase.io
+import numpy as np
+import pytest
+from ase import units
+from ase.build import add_adsorbate, bulk, fcc100, molecule
+from ase.calculators.emt import EMT
+from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
+from ase.constraints import FixAtoms, FixBondLengths
+from ase.filters import FrechetCellFilter
+from ase.mep import NEB
+from ase.optimize import BFGS
+from helpers import labelled
+from oracles import Logged, calls
+
+from ase_uq import (
+    ActiveLearner,
+    AseUqError,
+    CalculatorPotential,
+    GMPPotential,
+    InputError,
+    UncertainCalculator,
+)
+from ase_uq.cli import main
+from ase_uq.data.labels import as_example
+from ase_uq.learning.labelling.oracles import NamedOracle
+from ase_uq.learning.searching.surrogate import VALLEY, Surrogate
+
+
+def adatom():
+    atoms = fcc100("Al", (2, 2, 3), vacuum=5)
+    add_adsorbate(atoms, "Au", 1.7, "hollow")
+    atoms.constraints, atoms.info = [FixAtoms(mask=atoms.get_tags() > 1)], {}
+    return atoms
+
+
+def by_bfgs(atoms, wrap=lambda atoms: atoms, fmax=0.01):
+    atoms = atoms.copy()
+    atoms.calc = EMT()
+    (optimiser := BFGS(wrap(atoms), logfile=None)).run(fmax)
+    return atoms, optimiser.nsteps + 1
+
+
+@pytest.fixture(scope="module")
+def hop():
+    first, last = by_bfgs(adatom())[0], adatom()
+    last.positions[-1] += last.cell[0] / 2
+    images = [first.copy() for _ in range(4)] + [by_bfgs(last)[0].copy()]
+    NEB(images, method="improvedtangent").interpolate()
+    return images
+
+
+def test_the_surrogate_meets_its_labels_and_is_conservative(alloy_sets):
+    frames = [alloy_sets[0][0].copy() for _ in range(4)]
+    for seed, atoms in enumerate(frames):
+        atoms.rattle(0.03, seed=seed)
+        atoms.set_cell(atoms.cell * (1 + 0.004 * seed), scale_atoms=True)
+    labels = [as_example(labelled(atoms, EMT())) for atoms in frames[:3]]
+    frames[3].calc = surrogate = Surrogate(labels, frames, VALLEY, cell=True)
+    for own in labels:
+        assert surrogate.get_potential_energy(own.atoms) == pytest.approx(own.energy, abs=3e-3)
+        np.testing.assert_allclose(surrogate.get_forces(own.atoms), own.forces, atol=3e-3)
+        np.testing.assert_allclose(surrogate.get_stress(own.atoms), own.stress, atol=1e-4)
+    assert surrogate.deviation(frames[0]) < 2e-3 < surrogate.deviation(frames[3])
+    atoms = frames[3]
+    np.testing.assert_allclose(
+        atoms.get_forces(), calculate_numerical_forces(atoms, 1e-4), atol=1e-5
+    )
+    np.testing.assert_allclose(
+        atoms.get_stress(), calculate_numerical_stress(atoms, 1e-5), atol=1e-6
+    )
+
+
+def test_a_slab_relaxes_with_fewer_calls_and_resumes(tmp_path):
+    start = adatom()
+    start.rattle(0.15, seed=1)
+    before, oracle = start.positions.copy(), partial(Logged, tmp_path / "log")
+    learner = partial(ActiveLearner, oracle=oracle, directory=tmp_path / "run")
+    short = learner().relax(start, max_labels=2)
+    assert (short.converged, short.labels, short.reason) == (False, 2, "the label budget is spent")
+    found, (plain, steps) = learner().relax(start), by_bfgs(start, fmax=0.05)
+    assert found.converged
+    assert found.labels == len(calls(tmp_path / "log")) <= steps / 2
+    assert np.linalg.norm(labelled(found.atoms, EMT()).get_forces(), axis=1).max() < 0.05
+    assert found.atoms.get_potential_energy() < plain.get_potential_energy() + 0.01
+    np.testing.assert_array_equal(found.atoms.positions[:8], before[:8])
+    np.testing.assert_array_equal(start.positions, before)
+    assert learner().relax(start).labels == len(calls(tmp_path / "log"))
+    assert learner().relax(start, fmax=0.005).fmax < 0.005
+    assert GMPPotential().fit(learner().labelled, max_steps=2).trained
+
+
+@pytest.mark.parametrize("pressure", [0, 5])
+def test_the_cell_relaxes(tmp_path, pressure):
+    start = bulk("Cu", a=3.9, cubic=True)
+    start.symbols[0] = "Au"
+    start.rattle(0.05)
+    wrap = partial(FrechetCellFilter, scalar_pressure=pressure * units.GPa)
+    learner = ActiveLearner(oracle=EMT, directory=tmp_path)
+    found = (
+        learner.relax(wrap(start), fmax=0.01)
+        if pressure
+        else learner.relax(start, fmax=0.01, cell=True)
+    )
+    assert found.converged
+    assert found.atoms.get_volume() == pytest.approx(by_bfgs(start, wrap)[0].get_volume(), rel=2e-3)
+
+
+def test_an_anion_relaxes_as_an_anion_and_keeps_a_fixed_bond(tmp_path):
+    start = molecule("CH3COOH")
+    del start[3]
+    start.info["charge"], start.constraints = -1, [FixBondLengths([(0, 3)])]
+    found = ActiveLearner(oracle="xtb", directory=tmp_path).relax(start)
+    assert found.converged
+    assert found.atoms.get_distance(0, 3) == pytest.approx(start.get_distance(0, 3), abs=1e-4)
+    ion = found.atoms.copy()
+    ion.set_initial_charges(-np.eye(7)[2])
+    expected = NamedOracle("xtb")().get_potential_energy(ion)
+    assert found.atoms.get_potential_energy() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["trained", "wrapped"])
+def test_any_model_helps_even_if_it_cannot_learn(kind, calc, copper, tmp_path):
+    copper.rattle(0.12, seed=2)
+    model = calc if kind == "trained" else UncertainCalculator(CalculatorPotential(EMT()))
+    learner = ActiveLearner(model, oracle=EMT, directory=tmp_path / "run")
+    with pytest.raises(InputError, match=r"training=|cannot be trained"):
+        learner.learn_from_pool([copper])
+    assert not learner.directory.exists()
+    found = learner.relax(copper)
+    assert found.converged
+    assert (
+        found.labels < ActiveLearner(oracle=EMT, directory=tmp_path / "bare").relax(copper).labels
+    )
+
+
+def test_a_failed_job_shortens_the_step(tmp_path):
+    class Touchy(EMT):
+        def calculate(self, *arguments):
+            super().calculate(*arguments)
+            self.converged = not str(self.directory).endswith("2")
+
+    with pytest.warns(UserWarning, match="1 of 1 jobs failed"):
+        assert ActiveLearner(oracle=Touchy, directory=tmp_path).relax(adatom()).converged
+
+
+def test_the_barrier_is_that_of_a_plain_band(hop, tmp_path):
+    plain = [atoms.copy() for atoms in hop]
+    for atoms in plain:
+        atoms.calc = EMT()
+    BFGS(NEB(plain, climb=True, method="improvedtangent"), logfile=None).run(0.02)
+    barrier = plain[2].get_potential_energy() - plain[0].get_potential_energy()
+    wrapped = [atoms.copy() for atoms in hop]
+    wrapped[3].positions[-1] -= wrapped[3].cell[0]
+    with ThreadPoolExecutor(3) as executor:
+        learner = ActiveLearner(oracle=EMT, directory=tmp_path, executor=executor)
+        assert not learner.neb(wrapped, max_labels=2).converged
+        found = learner.neb(wrapped)
+    assert (found.converged, len(found.images)) == (True, 5)
+    assert found.labels < 15
+    assert found.barrier == pytest.approx(barrier, abs=0.01)
+    assert np.linalg.norm(labelled(found.images[2], EMT()).get_forces(), axis=1).max() < 0.05
+    with pytest.raises(InputError, match="own prediction"):
+        as_example(found.images[1])
+
+
+def test_bad_starts_are_refused_before_any_label(hop, tmp_path):
+    learner = ActiveLearner(oracle=EMT, directory=tmp_path)
+    for band, cause in (
+        (hop[:2], "two ends"),
+        ([hop[0]] * 3, "interpolate"),
+        ([*hop[:2], hop[2][1:]], "other atoms"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            learner.neb(band)
+    with pytest.raises(InputError, match="periodic"):
+        learner.relax(molecule("N2"), cell=True)
+    with pytest.raises(InputError, match="up to 1000 free atoms"):
+        learner.relax(bulk("Cu").repeat(11))
+    with pytest.raises(AseUqError, match=r"use ActiveLearner\.neb"):
+        learner.learn_from_md(lambda _: BFGS(NEB(hop, method="improvedtangent")), hop[1], steps=5)
+    assert len(learner.labelled) <= 1
+
+
+def test_from_the_shell(hop, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, atoms in (("first", hop[0]), ("last", hop[-1]), ("guess", adatom())):
+        atoms.write(f"{name}.traj")
+
+    def run(line):
+        assert main(f"learn run {line} --oracle emt --json".split()) == 0
+        return json.loads(capsys.readouterr().out)
+
+    relaxed, path = run("--relax guess.traj"), run("--neb first.traj last.traj --images 3")
+    assert relaxed["energy"] == pytest.approx(EMT().get_potential_energy(hop[0]), abs=0.005)
+    assert path["barrier"] == pytest.approx(0.37, abs=0.02)
+    assert len(ase.io.read(path["file"], ":")) == 5
