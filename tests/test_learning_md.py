@@ -34,9 +34,9 @@ def test_from_one_structure_and_no_model(tmp_path):
     assert [atoms.info["step"] for atoms in frames] == sorted(
         {atoms.info["step"] for atoms in frames}
     )
-    assert max(atoms.arrays["novelty"].max() for atoms in frames) <= 3.5
-    errors = [np.linalg.norm(a.get_forces() - EMT().get_forces(a), axis=1) for a in frames[-50:]]
-    assert np.mean(errors) < 0.05
+    errors = [np.linalg.norm(a.get_forces() - EMT().get_forces(a), axis=1) for a in frames]
+    assert np.max(errors) < 0.7
+    assert np.mean(errors[-50:]) < 0.05
     assert summary.audit_coverage > 0.7
 
 

@@ -1,9 +1,11 @@
-"""Improve a model by active learning, from a pool or during MD. Run it again to resume.
+"""Learn from a pool or during MD, or find a minimum or a barrier. Run it again to resume.
 
 examples:
   ase-uq learn run/ --model model.uq --training train.xyz --calibration cal.xyz \\
       --pool pool.xyz --oracle xtb --rounds 5 --batch-size 100 --workers 4
   ase-uq learn run/ --md start.xyz --oracle my_dft:make --temperature 500 --steps 40000
+  ase-uq learn run/ --relax guess.xyz --oracle my_dft:make
+  ase-uq learn run/ --neb first.xyz last.xyz --oracle my_dft:make --workers 3
 
 To run the reference calculations yourself:
   ase-uq learn run/ --training train.xyz --calibration cal.xyz --pool pool.xyz --propose 50
@@ -18,11 +20,17 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ase_uq.cli import labelling, md, models, options
+from ase_uq.cli import labelling, md, models, options, searching
 from ase_uq.errors import InputError
 
 if TYPE_CHECKING:
     from ase_uq import ActiveLearner
+
+STAGES = {
+    "polish": "trained at length",
+    "rehearsal": "learned where the guard objected to fresh runs",
+    "check": "calibrated on fresh runs",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,10 +42,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--md", **files, help="learn in Langevin MD; each file's last frame starts a walker"
     )
     task.add_argument("--add-labels", **files, help="take the results of proposed structures")
+    task.add_argument("--relax", type=Path, metavar="PATH", help="relax this file's last frame")
+    task.add_argument("--neb", **files, help="find the barrier of a band, or between two ends")
+    task.add_argument(
+        "--drop", nargs="+", type=options.count, metavar="JOB", help="withdraw labels"
+    )
+    task.add_argument("--retry-failed", action="store_true", help="run the failed jobs again")
 
     group = parser.add_argument_group("the start (needed once; with none, a new model is begun)")
     first = group.add_mutually_exclusive_group()
-    first.add_argument("--model", type=Path, help="the model file to improve")
+    first.add_argument(
+        "--model", type=Path, help="the model file to improve; a search also takes a name"
+    )
     first.add_argument("--backend", choices=options.TRAINABLE, help="of a new model (gmp)")
     group.add_argument("--training", **files, help="the labelled structures that it was trained on")
     group.add_argument(
@@ -55,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--selection",
         choices=("diverse", "distance", "random"),
         default="diverse",
-        help="farthest first without near-duplicates (the default), farthest first, or at random",
+        help="widest bars without near-duplicates (the default), farthest first, or at random",
     )
     group.add_argument(
         "--tolerance", type=options.positive, help="end early at this energy MAE, in eV"
@@ -67,13 +83,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--propose", type=options.count, metavar="N", help="only write N structures to label"
     )
 
+    searching.add_arguments(parser)
     group = parser.add_argument_group("with --md")
     group.add_argument("--walkers", type=options.count, default=1, help="for each start (1)")
-    group.add_argument("--max-labels", type=options.count, help="the budget of jobs")
+    group.add_argument(
+        "--max-labels",
+        type=options.count,
+        help="the budget of jobs; also for --relax and --neb (100)",
+    )
+    group.add_argument(
+        "--bias", type=options.weight, default=0.0, help="pull towards the unknown: try 0.2 (0)"
+    )
     group.add_argument(
         "--audit-rate", type=float, default=0.0, help="share of trusted steps to check (0)"
     )
     md.add_dynamics(parser, "--guard-tolerance")
+    models.add_arguments(parser)
+    parser.set_defaults(layer=None, default_tag=None)
     options.add_labels(parser)
     options.add_json(parser)
 
@@ -83,10 +109,17 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--propose needs a --pool to choose from")
     if arguments.add_labels and not (arguments.directory / "run.json").exists():
         raise InputError(f"{arguments.directory} is not a run folder; begin with --propose")
-    if not arguments.md and (arguments.max_labels or arguments.audit_rate):
+    search = "--relax" if arguments.relax else "--neb" if arguments.neb else None
+    if not arguments.md and (arguments.audit_rate or (arguments.max_labels and not search)):
         raise InputError("--max-labels and --audit-rate are for --md; a pool has --rounds")
-    if arguments.md and not arguments.oracle:
-        raise InputError("--md needs an --oracle to label its frames")
+    if (arguments.md or search) and not arguments.oracle:
+        raise InputError(f"{search or '--md'} needs an --oracle to label its frames")
+    if (arguments.drop or arguments.retry_failed) and not (
+        arguments.directory / "run.json"
+    ).exists():
+        raise InputError(f"{arguments.directory} is not a run folder")
+    if arguments.pressure is not None and not (arguments.md or arguments.relax):
+        raise InputError("--pressure is for --md and --relax")
 
     from ase_uq import ActiveLearner, UncertainCalculator
     from ase_uq.data.reading import read_structures
@@ -99,7 +132,11 @@ def run(arguments: argparse.Namespace) -> None:
             if own_labels
             else read_structures(arguments.pool)
         ]
-    start = arguments.model and UncertainCalculator.load(arguments.model)
+    if search:
+        structures = searching.starts(arguments)
+    start = arguments.model and (models.load_or_wrap if search else models.load)(
+        arguments.model, arguments
+    )
     if arguments.backend:
         start = UncertainCalculator(models.untrained(arguments.backend, arguments.seed or 0))
     with labelling.executor(arguments) as executor:
@@ -118,7 +155,7 @@ def run(arguments: argparse.Namespace) -> None:
             callback=lambda row: print(_progress(row), file=sys.stderr, flush=True),
         )
         try:
-            _work(learner, arguments, structures)
+            (searching.work if search else _work)(learner, arguments, structures)
         except KeyboardInterrupt:
             raise KeyboardInterrupt("the same command resumes the run") from None
 
@@ -126,7 +163,11 @@ def run(arguments: argparse.Namespace) -> None:
 def _work(learner: ActiveLearner, arguments: argparse.Namespace, structures: list[Any]) -> None:
     if arguments.propose:
         frames = learner.propose(
-            structures[0], arguments.propose, selection=arguments.selection, format=arguments.format
+            structures[0],
+            arguments.propose,
+            selection=arguments.selection,
+            format=arguments.format,
+            write_options=arguments.write_options,
         )
         files = [atoms.info["file"] for atoms in frames]
         text = (
@@ -138,6 +179,10 @@ def _work(learner: ActiveLearner, arguments: argparse.Namespace, structures: lis
         return
     if arguments.add_labels:
         summary = learner.add_labels(arguments.add_labels, **options.label_options(arguments))
+    elif arguments.drop:
+        summary = learner.drop_labels(arguments.drop)
+    elif arguments.retry_failed:
+        summary = learner.retry_failed()
     elif arguments.pool:
         summary = learner.learn_from_pool(
             structures[0],
@@ -148,19 +193,19 @@ def _work(learner: ActiveLearner, arguments: argparse.Namespace, structures: lis
             force_tolerance=arguments.force_tolerance,
         )
     else:
-        from ase_uq.dynamics import Thermostat
-
         guard = md.make_guard(arguments)
         summary = learner.learn_from_md(
-            Thermostat(arguments.temperature, arguments.timestep, arguments.friction),
+            md.make_thermostat(arguments),
             [frames[-1] for frames in structures] * arguments.walkers,
             steps=arguments.steps,
             guard=guard if any(vars(guard).values()) else None,
             max_labels=arguments.max_labels,
             audit_rate=arguments.audit_rate,
+            bias=arguments.bias,
         )
     results = {field.name: getattr(summary, field.name) for field in fields(summary) if field.repr}
-    text = f"Done; {summary}.\nThe latest model is {learner.model_path}"
+    verdict = "Done" if summary.finished else "Not finished"
+    text = f"{verdict}; {summary}.\nThe latest model is {learner.model_path}"
     text += "\nIt has too few calibration labels for error bars yet." * (
         not learner.calculator.calibrated
     )
@@ -170,7 +215,7 @@ def _work(learner: ActiveLearner, arguments: argparse.Namespace, structures: lis
 def _progress(row: dict[str, Any]) -> str:
     parts = [f"round {row['round']}: {row['labels']} labels"]
     if row["step"] is not None:
-        parts.append(f"step {row['step']}")
+        parts.append(STAGES.get(row["stage"], f"step {row['step']}"))
     errors = [("batch_energy_mae", "meV"), ("batch_force_mae", "meV/Å")]
     if known := [f"{1e3 * row[name]:.1f} {unit}" for name, unit in errors if row[name] is not None]:
         parts.append(f"MAE on the new ones before training {' and '.join(known)}")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,51 +17,32 @@ from ase_uq.data.labels import as_frames, naming
 from ase_uq.data.reading import Source, read_dataset, read_structures
 from ase_uq.errors import InputError, RunFolderError, check_counts
 from ase_uq.guard.guard import Guard
-from ase_uq.learning.labelling.labeller import Labeller
+from ase_uq.learning.labelling.labeller import Labeller, forget_failures
 from ase_uq.learning.labelling.oracles import Oracle, as_oracle
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.sampling import manual
+from ase_uq.learning.sampling.bias import differentiable
+from ase_uq.learning.sampling.campaign import Campaign
 from ase_uq.learning.sampling.dynamics import OnTheFly
 from ase_uq.learning.sampling.pool import Pool
 from ase_uq.learning.sampling.selection import STRATEGIES
-from ase_uq.learning.start import check_fit_options, start
+from ase_uq.learning.searching.band import Band, Pathway
+from ase_uq.learning.searching.relaxation import Relaxation, Relaxed
+from ase_uq.learning.start import check_fit_options, start, why_it_cannot_learn
 from ase_uq.learning.storage import history
-from ase_uq.learning.storage.folder import RunFolder
+from ase_uq.learning.storage.folder import TRAINING, RunFolder
+from ase_uq.learning.summary import Summary, of_md
 from ase_uq.potentials.base import Supplied
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import check_geometry
 
 DEFAULTS = {"fit_options": {}, "calibration_share": 0.25, "seed": 0}
-LEARNING_GUARD = {"max_force_uncertainty": 0.6, "max_novelty": 3.5}
-"""Tighter than ``Guard()``, so that the finished model runs well inside that."""
-
-
-@dataclass(frozen=True)
-class Summary:
-    """Where a run stands."""
-
-    reason: str
-    """Why it ended, in words."""
-    finished: bool
-    """False if MD ran out of labels before its last step."""
-    rounds: int
-    labels: int
-    failed: int
-    steps: int = 0
-    """MD steps, over all walkers."""
-    audit_coverage: float | None = None
-    """The share of the audited bars that held."""
-    walkers: list[Atoms] = field(default_factory=list, repr=False)
-    """The last trusted state of each."""
-
-    def __str__(self) -> str:
-        text = f"{self.reason}: {self.labels} labels in {self.rounds} rounds"
-        text += f", {self.failed} failed jobs" * bool(self.failed)
-        text += f", {self.steps} steps" * bool(self.steps)
-        if self.audit_coverage is not None:
-            text += f"; {self.audit_coverage:.1%} of the audited bars held"
-        return text
+LEARNING_TOLERANCE = 0.7
+"""eV/Å. It is tighter than that of ``Guard()``, so that the finished model runs inside that."""
+FIRST_GUARD = {"max_force_uncertainty": 0.6, "max_novelty": 3.5}
+"""The default in run folders of format 1, which they keep."""
+CALLS = {"pool": "learn_from_pool", "md": "learn_from_md", "manual": "add_labels"}
 
 
 class ActiveLearner:
@@ -74,7 +56,7 @@ class ActiveLearner:
     calc
         The model to start from, which is not changed. By default a new `GMPPotential`.
     training, calibration
-        The labelled structures behind ``calc``.
+        The labelled structures behind ``calc``. `relax` and `neb` need none, and take any model.
     oracle
         Makes an ASE calculator for each job, or is ``"emt"``, ``"xtb"`` or ``"module:function"``.
         None uses the pool's own labels.
@@ -113,7 +95,6 @@ class ActiveLearner:
             raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
         if not 0 <= (calibration_share or 0) < 1:
             raise InputError(f"calibration_share must be in [0, 1), not {calibration_share}")
-        check_fit_options(fit_options or {}, calc)
         self._labeller = Labeller(as_oracle(oracle), executor, time_limit)
         self._folder, self._callback = RunFolder(directory), callback
         supplied = calc.potential.supplied() if calc else Supplied()
@@ -124,7 +105,17 @@ class ActiveLearner:
             "calibration_share": calibration_share,
             "seed": seed,
         }
-        start(self._folder, calc, training, calibration, settings, DEFAULTS)
+        self._start = partial(start, self._folder, calc, training, calibration, settings, DEFAULTS)
+        bare = oracle is not None and training is None and calibration is None
+        self._obstacle = why_it_cannot_learn(calc) if calc and bare else None
+        self._given = calc
+        if not self._obstacle:
+            check_fit_options(fit_options or {}, calc)
+        elif not self._folder.started:  # it can still search, and only that makes the folder
+            settings["cannot_learn"] = self._obstacle  # type: ignore[assignment]
+            return
+        self._start()
+        self._obstacle = self._run.settings.get("cannot_learn")
 
     @property
     def directory(self) -> Path:
@@ -138,6 +129,8 @@ class ActiveLearner:
     @property
     def calculator(self) -> UncertainCalculator:
         """The latest model."""
+        if self._given and not self._folder.started:
+            return UncertainCalculator.of(self._given.model)
         if self._handed_out is None or self._handed_out[0] != self.model_path:
             self._handed_out = self.model_path, self._run.load()
         return self._handed_out[1]
@@ -169,8 +162,9 @@ class ActiveLearner:
     ) -> Summary:
         """Label batches from a pool until the folder has ``rounds`` of them, or none are left.
 
-        ``batch_size`` counts every label of a round. ``selection`` is ``"distance"`` (the farthest
-        first), ``"diverse"`` (the same without near-duplicates) or ``"random"``. With a tolerance
+        ``batch_size`` counts every label of a round. ``selection`` is ``"diverse"`` (the widest
+        bars first, without near-duplicates), ``"distance"`` (the farthest) or ``"random"``.
+        With a tolerance
         on the energy MAE (eV) or force MAE (eV/Å), it also ends when two batches in a row were
         predicted that well before they were trained on.
         """
@@ -207,12 +201,15 @@ class ActiveLearner:
         max_labels: int | None = None,
         audit_rate: float = 0.0,
         interval: int = 10,
+        bias: float = 0.0,
     ) -> Summary:
         """Take ``steps`` steps with each walker, and label and retrain wherever the guard stops.
 
         ``make_dynamics(atoms)`` is called anew after each stop, and gives any ASE dynamics.
-        ``atoms`` is one start or several, which are not changed. The default guard stops at a
-        force bar of 0.6 eV/Å or a novelty of 3.5. ``max_labels`` counts all jobs. A share
+        ``atoms`` is one start or several, which are not changed. The default guard has a
+        tolerance of 0.7 eV/Å. ``max_labels`` counts all jobs. Up to 29 are kept for the end, when
+        the final model is run afresh, tested and calibrated. ``bias`` (0.2, say) is the size of a
+        force towards what the model does not know, relative to the true forces. A share
         ``audit_rate`` of the trusted steps is labelled too, to measure the coverage and adjust α.
         Every ``interval``-th trusted frame goes to ``walker-N.extxyz`` in the folder.
         """
@@ -221,8 +218,10 @@ class ActiveLearner:
         )
         if not 0 <= audit_rate <= 1:
             raise InputError(f"audit_rate must be from 0 to 1, not {audit_rate}")
-        if self._labeller.oracle is None:
-            raise InputError("learning from MD needs an oracle (--oracle) to label its frames")
+        if not 0 <= bias <= 2:
+            raise InputError(f"bias must be from 0 to 2, not {bias}")
+        self._need_oracle("learning from MD")
+        self._check_it_can_learn()
         starts = as_frames([atoms] if isinstance(atoms, Atoms) else atoms, "starting")
         for index, first in enumerate(starts):
             with naming(f"starting frame {index}"):
@@ -230,38 +229,98 @@ class ActiveLearner:
         potential = self._run.model.potential
         if potential.geometry_only:
             check_one_state(potential.electronic_state, starting=starts)
-        guard = guard or Guard(**LEARNING_GUARD)
-        md = OnTheFly(self._run, make_dynamics, starts, steps, guard, audit_rate, interval)
+        if bias:
+            differentiable(potential)
+        stored = self._folder.settings.get("md", {})
+        if guard is None:
+            first = all(stored.get(name) == str(limit) for name, limit in FIRST_GUARD.items())
+            guard = Guard(**FIRST_GUARD) if first else Guard(tolerance=LEARNING_TOLERANCE)
+        md = OnTheFly(self._run, make_dynamics, starts, steps, guard, audit_rate, interval, bias)
+        campaign = Campaign(md, max_labels)
         with self._working("md"):
-            self._folder.agree("md", md.settings())
-            while True:
-                plan = self._folder.open_plan()
-                if plan is None and (md.finished or md.room(max_labels) == 0):
-                    break
-                plan = plan or md.begin_round(md.room(max_labels))
+            md.agree(md.settings())
+            kept = self.model_path
+            while plan := self._folder.open_plan() or campaign.begin_round():
+                before = self.model_path
                 self._label(plan)
-                md.finish_round(plan)
-            last = md.records[-1]
-            return self._summary(
-                "MD reached its last step" if md.finished else "the label budget is spent",
-                finished=md.finished,
-                steps=last["step"],
-                audit_coverage=last["audit_coverage"],
-                walkers=md.walkers()[1],
-            )
+                campaign.finish_round(plan)
+                if before not in (kept, self.model_path):
+                    before.unlink()  # hundreds of them would fill the disk
+            return self._summary(**of_md(campaign))
+
+    def relax(
+        self, atoms: Any, *, fmax: float = 0.05, max_labels: int | None = 100, cell: bool = False
+    ) -> Relaxed:
+        """Find a minimum of the reference, with few calls of it. ``atoms`` is not changed.
+
+        It ends when the reference's own forces are under ``fmax`` (eV/Å). With ``cell``, or given a
+        cell filter, the cell relaxes too. ``max_labels`` counts the jobs of this relaxation.
+        """
+        return self._search(Relaxation(self._run, atoms, fmax, cell), max_labels)
+
+    def neb(
+        self,
+        images: Iterable[Atoms],
+        *,
+        fmax: float = 0.05,
+        max_labels: int | None = 100,
+        batch_size: int | None = None,
+    ) -> Pathway:
+        """Find the saddle of the reference, from a first band with relaxed ends.
+
+        It ends when the reference's own forces at the top are under ``fmax`` (eV/Å). Up to
+        ``batch_size`` images are labelled at once: by default 3 on an executor, and else 1.
+        """
+        size = (3 if self._labeller.executor else 1) if batch_size is None else batch_size
+        check_counts(batch_size=size)
+        return self._search(Band(self._run, images, fmax, size), max_labels)
+
+    def drop_labels(self, jobs: Iterable[int]) -> Summary:
+        """Withdraw the labels of these jobs, and retrain and recalibrate without them."""
+        with self._working("amend"):
+            labels, numbers = self._folder.labels, sorted({int(job) for job in jobs})
+            if unknown := set(numbers) - labels.keys() - self._folder.dropped:
+                raise InputError(f"job {min(unknown)} has no label to drop")
+            trained_on = {*self._run.retired, *(job.number for job in self._run.bought(TRAINING))}
+            facts = {"dropped": numbers, "effort": "full" if trained_on & set(numbers) else "usual"}
+            return self._amend(facts, f"dropped {len(numbers)} labels")
+
+    def retry_failed(self) -> Summary:
+        """Run the failed jobs again, and retrain on those that now succeed."""
+        self._need_oracle("retrying")
+        with self._working("amend"):
+            folder = self._folder
+            done = folder.labels.keys() | folder.dropped
+            plans = [own for own in folder.records if own["task"] != "manual"]
+            jobs = [job for own in plans for job in folder.jobs(own) if job.number not in done]
+            forget_failures(folder, [job for job in jobs if job.number in folder.failures])
+            self._labeller.label(folder, jobs)
+            return self._amend({}, f"ran {len(jobs)} jobs again")
 
     def propose(
-        self, pool: Source, n: int, *, selection: str = "diverse", format: str = "extxyz"
+        self,
+        pool: Source,
+        n: int,
+        *,
+        selection: str = "diverse",
+        format: str = "extxyz",
+        write_options: Mapping[str, Any] | None = None,
     ) -> list[Atoms]:
         """Choose ``n`` structures to label yourself, and write each to a file.
 
-        Their ``info`` holds ``job`` and ``file``; ``format`` is any that ASE writes.
+        Their ``info`` holds ``job`` and ``file``; ``format`` is any that ASE writes, with
+        ``write_options`` for its writer.
         The same call gives the same structures until `add_labels` has taken some results.
         """
         check_counts(n=n)
         with self._working("manual"):
             return manual.propose(
-                self._run, self._pool(pool, selection, labelled=False), n, selection, format
+                self._run,
+                self._pool(pool, selection, labelled=False),
+                n,
+                selection,
+                format,
+                write_options or {},
             )
 
     def add_labels(self, source: Source, **reading: Any) -> Summary:
@@ -274,6 +333,39 @@ class ActiveLearner:
             return self._summary(
                 f"added {added} labels, and {waiting} proposed structures have none"
             )
+
+    def _search(self, search: Any, max_labels: int | None) -> Any:
+        check_counts(max_labels=(most := sys.maxsize if max_labels is None else max_labels))
+        self._need_oracle(search.task)
+        if not self._folder.started:
+            self._start()
+        with self._working(search.task):
+            while plan := self._folder.open_plan() or search.begin_round(
+                most - len(search.results())
+            ):
+                jobs = self._folder.jobs(plan)
+                self._labeller.label(self._folder, jobs, essential=not any(search.results()))
+                search.finish_round(plan)
+            return search.outcome()
+
+    def _amend(self, facts: dict[str, Any], reason: str) -> Summary:
+        plan = self._folder.begin({"task": "amend", "keys": [], **facts}, [])
+        self._finish_amending(plan)
+        return self._summary(reason)
+
+    def _finish_amending(self, plan: Mapping[str, Any]) -> None:
+        if self._obstacle:
+            self._run.close(plan, labelled=[])
+        else:
+            self._run.finish(plan, effort=plan.get("effort", "usual"))
+
+    def _need_oracle(self, work: str) -> None:
+        if self._labeller.oracle is None:
+            raise InputError(f"{work} needs an oracle (--oracle) to label its frames")
+
+    def _check_it_can_learn(self) -> None:
+        if self._obstacle:
+            raise InputError(self._obstacle + ", in a new folder" * self._folder.started)
 
     def _label(self, plan: Mapping[str, Any]) -> None:
         untrained = not self._run.model.potential.trained
@@ -291,13 +383,15 @@ class ActiveLearner:
 
     @contextmanager
     def _working(self, task: str) -> Iterator[None]:
+        if task in CALLS:
+            self._check_it_can_learn()
         with self._folder.open():
             plan = self._folder.open_plan()
-            if plan and plan["task"] != task:
-                call = {"pool": "learn_from_pool", "md": "learn_from_md", "manual": "add_labels"}
-                raise RunFolderError(
-                    f"round {plan['round']} is not finished; call {call[plan['task']]} first"
-                )
+            if plan and plan["task"] == "amend":
+                self._finish_amending(plan)
+            elif plan and plan["task"] != task:
+                call = CALLS.get(plan["task"], plan["task"])
+                raise RunFolderError(f"round {plan['round']} is not finished; call {call} first")
             try:
                 yield
             finally:
@@ -305,8 +399,10 @@ class ActiveLearner:
                     self._write_history(picture=True)
 
     def _after_round(self, record: dict[str, Any]) -> None:
-        # MD has hundreds of quick rounds, and the picture takes longer than one of them.
-        self._write_history(picture=record["task"] != "md" or record["round"] % 25 == 0)
+        # MD and searches have many quick rounds, and the picture takes longer than one.
+        self._write_history(
+            picture=record["task"] in ("pool", "manual") or record["round"] % 25 == 0
+        )
         if self._callback:
             self._callback(history.rows([record])[0])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,12 +15,13 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.quantile import scores_needed
 from ase_uq.data.labels import as_example, as_examples
 from ase_uq.errors import AseUqError, AseUqWarning
+from ase_uq.learning.labelling.outliers import warn_of_outliers
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
 from ase_uq.model.calibrating import first_copies
 from ase_uq.model.file import read_model
 from ase_uq.model.groups import NOVEL, ByElements, ByFirstModel, Grouping
 from ase_uq.model.training_set import TrainingLatents
-from ase_uq.potentials.base import Supplied
+from ase_uq.potentials.base import Potential, Supplied
 from ase_uq.potentials.registry import rebuilt
 from ase_uq.structures.identity import structure_keys
 
@@ -33,10 +34,10 @@ Its input scaling is fitted once for each start, and a few structures give a poo
 """
 
 
-def digest(frames: Sequence[Atoms], energies: Iterable[float] = ()) -> str:
+def digest(frames: Sequence[Atoms], energies: Iterable[float] = (), text: str = "") -> str:
     """Return a short name for a list of structures."""
     content = structure_keys(frames).tobytes() + np.round(list(energies), 5).tobytes()
-    return "#" + hashlib.sha256(content).hexdigest()[:16]
+    return "#" + hashlib.sha256(content + text.encode()).hexdigest()[:16]
 
 
 class Run:
@@ -84,8 +85,19 @@ class Run:
     def bought(self, role: str) -> list[Job]:
         return [job for job in self.folder.labels.values() if job.role == role]
 
-    def training(self) -> list[Atoms]:
-        return self.folder.initial[TRAINING] + [job.atoms for job in self.bought(TRAINING)]
+    @property
+    def retired(self) -> list[int]:
+        """The jobs that no longer calibrate. The first calibration set counts from -n to -1."""
+        return self._latest("retired")
+
+    def training(self, retired: Sequence[int] | None = None) -> list[Atoms]:
+        """Return the training set. It takes in the bought structures that have ``retired``."""
+        taken = set(self._latest("absorbed") if retired is None else retired)
+        jobs = (j for j in self.folder.labels.values() if j.role == TRAINING or j.number in taken)
+        return self.folder.initial[TRAINING] + [job.atoms for job in jobs]
+
+    def _latest(self, name: str) -> list[int]:
+        return next((own[name] for own in reversed(self.folder.records) if name in own), [])
 
     def reference(self) -> TrainingLatents | None:
         """Return what the latest model measures distances from, or None if there is no model."""
@@ -118,57 +130,79 @@ class Run:
             return ByFirstModel(first.potential, space, first.settings.neighbors, cutoff)
         return by_elements if rule == "elements" else None
 
-    def calibration(self, grouping: Grouping | None) -> list[Atoms]:
+    def calibration_by_job(self) -> dict[int, Atoms]:
+        """Return the calibration structures that have not `retired`, the oldest first."""
+        initial, retired = self.folder.initial[CALIBRATION], set(self.retired)
+        frames = dict(enumerate(initial, -len(initial)))
+        frames |= {job.number: job.atoms for job in self.bought(CALIBRATION)}
+        return {job: atoms for job, atoms in frames.items() if job not in retired}
+
+    def calibration(self, grouping: Grouping | None, retire: Collection[int] = ()) -> list[Atoms]:
         """Return the structures to calibrate on."""
-        initial, bought = self.folder.initial[CALIBRATION], self.bought(CALIBRATION)
-        frames = [job.atoms for job in bought]
-        if (
-            grouping is not None
-            and sum(grouping(atoms) == NOVEL for atoms in frames) >= self.needed
-        ):
+        frames = {job: a for job, a in self.calibration_by_job().items() if job not in retire}
+        novel = {job for job, atoms in frames.items() if grouping and grouping(atoms) == NOVEL}
+        if sum(job > 0 for job in novel) >= self.needed:
             # The first set's few novel structures are milder than the pool's, and would bias it.
-            initial = [atoms for atoms in initial if grouping(atoms) != NOVEL]
-        return initial + frames
+            return [atoms for job, atoms in frames.items() if job > 0 or job not in novel]
+        return list(frames.values())
 
     def finish(
-        self, plan: Mapping[str, Any], retire: int = 0, neighbors: int | None = None, **facts: Any
-    ) -> dict[str, Any]:
+        self,
+        plan: Mapping[str, Any],
+        retire: Collection[int] = (),
+        neighbors: int | None = None,
+        effort: str = "usual",
+        **facts: Any,
+    ) -> None:
         """Retrain and recalibrate on the labels that no model has used, and close the round.
 
-        The oldest ``retire`` calibration structures are left out. ``neighbors`` replaces that
-        setting of the model.
+        The jobs in ``retire`` calibrate no more. ``neighbors`` replaces that setting of the model.
+        ``effort`` is ``"brief"``, ``"usual"`` or ``"full"``, which trains even with no new label.
         """
         folder, model = self.folder, self.model
         used = {number for record in folder.records for number in record["labelled"]}
         fresh = [job for job in folder.labels.values() if job.number not in used]
-        errors = _errors(model, [job.atoms for job in fresh if job.role == TRAINING])
-        training, grouping = self.training(), self.grouping()
-        calibration = self.calibration(grouping)[retire:]
+        added = [job.atoms for job in fresh if job.role == TRAINING]
+        warn_of_outliers(model, fresh)
+        errors, retired = _errors(model, added), sorted({*self.retired, *retire})
+        trains = bool(added) or effort == "full"
+        absorbed = retired if trains else self._latest("absorbed")
+        training, grouping = self.training(absorbed), self.grouping()
+        calibration = self.calibration(grouping, retire)
         path = folder.round_path(plan["round"]) / "model.uq"
-        if fresh and training and not path.exists():
+        if (fresh or trains or "dropped" in plan) and training and not path.exists():
             settings = vars(model.settings.changed({"neighbors": neighbors} if neighbors else {}))
             improved = UncertainCalculator(rebuilt(model.potential), **settings)
             try:
-                self._improve(improved, training, calibration, grouping, fresh)
+                if trains:
+                    self._retrain(
+                        improved.potential, training, len(added), effort, "dropped" in plan
+                    )
+                self._calibrate(improved, training, calibration, grouping)
             except AseUqError:
                 path.with_name(TRAINING_FAILED).touch()
                 raise
             improved.save(path)
-        failures = folder.failures
-        record = {
-            **plan,
-            "labelled": [job.number for job in fresh],
-            "labels": len(used) + len(fresh),
-            "failed": len(failures),
-            "training": len(training),
-            "calibration": len(calibration),
-            "batch_energy_mae": errors[0],
-            "batch_force_mae": errors[1],
+        self.close(
+            plan,
+            labelled=[job.number for job in fresh],
+            training=len(training),
+            calibration=len(calibration),
+            batch_energy_mae=errors[0],
+            batch_force_mae=errors[1],
+            retired=retired,
+            absorbed=absorbed,
             **facts,
-        }
-        if path.exists():
-            self._loaded = path, self.load(plan["round"])
-            model = self._loaded[1]
+        )
+
+    def close(self, plan: Mapping[str, Any], **facts: Any) -> None:
+        """Write the round's record."""
+        folder = self.folder
+        record = {**plan, "labels": len(folder.labels), "failed": len(folder.failures), **facts}
+        if (path := folder.round_path(plan["round"]) / "model.uq").exists():
+            self._loaded = path, (model := self.load(plan["round"]))
+        else:
+            model = self.model
         if model.calibrated:
             scores = model.calibration.errors
             record["calibration_energy_mae"] = float(scores.energy_errors.mean())
@@ -176,29 +210,30 @@ class Run:
                 record["calibration_force_error"] = float(np.nanmean(scores.force_errors))
         folder.finish(record)
         self.callback(record)
-        return record
 
-    def _improve(
+    def _retrain(
+        self, potential: Potential, training: list[Atoms], added: int, effort: str, spoilt: bool
+    ) -> None:
+        initial, count = len(self.folder.initial[TRAINING]), len(training)
+        before = len(self.training()) - added
+        doubled = count.bit_length() > before.bit_length() and count <= LAST_RESTART
+        restart = not initial and (doubled or effort == "full")
+        restart |= not potential.trained or (spoilt and not self._first.potential.needs_offsets)
+        # Without an older set to balance, it is the last few labels that need the emphasis.
+        new = range(initial or max(0, count - max(added, 8) * (effort != "full")), count)
+        options = self.settings["fit_options"]
+        if effort == "brief" and not options.keys() & {"max_steps", "max_seconds"}:
+            options = {**(potential.brief_retraining if not restart else {}), **options}
+        potential.retrain(training, new, restart=restart, **options)
+
+    def _calibrate(
         self,
         model: UncertainCalculator,
         training: list[Atoms],
         calibration: list[Atoms],
         grouping: Grouping | None,
-        fresh: list[Job],
     ) -> None:
-        potential, initial = model.potential, len(self.folder.initial[TRAINING])
-        if added := sum(job.role == TRAINING for job in fresh):
-            doubled = len(training).bit_length() > (len(training) - added).bit_length()
-            restart = not initial and doubled and len(training) <= LAST_RESTART
-            # Without an older set to balance, it is the last few labels that need the emphasis.
-            new = range(initial or max(0, len(training) - max(added, 8)), len(training))
-            potential.retrain(
-                training,
-                new,
-                restart=restart or not potential.trained,
-                **self.settings["fit_options"],
-            )
-        known, usable = potential.elements, calibration
+        known, usable = model.potential.elements, calibration
         if known is not None and model.settings.unseen_elements == "infinite":
             usable = [atoms for atoms in calibration if known.issuperset(atoms.numbers.tolist())]
         if first_copies(as_examples(usable, "calibration") if usable else []).sum() >= self.needed:

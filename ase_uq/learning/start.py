@@ -17,11 +17,20 @@ from ase_uq.errors import AseUqWarning, InputError, RunFolderError
 from ase_uq.learning.run import TRAINING_FAILED, digest
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
 from ase_uq.model.calibrating import check_alike
-from ase_uq.potentials.base import as_trainable
+from ase_uq.potentials.base import Trainable, as_trainable
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.probes import faithful_copy
 from ase_uq.potentials.training.budget import check_positive
 from ase_uq.structures.identity import structure_keys
+
+NO_TRAINING = (
+    "pass the structures that the model was trained on as training= (--training); "
+    "retraining without them would forget them"
+)
+NO_CALIBRATION = (
+    "pass the labelled calibration structures as calibration= (--calibration); "
+    "each retrained model is calibrated on them again"
+)
 
 
 def start(
@@ -47,6 +56,12 @@ def start(
         with folder.open():
             stuck = folder.round_path(len(folder.records) + 1) / TRAINING_FAILED
             folder.agree("learner", settings, free=["fit_options"] * stuck.exists())
+            for role in frames:
+                path = folder.path / f"initial-{role}.traj"
+                if not path.exists() and folder.settings["learner"][role] != digest([]):
+                    raise RunFolderError(
+                        f"{path} is missing, and the run would forget those structures. Put it back"
+                    )
         return
     settings = defaults | {name: value for name, value in settings.items() if value is not None}
     if calculator and calculator.potential.trained and calculator.potential.needs_offsets:
@@ -85,14 +100,13 @@ def _first_model(
     settings: dict[str, Any],
 ) -> UncertainCalculator:
     calculator = calculator or UncertainCalculator(GMPPotential(seed=settings["seed"]))
+    if "cannot_learn" in settings:
+        return calculator
     potential = faithful_copy(calculator.potential)
     first = UncertainCalculator(potential, **vars(calculator.settings))
     check_alike(potential, training=training, calibration=calibration)
     if not potential.needs_offsets and not training:
-        raise InputError(
-            "pass the structures that the model was trained on as training= (--training); "
-            "retraining without them would forget them"
-        )
+        raise InputError(NO_TRAINING)
     if training and not potential.trained:
         potential.retrain(training, [], restart=True, **settings["fit_options"])
     if calculator.calibrated and _same_data(calculator, training, calibration):
@@ -100,11 +114,17 @@ def _first_model(
     if training and calibration:
         first.calibrate(calibration, training)
     elif calculator.calibrated:
-        raise InputError(
-            "pass the labelled calibration structures as calibration= (--calibration); "
-            "each retrained model is calibrated on them again"
-        )
+        raise InputError(NO_CALIBRATION)
     return first
+
+
+def why_it_cannot_learn(calculator: UncertainCalculator) -> str | None:
+    """Return what keeps a model that comes without its data from being retrained."""
+    if not isinstance(calculator.potential, Trainable):
+        return f"{type(calculator.potential).__name__} cannot be trained, so it cannot learn"
+    if not calculator.potential.needs_offsets:
+        return NO_TRAINING
+    return NO_CALIBRATION if calculator.calibrated else None
 
 
 def _same_data(

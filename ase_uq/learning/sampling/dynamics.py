@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -16,9 +15,21 @@ from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import as_example
 from ase_uq.data.writing import frame_writer
 from ase_uq.dynamics import Thermostat
-from ase_uq.errors import AseUqError
+from ase_uq.errors import AseUqError, GeometryError, InputError
+from ase_uq.guard.causes import NEXT_STEPS
 from ase_uq.guard.guard import Guard
 from ase_uq.learning.run import Run, digest
+from ase_uq.learning.sampling.bias import BiasedCalculator
+from ase_uq.learning.sampling.integrators import (
+    TimeStepError,
+    blow_up,
+    go_on,
+    has_blown_up,
+    made,
+    silence,
+    state_reader,
+    trajectory_file,
+)
 from ase_uq.learning.sampling.segment import Segment
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.model.groups import GROUPS
@@ -30,8 +41,10 @@ AUDITS_PER_SEGMENT = 4
 ADAPTATION_RATE = 0.02
 """γ of adaptive conformal inference (Gibbs and Candès, arXiv:2106.00170)."""
 MAX_FAILURES_IN_A_ROW = 5
+PLAIN_STEPS = 500
+"""Of a side run without the bias, which gives a frame to calibrate on."""
 STALLED = 10
-"""A segment of fewer steps than this sends out a scout."""
+"""After a segment of fewer steps than this, a scout's frames are labelled even if trusted."""
 NEIGHBORS = 3
 """Labels from stops are far apart. Averaged over ten neighbours, a frame would stay novel after
 its label was learned, and more would be bought right beside it."""
@@ -44,10 +57,12 @@ class Walker:
     step: int = 0
     done: bool = False
     trajectory_bytes: int = 0
+    state: dict[str, Any] = field(default_factory=dict)
+    """That of the thermostat and the barostat."""
 
 
 @dataclass
-class _Batch:
+class Batch:
     """What the walkers want labelled in one round."""
 
     room: int
@@ -55,6 +70,8 @@ class _Batch:
     chosen: list[tuple[Atoms, str]] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)
     kinds: list[str] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)
+    """Why the guard stopped each walker that it did."""
 
     def add(self, atoms: Atoms, role: str, kind: str) -> None:
         key = int(structure_keys([atoms])[0])
@@ -83,6 +100,9 @@ class OnTheFly:
     guard: Guard
     audit_rate: float
     interval: int
+    bias: float = 0.0
+    _own_file: str | None = field(default=None, init=False)
+    """The trajectory that the user's dynamics write."""
 
     @property
     def records(self) -> list[dict[str, Any]]:
@@ -108,21 +128,50 @@ class OnTheFly:
         """Return what a resumed run must have in common with this one."""
         limits = {name: str(limit) for name, limit in vars(self.guard).items()}
         thermostat = vars(self.make_dynamics) if isinstance(self.make_dynamics, Thermostat) else {}
-        return thermostat | {"atoms": digest(self.starts), "audit_rate": self.audit_rate, **limits}
+        own = {"atoms": digest(self.starts), "audit_rate": self.audit_rate, "bias": self.bias}
+        return thermostat | own | limits
 
-    def room(self, max_labels: int | None) -> int:
-        """Return how many more jobs the budget allows."""
-        spent = sum(len(record["roles"]) for record in self.records)
-        return sys.maxsize if max_labels is None else max(max_labels - spent, 0)
+    @property
+    def spent(self) -> int:
+        """The jobs so far."""
+        return sum(len(record["roles"]) for record in self.records)
+
+    def agree(self, settings: Mapping[str, Any]) -> None:
+        """Hold settings against the stored ones. After a blow-up, the time step may change."""
+        folder = self.run.folder
+        marker = folder.path / f".blew-up-{len(folder.records)}"
+        folder.agree("md", settings, free=["dt", "timestep"] * marker.exists())
+
+    def new_batch(self, room: int) -> Batch:
+        taken = {key for record in self.run.folder.records for key in record["keys"]}
+        return Batch(room, taken.union(self.run.initial_keys.tolist()))
+
+    def commit(
+        self, batch: Batch, walkers: Sequence[Walker], states: Sequence[Atoms], **facts: Any
+    ) -> dict[str, Any]:
+        """Begin a round with these jobs."""
+        plan = {
+            "task": "md",
+            "keys": batch.keys,
+            "kinds": batch.kinds,
+            "reasons": batch.reasons,
+            "walkers": [asdict(walker) for walker in walkers],
+            "step": sum(walker.step for walker in walkers),
+            "own_file": self._trajectory_file(),
+        }
+        return self.run.folder.begin(plan | facts, batch.chosen, states)
 
     def begin_round(self, room: int) -> dict[str, Any]:
         """Move each walker on until it needs a label, and commit a plan of up to ``room`` jobs."""
+        try:
+            return self._begin_round(self.new_batch(room))
+        except TimeStepError:
+            (self.run.folder.path / f".blew-up-{len(self.run.folder.records)}").touch()
+            raise
+
+    def _begin_round(self, batch: Batch) -> dict[str, Any]:
         run, folder = self.run, self.run.folder
-        known = run.initial_keys.tolist()
-        batch = _Batch(
-            room, {*known, *(key for record in folder.records for key in record["keys"])}
-        )
-        calculator = run.load()
+        calculator = UncertainCalculator.of(run.model.model)
         if calculator.calibrated:
             fewest = min(calculator.group_quantiles(group).count for group in GROUPS)
             calculator.set(
@@ -135,24 +184,17 @@ class OnTheFly:
             rng = np.random.default_rng([run.settings["seed"], index, len(folder.records)])
             if calculator.calibrated:
                 states[index] = self._guarded(calculator, index, walker, states[index], batch, rng)
-            elif len(batch.chosen) < room:
+            elif len(batch.chosen) < batch.room:
                 states[index] = self._one_step(calculator, walker, states[index], batch, rng)
         if not batch.chosen and walkers == self.walkers()[0]:
             raise AseUqError(
                 "MD cannot go on: there is no model, and the start is in the calibration set. "
                 "Pass training structures, or start from another"
             )
-        plan = {
-            "task": "md",
-            "keys": batch.keys,
-            "kinds": batch.kinds,
-            "walkers": [asdict(walker) for walker in walkers],
-            "step": sum(walker.step for walker in walkers),
-        }
-        return folder.begin(plan, batch.chosen, states)
+        return self.commit(batch, walkers, states)
 
-    def finish_round(self, plan: Mapping[str, Any]) -> None:
-        """Learn from the audits and the other labels of a round."""
+    def finish_round(self, plan: Mapping[str, Any], **choices: Any) -> None:
+        """Learn from the audits and the other labels of a round. ``choices`` go to `Run.finish`."""
         run, folder = self.run, self.run.folder
         labels, alpha, covered = folder.labels, self.alpha, []
         for job, kind in zip(folder.jobs(plan), plan["kinds"], strict=True):
@@ -162,10 +204,12 @@ class OnTheFly:
         audits = [share for record in self.records for share in record["audits"]] + covered
         # The model and its territory move on, so each two new draws retire the oldest structure.
         bought = [kind for record in (*self.records, plan) for kind in record["kinds"]]
-        draws = bought.count("draw") + bought.count("audit")
-        retire = max(0, min(draws // 2, len(run.calibration(None)) - 2 * run.needed))
-        coverage = float(np.mean(audits)) if audits else None
-        run.finish(plan, retire, NEIGHBORS, audits=covered, alpha=alpha, audit_coverage=coverage)
+        due = (bought.count("draw") + bought.count("audit")) // 2 - len(run.retired)
+        kept = list(run.calibration_by_job())
+        own = {"retire": kept[: max(0, min(due, len(kept) - 2 * run.needed))], "effort": "brief"}
+        facts = {"audits": covered, "alpha": alpha}
+        facts["audit_coverage"] = float(np.mean(audits)) if audits else None
+        run.finish(plan, neighbors=NEIGHBORS, **own | choices, **facts)
         asked = [record for record in self.records if record["roles"]][-MAX_FAILURES_IN_A_ROW:]
         if (
             plan["roles"]
@@ -177,6 +221,17 @@ class OnTheFly:
                 f"{folder.failures[plan['first_job']]}. Run this again to try further"
             )
 
+    def side_run(
+        self, calculator: UncertainCalculator, rng: np.random.Generator, atoms: Atoms
+    ) -> Any:
+        """Return dynamics from step 0, which leave no trace in the user's own files."""
+        atoms.calc = calculator
+        silence(dynamics := made(self.make_dynamics, atoms, rng, self._trajectory_file()))
+        return dynamics
+
+    def _trajectory_file(self) -> str | None:
+        return self._own_file or (self.records[-1].get("own_file") if self.records else None)
+
     def _dynamics(
         self,
         calculator: UncertainCalculator,
@@ -185,19 +240,15 @@ class OnTheFly:
         rng: np.random.Generator,
     ) -> Any:
         atoms.calc, momenta = calculator, atoms.get_momenta()
-        dynamics = self.make_dynamics(atoms)
+        dynamics = made(self.make_dynamics, atoms, rng, self._trajectory_file())
+        self._own_file = trajectory_file(dynamics)
+        if self.bias and not hasattr(dynamics, "dt"):
+            raise InputError("bias is for MD with a thermostat, not for an optimiser")
         # Not the temperature: a factory may well raise it from call to call.
-        self.run.folder.agree(
-            "md", {"dynamics": type(dynamics).__name__, "dt": getattr(dynamics, "dt", None)}
-        )
+        self.agree({"dynamics": type(dynamics).__name__, "dt": getattr(dynamics, "dt", None)})
         if walker.step:
-            atoms.set_momenta(
-                momenta, apply_constraint=False
-            )  # the factory may have drawn new ones
+            go_on(dynamics, atoms, momenta, walker.state)
         dynamics.nsteps = walker.step
-        if hasattr(dynamics, "rng"):
-            # A fixed seed would replay the same kicks after each stop; none would spoil a resume.
-            dynamics.rng = rng
         return dynamics
 
     def _one_step(
@@ -205,13 +256,19 @@ class OnTheFly:
         calculator: UncertainCalculator,
         walker: Walker,
         atoms: Atoms,
-        batch: _Batch,
+        batch: Batch,
         rng: np.random.Generator,
     ) -> Atoms:
         """With too few scores for a bar, every step is labelled; the model only bridges them."""
         if calculator.potential.trained:
-            self._dynamics(calculator, walker, atoms, rng).run(steps=1)
-            walker.step += 1
+            dynamics = self._dynamics(calculator, walker, atoms, rng)
+            try:
+                dynamics.run(steps=1)
+            except GeometryError as error:
+                raise blow_up(dynamics, str(error)) from error
+            if has_blown_up(atoms, dynamics):
+                raise blow_up(dynamics)
+            walker.step, walker.state = walker.step + 1, state_reader(dynamics)()
         training = len(self.run.training()) + batch.count(TRAINING)
         calibration = len(self.run.calibration(None)) + batch.count(CALIBRATION)
         role = (
@@ -228,11 +285,13 @@ class OnTheFly:
         index: int,
         walker: Walker,
         atoms: Atoms,
-        batch: _Batch,
+        batch: Batch,
         rng: np.random.Generator,
     ) -> Atoms:
         """Run one segment, and return the state to go on from."""
-        dynamics, start = self._dynamics(calculator, walker, atoms, rng), walker.step
+        moving = BiasedCalculator.around(calculator, self.bias) if self.bias else calculator
+        trust_start = walker.step > 0 or batch.holds(atoms)
+        dynamics, start = self._dynamics(moving, walker, atoms, rng), walker.step
         path = self.run.folder.path / f"walker-{index}.extxyz"
         if path.exists():
             os.truncate(path, walker.trajectory_bytes)  # what a killed round had added
@@ -242,30 +301,43 @@ class OnTheFly:
         )
         segment = Segment(self.guard, atoms, dynamics, set(audits), rng)
         with frame_writer(path, append=True) as write:
-            segment.run(last - start, write, self.interval)
+            segment.run(last - start, write, self.interval, trust_start)
         walker.trajectory_bytes = path.stat().st_size
-        walker.step, walker.done = segment.step, segment.converged
-        state = segment.trusted
+        walker.step, walker.done, walker.state = segment.step, segment.converged, segment.state
+        state, share = segment.trusted, self.run.settings["calibration_share"]
+        fair_role = TRAINING if self.bias else CALIBRATION
         if segment.offender is not None:
             batch.add(segment.offender, TRAINING, "stop")
+            batch.reasons.append(segment.reason.partition(f". {NEXT_STEPS}")[0])
+        if segment.offender is not None and segment.moved:
             if segment.step == start and batch.holds(segment.offender):
                 # Not one step was trusted. Take the labelled one, or the run would stand still.
                 walker.step, state = start + 1, segment.offender
-            if segment.step - start < STALLED and self.run.settings["calibration_share"]:
-                # Neighbouring steps teach little, and calibrate the bars for a region too small
-                # to move in. Frames from further on widen it.
-                for frame, role in zip(segment.scout(), (TRAINING, CALIBRATION), strict=False):
-                    batch.add(frame, role, "scout")
+                walker.state = state_reader(dynamics)()
+            # Neighbouring steps teach little, and calibrate the bars for a region too small to move
+            # in. Frames from further on widen it, and save rounds.
+            stalled, scouted = segment.step - start < STALLED, segment.scout() if share else []
+            for frame, role in zip(scouted, (TRAINING, fair_role), strict=False):
+                frame.calc = calculator
+                if stalled or (frame is scouted[0] and self.guard.objection(frame)):
+                    batch.add(frame.copy(), role, "scout")
         for frame in segment.audited:
-            batch.add(frame, CALIBRATION, "audit")
+            batch.add(frame, fair_role, "audit")
         bought = [kind for record in self.records for kind in record["kinds"]] + batch.kinds
-        fair, share = (
-            bought.count("draw") + bought.count("audit"),
-            self.run.settings["calibration_share"],
-        )
-        if segment.sample is not None and fair < share * (fair + bought.count("stop")):
-            batch.add(segment.sample, CALIBRATION, "draw")
+        fair = bought.count("draw") + bought.count("audit") * (not self.bias)
+        if fair < share * (fair + bought.count("stop")):
+            sample = self._plain_frame(calculator, index, rng) if self.bias else segment.sample
+            if sample is not None:
+                batch.add(sample, CALIBRATION, "draw")
         return state
+
+    def _plain_frame(
+        self, calculator: UncertainCalculator, index: int, rng: np.random.Generator
+    ) -> Atoms | None:
+        atoms = without_labels(self.starts[index])
+        segment = Segment(self.guard, atoms, self.side_run(calculator, rng, atoms), (), rng)
+        segment.run(min(PLAIN_STEPS, self.steps), lambda _: None, PLAIN_STEPS, True)
+        return segment.sample
 
     def _audit_steps(self, walker: int, after: int) -> list[int]:
         """Return the next audited steps. They are fixed in advance, whatever the run does."""

@@ -11,17 +11,18 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.data.labels import with_results
-from ase_uq.errors import AseUqError, GeometryError
+from ase_uq.errors import GeometryError
 from ase_uq.guard.guard import Guard
 from ase_uq.guard.observer import Observer
+from ase_uq.learning.sampling.integrators import blow_up, has_blown_up, state_reader
 
-SCOUT_STEPS = 40
+SCOUT_STEPS = 60
 WILD_FORCE = 8.0
 """eV/Å above the largest force component at the stop."""
 
 
 class Segment:
-    """Runs dynamics from a frame that is trusted already, and collects frames to label."""
+    """Runs guarded dynamics, and collects frames to label."""
 
     def __init__(
         self,
@@ -40,19 +41,34 @@ class Segment:
         """One of the trusted frames, each as likely as any other."""
         self.audited: list[Atoms] = []
         """These carry their predictions, and their bars in ``info`` (-1 on atoms not judged)."""
-        self.converged = False
+        self.converged, self.reason = False, ""
+        self.moved = True
+        """False if the start itself was not trusted."""
+        self._read_state = state_reader(dynamics)
+        self.state = self._read_state()
+        """That of the thermostat and the barostat at the last trusted frame."""
 
-    def run(self, steps: int, write: Callable[[Atoms], None], interval: int) -> None:
+    def run(
+        self, steps: int, write: Callable[[Atoms], None], interval: int, trust_start: bool
+    ) -> None:
         """Take up to ``steps`` steps, and write every ``interval``-th frame that is trusted."""
         collect = partial(self._collect, write, interval)
-        observer = Observer(self._dynamics, self._guard, collect, trust_start=True, strict=True)
+        observer = Observer(
+            self._dynamics,
+            self._guard,
+            collect,
+            trust_start=trust_start,
+            going_on=True,
+            strict=True,
+        )
         outcome = observer.run(steps)
         if error := observer.broken:
-            raise AseUqError(
-                f"step {self.step + 1} broke the structure ({error}); is the time step too long?"
-            ) from error
+            raise blow_up(self._dynamics, str(error)) from error
+        if has_blown_up(self._atoms, self._dynamics):
+            raise blow_up(self._dynamics)
         self.offender = self._atoms.copy() if outcome.stopped else None
-        self.converged = outcome.converged
+        self.converged, self.reason = outcome.converged, outcome.reason
+        self.moved = outcome.step > self._start
 
     def scout(self) -> list[Atoms]:
         """After a stop, return up to two frames from further along the path, the farther first.
@@ -64,6 +80,8 @@ class Segment:
         wild = WILD_FORCE + abs(self._atoms.get_forces()).max()
         with suppress(GeometryError):
             while len(frames) < SCOUT_STEPS and abs(self._atoms.get_forces()).max() < wild:
+                if has_blown_up(self._atoms, dynamics):
+                    break
                 frames.append(self._atoms.copy())
                 dynamics.run(steps=1)
         return [frames[-1], frames[len(frames) // 2]] if len(frames) > 3 else []
@@ -72,7 +90,9 @@ class Segment:
         atoms = self._atoms
         if step == self._start:
             return
-        self.trusted, self.step = atoms.copy(), step
+        if has_blown_up(atoms, self._dynamics):
+            raise blow_up(self._dynamics)
+        self.trusted, self.step, self.state = atoms.copy(), step, self._read_state()
         if self._rng.random() * (step - self._start) < 1:
             self.sample = self.trusted
         if step in self._audits:

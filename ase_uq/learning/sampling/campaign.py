@@ -1,0 +1,117 @@
+"""The order of learning during MD: explore, polish, run afresh, and calibrate on those runs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.data.keys import without_labels
+from ase_uq.learning.sampling.dynamics import OnTheFly
+from ase_uq.learning.sampling.fresh_runs import RUNS, FreshRuns, true_errors
+from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
+
+CHECK_LABELS = 29
+"""With this many scores, a 90% bar covers 90% on average, give or take 5 points."""
+MOST_OFFENDERS, MOST_REHEARSALS, MOST_CHECKS = 8, 3, 3
+HARMLESS = 0.5
+"""If the guard objected only to errors under this share of its tolerance, learning is over."""
+
+
+@dataclass
+class Campaign:
+    """Chooses each round from the records alone, so a resumed run makes the same choices.
+
+    A round's ``stage`` is absent while the walkers explore. Then comes a ``"polish"``, which trains
+    at length. Fresh runs follow: a ``"rehearsal"`` if the guard objects and its frames are learned,
+    and else a ``"check"``, whose random frames become the calibration set.
+    """
+
+    md: OnTheFly
+    max_labels: int | None
+
+    @property
+    def reserve(self) -> int:
+        """The labels that are kept for the check; none if they would be over a third."""
+        wanted = max(CHECK_LABELS, needed := self.md.run.needed)
+        size = wanted if self.max_labels is None else min(wanted, self.max_labels // 3)
+        return size * (size >= needed and not self.optimising)
+
+    @property
+    def optimising(self) -> bool:
+        stored = self.md.run.folder.settings["md"]
+        return "dynamics" in stored and "dt" not in stored
+
+    @property
+    def check(self) -> dict[str, Any] | None:
+        """What was measured on fresh runs of the latest model."""
+        return self.md.run.folder.records[-1].get("check") if self.md.records else None
+
+    def begin_round(self) -> dict[str, Any] | None:
+        """Commit the next plan, or return None at the end."""
+        md, reserve = self.md, self.reserve
+        room = sys.maxsize if self.max_labels is None else max(self.max_labels - md.spent, 0)
+        if not md.finished and room > reserve:
+            return md.begin_round(room - reserve)
+        stages = self._stages()
+        if not reserve or room < reserve or not md.run.model.calibrated:
+            return None
+        if self.check and (not self.check["missed"] or stages.count("check") >= MOST_CHECKS):
+            return None
+        if self.check or (not stages and md.run.bought(TRAINING)):
+            return md.commit(md.new_batch(0), *md.walkers(), stage="polish")
+        last = md.records[-1]
+        settled = last.get("harmless") or stages.count("rehearsal") >= MOST_REHEARSALS
+        spare = 0 if settled else min(room - reserve, MOST_OFFENDERS)
+        rng = np.random.default_rng([md.run.settings["seed"], 2**31, len(md.run.folder.records)])
+        runs = FreshRuns(md.guard, reserve, spare or sys.maxsize, rng)
+        make = partial(md.side_run, UncertainCalculator.of(md.run.model.model), rng)
+        runs.run(make, list(map(without_labels, md.starts)), md.steps)
+        batch = md.new_batch(spare)
+        # A few passing objections are not worth more runs: the check measures what they mean.
+        for atoms in runs.offenders if runs.broke_off or len(runs.offenders) >= RUNS else ():
+            batch.add(atoms, TRAINING, "stop")
+        if batch.chosen:
+            return md.commit(batch, *md.walkers(), stage="rehearsal")
+        batch = md.new_batch(reserve)
+        for atoms in runs.sample:
+            batch.add(atoms, CALIBRATION, "check")
+        if len(batch.chosen) < md.run.needed:
+            return None
+        return md.commit(batch, *md.walkers(), stage="check", objections=len(runs.offenders))
+
+    def finish_round(self, plan: Mapping[str, Any]) -> None:
+        md, run, stage = self.md, self.md.run, plan.get("stage")
+        if stage is None:
+            return md.finish_round(plan)
+        if stage == "polish":
+            # After a miss, the worse half of the check's frames is learned.
+            last = md.records[-1].get("check", {"jobs": [], "largest": []})
+            order = [job for _, job in sorted(zip(last["largest"], last["jobs"], strict=True))]
+            worse = order[max(len(order) // 2, run.needed) :]
+            return md.finish_round(plan, effort="full", retire=worse)
+        labels = run.folder.labels
+        jobs = [job.number for job in run.folder.jobs(plan) if job.number in labels]
+        if len(jobs) < (run.needed if stage == "check" else 1):
+            return md.finish_round(plan)
+        found = true_errors(run.model, [labels[job].atoms for job in jobs])
+        tolerance = md.guard.limits(run.model).get("force_error", np.inf)
+        if stage == "rehearsal":
+            harmless = max(found["largest"]) < HARMLESS * tolerance < np.inf
+            return md.finish_round(plan, effort="usual", harmless=harmless)
+        found |= {"jobs": jobs, "missed": max(found["largest"]) > tolerance}
+        found["tolerance"] = tolerance if tolerance < np.inf else None
+        older = [job for job in run.calibration_by_job() if job not in jobs]
+        return md.finish_round(plan, retire=older, check=found)
+
+    def _stages(self) -> list[str]:
+        """Return those of the rounds since the walkers last moved."""
+        stages: list[str] = []
+        for record in self.md.records:
+            stages = [*stages, record["stage"]] if "stage" in record else []
+        return stages
