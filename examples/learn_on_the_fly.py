@@ -2,7 +2,7 @@
 
     python examples/learn_on_the_fly.py [MAX_LABELS]
 
-It takes about three minutes, and writes the folder fluoroethanol-run. Look at learning-curve.png
+It takes a few minutes, and writes the folder fluoroethanol-run. Look at learning-curve.png
 and walker-0.extxyz there.
 """
 

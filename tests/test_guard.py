@@ -1,6 +1,6 @@
 import copy
-import re
 import pickle
+import re
 from dataclasses import replace
 
 import ase.db
