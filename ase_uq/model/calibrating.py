@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -17,6 +18,7 @@ from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.latent.space import LatentSpace
 from ase_uq.model.calibration import Calibration
 from ase_uq.model.groups import Grouping, groups_of
+from ase_uq.model.posterior import Posterior
 from ase_uq.model.scales import SCALES
 from ase_uq.model.scales.flat import FLAT
 from ase_uq.model.scoring import Scorer
@@ -86,7 +88,7 @@ def calibrate(
         if kind.needs == "deviations" and len(rows):
             distances, residuals = scorer.observe([examples[row] for row in rows], rows)
             scale = kind.fitted(distances, *(np.nan * own for own in residuals.sizes()))
-    errors, _, means, found, _ = scorer.score(
+    errors, residuals, means, found, _ = scorer.score(
         scale, list(compress(examples, left)), np.flatnonzero(left)
     )
     _warn_of_near_copies(latents.space, means, list(compress(structures, left)))
@@ -94,8 +96,13 @@ def calibrate(
     growth = found and growth_of(errors, found, structures)
     states = distinct_states(structures)
     probes = None if potential.stored_whole else Probes.of(potential, structures)
+    scored = list(compress(structures, left)), means, residuals.energies, errors
+    beyond: dict[str, Any] = {
+        "growth": growth,
+        "posterior": Posterior.of(potential, latents.rows, *scored),
+    }
     calibration = Calibration(
-        latents, scale, errors, settings, grouping, groups, own_keys, states, probes, growth=growth
+        latents, scale, errors, settings, grouping, groups, own_keys, states, probes, **beyond
     )
     calibration.check(potential, settings)
     return calibration

@@ -13,6 +13,7 @@ from ase_uq.conformal.quantiles import Quantiles
 from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.errors import InputError, ModelFileError
 from ase_uq.model.groups import Grouping, grouping_from_state
+from ase_uq.model.posterior import Posterior
 from ase_uq.model.scales import SCALES, Scale
 from ase_uq.model.scales.flat import FLAT
 from ase_uq.model.settings import Settings
@@ -45,6 +46,8 @@ class Calibration:
     """Whether force quantiles count structures. Those of format 1 count atoms."""
     growth: Growth | None = None
     """What estimates the errors outside the calibration data. Format 1 does not hold it."""
+    posterior: Posterior | None = None
+    """For differences and derived quantities, if the potential can have one."""
 
     @cached_property
     def widening(self) -> Growth | None:
@@ -104,6 +107,8 @@ class Calibration:
         header |= {"states": self.states, "counts_structures": self.counts_structures}
         if self.growth is not None:
             arrays |= prefixed("growth", self.growth.arrays())
+        if self.posterior is not None:
+            arrays |= prefixed("posterior", self.posterior.arrays())
         if self.probes is not None:
             header["probes"], answers = self.probes.state()
             arrays |= prefixed("probes", answers)
@@ -137,4 +142,5 @@ class Calibration:
             probes,
             bool(header.get("counts_structures", False)),
             Growth.from_arrays(growth) if growth else None,
+            Posterior.from_arrays(own) if (own := under("posterior", arrays)) else None,
         )

@@ -88,6 +88,17 @@ class Surroundings:
         _count_fragments(*pairs, sizes, found[1][:, 2])
         return Strangeness(*found)
 
+    def whitened(self, numbers: np.ndarray, pairs: Pairs, rows: np.ndarray) -> np.ndarray:
+        """Return (rows, D): how some atoms differ from their element's, in standard deviations."""
+        values, groups = (
+            described(self._table, self.codes.shape[1], numbers, pairs)[rows],
+            self.groups[numbers[rows]],
+        )
+        for group in np.unique(groups):
+            own = groups == group
+            values[own] = (values[own] - self.centres[group]) @ self.whitening[group].T
+        return values
+
     @cached_property
     def contacts(self) -> np.ndarray:
         """(119, 119): the distance in Å under which two atoms are in a new contact."""
@@ -131,6 +142,8 @@ class Estimates(NamedTuple):
     """(S,) in eV: a stress times the volume."""
     strangeness: np.ndarray
     """(A,): 1 for the atom at the edge of nine tenths of the calibration set."""
+    shares: np.ndarray
+    """(A,) in eV: each atom's part of ``energies``."""
 
 
 @dataclass(frozen=True)
@@ -292,7 +305,8 @@ def _estimates(
     usual: np.ndarray,
     edges: np.ndarray,
     limits: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, ...]:
+    shares = np.empty(len(numbers))
     own, forces = np.empty(len(numbers)), np.empty(len(numbers))
     for atom in range(len(own)):
         edge, contact = edges[numbers[atom]], NEW_CONTACT * found[atom, 2]
@@ -322,10 +336,11 @@ def _estimates(
             energy = noticed * _grown(own[atom] - ENERGY_LOCAL[1] * limits[0], ENERGY_LOCAL)
             moved = max(drift - ENERGY_SHARED[1] * limits[1], 0.0) / edge[0]
             energy += _grown(moved, ENERGY_SHARED) + ENERGY_RISK * max(novel, larger)
-            energies[index] += unit * energy
+            shares[atom] = unit * energy
+            energies[index] += shares[atom]
             virial = VIRIAL_SHARED * moved / np.sqrt(1 + moved)
             virials[index] += unit * (virial + VIRIAL_LOCAL * (local * shared + larger))
-    return energies, forces, virials, own
+    return energies, forces, virials, own, shares
 
 
 @compiled

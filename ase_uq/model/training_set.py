@@ -11,6 +11,7 @@ from ase import Atoms
 
 from ase_uq.data.labels import Example
 from ase_uq.latent.space import LatentSpace
+from ase_uq.model.posterior import TrainingRows, has_last_layer
 from ase_uq.model.shift import Surroundings
 from ase_uq.potentials.base import Potential, State
 from ase_uq.potentials.chunks import checked_latents, in_chunks
@@ -42,6 +43,8 @@ class TrainingLatents:
     """What the labels stated, on which the offsets were fitted."""
     surroundings: Surroundings | None = None
     """Format 1 does not hold them."""
+    rows: TrainingRows | None = None
+    """For a posterior, if the potential can have one."""
 
     @classmethod
     def of(
@@ -54,18 +57,29 @@ class TrainingLatents:
     ) -> TrainingLatents:
         """Embed the frames. Their ``keys`` are computed unless they are at hand."""
 
+        means: list[np.ndarray] = []
+
         def space(rows: Iterable[np.ndarray]) -> LatentSpace:
-            numbers = [atoms.numbers for atoms in frames]
-            latents = [own.astype(np.float32) for own in rows]
+            numbers, latents = [atoms.numbers for atoms in frames], []
+            for own in rows:
+                means.append(own.mean(axis=0))
+                latents.append(own.astype(np.float32))
             return LatentSpace.from_latents(latents, numbers, explained_variance)
 
         latent, features = space(checked_latents(potential, frames, "training")), None
+        rows = (
+            TrainingRows.of(potential, frames, np.array(means))
+            if has_last_layer(potential)
+            else None
+        )
         if with_features:
             chunks = in_chunks(frames)
             features = space(own for _, chunk in chunks for own in potential.all_features(chunk))
         keys = structure_keys(frames) if keys is None else keys
         offsets = np.zeros(ELEMENTS)
-        return cls(potential.fingerprint, latent, features, keys, offsets, explained_variance)
+        return cls(
+            potential.fingerprint, latent, features, keys, offsets, explained_variance, rows=rows
+        )
 
     def state(self) -> State:
         arrays = prefixed("space", self.space.arrays) | {"keys": self.keys, "offsets": self.offsets}
@@ -79,6 +93,8 @@ class TrainingLatents:
         header["level_of_theory"] = self.level_of_theory
         if self.surroundings is not None:
             arrays |= prefixed("surroundings", self.surroundings.arrays())
+        if self.rows is not None:
+            arrays |= prefixed("rows", self.rows.arrays())
         return header, arrays
 
     @classmethod
@@ -97,6 +113,7 @@ class TrainingLatents:
             float(header.get("noise", 0.0)),
             dict(header.get("level_of_theory") or {}),
             Surroundings.from_arrays(around) if around else None,
+            TrainingRows.from_arrays(rows) if (rows := under("rows", arrays)) else None,
         )
 
 
