@@ -124,7 +124,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq import ActiveLearner, UncertainCalculator
     from ase_uq.data.reading import read_structures
 
-    structures = [read_structures(path) for path in arguments.md or ()]
+    structures: list[Any] = [read_structures(path) for path in arguments.md or ()]
     if arguments.pool:
         own_labels = not arguments.oracle and not arguments.propose
         structures = [

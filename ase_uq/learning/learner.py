@@ -233,8 +233,8 @@ class ActiveLearner:
             differentiable(potential)
         stored = self._folder.settings.get("md", {})
         if guard is None:
-            first = all(stored.get(name) == str(limit) for name, limit in FIRST_GUARD.items())
-            guard = Guard(**FIRST_GUARD) if first else Guard(tolerance=LEARNING_TOLERANCE)
+            old = all(stored.get(name) == str(limit) for name, limit in FIRST_GUARD.items())
+            guard = Guard(**FIRST_GUARD) if old else Guard(tolerance=LEARNING_TOLERANCE)
         md = OnTheFly(self._run, make_dynamics, starts, steps, guard, audit_rate, interval, bias)
         campaign = Campaign(md, max_labels)
         with self._working("md"):

@@ -51,7 +51,7 @@ class BiasedCalculator(UncertainCalculator):
         slopes = distances.space.atom_slopes(distances.latents, atoms.numbers)
         own: Prediction = differentiable(self.potential).along_latents(atoms, -slopes)
         heavy = (atoms.numbers > 1) | (atoms.numbers.max() == 1)
-        lengths = np.linalg.norm([results.values[0]["forces"], own.forces], axis=2)
+        lengths = np.linalg.norm(np.array([results.values[0]["forces"], own.forces]), axis=2)
         sizes = lengths[:, heavy].mean(axis=1)
         if self._sizes is not None:
             sizes = self._sizes + (sizes - self._sizes) / MEMORY

@@ -206,8 +206,11 @@ class OnTheFly:
         bought = [kind for record in (*self.records, plan) for kind in record["kinds"]]
         due = (bought.count("draw") + bought.count("audit")) // 2 - len(run.retired)
         kept = list(run.calibration_by_job())
-        own = {"retire": kept[: max(0, min(due, len(kept) - 2 * run.needed))], "effort": "brief"}
-        facts = {"audits": covered, "alpha": alpha}
+        own: dict[str, Any] = {
+            "retire": kept[: max(0, min(due, len(kept) - 2 * run.needed))],
+            "effort": "brief",
+        }
+        facts: dict[str, Any] = {"audits": covered, "alpha": alpha}
         facts["audit_coverage"] = float(np.mean(audits)) if audits else None
         run.finish(plan, neighbors=NEIGHBORS, **own | choices, **facts)
         asked = [record for record in self.records if record["roles"]][-MAX_FAILURES_IN_A_ROW:]

@@ -67,8 +67,8 @@ class Search(ABC):
         for job in (job for record in self.records for job in folder.jobs(record)):
             if own := labels.get(job.number):
                 job.atoms.calc = own.atoms.calc  # the database does not keep every constraint
-            found.append(own and as_example(job.atoms))
-            if found[-1] and found[-1].forces is None:
+            found.append(as_example(job.atoms) if own else None)
+            if own and "forces" not in own.atoms.calc.results:
                 raise InputError(f"{self.task} needs forces, and job {job.number} gave none")
         return found
 
