@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from ase_uq.guard.limits import UncertaintyExceeded as UncertaintyExceeded
     from ase_uq.learning.auditing import audit as audit
     from ase_uq.learning.learner import ActiveLearner as ActiveLearner
+    from ase_uq.observables.averages import thermal_average as thermal_average
+    from ase_uq.observables.differences import energy_difference as energy_difference
+    from ase_uq.observables.estimate import Estimate as Estimate
+    from ase_uq.observables.propagation import propagate as propagate
+    from ase_uq.observables.sampling import members as members
     from ase_uq.potentials.base import Potential as Potential
     from ase_uq.potentials.base import Prediction as Prediction
     from ase_uq.potentials.checks import check_potential as check_potential
@@ -44,6 +49,11 @@ _MODULES = {
     "guard.limits": ["Outcome", "UncertaintyExceeded"],
     "learning.auditing": ["audit"],
     "learning.learner": ["ActiveLearner"],
+    "observables.averages": ["thermal_average"],
+    "observables.differences": ["energy_difference"],
+    "observables.estimate": ["Estimate"],
+    "observables.propagation": ["propagate"],
+    "observables.sampling": ["members"],
     "potentials.base": ["Potential", "Prediction"],
     "potentials.checks": ["check_potential"],
     "potentials.combined.ensemble": ["EnsemblePotential"],

@@ -40,3 +40,21 @@ def test_ibuq_regression(run_example):
 def test_an_ibuq_operator(run_example):
     deviations = run_example("ibuq_operator.py")["deviations"]
     assert deviations["rough"] > 5 * deviations["smooth"]
+
+
+def test_a_barrier_with_its_band(run_example):
+    results = run_example("barrier_with_band.py")
+    assert (
+        abs(results["barrier"].value - results["truth"].max())
+        < results["barrier"].uncertainty
+        < 0.2
+    )
+
+
+def test_the_properties_of_molybdenum(run_example, data):
+    path = str(data / "periodic/mlearn_Mo_train.extxyz.gz")
+    table = run_example("molybdenum_properties.py", path, "400")["table"]
+    # DFT's values, from the strained cells of the same data.
+    for name, expected in (("lattice constant", 3.168), ("C11, C12, C44", [480, 163, 108])):
+        assert np.all(abs(table[name].value - expected) < 2 * table[name].uncertainty)
+        assert np.all(table[name].uncertainty < np.array(expected))

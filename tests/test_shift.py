@@ -19,6 +19,7 @@ from ase_uq import (
     IBUQPotential,
     InputError,
     UncertainCalculator,
+    energy_difference,
     evaluate,
 )
 
@@ -174,3 +175,12 @@ def test_without_stress_or_other_volumes_the_cell_may_not_move(narrow):
     outcome = Guard().run(dynamics, 10)
     assert (outcome.stopped, outcome.step) == (True, 0)
     assert "one volume and no stress" in outcome.reason
+
+
+@pytest.mark.parametrize("name", ["vacancy", "slab"])
+def test_a_difference_grows_where_the_structure_is_unfamiliar(metal, name):
+    atoms, share = SHIFTS[name], len(SHIFTS[name]) / 32
+    found = energy_difference(metal, atoms, [(share, nickel())])
+    truth = EMT().get_potential_energy(atoms) - share * EMT().get_potential_energy(nickel())
+    assert abs(found.value - truth) < found.uncertainty
+    assert "unlike the calibration data" in found.basis

@@ -7,6 +7,7 @@ predicted_stress.
 examples:
   ase-uq predict model.uq structures.extxyz -o predicted.extxyz
   ase-uq predict model.uq candidates/ -o table.csv
+  ase-uq predict model.uq conformers.extxyz --relative-to 0
 """
 
 from __future__ import annotations
@@ -17,13 +18,17 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ase_uq.cli import models, options
+from ase_uq.errors import InputError
 from ase_uq.storage.files import json_text, replacing
 
 if TYPE_CHECKING:
+    from ase import Atoms
+
     from ase_uq import UncertainCalculator
 
 SHOWN_ROWS = 20
@@ -34,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a model file")
     parser.add_argument("data", nargs="+", type=Path, help="files or folders; labels are optional")
     options.add_output(parser, "an .extxyz, .traj, .db or .csv file for the results")
+    parser.add_argument(
+        "--relative-to",
+        metavar="FRAME",
+        help="also give each energy less that of this frame number, or of a file's last frame",
+    )
     options.add_bars(parser)
     models.add_arguments(parser)
 
@@ -42,14 +52,16 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq.data.writing import check_writable
 
     if arguments.output:
-        options.check_output(arguments.output, arguments.force, [arguments.model, *arguments.data])
+        inputs = [arguments.model, *arguments.data, Path(arguments.relative_to or arguments.model)]
+        options.check_output(arguments.output, arguments.force, inputs)
         check_writable(arguments.output)
     calculator = models.load(arguments.model, arguments)
     calculator.set(**options.bar_settings(arguments))
     settings, count, flagged = calculator.settings, 0, 0
     # Held back on disk, so that an error in a late frame prints no half of a result.
     with tempfile.SpooledTemporaryFile(2**22, "w+", encoding="utf-8") as text:
-        print(f'{{"alpha": {settings.alpha}, "frames": [' if arguments.json else HEADING, file=text)
+        heading = HEADING + "  difference" * bool(arguments.relative_to)
+        print(f'{{"alpha": {settings.alpha}, "frames": [' if arguments.json else heading, file=text)
         for row in _rows(calculator, arguments):
             if arguments.json:
                 text.write(",\n" * bool(count) + json_text(row))
@@ -70,19 +82,27 @@ def _rows(calculator: UncertainCalculator, arguments: argparse.Namespace) -> Ite
     """Predict and write each frame, and yield its summary."""
     from tqdm import tqdm
 
+    from ase_uq import energy_difference
     from ase_uq.data.output_keys import beside_labels
     from ase_uq.data.reading import stream_structures
     from ase_uq.data.writing import frame_writer
 
-    device = arguments.device or "cpu"
+    device, zero = arguments.device or "cpu", arguments.relative_to and _zero(arguments)
     results = calculator.predict(stream_structures(arguments.data), device=device)
     with ExitStack() as stack:
         if arguments.output:
             scratch = stack.enter_context(replacing(arguments.output))
             write = stack.enter_context(frame_writer(scratch, append=True, live=False))
         for index, own in enumerate(tqdm(results, "predicting", disable=None, leave=False)):
+            relative: dict[str, Any] = {}
+            if zero:
+                found = energy_difference(calculator, own.atoms, zero)
+                relative = {"difference": found.value, "difference_uncertainty": found.uncertainty}
+                relative["difference_basis"] = found.basis.partition(":")[0]
             if arguments.output:
-                write(beside_labels(own.snapshot(), own.atoms))
+                frame = beside_labels(own.snapshot(), own.atoms)
+                frame.info |= {f"predicted_{name}": value for name, value in relative.items()}
+                write(frame)
             forces = own.force_uncertainty
             yield {
                 "frame": index,
@@ -93,12 +113,30 @@ def _rows(calculator: UncertainCalculator, arguments: argparse.Namespace) -> Ite
                 "out_of_distribution": own.out_of_distribution,
                 "max_force_uncertainty": None if forces is None else float(forces.max()),
                 "max_novelty": float(own.novelty.max()),
+                **relative,
             }
+
+
+def _zero(arguments: argparse.Namespace) -> Atoms:
+    """Return the structure that differences are taken from."""
+    from ase_uq.data.reading import read_structures, stream_structures
+
+    if not (name := arguments.relative_to).isdigit():
+        return read_structures(Path(name))[-1]
+    for atoms in islice(stream_structures(arguments.data), int(name), None):
+        return atoms
+    raise InputError(f"--relative-to {name}: there is no such frame; they count from 0")
 
 
 def _line(row: dict[str, Any]) -> str:
     force = "-" if row["max_force_uncertainty"] is None else f"{row['max_force_uncertainty']:.4f}"
+    relative = ""
+    if "difference" in row:
+        from ase_uq import Estimate
+
+        own = Estimate(row["difference"], row["difference_uncertainty"], "", unit="eV")
+        relative = f"{'':18}{str(own).partition(' (')[0]} ({row['difference_basis']})"
     return (
         f"{row['frame']:5}  {row['formula']:18} {row['energy']:16.4f} {row['uncertainty']:8.4f}"
-        f"  {force:>8}{'  out of distribution' * row['out_of_distribution']}"
+        f"  {force:>8}{relative}{'  out of distribution' * row['out_of_distribution']}"
     )

@@ -1,0 +1,1 @@
+"""Bars on what is derived from energies: differences, properties and thermal averages."""

@@ -1,0 +1,180 @@
+"""`thermal_average`: the mean over one canonical run, with the model's and the sampling error.
+
+A change Δ of the energy moves a mean by ⟨∂a⟩ − β Cov(a, Δ), to first order. Weights exp(−βΔ) would
+be exact, but their noise grows exponentially with the size of the system.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from ase import Atoms, units
+from scipy import stats
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.data.keys import without_labels
+from ase_uq.data.labels import as_example, as_frames, with_results
+from ase_uq.data.reading import Source, read_structures
+from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.learning.auditing import audit
+from ase_uq.learning.labelling.oracles import Oracle
+from ase_uq.observables.differences import model_of
+from ase_uq.observables.estimate import Estimate
+from ase_uq.observables.propagation import as_numbers
+from ase_uq.observables.sampling import Members
+from ase_uq.potentials.chunks import in_chunks
+
+FEWEST_FRAMES, MEMBERS, MEMBER_FRAMES = 20, 32, 16
+OVERLAP = 1.0
+"""The variance of βΔ from which the first order cannot be trusted."""
+Observable = Callable[[Atoms], Any]
+
+
+def thermal_average(
+    calc: UncertainCalculator,
+    frames: Source,
+    observable: Observable,
+    *,
+    temperature: float,
+    oracle: Oracle | str | None = None,
+    labels: int = 0,
+    seed: int = 0,
+    unit: str = "",
+    **auditing: Any,
+) -> Estimate:
+    """The mean of ``observable(atoms)`` over a run of this model at ``temperature`` (K).
+
+    ``frames`` are in the order of time, without the equilibration. They reach ``observable`` with a
+    calculator attached: the model, a member of its posterior, or the reference's results.
+
+    With an ``oracle`` and a few dozen ``labels``, the mean is corrected towards the reference's, and
+    the bar is on that. The labels are those of `audit`, which also takes ``auditing``, such as
+    ``directory`` and ``executor``. No bar covers states that the run never visited.
+    """
+    model, alpha = model_of(calc), calc.settings.alpha
+    if not 0 < temperature < np.inf:
+        raise InputError(f"temperature must be above zero, not {temperature}")
+    if (oracle is None) != (not labels):
+        raise InputError("pass both an oracle and a number of labels, or neither")
+    if auditing and not labels:
+        raise InputError(f"thermal_average takes no {min(auditing)}, unless it buys labels")
+    drawn = None if labels else Members(calc, MEMBERS, seed)
+    run = as_frames(read_structures(frames), "run's")
+    run = [without_labels(atoms) for atoms in run if atoms.info.get("trusted", True)]
+    if len(run) < FEWEST_FRAMES:
+        raise InputError(
+            f"an average needs at least {FEWEST_FRAMES} frames, and there are {len(run)}"
+        )
+    if any(list(atoms.numbers) != list(run[0].numbers) for atoms in run):
+        raise InputError("the frames must be those of one run, with the same atoms")
+    own = UncertainCalculator.of(model)
+    series, energies = map(
+        np.array, zip(*(_observed(observable, a, own) for a in run), strict=True)
+    )
+    shape, series = series.shape[1:], series.reshape(len(run), -1)
+    beta, value = 1 / (units.kB * temperature), series.mean(axis=0)
+    if drawn:
+        error, overlap = _model_error(drawn, run, observable, series, beta)
+        basis = "estimate: the posterior's spread, and the scatter of the run"
+    else:
+        labelled = audit(calc, run, oracle, labels=labels, seed=seed, **auditing).labelled
+        rows = [atoms.info["frame"] for atoms in labelled]
+        truth = [with_results(run[i], a.calc.results) for i, a in zip(rows, labelled, strict=True)]
+        exact = np.array([as_numbers(observable(atoms), "observable").ravel() for atoms in truth])
+        gaps = beta * (np.array([as_example(atoms).energy for atoms in labelled]) - energies[rows])
+        value, error = _corrected(series, rows, exact, gaps, alpha)
+        overlap = float(gaps.var(ddof=1))
+        basis = f"estimate: corrected towards the reference with {len(rows)} labels"
+    if overlap > OVERLAP:
+        doubt = (
+            f"the energy errors scatter by {np.sqrt(overlap):.2g} kT, so the reference would visit "
+            "other states, and reweighting cannot be trusted"
+        )
+        warnings.warn(
+            f"{doubt}. Improve the model, or use a smaller cell", AseUqWarning, stacklevel=2
+        )
+        basis += f"; {doubt}"
+    error, sampling = error.reshape(shape), sampling_error(series, alpha).reshape(shape)
+    return Estimate(
+        value.reshape(shape), np.hypot(error, sampling), basis, alpha, unit, error, sampling
+    )
+
+
+def sampling_error(series: np.ndarray, alpha: float) -> np.ndarray:
+    """Return the half-width (K,) on the means of a time series (T, K), from its autocorrelation.
+
+    The correlations are summed in pairs up to the first pair that is negative, as Geyer does.
+    """
+    count, centred = len(series), series - series.mean(axis=0)
+    power = abs(np.fft.rfft(centred, 2 * count, axis=0)) ** 2
+    covariances = np.fft.irfft(power, axis=0)[: count // 2 * 2] / count
+    pairs = covariances[::2] + covariances[1::2]
+    total = 2 * (pairs * np.cumprod(pairs > 0, axis=0)).sum(axis=0) - covariances[0]
+    total = np.maximum(total, covariances[0])
+    independent = count * (covariances[0] + 1e-300) / (total + 1e-300)
+    return stats.t.ppf(1 - alpha / 2, np.maximum(independent / 3, 1)) * np.sqrt(total / count)
+
+
+def _observed(observable: Observable, frame: Atoms, calculator: Any) -> tuple[np.ndarray, float]:
+    atoms = frame.copy()
+    atoms.calc = calculator
+    return as_numbers(observable(atoms), "observable"), calculator.get_potential_energy(frame)
+
+
+def _model_error(
+    drawn: Members, run: Sequence[Atoms], observable: Observable, series: np.ndarray, beta: float
+) -> tuple[np.ndarray, float]:
+    """Return the bar (K,), and the members' variance of βΔ."""
+    means, bars = [], []
+    for _, chunk in in_chunks(run):
+        own = drawn.model.predict(chunk).bars
+        means.append(own.distances.means)
+        bars.append(
+            np.where(
+                own.unknown,
+                np.inf,
+                own.pooled.stretch * own.estimates.energies if own.estimates else 0,
+            )
+        )
+    shifts = beta * drawn.energy_shifts(run, np.concatenate(means))
+    typical = drawn.factor * np.sqrt(np.mean(shifts**2)) / beta
+    growth = max(float(np.concatenate(bars).mean() / (typical + 1e-12)), 1.0)
+    halves = []
+    for rows in np.array_split(np.arange(len(run)), 2):
+        few = rows[:: -(-2 * len(rows) // MEMBER_FRAMES)]
+        direct = [
+            np.mean([_observed(observable, run[i], member)[0].ravel() - series[i] for i in few], 0)
+            for member in drawn.calculators
+        ]
+        centred = series[rows] - series[rows].mean(axis=0)
+        halves.append(direct - shifts[rows].T @ centred / (len(rows) - 1))
+    # The noise of a covariance would add to its square, but not to the product of two halves.
+    variance = np.maximum(np.mean(halves[0] * halves[1], axis=0), 0)
+    if np.isinf(growth):
+        return np.full(len(variance), np.inf), 0.0
+    return growth * drawn.factor * np.sqrt(variance), float(shifts.var(axis=0).mean())
+
+
+def _corrected(
+    series: np.ndarray, rows: Sequence[int], exact: np.ndarray, gaps: np.ndarray, alpha: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the reference's mean (K,) and its bar, from its values and βΔ on some rows.
+
+    Both are regressed on the model's values, whose mean and variance the whole run gives.
+    """
+    mean, variance, own = series.mean(axis=0), series.var(axis=0), series[rows]
+
+    def estimate(kept: np.ndarray) -> np.ndarray:
+        x, y, gap = (values[kept] - values[kept].mean(axis=0) for values in (own, exact, gaps))
+        squares = (x * x).sum(axis=0) + 1e-300
+        slope = (x * y).sum(axis=0) / squares
+        covariance = slope * (gap @ x) / squares * variance + gap @ (y - slope * x) / (len(x) - 2)
+        return exact[kept].mean(axis=0) + slope * (mean - own[kept].mean(axis=0)) - covariance
+
+    count = len(rows)
+    left_out = np.array([estimate(np.arange(count) != row) for row in range(count)])
+    error = stats.t.ppf(1 - alpha / 2, count - 2) * np.sqrt((count - 1) * left_out.var(axis=0))
+    return estimate(np.ones(count, dtype=bool)), error

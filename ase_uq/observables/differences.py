@@ -1,0 +1,137 @@
+"""`energy_difference`: a bar on a sum of energies, in which shared errors cancel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.errors import InputError
+from ase_uq.model.model import CalibratedModel
+from ase_uq.model.posterior import has_last_layer
+from ase_uq.model.results import Bars, Results
+from ase_uq.observables.estimate import Estimate
+from ase_uq.runtime.threads import one_blas_thread
+
+Side = Atoms | Iterable[tuple[float, Atoms] | Atoms]
+WAVES = 96
+"""Random waves that stand for a Gaussian kernel between the atoms' surroundings."""
+AT_REST = 0.1
+"""eV/Å. A structure with smaller forces was relaxed, and so was not drawn at random."""
+
+
+class Spread(NamedTuple):
+    """The two parts of the bar on a sum of energies, in eV. They add in squares."""
+
+    posterior: float
+    unfamiliar: float
+
+
+def energy_difference(calc: UncertainCalculator, final: Side, initial: Side) -> Estimate:
+    """The energy of ``final`` less that of ``initial`` in eV, with a bar on that difference.
+
+    Each side is `Atoms`, or a list of (coefficient, `Atoms`). So a vacancy's formation energy is
+    ``energy_difference(calc, vacancy, [(len(vacancy) / len(crystal), crystal)])``. Atoms whose
+    surroundings are the same on both sides add nothing to the bar.
+    """
+    model = model_of(calc)
+    terms = [*_terms(final, "final"), *((-c, atoms) for c, atoms in _terms(initial, "initial"))]
+    if not (terms := [term for term in terms if term[0]]):
+        raise InputError("there is no structure on either side")
+    weights, results = np.array([c for c, _ in terms]), model.predict([a for _, a in terms])
+    value, bars = weights @ [own["energy"] for own in results.values], results.bars
+    posterior, alpha = model.calibration.posterior, model.settings.alpha
+    if bars.unknown.any():
+        bar, basis = np.inf, "estimate: an element, a charge or a spin is new to the model"
+    elif posterior is None:
+        bar = abs(weights) @ bars.uncertainty
+        basis = f"estimate: the sum of the structures' own bars, since {why_no_posterior(model)}"
+    else:
+        found = spread(model, results, weights)
+        bar, basis = (
+            np.hypot(*found),
+            "estimate: from the posterior, calibrated on pairs of structures",
+        )
+        if found.unfamiliar > found.posterior:
+            basis = "estimate: some atoms are unlike the calibration data, and set the bar"
+        elif posterior.is_exact(alpha) and _could_be_drawn(results, weights):
+            basis = "promise: it holds for two structures that are drawn like the calibration set"
+    return Estimate(value, bar, basis, alpha, "eV")
+
+
+def spread(model: CalibratedModel, results: Results, weights: np.ndarray) -> Spread:
+    """Return the bars of the sum of some structures' energies with these ``weights`` (S,)."""
+    posterior, bars = model.calibration.posterior, results.bars
+    assert posterior is not None
+    with one_blas_thread:
+        rows = posterior.loadings(model.potential, results.frames, bars.distances.means)
+        own = posterior.factor(model.settings.alpha) * np.linalg.norm(weights @ rows)
+        return Spread(float(own), _unfamiliar(bars, weights))
+
+
+def model_of(calc: UncertainCalculator) -> CalibratedModel:
+    """Return the calculator's model, if it has bars."""
+    if not isinstance(calc, UncertainCalculator):
+        raise InputError(f"pass the UncertainCalculator first, not {type(calc).__name__}")
+    calc.calibration  # noqa: B018  (refuses a model without bars)
+    return calc.model
+
+
+def why_no_posterior(model: CalibratedModel) -> str:
+    potential = model.potential
+    if hasattr(potential, "members") or has_last_layer(potential):
+        return "the model has no posterior yet; calibrate it again, with its training set"
+    return f"{type(potential).__name__} has no last layer that was fitted here, and so no posterior"
+
+
+def _unfamiliar(bars: Bars, weights: np.ndarray) -> float:
+    """Take each atom's share of the estimate as the size of an error that like atoms have in common."""
+    distances, around = bars.distances, bars.distances.training.surroundings
+    if bars.estimates is None or bars.growth is None or around is None:
+        return 0.0
+    shares = bars.estimates.shares * np.repeat(weights, distances.sizes)
+    if not len(rows := np.flatnonzero(shares)):
+        return 0.0
+    numbers = distances.numbers[rows]
+    points = around.whitened(distances.numbers, distances.pairs, rows)
+    # Far from the data, it takes a larger step to make an atom's error another one.
+    lengths = np.linalg.norm(points, axis=1) + 1e-12
+    points *= (np.arcsinh(lengths / bars.growth.edges[numbers, 1]) / lengths)[:, None]
+    phases = (points @ _waves(points.shape[1])).astype(np.float32)
+    by_element = shares[rows] * (numbers == np.unique(numbers)[:, None])
+    total = sum(np.sum((by_element @ wave(phases)) ** 2) for wave in (np.cos, np.sin))
+    return bars.pooled.stretch * float(np.sqrt(total / WAVES))
+
+
+@cache
+def _waves(width: int) -> np.ndarray:
+    return np.random.default_rng(0).normal(size=(width, WAVES))
+
+
+def _could_be_drawn(results: Results, weights: np.ndarray) -> bool:
+    if weights.tolist() != [1, -1] or results.bars.out_of_distribution.any():
+        return False
+    first, second = results.frames
+    alike = len(first) == len(second) and np.median(abs(first.positions - second.positions)) < 0.01
+    return not alike and all(
+        abs(own.get("forces", np.ones(1))).max() > AT_REST for own in results.values
+    )
+
+
+def _terms(side: Any, name: str) -> Sequence[tuple[float, Atoms]]:
+    listed = (
+        list(side) if isinstance(side, Iterable) and not isinstance(side, Atoms | str) else [side]
+    )
+    if len(listed) == 2 and isinstance(listed[0], Real):  # one bare pair
+        listed = [listed]
+    terms = [(1.0, own) if isinstance(own, Atoms) else own for own in listed]
+    for own in terms:
+        pair = isinstance(own, tuple | list) and len(own) == 2 and isinstance(own[1], Atoms)
+        if not (pair and isinstance(own[0], Real) and np.isfinite(float(own[0]))):
+            raise InputError(f"{name} must be Atoms, or a list of (coefficient, Atoms)")
+    return [(float(c), atoms) for c, atoms in terms]

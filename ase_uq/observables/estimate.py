@@ -1,0 +1,52 @@
+"""`Estimate`: a value with its bar."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and the half-width of its interval, as numbers or as arrays of one shape.
+
+    >>> print(Estimate(0.8312, 0.043, "estimate: from the posterior", 0.1, "eV"))
+    0.83 ± 0.04 eV (90%, estimate)
+    """
+
+    value: Any
+    uncertainty: Any
+    basis: str
+    """What the bar rests on. Its first word is "promise" or "estimate"."""
+    alpha: float = 0.1
+    unit: str = ""
+    model_error: Any = None
+    sampling_error: Any = None
+    """For a thermal average, these two are the parts of the bar."""
+
+    def __post_init__(self) -> None:
+        for name in ("value", "uncertainty", "model_error", "sampling_error"):
+            if (own := getattr(self, name)) is not None and np.ndim(own) == 0:
+                object.__setattr__(self, name, float(own))
+
+    def __str__(self) -> str:
+        values, bars = np.broadcast_arrays(self.value, self.uncertainty)
+        text = ", ".join(map(_rounded, values.ravel(), bars.ravel()))
+        text = f"[{text}]" if values.ndim else text
+        notes = f"{100 * (1 - self.alpha):g}%, {self.basis.partition(':')[0]}"
+        if self.sampling_error is not None and not values.ndim:
+            notes += f"; model ± {self.model_error:.2g}, sampling ± {self.sampling_error:.2g}"
+        return f"{text} {self.unit}".strip() + f" ({notes})"
+
+
+def _rounded(value: float, bar: float) -> str:
+    """Give the bar one digit, or two if it begins with 1 or 2, and end the value there."""
+    if not 0 < bar < math.inf:
+        return f"{value:.6g} ± {bar:g}"
+    decimals = -math.floor(math.log10(bar / 2.95))
+    if decimals > 9:
+        return f"{value:.9g} ± {bar:.1g}"
+    return " ± ".join(f"{round(own, decimals) + 0:.{max(decimals, 0)}f}" for own in (value, bar))

@@ -1,0 +1,100 @@
+"""`propagate`: a bar on any function of a calculator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.errors import InputError
+from ase_uq.model.model import CalibratedModel
+from ase_uq.model.results import Results
+from ase_uq.observables.differences import spread
+from ase_uq.observables.estimate import Estimate
+from ase_uq.observables.sampling import Members
+
+KEPT = 8
+"""Of the structures that a function visits, at least this many are judged."""
+
+
+class _Witness(UncertainCalculator):
+    """Keeps evenly spaced structures of those that it is asked about, and the last of each size."""
+
+    def start(self) -> None:
+        self.spaced: list[Atoms] = []
+        self.last: dict[int, Atoms] = {}
+        self._count, self._stride = 0, 1
+
+    def __deepcopy__(self, memo: Any) -> _Witness:
+        return self  # so that copies report here too
+
+    def _predict(self, atoms: Atoms) -> Results:
+        results = super()._predict(atoms)
+        self.last[len(atoms)], self._count = results.frames[0], self._count + 1
+        if self._count % self._stride == 0:
+            self.spaced.append(results.frames[0])
+        if len(self.spaced) == 2 * KEPT:
+            self.spaced, self._stride = self.spaced[1::2], 2 * self._stride
+        return results
+
+
+def propagate(
+    calc: UncertainCalculator,
+    function: Callable[[Any], Any],
+    *,
+    members: int = 32,
+    seed: int = 0,
+    unit: str = "",
+) -> Estimate:
+    """The value of ``function(calculator)``, with a bar from running it on plausible potentials.
+
+    ``function`` takes an ASE calculator and returns a number or an array, such as a lattice
+    constant, frequencies or a relaxed barrier. It runs once on the model and once on each of the
+    ``members``; an ensemble has its own. Converge it tightly, since its noise widens the bar.
+    ``unit`` is only printed.
+    """
+    drawn = Members(calc, members, seed)
+    (witness := _Witness.of(drawn.model)).start()
+    value = as_numbers(function(witness), "the function")
+    answers = [as_numbers(function(own), "the function") for own in drawn.calculators]
+    if any(own.shape != value.shape for own in answers):
+        raise InputError("the function must return the same shape for every calculator")
+    growth = growth_on(drawn.model, [*witness.spaced, *witness.last.values()])
+    bar = drawn.factor * np.sqrt(np.mean((np.array(answers) - value) ** 2, axis=0))
+    basis = f"estimate: the spread of {len(answers)} members, calibrated on pairs of structures"
+    basis += f", and widened {growth:.2g} times for unfamiliar structures" * (growth > 1.05)
+    bar = np.full(value.shape, np.inf) if np.isinf(growth) else growth * bar
+    return Estimate(value, bar, basis, drawn.model.settings.alpha, unit)
+
+
+def growth_on(model: CalibratedModel, frames: list[Atoms]) -> float:
+    """Return how much wider than the posterior's the bars on differences among some frames are."""
+    if not frames:
+        return 1.0
+    results = model.predict(frames)
+    if results.bars.unknown.any():
+        return np.inf
+    if (estimates := results.bars.estimates) is None:
+        return 1.0
+    sizes = results.bars.distances.sizes
+    base, found = np.argmin(estimates.energies / sizes), []
+    for index in range(len(frames)):
+        weights = np.zeros(len(frames))
+        weights[index] += 1
+        weights[base] -= sizes[index] / sizes[base]
+        found.append(spread(model, results, weights))
+    posterior, unfamiliar = np.max(found, axis=0)
+    return float(np.hypot(unfamiliar / (posterior + 1e-12), 1.0))
+
+
+def as_numbers(value: Any, source: str) -> np.ndarray:
+    """Return what a user's function gave, as real numbers."""
+    numbers = np.asarray(value)
+    if numbers.dtype.kind == "c" and not numbers.imag.any():
+        numbers = numbers.real  # as ASE gives frequencies
+    if numbers.dtype.kind not in "biuf":
+        raise InputError(f"{source} must return real numbers, not {value!r:.60}")
+    return numbers.astype(float)

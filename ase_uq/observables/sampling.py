@@ -1,0 +1,93 @@
+"""Members of a model's posterior, as ordinary ASE calculators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.errors import InputError, check_counts
+from ase_uq.model.model import CalibratedModel
+from ase_uq.model.posterior import Posterior
+from ase_uq.observables.differences import model_of, why_no_posterior
+from ase_uq.potentials.base import Potential, Prediction
+from ase_uq.storage.arrays import ELEMENTS
+
+SUMS = ("energy", "energies", "forces", "stress")
+
+
+class Member(Potential):
+    """A potential plus ``by_latent`` (D,) times each atom's latents, plus ``by_element`` (119,)."""
+
+    def __init__(
+        self, potential: Any, by_latent: np.ndarray | None, by_element: np.ndarray
+    ) -> None:
+        self._potential, self._by_latent, self._by_element = potential, by_latent, by_element
+        self.properties, self.geometry_only = potential.properties, potential.geometry_only
+
+    def predict(self, atoms: Atoms) -> Prediction:
+        own, offsets = self._potential.with_further(atoms), self._by_element[atoms.numbers]
+        parts = [own, Prediction(offsets.sum(), None, energies=offsets)]
+        if self._by_latent is not None:
+            parts.append(
+                self._potential.along_latents(atoms, np.tile(self._by_latent, (len(atoms), 1)))
+            )
+        terms = {name: [getattr(part, name) for part in parts] for name in SUMS}
+        sums = {k: sum(t for t in v if t is not None) for k, v in terms.items() if v[0] is not None}
+        return replace(own, **sums)
+
+
+class Members:
+    """Some calculators, and what turns the root mean square of their answers' spread into a bar."""
+
+    def __init__(self, calc: UncertainCalculator, count: int, seed: int) -> None:
+        check_counts(members=count)
+        self.model = model = model_of(calc)
+        self.posterior = posterior = posterior_of(model)
+        factor, offsets = posterior.factor(model.settings.alpha), model.calibration.training.offsets
+        if not posterior.root.size:
+            potentials = [Member(own, None, offsets) for own in model.potential.members]  # type: ignore[attr-defined]
+            size = len(potentials)
+            self._draws, self.factor = (
+                np.eye(size) * np.sqrt(size - 1),
+                factor * np.sqrt(size / (size - 1)),
+            )
+        else:
+            # They are as far off as the model itself is likely to be, and come in opposite pairs.
+            self.factor = NormalDist().inv_cdf(1 - model.settings.alpha / 2)
+            half = _spread_out(max(count // 2, 1), len(posterior.root), np.random.default_rng(seed))
+            self._draws = (
+                factor / self.factor * np.stack([half, -half], 1).reshape(-1, half.shape[1])
+            )
+            potentials, width = [], len(posterior.root) - len(posterior.elements)
+            for delta in self._draws @ posterior.root.T:
+                by_element = np.zeros(ELEMENTS)
+                by_element[posterior.elements] = delta[width:]
+                potentials.append(Member(model.potential, delta[:width], offsets + by_element))
+        self.calculators = list(map(UncertainCalculator, potentials))
+
+    def energy_shifts(self, frames: Sequence[Atoms], means: np.ndarray) -> np.ndarray:
+        """Return each member's energy less the model's, (S, members) in eV."""
+        return self.posterior.loadings(self.model.potential, frames, means) @ self._draws.T
+
+
+def members(calc: UncertainCalculator, count: int = 32, seed: int = 0) -> list[UncertainCalculator]:
+    """ASE calculators that fit the model's data about as well as it does, or an ensemble's own."""
+    return Members(calc, count, seed).calculators
+
+
+def posterior_of(model: CalibratedModel) -> Posterior:
+    if model.calibration.posterior is None:
+        raise InputError(f"this needs members, and {why_no_posterior(model)}")
+    return model.calibration.posterior
+
+
+def _spread_out(count: int, width: int, rng: np.random.Generator) -> np.ndarray:
+    """Return rows (count, width) of unit variance that are at right angles, as far as they can be."""
+    blocks = [np.linalg.qr(rng.normal(size=(width, width)))[0] for _ in range(-(-count // width))]
+    return np.sqrt(width) * np.concatenate(blocks)[:count]
