@@ -10,6 +10,7 @@ from shift_sets import cluster, crystal, labelled
 from systems import xtb
 
 from ase_uq import UncertainCalculator, audit
+from ase_uq.data.labels import as_example
 from ase_uq.dynamics import langevin
 
 DRAWS, FRAMES = 20, 200
@@ -24,7 +25,7 @@ def coverage(calculator: UncertainCalculator, frames: list[Atoms]) -> list[float
     held = []
     for own in calculator.predict(frames):
         errors = np.linalg.norm(own.forces - own.atoms.get_forces(), axis=1)
-        energy = own.atoms.get_potential_energy(force_consistent=True)
+        energy = as_example(own.atoms).energy
         held.append(
             [abs(own.energy - energy) <= own.uncertainty, np.mean(errors <= own.force_uncertainty)]
         )

@@ -51,6 +51,7 @@ def test_a_barrier_with_its_band(run_example):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*time series")
 def test_the_properties_of_molybdenum(run_example, data):
     path = str(data / "periodic/mlearn_Mo_train.extxyz.gz")
     table = run_example("molybdenum_properties.py", path, "400")["table"]
