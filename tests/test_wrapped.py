@@ -280,3 +280,27 @@ def test_check_potential_passes_sound_ones_and_uses_labels(calc, alloy_sets):
     )
     in_hartree = with_labels(atoms, energy=0.0, forces=atoms.get_forces() / units.Hartree)
     assert "times the labels" in check_potential(calc.potential, in_hartree)[0]
+
+
+def test_forces_that_are_no_gradient_are_noticed(alloy_sets):
+    class Direct(EMT):
+        def __init__(self, factor):
+            super().__init__()
+            self.network, self.factor = torch.nn.Linear(1, 1), factor
+
+        def calculate(self, *arguments):
+            super().calculate(*arguments)
+            self.results["forces"] = self.factor * self.results["forces"]
+
+    for factor in (1.0, 1.1):
+        potential = CalculatorPotential(Direct(factor))
+        UncertainCalculator(potential).calibrate(alloy_sets[1][:10], alloy_sets[0][:5])
+        assert potential.conservative == (factor == 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_layer_is_named(copper):
+    calculator = EMT()
+    calculator.network = torch.jit.script(torch.nn.Linear(1, 1))
+    with pytest.raises(InputError, match='layer="gmp"'):
+        CalculatorPotential(calculator, layer="network").predict(copper)

@@ -41,7 +41,7 @@ def load_or_wrap(path: Path, arguments: argparse.Namespace) -> UncertainCalculat
     """Open a model file, or wrap the pretrained model or calculator of this name."""
     from ase_uq import CalculatorPotential, GemNetOCPotential, UncertainCalculator
     from ase_uq.model.file import is_model_file
-    from ase_uq.potentials.pretrained.presets import PRESETS, packaged_calculator
+    from ase_uq.potentials.pretrained.presets import PACKAGED, packaged_calculator
 
     name = str(path)
     if is_model_file(path):
@@ -52,7 +52,9 @@ def load_or_wrap(path: Path, arguments: argparse.Namespace) -> UncertainCalculat
             GemNetOCPotential(name, device=device, default_tag=arguments.default_tag)
         )
     calculator = (
-        packaged_calculator(name, arguments.device) if name in PRESETS else named_calculator(name)()
+        packaged_calculator(name, arguments.device)
+        if name in PACKAGED
+        else named_calculator(name)()
     )
     return UncertainCalculator(CalculatorPotential(calculator, layer=arguments.layer))
 

@@ -15,13 +15,15 @@ from ase_uq.errors import InputError, ModelFileError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.pretrained import hooks
-from ase_uq.potentials.pretrained.presets import PRESETS, packaged_calculator
+from ase_uq.potentials.pretrained.presets import PACKAGED, PRESETS, packaged_calculator
 from ase_uq.runtime.threads import lock_of
 from ase_uq.structures.geometry import changes_between, check_geometry, frozen_copy, has_stress
 
 GMP = "gmp"
 INVARIANCE = 0.05
 """How far a rotation may move the latents, as a share of their spread between atoms."""
+STEP = 0.01
+"""Å, for a finite difference."""
 VACUUM = 8.0
 """Å on each side, for a calculator that takes every structure to be periodic."""
 
@@ -35,8 +37,8 @@ class CalculatorPotential(Potential):
         Any ASE calculator, or ``"chgnet"`` or ``"sevennet"`` for their packaged weights.
     layer
         The torch layer whose values, one row an atom, are the latents: the module itself, or its
-        attribute path such as ``"model.readout_norm"``. CHGNet and SevenNet need none. For other
-        calculators the default is ``"gmp"``, which uses GMP features instead.
+        attribute path such as ``"model.readout_norm"``. CHGNet, SevenNet, MACE and UMA need none.
+        For other calculators the default is ``"gmp"``, which uses GMP features instead.
     side
         Take the layer's ``"output"`` (the default) or its ``"input"``.
     descriptor
@@ -56,11 +58,11 @@ class CalculatorPotential(Potential):
         descriptor: GMPDescriptor | None = None,
         free_atoms_only: bool = False,
     ) -> None:
-        if isinstance(calculator, str) and calculator in PRESETS:
+        if isinstance(calculator, str) and calculator in PACKAGED:
             calculator = packaged_calculator(calculator)
         if isinstance(calculator, type) or not hasattr(calculator, "get_property"):
             raise InputError(
-                f"expected an ASE calculator object, {' or '.join(PRESETS)}, not {calculator!r}"
+                f"expected an ASE calculator object, {' or '.join(PACKAGED)}, not {calculator!r}"
             )
         if side not in (None, "input", "output"):
             raise InputError(f"side must be 'input' or 'output', not {side!r}")
@@ -103,20 +105,29 @@ class CalculatorPotential(Potential):
 
     def predict(self, atoms: Atoms) -> Prediction:
         check_geometry(atoms)
-        with lock_of(self.calculator), hooks.watching(self._layer, self.side) as seen:
-            own = self._shown(atoms, afresh=self._layer is not None)
-            forces = self._ask("forces", own) if "forces" in self.properties else None
-            energy = self._ask("energy", own)
-            energy = float(self.calculator.results.get("free_energy", energy))
+        with lock_of(self.calculator):
+            energy, forces, seen = self._watched(atoms)
+            if self._layer is not None and not seen and self.layer:  # it has swapped its network
+                self._layer = hooks.layer_at(self.calculator, self.layer)
+                energy, forces, seen = self._watched(atoms)
         latents = None
         if self._layer is not None:
             latents = seen[-1].reshape(len(seen[-1]), -1) if seen and seen[-1].ndim > 1 else None
+            if latents is not None and self.preset == "mace":
+                latents = latents[: len(atoms)]  # a compiled model pads its rows
             if latents is None or len(latents) != len(atoms):
                 found = f"gave shape {seen[-1].shape}" if seen else "was never run"
                 raise InputError(
                     f"the layer must give one row for each of {len(atoms)} atoms, but {found}"
                 )
         return Prediction(energy, latents, forces)
+
+    def _watched(self, atoms: Atoms) -> tuple[float, Any, list[np.ndarray]]:
+        with hooks.watching(self._layer, self.side) as seen:
+            own = self._shown(atoms, afresh=self._layer is not None)
+            forces = self._ask("forces", own) if "forces" in self.properties else None
+            energy = self._ask("energy", own)
+        return float(self.calculator.results.get("free_energy", energy)), forces, seen
 
     def further(self, name: str, atoms: Atoms) -> Any:
         if name == "stress" and not has_stress(atoms):
@@ -133,6 +144,8 @@ class CalculatorPotential(Potential):
         return value * own.cell.volume / atoms.cell.volume
 
     def check_latents(self, frames: Sequence[Atoms]) -> None:
+        if self.preset not in PACKAGED and self._deep_tensors and "forces" in self.properties:
+            self.conservative = self._forces_are_a_gradient(frames[0])
         if self._layer is None:
             return
         before, after = [], []
@@ -152,6 +165,21 @@ class CalculatorPotential(Potential):
                 'Choose a layer of scalars, such as the input of the readout, or layer="gmp"'
             )
 
+    def _forces_are_a_gradient(self, start: Atoms) -> bool:
+        """Some networks give forces as a direct output. The step suits an energy in float32."""
+        atoms, rng, gaps = start.copy(), np.random.default_rng(0), []
+        atoms.positions += rng.normal(0, 0.03, atoms.positions.shape)
+        own = self.predict(atoms)
+        for way in rng.normal(size=(3, len(atoms), 3)):
+            way *= STEP / np.linalg.norm(way)
+            ends = [atoms.copy(), atoms.copy()]
+            ends[0].positions += way
+            ends[1].positions -= way
+            rise = self.predict(ends[0]).energy - self.predict(ends[1]).energy
+            gaps.append(abs(rise / 2 + np.vdot(np.asarray(own.forces), way)) / STEP)
+        room = 0.005 + 0.01 * np.std(np.asarray(own.forces)) + 2e-7 * abs(own.energy) / STEP
+        return bool(np.median(gaps) <= room)
+
     def latents(self, atoms: Atoms) -> np.ndarray:
         return self.descriptor.features(atoms) if self.descriptor else super().latents(atoms)
 
@@ -163,7 +191,8 @@ class CalculatorPotential(Potential):
             raise InputError(
                 "cannot save: the layer is in no torch module that the calculator holds"
             )
-        packaged = self.preset and f"{PRESETS[self.preset].package} {PRESETS[self.preset].weights}"
+        preset = PRESETS.get(self.preset or "")
+        packaged = preset and preset.weights and f"{preset.package} {preset.weights}"
         options = {"layer": self.layer, "side": self.side, "free_atoms_only": self.free_atoms_only}
         return {
             "calculator": type(self.calculator).__name__,
@@ -171,6 +200,7 @@ class CalculatorPotential(Potential):
             "packaged_weights": packaged,
             "sha256": self.fingerprint,
             "options": options,
+            "conservative": self.conservative,
             "descriptor": self.descriptor and self.descriptor.todict(),
         }, {}
 
@@ -182,13 +212,14 @@ class CalculatorPotential(Potential):
         hand_back = "pass it as load(path, calculator=...) (--calculator)"
         descriptor = settings["descriptor"] and GMPDescriptor.fromdict(settings["descriptor"])
         alike = [own for own in supplied.calculators if type(own).__name__ == kind]
-        if not alike and preset in PRESETS:
+        if not alike and preset in PACKAGED:
             alike = [packaged_calculator(preset, supplied.device)]
         # Calculators that the hash cannot tell apart go to an ensemble's members in their order.
         for calculator in sorted(alike, key=lambda own: id(own) in supplied.taken):
             potential = cls(calculator, descriptor=descriptor, **settings["options"])
             if potential.fingerprint == settings["sha256"]:
                 supplied.taken.add(id(calculator))
+                potential.conservative = bool(settings.get("conservative", True))
                 return potential
         if not (offered := alike or supplied.calculators):
             raise ModelFileError(f"wraps a {kind} calculator, which it cannot rebuild; {hand_back}")

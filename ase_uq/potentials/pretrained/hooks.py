@@ -7,7 +7,8 @@ import json
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import ModuleType
+from fnmatch import fnmatchcase
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -38,12 +39,18 @@ def inner_networks(holder: Any, depth: int = 3) -> list[Any]:
     """Return the torch modules that a calculator holds through other objects, such as a trainer."""
     torch: Any = sys.modules.get("torch")
     found = []
-    for value in list(getattr(holder, "__dict__", {}).values()) if torch and depth else ():
+    for value in _held(holder).values() if torch and depth else ():
         if isinstance(value, torch.nn.Module):
             found.append(value)
         elif not isinstance(value, type | ModuleType):
             found += inner_networks(value, depth - 1)
     return found
+
+
+def _held(holder: Any) -> dict[str, Any]:
+    """Return an object's attributes. A torchtnt unit keeps its networks apart from the others."""
+    own = dict(getattr(holder, "__dict__", {}))
+    return {str(name): value for name, value in (own | dict(own.get("_modules") or {})).items()}
 
 
 def choices(calculator: Any) -> list[str]:
@@ -57,24 +64,37 @@ def parts(calculator: Any) -> list[Any]:
     return list(getattr(getattr(calculator, "mixer", None), "calcs", ()))
 
 
+def _layers(calculator: Any) -> Iterator[tuple[str, Any]]:
+    """Yield every torch layer with its path, also those that one other object holds, as UMA's."""
+    roots = networks(calculator)
+    for name, holder in list(vars(calculator).items()):
+        if (
+            name not in roots
+            and hasattr(holder, "__dict__")
+            and not isinstance(holder, type | ModuleType)
+        ):
+            roots |= networks(SimpleNamespace(**_held(holder)), f"{name}.")
+    for root, network in roots.items():
+        yield from network.named_modules(prefix=root)
+
+
 def layer_at(calculator: Any, path: str) -> Any:
-    """Return the layer with this attribute path, such as ``"model.blocks.2"``."""
-    for root, network in networks(calculator).items():
-        for name, layer in network.named_modules(prefix=root):
-            if name == path:
-                return layer
+    """Return the layer with this attribute path, such as ``"model.blocks.2"``.
+
+    Of several that a ``*`` fits, it is the last of the outermost.
+    """
+    layers = dict(_layers(calculator))
+    if fitting := [name for name in layers if name == path or fnmatchcase(name, path)]:
+        return layers[min(reversed(fitting), key=lambda name: name.count("."))]
+    roots = [name for name in layers if name.rpartition(".")[0] not in layers]
     raise InputError(
         f"{type(calculator).__name__} has no torch layer {path!r}; "
-        f"its networks are: {', '.join(networks(calculator)) or 'none'}"
+        f"its networks are: {', '.join(roots) or 'none'}"
     )
 
 
 def path_of(calculator: Any, layer: Any) -> str | None:
-    for root, network in networks(calculator).items():
-        for name, module in network.named_modules(prefix=root):
-            if module is layer:
-                return name
-    return None
+    return next((name for name, module in _layers(calculator) if module is layer), None)
 
 
 @contextmanager
@@ -92,6 +112,8 @@ def watching(layer: Any, side: str) -> Iterator[list[np.ndarray]]:
             value = value["x"]  # where graph libraries keep the atoms' features
         seen.append(value.detach().cpu().double().numpy().copy())
 
+    if isinstance(layer, sys.modules["torch"].jit.ScriptModule):
+        raise InputError('a TorchScript layer cannot be read from outside; pass layer="gmp"')
     if side == "input":
         handle = layer.register_forward_pre_hook(lambda _, inputs: keep(inputs))
     else:

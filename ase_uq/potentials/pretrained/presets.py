@@ -1,4 +1,4 @@
-"""Ready settings for pretrained calculators whose weights come with their package."""
+"""Ready settings for pretrained calculators, some of whose packages hold the weights."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ase_uq.errors import InputError
 from ase_uq.potentials.pretrained.isolation import undisturbed
 from ase_uq.runtime.optional import locate
 
@@ -15,12 +16,12 @@ class Preset:
     package: str
     class_name: str
     layer: str
-    """The attribute path from the calculator to the layer."""
+    """The attribute path from the calculator to the layer. A ``*`` is the last part that fits."""
     side: str
     """Whether the latents are the layer's ``"input"`` or its ``"output"``."""
-    weights: str
-    """The packaged weights that ``make`` loads."""
-    make: Callable[[str, str], Any]
+    weights: str | None = None
+    """The packaged weights that ``make`` loads, if there are any."""
+    make: Callable[[str, str], Any] | None = None
     """From the weights' name and a device to a calculator."""
     needs_box: bool = False
 
@@ -54,12 +55,17 @@ PRESETS = {
     "sevennet": Preset(
         "sevenn", "SevenNetCalculator", "model.reduce_input_to_hidden", "input", "7net-0", _sevennet
     ),
+    "mace": Preset("mace", "MACECalculator", "models.0.readouts.*", "input"),
+    "uma": Preset("fairchem", "FAIRChemCalculator", "predictor.model.*.energy_block", "input"),
 }
+PACKAGED = [name for name, preset in PRESETS.items() if preset.make]
 
 
 def packaged_calculator(name: str, device: str | None = None) -> Any:
     """Return the calculator of a preset, with its packaged weights."""
     preset = PRESETS[name]
+    if not (preset.make and preset.weights):
+        raise InputError(f"{name} has no packaged weights; pass its calculator")
     locate(preset.package, name)
     with undisturbed():
         return preset.make(preset.weights, device or "cpu")

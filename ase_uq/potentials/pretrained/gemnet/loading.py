@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import pickle
 import re
+import shutil
 import zipfile
 from importlib import import_module, metadata
 from pathlib import Path
@@ -52,13 +53,18 @@ def find_checkpoint(source: PathLike) -> Path:
     names = [name for name in model_registry.available_pretrained_models if "GemNet-OC" in name]
     if source not in names:
         raise InputError(f"{source} is not a file, nor one of the published {', '.join(names)}")
+    # Two names share a file name, so each has a folder of its own.
+    folder = cache_folder() / "fairchem" / re.sub(r"[^\w+.-]", "_", str(source))
     try:
         with undisturbed():
-            return Path(
-                model_registry.model_name_to_local_file(source, cache_folder() / "fairchem")
-            )
+            path = Path(model_registry.model_name_to_local_file(source, folder))
     except OSError as error:
+        shutil.rmtree(folder, ignore_errors=True)
         raise InputError(f"cannot download {source} ({error}); pass a checkpoint file") from error
+    if not zipfile.is_zipfile(path):  # an error page, or half of the file
+        path.unlink()
+        raise InputError(f"the download of {source} is no checkpoint; try again, or pass a file")
+    return path
 
 
 class _PlainValues(pickle.Unpickler):
