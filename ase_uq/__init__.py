@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ase_uq.potentials.base import Potential as Potential
     from ase_uq.potentials.base import Prediction as Prediction
     from ase_uq.potentials.checks import check_potential as check_potential
+    from ase_uq.potentials.combined.corrected import CorrectedPotential as CorrectedPotential
     from ase_uq.potentials.combined.ensemble import EnsemblePotential as EnsemblePotential
     from ase_uq.potentials.gmp_snn.dropout import DropoutPotential as DropoutPotential
     from ase_uq.potentials.gmp_snn.ibuq import IBUQPotential as IBUQPotential
@@ -56,6 +57,7 @@ _MODULES = {
     "observables.sampling": ["members"],
     "potentials.base": ["Potential", "Prediction"],
     "potentials.checks": ["check_potential"],
+    "potentials.combined.corrected": ["CorrectedPotential"],
     "potentials.combined.ensemble": ["EnsemblePotential"],
     "potentials.gmp_snn.dropout": ["DropoutPotential"],
     "potentials.pretrained.gemnet.potential": ["GemNetOCPotential"],
@@ -68,7 +70,7 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("datasets", "ibuq"):
+    if name in ("datasets", "ibuq", "lammps"):
         return import_module(f"ase_uq.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ase_uq' has no attribute {name!r}")

@@ -58,6 +58,7 @@ def describe_model(calculator: UncertainCalculator) -> tuple[dict[str, Any], str
             "force_bars": calculator.quantiles.has_forces,
             "latent_distance_cutoff": calculator.quantiles.distance,
         }
+        results |= {"note": caveats} if (caveats := calculator.calibration.caveats) else {}
     return results, _table(results)
 
 

@@ -4,6 +4,7 @@ examples:
   ase-uq train data.extxyz -o model.uq
   ase-uq train vasp_runs/ -o model.uq --group-by time --max-seconds 600
   ase-uq train data.extxyz -o ibuq.uq --backend ibuq
+  ase-uq train few_dft/ -o corrected.uq --base chgnet
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from __future__ import annotations
 import argparse
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ase_uq.cli import models, options
 from ase_uq.errors import AseUqWarning, InputError
@@ -51,6 +52,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="standard",
         help="large is more accurate, and takes up to half an hour",
     )
+    parser.add_argument(
+        "--base",
+        type=Path,
+        metavar="NAME",
+        help="correct this model: chgnet, sevennet, xtb, emt, a model file or module:function. "
+        "Every structure then serves both to fit and to calibrate",
+    )
+    parser.set_defaults(calculator=None, checkpoint=None, layer=None, default_tag=None)
     parser.add_argument("--device", default="cpu", help="cpu or cuda (cpu)")
     parser.add_argument("--max-steps", type=options.count, help="training budget; repeats exactly")
     parser.add_argument("--max-seconds", type=options.positive, help="training budget in seconds")
@@ -96,6 +105,8 @@ def run(arguments: argparse.Namespace) -> None:
     frames = options.read_labelled(arguments.data, arguments)
     check_one_state(data=frames)
     frames, free_atoms = split_isolated_atoms(frames)
+    if arguments.base:
+        return _correct(frames, arguments)
     if free_atoms:
         _note(f"the isolated atoms ({', '.join(free_atoms)}) serve as reference energies only")
     _warn_of_missed_forces(frames)
@@ -139,10 +150,7 @@ def run(arguments: argparse.Namespace) -> None:
             write_trajectory(path, sets[name])
 
     try:
-        budget = {"max_steps": arguments.max_steps, "max_seconds": arguments.max_seconds}
-        weights = {f"{name}_weight": getattr(arguments, f"{name}_weight") for name in WEIGHTS}
-        weights = {name: value for name, value in weights.items() if value is not None}
-        potential.fit(training, **budget, **weights, device=arguments.device)
+        potential.fit(training, **_fit_options(arguments))
     except KeyboardInterrupt:
         begun = [own for own in getattr(potential, "members", [potential]) if own.trained]
         if not begun:
@@ -168,6 +176,41 @@ def run(arguments: argparse.Namespace) -> None:
     options.report(
         arguments, results | {"test": evaluation and evaluation.todict()}, "\n".join(lines)
     )
+
+
+def _fit_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = "max_steps", "max_seconds", "device", *(f"{name}_weight" for name in WEIGHTS)
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def _correct(frames: list[Atoms], arguments: argparse.Namespace) -> None:
+    from ase_uq import CorrectedPotential, UncertainCalculator
+    from ase_uq.cli.info import describe_model
+    from ase_uq.conformal.quantile import scores_needed
+
+    flags = [
+        name
+        for name in ("fractions", "group_by", "save_split", "hidden")
+        if getattr(arguments, name)
+    ]
+    flags += ["backend"] * (arguments.backend != "gmp") + ["size"] * (arguments.size != "standard")
+    if flags:
+        raise InputError(f"--base takes no --{flags[0].replace('_', '-')}")
+    options.check_output(arguments.output, arguments.force, [arguments.base])
+    base = models.load_or_wrap(arguments.base, arguments).potential
+    potential = CorrectedPotential(base, seed=arguments.seed)
+    calculator = UncertainCalculator(potential, **options.bar_settings(arguments))
+    potential.fit(frames, **_fit_options(arguments))
+    if len(frames) < (needed := scores_needed(calculator.settings.alpha)):
+        _note(f"the model has no error bars, since those need {needed} structures")
+    else:
+        calculator.calibrate(frames)
+    calculator.save(arguments.output)
+    results, text = describe_model(calculator)
+    ratio = potential.correction.error_ratio
+    text += f"\nIn cross-validation, its force error is {ratio:.2f} times that of {arguments.base}."
+    results |= {"model": str(arguments.output), "error_over_base": ratio}
+    options.report(arguments, results, f"{text}\nSaved {arguments.output}")
 
 
 def _note(message: str) -> None:

@@ -93,7 +93,7 @@ def without_labels(atoms: Atoms) -> Atoms:
     """Return a copy with nothing that was computed for it, which a move would make wrong."""
     copy = atoms.copy()
     stale = {*label_keys(atoms), *all_properties, *OWN_PROPERTIES} - {"charge"}
-    stale |= {"trusted", "converged", "energy_unit"}
+    stale |= {"trusted", "converged", "energy_unit", "labelled_by_model"}
     for holder in (copy.info, copy.arrays):
         for key in [
             k for k in holder if k in stale or str(k).startswith(("predicted_", "ase_uq_"))

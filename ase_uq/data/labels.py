@@ -19,6 +19,8 @@ from ase_uq.structures.geometry import changes_between, check_geometry, has_stre
 from ase_uq.structures.neighbors import check_separation, find_pairs
 
 LABELS = ("energy", "free_energy", "forces", "stress")
+TEACHER = "labelled_by_model"
+"""The key of ``info`` that names the model, where one stood in for the reference."""
 MIN_SEPARATION = 0.25
 """Å. Closer atoms in reference data are a mistake, such as one atom listed twice."""
 

@@ -111,7 +111,14 @@ def _first_model(
         potential.retrain(training, [], restart=True, **settings["fit_options"])
     if calculator.calibrated and _same_data(calculator, training, calibration):
         return calculator
-    if training and calibration:
+    if (
+        training
+        and not calibration
+        and potential.held_out
+        and len(training) >= scores_needed(first.settings.alpha)
+    ):
+        first.calibrate(training)
+    elif training and calibration:
         first.calibrate(calibration, training)
     elif calculator.calibrated:
         raise InputError(NO_CALIBRATION)

@@ -5,23 +5,24 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress
-from typing import Any
 
 import numpy as np
 from ase import Atoms
 
 from ase_uq.conformal.quantile import require_scores, scores_needed
-from ase_uq.data.labels import Example, as_examples, as_frames
+from ase_uq.data.labels import TEACHER, Example, as_examples, as_frames
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.latent.space import LatentSpace
-from ase_uq.model.calibration import Calibration
+from ase_uq.model.calibration import Calibration, teacher_note
+from ase_uq.model.crossing import crossed, rows_of
 from ase_uq.model.groups import Grouping, groups_of
 from ase_uq.model.posterior import Posterior
-from ase_uq.model.scales import SCALES
+from ase_uq.model.scales import SCALES, Scale
 from ase_uq.model.scales.flat import FLAT
-from ase_uq.model.scoring import Scorer
+from ase_uq.model.scoring import Scored, Scorer
 from ase_uq.model.settings import Settings
 from ase_uq.model.territory import growth_of, surroundings_of
 from ase_uq.model.training_set import TrainingLatents, label_noise
@@ -60,9 +61,10 @@ def calibrate(
     structures = [example.atoms for example in examples]
     known = [] if training is None else as_frames(training, "training")
     level = check_alike(potential, training=known, calibration=structures)
-    keys = structure_keys(structures)
+    keys, left = structure_keys(structures), first_copies(examples)
+    if potential.held_out and rows_of(potential.held_out, structures) is not None:
+        return _cross_calibrated(potential, settings, structures, level)
     _refuse_shared(keys, potential.training_keys)
-    left = first_copies(examples)
     require_scores(int(left.sum()), settings.alpha, "distinct calibration structures")
     potential.check_latents(list(compress(structures, left))[:3])
     latents = _training_latents(potential, settings, examples, keys, left, known, earlier)
@@ -88,24 +90,73 @@ def calibrate(
         if kind.needs == "deviations" and len(rows):
             distances, residuals = scorer.observe([examples[row] for row in rows], rows)
             scale = kind.fitted(distances, *(np.nan * own for own in residuals.sizes()))
-    errors, residuals, means, found, _ = scorer.score(
-        scale, list(compress(examples, left)), np.flatnonzero(left)
+    found = scorer.score(scale, list(compress(examples, left)), np.flatnonzero(left))
+    _warn_of_near_copies(latents.space, found.means, list(compress(structures, left)))
+    frames = structures, list(compress(structures, left))
+    return _concluded(potential, settings, latents, scale, found, *frames, own_keys, grouping)
+
+
+def _cross_calibrated(
+    potential: Potential, settings: Settings, structures: list[Atoms], level: dict[str, str]
+) -> Calibration:
+    keys, first = np.unique(structure_keys(structures), return_index=True)
+    require_scores(len(keys), settings.alpha, "distinct calibration structures")
+    kind = SCALES["latent" + FLAT if settings.scale == "auto" else settings.scale]
+    if kind.needs == "labels":
+        raise InputError(f"scale={settings.scale!r} needs structures that were not trained on")
+    frames, embedded = (
+        [structures[index] for index in first],
+        partial(_embedded, potential, settings),
     )
-    _warn_of_near_copies(latents.space, means, list(compress(structures, left)))
-    groups = groups_of(list(compress(structures, left)), grouping)
-    growth = found and growth_of(errors, found, structures)
-    states = distinct_states(structures)
-    probes = None if potential.stored_whole else Probes.of(potential, structures)
-    scored = list(compress(structures, left)), means, residuals.energies, errors
-    beyond: dict[str, Any] = {
-        "growth": growth,
-        "posterior": Posterior.of(potential, latents.rows, *scored),
-    }
+    found, frames = crossed(potential, kind(), settings.neighbors, frames, embedded)
+    latents = replace(embedded(frames), level_of_theory=level)
+    own = _concluded(potential, settings, latents, kind(), found, frames, frames, keys, None)
+    # Pairs of structures that were trained on promise nothing.
+    posterior = own.posterior and replace(own.posterior, scores=np.empty(0))
+    return replace(own, crossed=True, posterior=posterior)
+
+
+def _concluded(
+    potential: Potential,
+    settings: Settings,
+    latents: TrainingLatents,
+    scale: Scale,
+    found: Scored,
+    structures: list[Atoms],
+    scored: list[Atoms],
+    keys: np.ndarray,
+    grouping: Grouping | None,
+) -> Calibration:
+    """Add what is made of the scores. ``scored`` are those of the ``structures`` that have one."""
+    teacher = next((str(a.info[TEACHER]) for a in scored if TEACHER in a.info), None)
+    if teacher:
+        warnings.warn(teacher_note(teacher), AseUqWarning, stacklevel=5)
+    pairs = scored, found.means, found.residuals.energies, found.errors
     calibration = Calibration(
-        latents, scale, errors, settings, grouping, groups, own_keys, states, probes, **beyond
+        latents,
+        scale,
+        found.errors,
+        settings,
+        grouping,
+        groups_of(scored, grouping),
+        keys,
+        distinct_states(structures),
+        None if potential.stored_whole else Probes.of(potential, structures),
+        growth=found.strangeness and growth_of(found.errors, found.strangeness, structures),
+        posterior=Posterior.of(potential, latents.rows, *pairs),
+        teacher=teacher,
     )
     calibration.check(potential, settings)
     return calibration
+
+
+def _embedded(
+    potential: Potential, settings: Settings, frames: list[Atoms], keys: np.ndarray | None = None
+) -> TrainingLatents:
+    with_features = _needs(settings) == "features"
+    own = TrainingLatents.of(potential, frames, settings.explained_variance, with_features, keys)
+    reach = min(potential.pair_range, WIDEST) if potential.pair_range >= REACH else WIDEST
+    return replace(own, surroundings=surroundings_of(frames, reach))
 
 
 def check_alike(potential: Potential, **sets: Sequence[Atoms]) -> dict[str, str]:
@@ -176,13 +227,7 @@ def _training_latents(
 ) -> TrainingLatents:
     """Return what distances are measured from. Examples that it uses up leave the mask ``left``."""
     with_features, aside = _needs(settings) == "features", np.zeros_like(left)
-
-    def embedded(frames: list[Atoms], own_keys: np.ndarray) -> TrainingLatents:
-        own = TrainingLatents.of(
-            potential, frames, settings.explained_variance, with_features, own_keys
-        )
-        reach = min(potential.pair_range, WIDEST) if potential.pair_range >= REACH else WIDEST
-        return replace(own, surroundings=surroundings_of(frames, reach))
+    embedded = partial(_embedded, potential, settings)
 
     def set_aside(share: float, purpose: str) -> list[Example]:
         aside[:] = _part(keys, left, share, settings, purpose)

@@ -48,6 +48,10 @@ class Calibration:
     """What estimates the errors outside the calibration data. Format 1 does not hold it."""
     posterior: Posterior | None = None
     """For differences and derived quantities, if the potential can have one."""
+    crossed: bool = False
+    """Whether the scores are the training structures' own, from cross-validation."""
+    teacher: str | None = None
+    """The model that gave the labels, if they are not the reference's."""
 
     @cached_property
     def widening(self) -> Growth | None:
@@ -58,6 +62,15 @@ class Calibration:
     def method(self) -> str:
         """The name of the scale that ``settings.scale`` stands for."""
         return self.scale.name.removesuffix(FLAT)
+
+    @property
+    def caveats(self) -> list[str]:
+        """What weakens the promise of these bars, in sentences."""
+        crossed = (
+            f"the bars come from cross-validation, which is proved only to cover "
+            f"{max(1 - 2 * self.settings.alpha, 0):.0%} and in practice keeps its level"
+        )
+        return [crossed] * self.crossed + ([teacher_note(self.teacher)] if self.teacher else [])
 
     # Released names, which programs can reach through `UncertainCalculator.calibration`.
     reference = property(lambda self: self.training)
@@ -105,6 +118,7 @@ class Calibration:
         arrays |= prefixed("scores", self.errors.arrays()) | prefixed("scale", self.scale.arrays())
         arrays |= {"groups": self.groups, "own_keys": self.keys}
         header |= {"states": self.states, "counts_structures": self.counts_structures}
+        header |= {"crossed": self.crossed, "teacher": self.teacher}
         if self.growth is not None:
             arrays |= prefixed("growth", self.growth.arrays())
         if self.posterior is not None:
@@ -143,4 +157,13 @@ class Calibration:
             bool(header.get("counts_structures", False)),
             Growth.from_arrays(growth) if growth else None,
             Posterior.from_arrays(own) if (own := under("posterior", arrays)) else None,
+            bool(header.get("crossed")),
+            header.get("teacher"),
         )
+
+
+def teacher_note(teacher: str) -> str:
+    return (
+        f"the bars are calibrated on the labels of a model ({teacher}), so they bound only the gap "
+        "to that teacher. Calibrate on reference labels that neither model saw"
+    )

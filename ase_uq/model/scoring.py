@@ -79,10 +79,10 @@ class Scorer:
         errors, residuals, means, found, estimates = zip(*parts(), strict=True)
         return Scored(
             CalibrationErrors.join(errors),
-            _joined(residuals),
+            joined(residuals),
             np.concatenate(means),
-            _joined(found),
-            _joined(estimates),
+            joined(found),
+            joined(estimates),
         )
 
     def _predict(self, examples: Sequence[Example]) -> list[Prediction]:
@@ -133,6 +133,6 @@ def scored(scale: Scale, distances: Distances, residuals: Residuals) -> Calibrat
     )
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def joined(parts: Sequence[Any]) -> Any:
     """Join named tuples of arrays, field by field."""
     return parts[0] and type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))

@@ -60,6 +60,30 @@ class Prediction:
     """If they are at hand. Otherwise `Potential.deviations` gives them."""
 
 
+class HeldOut(NamedTuple):
+    """The errors on S training structures of potentials that were each fitted without a fold."""
+
+    keys: np.ndarray
+    """(S,) `structure_keys`."""
+    folds: np.ndarray
+    """(S,)."""
+    energies: np.ndarray
+    """(S,) in eV: prediction less label, like the rest. NaN stands for no label."""
+    forces: np.ndarray
+    """(A, 3)."""
+    stresses: np.ndarray
+    """(S, 6)."""
+    sizes: np.ndarray
+    """(S,) atom counts."""
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return self._asdict()
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> HeldOut:
+        return cls(*(arrays[name] for name in cls._fields))
+
+
 def disagreement(votes: Sequence[Prediction]) -> Deviations:
     """Return the standard deviations among several predictions for one structure."""
     forces = np.sqrt(np.var([np.asarray(v.forces) for v in votes], axis=0, ddof=1).mean(axis=1))
@@ -148,6 +172,8 @@ class Potential(ABC):
     """Å. `Prediction.pairs`, where it gives them, holds all pairs within this."""
     level_of_theory: dict[str, str] | None = None
     """What its training frames stated, if known."""
+    held_out: HeldOut | None = None
+    """If it was cross-validated. It can then be calibrated on its own training set."""
     brief_retraining: Mapping[str, Any] = MappingProxyType({})
     """Options of `retrain` for the many small rounds of learning during MD."""
 

@@ -1,0 +1,59 @@
+"""Scoring a potential's own training structures, by their errors in cross-validation.
+
+This is cross-conformal prediction. Like jackknife+ (Barber et al., arXiv:1905.02928, cited from
+memory), it is proved only for about twice α, and in practice it keeps α.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.conformal.scores import CalibrationErrors
+from ase_uq.model.distances import Distances
+from ase_uq.model.scales import Scale
+from ase_uq.model.scoring import Residuals, Scored, joined, scored
+from ase_uq.model.training_set import TrainingLatents
+from ase_uq.potentials.base import HeldOut, Potential, Prediction
+from ase_uq.structures.identity import structure_keys
+
+
+def rows_of(held: HeldOut | None, frames: Sequence[Atoms]) -> np.ndarray | None:
+    """Return each frame's row, if the frames are all that the potential was cross-validated on."""
+    keys = structure_keys(frames).tolist()
+    if held is None or set(keys) != set(held.keys.tolist()):
+        return None
+    return np.array(list(map(held.keys.tolist().index, keys)))
+
+
+def crossed(
+    potential: Potential,
+    scale: Scale,
+    neighbors: int,
+    frames: Sequence[Atoms],
+    embedded: Callable[[list[Atoms]], TrainingLatents],
+) -> tuple[Scored, list[Atoms]]:
+    """Score each fold, with distances from the other folds. Also return the frames in that order."""
+    held, rows = potential.held_out, rows_of(potential.held_out, frames)
+    assert held is not None
+    assert rows is not None
+    forces, parts, order = np.split(held.forces, np.cumsum(held.sizes)[:-1]), [], []
+    for fold in np.unique(held.folds):
+        inside = held.folds[rows] == fold
+        own, others = ([frames[i] for i in np.flatnonzero(mask)] for mask in (inside, ~inside))
+        predictions = [Prediction(0.0, latents) for latents in potential.all_latents(own)]
+        distances = Distances(potential, embedded(others), neighbors, own, predictions)
+        at = rows[inside]
+        residuals = Residuals(
+            held.energies[at], np.concatenate([forces[i] for i in at]), held.stresses[at]
+        )
+        residuals.forces[~distances.judged] = np.nan
+        parts.append(
+            (scored(scale, distances, residuals), residuals, distances.means, distances.strangeness)
+        )
+        order += own
+    errors, residuals_, means, found = zip(*parts, strict=True)
+    whole = CalibrationErrors.join(errors), joined(residuals_), np.concatenate(means), joined(found)
+    return Scored(*whole, None), order
