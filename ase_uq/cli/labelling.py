@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser, without_oracle: str) -> None:
     group = parser.add_argument_group("labelling")
     group.add_argument(
-        "--oracle", help=f"emt, xtb, or module:function; without it, {without_oracle}"
+        "--oracle",
+        help=f"emt, xtb, chgnet, a model file or module:function; without it, {without_oracle}",
     )
     group.add_argument("--time-limit", type=options.positive, help="seconds for one job")
     where = group.add_mutually_exclusive_group()

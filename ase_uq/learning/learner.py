@@ -412,7 +412,9 @@ class ActiveLearner:
             history.draw_learning_curve(self._folder.records, self.directory / "learning-curve.png")
 
     def _summary(self, reason: str, finished: bool = True, **md: Any) -> Summary:
-        folder = self._folder
+        folder, model = self._folder, self._run.model
+        if model.calibrated and (caveats := model.calibration.caveats):
+            md["remark"] = ". Note that ".join(filter(None, [md.get("remark"), *caveats]))
         return Summary(
             reason, finished, len(folder.records), len(folder.labels), len(folder.failures), **md
         )

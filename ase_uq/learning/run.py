@@ -239,7 +239,7 @@ class Run:
         if first_copies(as_examples(usable, "calibration") if usable else []).sum() >= self.needed:
             with warnings.catch_warnings():
                 # A draw from MD may well lie one step from a training frame.
-                warnings.filterwarnings("ignore", ".*near copies of", AseUqWarning)
+                warnings.filterwarnings("ignore", ".*(near copies of|that teacher)", AseUqWarning)
                 model.calibrate(calibration, training, grouping=grouping)
 
 

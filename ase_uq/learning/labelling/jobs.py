@@ -21,7 +21,7 @@ from ase.io.jsonio import write_json
 
 from ase_uq.data.labels import attached_results, checked_labels
 from ase_uq.errors import InputError
-from ase_uq.learning.labelling.oracles import Oracle, made_in, pass_state
+from ase_uq.learning.labelling.oracles import Oracle, made_in, pass_state, teacher_name
 from ase_uq.learning.storage.folder import RESULT, JobResult, stored_result
 from ase_uq.learning.storage.lock import locked
 from ase_uq.storage.files import replacing
@@ -103,7 +103,7 @@ def _calculate(oracle: Oracle, atoms: Atoms, folder: Path, enter: bool) -> None:
             result = JobResult(cause=cause)
         elif result.labels and "forces" not in result.labels:
             notes.append(NO_FORCES)
-        result = replace(result, notes=notes)
+        result = replace(result, notes=notes, teacher=teacher_name(oracle, calculator))
     except (Exception, SystemExit) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             forget_start(folder)

@@ -20,7 +20,7 @@ from ase import Atoms
 from ase.io import jsonio
 from ase.io.trajectory import Trajectory
 
-from ase_uq.data.labels import with_results
+from ase_uq.data.labels import TEACHER, with_results
 from ase_uq.data.writing import write_trajectory
 from ase_uq.errors import RunFolderError
 from ase_uq.learning.storage.lock import locked
@@ -49,6 +49,8 @@ class JobResult:
     cause: str | None = None
     notes: Sequence[str] = ()
     """What the user should know about the oracle."""
+    teacher: str | None = None
+    """The model that stood in for the reference, if one did."""
 
 
 def stored_result(folder: Path) -> JobResult | None:
@@ -231,11 +233,12 @@ class RunFolder:
             return
         atoms = with_results(job.atoms, result.labels)
         pairs = {"job": job.number, "round": job.round, "role": job.role}
+        data = job.atoms.info | ({TEACHER: result.teacher} if result.teacher else {})
         if (self.path / "labels.db").exists():
-            self._database().write(atoms, pairs, data=job.atoms.info)
+            self._database().write(atoms, pairs, data=data)
         else:  # making its tables takes several commits
             with replacing(self.path / "labels.db") as scratch:
-                self._database(scratch).write(atoms, pairs, data=job.atoms.info)
+                self._database(scratch).write(atoms, pairs, data=data)
         self.forget_failures([job.number])
 
     def forget_failures(self, numbers: Sequence[int]) -> None:

@@ -1,0 +1,159 @@
+"""`CorrectedPotential`, cross-conformal bars, and models as oracles."""
+
+import json
+import runpy
+from pathlib import Path
+
+import ase.io
+import numpy as np
+import pytest
+from ase.build import bulk
+from ase.calculators.emt import EMT
+from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
+from ase.calculators.lj import LennardJones
+from ase.calculators.mixing import LinearCombinationCalculator
+from helpers import force_mae, labelled
+
+from ase_uq import (
+    ActiveLearner,
+    AseUqWarning,
+    CalculatorPotential,
+    CorrectedPotential,
+    Guard,
+    InputError,
+    UncertainCalculator,
+    check_potential,
+    energy_difference,
+    evaluate,
+    propagate,
+)
+from ase_uq.cli import main
+from ase_uq.dynamics import Thermostat
+from ase_uq.learning.labelling import oracles
+
+
+def rough():
+    extra = LennardJones(sigma=2.3, epsilon=0.03, rc=4.5, smooth=True)
+    return LinearCombinationCalculator([EMT(), extra], [1.0, 1.0])
+
+
+@pytest.fixture(scope="module")
+def corrected(alloy_sets):
+    frames = alloy_sets[0][:24]
+    potential = CorrectedPotential(CalculatorPotential(rough())).fit(
+        frames, max_steps=150, batch_size=6
+    )
+    return UncertainCalculator(potential).calibrate(frames)
+
+
+def test_a_few_labels_correct_it_and_calibrate_it(corrected, alloy_sets):
+    potential, test = corrected.potential, alloy_sets[2][:100]
+    assert force_mae(potential, test) < 0.2 * force_mae(potential.base, test)
+    found = evaluate(corrected, test)
+    assert min(found.energy.bar.coverage, found.forces.bar.coverage) > 0.82
+    assert corrected.quantiles.count == 24
+    assert "proved only to cover 80%" in corrected.calibration.caveats[0]
+    with pytest.raises(InputError, match="also in the training set"):
+        UncertainCalculator(potential).calibrate(alloy_sets[0][12:40])
+    with pytest.raises(InputError, match="at least 5"):
+        CorrectedPotential(potential.base).fit(alloy_sets[0][:4])
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.88])
+def test_it_is_conservative_also_where_it_fades(corrected, alloy_sets, scale):
+    atoms, own = alloy_sets[2][0].copy(), corrected.potential.correction
+    atoms.set_cell(scale * atoms.cell, scale_atoms=True)
+    share = own.fading.share(own.network, atoms)[0]
+    assert share == 1 if scale == 1 else 0.01 < share < 0.9
+    assert check_potential(corrected.potential, atoms) == []
+    atoms.calc = corrected
+    np.testing.assert_allclose(
+        atoms.get_forces(), calculate_numerical_forces(atoms, 1e-4), atol=1e-4
+    )
+    np.testing.assert_allclose(
+        atoms.get_stress(), calculate_numerical_stress(atoms, 1e-5), atol=1e-5
+    )
+
+
+def test_far_from_the_labels_it_is_the_base(corrected):
+    far = bulk("Pt", a=3.0, cubic=True)
+    far.rattle(0.1)
+    forces = rough().get_forces(far)
+    assert abs(corrected.get_forces(far) - forces).max() < 0.02 * abs(forces).max()
+
+
+def test_a_base_that_is_right_is_left_alone(alloy_sets):
+    rng = np.random.default_rng(0)
+    noisy = [
+        labelled(a, EMT(), forces=a.get_forces() + rng.normal(0, 0.05, (8, 3)))
+        for a in alloy_sets[0][:5]
+    ]
+    potential = CorrectedPotential(CalculatorPotential(EMT())).fit(noisy, max_steps=60)
+    assert force_mae(potential, alloy_sets[2][:5]) < 1e-9
+
+
+def test_it_is_a_full_backend(corrected, alloy_sets, tmp_path):
+    corrected.save(tmp_path / "corrected.uq")
+    calc, (a, b) = (
+        UncertainCalculator.load(tmp_path / "corrected.uq", calculator=rough()),
+        alloy_sets[2][:2],
+    )
+    assert calc.get_property("uncertainty", a) == pytest.approx(
+        corrected.get_property("uncertainty", a)
+    )
+    found = energy_difference(calc, a, b)
+    assert (
+        abs(found.value - a.get_potential_energy() + b.get_potential_energy())
+        < 2 * found.uncertainty
+    )
+    stress = propagate(calc, lambda own: own.get_stress(a)[0], members=4)
+    assert abs(stress.value - a.get_stress()[0]) < stress.uncertainty < np.inf
+    with pytest.raises(InputError, match="other weights"):
+        UncertainCalculator.load(
+            tmp_path / "corrected.uq", calculator=LinearCombinationCalculator([EMT()], [1.0])
+        )
+    options = {"oracle": EMT, "fit_options": {"max_steps": 20}}
+    learner = ActiveLearner(
+        calc, training=alloy_sets[0][:24], directory=tmp_path / "run", **options
+    )
+    assert learner.relax(a).converged
+    summary = learner.learn_from_md(
+        Thermostat(2000, 5), a, steps=200, guard=Guard(tolerance=0.3), max_labels=16
+    )
+    assert summary.labels > 5
+    assert learner.calculator.potential.fingerprint != calc.potential.fingerprint
+
+
+def test_a_model_file_is_an_oracle_whose_bars_name_the_teacher(
+    model_path, gold_pool, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(model_path.parent)
+    oracles._model.cache_clear()
+    learner = ActiveLearner(
+        oracle=model_path.name, directory=tmp_path, fit_options={"max_steps": 5}
+    )
+    summary = learner.learn_from_pool([atoms.copy() for atoms in gold_pool[1:80:2]], 1, 24)
+    assert oracles._model.cache_info().misses == 1
+    teacher, first = UncertainCalculator.load(model_path), learner.labelled[0]
+    np.testing.assert_allclose(first.get_forces(), teacher.get_forces(first))
+    assert "only the gap to that teacher" in str(summary)
+    with pytest.warns(AseUqWarning, match=r"labels of a model \(alloy.uq\)"):
+        teacher.calibrate(learner.labelled)
+
+
+def test_the_route_to_a_student(calc, alloy_sets, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    distil = runpy.run_path(str(Path(__file__).parents[1] / "examples/fast_student.py"))["distil"]
+    student = distil(calc.potential, alloy_sets[2][:30], copies=2, max_steps=60)
+    assert not student.calibration.caveats
+    assert evaluate(student, alloy_sets[2][30:90]).forces.bar.coverage > 0.8
+
+
+def test_from_the_shell(alloy_sets, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    ase.io.write("few.traj", [labelled(atoms, rough()) for atoms in alloy_sets[0][:10]])
+    assert main(["train", "few.traj", "--base", "emt", "--max-steps", "60", "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert results["error_over_base"] < 0.5
+    assert results["calibration_structures"] == 10
+    assert main(["predict", "model.uq", "few.traj", "--calculator", "emt"]) == 0
