@@ -108,19 +108,6 @@ class AtomicBottleneck(nn.Module):
             loss = loss + 3 * gaussian_nll(errors, force_sigmas[known, None]).mean()
         return loss
 
-    def deviations(self, atoms: AtomInputs, forces: Forces) -> tuple[Tensor, Tensor, Tensor]:
-        """Return one structure's deviation of the energy, of a force component (N,), and m (N,).
-
-        Deviations are from the open-gate results. Atoms share each draw and their σ add up, so a
-        k-fold cell has k times the energy deviation.
-        """
-        code, confidence = self(atoms)
-        z = self.bottleneck.draws(code, confidence)
-        shifts, energy_sigmas, force_sigmas = self._decoded(atoms, code, z)
-        energy = (shifts.sum(dim=1).square() + energy_sigmas.sum(dim=1).square()).mean()
-        lost = forces(1 - confidence[:, 0]).square().mean(dim=1)
-        return energy.sqrt(), (lost + force_sigmas.square().mean(dim=0)).sqrt(), confidence[:, 0]
-
     def _decoded(self, atoms: AtomInputs, code: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return μ(z) - μ(z̄), σ_E and σ_F, each (..., N)."""
         sigmas = (3 * (self.decoder(z) / 3).tanh()).exp() * self.usual_errors

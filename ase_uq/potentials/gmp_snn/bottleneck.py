@@ -1,9 +1,9 @@
-"""Joins the torch bottleneck of `IBUQPotential` to a GMP model and its compiled kernels."""
+"""Training the torch bottleneck of `IBUQPotential` on a GMP model and its compiled kernels."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,11 @@ from torch import Tensor
 from ase_uq.data.composition import representative
 from ase_uq.gmp.expansion import Expansion
 from ase_uq.ibuq.atomic import AtomicBottleneck, AtomInputs
-from ase_uq.ibuq.nets import arrays_of, minimise, restore, seeded
-from ase_uq.potentials.base import Deviations
+from ase_uq.ibuq.nets import arrays_of, minimise, seeded
 from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs
 from ase_uq.potentials.gmp_snn.model import SAMPLE_ATOMS, GMPModel
 from ase_uq.potentials.training.batches import Batch, endless_draws, joined_batches
 from ase_uq.potentials.training.budget import Budget
-from ase_uq.runtime.threads import one_torch_thread
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.neighbors import Pairs, forces_and_virials, pair_shifts
 
@@ -91,20 +89,8 @@ class TrainedBottleneck:
         with seeded(self._seed):
             minimise(net, loss, budget.shares(), RATE)
 
-    def deviations(self, model: GMPModel, numbers: np.ndarray, pairs: Pairs) -> Deviations:
-        """Return those of one structure."""
-        view = _View(model, numbers, pairs, self._groups[numbers])
-        with torch.inference_mode(), one_torch_thread():
-            energy, forces, confidence = self._net.deviations(
-                view.atoms, lambda weights: torch.from_numpy(view.forces(weights.numpy()))
-            )
-        return Deviations(np.array([float(energy)]), forces.numpy(), confidence.numpy())
-
     def arrays(self) -> dict[str, np.ndarray]:
         return arrays_of(self._net)
-
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        restore(self._net, arrays)
 
     def _wide(self, model: GMPModel, groups: np.ndarray) -> AtomInputs:
         """Draw one atom's features from the wide distribution of each of these sorted groups."""

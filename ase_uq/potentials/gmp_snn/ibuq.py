@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from ase import Atoms
@@ -13,14 +13,12 @@ from ase_uq.data.labels import as_examples
 from ase_uq.errors import InputError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Deviations
+from ase_uq.potentials.gmp_snn.gate import Gate
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.training.batches import Batch
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.storage.arrays import prefixed, under
-
-if TYPE_CHECKING:
-    from ase_uq.potentials.gmp_snn.bottleneck import TrainedBottleneck
 
 BOTTLENECK_STEPS = 1000
 
@@ -94,31 +92,27 @@ class IBUQPotential(GMPPotential):
         return new
 
     def deviations(self, atoms: Atoms) -> Deviations:
-        return self._bottleneck.deviations(self.model, atoms.numbers, self._neighbors.pairs(atoms))
+        return self._gate.deviations(atoms.numbers, self._neighbors.pairs(atoms))
 
     def _conclude(self, model: GMPModel, structures: Sequence[Batch], budget: Budget) -> None:
+        from ase_uq.potentials.gmp_snn.bottleneck import TrainedBottleneck
+
         budget.max_steps = min(budget.max_steps or BOTTLENECK_STEPS, BOTTLENECK_STEPS)
-        bottleneck = self._new_bottleneck(model)
+        bottleneck = TrainedBottleneck(model, self.latent_size, self.tau, self.seed)
         bottleneck.prepare(model, structures)
         try:
             bottleneck.train(model, structures, self.beta, budget)
         finally:  # an interrupted one is rough, but calibration still makes its bars valid
-            self._bottleneck = bottleneck
+            self._gate = Gate(model, bottleneck.arrays())
             self._adopt(model)
-
-    def _new_bottleneck(self, model: GMPModel) -> TrainedBottleneck:
-        from ase_uq.potentials.gmp_snn.bottleneck import TrainedBottleneck
-
-        return TrainedBottleneck(model, self.latent_size, self.tau, self.seed)
 
     def _arguments(self) -> dict[str, Any]:
         own = {"beta": self.beta, "tau": self.tau, "latent_size": self.latent_size}
         return super()._arguments() | own
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        return super()._arrays() | prefixed("gate", self._bottleneck.arrays())
+        return super()._arrays() | prefixed("gate", self._gate.arrays)
 
     def _restore(self, model: GMPModel, arrays: dict[str, np.ndarray]) -> None:
-        self._bottleneck = self._new_bottleneck(model)
-        self._bottleneck.restore(under("gate", arrays))
+        self._gate = Gate(model, under("gate", arrays))
         self._adopt(model)
