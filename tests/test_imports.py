@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[1] / "ase_uq"
 CORES = {"conformal", "latent", "gmp", "ibuq", "data"}
 LAYERS = [
     {"__init__", "__main__", "cli", "plugin", "datasets"},
-    {"observables"},
+    {"observables", "lammps"},
     {"learning"},
     {"evaluation", "guard", "dynamics"},
     {"calculator"},

@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from ase_uq import __version__
-from ase_uq.cli import audit, calibrate, demo, evaluate, info, learn, md, predict, train
+from ase_uq.cli import audit, calibrate, demo, evaluate, info, lammps, learn, md, predict, train
 from ase_uq.errors import AseUqError, AseUqWarning
 
-COMMANDS = (demo, train, calibrate, predict, evaluate, md, audit, learn, info)
+COMMANDS = (demo, train, calibrate, predict, evaluate, md, lammps, audit, learn, info)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -75,6 +75,10 @@ def add_dynamics(parser: argparse.ArgumentParser, tolerance: str = "--tolerance"
         "--timestep", type=options.positive, help="in fs (0.5 with hydrogen, otherwise 2)"
     )
     group.add_argument("--friction", type=options.positive, default=0.01, help="in 1/fs (0.01)")
+    add_guard(parser, tolerance)
+
+
+def add_guard(parser: argparse.ArgumentParser, tolerance: str = "--tolerance") -> None:
     group = parser.add_argument_group("guard (with none of these, the tolerance is 1 eV/Å)")
     group.add_argument(
         tolerance,

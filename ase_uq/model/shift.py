@@ -81,12 +81,24 @@ class Surroundings:
 
     def strangeness(self, numbers: np.ndarray, sizes: np.ndarray, pairs: Pairs) -> Strangeness:
         """Measure structures with these atom counts. ``pairs`` holds at least those in reach."""
+        atoms, sums = self.measured(numbers, sizes, pairs)
+        structures = of_structures(sums, sizes)
+        roots = fragment_roots(*pairs, len(numbers)) == np.arange(len(numbers))
+        structures[:, 2] = np.add.reduceat(roots, sizes.cumsum() - sizes, dtype=float)
+        return Strangeness(atoms, structures)
+
+    def measured(
+        self, numbers: np.ndarray, sizes: np.ndarray, pairs: Pairs
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return `Strangeness.atoms`, and sums over each structure's atoms for `of_structures`.
+
+        Atoms beyond the ``sizes`` are only neighbours.
+        """
         values = described(self._table, self.codes.shape[1], numbers, pairs)
         found = _distances(values, self.groups[numbers], sizes, self.centres, self.whitening)
         if len(close := closer_than(*pairs, numbers, self.contacts)):
             found[0][pairs.ends[close].ravel(), 2] = 1
-        _count_fragments(*pairs, sizes, found[1][:, 2])
-        return Strangeness(*found)
+        return found
 
     def whitened(self, numbers: np.ndarray, pairs: Pairs, rows: np.ndarray) -> np.ndarray:
         """Return (rows, D): how some atoms differ from their element's, in standard deviations."""
@@ -238,10 +250,10 @@ def _distances(
     whitening: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     width, radial, stop = values.shape[1], values.shape[1] // ORDERS, 0
-    atoms, structures = np.zeros((len(values), 3)), np.zeros((len(sizes), 3))
+    atoms, totals = np.zeros((len(values), 3)), np.zeros((len(sizes), len(centres), 3, radial))
     offset, along = np.empty(width), np.empty(width)
     for index in range(len(sizes)):
-        sums, weights = np.zeros((len(centres), 2, radial)), np.zeros(len(centres))
+        sums = totals[index]
         stop += sizes[index]
         for atom in range(stop - sizes[index], stop):
             group, squared = groups[atom], 1.0
@@ -257,22 +269,30 @@ def _distances(
                     atoms[atom, 0] = np.sqrt(squared)
             atoms[atom, 1] = np.sqrt(squared)
             weight = 1 / (radial + atoms[atom, 0] ** 2)  # so that a few odd atoms are no shift
-            weights[group] += weight
+            sums[group, 2, 0] += weight
             for axis in range(radial):
                 sums[group, 0, axis] += weight * along[axis]
                 sums[group, 1, axis] += along[axis] ** 2
-        for group in range(len(centres)):
-            if weights[group]:
-                structures[index, 0] += np.sum(sums[group, 0] ** 2) / weights[group] / weights.sum()
-                structures[index, 1] += sums[group, 1].max() / sizes[index]
-    return atoms, np.sqrt(structures)
+    return atoms, totals
 
 
 @compiled
-def _count_fragments(
-    ends: np.ndarray, vectors: np.ndarray, sizes: np.ndarray, counts: np.ndarray
-) -> None:
-    parents = np.arange(sizes.sum())
+def of_structures(totals: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return `Strangeness.structures`, but for the fragments."""
+    structures = np.zeros((len(sizes), 3))
+    for index, sums in enumerate(totals):
+        weights = sums[:, 2, 0]
+        for group in range(len(sums)):
+            if weights[group]:
+                structures[index, 0] += np.sum(sums[group, 0] ** 2) / weights[group] / weights.sum()
+                structures[index, 1] += sums[group, 1].max() / sizes[index]
+    return np.sqrt(structures)
+
+
+@compiled
+def fragment_roots(ends: np.ndarray, vectors: np.ndarray, count: int) -> np.ndarray:
+    """Return for each atom an earlier one of its fragment, or itself if it is the first."""
+    parents = np.arange(count)
     for pair in range(len(ends)):
         a, b = parents[ends[pair, 0]], parents[ends[pair, 1]]
         if (
@@ -285,11 +305,7 @@ def _count_fragments(
                 b = parents[b]
             root = min(a, b)
             parents[a] = parents[b] = parents[ends[pair, 0]] = parents[ends[pair, 1]] = root
-    stop = 0
-    for index, size in enumerate(sizes):
-        stop += size
-        for atom in range(stop - size, stop):
-            counts[index] += parents[atom] == atom
+    return parents
 
 
 @compiled

@@ -31,10 +31,15 @@ class LoneAtoms(NamedTuple):
     """The density under which the step sets in."""
 
     def energies(
-        self, numbers: np.ndarray, pairs: Pairs, cutoff: float, pair_gradients: np.ndarray
+        self,
+        numbers: np.ndarray,
+        pairs: Pairs,
+        cutoff: float,
+        pair_gradients: np.ndarray,
+        own: np.ndarray | None,
     ) -> np.ndarray | float:
-        """Return the step's energies (N,), and add its part to ∂E/∂d (P, 3)."""
-        gaps, onsets = self.gaps[numbers], self.onsets[numbers]
+        """Return the step's energies (N,), and add its part to ∂E/∂d (P, 3), weighed by ``own``."""
+        gaps, onsets = self.gaps[numbers] * (1 if own is None else own), self.onsets[numbers]
         t = np.minimum(neighbor_densities(pairs, len(numbers), cutoff) / onsets, 1)
         if t.min() == 1:
             return 0.0

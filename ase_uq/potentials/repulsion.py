@@ -54,11 +54,18 @@ class Contacts:
         """The share (N,) of each atom's network energy that is kept."""
         np.multiply.at(self.kept, self._ends, self._open[:, None])
 
-    def apply(self, energies: np.ndarray, pair_gradients: np.ndarray) -> np.ndarray:
-        """Return the atoms' energies (N,) with the core, and add its part to ∂E/∂d (P, 3)."""
+    def apply(
+        self, energies: np.ndarray, pair_gradients: np.ndarray, own: np.ndarray | None
+    ) -> np.ndarray:
+        """Return the atoms' energies (N,) with the core, and add its part to ∂E/∂d (P, 3).
+
+        ``own`` (N,) weighs each atom's energy in E.
+        """
         energies = energies * self.kept
-        slope = energies[self._ends].sum(axis=1) * self._opening / self._open
-        slope += self._zbl_slope * (1 - self._open) - self._zbl * self._opening
+        weights = np.ones(self._ends.shape) if own is None else own[self._ends]
+        slope = (weights * energies[self._ends]).sum(axis=1) * self._opening / self._open
+        repulsion = self._zbl_slope * (1 - self._open) - self._zbl * self._opening
+        slope += weights.mean(axis=1) * repulsion
         pair_gradients[self._rows] += slope[:, None] * self._directions
         np.add.at(energies, self._ends, (self._zbl * (1 - self._open) / 2)[:, None])
         return energies

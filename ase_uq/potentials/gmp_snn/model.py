@@ -137,13 +137,26 @@ class GMPModel:
         self, numbers: np.ndarray, pairs: Pairs, device: str = "cpu"
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return the atoms' energies (N,), latents (N, D), forces (N, 3) and virials (N, 3, 3)."""
+        energies, latents, gradients = self.pair_gradients(numbers, pairs, device)
+        return energies, latents, *forces_and_virials(*pairs, gradients, len(numbers))
+
+    def pair_gradients(
+        self, numbers: np.ndarray, pairs: Pairs, device: str = "cpu", own: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the atoms' energies (N,), their latents (N, D), and ∂E/∂d (P, 3).
+
+        E is the sum over the atoms where ``own`` (N,) is 1. Where it is 0, an atom is only a
+        neighbour, such as one of another process, and its results mean nothing.
+        """
         close = closer_than(*pairs, numbers, self._radii)
         contacts = Contacts(numbers, pairs, self._radii, close) if len(close) else None
         energies, latents = self._room(len(numbers))
 
         def respond(rows: slice, features: np.ndarray) -> np.ndarray:
-            own, latents[rows], gradient = self.network(numbers[rows], features, True, device)
-            energies[rows], slopes = saturated(own, self.ranges[numbers[rows]])
+            raw, latents[rows], gradient = self.network(numbers[rows], features, True, device)
+            energies[rows], slopes = saturated(raw, self.ranges[numbers[rows]])
+            if own is not None and not own[rows].all():
+                slopes = slopes * own[rows]
             if contacts:
                 slopes = slopes * contacts.kept[rows]
             return gradient * slopes[:, None] if isinstance(slopes, np.ndarray) else gradient
@@ -152,11 +165,11 @@ class GMPModel:
         if contacts:
             # What fades is the energy above the middle of the range, so the core starts level.
             middle = self.ranges[numbers].mean(axis=1)
-            energies = middle + contacts.apply(energies - middle, gradients)
+            energies = middle + contacts.apply(energies - middle, gradients, own)
         if self.lone:
-            energies += self.lone.energies(numbers, pairs, self.inputs.descriptor.cutoff, gradients)
-        derivatives = forces_and_virials(*pairs, gradients, len(numbers))
-        return energies + self.baseline[numbers], latents, *derivatives
+            cutoff = self.inputs.descriptor.cutoff
+            energies += self.lone.energies(numbers, pairs, cutoff, gradients, own)
+        return energies + self.baseline[numbers], latents, gradients
 
     def along_latents(
         self, numbers: np.ndarray, pairs: Pairs, weights: np.ndarray

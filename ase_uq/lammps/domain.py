@@ -1,0 +1,90 @@
+"""One rank's atoms and pairs, in the form that the kernels take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ase_uq.runtime.compiling import compiled
+from ase_uq.structures.neighbors import Pairs
+
+
+class Domain:
+    """The rank's ``count`` atoms, and then one stand-in for all ghosts of each element.
+
+    LAMMPS lists each pair from both ends. The kernels serve both ends at once, so a pair of the
+    rank's own atoms is kept once. A ghost's energy is another rank's, and only its element matters.
+    """
+
+    def __init__(self, data: Any, elements: np.ndarray) -> None:
+        self.count, self.listed = data.nlocal, data.npairs
+        kinds = np.asarray(data.elems)[: data.ntotal] if self.count else np.empty(0, np.int32)
+        self.numbers = np.append(elements[kinds[: self.count]], elements)
+        self.own = 1.0 * (np.arange(len(self.numbers)) < self.count)
+        first, second, vectors = np.empty(0, np.int32), np.empty(0, np.int32), np.empty((0, 3))
+        if self.listed:
+            first, second, vectors = (
+                np.asarray(own)[: self.listed] for own in (data.pair_i, data.pair_j, data.rij)
+            )
+        self.rows, ends, vectors = _halved(first, second, vectors, kinds, self.count)
+        """The row of LAMMPS's list that each pair has."""
+        self.pairs, self._second = Pairs(ends, vectors), second
+
+    def as_listed(self, gradients: np.ndarray) -> np.ndarray:
+        """Return ∂E/∂d (P, 3) for each row of LAMMPS's list."""
+        return _spread(gradients, self.rows, self.listed)
+
+    def in_whole(self, places: np.ndarray, mine: np.ndarray) -> Pairs:
+        """Return the pairs, each once, with the atoms numbered through the whole cell.
+
+        ``places`` numbers the rank's atoms and ghosts so, and ``mine`` tells the rank's own.
+        """
+        first, second = self.pairs.ends[:, 0], self._second[self.rows]
+        return Pairs(*_renumbered(first, second, self.pairs.vectors, places, mine, self.count))
+
+
+@compiled
+def _halved(
+    first: np.ndarray, second: np.ndarray, vectors: np.ndarray, kinds: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    rows, ends = np.empty(len(first), np.int64), np.empty((len(first), 2), np.int32)
+    kept, used = np.empty((len(first), 3)), 0
+    for row in range(len(first)):
+        i, j = first[row], second[row]
+        rows[used], ends[used, 0], ends[used, 1] = row, i, j if j < count else count + kinds[j]
+        for axis in range(3):
+            kept[used, axis] = vectors[row, axis]
+        used += j > i
+    return rows[:used], ends[:used], kept[:used]
+
+
+@compiled
+def _spread(gradients: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    out = np.zeros((count, 3))
+    for pair, row in enumerate(rows):
+        for axis in range(3):
+            out[row, axis] = gradients[pair, axis]
+    return out
+
+
+@compiled
+def _renumbered(
+    first: np.ndarray,
+    second: np.ndarray,
+    vectors: np.ndarray,
+    places: np.ndarray,
+    mine: np.ndarray,
+    count: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    ends, kept, used = np.empty((len(first), 2), np.int32), np.empty((len(first), 3)), 0
+    for pair in range(len(first)):
+        i, j = places[first[pair]], places[second[pair]]
+        # A ghost that is an image of one of the rank's own atoms gives the same pair twice.
+        ahead = vectors[pair, 0] + 0.7311 * vectors[pair, 1] + 0.4193 * vectors[pair, 2] > 0
+        if second[pair] < count or not mine[j] or i < j or (i == j and ahead):
+            ends[used, 0], ends[used, 1] = i, j
+            for axis in range(3):
+                kept[used, axis] = vectors[pair, axis]
+            used += 1
+    return ends[:used], kept[:used]
