@@ -67,7 +67,7 @@ def compare(title: str, base: str, frames: list[Atoms], tests: dict) -> Uncertai
 
 def accuracy() -> None:
     for base, name, counts in (
-        *(("chgnet", name, (30, 10)) for name in ("silicon", "molybdenum", "li3ps4")),
+        *(("chgnet", name, (10, 30)) for name in ("li3ps4", "silicon", "molybdenum")),
         ("sevennet", "li3ps4", (30,)),
     ):
         training, test = load(name)

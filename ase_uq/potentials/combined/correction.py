@@ -18,8 +18,8 @@ from ase_uq.structures.identity import structure_keys
 
 FOLDS, TRIAL_FOLDS, FOLD_STEPS = 5, 2, 500
 KEPT, STRENGTHS = (1.0, 0.0), (0.0, 0.25, 0.5, 0.75, 1.0)
-LEAD = 0.95
-"""The second form must have this share of the first one's error to be taken."""
+LEAD = 0.92
+"""A form or a strength that is not the first choice must have this share of its error."""
 
 
 class Sample(NamedTuple):
@@ -99,10 +99,16 @@ def cross_validated(
     losses = [_loss(residuals(trials[kept])) for kept in KEPT]
     kept = KEPT[bool(losses[1] < LEAD * losses[0])]
     models = trials[kept] + [without(fold, kept) for fold in range(TRIAL_FOLDS, folds.max() + 1)]
-    losses = [_loss(residuals(models, strength=strength)) for strength in STRENGTHS]
-    strength, ratio = STRENGTHS[int(np.argmin(losses))], min(losses) / (losses[0] + 1e-12)
+    unchanged = _loss(residuals(models, strength=0.0)) + 1e-12
+    ratio = min(_loss(residuals(models)) / unchanged, 1.0)
     steepness = np.array(Fading.steepness_for(ratio))
     models = [replace(own, fading=replace(own.fading, steepness=steepness)) for own in models]
+    # The final network has more labels than these, so a weaker correction must be clearly better.
+    losses = [
+        _loss(residuals(models, strength=own)) / (LEAD if 0 < own < 1 else 1) for own in STRENGTHS
+    ]
+    strength = STRENGTHS[int(np.argmin(losses))]
+    ratio = ratio if strength else 1.0
     found, sizes = residuals(models, strength=strength), np.array(list(map(len, frames)))
     errors = (
         np.array([own.energy for own in found]),
@@ -135,10 +141,10 @@ def _residual(correction: Correction, sample: Sample) -> Prediction:
 
 
 def _loss(residuals: Sequence[Prediction]) -> float:
-    """Return the root mean square force error in eV/Å, in which an atom's energy counts too."""
+    """Return the structures' mean force RMSE in eV/Å, in which an atom's energy counts too."""
     squares = [
         (own.energy / len(np.asarray(own.latents))) ** 2
         + (0 if own.forces is None else np.mean(own.forces**2))
         for own in residuals
     ]
-    return float(np.sqrt(np.mean(squares)))
+    return float(np.mean(np.sqrt(squares)))

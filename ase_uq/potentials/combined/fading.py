@@ -18,7 +18,7 @@ from ase_uq.structures.neighbors import find_pairs, forces_and_virials
 
 WIDTH, RIDGE = 80, 1e-2
 """So many of a network's first features describe an atom, with this share of variance added."""
-ROOM, RISE = 1.2, 2.0
+ROOM, RISE = 1.2, 5.0
 """The edge lies that far outside the labelled structures. For each edge's length beyond it, a
 network's error is taken to rise by this many usual errors."""
 
