@@ -300,3 +300,19 @@ def test_sigterm_saves_the_training_so_far(alloy_sets, tmp_path):
     )
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 130
     assert UncertainCalculator.load(tmp_path / "model.uq").calibrated
+
+
+def test_the_final_guard_follows_what_its_stops_showed(learner, copper):
+    run, guard = learner(oracle=EMT), Guard(tolerance=0.45)
+    run.learn_from_md(Thermostat(2500, 5), copper, steps=400, guard=guard, max_labels=90)
+    calc = run.calculator
+    assert 0.5 <= calc.calibration.caution <= 1
+    copper.calc = calc
+    dynamics = Thermostat(2500, 5)(copper, np.random.default_rng(3))
+    outcome = guard.run(dynamics, 400, run.directory / "fresh.traj")
+    frames = ase.io.read(run.directory / "fresh.traj", ":-1")
+    assert (
+        max(np.linalg.norm(a.get_forces() - EMT().get_forces(a), axis=1).max() for a in frames)
+        < 0.45
+    )
+    assert outcome.step > 20

@@ -30,6 +30,7 @@ def force_errors(bars: Bars) -> np.ndarray:
         own, usual = bars.estimates.forces, bars.growth.usual[bars.distances.numbers]
         near = np.minimum(NEAR * own, NEAR_ERRORS * usual)
         errors = np.maximum(errors, np.maximum(near, FAR * own))
+    errors *= bars.caution
     return errors * bars.distances.judged if bars.distances.potential.free_atoms_only else errors
 
 

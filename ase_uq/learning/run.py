@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -152,12 +153,14 @@ class Run:
         retire: Collection[int] = (),
         neighbors: int | None = None,
         effort: str = "usual",
+        caution: float = 1.0,
         **facts: Any,
     ) -> None:
         """Retrain and recalibrate on the labels that no model has used, and close the round.
 
         The jobs in ``retire`` calibrate no more. ``neighbors`` replaces that setting of the model.
         ``effort`` is ``"brief"``, ``"usual"`` or ``"full"``, which trains even with no new label.
+        ``caution`` goes to the calibration.
         """
         folder, model = self.folder, self.model
         used = {number for record in folder.records for number in record["labelled"]}
@@ -182,6 +185,8 @@ class Run:
             except AseUqError:
                 path.with_name(TRAINING_FAILED).touch()
                 raise
+            if (made := improved.model.stored) is not None:
+                improved.model = replace(improved.model, stored=replace(made, caution=caution))
             improved.save(path)
         self.close(
             plan,

@@ -52,6 +52,8 @@ class Calibration:
     """Whether the scores are the training structures' own, from cross-validation."""
     teacher: str | None = None
     """The model that gave the labels, if they are not the reference's."""
+    caution: float = 1.0
+    """Multiplies the force errors that a guard expects. Learning measures it at the guard's stops."""
 
     @cached_property
     def widening(self) -> Growth | None:
@@ -118,7 +120,7 @@ class Calibration:
         arrays |= prefixed("scores", self.errors.arrays()) | prefixed("scale", self.scale.arrays())
         arrays |= {"groups": self.groups, "own_keys": self.keys}
         header |= {"states": self.states, "counts_structures": self.counts_structures}
-        header |= {"crossed": self.crossed, "teacher": self.teacher}
+        header |= {"crossed": self.crossed, "teacher": self.teacher, "caution": self.caution}
         if self.growth is not None:
             arrays |= prefixed("growth", self.growth.arrays())
         if self.posterior is not None:
@@ -159,6 +161,7 @@ class Calibration:
             Posterior.from_arrays(own) if (own := under("posterior", arrays)) else None,
             bool(header.get("crossed")),
             header.get("teacher"),
+            float(header.get("caution", 1.0)),
         )
 
 

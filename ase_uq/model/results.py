@@ -33,6 +33,7 @@ class Bars:
     ) -> None:
         self.distances, self._scale = distances, calibration.scale
         self._states, self.growth = calibration.states, calibration.growth
+        self.caution = calibration.caution
         self._widened = calibration.widening is not None
         self.pooled = quantiles[None]
         self.quantiles, self._others = quantiles[FAMILIAR], []

@@ -19,6 +19,8 @@ from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 CHECK_LABELS = 29
 """With this many scores, a 90% bar covers 90% on average, give or take 5 points."""
 MOST_OFFENDERS, MOST_REHEARSALS, MOST_CHECKS = 8, 3, 3
+STOPS, MARGIN, LEAST_CAUTION = 19, 1.25, 0.5
+"""A new stop has a larger share than all of so many in one case of twenty."""
 HARMLESS = 0.5
 """If the guard objected only to errors under this share of its tolerance, learning is over."""
 
@@ -107,7 +109,14 @@ class Campaign:
         found |= {"jobs": jobs, "missed": max(found["largest"]) > tolerance}
         found["tolerance"] = tolerance if tolerance < np.inf else None
         older = [job for job in run.calibration_by_job() if job not in jobs]
-        return md.finish_round(plan, retire=older, check=found)
+        return md.finish_round(plan, retire=older, check=found, caution=self._caution())
+
+    def _caution(self) -> float:
+        """The labels of the latest stops show how far the guard overstates this system's errors."""
+        shares = [own for record in self.md.records for own in record.get("true_shares", ())]
+        if len(shares) < STOPS:
+            return 1.0
+        return float(np.clip(MARGIN * max(shares[-STOPS:]), LEAST_CAUTION, 1.0))
 
     def _stages(self) -> list[str]:
         """Return those of the rounds since the walkers last moved."""

@@ -20,6 +20,7 @@ from ase_uq.guard.causes import NEXT_STEPS
 from ase_uq.guard.guard import Guard
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.sampling.bias import BiasedCalculator
+from ase_uq.learning.sampling.fresh_runs import true_shares
 from ase_uq.learning.sampling.integrators import (
     TimeStepError,
     blow_up,
@@ -211,6 +212,14 @@ class OnTheFly:
             "effort": "brief",
         }
         facts: dict[str, Any] = {"audits": covered, "alpha": alpha}
+        stops = (
+            job
+            for job, kind in zip(folder.jobs(plan), plan["kinds"], strict=True)
+            if kind == "stop"
+        )
+        facts["true_shares"] = true_shares(
+            run.model, [labels[j.number].atoms for j in stops if j.number in labels]
+        )
         facts["audit_coverage"] = float(np.mean(audits)) if audits else None
         run.finish(plan, neighbors=NEIGHBORS, **own | choices, **facts)
         asked = [record for record in self.records if record["roles"]][-MAX_FAILURES_IN_A_ROW:]

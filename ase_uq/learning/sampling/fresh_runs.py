@@ -20,6 +20,7 @@ from ase_uq.errors import GeometryError
 from ase_uq.guard.guard import Guard
 from ase_uq.guard.limits import measured, objection
 from ase_uq.guard.observer import GROSS
+from ase_uq.guard.tolerance import force_errors
 from ase_uq.learning.sampling.integrators import has_blown_up
 
 RUNS, EVERY = 3, 5
@@ -106,3 +107,12 @@ def true_errors(calculator: UncertainCalculator, frames: Sequence[Atoms]) -> dic
         mae, coverage = np.concatenate(forces).mean(axis=0)
         found |= {"force_mae": mae, "force_coverage": coverage, "force_error": max(largest)}
     return {name: float(value) for name, value in found.items()} | {"largest": largest}
+
+
+def true_shares(calculator: UncertainCalculator, frames: Sequence[Atoms]) -> list[float]:
+    """Return each labelled frame's largest true force error, over what a guard expected of it."""
+    if not frames or not calculator.calibrated or not calculator.quantiles.has_forces:
+        return []
+    bars = [calculator.results_of(atoms).bars for atoms in frames]
+    expected = np.array([force_errors(own).max() / own.caution for own in bars])
+    return (true_errors(calculator, frames)["largest"] / expected).tolist()
