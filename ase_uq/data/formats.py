@@ -1,33 +1,87 @@
-"""Turning files into frames. ASE does the parsing, except for MD17-style npz archives."""
+"""Finding the data files of a folder, telling their formats, and turning them into frames."""
 
 from __future__ import annotations
 
-import io
+import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import ase.io
 import numpy as np
 from ase import Atoms
-from ase.io.extxyz import read_xyz
 from ase.io.formats import filetype, get_compression, open_with_compression
 
+from ase_uq.data.codes import espresso, molecular, others, periodic, vasp, xyz
+from ase_uq.data.codes.steps import NoStepError, labelled, text_of
 from ase_uq.data.units import ASSUMED
-from ase_uq.data.vasp import VaspRun
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
 from ase_uq.runtime.optional import locate
 
 SUFFIXES = (".xyz", ".extxyz", ".traj", ".db", ".aselmdb", ".npz", ".pwo")
 # Positions, atomic numbers, energies and forces: MD17 and sGDML, then rMD17.
 NPZ_LAYOUTS = (("R", "z", "E", "F"), ("coords", "nuclear_charges", "energies", "forces"))
-_VASPRUN = "*vasprun*.xml*"
+HEAD = 30_000
+"""Characters at the start of a file that tell its format, whatever its name."""
+SIGNATURES = {
+    "cp2k-xyz": rf"\A *\d+\n{xyz.CP2K_COMMENT.pattern}",
+    "vasp-xml": r"\A<\?xml[^>]*>\s*<modeling>",
+    "vasp-out": r"\A\s*vasp\.\d(?s:.)*POTCAR:",
+    "espresso-out": r"^ +Program PWSCF",
+    "gaussian-out": r"^ Entering Gaussian System",
+    "orca-output": r"\* O   R   C   A \*",
+    "aims-output": r"^ +Invoking FHI-aims",
+    "castep-castep": r"^ *\|.*Welcome to .*CASTEP",
+    "castep-md": r"<-- E *$",
+    "cp2k-output": r"^ CP2K\| version string",
+    "n2p2": r"^begin\b(?s:.){0,1000}^atom ",
+    "lammps-dump": r"\AITEM: (TIMESTEP|UNITS|TIME)",
+    "lammps-data": r"^ *\d+ +atom types(?s:.)*xlo +xhi",
+    "MTP's .cfg": r"\A\s*BEGIN_CFG",
+    "pymatgen's JSON": r'\A\s*[\[{](?s:.)*"@module": *"pymatgen',
+    "ABACUS's log": r"^ +ABACUS v?\d|WELCOME TO ABACUS",
+}
+UNREAD = {
+    "MTP's .cfg": "with MLIP's mlp convert-cfg, or with maml, and then name the elements",
+    "pymatgen's JSON": "with pymatgen.io.ase.AseAtomsAdaptor, and attach the labels",
+    "ABACUS's log": 'with dpdata.LabeledSystem(folder, "abacus/scf").to_ase_structure()',
+    "pacemaker's pickle": "with pandas.read_pickle, whose columns ase_atoms, energy and forces hold all",
+}
+"""Formats that are known and not read, each with the way to get ASE's Atoms from it."""
+_READERS: dict[str, Callable[[Path], Iterable[Atoms]]] = {
+    "extxyz": xyz.xyz_frames,
+    "cp2k-xyz": xyz.cp2k_frames,
+    "vasp-xml": vasp.vasprun_frames,
+    "vasp-out": vasp.outcar_frames,
+    "espresso-out": espresso.espresso_frames,
+    "gaussian-out": molecular.gaussian_frames,
+    "orca-output": molecular.orca_frames,
+    "aims-output": periodic.aims_frames,
+    "castep-castep": periodic.castep_frames,
+    "cp2k-output": others.cp2k_output_frames,
+    "deepmd": others.deepmd_frames,
+    "n2p2": others.n2p2_frames,
+    "lammps-dump": others.lammps_dump_frames,
+    "lammps-data": others.lammps_data_frames,
+}
 _NPZ_TEXT = ("e_unit", "r_unit", "theory")
 _BINARY = (".traj", ".db", ".aselmdb", ".npz")
-_KINDS = {".xyz": "extxyz", ".extxyz": "extxyz", ".npz": "npz", ".db": "db", ".aselmdb": "db"}
+_BY_NAME = {
+    "*.xyz": "extxyz",
+    "*.extxyz": "extxyz",
+    "*.npz": "npz",
+    "*.db": "db",
+    "*.aselmdb": "db",
+    "*.traj": "traj",
+    "*.pwo": "espresso-out",
+    "*.castep": "castep-castep",
+    "*vasprun*.xml*": "vasp-xml",
+    "*outcar*": "vasp-out",
+    "type.raw": "deepmd",
+    "*.pckl*": "pacemaker's pickle",
+}
 
 
 def files_in(path: Path) -> list[Path]:
@@ -36,19 +90,55 @@ def files_in(path: Path) -> list[Path]:
         raise InputError(f"{path}: no such file or folder")
     if not path.is_dir():
         return [path]
-    visible = sorted(_walk(path, set()))
-    plain = set(map(_plain, visible))
+    kinds = {file: kind for file in sorted(_walk(path, set())) if (kind := kind_of(file))}
+    plain, present = set(map(_plain, kinds)), {(file.parent, kind) for file, kind in kinds.items()}
+
+    def repeats_another(file: Path, kind: str) -> bool:
+        if kind == "vasp-out":  # it has fewer digits than the vasprun.xml of the same ending
+            return _plain(file).with_name(
+                _plain(file).name.replace("OUTCAR", "vasprun.xml")
+            ) in plain - {_plain(file)}
+        if kind == "extxyz" and (file.parent, "orca-output") in present:
+            return "Coordinates from ORCA-job" in _head(file)
+        better = {"cp2k-output": "cp2k-xyz", "castep-md": "castep-castep"}.get(kind)
+        return (kind == "cp2k-xyz" and "-pos-" not in file.name) or (file.parent, better) in present
+
+    # LAMMPS's files hold no results, so they are read only when they are named.
     files = [
-        file
-        for file in visible
-        if _plain(file).suffix.lower() in SUFFIXES
-        or file.match(_VASPRUN)
-        # An OUTCAR repeats the run of the vasprun.xml of the same name, with fewer digits.
-        or ("OUTCAR" in file.name and _vasprun_of(_plain(file)) not in plain)
+        f for f, kind in kinds.items() if "lammps" not in kind and not repeats_another(f, kind)
     ]
+    if unread := [file for file in files if kinds[file] in UNREAD]:
+        if unread == files:
+            raise _unread(unread[0], kinds[unread[0]])
+        message = f"left out {len(unread)} files: {_unread(unread[0], kinds[unread[0]])}"
+        warnings.warn(message, AseUqWarning, stacklevel=2)
     if not files:
-        raise InputError(f"{path} holds no {', '.join(SUFFIXES)}, vasprun.xml or OUTCAR files")
-    return files
+        raise InputError(
+            f"{path} holds no {', '.join(SUFFIXES)} files, and no output of a DFT code"
+        )
+    return [file for file in files if file not in unread]
+
+
+def kind_of(path: Path) -> str | None:
+    """Return the format of a file that this package has a reader or a remedy for."""
+    name = Path(_plain(path).name.lower())
+    by_name = next((kind for pattern, kind in _BY_NAME.items() if name.match(pattern)), None)
+    if name.suffix in _BINARY:
+        return by_name
+    head, kinds = _head(path), ["cp2k-xyz"] if by_name == "extxyz" else SIGNATURES
+    return next((kind for kind in kinds if re.search(SIGNATURES[kind], head, re.M)), by_name)
+
+
+def _head(path: Path) -> str:
+    try:
+        with text_of(path) as stream:
+            return stream.read(HEAD)
+    except (OSError, EOFError):  # if it is one of ours, reading it will say why
+        return ""
+
+
+def _unread(path: Path, kind: str) -> InputError:
+    return InputError(f"{path} is {kind}, which is not read. Convert it {UNREAD[kind]}")
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -63,25 +153,20 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield from _walk(entry, seen)
 
 
-def _vasprun_of(outcar: Path) -> Path:
-    return outcar.with_name(outcar.name.replace("OUTCAR", "vasprun.xml"))
-
-
-class _NoStep(InputError):
-    pass
-
-
-def stream_frames(path: Path, alone: bool = True) -> Iterator[Atoms]:
+def stream_frames(
+    path: Path, alone: bool = True, elements: Sequence[str] | None = None
+) -> Iterator[Atoms]:
     """Yield every frame of one file, with its keys and units as they were saved.
 
-    Unless it was named ``alone``, a VASP run without one whole step only gives a warning.
+    Unless it was named ``alone``, a run without one whole step only gives a warning. ``elements``
+    name LAMMPS's atom types.
     """
     count = 0
     try:
         for atoms in _parse(path):
-            yield atoms
+            yield others.named(atoms, elements, path)
             count += 1
-    except _NoStep as error:
+    except NoStepError as error:
         if alone:
             raise
         warnings.warn(f"left out: {error}", AseUqWarning, stacklevel=2)
@@ -114,45 +199,18 @@ def _parse(path: Path) -> Iterator[Atoms]:
                 shutil.copyfileobj(source, target)
             yield from _parse(unpacked)
         return
-    kind = _KINDS.get(suffix) or ("vasp-xml" if path.match(_VASPRUN) else filetype(name))
-    if kind == "npz":
+    kind = kind_of(path) or filetype(name)
+    if kind in UNREAD:
+        raise _unread(path, kind)
+    if kind in _READERS:
+        yield from _READERS[kind](path)
+    elif kind == "npz":
         yield from _parse_npz(path)
-    elif kind == "extxyz":
-        with _text(name) as lines:
-            for text in _xyz_frames(lines):
-                yield from read_xyz(io.StringIO(text), 0)
     elif kind == "db":
         yield from _parse_database(name, lmdb=suffix == ".aselmdb")
-    elif kind in ("vasp-xml", "vasp-out"):
-        yield from _parse_vasp(path, kind)
     else:
-        yield from ase.io.iread(name, ":", format=kind, do_not_split_by_at_sign=True)
-
-
-def _text(name: str) -> io.TextIOWrapper:
-    return io.TextIOWrapper(open_with_compression(name, "rb"), "utf-8-sig", errors="replace")
-
-
-def _xyz_frames(lines: Iterator[str]) -> Iterator[str]:
-    """Yield the text of each frame.
-
-    Given a whole file, ASE seeks to each frame, which is quadratic in a compressed one, and takes
-    a blank line for the end.
-    """
-    frame: list[str] = []
-    for line in filter(str.strip, lines):
-        if line.lstrip().startswith("VEC"):
-            frame.append(line)
-            continue
-        if frame:
-            yield "".join(frame)
-        if not line.strip().isdigit():
-            raise ValueError(f"a frame must begin with its atom count, not {line.strip()!r:.60}")
-        frame = [line, *islice(lines, int(line) + 1)]
-        if len(frame) < int(line) + 2:
-            raise ValueError(f"the file ends inside a frame of {int(line)} atoms")
-    if frame:
-        yield "".join(frame)
+        frames = ase.io.iread(name, ":", format=kind, do_not_split_by_at_sign=True)
+        yield from map(labelled, frames) if kind == "castep-md" else frames
 
 
 def _parse_database(name: str, lmdb: bool) -> Iterator[Atoms]:
@@ -165,21 +223,6 @@ def _parse_database(name: str, lmdb: bool) -> Iterator[Atoms]:
             atoms = row.toatoms()
             atoms.info.update({**row.data, **row.key_value_pairs})
             yield atoms
-
-
-def _parse_vasp(path: Path, kind: str) -> Iterator[Atoms]:
-    name = str(path.absolute())
-    with _text(name) as lines:
-        run = VaspRun.of(lines)
-    if not run.converged:
-        raise _NoStep(f"{path} ends before its first ionic step does; was the job killed?")
-    frames = ase.io.iread(name, ":", format=kind, do_not_split_by_at_sign=True)
-    for converged, atoms in zip(run.converged, frames, strict=False):
-        atoms.info.update(xc_functional=run.functional, converged=converged, energy_unit="eV")
-        yield atoms
-    if run.cut_short:
-        message = f"{path} is cut short, and holds {len(run.converged)} whole steps"
-        warnings.warn(message, AseUqWarning, stacklevel=2)
 
 
 def _parse_npz(path: Path) -> Iterator[Atoms]:

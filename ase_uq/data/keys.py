@@ -12,13 +12,18 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import all_properties
 
-from ase_uq.data.labels import LABELS, attached_results, checked_labels, is_prediction
+from ase_uq.data.labels import LABELS, WEIGHTS, attached_results, checked_labels, is_prediction
 from ase_uq.data.properties import OWN_PROPERTIES
 from ase_uq.data.theory import MIX_ACCEPTED
+from ase_uq.data.units import stated_units
 from ase_uq.errors import InputError
 
 # The quantity, alone or with one word before or after it: REF_energy, forces_xtb, TotEnergy.
-_WORDS = {"energy": "(?:tot|total_?)?energy", "forces": "forces?", "stress": "stress|virials?"}
+_WORDS = {
+    "energy": "(?:tot|total_?)?energy",
+    "forces": "forces?",
+    "stress": "stress(?:es)?|virials?",
+}
 _PATTERNS = {
     name: re.compile(rf"(?:{word})(?:_(?P<after>[^_]+))?|(?P<before>[^_]+)_(?:{word})", re.I)
     for name, word in _WORDS.items()
@@ -54,7 +59,9 @@ def find_labels(atoms: Atoms, keys: LabelKeys) -> tuple[dict[str, Any], dict[str
         else:
             candidates = _beside(sources.get("energy"), spelled[name], spelled["energy"])
         values = [_label(name, key, stored[key], atoms) for key in candidates]
-        if any(not np.allclose(value, values[0], rtol=0, atol=1e-6) for value in values[1:]):
+        # A stress and its virial are rounded to other digits.
+        room = 1e-6 + (2e-3 * np.abs(values[0]).max() + 1e-5 if values and name == "stress" else 0)
+        if any(not np.allclose(value, values[0], rtol=0, atol=room) for value in values[1:]):
             raise InputError(
                 f"there is more than one {name} label ({', '.join(candidates)}); "
                 f"choose with {name}_key= (--{name}-key)"
@@ -67,7 +74,8 @@ def find_labels(atoms: Atoms, keys: LabelKeys) -> tuple[dict[str, Any], dict[str
             key,
         )
         found.setdefault("energy", found["free_energy"])
-    return {name: attached[name] for name in attached if name not in LABELS} | found, sources
+    others = attached.keys() - {*LABELS, *sources.values()}
+    return {name: attached[name] for name in attached if name in others} | found, sources
 
 
 def label_keys(atoms: Atoms) -> list[str]:
@@ -94,6 +102,7 @@ def without_labels(atoms: Atoms) -> Atoms:
     copy = atoms.copy()
     stale = {*label_keys(atoms), *all_properties, *OWN_PROPERTIES} - {"charge"}
     stale |= {"trusted", "converged", "energy_unit", "labelled_by_model"}
+    stale |= {key for key, _ in stated_units(atoms.info).values()} | {*WEIGHTS, "config_weight"}
     for holder in (copy.info, copy.arrays):
         for key in [
             k for k in holder if k in stale or str(k).startswith(("predicted_", "ase_uq_"))

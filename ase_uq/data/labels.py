@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.calculator import FileIOCalculator, PropertyNotImplementedError
+from ase.calculators.calculator import FileIOCalculator, PropertyNotImplementedError, all_properties
 from ase.calculators.genericfileio import GenericFileIOCalculator
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress
@@ -21,6 +22,13 @@ from ase_uq.structures.neighbors import check_separation, find_pairs
 LABELS = ("energy", "free_energy", "forces", "stress")
 TEACHER = "labelled_by_model"
 """The key of ``info`` that names the model, where one stood in for the reference."""
+WEIGHTS = {
+    "config_energy_weight": 0,
+    "config_forces_weight": 1,
+    "config_stress_weight": 2,
+    "config_virials_weight": 2,
+}
+"""MACE's keys for the weights of a structure's labels, each with its place in `loss_weights`."""
 MIN_SEPARATION = 0.25
 """Å. Closer atoms in reference data are a mistake, such as one atom listed twice."""
 
@@ -68,7 +76,7 @@ def attached_results(atoms: Atoms) -> dict[str, Any]:
         if changes and (changes := changes.intersection(calculator.check_state(atoms))):
             check_geometry(atoms)
             raise InputError(f"its {' and '.join(sorted(changes))} changed after it was labelled")
-        return dict(calculator.results)
+        return {name: own for name, own in calculator.results.items() if name in all_properties}
     # The costliest first, since a code that is asked for it gives the others in the same run.
     wanted = ["stress"] * has_stress(atoms) + ["forces", "energy"]
     results = {}
@@ -135,9 +143,27 @@ def as_example(atoms: Atoms) -> Example:
         raise InputError(
             "its energy is a model's own prediction; label it with the reference method"
         )
-    return Example(
-        atoms, energy, labels.get("forces"), labels.get("stress") if has_stress(atoms) else None
-    )
+    weights = loss_weights(atoms)  # a label without weight is only a placeholder
+    stress = labels.get("stress") if weights[2] and has_stress(atoms) else None
+    return Example(atoms, energy, labels.get("forces") if weights[1] else None, stress)
+
+
+def loss_weights(atoms: Atoms) -> np.ndarray:
+    """Return the weights (3,) that a structure states for its energy, forces and stress."""
+    own = np.full(3, np.nan)
+    for key in (key for key in ("config_weight", *WEIGHTS) if key in atoms.info):
+        if not (isinstance(value := atoms.info[key], Real) and 0 <= float(value) < np.inf):
+            raise InputError(f"its {key} must be a number from 0 up, not {value!r}")
+        if key in WEIGHTS:  # of a stress and a virial, MACE gives the one that is absent no weight
+            own[WEIGHTS[key]] = np.fmax(own[WEIGHTS[key]], value)
+    return atoms.info.get("config_weight", 1.0) * np.nan_to_num(own, nan=1.0)
+
+
+def with_true_energies(examples: list[Example], role: str) -> list[Example]:
+    """Leave out the structures whose energy is a placeholder, which cannot be scored."""
+    if not (kept := [own for own in examples if loss_weights(own.atoms)[0]]):
+        raise InputError(f"every {role} structure gives its energy a weight of zero")
+    return kept
 
 
 def is_prediction(atoms: Atoms, energy: float | None) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -16,7 +16,7 @@ from ase_uq.data.formats import files_in, stream_frames
 from ase_uq.data.keys import LabelKeys, find_labels, has_converged, stored_keys
 from ase_uq.data.labels import LABELS, attached_results, check_structure, naming, with_results
 from ase_uq.data.theory import ANY, accept_mixture, mixture, of_level
-from ase_uq.data.units import ASSUMED, in_ev, unit_by_size
+from ase_uq.data.units import ASSUMED, in_ase_units, in_ev, stated_units, unit_by_size
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.geometry import check_geometry
@@ -36,6 +36,7 @@ def read_dataset(
     skip_unconverged: bool = False,
     require_labels: bool = True,
     on_error: ErrorHandler | None = None,
+    elements: Sequence[str] | None = None,
 ) -> list[Atoms]:
     """Return copies of the frames, each with its labels attached as an ASE calculator.
 
@@ -48,25 +49,27 @@ def read_dataset(
         A stress key with ``virial`` in its name is converted.
     energy_unit
         The unit of the source, such as ``"kcal/mol"``. Forces and stress are taken to be in that
-        unit per Å and per Å³. Frames that state a unit, as VASP's do, keep theirs.
+        unit per Å and per Å³. Frames that state a unit, as a code's output does, keep theirs.
     theory
         Frames from two levels of theory are refused. Name a level, such as ``"PBE"``, to take the
         frames that state it, or pass ``"any"`` to take all.
     skip_unconverged
-        Leave out VASP steps that did not converge, and other frames whose ``converged`` key is
+        Leave out steps that did not converge, and other frames whose ``converged`` key is
         false. Otherwise they are kept, with a warning.
     require_labels
         Refuse a frame without an energy. Forces and stress may always be missing.
     on_error
         Called with the error and the frame (None for a whole file) instead of raising; the frame
         or file is then left out.
+    elements
+        One symbol for each atom type of a LAMMPS file.
     """
     keys = LabelKeys(energy_key, forces_key, stress_key)
     if energy_unit is not None:
         in_ev(energy_unit)
     frames: list[Atoms] = []
     used: set[str] = set()
-    for prefix, batch in _batches(source, on_error):
+    for prefix, batch in _batches(source, on_error, elements):
         raw, results, origins = [], [], []
         failed = {index for index, atoms in enumerate(batch) if not has_converged(atoms)}
         if failed and not on_error:
@@ -81,6 +84,7 @@ def read_dataset(
                 labels, sources = find_labels(atoms, keys)
                 if require_labels and "energy" not in labels:
                     raise InputError(_missing("energy", energy_key, atoms))
+                _sizes(atoms, 1.0, sources)  # refuses an unknown unit, with the frame's number
                 raw.append(atoms)
                 results.append(labels)
                 origins.append(sources)
@@ -103,18 +107,20 @@ def read_dataset(
     return frames
 
 
-def read_structures(source: Source) -> list[Atoms]:
+def read_structures(source: Source, elements: Sequence[str] | None = None) -> list[Atoms]:
     """Return the frames as they were saved or given, without looking at labels."""
     if isinstance(source, list) and all(isinstance(item, Atoms) for item in source):
         return source
-    return [atoms for _, frames in _batches(source) for atoms in frames]
+    return [atoms for _, frames in _batches(source, None, elements) for atoms in frames]
 
 
-def stream_structures(paths: Iterable[PathLike]) -> Iterator[Atoms]:
+def stream_structures(
+    paths: Iterable[PathLike], elements: Sequence[str] | None = None
+) -> Iterator[Atoms]:
     """Yield the frames of files and folders as they were saved, without holding them all."""
     given = [Path(path).expanduser() for path in paths]
     for file in [file for path in given for file in files_in(path)]:
-        yield from stream_frames(file, alone=file in given)
+        yield from stream_frames(file, file in given, elements)
 
 
 def _warn_of_unconverged(prefix: str, indices: set[int], skipped: bool) -> None:
@@ -138,7 +144,7 @@ def _reported(on_error: ErrorHandler | None, atoms: Atoms | None) -> Iterator[No
 
 
 def _batches(
-    source: Source, on_error: ErrorHandler | None = None
+    source: Source, on_error: ErrorHandler | None, elements: Sequence[str] | None
 ) -> Iterator[tuple[str, list[Atoms]]]:
     """Yield the frames of each file, or of each run of Atoms, with a prefix for messages."""
     items: Any = [source] if isinstance(source, str | os.PathLike | Atoms) else source
@@ -153,7 +159,9 @@ def _batches(
             for path in files_in(Path(item).expanduser()):
                 frames = []
                 with _reported(on_error, None):
-                    frames = list(stream_frames(path, alone=not Path(item).expanduser().is_dir()))
+                    frames = list(
+                        stream_frames(path, not Path(item).expanduser().is_dir(), elements)
+                    )
                 yield f"{path}, ", frames
 
 
@@ -174,7 +182,7 @@ def _unit_sizes(
     prefix: str, frames: list[Atoms], results: list[dict[str, Any]], given: str | None
 ) -> list[float]:
     """Return each frame's energy unit in eV: the one stated, else the one given, else eV."""
-    stated = [atoms.info.get("energy_unit") for atoms in frames]
+    stated = [stated_units(atoms.info).get("energy", (None, None))[1] for atoms in frames]
     if given:
         stated = [given if unit in (None, ASSUMED) else unit for unit in stated]
         if others := [unit for unit in set(stated) if in_ev(str(unit)) != in_ev(given)]:
@@ -185,9 +193,7 @@ def _unit_sizes(
     ]
     if open_:
         first = open_[0]
-        likely = unit_by_size(
-            [results[i]["energy"] for i in open_], [frames[i].numbers for i in open_]
-        )
+        likely = unit_by_size([results[i]["energy"] for i in open_], [frames[i] for i in open_])
         if likely != ("kcal/mol" if stated[first] == ASSUMED else None):
             hint = f"by its size is in {likely}, not eV" if likely else "may not be in kcal/mol"
             raise InputError(
@@ -198,13 +204,27 @@ def _unit_sizes(
 
 
 def _labelled(atoms: Atoms, results: dict[str, Any], sources: dict[str, str], unit: float) -> Atoms:
-    converted = {name: results[name] * unit for name in LABELS if name in results}
+    sizes, stated = _sizes(atoms, unit, sources), stated_units(atoms.info)
+    converted = {name: results[name] * sizes[name] for name in LABELS if name in results}
     frame = with_results(atoms, results | converted)
     # A label moves out of its old key. Left there, it would stay in the old unit, and ASE cannot
     # write a frame that has one name in two places.
-    for key in (*converted, *sources.values()):
+    for key in (*converted, *sources.values(), *(own for own, _ in stated.values())):
         frame.info.pop(key, None)
         frame.arrays.pop(key, None)
-    if unit != 1 or "energy_unit" in frame.info:
+    if unit != 1 or "energy" in stated:
         frame.info["energy_unit"] = "eV"
+    if "stress" in stated:
+        frame.info["stress_unit"] = "eV/A^3"
     return frame
+
+
+def _sizes(atoms: Atoms, unit: float, sources: dict[str, str]) -> dict[str, float]:
+    """Return the size of each label's unit. Unless stated, it is the energy's for each Å or Å³."""
+    stated = {name: own for name, (_, own) in stated_units(atoms.info).items() if name != "energy"}
+    sizes = dict.fromkeys(LABELS, unit) | {
+        name: in_ase_units(name, own) for name, own in stated.items()
+    }
+    if sizes.get("length", 1.0) != 1:
+        raise InputError(f"its lengths are in {stated['length']}; convert them to Å")
+    return sizes | ({"stress": unit} if "virial" in sources.get("stress", "").lower() else {})

@@ -10,6 +10,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.data.labels import as_example, as_frames
+from ase_uq.data.suspects import isolated_conflicts
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.structures.electronic_state import is_free_atom
 from ase_uq.structures.identity import structure_keys
@@ -65,6 +66,8 @@ def split_isolated_atoms(frames: Iterable[Atoms]) -> tuple[list[Atoms], dict[str
     """Return the other frames, and the isolated atoms' energies as ``reference_energies``."""
     frames = as_frames(frames, "input")
     energies = {a.symbols[0]: as_example(a).energy for a in frames if is_free_atom(a)}
+    for conflict in isolated_conflicts(frames):
+        warnings.warn(f"{conflict}. The last is taken", AseUqWarning, stacklevel=2)
     return [atoms for atoms in frames if not is_free_atom(atoms)], energies
 
 

@@ -10,6 +10,7 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from ase_uq.data.composition import unexplained
+from ase_uq.data.labels import loss_weights
 from ase_uq.errors import InputError
 from ase_uq.structures.electronic_state import electronic_state
 from ase_uq.structures.neighbors import find_pairs
@@ -21,6 +22,7 @@ THEORY_KEYS = {
     **dict.fromkeys(("level_of_theory", "theory"), "level"),
     **dict.fromkeys(("xc_functional", "xc", "functional"), "functional"),
     **dict.fromkeys(("basis", "basis_set"), "basis"),
+    "head": "head",
 }
 OTHER_ZERO, SMALLEST_GAP = 20.0, 0.05
 """eV for each atom. No chemistry puts a frame the first of these away from a fit by element."""
@@ -103,7 +105,9 @@ def _unstated_mixture(frames: Sequence[Atoms]) -> str | None:
     labelled = [
         index
         for index, own in enumerate(results)
-        if "energy" in own and np.max(np.abs(own.get("forces", 0))) < COLLISION_FORCE
+        if "energy" in own
+        and loss_weights(frames[index])[0]
+        and np.max(np.abs(own.get("forces", 0))) < COLLISION_FORCE
     ]
     if sign := _other_zero(frames, labelled) or _two_ladders(frames, labelled):
         return (

@@ -1,11 +1,15 @@
-"""Energy units, and telling from an energy's size that it is not in eV."""
+"""Stated units, and telling from an energy's size that it is not in eV."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
-from ase import units
+from ase import Atoms, units
 
 from ase_uq.errors import InputError
 
@@ -23,24 +27,94 @@ ASSUMED = "kcal/mol (assumed)"
 """Of an .npz that states no unit. The size of its energies has to agree."""
 
 
+_SPELLINGS = {
+    "au": units.Hartree,
+    "atomic": units.Hartree,
+    "eh": units.Hartree,
+    "electronvolt": 1.0,
+}
+_LENGTHS = dict.fromkeys(("a", "å", "ang", "angs", "angst", "angstrom", "ångström", "aa"), 1.0)
+_LENGTHS |= dict.fromkeys(("bohr", "a0", "au"), units.Bohr) | {"nm": 10.0}
+_PRESSURES = {
+    "gpa": 1.0,
+    "mpa": 1e-3,
+    "pa": 1e-9,
+    "kbar": 0.1,
+    "kb": 0.1,
+    "bar": 1e-4,
+    "atm": 1.01325e-4,
+}
+_QUANTITIES = {
+    "energy": "e|energy|energies",
+    "forces": "f|forces?",
+    "stress": "stress(?:es)?",
+    "length": "r|length|distance|pos(?:itions?)?",
+}
+_KEYS = {
+    name: re.compile(rf"(?:{words})[-_]?units?|units?[-_](?:{words})", re.I)
+    for name, words in _QUANTITIES.items()
+}
+
+
+def stated_units(info: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+    """Return the key and the unit that a frame states for its energy, forces, stress and length."""
+    keys = [key for key in info if "unit" in str(key).lower()]
+    found = ((name, key) for key in keys for name, own in _KEYS.items() if own.fullmatch(str(key)))
+    return {name: (key, str(info[key])) for name, key in found}
+
+
 def in_ev(unit: str) -> float:
     """Return the size of an energy unit in eV."""
-    for name, size in ENERGY_UNITS.items():
-        if name.lower() == unit.strip().lower():
-            return size
-    raise InputError(f"unknown energy unit {unit!r}; use one of {', '.join(ENERGY_UNITS)}")
+    sizes = _SPELLINGS | {name.lower(): size for name, size in ENERGY_UNITS.items()}
+    if (size := sizes.get(_plain(unit)) or sizes.get(_plain(unit).removesuffix("s"))) is None:
+        raise InputError(f"unknown energy unit {unit!r}; use one of {', '.join(ENERGY_UNITS)}")
+    return size
 
 
-def unit_by_size(energies: Sequence[float], numbers: Sequence[np.ndarray]) -> str | None:
+def in_ase_units(name: str, unit: str) -> float:
+    """Return the size of a unit of the forces in eV/Å, of the stress in eV/Å³, or of length in Å.
+
+    >>> round(in_ase_units("forces", "Ry/a.u."), 4), round(in_ase_units("stress", "kbar"), 6)
+    (25.711, 0.000624)
+    """
+    text, power = _plain(unit), 3 if name == "stress" else 1
+    if name == "length" and text.removesuffix("s") in _LENGTHS:
+        return _LENGTHS[text.removesuffix("s")]
+    if name == "stress" and text in _PRESSURES:
+        return _PRESSURES[text] * units.GPa
+    energy, _, length = (
+        "au/au" + "3" * (power == 3) if text in ("au", "atomic") else text
+    ).rpartition("/")
+    if name != "length" and length.endswith("3") == (power == 3):
+        with suppress(InputError, KeyError):
+            return in_ev(energy) / _LENGTHS[length.removesuffix("3")] ** power
+    example = {"forces": "eV/Å or Hartree/Bohr", "stress": "GPa, kbar or eV/Å^3", "length": "Å"}[
+        name
+    ]
+    raise InputError(f"unknown unit of the {name}, {unit!r}; write it as {example}, say")
+
+
+def _plain(unit: str) -> str:
+    """Write "kcal mol-1 Å^-1" and "kcal/(mol*Å)" as "kcal/mol/å"."""
+    text = re.sub(
+        r"\*\*|[.^()]", "", unicodedata.normalize("NFKC", unit).lower().replace("−", "-")
+    ).strip()
+    text = re.sub(r"[ *]+(\w+)-(\d)", lambda own: f"/{own[1]}{own[2] * (own[2] != '1')}", text)
+    return re.sub(r"[ _]per[ _]|(?<=mol)[ *-]|\s*/\s*", "/", text)
+
+
+def unit_by_size(energies: Sequence[float], frames: Sequence[Atoms]) -> str | None:
     """Return the unit that the energies' size points to, or None if they can be in eV.
 
     No total energy lies far below that of the free atoms with all their electrons, for which
     the Thomas-Fermi expansion with Scott's and Schwinger's terms is good to about 2%.
     """
+    numbers = [atoms.numbers for atoms in frames]
     hartrees = [np.sum(0.7687 * z ** (7 / 3) - 0.5 * z**2 + 0.2699 * z ** (5 / 3)) for z in numbers]
     ratios = -np.array(energies) / np.maximum(hartrees, 0.5)
     has_core = all(z.max() > 4 for z in numbers)
-    if has_core and (abs(ratios - 1.01) < 0.02).all():
+    # A solid's valence energy in eV can have that size by chance.
+    if has_core and not frames[0].pbc.any() and (abs(ratios - 1.01) < 0.02).all():
         return "Hartree"
     if np.median(ratios) > 2 * units.Hartree and has_core:
         size = units.Hartree / np.median(ratios)

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
+from ase.constraints import FixAtoms, FixCartesian, FixScaled
 from ase.io.extxyz import key_val_dict_to_str, key_val_str_to_dict, write_extxyz
 from ase.io.trajectory import Trajectory
 
@@ -91,8 +92,29 @@ def _write_whole(stream: io.FileIO, text: str) -> None:
         raise
 
 
+def unwritable_constraints(atoms: Atoms) -> list[str]:
+    """Return the names of the constraints that an extxyz cannot hold."""
+    return [type(own).__name__ for own in atoms.constraints if _held_axes(own, atoms) is None]
+
+
+def _held_axes(constraint: Any, atoms: Atoms) -> np.ndarray | None:
+    """Return the mask (3,) of the Cartesian axes that it fixes, if that is all it does."""
+    if isinstance(constraint, FixAtoms):
+        return np.ones(3, dtype=bool)
+    if isinstance(constraint, FixScaled):  # a POSCAR's flags are along the cell's vectors
+        moving = atoms.cell.array[~constraint.mask].any(axis=0)
+        return ~moving if moving.sum() == np.sum(~constraint.mask) else None
+    return constraint.mask if isinstance(constraint, FixCartesian) else None
+
+
 def _as_extxyz(atoms: Atoms) -> str:
     frame = copy.copy(atoms)
+    if not all(isinstance(own, FixAtoms) for own in atoms.constraints):
+        held = np.zeros((len(atoms), 3), dtype=bool)
+        for own in atoms.constraints:
+            if (axes := _held_axes(own, atoms)) is not None:
+                held[own.index] |= axes
+        frame.constraints = [FixCartesian(i, held[i]) for i in np.flatnonzero(held.any(axis=1))]
     frame.info = {
         str(key).replace("=", "\\="): _as_xyz_value(value) for key, value in atoms.info.items()
     }

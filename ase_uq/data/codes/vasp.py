@@ -1,10 +1,19 @@
-"""What ASE leaves out of a vasprun.xml or an OUTCAR: the functional, and which steps converged."""
+"""VASP. ASE leaves out the functional and which steps converged, and stumbles over some OUTCARs."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import ase.io
+from ase import Atoms
+
+from ase_uq.data.codes.steps import labelled, text_of, whole_steps
 
 _TAG = re.compile(r'\b([A-Z_]+)\s*=\s*([^\s;"]+)|name="(\w+)">\s*([^\s<]+)')
 _POTENTIAL = re.compile(r"\b(PAW\w*) [A-Z][a-z]?[\w.]* \d\d[A-Z][a-z]{2}\d{4}")
@@ -13,6 +22,53 @@ _IONIC_STEP_ENDS = re.compile("</calculation>|FREE ENERGIE OF THE ION-ELECTRON S
 _BY_POTENTIAL = {"PAW_PBE": "PE", "PAW_GGA": "91", "PAW": "CA"}
 _FUNCTIONALS = {"PE": "PBE", "RP": "RPBE", "PS": "PBEsol", "91": "PW91", "CA": "LDA", "PZ": "LDA"}
 _OFF = ("--", "F", "FALSE", "NONE", "0")
+_VDW_COLUMN = re.compile(r"( +eV)? +w/o vdW *= *\S+")
+_OF_A_STEP = re.compile("Iteration|POSITION|FREE ENERGIE|in kB|TOTEN|without entropy|aborting loop")
+
+
+def vasprun_frames(path: Path) -> Iterator[Atoms]:
+    return _frames(path, path, "vasp-xml")
+
+
+def outcar_frames(path: Path) -> Iterator[Atoms]:
+    with tempfile.TemporaryDirectory() as folder, text_of(path) as lines:
+        with (mended := Path(folder, "OUTCAR")).open("w", encoding="utf-8") as stream:
+            stream.writelines(_dft_steps(lines))
+        for name in ("CONTCAR", "POSCAR"):  # where ASE looks for the constraints
+            if path.with_name(name).is_file():
+                shutil.copy(path.with_name(name), folder)
+        yield from _frames(path, mended, "vasp-out")
+
+
+def _frames(path: Path, source: Path, kind: str) -> Iterator[Atoms]:
+    with text_of(source) as lines:
+        run = VaspRun.of(lines)
+    frames = ase.io.iread(str(source.absolute()), ":", format=kind, do_not_split_by_at_sign=True)
+    steps = zip(run.converged, frames, strict=False)
+    own = (labelled(atoms, xc_functional=run.functional, converged=done) for done, atoms in steps)
+    return whole_steps(path, own, run.cut_short)
+
+
+def _dft_steps(lines: Iterator[str]) -> Iterator[str]:
+    """Leave out the steps that are machine-learned, print no positions, or are cut off."""
+    step: list[str] = []
+    for line in lines:
+        step.append(line)
+        if "FREE ENERGIE OF THE ION-ELECTRON SYSTEM" not in line:
+            continue
+        ending = [_VDW_COLUMN.sub("", own) for own in islice(lines, 4)]
+        if len(ending) < 4 or not ending[-1].endswith("\n"):
+            step.pop()
+            break
+        own_forces = any("TOTAL-FORCE" in own and "(ML)" not in own for own in step)
+        kept = own_forces and "ML FREE" not in line
+        yield from (
+            own
+            for own in (*step, *ending)
+            if "(ML)" not in own and (kept or not _OF_A_STEP.search(own))
+        )
+        step = []
+    yield from step
 
 
 @dataclass(frozen=True)

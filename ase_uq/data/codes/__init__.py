@@ -1,0 +1,1 @@
+"""The output of simulation codes. ASE parses; each module mends just what ASE misreads."""

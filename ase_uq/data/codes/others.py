@@ -1,0 +1,122 @@
+"""LAMMPS's files, n2p2's, and those that dpdata reads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import ase.io
+import numpy as np
+from ase import Atoms, units
+from ase.data import atomic_numbers, covalent_radii
+
+from ase_uq.data.codes.steps import NoStepError, labelled, parsed, text_of, whole_text
+from ase_uq.data.labels import with_results
+from ase_uq.errors import InputError
+from ase_uq.runtime.optional import require
+from ase_uq.structures.neighbors import find_pairs
+
+UNNAMED = "unnamed_types"
+"""The key of ``info`` that marks a frame whose file gives atom types, and no elements."""
+IN_BOHR = 1.35
+"""Atoms whose nearest neighbours seem this many bond lengths away have their positions in Bohr."""
+
+
+def lammps_data_frames(path: Path) -> list[Atoms]:
+    text = whole_text(path)
+    atoms = parsed(text, "lammps-data")[0]
+    masses = atoms.has("masses") and atoms.get_masses() / Atoms(atoms.numbers).get_masses()
+    atoms.info[UNNAMED] = masses is False or not np.allclose(masses, 1, atol=0.01)
+    return [atoms]
+
+
+def lammps_dump_frames(path: Path) -> Iterator[Atoms]:
+    """Its velocities are taken to be in metal units. It holds no energy, and so no labels."""
+    with text_of(path) as stream:
+        columns = next(line for line in stream if line.startswith("ITEM: ATOMS")).split()
+        stream.seek(0)
+        for atoms in ase.io.iread(stream, ":", format="lammps-dump-text"):
+            atoms.calc, atoms.info[UNNAMED] = None, not {"element", "mass"} & set(columns)
+            if atoms.info[UNNAMED] and not atoms.has("type"):
+                atoms.new_array("type", atoms.numbers)
+            yield atoms
+
+
+def named(atoms: Atoms, elements: Sequence[str] | None, path: Path) -> Atoms:
+    """Give LAMMPS's atom types their elements. Other frames pass as they are."""
+    unnamed = atoms.info.pop(UNNAMED, None)
+    if unnamed is None or not (unnamed or (elements and atoms.has("type"))):
+        return atoms
+    types = atoms.arrays["type"]
+    if not elements or len(elements) < types.max():
+        raise InputError(
+            f"{path} has {types.max()} atom types and names no elements for them; give one for "
+            "each with elements= (--elements)"
+        )
+    if unknown := [symbol for symbol in elements if symbol not in atomic_numbers]:
+        raise InputError(f"{unknown[0]!r} is no element")
+    velocities = atoms.get_velocities() if atoms.has("momenta") else None
+    atoms.numbers = np.array([atomic_numbers[symbol] for symbol in elements])[types - 1]
+    if velocities is not None:
+        atoms.set_velocities(velocities)
+    return atoms
+
+
+def n2p2_frames(path: Path) -> Iterator[Atoms]:
+    """The format fixes no units. Bond lengths tell Å, which goes with eV, from Bohr and Hartree."""
+    frames, ratios = parsed(whole_text(path), "runnerdata"), []
+    for atoms in frames[:: 1 + len(frames) // 20]:
+        pairs, nearest = find_pairs(atoms, 4.0), np.full(len(atoms), np.inf)
+        lengths = pairs.distances() / covalent_radii[atoms.numbers[pairs.ends]].sum(axis=1)
+        np.minimum.at(nearest, pairs.ends, lengths[:, None])
+        ratios.append(np.median(nearest) / units.Bohr)  # ASE has taken them for Bohr
+    atomic = np.median(ratios) > IN_BOHR
+    for atoms in frames:
+        results = atoms.calc.results
+        raw = {"energy": results["energy"] / units.Hartree}
+        raw |= (
+            {"forces": results["forces"] * units.Bohr / units.Hartree}
+            if "forces" in results
+            else {}
+        )
+        if atomic:
+            atoms.info |= {"energy_unit": "Hartree", "force_unit": "Hartree/Bohr"}
+        else:
+            atoms.positions, atoms.cell = (
+                atoms.positions / units.Bohr,
+                atoms.cell.array / units.Bohr,
+            )
+        yield with_results(atoms, raw)
+
+
+def deepmd_frames(path: Path) -> Iterator[Atoms]:
+    """``path`` is the type.raw of one system."""
+    if not path.with_name("type_map.raw").exists():
+        raise InputError(
+            f"{path.parent} is DeePMD's format without a type_map.raw to name its elements"
+        )
+    kind = "deepmd/npy" if any(path.parent.glob("set.*")) else "deepmd/raw"
+    return _by_dpdata(path.parent, kind, "DeePMD's format")
+
+
+def cp2k_output_frames(path: Path) -> Iterator[Atoms]:
+    text = whole_text(path)
+    if "SCF run NOT converged" in text or "PROGRAM ENDED" not in text:
+        raise NoStepError(f"{path} is cut short, or its SCF did not converge")
+    if not re.search(r"Run type +ENERGY_FORCE", text):
+        raise InputError(
+            f"{path} is no ENERGY_FORCE run of CP2K; of MD or a relaxation, read the -pos- and -frc- files"
+        )
+    return _by_dpdata(path, "cp2k/output", "CP2K's output")
+
+
+def _by_dpdata(path: Path, kind: str, what: str) -> Iterator[Atoms]:
+    try:
+        dpdata = require("dpdata", "dpdata")
+    except ImportError as error:
+        raise InputError(f"{path} is {what}, and {error}") from None
+    system = dpdata.LabeledSystem(str(path), fmt=kind)
+    for atoms in system.to_ase_structure():
+        atoms.pbc = not system.nopbc
+        yield labelled(with_results(atoms, atoms.calc.results))

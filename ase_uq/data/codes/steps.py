@@ -1,0 +1,79 @@
+"""What the readers of codes share."""
+
+from __future__ import annotations
+
+import io
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ase.io
+from ase import Atoms
+from ase.calculators.calculator import all_properties
+from ase.io.formats import open_with_compression
+
+from ase_uq.data.labels import with_results
+from ase_uq.errors import AseUqWarning, InputError
+
+
+class NoStepError(InputError):
+    """A run has no result. In a folder, it is left out with a warning."""
+
+
+def text_of(path: Path) -> io.TextIOWrapper:
+    """Open a text file, which may be compressed."""
+    stream = open_with_compression(str(path.absolute()), "rb")
+    return io.TextIOWrapper(stream, "utf-8-sig", errors="replace")
+
+
+def whole_text(path: Path) -> str:
+    with text_of(path) as stream:
+        return stream.read()
+
+
+def parts_from(marker: str, text: str) -> list[str]:
+    """Split a text in front of each line that holds the marker. The first part is what precedes."""
+    return re.split(rf"(?m)^(?=.*(?:{marker}))", text)
+
+
+def parsed(text: str, kind: str, **options: Any) -> list[Atoms]:
+    """Return ASE's frames of a text, without its remarks on how the run ended."""
+    with warnings.catch_warnings(action="ignore"):
+        return ase.io.read(io.StringIO(text), ":", format=kind, **options)
+
+
+def stated(text: str, **patterns: str) -> dict[str, float]:
+    """Return the last number that each pattern finds, where it finds one."""
+    found = {name: re.findall(pattern, text) for name, pattern in patterns.items()}
+    return {name: float(own[-1]) for name, own in found.items() if own}
+
+
+def labelled(atoms: Atoms, without: Iterable[str] = (), **info: Any) -> Atoms:
+    """Return a step whose labels are in eV and Å, with only the results that ASE knows by name."""
+    kept = set(all_properties).difference(without)
+    frame = with_results(atoms, {k: v for k, v in atoms.calc.results.items() if k in kept})
+    frame.info |= {"energy_unit": "eV", "converged": True} | info
+    return frame
+
+
+def whole_steps(
+    path: Path, frames: Iterable[Atoms], cut_short: bool, failed: int = 0
+) -> Iterator[Atoms]:
+    """Yield the steps, and say what is missing. ``failed`` steps gave no converged energy."""
+    count = 0
+    for atoms in frames:
+        yield atoms
+        count += 1
+    if not count and failed:
+        raise NoStepError(f"{path} has no energy, because its SCF did not converge")
+    if not count:
+        raise NoStepError(f"{path} ends before its first ionic step does; was the job killed?")
+    if failed:
+        message = f"{path}: {failed} steps are left out, because their SCF did not converge"
+        warnings.warn(message, AseUqWarning, stacklevel=2)
+    elif cut_short:
+        warnings.warn(
+            f"{path} is cut short, and holds {count} whole steps", AseUqWarning, stacklevel=2
+        )
