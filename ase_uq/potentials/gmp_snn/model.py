@@ -67,11 +67,12 @@ class GMPModel:
         """
         numbers = [structure.numbers for structure in structures]
         energies = np.concatenate([structure.energies for structure in structures])
-        baseline = energies_by_element(numbers, energies, given)
+        true = np.flatnonzero([structure.weights[0, 0] for structure in structures])
+        baseline = energies_by_element([numbers[i] for i in true], energies[true], given)
         sizes = np.array([len(own) for own in numbers])
         left = energies - [baseline[own].sum() for own in numbers]
-        offset = left.sum() / sizes.sum()  # what given references leave: the mean binding energy
-        unit = np.mean(abs(left - offset * sizes) / np.sqrt(sizes))
+        offset = left[true].sum() / sizes[true].sum()  # what given references leave: the binding
+        unit = np.mean((abs(left - offset * sizes) / np.sqrt(sizes))[true])
         if with_forces:
             unit = max(unit, 1.3 * np.nanmean(abs(np.concatenate([s.forces for s in structures]))))
         chosen = representative(numbers, math.ceil(SAMPLE_ATOMS / sizes.mean()), rng)
@@ -93,7 +94,9 @@ class GMPModel:
             chunk.energies - chunk.totals(self._bounded(chunk) + self.baseline[chunk.numbers])
             for chunk in joined_batches(structures)
         ]
-        change = energies_by_element(numbers, np.concatenate(left), dict.fromkeys(given, 0.0))
+        true = np.flatnonzero([structure.weights[0, 0] for structure in structures])
+        own = [numbers[i] for i in true], np.concatenate(left)[true]
+        change = energies_by_element(*own, dict.fromkeys(given, 0.0))
         elements = np.union1d(self.elements, np.concatenate(numbers))
         return replace(self, baseline=self.baseline + change, elements=elements)
 

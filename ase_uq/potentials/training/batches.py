@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
 
-from ase_uq.data.labels import Example
+from ase_uq.data.labels import Example, loss_weights
 from ase_uq.structures.neighbors import Pairs, find_pairs, joined_pairs
 
 MAX_VALIDATION = 500
@@ -34,6 +34,8 @@ class Batch:
     """(S, 3, 3): stress times volume, in eV."""
     volumes: np.ndarray
     """(S,) in Å³, where there is a stress."""
+    weights: np.ndarray
+    """(S, 3): of the energy, the forces and the stress in the loss."""
     features: np.ndarray | None = None
     """(N, F), centred and in float32, in the place of the pairs where no derivative is needed."""
 
@@ -51,6 +53,7 @@ class Batch:
             np.full((len(atoms), 3), np.nan) if example.forces is None else example.forces,
             virial[None],
             np.array([np.nan if example.stress is None else atoms.cell.volume]),
+            loss_weights(atoms)[None],
         )
 
     @classmethod
@@ -58,7 +61,7 @@ class Batch:
         def of_all(name: str) -> np.ndarray:
             return np.concatenate([getattr(batch, name) for batch in batches])
 
-        labels = map(of_all, ("sizes", "energies", "forces", "virials", "volumes"))
+        labels = map(of_all, ("sizes", "energies", "forces", "virials", "volumes", "weights"))
         if batches[0].features is not None:
             return cls(of_all("numbers"), NO_PAIRS, *labels, features=of_all("features"))  # type: ignore[misc]
         pairs = joined_pairs([b.pairs for b in batches], [len(b.numbers) for b in batches])

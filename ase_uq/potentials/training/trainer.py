@@ -101,19 +101,27 @@ class Trainer:
         errors = (errors - batch.energies / unit)[:, None]
         # Beside forces, the few energies of a batch would swamp them with noise in a large cell.
         sizes = np.maximum(batch.sizes, with_forces.any() * batch.sizes**2 / 4)
-        loss, by_energy = _huber(errors, sizes, schedule.energy_weight, ENERGY_KNEE)
+        loss, by_energy = _huber(
+            errors, sizes, schedule.energy_weight * batch.weights[:, 0], ENERGY_KNEE
+        )
         by_energy = by_energy[batch.owners, 0]
         if forces is None or virials is None:
             return loss, (by_energy, None, None)
         errors = np.where(with_forces[:, None], forces - batch.forces / unit, 0)
-        of_forces, by_force = _huber(errors, 1, schedule.force_weight, FORCE_KNEE)
+        of_forces, by_force = _huber(
+            errors, 1, schedule.force_weight * batch.weights[batch.owners, 1], FORCE_KNEE
+        )
         errors = np.where(with_stress[:, None], (virials - batch.virials / unit).reshape(-1, 9), 0)
-        of_stress, by_virial = _huber(errors, sizes, schedule.stress_weight, FORCE_KNEE)
+        of_stress, by_virial = _huber(
+            errors, sizes, schedule.stress_weight * batch.weights[:, 2], FORCE_KNEE
+        )
         return loss + of_forces + of_stress, (by_energy, by_force, by_virial.reshape(-1, 3, 3))
 
 
-def _huber(errors: np.ndarray, sizes: Any, weight: float, knee: float) -> tuple[float, np.ndarray]:
+def _huber(
+    errors: np.ndarray, sizes: Any, weight: np.ndarray, knee: float
+) -> tuple[float, np.ndarray]:
     """Return the mean smoothed length of the rows of ``errors`` over √sizes, and its derivative."""
     roots = np.sqrt(np.einsum("ij,ij->i", errors, errors) / sizes + knee**2)
     slopes = errors * (weight / len(errors) / sizes / roots)[:, None]
-    return weight * (float(roots.mean()) - knee), slopes
+    return float(np.mean(weight * (roots - knee))), slopes
