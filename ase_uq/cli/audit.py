@@ -44,6 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         options.check_output(arguments.output, arguments.force, inputs)
 
     from ase_uq import audit
+    from ase_uq.data.reading import stream_structures
 
     calculator = models.load(arguments.model, arguments)
     calculator.set(**options.bar_settings(arguments))
@@ -51,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         try:
             found = audit(
                 calculator,
-                arguments.trajectory,
+                stream_structures(arguments.trajectory, arguments.elements),
                 arguments.oracle and models.named_calculator(arguments.oracle),
                 labels=arguments.labels,
                 seed=arguments.seed,

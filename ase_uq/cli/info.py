@@ -8,10 +8,12 @@ examples:
 from __future__ import annotations
 
 import argparse
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ase_uq.cli import models, options
+from ase_uq.errors import AseUqWarning
 
 if TYPE_CHECKING:
     from ase_uq import UncertainCalculator
@@ -33,7 +35,10 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         arguments.theory = arguments.theory or "any"  # a mix is reported, not refused
         results = summarise(options.read_labelled(arguments.files, arguments, required=False))
-        options.report(arguments, results, _table(results))
+        for text in filter(None, [*results["warnings"], results["mixed_levels"]]):
+            warnings.warn(text, AseUqWarning, stacklevel=1)
+        shown = results | {"warnings": len(results["warnings"])}
+        options.report(arguments, results, _table(shown))
 
 
 def describe_model(calculator: UncertainCalculator) -> tuple[dict[str, Any], str]:

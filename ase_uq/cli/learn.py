@@ -124,13 +124,15 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq import ActiveLearner, UncertainCalculator
     from ase_uq.data.reading import read_structures
 
-    structures: list[Any] = [read_structures(path) for path in arguments.md or ()]
+    structures: list[Any] = [
+        read_structures(path, arguments.elements) for path in arguments.md or ()
+    ]
     if arguments.pool:
         own_labels = not arguments.oracle and not arguments.propose
         structures = [
             options.read_labelled(arguments.pool, arguments)
             if own_labels
-            else read_structures(arguments.pool)
+            else read_structures(arguments.pool, arguments.elements)
         ]
     if search:
         structures = searching.starts(arguments)

@@ -56,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_dynamics(parser)
     parser.add_argument("--seed", type=options.seed, default=0, help="for the thermostat (0)")
+    options.add_elements(parser)
     options.add_bars(parser)
     models.add_arguments(parser)
 
@@ -131,14 +132,18 @@ def _run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from ase_uq.data.reading import read_structures
+    from ase_uq.data.writing import unwritable_constraints
 
-    atoms = read_structures(arguments.structure)[-1].copy()
+    atoms = read_structures(arguments.structure, arguments.elements)[-1].copy()
     last = _last_frame(arguments.output) if arguments.resume else None
     first, resume = _go_on(atoms, last) if last else 0, last is not None
     atoms.calc = models.load(arguments.model, arguments)
     atoms.calc.set(**options.bar_settings(arguments))
     if atoms.get_momenta().any() and not resume:
         message = f"starting with the file's momenta, at {atoms.get_temperature():.0f} K"
+        warnings.warn(message, AseUqWarning, stacklevel=1)
+    if arguments.output.suffix.endswith("xyz") and (lost := unwritable_constraints(atoms)):
+        message = f"{arguments.output} cannot hold the constraint {lost[0]}; a .traj can"
         warnings.warn(message, AseUqWarning, stacklevel=1)
     rng = np.random.default_rng([arguments.seed, first])
     dynamics = (thermostat := make_thermostat(arguments))(atoms, rng)

@@ -56,7 +56,14 @@ def add_labels(parser: argparse.ArgumentParser) -> None:
         "--theory", metavar="LEVEL", help="take only frames of this level, such as PBE, or 'any'"
     )
     group.add_argument(
-        "--skip-unconverged", action="store_true", help="leave out unconverged VASP steps"
+        "--skip-unconverged", action="store_true", help="leave out unconverged steps"
+    )
+    add_elements(parser)
+
+
+def add_elements(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--elements", nargs="+", metavar="SYMBOL", help="one for each atom type of a LAMMPS file"
     )
 
 
@@ -68,7 +75,7 @@ def read_labelled(source: Any, arguments: argparse.Namespace, required: bool = T
 
 def label_options(arguments: argparse.Namespace) -> dict[str, Any]:
     names = ("energy_key", "forces_key", "stress_key", "energy_unit", "theory", "skip_unconverged")
-    return {name: getattr(arguments, name) for name in names}
+    return {name: getattr(arguments, name) for name in (*names, "elements")}
 
 
 def add_bars(parser: argparse.ArgumentParser, calibrating: bool = False) -> None:

@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FRAME",
         help="also give each energy less that of this frame number, or of a file's last frame",
     )
+    options.add_elements(parser)
     options.add_bars(parser)
     models.add_arguments(parser)
 
@@ -88,7 +89,9 @@ def _rows(calculator: UncertainCalculator, arguments: argparse.Namespace) -> Ite
     from ase_uq.data.writing import frame_writer
 
     device, zero = arguments.device or "cpu", arguments.relative_to and _zero(arguments)
-    results = calculator.predict(stream_structures(arguments.data), device=device)
+    results = calculator.predict(
+        stream_structures(arguments.data, arguments.elements), device=device
+    )
     with ExitStack() as stack:
         if arguments.output:
             scratch = stack.enter_context(replacing(arguments.output))
@@ -122,8 +125,8 @@ def _zero(arguments: argparse.Namespace) -> Atoms:
     from ase_uq.data.reading import read_structures, stream_structures
 
     if not (name := arguments.relative_to).isdigit():
-        return read_structures(Path(name))[-1]
-    for atoms in islice(stream_structures(arguments.data), int(name), None):
+        return read_structures(Path(name), arguments.elements)[-1]
+    for atoms in islice(stream_structures(arguments.data, arguments.elements), int(name), None):
         return atoms
     raise InputError(f"--relative-to {name}: there is no such frame; they count from 0")
 

@@ -31,7 +31,9 @@ def starts(arguments: argparse.Namespace) -> list[Atoms]:
     from ase_uq.data.reading import read_structures
     from ase_uq.errors import InputError
 
-    files = [read_structures(path) for path in arguments.neb or [arguments.relax]]
+    files = [
+        read_structures(path, arguments.elements) for path in arguments.neb or [arguments.relax]
+    ]
     frames = files[0] if arguments.neb and len(files) == 1 else [own[-1] for own in files]
     if len(frames) == 2:
         if list(frames[0].numbers) != list(frames[1].numbers):

@@ -98,12 +98,14 @@ def run(arguments: argparse.Namespace) -> None:
 
     from ase_uq import EnsemblePotential, UncertainCalculator, split, split_isolated_atoms
     from ase_uq.conformal.quantile import require_scores, scores_needed
+    from ase_uq.data.labels import loss_weights
     from ase_uq.data.writing import write_trajectory
     from ase_uq.evaluation import evaluate
     from ase_uq.structures.electronic_state import check_one_state
 
     frames = options.read_labelled(arguments.data, arguments)
     check_one_state(data=frames)
+    _warn_of_suspects(frames, arguments.stress_weight != 0)
     frames, free_atoms = split_isolated_atoms(frames)
     if arguments.base:
         return _correct(frames, arguments)
@@ -131,6 +133,9 @@ def run(arguments: argparse.Namespace) -> None:
     training, calibration, test = split(
         frames, fractions, seed=arguments.seed, group_by=arguments.group_by
     )
+    # A placeholder energy cannot be scored, so such frames can only train.
+    training += [a for a in (*calibration, *test) if not loss_weights(a)[0]]
+    calibration, test = ([a for a in own if loss_weights(a)[0]] for own in (calibration, test))
     require_scores(len(calibration), alpha)
     if calculator.settings.scale == "learned":
         require_scores(len(calibration) - 2, alpha, "calibration structures left after the scale")
@@ -215,6 +220,21 @@ def _correct(frames: list[Atoms], arguments: argparse.Namespace) -> None:
 
 def _note(message: str) -> None:
     warnings.warn(message, AseUqWarning, stacklevel=2)
+
+
+def _warn_of_suspects(frames: list[Atoms], with_stress: bool) -> None:
+    from ase_uq.data.suspects import huge_stresses, isolated_conflicts, listed, suspects
+
+    huge, stressed = huge_stresses(frames), sum("stress" in a.calc.results for a in frames)
+    if with_stress and len(huge) > stressed / 2:
+        raise InputError(
+            f"in {listed(huge)}, the stress is too large for eV/Å³. State its unit with a key such "
+            "as stress_unit=kbar (VASP's also has the other sign), or pass --stress-weight 0"
+        )
+    later = set(isolated_conflicts(frames))  # taking them out says so
+    for text in suspects(frames):
+        if text not in later:
+            _note(text)
 
 
 def _warn_of_missed_forces(frames: list[Atoms]) -> None:

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from ase import Atoms
+from ase import Atoms, units
 
 from ase_uq.data.composition import unexplained
 from ase_uq.data.keys import has_converged, stored_keys
 from ase_uq.data.labels import LABELS, attached_results
 from ase_uq.data.splitting import looks_like_time_series
+from ase_uq.data.suspects import suspects
 from ase_uq.data.theory import mixture, stated_levels
+from ase_uq.errors import InputError
+from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys
 
 OUTLIER_FACTOR = 10
@@ -50,6 +53,13 @@ def summarise(frames: Sequence[Atoms]) -> dict[str, Any]:
         largest = np.array([np.linalg.norm(results[i]["forces"], axis=1).max() for i in having])
         summary["largest_force"] = _span(largest, "eV/Å")
         summary["force_outlier_frames"] = _outliers(largest, having)
+    if stresses := [abs(own["stress"]).max() for own in results if "stress" in own]:
+        summary["largest_stress"] = _span(np.array(stresses) / units.GPa, "GPa")
+    summary["warnings"] = suspects(frames)
+    try:
+        check_one_state(data=frames)
+    except InputError as error:
+        summary["warnings"].append(str(error))
     return summary
 
 
