@@ -60,7 +60,8 @@ def main() -> None:
     ):
         print(
             f"{name}: {np.sum(after <= bars)} of {len(rows)} covered (target 80%); the mean error "
-            f"goes from {before.mean():.3g} to {after.mean():.3g} (half), under a bar of {bars.mean():.3g}"
+            f"goes from {before.mean():.3g} to {after.mean():.3g} (half), "
+            f"under a bar of {bars.mean():.3g}"
         )
 
 

@@ -58,7 +58,8 @@ def compare(title: str, base: str, frames: list[Atoms], tests: dict) -> Uncertai
         print(
             f"  {name}: corrected {errors(results, test)}; base "
             f"{errors(list(map(of_base, test)), test, gaps.mean())}; own "
-            f"{errors(own.predict_all(test), test)}; covered {coverage(calculator, test).round(2)}; "
+            f"{errors(own.predict_all(test), test)}; "
+            f"covered {coverage(calculator, test).round(2)}; "
             f"energy bar {bar / np.quantile(abs(gaps - gaps.mean()), 0.9):.2f} of the base's",
             flush=True,
         )
@@ -106,7 +107,8 @@ def student() -> None:
         list(map(task, cells))
         times.append(time.process_time() - start)
     print(
-        f"with bars over the base: {times[1] / times[0]:.2f} (1.15); student {times[1] / times[2]:.0f} times quicker (100)"
+        f"with bars over the base: {times[1] / times[0]:.2f} (1.15); "
+        f"student {times[1] / times[2]:.0f} times quicker (100)"
     )
     atoms = bulk("Si", cubic=True)
     atoms.calc = teacher
@@ -115,7 +117,8 @@ def student() -> None:
         for _ in langevin(atoms, 1000, rng=np.random.default_rng(0)).irun(2000)
     ]
     print(
-        f"2,000 steps at 1000 K: mean {np.mean(kelvin):.0f} K, shortest bond {np.sort(atoms.get_all_distances(mic=True))[:, 1].min():.2f} Å"
+        f"2,000 steps at 1000 K: mean {np.mean(kelvin):.0f} K, "
+        f"shortest bond {np.sort(atoms.get_all_distances(mic=True))[:, 1].min():.2f} Å"
     )
 
 

@@ -59,7 +59,8 @@ def vacancy() -> None:
             lambda a=(final, initial[0][1]): list(map(calculator.get_potential_energy, a)), 10
         )
         print(
-            f"{len(final)} atoms: ± {bars[-1]:.4f} eV, in {own / calls:.1f} times two calls (target 3)"
+            f"{len(final)} atoms: ± {bars[-1]:.4f} eV, "
+            f"in {own / calls:.1f} times two calls (target 3)"
         )
     print(f"the bar of a vacancy grows {bars[1] / bars[0]:.2f} times (target 1.5)")
 

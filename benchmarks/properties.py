@@ -155,7 +155,8 @@ def main(seeds: list[int]) -> None:
         errors, bars = np.transpose(own)
         print(
             f"{kind}: {np.sum(errors <= bars)} of {len(own)} covered (target 80%); median error "
-            f"{np.median(errors):.3g}, median bar {np.median(bars) / np.median(errors):.1f} times that (6)"
+            f"{np.median(errors):.3g}, "
+            f"median bar {np.median(bars) / np.median(errors):.1f} times that (6)"
         )
 
 

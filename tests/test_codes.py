@@ -200,8 +200,8 @@ def test_fhi_aims_without_its_last_lines(tmp_path):
   | Total energy corrected        :         -0.160000000000000E+02 eV  <-- do not rely on this value
   | Electronic free energy        :         -0.160000000000000E+02 eV
   Total atomic forces (unitary forces cleaned) [eV/Ang]:
-  |    1         -0.500000000000000E+00          0.000000000000000E+00          0.000000000000000E+00
-  |    2          0.500000000000000E+00          0.000000000000000E+00          0.000000000000000E+00
+  |    1         -0.500000000000000E+00    0.000000000000000E+00    0.000000000000000E+00
+  |    2    0.500000000000000E+00    0.000000000000000E+00    0.000000000000000E+00
 """)
     with pytest.warns(AseUqWarning, match="cut short"):
         (atoms,) = read_dataset(tmp_path)

@@ -90,7 +90,8 @@ def test_a_plain_script_runs_without_torch(run):
         b"pair_coeff * * ${model} Cu Ag  # types\r\nfix md all nve\r\nrun 20\r\n"
     )
     line = ["lammps", "in.md", "--var", "model", "model.uq"]
-    script = f"import sys; sys.modules['torch'] = None; from ase_uq.cli import main; sys.exit(main({line}))"
+    script = "import sys; sys.modules['torch'] = None; from ase_uq.cli import main\n"
+    script += f"sys.exit(main({line}))"
     assert "for 20 steps with 32 atoms" in run(2, alloy(), "-c", script).stdout
 
 

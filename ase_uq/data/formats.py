@@ -47,7 +47,7 @@ UNREAD = {
     "MTP's .cfg": "with MLIP's mlp convert-cfg, or with maml, and then name the elements",
     "pymatgen's JSON": "with pymatgen.io.ase.AseAtomsAdaptor, and attach the labels",
     "ABACUS's log": 'with dpdata.LabeledSystem(folder, "abacus/scf").to_ase_structure()',
-    "pacemaker's pickle": "with pandas.read_pickle, whose columns ase_atoms, energy and forces hold all",
+    "pacemaker's pickle": "with pandas.read_pickle; see its columns ase_atoms, energy and forces",
 }
 """Formats that are known and not read, each with the way to get ASE's Atoms from it."""
 _READERS: dict[str, Callable[[Path], Iterable[Atoms]]] = {

@@ -59,7 +59,10 @@ def isolated_conflicts(frames: Sequence[Atoms]) -> Iterator[str]:
             found[frames[index].symbols[0]][index] = float(energy)
     for symbol, own in found.items():
         if (high := max(own.values())) - (low := min(own.values())) > 0.01:
-            yield f"in {listed(list(own))}, isolated {symbol} atoms disagree: {low:.6g} and {high:.6g} eV"
+            yield (
+                f"in {listed(list(own))}, isolated {symbol} atoms disagree: "
+                f"{low:.6g} and {high:.6g} eV"
+            )
 
 
 def huge_stresses(frames: Sequence[Atoms]) -> list[int]:

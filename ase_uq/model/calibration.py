@@ -53,7 +53,7 @@ class Calibration:
     teacher: str | None = None
     """The model that gave the labels, if they are not the reference's."""
     caution: float = 1.0
-    """Multiplies the force errors that a guard expects. Learning measures it at the guard's stops."""
+    """Multiplies the force errors that a guard expects. Learning measures it at its stops."""
 
     @cached_property
     def widening(self) -> Growth | None:

@@ -35,7 +35,7 @@ def crossed(
     frames: Sequence[Atoms],
     embedded: Callable[[list[Atoms]], TrainingLatents],
 ) -> tuple[Scored, list[Atoms]]:
-    """Score each fold, with distances from the other folds. Also return the frames in that order."""
+    """Score each fold, with distances from the other folds. Also return the frames' order."""
     held, rows = potential.held_out, rows_of(potential.held_out, frames)
     assert held is not None
     assert rows is not None

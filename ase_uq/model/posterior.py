@@ -1,8 +1,9 @@
 """A posterior over the last layer, and its calibration on pairs of structures.
 
 Let Φ be a structure's latents summed over its atoms, and then its element counts. The potentials
-E + δ·Φ, with δ of covariance Σ = (XᵀX / s_E² + GᵀG / s_F² + λ)⁻¹, fit the training set about as well
-as E does. X holds Φ of the training structures, G its slopes, and s the sizes of the errors. Without
+E + δ·Φ, with δ of covariance Σ = (XᵀX / s_E² + GᵀG / s_F² + λ)⁻¹, fit the training set about as
+well as E does. X holds Φ of the training structures, G its slopes, and s the sizes of the errors.
+Without
 G this is the method of Bigi et al. (arXiv:2403.02251). An ensemble's members take its place.
 """
 
@@ -101,7 +102,7 @@ class Posterior:
         residuals: np.ndarray,
         errors: CalibrationErrors,
     ) -> Posterior | None:
-        """Calibrate on frames with these mean latents and signed energy errors, if it can have one."""
+        """Calibrate on these mean latents and signed energy errors, if it can have one."""
         empty = np.empty(0)
         if hasattr(potential, "members"):
             own = cls(empty.astype(int), np.empty((0, 0)), empty, empty)
@@ -125,7 +126,7 @@ class Posterior:
     def loadings(
         self, potential: Potential, frames: Sequence[Atoms], means: np.ndarray
     ) -> np.ndarray:
-        """Return (S, K) in eV. The spread of a sum of energies is the length of that sum of rows."""
+        """Return (S, K) in eV. A sum of energies spreads by the length of that sum of rows."""
         if self.root.size:
             return summed(self.elements, frames, means) @ self.root
         members = potential.members  # type: ignore[attr-defined]

@@ -50,8 +50,8 @@ def thermal_average(
     ``frames`` are in the order of time, without the equilibration. They reach ``observable`` with a
     calculator attached: the model, a member of its posterior, or the reference's results.
 
-    With an ``oracle`` and a few dozen ``labels``, the mean is corrected towards the reference's, and
-    the bar is on that. The labels are those of `audit`, which also takes ``auditing``, such as
+    With an ``oracle`` and a few dozen ``labels``, the mean is corrected towards the reference's,
+    and the bar is on that. The labels are those of `audit`, which also takes ``auditing``, such as
     ``directory`` and ``executor``. No bar covers states that the run never visited.
     """
     model, alpha = model_of(calc), calc.settings.alpha

@@ -90,7 +90,7 @@ def why_no_posterior(model: CalibratedModel) -> str:
 
 
 def _unfamiliar(bars: Bars, weights: np.ndarray) -> float:
-    """Take each atom's share of the estimate as the size of an error that like atoms have in common."""
+    """Take each atom's share of the estimate as the size of an error that like atoms share."""
     distances, around = bars.distances, bars.distances.training.surroundings
     if bars.estimates is None or bars.growth is None or around is None:
         return 0.0

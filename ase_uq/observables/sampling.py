@@ -88,6 +88,6 @@ def posterior_of(model: CalibratedModel) -> Posterior:
 
 
 def _spread_out(count: int, width: int, rng: np.random.Generator) -> np.ndarray:
-    """Return rows (count, width) of unit variance that are at right angles, as far as they can be."""
+    """Return rows (count, width) of unit variance, at right angles as far as they can be."""
     blocks = [np.linalg.qr(rng.normal(size=(width, width)))[0] for _ in range(-(-count // width))]
     return np.sqrt(width) * np.concatenate(blocks)[:count]

@@ -13,7 +13,8 @@ from ase_uq.data.codes.steps import labelled, parsed, parts_from, stated, whole_
 _ENERGY = re.compile(r"(?m)^!+ +total energy.*\n")
 # Remarks that name the card, and the bands, which ASE often cannot read.
 _MISLEADING = re.compile(
-    r"(?m)^(.*\S.*ATOMIC_POSITIONS|.*End of (self-consistent|band structure) calc|.*number of k points=).*\n"
+    r"(?m)^(.*\S.*ATOMIC_POSITIONS|.*End of (self-consistent|band structure) calc"
+    r"|.*number of k points=).*\n"
 )
 _VALENCE = re.compile(r"(?m)^ +([A-Z][a-z]?)\S* +(\d+\.\d\d) +\d+\.\d{5} +[A-Z]")
 _FAILED = "convergence NOT achieved"

@@ -106,7 +106,8 @@ def cp2k_output_frames(path: Path) -> Iterator[Atoms]:
         raise NoStepError(f"{path} is cut short, or its SCF did not converge")
     if not re.search(r"Run type +ENERGY_FORCE", text):
         raise InputError(
-            f"{path} is no ENERGY_FORCE run of CP2K; of MD or a relaxation, read the -pos- and -frc- files"
+            f"{path} is no ENERGY_FORCE run of CP2K; of MD or a relaxation, "
+            "read the -pos- and -frc- files"
         )
     return _by_dpdata(path, "cp2k/output", "CP2K's output")
 

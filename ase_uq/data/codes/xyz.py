@@ -32,7 +32,7 @@ def xyz_frames(path: Path) -> Iterator[Atoms]:
 
 
 def cp2k_frames(path: Path) -> Iterator[Atoms]:
-    """Join NAME-pos-1.xyz with NAME-frc-1.xyz, and with NAME-1.cell or the cell of a restart file."""
+    """Join NAME-pos-1.xyz with NAME-frc-1.xyz, and with NAME-1.cell or a restart file's cell."""
     if "-frc-" in path.name:
         raise InputError(
             f"{path} holds CP2K's forces; name the -pos- file beside it, or the folder"
