@@ -71,10 +71,8 @@ class Whole:
             )
             structure[0, 2] = self._fragments(fragment_roots(*pairs, len(mine)))
         every = self.joined(own)
-        distances.pairs, distances.means = (
-            pairs,
-            sum(self._shared(latents.sum(axis=0)[None])) / len(mine),
-        )
+        distances.pairs = pairs
+        distances.means = np.sum(self._shared(latents.sum(axis=0)[None]), axis=0) / len(mine)
         distances.atom_nearest, distances.atom_mahalanobis = every[:, 0].copy(), every[:, 1].copy()
         if training.surroundings is not None:
             distances.strangeness = Strangeness(every[:, 2:].copy(), structure)

@@ -7,6 +7,7 @@ memory), it is proved only for about twice α, and in practice it keeps α.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 from ase import Atoms
@@ -42,7 +43,7 @@ def crossed(
     forces, parts, order = np.split(held.forces, np.cumsum(held.sizes)[:-1]), [], []
     for fold in np.unique(held.folds):
         inside = held.folds[rows] == fold
-        own, others = ([frames[i] for i in np.flatnonzero(mask)] for mask in (inside, ~inside))
+        own, others = (list(compress(frames, mask)) for mask in (inside, ~inside))
         predictions = [Prediction(0.0, latents) for latents in potential.all_latents(own)]
         distances = Distances(potential, embedded(others), neighbors, own, predictions)
         at = rows[inside]

@@ -47,7 +47,7 @@ class TrainingRows:
         rows = summed(elements, frames, means) / np.sqrt(sizes)[:, None]
         count = int(np.clip(PROBE_ATOMS / sizes.mean(), 2 * means.shape[1], PROBES))
         chosen = np.resize(rng.permutation(len(frames)), count)
-        moved = [frames[index].copy() for index in chosen]
+        moved = [frames[int(index)].copy() for index in chosen]
         for atoms in moved:
             atoms.positions += rng.normal(0, STEP, atoms.positions.shape)
         slopes = (mean_latents(potential, moved) - means[chosen]) * sizes[chosen, None] / STEP

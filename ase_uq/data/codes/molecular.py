@@ -52,7 +52,7 @@ def gaussian_frames(path: Path) -> Iterator[Atoms]:
 
 
 def orca_frames(path: Path) -> Iterator[Atoms]:
-    text, frames, state, failed = whole_text(path), [], {}, 0
+    text, frames, state, failed = whole_text(path), [], dict[str, float](), 0
     steps = parts_from(r"CARTESIAN COORDINATES \(ANGSTROEM\)", text)[1:]
     cut_short = "ORCA TERMINATED NORMALLY" not in text[-2000:]
     for step in steps:

@@ -46,7 +46,7 @@ def castep_frames(path: Path) -> Iterator[Atoms]:
 def aims_frames(path: Path) -> Iterator[Atoms]:
     from ase.io.aims import get_aims_out_chunks, get_header_chunk
 
-    text, frames = whole_text(path), []
+    text, frames = whole_text(path), list[Atoms]()
     state = stated(text, charge=r"Charged system requested: Charge = *([-+.\dE]*\d)")
     cut_short, failed = (
         "Have a nice day" not in text[-5000:],

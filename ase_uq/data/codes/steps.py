@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ase.io
 from ase import Atoms
@@ -41,7 +41,7 @@ def parts_from(marker: str, text: str) -> list[str]:
 def parsed(text: str, kind: str, **options: Any) -> list[Atoms]:
     """Return ASE's frames of a text, without its remarks on how the run ended."""
     with warnings.catch_warnings(action="ignore"):
-        return ase.io.read(io.StringIO(text), ":", format=kind, **options)
+        return cast(list[Atoms], ase.io.read(io.StringIO(text), ":", format=kind, **options))
 
 
 def stated(text: str, **patterns: str) -> dict[str, float]:
@@ -50,7 +50,7 @@ def stated(text: str, **patterns: str) -> dict[str, float]:
     return {name: float(own[-1]) for name, own in found.items() if own}
 
 
-def labelled(atoms: Atoms, without: Iterable[str] = (), **info: Any) -> Atoms:
+def labelled(atoms: Atoms, without: Iterable[str] = (), /, **info: Any) -> Atoms:
     """Return a step whose labels are in eV and Å, with only the results that ASE knows by name."""
     kept = set(all_properties).difference(without)
     frame = with_results(atoms, {k: v for k, v in atoms.calc.results.items() if k in kept})

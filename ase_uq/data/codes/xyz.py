@@ -8,13 +8,14 @@ import warnings
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
 import ase.io
 import numpy as np
 from ase import Atoms, units
 from ase.io.extxyz import read_xyz
 
-from ase_uq.data.codes.steps import text_of, whole_steps
+from ase_uq.data.codes.steps import parsed, text_of, whole_steps
 from ase_uq.data.labels import with_results
 from ase_uq.errors import AseUqWarning, InputError
 
@@ -46,7 +47,7 @@ def cp2k_frames(path: Path) -> Iterator[Atoms]:
                     step, energy = CP2K_COMMENT.findall(text)[0]
                     if not text.endswith("\n"):
                         raise EOFError
-                    own[int(step)] = float(energy), ase.io.read(io.StringIO(text), format="xyz")
+                    own[int(step)] = float(energy), parsed(text, "xyz")[0]
             except EOFError:
                 cut_short = True
     cells, frames = _cp2k_cells(path), []
@@ -79,7 +80,7 @@ def _cp2k_cells(path: Path) -> dict[int | None, np.ndarray]:
         text = restart.read_text("utf-8", "replace")
         if re.search("NP[TE]_|CELL_OPT", text):
             raise InputError(f"{path}: its cell moves, and there is no {stem}.cell beside it")
-        return {None: ase.io.read(restart, format="cp2k-restart").cell.array}
+        return {None: cast(Atoms, ase.io.read(restart, format="cp2k-restart")).cell.array}
     return {}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,7 +89,7 @@ def cross_validated(
         return GMPPotential(seed=seed).fit(own, **options)
 
     def without(fold: int, kept: float) -> Correction:
-        own = Correction.fitted([samples[i] for i in np.flatnonzero(folds != fold)], train, kept)
+        own = Correction.fitted(list(compress(samples, folds != fold)), train, kept)
         return replace(own, fading=replace(own.fading, steepness=np.array(0.0)))
 
     def residuals(models: Sequence[Correction], **changes: Any) -> list[Prediction]:
