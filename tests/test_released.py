@@ -106,3 +106,17 @@ def test_an_md_run_of_format_1_opens_whole_and_goes_on(tmp_path):
     assert summary.steps > before[-1]["step"]
     assert summary.labels > 4
     assert learner.calculator.calibrated
+
+
+def test_an_md_run_of_format_2_opens_whole_and_goes_on(tmp_path):
+    _, frames, expected = stored(2)
+    folder = shutil.copytree(FIXTURES / "run-md-2", tmp_path / "run")
+    learner = ActiveLearner(directory=folder, oracle="emt", fit_options={"max_steps": 10})
+    assert_predicts(learner.calculator, frames, expected["run-md-2"])
+    assert len(learner.labelled) == expected["run-md-2-labels"]
+    before = learner.history
+    summary = learner.learn_from_md(
+        Thermostat(2500, 5), frames[0], steps=60, max_labels=6, audit_rate=0.02
+    )
+    assert learner.history[: len(before)] == before
+    assert summary.labels > expected["run-md-2-labels"]
