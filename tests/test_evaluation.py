@@ -1,6 +1,8 @@
 import json
+from dataclasses import replace
 from html.parser import HTMLParser
 
+import ase.io
 import numpy as np
 import pytest
 from conftest import rattled, strained_alloy
@@ -9,7 +11,7 @@ from scipy import stats
 from uncertainty_toolbox import metrics_calibration, metrics_scoring_rule
 from uncertainty_toolbox.metrics_accuracy import prediction_error_metrics
 
-from ase_uq import AseUqWarning, InputError, evaluate
+from ase_uq import AseUqWarning, InputError, evaluate, read_dataset
 from ase_uq.evaluation import metrics
 
 
@@ -84,7 +86,7 @@ def test_the_page_needs_nothing_else_and_keeps_names_as_text(calc, alloy_sets, t
     assert title in page.text
     assert evaluation.verdict in page.text
     assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
-    assert [own["src"][:14] for _, own in page.tags if "src" in own] == ["data:image/png"] * 3
+    assert [own["src"][:14] for _, own in page.tags if "src" in own] == ["data:image/png"] * 4
     with pytest.raises(InputError, match="must end in"):
         evaluation.save(tmp_path / "report.pdf")
 
@@ -102,3 +104,61 @@ def test_odd_test_sets_give_every_kind_of_report(calc, alloy_sets, gold_pool, tm
     saved = json.loads((tmp_path / "report.json").read_text("utf-8"), parse_constant=pytest.fail)
     assert (saved["forces"] is None) == (case == "no forces")
     assert ("never trained on" in saved["verdict"]) == (case == "unseen element")
+
+
+def test_errors_per_atom_and_in_gigapascal_agree_with_single_calls(calc, alloy_sets):
+    test, training = alloy_sets[2][:30], alloy_sets[0][:20]
+    found = evaluate(calc, test, training=training).errors
+    for name, frames in (("test", test), ("training", training)):
+        energies = [
+            (calc.get_potential_energy(a) - a.get_potential_energy()) / len(a) for a in frames
+        ]
+        stresses = [(calc.get_stress(a) - a.get_stress()) * 160.21766 for a in frames]
+        assert found[name].energy_per_atom.rmse == pytest.approx(
+            np.sqrt(np.mean(np.square(energies)))
+        )
+        assert found[name].stress_gpa.mae == pytest.approx(np.abs(stresses).mean(), rel=1e-5)
+
+
+def test_the_report_finds_a_bad_group_and_names_frames(calc, alloy_sets, tmp_path):
+    name = "<b>$x^$ hot"
+    frames = [with_labels(a, **a.calc.results) for a in [*alloy_sets[2][:60], *alloy_sets[0][:2]]]
+    for index, atoms in enumerate(frames):
+        atoms.info["config_type"] = name if index < 15 else "bulk"
+        atoms.calc.results = {"energy": atoms.get_potential_energy(), "forces": atoms.get_forces()}
+        atoms.calc.results["energy"] += (index < 15) * 3.0 + (index == 7) * 30
+    ase.io.write(path := tmp_path / "test.traj", [*frames, frames[20]])
+    with pytest.warns(AseUqWarning, match=r"3 of the 63 test structures.*are left out"):
+        found = evaluate(calc, read_dataset(path))
+    assert found.repeats == [f"{path}, frame {index}" for index in (60, 61, 62)]
+    assert found.energy == evaluate(calc, frames[:60]).energy
+    assert found.worst[0].name == f"{path}, frame 7"
+    assert (found.groups[name].errors.structures, found.groups["bulk"].errors.structures) == (
+        15,
+        45,
+    )
+    assert f"The energy errors of {name} are" in found.verdict
+    assert "meV/atom" in str(found)
+    found.save(tmp_path / "report.html")
+    assert "b" not in {tag for tag, _ in Page(tmp_path / "report.html").tags}
+    with pytest.raises(InputError, match=r"can be split by .*config_type"):
+        evaluate(calc, frames, group_by="phase")
+
+
+@pytest.mark.parametrize(
+    ("coverage", "count", "opening"),
+    [
+        (0.87, 5000, "The energy bars are a little narrow: they cover 87%"),
+        (0.83, 30, "The energy bars may be too narrow: they cover 83%"),
+        (0.68, 200, "Do not trust the energy bars on data like these: they cover 68%"),
+        (0.89, 200, "The bars hold"),
+    ],
+)
+def test_the_verdict_weighs_the_size_of_a_shortfall(calc, alloy_sets, coverage, count, opening):
+    real = evaluate(calc, alloy_sets[2][:30])
+    bar = replace(real.energy.bar, coverage=coverage, count=count, effective_count=count)
+    energy = replace(real.energy, bar=bar, by_element={}, by_size={}, by_distance={})
+    counts = {"structures": count, "calibration_structures": count}
+    found = replace(real, energy_per_atom=energy, forces=None, groups={}, **counts).verdict
+    assert found.startswith(opening)
+    assert ("constant one" in found) == (coverage == 0.89)

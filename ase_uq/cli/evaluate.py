@@ -1,10 +1,11 @@
 """Test a model's errors and bars on labelled structures, and say whether to believe them.
 
-Use structures that were not used to train or calibrate, and that are like those you will predict.
+Use structures like those you will predict. Any that were used to train or calibrate are left out.
 
 examples:
   ase-uq evaluate model.uq test.extxyz
   ase-uq evaluate model.uq run_600K/ -o report.html
+  ase-uq evaluate model.uq test.extxyz --training train.extxyz --group-by phase
 """
 
 from __future__ import annotations
@@ -19,6 +20,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a model file")
     parser.add_argument("data", nargs="+", type=Path, help="labelled files or folders")
     options.add_output(parser, "a report: .html with plots, .json or .txt")
+    parser.add_argument(
+        "--group-by",
+        metavar="KEY",
+        help="split the figures by this key (config_type, or else file)",
+    )
+    parser.add_argument(
+        "--training",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="DATA",
+        help="training data, to show its error too",
+    )
     options.add_bars(parser)
     models.add_arguments(parser)
     options.add_labels(parser)
@@ -30,11 +44,14 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq.evaluation.evaluation import REPORTS
 
     if arguments.output:
-        options.check_output(arguments.output, arguments.force, [arguments.model, *arguments.data])
+        inputs = [arguments.model, *arguments.data, *arguments.training]
+        options.check_output(arguments.output, arguments.force, inputs)
         check_writable(arguments.output, REPORTS)
     calculator = models.load(arguments.model, arguments)
     calculator.set(**options.bar_settings(arguments))
-    evaluation = evaluate(calculator, options.read_labelled(arguments.data, arguments))
+    frames = options.read_labelled(arguments.data, arguments)
+    training = options.read_labelled(arguments.training, arguments) if arguments.training else None
+    evaluation = evaluate(calculator, frames, group_by=arguments.group_by, training=training)
     text = str(evaluation)
     if arguments.output:
         names = [path.name or str(path) for path in arguments.data]

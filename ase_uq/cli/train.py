@@ -167,7 +167,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise KeyboardInterrupt(f"the best weights so far are in {arguments.output}") from None
     save(calculator)
     counts = {name: len(part) for name, part in sets.items()}
-    evaluation = evaluate(calculator, test) if test else None
+    evaluation = evaluate(calculator, test, training=training) if test else None
     forces, stress = (
         sum(name in a.calc.results for a in training) for name in ("forces", "stress")
     )

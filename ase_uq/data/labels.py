@@ -62,6 +62,14 @@ def with_results(atoms: Atoms, results: Mapping[str, Any]) -> Atoms:
     return copy
 
 
+def origin_of(atoms: Atoms) -> tuple[str, int] | None:
+    """Return the file that a frame was read from, and its place there.
+
+    That stays with the labels and not in ``info``, so that no path is ever written to a file.
+    """
+    return getattr(atoms.calc, "origin", None)
+
+
 def attached_results(atoms: Atoms) -> dict[str, Any]:
     """Return what the atoms' calculator holds, with the raw forces on constrained atoms.
 
@@ -155,7 +163,7 @@ def loss_weights(atoms: Atoms) -> np.ndarray:
         if not (isinstance(value := atoms.info[key], Real) and 0 <= float(value) < np.inf):
             raise InputError(f"its {key} must be a number from 0 up, not {value!r}")
         if key in WEIGHTS:  # of a stress and a virial, MACE gives the one that is absent no weight
-            own[WEIGHTS[key]] = np.fmax(own[WEIGHTS[key]], value)
+            own[WEIGHTS[key]] = np.fmax(own[WEIGHTS[key]], float(value))
     return atoms.info.get("config_weight", 1.0) * np.nan_to_num(own, nan=1.0)
 
 

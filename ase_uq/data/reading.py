@@ -70,7 +70,7 @@ def read_dataset(
     frames: list[Atoms] = []
     used: set[str] = set()
     for prefix, batch in _batches(source, on_error, elements):
-        raw, results, origins = [], [], []
+        raw, results, origins, places = [], [], [], []
         failed = {index for index, atoms in enumerate(batch) if not has_converged(atoms)}
         if failed and not on_error:
             _warn_of_unconverged(prefix, failed, skip_unconverged)
@@ -88,9 +88,14 @@ def read_dataset(
                 raw.append(atoms)
                 results.append(labels)
                 origins.append(sources)
+                places.append(index)
                 used.update(sources)
         sizes = _unit_sizes(prefix, raw, results, energy_unit)
-        frames += map(_labelled, raw, results, origins, sizes)
+        labelled = map(_labelled, raw, results, origins, sizes)
+        for frame, place in zip(labelled, places, strict=True):
+            if prefix and frame.calc:
+                frame.calc.origin = prefix.removesuffix(", "), place
+            frames.append(frame)
     if not frames:
         if on_error:
             return []

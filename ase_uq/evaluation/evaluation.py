@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import asdict, fields, is_dataclass, replace
+from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -15,21 +15,23 @@ from ase.data import chemical_symbols
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.quantiles import PooledQuantiles, Quantiles
-from ase_uq.data.labels import as_examples
+from ase_uq.data.labels import Example, as_examples, as_frames
 from ase_uq.data.theory import check_one_level
 from ase_uq.data.writing import check_writable
 from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.evaluation.accuracy import Accuracy, grouped, names_of
 from ase_uq.evaluation.quality import Trial
-from ase_uq.evaluation.records import Details, Figures, Quantity, Subset
+from ase_uq.evaluation.records import Details, Figures, Group, Quantity, Subset
 from ase_uq.evaluation.report.tables import as_text
 from ase_uq.evaluation.report.verdict import verdict
 from ase_uq.model.groups import groups_of
-from ase_uq.model.scoring import Scorer
+from ase_uq.model.scoring import Scored, Scorer
 from ase_uq.storage.files import PathLike, json_text, replacing
 from ase_uq.structures.electronic_state import foreign_state
 from ase_uq.structures.identity import structure_keys
 
 BINS = 4
+MOST_TRAINING = 1000
 REPORTS = (".html", ".json", ".txt")
 
 
@@ -43,12 +45,12 @@ class Evaluation(Figures):
 
     def todict(self) -> dict[str, Any]:
         """Return all figures and the verdict, as plain types."""
-        values: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
-        plain = {name: asdict(v) if is_dataclass(v) else v for name, v in values.items()}  # type: ignore[arg-type]
-        return plain | {"verdict": self.verdict}
+        values = asdict(replace(self, details=None))  # type: ignore[arg-type]
+        del values["details"]
+        return values | {"verdict": self.verdict}
 
     def summary(self) -> str:
-        """Return the main table and the verdict, without the subsets."""
+        """Return the errors, the bars and the verdict, without the subsets and worst structures."""
         return as_text(self, subsets=False)
 
     def save(self, path: PathLike, title: str = "Error bars") -> None:
@@ -68,36 +70,92 @@ class Evaluation(Figures):
         return as_text(self, subsets=True)
 
 
-def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evaluation:
-    """Measure errors and bars on labelled frames that were not used to train or calibrate.
+def evaluate(
+    calculator: UncertainCalculator,
+    frames: Iterable[Atoms],
+    *,
+    group_by: str | None = None,
+    training: Iterable[Atoms] | None = None,
+) -> Evaluation:
+    """Measure a model's errors and bars on labelled frames.
 
-    The result prints as a table that ends in a verdict, and `Evaluation.save` writes a report.
+    Frames that were used to train or calibrate are named and left out. The result prints as tables
+    that end in a verdict, and `Evaluation.save` writes a report.
+
+    Parameters
+    ----------
+    group_by
+        A key of ``atoms.info``, or ``"file"``, by which the figures are split. Without it, they are
+        split by ``config_type``, or else by file.
+    training
+        The training frames, to show their error beside the test error. At most 1,000 are scored.
     """
-    examples = as_examples(frames, "test")
-    calibration, settings = calculator.calibration, calculator.settings
-    potential, structures = calculator.potential, [example.atoms for example in examples]
+    frames = as_frames(frames, "test")
+    examples, names = as_examples(frames, "test"), np.array(names_of(frames))
+    group_by, labels = grouped(frames, group_by)
+    calibration = calculator.calibration
     try:
-        check_one_level(structures, calibration.training.level_of_theory)
+        check_one_level([own.atoms for own in examples], calibration.training.level_of_theory)
     except InputError as error:
         warnings.warn(str(error), AseUqWarning, stacklevel=2)
-    scorer = Scorer(potential, calibration.training, settings.neighbors, "test")
-    rows = range(len(examples))
-    scores, errors, means, _, least = scorer.score(
-        calibration.scale, examples, rows, calibration.widening
-    )
-    copies = calibration.training.space.copies(means)
-    foreign = np.array([bool(foreign_state(atoms, calibration.states)) for atoms in structures])
-    keys, trained = structure_keys(structures), potential.training_keys
-    seen = np.r_[
-        calibration.keys, calibration.training.keys, keys[:0] if trained is None else trained
-    ]
-    if reused := max(len(keys) - len(np.setdiff1d(keys, seen)), copies):
+    rows = np.arange(len(examples))
+    scored = _score(calculator, examples, rows, "test")
+    repeated = _seen(calculator, examples) | calibration.training.space.copies(scored.means)
+    if repeats := names[repeated].tolist():
+        fate = "their coverage proves nothing" if repeated.all() else "they are left out"
         warnings.warn(
-            f"{reused} of the {len(examples)} test structures were used for calibration or "
-            "training, or are repeats, so their coverage proves nothing",
+            f"{len(repeats)} of the {len(examples)} test structures were used for calibration or "
+            f"training, or are repeats, so {fate} (the first is {repeats[0]})",
             AseUqWarning,
             stacklevel=2,
         )
+        if not repeated.all():
+            rows = rows[~repeated]
+            scored = _score(calculator, examples, rows, "test")
+    tested = [examples[row] for row in rows]
+    evaluation = _measure(calculator, tested, scored, names[rows].tolist(), labels[rows])
+    if training is not None:
+        known = as_examples(training, "training")
+        rows = np.random.default_rng(0).permutation(len(known))[:MOST_TRAINING]
+        scored = _score(calculator, known, rows, "training")
+        evaluation.errors["training"] = Accuracy(scored.residuals, scored.errors.sizes).errors()
+    return replace(
+        evaluation,
+        reused=len(repeats),
+        repeats=repeats,
+        all_reused=bool(repeated.all()),
+        group_by=group_by,
+    )
+
+
+def _score(
+    calculator: UncertainCalculator, examples: list[Example], rows: np.ndarray, role: str
+) -> Scored:
+    calibration = calculator.calibration
+    scorer = Scorer(calculator.potential, calibration.training, calculator.settings.neighbors, role)
+    chosen = [examples[row] for row in rows]
+    return scorer.score(calibration.scale, chosen, rows, calibration.widening)
+
+
+def _seen(calculator: UncertainCalculator, examples: list[Example]) -> np.ndarray:
+    """Mark (S,) the structures that the model has seen, or that stand earlier in the list."""
+    keys, calibration = structure_keys(own.atoms for own in examples), calculator.calibration
+    known = calibration.keys, calibration.training.keys, calculator.potential.training_keys
+    seen = np.isin(keys, np.concatenate([own for own in known if own is not None]))
+    return seen | ~np.isin(np.arange(len(keys)), np.unique(keys, return_index=True)[1])
+
+
+def _measure(
+    calculator: UncertainCalculator,
+    examples: list[Example],
+    scored: Scored,
+    names: list[str],
+    kinds: np.ndarray,
+) -> Evaluation:
+    calibration, settings = calculator.calibration, calculator.settings
+    potential, structures = calculator.potential, [example.atoms for example in examples]
+    scores, errors, _, _, least = scored
+    foreign = np.array([bool(foreign_state(atoms, calibration.states)) for atoms in structures])
     pooled, groups = calculator.quantiles, groups_of(structures, calibration.grouping)
     unscaled = calibration.errors.unscaled()
 
@@ -119,9 +177,15 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
     labels = np.array([example.energy for example in examples])
     cutoffs = [calculator.group_quantiles(group).distance for group in groups.tolist()]
     flagged = (scores.distances > cutoffs) | np.isinf(energy[0].bars)
+    periodic, accuracy = any(a.pbc.any() for a in structures), Accuracy(errors, scores.sizes)
+    judged = {"energy": energy[0]} | ({"force": forces[0]} if forces else {})
+    force_labels = [
+        np.full((len(own.atoms), 3), np.nan) if own.forces is None else own.forces
+        for own in examples
+    ]
     return Evaluation(
         structures=len(examples),
-        reused=reused,
+        reused=0,
         calibration_structures=pooled.count,
         alpha=settings.alpha,
         scale=calibration.method,
@@ -140,8 +204,25 @@ def evaluate(calculator: UncertainCalculator, frames: Iterable[Atoms]) -> Evalua
             [atoms.numbers for atoms in structures],
             calibration.errors.distances,
             pooled.distance,
+            np.concatenate(force_labels),
+            errors.forces,
+            kinds,
         ),
+        energy_per_atom=_quantity(errors.energies / scores.sizes, *energy, True)
+        if periodic
+        else None,
+        errors={"test": accuracy.errors()},
+        groups={
+            kind: _group(kinds == kind, accuracy, judged) for kind in np.unique(kinds).tolist()
+        },
+        worst=accuracy.worst(names, periodic),
     )
+
+
+def _group(chosen: np.ndarray, accuracy: Accuracy, trials: dict[str, Trial]) -> Group:
+    masks = {name: chosen[trial.owners] for name, trial in trials.items()}
+    coverage = {name: trials[name].coverage(mask) for name, mask in masks.items() if mask.any()}
+    return Group(accuracy.errors(chosen), accuracy.errors(~chosen), coverage)
 
 
 def _curves(trials: tuple[Trial, Trial]) -> dict[str, np.ndarray]:
@@ -150,7 +231,7 @@ def _curves(trials: tuple[Trial, Trial]) -> dict[str, np.ndarray]:
     return arrays | {"constant_bars": constant.bars, "constant_curve": constant.curve}
 
 
-def _quantity(errors: np.ndarray, own: Trial, constant: Trial) -> Quantity:
+def _quantity(errors: np.ndarray, own: Trial, constant: Trial, per_atom: bool = False) -> Quantity:
     def subsets(masks: dict[str, np.ndarray]) -> dict[str, Subset]:
         return {
             name: Subset(own.coverage(mask), constant.coverage(mask))
@@ -166,8 +247,8 @@ def _quantity(errors: np.ndarray, own: Trial, constant: Trial) -> Quantity:
     return Quantity(
         mae=float(np.mean(abs(errors))),
         rmse=float(np.sqrt(np.mean(errors**2))),
-        bar=own.quality(),
-        constant_bar=constant.quality(),
+        bar=own.quality(per_atom),
+        constant_bar=constant.quality(per_atom),
         by_element=subsets(elements),
         by_size=subsets(_bins(scores.sizes[own.owners], "d")),
         by_distance=subsets(_bins(own.distances, ".3g")),

@@ -53,7 +53,7 @@ def pinball_loss(errors: np.ndarray, bars: np.ndarray, alpha: float) -> float:
 
 def rank_correlation(errors: np.ndarray, bars: np.ndarray) -> float:
     """Return Spearman's ρ, or 0 if either does not vary."""
-    if np.ptp(bars) == 0 or np.ptp(errors) == 0:
+    if np.ptp(bars) <= 1e-12 * bars.max() or np.ptp(errors) == 0:
         return 0.0
     return float(stats.spearmanr(errors, bars).statistic)
 

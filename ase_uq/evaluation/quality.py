@@ -27,6 +27,8 @@ class BarQuality(Coverage):
     pinball_loss: float
     rank_correlation: float
     miscalibration_area: float
+    needed_factor: float = 1.0
+    """Multiplied by this, the bars would cover just the stated share."""
 
 
 @dataclass(frozen=True)
@@ -96,16 +98,23 @@ class Trial:
     def coverage(self, chosen: np.ndarray | slice = slice(None)) -> Coverage:
         return Coverage.of(*self._covered(self.bars, chosen))
 
-    def quality(self) -> BarQuality:
-        finite = np.isfinite(self.bars)
-        errors, bars = self.errors[finite], self.bars[finite]
+    def quality(self, per_atom: bool = False) -> BarQuality:
+        finite, counts = np.isfinite(self.bars), self.scores.sizes[self.owners] if per_atom else 1
+        errors, bars = (self.errors / counts)[finite], (self.bars / counts)[finite]
         sizes = [np.inf] * 4 + [0.0]
         if finite.any():
             sizes = [bars.mean(), np.median(bars), np.sqrt(np.mean(bars**2))]
             sizes.append(metrics.pinball_loss(errors, bars, self.alpha))
             sizes.append(metrics.rank_correlation(errors, bars))
         area = metrics.miscalibration_area(LEVELS, self.curve)
-        return BarQuality(*vars(self.coverage()).values(), *map(float, sizes), area)  # type: ignore[call-arg]
+        figures = [*vars(self.coverage()).values(), *map(float, sizes), area, self._needed_factor()]
+        return BarQuality(*figures)
+
+    def _needed_factor(self) -> float:
+        ratios = self.errors / np.maximum(self.bars, 1e-300)
+        if self._jointly:
+            ratios = np.maximum.reduceat(ratios, np.unique(self.owners, return_index=True)[1])
+        return float(np.quantile(ratios, 1 - self.alpha, method="inverted_cdf"))
 
     @cached_property
     def _jointly(self) -> bool:

@@ -98,8 +98,8 @@ class LatentSpace:
         """Return the Mahalanobis distances (S,) of mean latents (S, D)."""
         return self._structure_spread(self.standardised(means), np.zeros(len(means), int))
 
-    def copies(self, means: np.ndarray) -> int:
-        """Count the mean latents (S, D) that all but match a training structure's.
+    def copies(self, means: np.ndarray) -> np.ndarray:
+        """Mark (S,) the mean latents (S, D) that all but match a training structure's.
 
         So few as may match by chance count as none.
         """
@@ -108,7 +108,7 @@ class LatentSpace:
         exact = gaps < 0.1 * self.arrays["structure_floor"]
         # Against the spacing just there, since cold structures lie closer than hot ones.
         near = exact | (gaps < NEAR * (2 * self._structures.mean_distance(points, 2) - gaps))
-        return int(near.sum()) if exact.mean() > 0.05 or near.mean() > 0.5 else 0
+        return near & (exact.mean() > 0.05 or near.mean() > 0.5)
 
     def atom_distances(
         self, points: np.ndarray, numbers: np.ndarray, neighbors: int, device: str = "cpu"

@@ -92,8 +92,8 @@ def calibrate(
             scale = kind.fitted(distances, *(np.nan * own for own in residuals.sizes()))
     found = scorer.score(scale, list(compress(examples, left)), np.flatnonzero(left))
     _warn_of_near_copies(latents.space, found.means, list(compress(structures, left)))
-    frames = structures, list(compress(structures, left))
-    return _concluded(potential, settings, latents, scale, found, *frames, own_keys, grouping)
+    both = structures, list(compress(structures, left))
+    return _concluded(potential, settings, latents, scale, found, *both, own_keys, grouping)
 
 
 def _cross_calibrated(
@@ -193,7 +193,9 @@ def first_copies(examples: Sequence[Example]) -> np.ndarray:
 
 def _warn_of_near_copies(space: LatentSpace, means: np.ndarray, frames: Sequence[Atoms]) -> None:
     counts = {
-        "moved or near copies of training structures, whose errors are small": space.copies(means),
+        "moved or near copies of training structures, whose errors are small": int(
+            space.copies(means).sum()
+        ),
         "near copies of each other, which count for less than their number": twins(frames),
     }
     for of_what, count in counts.items():

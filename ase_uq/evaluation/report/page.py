@@ -8,18 +8,19 @@ from html import escape
 
 from matplotlib.figure import Figure
 
+from ase_uq.evaluation.metrics import sampling_floor
 from ase_uq.evaluation.records import Figures
+from ase_uq.evaluation.report import tables
 from ase_uq.evaluation.report.plots import figures
-from ase_uq.evaluation.report.tables import Table, introduction, tables
 from ase_uq.evaluation.report.verdict import verdict
 
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: white; max-width: 62em;
        margin: 2em auto; padding: 0 1em }
-h1 { font-size: 1.5em; overflow-wrap: anywhere }
+h1 { font-size: 1.5em } h1, p { overflow-wrap: anywhere }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; margin: 1em 0; font-variant-numeric: tabular-nums }
-th, td { padding: 0.15em 0.9em; text-align: right; white-space: nowrap;
+th, td { padding: 0.15em 0.9em; text-align: right; white-space: pre;
          border-bottom: 1px solid #ddd }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 figure { margin: 1.5em 0 } img { max-width: 100% } figcaption, .key { color: #555 }
@@ -34,23 +35,30 @@ KEY = (
 
 def as_html(evaluation: Figures, title: str) -> str:
     """Return the page. ``title`` may be any text, such as the names of files."""
-    main, *subsets = map(_table, tables(evaluation))
+    floor = sampling_floor(evaluation.calibration_structures, evaluation.structures)
+    accuracy, *bars = (_figure(*pair) for pair in figures(evaluation))
     parts = [
         '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{escape(title)}</title>\n<style>{STYLE}</style>\n<h1>{escape(title)}</h1>",
-        f"<p>{escape(introduction(evaluation))}</p>",
-        main,
-        f'<p class="key">{KEY}</p>',
-        *(_figure(*pair) for pair in figures(evaluation.details)),
-        "<h2>Coverage by element, size and distance</h2>",
-        *subsets,
-        f'<h2>Verdict</h2>\n<p class="verdict">{escape(verdict(evaluation))}</p>\n</html>',
+        f'<p class="verdict">{escape(verdict(evaluation))}</p>',
+        f"<p>{escape(tables.introduction(evaluation))} {escape(tables.repeats(evaluation))}</p>",
+        "<h2>Errors</h2>",
+        *map(_table, tables.accuracy_tables(evaluation)),
+        accuracy,
+        _table(tables.worst_table(evaluation)),
+        '<p class="key">Frames are counted from 0, as ASE counts them.</p>',
+        "<h2>Error bars</h2>",
+        _table(tables.bar_table(evaluation)),
+        f'<p class="key">{KEY} Chance alone gives energies an area of about {floor:.3f}.</p>',
+        *bars,
+        *map(_table, tables.subset_tables(evaluation)),
+        "</html>",
     ]
     return "\n".join(parts)
 
 
-def _table(table: Table) -> str:
+def _table(table: tables.Table) -> str:
     rows = (
         "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
         for tag, row in zip(["th", *["td"] * len(table)], table, strict=False)

@@ -11,28 +11,39 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from ase_uq.data.composition import unexplained
 from ase_uq.evaluation.metrics import LEVELS
-from ase_uq.evaluation.records import Details
+from ase_uq.evaluation.records import Details, Figures
 
-MOST_POINTS, MOST_BARS = 4000, 150
+MOST_POINTS, MOST_BARS, MOST_COLOURS = 4000, 150, 10
 INSIDE, OUTSIDE, PLAIN = "#1f77b4", "#d95f02", "#666666"
 
 
-def figures(details: Details) -> Iterator[tuple[str, Figure]]:
-    """Yield each picture with its caption."""
+def figures(evaluation: Figures) -> Iterator[tuple[str, Figure]]:
+    """Yield each picture with its caption: that of the errors, and then those of the bars."""
+    details = evaluation.details
     kinds = {"energy": details.energy, "forces": details.forces}
     present = {name: arrays for name, arrays in kinds.items() if arrays is not None}
+    counts = details.sizes if evaluation.energy_per_atom else np.ones(len(details.sizes))
+    present["energy"] = details.energy | {
+        key: details.energy[key] / counts for key in ("errors", "bars", "constant_bars")
+    }
+    with_forces = not np.isnan(details.force_residuals).all()
+    figure, panels = _panels(1 + with_forces)
+    _parity(panels[0], details, counts, evaluation.unit("energy")[1:])
+    if with_forces:
+        _force_parity(panels[1], details)
+    yield "Prediction against reference. Orange energies lie outside their bars.", figure
     figure, panels = _panels(len(present))
     for panel, (name, arrays) in zip(panels, present.items(), strict=True):
         _calibration_curve(panel, name, arrays)
     yield "Calibration curve. Below the diagonal, bars are too narrow.", figure
     figure, panels = _panels(len(present))
     for panel, (name, arrays) in zip(panels, present.items(), strict=True):
-        _residuals(panel, name, arrays, details.residuals if name == "energy" else arrays["errors"])
+        errors = details.residuals / counts if name == "energy" else arrays["errors"]
+        _residuals(panel, name, arrays, errors, evaluation.unit(name.removesuffix("s")))
     yield "Residual against latent distance. The band is the median bar at each distance.", figure
-    figure, panels = _panels(2)
-    _parity(panels[0], details)
-    _histogram(panels[1], details)
-    yield "Energy parity with bars, and the cutoff for being out of distribution.", figure
+    figure, panels = _panels(1)
+    _histogram(panels[0], details)
+    yield "Structures beyond the cutoff count as out of distribution.", figure
 
 
 def _panels(count: int) -> tuple[Figure, list[Axes]]:
@@ -49,7 +60,9 @@ def _calibration_curve(panel: Axes, name: str, arrays: dict[str, np.ndarray]) ->
     panel.legend(frameon=False, loc="upper left")
 
 
-def _residuals(panel: Axes, name: str, arrays: dict[str, np.ndarray], errors: np.ndarray) -> None:
+def _residuals(
+    panel: Axes, name: str, arrays: dict[str, np.ndarray], errors: np.ndarray, unit: str
+) -> None:
     distances, signed = arrays["distances"], name == "energy"
     shown, covered = _sample(len(errors), MOST_POINTS), arrays["errors"] <= arrays["bars"]
     for mask, colour, label in ((covered, INSIDE, "inside"), (~covered, OUTSIDE, "outside")):
@@ -69,27 +82,49 @@ def _residuals(panel: Axes, name: str, arrays: dict[str, np.ndarray], errors: np
         panel.plot(x, 1e3 * constant, "--", color=PLAIN, label="constant bar")
         if signed:
             panel.plot(x, -1e3 * constant, "--", color=PLAIN)
-    label = "energy residual (meV)" if signed else "length of the force error (meV/Å)"
+    label = f"energy residual ({unit})" if signed else f"length of the force error ({unit})"
     panel.set(title=name.capitalize(), ylabel=label)
     _distance_axis(panel, "latent distance" if signed else "the atom's latent distance", distances)
     panel.legend(frameon=False, fontsize="small", loc="upper left")
 
 
-def _parity(panel: Axes, details: Details) -> None:
+def _parity(panel: Axes, details: Details, counts: np.ndarray, unit: str) -> None:
     # Totals differ by keV between compositions, which would hide every bar.
     rows = _sample(len(details.labels), MOST_BARS)
     rows = rows[np.isfinite(details.energy["bars"][rows])]
-    x = unexplained(details.numbers, details.labels)[rows]
-    bars, residuals = details.energy["bars"][rows], details.residuals[rows]
+    x = (unexplained(details.numbers, details.labels) / counts)[rows]
+    bars, residuals = (details.energy["bars"] / counts)[rows], (details.residuals / counts)[rows]
     for mask, colour in ((abs(residuals) <= bars, INSIDE), (abs(residuals) > bars, OUTSIDE)):
         y = (x + residuals)[mask]
         panel.errorbar(x[mask], y, bars[mask], fmt="o", ms=2.5, lw=0.7, color=colour)
     panel.axline((0, 0), slope=1, color="black", lw=0.6)
     panel.set(
-        title=f"{len(rows)} structures, less a fit by element",
-        xlabel="reference energy (eV)",
-        ylabel="predicted energy (eV)",
+        title=f"Energies of {len(rows)} structures, less a fit by element",
+        xlabel=f"reference energy ({unit})",
+        ylabel=f"predicted energy ({unit})",
     )
+
+
+def _force_parity(panel: Axes, details: Details) -> None:
+    known = ~np.isnan(details.force_residuals)
+    labels, residuals = details.force_labels[known], details.force_residuals[known]
+    groups = np.repeat(details.groups, details.sizes)[np.nonzero(known)[0]]
+    # A sample alone would hide the few points that people look for.
+    rows = np.union1d(_sample(len(labels), MOST_POINTS), np.argsort(abs(residuals))[-MOST_BARS:])
+    names = np.unique(groups[rows])
+    coloured = 1 < len(names) <= MOST_COLOURS
+    parts = {name: rows[groups[rows] == name] for name in names} if coloured else {"": rows}
+    order = sorted(parts, key=lambda name: -len(parts[name]))
+    dots = [
+        panel.scatter(labels[parts[n]], (labels + residuals)[parts[n]], 7, lw=0, alpha=0.7)
+        for n in order
+    ]
+    if coloured:
+        legend = panel.legend(dots, [n[-30:] for n in order], frameon=False, fontsize="x-small")
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    panel.axline((0, 0), slope=1, color="black", lw=0.6)
+    panel.set(title="Force components", xlabel="reference (eV/Å)", ylabel="predicted (eV/Å)")
 
 
 def _histogram(panel: Axes, details: Details) -> None:

@@ -1,78 +1,146 @@
-"""An evaluation in plain words."""
+"""An evaluation in plain words: what matters most comes first, with its size."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from ase_uq.conformal.quantile import scores_needed
+from ase_uq.evaluation.metrics import Coverage
 from ase_uq.evaluation.records import Figures, Quantity
 
 UNLIKELY = 0.01
-"""A coverage that valid bars would fall to less often than this is called too low."""
+"""Coverage is too low to be chance if valid bars would fall to it less often than this."""
+SERIOUS = 1.5
+"""A shortfall matters if this many times the stated share of errors lie outside their bars."""
+WORSE = 3.0
+"""A group is named if its RMSE is this many times that of the others."""
 NOTABLE = 0.05
 """A change in pinball loss that is worth a word."""
+MOST_NAMED = 3
 
 
 def verdict(evaluation: Figures) -> str:
     """Return a first sentence to act on, and then the reasons."""
-    kinds = {"energy": evaluation.energy, "force": evaluation.forces}
-    present = {name: quantity for name, quantity in kinds.items() if quantity is not None}
-    alpha, ratio = evaluation.alpha, evaluation.calibration_structures / evaluation.structures
-    short = [name for name, own in present.items() if own.bar.chance(alpha, ratio) < UNLIKELY]
-    covers = " and ".join(
-        f"{own.bar.coverage:.0%} of {name} errors" for name, own in present.items()
-    )
-    covers = f"{covers}, against a target of {100 * (1 - alpha):g}%"
-    finite = evaluation.structures - evaluation.infinite_bars
-    needed = 2 * scores_needed(alpha)
-    if short:
-        sentences = [
-            f"Do not trust the {' and '.join(short)} bars on data like these.",
-            f"The bars cover {covers}, and chance does not explain that.",
-            "Calibrate on structures like these, or train on them.",
+    if evaluation.all_reused:
+        return (
+            f"This test proves nothing: all {evaluation.reused} structures were used for "
+            "calibration or training. Use structures that are new to the model."
+        )
+    quantities = evaluation.quantities
+    grades = {name: _grade(evaluation, own.bar) for name, own in quantities.items()}
+    sentences = [*_headline(evaluation, grades), *_worse_groups(evaluation)]
+    if _enough(evaluation):
+        sentences += [
+            remark
+            for name, own in quantities.items()
+            if grades[name] == "holds" and not _weak_parts(evaluation, name)
+            for remark in _width(name, own)
         ]
-    elif evaluation.reused > 0.1 * evaluation.structures:
-        sentences = ["This test proves nothing; use structures that are new to the model."]
-    elif finite < needed:
-        sentences = [f"Too few structures with finite bars to tell; test on {needed} or more."]
-    else:
-        sentences = [f"The bars hold on these data: they cover {covers}."]
-    if evaluation.reused:
-        sentences.append(
-            f"{evaluation.reused} of the {evaluation.structures} structures were used for "
-            "calibration or training, or are repeats."
-        )
-    for name, own in present.items():
-        if finite >= needed and name not in short:
-            sentences += _remarks(name, own, alpha, ratio)
-    if evaluation.infinite_bars:
-        sentences.append(
-            f"{evaluation.infinite_bars} structures hold an element, a charge or a spin that was "
-            "never trained on; their bars are infinite, and count as covering."
-        )
-    expected, flagged = 1 - evaluation.ood_quantile, evaluation.out_of_distribution
-    noise = (expected * (1 - expected) * (1 + 1 / ratio) / evaluation.structures) ** 0.5
-    if flagged > expected + max(3 * noise, 0.05):
-        sentences.append(
-            f"{flagged:.0%} of the structures are out of distribution, where {expected:.0%} is "
-            "usual: they are unlike the calibration set, so no coverage is promised for them."
-        )
-    return " ".join(sentences)
+    return " ".join([*sentences, *_circumstances(evaluation)])
 
 
-def _remarks(name: str, own: Quantity, alpha: float, ratio: float) -> Iterator[str]:
-    subsets = {
-        **{f"for {key}": part for key, part in own.by_element.items()},
-        **{f"for {key} atoms": part for key, part in own.by_size.items()},
-        **{f"at distance {key}": part for key, part in own.by_distance.items()},
+def milli(value: float) -> str:
+    """Return a value in thousandths, with at least three digits."""
+    return f"{1e3 * value:.1f}" if abs(value) >= 0.01 else f"{1e3 * value:.3g}"
+
+
+def _enough(evaluation: Figures) -> bool:
+    return evaluation.structures - evaluation.infinite_bars >= 2 * scores_needed(evaluation.alpha)
+
+
+def _grade(evaluation: Figures, own: Coverage, tests: int = 1) -> str:
+    ratio = evaluation.calibration_structures / evaluation.structures
+    serious = 1 - own.coverage > SERIOUS * evaluation.alpha + 1e-9
+    if own.chance(evaluation.alpha, ratio) < UNLIKELY / tests:
+        return "fails" if serious else "narrow"
+    return "doubtful" if serious else "holds"
+
+
+def _headline(evaluation: Figures, grades: dict[str, str]) -> Iterator[str]:
+    quantities, target = evaluation.quantities, f"{100 * (1 - evaluation.alpha):g}%"
+
+    def graded(grade: str) -> tuple[str, str, str]:
+        bars = {name: quantities[name].bar for name in grades if grades[name] == grade}
+        covers = (f"{bar.coverage:.0%} of {name} errors" for name, bar in bars.items())
+        factors = (f"{bar.needed_factor:.3g}" for bar in bars.values())
+        return " and ".join(bars), " and ".join(covers), " and ".join(factors)
+
+    names, covers, factors = graded("fails")
+    if names:
+        yield (
+            f"Do not trust the {names} bars on data like these: they cover {covers} instead of "
+            f"{target}, and would have to be {factors} times as wide. Calibrate on structures "
+            "like these, or train on them."
+        )
+    for name, grade in grades.items():
+        if grade != "fails" and (weak := _weak_parts(evaluation, name)):
+            yield f"The {name} bars cover too little {', '.join(weak)}."
+    if not _enough(evaluation):
+        if not names:
+            needed = 2 * scores_needed(evaluation.alpha)
+            yield f"Too few structures with finite bars to tell; test on {needed} or more."
+        return
+    names, covers, _ = graded("doubtful")
+    if names:
+        yield (
+            f"The {names} bars may be too narrow: they cover {covers} instead of {target}. With "
+            f"{evaluation.structures} test and {evaluation.calibration_structures} calibration "
+            "structures that can be chance, and more of them would tell."
+        )
+    names, covers, factors = graded("narrow")
+    if names:
+        yield (
+            f"The {names} bars are a little narrow: they cover {covers} instead of {target}, "
+            f"and would have to be {factors} times as wide."
+        )
+    names, covers, _ = graded("holds")
+    if names:
+        which = "" if set(grades.values()) == {"holds"} else f"{names} "
+        weak = any(_weak_parts(evaluation, name) for name in grades)
+        where = "on average" if weak else "on these data"
+        yield f"The {which}bars hold {where}: they cover {covers}, against a target of {target}."
+
+
+def _weak_parts(evaluation: Figures, name: str) -> list[str]:
+    """Return the groups and subsets in which the bars fail, the worst first."""
+    own, groups = evaluation.quantities[name], evaluation.groups
+    parts = {
+        **{
+            f"for {key}": part.coverage[name]
+            for key, part in groups.items()
+            if name in part.coverage
+        },
+        **{f"for {key}": part.bar for key, part in own.by_element.items()},
+        **{f"for {key} atoms": part.bar for key, part in own.by_size.items()},
+        **{f"at distance {key}": part.bar for key, part in own.by_distance.items()},
     }
-    if weak := [
-        f"{where} ({part.bar.coverage:.0%})"
-        for where, part in subsets.items()
-        if part.bar.chance(alpha, ratio) < UNLIKELY / len(subsets)
-    ]:
-        yield f"The {name} bars cover too little {', '.join(weak)}."
-    if own.constant_bar.pinball_loss > 0:
+    weak = sorted(
+        (part.coverage, where)
+        for where, part in parts.items()
+        if part.count < own.bar.count and _grade(evaluation, part, len(parts)) == "fails"
+    )
+    return [f"{where} ({coverage:.0%})" for coverage, where in weak[:MOST_NAMED]]
+
+
+def _worse_groups(evaluation: Figures) -> Iterator[str]:
+    for name in evaluation.quantities:
+        sizes = {
+            key: (evaluation.size(name, group.errors), evaluation.size(name, group.others))
+            for key, group in evaluation.groups.items()
+        }
+        pairs = [(own.rmse, rest.rmse, key) for key, (own, rest) in sizes.items() if own and rest]
+        own_error, others, key = max(pairs, default=(0.0, 0.0, ""))
+        if own_error > WORSE * others > 0:
+            yield (
+                f"The {name} errors of {key} are {own_error / others:.0f} times those of the rest "
+                f"(RMSE {milli(own_error)} against {milli(others)} {evaluation.unit(name)})."
+            )
+
+
+def _width(name: str, own: Quantity) -> Iterator[str]:
+    if 0 < own.bar.needed_factor < 0.5:
+        yield f"The {name} bars are {1 / own.bar.needed_factor:.1f} times as wide as they need be."
+    elif own.constant_bar.pinball_loss > 0:
         change = own.bar.pinball_loss / own.constant_bar.pinball_loss - 1
         if abs(change) < NOTABLE:
             yield f"The {name} bar is about as sharp as a constant one."
@@ -82,3 +150,24 @@ def _remarks(name: str, own: Quantity, alpha: float, ratio: float) -> Iterator[s
                 f"The {name} bar is {words[0]} than a constant one "
                 f"(pinball loss {abs(change):.0%} {words[1]})."
             )
+
+
+def _circumstances(evaluation: Figures) -> Iterator[str]:
+    if evaluation.reused:
+        yield (
+            f"{evaluation.reused} more structures were used for calibration or training, or are "
+            "repeats, and are left out."
+        )
+    if evaluation.infinite_bars:
+        yield (
+            f"{evaluation.infinite_bars} structures hold an element, a charge or a spin that was "
+            "never trained on; their bars are infinite, and count as covering."
+        )
+    expected, flagged = 1 - evaluation.ood_quantile, evaluation.out_of_distribution
+    counts = evaluation.structures, evaluation.calibration_structures
+    noise = (expected * (1 - expected) * sum(1 / count for count in counts)) ** 0.5
+    if flagged > expected + max(3 * noise, 0.05):
+        yield (
+            f"{flagged:.0%} of the structures are out of distribution, where {expected:.0%} is "
+            "usual: they are unlike the calibration set, so no coverage is promised for them."
+        )
