@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -12,6 +13,7 @@ from ase import Atoms
 
 from ase_uq.data.composition import energies_by_element
 from ase_uq.data.labels import Example, with_results
+from ase_uq.errors import AseUqWarning
 from ase_uq.potentials.base import HeldOut, Prediction
 from ase_uq.potentials.combined.fading import Fading
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
@@ -19,6 +21,8 @@ from ase_uq.structures.identity import structure_keys
 
 FOLDS, TRIAL_FOLDS, FOLD_STEPS = 5, 2, 500
 KEPT, STRENGTHS = (1.0, 0.0), (0.0, 0.25, 0.5, 0.75, 1.0)
+LEAST_GAIN = 0.02
+"""The share of the base's error that a correction must remove to be used at all."""
 LEAD = 0.92
 """A form or a strength that is not the first choice must have this share of its error."""
 
@@ -86,7 +90,8 @@ def cross_validated(
     options = {**options, "max_steps": min(options.get("max_steps") or FOLD_STEPS, FOLD_STEPS)}
 
     def train(own: list[Atoms]) -> GMPPotential:
-        return GMPPotential(seed=seed).fit(own, **options)
+        with warnings.catch_warnings(action="ignore", category=AseUqWarning):  # the final fit warns
+            return GMPPotential(seed=seed).fit(own, **options)
 
     def without(fold: int, kept: float) -> Correction:
         own = Correction.fitted(list(compress(samples, folds != fold)), train, kept)
@@ -105,8 +110,10 @@ def cross_validated(
     steepness = np.array(Fading.steepness_for(ratio))
     models = [replace(own, fading=replace(own.fading, steepness=steepness)) for own in models]
     # The final network has more labels than these, so a weaker correction must be clearly better.
+    # A tie goes to no change, since a correction that fades on every held-out frame shows no gain.
+    handicaps = {0.0: 1 - LEAST_GAIN, 1.0: 1.0}
     losses = [
-        _loss(residuals(models, strength=own)) / (LEAD if 0 < own < 1 else 1) for own in STRENGTHS
+        _loss(residuals(models, strength=own)) * handicaps.get(own, 1 / LEAD) for own in STRENGTHS
     ]
     strength = STRENGTHS[int(np.argmin(losses))]
     ratio = ratio if strength else 1.0
