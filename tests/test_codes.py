@@ -182,7 +182,7 @@ def test_fhi_aims_without_its_last_lines(tmp_path):
     (tmp_path / "run.out").write_text("""          Invoking FHI-aims ...
   | Number of atoms                   :        2
   | Number of spin channels           :        1
-  Number of Kohn-Sham states (occupied + empty):        4
+  | Number of Kohn-Sham states (occupied + empty):        4
   The structure contains        2 atoms,  and a total of          2.000 electrons.
   Charged system requested: Charge =    1.000000.
   Input geometry:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from itertools import zip_longest
 
+from ase_uq.data.suspects import listed
 from ase_uq.evaluation.metrics import Coverage
 from ase_uq.evaluation.records import Errors, Figures, Quantity
 from ase_uq.evaluation.report.verdict import milli, verdict
@@ -13,7 +14,7 @@ Table = list[list[str]]
 """The first row is the heading, whose cells may have a second line."""
 
 
-MOST_ROWS = 30
+MOST_ROWS, MOST_FILES = 30, 6
 
 
 def introduction(evaluation: Figures) -> str:
@@ -72,9 +73,13 @@ def subset_tables(evaluation: Figures) -> list[Table]:
 
 def repeats(evaluation: Figures) -> str:
     """Return a sentence that names the structures left out, or nothing."""
-    names = [] if evaluation.all_reused else evaluation.repeats
-    more = f", and {len(names) - MOST_ROWS} more" * (len(names) > MOST_ROWS)
-    return f"Left out as repeats: {'; '.join(names[:MOST_ROWS])}{more}." if names else ""
+    files: dict[str, list[int]] = {}
+    for name in [] if evaluation.all_reused else evaluation.repeats:
+        file, _, index = name.rpartition("frame ")
+        files.setdefault(file, []).append(int(index))
+    names = [file + listed(indices) for file, indices in files.items()]
+    more = f"; and {len(names) - MOST_FILES} more files" * (len(names) > MOST_FILES)
+    return f"Left out as repeats: {'; '.join(names[:MOST_FILES])}{more}." if names else ""
 
 
 def as_text(evaluation: Figures, subsets: bool) -> str:

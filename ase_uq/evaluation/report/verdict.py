@@ -10,6 +10,8 @@ from ase_uq.evaluation.records import Figures, Quantity
 
 UNLIKELY = 0.01
 """Coverage is too low to be chance if valid bars would fall to it less often than this."""
+FALSE_ALARMS = 0.05
+"""The chance that valid bars are blamed in any of the subsets."""
 SERIOUS = 1.5
 """A shortfall matters if this many times the stated share of errors lie outside their bars."""
 WORSE = 3.0
@@ -48,10 +50,10 @@ def _enough(evaluation: Figures) -> bool:
     return evaluation.structures - evaluation.infinite_bars >= 2 * scores_needed(evaluation.alpha)
 
 
-def _grade(evaluation: Figures, own: Coverage, tests: int = 1) -> str:
+def _grade(evaluation: Figures, own: Coverage, unlikely: float = UNLIKELY) -> str:
     ratio = evaluation.calibration_structures / evaluation.structures
     serious = 1 - own.coverage > SERIOUS * evaluation.alpha + 1e-9
-    if own.chance(evaluation.alpha, ratio) < UNLIKELY / tests:
+    if own.chance(evaluation.alpha, ratio) < unlikely:
         return "fails" if serious else "narrow"
     return "doubtful" if serious else "holds"
 
@@ -117,7 +119,8 @@ def _weak_parts(evaluation: Figures, name: str) -> list[str]:
     weak = sorted(
         (part.coverage, where)
         for where, part in parts.items()
-        if part.count < own.bar.count and _grade(evaluation, part, len(parts)) == "fails"
+        if part.count < own.bar.count
+        and _grade(evaluation, part, FALSE_ALARMS / len(parts)) == "fails"
     )
     return [f"{where} ({coverage:.0%})" for coverage, where in weak[:MOST_NAMED]]
 
