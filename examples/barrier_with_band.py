@@ -1,6 +1,6 @@
 """The hop of a vacancy in copper, drawn with its error band. EMT stands in for DFT.
 
-It takes half a minute, and writes barrier.png.
+It takes under a minute, and writes barrier.png.
 """
 
 import numpy as np
@@ -26,7 +26,7 @@ for atoms in frames:
     atoms.rattle(rng.uniform(0.02, 0.08), rng=rng)
     atoms.calc = EMT()
 training, calibration = split(read_dataset(frames), (0.7, 0.3))
-potential = GMPPotential().fit(training, max_steps=300)
+potential = GMPPotential().fit(training, max_steps=1000)
 calc = UncertainCalculator(potential).calibrate(calibration, training=training)
 
 images = [hop(share) for share in np.linspace(0, 1, 9)]
