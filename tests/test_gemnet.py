@@ -227,11 +227,9 @@ def test_a_published_name_is_taken_from_the_cache(checkpoint, tmp_path, monkeypa
 
     name = "GemNet-OC-S2EF-OC20-All"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    (tmp_path / "ase_uq/fairchem").mkdir(parents=True)
-    shutil.copy(
-        checkpoint,
-        tmp_path / "ase_uq/fairchem" / MODEL_REGISTRY.models[name].url.rpartition("/")[2],
-    )
+    monkeypatch.setattr("requests.get", lambda *_, **__: pytest.fail("it tried to download"))
+    (folder := tmp_path / "ase_uq/fairchem" / name).mkdir(parents=True)
+    shutil.copy(checkpoint, folder / MODEL_REGISTRY.models[name].url.rpartition("/")[2])
     assert GemNetOCPotential(name, ema=False).name == name
 
 
