@@ -27,8 +27,9 @@ def stored(version):
 
 def assert_predicts(calc, frames, expected):
     for name, values in expected.items():
-        found = [calc.get_property(name, atoms) for atoms in frames]
-        np.testing.assert_allclose(found, values, rtol=1e-6, atol=1e-9, err_msg=name)
+        for atoms, value in zip(frames, values, strict=True):
+            found = calc.get_property(name, atoms)
+            np.testing.assert_allclose(found, value, rtol=1e-6, atol=1e-9, err_msg=name)
 
 
 def test_every_released_call_still_works():
