@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -107,7 +108,12 @@ class Trial:
             sizes.append(metrics.pinball_loss(errors, bars, self.alpha))
             sizes.append(metrics.rank_correlation(errors, bars))
         area = metrics.miscalibration_area(LEVELS, self.curve)
-        figures = [*vars(self.coverage()).values(), *map(float, sizes), area, self._needed_factor()]
+        figures: list[Any] = [
+            *vars(self.coverage()).values(),
+            *map(float, sizes),
+            area,
+            self._needed_factor(),
+        ]
         return BarQuality(*figures)
 
     def _needed_factor(self) -> float:

@@ -98,8 +98,8 @@ def _headline(evaluation: Figures, grades: dict[str, str]) -> Iterator[str]:
     names, covers, _ = graded("holds")
     if names:
         which = "" if set(grades.values()) == {"holds"} else f"{names} "
-        weak = any(_weak_parts(evaluation, name) for name in grades)
-        where = "on average" if weak else "on these data"
+        uneven = any(_weak_parts(evaluation, name) for name in grades)
+        where = "on average" if uneven else "on these data"
         yield f"The {which}bars hold {where}: they cover {covers}, against a target of {target}."
 
 
