@@ -24,6 +24,8 @@ def coupling_table(paths: Sequence[Path], copies: int) -> tuple[np.ndarray, np.n
         orders, own = np.array(path).T
         integrals = _integrals(tuple(orders.tolist()))
         places = np.argwhere(abs(integrals) > 1e-9)
+        # Terms in a row then seldom share a factor, so none waits for the last one's sum.
+        places = places[np.argsort(np.arange(len(places)) % (len(places) // 4 + 1), kind="stable")]
         rows = (places + orders**2) * copies + own
         factors.append(np.pad(rows, [(0, 0), (0, 3 - len(path))], constant_values=-1))
         coefficients.append(integrals[tuple(places.T)] / np.linalg.norm(integrals))

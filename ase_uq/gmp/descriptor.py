@@ -15,10 +15,11 @@ from ase_uq.errors import InputError
 from ase_uq.gmp.densities import DensitySource, DensityTable
 from ase_uq.gmp.expansion import Basis, Expansion, RadialTable
 from ase_uq.gmp.invariants import LINEAR
+from ase_uq.gmp.moments import MAX_ORDER
 from ase_uq.structures.neighbors import find_pairs, forces_and_virials
 
 FORMS = ("products", "norm", "squared")
-MAX_WIDTHS, MAX_ORDER, MAX_CUTOFF, MAX_FEATURES = 64, 12, 20.0, 5000
+MAX_WIDTHS, MAX_CUTOFF, MAX_FEATURES = 64, 20.0, 5000
 DEFAULT_SIGMAS = (0.35, 0.5, 0.65, 0.8, 1.0, 1.25, 1.55, 1.9)
 
 

@@ -11,22 +11,14 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from ase_uq.gmp import invariants, moments
-from ase_uq.gmp.simd import BYTES
+from ase_uq.gmp.simd import BYTES, aligned, zeros
 from ase_uq.runtime.threads import in_parts
 from ase_uq.structures.neighbors import THREAD_PAIRS, Pairs
 
-BLOCK = 128
+BLOCK = 240
 """Atoms at a time."""
-_NO_SHIFTS = np.empty((0, 3))
 # Chebyshev-Lobatto nodes include both ends, so neighbouring pieces meet.
 _NODES = (1 - np.cos(np.linspace(0, np.pi, moments.COEFFICIENTS))) / 2
-
-
-def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Return an array that starts on a cache line, so that no SIMD value straddles two."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    room = np.zeros(size + BYTES, np.uint8)
-    return np.ndarray(shape, dtype, room, -room.__array_interface__["data"][0] % BYTES)
 
 
 class RadialTable:
@@ -81,14 +73,18 @@ class Moments:
         _, _, orders, blocks, _, lanes = table.shape
         self._shape, self._scratch = (len(kinds), orders**2, blocks * lanes), (orders**2, 4, lanes)
         self.dtype = table.dtype
-        self.values = self.changes(_NO_SHIFTS)
+        self.values = self.changes(None)
 
-    def changes(self, shifts: np.ndarray) -> np.ndarray:
-        """Return the first-order change of the values as the pair vectors move by (P, 3)."""
+    def changes(self, shifts: np.ndarray | None) -> np.ndarray:
+        """Return the first-order change of the values as the pair vectors move by (P, 3).
+
+        None gives the values themselves.
+        """
 
         def add(at: slice) -> np.ndarray:
             out, scratch = zeros(self._shape, self.dtype), np.empty(self._scratch, self.dtype)
-            moments.moments(*self._pairs.part(at), *self._tables, shifts[at], scratch, out)
+            own = None if shifts is None else shifts[at]
+            moments.moments(*self._pairs.part(at), *self._tables, own, scratch, out)
             return out
 
         whole, *others = in_parts(add, len(self._pairs.ends), least=THREAD_PAIRS)
@@ -116,7 +112,10 @@ class Invariants(Protocol):
     features: np.ndarray
 
     def pull(self, gradient: np.ndarray, by_moment: np.ndarray) -> None:
-        """Turn ∂E/∂features into ∂E/∂moments, in these atoms' rows of ``by_moment``."""
+        """Turn ∂E/∂features into ∂E/∂moments, in these atoms' rows of ``by_moment``.
+
+        That may be the array of the moments themselves.
+        """
 
     def push(self, changes: np.ndarray) -> np.ndarray:
         """Return the first-order change of the features for a change of all moments."""
@@ -145,7 +144,7 @@ class Expansion:
 
     def pair_gradients(self, gradient: np.ndarray) -> np.ndarray:
         """Turn ∂E/∂features (N, F) into ∂E/∂d for each pair vector d, shape (P, 3)."""
-        by_moment = zeros(self.moments.values.shape, self.moments.dtype)
+        by_moment = aligned(self.moments.values.shape, self.moments.dtype)
         self.whole.pull(gradient, by_moment)
         return self.moments.pair_gradients(by_moment)
 
@@ -165,11 +164,14 @@ class Expansion:
                 rows = slice(start, min(start + block, part.stop))
                 use(rows, self._invariants(rows))
 
-        in_parts(sweep, self._count, least=block if whole else 2 * block)
+        in_parts(sweep, self._count, least=block)
 
     def swept(self, respond: Callable[[slice, np.ndarray], np.ndarray], whole: bool) -> np.ndarray:
-        """Return `pair_gradients` for the ∂E/∂features that ``respond(atoms, features)`` gives."""
-        by_moment = zeros(self.moments.values.shape, self.moments.dtype)
+        """Return `pair_gradients` for the ∂E/∂features that ``respond(atoms, features)`` gives.
+
+        The moments are overwritten on the way, so this is the last use of the expansion.
+        """
+        by_moment = self.moments.values
         self.in_blocks(lambda rows, own: own.pull(respond(rows, own.features), by_moment), whole)
         return self.moments.pair_gradients(by_moment)
 

@@ -51,9 +51,9 @@ def invariant_changes(moments: np.ndarray, terms: np.ndarray, changes: np.ndarra
 def moment_gradients(
     moments: np.ndarray, terms: np.ndarray, gradient: np.ndarray, result: np.ndarray
 ) -> None:
-    """Turn ∂E/∂term, shape (N, F), into ∂E/∂M in ``result``."""
+    """Turn ∂E/∂term, shape (N, F), into ∂E/∂M in ``result``, which may be ``moments``."""
     for atom in range(len(moments)):
-        own, out = moments[atom], result[atom]
+        own, out = moments[atom].copy(), result[atom]
         out[:] = 0
         for term in range(len(terms)):
             order, a, b = terms[term, 0], np.uintp(terms[term, 1]), np.uintp(terms[term, 2])

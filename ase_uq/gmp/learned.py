@@ -17,8 +17,10 @@ from typing import Any
 import numpy as np
 
 from ase_uq.gmp.coupling import Path, coupling_table
-from ase_uq.gmp.expansion import Expansion, Moments, RadialTable, zeros
-from ase_uq.gmp.simd import filled, lanes, load, one, store
+from ase_uq.gmp.expansion import Expansion, Moments, RadialTable
+from ase_uq.gmp.matrices import in_panels, multiply
+from ase_uq.gmp.products import product_gradients, products
+from ase_uq.gmp.simd import aligned, filled, lanes, load, one, store, zeros
 from ase_uq.runtime.compiling import compiled
 from ase_uq.structures.neighbors import Pairs
 
@@ -42,6 +44,7 @@ class LearnedBasis:
         sizes: np.ndarray,
     ) -> None:
         self.table, self.weights_of, self.channels = table, weights_of, mixing.shape[1]
+        self.mixed_channels = mixing.shape[2]
         starts, factors, coefficients = coupling_table(paths, mixing.shape[2] // self.channels)
         coefficients = coefficients * np.repeat(sizes, np.diff(starts))
         self.terms = starts, factors * self.channels, coefficients.astype(table.dtype)
@@ -58,107 +61,162 @@ class LearnedBasis:
         if places[numbers].min() < 0:
             places, elements = np.full(119, -1), np.union1d(elements, numbers)
             places[elements] = np.arange(len(elements))
-            central, neighbour = (
-                np.repeat(elements, len(elements)),
-                np.tile(elements, len(elements)),
-            )
-            weights = self._both_ways(self.weights_of(central, neighbour))
+            both = np.repeat(elements, len(elements)), np.tile(elements, len(elements))
+            weights = self._both_ways(self.weights_of(*both))
             self._known = places, elements, weights
         ends, starts, owners, matrices = _slots(pairs.ends, places[numbers], len(elements))
         kinds, table = self.table.lookup(numbers)
         moments = Moments(Pairs(ends, pairs.vectors), kinds[owners], table, self.table.spacing)
 
         def invariants(atoms: slice) -> LearnedInvariants:
-            slots = slice(starts[atoms.start], starts[atoms.stop])
-            place = owners[slots] - atoms.start, matrices[slots]
-            count = atoms.stop - atoms.start
-            return LearnedInvariants(self, moments.values, slots, place, count, weights, elements)
+            own = starts[atoms.start : atoms.stop + 1]
+            return LearnedInvariants(self, moments.values, own, matrices, weights, elements)
 
         return Expansion(pairs, moments, len(numbers), invariants)
 
     def _both_ways(self, matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        plain, turned = matrices, matrices.swapaxes(2, 3)
-        both = zeros(plain.shape, self.table.dtype), zeros(turned.shape, self.table.dtype)
-        both[0][:], both[1][:] = plain, turned
-        return both
+        dtype = self.table.dtype
+        return in_panels(matrices, dtype), in_panels(matrices.swapaxes(2, 3), dtype)
 
 
 class LearnedInvariants:
-    """The `Invariants` of ``count`` atoms. A slot is one atom's B for one neighbouring element.
+    """The `Invariants` of some atoms. A slot is one atom's B for one neighbouring element.
 
-    ``place`` holds each slot's atom, and its matrix among the ``weights``, which are those of all
-    ordered pairs of the ``elements``.
+    ``starts`` holds each atom's first slot, and the end of the last. ``matrices`` picks each slot's
+    W among the ``weights``, which are those of all ordered pairs of the ``elements``.
     """
 
     def __init__(
         self,
         basis: LearnedBasis,
         values: np.ndarray,
-        slots: slice,
-        place: tuple[np.ndarray, np.ndarray],
-        count: int,
+        starts: np.ndarray,
+        matrices: np.ndarray,
         weights: tuple[np.ndarray, np.ndarray],
         elements: np.ndarray,
     ) -> None:
-        self._terms, self._mixing, self._weights = basis.terms, basis.mixing, weights
-        self._slots, (self._owners, self._matrices), self.elements = slots, place, elements
-        self._channels, self._count, self._dtype = basis.channels, count, values.dtype
-        self._order = np.arange(max(count, len(self._owners)))
-        self._atoms, self._shared = self._order[:count], np.zeros(count, int)
-        self._forward = self._mixed(values[slots])
-        self.features = self._products(self._forward[2], _none(self._dtype))
+        self._basis, self._slots, self.elements = basis, (starts, matrices), elements
+        self._there, self._back = zip(weights, basis.mixing, strict=True)
+        self._count, self._dtype = len(starts) - 1, values.dtype
+        self._forward, self.features = self._mixed(values, None)
 
     def pull(self, gradient: np.ndarray, by_moment: np.ndarray) -> None:
         self._gradient = np.ascontiguousarray(gradient, self._dtype)
-        self._backward = self._pulled(self._gradient, *[_none(self._dtype)] * 2)
-        slots = self._order[: len(self._owners)]
-        out = by_moment[self._slots]
-        _mix(self._backward[0], self._owners, self._weights[1], self._matrices, out, slots)
+        self._backward = self._pulled(self._gradient, None, None, by_moment)
 
     def push(self, changes: np.ndarray) -> np.ndarray:
-        self._tangent = self._mixed(changes[self._slots])
-        return self._products(self._forward[2], self._tangent[2])
+        self._tangent, features = self._mixed(changes, self._forward[2])
+        return features
 
     def weight_gradients(self, change: np.ndarray, pushed: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return the derivatives of a loss by W and by U.
+        """Return the derivatives of a loss by W and by U, for all the atoms of an expansion.
 
         ``change`` (N, F) is its derivative by the features. With ``pushed``, the loss also holds
         the product of the gradient that was last pulled and the change that was last pushed.
         """
-        change, none = np.ascontiguousarray(change, self._dtype), _none(self._dtype)
-        more = (self._gradient[:, None], self._tangent[2]) if pushed else (none, none)
-        products = [(self._forward, self._pulled(change, *more))]
-        products += [(self._tangent, self._backward)] if pushed else []
-        by_w, by_u = (zeros(own[0].shape, self._dtype) for own in (self._weights, self._mixing))
-        for (b, a, _), (by_a, by_m) in products:
-            _add_outer(b, by_a, self._owners, self._matrices, by_w)
-            _add_outer(a, by_m, self._atoms, self._shared, by_u)
+        more = (self._gradient, self._tangent[2]) if pushed else (None, None)
+        both = [(self._forward, self._pulled(np.ascontiguousarray(change, self._dtype), *more))]
+        both += [(self._tangent, self._backward)] if pushed else []
+        by_w, by_u = (
+            zeros((count, orders, inner, panels * step), self._dtype)
+            for count, orders, panels, inner, step in (own.shape for own in self._there)
+        )
+        atoms, (starts, matrices) = np.arange(self._count), self._slots
+        for (b, a, _), (by_a, by_m) in both:
+            _add_outer(b, by_a, np.repeat(atoms, np.diff(starts)), matrices, by_w)
+            _add_outer(a, by_m, atoms, 0 * atoms, by_u)
         return by_w, by_u[0]
 
-    def _mixed(self, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        a = zeros((self._count, b.shape[1], self._channels), self._dtype)
-        m = zeros((*a.shape[:2], self._mixing[0].shape[3]), self._dtype)
-        _mix(b, self._order[: len(b)], self._weights[0], self._matrices, a, self._owners)
-        _mix(a, self._atoms, self._mixing[0], self._shared, m, self._atoms)
-        return b, a, m
-
-    def _products(self, m: np.ndarray, change: np.ndarray) -> np.ndarray:
-        out = np.empty((self._count, (len(self._terms[0]) - 1) * self._channels), self._dtype)
-        _products(m, change, *self._terms, self._channels, out)
-        return out
+    def _mixed(self, b: np.ndarray, around: np.ndarray | None) -> tuple[Any, np.ndarray]:
+        basis, (a, m) = self._basis, self._room(self._count, b.shape[1])
+        features = aligned((self._count, (len(basis.terms[0]) - 1) * basis.channels), self._dtype)
+        _forward(b, around, *self._slots, *self._there, basis.terms, a, m, features)
+        return (b, a, m), features
 
     def _pulled(
-        self, gradient: np.ndarray, earlier: np.ndarray, change: np.ndarray
+        self,
+        gradient: np.ndarray,
+        earlier: np.ndarray | None,
+        change: np.ndarray | None,
+        by_b: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        _, a, m = self._forward
-        by_a, by_m = zeros(a.shape, self._dtype), zeros(m.shape, self._dtype)
-        _product_gradients(m, gradient, earlier, change, *self._terms, self._channels, by_m)
-        _mix(by_m, self._atoms, self._mixing[1], self._shared, by_a, self._atoms)
+        b, _, m = self._forward
+        # Where the moments are overwritten, no training step follows that would need the rest.
+        by_a, by_m = self._room(1 if by_b is b else self._count, m.shape[1])
+        own = *self._slots, *self._back, self._basis.terms
+        _backward(m, gradient, earlier, change, *own, by_m, by_a, by_b)
         return by_a, by_m
 
+    def _room(self, count: int, rows: int) -> list[np.ndarray]:
+        """Return arrays in the shapes of A and M."""
+        widths = self._basis.channels, self._basis.mixed_channels
+        return [aligned((count, rows, width), self._dtype) for width in widths]
 
-def _none(dtype: Any) -> np.ndarray:
-    return np.empty((0, 0, 0), dtype)
+
+@compiled
+def _forward(
+    b: np.ndarray,
+    around: np.ndarray | None,
+    slots: np.ndarray,
+    matrices: np.ndarray,
+    w: np.ndarray,
+    u: np.ndarray,
+    terms: tuple[np.ndarray, ...],
+    a: np.ndarray,
+    m: np.ndarray,
+    features: np.ndarray,
+) -> None:
+    """Fill A, M and the features from B. With the M ``around``, these are all first-order changes.
+
+    Each atom goes all the way before the next, so that its numbers stay in the cache.
+    """
+    orders, rows = w.shape[1], a.shape[1]
+    counts = 2 * np.arange(orders) + 1
+    for atom in range(len(a)):
+        if slots[atom] == slots[atom + 1]:
+            a[atom] = 0
+        for slot in range(slots[atom], slots[atom + 1]):
+            which, add = matrices[slot] * orders, slot > slots[atom]
+            multiply(b, slot * rows, w, which, counts, a, atom * rows, add)
+        multiply(a, atom * rows, u, np.int64(0), counts, m, atom * rows, np.bool_(False))
+        if around is None:
+            products(atom, m, features.shape[1], terms, (None, features))
+        else:
+            products(atom, around, features.shape[1], terms, (m, features))
+
+
+@compiled
+def _backward(
+    m: np.ndarray,
+    gradient: np.ndarray,
+    earlier: np.ndarray | None,
+    change: np.ndarray | None,
+    slots: np.ndarray,
+    matrices: np.ndarray,
+    w: np.ndarray,
+    u: np.ndarray,
+    terms: tuple[np.ndarray, ...],
+    by_m: np.ndarray,
+    by_a: np.ndarray,
+    by_b: np.ndarray | None,
+) -> None:
+    """Fill the derivatives by M, A and B of what `product_gradients` takes them of.
+
+    If ``by_m`` and ``by_a`` have room for one atom only, all use that.
+    """
+    orders, rows, add = w.shape[1], m.shape[1], np.bool_(False)
+    counts, size = 2 * np.arange(orders) + 1, rows * m.shape[2]
+    for atom in range(len(m)):
+        row = atom % len(by_m)
+        for at in range(row * size, (row + 1) * size, lanes(m)):
+            store(by_m, at, filled(m, 0.0))
+        arrays = gradient, earlier, change, by_m, (row - atom) * size
+        product_gradients(atom, m, gradient.shape[1], terms, arrays)
+        multiply(by_m, row * rows, u, np.int64(0), counts, by_a, row * rows, add)
+        if by_b is not None:
+            for slot in range(slots[atom], slots[atom + 1]):
+                which = matrices[slot] * orders
+                multiply(by_a, row * rows, w, which, counts, by_b, slot * rows, add)
 
 
 @compiled
@@ -169,11 +227,8 @@ def _slots(ends: np.ndarray, kinds: np.ndarray, count: int) -> Any:
         i, j = ends[pair, 0], ends[pair, 1]
         places[i, kinds[j]] = places[j, kinds[i]] = 1
     used = places.sum()
-    starts, owners, matrices = (
-        np.zeros(len(kinds) + 1, np.int64),
-        np.empty(used, np.int64),
-        np.empty(used, np.int64),
-    )
+    starts = np.zeros(len(kinds) + 1, np.int64)
+    owners, matrices = np.empty(used, np.int64), np.empty(used, np.int64)
     used = 0
     for atom in range(len(kinds)):
         for kind in range(count):
@@ -190,36 +245,6 @@ def _slots(ends: np.ndarray, kinds: np.ndarray, count: int) -> Any:
 
 
 @compiled
-def _mix(
-    values: np.ndarray,
-    sources: np.ndarray,
-    matrices: np.ndarray,
-    which: np.ndarray,
-    out: np.ndarray,
-    targets: np.ndarray,
-) -> None:
-    """For each item, add ``values[source] @ matrices[which]`` to ``out[target]``, by order."""
-    (_, orders, inner, outer), step = matrices.shape, lanes(out)
-    for item in range(len(sources)):
-        for n in range(orders):
-            for column in range(0, outer, step):
-                for start in range(0, inner, 8):
-                    at = ((which[item] * orders + n) * inner + start) * outer + column
-                    w0, w1 = load(matrices, at), load(matrices, at + outer)
-                    w2, w3 = load(matrices, at + 2 * outer), load(matrices, at + 3 * outer)
-                    w4, w5 = load(matrices, at + 4 * outer), load(matrices, at + 5 * outer)
-                    w6, w7 = load(matrices, at + 6 * outer), load(matrices, at + 7 * outer)
-                    for row in range(n * n, (n + 1) * (n + 1)):
-                        at = (sources[item] * orders * orders + row) * inner + start
-                        to = (targets[item] * orders * orders + row) * outer + column
-                        even = w0 * one(values, at) + w2 * one(values, at + 2)
-                        odd = w1 * one(values, at + 1) + w3 * one(values, at + 3)
-                        even = even + w4 * one(values, at + 4) + w6 * one(values, at + 6)
-                        odd = odd + w5 * one(values, at + 5) + w7 * one(values, at + 7)
-                        store(out, to, load(out, to) + (even + odd))
-
-
-@compiled
 def _add_outer(
     values: np.ndarray,
     gradients: np.ndarray,
@@ -227,7 +252,7 @@ def _add_outer(
     which: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """The derivative of `_mix` by its matrices, for items in the order of ``values``."""
+    """Add the derivative of ``values[item] @ matrices[which]``, order by order, by the matrices."""
     (_, orders, inner, outer), step = out.shape, lanes(out)
     for item in range(len(values)):
         for n in range(orders):
@@ -247,86 +272,3 @@ def _add_outer(
                     store(out, to + outer, s1)
                     store(out, to + 2 * outer, s2)
                     store(out, to + 3 * outer, s3)
-
-
-@compiled
-def _products(
-    m: np.ndarray,
-    change: np.ndarray,
-    starts: np.ndarray,
-    factors: np.ndarray,
-    coefficients: np.ndarray,
-    channels: int,
-    out: np.ndarray,
-) -> None:
-    """Fill ``out`` (N, paths·channels) with the features, or with their change if M has one."""
-    size, unit, zero = m.shape[1] * m.shape[2], filled(m, 1.0), filled(m, 0.0)
-    for atom in range(len(m)):
-        for channel in range(0, channels, lanes(m)):
-            at = atom * size + channel
-            for path in range(len(starts) - 1):
-                value = zero
-                for term in range(starts[path], starts[path + 1]):
-                    p, q, r = (
-                        one(factors, 3 * term),
-                        one(factors, 3 * term + 1),
-                        one(factors, 3 * term + 2),
-                    )
-                    a, weight = load(m, at + p), one(coefficients, term)
-                    b = load(m, at + q) if q >= 0 else unit
-                    c = load(m, at + r) if r >= 0 else unit
-                    if len(change):
-                        db = load(change, at + q) if q >= 0 else zero
-                        dc = load(change, at + r) if r >= 0 else zero
-                        value = (
-                            value + (load(change, at + p) * b * c + a * (db * c + b * dc)) * weight
-                        )
-                    else:
-                        value = value + a * b * c * weight
-                store(out, atom * out.shape[1] + path * channels + channel, value)
-
-
-@compiled
-def _product_gradients(
-    m: np.ndarray,
-    gradient: np.ndarray,
-    earlier: np.ndarray,
-    change: np.ndarray,
-    starts: np.ndarray,
-    factors: np.ndarray,
-    coefficients: np.ndarray,
-    channels: int,
-    out: np.ndarray,
-) -> None:
-    """Add to ``out`` the derivative by M of ``gradient`` times the features.
-
-    If M has a ``change``, add that of ``earlier`` times the features' change too.
-    """
-    size, unit, zero = m.shape[1] * m.shape[2], filled(m, 1.0), filled(m, 0.0)
-    for atom in range(len(m)):
-        for channel in range(0, channels, lanes(m)):
-            at = atom * size + channel
-            for path in range(len(starts) - 1):
-                place = atom * gradient.shape[1] + path * channels + channel
-                g, h = load(gradient, place), load(earlier, place) if len(change) else zero
-                for term in range(starts[path], starts[path + 1]):
-                    p, q, r = (
-                        one(factors, 3 * term),
-                        one(factors, 3 * term + 1),
-                        one(factors, 3 * term + 2),
-                    )
-                    a, weight = load(m, at + p), one(coefficients, term)
-                    b = load(m, at + q) if q >= 0 else unit
-                    c = load(m, at + r) if r >= 0 else unit
-                    to_a, to_b, to_c = g * b * c, g * a * c, g * a * b
-                    if len(change):
-                        da = h * load(change, at + p)
-                        db = h * load(change, at + q) if q >= 0 else zero
-                        dc = h * load(change, at + r) if r >= 0 else zero
-                        to_a, to_b = to_a + db * c + b * dc, to_b + da * c + a * dc
-                        to_c = to_c + da * b + a * db
-                    store(out, at + p, load(out, at + p) + to_a * weight)
-                    if q >= 0:
-                        store(out, at + q, load(out, at + q) + to_b * weight)
-                    if r >= 0:
-                        store(out, at + r, load(out, at + r) + to_c * weight)

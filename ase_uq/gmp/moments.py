@@ -16,9 +16,13 @@ from typing import Any
 import numpy as np
 
 from ase_uq.gmp.simd import filled, lanes, load, one, store, total
-from ase_uq.runtime.compiling import compiled, inlined
+from ase_uq.runtime.compiling import Kernel, in_place, inlined
 
-COEFFICIENTS = 6
+COEFFICIENTS, MAX_ORDER = 6, 12
+_N, _M = np.ogrid[:MAX_ORDER, :MAX_ORDER]
+_NORMS = np.sqrt(np.maximum((_N + _M + 1) * (_N - _M + 1), 1))
+# Y[n + 1, m] = _FROM_HERE[n, m] z Y[n, m] - _FROM_BELOW[n, m] r² Y[n - 1, m]
+_FROM_HERE, _FROM_BELOW = (2 * _N + 1) / _NORMS, np.sqrt(np.maximum(_N**2 - _M**2, 0)) / _NORMS
 
 
 @inlined
@@ -43,7 +47,7 @@ def _put(harmonics: np.ndarray, row: int, value: Any, dx: Any, dy: Any, dz: Any)
     store(harmonics, at + 3 * step, dz)
 
 
-@compiled
+@in_place
 def solid_harmonics(vectors: np.ndarray, start: int, orders: int, out: np.ndarray) -> None:
     """Fill ``out`` (orders², 4, lanes) with Y_lm and its gradient, for the pairs from ``start``.
 
@@ -63,9 +67,7 @@ def solid_harmonics(vectors: np.ndarray, start: int, orders: int, out: np.ndarra
     for n in range(1, orders - 1):
         below, here, above = (n - 1) * (n - 1), n * n, (n + 1) * (n + 1)
         for k in range(2 * n + 1):
-            m = (k + 1) // 2
-            norm = 1.0 / math.sqrt((n + m + 1) * (n - m + 1))
-            a, b = (2 * n + 1) * norm, math.sqrt((n + m) * (n - m)) * norm
+            a, b = _FROM_HERE[n, (k + 1) // 2], _FROM_BELOW[n, (k + 1) // 2]
             p, px, py, pz = _get(out, here + k)
             q, qx, qy, qz = _get(out, below + k)  # at m = n, b is 0 and any filled row will do
             _put(
@@ -88,8 +90,9 @@ def solid_harmonics(vectors: np.ndarray, start: int, orders: int, out: np.ndarra
 def _locate(vectors: np.ndarray, pair: int, spacing: float, intervals: int) -> Any:
     """Return the pair's interval, its place t within it, and (dt/dr) / r."""
     r = math.sqrt(vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2)
-    interval = min(int(r / spacing), intervals - 1)
-    return interval, r / spacing - interval, 1.0 / (spacing * max(r, 1e-12))
+    place = r * (1 / spacing)
+    interval = min(int(place), intervals - 1)
+    return interval, place - interval, 1.0 / (spacing * max(r, 1e-12))
 
 
 @inlined
@@ -105,61 +108,109 @@ def _radial(table: np.ndarray, piece: int, t: Any) -> Any:
     return value, slope
 
 
-@compiled
+def _over_orders(one_order: Kernel) -> Kernel:
+    """Return the loop ``state = one_order(n, state, fixed)`` over the orders.
+
+    The first five are written out. The compiler then knows how many rows each has, and a pair
+    takes about half the time.
+    """
+
+    def loop(orders: int, state: Any, fixed: Any) -> Any:
+        state = one_order(0, state, fixed)
+        state = one_order(1, state, fixed) if orders > 1 else state
+        state = one_order(2, state, fixed) if orders > 2 else state
+        state = one_order(3, state, fixed) if orders > 3 else state
+        state = one_order(4, state, fixed) if orders > 4 else state
+        for n in range(5, orders):
+            state = one_order(n, state, fixed)
+        return state
+
+    loop.__qualname__ = one_order.__qualname__ + "_loop"
+    return inlined(loop)
+
+
+@_over_orders
+@inlined
+def _add_moments(n: int, shift: Any, fixed: Any) -> Any:
+    table, piece_i, piece_j, blocks, t, harmonics, lane, out, i, j = fixed
+    step, sign = lanes(table), 1.0 - 2.0 * (n % 2)
+    of_j, slope_j = of_i, slope_i = _radial(table, piece_j + n * blocks, t)
+    if piece_i != piece_j:
+        of_i, slope_i = _radial(table, piece_i + n * blocks, t)
+    of_i, slope_i = of_i * sign, slope_i * sign
+    for row in range(n * n, (n + 1) * (n + 1)):
+        at = row * 4 * step + lane
+        value = one(harmonics, at)
+        if shift is None:
+            to_i, to_j = of_j * value, of_i * value
+        else:
+            x, y, z, outward = shift
+            change = x * one(harmonics, at + step) + y * one(harmonics, at + 2 * step)
+            change, value_rate = change + z * one(harmonics, at + 3 * step), outward * value
+            to_i, to_j = of_j * change + slope_j * value_rate, of_i * change + slope_i * value_rate
+        at = row * blocks * step
+        store(out, i + at, load(out, i + at) + to_i)
+        store(out, j + at, load(out, j + at) + to_j)
+    return shift
+
+
+@_over_orders
+@inlined
+def _add_gradients(n: int, sums: Any, fixed: Any) -> Any:
+    table, piece, blocks, t, harmonics, lane, sensitivity, i, j, for_i, for_j = fixed
+    step, sign = lanes(table), 1.0 - 2.0 * (n % 2)
+    s = sx = sy = sz = filled(table, -0.0)
+    for row in range(n * n, (n + 1) * (n + 1)):
+        at = row * blocks * step
+        by = load(sensitivity, i + at) if for_i else filled(table, -0.0)
+        by = by + load(sensitivity, j + at) * filled(table, sign) if for_j else by
+        at = row * 4 * step + lane
+        s, sx = s + by * one(harmonics, at), sx + by * one(harmonics, at + step)
+        sy, sz = sy + by * one(harmonics, at + 2 * step), sz + by * one(harmonics, at + 3 * step)
+    value, slope = _radial(table, piece + n * blocks, t)
+    return sums[0] + sx * value, sums[1] + sy * value, sums[2] + sz * value, sums[3] + s * slope
+
+
+@in_place
 def moments(
     ends: np.ndarray,
     vectors: np.ndarray,
     kinds: np.ndarray,
     table: np.ndarray,
     spacing: float,
-    shifts: np.ndarray,
+    shifts: np.ndarray | None,
     harmonics: np.ndarray,
     out: np.ndarray,
 ) -> None:
     """Add the moments to ``out``, or with ``shifts`` (P, 3) their change as each d moves so.
 
-    ``shifts`` of length zero asks for the moments themselves. ``harmonics`` is scratch.
+    ``harmonics`` is scratch.
     """
     _, intervals, orders, blocks, _, _ = table.shape
-    step, tangent = lanes(table), len(shifts) > 0
-    width = blocks * step
+    step = lanes(table)
+    size = orders * orders * blocks * step
     for pair in range(len(ends)):
         lane = pair % step
         if lane == 0:
             solid_harmonics(vectors, pair, orders, harmonics)
         i, j = ends[pair, 0], ends[pair, 1]
         interval, place, rate = _locate(vectors, pair, spacing, intervals)
-        t = sx = sy = sz = filled(table, place)
-        if tangent:
-            x, y, z = shifts[pair, 0], shifts[pair, 1], shifts[pair, 2]
-            rate *= vectors[pair, 0] * x + vectors[pair, 1] * y + vectors[pair, 2] * z
-            sx, sy, sz = filled(table, x), filled(table, y), filled(table, z)
-        piece_i = (kinds[i] * intervals + interval) * orders * blocks
-        piece_j = (kinds[j] * intervals + interval) * orders * blocks
-        for n in range(orders):
-            sign = 1.0 - 2.0 * (n % 2)
-            for block in range(blocks):
-                of_j, slope_j = _radial(table, piece_j + n * blocks + block, t)
-                of_i, slope_i = _radial(table, piece_i + n * blocks + block, t)
-                of_i, slope_i, slope_j = of_i * sign, slope_i * (sign * rate), slope_j * rate
-                for row in range(n * n, (n + 1) * (n + 1)):
-                    own = row * 4 * step + lane
-                    value = one(harmonics, own)
-                    if tangent:
-                        change = sx * one(harmonics, own + step)
-                        change = change + sy * one(harmonics, own + 2 * step)
-                        change = change + sz * one(harmonics, own + 3 * step)
-                        to_i = of_j * change + slope_j * value
-                        to_j = of_i * change + slope_i * value
-                    else:
-                        to_i, to_j = of_j * value, of_i * value
-                    at = (i * orders * orders + row) * width + block * step
-                    store(out, at, load(out, at) + to_i)
-                    at = (j * orders * orders + row) * width + block * step
-                    store(out, at, load(out, at) + to_j)
+        t = filled(table, place)
+        piece_i = (one(kinds, i) * intervals + interval) * orders * blocks
+        piece_j = (one(kinds, j) * intervals + interval) * orders * blocks
+        for block in range(blocks):
+            rows = out, i * size + block * step, j * size + block * step
+            fixed = table, piece_i + block, piece_j + block, blocks, t, harmonics, lane, *rows
+            if shifts is None:
+                _add_moments(orders, None, fixed)
+            else:
+                x, y, z = shifts[pair, 0], shifts[pair, 1], shifts[pair, 2]
+                along = rate * (vectors[pair, 0] * x + vectors[pair, 1] * y + vectors[pair, 2] * z)
+                shift = filled(table, x), filled(table, y), filled(table, z), filled(table, along)
+                _add_moments(orders, shift, fixed)
 
 
-@compiled
+@in_place
 def pair_gradients(
     ends: np.ndarray,
     vectors: np.ndarray,
@@ -173,7 +224,7 @@ def pair_gradients(
     """Turn ∂E/∂M, shaped like the moments, into ∂E/∂d in ``out`` (P, 3)."""
     _, intervals, orders, blocks, _, _ = table.shape
     step = lanes(table)
-    width = blocks * step
+    size = orders * orders * blocks * step
     for pair in range(len(ends)):
         lane = pair % step
         if lane == 0:
@@ -181,24 +232,19 @@ def pair_gradients(
         i, j = ends[pair, 0], ends[pair, 1]
         interval, place, rate = _locate(vectors, pair, spacing, intervals)
         t = filled(table, place)
-        piece_i = (kinds[i] * intervals + interval) * orders * blocks
-        piece_j = (kinds[j] * intervals + interval) * orders * blocks
-        gx = gy = gz = along = filled(table, 0.0)
-        for n in range(orders):
-            sign = 1.0 - 2.0 * (n % 2)
-            for block in range(blocks):
-                of_j, slope_j = _radial(table, piece_j + n * blocks + block, t)
-                of_i, slope_i = _radial(table, piece_i + n * blocks + block, t)
-                of_i, slope_i = of_i * sign, slope_i * sign
-                for row in range(n * n, (n + 1) * (n + 1)):
-                    at_i = load(sensitivity, (i * orders * orders + row) * width + block * step)
-                    at_j = load(sensitivity, (j * orders * orders + row) * width + block * step)
-                    angular, own = at_i * of_j + at_j * of_i, row * 4 * step + lane
-                    along = along + (at_i * slope_j + at_j * slope_i) * one(harmonics, own)
-                    gx = gx + angular * one(harmonics, own + step)
-                    gy = gy + angular * one(harmonics, own + 2 * step)
-                    gz = gz + angular * one(harmonics, own + 3 * step)
-        radial = total(along) * rate
-        out[pair, 0] = total(gx) + radial * vectors[pair, 0]
-        out[pair, 1] = total(gy) + radial * vectors[pair, 1]
-        out[pair, 2] = total(gz) + radial * vectors[pair, 2]
+        piece_i = (one(kinds, i) * intervals + interval) * orders * blocks
+        piece_j = (one(kinds, j) * intervals + interval) * orders * blocks
+        zero = filled(table, 0.0)
+        sums = zero, zero, zero, zero
+        for block in range(blocks):
+            rows = sensitivity, i * size + block * step, j * size + block * step
+            fixed = blocks, t, harmonics, lane, *rows
+            if piece_i == piece_j:  # two atoms of one kind see each other alike
+                sums = _add_gradients(orders, sums, (table, piece_j + block, *fixed, True, True))
+            else:
+                sums = _add_gradients(orders, sums, (table, piece_j + block, *fixed, True, False))
+                sums = _add_gradients(orders, sums, (table, piece_i + block, *fixed, False, True))
+        radial = sums[3] * filled(table, rate)
+        out[pair, 0] = total(sums[0] + radial * vectors[pair, 0])
+        out[pair, 1] = total(sums[1] + radial * vectors[pair, 1])
+        out[pair, 2] = total(sums[2] + radial * vectors[pair, 2])
