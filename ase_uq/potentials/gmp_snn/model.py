@@ -12,7 +12,8 @@ import numpy as np
 
 from ase_uq.data.composition import energies_by_element, representative
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.gmp.expansion import Invariants
+from ase_uq.gmp.expansion import Basis, Invariants
+from ase_uq.gmp.learned import LearnedBasis
 from ase_uq.potentials.gmp_snn.inputs import InputMap
 from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs, Shape
 from ase_uq.potentials.gmp_snn.network import (
@@ -49,6 +50,8 @@ class GMPModel:
     """(119, 119): the shortest distances in training, in Å."""
     lone: LoneAtoms | None = None
     """If reference energies were given."""
+    dtype: type = np.float64
+    """The precision of the network and of learned inputs. It is not saved."""
 
     @classmethod
     def untrained(
@@ -164,7 +167,7 @@ class GMPModel:
                 slopes = slopes * contacts.kept[rows]
             return gradient * slopes[:, None] if isinstance(slopes, np.ndarray) else gradient
 
-        gradients = self.inputs.basis.expand(numbers, pairs).swept(respond, whole=device != "cpu")
+        gradients = self._basis.expand(numbers, pairs).swept(respond, whole=device != "cpu")
         if contacts:
             # What fades is the energy above the middle of the range, so the core starts level.
             middle = self.ranges[numbers].mean(axis=1)
@@ -185,7 +188,7 @@ class GMPModel:
             latents[rows] = own.latents
             return own.gradient
 
-        gradients = self.inputs.basis.expand(numbers, pairs).swept(respond, whole=False)
+        gradients = self._basis.expand(numbers, pairs).swept(respond, whole=False)
         derivatives = forces_and_virials(*pairs, gradients, len(numbers))
         return (weights * latents).sum(axis=1), latents, *derivatives
 
@@ -248,7 +251,14 @@ class GMPModel:
 
     @cached_property
     def network(self) -> Network:
-        return Network(self.inputs, self.weights)
+        return Network(self.inputs, self.weights, self.dtype)
+
+    @cached_property
+    def _basis(self) -> Basis | LearnedBasis:
+        inputs = self.inputs
+        if self.dtype == np.float64 or not isinstance(inputs, LearnedInputs):
+            return inputs.basis
+        return inputs.basis_of(inputs.weights, self.dtype)
 
     @cached_property
     def _radii(self) -> np.ndarray:

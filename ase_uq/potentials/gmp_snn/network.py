@@ -1,4 +1,4 @@
-"""The trained SingleNN in NumPy: atom energies, their gradient and latents, in float64."""
+"""The trained SingleNN on compiled kernels: atom energies, their gradient, and latents."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ase_uq.gmp.matrices import in_panels, multiply
+from ase_uq.gmp.simd import lanes
 from ase_uq.potentials.gmp_snn.inputs import InputMap, element_codes
 from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs
+from ase_uq.runtime.compiling import compiled, vectorised
 from ase_uq.runtime.devices import torch_device
-from ase_uq.runtime.threads import one_blas_thread
 
 Inputs = InputMap | LearnedInputs
 LINEAR_SHARE = 0.1
 """Scales the linear path, so that one learning rate suits it and the layers."""
 _ROOM_BELOW, _ROOM_ABOVE = 1.0, 5.0
+_TAYLOR = np.array([1 / math.factorial(power) for power in range(13, 0, -1)])
 
 
 @dataclass(frozen=True)
@@ -61,87 +64,135 @@ class NetworkOutput(NamedTuple):
     """Each energy's derivative by its atom's features, (N, F); empty unless asked for."""
 
 
-class _Parts(NamedTuple):
-    centres: Any
-    matrices: Any
-    biases: Any
-    output: Any
-    linear: Any
+class _Layer:
+    """``values @ matrix + bias``, where a bias with more than one row goes by atomic number."""
+
+    def __init__(self, matrix: np.ndarray, bias: np.ndarray, dtype: Any) -> None:
+        self.matrix, self.bias = matrix, np.atleast_2d(bias)
+        self._panels = in_panels(matrix, dtype)
+        self._bias = np.zeros((len(self.bias), self._panels[:, 0].size), dtype)
+        self._bias[:, : matrix.shape[1]] = bias
+
+    def __call__(self, numbers: np.ndarray, values: np.ndarray) -> np.ndarray:
+        out = _affine(numbers, values, self._panels, self._bias)
+        return np.ascontiguousarray(out[:, : self.matrix.shape[1]])
 
 
 class Network:
     """Evaluates `Weights` on raw features, with the centring and projection folded in."""
 
-    def __init__(self, inputs: Inputs, weights: Weights) -> None:
+    def __init__(self, inputs: Inputs, weights: Weights, dtype: Any = np.float64) -> None:
         first, *middle, last = (np.asarray(layer, dtype=float) for layer in weights.layers)
-        self._parts = _Parts(
-            inputs.centres,
-            [inputs.project(first[:-1]), *(layer[:-1] for layer in middle)],
-            [first[-1] + weights.embedding, *(layer[-1] for layer in middle)],
-            weights.unit * last[:-1, 0],
-            weights.unit * LINEAR_SHARE * inputs.project(np.asarray(weights.linear, dtype=float)),
-        )
-        self._offset = float(weights.unit * last[-1, 0])
+        matrix = inputs.project(first[:-1])
+        self._layers = [
+            _Layer(matrix, first[-1] + weights.embedding - inputs.centres @ matrix, dtype),
+            *(_Layer(layer[:-1], layer[-1], dtype) for layer in middle),
+        ]
+        linear = weights.unit * LINEAR_SHARE * inputs.project(np.asarray(weights.linear, float))
+        self._turned = [
+            _Layer(matrix.T, linear, dtype),
+            *(_Layer(layer[:-1].T, np.zeros(len(layer) - 1), dtype) for layer in middle),
+        ]
+        self._offsets = weights.unit * last[-1, 0] - inputs.centres @ linear
+        self._output = (weights.unit * last[:-1, 0]).astype(dtype)
+        self._linear = linear.astype(dtype)
 
     def __call__(
         self, numbers: np.ndarray, features: np.ndarray, gradient: bool, device: str = "cpu"
     ) -> NetworkOutput:
         if device != "cpu":
             return self.by_torch(numbers, features, gradient, device)
-        with one_blas_thread:
-            return self._block(np, self._parts, numbers, features, gradient)
+        return self._run(numbers, features, gradient, None)
 
     def along_latents(
         self, numbers: np.ndarray, features: np.ndarray, weights: np.ndarray
     ) -> NetworkOutput:
         """Return the latents, and the gradient of weights times latents, not of the energy."""
-        with one_blas_thread:
-            return self._block(np, self._parts, numbers, features, True, weights)
+        return self._run(numbers, features, True, weights)
 
     def by_torch(
         self, numbers: np.ndarray, features: np.ndarray, gradient: bool, device: str
     ) -> NetworkOutput:
-        """The same arithmetic, in float64 on a torch device."""
+        """The same function, in float64 on a torch device."""
         import torch
 
-        move = partial(torch.tensor, device=torch_device(device))
-        parts = (list(map(move, p)) if isinstance(p, list) else move(p) for p in self._parts)
-        output = self._block(torch, _Parts(*parts), move(numbers), move(features), gradient)
-        return NetworkOutput(*(values.cpu().numpy() for values in map(torch.as_tensor, output)))
+        move = partial(torch.tensor, dtype=torch.float64, device=torch_device(device))
+        with torch.set_grad_enabled(gradient):
+            hidden = inputs = move(features, requires_grad=gradient)
+            for layer in self._layers:
+                bias = move(layer.bias.take(numbers, axis=0, mode="clip"))
+                hidden = torch.nn.functional.silu(hidden @ move(layer.matrix) + bias)
+            energies = hidden @ move(self._output) + inputs @ move(self._linear)
+            back = torch.autograd.grad(energies.sum(), inputs)[0] if gradient else inputs[:, :0]
+        output = energies + move(self._offsets[numbers]), hidden, back
+        return NetworkOutput(*(values.detach().cpu().numpy() for values in output))
 
-    def _block(
-        self,
-        library: Any,
-        parts: _Parts,
-        numbers: Any,
-        features: Any,
-        gradient: bool,
-        weights: Any = None,
+    def _run(
+        self, numbers: np.ndarray, features: np.ndarray, gradient: bool, weights: np.ndarray | None
     ) -> NetworkOutput:
-        hidden = centred = features - parts.centres[numbers]
+        hidden = features = np.ascontiguousarray(features, self._linear.dtype)
         slopes = []
-        for matrix, bias in zip(parts.matrices, parts.biases, strict=True):
-            hidden = hidden @ matrix
-            hidden += bias[numbers] if bias.ndim == 2 else bias
-            logistic = library.tanh(0.5 * hidden)  # which cannot overflow
-            logistic += 1
-            logistic *= 0.5
-            hidden *= logistic
-            if gradient:
-                slope = 1 - logistic
-                slope *= hidden
-                slope += logistic
-                slopes.append(slope)
-        energies = hidden @ parts.output + centred @ parts.linear + self._offset
+        for layer in self._layers:
+            hidden = layer(numbers, hidden)
+            slopes.append(_activate(hidden))
+        energies = _dots(hidden, self._output) + _dots(features, self._linear)
+        energies += self._offsets[numbers]
         if not gradient:
             return NetworkOutput(energies, hidden, hidden[:, :0])
-        back = parts.output if weights is None else weights
-        for matrix, slope in zip(parts.matrices[::-1], slopes[::-1], strict=True):
+        back = self._output if weights is None else weights
+        for layer, slope in zip(self._turned[::-1], slopes[::-1], strict=True):
             slope *= back
-            back = slope @ matrix.T
-        if weights is None:
-            back += parts.linear
+            back = layer(numbers, slope)
+        if weights is not None:  # the last product has added the linear path
+            back -= self._linear
         return NetworkOutput(energies, hidden, back)
+
+
+@compiled
+def _affine(
+    numbers: np.ndarray, values: np.ndarray, panels: np.ndarray, bias: np.ndarray
+) -> np.ndarray:
+    out, first = np.empty((len(values), bias.shape[1]), bias.dtype), np.int64(0)
+    for atom in range(len(out)):
+        row = min(numbers[atom], len(bias) - 1)
+        for k in range(out.shape[1]):
+            out[atom, k] = bias[row, k]
+    multiply(values, first, panels, first, np.full(1, len(out)), out, first, np.bool_(True))
+    return out
+
+
+@vectorised
+def _dots(rows: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Return ``rows @ vector`` in float64, without waking the threads of BLAS."""
+    out = np.empty(len(rows))
+    for atom in range(len(rows)):
+        total = 0.0
+        for k in range(len(vector)):
+            total += rows[atom, k] * vector[k]
+        out[atom] = total
+    return out
+
+
+@vectorised
+def _activate(sums: np.ndarray) -> np.ndarray:
+    """Apply SiLU in place, and return its slopes.
+
+    The library's exponential is not vectorised, so e⁻ˣ - 1 is a series for -x/64, whose argument
+    is then doubled six times.
+    """
+    values, slopes = sums.reshape(-1), np.empty(sums.size, sums.dtype)
+    real = sums.dtype.type
+    for index in range(len(values)):
+        x = values[index]
+        small, rise = min(max(x, real(-40)), real(40)) * real(-1 / 64), real(0)
+        for term in range(0 if lanes(sums) == 8 else 6, len(_TAYLOR)):
+            rise = (rise + real(_TAYLOR[term])) * small
+        for _ in range(6):
+            rise = rise * (rise + real(2))
+        logistic = real(1) / (real(2) + rise) if x > real(-40) else real(0)
+        values[index] = x * logistic
+        slopes[index] = logistic + x * logistic * (real(1) - logistic)
+    return slopes.reshape(sums.shape)
 
 
 def saturated(energies: np.ndarray, ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
