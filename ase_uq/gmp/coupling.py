@@ -38,16 +38,13 @@ def _integrals(orders: tuple[int, ...]) -> np.ndarray:
     """Integrate on a grid that is exact for polynomials of this degree."""
     heights, weights = np.polynomial.legendre.leggauss(sum(orders) // 2 + 1)
     angles = np.linspace(0, 2 * np.pi, sum(orders) + 1, endpoint=False)
-    result, harmonics = (
-        np.zeros([2 * n + 1 for n in orders]),
-        np.empty(((max(orders) + 1) ** 2, 4, 8)),
-    )
+    result = np.zeros([2 * n + 1 for n in orders])
+    harmonics = np.empty(((max(orders) + 1) ** 2, 4, 8))
     for z, weight in zip(heights, weights, strict=True):
         for angle in angles:
             across = np.sqrt(1 - z * z) * np.exp(1j * angle)
-            solid_harmonics(
-                np.array([[across.real, across.imag, z]]), 0, max(orders) + 1, harmonics
-            )
+            direction = np.array([[across.real, across.imag, z]])
+            solid_harmonics(direction, 0, max(orders) + 1, harmonics, False)
             product = np.array(weight)
             for n in orders:
                 product = np.multiply.outer(product, harmonics[n * n : (n + 1) ** 2, 0, 0])

@@ -38,18 +38,21 @@ def _get(harmonics: np.ndarray, row: int) -> Any:
 
 
 @inlined
-def _put(harmonics: np.ndarray, row: int, value: Any, dx: Any, dy: Any, dz: Any) -> None:
-    step = lanes(harmonics)
+def _put(into: tuple[np.ndarray, bool], row: int, value: Any, dx: Any, dy: Any, dz: Any) -> None:
+    (harmonics, gradients), step = into, lanes(into[0])
     at = row * 4 * step
     store(harmonics, at, value)
-    store(harmonics, at + step, dx)
-    store(harmonics, at + 2 * step, dy)
-    store(harmonics, at + 3 * step, dz)
+    if gradients:
+        store(harmonics, at + step, dx)
+        store(harmonics, at + 2 * step, dy)
+        store(harmonics, at + 3 * step, dz)
 
 
 @in_place
-def solid_harmonics(vectors: np.ndarray, start: int, orders: int, out: np.ndarray) -> None:
-    """Fill ``out`` (orders², 4, lanes) with Y_lm and its gradient, for the pairs from ``start``.
+def solid_harmonics(
+    vectors: np.ndarray, start: int, orders: int, out: np.ndarray, gradients: bool
+) -> None:
+    """Fill ``out`` (orders², 4, lanes) with Y_lm and maybe its gradient, for pairs from ``start``.
 
     Real regular solid harmonics in Racah's normalisation. Row l² is m = 0, and rows l² + 2m - 1
     and l² + 2m are the cosine and sine parts.
@@ -57,13 +60,13 @@ def solid_harmonics(vectors: np.ndarray, start: int, orders: int, out: np.ndarra
     for lane in range(lanes(out)):
         for axis in range(3):
             out[0, axis, lane] = vectors[min(start + lane, len(vectors) - 1), axis]
-    x, y, z, _ = _get(out, 0)
+    (x, y, z, _), into = _get(out, 0), (out, gradients)
     zero, unit, r2 = filled(out, 0.0), filled(out, 1.0), x * x + y * y + z * z
-    _put(out, 0, unit, zero, zero, zero)
+    _put(into, 0, unit, zero, zero, zero)
     if orders > 1:
-        _put(out, 1, z, zero, zero, unit)
-        _put(out, 2, x, unit, zero, zero)
-        _put(out, 3, y, zero, unit, zero)
+        _put(into, 1, z, zero, zero, unit)
+        _put(into, 2, x, unit, zero, zero)
+        _put(into, 3, y, zero, unit, zero)
     for n in range(1, orders - 1):
         below, here, above = (n - 1) * (n - 1), n * n, (n + 1) * (n + 1)
         for k in range(2 * n + 1):
@@ -71,7 +74,7 @@ def solid_harmonics(vectors: np.ndarray, start: int, orders: int, out: np.ndarra
             p, px, py, pz = _get(out, here + k)
             q, qx, qy, qz = _get(out, below + k)  # at m = n, b is 0 and any filled row will do
             _put(
-                out,
+                into,
                 above + k,
                 a * z * p - b * r2 * q,
                 a * z * px - b * (r2 * qx + 2.0 * x * q),
@@ -82,8 +85,8 @@ def solid_harmonics(vectors: np.ndarray, start: int, orders: int, out: np.ndarra
         s, sx, sy, _ = _get(out, above - 1)
         a = math.sqrt((2 * n + 1) / (2 * n + 2))
         u, v, row = a * x, a * y, above + 2 * n + 1
-        _put(out, row, u * c - v * s, a * c + u * cx - v * sx, u * cy - v * sy - a * s, zero)
-        _put(out, row + 1, v * c + u * s, a * s + v * cx + u * sx, a * c + v * cy + u * sy, zero)
+        _put(into, row, u * c - v * s, a * c + u * cx - v * sx, u * cy - v * sy - a * s, zero)
+        _put(into, row + 1, v * c + u * s, a * s + v * cx + u * sx, a * c + v * cy + u * sy, zero)
 
 
 @inlined
@@ -192,7 +195,7 @@ def moments(
     for pair in range(len(ends)):
         lane = pair % step
         if lane == 0:
-            solid_harmonics(vectors, pair, orders, harmonics)
+            solid_harmonics(vectors, pair, orders, harmonics, shifts is not None)
         i, j = ends[pair, 0], ends[pair, 1]
         interval, place, rate = _locate(vectors, pair, spacing, intervals)
         t = filled(table, place)
@@ -228,7 +231,7 @@ def pair_gradients(
     for pair in range(len(ends)):
         lane = pair % step
         if lane == 0:
-            solid_harmonics(vectors, pair, orders, harmonics)
+            solid_harmonics(vectors, pair, orders, harmonics, True)
         i, j = ends[pair, 0], ends[pair, 1]
         interval, place, rate = _locate(vectors, pair, spacing, intervals)
         t = filled(table, place)

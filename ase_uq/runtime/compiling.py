@@ -25,6 +25,7 @@ vectorised = _decorator(nogil=True, fastmath={"reassoc", "contract"})
 """Sums may be taken in any order. NaN and infinity keep their meaning."""
 in_place = _decorator(nogil=True, _nrt=False)
 """For a kernel that makes no array. It is spared the counting of references, which is atomic."""
-inlined: Callable[[Kernel], Kernel] = njit(error_model="numpy", forceinline=True, _nrt=False)
+_INLINED: dict[str, Any] = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+inlined: Callable[[Kernel], Kernel] = njit(**_INLINED)
 """Kept only inside its callers. A cache of its own would name our types by module, and numba fails
 on such a file from another version before it looks at its age."""

@@ -80,14 +80,8 @@ class IBUQPotential(GMPPotential):
         own["descriptor"] = potential.descriptor
         new = cls(**own | settings)
         structures = [Batch.of(example, cutoff) for example in as_examples(training, "training")]
-        new.training_keys, new.electronic_state = (
-            potential.training_keys,
-            potential.electronic_state,
-        )
-        new.level_of_theory, new.ignores_stress = (
-            potential.level_of_theory,
-            potential.ignores_stress,
-        )
+        for fact in ("training_keys", "electronic_state", "level_of_theory", "ignores_stress"):
+            setattr(new, fact, getattr(potential, fact))
         new._conclude(model, structures, Budget(BOTTLENECK_STEPS, None, None))
         return new
 
