@@ -6,24 +6,34 @@ Run it with the Python that has LAMMPS, as .ci/lammps does. POTENTIALS is the fo
 LAMMPS's source or wheel. Its ACE potential is for copper, so that is timed on copper.
 """
 
+import json
+import os
 import subprocess
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
-from common import CACHE, load, trained
+import numpy as np
+from ase import Atoms
+from ase.calculators.lammpslib import LAMMPSlib
+from common import CACHE, force_errors, load, trained
 from lammps import lammps
+from mpi4py import MPI
 
-from ase_uq import GMPPotential, Guard, UncertainCalculator
+from ase_uq import GMPDescriptor, GMPPotential, Guard, UncertainCalculator
 from ase_uq.lammps import attach
 
-MODEL = CACHE / "lammps-molybdenum.uq"
+ENVIRONMENT = dict(os.environ)  # without what MPI adds, which would stop a second start of it
+MODELS = {cutoff: CACHE / f"lammps-molybdenum-{cutoff}.uq" for cutoff in (5.5, 5.2)}
+"""By their cutoffs in Å: the default, and SNAP's."""
+ROUNDS = 7
+"""Cases take turns, and the quickest round counts, since a shared machine only adds time."""
 
 
-def microseconds(kind: str, folder: str) -> float:
-    """Return the time for one atom and step, of about 10,000 atoms."""
-    lmp, copper = lammps(cmdargs=["-screen", "none", "-log", "none"]), kind == "ACE"
-    lattice, cells = ("fcc 3.61", 14) if copper else ("bcc 3.168", 17)
+def crystal(lattice: str = "bcc 3.168", cells: int = 17) -> lammps:
+    """Return about 10,000 atoms."""
+    lmp = lammps(cmdargs=["-screen", "none", "-log", "none"])
     lmp.commands_string(f"""units metal
         lattice {lattice}
         region all block 0 {cells} 0 {cells} 0 {cells}
@@ -34,52 +44,88 @@ def microseconds(kind: str, folder: str) -> float:
         neighbor 1.0 bin
         velocity all create 300 1
         fix md all nve""")
-    if kind == "SNAP":
-        files = " ".join(
-            f"{folder}/Mo_Zuo_JPCA2020.quadratic.snap{end}" for end in ("coeff", "param")
-        )
-        lmp.commands_list(["pair_style snap", f"pair_coeff * * {files} Mo"])
-    elif copper:
-        lmp.commands_list(["pair_style pace", f"pair_coeff * * {folder}/Cu-PBE-core-rep.ace Cu"])
-    else:
-        attach(
-            lmp,
-            MODEL,
-            ["Mo"],
-            **({"guard": Guard(tolerance=1e3)} if kind == "bars" else {"every": None}),
-        )
-    lmp.command("run 0 post no")
-    steps, times = 2 if kind in ("SNAP", "ACE") else 10, []
-    for _ in range(3):
-        start = time.perf_counter()
-        lmp.command(f"run {steps} pre no post no")
-        times.append(time.perf_counter() - start)
-    found, first = (
-        1e6 * min(times) / steps / lmp.get_natoms(),
-        not lmp.extract_setting("world_rank"),
-    )
-    lmp.close()
-    return found * first
+    return lmp
+
+
+def snap_commands(folder: str) -> list[str]:
+    stem = f"{folder}/Mo_Zuo_JPCA2020.quadratic.snap"
+    return ["pair_style snap", f"pair_coeff * * {stem}coeff {stem}param Mo"]
+
+
+def microseconds(lmp: lammps, steps: int) -> float:
+    """Return the time for one atom and step."""
+    start = time.perf_counter()
+    lmp.command(f"run {steps} pre no post no")
+    return 1e6 * (time.perf_counter() - start) / steps / lmp.get_natoms()
+
+
+def measure(folder: str | None) -> dict[str, float]:
+    """Time the own potential and, given their folder, bars and the other potentials."""
+    cases = {}
+    for (cutoff, model), single in product(MODELS.items(), (False, True)):
+        name = f"{cutoff} Å, {'single' if single else 'double'}"
+        cases[name] = (lmp := crystal()), 10
+        attach(lmp, model, ["Mo"], every=None, single_precision=single)
+        if folder:
+            cases[f"{name}, bars"] = (lmp := crystal()), 10
+            attach(lmp, model, ["Mo"], guard=Guard(tolerance=1e3), single_precision=single)
+    if folder:
+        snap, ace = crystal(), crystal("fcc 3.61", 14)
+        snap.commands_list(snap_commands(folder))
+        ace.commands_list(["pair_style pace", f"pair_coeff * * {folder}/Cu-PBE-core-rep.ace Cu"])
+        cases |= {"SNAP": (snap, 1), "ACE": (ace, 1)}
+    for lmp, _ in cases.values():
+        lmp.command("run 0 post no")
+    times = [[microseconds(*case) for case in cases.values()] for _ in range(ROUNDS)]
+    return dict(zip(cases, np.min(times, axis=0).tolist(), strict=True))
+
+
+def snap_error(folder: str, test: list[Atoms]) -> float:
+    """Return SNAP's force RMSE in eV/Å."""
+    commands, errors = snap_commands(folder), []
+    for atoms in test:
+        with LAMMPSlib(lmpcmds=commands, atom_types={"Mo": 1}, keep_alive=True) as snap:
+            errors.append(snap.get_forces(atoms.copy()) - atoms.get_forces())
+    return float(np.sqrt(np.mean(np.concatenate(errors) ** 2)))
+
+
+def drift(single: bool) -> float:
+    """Return that of 250 atoms in meV/atom/ps, over 10,000 steps of 2 fs."""
+    lmp, energies = crystal(cells=5), []
+    attach(lmp, MODELS[5.5], ["Mo"], every=None, single_precision=single)
+    lmp.commands_list(["velocity all create 2000 1", "timestep 0.002", "run 500 post no"])
+    for _ in range(100):
+        lmp.command("run 100 post no")
+        energies.append(1e3 * lmp.get_thermo("etotal") / lmp.get_natoms())
+    return np.polyfit(0.2 * np.arange(100), energies, 1)[0]
 
 
 def main(folder: str) -> None:
     training, test = load("molybdenum")
-    potential = trained("molybdenum", GMPPotential(), training)[0]
-    UncertainCalculator(potential).calibrate(test, training).save(MODEL)
-    times = {}
-    for kind, ranks in (("SNAP", 1), ("ACE", 1), ("own", 1), ("bars", 1), ("own", 2)):
-        command = ["mpiexec", "-n", str(ranks), sys.executable, __file__, folder, kind]
-        times[kind, ranks] = max(map(float, subprocess.check_output(command).split()))
-        print(f"{kind} on {ranks} ranks: {times[kind, ranks]:.1f} µs", flush=True)
-    own = times["own", 1]
-    print(
-        f"{times['SNAP', 1] / own:.1f} times quicker than SNAP (target 10); two ranks give "
-        f"{own / times['own', 2]:.2f} (1.7); bars add {times['bars', 1] / own - 1:.0%} (5%)"
-    )
+    print(f"SNAP: force RMSE {snap_error(folder, test):.3f} eV/Å")
+    for cutoff, model in MODELS.items():
+        potential = GMPPotential(GMPDescriptor(orders=range(5), cutoff=cutoff))
+        potential = trained(f"molybdenum-{cutoff}", potential, training)[0]
+        UncertainCalculator(potential).calibrate(test, training).save(model)
+        error = np.sqrt(np.mean(force_errors(potential, test) ** 2))
+        print(f"{cutoff} Å: force RMSE {error:.3f} eV/Å")
+    one = measure(folder)
+    command = ["mpiexec", "-n", "2", sys.executable, __file__]
+    two = json.loads(subprocess.check_output(command, env=ENVIRONMENT))
+    print("µs for an atom and step:", {name: round(value, 1) for name, value in one.items()})
+    for name, own in two.items():
+        print(
+            f"{name}: {one['SNAP'] / one[name]:.1f} times quicker than SNAP (target 10); two ranks "
+            f"give {one[name] / own:.2f} (1.7); bars add {one[f'{name}, bars'] / one[name] - 1:.0%}"
+            " (5%)"
+        )
+    print(f"drift in meV/atom/ps: {drift(False):.2g}, and {drift(True):.2g} in single precision")
 
 
 if __name__ == "__main__":
-    if sys.argv[2:]:
-        print(microseconds(sys.argv[2], sys.argv[1]))
-    else:
+    if sys.argv[1:]:
         main(str(Path(sys.argv[1]).absolute()))
+    else:
+        found = measure(None)
+        if not MPI.COMM_WORLD.rank:
+            print(json.dumps(found))

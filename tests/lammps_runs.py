@@ -1,4 +1,4 @@
-"""What tests/test_lammps.py runs under MPI: ``lammps_runs.py CASE``, in a folder with its files."""
+"""What tests/test_lammps.py runs under MPI: ``lammps_runs.py CASE PRECISION``, beside its files."""
 
 import json
 import sys
@@ -8,13 +8,15 @@ from lammps import lammps
 from ase_uq import Guard
 from ase_uq.lammps import attach
 
+SINGLE = sys.argv[2:] == ["float32"]
+
 
 def started(**options):
     lmp = lammps(cmdargs=["-screen", "none", "-log", "none"])
     lmp.commands_list(
         ["units metal", "atom_modify map yes", "processors * 1 1", "read_data start.data"]
     )
-    return lmp, attach(lmp, "model.uq", ["Cu", "Ag"], **options)
+    return lmp, attach(lmp, "model.uq", ["Cu", "Ag"], single_precision=SINGLE, **options)
 
 
 def single():

@@ -33,8 +33,9 @@ def run(model_path, tmp_path, monkeypatch):
     return run
 
 
-def case(run, name, ranks, atoms):
-    return json.loads(run(ranks, atoms, Path(__file__).with_name("lammps_runs.py"), name).stdout)
+def case(run, name, ranks, atoms, precision="float64"):
+    script = Path(__file__).with_name("lammps_runs.py")
+    return json.loads(run(ranks, atoms, script, name, precision).stdout)
 
 
 def alloy():
@@ -69,6 +70,14 @@ def test_it_gives_what_ase_gives(run, calc, build, ranks):
     columns = np.loadtxt("out.dump", skiprows=9)[:, 1:]
     expected = np.c_[own.energies, own.force_uncertainty, own.novelty, own.forces]
     np.testing.assert_allclose(columns, expected, rtol=1e-5, atol=1e-7)
+
+
+def test_single_precision_keeps_forces_bars_and_conservation(run, calc):
+    case(run, "single", 2, atoms := alloy(), "float32")
+    own, columns = next(calc.predict([atoms])), np.loadtxt("out.dump", skiprows=9)[:, 2:]
+    expected = np.c_[own.force_uncertainty, own.novelty, own.forces]
+    assert 1e-8 < abs(columns - expected).max() < 1e-4
+    assert abs(np.diff(case(run, "dynamics", 2, atoms, "float32")["energies"])) < 32 * 2e-4
 
 
 def test_energy_is_conserved_and_all_ranks_stop_together(run, calc):

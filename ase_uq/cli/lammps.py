@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", type=Path, help="a LAMMPS input")
     parser.add_argument("--every", type=options.count, default=10, help="steps between bars (10)")
     parser.add_argument("--no-guard", action="store_true", help="take bars, but never stop")
+    parser.add_argument("--single-precision", action="store_true", help="about twice as quick")
     parser.add_argument("--log", default="log.lammps", help="LAMMPS's log file (log.lammps)")
     parser.add_argument(
         "--var", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="as lmp -var"
@@ -65,7 +66,8 @@ def run(arguments: argparse.Namespace) -> None:
             )
             model, *elements = shlex.split(words, comments=True)
             guard = None if arguments.no_guard else md.make_guard(arguments)
-            attach(lmp, model, elements, guard=guard, every=arguments.every)
+            every, single = arguments.every, arguments.single_precision
+            attach(lmp, model, elements, guard=guard, every=every, single_precision=single)
             lmp.file(str(after))
     finally:
         lmp.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ def attach(
     guard: Guard | None = None,
     every: int | None = 10,
     directory: PathLike = ".",
+    single_precision: bool = False,
 ) -> PairStyle:
     """Make a model the pair style of a `lammps` object that has its box. All ranks call this.
 
@@ -53,6 +55,9 @@ def attach(
     every
         The steps between two sets of bars, which a dump can write as ``c_force_uncertainty`` and
         ``c_novelty``. None takes no bars.
+    single_precision
+        Takes about half the time. Forces then differ from ASE's by some 10⁻⁵ eV/Å, which is too
+        rough only for finite differences and very tight minimisations.
     """
     calculator = (
         model if isinstance(model, UncertainCalculator) else UncertainCalculator.load(model)
@@ -68,7 +73,8 @@ def attach(
         raise MissingPackageError(
             f"this LAMMPS has ML-IAP without its Python coupling; {INSTALL}"
         ) from error
-    style = PairStyle(lmp, calculator, list(dict.fromkeys(elements)), guard, every, Path(directory))
+    distinct, dtype = list(dict.fromkeys(elements)), np.float32 if single_precision else np.float64
+    style = PairStyle(lmp, calculator, distinct, guard, every, Path(directory), dtype)
     coupling.load_unified(style)
     lmp.commands_list(["pair_style mliap unified EXISTS 0", f"pair_coeff * * {' '.join(elements)}"])
     if style.every and not lmp.has_id("fix", "ase_uq_bars"):
@@ -95,14 +101,11 @@ class PairStyle:
         guard: Guard | None,
         every: int | None,
         directory: Path,
+        dtype: type,
     ) -> None:
-        self._lmp, self._calculator, self._guard, self._directory = (
-            lmp,
-            calculator,
-            guard,
-            directory,
-        )
-        self._model = calculator.potential.model  # type: ignore[attr-defined]
+        self._lmp, self._calculator = lmp, calculator
+        self._guard, self._directory = guard, directory
+        self._model = replace(calculator.potential.model, dtype=dtype)  # type: ignore[attr-defined]
         self.element_types, self.rcutfac = elements, calculator.potential.pair_range / 2
         self._numbers = np.array([atomic_numbers[symbol] for symbol in elements])
         self.every = every if calculator.calibrated else None
