@@ -90,10 +90,8 @@ class Thermostat:
         own = self.temperature, self.timestep, self.friction, rng or np.random.default_rng(0)
         dynamics = langevin(atoms, *own, pressure=self.pressure)
         if self.final_temperature is not None:
-            ramp, step = (
-                ([0, self.ramp_steps], [self.temperature, self.final_temperature]),
-                dynamics.step,
-            )
+            ramp = ([0, self.ramp_steps], [self.temperature, self.final_temperature])
+            step = dynamics.step
 
             # Before the step and not in an observer, so that a resumed run is right at once.
             def ramped(*arguments: Any) -> Any:

@@ -40,10 +40,8 @@ class Study:
         self.calculator, self.count = calculator, len(frames)
         self._examples = as_examples([*frames, *shifted], "held-out")
         # A learned scale is fitted anew for each split, on predictions that are made only once.
-        atoms, self._potential = (
-            [own.atoms for own in self._examples],
-            copy.copy(calculator.potential),
-        )
+        atoms = [own.atoms for own in self._examples]
+        self._potential = copy.copy(calculator.potential)
         known = dict(zip(map(id, atoms), calculator.potential.predict_all(atoms), strict=True))
         self._potential.predict_all = lambda frames: [known[id(own)] for own in frames]
         self._neighbors = calculator.settings.neighbors

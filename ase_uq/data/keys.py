@@ -69,10 +69,8 @@ def find_labels(atoms: Atoms, keys: LabelKeys) -> tuple[dict[str, Any], dict[str
         if candidates:
             found[name], sources[name] = values[0], candidates[0]
     if key := _free_energy_key(sources.get("energy", keys.energy or "energy"), stored):
-        found["free_energy"], sources["free_energy"] = (
-            _label("energy", key, stored[key], atoms),
-            key,
-        )
+        found["free_energy"] = _label("energy", key, stored[key], atoms)
+        sources["free_energy"] = key
         found.setdefault("energy", found["free_energy"])
     others = attached.keys() - {*LABELS, *sources.values()}
     return {name: attached[name] for name in attached if name in others} | found, sources

@@ -88,10 +88,8 @@ def attached_results(atoms: Atoms) -> dict[str, Any]:
     # The costliest first, since a code that is asked for it gives the others in the same run.
     wanted = ["stress"] * has_stress(atoms) + ["forces", "energy"]
     results = {}
-    runs_a_program, has_run = (
-        isinstance(calculator, FileIOCalculator | GenericFileIOCalculator),
-        False,
-    )
+    runs_a_program = isinstance(calculator, FileIOCalculator | GenericFileIOCalculator)
+    has_run = False
     for name in wanted:
         if runs_a_program and has_run and name not in calculator.results:
             continue  # its input does not ask for this, and a second run would not either

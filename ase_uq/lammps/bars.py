@@ -65,10 +65,8 @@ class Whole:
             found, sums = training.surroundings.measured(
                 domain.numbers, np.array([count]), domain.pairs
             )
-            own[:, 2:], structure = (
-                found[:count],
-                of_structures(sum(self._shared(sums)), distances.sizes),
-            )
+            own[:, 2:] = found[:count]
+            structure = of_structures(sum(self._shared(sums)), distances.sizes)
             structure[0, 2] = self._fragments(fragment_roots(*pairs, len(mine)))
         every = self.joined(own)
         distances.pairs = pairs

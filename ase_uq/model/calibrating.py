@@ -104,10 +104,8 @@ def _cross_calibrated(
     kind = SCALES["latent" + FLAT if settings.scale == "auto" else settings.scale]
     if kind.needs == "labels":
         raise InputError(f"scale={settings.scale!r} needs structures that were not trained on")
-    frames, embedded = (
-        [structures[index] for index in first],
-        partial(_embedded, potential, settings),
-    )
+    frames = [structures[index] for index in first]
+    embedded = partial(_embedded, potential, settings)
     found, frames = crossed(potential, kind(), settings.neighbors, frames, embedded)
     latents = replace(embedded(frames), level_of_theory=level)
     own = _concluded(potential, settings, latents, kind(), found, frames, frames, keys, None)

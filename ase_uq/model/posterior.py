@@ -58,10 +58,8 @@ class TrainingRows:
     def root(self, errors: CalibrationErrors) -> np.ndarray:
         """Return R (K, K), with Σ = R Rᵀ, for errors of these sizes."""
         energy = np.mean(errors.energy_errors**2 / errors.sizes) + 1e-12
-        precision, forces = (
-            self.of_energies / energy,
-            errors.force_errors[~np.isnan(errors.force_errors)],
-        )
+        precision = self.of_energies / energy
+        forces = errors.force_errors[~np.isnan(errors.force_errors)]
         if len(forces):
             precision = precision + self.of_forces / (np.mean(forces**2) / 3 + 1e-12)
         # A weight of about 1 eV is the most that any direction can have.

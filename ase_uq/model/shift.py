@@ -102,10 +102,8 @@ class Surroundings:
 
     def whitened(self, numbers: np.ndarray, pairs: Pairs, rows: np.ndarray) -> np.ndarray:
         """Return (rows, D): how some atoms differ from their element's, in standard deviations."""
-        values, groups = (
-            described(self._table, self.codes.shape[1], numbers, pairs)[rows],
-            self.groups[numbers[rows]],
-        )
+        values = described(self._table, self.codes.shape[1], numbers, pairs)[rows]
+        groups = self.groups[numbers[rows]]
         for group in np.unique(groups):
             own = groups == group
             values[own] = (values[own] - self.centres[group]) @ self.whitening[group].T
@@ -125,10 +123,8 @@ class Surroundings:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Surroundings:
-        codes, groups = (
-            checked(arrays, "codes", (ELEMENTS, None)),
-            checked(arrays, "groups", (ELEMENTS,), "i"),
-        )
+        codes = checked(arrays, "codes", (ELEMENTS, None))
+        groups = checked(arrays, "groups", (ELEMENTS,), "i")
         count, width = int(groups.max()) + 1, ORDERS * WAVES * codes.shape[1]
         if groups.min() < 0 or not REACH <= checked(arrays, "reach", ()) <= 20:
             raise ValueError("the surroundings are out of range")

@@ -53,10 +53,8 @@ def energy_difference(calc: UncertainCalculator, final: Side, initial: Side) -> 
         basis = f"estimate: the sum of the structures' own bars, since {why_no_posterior(model)}"
     else:
         found = spread(model, results, weights)
-        bar, basis = (
-            np.hypot(*found),
-            "estimate: from the posterior, calibrated on pairs of structures",
-        )
+        bar = np.hypot(*found)
+        basis = "estimate: from the posterior, calibrated on pairs of structures"
         if found.unfamiliar > found.posterior:
             basis = "estimate: some atoms are unlike the calibration data, and set the bar"
         elif posterior.is_exact(alpha) and _could_be_drawn(results, weights):

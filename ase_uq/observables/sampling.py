@@ -53,10 +53,8 @@ class Members:
         if not posterior.root.size:
             potentials = [Member(own, None, offsets) for own in model.potential.members]  # type: ignore[attr-defined]
             size = len(potentials)
-            self._draws, self.factor = (
-                np.eye(size) * np.sqrt(size - 1),
-                factor * np.sqrt(size / (size - 1)),
-            )
+            self._draws = np.eye(size) * np.sqrt(size - 1)
+            self.factor = factor * np.sqrt(size / (size - 1))
         else:
             # They are as far off as the model itself is likely to be, and come in opposite pairs.
             self.factor = NormalDist().inv_cdf(1 - model.settings.alpha / 2)

@@ -122,10 +122,8 @@ def _shapes(potential: Potential, result: Prediction, count: int) -> Iterator[st
 def _invariance(
     potential: Potential, atoms: Atoms, first: Prediction, tolerance: float
 ) -> Iterator[str]:
-    same, turn = (
-        np.arange(len(atoms)),
-        np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0],
-    )
+    same = np.arange(len(atoms))
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0]
     turn *= np.linalg.det(turn)
     for change, order, rotation, shift in (
         ("repetition", same, np.eye(3), 0.0),
@@ -157,10 +155,8 @@ def _units(potential: Potential, atoms: Atoms, first: Prediction) -> Iterator[st
         energies = []
         for step in (STEP, -STEP):
             moved, stretch = atoms.copy(), np.eye(3) + step * strain
-            moved.positions, moved.cell = (
-                (atoms.positions + step * displacement) @ stretch,
-                atoms.cell @ stretch,
-            )
+            moved.positions = (atoms.positions + step * displacement) @ stretch
+            moved.cell = atoms.cell @ stretch
             energies.append(potential.predict(moved).energy)
         return (energies[0] - energies[1]) / (2 * STEP)
 

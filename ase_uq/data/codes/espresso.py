@@ -52,10 +52,8 @@ def _with_last_energy(step: str) -> str:
 
 
 def _charge(heading: str, atoms: Atoms) -> dict[str, float]:
-    valences, found = (
-        dict(_VALENCE.findall(heading)),
-        stated(heading, n=r"of electrons += +([\d.]+)"),
-    )
+    valences = dict(_VALENCE.findall(heading))
+    found = stated(heading, n=r"of electrons += +([\d.]+)")
     if not found or not valences.keys() >= set(atoms.symbols):
         return {}
     return {"charge": round(sum(float(valences[s]) for s in atoms.symbols) - found["n"], 2)}

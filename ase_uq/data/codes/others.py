@@ -83,10 +83,8 @@ def n2p2_frames(path: Path) -> Iterator[Atoms]:
         if atomic:
             atoms.info |= {"energy_unit": "Hartree", "force_unit": "Hartree/Bohr"}
         else:
-            atoms.positions, atoms.cell = (
-                atoms.positions / units.Bohr,
-                atoms.cell.array / units.Bohr,
-            )
+            atoms.positions = atoms.positions / units.Bohr
+            atoms.cell = atoms.cell.array / units.Bohr
         yield with_results(atoms, raw)
 
 

@@ -48,10 +48,8 @@ def aims_frames(path: Path) -> Iterator[Atoms]:
 
     text, frames = whole_text(path), list[Atoms]()
     state = stated(text, charge=r"Charged system requested: Charge = *([-+.\dE]*\d)")
-    cut_short, failed = (
-        "Have a nice day" not in text[-5000:],
-        text.count("SELF-CONSISTENCY CYCLE DID NOT"),
-    )
+    cut_short = "Have a nice day" not in text[-5000:]
+    failed = text.count("SELF-CONSISTENCY CYCLE DID NOT")
     if "Begin self-consistency" not in text:
         return whole_steps(path, frames, cut_short)
     with text_of(path) as stream, warnings.catch_warnings(action="ignore"):

@@ -353,11 +353,9 @@ class OnTheFly:
 
     def _audit_steps(self, walker: int, after: int) -> list[int]:
         """Return the next audited steps. They are fixed in advance, whatever the run does."""
-        rng, step, steps = (
-            np.random.default_rng([self.run.settings["seed"], walker]),
-            0,
-            list[int](),
-        )
+        rng = np.random.default_rng([self.run.settings["seed"], walker])
+        step = 0
+        steps = list[int]()
         while self.audit_rate and len(steps) < AUDITS_PER_SEGMENT:
             step += int(rng.geometric(self.audit_rate))
             if step > after:

@@ -84,10 +84,8 @@ class Surrogate(Calculator):
         covariance[np.diag_indices_from(covariance)] += (NOISE / self._share) ** 2
         self._factor = cho_factor(covariance, overwrite_a=True)
 
-        weights, count = (
-            cho_solve(self._factor, np.append(energies - self._mean, gradients)),
-            len(labels),
-        )
+        weights = cho_solve(self._factor, np.append(energies - self._mean, gradients))
+        count = len(labels)
         self._of_terms = self._terms.by_pair(self._design @ weights)
         self._of_energies = self._variance * weights[:count]
         by_label = zip(jacobians, weights[count:].reshape(count, -1), strict=True)

@@ -34,10 +34,8 @@ class Gate:
             )
             for name, shape in shapes.items()
         )
-        self._levels, self._noise = (
-            checked(arrays, "levels", (count, 2)),
-            checked(arrays, "bottleneck.noise", (None, None)),
-        )
+        self._levels = checked(arrays, "levels", (count, 2))
+        self._noise = checked(arrays, "bottleneck.noise", (None, None))
         self._scaling = checked(arrays, "latent_scaling", (2, len(model.weights.layers[-1]) - 1))
         self._usual, size = checked(arrays, "usual_errors", (2,)), self._noise.shape[1]
         self._logits = _Perceptron(arrays, "bottleneck.logits", width + 1, 3, size)
@@ -50,10 +48,8 @@ class Gate:
         Atoms share each draw and their σ add up, so a k-fold cell has k times the energy deviation.
         """
         groups, expansion = self._groups[numbers], self._model.inputs.expand(numbers, pairs)
-        output, (mean, spread) = (
-            self._model.network(numbers, expansion.features, True),
-            self._levels[groups].T,
-        )
+        output = self._model.network(numbers, expansion.features, True)
+        mean, spread = self._levels[groups].T
         with one_blas_thread:
             confidence = self._confidence(groups, expansion.features[:, : self._means.shape[1]])
             others = self._code((output.latents - self._scaling[0]) / self._scaling[1])
@@ -76,11 +72,9 @@ class Gate:
         white = features - self._means[groups]
         for group in set(groups.tolist()):
             white[groups == group] = white[groups == group] @ self._whitening[group]
-        squares, (inner, outer), width = (
-            (white**2).sum(axis=1),
-            self._edges[groups].T,
-            white.shape[1],
-        )
+        squares = (white**2).sum(axis=1)
+        inner, outer = self._edges[groups].T
+        width = white.shape[1]
         inside = ((outer - squares) / (outer - inner))[:, None]
         inputs = np.column_stack(
             [(1.0 if width <= FEW_INPUTS else 0.1) * white, np.log1p(squares / width)]
