@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -237,8 +238,7 @@ def test_the_file_finds_its_weights_and_refuses_others(checkpoint, sets, tmp_pat
     (tmp_path / "here").mkdir()
     own = shutil.copy(checkpoint, tmp_path / "here/weights.pt")
     calc = UncertainCalculator(GemNetOCPotential(own, ema=False))
-    with pytest.warns(AseUqWarning, match="set aside"):
-        calc.calibrate(sets[1][:24]).save(tmp_path / "here/model.uq")
+    calc.calibrate(sets[1][:24]).save(tmp_path / "here/model.uq")
     there = (tmp_path / "here").rename(tmp_path / "there")
     bar = calc.get_property("uncertainty", sets[2][0])
     assert (
@@ -273,7 +273,7 @@ def test_the_commands_take_a_checkpoint(checkpoint, sets, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     ase.io.write("slabs.extxyz", sets[1][:30])
     assert main(["calibrate", str(checkpoint), "slabs.extxyz", "-o", "gemnet.uq"]) == 0
-    assert "set aside" in capsys.readouterr().err
+    assert re.search("reference structures +15\n", capsys.readouterr().out)
     assert main(["md", "gemnet.uq", "slabs.extxyz", "--steps", "5", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["step"] == 5
 

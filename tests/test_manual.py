@@ -16,7 +16,6 @@ PAGES = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:.*set aside")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual_runs(page, alloy_sets, model_path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

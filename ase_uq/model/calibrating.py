@@ -229,11 +229,12 @@ def _training_latents(
     with_features, aside = _needs(settings) == "features", np.zeros_like(left)
     embedded = partial(_embedded, potential, settings)
 
-    def set_aside(share: float, purpose: str) -> list[Example]:
+    def set_aside(share: float, purpose: str, avoidable: bool = True) -> list[Example]:
         aside[:] = _part(keys, left, share, settings, purpose)
         left[aside] = False
-        message = f"{aside.sum()} of the {len(examples)} structures were set aside {purpose}"
-        warnings.warn(message, AseUqWarning, stacklevel=6)
+        if avoidable:
+            message = f"{aside.sum()} of the {len(examples)} structures were set aside {purpose}"
+            warnings.warn(message, AseUqWarning, stacklevel=6)
         return list(compress(examples, aside))
 
     if known:
@@ -259,7 +260,8 @@ def _training_latents(
         if not lacking and not np.isin(keys, earlier.keys).any():
             return earlier
     purpose = "as the reference for latent distances and to fit per-element energy offsets, "
-    source = set_aside(REFERENCE_SHARE, purpose + "as no training set was given")
+    trained_here = not potential.needs_offsets  # nobody has a pretrained model's training set
+    source = set_aside(REFERENCE_SHARE, purpose + "as no training set was given", trained_here)
     latents = embedded([own.atoms for own in source], keys[aside])
     return replace(latents, offsets=fitted_offsets(potential, source), set_aside=True)
 
