@@ -45,7 +45,7 @@ class _Cached(NamedTuple):
 
 
 class UncertainCalculator(Calculator):
-    """Wraps a potential and adds conformal error bars (Hu et al., arXiv:2208.08337).
+    """An ASE calculator with conformal error bars, for any potential (Hu et al., arXiv:2208.08337).
 
     Besides the potential's own properties, `get_property` gives:
 
@@ -89,6 +89,24 @@ class UncertainCalculator(Calculator):
         Reduce the latents by PCA to this share of their variance; the paper uses 0.9 for GemNet-OC.
     search
         Has no effect: ``"approximate"`` is another name for the ``"exact"`` search.
+
+    Examples
+    --------
+    Here EMT with another cutoff plays the potential, and the usual one gives the labels.
+
+    >>> from ase.build import bulk
+    >>> from ase.calculators.emt import EMT
+    >>> from ase_uq import CalculatorPotential, read_dataset
+    >>> frames = [bulk("Cu", cubic=True) for _ in range(31)]
+    >>> for seed, atoms in enumerate(frames):
+    ...     atoms.rattle(0.1, seed)
+    ...     atoms.calc = EMT()
+    ...     _ = atoms.get_forces()
+    >>> calc = UncertainCalculator(CalculatorPotential(EMT(asap_cutoff=True)))
+    >>> calc = calc.calibrate(read_dataset(frames[1:]))
+    >>> error = calc.get_potential_energy(frames[0]) - frames[0].get_potential_energy()
+    >>> bool(abs(error) < calc.get_property("uncertainty", frames[0]) < 0.1)
+    True
     """
 
     implemented_properties = [*ASE_RESULTS, *BARS]  # noqa: RUF012
@@ -150,6 +168,7 @@ class UncertainCalculator(Calculator):
 
     @property
     def potential(self) -> Potential:
+        """What gives the energies and forces. One with other weights needs a new calibration."""
         return self.model.potential
 
     @potential.setter
@@ -159,6 +178,7 @@ class UncertainCalculator(Calculator):
 
     @property
     def settings(self) -> Settings:
+        """The settings of the bars, which `set` changes."""
         return self.model.settings
 
     def calibrate(

@@ -67,7 +67,7 @@ def langevin(
 
 @dataclass(frozen=True)
 class Thermostat:
-    """Makes `langevin` dynamics for `ActiveLearner.learn_from_md`, which records these settings.
+    """A maker of `langevin` dynamics for `ActiveLearner.learn_from_md`, which records its settings.
 
     With a ``final_temperature``, the temperature changes evenly to that over ``ramp_steps``.
     """

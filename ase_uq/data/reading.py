@@ -38,7 +38,7 @@ def read_dataset(
     on_error: ErrorHandler | None = None,
     elements: Sequence[str] | None = None,
 ) -> list[Atoms]:
-    """Return copies of the frames, each with its labels attached as an ASE calculator.
+    """Read labelled structures, as copies that have their labels attached as an ASE calculator.
 
     Parameters
     ----------
@@ -63,6 +63,12 @@ def read_dataset(
         or file is then left out.
     elements
         One symbol for each atom type of a LAMMPS file.
+
+    Examples
+    --------
+    >>> atoms = Atoms("H2", [(0, 0, 0), (0, 0, 0.74)], info={"REF_energy": -1.17})
+    >>> round(read_dataset([atoms], energy_unit="Hartree")[0].get_potential_energy(), 2)
+    -31.84
     """
     keys = LabelKeys(energy_key, forces_key, stress_key)
     if energy_unit is not None:

@@ -25,11 +25,15 @@ def split(
     seed: int = 0,
     group_by: str | None = None,
 ) -> tuple[list[Atoms], ...]:
-    """Return one list of frames for each fraction; together they hold every frame once.
+    """Split frames into one list for each fraction; together they hold every frame once.
 
     By default the split is random, and copies of one structure stay together. ``group_by`` names
     an ``info`` key whose groups (independent runs, say) are kept whole, or is ``"time"`` for
     consecutive blocks in the order given.
+
+    >>> frames = [Atoms("H2", [(0, 0, 0), (0, 0, 0.7 + i / 50)]) for i in range(10)]
+    >>> [len(part) for part in split(frames, (0.6, 0.2, 0.2), group_by="time")]
+    [6, 2, 2]
     """
     frames = as_frames(frames, "input")
     shares = np.array(fractions, dtype=float)
@@ -63,7 +67,12 @@ def split(
 
 
 def split_isolated_atoms(frames: Iterable[Atoms]) -> tuple[list[Atoms], dict[str, float]]:
-    """Return the other frames, and the isolated atoms' energies as ``reference_energies``."""
+    """Take out the isolated atoms. Return the other frames, and ``reference_energies``.
+
+    >>> from ase_uq import read_dataset
+    >>> split_isolated_atoms(read_dataset([Atoms("H", info={"energy": -13.6})]))
+    ([], {'H': -13.6})
+    """
     frames = as_frames(frames, "input")
     energies = {a.symbols[0]: as_example(a).energy for a in frames if is_free_atom(a)}
     for conflict in isolated_conflicts(frames):

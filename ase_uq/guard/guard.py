@@ -28,7 +28,7 @@ of novelty, it may go as far as its usual error would grow to this many eV/Å.""
 
 
 class Guard:
-    """Stops a run before the model's forces are wrong. It checks after every step.
+    """A watch on a run, which stops it before the model's forces are wrong. It checks every step.
 
     ``Guard()`` has a tolerance of 1 eV/Å, or of five usual errors if that is more. With only
     ``max_`` limits, only those apply. Non-finite values, and an unknown element, charge or spin,

@@ -46,7 +46,7 @@ CALLS = {"pool": "learn_from_pool", "md": "learn_from_md", "manual": "add_labels
 
 
 class ActiveLearner:
-    """Improves a model with as few reference calculations as it can.
+    """An active-learning run, which improves a model with as few reference calculations as it can.
 
     The folder is the whole state. Make the same calls again to resume. The model, data and
     settings may then be left out, and are refused if they differ; the oracle is not stored.
@@ -119,6 +119,7 @@ class ActiveLearner:
 
     @property
     def directory(self) -> Path:
+        """The run folder."""
         return self._folder.path
 
     @property

@@ -142,7 +142,7 @@ def as_trainable(potential: Potential) -> Trainable:
 
 
 class Potential(ABC):
-    """Atoms in; energy, forces and per-atom latents out. Only `predict` is required."""
+    """The base class of all backends. Only `predict` is required."""
 
     properties: tuple[str, ...] = ("energy", "forces")
     """The fields of `Prediction` that it can fill, besides the latents."""

@@ -22,12 +22,17 @@ STEP = 2e-3
 def check_potential(
     potential: Potential, atoms: Atoms | None = None, *, tolerance: float = 1e-3
 ) -> list[str]:
-    """Return one sentence for each fault, or an empty list.
+    """Test a backend, and return one sentence for each fault, or an empty list.
 
     It checks shapes, invariance under translation, rotation and reordering to a relative
     ``tolerance``, and units: forces and stress against the energy, and forces against the labels
     of ``atoms`` if it has any. Batches, and a saved and loaded copy, must give what a single call
     does. The default structure is a rattled crystal of a known element.
+
+    >>> from ase.calculators.emt import EMT
+    >>> from ase_uq import CalculatorPotential
+    >>> check_potential(CalculatorPotential(EMT()))
+    []
     """
     atoms = sample_crystal(potential) if atoms is None else atoms
     probe = frozen_copy(atoms, False)

@@ -92,7 +92,7 @@ def backends(name: str, kinds: tuple[str, ...]) -> None:
 
     times = np.min([list(map(both, calculators.values())) for _ in range(ROUNDS)], axis=0)
     for kind, (plain, bars) in zip(kinds, times / times[0, 0], strict=True):
-        print(f"{name}, {kind}: {plain:.2f}, with bars {bars:.2f} (IB-UQ's targets: 1.5 and 5)")
+        print(f"{name}, {kind}: {plain:.2f}, with bars {bars:.2f} (IB-UQ's targets: 1.5 and 3)")
 
 
 def main() -> None:

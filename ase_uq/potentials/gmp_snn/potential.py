@@ -66,6 +66,16 @@ class GMPPotential(Potential):
     fixed_features
         Use the descriptor's features as they are, with nothing learned in them. The published
         forms (``"norm"``, ``"squared"``, ``smooth=False``) always are.
+
+    Examples
+    --------
+    >>> from ase.calculators.emt import EMT
+    >>> lengths = np.linspace(2, 2.5, 20)
+    >>> frames = [Atoms("Cu2", [(0, 0, 0), (0, 0, d)], calculator=EMT()) for d in lengths]
+    >>> energies = [atoms.get_potential_energy() for atoms in frames]
+    >>> potential = GMPPotential().fit(frames[::2], max_steps=60)
+    >>> abs(potential.predict(frames[9]).energy - float(energies[9])) < 0.02
+    True
     """
 
     properties = ("energy", "energies", "forces", "stress")

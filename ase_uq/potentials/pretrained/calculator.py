@@ -29,7 +29,7 @@ VACUUM = 8.0
 
 
 class CalculatorPotential(Potential):
-    """Wraps an ASE calculator, which gets the atoms with their charges, moments, tags and ``info``.
+    """Any ASE calculator as a potential. It gets the atoms' charges, moments, tags and ``info``.
 
     Parameters
     ----------
@@ -45,6 +45,13 @@ class CalculatorPotential(Potential):
         The GMP features, if those are used.
     free_atoms_only
         The model was not trained on the forces of fixed atoms, so bars and guard ignore them.
+
+    Examples
+    --------
+    >>> from ase.build import bulk
+    >>> from ase.calculators.emt import EMT
+    >>> CalculatorPotential(EMT()).latents(bulk("Cu", cubic=True)).shape
+    (4, 32)
     """
 
     backend = "calculator"
