@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import ase.io
@@ -73,6 +74,16 @@ def test_it_is_conservative_also_where_it_fades(corrected, alloy_sets, scale):
     np.testing.assert_allclose(
         atoms.get_stress(), calculate_numerical_stress(atoms, 1e-5), atol=1e-5
     )
+
+
+def test_where_it_fades_the_bar_holds_the_gap_between_base_and_network(corrected, alloy_sets):
+    atoms, potential = alloy_sets[2][0].copy(), corrected.potential
+    assert potential.predict(atoms).least_bar == 0
+    atoms.set_cell(0.88 * atoms.cell, scale_atoms=True)
+    own = potential.predict(atoms)
+    assert 0 < own.least_bar <= corrected.get_property("uncertainty", atoms)
+    unsure = corrected.model.results([atoms], [replace(own, least_bar=1e6)])
+    assert unsure.get("uncertainty") == pytest.approx(1e6)
 
 
 def test_far_from_the_labels_it_is_the_base(corrected):

@@ -102,7 +102,12 @@ class Distances:
 
     def estimates(self, growth: Growth) -> Estimates:
         """Return the errors that are to be expected this far outside the calibration data."""
-        return growth.estimates(self.strangeness, self.atom_nearest, self.frames, self.pairs)
+        found = growth.estimates(self.strangeness, self.atom_nearest, self.frames, self.pairs)
+        if not any(least := [own.least_bar for own in self.predictions]):
+            return found
+        more = np.maximum(least - found.energies, 0)
+        shares = found.shares + np.repeat(more / self.sizes, self.sizes)
+        return found._replace(energies=found.energies + more, shares=shares)
 
     @cached_property
     def volumes(self) -> np.ndarray:

@@ -58,6 +58,8 @@ class Prediction:
     """All pairs within 4 Å or more, if they are at hand. That saves the bars a neighbour search."""
     deviations: Deviations | None = None
     """If they are at hand. Otherwise `Potential.deviations` gives them."""
+    least_bar: float = 0.0
+    """eV that the potential knows its energy may be off by. The default 90% bar is no narrower."""
 
 
 class HeldOut(NamedTuple):

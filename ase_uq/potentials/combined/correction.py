@@ -76,7 +76,9 @@ class Correction:
                 change = share * (getattr(own, name) + (self.kept - 1) * before)
                 change = change + gap * getattr(slopes, name) if slopes else change
                 values[name] = before + self.strength * change
-        return replace(own, energies=None, **values)
+        # Where it fades, the energy is a mixture of two, and is as unsure as they are apart.
+        spread = self.strength * abs(gap) * (share * (1 - share)) ** 0.5
+        return replace(own, energies=None, least_bar=spread, **values)
 
 
 def cross_validated(
