@@ -4,13 +4,13 @@ import shutil
 import ase.io
 import numpy as np
 import pytest
-from ase import units
+from ase import Atoms, units
 from ase.build import molecule
 from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
 from helpers import with_labels
 
-from ase_uq import InputError, read_dataset
+from ase_uq import AseUqWarning, InputError, read_dataset, split_isolated_atoms
 
 KCAL = units.kcal / units.mol
 WATER = """3
@@ -130,10 +130,10 @@ def test_bad_files_name_the_cause(tmp_path, info, edit, message):
 
 def test_a_key_settles_an_ambiguous_file_and_a_wrong_one_is_reported(tmp_path):
     path = water(tmp_path / "w.xyz", "energy=-14.2 free_energy=-14.3 REF_energy=-15")
-    assert read_dataset(path, energy_key="REF_energy")[0].calc.results.keys() == {
-        "energy",
-        "forces",
-    }
+    with pytest.warns(AseUqWarning, match="'forces' is taken with 'REF_energy', but may belong"):
+        results = read_dataset(path, energy_key="REF_energy")[0].calc.results
+    assert results.keys() == {"energy", "forces"}
+    read_dataset(path, energy_key="REF_energy", forces_key="forces")
     assert read_dataset(path, energy_key="energy")[0].calc.results["free_energy"] == -14.3
     with pytest.raises(InputError, match="forces label 'F' is missing"):
         read_dataset(path, energy_key="energy", forces_key="F")
@@ -205,3 +205,48 @@ def test_a_stated_unit_outranks_the_option(tmp_path):
     with pytest.warns(UserWarning, match=r"b\.xyz.*state their unit \(eV\)"):
         frames = read_dataset(files, energy_unit="kcal/mol")
     assert [atoms.get_potential_energy() for atoms in frames] == [KCAL, KCAL, 1, 1]
+
+
+def crystal(**info):
+    return Atoms("Cu", cell=[2, 2, 2], pbc=True, info=info)
+
+
+def test_labels_of_another_level_are_not_attached():
+    atoms = crystal(energy_pbe=-7.0, free_energy=-7.01, energy_r2scan=-20.0)
+    assert read_dataset([atoms], energy_key="energy_r2scan")[0].calc.results == {"energy": -20}
+    atoms = crystal(energy=-7.0, stress=np.full(6, 0.1), REF_energy=-20.0)
+    atoms.arrays |= {"forces": np.zeros((1, 3)), "REF_forces": np.ones((1, 3))}
+    results = read_dataset([atoms], energy_key="REF_energy")[0].calc.results
+    assert (sorted(results), results["forces"].sum()) == (["energy", "forces"], 3)
+
+
+def test_a_unit_that_is_named_after_its_label_counts():
+    atoms = crystal(REF_energy=-0.25, REF_energy_unit="Ry", virial=np.eye(3), virial_unit="Hartree")
+    for frame in (once := read_dataset([atoms]))[0], read_dataset(once)[0]:
+        assert frame.get_potential_energy() == pytest.approx(-0.25 * units.Ry)
+        assert frame.get_stress()[0] == pytest.approx(-units.Hartree / 8)
+    atoms = crystal(energy=-1.0, virial_stress=np.full(6, 2.0), stress_unit="GPa")
+    stress = read_dataset([atoms], stress_key="virial_stress")[0].get_stress()
+    assert stress == pytest.approx(np.full(6, 2 * units.GPa))
+
+
+def test_an_npz_in_atomic_units_is_refused(tmp_path):
+    arrays = {"R": [[[0, 0, 0], [0, 0, 1.4]]], "z": [1, 1], "E": [-1.0], "e_unit": "Hartree"}
+    np.savez(tmp_path / "h2.npz", r_unit="a.u.", **arrays)
+    with pytest.raises(InputError, match="convert them to Å"):
+        read_dataset(tmp_path / "h2.npz")
+
+
+def test_an_isolated_atom_without_weight_is_no_reference():
+    given = ({"energy": -13.6}, {"energy": 0.0, "config_energy_weight": 0.0})
+    frames = read_dataset([Atoms("H", info=info) for info in given])
+    assert split_isolated_atoms(frames)[1] == {"H": -13.6}
+
+
+def test_a_dump_that_calls_copper_carbon_is_refused(tmp_path):
+    head = "ITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n1\nITEM: BOX BOUNDS pp pp pp\n"
+    (path := tmp_path / "md.dump").write_text(
+        head + 3 * "0 3\n" + "ITEM: ATOMS id element x y z\n1 C 0 0 0\n"
+    )
+    with pytest.raises(InputError, match="dump_modify"):
+        read_dataset(path, require_labels=False, elements=["Cu"])

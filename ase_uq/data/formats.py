@@ -16,7 +16,7 @@ from ase.io.formats import filetype, get_compression, open_with_compression
 
 from ase_uq.data.codes import espresso, molecular, others, periodic, vasp, xyz
 from ase_uq.data.codes.steps import NoStepError, labelled, text_of
-from ase_uq.data.units import ASSUMED
+from ase_uq.data.units import ASSUMED, in_ase_units
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
 from ase_uq.runtime.optional import locate
 
@@ -100,8 +100,11 @@ def files_in(path: Path) -> list[Path]:
             ) in plain - {_plain(file)}
         if kind == "extxyz" and (file.parent, "orca-output") in present:
             return "Coordinates from ORCA-job" in _head(file)
-        better = {"cp2k-output": "cp2k-xyz", "castep-md": "castep-castep"}.get(kind)
-        return (kind == "cp2k-xyz" and "-pos-" not in file.name) or (file.parent, better) in present
+        if kind == "castep-md":
+            return _plain(file).with_suffix(".castep") in plain
+        if kind == "cp2k-output" and (file.parent, "cp2k-xyz") in present:
+            return not re.search(r"Run type +ENERGY", _head(file))  # else it is the run's log
+        return kind == "cp2k-xyz" and "-pos-" not in file.name
 
     # LAMMPS's files hold no results, so they are read only when they are named.
     files = [
@@ -232,7 +235,7 @@ def _parse_npz(path: Path) -> Iterator[Atoms]:
             raise ValueError(f"its arrays ({', '.join(archive)}) are not those of MD17 or rMD17")
         positions, numbers, energies, forces = (archive.get(name) for name in layout)
         stated = {key: archive[key].astype(str).item() for key in _NPZ_TEXT if key in archive}
-    if not stated.get("r_unit", "Å").lower().startswith(("a", "å")):
+    if in_ase_units("length", stated.get("r_unit", "Å")) != 1:
         raise ValueError(f"its lengths are in {stated['r_unit']}; convert them to Å")
     for index, frame in enumerate(positions):
         atoms = Atoms(numbers, frame, info={"energy_unit": stated.get("e_unit", ASSUMED)})

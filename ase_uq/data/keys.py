@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,7 +17,7 @@ from ase_uq.data.labels import LABELS, WEIGHTS, attached_results, checked_labels
 from ase_uq.data.properties import OWN_PROPERTIES
 from ase_uq.data.theory import MIX_ACCEPTED
 from ase_uq.data.units import stated_units
-from ase_uq.errors import InputError
+from ase_uq.errors import AseUqWarning, InputError
 
 # The quantity, alone or with one word before or after it: REF_energy, forces_xtb, TotEnergy.
 _WORDS = {
@@ -58,6 +59,7 @@ def find_labels(atoms: Atoms, keys: LabelKeys) -> tuple[dict[str, Any], dict[str
             candidates = [given] * (given in stored)
         else:
             candidates = _beside(sources.get("energy"), spelled[name], spelled["energy"])
+            candidates = [key for key in candidates if not _is_stray(key, sources, spelled, stored)]
         values = [_label(name, key, stored[key], atoms) for key in candidates]
         # A stress and its virial are rounded to other digits.
         room = 1e-6 + (2e-3 * np.abs(values[0]).max() + 1e-5 if values and name == "stress" else 0)
@@ -88,6 +90,11 @@ def stored_keys(atoms: Atoms) -> list[str]:
     """Return the names of everything that the frame holds besides its geometry."""
     names = {**attached_results(atoms), **atoms.info, **atoms.arrays}
     return [str(name) for name in names if name not in ("numbers", "positions", MIX_ACCEPTED)]
+
+
+def is_virial(key: str) -> bool:
+    """Tell an energy from a stress, by its key. A ``virial_stress`` is a stress."""
+    return "virial" in key.lower() and "stress" not in key.lower()
 
 
 def has_converged(atoms: Atoms) -> bool:
@@ -152,16 +159,40 @@ def _beside(energy_key: str | None, keys: dict[str, str], energies: dict[str, st
     return [key for key, own in keys.items() if own in ("", word) or own not in energies.values()]
 
 
+def _is_stray(
+    key: str, sources: dict[str, str], spelled: dict[str, dict[str, str]], stored: Mapping[str, Any]
+) -> bool:
+    """Tell whether plain forces or a plain stress belong to a plain energy that was not chosen."""
+    energies, chosen = spelled["energy"], sources.get("energy", "")
+    plain = [own for own, word in energies.items() if not word]
+    if (spelled["forces"] | spelled["stress"]).get(key, "energy") or not energies.get(chosen):
+        return False
+    if not plain or np.allclose(stored[plain[0]], stored[chosen], rtol=0, atol=1e-6):
+        return False
+    if spelled["forces"].get(sources.get("forces", "")) and "" in spelled["forces"].values():
+        return True  # the plain forces have lost too
+    flag = "forces" if key in spelled["forces"] else "stress"
+    warnings.warn(
+        f"{key!r} is taken with {chosen!r}, but may belong to {plain[0]!r}. If it is right, say "
+        f"so with {flag}_key= (--{flag}-key); if not, remove it",
+        AseUqWarning,
+        stacklevel=2,
+    )
+    return False
+
+
 def _free_energy_key(energy_key: str, stored: Mapping[str, Any]) -> str | None:
     names, energy = {key.lower(): key for key in stored}, energy_key.lower()
     spellings = [energy.replace("energy", "free_energy"), f"free_{energy}"]
-    spellings += ["free_energy"] * ("energy" not in names)  # otherwise it belongs to that
+    rivals = _spelled(stored)["energy"] if "free_energy" in names else {}
+    if "energy" not in names and (rivals.get(energy_key) == "" or rivals.keys() <= {energy_key}):
+        spellings.append("free_energy")  # otherwise it may belong to another energy
     return next((names[name] for name in spellings if name != energy and name in names), None)
 
 
 def _label(name: str, key: str, value: Any, atoms: Atoms) -> Any:
     label = checked_labels({name: value}, len(atoms))[name]
-    if name == "stress" and "virial" in key.lower():
+    if name == "stress" and is_virial(key):
         # A molecule has a virial but no stress; zero stands for it, and is never trained on.
         return -label / atoms.cell.volume if atoms.cell.rank == 3 else np.zeros(6)
     return label

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ from typing import Any
 from ase import Atoms
 
 from ase_uq.data.formats import files_in, stream_frames
-from ase_uq.data.keys import LabelKeys, find_labels, has_converged, stored_keys
+from ase_uq.data.keys import LabelKeys, find_labels, has_converged, is_virial, stored_keys
 from ase_uq.data.labels import LABELS, attached_results, check_structure, naming, with_results
 from ase_uq.data.theory import ANY, accept_mixture, mixture, of_level
 from ase_uq.data.units import ASSUMED, in_ase_units, in_ev, stated_units, unit_by_size
@@ -23,6 +25,7 @@ from ase_uq.structures.geometry import check_geometry
 
 Source = PathLike | Atoms | Iterable[PathLike | Atoms]
 ErrorHandler = Callable[[InputError, Atoms | None], None]
+VIRIAL = "virial_unit"
 
 
 def read_dataset(
@@ -90,6 +93,7 @@ def read_dataset(
                 labels, sources = find_labels(atoms, keys)
                 if require_labels and "energy" not in labels:
                     raise InputError(_missing("energy", energy_key, atoms))
+                atoms = _with_plain_unit_keys(atoms, sources)
                 _sizes(atoms, 1.0, sources)  # refuses an unknown unit, with the frame's number
                 raw.append(atoms)
                 results.append(labels)
@@ -220,7 +224,7 @@ def _labelled(atoms: Atoms, results: dict[str, Any], sources: dict[str, str], un
     frame = with_results(atoms, results | converted)
     # A label moves out of its old key. Left there, it would stay in the old unit, and ASE cannot
     # write a frame that has one name in two places.
-    for key in (*converted, *sources.values(), *(own for own, _ in stated.values())):
+    for key in (*converted, *sources.values(), VIRIAL, *(own for own, _ in stated.values())):
         frame.info.pop(key, None)
         frame.arrays.pop(key, None)
     if unit != 1 or "energy" in stated:
@@ -238,4 +242,23 @@ def _sizes(atoms: Atoms, unit: float, sources: dict[str, str]) -> dict[str, floa
     }
     if sizes.get("length", 1.0) != 1:
         raise InputError(f"its lengths are in {stated['length']}; convert them to Å")
-    return sizes | ({"stress": unit} if "virial" in sources.get("stress", "").lower() else {})
+    if is_virial(sources.get("stress", "")):
+        sizes["stress"] = in_ev(str(atoms.info[VIRIAL])) if VIRIAL in atoms.info else unit
+    return sizes
+
+
+def _with_plain_unit_keys(atoms: Atoms, sources: dict[str, str]) -> Atoms:
+    """Let a unit that is named after a label's own key, such as ``REF_energy_unit``, count."""
+    plain = {
+        key: VIRIAL if is_virial(source) else f"{name}_unit"
+        for key in atoms.info
+        if "unit" in str(key).lower()
+        for name, source in sources.items()
+        if name != "free_energy" and re.fullmatch(rf"{re.escape(source)}[-_]?units?", key, re.I)
+    }
+    if not plain:
+        return atoms
+    atoms = copy.copy(atoms)
+    rest = {key: value for key, value in atoms.info.items() if key not in {*plain, *plain.values()}}
+    atoms.info = rest | {new: atoms.info[old] for old, new in plain.items()}  # the last key counts
+    return atoms

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.labels import as_example, as_frames
+from ase_uq.data.labels import as_example, as_frames, loss_weights
 from ase_uq.data.suspects import isolated_conflicts
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.structures.electronic_state import is_free_atom
@@ -74,7 +74,8 @@ def split_isolated_atoms(frames: Iterable[Atoms]) -> tuple[list[Atoms], dict[str
     ([], {'H': -13.6})
     """
     frames = as_frames(frames, "input")
-    energies = {a.symbols[0]: as_example(a).energy for a in frames if is_free_atom(a)}
+    lone = [atoms for atoms in frames if is_free_atom(atoms) and loss_weights(atoms)[0]]
+    energies = {atoms.symbols[0]: as_example(atoms).energy for atoms in lone}
     for conflict in isolated_conflicts(frames):
         warnings.warn(f"{conflict}. The last is taken", AseUqWarning, stacklevel=2)
     return [atoms for atoms in frames if not is_free_atom(atoms)], energies

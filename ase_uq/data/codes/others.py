@@ -46,6 +46,12 @@ def lammps_dump_frames(path: Path) -> Iterator[Atoms]:
 def named(atoms: Atoms, elements: Sequence[str] | None, path: Path) -> Atoms:
     """Give LAMMPS's atom types their elements. Other frames pass as they are."""
     unnamed = atoms.info.pop(UNNAMED, None)
+    by_symbol = unnamed is False and not atoms.has("type")
+    if by_symbol and elements and (others := sorted(set(atoms.symbols) - set(elements))):
+        raise InputError(
+            f"{path} names {others[0]}, which is not among the elements given. LAMMPS writes C for "
+            "every atom unless the script has 'dump_modify ... element'"
+        )
     if unnamed is None or not (unnamed or (elements and atoms.has("type"))):
         return atoms
     types = atoms.arrays["type"]
