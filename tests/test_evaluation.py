@@ -162,3 +162,10 @@ def test_the_verdict_weighs_the_size_of_a_shortfall(calc, alloy_sets, coverage, 
     found = replace(real, energy_per_atom=energy, forces=None, groups={}, **counts).verdict
     assert found.startswith(opening)
     assert ("constant one" in found) == (coverage == 0.89)
+
+
+def test_placeholder_energies_are_not_scored(calc, alloy_sets):
+    frames = alloy_sets[2][:30]
+    placeholder = with_labels(alloy_sets[2][30], energy=1e3)
+    placeholder.info["config_energy_weight"] = 0.0
+    assert evaluate(calc, [placeholder, *frames]).energy.mae == evaluate(calc, frames).energy.mae

@@ -15,7 +15,7 @@ from ase.data import chemical_symbols
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.quantiles import PooledQuantiles, Quantiles
-from ase_uq.data.labels import Example, as_examples, as_frames
+from ase_uq.data.labels import Example, as_examples, as_frames, loss_weights, with_true_energies
 from ase_uq.data.theory import check_one_level
 from ase_uq.data.writing import check_writable
 from ase_uq.errors import AseUqWarning, InputError
@@ -98,10 +98,12 @@ def evaluate(
         check_one_level([own.atoms for own in examples], calibration.training.level_of_theory)
     except InputError as error:
         warnings.warn(str(error), AseUqWarning, stacklevel=2)
-    rows = np.arange(len(examples))
+    with_true_energies(examples, "test")
+    rows = np.flatnonzero([loss_weights(own.atoms)[0] for own in examples])
     scored = _score(calculator, examples, rows, "test")
-    repeated = _seen(calculator, examples) | calibration.training.space.copies(scored.means)
-    if repeats := names[repeated].tolist():
+    repeated = _seen(calculator, [examples[row] for row in rows])
+    repeated |= calibration.training.space.copies(scored.means)
+    if repeats := names[rows[repeated]].tolist():
         fate = "their coverage proves nothing" if repeated.all() else "they are left out"
         warnings.warn(
             f"{len(repeats)} of the {len(examples)} test structures were used for calibration or "
@@ -115,7 +117,7 @@ def evaluate(
     tested = [examples[row] for row in rows]
     evaluation = _measure(calculator, tested, scored, names[rows].tolist(), labels[rows])
     if training is not None:
-        known = as_examples(training, "training")
+        known = with_true_energies(as_examples(training, "training"), "training")
         rows = np.random.default_rng(0).permutation(len(known))[:MOST_TRAINING]
         scored = _score(calculator, known, rows, "training")
         evaluation.errors["training"] = Accuracy(scored.residuals, scored.errors.sizes).errors()
