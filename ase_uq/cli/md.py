@@ -33,6 +33,7 @@ FLAGS = {
     "thermostat_K": "--temperature",
     "final_thermostat_K": "--final-temperature",
     "ramp_steps": "--ramp-steps",
+    "friction_per_fs": "--friction",
     "barostat_GPa": "--pressure",
     "bar_alpha": "--alpha",
 }
@@ -152,6 +153,7 @@ def _run(arguments: argparse.Namespace) -> None:
         "thermostat_K": thermostat.temperature,
         "final_thermostat_K": thermostat.final_temperature,
         "ramp_steps": thermostat.ramp_steps,
+        "friction_per_fs": arguments.friction,
         "barostat_GPa": thermostat.pressure,
         "bar_alpha": atoms.calc.settings.alpha,
         "model_id": "#" + atoms.calc.potential.fingerprint[:12],
@@ -183,6 +185,7 @@ def _run(arguments: argparse.Namespace) -> None:
 def _check_conditions(now: dict[str, Any], before: dict[str, Any]) -> None:
     if "model_id" not in before:  # an older trajectory states only its time step
         before = now | before
+    before = {"friction_per_fs": now["friction_per_fs"]} | before
     if before["model_id"] != now["model_id"]:
         raise InputError("cannot resume: the run was made with another model; choose a new output")
     for name, flag in FLAGS.items():
