@@ -35,6 +35,15 @@ def single():
     }
 
 
+def scan():
+    lmp, style = started(guard=Guard(tolerance=1e-6))
+    places = []
+    for _ in range(2):
+        lmp.commands_list(["displace_atoms all move 0.1 0 0 units box", "run 0"])
+        places.append(style.outcome.atoms.positions[5, 0])
+    return lmp, places
+
+
 def dynamics():
     lmp, style = started(guard=Guard(tolerance=1.5), every=5)
     lmp.commands_list(

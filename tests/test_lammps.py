@@ -93,6 +93,10 @@ def test_energy_is_conserved_and_all_ranks_stop_together(run, calc):
     assert atoms.info["step"] == two["steps"][0] - 5
 
 
+def test_each_point_of_a_scan_is_judged(run):
+    assert np.diff(case(run, "scan", 2, alloy())) == pytest.approx(0.1)
+
+
 def test_a_plain_script_runs_without_torch(run):
     Path("in.md").write_bytes(
         b"units metal\r\nread_data start.data\r\npair_style ase_uq\r\n"

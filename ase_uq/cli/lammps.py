@@ -44,6 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
             f"{arguments.script} needs the lines 'pair_style ase_uq' and, after it, "
             "'pair_coeff * * MODEL ELEMENTS'"
         )
+    if Path(arguments.log).resolve() == arguments.script.resolve():
+        raise InputError(f"{arguments.log} is the script; choose another --log")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the ranks have the cores
 
     from ase_uq.lammps.pair_style import INSTALL, attach

@@ -14,6 +14,7 @@ from ase import Atoms, units
 from ase_uq.lammps.domain import Domain
 from ase_uq.model.model import CalibratedModel
 from ase_uq.model.results import Results
+from ase_uq.model.shift import Estimates
 from ase_uq.model.surroundings import Strangeness, fragment_roots, of_structures
 from ase_uq.potentials.base import Prediction
 
@@ -77,10 +78,10 @@ class Whole:
         # What depends on an atom's neighbours is right only on its own rank.
         bars.force_scales = self.joined(bars.force_scales[self.mine])
         if (estimates := bars.estimates) is not None:
-            forces, shares = self.joined(np.c_[estimates.forces, estimates.shares][self.mine]).T
-            bars.estimates = estimates._replace(
-                energies=shares.sum()[None], forces=forces, shares=shares
-            )
+            columns = np.c_[estimates.forces, estimates.shares, estimates.virial_shares]
+            forces, shares, virials = self.joined(columns[self.mine]).T
+            totals = shares.sum()[None], forces, virials.sum()[None]
+            bars.estimates = Estimates(*totals, estimates.strangeness, shares, virials)
         return results
 
     def _fragments(self, roots: np.ndarray) -> int:

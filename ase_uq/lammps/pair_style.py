@@ -113,8 +113,9 @@ class PairStyle:
         """Why the guard ended the last run, if it did."""
         self.uncertainty: float | None = None
         """The energy bar in eV, when bars were last taken."""
-        self._step: int | None = None
+        self._last: tuple[int, int] | None = None
         self._trusted: Atoms | None = None
+        self._stopped: tuple[int, Atoms] | None = None
 
     def compute_gradients(self, data: Any) -> None:
         """LAMMPS wants this only for fitting."""
@@ -144,16 +145,17 @@ class PairStyle:
         data.energy = float(energies.sum())
         if domain.listed:
             data.update_pair_forces(domain.as_listed(gradients))
-        step, before = self._lmp.extract_global("ntimestep"), self._step
-        self._step = step
-        # A run begins by computing its first step again.
-        if self.every and (step % self.every == 0 or before != step - 1):
+        step, atoms = self._lmp.extract_global("ntimestep"), self._lmp.get_natoms()
+        before, self._last = self._last, (step, atoms)
+        # A run begins by computing its first step again, and a new atom has no bar yet.
+        if self.every and (step % self.every == 0 or before != (step - 1, atoms)):
             whole = Whole(self._lmp, domain, data.ntotal - domain.count)
             results = whole.results(self._calculator.model, latents[: domain.count])
             self.uncertainty = results.get("uncertainty")
-            for name in COLUMNS[not results.bars.pooled.has_forces :] if domain.count else ():
-                column = self._lmp.numpy.extract_atom(f"d_{name}")
-                column[: domain.count] = getattr(results.bars, name)[whole.mine]
+            for name in COLUMNS if domain.count else ():
+                known = name == "novelty" or results.bars.pooled.has_forces
+                values = getattr(results.bars, name)[whole.mine] if known else np.inf
+                self._lmp.numpy.extract_atom(f"d_{name}")[: domain.count] = values
             if self._guard:
                 self._judge(self._guard, whole, results, step)
 
@@ -167,7 +169,8 @@ class PairStyle:
         whole.atoms.info = {"step": step, "trusted": not stops}
         if not stops:
             self._trusted, self.outcome = whole.atoms, None
-        elif self.outcome is None or self.outcome.step != step:
+        elif self.outcome is None or self._stopped != (step, whole.atoms):
+            self._stopped = step, whole.atoms.copy()
             self.outcome = self._stop(whole.atoms, limits, step)
 
     def _stop(self, atoms: Atoms, limits: dict[str, float], step: int) -> Outcome:

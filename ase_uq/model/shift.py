@@ -54,6 +54,8 @@ class Estimates(NamedTuple):
     """(A,): 1 for the atom at the edge of nine tenths of the calibration set."""
     shares: np.ndarray
     """(A,) in eV: each atom's part of ``energies``."""
+    virial_shares: np.ndarray
+    """(A,) in eV: and of ``virials``."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ def _estimates(
     edges: np.ndarray,
     limits: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
-    shares = np.empty(len(numbers))
+    shares, virial_shares = np.empty(len(numbers)), np.empty(len(numbers))
     own, forces = np.empty(len(numbers)), np.empty(len(numbers))
     for atom in range(len(own)):
         edge, contact = edges[numbers[atom]], NEW_CONTACT * found[atom, 2]
@@ -156,8 +158,9 @@ def _estimates(
             shares[atom] = unit * energy
             energies[index] += shares[atom]
             virial = VIRIAL_SHARED * moved / np.sqrt(1 + moved)
-            virials[index] += unit * (virial + VIRIAL_LOCAL * (local * shared + larger))
-    return energies, forces, virials, own, shares
+            virial_shares[atom] = unit * (virial + VIRIAL_LOCAL * (local * shared + larger))
+            virials[index] += virial_shares[atom]
+    return energies, forces, virials, own, shares, virial_shares
 
 
 @compiled
