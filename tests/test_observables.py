@@ -193,3 +193,16 @@ def test_differences_from_the_shell(calc, model_path, alloy_sets, tmp_path, caps
     assert "0 ± 0 eV" in capsys.readouterr().out
     assert "difference_uncertainty" in (tmp_path / "out.csv").read_text()
     assert main(f"{line} 7".split()) == 1
+
+
+def test_a_function_of_one_unfamiliar_structure_gets_a_wide_bar(calc):
+    atoms = bulk("Cu", a=3.1, cubic=True)
+    found = propagate(calc, lambda own: own.get_potential_energy(atoms), members=8)
+    assert "widened" in found.basis
+    assert found.uncertainty > 0.8 * calc.get_property("uncertainty", atoms)
+
+
+def test_a_rare_event_that_no_label_saw_keeps_its_mean():
+    series = 1.0 * (np.arange(1000) % 40 == 39)[:, None]
+    rows = np.arange(30)
+    assert _corrected(series, rows, series[rows], np.zeros(30), 0.1)[0] == pytest.approx(0.025)

@@ -169,8 +169,11 @@ def _corrected(
 
     def estimate(kept: np.ndarray) -> np.ndarray:
         x, y, gap = (values[kept] - values[kept].mean(axis=0) for values in (own, exact, gaps))
-        squares = (x * x).sum(axis=0) + 1e-300
-        slope = (x * y).sum(axis=0) / squares
+        squares = (x * x).sum(axis=0)
+        # The labels may all miss a rare event. Then the run's own mean is the best guess.
+        varies = squares > 1e-12 * variance + 1e-300
+        squares = np.where(varies, squares, np.inf)
+        slope = np.where(varies, (x * y).sum(axis=0) / squares, 1.0)
         covariance = slope * (gap @ x) / squares * variance + gap @ (y - slope * x) / (len(x) - 2)
         return exact[kept].mean(axis=0) + slope * (mean - own[kept].mean(axis=0)) - covariance
 

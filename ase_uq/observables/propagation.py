@@ -71,7 +71,11 @@ def propagate(
 
 
 def growth_on(model: CalibratedModel, frames: list[Atoms]) -> float:
-    """Return how much wider than the posterior's the bars on differences among some frames are."""
+    """Return how much wider than the posterior's the bars on differences among some frames are.
+
+    Frames that are all unfamiliar in one way cancel in those, so the most familiar also counts
+    by itself.
+    """
     if not frames:
         return 1.0
     results = model.predict(frames)
@@ -86,8 +90,9 @@ def growth_on(model: CalibratedModel, frames: list[Atoms]) -> float:
         weights[index] += 1
         weights[base] -= sizes[index] / sizes[base]
         found.append(spread(model, results, weights))
-    posterior, unfamiliar = np.max(found, axis=0)
-    return float(np.hypot(unfamiliar / (posterior + 1e-12), 1.0))
+    alone = spread(model, results, np.eye(len(frames))[base])
+    ratios = (unfamiliar / (own + 1e-12) for own, unfamiliar in (np.max(found, axis=0), alone))
+    return float(np.hypot(max(ratios), 1.0))
 
 
 def as_numbers(value: Any, source: str) -> np.ndarray:
