@@ -11,7 +11,7 @@ from ase import units
 from ase.build import add_adsorbate, bulk, fcc100, molecule
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
-from ase.constraints import FixAtoms, FixBondLengths
+from ase.constraints import FixAtoms, FixBondLengths, FixCom, Hookean
 from ase.filters import FrechetCellFilter
 from ase.mep import NEB
 from ase.optimize import BFGS
@@ -200,3 +200,21 @@ def test_from_the_shell(hop, tmp_path, monkeypatch, capsys):
     assert relaxed["energy"] == pytest.approx(EMT().get_potential_energy(hop[0]), abs=0.005)
     assert path["barrier"] == pytest.approx(0.37, abs=0.02)
     assert len(ase.io.read(path["file"], ":")) == 5
+
+
+def test_searches_are_told_apart_by_moments_and_constraints_and_resume(tmp_path):
+    learner, atoms = ActiveLearner(oracle=EMT, directory=tmp_path), bulk("Ni", cubic=True)
+    atoms.rattle(0.03)
+    for moments, constraint in (
+        ([1, 1, -1, -1], FixCom),
+        ([1, -1, 1, -1], FixCom),
+        ([1, -1, 1, -1], partial(Hookean, 0, 1, 0.1, 2.4)),
+        ([1, -1, 1, -1], partial(Hookean, 0, 1, 5.0, 2.4)),
+    ):
+        counts = [len(learner.labelled)]
+        for own in [constraint(), constraint()]:
+            atoms.set_initial_magnetic_moments(moments)
+            atoms.set_constraint(own)
+            learner.relax(atoms, fmax=0.2)
+            counts.append(len(learner.labelled))
+        assert counts[0] < counts[1] == counts[2]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from ase import Atoms
+from ase.io import jsonio
 
 from ase_uq.data.labels import Example, as_example, check_structure, naming
 from ase_uq.errors import AseUqError, InputError
@@ -41,7 +42,9 @@ class Search(ABC):
             )
         self.run, self.starts, self.fmax = run, starts, fmax
         first = starts[0]
-        rest = first.constraints, charge_and_spin(first), first.numbers.tolist(), options
+        held = [(type(own).__name__, _settings(own)) for own in first.constraints]
+        state = first.get_initial_magnetic_moments().tolist(), first.get_initial_charges().tolist()
+        rest = held, charge_and_spin(first), state, first.numbers.tolist(), options
         self.name = digest(starts, text=repr(rest))
         self.reason = "the label budget is spent"
 
@@ -91,6 +94,14 @@ class Search(ABC):
     def is_new(self, atoms: Atoms) -> bool:
         """Tell whether this structure has not had its turn."""
         return all(structure_keys([atoms])[0] not in own["keys"] for own in self.records)
+
+
+def _settings(constraint: Any) -> str:
+    """Describe a constraint. Its ``repr`` may leave settings out, or hold its place in memory."""
+    try:
+        return jsonio.encode(constraint.todict())
+    except (AttributeError, NotImplementedError):
+        return repr(constraint)
 
 
 def largest(vectors: np.ndarray) -> float:
