@@ -4,12 +4,15 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
+from ase.build import bulk
 from ase.calculators.emt import EMT
 from helpers import labelled, with_labels
 from oracles import name
 
 from ase_uq import ActiveLearner, AseUqWarning, InputError
 from ase_uq.cli import main
+from ase_uq.learning.sampling.matching import Matcher
+from ase_uq.learning.storage.folder import Job
 
 
 def as_a_dft_code_would(atoms):
@@ -97,3 +100,21 @@ def test_tags_and_moments_return_to_the_atoms_that_had_them(learner, gold_pool):
     assert stored.get_tags().tolist() == list(range(8))
     assert stored.get_initial_magnetic_moments().tolist() == [1, -1] * 4
     np.testing.assert_allclose(stored.get_forces(), EMT().get_forces(proposed), atol=1e-3)
+
+
+def test_the_result_of_a_dropped_job_does_not_come_back(learner, gold_pool):
+    results = [labelled(atoms, EMT()) for atoms in learner().propose(gold_pool, 4)]
+    (run := learner()).add_labels(results)
+    run.drop_labels([1])
+    with pytest.warns(AseUqWarning, match="job 1, which was dropped"):
+        run.add_labels(results)
+    run.drop_labels([2])  # no round was left open
+    assert [atoms.info["job"] for atoms in run.labelled] == [3, 4]
+
+
+def test_results_are_matched_for_large_atoms_too():
+    cells = [bulk("K", cubic=True).repeat(2) for _ in range(4)]
+    for seed, atoms in enumerate(cells):
+        atoms.rattle(0.1, seed)
+    match = Matcher([Job(number, 1, "training", own) for number, own in enumerate(cells[:3])])
+    assert [[job.number for job in match(atoms)] for atoms in cells] == [[0], [1], [2], []]

@@ -89,14 +89,14 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
     done = folder.labels
     if plan is not None and len(done) > (folder.records[-1]["labels"] if folder.records else 0):
         run.finish(plan)
-    return len(frames), sum(job.number not in done for job in jobs)
+    return len(frames), len({job.number for job in jobs} - done.keys() - folder.dropped)
 
 
 def matched_results(
     folder: RunFolder, jobs: Sequence[Job], source: Source, reading: Mapping[str, Any]
 ) -> list[tuple[Job, JobResult]]:
     """Read results, and pair each new one with its job. One that is of no job is refused."""
-    match, done = Matcher(jobs), set(folder.labels)
+    match, done = Matcher(jobs), set(folder.labels) | folder.dropped
     rejected: list[tuple[InputError, Atoms | None]] = []
     frames = read_dataset(source, **reading, on_error=lambda *error: rejected.append(error))
     if not frames and not rejected:
@@ -108,6 +108,9 @@ def matched_results(
         matches = match(atoms)
         if not matches:
             strangers.append(index)
+        elif matches[0].number in folder.dropped:
+            message = f"left out the result of job {matches[0].number}, which was dropped"
+            warnings.warn(message, AseUqWarning, stacklevel=3)
         elif (key := int(structure_keys([atoms])[0])) not in known and (
             job := next((job for job in matches if job.number not in done), None)
         ):

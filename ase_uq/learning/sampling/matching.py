@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 from ase import Atoms
+from ase.data import covalent_radii
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
@@ -15,7 +16,9 @@ from ase_uq.learning.storage.folder import Job
 from ase_uq.structures.neighbors import find_pairs
 
 MATCHING_RANGE, TOLERANCE = 3.5, 2e-3
-"""Å. Interatomic distances up to the reach must agree within the tolerance."""
+"""Å. Interatomic distances up to this range must agree within the tolerance."""
+RADII = 2.5
+"""The range is at least this many covalent radii, or atoms like potassium would have no pairs."""
 
 
 class Matcher:
@@ -25,15 +28,16 @@ class Matcher:
         self._jobs = defaultdict(list)
         for job in jobs:
             self._jobs[job.atoms.get_chemical_formula()].append(
-                (job, _distances(job.atoms, MATCHING_RANGE))
+                (job, _distances(job.atoms, _range(job.atoms)))
             )
 
     def __call__(self, atoms: Atoms) -> list[Job]:
         """Return the jobs that this structure can be, the likeliest first."""
-        found, matches = _distances(atoms, MATCHING_RANGE + 2 * TOLERANCE), []
+        reach, matches = _range(atoms), []
+        found = _distances(atoms, reach + 2 * TOLERANCE)
         for job, wanted in self._jobs[atoms.get_chemical_formula()]:
             gaps = [
-                _gap(wanted.get(pair, np.empty(0)), found.get(pair, np.empty(0)))
+                _gap(wanted.get(pair, np.empty(0)), found.get(pair, np.empty(0)), reach)
                 for pair in {*wanted, *found}
             ]
             if (gap := max(gaps, default=0.0)) < TOLERANCE:
@@ -54,10 +58,14 @@ def in_proposed_order(result: Atoms, proposed: Atoms) -> Atoms:
     )
 
 
+def _range(atoms: Atoms) -> float:
+    return max(MATCHING_RANGE, RADII * covalent_radii[atoms.numbers].max())
+
+
 def _surroundings(atoms: Atoms) -> np.ndarray:
     """Return a few smooth sums (N, 4) over each atom's neighbours."""
-    pairs, sums = find_pairs(atoms, MATCHING_RANGE), np.zeros((len(atoms), 4))
-    terms = (MATCHING_RANGE - pairs.distances())[:, None] ** np.arange(1, 5)
+    pairs, sums = find_pairs(atoms, _range(atoms)), np.zeros((len(atoms), 4))
+    terms = (_range(atoms) - pairs.distances())[:, None] ** np.arange(1, 5)
     for own, other in (pairs.ends.T, pairs.ends.T[::-1]):
         np.add.at(sums, own, terms * np.sqrt(atoms.numbers[other])[:, None])
     return sums
@@ -73,7 +81,7 @@ def _distances(atoms: Atoms, reach: float) -> dict[tuple[int, int], np.ndarray]:
     }
 
 
-def _gap(wanted: np.ndarray, found: np.ndarray) -> float:
-    if len(found) < len(wanted) or (found[len(wanted) :] < MATCHING_RANGE - TOLERANCE).any():
+def _gap(wanted: np.ndarray, found: np.ndarray, reach: float) -> float:
+    if len(found) < len(wanted) or (found[len(wanted) :] < reach - TOLERANCE).any():
         return np.inf
     return float(abs(found[: len(wanted)] - wanted).max(initial=0))
