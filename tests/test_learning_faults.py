@@ -28,6 +28,7 @@ from ase_uq.dynamics import Thermostat
 from ase_uq.learning.labelling.jobs import run_job
 from ase_uq.learning.labelling.workers import process_pool
 from ase_uq.learning.sampling import dynamics as on_the_fly
+from ase_uq.learning.sampling import fresh_runs
 from ase_uq.learning.storage.lock import locked
 
 
@@ -316,3 +317,50 @@ def test_the_final_guard_follows_what_its_stops_showed(learner, copper):
         < 0.45
     )
     assert outcome.step > 20
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_full_disk_costs_no_job_under_a_time_limit(learner, pool):
+    class Full(EMT):
+        def calculate(self, *_):
+            raise OSError(errno.ENOSPC, "the disk is full")
+
+    with pytest.raises(OSError, match="No space"):
+        learner(oracle=Full, time_limit=60).learn_from_pool(pool, 1, 2)
+    assert learner(oracle=EMT).learn_from_pool(pool, 1, 2).labels == 2
+
+
+def test_a_prediction_is_not_restored_as_a_label(learner, copper):
+    events = iter([None, RuntimeError("no convergence")])
+
+    def oracle():
+        if error := next(events, None):
+            raise error
+        return EMT()
+
+    run, guard = learner(oracle=oracle), Guard(tolerance=50)
+    with pytest.warns(AseUqWarning, match="failed"):
+        run.learn_from_md(
+            Thermostat(300), copper, steps=12, max_labels=8, audit_rate=0.5, guard=guard
+        )
+    events = iter([KeyboardInterrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        run.retry_failed()
+    (run := learner(oracle=EMT)).retry_failed()
+    for atoms in run.labelled:
+        assert atoms.get_potential_energy() == pytest.approx(EMT().get_potential_energy(atoms))
+
+
+def test_a_resume_cannot_drop_a_ramp(learner, copper):
+    ramp = Thermostat(300, final_temperature=900, ramp_steps=10)
+    learner(oracle=EMT).learn_from_md(ramp, copper, steps=4, max_labels=4)
+    with pytest.raises(AseUqError, match="final_temperature"):
+        learner(oracle=EMT).learn_from_md(Thermostat(300), copper, steps=8, max_labels=8)
+
+
+def test_fresh_runs_that_blow_up_are_no_success(learner, copper, monkeypatch):
+    monkeypatch.setattr(fresh_runs, "has_blown_up", lambda atoms, dynamics: dynamics.nsteps >= 20)
+    run = learner(oracle=EMT)
+    summary = run.learn_from_md(Thermostat(300), copper, steps=40, guard=Guard(tolerance=50))
+    assert not summary.finished
+    assert "broke down" in summary.reason

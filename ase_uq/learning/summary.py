@@ -17,7 +17,7 @@ class Summary:
     reason: str
     """Why it ended, in words."""
     finished: bool
-    """False if MD ran out of labels before its last step, or fresh runs missed the tolerance."""
+    """False if MD ran out of labels before its last step, or fresh runs of the model failed."""
     rounds: int
     labels: int
     failed: int
@@ -58,8 +58,11 @@ def of_md(campaign: Campaign) -> dict[str, Any]:
         reason = "the optimiser converged on the model"
     if check.get("missed"):
         reason += ", but the model misses the tolerance"
+    elif check.get("broke_off"):
+        reason += ", but fresh runs of the model broke down, so the bars hold only until then"
     found = {own.name: check[own.name] for own in fields(Summary) if own.name in check}
-    found |= {"reason": reason, "finished": md.finished and not check.get("missed")}
+    failed = check.get("missed") or check.get("broke_off")
+    found |= {"reason": reason, "finished": md.finished and not failed}
     found |= {"steps": last["step"], "audit_coverage": last["audit_coverage"], "walkers": states}
     return found | {"remark": _remark(campaign, last.get("objections", 0))}
 

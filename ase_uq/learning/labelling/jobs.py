@@ -35,6 +35,8 @@ NO_FORCES = (
 )
 _PATIENCE = 2e6  # seconds; about the most that SQLite's timeout can hold
 _GRACE = 2.0
+_DISK_FULL = 74
+"""The status with which a forked job says so."""
 
 
 def result_of(atoms: Atoms) -> JobResult:
@@ -155,6 +157,8 @@ def _run_in_child(oracle: Oracle, atoms: Atoms, folder: Path, limit: float) -> N
         if not ended:
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
+    if ended and os.waitstatus_to_exitcode(status) == _DISK_FULL:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
     if not (folder / RESULT).exists():
         crash = JobResult(cause=f"its process died with status {os.waitstatus_to_exitcode(status)}")
         _store(folder, crash if ended else _too_slow(limit))
@@ -173,6 +177,8 @@ def _be_the_child(oracle: Oracle, atoms: Atoms, folder: Path, limit: float) -> N
                 if not (folder / RESULT).exists() and worker.is_alive():
                     _store(folder, _too_slow(limit))
                     os.killpg(0, signal.SIGKILL)
+                if not (folder / RESULT).exists():  # any other error leaves its cause there
+                    os._exit(_DISK_FULL)
     finally:
         os._exit(0)
 

@@ -85,7 +85,8 @@ class Campaign:
             batch.add(atoms, CALIBRATION, "check")
         if len(batch.chosen) < md.run.needed:
             return None
-        return md.commit(batch, *md.walkers(), stage="check", objections=len(runs.offenders))
+        seen = {"objections": len(runs.offenders), "broke_off": runs.broke_off}
+        return md.commit(batch, *md.walkers(), stage="check", **seen)
 
     def finish_round(self, plan: Mapping[str, Any]) -> None:
         md, run, stage = self.md, self.md.run, plan.get("stage")
@@ -109,7 +110,9 @@ class Campaign:
         found |= {"jobs": jobs, "missed": max(found["largest"]) > tolerance}
         found["tolerance"] = tolerance if tolerance < np.inf else None
         older = [job for job in run.calibration_by_job() if job not in jobs]
-        return md.finish_round(plan, retire=older, check=found, caution=self._caution())
+        found["broke_off"] = plan.get("broke_off", False)
+        caution = 1.0 if found["missed"] or found["broke_off"] else self._caution()
+        return md.finish_round(plan, retire=older, check=found, caution=caution)
 
     def _caution(self) -> float:
         """The labels of the latest stops show how far the guard overstates this system's errors."""

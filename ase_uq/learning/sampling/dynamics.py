@@ -129,6 +129,8 @@ class OnTheFly:
         """Return what a resumed run must have in common with this one."""
         limits = {name: str(limit) for name, limit in vars(self.guard).items()}
         thermostat = vars(self.make_dynamics) if isinstance(self.make_dynamics, Thermostat) else {}
+        # None would mean "as stored", and let a resume drop a ramp or a barostat.
+        thermostat = {name: "none" if own is None else own for name, own in thermostat.items()}
         own = {"atoms": digest(self.starts), "audit_rate": self.audit_rate, "bias": self.bias}
         return thermostat | own | limits
 

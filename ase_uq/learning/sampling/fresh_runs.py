@@ -57,8 +57,9 @@ class FreshRuns:
                 self.broke_off |= dynamics.nsteps < steps
 
     def _follow(self, atoms: Atoms, dynamics: Any, steps: int) -> None:
-        limits = self.guard.limits(atoms.calc)
+        limits, cell = self.guard.limits(atoms.calc), atoms.cell.array.copy()
         gross, calm, peak = {k: GROSS * v for k, v in limits.items()}, APART, 0.0
+        of_a_moving_cell = limits | self.guard.cell_limits(atoms.calc)
         every = int(np.clip(steps // self.size, 1, EVERY))
         for _ in dynamics.irun(steps=steps):
             if not dynamics.nsteps or dynamics.nsteps % every:
@@ -66,7 +67,8 @@ class FreshRuns:
             if has_blown_up(atoms, dynamics):
                 return
             calm += 1
-            if self.guard.objection(atoms):
+            limits = limits if np.array_equal(cell, atoms.cell.array) else of_a_moving_cell
+            if objection(atoms, limits):
                 results = atoms.calc.results_of(atoms)
                 excess = max(measured(results, k).max() / (v + 1e-12) for k, v in limits.items())
                 if calm > APART:

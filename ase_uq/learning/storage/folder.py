@@ -265,7 +265,9 @@ class RunFolder:
             ):
                 continue
             for job in (job for job in self.jobs(record) if job.number not in known):
-                own = job.atoms.calc and JobResult(job.atoms.calc.results)
+                # A pool may bring its labels. What other jobs carry is the model's prediction.
+                brought = record["task"] == "pool" and job.atoms.calc
+                own = JobResult(job.atoms.calc.results) if brought else None
                 if result := stored_result(self.job_path(job)) or own:
                     self.commit(job, result)
                 elif job.number in used:
