@@ -44,6 +44,7 @@ class Study:
         self._potential = copy.copy(calculator.potential)
         known = dict(zip(map(id, atoms), calculator.potential.predict_all(atoms), strict=True))
         self._potential.predict_all = lambda frames: [known[id(own)] for own in frames]
+        self._potential.complete_all = self._potential.predict_all
         self._neighbors = calculator.settings.neighbors
         self._distances, self._residuals = self._observe(self._examples)
         self._fixed: dict[type, CalibrationErrors] = {}
