@@ -14,8 +14,7 @@ from ase import Atoms, units
 from ase_uq.lammps.domain import Domain
 from ase_uq.model.model import CalibratedModel
 from ase_uq.model.results import Results
-from ase_uq.model.shift import Estimates
-from ase_uq.model.surroundings import Strangeness, fragment_roots, of_structures
+from ase_uq.model.shift import Estimates, Strangeness, fragment_roots, of_structures
 from ase_uq.potentials.base import Prediction
 
 

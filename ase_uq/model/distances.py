@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.model.shift import Estimates, Growth
-from ase_uq.model.surroundings import Strangeness
+from ase_uq.model.shift import Estimates, Growth, Strangeness
 from ase_uq.model.training_set import TrainingLatents
 from ase_uq.potentials.base import REACH, Deviations, Potential, Prediction
 from ase_uq.structures.geometry import has_stress

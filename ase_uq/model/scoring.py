@@ -13,8 +13,7 @@ from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.data.labels import Example
 from ase_uq.model.distances import Distances
 from ase_uq.model.scales import Scale
-from ase_uq.model.shift import Estimates, Growth
-from ase_uq.model.surroundings import Strangeness
+from ase_uq.model.shift import Estimates, Growth, Strangeness
 from ase_uq.model.training_set import TrainingLatents
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.potentials.chunks import finite, in_chunks, naming_frames, shown

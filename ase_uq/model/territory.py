@@ -9,10 +9,10 @@ from ase import Atoms
 from ase.data import covalent_radii
 
 from ase_uq.conformal.scores import CalibrationErrors
-from ase_uq.model.shift import Growth
-from ase_uq.model.surroundings import (
+from ase_uq.model.shift import (
     CODES,
     ORDERS,
+    Growth,
     Strangeness,
     Surroundings,
     described,

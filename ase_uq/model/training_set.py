@@ -12,7 +12,7 @@ from ase import Atoms
 from ase_uq.data.labels import Example
 from ase_uq.latent.space import LatentSpace
 from ase_uq.model.posterior import TrainingRows, has_last_layer
-from ase_uq.model.surroundings import Surroundings
+from ase_uq.model.shift import Surroundings
 from ase_uq.potentials.base import Potential, State
 from ase_uq.potentials.chunks import checked_latents, in_chunks
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
