@@ -38,7 +38,8 @@ def test_a_new_element_is_learned_and_calibrated_by_itself(learner, calc, gold_p
     errors = [abs(model.get_potential_energy(a) - a.get_potential_energy()) for a in drawn]
     bars = [model.get_property("uncertainty", atoms) * (1 + 1e-9) for atoms in drawn]
     assert np.less_equal(errors, bars).sum() == 19  # the conformal rank of these 20 alone
-    assert evaluate(model, test).forces.bar.coverage == pytest.approx(0.9, abs=0.08)
+    # Each of the 20 structures counts once, which asks for 21/20 of 90% of their atoms.
+    assert evaluate(model, test).forces.bar.coverage == pytest.approx(0.945, abs=0.05)
 
     rows = list(csv.DictReader((run.directory / "history.csv").read_text().splitlines()))
     assert [row["labels"] for row in rows] == ["40", "80"]

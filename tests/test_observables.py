@@ -58,7 +58,10 @@ def test_random_pairs_are_covered(calc, alloy_sets):
     assert 0.82 < share < 0.98
     assert np.mean([own.basis.startswith("promise") for own in found]) > 0.6
     calc.set(alpha=0.5)
-    assert covered(calc, alloy_sets[2])[0] == pytest.approx(0.5, abs=0.15)
+    # One calibration set scatters by 6 points. With the two sets in both roles, that cancels.
+    first = covered(calc, alloy_sets[2])[0]
+    calc.calibrate(alloy_sets[2], training=alloy_sets[0])
+    assert (first + covered(calc, alloy_sets[1])[0]) / 2 == pytest.approx(0.5, abs=0.1)
 
 
 def test_what_did_not_change_adds_nothing(calc, copper):

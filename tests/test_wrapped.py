@@ -62,8 +62,7 @@ class Tiny(Calculator):
 
 def test_any_calculator_gets_bars_from_gmp_features(alloy_sets):
     calc = UncertainCalculator(CalculatorPotential(rough_emt()))
-    with pytest.warns(AseUqWarning, match="75 of the 150"):
-        calc.calibrate(alloy_sets[1])
+    assert calc.calibrate(alloy_sets[1]).quantiles.count == 75
     evaluation, atoms = evaluate(calc, alloy_sets[2][:120]), alloy_sets[2][0]
     assert evaluation.forces.bar.coverage == pytest.approx(0.9, abs=0.06)
     assert evaluation.energy.bar.coverage == pytest.approx(0.9, abs=0.1)
@@ -91,8 +90,7 @@ def test_reference_structures_need_no_labels(alloy_sets):
 def test_more_data_can_be_added_to_a_calibration(alloy_sets):
     calc = UncertainCalculator(CalculatorPotential(rough_emt()))
     for count in (24, 40):
-        with pytest.warns(AseUqWarning, match=f"{count // 2} of the {count}"):
-            calc.calibrate(alloy_sets[1][:count])
+        assert calc.calibrate(alloy_sets[1][:count]).quantiles.count == count // 2
 
 
 def test_xtb_against_dft_and_with_charges(data):

@@ -11,7 +11,7 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from ase_uq.gmp import invariants, moments
-from ase_uq.gmp.simd import BYTES, aligned, zeros
+from ase_uq.gmp.simd import BYTES
 from ase_uq.runtime.threads import in_parts
 from ase_uq.structures.neighbors import THREAD_PAIRS, Pairs
 
@@ -19,6 +19,17 @@ BLOCK = 240
 """Atoms at a time."""
 # Chebyshev-Lobatto nodes include both ends, so neighbouring pieces meet.
 _NODES = (1 - np.cos(np.linspace(0, np.pi, moments.COEFFICIENTS))) / 2
+
+
+def aligned(shape: tuple[int, ...], dtype: Any, make: Any = np.empty) -> np.ndarray:
+    """Return an array that starts on a cache line, so that no SIMD value straddles two."""
+    room = make(math.prod(shape) * np.dtype(dtype).itemsize + BYTES, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.__array_interface__["data"][0] % BYTES)
+
+
+def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Return an `aligned` array of zeros."""
+    return aligned(shape, dtype, np.zeros)
 
 
 class RadialTable:

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from ase_uq.gmp.coupling import Path, coupling_table
-from ase_uq.gmp.expansion import Expansion, Moments, RadialTable
+from ase_uq.gmp.expansion import Expansion, Moments, RadialTable, aligned, zeros
 from ase_uq.gmp.matrices import in_panels, multiply
 from ase_uq.gmp.products import product_gradients, products
-from ase_uq.gmp.simd import aligned, filled, lanes, load, one, store, zeros
+from ase_uq.gmp.simd import filled, lanes, load, one, store
 from ase_uq.runtime.compiling import compiled
 from ase_uq.structures.neighbors import Pairs
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.gmp.simd import BYTES, aligned, filled, lanes, load, one, store
+from ase_uq.gmp.expansion import aligned
+from ase_uq.gmp.simd import BYTES, filled, lanes, load, one, store
 from ase_uq.runtime.compiling import in_place, inlined
 
 

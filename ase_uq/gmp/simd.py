@@ -7,12 +7,10 @@ takes its precision from its arrays, so prediction (float64) and training (float
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic as _intrinsic
@@ -22,17 +20,6 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 intrinsic: Callable[[Any], Callable[..., Any]] = _intrinsic
 BYTES = 64
 _INDEX = ir.IntType(32)
-
-
-def aligned(shape: tuple[int, ...], dtype: Any, make: Any = np.empty) -> np.ndarray:
-    """Return an array that starts on a cache line, so that no SIMD value straddles two."""
-    room = make(math.prod(shape) * np.dtype(dtype).itemsize + BYTES, np.uint8)
-    return np.ndarray(shape, dtype, room, -room.__array_interface__["data"][0] % BYTES)
-
-
-def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Return an `aligned` array of zeros."""
-    return aligned(shape, dtype, np.zeros)
 
 
 class _LanesType(types.Type):
