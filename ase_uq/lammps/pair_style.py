@@ -56,7 +56,7 @@ def attach(
         The steps between two sets of bars, which a dump can write as ``c_force_uncertainty`` and
         ``c_novelty``. None takes no bars.
     single_precision
-        Takes about half the time. Forces then differ from ASE's by some 10⁻⁵ eV/Å, which is too
+        Saves about 40% of the time. Forces then differ from ASE's by some 10⁻⁵ eV/Å, which is too
         rough only for finite differences and very tight minimisations.
     """
     calculator = (
