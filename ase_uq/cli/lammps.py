@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", type=Path, help="a LAMMPS input")
     parser.add_argument("--every", type=options.count, default=10, help="steps between bars (10)")
     parser.add_argument("--no-guard", action="store_true", help="take bars, but never stop")
-    parser.add_argument("--single-precision", action="store_true", help="saves two fifths of the time")
+    parser.add_argument("--single-precision", action="store_true", help="40%% less time a step")
     parser.add_argument("--log", default="log.lammps", help="LAMMPS's log file (log.lammps)")
     parser.add_argument(
         "--var", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="as lmp -var"
