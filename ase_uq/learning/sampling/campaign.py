@@ -85,7 +85,7 @@ class Campaign:
             batch.add(atoms, CALIBRATION, "check")
         if len(batch.chosen) < md.run.needed:
             return None
-        seen = {"objections": len(runs.offenders), "broke_off": runs.broke_off}
+        seen: dict[str, Any] = {"objections": len(runs.offenders), "broke_off": runs.broke_off}
         return md.commit(batch, *md.walkers(), stage="check", **seen)
 
     def finish_round(self, plan: Mapping[str, Any]) -> None:
