@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from ase import Atoms
-from common import DATA, cached
+from common import CACHE, DATA, cached
 from splits import Study
 
 from ase_uq import (
@@ -25,11 +25,11 @@ TRAINING, HELD_OUT = 300, 400
 
 
 def gemnet(training: list[Atoms]) -> Potential:
-    with tempfile.TemporaryDirectory() as folder:
-        untrained = make_checkpoint(Path(folder), training[:4], SMALL, epochs=0)
-        return GemNetOCPotential(untrained, ema=False).fit(
-            training, max_steps=200, batch_size=2, learning_rate=5e-3
-        )
+    folder = Path(tempfile.mkdtemp(dir=CACHE))  # it stays, since a copy of the potential reads it
+    untrained = make_checkpoint(folder, training[:4], SMALL, epochs=0)
+    return GemNetOCPotential(untrained, ema=False).fit(
+        training, max_steps=200, batch_size=2, learning_rate=5e-3
+    )
 
 
 def gmp(training: list[Atoms]) -> Potential:
