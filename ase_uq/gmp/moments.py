@@ -114,8 +114,8 @@ def _radial(table: np.ndarray, piece: int, t: Any) -> Any:
 def _over_orders(one_order: Kernel) -> Kernel:
     """Return the loop ``state = one_order(n, state, fixed)`` over the orders.
 
-    The first five are written out. The compiler then knows how many rows each has, and a pair
-    takes about half the time.
+    The first five are written out. The compiler then knows how many rows each has, which
+    saves a tenth to a third of a pair's time.
     """
 
     def loop(orders: int, state: Any, fixed: Any) -> Any:
