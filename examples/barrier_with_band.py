@@ -53,5 +53,5 @@ for panel, zero in ((top, 0), (bottom, energies)):
     panel.plot(truth - zero, "k.", label="reference")
 top.set(ylabel="energy (eV)", title=f"barrier {barrier}")
 bottom.set(xlabel="image", ylabel="less the model (eV)")
-top.legend(frameon=False)
+top.legend(frameon=False, loc="upper left")
 figure.savefig("barrier.png", dpi=110)

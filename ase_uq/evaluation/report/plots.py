@@ -120,7 +120,8 @@ def _force_parity(panel: Axes, details: Details) -> None:
         for n in order
     ]
     if coloured:
-        legend = panel.legend(dots, [n[-30:] for n in order], frameon=False, fontsize="x-small")
+        shown = [name[-30:] for name in order]
+        legend = panel.legend(dots, shown, frameon=False, fontsize="x-small", loc="upper left")
         for text in legend.get_texts():
             text.set_parse_math(False)
     panel.axline((0, 0), slope=1, color="black", lw=0.6)
@@ -141,7 +142,7 @@ def _histogram(panel: Axes, details: Details) -> None:
     panel.axvline(details.cutoff, color=OUTSIDE, label="cutoff")
     panel.set(title="Distance from the training set", ylabel="% of structures")
     _distance_axis(panel, "latent distance", both)
-    panel.legend(frameon=False)
+    panel.legend(frameon=False, loc="best")  # left unsaid, Matplotlib warns on a busy machine
 
 
 def _distance_axis(panel: Axes, label: str, distances: np.ndarray) -> None:

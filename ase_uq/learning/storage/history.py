@@ -76,7 +76,7 @@ def draw_learning_curve(records: Sequence[Mapping[str, Any]], path: Path) -> Non
             panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
             panel.yaxis.set_major_formatter("{x:,.10g}")
             panel.yaxis.set_minor_formatter(NullFormatter())
-            panel.legend(frameon=False, fontsize=8)
+            panel.legend(frameon=False, fontsize=8, loc="best")
     axes[-1].set_xlabel("labels bought")
     axes[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     with replacing(path) as scratch:
