@@ -165,11 +165,11 @@ def loss_weights(atoms: Atoms) -> np.ndarray:
     return atoms.info.get("config_weight", 1.0) * np.nan_to_num(own, nan=1.0)
 
 
-def with_true_energies(examples: list[Example], role: str) -> list[Example]:
-    """Leave out the structures whose energy is a placeholder, which cannot be scored."""
-    if not (kept := [own for own in examples if loss_weights(own.atoms)[0]]):
+def rows_with_energy(examples: list[Example], role: str) -> np.ndarray:
+    """Return the indices of the structures whose energy is no placeholder. There must be one."""
+    if not len(rows := np.flatnonzero([loss_weights(own.atoms)[0] for own in examples])):
         raise InputError(f"every {role} structure gives its energy a weight of zero")
-    return kept
+    return rows
 
 
 def is_prediction(atoms: Atoms, energy: float | None) -> bool:

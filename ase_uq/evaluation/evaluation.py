@@ -15,7 +15,7 @@ from ase.data import chemical_symbols
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.conformal.quantiles import PooledQuantiles, Quantiles
-from ase_uq.data.labels import Example, as_examples, as_frames, loss_weights, with_true_energies
+from ase_uq.data.labels import Example, as_examples, as_frames, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.data.writing import check_writable
 from ase_uq.errors import AseUqWarning, InputError
@@ -98,8 +98,7 @@ def evaluate(
         check_one_level([own.atoms for own in examples], calibration.training.level_of_theory)
     except InputError as error:
         warnings.warn(str(error), AseUqWarning, stacklevel=2)
-    with_true_energies(examples, "test")
-    rows = np.flatnonzero([loss_weights(own.atoms)[0] for own in examples])
+    rows = rows_with_energy(examples, "test")
     scored = _score(calculator, examples, rows, "test")
     repeated = _seen(calculator, [examples[row] for row in rows])
     repeated |= calibration.training.space.copies(scored.means)
@@ -117,8 +116,9 @@ def evaluate(
     tested = [examples[row] for row in rows]
     evaluation = _measure(calculator, tested, scored, names[rows].tolist(), labels[rows])
     if training is not None:
-        known = with_true_energies(as_examples(training, "training"), "training")
-        rows = np.random.default_rng(0).permutation(len(known))[:MOST_TRAINING]
+        known = as_examples(training, "training")
+        rows = rows_with_energy(known, "training")
+        rows = np.random.default_rng(0).permutation(rows)[:MOST_TRAINING]
         scored = _score(calculator, known, rows, "training")
         evaluation.errors["training"] = Accuracy(scored.residuals, scored.errors.sizes).errors()
     return replace(

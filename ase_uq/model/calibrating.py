@@ -12,7 +12,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.conformal.quantile import require_scores, scores_needed
-from ase_uq.data.labels import TEACHER, Example, as_examples, as_frames, with_true_energies
+from ase_uq.data.labels import TEACHER, Example, as_examples, as_frames, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.latent.space import LatentSpace
@@ -55,7 +55,8 @@ def calibrate(
     grouping: Grouping | None,
 ) -> Calibration:
     """Score labelled frames against ``training``, else ``earlier``, else a part of themselves."""
-    examples = with_true_energies(as_examples(frames, "calibration"), "calibration")
+    examples = as_examples(frames, "calibration")
+    examples = [examples[row] for row in rows_with_energy(examples, "calibration")]
     require_scores(len(examples), settings.alpha)
     check_scale(potential, settings)
     structures = [example.atoms for example in examples]

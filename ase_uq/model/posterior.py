@@ -3,8 +3,8 @@
 Let Φ be a structure's latents summed over its atoms, and then its element counts. The potentials
 E + δ·Φ, with δ of covariance Σ = (XᵀX / s_E² + GᵀG / s_F² + λ)⁻¹, fit the training set about as
 well as E does. X holds Φ of the training structures, G its slopes, and s the sizes of the errors.
-Without
-G this is the method of Bigi et al. (arXiv:2403.02251). An ensemble's members take its place.
+Without G this is the method of Bigi et al. (arXiv:2403.02251). An ensemble's members take its
+place.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from ase import Atoms
 from ase.data import atomic_numbers, chemical_symbols
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from ase_uq.data.labels import as_examples, naming, with_true_energies
+from ase_uq.data.labels import as_examples, naming, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
@@ -188,7 +188,7 @@ class GMPPotential(Potential):
         ):
             raise InputError("validation_fraction must be in [0, 1), and no weight negative")
         examples = as_examples(frames, "training")
-        with_true_energies(examples, "training")
+        rows_with_energy(examples, "training")  # refuses a set without any
         known = self.electronic_state if warm_start else None
         atoms = [example.atoms for example in examples]
         state, emphasised = check_one_state(known, training=atoms), sorted(set(emphasis))
