@@ -34,6 +34,19 @@ class Judge(Protocol):
     def objection(self, atoms: Atoms) -> Objection | None: ...
 
 
+class CellLimits:
+    """The guard's further limits, which hold for a structure whose cell moves."""
+
+    def __init__(self, guard: Judge, dynamics: Any, atoms: Atoms) -> None:
+        self._guard, self._atoms, self._start = guard, atoms, atoms.cell.array.tobytes()
+        self._has_barostat = any(getattr(dynamics, name, None) is not None for name in BAROSTATS)
+
+    def now(self) -> Limits:
+        if self._has_barostat or self._atoms.cell.array.tobytes() != self._start:
+            return self._guard.cell_limits(self._atoms.calc)
+        return {}
+
+
 class Observer:
     """Checks every moving image. It raises between steps, where positions and momenta agree.
 
@@ -56,9 +69,7 @@ class Observer:
         self._guard, self._on_step = guard, on_step
         self._going_on, self._trust_start = going_on, trust_start
         self._on_the_way = hasattr(dynamics, "fmax") and not strict
-        self._cells = [atoms.cell.array.tobytes() for atoms in self.images]
-        barostat = (getattr(dynamics, name, None) for name in BAROSTATS)
-        self._has_barostat = any(own is not None for own in barostat)
+        self._cells = [CellLimits(guard, dynamics, atoms) for atoms in self.images]
         self._gross: list[Limits] = []
         self._trusted: list[Callable[[], Atoms]] = []
         self._latest = self._trusted
@@ -133,10 +144,8 @@ class Observer:
         return self.trusted_frames()[image] if self._trusted else None
 
     def _of_the_cell(self, image: int) -> Objection | None:
-        atoms = self.images[image]
-        if atoms.cell.array.tobytes() == self._cells[image] and not self._has_barostat:
-            return None
-        return objection(atoms, self._guard.cell_limits(atoms.calc))
+        limits = self._cells[image].now()
+        return objection(self.images[image], limits) if limits else None
 
     def _gross_limits(self, atoms: Atoms) -> Limits:
         limits, results = dict(self._guard.limits(atoms.calc)), atoms.calc.results_of(atoms)

@@ -19,7 +19,7 @@ from ase_uq.data.labels import as_example
 from ase_uq.errors import GeometryError
 from ase_uq.guard.guard import Guard
 from ase_uq.guard.limits import measured, objection
-from ase_uq.guard.observer import GROSS
+from ase_uq.guard.observer import GROSS, CellLimits
 from ase_uq.guard.tolerance import force_errors
 from ase_uq.learning.sampling.integrators import has_blown_up
 
@@ -57,9 +57,8 @@ class FreshRuns:
                 self.broke_off |= dynamics.nsteps < steps
 
     def _follow(self, atoms: Atoms, dynamics: Any, steps: int) -> None:
-        limits, cell = self.guard.limits(atoms.calc), atoms.cell.array.copy()
-        gross, calm, peak = {k: GROSS * v for k, v in limits.items()}, APART, 0.0
-        of_a_moving_cell = limits | self.guard.cell_limits(atoms.calc)
+        usual, cell = self.guard.limits(atoms.calc), CellLimits(self.guard, dynamics, atoms)
+        gross, calm, peak = {k: GROSS * v for k, v in usual.items()}, APART, 0.0
         every = int(np.clip(steps // self.size, 1, EVERY))
         for _ in dynamics.irun(steps=steps):
             if not dynamics.nsteps or dynamics.nsteps % every:
@@ -67,8 +66,7 @@ class FreshRuns:
             if has_blown_up(atoms, dynamics):
                 return
             calm += 1
-            limits = limits if np.array_equal(cell, atoms.cell.array) else of_a_moving_cell
-            if objection(atoms, limits):
+            if objection(atoms, limits := {**usual, **cell.now()}):
                 results = atoms.calc.results_of(atoms)
                 excess = max(measured(results, k).max() / (v + 1e-12) for k, v in limits.items())
                 if calm > APART:
