@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from functools import lru_cache
 
 import numpy as np
 from ase import Atoms
@@ -37,12 +38,29 @@ def check_geometry(atoms: Atoms) -> None:
         )
     if not (np.abs(atoms.cell.array) < MAX_COORDINATE).all():
         raise GeometryError(f"the cell is NaN or beyond {MAX_COORDINATE:g} Å")
-    lattice = atoms.cell.array[atoms.pbc]
-    if len(lattice) and np.linalg.svd(lattice, compute_uv=False)[-1] < 1e-6:
+    inverse_lattice(atoms)
+
+
+def inverse_lattice(atoms: Atoms) -> np.ndarray:
+    """Return (3, 3) in 1/Å, which turns positions into fractions of the periodic cell vectors.
+
+    The cell vectors of open directions may be anything, and are ignored.
+    """
+    return _inverse(atoms.cell.array.tobytes(), tuple(atoms.pbc.tolist()))
+
+
+@lru_cache(1024)  # for a small cell, this takes longer than finding the pairs
+def _inverse(cell: bytes, periodic: tuple[bool, ...]) -> np.ndarray:
+    pbc = np.array(periodic)
+    lattice = np.frombuffer(cell).reshape(3, 3) * pbc[:, None]
+    if pbc.any() and np.linalg.svd(lattice[pbc], compute_uv=False)[-1] < 1e-6:
         raise GeometryError(
-            f"the structure is periodic (pbc={atoms.pbc.tolist()}) but has no cell along a "
+            f"the structure is periodic (pbc={pbc.tolist()}) but has no cell along a "
             "periodic direction; give it a cell, or set pbc=False"
         )
+    inverse = np.linalg.pinv(lattice) * pbc
+    inverse.setflags(write=False)
+    return inverse
 
 
 def has_stress(atoms: Atoms) -> bool:

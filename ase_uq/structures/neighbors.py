@@ -11,7 +11,7 @@ from ase import Atoms
 from ase_uq.errors import GeometryError
 from ase_uq.runtime.compiling import compiled
 from ase_uq.runtime.threads import in_parts
-from ase_uq.structures.geometry import MAX_COORDINATE, check_geometry
+from ase_uq.structures.geometry import MAX_COORDINATE, check_geometry, inverse_lattice
 
 MAX_IMAGES, MAX_COPIES = 100_000, 3_000_000
 """Of the cell, and of atoms beyond 50 cells' worth."""
@@ -93,9 +93,7 @@ class NeighborList:
     def _build(self, atoms: Atoms) -> _Candidates:
         check_geometry(atoms)
         reach = self.cutoff + self.skin
-        # The pseudo-inverse ignores the cell vectors of open directions, which may be anything.
-        lattice = atoms.cell.array * atoms.pbc[:, None]
-        inverse = np.linalg.pinv(lattice) * atoms.pbc if atoms.pbc.any() else lattice
+        lattice, inverse = atoms.cell.array * atoms.pbc[:, None], inverse_lattice(atoms)
         margins = reach * np.linalg.norm(inverse, axis=0)
         most = min(MAX_IMAGES, 50 + MAX_COPIES // len(atoms))
         if np.prod(1 + 2 * margins) > most:
