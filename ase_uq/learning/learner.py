@@ -100,6 +100,7 @@ class ActiveLearner:
         supplied = calc.potential.supplied() if calc else Supplied()
         self._run = Run(self._folder, self._after_round, supplied)
         self._handed_out: tuple[Path, UncertainCalculator] | None = None
+        self._rounds_drawn = 0
         settings = {
             "fit_options": fit_options,
             "calibration_share": calibration_share,
@@ -408,9 +409,11 @@ class ActiveLearner:
             self._callback(history.rows([record])[0])
 
     def _write_history(self, picture: bool) -> None:
-        history.write_table(self._folder.records, self.directory / "history.csv")
-        if picture:
-            history.draw_learning_curve(self._folder.records, self.directory / "learning-curve.png")
+        records = self._folder.records
+        history.write_table(records, self.directory / "history.csv")
+        if picture and len(records) != self._rounds_drawn:
+            history.draw_learning_curve(records, self.directory / "learning-curve.png")
+            self._rounds_drawn = len(records)
 
     def _summary(self, reason: str, finished: bool = True, **md: Any) -> Summary:
         folder, model = self._folder, self._run.model

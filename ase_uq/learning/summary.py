@@ -84,4 +84,5 @@ def _remark(campaign: Campaign, objections: int) -> str:
         text += f" (tolerance {check['tolerance']:g})" if check["tolerance"] else ""
         covered += f" and {check['force_coverage']:.0%} of the forces"
     text += f". The bars covered {covered} there, and are now calibrated on those frames"
-    return text + f". The guard objected at {objections} places in those runs" * bool(objections)
+    times = "once" if objections == 1 else f"{objections} times"
+    return text + f". The guard objected {times} in those runs" * bool(objections)

@@ -96,7 +96,8 @@ def matched_results(
     folder: RunFolder, jobs: Sequence[Job], source: Source, reading: Mapping[str, Any]
 ) -> list[tuple[Job, JobResult]]:
     """Read results, and pair each new one with its job. One that is of no job is refused."""
-    match, done = Matcher(jobs), set(folder.labels) | folder.dropped
+    match, dropped = Matcher(jobs), folder.dropped
+    done = set(folder.labels) | dropped
     rejected: list[tuple[InputError, Atoms | None]] = []
     frames = read_dataset(source, **reading, on_error=lambda *error: rejected.append(error))
     if not frames and not rejected:
@@ -108,7 +109,7 @@ def matched_results(
         matches = match(atoms)
         if not matches:
             strangers.append(index)
-        elif matches[0].number in folder.dropped:
+        elif matches[0].number in dropped:
             message = f"left out the result of job {matches[0].number}, which was dropped"
             warnings.warn(message, AseUqWarning, stacklevel=3)
         elif (key := int(structure_keys([atoms])[0])) not in known and (

@@ -39,9 +39,8 @@ def draw_learning_curve(records: Sequence[Mapping[str, Any]], path: Path) -> Non
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-    table = {
-        name: np.array([row[name] for row in rows(records)], dtype=float) for name in COLUMNS[2:-2]
-    }
+    rounds = rows(records)
+    table = {name: np.array([row[name] for row in rounds], dtype=float) for name in COLUMNS[2:-2]}
     batch, held_out = "each new batch, before training on it", "calibration set, after training"
     panels = {
         "energy MAE (meV)": (1e3, {batch: "batch_energy_mae", held_out: "calibration_energy_mae"}),
