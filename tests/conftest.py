@@ -1,6 +1,5 @@
 import os
 import runpy
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -51,16 +50,26 @@ def water_frames():
 
 
 @pytest.fixture(scope="session")
-def model_paths(alloy_sets, tmp_path_factory):
+def common_folder(tmp_path_factory):
+    """One folder for all workers of this run, so that none repeats what another has made."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def model_paths(alloy_sets, common_folder):
     """Gives the file of a calibrated alloy model, for the name of a backend."""
     training, calibration, _ = alloy_sets
-    network = GMPPotential(seed=0).fit(training, max_steps=700)
-    makers = {"gmp": lambda: network, "ibuq": lambda: IBUQPotential.from_gmp(network, training)}
 
-    @cache
+    def made(backend):
+        if backend == "gmp":
+            return GMPPotential(seed=0).fit(training, max_steps=700)
+        return IBUQPotential.from_gmp(UncertainCalculator.load(saved("gmp")).potential, training)
+
     def saved(backend):
-        path = tmp_path_factory.mktemp("model") / "alloy.uq"
-        UncertainCalculator(makers[backend]()).calibrate(calibration, training=training).save(path)
+        if not (path := common_folder / backend / "alloy.uq").exists():
+            path.parent.mkdir(exist_ok=True)
+            UncertainCalculator(made(backend)).calibrate(calibration, training=training).save(path)
         return path
 
     return saved
@@ -116,10 +125,10 @@ def learner(calc, alloy_sets, tmp_path):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
+def own_cache(common_folder):
     """Keeps the tests out of the user's cache folder."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(common_folder / "cache"))
         yield
 
 

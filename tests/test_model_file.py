@@ -19,9 +19,9 @@ from ase_uq import (
 )
 
 
-def rewritten(source, target, changes):
+def rewritten(source, target, changes, compression=zipfile.ZIP_STORED):
     """Copy a model file, passing the named members through functions."""
-    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as new:
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w", compression) as new:
         for name in old.namelist():
             new.writestr(name, changes.get(name, bytes)(old.read(name)))
     return target
@@ -115,9 +115,8 @@ def test_pickled_code_is_never_run(model_path, tmp_path):
 
 
 def test_a_file_that_unpacks_to_a_huge_size_is_refused(model_path, tmp_path):
-    bomb = rewritten(
-        model_path, tmp_path / "bomb.uq", {"potential/linear.npy": lambda _: bytes(2**27)}
-    )
+    change = {"potential/linear.npy": lambda _: bytes(2**27)}
+    bomb = rewritten(model_path, tmp_path / "bomb.uq", change, zipfile.ZIP_DEFLATED)
     with pytest.raises(ModelFileError, match="would unpack"):
         UncertainCalculator.load(bomb)
 
