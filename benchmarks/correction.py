@@ -1,6 +1,6 @@
 """`CorrectedPotential` on pretrained models, beside the base with offsets and the own potential.
 
-Name parts to run only those: accuracy, shifted, student, learning.
+Name parts to run only those: accuracy, splits, shifted, student, learning.
 """
 
 import sys
@@ -76,6 +76,19 @@ def accuracy() -> None:
             compare(name, base, drawn(training, count, count), {"test": drawn(test, 40, 0)})
 
 
+def splits() -> None:
+    """Pools the published sets, so that the 30 labels and 40 test structures are drawn alike."""
+    for name in ("li3ps4", "silicon", "molybdenum"):
+        pool, covered = [atoms for part in load(name) for atoms in part], []
+        for seed in range(5):
+            frames = drawn(pool, 70, seed)
+            potential = CorrectedPotential(wrapped("chgnet")).fit(frames[:30])
+            calculator = UncertainCalculator(potential).calibrate(frames[:30])
+            covered.append(coverage(calculator, frames[30:]))
+            print(f"{name}, split {seed}: {covered[-1].round(2)}", flush=True)
+        print(f"{name}: energies and forces covered {np.mean(covered, 0).round(3)} (0.86 to 0.94)")
+
+
 def shifted() -> None:
     for name in ("Si", "Mo"):
         case = case_of(name)
@@ -136,5 +149,5 @@ def learning() -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("accuracy", "shifted", "student", "learning"):
+    for part in sys.argv[1:] or ("accuracy", "splits", "shifted", "student", "learning"):
         globals()[part]()
