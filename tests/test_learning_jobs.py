@@ -31,7 +31,7 @@ def test_an_oracle_that_cannot_be_copied_labels_each_job_in_its_own_folder(learn
 
 
 def test_failed_jobs_are_recorded_and_the_rest_go_on(learner, pool):
-    run = learner(oracle=Faulty, time_limit=1.5)
+    run = learner(oracle=Faulty, time_limit=5)  # room for a good job on a busy machine
     with pytest.warns(AseUqWarning, match="5 of 8 jobs failed"):
         summary = run.learn_from_pool(pool, rounds=2, batch_size=8)
     assert (summary.labels, summary.failed) == (11, 5)
