@@ -19,16 +19,12 @@ from systems import copper_gold, trifluoropropanol, xtb
 from ase_uq import ActiveLearner, Guard, UncertainCalculator
 from ase_uq.dynamics import Thermostat
 
+RAMP = Thermostat(300, 5, 0.01, 0, 1800, 4000)
 SYSTEMS = {
     "water": (lambda: [cluster("H2O", n) for n in (3, 4)], xtb, Thermostat(200), 3000, 110),
     "trifluoropropanol": (lambda: [trifluoropropanol()], xtb, Thermostat(500), 10_000, 200),
-    "copper-gold": (
-        lambda: [copper_gold()],
-        EMT,
-        Thermostat(300, 5, 0.01, 0, 1800, 4000),
-        4000,
-        150,
-    ),
+    "copper-gold": (lambda: [copper_gold()], EMT, RAMP, 4000, 150),
+    "copper-gold-held": (lambda: [copper_gold()], EMT, RAMP, 6000, 150),
 }
 """The starts, the reference, the dynamics, the steps and the budget."""
 RUNS, FRAMES = 4, 40
@@ -47,7 +43,7 @@ def fresh_run(name: str, start: Atoms, calculator: UncertainCalculator, seed: in
 def large_melt(melt: Atoms, calculator: UncertainCalculator) -> bool:
     atoms = melt.repeat((2, 2, 4))
     atoms.calc = calculator
-    dynamics = Thermostat(1800, 5, 0.01, 0)(atoms)
+    dynamics = Thermostat(1800, 5, 0.01, 0)(atoms, np.random.default_rng(0))
     return not Guard().run(dynamics, 500).stopped
 
 
@@ -76,7 +72,7 @@ def measure(name: str, seed: int) -> dict[str, float]:
         "seconds": seconds,
         "MB (20)": sum(own.stat().st_size for own in folder.rglob("*") if own.is_file()) / 1e6,
     }
-    if name == "copper-gold":
+    if thermostat is RAMP:
         results["512 atoms at 1800 K finish"] = large_melt(summary.walkers[0], calculator)
     return results
 
