@@ -13,6 +13,7 @@ from ase.filters import FrechetCellFilter
 from ase.md.langevinbaoab import LangevinBAOAB
 from ase.md.verlet import VelocityVerlet
 from ase.mep import NEB
+from ase.neighborlist import neighbor_list
 from ase.optimize import BFGS, FIRE
 from ase.optimize.sciopt import SciPyFminCG
 from helpers import each_backend
@@ -278,7 +279,11 @@ def test_the_message_says_what_is_unfamiliar(copper, calc):
     close.set_distance(0, 1, 1.5)
     slab.center(6, axis=0)
     assert "It is 1.50 Å from atom" in reason(close)
-    assert re.search(r"coordination number is 8\.|volume is 28\.", reason(slab))
+    # Which atom is worst depends on the trained model, and so on the machine's rounding.
+    atom = int(re.search(r"atom (\d)", message := reason(slab))[1])
+    centres, lengths = neighbor_list("id", slab, 4)
+    count = np.interp(lengths[centres == atom] / (2 * 1.32), (1.2, 1.4), (1, 0)).sum()
+    assert (f"coordination number is {count:.1f}," if count < 10 else "volume is 28.") in message
 
 
 def test_a_moving_cell_is_stopped_before_its_pressure_is_wrong(copper):
