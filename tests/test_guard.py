@@ -1,10 +1,13 @@
 import copy
+import ctypes
 import pickle
 import re
+import signal
 from dataclasses import replace
 
 import ase.db
 import ase.io
+import numba
 import numpy as np
 import pytest
 from ase import units
@@ -268,6 +271,26 @@ def test_a_tolerance_does_not_depend_on_alpha(copper, calc):
         calc.set(**settings)
         steps.append(Guard(tolerance=0.5).run(thrown(copy.deepcopy(copper)), 100).step)
     assert 0 < steps[0] == steps[1] == steps[2] < 100
+
+
+def test_ctrl_c_inside_compiled_code_keeps_the_last_frame(copper, tmp_path):
+    send = ctypes.CDLL(None)["raise"]
+    send.argtypes, send.restype = [ctypes.c_int], ctypes.c_int
+
+    @numba.njit
+    def kernel(number):
+        send(number)
+        return np.ones(2), np.ones(2)
+
+    dynamics, path = VelocityVerlet(copper, units.fs), tmp_path / "md.extxyz"
+    dynamics.attach(kernel, -7, int(signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Guard().run(dynamics, 20, path, interval=5)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert [atoms.info["step"] for atoms in ase.io.read(path, ":")] == [0, 5, 6]
 
 
 def test_the_message_says_what_is_unfamiliar(copper, calc):

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from ase_uq import __version__
 from ase_uq.cli import audit, calibrate, demo, evaluate, info, lammps, learn, md, predict, train
 from ase_uq.errors import AseUqError, AseUqWarning
+from ase_uq.runtime.compiling import interruptible
 
 COMMANDS = (demo, train, calibrate, predict, evaluate, md, lammps, audit, learn, info)
 
@@ -48,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.simplefilter("default", AseUqWarning)
         warnings.showwarning = _show_warning
         try:
-            arguments.run(arguments)
+            with interruptible():
+                arguments.run(arguments)
         except BrokenPipeError:  # as under "| head"; Python would complain again on leaving
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141

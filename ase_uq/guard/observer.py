@@ -13,6 +13,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import AseUqWarning, GeometryError, InputError
 from ase_uq.guard.causes import remedy
 from ase_uq.guard.limits import Limits, Objection, Outcome, UncertaintyExceeded, measured, objection
+from ase_uq.runtime.compiling import interruptible
 from ase_uq.structures.geometry import changes_between
 
 GROSS, WORSE = 5.0, 2.0
@@ -79,6 +80,7 @@ class Observer:
         self.broken: GeometryError | None = None
         """Why the last step could not be evaluated, if that ended the run."""
 
+    @interruptible()
     def run(self, steps: int, **options: Any) -> Outcome:
         """Take up to ``steps`` steps. ``options`` go to ``dynamics.run``."""
         dynamics = self.dynamics

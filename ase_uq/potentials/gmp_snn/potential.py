@@ -27,6 +27,7 @@ from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.training.batches import Batch, endless_draws, hold_out
 from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.potentials.training.trainer import Schedule
+from ase_uq.runtime.compiling import interruptible
 from ase_uq.storage.arrays import checked
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import has_stress
@@ -251,9 +252,10 @@ class GMPPotential(Potential):
         weights = energy_weight, force_weight, stress_weight
         schedule = Schedule(budget, learning_rate, weight_decay, *weights)
         try:
-            fitting.run(schedule)
-            if with_stress:
-                fitting.try_without_stress(schedule, training, seconds(1))
+            with interruptible():
+                fitting.run(schedule)
+                if with_stress:
+                    fitting.try_without_stress(schedule, training, seconds(1))
         except KeyboardInterrupt:
             if fitting.history or fitting.dropped_stress:
                 conclude(Budget(None, 1.0, progress))
