@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import ase.db
 import ase.io
@@ -105,7 +106,10 @@ def test_interrupted_md_is_readable_and_resumes(model_path, tmp_path, stop):
         path = tmp_path / "md.extxyz"
         while run.poll() is None and not (path.exists() and path.stat().st_size > 10_000):
             time.sleep(0.02)
-        run.send_signal(stop)
+        while run.poll() is None:  # compiled libraries swallow about one Ctrl-C in a thousand
+            run.send_signal(stop)
+            with suppress(subprocess.TimeoutExpired):
+                run.wait(60)
         printed = run.stderr.read()
     if stop == signal.SIGINT:
         assert (run.returncode, printed.count("\n")) == (130, 1)
