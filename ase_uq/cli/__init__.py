@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from ase_uq import __version__
 from ase_uq.cli import audit, calibrate, demo, evaluate, info, lammps, learn, md, predict, train
 from ase_uq.errors import AseUqError, AseUqWarning
-from ase_uq.runtime.compiling import interruptible
+from ase_uq.runtime.interrupts import interruptible
 
 COMMANDS = (demo, train, calibrate, predict, evaluate, md, lammps, audit, learn, info)
 

@@ -13,7 +13,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import AseUqWarning, GeometryError, InputError
 from ase_uq.guard.causes import remedy
 from ase_uq.guard.limits import Limits, Objection, Outcome, UncertaintyExceeded, measured, objection
-from ase_uq.runtime.compiling import interruptible
+from ase_uq.runtime.interrupts import interruptible
 from ase_uq.structures.geometry import changes_between
 
 GROSS, WORSE = 5.0, 2.0

@@ -1,1 +1,1 @@
-"""Compiling, threads, devices and optional packages."""
+"""Compiling, threads, interrupts, devices and optional packages."""

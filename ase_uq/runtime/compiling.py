@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from numba import njit
@@ -30,17 +29,3 @@ _INLINED: dict[str, Any] = {"error_model": "numpy", "forceinline": True, "_nrt":
 inlined: Callable[[Kernel], Kernel] = njit(**_INLINED)
 """Kept only inside its callers. A cache of its own would name our types by module, and numba fails
 on such a file from another version before it looks at its age."""
-
-
-@contextmanager
-def interruptible() -> Iterator[None]:
-    """Let Ctrl-C come out as itself. In a kernel that returns arrays, it becomes a SystemError."""
-    try:
-        yield
-    except SystemError as error:
-        cause: BaseException | None = error
-        while isinstance(cause, SystemError):
-            cause = cause.__cause__
-        if isinstance(cause, KeyboardInterrupt):
-            raise KeyboardInterrupt from None
-        raise

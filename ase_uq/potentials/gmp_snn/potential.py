@@ -27,7 +27,7 @@ from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.training.batches import Batch, endless_draws, hold_out
 from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.potentials.training.trainer import Schedule
-from ase_uq.runtime.compiling import interruptible
+from ase_uq.runtime.interrupts import interruptible
 from ase_uq.storage.arrays import checked
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import has_stress
