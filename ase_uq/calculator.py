@@ -13,18 +13,9 @@ from ase import Atoms
 from ase.calculators.calculator import Calculator, PropertyNotImplementedError, all_changes
 from ase.outputs import Properties
 
-from ase_uq.conformal.quantiles import Quantiles
 from ase_uq.data.output_keys import drop_output_keys
 from ase_uq.data.properties import ASE_RESULTS, BARS, OWN_PROPERTIES, STRESS_BAR
 from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.model.calibrating import check_scale
-from ase_uq.model.calibration import Calibration
-from ase_uq.model.file import read_model, write_model
-from ase_uq.model.groups import Grouping
-from ase_uq.model.model import CalibratedModel
-from ase_uq.model.record import Result
-from ase_uq.model.results import Results
-from ase_uq.model.settings import Settings
 from ase_uq.potentials.base import Potential, Supplied
 from ase_uq.runtime.devices import torch_device
 from ase_uq.storage.files import PathLike
@@ -35,6 +26,15 @@ from ase_uq.structures.geometry import (
     frozen_copy,
     geometry_bytes,
 )
+from ase_uq.uncertainty.calibrating import check_scale
+from ase_uq.uncertainty.calibration import Calibration
+from ase_uq.uncertainty.conformal.quantiles import Quantiles
+from ase_uq.uncertainty.file import read_model, write_model
+from ase_uq.uncertainty.groups import Grouping
+from ase_uq.uncertainty.model import CalibratedModel
+from ase_uq.uncertainty.record import Result
+from ase_uq.uncertainty.results import Results
+from ase_uq.uncertainty.settings import Settings
 
 
 class _Cached(NamedTuple):

@@ -10,14 +10,14 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from ase_uq import UncertainCalculator
-from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.data.labels import as_examples
 from ase_uq.evaluation import metrics
 from ase_uq.evaluation.quality import Trial
-from ase_uq.model.calibrating import learning_share
-from ase_uq.model.distances import Distances
-from ase_uq.model.scales import SCALES
-from ase_uq.model.scoring import Residuals, Scorer, scored
+from ase_uq.uncertainty.calibrating import learning_share
+from ase_uq.uncertainty.conformal.scores import CalibrationErrors
+from ase_uq.uncertainty.distances import Distances
+from ase_uq.uncertainty.scales import SCALES
+from ase_uq.uncertainty.scoring import Residuals, Scorer, scored
 
 Figures = dict[str, float]
 

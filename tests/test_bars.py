@@ -11,7 +11,7 @@ from ase_uq import (
     evaluate,
     split,
 )
-from ase_uq.latent.space import LatentSpace
+from ase_uq.uncertainty.latent.space import LatentSpace
 
 BARS = ("uncertainty", "force_uncertainty", "latent_distance", "out_of_distribution", "novelty")
 

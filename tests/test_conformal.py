@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from ase_uq import InputError
-from ase_uq.conformal.quantile import conformal_quantile, scores_needed
-from ase_uq.latent.search import NeighborSearch
-from ase_uq.latent.space import LatentSpace
-from ase_uq.latent.thinning import thinned
+from ase_uq.uncertainty.conformal.quantile import conformal_quantile, scores_needed
+from ase_uq.uncertainty.latent.search import NeighborSearch
+from ase_uq.uncertainty.latent.space import LatentSpace
+from ase_uq.uncertainty.latent.thinning import thinned
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)

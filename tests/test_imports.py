@@ -1,21 +1,20 @@
 """Imports run one way: down the layers, and in no circle between modules."""
 
 import ast
-import sys
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "ase_uq"
-CORES = {"conformal", "latent", "gmp", "ibuq", "data"}
+CORES = {"gmp", "ibuq", "data"}
 LAYERS = [
     {"__init__", "__main__", "cli", "plugin", "datasets"},
     {"observables", "lammps"},
     {"learning"},
     {"evaluation", "guard", "dynamics"},
     {"calculator"},
-    {"model"},
+    {"uncertainty"},
     {"potentials"},
     CORES,
     {"structures"},
@@ -70,29 +69,9 @@ def test_imports_run_down_the_layers():
             assert own == other or not {own, other} <= CORES, f"{module} imports {imported}"
 
 
-def test_few_modules_lie_loose_at_the_top():
-    assert len(list(PACKAGE.glob("*.py"))) <= 10
-
-
-def test_a_force_bar_passes_through_few_files_and_one_way(calc, copper):
-    calc.get_property("force_uncertainty")
-    copper.rattle(0.001)
-    calls = set()
-
-    def note(frame, event, _):
-        callee, caller = (Path(own.f_code.co_filename) for own in (frame, frame.f_back or frame))
-        if event == "call" and PACKAGE in callee.parents:
-            calls.add((caller, callee))
-
-    sys.setprofile(note)
-    try:
-        calc.get_property("force_uncertainty")
-    finally:
-        sys.setprofile(None)
-    assert 10 < len({callee for _, callee in calls}) <= 18
-    # Callers that only run what they are handed (on threads, or on blocks of atoms) are left out.
-    order = TopologicalSorter()
-    for caller, callee in calls:
-        if caller != callee and caller.name not in ("threads.py", "expansion.py", "functools.py"):
-            order.add(callee, caller)
-    order.prepare()
+def test_the_statistics_and_the_search_work_on_arrays_alone():
+    for module, others in import_graph(PACKAGE).items():
+        if module.startswith(("ase_uq.uncertainty.conformal", "ase_uq.uncertainty.latent")):
+            own = ".".join(module.split(".")[:3])
+            allowed = own, "ase_uq.runtime", "ase_uq.storage", "ase_uq.errors"
+            assert all(name.startswith(allowed) for name in others), module

@@ -12,8 +12,8 @@ from matplotlib.image import imread
 from ase_uq import ActiveLearner, InputError, UncertainCalculator, evaluate
 from ase_uq.errors import RunFolderError
 from ase_uq.learning.sampling import selection
-from ase_uq.model.groups import FAMILIAR, NOVEL
 from ase_uq.structures.identity import structure_keys
+from ase_uq.uncertainty.groups import FAMILIAR, NOVEL
 
 
 def with_role(learner, role):

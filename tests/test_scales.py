@@ -10,11 +10,11 @@ from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
 from ase_uq import InputError, UncertainCalculator, evaluate
-from ase_uq.conformal.baselines import variance_law
 from ase_uq.data.properties import BARS, PER_ATOM
-from ase_uq.latent.space import Mahalanobis
-from ase_uq.model import scales
-from ase_uq.model.scales.learned import PowerLaw
+from ase_uq.uncertainty import scales
+from ase_uq.uncertainty.conformal.baselines import variance_law
+from ase_uq.uncertainty.latent.space import Mahalanobis
+from ase_uq.uncertainty.scales.learned import PowerLaw
 
 SCALES = [name for name, kind in scales.SCALES.items() if kind.needs != "deviations"]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=8)

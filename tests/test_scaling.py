@@ -17,8 +17,8 @@ from scipy.spatial.distance import cdist
 import ase_uq
 from ase_uq import GMPPotential, InputError, UncertainCalculator
 from ase_uq.data.properties import BARS
-from ase_uq.latent.search import NeighborSearch
 from ase_uq.runtime import threads
+from ase_uq.uncertainty.latent.search import NeighborSearch
 
 # "cpu:0" takes the torch path without a GPU.
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -30,9 +30,9 @@ from ase_uq import (
     evaluate,
     read_dataset,
 )
-from ase_uq.conformal.quantile import hierarchical_quantile
 from ase_uq.dynamics import langevin
 from ase_uq.potentials import base
+from ase_uq.uncertainty.conformal.quantile import hierarchical_quantile
 
 
 def lennard_jones(epsilon=0.2):

@@ -28,9 +28,9 @@ from ase_uq import (
     read_dataset,
 )
 from ase_uq.cli import main
-from ase_uq.latent.space import LatentSpace
 from ase_uq.learning.labelling.oracles import NamedOracle
 from ase_uq.potentials.pretrained.presets import packaged_calculator
+from ase_uq.uncertainty.latent.space import LatentSpace
 
 
 def rough_emt(epsilon=0.01):

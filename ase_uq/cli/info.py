@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ase_uq.data.summary import summarise
-    from ase_uq.model.file import is_model_file
+    from ase_uq.uncertainty.file import is_model_file
 
     if len(arguments.files) == 1 and is_model_file(arguments.files[0]):
         options.report(arguments, *describe_model(models.load(arguments.files[0], arguments)))

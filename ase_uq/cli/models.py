@@ -40,8 +40,8 @@ def load(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:
 def load_or_wrap(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:
     """Open a model file, or wrap the pretrained model or calculator of this name."""
     from ase_uq import CalculatorPotential, GemNetOCPotential, UncertainCalculator
-    from ase_uq.model.file import is_model_file
     from ase_uq.potentials.pretrained.presets import PACKAGED, packaged_calculator
+    from ase_uq.uncertainty.file import is_model_file
 
     name = str(path)
     if is_model_file(path):

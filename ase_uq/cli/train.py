@@ -97,11 +97,11 @@ def run(arguments: argparse.Namespace) -> None:
             options.check_output(path, arguments.force, arguments.data)
 
     from ase_uq import EnsemblePotential, UncertainCalculator, split, split_isolated_atoms
-    from ase_uq.conformal.quantile import require_scores, scores_needed
     from ase_uq.data.labels import loss_weights
     from ase_uq.data.writing import write_trajectory
     from ase_uq.evaluation import evaluate
     from ase_uq.structures.electronic_state import check_one_state
+    from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
 
     frames = options.read_labelled(arguments.data, arguments)
     check_one_state(data=frames)
@@ -191,7 +191,7 @@ def _fit_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def _correct(frames: list[Atoms], arguments: argparse.Namespace) -> None:
     from ase_uq import CorrectedPotential, UncertainCalculator
     from ase_uq.cli.info import describe_model
-    from ase_uq.conformal.quantile import scores_needed
+    from ase_uq.uncertainty.conformal.quantile import scores_needed
 
     flags = [
         name

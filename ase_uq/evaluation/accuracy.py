@@ -13,7 +13,7 @@ from ase.units import GPa
 from ase_uq.data.labels import origin_of
 from ase_uq.errors import InputError
 from ase_uq.evaluation.records import Errors, Outlier, Size
-from ase_uq.model.scoring import Residuals
+from ase_uq.uncertainty.scoring import Residuals
 
 WORST = 5
 """How many structures are named for their energy, and as many for their forces."""

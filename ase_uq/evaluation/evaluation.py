@@ -14,7 +14,6 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.conformal.quantiles import PooledQuantiles, Quantiles
 from ase_uq.data.labels import Example, as_examples, as_frames, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.data.writing import check_writable
@@ -24,11 +23,12 @@ from ase_uq.evaluation.quality import Trial
 from ase_uq.evaluation.records import Details, Figures, Group, Quantity, Subset
 from ase_uq.evaluation.report.tables import as_text
 from ase_uq.evaluation.report.verdict import verdict
-from ase_uq.model.groups import groups_of
-from ase_uq.model.scoring import Scored, Scorer
 from ase_uq.storage.files import PathLike, json_text, replacing
 from ase_uq.structures.electronic_state import foreign_state
 from ase_uq.structures.identity import structure_keys
+from ase_uq.uncertainty.conformal.quantiles import PooledQuantiles, Quantiles
+from ase_uq.uncertainty.groups import groups_of
+from ase_uq.uncertainty.scoring import Scored, Scorer
 
 BINS = 4
 MOST_TRAINING = 1000

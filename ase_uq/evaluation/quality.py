@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.conformal.quantiles import Quantiles
-from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.errors import InputError
 from ase_uq.evaluation import metrics
 from ase_uq.evaluation.metrics import LEVELS, Coverage
-from ase_uq.model.shift import Estimates
+from ase_uq.uncertainty.conformal.quantiles import Quantiles
+from ase_uq.uncertainty.conformal.scores import CalibrationErrors
+from ase_uq.uncertainty.shift import Estimates
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from ase import Atoms
 
-from ase_uq.model.results import Results
-from ase_uq.model.territory import neighbor_counts
+from ase_uq.uncertainty.results import Results
+from ase_uq.uncertainty.territory import neighbor_counts
 
 NEXT_STEPS = (
     "To go on, learn there (learn_from_md, or ase-uq learn --md), or measure the true error with a "

@@ -10,7 +10,6 @@ import numpy as np
 from ase import Atoms, units
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.conformal.quantile import conformal_quantile, scores_needed
 from ase_uq.data.labels import naming
 from ase_uq.data.writing import frame_writer
 from ase_uq.errors import InputError
@@ -18,6 +17,7 @@ from ase_uq.guard.limits import WORDS, Outcome, objection
 from ase_uq.guard.observer import Observer, moving_images
 from ase_uq.guard.pilots import run_maximum
 from ase_uq.storage.files import PathLike
+from ase_uq.uncertainty.conformal.quantile import conformal_quantile, scores_needed
 
 FORCE_TOLERANCE, PRESSURE_TOLERANCE, USUAL_ERRORS = 1.0, 1.0, 5.0
 """eV/Å and GPa, or that many usual errors if that is more: a rough model, such as a general-purpose

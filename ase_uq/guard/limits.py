@@ -12,7 +12,7 @@ from ase import Atoms
 from ase_uq.errors import AseUqError
 from ase_uq.guard.causes import NEXT_STEPS, named, unfamiliar, unfamiliar_cell
 from ase_uq.guard.tolerance import force_errors, pressure_error
-from ase_uq.model.results import Results
+from ase_uq.uncertainty.results import Results
 
 Limits = Mapping[str, float]
 """The highest trusted value of some bars or `ERRORS`, by name."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from ase import units
 
-from ase_uq.model.results import Bars
+from ase_uq.uncertainty.results import Bars
 
 TAIL = 1.5
 """Multiplies an atom's 90% bar."""

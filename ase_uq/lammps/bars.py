@@ -12,10 +12,10 @@ import numpy as np
 from ase import Atoms, units
 
 from ase_uq.lammps.domain import Domain
-from ase_uq.model.model import CalibratedModel
-from ase_uq.model.results import Results
-from ase_uq.model.shift import Estimates, Strangeness, fragment_roots, of_structures
 from ase_uq.potentials.base import Prediction
+from ase_uq.uncertainty.model import CalibratedModel
+from ase_uq.uncertainty.results import Results
+from ase_uq.uncertainty.shift import Estimates, Strangeness, fragment_roots, of_structures
 
 
 class Whole:

@@ -21,10 +21,10 @@ from ase_uq.guard.guard import Guard
 from ase_uq.guard.limits import Outcome, measured, objection
 from ase_uq.lammps.bars import Whole
 from ase_uq.lammps.domain import Domain
-from ase_uq.model.results import Results
 from ase_uq.potentials.base import REACH
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.storage.files import PathLike, check_folder
+from ase_uq.uncertainty.results import Results
 
 INSTALL = "conda-forge's lammps has all that is needed, on Linux"
 COLUMNS = ("force_uncertainty", "novelty")

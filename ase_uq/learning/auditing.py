@@ -16,7 +16,6 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.conformal.quantile import require_scores, scores_needed
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import naming
 from ase_uq.data.reading import Source, stream_structures
@@ -29,6 +28,7 @@ from ase_uq.learning.storage.folder import CALIBRATION, RunFolder
 from ase_uq.storage.files import PathLike, free_name
 from ase_uq.structures.geometry import check_geometry
 from ase_uq.structures.identity import structure_keys
+from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
 
 
 @dataclass(frozen=True)

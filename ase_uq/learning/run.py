@@ -13,18 +13,18 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.conformal.quantile import scores_needed
 from ase_uq.data.labels import as_example, as_examples
 from ase_uq.errors import AseUqError, AseUqWarning
 from ase_uq.learning.labelling.outliers import warn_of_outliers
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
-from ase_uq.model.calibrating import first_copies
-from ase_uq.model.file import read_model
-from ase_uq.model.groups import NOVEL, ByElements, ByFirstModel, Grouping
-from ase_uq.model.training_set import TrainingLatents
 from ase_uq.potentials.base import Potential, Supplied
 from ase_uq.potentials.registry import rebuilt
 from ase_uq.structures.identity import structure_keys
+from ase_uq.uncertainty.calibrating import first_copies
+from ase_uq.uncertainty.conformal.quantile import scores_needed
+from ase_uq.uncertainty.file import read_model
+from ase_uq.uncertainty.groups import NOVEL, ByElements, ByFirstModel, Grouping
+from ase_uq.uncertainty.training_set import TrainingLatents
 
 TRAINING_FAILED = "training-failed"
 """While the open round has a file of this name, ``fit_options`` may be changed."""

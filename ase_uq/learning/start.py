@@ -10,18 +10,18 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.conformal.quantile import scores_needed
 from ase_uq.data.labels import Example, as_examples, with_results
 from ase_uq.data.splitting import split
 from ase_uq.errors import AseUqWarning, InputError, RunFolderError
 from ase_uq.learning.run import TRAINING_FAILED, digest
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
-from ase_uq.model.calibrating import check_alike
 from ase_uq.potentials.base import Trainable, as_trainable
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.probes import faithful_copy
 from ase_uq.potentials.training.budget import check_positive
 from ase_uq.structures.identity import structure_keys
+from ase_uq.uncertainty.calibrating import check_alike
+from ase_uq.uncertainty.conformal.quantile import scores_needed
 
 NO_TRAINING = (
     "pass the structures that the model was trained on as training= (--training); "

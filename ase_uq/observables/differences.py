@@ -12,11 +12,11 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
-from ase_uq.model.model import CalibratedModel
-from ase_uq.model.posterior import has_last_layer
-from ase_uq.model.results import Bars, Results
 from ase_uq.observables.estimate import Estimate
 from ase_uq.runtime.threads import one_blas_thread
+from ase_uq.uncertainty.model import CalibratedModel
+from ase_uq.uncertainty.posterior import has_last_layer
+from ase_uq.uncertainty.results import Bars, Results
 
 Side = Atoms | Iterable[tuple[float, Atoms] | Atoms]
 WAVES = 96

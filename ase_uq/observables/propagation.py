@@ -10,11 +10,11 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
-from ase_uq.model.model import CalibratedModel
-from ase_uq.model.results import Results
 from ase_uq.observables.differences import spread
 from ase_uq.observables.estimate import Estimate
 from ase_uq.observables.sampling import Members
+from ase_uq.uncertainty.model import CalibratedModel
+from ase_uq.uncertainty.results import Results
 
 KEPT = 8
 """Of the structures that a function visits, at least this many are judged."""

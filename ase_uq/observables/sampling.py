@@ -12,11 +12,11 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError, check_counts
-from ase_uq.model.model import CalibratedModel
-from ase_uq.model.posterior import Posterior
 from ase_uq.observables.differences import model_of, why_no_posterior
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.storage.arrays import ELEMENTS
+from ase_uq.uncertainty.model import CalibratedModel
+from ase_uq.uncertainty.posterior import Posterior
 
 SUMS = ("energy", "energies", "forces", "stress")
 

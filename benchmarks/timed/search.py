@@ -10,8 +10,8 @@ from models import network
 from pykdtree.kdtree import KDTree
 
 from ase_uq import GMPPotential
-from ase_uq.latent.search import NeighborSearch
 from ase_uq.potentials.chunks import checked_latents
+from ase_uq.uncertainty.latent.search import NeighborSearch
 from timed import seconds
 
 POINTS, QUERIES, NEIGHBORS = 1_000_000, 1000, 10

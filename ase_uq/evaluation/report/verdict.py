@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ase_uq.conformal.quantile import scores_needed
 from ase_uq.evaluation.metrics import Coverage
 from ase_uq.evaluation.records import Figures, Quantity
+from ase_uq.uncertainty.conformal.quantile import scores_needed
 
 UNLIKELY = 0.01
 """Coverage is too low to be chance if valid bars would fall to it less often than this."""

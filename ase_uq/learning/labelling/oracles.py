@@ -16,13 +16,13 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
-from ase_uq.model.file import is_model_file
-from ase_uq.model.model import CalibratedModel
 from ase_uq.potentials.pretrained.calculator import CalculatorPotential
 from ase_uq.potentials.pretrained.hooks import inner_networks, parts
 from ase_uq.potentials.pretrained.presets import PACKAGED
 from ase_uq.runtime.optional import require
 from ase_uq.structures.electronic_state import charge_and_multiplicity
+from ase_uq.uncertainty.file import is_model_file
+from ase_uq.uncertainty.model import CalibratedModel
 
 Oracle = Callable[[], Any]
 """Makes a new ASE calculator."""

@@ -9,8 +9,8 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
-from ase_uq.model.results import Results
 from ase_uq.potentials.base import LastLayer, Potential, Prediction
+from ase_uq.uncertainty.results import Results
 
 MEMORY = 100
 """Steps that the sizes of the forces are averaged over."""

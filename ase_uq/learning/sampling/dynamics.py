@@ -33,8 +33,8 @@ from ase_uq.learning.sampling.integrators import (
 )
 from ase_uq.learning.sampling.segment import Segment
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
-from ase_uq.model.groups import GROUPS
 from ase_uq.structures.identity import structure_keys
+from ase_uq.uncertainty.groups import GROUPS
 
 SEGMENT_STEPS = 5000
 """Progress is committed at least this often."""

@@ -22,9 +22,9 @@ from ase_uq.errors import InputError
 from ase_uq.learning.run import Run
 from ase_uq.learning.sampling import selection
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
-from ase_uq.model.groups import FAMILIAR, GROUPS, NOVEL, ByFirstModel
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys
+from ase_uq.uncertainty.groups import FAMILIAR, GROUPS, NOVEL, ByFirstModel
 
 
 class Pool:

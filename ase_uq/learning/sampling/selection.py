@@ -11,11 +11,11 @@ from itertools import count
 import numpy as np
 from ase import Atoms
 
-from ase_uq.latent.space import LatentSpace
-from ase_uq.model.groups import GROUPS
-from ase_uq.model.model import CalibratedModel
 from ase_uq.potentials.base import Potential
 from ase_uq.potentials.chunks import checked_latents, finite, in_chunks, naming_frames
+from ase_uq.uncertainty.groups import GROUPS
+from ase_uq.uncertainty.latent.space import LatentSpace
+from ase_uq.uncertainty.model import CalibratedModel
 
 STRATEGIES = ("diverse", "distance", "random")
 CHUNK = 2000

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
-from ase_uq.conformal.quantiles import Rules
 from ase_uq.errors import InputError
-from ase_uq.model.scales import SCALES
+from ase_uq.uncertainty.conformal.quantiles import Rules
+from ase_uq.uncertainty.scales import SCALES
 
 NEED_RECALIBRATION = ("neighbors", "scale", "explained_variance")
 """Changing one of these changes the scores themselves. The rest act on stored scores."""

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.model.shift import Estimates, Growth, Strangeness
-from ase_uq.model.training_set import TrainingLatents
 from ase_uq.potentials.base import REACH, Deviations, Potential, Prediction
 from ase_uq.structures.geometry import has_stress
 from ase_uq.structures.neighbors import Pairs, all_pairs
+from ase_uq.uncertainty.shift import Estimates, Growth, Strangeness
+from ase_uq.uncertainty.training_set import TrainingLatents
 
 
 class Distances:

@@ -8,8 +8,8 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from ase_uq.conformal.quantiles import Quantiles
-from ase_uq.model.distances import Distances
+from ase_uq.uncertainty.conformal.quantiles import Quantiles
+from ase_uq.uncertainty.distances import Distances
 
 SCALES: dict[str, type[Scale]] = {}
 """The values of ``scale=``. Defining a subclass with a ``name`` adds it."""

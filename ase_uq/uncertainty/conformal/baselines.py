@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ase_uq.conformal.quantiles import Quantiles
+from ase_uq.uncertainty.conformal.quantiles import Quantiles
 
 
 class RawQuantiles(Quantiles):

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from ase_uq.conformal.quantile import scores_needed
-from ase_uq.conformal.quantiles import Quantiles
-from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.errors import InputError, ModelFileError
-from ase_uq.model.groups import Grouping, grouping_from_state
-from ase_uq.model.posterior import Posterior
-from ase_uq.model.scales import SCALES, Scale
-from ase_uq.model.scales.flat import FLAT
-from ase_uq.model.settings import Settings
-from ase_uq.model.shift import Growth
-from ase_uq.model.training_set import TrainingLatents
 from ase_uq.potentials.base import Potential, State, Supplied
 from ase_uq.potentials.probes import Probes
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
+from ase_uq.uncertainty.conformal.quantile import scores_needed
+from ase_uq.uncertainty.conformal.quantiles import Quantiles
+from ase_uq.uncertainty.conformal.scores import CalibrationErrors
+from ase_uq.uncertainty.groups import Grouping, grouping_from_state
+from ase_uq.uncertainty.posterior import Posterior
+from ase_uq.uncertainty.scales import SCALES, Scale
+from ase_uq.uncertainty.scales.flat import FLAT
+from ase_uq.uncertainty.settings import Settings
+from ase_uq.uncertainty.shift import Growth
+from ase_uq.uncertainty.training_set import TrainingLatents
 
 
 @dataclass(frozen=True)

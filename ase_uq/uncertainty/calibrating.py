@@ -11,27 +11,27 @@ from itertools import compress
 import numpy as np
 from ase import Atoms
 
-from ase_uq.conformal.quantile import require_scores, scores_needed
 from ase_uq.data.labels import TEACHER, Example, as_examples, as_frames, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.latent.space import LatentSpace
-from ase_uq.model.calibration import Calibration, teacher_note
-from ase_uq.model.crossing import crossed, rows_of
-from ase_uq.model.groups import Grouping, groups_of
-from ase_uq.model.posterior import Posterior
-from ase_uq.model.scales import SCALES, Scale
-from ase_uq.model.scales.flat import FLAT
-from ase_uq.model.scoring import Scored, Scorer
-from ase_uq.model.settings import Settings
-from ase_uq.model.territory import growth_of, surroundings_of
-from ase_uq.model.training_set import TrainingLatents, label_noise
 from ase_uq.potentials.base import REACH, Potential
 from ase_uq.potentials.offsets import fitted_offsets, labelled_sample
 from ase_uq.potentials.probes import Probes
 from ase_uq.structures.electronic_state import check_one_state, distinct_states
 from ase_uq.structures.geometry import charge_and_spin
 from ase_uq.structures.identity import shape_key, structure_keys, twins
+from ase_uq.uncertainty.calibration import Calibration, teacher_note
+from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
+from ase_uq.uncertainty.crossing import crossed, rows_of
+from ase_uq.uncertainty.groups import Grouping, groups_of
+from ase_uq.uncertainty.latent.space import LatentSpace
+from ase_uq.uncertainty.posterior import Posterior
+from ase_uq.uncertainty.scales import SCALES, Scale
+from ase_uq.uncertainty.scales.flat import FLAT
+from ase_uq.uncertainty.scoring import Scored, Scorer
+from ase_uq.uncertainty.settings import Settings
+from ase_uq.uncertainty.territory import growth_of, surroundings_of
+from ase_uq.uncertainty.training_set import TrainingLatents, label_noise
 
 OFFSET_SHARE = 0.25
 REFERENCE_SHARE = 0.5

@@ -8,14 +8,14 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from ase_uq.conformal.quantile import (
+from ase_uq.storage.arrays import ELEMENTS
+from ase_uq.uncertainty.conformal.quantile import (
     conformal_quantile,
     hierarchical_quantile,
     require_scores,
     scores_needed,
 )
-from ase_uq.conformal.scores import CalibrationErrors
-from ase_uq.storage.arrays import ELEMENTS
+from ase_uq.uncertainty.conformal.scores import CalibrationErrors
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from itertools import compress
 import numpy as np
 from ase import Atoms
 
-from ase_uq.conformal.scores import CalibrationErrors
-from ase_uq.model.distances import Distances
-from ase_uq.model.scales import Scale
-from ase_uq.model.scoring import Residuals, Scored, joined, scored
-from ase_uq.model.training_set import TrainingLatents
 from ase_uq.potentials.base import HeldOut, Potential, Prediction
 from ase_uq.structures.identity import structure_keys
+from ase_uq.uncertainty.conformal.scores import CalibrationErrors
+from ase_uq.uncertainty.distances import Distances
+from ase_uq.uncertainty.scales import Scale
+from ase_uq.uncertainty.scoring import Residuals, Scored, joined, scored
+from ase_uq.uncertainty.training_set import TrainingLatents
 
 
 def rows_of(held: HeldOut | None, frames: Sequence[Atoms]) -> np.ndarray | None:

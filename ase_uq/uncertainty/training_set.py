@@ -10,13 +10,13 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.data.labels import Example
-from ase_uq.latent.space import LatentSpace
-from ase_uq.model.posterior import TrainingRows, has_last_layer
-from ase_uq.model.shift import Surroundings
 from ase_uq.potentials.base import Potential, State
 from ase_uq.potentials.chunks import checked_latents, in_chunks
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.structures.identity import structure_keys
+from ase_uq.uncertainty.latent.space import LatentSpace
+from ase_uq.uncertainty.posterior import TrainingRows, has_last_layer
+from ase_uq.uncertainty.shift import Surroundings
 
 
 @dataclass(frozen=True)

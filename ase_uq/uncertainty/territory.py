@@ -1,4 +1,4 @@
-"""Finding where the training and calibration data end, for `ase_uq.model.shift`."""
+"""Finding where the training and calibration data end, for `ase_uq.uncertainty.shift`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,14 @@ import numpy as np
 from ase import Atoms
 from ase.data import covalent_radii
 
-from ase_uq.conformal.scores import CalibrationErrors
-from ase_uq.model.shift import (
+from ase_uq.potentials.chunks import in_chunks
+from ase_uq.potentials.repulsion import shortest_distances
+from ase_uq.runtime.threads import one_blas_thread
+from ase_uq.storage.arrays import ELEMENTS
+from ase_uq.structures.geometry import has_stress
+from ase_uq.structures.neighbors import Pairs, all_pairs
+from ase_uq.uncertainty.conformal.scores import CalibrationErrors
+from ase_uq.uncertainty.shift import (
     CODES,
     ORDERS,
     Growth,
@@ -18,12 +24,6 @@ from ase_uq.model.shift import (
     described,
     radial_table,
 )
-from ase_uq.potentials.chunks import in_chunks
-from ase_uq.potentials.repulsion import shortest_distances
-from ase_uq.runtime.threads import one_blas_thread
-from ase_uq.storage.arrays import ELEMENTS
-from ase_uq.structures.geometry import has_stress
-from ase_uq.structures.neighbors import Pairs, all_pairs
 
 RIDGE, MOST_ATOMS = 1e-8, 40_000
 WIDE_CELL = 10.5

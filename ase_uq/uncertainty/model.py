@@ -12,16 +12,16 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from ase_uq.conformal.quantiles import Quantiles
 from ase_uq.errors import InputError, NotCalibratedError
-from ase_uq.model.calibrating import calibrate
-from ase_uq.model.calibration import Calibration
-from ase_uq.model.groups import GROUPS, Grouping
-from ase_uq.model.record import Result
-from ase_uq.model.results import Results
-from ase_uq.model.settings import NEED_RECALIBRATION, Settings
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.potentials.chunks import in_chunks, naming_frames
+from ase_uq.uncertainty.calibrating import calibrate
+from ase_uq.uncertainty.calibration import Calibration
+from ase_uq.uncertainty.conformal.quantiles import Quantiles
+from ase_uq.uncertainty.groups import GROUPS, Grouping
+from ase_uq.uncertainty.record import Result
+from ase_uq.uncertainty.results import Results
+from ase_uq.uncertainty.settings import NEED_RECALIBRATION, Settings
 
 
 @dataclass(frozen=True, eq=False)

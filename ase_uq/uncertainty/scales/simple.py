@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ase_uq.conformal.baselines import LikelihoodQuantiles
-from ase_uq.conformal.quantiles import PooledQuantiles
-from ase_uq.model.distances import Distances
-from ase_uq.model.scales.base import Scale
+from ase_uq.uncertainty.conformal.baselines import LikelihoodQuantiles
+from ase_uq.uncertainty.conformal.quantiles import PooledQuantiles
+from ase_uq.uncertainty.distances import Distances
+from ase_uq.uncertainty.scales.base import Scale
 
 
 class LatentScale(Scale):

@@ -16,12 +16,12 @@ from itertools import combinations
 import numpy as np
 from ase import Atoms
 
-from ase_uq.conformal.quantile import conformal_quantile, scores_needed
-from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.potentials.base import LastLayer, Potential
 from ase_uq.potentials.chunks import in_chunks
 from ase_uq.runtime.threads import one_blas_thread
 from ase_uq.storage.arrays import ELEMENTS, checked
+from ase_uq.uncertainty.conformal.quantile import conformal_quantile, scores_needed
+from ase_uq.uncertainty.conformal.scores import CalibrationErrors
 
 PROBES, PROBE_ATOMS, STEP = 400, 12_000, 1e-5
 """Random moves of this many Å stand for all forces. There are fewer of them in large cells."""

@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from ase_uq.latent.search import NeighborSearch
-from ase_uq.latent.thinning import thinned
 from ase_uq.runtime.compiling import vectorised
 from ase_uq.runtime.threads import in_parts, one_blas_thread
 from ase_uq.storage.arrays import ELEMENTS, checked
+from ase_uq.uncertainty.latent.search import NeighborSearch
+from ase_uq.uncertainty.latent.thinning import thinned
 
 ATOMS_PER_ELEMENT = 3000
 """Per-atom references are thinned to this many, so a bar's cost does not grow with the data."""

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.latent.space import LatentSpace
 from ase_uq.potentials.base import Potential, State, Supplied
 from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.storage.arrays import prefixed, under
+from ase_uq.uncertainty.latent.space import LatentSpace
 
 FAMILIAR, NOVEL = GROUPS = (0, 1)
 

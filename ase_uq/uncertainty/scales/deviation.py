@@ -7,11 +7,11 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from ase_uq.conformal.baselines import RawQuantiles
-from ase_uq.conformal.quantiles import Quantiles
-from ase_uq.model.distances import Distances
-from ase_uq.model.scales.base import Scale
 from ase_uq.storage.arrays import checked
+from ase_uq.uncertainty.conformal.baselines import RawQuantiles
+from ase_uq.uncertainty.conformal.quantiles import Quantiles
+from ase_uq.uncertainty.distances import Distances
+from ase_uq.uncertainty.scales.base import Scale
 
 TINY = 1e-6
 """Members of an ensemble agree exactly on a force that is zero by symmetry."""

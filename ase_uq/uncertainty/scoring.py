@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ase_uq.conformal.scores import CalibrationErrors
 from ase_uq.data.labels import Example
-from ase_uq.model.distances import Distances
-from ase_uq.model.scales import Scale
-from ase_uq.model.shift import Estimates, Growth, Strangeness
-from ase_uq.model.training_set import TrainingLatents
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.potentials.chunks import finite, in_chunks, naming_frames, shown
+from ase_uq.uncertainty.conformal.scores import CalibrationErrors
+from ase_uq.uncertainty.distances import Distances
+from ase_uq.uncertainty.scales import Scale
+from ase_uq.uncertainty.shift import Estimates, Growth, Strangeness
+from ase_uq.uncertainty.training_set import TrainingLatents
 
 
 class Residuals(NamedTuple):

@@ -16,11 +16,11 @@ from typing import Self
 
 import numpy as np
 
-from ase_uq.model.distances import Distances
-from ase_uq.model.scales.base import Scale
 from ase_uq.potentials.base import REACH
 from ase_uq.runtime.compiling import compiled
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
+from ase_uq.uncertainty.distances import Distances
+from ase_uq.uncertainty.scales.base import Scale
 
 OVERSHOOT = 0.5
 """The logarithm of a distance goes on this far, smoothly, past the range that was seen."""

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from ase_uq.errors import AseUqWarning, InputError, ModelFileError
-from ase_uq.model.calibration import Calibration
-from ase_uq.model.model import CalibratedModel
-from ase_uq.model.settings import Settings
 from ase_uq.potentials.base import Supplied
 from ase_uq.potentials.probes import faithful_copy
 from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.storage.archive import HEADER, Archive
 from ase_uq.storage.arrays import prefixed, under
 from ase_uq.storage.files import PathLike
+from ase_uq.uncertainty.calibration import Calibration
+from ase_uq.uncertainty.model import CalibratedModel
+from ase_uq.uncertainty.settings import Settings
 
 MODEL = Archive("ase-uq model", version=2)
 

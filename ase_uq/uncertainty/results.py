@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.conformal.quantiles import Quantiles
 from ase_uq.data.properties import ASE_RESULTS, BARS, DEVIATIONS, PER_ATOM, STRESS_BAR
 from ase_uq.errors import NotCalibratedError
-from ase_uq.model.calibration import Calibration
-from ase_uq.model.distances import Distances, deviations_of
-from ase_uq.model.groups import FAMILIAR, groups_of
-from ase_uq.model.record import Result
-from ase_uq.model.shift import Estimates
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.structures.electronic_state import foreign_state
 from ase_uq.structures.geometry import charge_and_spin
+from ase_uq.uncertainty.calibration import Calibration
+from ase_uq.uncertainty.conformal.quantiles import Quantiles
+from ase_uq.uncertainty.distances import Distances, deviations_of
+from ase_uq.uncertainty.groups import FAMILIAR, groups_of
+from ase_uq.uncertainty.record import Result
+from ase_uq.uncertainty.shift import Estimates
 
 
 class Bars:

@@ -6,7 +6,7 @@ Every module in this folder is imported, so a new scale needs no entry anywhere 
 from importlib import import_module
 from pkgutil import iter_modules
 
-from ase_uq.model.scales.base import SCALES, Scale
+from ase_uq.uncertainty.scales.base import SCALES, Scale
 
 __all__ = ["SCALES", "Scale"]
 
