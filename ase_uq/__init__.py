@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ase_uq.errors import InputError as InputError
     from ase_uq.errors import ModelFileError as ModelFileError
     from ase_uq.errors import NotCalibratedError as NotCalibratedError
-    from ase_uq.evaluation import evaluate as evaluate
+    from ase_uq.evaluation.evaluation import evaluate as evaluate
     from ase_uq.gmp.descriptor import GMPDescriptor as GMPDescriptor
     from ase_uq.guard.guard import Guard as Guard
     from ase_uq.guard.limits import Outcome as Outcome
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from ase_uq.potentials.gmp_snn.potential import GMPPotential as GMPPotential
     from ase_uq.potentials.pretrained.calculator import CalculatorPotential as CalculatorPotential
     from ase_uq.potentials.pretrained.gemnet.potential import GemNetOCPotential as GemNetOCPotential
+    from ase_uq.uncertainty.scales import Scale as Scale
 
 __version__ = "0.1.0"
 
@@ -44,7 +45,7 @@ _MODULES = {
     "data.reading": ["read_dataset"],
     "data.splitting": ["split", "split_isolated_atoms"],
     "errors": ["AseUqError", "AseUqWarning", "InputError", "ModelFileError", "NotCalibratedError"],
-    "evaluation": ["evaluate"],
+    "evaluation.evaluation": ["evaluate"],
     "gmp.descriptor": ["GMPDescriptor"],
     "guard.guard": ["Guard"],
     "guard.limits": ["Outcome", "UncertaintyExceeded"],
@@ -64,6 +65,7 @@ _MODULES = {
     "potentials.pretrained.calculator": ["CalculatorPotential"],
     "potentials.gmp_snn.potential": ["GMPPotential"],
     "potentials.gmp_snn.ibuq": ["IBUQPotential"],
+    "uncertainty.scales": ["Scale"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

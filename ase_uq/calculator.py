@@ -32,8 +32,7 @@ from ase_uq.uncertainty.conformal.quantiles import Quantiles
 from ase_uq.uncertainty.file import read_model, write_model
 from ase_uq.uncertainty.groups import Grouping
 from ase_uq.uncertainty.model import CalibratedModel
-from ase_uq.uncertainty.record import Result
-from ase_uq.uncertainty.results import Results
+from ase_uq.uncertainty.results import Result, Results
 from ase_uq.uncertainty.settings import Settings
 
 
@@ -87,8 +86,6 @@ class UncertainCalculator(Calculator):
         ``"per_atom"`` makes the energy bar grow with the atom count; ``"total"`` is the paper's.
     explained_variance
         Reduce the latents by PCA to this share of their variance; the paper uses 0.9 for GemNet-OC.
-    search
-        Has no effect: ``"approximate"`` is another name for the ``"exact"`` search.
 
     Examples
     --------
@@ -123,7 +120,6 @@ class UncertainCalculator(Calculator):
         unseen_elements: str = "infinite",
         energy_score: str = "per_atom",
         explained_variance: float | None = None,
-        search: str = "exact",
     ) -> None:
         if not isinstance(potential, Potential):
             raise InputError(
@@ -139,7 +135,6 @@ class UncertainCalculator(Calculator):
             unseen_elements,
             energy_score,
             explained_variance,
-            search,
         )
         check_scale(potential, settings)
         self.model = CalibratedModel(potential, settings)
@@ -217,10 +212,6 @@ class UncertainCalculator(Calculator):
         """The factors and cutoffs that all calibration structures give for the present settings."""
         return self.model.quantiles()
 
-    def group_quantiles(self, group: int | None) -> Quantiles:
-        """Return the factors and cutoffs that the bars of one calibration group use."""
-        return self.model.quantiles(group)
-
     def set(self, **changes: Any) -> dict[str, Any]:
         """Change settings at once. ``neighbors``, ``scale`` and PCA need `calibrate`."""
         self.model = self.model.with_settings(**changes)
@@ -262,17 +253,13 @@ class UncertainCalculator(Calculator):
         self._keep(cached)
         return cached.results
 
-    def bars(self, atoms: Atoms | None = None) -> StructureBars:
-        """Return all bars of a structure as attributes, each computed when it is read."""
-        return StructureBars(self._with_bars(atoms))
-
     def predict(self, frames: Iterable[Atoms], *, device: str = "cpu") -> Iterator[Result]:
         """Yield every property of each structure, several times faster than one by one.
 
         ``frames`` may be an iterator of any length. ``device="cuda"`` runs a GMP network and the
         searches on a GPU.
         """
-        self.calibration  # noqa: B018  (refuses now, and not at the first result)
+        self.model.require_calibration()  # now, and not at the first result
         if device != "cpu":
             torch_device(device)
         return self.model.stream([frames] if isinstance(frames, Atoms) else frames, device)
@@ -287,7 +274,8 @@ class UncertainCalculator(Calculator):
     def deferred_snapshot(self, atoms: Atoms | None = None) -> Callable[[], Atoms]:
         """Fix the present state for a later `snapshot`, without computing any more bars yet."""
         atoms = self._resolve(atoms)
-        results = self._with_bars(atoms)
+        self.model.require_calibration()
+        results = self.results_of(atoms)
         # A fifth of the time of atoms.copy(), which a guard would pay at every step.
         arrays = {name: values.copy() for name, values in atoms.arrays.items()}
         rest = arrays, dict(atoms.info), list(atoms.constraints)
@@ -304,13 +292,17 @@ class UncertainCalculator(Calculator):
     ) -> Any:
         """Return one property; without ``atoms``, for the attached atoms as they are now."""
         if name == STRESS_BAR and "stress" in self.implemented_properties:
-            self.quantiles.stress  # noqa: B018  (says what the calibration lacks)
+            self.quantiles.require_stress()
         if name not in self.implemented_properties:
             raise PropertyNotImplementedError(f"{type(self.potential).__name__} gives no {name}")
         atoms = self._resolve(atoms)
         if not allow_calculation and self.calculation_required(atoms, [name]):
             return None
-        return _property(self._with_bars(atoms) if name in BARS else self.results_of(atoms), name)
+        if name in BARS and self._model.stored is None:  # before anything is computed
+            self._model.require_calibration()
+        if (value := self.results_of(atoms).get(name)) is None:
+            raise PropertyNotImplementedError(f"there is no {name} for this structure")
+        return value.copy() if isinstance(value, np.ndarray) else value
 
     def calculate(
         self,
@@ -377,13 +369,6 @@ class UncertainCalculator(Calculator):
         self._cached = cached
         self.atoms, self.results = cached.results.frames[0], cached.results.values[0]
 
-    def _with_bars(self, atoms: Atoms | None) -> Results:
-        if self.model.stored is None:
-            self.model.calibration  # noqa: B018  (refuses before anything is computed)
-        results = self.results_of(atoms)
-        results.bars  # noqa: B018  (refuses a calibration that no longer applies)
-        return results
-
     def _predict(self, atoms: Atoms) -> Results:
         potential = self.model.potential
         if not potential.conservative and not self._warned and atoms.has("momenta"):
@@ -402,35 +387,6 @@ class UncertainCalculator(Calculator):
                 drop_output_keys(own)  # ASE's writers would repeat these old bars in every frame
                 own.info.pop("trusted", None)
         return results
-
-
-class StructureBars:
-    """The bars of one structure as attributes, each computed when it is first read."""
-
-    uncertainty: float
-    force_uncertainty: np.ndarray
-    stress_uncertainty: float
-    latent_distance: float
-    out_of_distribution: bool
-    novelty: np.ndarray
-
-    def __init__(self, results: Results) -> None:
-        self._results, self.arrays, self.quantiles = results, results.bars, results.bars.quantiles
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in (*BARS, STRESS_BAR):
-            raise AttributeError(name)
-        return self.get(name)
-
-    def get(self, name: str) -> Any:
-        """Return one of them by name."""
-        return _property(self._results, name)
-
-
-def _property(results: Results, name: str) -> Any:
-    if (value := results.get(name)) is None:
-        raise PropertyNotImplementedError(f"there is no {name} for this structure")
-    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _exported(values: dict[str, Any]) -> Properties:

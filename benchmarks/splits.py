@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from ase import Atoms
@@ -12,12 +13,12 @@ from ase.data import chemical_symbols
 from ase_uq import UncertainCalculator
 from ase_uq.data.labels import as_examples
 from ase_uq.evaluation import metrics
-from ase_uq.evaluation.quality import Trial
+from ase_uq.evaluation.quality import Trial, Tried
 from ase_uq.uncertainty.calibrating import learning_share
 from ase_uq.uncertainty.conformal.scores import CalibrationErrors
-from ase_uq.uncertainty.distances import Distances
 from ase_uq.uncertainty.scales import SCALES
 from ase_uq.uncertainty.scoring import Residuals, Scorer, scored
+from ase_uq.uncertainty.signals import Signals
 
 Figures = dict[str, float]
 
@@ -46,7 +47,7 @@ class Study:
         self._potential.predict_all = lambda frames: [known[id(own)] for own in frames]
         self._potential.complete_all = self._potential.predict_all
         self._neighbors = calculator.settings.neighbors
-        self._distances, self._residuals = self._observe(self._examples)
+        self._signals, self._residuals = self._observe(self._examples)
         self._fixed: dict[type, CalibrationErrors] = {}
 
     @property
@@ -57,7 +58,7 @@ class Study:
         """Return the same predictions, with distances to another number of neighbours."""
         other = copy.copy(self)
         other._neighbors, other._fixed = neighbors, {}
-        other._distances = other._observe(self._examples)[0]
+        other._signals = other._observe(self._examples)[0]
         return other
 
     def means(
@@ -85,12 +86,21 @@ class Study:
                 everything >= self.count if shifted else ~np.isin(everything, order)
             )
 
-            def quantiles(alpha: float, group: int, own: CalibrationErrors = own):
-                return kind(own, replace(rules, alpha=alpha), trusted)
+            def bars_at(forces: bool, alpha: float, own=own, test=test) -> np.ndarray:
+                quantiles = kind(own, replace(rules, alpha=alpha), trusted)
+                if forces:
+                    return quantiles.force_bars(test.force_scales, test.numbers)
+                bars = quantiles.energy_bars(test.energy_scales, test.sizes)
+                bars[test.owners[~trusted[test.numbers]]] = np.inf
+                return bars
 
             for name in ("energy", "forces")[: 1 + forces]:
-                one_group = np.zeros(len(test), int)
-                trial = Trial(test, one_group, quantiles, rules.alpha, name == "forces")
+                of_forces = name == "forces"
+                tried = Tried(bars_at(of_forces, rules.alpha), np.empty(0))
+                if curve:
+                    errors = test.force_errors if of_forces else test.energy_errors
+                    tried = Tried.of(errors, partial(bars_at, of_forces), rules.alpha)
+                trial = Trial(test, tried, rules, of_forces)
                 figures = _figures(trial)
                 if curve:
                     figures["area"] = metrics.miscalibration_area(metrics.LEVELS, trial.curve)
@@ -106,7 +116,7 @@ class Study:
                 text = ", ".join(f"{figure} {value:.4g}" for figure, value in figures.items())
                 print(f"  {method:13} {name}: {text}", flush=True)
 
-    def _observe(self, examples: list) -> tuple[Distances, Residuals]:
+    def _observe(self, examples: list) -> tuple[Signals, Residuals]:
         scorer = Scorer(self._potential, self.calculator.calibration.training, self._neighbors, "")
         return scorer.observe(examples, range(len(examples)))
 
@@ -115,12 +125,12 @@ class Study:
         kind = SCALES[method]
         if kind.needs != "labels":
             if kind not in self._fixed:
-                self._fixed[kind] = scored(kind(), self._distances, self._residuals)
+                self._fixed[kind] = scored(kind(), self._signals, self._residuals)
             return self._fixed[kind], 0
-        used = int(learning_share(self._distances.sizes[order]) * len(order))
-        distances, residuals = self._observe([self._examples[row] for row in order[:used]])
-        scale = kind.fitted(distances, *residuals.sizes())
-        return scored(scale, self._distances, self._residuals), used
+        used = int(learning_share(self._signals.sizes[order]) * len(order))
+        signals, residuals = self._observe([self._examples[row] for row in order[:used]])
+        scale = kind.fitted(signals, *residuals.sizes())
+        return scored(scale, self._signals, self._residuals), used
 
 
 def _drawn(groups: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -134,7 +144,7 @@ def _figures(trial: Trial) -> Figures:
         "coverage": 100 * trial.coverage().coverage,
         "width": 1e3 * bars.mean(),
         "median": 1e3 * np.median(bars),
-        "pinball": 1e3 * metrics.pinball_loss(errors, bars, trial.alpha),
+        "pinball": 1e3 * metrics.pinball_loss(errors, bars, trial.rules.alpha),
         "rank": metrics.rank_correlation(errors, bars),
     }
     numbers = trial.scores.numbers[trial.rows] if trial.forces else []

@@ -133,7 +133,7 @@ def test_the_bias_climbs_the_distance_and_its_frames_never_calibrate(learner, ca
         run.learn_from_md(Thermostat(100, 5), copper, steps=300, max_labels=3, **options)
         frames = ase.io.read(run.directory / "walker-0.extxyz", ":")
         np.testing.assert_allclose(frames[2].get_forces(), calc.get_forces(frames[2]), atol=1e-5)
-        spread = np.mean([calc.bars(a).arrays.distances.atom_mahalanobis for a in frames[5:]])
+        spread = np.mean([calc.results_of(a).bars.signals.atom_mahalanobis for a in frames[5:]])
         return spread, {atoms.info["role"] for atoms in run.labelled}
 
     plain, biased = reached(0), reached(0.6)

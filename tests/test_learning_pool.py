@@ -62,9 +62,9 @@ def test_without_a_new_element_the_first_model_fixes_the_groups(learner, calc, a
     model = UncertainCalculator.load(run.model_path)
     flagged = [calc.get_property("out_of_distribution", atoms) for atoms in pool]
     assert [model.calibration.grouping(atoms) == NOVEL for atoms in pool] == flagged
-    assert model.group_quantiles(NOVEL).count == len(with_role(run, "calibration")) >= 9
+    assert model.model.quantiles(NOVEL).count == len(with_role(run, "calibration")) >= 9
     familiar = sum(not calc.get_property("out_of_distribution", atoms) for atoms in alloy_sets[1])
-    assert model.group_quantiles(FAMILIAR).count == familiar
+    assert model.model.quantiles(FAMILIAR).count == familiar
 
 
 def test_selection_rules(learner, calc, alloy_sets):

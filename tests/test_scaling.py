@@ -84,13 +84,6 @@ def test_the_search_is_exact(kind, width):
         np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-12)
 
 
-def test_approximate_is_another_name_for_the_exact_search(calc, copper, tmp_path):
-    exact = calc.get_property("uncertainty", copper)
-    calc.set(search="approximate")
-    calc.save(tmp_path / "a.uq")
-    assert UncertainCalculator.load(tmp_path / "a.uq").get_property("uncertainty", copper) == exact
-
-
 @pytest.mark.parametrize("home", ["writable", "blocked"])
 def test_it_runs_where_the_install_cannot_be_written(tmp_path, home):
     """Files stand where the cache folders would go, which stops root too."""

@@ -103,7 +103,7 @@ def test_a_defect_is_not_diluted_by_its_cell(metal):
     crystal, added = thermal(nickel(), 1, 4)[0], []
     for size in (2, 4):
         whole = crystal.repeat(size)
-        bars = [metal.bars(atoms).arrays.estimates.energies[0] for atoms in (whole, whole[1:])]
+        bars = [metal.results_of(atoms).bars.estimates.energies[0] for atoms in (whole, whole[1:])]
         added.append(bars[1] - bars[0])
     error = metal.get_potential_energy(whole[1:]) - metal.get_potential_energy(whole)
     error -= EMT().get_potential_energy(whole[1:]) - EMT().get_potential_energy(whole)
@@ -129,8 +129,8 @@ def test_fragments_are_counted_as_scipy_counts_them(metal):
     rng = np.random.default_rng(0)
     gases = [Atoms("Ni25", rng.uniform(0, side, (25, 3))) for side in (10, 14, 18, 25)]
     expected = [connected_components(atoms.get_all_distances() < 4)[0] for atoms in gases]
-    found = metal.model.predict(gases).bars.distances.strangeness.structures[:, 2]
-    assert found.tolist() == expected
+    firsts = metal.model.predict(gases).bars.signals.fragments.reshape(4, 25)
+    assert [len(set(row)) for row in firsts.tolist()] == expected
 
 
 def test_a_dimer_that_is_pulled_apart_does_not_fall_silent():

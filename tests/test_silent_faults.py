@@ -159,7 +159,7 @@ def test_another_charge_or_spin_gets_infinite_bars_and_a_stop(
     state(atoms)
     neutral, own = water_model.predict([water_frames[57], atoms])
     assert np.isfinite(neutral.force_uncertainty).all()
-    for found in (own, water_model.bars(atoms)):
+    for found in (own, next(water_model.predict([atoms]))):
         assert set(np.isinf([found.uncertainty, *found.force_uncertainty])) == {bool(cause)}
     outcome = Guard(max_novelty=np.inf).run(langevin(atoms, 100), 1)
     assert outcome.stopped == bool(cause)

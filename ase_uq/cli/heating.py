@@ -63,13 +63,14 @@ def heat(
         return FIRST_TEMPERATURE + HEATING_RATE * dynamics.nsteps
 
     def check() -> None:
-        bars, errors = calculator.bars(), atoms.get_forces() - EMT().get_forces(atoms)
+        bars = calculator.results_of(atoms).bars
+        errors = atoms.get_forces() - EMT().get_forces(atoms)
         rows.append(
             (
                 dynamics.get_time() / (1000 * units.fs),
                 atoms.get_temperature(),
                 setting(),
-                force_errors(bars.arrays).max(),
+                force_errors(bars).max(),
                 bars.force_uncertainty.max(),
                 np.linalg.norm(errors, axis=1).max(),
             )

@@ -14,7 +14,7 @@ from ase_uq.storage.files import check_folder, json_text
 if TYPE_CHECKING:
     from ase import Atoms
 
-BAR_SETTINGS = ("alpha", "force_coverage", "scale", "search")
+BAR_SETTINGS = ("alpha", "force_coverage", "scale")
 TRAINABLE = ("gmp", "ibuq", "ensemble", "dropout")
 
 
@@ -92,9 +92,6 @@ def add_bars(parser: argparse.ArgumentParser, calibrating: bool = False) -> None
             metavar="NAME",
             help="what bars are proportional to: auto (the default), learned, latent, deviation, "
             "feature, mahalanobis, constant, element, nll-latent, nll-feature or raw-deviation",
-        )
-        group.add_argument(
-            "--search", choices=("exact", "approximate"), help="both names give the exact search"
         )
 
 

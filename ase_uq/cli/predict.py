@@ -101,7 +101,7 @@ def _rows(calculator: UncertainCalculator, arguments: argparse.Namespace) -> Ite
             if zero:
                 found = energy_difference(calculator, own.atoms, zero)
                 relative = {"difference": found.value, "difference_uncertainty": found.uncertainty}
-                relative["difference_basis"] = found.basis.partition(":")[0]
+                relative["difference_basis"] = found.kind
             if arguments.output:
                 frame = beside_labels(own.snapshot(), own.atoms)
                 frame.info |= {f"predicted_{name}": value for name, value in relative.items()}
@@ -135,10 +135,10 @@ def _line(row: dict[str, Any]) -> str:
     force = "-" if row["max_force_uncertainty"] is None else f"{row['max_force_uncertainty']:.4f}"
     relative = ""
     if "difference" in row:
-        from ase_uq import Estimate
+        from ase_uq.observables.estimate import rounded
 
-        own = Estimate(row["difference"], row["difference_uncertainty"], "", unit="eV")
-        relative = f"{'':18}{str(own).partition(' (')[0]} ({row['difference_basis']})"
+        difference = rounded(row["difference"], row["difference_uncertainty"])
+        relative = f"{'':18}{difference} eV ({row['difference_basis']})"
     return (
         f"{row['frame']:5}  {row['formula']:18} {row['energy']:16.4f} {row['uncertainty']:8.4f}"
         f"  {force:>8}{relative}{'  out of distribution' * row['out_of_distribution']}"

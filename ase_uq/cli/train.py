@@ -99,7 +99,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq import EnsemblePotential, UncertainCalculator, split, split_isolated_atoms
     from ase_uq.data.labels import loss_weights
     from ase_uq.data.writing import write_trajectory
-    from ase_uq.evaluation import evaluate
+    from ase_uq.evaluation.evaluation import evaluate
     from ase_uq.structures.electronic_state import check_one_state
     from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
@@ -19,16 +20,18 @@ from ase_uq.data.theory import check_one_level
 from ase_uq.data.writing import check_writable
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.evaluation.accuracy import Accuracy, grouped, names_of
-from ase_uq.evaluation.quality import Trial
+from ase_uq.evaluation.quality import Trial, Tried
 from ase_uq.evaluation.records import Details, Figures, Group, Quantity, Subset
 from ase_uq.evaluation.report.tables import as_text
 from ase_uq.evaluation.report.verdict import verdict
 from ase_uq.storage.files import PathLike, json_text, replacing
-from ase_uq.structures.electronic_state import foreign_state
 from ase_uq.structures.identity import structure_keys
-from ase_uq.uncertainty.conformal.quantiles import PooledQuantiles, Quantiles
-from ase_uq.uncertainty.groups import groups_of
-from ase_uq.uncertainty.scoring import Scored, Scorer
+from ase_uq.uncertainty.calibration import GroupQuantiles
+from ase_uq.uncertainty.conformal.scores import CalibrationErrors
+from ase_uq.uncertainty.model import CalibratedModel
+from ase_uq.uncertainty.scales.simple import ConstantScale
+from ase_uq.uncertainty.scoring import Residuals, Scorer, joined, scored
+from ase_uq.uncertainty.signals import Signals
 
 BINS = 4
 MOST_TRAINING = 1000
@@ -99,9 +102,9 @@ def evaluate(
     except InputError as error:
         warnings.warn(str(error), AseUqWarning, stacklevel=2)
     rows = rows_with_energy(examples, "test")
-    scored = _score(calculator, examples, rows, "test")
+    tested = _score(calculator, examples, rows, "test")
     repeated = _seen(calculator, [examples[row] for row in rows])
-    repeated |= calibration.training.space.copies(scored.means)
+    repeated |= calibration.training.space.copies(tested.means)
     if repeats := names[rows[repeated]].tolist():
         fate = "their coverage proves nothing" if repeated.all() else "they are left out"
         warnings.warn(
@@ -112,15 +115,15 @@ def evaluate(
         )
         if not repeated.all():
             rows = rows[~repeated]
-            scored = _score(calculator, examples, rows, "test")
-    tested = [examples[row] for row in rows]
-    evaluation = _measure(calculator, tested, scored, names[rows].tolist(), labels[rows])
+            tested = _score(calculator, examples, rows, "test")
+    kept = [examples[row] for row in rows]
+    evaluation = _measure(calculator, kept, tested, names[rows].tolist(), labels[rows])
     if training is not None:
         known = as_examples(training, "training")
         rows = rows_with_energy(known, "training")
         rows = np.random.default_rng(0).permutation(rows)[:MOST_TRAINING]
-        scored = _score(calculator, known, rows, "training")
-        evaluation.errors["training"] = Accuracy(scored.residuals, scored.errors.sizes).errors()
+        tested = _score(calculator, known, rows, "training")
+        evaluation.errors["training"] = Accuracy(tested.residuals, tested.errors.sizes).errors()
     return replace(
         evaluation,
         reused=len(repeats),
@@ -130,13 +133,61 @@ def evaluate(
     )
 
 
+class _Tested(NamedTuple):
+    """What is kept of S test structures once their signals are gone."""
+
+    errors: CalibrationErrors
+    residuals: Residuals
+    means: np.ndarray
+    """(S, D): each structure's mean latent."""
+    flagged: np.ndarray
+    """(S,): out of distribution."""
+    energy: Tried
+    constant_energy: Tried
+    forces: Tried
+    constant_forces: Tried
+
+
 def _score(
     calculator: UncertainCalculator, examples: list[Example], rows: np.ndarray, role: str
-) -> Scored:
-    calibration = calculator.calibration
-    scorer = Scorer(calculator.potential, calibration.training, calculator.settings.neighbors, role)
-    chosen = [examples[row] for row in rows]
-    return scorer.score(calibration.scale, chosen, rows, calibration.widening)
+) -> _Tested:
+    calibration, settings = calculator.calibration, calculator.settings
+    constant = replace(
+        calibration,
+        scale=ConstantScale(),
+        errors=calibration.errors.unscaled(),
+        settings=replace(settings, scale="constant"),
+        grouping=None,
+    )
+    baseline = CalibratedModel(calculator.potential, constant.settings, constant)
+    tries = [_trier(model) for model in (calculator.model, baseline)]
+    scorer, parts = Scorer(calculator.potential, calibration.training, settings.neighbors, role), []
+    for signals, residuals in scorer.in_chunks([examples[row] for row in rows], rows):
+        errors = scored(calibration.scale, signals, residuals)
+        (flagged, energy, forces), (_, *constants) = (trier(signals, errors) for trier in tries)
+        tried = energy, constants[0], forces, constants[1]
+        parts.append(_Tested(errors, residuals, signals.means, flagged, *tried))
+    return joined(parts)
+
+
+def _trier(model: CalibratedModel) -> Callable[..., tuple[np.ndarray, Tried, Tried]]:
+    """Return what gives a chunk's flags, and tries its energy bars and its force bars."""
+    alpha = model.settings.alpha
+
+    @cache
+    def quantiles(alpha: float) -> GroupQuantiles:
+        settings = replace(model.settings, alpha=alpha)
+        return model.calibration.quantiles_by_group(model.potential, settings)
+
+    def tried(signals: Signals, errors: CalibrationErrors) -> tuple[np.ndarray, Tried, Tried]:
+        bars = model.bars_of(signals)
+        energy = Tried.of(errors.energy_errors, lambda a: bars.energy_bars(quantiles(a)), alpha)
+        forces = Tried(np.empty(0), np.empty(0))
+        if bars.has_forces:
+            forces = Tried.of(errors.force_errors, lambda a: bars.force_bars(quantiles(a)), alpha)
+        return bars.out_of_distribution, energy, forces
+
+    return tried
 
 
 def _seen(calculator: UncertainCalculator, examples: list[Example]) -> np.ndarray:
@@ -150,35 +201,24 @@ def _seen(calculator: UncertainCalculator, examples: list[Example]) -> np.ndarra
 def _measure(
     calculator: UncertainCalculator,
     examples: list[Example],
-    scored: Scored,
+    tested: _Tested,
     names: list[str],
     kinds: np.ndarray,
 ) -> Evaluation:
     calibration, settings = calculator.calibration, calculator.settings
-    potential, structures = calculator.potential, [example.atoms for example in examples]
-    scores, errors, _, _, least = scored
-    foreign = np.array([bool(foreign_state(atoms, calibration.states)) for atoms in structures])
-    pooled, groups = calculator.quantiles, groups_of(structures, calibration.grouping)
-    unscaled = calibration.errors.unscaled()
+    structures, pooled = [example.atoms for example in examples], calculator.quantiles
+    scores, errors = tested.errors, tested.residuals
 
-    def own(alpha: float, group: int | None) -> Quantiles:
-        return calibration.quantiles(potential, replace(settings, alpha=alpha), group)
-
-    def constant(alpha: float, group: int | None) -> Quantiles:
-        return PooledQuantiles(unscaled, replace(pooled.rules, alpha=alpha), pooled.trusted)
-
-    def trials(forces: bool) -> tuple[Trial, Trial]:
-        return (
-            Trial(scores, groups, own, settings.alpha, forces, foreign, least),
-            Trial(scores.unscaled(), groups, constant, settings.alpha, forces, foreign),
+    def trials(own: Tried, constant: Tried, forces: bool) -> tuple[Trial, Trial]:
+        return Trial(scores, own, pooled.rules, forces), Trial(
+            scores, constant, pooled.rules, forces
         )
 
-    energy = trials(forces=False)
+    energy, forces = trials(tested.energy, tested.constant_energy, forces=False), None
     labelled = errors.forces[~np.isnan(errors.forces)]
-    forces = trials(forces=True) if pooled.has_forces and len(labelled) else None
+    if pooled.has_forces and len(labelled):
+        forces = trials(tested.forces, tested.constant_forces, forces=True)
     labels = np.array([example.energy for example in examples])
-    cutoffs = [calculator.group_quantiles(group).distance for group in groups.tolist()]
-    flagged = (scores.distances > cutoffs) | np.isinf(energy[0].bars)
     periodic, accuracy = any(a.pbc.any() for a in structures), Accuracy(errors, scores.sizes)
     judged = {"energy": energy[0]} | ({"force": forces[0]} if forces else {})
     force_labels = [
@@ -192,7 +232,7 @@ def _measure(
         alpha=settings.alpha,
         scale=calibration.method,
         force_coverage=settings.force_coverage,
-        out_of_distribution=float(flagged.mean()),
+        out_of_distribution=float(tested.flagged.mean()),
         ood_quantile=settings.ood_quantile,
         infinite_bars=int(np.isinf(energy[0].bars).sum()),
         energy=_quantity(errors.energies, *energy),

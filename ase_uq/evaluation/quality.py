@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ase_uq.errors import InputError
 from ase_uq.evaluation import metrics
 from ase_uq.evaluation.metrics import LEVELS, Coverage
-from ase_uq.uncertainty.conformal.quantiles import Quantiles
+from ase_uq.uncertainty.conformal.quantiles import Rules
 from ase_uq.uncertainty.conformal.scores import CalibrationErrors
-from ase_uq.uncertainty.shift import Estimates
 
 
 @dataclass(frozen=True)
@@ -32,21 +32,31 @@ class BarQuality(Coverage):
     """Multiplied by this, the bars would cover just the stated share."""
 
 
+class Tried(NamedTuple):
+    """One kind of bar, for each structure or each atom of a test set."""
+
+    bars: np.ndarray
+    """(rows,) at the model's α."""
+    covered: np.ndarray
+    """(rows, levels): whether the bar of each of the inner `LEVELS` covers the error."""
+
+    @classmethod
+    def of(cls, errors: np.ndarray, bars_at: Callable[[float], np.ndarray], alpha: float) -> Tried:
+        covered = np.ones((len(errors), len(LEVELS) - 2), dtype=bool)
+        with suppress(InputError):  # too high a level has an infinite bar
+            for column, level in enumerate(LEVELS[1:-1]):
+                covered[:, column] = errors <= bars_at(1 - level)
+        return cls(bars_at(alpha), covered)
+
+
 @dataclass(frozen=True)
 class Trial:
-    """The energy bars, or with ``forces`` those of the labelled atoms, at any α."""
+    """The energy bars, or with ``forces`` those of the labelled atoms."""
 
     scores: CalibrationErrors
-    groups: np.ndarray
-    """The calibration group (S,) of each test structure."""
-    quantiles: Callable[[float, int | None], Quantiles]
-    """From α and a group, or None for all."""
-    alpha: float
+    tried: Tried
+    rules: Rules
     forces: bool
-    foreign: np.ndarray | None = None
-    """The structures (S,) of another charge or spin, whose bars are infinite."""
-    estimates: Estimates | None = None
-    """What widens the bars outside the calibration data."""
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -68,36 +78,17 @@ class Trial:
 
     @cached_property
     def bars(self) -> np.ndarray:
-        return self.bars_at(self.alpha)
+        return self.tried.bars[self.rows]
 
     @cached_property
     def curve(self) -> np.ndarray:
-        """The observed coverage at each of `LEVELS`. Too high a level has an infinite bar."""
-        observed = np.r_[0.0, np.ones(len(LEVELS) - 1)]
-        for index, level in enumerate(LEVELS[1:-1], 1):
-            try:
-                observed[index] = self._covered(self.bars_at(1 - level), slice(None))[0].mean()
-            except InputError:
-                break
-        return observed
-
-    def bars_at(self, alpha: float) -> np.ndarray:
-        scores, bars = self.scores, np.full(len(self.rows), np.inf)
-        for group in np.unique(self.groups).tolist():
-            quantiles, own = self.quantiles(alpha, group), self.groups[self.owners] == group
-            if self.forces:
-                values = quantiles.force_bars(scores.force_scales, scores.numbers)[self.rows]
-            else:
-                values = quantiles.energy_bars(scores.energy_scales, scores.sizes)
-                values[scores.owners[~quantiles.trusted[scores.numbers]]] = np.inf
-            bars[own] = values[own]
-        if self.estimates is not None:
-            least = self.estimates.forces if self.forces else self.estimates.energies
-            bars = np.maximum(bars, self.quantiles(alpha, None).stretch * least[self.rows])
-        return bars if self.foreign is None else np.where(self.foreign[self.owners], np.inf, bars)
+        """The observed coverage at each of `LEVELS`."""
+        columns = self.tried.covered[self.rows].T
+        return np.array([0, *(self._counted(own, self.owners)[0].mean() for own in columns), 1])
 
     def coverage(self, chosen: np.ndarray | slice = slice(None)) -> Coverage:
-        return Coverage.of(*self._covered(self.bars, chosen))
+        covered = self.errors <= self.bars
+        return Coverage.of(*self._counted(covered[chosen], self.owners[chosen]))
 
     def quality(self, per_atom: bool = False) -> BarQuality:
         finite, counts = np.isfinite(self.bars), self.scores.sizes[self.owners] if per_atom else 1
@@ -105,7 +96,7 @@ class Trial:
         sizes = [np.inf] * 4 + [0.0]
         if finite.any():
             sizes = [bars.mean(), np.median(bars), np.sqrt(np.mean(bars**2))]
-            sizes.append(metrics.pinball_loss(errors, bars, self.alpha))
+            sizes.append(metrics.pinball_loss(errors, bars, self.rules.alpha))
             sizes.append(metrics.rank_correlation(errors, bars))
         area = metrics.miscalibration_area(LEVELS, self.curve)
         figures: list[Any] = [
@@ -120,17 +111,13 @@ class Trial:
         ratios = self.errors / np.maximum(self.bars, 1e-300)
         if self._jointly:
             ratios = np.maximum.reduceat(ratios, np.unique(self.owners, return_index=True)[1])
-        return float(np.quantile(ratios, 1 - self.alpha, method="inverted_cdf"))
+        return float(np.quantile(ratios, 1 - self.rules.alpha, method="inverted_cdf"))
 
-    @cached_property
+    @property
     def _jointly(self) -> bool:
-        rules = self.quantiles(self.alpha, int(self.groups[0])).rules
-        return self.forces and rules.force_coverage == "structure"
+        return self.forces and self.rules.force_coverage == "structure"
 
-    def _covered(
-        self, bars: np.ndarray, chosen: np.ndarray | slice
-    ) -> tuple[np.ndarray, np.ndarray]:
-        covered, owners = (self.errors <= bars)[chosen], self.owners[chosen]
+    def _counted(self, covered: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if not self._jointly:
             return covered, owners
         structures = np.unique(owners)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from ase import Atoms
 
-from ase_uq.uncertainty.results import Results
-from ase_uq.uncertainty.territory import neighbor_counts
+from ase_uq.uncertainty.bars import Bars
+from ase_uq.uncertainty.signals.surroundings import neighbor_counts
 
 NEXT_STEPS = (
     "To go on, learn there (learn_from_md, or ase-uq learn --md), or measure the true error with a "
@@ -18,13 +18,10 @@ def named(atoms: Atoms, atom: int) -> str:
     return f"atom {atom} ({atoms.symbols[atom]})"
 
 
-def unfamiliar(results: Results, atom: int) -> str:
+def unfamiliar(bars: Bars, atom: int) -> str:
     """Return a sentence on how this atom of one structure differs from the model's data."""
-    atoms, bars = results.frames[0], results.bars
-    around, growth = bars.distances.training.surroundings, bars.growth
-    if around is None or growth is None or bars.estimates is None:
-        return f"Its novelty is {bars.novelty[atom]:.1f}, where 1 is the edge of the data"
-    pairs, numbers = bars.distances.pairs, atoms.numbers
+    atoms, around = bars.signals.frames[0], bars.signals.training.references["surroundings"]
+    pairs, numbers = bars.signals.part.pairs, atoms.numbers
     own = np.flatnonzero((pairs.ends == atom).any(axis=1))
     others, lengths = pairs.ends[own].sum(axis=1) - atom, pairs.distances()[own]
     shortest = around.shortest[numbers[atom], numbers[others]]
@@ -43,32 +40,32 @@ def unfamiliar(results: Results, atom: int) -> str:
             f"Its coordination number is {count:.1f}, and in the training data that of "
             f"{atoms.symbols[atom]} is {span}"
         )
-    if sentence := unfamiliar_cell(results):
+    if sentence := unfamiliar_cell(bars):
         return sentence
     if (times := bars.estimates.strangeness[atom]) < 1.2:
         return "It is like the calibration data, where the model's errors are that large too"
     return f"Its surroundings lie {times:.1f} times as far from the training data as is usual"
 
 
-def unfamiliar_cell(results: Results) -> str | None:
+def unfamiliar_cell(bars: Bars) -> str | None:
     """Return a sentence on the density or the size, if the calibration set has none like it."""
-    growth, count = results.bars.growth, len(results.frames[0])
-    if growth is None:
-        return None
-    volume, (low, high) = results.bars.distances.volumes[0] / count, growth.volumes
+    rule, atoms = bars.calibration.rule, bars.signals.frames[0]
+    volume, (low, high) = bars.signals.volumes[0] / len(atoms), rule.volumes
     if volume < 0.995 * low or volume > 1.005 * high:
         span = " to ".join(dict.fromkeys(f"{own:.1f}" for own in (low, high)))
         return f"The volume is {volume:.1f} Å³ an atom, and in the calibration data it is {span}"
-    if count > growth.sizes[-1] and growth.size_risks[int(results.frames[0].pbc.any())]:
-        return f"There are {count} atoms, and the calibration data have at most {growth.sizes[-1]}"
+    if len(atoms) > rule.sizes[-1] and rule.size_risks[int(atoms.pbc.any())]:
+        return (
+            f"There are {len(atoms)} atoms, and the calibration data have at most {rule.sizes[-1]}"
+        )
     return None
 
 
-def remedy(results: Results) -> str:
+def remedy(bars: Bars) -> str:
     """Return what to do about a starting structure that is not trusted."""
-    if results.bars.foreign:
+    if bars.foreign:
         return "use a model that was trained and calibrated on this charge and spin"
-    if results.bars.unknown[0]:
+    if bars.unknown[0]:
         return "add structures with that element to the training and calibration data"
     return (
         "either it is unlike the training data (relax it, or add such structures), or the limit "

@@ -22,9 +22,8 @@ from ase_uq.uncertainty.conformal.quantile import conformal_quantile, scores_nee
 FORCE_TOLERANCE, PRESSURE_TOLERANCE, USUAL_ERRORS = 1.0, 1.0, 5.0
 """eV/Å and GPa, or that many usual errors if that is more: a rough model, such as a general-purpose
 one, would otherwise stop on its ordinary errors."""
-NOVELTY, HARMLESS_ERROR = (5.0, 30.0), 0.05
-"""For a calibration of format 1, which cannot estimate errors outside its data. Within this range
-of novelty, it may go as far as its usual error would grow to this many eV/Å."""
+NOVELTY_WITHOUT_FORCES = 5.0
+"""The limit for a model that was calibrated without forces, and so cannot know their errors."""
 
 
 class Guard:
@@ -120,16 +119,15 @@ class Guard:
         given = self.given_limits
         if given and self.tolerance is None:
             return given
-        quantiles, (lowest, highest) = calculator.quantiles, NOVELTY
+        quantiles = calculator.quantiles
         usual = quantiles.usual_force_error if quantiles.has_forces else 0.0
         default = max(FORCE_TOLERANCE, USUAL_ERRORS * usual)
-        tolerance = default if self.tolerance is None else self.tolerance
-        limits = {"force_error": tolerance, "novelty": np.inf, "force_uncertainty": np.inf}
+        limits = {"force_error": default if self.tolerance is None else self.tolerance}
         if not quantiles.has_forces:
-            limits = {"force_error": tolerance, "novelty": lowest}
-        elif calculator.model.stored.growth is None:  # type: ignore[union-attr]
-            room = HARMLESS_ERROR / max(usual, HARMLESS_ERROR / highest)
-            limits |= {"novelty": max(room, lowest), "force_uncertainty": tolerance}
+            limits["novelty"] = NOVELTY_WITHOUT_FORCES
+        else:  # an infinite limit still stops at NaN
+            novelty = calculator.calibration.training.novelty_limit or np.inf
+            limits |= {"novelty": novelty, "force_uncertainty": np.inf}
         return limits | given
 
     def cell_limits(self, calculator: UncertainCalculator) -> dict[str, float]:
@@ -199,6 +197,6 @@ class Guard:
 
     def _check_bars_exist(self, dynamics: Any) -> None:
         for atoms in moving_images(dynamics.atoms):
-            atoms.calc.bars(atoms)
+            atoms.calc.model.require_calibration()
             for name in self.given_limits:
                 atoms.calc.get_property(name, atoms)

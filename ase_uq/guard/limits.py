@@ -12,7 +12,7 @@ from ase import Atoms
 from ase_uq.errors import AseUqError
 from ase_uq.guard.causes import NEXT_STEPS, named, unfamiliar, unfamiliar_cell
 from ase_uq.guard.tolerance import force_errors, pressure_error
-from ase_uq.uncertainty.results import Results
+from ase_uq.uncertainty.bars import Bars
 
 Limits = Mapping[str, float]
 """The highest trusted value of some bars or `ERRORS`, by name."""
@@ -28,6 +28,10 @@ _ERROR_WORDS = {
     "force_error": ("the force error of {atom}", " eV/Å"),
     "pressure_error": ("the pressure error", " GPa"),
 }
+_BLAMED_BY = {"uncertainty": "novelty", "pressure_error": "force_error"}
+"""What names the worst atom, for a limit on the whole structure."""
+UNKNOWN = "unknown"
+"""Stands for the limit that always holds: no element, charge or spin may be new to the model."""
 
 
 @dataclass(frozen=True)
@@ -69,30 +73,41 @@ def objection(atoms: Atoms, limits: Limits) -> Objection | None:
     for name in ("energy", "stress"):
         if name in known and not np.isfinite(known[name]).all():
             return f"the {name} is not finite", None
-    if bars.foreign:
-        return bars.foreign[0], None
+    passed = exceeded(bars, limits)
+    if passed == UNKNOWN:
+        return _unknown(bars)
+    return _over(bars, passed, limits[passed]) if passed else None
+
+
+def exceeded(bars: Bars, limits: Limits) -> str | None:
+    """Return the name of the first limit that one structure passes, or `UNKNOWN`, or None.
+
+    This is the one check of limits, in ASE and in LAMMPS.
+    """
     if bars.unknown[0]:
-        atom = int(bars.unseen.argmax())
-        cause = "is of an element that was never trained on, or not yet calibrated"
-        return f"{named(atoms, atom)} {cause}", atom
+        return UNKNOWN
     for name, limit in limits.items():
-        value = (values := measured(results, name)).max()
-        if not value <= limit:
-            return _over(results, name, value, limit, int(values.argmax()))
+        if not measured(bars, name).max() <= limit:
+            return name
     return None
 
 
-def measured(results: Results, name: str) -> np.ndarray:
+def measured(bars: Bars, name: str) -> np.ndarray:
     """Return the values that the limit of this name is on."""
-    return ERRORS[name](results.bars) if name in ERRORS else results.bars.of_judged(name)
+    return ERRORS[name](bars) if name in ERRORS else bars.of_judged(name)
 
 
-def _over(results: Results, name: str, value: float, limit: float, atom: int) -> Objection:
-    atoms = results.frames[0]
-    if name == "uncertainty":
-        atom = int(measured(results, "novelty").argmax())
-    elif name == "pressure_error":
-        atom = int(measured(results, "force_error").argmax())
+def _unknown(bars: Bars) -> Objection:
+    if bars.foreign:
+        return bars.foreign[0], None
+    atom = int(bars.unseen.argmax())
+    cause = "is of an element that was never trained on, or not yet calibrated"
+    return f"{named(bars.signals.frames[0], atom)} {cause}", atom
+
+
+def _over(bars: Bars, name: str, limit: float) -> Objection:
+    atoms, value = bars.signals.frames[0], measured(bars, name).max()
+    atom = int(measured(bars, _BLAMED_BY.get(name, name)).argmax())
     what, unit = (WORDS | _ERROR_WORDS)[name]
     what = what.format(atom=named(atoms, atom))
     if name == "pressure_error" and np.isinf(value):
@@ -102,9 +117,9 @@ def _over(results: Results, name: str, value: float, limit: float, atom: int) ->
         return f"{what} is not finite", atom
     if name not in ERRORS:
         return f"{what} is {value:.3g}{unit}, over the limit of {limit:.3g}{unit}", atom
-    cause = unfamiliar(results, atom)
+    cause = unfamiliar(bars, atom)
     if name == "pressure_error":
-        cause = unfamiliar_cell(results) or f"Look at {named(atoms, atom)}. {cause}"
-        cause += ". The model was calibrated without stress" * (not results.bars.pooled.has_stress)
+        cause = unfamiliar_cell(bars) or f"Look at {named(atoms, atom)}. {cause}"
+        cause += ". The model was calibrated without stress" * (not bars.pooled.has_stress)
     size = f"may be {value:.3g}{unit}, over the tolerance of {limit:.3g}{unit}"
     return f"{what} {size}. {cause}. {NEXT_STEPS}", atom

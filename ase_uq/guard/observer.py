@@ -1,4 +1,4 @@
-"""The one loop that checks dynamics after every step, for plain runs and for learning."""
+"""The loop that checks ASE's dynamics after every step, for plain runs and for learning."""
 
 from __future__ import annotations
 
@@ -150,10 +150,10 @@ class Observer:
         return objection(self.images[image], limits) if limits else None
 
     def _gross_limits(self, atoms: Atoms) -> Limits:
-        limits, results = dict(self._guard.limits(atoms.calc)), atoms.calc.results_of(atoms)
+        limits, bars = dict(self._guard.limits(atoms.calc)), atoms.calc.results_of(atoms).bars
         if isinstance(self.dynamics.atoms, UnitCellFilter | StrainFilter):
             limits |= self._guard.cell_limits(atoms.calc)
-        starts = {name: measured(results, name).max() for name in limits}
+        starts = {name: measured(bars, name).max() for name in limits}
         wide = {name: max(GROSS * limits[name], WORSE * starts[name]) for name in limits}
         return {**wide, **self._guard.given_limits}
 
@@ -168,7 +168,7 @@ class Observer:
         atoms = self.images[image]
         reason = f"in moving image {image + 1}, " * (len(self.images) > 1) + reason
         if first and not self._going_on:
-            advice = remedy(atoms.calc.results_of(atoms))
+            advice = remedy(atoms.calc.results_of(atoms).bars)
             reason += f". This is the starting structure, before any step: {advice}"
         offender = _stamped(atoms.calc.snapshot(atoms), self._step, False)
         return Outcome(True, self._step, reason, offender, self._last_trusted(image), atom)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from ase import units
 
-from ase_uq.uncertainty.results import Bars
+from ase_uq.uncertainty.bars import Bars
 
 TAIL = 1.5
 """Multiplies an atom's 90% bar."""
@@ -22,34 +22,27 @@ LEVER = 3.0
 
 def force_errors(bars: Bars) -> np.ndarray:
     """Return how far each atom's force (N,) may be off, in eV/Å; zero if it is not judged."""
-    errors = np.zeros(len(bars.distances.numbers))
-    if bars.quantiles.has_forces:
-        errors = bars.quantiles.usual_force_factors[bars.distances.numbers] * bars.force_scales
-    errors *= TAIL
-    if bars.estimates is not None and bars.growth is not None:
-        own, usual = bars.estimates.forces, bars.growth.usual[bars.distances.numbers]
-        near = np.minimum(NEAR * own, NEAR_ERRORS * usual)
-        errors = np.maximum(errors, np.maximum(near, FAR * own))
-    errors *= bars.caution
-    return errors * bars.distances.judged if bars.distances.potential.free_atoms_only else errors
+    estimates, usual = bars.estimates.forces, bars.calibration.rule.usual[bars.signals.numbers]
+    near = np.minimum(NEAR * estimates, NEAR_ERRORS * usual)
+    errors = np.maximum(TAIL * bars.usual_force_errors, np.maximum(near, FAR * estimates))
+    errors *= bars.calibration.guard_factor
+    return errors * bars.signals.judged if bars.signals.potential.free_atoms_only else errors
 
 
 def pressure_error(bars: Bars) -> np.ndarray:
     """Return how far the pressure (1,) may be off, in GPa; zero where no stress is defined."""
-    volume = bars.distances.volumes
+    volume = bars.signals.volumes
     if bars.pooled.has_stress:
-        error = TAIL * bars.pooled.usual_stress_factor * bars.stress_scales
+        error = TAIL * bars.usual_stress_errors
     elif _pressure_is_unknown(bars):
         error = np.full(1, np.inf)
     else:
         error = LEVER * force_errors(bars).sum() / TAIL / volume
-    if bars.estimates is not None:
-        error = np.maximum(error, bars.estimates.virials / volume)
+    error = np.maximum(error, bars.estimates.virials / volume)
     return np.where(np.isnan(volume), 0.0, error / units.GPa)
 
 
 def _pressure_is_unknown(bars: Bars) -> bool:
     """Forces in cells of one volume say nothing of how the energy changes with it."""
-    if bars.growth is None or bars.distances.potential.needs_offsets:
-        return False
-    return bool(bars.growth.volumes[1] < 1.02 * bars.growth.volumes[0])
+    least, most = bars.calibration.rule.volumes
+    return not bars.signals.potential.needs_offsets and most < 1.02 * least

@@ -18,7 +18,7 @@ class Domain:
     """
 
     def __init__(self, data: Any, elements: np.ndarray) -> None:
-        self.count, self.listed = data.nlocal, data.npairs
+        self.count, self.total, self.listed = data.nlocal, data.ntotal, data.npairs
         kinds = np.asarray(data.elems)[: data.ntotal] if self.count else np.empty(0, np.int32)
         self.numbers = np.append(elements[kinds[: self.count]], elements)
         self.own = 1.0 * (np.arange(len(self.numbers)) < self.count)
@@ -35,13 +35,9 @@ class Domain:
         """Return ∂E/∂d (P, 3) for each row of LAMMPS's list."""
         return _spread(gradients, self.rows, self.listed)
 
-    def in_whole(self, places: np.ndarray, mine: np.ndarray) -> Pairs:
-        """Return the pairs, each once, with the atoms numbered through the whole cell.
-
-        ``places`` numbers the rank's atoms and ghosts so, and ``mine`` tells the rank's own.
-        """
-        first, second = self.pairs.ends[:, 0], self._second[self.rows]
-        return Pairs(*_renumbered(first, second, self.pairs.vectors, places, mine, self.count))
+    def with_ghosts(self) -> Pairs:
+        """Return the same pairs, with LAMMPS's own ghosts in the place of the stand-ins."""
+        return Pairs(np.c_[self.pairs.ends[:, 0], self._second[self.rows]], self.pairs.vectors)
 
 
 @compiled
@@ -66,25 +62,3 @@ def _spread(gradients: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
         for axis in range(3):
             out[row, axis] = gradients[pair, axis]
     return out
-
-
-@compiled
-def _renumbered(
-    first: np.ndarray,
-    second: np.ndarray,
-    vectors: np.ndarray,
-    places: np.ndarray,
-    mine: np.ndarray,
-    count: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    ends, kept, used = np.empty((len(first), 2), np.int32), np.empty((len(first), 3)), 0
-    for pair in range(len(first)):
-        i, j = places[first[pair]], places[second[pair]]
-        # A ghost that is an image of one of the rank's own atoms gives the same pair twice.
-        ahead = vectors[pair, 0] + 0.7311 * vectors[pair, 1] + 0.4193 * vectors[pair, 2] > 0
-        if second[pair] < count or not mine[j] or i < j or (i == j and ahead):
-            ends[used, 0], ends[used, 1] = i, j
-            for axis in range(3):
-                kept[used, axis] = vectors[pair, axis]
-            used += 1
-    return ends[:used], kept[:used]

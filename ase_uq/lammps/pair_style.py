@@ -18,13 +18,13 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.writing import frame_writer
 from ase_uq.errors import AseUqError, InputError, MissingPackageError, check_counts
 from ase_uq.guard.guard import Guard
-from ase_uq.guard.limits import Outcome, measured, objection
-from ase_uq.lammps.bars import Whole
+from ase_uq.guard.limits import Outcome, exceeded, objection
+from ase_uq.lammps.bars import GatheredCell
 from ase_uq.lammps.domain import Domain
 from ase_uq.potentials.base import REACH
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.storage.files import PathLike, check_folder
-from ase_uq.uncertainty.results import Results
+from ase_uq.uncertainty.bars import Bars
 
 INSTALL = "conda-forge's lammps has all that is needed, on Linux"
 COLUMNS = ("force_uncertainty", "novelty")
@@ -149,29 +149,29 @@ class PairStyle:
         before, self._last = self._last, (step, atoms)
         # A run begins by computing its first step again, and a new atom has no bar yet.
         if self.every and (step % self.every == 0 or before != (step - 1, atoms)):
-            whole = Whole(self._lmp, domain, data.ntotal - domain.count)
-            results = whole.results(self._calculator.model, latents[: domain.count])
-            self.uncertainty = results.get("uncertainty")
-            for name in COLUMNS if domain.count else ():
-                known = name == "novelty" or results.bars.pooled.has_forces
-                values = getattr(results.bars, name)[whole.mine] if known else np.inf
-                self._lmp.numpy.extract_atom(f"d_{name}")[: domain.count] = values
+            cell = GatheredCell(self._lmp, domain, self._calculator.model, latents[: domain.count])
+            bars = self._calculator.model.bars_of(cell)
+            self.uncertainty = bars.uncertainty.item()
+            for name in COLUMNS:
+                known = name == "novelty" or bars.has_forces
+                values = getattr(bars, name)[cell.here] if known else np.inf
+                if domain.count:
+                    self._lmp.numpy.extract_atom(f"d_{name}")[: domain.count] = values
             if self._guard:
-                self._judge(self._guard, whole, results, step)
+                self._judge(self._guard, cell.atoms, bars, step)
 
-    def _judge(self, guard: Guard, whole: Whole, results: Results, step: int) -> None:
+    def _judge(self, guard: Guard, atoms: Atoms, bars: Bars, step: int) -> None:
         limits = guard.limits(self._calculator)
-        if self._trusted and not np.array_equal(self._trusted.cell, whole.atoms.cell):
+        if self._trusted and not np.array_equal(self._trusted.cell, atoms.cell):
             limits |= guard.cell_limits(self._calculator)
-        passed = all(measured(results, name).max() <= limit for name, limit in limits.items())
-        stops = whole.largest(not passed or results.bars.unknown[0])
-        self._lmp.set_internal_variable("ase_uq_stop", stops)
-        whole.atoms.info = {"step": step, "trusted": not stops}
+        stops = exceeded(bars, limits) is not None
+        self._lmp.set_internal_variable("ase_uq_stop", float(stops))
+        atoms.info = {"step": step, "trusted": not stops}
         if not stops:
-            self._trusted, self.outcome = whole.atoms, None
-        elif self.outcome is None or self._stopped != (step, whole.atoms):
-            self._stopped = step, whole.atoms.copy()
-            self.outcome = self._stop(whole.atoms, limits, step)
+            self._trusted, self.outcome = atoms, None
+        elif self.outcome is None or self._stopped != (step, atoms):
+            self._stopped = step, atoms.copy()
+            self.outcome = self._stop(atoms, limits, step)
 
     def _stop(self, atoms: Atoms, limits: dict[str, float], step: int) -> Outcome:
         """Say why, and write the structures with their bars. That is worth a whole call in ASE."""
@@ -214,7 +214,7 @@ def _check_model(
     if guard and every is None:
         raise InputError("a guard needs bars, so every cannot be None")
     if guard:
-        calculator.calibration  # noqa: B018  (refuses a model without bars)
+        calculator.model.require_calibration()
     if every and calculator.calibrated and potential.pair_range < REACH:
         raise InputError(f"bars in LAMMPS need a cutoff of at least {REACH:g} Å; pass every=None")
     for symbol in elements:

@@ -186,7 +186,7 @@ class Run:
                 path.with_name(TRAINING_FAILED).touch()
                 raise
             if (made := improved.model.stored) is not None:
-                improved.model = replace(improved.model, stored=replace(made, caution=caution))
+                improved.model = replace(improved.model, stored=replace(made, guard_factor=caution))
             improved.save(path)
         self.close(
             plan,

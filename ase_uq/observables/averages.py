@@ -78,7 +78,7 @@ def thermal_average(
     beta, value = 1 / (units.kB * temperature), series.mean(axis=0)
     if drawn:
         error, overlap = _model_error(drawn, run, observable, series, beta)
-        basis = "estimate: the posterior's spread, and the scatter of the run"
+        reason = "the posterior's spread, and the scatter of the run"
     else:
         labelled = audit(calc, run, oracle, labels=labels, seed=seed, **auditing).labelled
         rows = [atoms.info["frame"] for atoms in labelled]
@@ -87,7 +87,7 @@ def thermal_average(
         gaps = beta * (np.array([as_example(atoms).energy for atoms in labelled]) - energies[rows])
         value, error = _corrected(series, rows, exact, gaps, alpha)
         overlap = float(gaps.var(ddof=1))
-        basis = f"estimate: corrected towards the reference with {len(rows)} labels"
+        reason = f"corrected towards the reference with {len(rows)} labels"
     if overlap > OVERLAP:
         doubt = (
             f"the energy errors scatter by {np.sqrt(overlap):.2g} kT, so the reference would visit "
@@ -96,10 +96,10 @@ def thermal_average(
         warnings.warn(
             f"{doubt}. Improve the model, or use a smaller cell", AseUqWarning, stacklevel=2
         )
-        basis += f"; {doubt}"
+        reason += f"; {doubt}"
     error, sampling = error.reshape(shape), sampling_error(series, alpha).reshape(shape)
     return Estimate(
-        value.reshape(shape), np.hypot(error, sampling), basis, alpha, unit, error, sampling
+        value.reshape(shape), np.hypot(error, sampling), reason, alpha, unit, error, sampling
     )
 
 
@@ -128,20 +128,16 @@ def _model_error(
     drawn: Members, run: Sequence[Atoms], observable: Observable, series: np.ndarray, beta: float
 ) -> tuple[np.ndarray, float]:
     """Return the bar (K,), and the members' variance of βΔ."""
-    means, bars = [], []
+    means, unfamiliar = [], []
     for _, chunk in in_chunks(run):
-        own = drawn.model.predict(chunk).bars
-        means.append(own.distances.means)
-        bars.append(
-            np.where(
-                own.unknown,
-                np.inf,
-                own.pooled.stretch * own.estimates.energies if own.estimates else 0,
-            )
+        bars = drawn.model.predict(chunk).bars
+        means.append(bars.signals.means)
+        unfamiliar.append(
+            np.where(bars.unknown, np.inf, bars.signals.totals(bars.unfamiliar_shares))
         )
     shifts = beta * drawn.energy_shifts(run, np.concatenate(means))
     typical = drawn.factor * np.sqrt(np.mean(shifts**2)) / beta
-    growth = max(float(np.concatenate(bars).mean() / (typical + 1e-12)), 1.0)
+    growth = max(float(np.concatenate(unfamiliar).mean() / (typical + 1e-12)), 1.0)
     halves = []
     for rows in np.array_split(np.arange(len(run)), 2):
         few = rows[:: -(-2 * len(rows) // MEMBER_FRAMES)]

@@ -14,9 +14,10 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
 from ase_uq.observables.estimate import Estimate
 from ase_uq.runtime.threads import one_blas_thread
+from ase_uq.uncertainty.bars import Bars
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.posterior import has_last_layer
-from ase_uq.uncertainty.results import Bars, Results
+from ase_uq.uncertainty.results import Results
 
 Side = Atoms | Iterable[tuple[float, Atoms] | Atoms]
 WAVES = 96
@@ -47,19 +48,20 @@ def energy_difference(calc: UncertainCalculator, final: Side, initial: Side) -> 
     value, bars = weights @ [own["energy"] for own in results.values], results.bars
     posterior, alpha = model.calibration.posterior, model.settings.alpha
     if bars.unknown.any():
-        bar, basis = np.inf, "estimate: an element, a charge or a spin is new to the model"
-    elif posterior is None:
-        bar = abs(weights) @ bars.uncertainty
-        basis = f"estimate: the sum of the structures' own bars, since {why_no_posterior(model)}"
-    else:
-        found = spread(model, results, weights)
-        bar = np.hypot(*found)
-        basis = "estimate: from the posterior, calibrated on pairs of structures"
-        if found.unfamiliar > found.posterior:
-            basis = "estimate: some atoms are unlike the calibration data, and set the bar"
-        elif posterior.is_exact(alpha) and _could_be_drawn(results, weights):
-            basis = "promise: it holds for two structures that are drawn like the calibration set"
-    return Estimate(value, bar, basis, alpha, "eV")
+        return Estimate(
+            value, np.inf, "an element, a charge or a spin is new to the model", alpha, "eV"
+        )
+    if posterior is None:
+        reason = f"the sum of the structures' own bars, since {why_no_posterior(model)}"
+        return Estimate(value, abs(weights) @ bars.uncertainty, reason, alpha, "eV")
+    parts = spread(model, results, weights)
+    bar, reason = np.hypot(*parts), "from the posterior, calibrated on pairs of structures"
+    if parts.unfamiliar > parts.posterior:
+        reason = "some atoms are unlike the calibration data, and set the bar"
+    elif posterior.is_exact(alpha) and _could_be_drawn(results, weights):
+        reason = "it holds for two structures that are drawn like the calibration set"
+        return Estimate(value, bar, reason, alpha, "eV", kind="promise")
+    return Estimate(value, bar, reason, alpha, "eV")
 
 
 def spread(model: CalibratedModel, results: Results, weights: np.ndarray) -> Spread:
@@ -67,7 +69,7 @@ def spread(model: CalibratedModel, results: Results, weights: np.ndarray) -> Spr
     posterior, bars = model.calibration.posterior, results.bars
     assert posterior is not None
     with one_blas_thread:
-        rows = posterior.loadings(model.potential, results.frames, bars.distances.means)
+        rows = posterior.loadings(model.potential, results.frames, bars.signals.means)
         own = posterior.factor(model.settings.alpha) * np.linalg.norm(weights @ rows)
         return Spread(float(own), _unfamiliar(bars, weights))
 
@@ -76,7 +78,7 @@ def model_of(calc: UncertainCalculator) -> CalibratedModel:
     """Return the calculator's model, if it has bars."""
     if not isinstance(calc, UncertainCalculator):
         raise InputError(f"pass the UncertainCalculator first, not {type(calc).__name__}")
-    calc.calibration  # noqa: B018  (refuses a model without bars)
+    calc.model.require_calibration()
     return calc.model
 
 
@@ -89,21 +91,19 @@ def why_no_posterior(model: CalibratedModel) -> str:
 
 def _unfamiliar(bars: Bars, weights: np.ndarray) -> float:
     """Take each atom's share of the estimate as the size of an error that like atoms share."""
-    distances, around = bars.distances, bars.distances.training.surroundings
-    if bars.estimates is None or bars.growth is None or around is None:
-        return 0.0
-    shares = bars.estimates.shares * np.repeat(weights, distances.sizes)
+    signals, around = bars.signals, bars.signals.training.references["surroundings"]
+    shares = bars.unfamiliar_shares * np.repeat(weights, signals.sizes)
     if not len(rows := np.flatnonzero(shares)):
         return 0.0
-    numbers = distances.numbers[rows]
-    points = around.whitened(distances.numbers, distances.pairs, rows)
+    numbers = signals.numbers[rows]
+    points = around.whitened(signals.numbers, signals.part.pairs, rows)
     # Far from the data, it takes a larger step to make an atom's error another one.
     lengths = np.linalg.norm(points, axis=1) + 1e-12
-    points *= (np.arcsinh(lengths / bars.growth.edges[numbers, 1]) / lengths)[:, None]
+    points *= (np.arcsinh(lengths / bars.calibration.rule.edges[numbers, 1]) / lengths)[:, None]
     phases = (points @ _waves(points.shape[1])).astype(np.float32)
     by_element = shares[rows] * (numbers == np.unique(numbers)[:, None])
     total = sum(np.sum((by_element @ wave(phases)) ** 2) for wave in (np.cos, np.sin))
-    return bars.pooled.stretch * float(np.sqrt(total / WAVES))
+    return float(np.sqrt(total / WAVES))
 
 
 @cache

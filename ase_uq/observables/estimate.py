@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,19 +13,25 @@ import numpy as np
 class Estimate:
     """A value and the half-width of its interval, as numbers or as arrays of one shape.
 
-    >>> print(Estimate(0.8312, 0.043, "estimate: from the posterior", 0.1, "eV"))
+    >>> print(Estimate(0.8312, 0.043, "from the posterior", 0.1, "eV"))
     0.83 ± 0.04 eV (90%, estimate)
     """
 
     value: Any
     uncertainty: Any
-    basis: str
-    """What the bar rests on. Its first word is "promise" or "estimate"."""
+    reason: str
+    """What the bar rests on."""
     alpha: float = 0.1
     unit: str = ""
     model_error: Any = None
     sampling_error: Any = None
     """For a thermal average, these two are the parts of the bar."""
+    kind: Literal["promise", "estimate"] = "estimate"
+
+    @property
+    def basis(self) -> str:
+        """The kind of the bar, and then what it rests on."""
+        return f"{self.kind}: {self.reason}"
 
     def __post_init__(self) -> None:
         for name in ("value", "uncertainty", "model_error", "sampling_error"):
@@ -34,15 +40,15 @@ class Estimate:
 
     def __str__(self) -> str:
         values, bars = np.broadcast_arrays(self.value, self.uncertainty)
-        text = ", ".join(map(_rounded, values.ravel(), bars.ravel()))
+        text = ", ".join(map(rounded, values.ravel(), bars.ravel()))
         text = f"[{text}]" if values.ndim else text
-        notes = f"{100 * (1 - self.alpha):g}%, {self.basis.partition(':')[0]}"
+        notes = f"{100 * (1 - self.alpha):g}%, {self.kind}"
         if self.sampling_error is not None and not values.ndim:
             notes += f"; model ± {self.model_error:.2g}, sampling ± {self.sampling_error:.2g}"
         return f"{text} {self.unit}".strip() + f" ({notes})"
 
 
-def _rounded(value: float, bar: float) -> str:
+def rounded(value: float, bar: float) -> str:
     """Give the bar one digit, or two if it begins with 1 or 2, and end the value there."""
     if not 0 < bar < math.inf:
         return f"{value:.6g} ± {bar:g}"

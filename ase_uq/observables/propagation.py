@@ -64,10 +64,10 @@ def propagate(
         raise InputError("the function must return the same shape for every calculator")
     growth = growth_on(drawn.model, [*witness.spaced, *witness.last.values()])
     bar = drawn.factor * np.sqrt(np.mean((np.array(answers) - value) ** 2, axis=0))
-    basis = f"estimate: the spread of {len(answers)} members, calibrated on pairs of structures"
-    basis += f", and widened {growth:.2g} times for unfamiliar structures" * (growth > 1.05)
+    reason = f"the spread of {len(answers)} members, calibrated on pairs of structures"
+    reason += f", and widened {growth:.2g} times for unfamiliar structures" * (growth > 1.05)
     bar = np.full(value.shape, np.inf) if np.isinf(growth) else growth * bar
-    return Estimate(value, bar, basis, drawn.model.settings.alpha, unit)
+    return Estimate(value, bar, reason, drawn.model.settings.alpha, unit)
 
 
 def growth_on(model: CalibratedModel, frames: list[Atoms]) -> float:
@@ -81,9 +81,7 @@ def growth_on(model: CalibratedModel, frames: list[Atoms]) -> float:
     results = model.predict(frames)
     if results.bars.unknown.any():
         return np.inf
-    if (estimates := results.bars.estimates) is None:
-        return 1.0
-    sizes = results.bars.distances.sizes
+    estimates, sizes = results.bars.estimates, results.bars.signals.sizes
     base, found = np.argmin(estimates.energies / sizes), []
     for index in range(len(frames)):
         weights = np.zeros(len(frames))

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
 
 import numpy as np
 
 ELEMENTS = 119
 """The length of a table that is indexed by atomic number."""
+
+
+class NamedArrays:
+    """For a dataclass whose fields are all arrays."""
+
+    def arrays(self: Any) -> dict[str, np.ndarray]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 def checked(

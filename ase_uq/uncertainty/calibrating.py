@@ -14,7 +14,7 @@ from ase import Atoms
 from ase_uq.data.labels import TEACHER, Example, as_examples, as_frames, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.potentials.base import REACH, Potential
+from ase_uq.potentials.base import Potential
 from ase_uq.potentials.offsets import fitted_offsets, labelled_sample
 from ase_uq.potentials.probes import Probes
 from ase_uq.structures.electronic_state import check_one_state, distinct_states
@@ -26,20 +26,18 @@ from ase_uq.uncertainty.crossing import crossed, rows_of
 from ase_uq.uncertainty.groups import Grouping, groups_of
 from ase_uq.uncertainty.latent.space import LatentSpace
 from ase_uq.uncertainty.posterior import Posterior
+from ase_uq.uncertainty.rule import Rule
 from ase_uq.uncertainty.scales import SCALES, Scale
 from ase_uq.uncertainty.scales.flat import FLAT
-from ase_uq.uncertainty.scoring import Scored, Scorer
+from ase_uq.uncertainty.scoring import Scored, Scorer, joined
 from ase_uq.uncertainty.settings import Settings
-from ase_uq.uncertainty.territory import growth_of, surroundings_of
-from ase_uq.uncertainty.training_set import TrainingLatents, label_noise
+from ase_uq.uncertainty.training_set import REFERENCES, TrainingLatents, label_noise
 
 OFFSET_SHARE = 0.25
 REFERENCE_SHARE = 0.5
 """Of the calibration data, when there is no training set to measure distances from."""
 LEARNING_SHARE, LEARNING_ATOMS = 1 / 3, 30_000
 """Of the calibration data fit a learned scale, up to about this many atoms."""
-WIDEST = 5.5
-"""Å around an atom that count as its surroundings, unless the potential sees less."""
 SAMPLE = 300
 """Structures that show a scale its usual size, without their labels."""
 ENOUGH_TO_LEARN = 90
@@ -82,16 +80,17 @@ def calibrate(
     if kind.needs == "labels":
         share = learning_share([len(atoms) for atoms in structures])
         part = _part(keys, usable, share, settings, "to fit the error scale")
-        distances, residuals = scorer.observe(list(compress(examples, part)), np.flatnonzero(part))
-        scale = kind.fitted(distances, *residuals.sizes())
+        signals, residuals = scorer.observe(list(compress(examples, part)), np.flatnonzero(part))
+        scale = kind.fitted(signals, *residuals.sizes())
         left &= ~part
     else:
         rows = np.flatnonzero(usable)[:: 1 + int(usable.sum()) // SAMPLE]
         scale = kind()
         if kind.needs == "deviations" and len(rows):
-            distances, residuals = scorer.observe([examples[row] for row in rows], rows)
-            scale = kind.fitted(distances, *(np.nan * own for own in residuals.sizes()))
-    found = scorer.score(scale, list(compress(examples, left)), np.flatnonzero(left))
+            signals, residuals = scorer.observe([examples[row] for row in rows], rows)
+            scale = kind.fitted(signals, *(np.nan * own for own in residuals.sizes()))
+    chunks = scorer.in_chunks(list(compress(examples, left)), np.flatnonzero(left))
+    found = joined([Scored.of(scale, *chunk) for chunk in chunks])
     _warn_of_near_copies(latents.space, found.means, list(compress(structures, left)))
     both = structures, list(compress(structures, left))
     return _concluded(potential, settings, latents, scale, found, *both, own_keys, grouping)
@@ -141,7 +140,7 @@ def _concluded(
         keys,
         distinct_states(structures),
         None if potential.stored_whole else Probes.of(potential, structures),
-        growth=found.strangeness and growth_of(found.errors, found.strangeness, structures),
+        rule=Rule.of(found.errors, found.inputs, structures),
         posterior=Posterior.of(potential, latents.rows, *pairs),
         teacher=teacher,
     )
@@ -153,9 +152,11 @@ def _embedded(
     potential: Potential, settings: Settings, frames: list[Atoms], keys: np.ndarray | None = None
 ) -> TrainingLatents:
     with_features = _needs(settings) == "features"
-    own = TrainingLatents.of(potential, frames, settings.explained_variance, with_features, keys)
-    reach = min(potential.pair_range, WIDEST) if potential.pair_range >= REACH else WIDEST
-    return replace(own, surroundings=surroundings_of(frames, reach))
+    training = TrainingLatents.of(
+        potential, frames, settings.explained_variance, with_features, keys
+    )
+    references = {name: kind.of(potential, frames) for name, kind in REFERENCES.items()}
+    return replace(training, references=references)
 
 
 def check_alike(potential: Potential, **sets: Sequence[Atoms]) -> dict[str, str]:

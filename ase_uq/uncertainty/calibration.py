@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,16 @@ from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.uncertainty.conformal.quantile import scores_needed
 from ase_uq.uncertainty.conformal.quantiles import Quantiles
 from ase_uq.uncertainty.conformal.scores import CalibrationErrors
-from ase_uq.uncertainty.groups import Grouping, grouping_from_state
+from ase_uq.uncertainty.groups import GROUPS, Grouping, grouping_from_state
 from ase_uq.uncertainty.posterior import Posterior
+from ase_uq.uncertainty.rule import Rule
 from ase_uq.uncertainty.scales import SCALES, Scale
 from ase_uq.uncertainty.scales.flat import FLAT
 from ase_uq.uncertainty.settings import Settings
-from ase_uq.uncertainty.shift import Growth
 from ase_uq.uncertainty.training_set import TrainingLatents
+
+GroupQuantiles = dict[int | None, Quantiles]
+"""Those of each calibration group, and under None those of all structures."""
 
 
 @dataclass(frozen=True)
@@ -42,23 +44,16 @@ class Calibration:
     """The charges and spins among its structures."""
     probes: Probes | None
     """For a potential that its fingerprint does not fix."""
-    counts_structures: bool = True
-    """Whether force quantiles count structures. Those of format 1 count atoms."""
-    growth: Growth | None = None
-    """What estimates the errors outside the calibration data. Format 1 does not hold it."""
+    rule: Rule
+    """What estimates the errors outside the calibration data."""
     posterior: Posterior | None = None
     """For differences and derived quantities, if the potential can have one."""
     crossed: bool = False
     """Whether the scores are the training structures' own, from cross-validation."""
     teacher: str | None = None
     """The model that gave the labels, if they are not the reference's."""
-    caution: float = 1.0
+    guard_factor: float = 1.0
     """Multiplies the force errors that a guard expects. Learning measures it at its stops."""
-
-    @cached_property
-    def widening(self) -> Growth | None:
-        """The growth, if it widens the bars. A scale that was asked for by name stays as it is."""
-        return self.growth if self.settings.scale == "auto" else None
 
     @property
     def method(self) -> str:
@@ -74,9 +69,11 @@ class Calibration:
         )
         return [crossed] * self.crossed + ([teacher_note(self.teacher)] if self.teacher else [])
 
-    # Released names, which programs can reach through `UncertainCalculator.calibration`.
-    reference = property(lambda self: self.training)
-    scores = property(lambda self: self.errors)
+    def quantiles_by_group(self, potential: Potential, settings: Settings) -> GroupQuantiles:
+        pooled = self.quantiles(potential, settings)
+        if self.grouping is None:
+            return dict.fromkeys((None, *GROUPS), pooled)
+        return {None: pooled} | {g: self.quantiles(potential, settings, g) for g in GROUPS}
 
     def quantiles(
         self, potential: Potential, settings: Settings, group: int | None = None
@@ -87,12 +84,10 @@ class Calibration:
         count as known.
         """
 
-        rules = replace(settings.rules, counts_structures=self.counts_structures)
-
         def of(errors: CalibrationErrors, known: frozenset[int]) -> Quantiles:
             trusted = np.full(ELEMENTS, settings.unseen_elements == "distance")
             trusted[list(known)] = True
-            return self.scale.quantiles(errors, rules, trusted)
+            return self.scale.quantiles(errors, settings.rules, trusted)
 
         known = potential.elements or self.training.space.elements
         pooled = of(self.errors, known)
@@ -119,10 +114,9 @@ class Calibration:
         header |= {"settings": vars(self.settings), "method": self.scale.name}
         arrays |= prefixed("scores", self.errors.arrays()) | prefixed("scale", self.scale.arrays())
         arrays |= {"groups": self.groups, "own_keys": self.keys}
-        header |= {"states": self.states, "counts_structures": self.counts_structures}
-        header |= {"crossed": self.crossed, "teacher": self.teacher, "caution": self.caution}
-        if self.growth is not None:
-            arrays |= prefixed("growth", self.growth.arrays())
+        header |= {"states": self.states, "guard_factor": self.guard_factor}
+        header |= {"crossed": self.crossed, "teacher": self.teacher}
+        arrays |= prefixed("rule", self.rule.arrays())
         if self.posterior is not None:
             arrays |= prefixed("posterior", self.posterior.arrays())
         if self.probes is not None:
@@ -137,13 +131,13 @@ class Calibration:
     def from_state(
         cls, header: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Calibration:
-        method = header.get("method", header["settings"]["scale"])
+        method = header["method"]
         if method not in SCALES:
             raise ModelFileError(f"needs the error scale {method!r:.60}; import its module first")
         errors, grouping = CalibrationErrors.from_arrays(under("scores", arrays)), None
         if "grouping" in header:
             grouping = grouping_from_state(header["grouping"], under("grouping", arrays), supplied)
-        probes, growth = None, under("growth", arrays)
+        probes, posterior = None, under("posterior", arrays)
         if "probes" in header:
             probes = Probes.from_state(header["probes"], under("probes", arrays))
         return cls(
@@ -153,15 +147,14 @@ class Calibration:
             Settings(**header["settings"]),
             grouping,
             checked(arrays, "groups", (len(errors),), "i"),
-            checked({"own_keys": np.empty(0, np.int64)} | arrays, "own_keys", (None,), "i"),
-            list(map(dict, header.get("states", ()))),
+            checked(arrays, "own_keys", (None,), "i"),
+            list(map(dict, header["states"])),
             probes,
-            bool(header.get("counts_structures", False)),
-            Growth.from_arrays(growth) if growth else None,
-            Posterior.from_arrays(own) if (own := under("posterior", arrays)) else None,
-            bool(header.get("crossed")),
-            header.get("teacher"),
-            float(header.get("caution", 1.0)),
+            Rule.from_arrays(under("rule", arrays)),
+            Posterior.from_arrays(posterior) if posterior else None,
+            bool(header["crossed"]),
+            header["teacher"],
+            float(header["guard_factor"]),
         )
 
 

@@ -14,10 +14,9 @@ from ase import Atoms
 
 from ase_uq.potentials.base import HeldOut, Potential, Prediction
 from ase_uq.structures.identity import structure_keys
-from ase_uq.uncertainty.conformal.scores import CalibrationErrors
-from ase_uq.uncertainty.distances import Distances
 from ase_uq.uncertainty.scales import Scale
-from ase_uq.uncertainty.scoring import Residuals, Scored, joined, scored
+from ase_uq.uncertainty.scoring import Residuals, Scored, joined
+from ase_uq.uncertainty.signals import Signals
 from ase_uq.uncertainty.training_set import TrainingLatents
 
 
@@ -43,18 +42,14 @@ def crossed(
     forces, parts, order = np.split(held.forces, np.cumsum(held.sizes)[:-1]), [], []
     for fold in np.unique(held.folds):
         inside = held.folds[rows] == fold
-        own, others = (list(compress(frames, mask)) for mask in (inside, ~inside))
-        predictions = [Prediction(0.0, latents) for latents in potential.all_latents(own)]
-        distances = Distances(potential, embedded(others), neighbors, own, predictions)
+        tested, others = (list(compress(frames, mask)) for mask in (inside, ~inside))
+        predictions = [Prediction(0.0, latents) for latents in potential.all_latents(tested)]
+        signals = Signals(potential, embedded(others), neighbors, tested, predictions)
         at = rows[inside]
         residuals = Residuals(
             held.energies[at], np.concatenate([forces[i] for i in at]), held.stresses[at]
         )
-        residuals.forces[~distances.judged] = np.nan
-        parts.append(
-            (scored(scale, distances, residuals), residuals, distances.means, distances.strangeness)
-        )
-        order += own
-    errors, residuals_, means, found = zip(*parts, strict=True)
-    whole = CalibrationErrors.join(errors), joined(residuals_), np.concatenate(means), joined(found)
-    return Scored(*whole, None), order
+        residuals.forces[~signals.judged] = np.nan
+        parts.append(Scored.of(scale, signals, residuals))
+        order += tested
+    return joined(parts), order

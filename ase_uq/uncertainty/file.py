@@ -20,14 +20,15 @@ from ase_uq.storage.files import PathLike
 from ase_uq.uncertainty.calibration import Calibration
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.settings import Settings
+from ase_uq.uncertainty.upgrade import upgraded
 
-MODEL = Archive("ase-uq model", version=2)
+MODEL = Archive("ase-uq model", version=3)
 
 
 def write_model(path: PathLike, model: CalibratedModel) -> None:
     """Write the file atomically. A calibration for other weights is left out."""
     if model.stored and (reason := model.why_no_bars()):
-        message = f"{path} is saved without error bars ({reason.removeprefix('no error bars: ')})"
+        message = f"{path} is saved without error bars ({reason}; call calibrate())"
         warnings.warn(message, AseUqWarning, stacklevel=3)
     potential, weights = packed(model.potential)
     header: dict[str, Any] = {
@@ -49,7 +50,7 @@ def write_model(path: PathLike, model: CalibratedModel) -> None:
 def read_model(path: PathLike, supplied: Supplied) -> CalibratedModel:
     """Read a file of this or any earlier format version."""
     supplied = replace(supplied, folder=Path(path).expanduser().parent)
-    model = MODEL.read(path, lambda header, arrays: _unpack(header, arrays, supplied))
+    model = MODEL.read(path, lambda header, arrays: _unpack(*upgraded(header, arrays), supplied))
     used = supplied.taken | set(map(id, model.potential.supplied().calculators))
     unused = [own for own in supplied.calculators if id(own) not in used]
     if unused and type(model.potential).__module__.startswith("ase_uq."):
@@ -86,8 +87,6 @@ def _unpack(
         )
         if calibration.training.fingerprint != potential.fingerprint:
             raise ValueError("its calibration belongs to other weights")
-        if not calibration.states and potential.electronic_state:  # format 1
-            calibration = replace(calibration, states=[potential.electronic_state])
     model = CalibratedModel(potential, settings, calibration)
     if calibration and not model.changed_setting:
         calibration.check(potential, settings)

@@ -15,13 +15,14 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase_uq.errors import InputError, NotCalibratedError
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.potentials.chunks import in_chunks, naming_frames
+from ase_uq.uncertainty.bars import Bars
 from ase_uq.uncertainty.calibrating import calibrate
-from ase_uq.uncertainty.calibration import Calibration
+from ase_uq.uncertainty.calibration import Calibration, GroupQuantiles
 from ase_uq.uncertainty.conformal.quantiles import Quantiles
-from ase_uq.uncertainty.groups import GROUPS, Grouping
-from ase_uq.uncertainty.record import Result
-from ase_uq.uncertainty.results import Results
+from ase_uq.uncertainty.groups import Grouping
+from ase_uq.uncertainty.results import Result, Results
 from ase_uq.uncertainty.settings import NEED_RECALIBRATION, Settings
+from ase_uq.uncertainty.signals import Signals
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +47,19 @@ class CalibratedModel:
         self, frames: Sequence[Atoms], predictions: Sequence[Prediction], device: str = "cpu"
     ) -> Results:
         """Add the energy offsets and the bars to predictions of this potential."""
-        own = self.own_calibration()
-        judge: Any = self._refusal(own) or (own, self._quantiles)
-        offsets = self._offsets if own else None
-        return Results(self.potential, frames, predictions, offsets, judge, device)
+        calibration, bars = self.own_calibration(), None
+        refusal = self._refusal(calibration)
+        if calibration and not refusal:
+            training, neighbors = calibration.training, self.settings.neighbors
+            signals = Signals(self.potential, training, neighbors, frames, predictions, device)
+            bars = self.bars_of(signals)
+        offsets = self._offsets if calibration else None
+        return Results(self.potential, frames, predictions, offsets, bars, refusal)
+
+    def bars_of(self, signals: Signals) -> Bars:
+        """Return the bars of measured structures. The caller has checked that it is calibrated."""
+        assert self.stored is not None
+        return Bars(signals, self.stored, self._quantiles)
 
     def stream(self, frames: Iterable[Atoms], device: str = "cpu") -> Iterator[Result]:
         """Yield all properties of each frame, holding only a few thousand atoms at a time."""
@@ -95,41 +105,38 @@ class CalibratedModel:
     def calibrated(self) -> bool:
         return self.why_no_bars() is None
 
-    @property
-    def calibration(self) -> Calibration:
-        """The calibration; raises `NotCalibratedError` if none applies."""
+    def require_calibration(self) -> Calibration:
+        """Return the calibration, or raise `NotCalibratedError` if none applies."""
         if reason := self.why_no_bars():
-            raise NotCalibratedError(reason)
+            raise NotCalibratedError(f"no error bars: {reason}; call calibrate()")
         assert self.stored is not None
         return self.stored
 
+    calibration = property(require_calibration)
+
     def quantiles(self, group: int | None = None) -> Quantiles:
         """Return the factors and cutoffs of one calibration group, or of all structures."""
-        self.calibration  # noqa: B018  (refuses a model without bars)
+        self.require_calibration()
         return self._quantiles[group]
 
     @cached_property
-    def _quantiles(self) -> dict[int | None, Quantiles]:
+    def _quantiles(self) -> GroupQuantiles:
         assert self.stored is not None
-        groups = (None, *GROUPS) if self.stored.grouping else [None]
-        own = {g: self.stored.quantiles(self.potential, self.settings, g) for g in groups}
-        return dict.fromkeys(GROUPS, own[None]) | own
+        return self.stored.quantiles_by_group(self.potential, self.settings)
 
     @cached_property
     def _offsets(self) -> np.ndarray | None:
         assert self.stored is not None
         return self.stored.training.offsets if self.stored.training.offsets.any() else None
 
-    def _refusal(self, own: Calibration | None) -> str | None:
-        if own is None and self.stored is None:
-            cause = "this calculator is not calibrated yet"
-        elif own is None:
-            cause = "the potential was retrained or changed after its calibration"
-        elif self.changed_setting:
-            cause = f"{self.changed_setting} was changed after calibration"
-        else:
-            return None
-        return f"no error bars: {cause}; call calibrate()"
+    def _refusal(self, calibration: Calibration | None) -> str | None:
+        if self.stored is None:
+            return "this calculator is not calibrated yet"
+        if calibration is None:
+            return "the potential was retrained or changed after its calibration"
+        if self.changed_setting:
+            return f"{self.changed_setting} was changed after calibration"
+        return None
 
     @cached_property
     def changed_setting(self) -> str | None:

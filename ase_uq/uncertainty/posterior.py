@@ -10,7 +10,7 @@ place.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
@@ -19,7 +19,7 @@ from ase import Atoms
 from ase_uq.potentials.base import LastLayer, Potential
 from ase_uq.potentials.chunks import in_chunks
 from ase_uq.runtime.threads import one_blas_thread
-from ase_uq.storage.arrays import ELEMENTS, checked
+from ase_uq.storage.arrays import ELEMENTS, NamedArrays, checked
 from ase_uq.uncertainty.conformal.quantile import conformal_quantile, scores_needed
 from ase_uq.uncertainty.conformal.scores import CalibrationErrors
 
@@ -29,7 +29,7 @@ FEW_PAIRS = 40
 
 
 @dataclass(frozen=True)
-class TrainingRows:
+class TrainingRows(NamedArrays):
     """What the training structures say of δ. It needs none of their labels."""
 
     elements: np.ndarray
@@ -68,9 +68,6 @@ class TrainingRows:
             values, axes = np.linalg.eigh((precision + np.eye(len(scale))) / np.outer(scale, scale))
         return axes / np.sqrt(np.maximum(values, 1e-14)) / scale[:, None]
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {own.name: getattr(self, own.name) for own in fields(self)}
-
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> TrainingRows:
         shape = (len(checked(arrays, "of_energies", (None, None))),) * 2
@@ -79,7 +76,7 @@ class TrainingRows:
 
 
 @dataclass(frozen=True)
-class Posterior:
+class Posterior(NamedArrays):
     """The spread of plausible potentials, and how the errors of pairs compare with it."""
 
     elements: np.ndarray
@@ -141,9 +138,6 @@ class Posterior:
         if self.is_exact(alpha):
             return conformal_quantile(self.scores, alpha)
         return float(np.quantile(self.all_scores, 1 - alpha / 2, method="higher"))
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {own.name: getattr(self, own.name) for own in fields(self)}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Posterior:

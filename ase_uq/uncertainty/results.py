@@ -2,146 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.properties import ASE_RESULTS, BARS, DEVIATIONS, PER_ATOM, STRESS_BAR
+from ase_uq.data.keys import without_labels
+from ase_uq.data.labels import with_results
+from ase_uq.data.properties import (
+    ASE_RESULTS,
+    BARS,
+    DEVIATIONS,
+    OWN_PROPERTIES,
+    PER_ATOM,
+    STRESS_BAR,
+)
 from ase_uq.errors import NotCalibratedError
 from ase_uq.potentials.base import Potential, Prediction
-from ase_uq.structures.electronic_state import foreign_state
-from ase_uq.structures.geometry import charge_and_spin
-from ase_uq.uncertainty.calibration import Calibration
-from ase_uq.uncertainty.conformal.quantiles import Quantiles
-from ase_uq.uncertainty.distances import Distances, deviations_of
-from ase_uq.uncertainty.groups import FAMILIAR, groups_of
-from ase_uq.uncertainty.record import Result
-from ase_uq.uncertainty.shift import Estimates
+from ase_uq.uncertainty.bars import Bars
+from ase_uq.uncertainty.signals.deviation import deviations_of
 
 
-class Bars:
-    """An array (S,) or (A,) for each name in `BARS`. Each searches only as much as it needs.
+@dataclass(slots=True)
+class Result:
+    """One structure's properties, under the calculator's names. What there is not is None."""
 
-    ``quantiles`` holds those of each calibration group.
-    """
+    atoms: Atoms
+    energy: float
+    free_energy: float
+    uncertainty: float
+    latent_distance: float
+    out_of_distribution: bool
+    novelty: np.ndarray
+    force_uncertainty: np.ndarray | None = None
+    energies: np.ndarray | None = None
+    forces: np.ndarray | None = None
+    stress: np.ndarray | None = None
+    energy_deviation: float | None = None
+    force_deviation: np.ndarray | None = None
+    confidence: np.ndarray | None = None
+    stress_uncertainty: float | None = None
 
-    def __init__(
-        self, distances: Distances, calibration: Calibration, quantiles: Mapping[Any, Quantiles]
-    ) -> None:
-        self.distances, self._scale = distances, calibration.scale
-        self._states, self.growth = calibration.states, calibration.growth
-        self.caution = calibration.caution
-        self._widened = calibration.widening is not None
-        self.pooled = quantiles[None]
-        self.quantiles, self._others = quantiles[FAMILIAR], []
-        """Those of the first structure's group."""
-        if calibration.grouping is not None:
-            groups = groups_of(distances.frames, calibration.grouping)
-            self.quantiles = quantiles[groups[0]]
-            self._others = [(quantiles[own], groups == own) for own in set(groups) - {groups[0]}]
-
-    @cached_property
-    def unseen(self) -> np.ndarray:
-        """The atoms (A,) that get an infinite bar because their element was never trained on."""
-        return self._by_group(lambda own: ~own.trusted[self.distances.numbers])
-
-    @cached_property
-    def foreign(self) -> dict[int, str]:
-        """The structures that state a charge or spin unlike the model's data, with the cause."""
-        stating = {i: a for i, a in enumerate(self.distances.frames) if charge_and_spin(a)}
-        causes = {i: foreign_state(atoms, self._states) for i, atoms in stating.items()}
-        return {index: cause for index, cause in causes.items() if cause}
-
-    @cached_property
-    def unknown(self) -> np.ndarray:
-        """The structures (S,) whose error nothing bounds."""
-        unknown = np.zeros(len(self.distances.sizes), dtype=bool)
-        if np.count_nonzero(self.unseen):
-            unknown |= self.distances.averages(self.unseen) > 0
-        for index in self.foreign:
-            unknown[index] = True
-        return unknown
-
-    @cached_property
-    def uncertainty(self) -> np.ndarray:
-        scales, sizes = self._scale.energy(self.distances), self.distances.sizes
-        bars = self._by_group(lambda own: own.energy_bars(scales, sizes))
-        bars = self._widen(bars, "energies")
-        bars[self.unknown] = np.inf
-        return bars
-
-    @cached_property
-    def force_uncertainty(self) -> np.ndarray:
-        scales, numbers = self.force_scales, self.distances.numbers
-        bars = self._widen(self._by_group(lambda own: own.force_bars(scales, numbers)), "forces")
-        if self.foreign:
-            sizes = self.distances.sizes
-            bars[np.repeat(np.isin(np.arange(len(sizes)), list(self.foreign)), sizes)] = np.inf
-        return bars
-
-    @cached_property
-    def stress_uncertainty(self) -> np.ndarray:
-        """NaN where no stress is defined."""
-        volumes = self.distances.volumes
-        virials = self._widen(self.pooled.stress * self.stress_scales * volumes, "virials")
-        return np.where(self.unknown, np.inf, virials) / volumes
-
-    @cached_property
-    def force_scales(self) -> np.ndarray:
-        return self._scale.forces(self.distances)
-
-    @cached_property
-    def stress_scales(self) -> np.ndarray:
-        return self._scale.stress(self.distances, self.force_scales)
-
-    @cached_property
-    def estimates(self) -> Estimates | None:
-        """The errors to be expected outside the calibration data, if the model can tell."""
-        return None if self.growth is None else self.distances.estimates(self.growth)
-
-    @property
-    def latent_distance(self) -> np.ndarray:
-        return self.distances.nearest
-
-    @property
-    def out_of_distribution(self) -> np.ndarray:
-        return self._by_group(lambda own: ~(self.latent_distance <= own.distance)) | self.unknown
-
-    @cached_property
-    def novelty(self) -> np.ndarray:
-        edges = self._by_group(lambda own: own.atom_distance[self.distances.numbers])
-        return self.distances.atom_nearest / edges
-
-    def of_judged(self, name: str) -> np.ndarray:
-        """Return a bar, with zero on the fixed atoms of a model that never learned them."""
-        values = getattr(self, name)
-        if name not in PER_ATOM or not self.distances.potential.free_atoms_only:
-            return values
-        return np.where(self.distances.judged, values, 0)
-
-    def _widen(self, bars: np.ndarray, name: str) -> np.ndarray:
-        if not self._widened:
-            return bars
-        return np.maximum(bars, self.pooled.stretch * getattr(self.estimates, name))
-
-    def _by_group(self, compute: Callable[[Quantiles], np.ndarray]) -> np.ndarray:
-        """Return values (S,) or (A,), each from the quantiles of its structure's group."""
-        values = compute(self.quantiles)
-        for quantiles, members in self._others:
-            if len(values) != len(members):
-                members = np.repeat(members, self.distances.sizes)
-            values = np.where(members, compute(quantiles), values)
-        return values
+    def snapshot(self) -> Atoms:
+        """Return a copy of the atoms with the results attached, and bars in info and arrays."""
+        values = {name: getattr(self, name) for name in (*ASE_RESULTS, *OWN_PROPERTIES)}
+        values = {name: value for name, value in values.items() if value is not None}
+        usual = {name: values.pop(name) for name in ASE_RESULTS if name in values}
+        copy = with_results(without_labels(self.atoms), usual)
+        copy.info["predicted_energy"] = self.energy  # so that it is never taken for a label
+        for name, value in values.items():
+            if name in PER_ATOM:
+                copy.arrays[name] = value.copy()
+            else:
+                copy.info[name] = value
+        return copy
 
 
 class Results:
     """Predicted structures, which must not change any more. The rest is computed when it is read.
 
-    ``offsets`` (119,) in eV are added to each atom's energy. ``judge`` holds the arguments of
-    `Bars` besides the structures, or is the reason why there are no bars.
+    ``offsets`` (119,) in eV are added to each atom's energy. Without ``bars``, ``refusal`` says why
+    there are none.
     """
 
     def __init__(
@@ -150,22 +74,19 @@ class Results:
         frames: Sequence[Atoms],
         predictions: Sequence[Prediction],
         offsets: np.ndarray | None,
-        judge: tuple[Calibration, Mapping[Any, Quantiles]] | str,
-        device: str = "cpu",
+        bars: Bars | None,
+        refusal: str | None,
     ) -> None:
         self.potential, self.frames, self.predictions = potential, frames, predictions
-        self._offsets, self._judge, self._device = offsets, judge, device
+        self._offsets, self._bars, self._refusal = offsets, bars, refusal
         self.values = list(map(self._under_ase_names, frames, predictions))
         """For each structure, ASE's ``results``."""
 
-    @cached_property
+    @property
     def bars(self) -> Bars:
-        if isinstance(self._judge, str):
-            raise NotCalibratedError(self._judge)
-        calibration, quantiles = self._judge
-        model = self.potential, calibration.training, calibration.settings.neighbors
-        distances = Distances(*model, self.frames, self.predictions, self._device)
-        return Bars(distances, calibration, quantiles)
+        if self._bars is None:
+            raise NotCalibratedError(f"no error bars: {self._refusal}; call calibrate()")
+        return self._bars
 
     def get(self, name: str, row: int = 0) -> Any:
         """Return one property of one structure, or None if it has none. Arrays are not copied."""
@@ -184,7 +105,7 @@ class Results:
 
     def records(self) -> list[Result]:
         """Return every bar of each structure, with the predictions that are at hand."""
-        names = [n for n in BARS if n != "force_uncertainty" or self.bars.quantiles.has_forces]
+        names = [n for n in BARS if n != "force_uncertainty" or self.bars.has_forces]
         arrays = {name: getattr(self.bars, name) for name in names}
         arrays |= {name: self._deviations[name] for name in self.potential.deviation_properties}
         columns = {
@@ -209,11 +130,11 @@ class Results:
 
     @cached_property
     def _deviations(self) -> dict[str, Any]:
-        if isinstance(self._judge, str):
-            own = deviations_of(self.potential, self.frames, self.predictions)
+        if self._bars is None:
+            deviations = deviations_of(self.potential, self.frames, self.predictions)
         else:
-            own = self.bars.distances.deviations
-        return dict(zip(DEVIATIONS, own, strict=True))
+            deviations = self._bars.signals.deviations
+        return dict(zip(DEVIATIONS, deviations, strict=True))
 
     def _under_ase_names(self, atoms: Atoms, prediction: Prediction) -> dict[str, Any]:
         energy, energies = prediction.energy, prediction.energies

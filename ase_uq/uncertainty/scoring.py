@@ -12,10 +12,11 @@ import numpy as np
 from ase_uq.data.labels import Example
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.potentials.chunks import finite, in_chunks, naming_frames, shown
+from ase_uq.storage.arrays import NamedArrays
 from ase_uq.uncertainty.conformal.scores import CalibrationErrors
-from ase_uq.uncertainty.distances import Distances
+from ase_uq.uncertainty.rule import Inputs
 from ase_uq.uncertainty.scales import Scale
-from ase_uq.uncertainty.shift import Estimates, Growth, Strangeness
+from ase_uq.uncertainty.signals import Signals
 from ase_uq.uncertainty.training_set import TrainingLatents
 
 
@@ -35,12 +36,17 @@ class Residuals(NamedTuple):
 
 
 class Scored(NamedTuple):
+    """What is kept of S labelled structures once their signals are gone."""
+
     errors: CalibrationErrors
     residuals: Residuals
     means: np.ndarray
     """(S, D): each structure's mean latent."""
-    strangeness: Strangeness | None
-    estimates: Estimates | None
+    inputs: Inputs
+
+    @classmethod
+    def of(cls, scale: Scale, signals: Signals, residuals: Residuals) -> Scored:
+        return cls(scored(scale, signals, residuals), residuals, signals.means, Inputs.of(signals))
 
 
 @dataclass(frozen=True)
@@ -54,36 +60,17 @@ class Scorer:
 
     def observe(
         self, examples: Sequence[Example], indices: Sequence[int] | np.ndarray
-    ) -> tuple[Distances, Residuals]:
+    ) -> tuple[Signals, Residuals]:
         """Predict the structures all at once."""
         return naming_frames(self._observe, examples, self.role, indices)
 
-    def score(
-        self,
-        scale: Scale,
-        examples: Sequence[Example],
-        indices: Sequence[int] | np.ndarray,
-        growth: Growth | None = None,
-    ) -> Scored:
+    def in_chunks(
+        self, examples: Sequence[Example], indices: Sequence[int] | np.ndarray
+    ) -> Iterator[tuple[Signals, Residuals]]:
         """Predict the structures a few thousand atoms at a time."""
-
-        def parts() -> Iterator[Scored]:
-            for start, chunk in in_chunks(own.atoms for own in shown(examples, self.role)):
-                rows = slice(start, start + len(chunk))
-                distances, residuals = self.observe(examples[rows], indices[rows])
-                found = distances.strangeness if self.training.surroundings else None
-                own = distances.estimates(growth) if growth else None
-                errors = scored(scale, distances, residuals)
-                yield Scored(errors, residuals, distances.means, found, own)
-
-        errors, residuals, means, found, estimates = zip(*parts(), strict=True)
-        return Scored(
-            CalibrationErrors.join(errors),
-            joined(residuals),
-            np.concatenate(means),
-            joined(found),
-            joined(estimates),
-        )
+        for start, chunk in in_chunks(example.atoms for example in shown(examples, self.role)):
+            rows = slice(start, start + len(chunk))
+            yield self.observe(examples[rows], indices[rows])
 
     def _predict(self, examples: Sequence[Example]) -> list[Prediction]:
         frames = [example.atoms for example in examples]
@@ -93,7 +80,7 @@ class Scorer:
                 return self.potential.complete_all(frames)
         return self.potential.predict_all(frames)
 
-    def _observe(self, examples: Sequence[Example]) -> tuple[Distances, Residuals]:
+    def _observe(self, examples: Sequence[Example]) -> tuple[Signals, Residuals]:
         frames = [example.atoms for example in examples]
         predictions, energies, forces = self._predict(examples), [], []
         for example, prediction in zip(examples, predictions, strict=True):
@@ -110,29 +97,32 @@ class Scorer:
         residuals = Residuals(
             finite(np.array(energies), "energy"), np.concatenate(forces), stresses
         )
-        distances = Distances(self.potential, self.training, self.neighbors, frames, predictions)
-        finite(distances.latents, "latents")
-        residuals.forces[~distances.judged] = np.nan
-        return distances, residuals
+        signals = Signals(self.potential, self.training, self.neighbors, frames, predictions)
+        finite(signals.latents, "latents")
+        residuals.forces[~signals.judged] = np.nan
+        return signals, residuals
 
 
-def scored(scale: Scale, distances: Distances, residuals: Residuals) -> CalibrationErrors:
+def scored(scale: Scale, signals: Signals, residuals: Residuals) -> CalibrationErrors:
     """Return the errors with the scale of each."""
     energy_errors, force_errors = residuals.sizes()
     return CalibrationErrors(
-        distances.sizes,
+        signals.sizes,
         energy_errors,
-        scale.energy(distances),
-        distances.nearest,
-        distances.numbers,
+        scale.energy(signals),
+        signals.nearest,
+        signals.numbers,
         force_errors,
-        force_scales := scale.forces(distances),
-        np.where(distances.judged, distances.atom_nearest, np.nan),
+        force_scales := scale.forces(signals),
+        np.where(signals.judged, signals.atom_nearest, np.nan),
         abs(residuals.stresses).max(axis=1),
-        scale.stress(distances, force_scales),
+        scale.stress(signals, force_scales),
     )
 
 
 def joined(parts: Sequence[Any]) -> Any:
-    """Join named tuples of arrays, field by field."""
-    return parts[0] and type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))
+    """Concatenate arrays, or join records of arrays field by field."""
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    rows = [part.arrays().values() if isinstance(part, NamedArrays) else part for part in parts]
+    return type(parts[0])(*map(joined, zip(*rows, strict=True)))

@@ -26,7 +26,6 @@ class Settings:
     unseen_elements: str
     energy_score: str
     explained_variance: float | None
-    search: str = "exact"
 
     def changed(self, changes: dict[str, Any]) -> Settings:
         """Return these settings with some of them changed."""
@@ -54,7 +53,6 @@ class Settings:
         object.__setattr__(self, "neighbors", int(self.neighbors))
         for name, choices in (
             ("scale", ("auto", *SCALES)),
-            ("search", ("exact", "approximate")),
             ("force_coverage", ("atom", "structure")),
             ("unseen_elements", ("infinite", "distance")),
             ("energy_score", ("per_atom", "total")),

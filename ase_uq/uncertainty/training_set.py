@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from ase import Atoms
 
 from ase_uq.data.labels import Example
-from ase_uq.potentials.base import Potential, State
+from ase_uq.potentials.base import REACH, Potential, State
 from ase_uq.potentials.chunks import checked_latents, in_chunks
-from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
+from ase_uq.storage.arrays import ELEMENTS, NamedArrays, checked, prefixed, under
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.latent.space import LatentSpace
 from ase_uq.uncertainty.posterior import TrainingRows, has_last_layer
-from ase_uq.uncertainty.shift import Surroundings
+
+WIDEST = 5.5
+"""Å around an atom that count as its surroundings, unless the potential sees less."""
+REFERENCES: dict[str, type[Reference]] = {}
+
+
+class Reference(NamedArrays, ABC):
+    """What a signal keeps of the training structures: a dataclass of arrays.
+
+    Defining a subclass is enough for calibration to make it, and for the model file to hold it.
+    """
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        REFERENCES[cls.name] = cls
+
+    @classmethod
+    @abstractmethod
+    def of(cls, potential: Potential, frames: Sequence[Atoms]) -> Self:
+        """Describe the training structures, which need not have labels."""
+
+    @classmethod
+    @abstractmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Check the arrays of a file, and take them."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +67,10 @@ class TrainingLatents:
     """eV/Å: the size of the training labels' force components where symmetry makes them zero."""
     level_of_theory: dict[str, str] | None = None
     """What the labels stated, on which the offsets were fitted."""
-    surroundings: Surroundings | None = None
-    """Format 1 does not hold them."""
+    references: Mapping[str, Any] = field(default_factory=dict)
+    """Each `Reference`, by name."""
+    novelty_limit: float | None = None
+    """For a guard, where the references are too poor to estimate an error from."""
     rows: TrainingRows | None = None
     """For a posterior, if the potential can have one."""
 
@@ -89,10 +117,12 @@ class TrainingLatents:
             "fingerprint": self.fingerprint,
             "set_aside": self.set_aside,
             "noise": self.noise,
+            "level_of_theory": self.level_of_theory,
+            "references": list(self.references),
+            "novelty_limit": self.novelty_limit,
         }
-        header["level_of_theory"] = self.level_of_theory
-        if self.surroundings is not None:
-            arrays |= prefixed("surroundings", self.surroundings.arrays())
+        for name, reference in self.references.items():
+            arrays |= prefixed(name, reference.arrays())
         if self.rows is not None:
             arrays |= prefixed("rows", self.rows.arrays())
         return header, arrays
@@ -101,7 +131,7 @@ class TrainingLatents:
     def from_state(
         cls, header: dict[str, Any], arrays: dict[str, np.ndarray], with_features: bool
     ) -> TrainingLatents:
-        features, around = under("features", arrays), under("surroundings", arrays)
+        features = under("features", arrays)
         return cls(
             header["fingerprint"],
             LatentSpace(under("space", arrays)),
@@ -110,11 +140,17 @@ class TrainingLatents:
             checked(arrays, "offsets", (ELEMENTS,)),
             header["settings"]["explained_variance"],
             bool(header["set_aside"]),
-            float(header.get("noise", 0.0)),
-            dict(header.get("level_of_theory") or {}),
-            Surroundings.from_arrays(around) if around else None,
+            float(header["noise"]),
+            dict(header["level_of_theory"] or {}),
+            {n: REFERENCES[n].from_arrays(under(n, arrays)) for n in header["references"]},
+            header["novelty_limit"] and float(header["novelty_limit"]),
             TrainingRows.from_arrays(rows) if (rows := under("rows", arrays)) else None,
         )
+
+
+def surroundings_reach(potential: Potential) -> float:
+    """Return the Å around an atom that count as its surroundings."""
+    return min(potential.pair_range, WIDEST) if potential.pair_range >= REACH else WIDEST
 
 
 def label_noise(potential: Potential, examples: Sequence[Example]) -> float:

@@ -47,8 +47,8 @@ class BiasedCalculator(UncertainCalculator):
         return value + self._latest[1][name]
 
     def _pull(self, results: Results) -> dict[str, Any]:
-        atoms, distances = results.frames[0], results.bars.distances
-        slopes = distances.space.atom_slopes(distances.latents, atoms.numbers)
+        atoms, signals = results.frames[0], results.bars.signals
+        slopes = signals.training.space.atom_slopes(signals.latents, atoms.numbers)
         own: Prediction = differentiable(self.potential).along_latents(atoms, -slopes)
         heavy = (atoms.numbers > 1) | (atoms.numbers.max() == 1)
         lengths = np.linalg.norm(np.array([results.values[0]["forces"], own.forces]), axis=2)

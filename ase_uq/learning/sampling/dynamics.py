@@ -176,7 +176,7 @@ class OnTheFly:
         run, folder = self.run, self.run.folder
         calculator = UncertainCalculator.of(run.model.model)
         if calculator.calibrated:
-            fewest = min(calculator.group_quantiles(group).count for group in GROUPS)
+            fewest = min(calculator.model.quantiles(group).count for group in GROUPS)
             calculator.set(
                 alpha=float(np.clip(self.alpha, 1 / (fewest + 1), max(0.5, run.settings["alpha"])))
             )

@@ -67,8 +67,8 @@ class FreshRuns:
                 return
             calm += 1
             if objection(atoms, limits := {**usual, **cell.now()}):
-                results = atoms.calc.results_of(atoms)
-                excess = max(measured(results, k).max() / (v + 1e-12) for k, v in limits.items())
+                bars = atoms.calc.results_of(atoms).bars
+                excess = max(measured(bars, k).max() / (v + 1e-12) for k, v in limits.items())
                 if calm > APART:
                     if len(self.offenders) == self.most_offenders:
                         return
@@ -113,6 +113,6 @@ def true_shares(calculator: UncertainCalculator, frames: Sequence[Atoms]) -> lis
     """Return each labelled frame's largest true force error, over what a guard expected of it."""
     if not frames or not calculator.calibrated or not calculator.quantiles.has_forces:
         return []
-    bars = [calculator.results_of(atoms).bars for atoms in frames]
-    expected = np.array([force_errors(own).max() / own.caution for own in bars])
+    guarded = [force_errors(calculator.results_of(atoms).bars).max() for atoms in frames]
+    expected = np.array(guarded) / calculator.calibration.guard_factor
     return (true_errors(calculator, frames)["largest"] / expected).tolist()

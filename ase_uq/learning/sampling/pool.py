@@ -127,7 +127,7 @@ class Pool:
         if model.calibrated:
             trusted = model.quantiles.trusted
             unseen = np.array([not trusted[atoms.numbers].all() for atoms in self.frames])
-            flagged = unseen | (distances > model.group_quantiles(FAMILIAR).distance)
+            flagged = unseen | (distances > model.model.quantiles(FAMILIAR).distance)
         order = candidates[
             np.lexsort([-own[candidates] for own in (distances, widths, 1 * unseen)])
         ]

@@ -96,11 +96,11 @@ class Segment:
         if self._rng.random() * (step - self._start) < 1:
             self.sample = self.trusted
         if step in self._audits:
-            bars, frame = atoms.calc.bars(atoms), with_results(atoms, atoms.calc.results)
-            frame.info["audit_uncertainty"] = bars.uncertainty
-            if bars.quantiles.has_forces:
+            bars, frame = atoms.calc.results_of(atoms).bars, with_results(atoms, atoms.calc.results)
+            frame.info["audit_uncertainty"] = bars.uncertainty.item()
+            if bars.has_forces:
                 frame.info["audit_force_uncertainty"] = np.where(
-                    bars.arrays.distances.judged, bars.force_uncertainty, -1
+                    bars.signals.judged, bars.force_uncertainty, -1
                 )
             self.audited.append(frame)
         if step % interval == 0:

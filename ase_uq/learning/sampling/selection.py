@@ -67,14 +67,15 @@ def _locate(
 def _judge(model: CalibratedModel, start: int, frames: Sequence[Atoms]) -> tuple[np.ndarray, ...]:
     def measures(chunk: Sequence[Atoms]) -> tuple[np.ndarray, ...]:
         bars = model.predict(chunk).bars
-        own, sizes = bars.distances, bars.distances.sizes
+        signals, sizes = bars.signals, bars.signals.sizes
         if bars.pooled.has_forces:
             widths = np.maximum.reduceat(
                 bars.of_judged("force_uncertainty"), sizes.cumsum() - sizes
             )
         else:  # a flat energy bar says nothing within the data, so the distance orders those
-            widths = bars.uncertainty / sizes * own.nearest
-        return own.space.standardised(finite(own.means, "latents")), own.nearest, widths
+            widths = bars.uncertainty / sizes * signals.nearest
+        points = signals.training.space.standardised(finite(signals.means, "latents"))
+        return points, signals.nearest, widths
 
     parts = (
         naming_frames(measures, own, "pool", count(start + at)) for at, own in in_chunks(frames)

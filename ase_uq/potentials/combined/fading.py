@@ -12,7 +12,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from ase_uq.potentials.base import Prediction
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.runtime.threads import one_blas_thread
-from ase_uq.storage.arrays import ELEMENTS, checked
+from ase_uq.storage.arrays import ELEMENTS, NamedArrays, checked
 from ase_uq.structures.geometry import has_stress
 from ase_uq.structures.neighbors import find_pairs, forces_and_virials
 
@@ -24,7 +24,7 @@ network's error is taken to rise by this many usual errors."""
 
 
 @dataclass(frozen=True)
-class Fading:
+class Fading(NamedArrays):
     """The share is 1 / (1 + x²), where x is the network's added error over the base's error.
 
     That is the best weight for two independent errors. The added error follows the root mean square
@@ -85,9 +85,6 @@ class Fading:
         if has_stress(atoms):
             stress = full_3x3_to_voigt_6_stress(virials.sum(axis=0)) / atoms.cell.volume
         return share, Prediction(share, None, forces, stress=stress)
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {own.name: getattr(self, own.name) for own in fields(self)}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Fading:

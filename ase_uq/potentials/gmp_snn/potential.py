@@ -311,10 +311,10 @@ class GMPPotential(Potential):
     def from_state(
         cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Self:
-        options: dict[str, Any] = {"fixed_features": True} | settings  # as in all of format 1
+        options = dict(settings)
         options["descriptor"] = descriptor = GMPDescriptor.fromdict(settings["descriptor"])
-        facts = {name: options.pop(name, None) for name in _OF_THE_DATA}
-        ignores_stress = bool(options.pop("ignores_stress", False))
+        facts = {name: options.pop(name) for name in _OF_THE_DATA}
+        ignores_stress = bool(options.pop("ignores_stress"))
         potential = cls(**options)
         potential.ignores_stress = ignores_stress
         if arrays:

@@ -226,7 +226,7 @@ class CalculatorPotential(Potential):
             potential = cls(calculator, descriptor=descriptor, **settings["options"])
             if potential.fingerprint == settings["sha256"]:
                 supplied.taken.add(id(calculator))
-                potential.conservative = bool(settings.get("conservative", True))
+                potential.conservative = bool(settings["conservative"])
                 return potential
         if not (offered := alike or supplied.calculators):
             raise ModelFileError(f"wraps a {kind} calculator, which it cannot rebuild; {hand_back}")

@@ -26,8 +26,6 @@ class Rules:
     ood_quantile: float
     force_coverage: str
     energy_score: str
-    counts_structures: bool = True
-    """Whether a quantile of atoms' force scores counts their structures, or the atoms."""
 
 
 class Quantiles:
@@ -122,11 +120,15 @@ class Quantiles:
         """Whether enough structures have stress labels for a stress bar."""
         return len(self._stress_scores) >= scores_needed(self.rules.alpha)
 
+    def require_stress(self) -> None:
+        """Raise `InputError` if there are too few scores for a stress bar."""
+        what = "calibration structures with stress labels"
+        require_scores(len(self._stress_scores), self.rules.alpha, what)
+
     @cached_property
     def stress(self) -> float:
         """Multiplies the stress scale."""
-        what = "calibration structures with stress labels"
-        require_scores(len(self._stress_scores), self.rules.alpha, what)
+        self.require_stress()
         return conformal_quantile(self._stress_scores, self.rules.alpha)
 
     @cached_property
@@ -141,7 +143,7 @@ class Quantiles:
         return values[~np.isnan(values)]
 
     @cached_property
-    def stretch(self) -> float:
+    def alpha_factor(self) -> float:
         """What turns an error that nine in ten stay under into one for this α."""
         scores = self._scores
         errors = scores.force_errors[self._atoms] if self.has_forces else scores.energy_errors
@@ -171,8 +173,6 @@ class Quantiles:
 
     def _of_atoms(self, values: np.ndarray, chosen: np.ndarray) -> float:
         """Return the quantile of the values (A,) where the mask (A,) is true."""
-        if not self.rules.counts_structures:
-            return conformal_quantile(values[chosen], self.rules.alpha)
         return hierarchical_quantile(values[chosen], self._scores.owners[chosen], self.rules.alpha)
 
     def _by_element(

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
 
-from ase_uq.storage.arrays import checked
+from ase_uq.storage.arrays import NamedArrays, checked
 
 _OF_STRESS = ("stress_errors", "stress_scales")
 _PER_ATOM = ("numbers", "force_errors", "force_scales", "atom_distances")
 
 
 @dataclass(frozen=True)
-class CalibrationErrors:
+class CalibrationErrors(NamedArrays):
     """S calibration structures with A atoms in all. Errors are absolute, in eV and eV/Å."""
 
     sizes: np.ndarray
@@ -35,13 +35,8 @@ class CalibrationErrors:
     """(S,); NaN where no stress is defined."""
 
     @classmethod
-    def join(cls, parts: Sequence[CalibrationErrors]) -> CalibrationErrors:
-        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
-
-    @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> CalibrationErrors:
         sizes = checked(arrays, "sizes", (None,), "i")
-        arrays = {**dict.fromkeys(_OF_STRESS, np.full(len(sizes), np.nan)), **arrays}  # format 1
         return cls(
             *(
                 checked(
@@ -57,9 +52,6 @@ class CalibrationErrors:
 
     def __len__(self) -> int:
         return len(self.sizes)
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @cached_property
     def owners(self) -> np.ndarray:

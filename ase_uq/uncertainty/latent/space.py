@@ -118,7 +118,7 @@ class LatentSpace:
         An element without references is compared with all atoms.
         """
         groups = self._groups[numbers]
-        if groups.max() < len(self.elements):
+        if groups.max(initial=0) < len(self.elements):
             distances = self._atoms.mean_distance(points, neighbors, groups, device)
         else:
             known, distances = groups < len(self.elements), np.empty(len(points))

@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from ase_uq.uncertainty.conformal.quantiles import Quantiles
-from ase_uq.uncertainty.distances import Distances
+from ase_uq.uncertainty.signals import Signals
 
 SCALES: dict[str, type[Scale]] = {}
 """The values of ``scale=``. Defining a subclass with a ``name`` adds it."""
@@ -30,21 +30,19 @@ class Scale(ABC):
             SCALES[cls.name] = cls
 
     @abstractmethod
-    def energy(self, distances: Distances) -> np.ndarray:
+    def energy(self, signals: Signals) -> np.ndarray:
         """Return the scale (S,) of each structure's energy error, for one of its atoms."""
 
     @abstractmethod
-    def forces(self, distances: Distances) -> np.ndarray:
+    def forces(self, signals: Signals) -> np.ndarray:
         """Return the scale (A,) of each atom's force error."""
 
-    def stress(self, distances: Distances, forces: np.ndarray) -> np.ndarray:
+    def stress(self, signals: Signals, forces: np.ndarray) -> np.ndarray:
         """Return the scale (S,) of each structure's stress error, given that of `forces`."""
-        return distances.averages(forces) * distances.sizes / distances.volumes
+        return signals.totals(forces) / signals.volumes
 
     @classmethod
-    def fitted(
-        cls, distances: Distances, energy_errors: np.ndarray, force_errors: np.ndarray
-    ) -> Self:
+    def fitted(cls, signals: Signals, energy_errors: np.ndarray, force_errors: np.ndarray) -> Self:
         """Learn from some calibration structures, and their errors (S,) and (A,).
 
         Any error may be NaN. All are, unless it needs labels; those structures are then not scored.

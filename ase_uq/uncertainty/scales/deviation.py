@@ -10,8 +10,8 @@ import numpy as np
 from ase_uq.storage.arrays import checked
 from ase_uq.uncertainty.conformal.baselines import RawQuantiles
 from ase_uq.uncertainty.conformal.quantiles import Quantiles
-from ase_uq.uncertainty.distances import Distances
 from ase_uq.uncertainty.scales.base import Scale
+from ase_uq.uncertainty.signals import Signals
 
 TINY = 1e-6
 """Members of an ensemble agree exactly on a force that is zero by symmetry."""
@@ -25,11 +25,11 @@ class RawDeviationScale(Scale):
     name, needs = "raw-deviation", "deviations"
     quantiles: ClassVar[type[Quantiles]] = RawQuantiles
 
-    def energy(self, distances: Distances) -> np.ndarray:
-        return np.hypot(distances.deviations.energy / distances.sizes, TINY)
+    def energy(self, signals: Signals) -> np.ndarray:
+        return np.hypot(signals.deviations.energy / signals.sizes, TINY)
 
-    def forces(self, distances: Distances) -> np.ndarray:
-        return np.hypot(distances.deviations.forces, TINY)
+    def forces(self, signals: Signals) -> np.ndarray:
+        return np.hypot(signals.deviations.forces, TINY)
 
 
 class DeviationScale(RawDeviationScale):
@@ -44,26 +44,24 @@ class DeviationScale(RawDeviationScale):
     def __init__(self, floors: np.ndarray | None = None) -> None:
         self.floors = np.zeros(2) if floors is None else floors
 
-    def energy(self, distances: Distances) -> np.ndarray:
-        return np.maximum(super().energy(distances), self.floors[0])
+    def energy(self, signals: Signals) -> np.ndarray:
+        return np.maximum(super().energy(signals), self.floors[0])
 
-    def forces(self, distances: Distances) -> np.ndarray:
-        return np.maximum(super().forces(distances), self.floors[1])
+    def forces(self, signals: Signals) -> np.ndarray:
+        return np.maximum(super().forces(signals), self.floors[1])
 
     @classmethod
-    def fitted(
-        cls, distances: Distances, energy_errors: np.ndarray, force_errors: np.ndarray
-    ) -> Self:
+    def fitted(cls, signals: Signals, energy_errors: np.ndarray, force_errors: np.ndarray) -> Self:
         raw = RawDeviationScale()
-        usual = np.array([_usual(raw.energy(distances)), _usual(raw.forces(distances))])
-        return cls(np.maximum(FLOOR_SHARE * usual, [0, distances.training.noise]))
+        usual = np.array([_usual(raw.energy(signals)), _usual(raw.forces(signals))])
+        return cls(np.maximum(FLOOR_SHARE * usual, [0, signals.training.noise]))
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {"floors": self.floors}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        return cls(checked(arrays, "floors", (2,)) if arrays else None)  # format 1 has none
+        return cls(checked(arrays, "floors", (2,)))
 
 
 def _usual(deviations: np.ndarray) -> float:

@@ -1,16 +1,16 @@
 """The default scales where none can be learned. Their energy scale is nearly flat.
 
 In distribution, a distance or a deviation tells little of an energy's error, and a bar in
-proportion to it is less sharp than a constant one. Outside, `ase_uq.uncertainty.shift` widens the bar.
+proportion to it is less sharp than a constant one. Outside, the rule widens the bar.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-from ase_uq.uncertainty.distances import Distances
 from ase_uq.uncertainty.scales.deviation import DeviationScale
 from ase_uq.uncertainty.scales.simple import LatentScale
+from ase_uq.uncertainty.signals import Signals
 
 FLAT, POWER = "-forces", 0.15
 
@@ -18,12 +18,12 @@ FLAT, POWER = "-forces", 0.15
 class LatentForces(LatentScale):
     name = LatentScale.name + FLAT
 
-    def energy(self, distances: Distances) -> np.ndarray:
-        return super().energy(distances) ** POWER
+    def energy(self, signals: Signals) -> np.ndarray:
+        return super().energy(signals) ** POWER
 
 
 class DeviationForces(DeviationScale):
     name = DeviationScale.name + FLAT
 
-    def energy(self, distances: Distances) -> np.ndarray:
-        return super().energy(distances) ** POWER
+    def energy(self, signals: Signals) -> np.ndarray:
+        return super().energy(signals) ** POWER

@@ -16,11 +16,11 @@ from typing import Self
 
 import numpy as np
 
-from ase_uq.potentials.base import REACH
 from ase_uq.runtime.compiling import compiled
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
-from ase_uq.uncertainty.distances import Distances
 from ase_uq.uncertainty.scales.base import Scale
+from ase_uq.uncertainty.signals import Signals
+from ase_uq.uncertainty.signals.neighborhood import around
 
 OVERSHOOT = 0.5
 """The logarithm of a distance goes on this far, smoothly, past the range that was seen."""
@@ -116,27 +116,25 @@ class LearnedScale(Scale):
     def __init__(self, energy: PowerLaw, forces: PowerLaw) -> None:
         self._energy, self._forces = energy, forces
 
-    def energy(self, distances: Distances) -> np.ndarray:
-        return self._energy.scales(_of_structures(distances), distances.sizes, distances.numbers)
+    def energy(self, signals: Signals) -> np.ndarray:
+        return self._energy.scales(_of_structures(signals), signals.sizes, signals.numbers)
 
-    def forces(self, distances: Distances) -> np.ndarray:
-        return self._forces.scales(_of_atoms(distances), distances.sizes[:0], distances.numbers)
+    def forces(self, signals: Signals) -> np.ndarray:
+        return self._forces.scales(_of_atoms(signals), signals.sizes[:0], signals.numbers)
 
     @classmethod
-    def fitted(
-        cls, distances: Distances, energy_errors: np.ndarray, force_errors: np.ndarray
-    ) -> Self:
-        elements, groups = distances.numbers[:, None] == np.arange(ELEMENTS), distances.numbers
-        sizes, shares = distances.sizes, distances.averages(elements)
+    def fitted(cls, signals: Signals, energy_errors: np.ndarray, force_errors: np.ndarray) -> Self:
+        elements, groups = signals.numbers[:, None] == np.arange(ELEMENTS), signals.numbers
+        sizes, shares = signals.sizes, signals.averages(elements)
         return cls(
             PowerLaw.fitted(
-                _of_structures(distances),
+                _of_structures(signals),
                 np.zeros_like(sizes),
                 shares,
                 energy_errors / sizes,
                 sizes,
             ),
-            PowerLaw.fitted(_of_atoms(distances), groups, elements, force_errors),
+            PowerLaw.fitted(_of_atoms(signals), groups, elements, force_errors),
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -150,40 +148,20 @@ class LearnedScale(Scale):
         )
 
 
-def _of_structures(distances: Distances) -> np.ndarray:
+def _of_structures(signals: Signals) -> np.ndarray:
     """Return (S, 2): the paper's d, and the Mahalanobis distance."""
-    both = np.empty((len(distances.sizes), 2))
-    both[:, 0], both[:, 1] = distances.nearest, distances.mahalanobis
+    both = np.empty((len(signals.sizes), 2))
+    both[:, 0], both[:, 1] = signals.nearest, signals.mahalanobis
     return both
 
 
-def _of_atoms(distances: Distances) -> np.ndarray:
+def _of_atoms(signals: Signals) -> np.ndarray:
     """Return (A, 4): the root mean squares of the latent and the Mahalanobis distance over each
     atom and those near it, and then the two themselves."""
-    return _around(*distances.pairs, distances.atom_nearest, distances.atom_mahalanobis)
-
-
-@compiled
-def _around(
-    ends: np.ndarray, vectors: np.ndarray, first: np.ndarray, second: np.ndarray
-) -> np.ndarray:
-    out, weights = np.empty((len(first), 4)), np.ones(len(first))
-    for atom in range(len(out)):
-        out[atom, 2], out[atom, 3] = first[atom], second[atom]
-        out[atom, 0], out[atom, 1] = first[atom] ** 2, second[atom] ** 2
-    for pair in range(len(ends)):
-        squared = vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2
-        if squared < REACH**2:
-            weight = (1 - squared / REACH**2) ** 2
-            for side in range(2):
-                own, other = ends[pair, side], ends[pair, 1 - side]
-                out[own, 0] += weight * first[other] ** 2
-                out[own, 1] += weight * second[other] ** 2
-                weights[own] += weight
-    for atom in range(len(out)):
-        for column in range(2):
-            out[atom, column] = np.sqrt(out[atom, column] / weights[atom])
-    return out
+    distances = np.empty((len(signals.numbers), 4))
+    distances[:, 2], distances[:, 3] = signals.atom_nearest, signals.atom_mahalanobis
+    distances[:, :2] = around(signals, distances[:, 2:])
+    return distances
 
 
 @compiled

@@ -6,8 +6,8 @@ import numpy as np
 
 from ase_uq.uncertainty.conformal.baselines import LikelihoodQuantiles
 from ase_uq.uncertainty.conformal.quantiles import PooledQuantiles
-from ase_uq.uncertainty.distances import Distances
 from ase_uq.uncertainty.scales.base import Scale
+from ase_uq.uncertainty.signals import Signals
 
 
 class LatentScale(Scale):
@@ -15,11 +15,11 @@ class LatentScale(Scale):
 
     name = "latent"
 
-    def energy(self, distances: Distances) -> np.ndarray:
-        return distances.nearest
+    def energy(self, signals: Signals) -> np.ndarray:
+        return signals.nearest
 
-    def forces(self, distances: Distances) -> np.ndarray:
-        return distances.atom_nearest
+    def forces(self, signals: Signals) -> np.ndarray:
+        return signals.atom_nearest
 
 
 class FeatureScale(Scale):
@@ -27,11 +27,11 @@ class FeatureScale(Scale):
 
     name, needs = "feature", "features"
 
-    def energy(self, distances: Distances) -> np.ndarray:
-        return distances.in_features.nearest
+    def energy(self, signals: Signals) -> np.ndarray:
+        return signals.in_features.nearest
 
-    def forces(self, distances: Distances) -> np.ndarray:
-        return distances.in_features.atom_nearest
+    def forces(self, signals: Signals) -> np.ndarray:
+        return signals.in_features.atom_nearest
 
 
 class MahalanobisScale(Scale):
@@ -39,11 +39,11 @@ class MahalanobisScale(Scale):
 
     name = "mahalanobis"
 
-    def energy(self, distances: Distances) -> np.ndarray:
-        return distances.mahalanobis
+    def energy(self, signals: Signals) -> np.ndarray:
+        return signals.mahalanobis
 
-    def forces(self, distances: Distances) -> np.ndarray:
-        return distances.atom_mahalanobis
+    def forces(self, signals: Signals) -> np.ndarray:
+        return signals.atom_mahalanobis
 
 
 class ElementScale(Scale):
@@ -51,11 +51,11 @@ class ElementScale(Scale):
 
     name = "element"
 
-    def energy(self, distances: Distances) -> np.ndarray:
-        return np.ones(len(distances.sizes))
+    def energy(self, signals: Signals) -> np.ndarray:
+        return np.ones(len(signals.sizes))
 
-    def forces(self, distances: Distances) -> np.ndarray:
-        return np.ones(len(distances.numbers))
+    def forces(self, signals: Signals) -> np.ndarray:
+        return np.ones(len(signals.numbers))
 
 
 class ConstantScale(ElementScale):

@@ -273,7 +273,7 @@ class GemNetOCPotential(Potential):
         device = supplied.device or (settings["device"] if torch.cuda.is_available() else "cpu")
         potential = cls(source, device=device, **settings["options"])
         potential.name = settings["name"]
-        potential.level_of_theory = settings.get("level_of_theory")
+        potential.level_of_theory = settings["level_of_theory"]
         if arrays:
             with torch.no_grad():
                 for name, weights in potential.network.named_parameters():

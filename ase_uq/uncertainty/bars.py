@@ -1,0 +1,178 @@
+"""`Bars`: the last of the three steps from a prediction to its bars. All bars are made here.
+
+bar = max(quantile · scale, factor for α · the rule's estimate),    or infinite if unknown
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from ase_uq.data.properties import PER_ATOM
+from ase_uq.structures.electronic_state import foreign_state
+from ase_uq.structures.geometry import charge_and_spin
+from ase_uq.uncertainty.calibration import Calibration, GroupQuantiles
+from ase_uq.uncertainty.conformal.quantiles import Quantiles
+from ase_uq.uncertainty.groups import groups_of
+from ase_uq.uncertainty.rule import Estimates
+from ase_uq.uncertainty.signals import Signals
+
+
+class Bars:
+    """An array (S,) or (A,) for each name in `BARS`. Each reads only the signals that it needs."""
+
+    def __init__(
+        self, signals: Signals, calibration: Calibration, quantiles: GroupQuantiles
+    ) -> None:
+        self.signals, self.calibration = signals, calibration
+        self._quantiles, self.pooled = quantiles, quantiles[None]
+
+    # The bars, under the names that the calculator gives them
+
+    @cached_property
+    def uncertainty(self) -> np.ndarray:
+        return self.energy_bars(self._quantiles)
+
+    @cached_property
+    def force_uncertainty(self) -> np.ndarray:
+        return self.force_bars(self._quantiles)
+
+    @cached_property
+    def stress_uncertainty(self) -> np.ndarray:
+        """NaN where no stress is defined."""
+        volumes = self.signals.volumes
+        virials = self.pooled.stress * self.stress_scales * volumes
+        virials = self._widened(virials, "virials", self.pooled)
+        return np.where(self.unknown, np.inf, virials) / volumes
+
+    @property
+    def latent_distance(self) -> np.ndarray:
+        return self.signals.nearest
+
+    @property
+    def out_of_distribution(self) -> np.ndarray:
+        near = self._by_group(self._quantiles, lambda q: self.signals.nearest <= q.distance)
+        return ~near | self.unknown
+
+    @cached_property
+    def novelty(self) -> np.ndarray:
+        edges = self._by_group(self._quantiles, lambda q: q.atom_distance[self.signals.numbers])
+        return self.signals.atom_nearest / edges
+
+    def of_judged(self, name: str) -> np.ndarray:
+        """Return a bar, with zero on the fixed atoms of a model that never learned them."""
+        values = getattr(self, name)
+        if name not in PER_ATOM or not self.signals.potential.free_atoms_only:
+            return values
+        return np.where(self.signals.judged, values, 0)
+
+    # The formula, for the quantiles of any α
+
+    def energy_bars(self, quantiles: GroupQuantiles) -> np.ndarray:
+        """Return (S,) in eV."""
+        scales, sizes = self.energy_scales, self.signals.sizes
+        bars = self._by_group(quantiles, lambda q: q.energy_bars(scales, sizes))
+        bars = self._widened(bars, "energies", quantiles[None])
+        bars[self.unknown] = np.inf
+        return bars
+
+    def force_bars(self, quantiles: GroupQuantiles) -> np.ndarray:
+        """Return (A,) in eV/Å."""
+        scales, numbers = self.force_scales, self.signals.numbers
+        bars = self._by_group(quantiles, lambda q: q.force_bars(scales, numbers))
+        bars = self._widened(bars, "forces", quantiles[None])
+        if self.foreign:
+            owners = np.repeat(np.arange(len(self.signals.sizes)), self.signals.sizes)
+            bars[np.isin(owners, list(self.foreign))] = np.inf
+        return bars
+
+    @property
+    def unfamiliar_shares(self) -> np.ndarray:
+        """(A,) in eV: each atom's part of the energy bar that the rule gives."""
+        return self.pooled.alpha_factor * self.estimates.shares
+
+    @property
+    def usual_force_errors(self) -> np.ndarray:
+        """(A,) in eV/Å: the first half of the formula for 90%, whatever α is."""
+        if not self.has_forces:
+            return np.zeros(len(self.signals.numbers))
+        numbers = self.signals.numbers
+        factors = self._by_group(self._quantiles, lambda q: q.usual_force_factors[numbers])
+        return factors * self.force_scales
+
+    @property
+    def usual_stress_errors(self) -> np.ndarray:
+        """(S,) in eV/Å³: the same for the stress."""
+        return self.pooled.usual_stress_factor * self.stress_scales
+
+    # Its parts
+
+    @cached_property
+    def energy_scales(self) -> np.ndarray:
+        return self.calibration.scale.energy(self.signals)
+
+    @cached_property
+    def force_scales(self) -> np.ndarray:
+        return self.calibration.scale.forces(self.signals)
+
+    @cached_property
+    def stress_scales(self) -> np.ndarray:
+        return self.calibration.scale.stress(self.signals, self.force_scales)
+
+    @cached_property
+    def estimates(self) -> Estimates:
+        """The errors to be expected outside the calibration data."""
+        return self.calibration.rule.estimates(self.signals)
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """(S,): each structure's calibration group."""
+        return groups_of(self.signals.frames, self.calibration.grouping)
+
+    @property
+    def has_forces(self) -> bool:
+        """Whether there are force bars. A group has them if all structures together do."""
+        return self.pooled.has_forces
+
+    @cached_property
+    def unseen(self) -> np.ndarray:
+        """The atoms (A,) that get an infinite bar because their element was never trained on."""
+        return ~self._by_group(self._quantiles, lambda q: q.trusted[self.signals.numbers])
+
+    @cached_property
+    def foreign(self) -> dict[int, str]:
+        """The structures that state a charge or spin unlike the model's data, with the cause."""
+        stating = {i: a for i, a in enumerate(self.signals.frames) if charge_and_spin(a)}
+        causes = {i: foreign_state(a, self.calibration.states) for i, a in stating.items()}
+        return {index: cause for index, cause in causes.items() if cause}
+
+    @cached_property
+    def unknown(self) -> np.ndarray:
+        """The structures (S,) whose error nothing bounds."""
+        unknown = np.zeros(len(self.signals.frames), dtype=bool)
+        if np.count_nonzero(self.unseen):
+            unknown |= self.signals.totals(self.unseen) > 0
+        for index in self.foreign:
+            unknown[index] = True
+        return unknown
+
+    def _widened(self, bars: np.ndarray, name: str, pooled: Quantiles) -> np.ndarray:
+        if self.calibration.settings.scale != "auto":  # a scale that was named is used alone
+            return bars
+        return np.maximum(bars, pooled.alpha_factor * getattr(self.estimates, name))
+
+    def _by_group(
+        self, quantiles: GroupQuantiles, compute: Callable[[Quantiles], np.ndarray]
+    ) -> np.ndarray:
+        """Return values (S,) or (A,), each from the quantiles of its structure's group."""
+        if self.calibration.grouping is None:
+            return compute(quantiles[None])
+        values = compute(quantiles[self.groups[0]])
+        for group in set(self.groups.tolist()) - {self.groups[0]}:
+            members = self.groups == group
+            if len(values) != len(members):
+                members = np.repeat(members, self.signals.sizes)
+            values = np.where(members, compute(quantiles[group]), values)
+        return values

@@ -1,0 +1,124 @@
+"""`Signals`: the second of the three steps from a prediction to its bars."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.potentials.base import Potential, Prediction
+from ase_uq.structures.geometry import has_stress
+from ase_uq.structures.neighbors import Pairs, all_pairs
+from ase_uq.uncertainty.training_set import TrainingLatents, surroundings_reach
+
+SIGNALS: dict[str, Callable[[Signals], Any]] = {}
+Measure = TypeVar("Measure", bound=Callable[..., Any])
+
+
+def signal(measure: Measure) -> Measure:
+    """Make a function of `Signals` one of their attributes, under its own name."""
+    SIGNALS[measure.__name__] = measure
+    return measure
+
+
+class Part(NamedTuple):
+    """The atoms that this process measures, and then those that are only their neighbours."""
+
+    numbers: np.ndarray
+    sizes: np.ndarray
+    """(S,): how many atoms of each structure are measured."""
+    pairs: Pairs
+    places: np.ndarray | slice = slice(None)
+    """Where each of them stands among all atoms."""
+
+
+class Signals:
+    """S predicted structures with A atoms in all. Each `signal` is measured when it is first read.
+
+    ``neighbors`` is how many training latents a distance is averaged over, and ``device`` is where
+    the searches run. In LAMMPS, each rank measures only its `part`, and overrides the last three
+    methods to exchange the results.
+    """
+
+    here: np.ndarray | slice = slice(None)
+    """The atoms that this process measures."""
+
+    def __init__(
+        self,
+        potential: Potential,
+        training: TrainingLatents,
+        neighbors: int,
+        frames: Sequence[Atoms],
+        predictions: Sequence[Prediction],
+        device: str = "cpu",
+    ) -> None:
+        self.potential, self.training = potential, training
+        self.frames, self.predictions = frames, predictions
+        self.neighbors, self.device = neighbors, device
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in SIGNALS:
+            raise AttributeError(f"there is no signal {name!r}")
+        value = vars(self)[name] = SIGNALS[name](self)
+        return value
+
+    def totals(self, values: np.ndarray) -> np.ndarray:
+        """Sum values (A, ...) over the atoms of each structure."""
+        if len(self.frames) == 1:  # the case of MD, where microseconds count
+            return np.add.reduce(values, dtype=float, keepdims=True)
+        return np.add.reduceat(values, np.cumsum(self.sizes) - self.sizes, dtype=float)
+
+    def averages(self, values: np.ndarray) -> np.ndarray:
+        """Average values (A, ...) over the atoms of each structure."""
+        return (self.totals(values).T / self.sizes).T
+
+    def find_part(self) -> Part:
+        """Return the atoms to measure, with all pairs that their surroundings hold."""
+        reach, pairs = surroundings_reach(self.potential), self.predictions[0].pairs
+        if pairs is None or len(self.frames) > 1 or self.potential.pair_range < reach:
+            pairs = all_pairs(self.frames, reach)
+        return Part(self.numbers, self.sizes, pairs)
+
+    def joined(self, values: np.ndarray) -> np.ndarray:
+        """Turn values that begin with those for the atoms `here` into values (A, ...) for all."""
+        return values
+
+    def shared(self, value: Any) -> list[Any]:
+        """Return what each process has for this value."""
+        return [value]
+
+
+@signal
+def sizes(signals: Signals) -> np.ndarray:
+    """(S,) atom counts."""
+    return np.array([len(atoms) for atoms in signals.frames])
+
+
+@signal
+def numbers(signals: Signals) -> np.ndarray:
+    """(A,) atomic numbers."""
+    return stacked([atoms.arrays["numbers"] for atoms in signals.frames])
+
+
+@signal
+def judged(signals: Signals) -> np.ndarray:
+    """(A,): false for the fixed atoms of a model that was not trained on them."""
+    return stacked([signals.potential.judged_atoms(atoms) for atoms in signals.frames])
+
+
+@signal
+def volumes(signals: Signals) -> np.ndarray:
+    """(S,) in Å³; NaN where no stress is defined."""
+    return np.array([a.cell.volume if has_stress(a) else np.nan for a in signals.frames])
+
+
+@signal
+def part(signals: Signals) -> Part:
+    return signals.find_part()
+
+
+def stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Concatenate, without copying a single array."""
+    return np.asarray(arrays[0]) if len(arrays) == 1 else np.concatenate(arrays)

@@ -1,0 +1,71 @@
+"""How far structures and atoms lie from the training set, as the network sees them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ase_uq.potentials.base import Prediction
+from ase_uq.uncertainty.signals.base import Signals, signal, stacked
+
+
+@signal
+def latents(signals: Signals) -> np.ndarray:
+    """(atoms, D), for the atoms `here`."""
+    both = zip(signals.frames, signals.predictions, strict=True)
+    potential = signals.potential
+    return stacked([potential.latents(a) if p.latents is None else p.latents for a, p in both])
+
+
+@signal
+def means(signals: Signals) -> np.ndarray:
+    """(S, D): each structure's mean latent."""
+    first, *others = signals.shared(signals.averages(signals.latents))
+    return sum(others, first)
+
+
+@signal
+def nearest(signals: Signals) -> np.ndarray:
+    """(S,): the mean distance to the nearest training structures, the paper's d."""
+    space = signals.training.space
+    return space.structure_distances(signals.means, signals.neighbors, signals.device)
+
+
+@signal
+def mahalanobis(signals: Signals) -> np.ndarray:
+    """(S,): of the mean latents, from those of the training set."""
+    return signals.training.space.structure_mahalanobis(signals.means)
+
+
+@signal
+def atom_points(signals: Signals) -> np.ndarray:
+    """The `latents`, in the units that distances are measured in."""
+    return signals.training.space.standardised(signals.latents, "atom")
+
+
+@signal
+def atom_nearest(signals: Signals) -> np.ndarray:
+    """(A,): the mean distance to the nearest training atoms of the same element."""
+    space, numbers = signals.training.space, signals.numbers[signals.here]
+    found = space.atom_distances(signals.atom_points, numbers, signals.neighbors, signals.device)
+    return signals.joined(found)
+
+
+@signal
+def atom_mahalanobis(signals: Signals) -> np.ndarray:
+    """(A,): from the training atoms of the same element."""
+    space, numbers = signals.training.space, signals.numbers[signals.here]
+    return signals.joined(space.atom_mahalanobis(signals.atom_points, numbers))
+
+
+@signal
+def in_features(signals: Signals) -> Signals:
+    """The same structures, with GMP features in the place of latents."""
+    assert signals.training.features is not None
+    training = replace(signals.training, space=signals.training.features)
+    features = signals.potential.all_features(signals.frames)
+    predictions = [Prediction(0.0, rows) for rows in features]
+    return Signals(
+        signals.potential, training, signals.neighbors, signals.frames, predictions, signals.device
+    )

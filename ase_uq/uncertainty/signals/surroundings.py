@@ -1,0 +1,249 @@
+"""How unlike the training set an atom's surroundings are, whatever the model sees of them.
+
+A network's last layer is blind to directions that its data never moved in: a wider cell, another
+density or composition, a missing neighbour. So the surroundings are described apart from any model,
+by the moments of order 0 to 2 of the neighbours, resolved by distance and by element. An atom's
+Mahalanobis distance from the training atoms of its element is large in just those directions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple, Self
+
+import numpy as np
+from ase import Atoms
+from ase.data import covalent_radii
+
+from ase_uq.gmp.expansion import Moments, RadialTable
+from ase_uq.potentials.base import REACH, Potential
+from ase_uq.potentials.chunks import in_chunks
+from ase_uq.potentials.repulsion import shortest_distances
+from ase_uq.runtime.compiling import compiled, vectorised
+from ase_uq.runtime.threads import one_blas_thread
+from ase_uq.storage.arrays import ELEMENTS, checked
+from ase_uq.structures.neighbors import Pairs, all_pairs, closer_than
+from ase_uq.uncertainty.signals.base import Signals, signal
+from ase_uq.uncertainty.training_set import Reference, surroundings_reach
+
+WAVES, CODES, ORDERS, SPACING = 8, 4, 3, 0.1
+"""Radial functions, numbers that stand for an element, orders, and Å between knots."""
+RIDGE, MOST_ATOMS = 1e-8, 40_000
+
+
+class SurroundingsDistance(NamedTuple):
+    """For S structures with A atoms, in standard deviations of the training set."""
+
+    atoms: np.ndarray
+    """(A, 3): in the radial part, in all of it, and 1 if the atom is in a new contact."""
+    structures: np.ndarray
+    """(S, 2): of the radial part's mean over the atoms, in which noise cancels and a shift does
+    not; and of its root mean square along the principal axis where that is largest."""
+
+
+@signal
+def surroundings(signals: Signals) -> SurroundingsDistance:
+    known, (numbers, sizes, pairs, _) = signals.training.references["surroundings"], signals.part
+    values = known.described(numbers, pairs)
+    atoms, sums = _distances(values, known.groups[numbers], sizes, known.centres, known.whitening)
+    if len(close := closer_than(*pairs, numbers, known.contacts)):
+        atoms[pairs.ends[close].ravel(), 2] = 1
+    first, *others = signals.shared(sums)
+    structures = _of_structures(sum(others, first), signals.sizes)
+    return SurroundingsDistance(signals.joined(atoms), structures)
+
+
+@dataclass(frozen=True)
+class Surroundings(Reference):
+    """How the training atoms' surroundings spread. There are G groups: the elements, and all."""
+
+    name = "surroundings"
+
+    reach: np.ndarray
+    """() in Å."""
+    codes: np.ndarray
+    """(119, up to `CODES`): how a neighbour of each element counts."""
+    groups: np.ndarray
+    """(119,)."""
+    centres: np.ndarray
+    """(G, D)."""
+    whitening: np.ndarray
+    """(G, D, D), lower triangular but for its first rows, the radial part's principal axes."""
+    shortest: np.ndarray
+    """(119, 119): the shortest distances in Å; infinite beyond the reach."""
+    neighbors: np.ndarray
+    """(G, 2): the lowest and highest `neighbor_counts`."""
+
+    @classmethod
+    def of(cls, potential: Potential, frames: Sequence[Atoms]) -> Self:
+        reach = surroundings_reach(potential)
+        elements = np.unique(np.concatenate([atoms.numbers for atoms in frames]))
+        groups = np.full(ELEMENTS, len(elements))
+        groups[elements] = np.arange(len(elements))
+        codes = _codes(elements)
+        table, shortest = _radial_table(codes, reach), np.full((ELEMENTS, ELEMENTS), np.inf)
+        every, parts = 1 + sum(map(len, frames)) // MOST_ATOMS, list[tuple[np.ndarray, ...]]()
+        for _, chunk in in_chunks(frames):
+            numbers = np.concatenate([atoms.numbers for atoms in chunk])
+            pairs = all_pairs(chunk, reach)
+            shortest = np.minimum(shortest, shortest_distances(numbers, pairs))
+            rare = np.bincount(numbers)[numbers] < 0.02 * len(numbers)
+            kept = rare | (np.random.default_rng(len(parts)).random(len(numbers)) < 1 / every)
+            values = _described(table, codes, numbers, pairs)[kept]
+            parts.append((groups[numbers[kept]], values, neighbor_counts(numbers, pairs)[kept]))
+        rows, values, counts = map(np.concatenate, zip(*parts, strict=True))
+        members = [(rows == group) | (group not in rows) for group in range(len(elements) + 1)]
+        with one_blas_thread:
+            spreads = [_spread(values[chosen]) for chosen in members]
+        centres, whitening = map(np.array, zip(*spreads, strict=True))
+        ranges = np.array([[counts[chosen].min(), counts[chosen].max()] for chosen in members])
+        return cls(np.array(reach), codes, groups, centres, whitening, shortest, ranges)
+
+    def described(self, numbers: np.ndarray, pairs: Pairs) -> np.ndarray:
+        """Return (N, D): the moments of order 0, and the lengths of those of each higher order."""
+        return _described(self._table, self.codes, numbers, pairs)
+
+    def whitened(self, numbers: np.ndarray, pairs: Pairs, rows: np.ndarray) -> np.ndarray:
+        """Return (rows, D): how some atoms differ from their element's, in standard deviations."""
+        values = self.described(numbers, pairs)[rows]
+        groups = self.groups[numbers[rows]]
+        for group in np.unique(groups):
+            chosen = groups == group
+            values[chosen] = (values[chosen] - self.centres[group]) @ self.whitening[group].T
+        return values
+
+    @cached_property
+    def contacts(self) -> np.ndarray:
+        """(119, 119): the distance in Å under which two atoms are in a new contact."""
+        return np.minimum(0.8 * self.shortest, 1.25 * (covalent_radii[:, None] + covalent_radii))
+
+    @cached_property
+    def _table(self) -> RadialTable:
+        return _radial_table(self.codes, float(self.reach))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        codes = checked(arrays, "codes", (ELEMENTS, None))
+        groups = checked(arrays, "groups", (ELEMENTS,), "i")
+        count, width = int(groups.max()) + 1, ORDERS * WAVES * codes.shape[1]
+        if groups.min() < 0 or not REACH <= checked(arrays, "reach", ()) <= 20:
+            raise ValueError("the surroundings are out of range")
+        return cls(
+            arrays["reach"],
+            codes,
+            groups,
+            checked(arrays, "centres", (count, width)),
+            checked(arrays, "whitening", (count, width, width)),
+            checked(arrays, "shortest", (ELEMENTS, ELEMENTS), finite=False),
+            checked(arrays, "neighbors", (count, 2)),
+        )
+
+
+def neighbor_counts(numbers: np.ndarray, pairs: Pairs) -> np.ndarray:
+    """Return each atom's coordination (N,), counted smoothly out to 1.3 bond lengths."""
+    lengths = pairs.distances() / covalent_radii[numbers[pairs.ends]].sum(axis=1)
+    terms = np.clip((1.4 - lengths) / 0.2, 0, 1)
+    return np.bincount(pairs.ends.ravel(), np.repeat(terms, 2), len(numbers))
+
+
+def _spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    count, width = values.shape
+    centre = values.mean(axis=0)
+    covariance = (values - centre).T @ (values - centre) / count
+    # With few atoms for their width, some directions look empty only by chance.
+    share = RIDGE + min(0.01 * (width / count) ** 4, 0.1)
+    ridge = share * np.trace(covariance) / width + 1e-12
+    covariance, radial = covariance + ridge * np.eye(width), width // ORDERS
+    whitening = np.tril(np.linalg.inv(np.linalg.cholesky(covariance)))
+    variances, axes = np.linalg.eigh(covariance[:radial, :radial])
+    whitening[:radial, :radial] = (axes / np.sqrt(variances)).T
+    return centre, whitening
+
+
+def _codes(elements: np.ndarray) -> np.ndarray:
+    width = min(len(elements), CODES)
+    drawn = np.linalg.qr(np.random.default_rng(0).normal(size=(len(elements), width)))[0]
+    codes = np.full((ELEMENTS, width), 1.5)
+    codes[elements] = drawn / np.linalg.norm(drawn, axis=1, keepdims=True)
+    return codes
+
+
+def _radial_table(codes: np.ndarray, reach: float) -> RadialTable:
+    # It ends in a piece that is zero, which then serves all pairs beyond the reach.
+    return RadialTable(partial(_radial, codes, reach), reach + 3 * SPACING, SPACING)
+
+
+def _radial(codes: np.ndarray, reach: float, number: int, distances: np.ndarray) -> np.ndarray:
+    x = np.minimum(distances / reach, 1)[:, None]
+    waves = np.cos(np.pi * (x + 0.8 * x * (1 - x)) * np.arange(WAVES)) * (1 - x**2) ** 2
+    values = (codes[number][:, None] * waves[:, None]).reshape(len(distances), 1, -1)
+    return values * (distances[:, None, None] ** 2 + 0.25) ** (-np.c_[:ORDERS] / 2)
+
+
+def _described(
+    table: RadialTable, codes: np.ndarray, numbers: np.ndarray, pairs: Pairs
+) -> np.ndarray:
+    moments = Moments(pairs, *table.lookup(numbers), table.spacing)
+    return _lengths(moments.values, codes.shape[1] * WAVES)
+
+
+@vectorised
+def _lengths(moments: np.ndarray, width: int) -> np.ndarray:
+    out = np.full((len(moments), ORDERS * width), 1e-4)
+    for atom in range(len(out)):
+        for order in range(1, ORDERS):
+            for row in range(order * order, (order + 1) * (order + 1)):
+                for k in range(width):
+                    out[atom, order * width + k] += moments[atom, row, k] ** 2
+        for k in range(ORDERS * width):
+            out[atom, k] = moments[atom, 0, k] if k < width else np.sqrt(out[atom, k])
+    return out
+
+
+@vectorised
+def _distances(
+    values: np.ndarray,
+    groups: np.ndarray,
+    sizes: np.ndarray,
+    centres: np.ndarray,
+    whitening: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    width, radial, stop = values.shape[1], values.shape[1] // ORDERS, 0
+    atoms, totals = np.zeros((len(values), 3)), np.zeros((len(sizes), len(centres), 3, radial))
+    offset, along = np.empty(width), np.empty(width)
+    for index in range(len(sizes)):
+        sums = totals[index]
+        stop += sizes[index]
+        for atom in range(stop - sizes[index], stop):
+            group, squared = groups[atom], 1.0
+            for k in range(width):
+                offset[k] = values[atom, k] - centres[group, k]
+            for axis in range(width):
+                total, row = 0.0, whitening[group, axis]
+                for k in range(max(radial, (axis // 8 + 1) * 8)):
+                    total += row[k] * offset[k]
+                along[axis] = total
+                squared += total * total
+                if axis == radial - 1:
+                    atoms[atom, 0] = np.sqrt(squared)
+            atoms[atom, 1] = np.sqrt(squared)
+            weight = 1 / (radial + atoms[atom, 0] ** 2)  # so that a few odd atoms are no shift
+            sums[group, 2, 0] += weight
+            for axis in range(radial):
+                sums[group, 0, axis] += weight * along[axis]
+                sums[group, 1, axis] += along[axis] ** 2
+    return atoms, totals
+
+
+@compiled
+def _of_structures(totals: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    structures = np.zeros((len(sizes), 2))
+    for index, sums in enumerate(totals):
+        weights = sums[:, 2, 0]
+        for group in range(len(sums)):
+            if weights[group]:
+                structures[index, 0] += np.sum(sums[group, 0] ** 2) / weights[group] / weights.sum()
+                structures[index, 1] += sums[group, 1].max() / sizes[index]
+    return np.sqrt(structures)
