@@ -27,7 +27,7 @@ NOVELTY_WITHOUT_FORCES = 5.0
 
 
 class Guard:
-    """A watch on a run, which stops it before the model's forces are wrong. It checks every step.
+    """A watch on a run, which aims to stop it before the forces are wrong. It checks every step.
 
     ``Guard()`` has a tolerance of 1 eV/Å, or of five usual errors if that is more. With only
     ``max_`` limits, only those apply. Non-finite values, and an unknown element, charge or spin,
@@ -42,7 +42,7 @@ class Guard:
     max_novelty
         On the largest novelty. A tenth of good atoms are over 1, so set it well above that.
     tolerance
-        Stop before the true error of any atom's force passes this, in eV/Å. If the cell moves, also
+        Aim to stop before the true error of any atom's force passes this, in eV/Å. If the cell moves, also
         stop at a pressure error of 1 GPa, or five usual errors. A relaxation or a band is held to
         it at its end, and is stopped on the way only if it gets much worse.
     """
