@@ -1,14 +1,15 @@
 import os
 import runpy
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 from ase.build import bulk, molecule
-from ase.calculators.emt import EMT
-from helpers import labelled
+from helpers import SEED
+from models.make import STORED, potential_in
+from samples import alloy_training, alloys, rattled, strained_alloy
 
-from ase_uq import ActiveLearner, GMPPotential, IBUQPotential, UncertainCalculator
+from ase_uq import ActiveLearner, UncertainCalculator
 
 
 @pytest.fixture(scope="session")
@@ -22,26 +23,10 @@ def data():
     return folder
 
 
-def rattled(build, count, seed, size):
-    rng, frames = np.random.default_rng(seed), []
-    for _ in range(count):
-        atoms = build(rng)
-        atoms.rattle(size * rng.uniform(0.3, 1), rng=rng)
-        frames.append(labelled(atoms, EMT()))
-    return frames
-
-
-def strained_alloy(rng):
-    atoms = bulk("Cu", a=3.65, cubic=True).repeat((2, 1, 1))
-    atoms.symbols[rng.permutation(8)[: rng.integers(3)]] = "Ag"
-    atoms.set_cell(atoms.cell @ (np.eye(3) + rng.normal(0, 0.02, (3, 3))), scale_atoms=True)
-    return atoms
-
-
 @pytest.fixture(scope="session")
 def alloy_sets():
     """Independent draws of copper with some silver: training, calibration and test."""
-    return [rattled(strained_alloy, n, seed, 0.15) for seed, n in enumerate((150, 150, 300))]
+    return [alloy_training(), alloys(150, 1), alloys(300, 2)]
 
 
 @pytest.fixture(scope="session")
@@ -57,19 +42,21 @@ def common_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def model_paths(alloy_sets, common_folder):
+def potentials(common_folder):
+    """Gives a potential of tests/models by its name. With another seed, it is trained anew."""
+    return partial(potential_in, common_folder if SEED else STORED)
+
+
+@pytest.fixture(scope="session")
+def model_paths(alloy_sets, potentials, common_folder):
     """Gives the file of a calibrated alloy model, for the name of a backend."""
     training, calibration, _ = alloy_sets
-
-    def made(backend):
-        if backend == "gmp":
-            return GMPPotential(seed=0).fit(training, max_steps=700)
-        return IBUQPotential.from_gmp(UncertainCalculator.load(saved("gmp")).potential, training)
 
     def saved(backend):
         if not (path := common_folder / backend / "alloy.uq").exists():
             path.parent.mkdir(exist_ok=True)
-            UncertainCalculator(made(backend)).calibrate(calibration, training=training).save(path)
+            calc = UncertainCalculator(potentials(backend))
+            calc.calibrate(calibration, training=training).save(path)
         return path
 
     return saved
@@ -94,7 +81,7 @@ def calc(model_path):
 @pytest.fixture
 def copper(calc):
     atoms = bulk("Cu", cubic=True).repeat((2, 1, 1))
-    atoms.rattle(0.04, seed=1)
+    atoms.rattle(0.04, seed=SEED + 1)
     atoms.calc = calc
     return atoms
 
@@ -108,7 +95,7 @@ def gold_pool():
         atoms.symbols[rng.integers(8)] = "Au"
         return atoms
 
-    pairs = zip(rattled(build, 150, 10, 0.15), rattled(strained_alloy, 150, 11, 0.15), strict=True)
+    pairs = zip(rattled(build, 150, 10, 0.15), alloys(150, 11), strict=True)
     return [atoms for pair in pairs for atoms in pair]
 
 

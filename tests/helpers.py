@@ -1,6 +1,11 @@
+import os
+
 import numpy as np
 import pytest
 from ase.calculators.singlepoint import SinglePointCalculator
+
+SEED = 1000 * int(os.environ.get("ASE_UQ_TEST_SEED", "0"))
+"""Added to the seeds of data, training and dynamics. In steps of 1000, no two runs share one."""
 
 each_backend = pytest.mark.parametrize("backend", ["gmp", "ibuq"])
 

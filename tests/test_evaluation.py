@@ -5,8 +5,8 @@ from html.parser import HTMLParser
 import ase.io
 import numpy as np
 import pytest
-from conftest import rattled, strained_alloy
 from helpers import with_labels
+from samples import rattled, strained_alloy
 from scipy import stats
 from uncertainty_toolbox import metrics_calibration, metrics_scoring_rule
 from uncertainty_toolbox.metrics_accuracy import prediction_error_metrics

@@ -5,9 +5,9 @@ import ase.db
 import numpy as np
 import pytest
 from ase.calculators.emt import EMT
-from conftest import rattled, strained_alloy
 from helpers import each_backend, energy_mae, force_mae, labelled
 from matplotlib.image import imread
+from samples import rattled, strained_alloy
 
 from ase_uq import ActiveLearner, InputError, UncertainCalculator, evaluate
 from ase_uq.errors import RunFolderError

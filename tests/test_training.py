@@ -6,8 +6,8 @@ from ase import Atoms, units
 from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces
-from conftest import rattled
 from helpers import energy_mae, labelled
+from samples import rattled
 
 from ase_uq import AseUqWarning, GMPDescriptor, GMPPotential, UncertainCalculator
 from ase_uq.data.labels import as_example

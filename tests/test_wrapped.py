@@ -12,8 +12,8 @@ from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
 from ase.calculators.lj import LennardJones
 from ase.calculators.mixing import SumCalculator
-from conftest import rattled
 from helpers import with_labels
+from samples import rattled
 
 from ase_uq import (
     AseUqWarning,

@@ -1,0 +1,30 @@
+"""Structures that EMT labels. `ASE_UQ_TEST_SEED` gives other draws of them."""
+
+import numpy as np
+from ase.build import bulk
+from ase.calculators.emt import EMT
+from helpers import SEED, labelled
+
+
+def rattled(build, count, seed, size):
+    rng, frames = np.random.default_rng(SEED + seed), []
+    for _ in range(count):
+        atoms = build(rng)
+        atoms.rattle(size * rng.uniform(0.3, 1), rng=rng)
+        frames.append(labelled(atoms, EMT()))
+    return frames
+
+
+def strained_alloy(rng):
+    atoms = bulk("Cu", a=3.65, cubic=True).repeat((2, 1, 1))
+    atoms.symbols[rng.permutation(8)[: rng.integers(3)]] = "Ag"
+    atoms.set_cell(atoms.cell @ (np.eye(3) + rng.normal(0, 0.02, (3, 3))), scale_atoms=True)
+    return atoms
+
+
+def alloys(count, seed):
+    return rattled(strained_alloy, count, seed, 0.15)
+
+
+def alloy_training():
+    return alloys(150, 0)
