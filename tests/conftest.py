@@ -105,7 +105,7 @@ def learner(calc, alloy_sets, tmp_path):
 
     def make(directory="run", steps=10, **options):
         start = {"training": alloy_sets[0], "calibration": alloy_sets[1]}
-        options = start | {"fit_options": {"max_steps": steps}} | options
+        options = start | {"fit_options": {"max_steps": steps}, "seed": SEED} | options
         return ActiveLearner(calc, directory=tmp_path / directory, **options)
 
     return make

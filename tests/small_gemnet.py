@@ -2,6 +2,7 @@
 
 import ase.db
 import numpy as np
+from helpers import SEED
 
 from ase_uq.potentials.pretrained.gemnet.loading import import_fairchem
 from ase_uq.potentials.pretrained.isolation import undisturbed
@@ -111,7 +112,7 @@ def make_checkpoint(folder, frames, model, epochs):
             identifier="",
             local_rank=0,
             run_dir=str(folder),
-            seed=0,
+            seed=SEED,
             logger="tensorboard",
             cpu=True,
             is_debug=True,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from ase.build import bulk
 from ase.calculators.emt import EMT
-from helpers import labelled, with_labels
+from helpers import SEED, labelled, with_labels
 
 from ase_uq import AseUqWarning, InputError, read_dataset, split_isolated_atoms
 
@@ -82,7 +82,7 @@ def test_a_shift_of_like_structures_is_a_mix_and_two_phases_are_not():
     def frames(lattice_constant, shift, seeds):
         for seed in seeds:
             atoms = bulk("Cu", a=lattice_constant, cubic=True)
-            atoms.rattle(0.02, seed=seed)
+            atoms.rattle(0.02, seed=SEED + seed)
             yield labelled(atoms, EMT(), energy=EMT().get_potential_energy(atoms) + shift)
 
     usual = list(frames(3.6, 0, range(10)))

@@ -6,7 +6,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase.calculators.emt import EMT
-from helpers import labelled
+from helpers import SEED, labelled
 from oracles import Logged, calls
 
 from ase_uq import ActiveLearner, AseUqError, AseUqWarning, Guard, InputError, audit, evaluate
@@ -17,7 +17,7 @@ from ase_uq.dynamics import langevin
 @pytest.fixture
 def hot_run(copper, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    dynamics = langevin(copper, 2000, 5, 0.05, np.random.default_rng(0))
+    dynamics = langevin(copper, 2000, 5, 0.05, np.random.default_rng(SEED))
     Guard(max_novelty=np.inf).run(dynamics, 900, "md.extxyz", interval=6)
     return tmp_path / "md.extxyz"
 
@@ -28,7 +28,7 @@ def test_the_new_bars_cover_the_rest_of_the_run(calc, hot_run):
     for atoms in truth:
         del atoms.info["predicted_energy"]
     for seed in range(6):
-        found = audit(calc, frames, EMT, labels=29, seed=seed)
+        found = audit(calc, frames, EMT, labels=29, seed=SEED + seed)
         drawn = {atoms.info["frame"] for atoms in found.labelled}
         rest = evaluate(found.calculator, [a for i, a in enumerate(truth) if i not in drawn])
         coverage.append([rest.energy.bar.coverage, rest.forces.bar.coverage])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from ase.calculators.emt import EMT
-from helpers import each_backend, labelled, with_labels
+from helpers import SEED, each_backend, labelled, with_labels
 
 from ase_uq import (
     AseUqWarning,
@@ -105,7 +105,7 @@ def test_a_rare_element_uses_the_pooled_quantile(calc, alloy_sets):
 
 def test_a_bare_call_answers_for_the_attached_atoms_as_they_are_now(calc, copper, alloy_sets):
     first = calc.get_property("uncertainty")
-    copper.rattle(0.1, seed=5)
+    copper.rattle(0.1, seed=SEED + 5)
     calc.get_property("uncertainty", alloy_sets[2][0])
     assert (
         first != calc.get_property("uncertainty") == calc.get_property("uncertainty", copper.copy())

@@ -7,7 +7,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase import Atoms
-from helpers import with_labels
+from helpers import SEED, with_labels
 from matplotlib.image import imread
 
 from ase_uq import GMPPotential, UncertainCalculator
@@ -73,9 +73,11 @@ def test_predict_keeps_labels_and_adds_bars(run, calc, alloy_sets, suffix):
 
 def test_md_finishes_when_cool_and_stops_when_hot(run, copper):
     ase.io.write("start.xyz", copper.copy())
-    assert run("md alloy.uq start.xyz --steps 50 --temperature 200")["stopped"] is False
+    assert (
+        run(f"md alloy.uq start.xyz --steps 50 --temperature 200 --seed {SEED}")["stopped"] is False
+    )
     assert len(ase.io.read("md.extxyz", ":")) == 6
-    hot = run("md alloy.uq start.xyz --temperature 9000 -o hot.traj")
+    hot = run(f"md alloy.uq start.xyz --temperature 9000 -o hot.traj --seed {SEED}")
     assert hot["stopped"]
     assert ase.io.read("hot.traj").info["step"] == hot["step"]
 
@@ -110,7 +112,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_demo_does_the_whole_job(run):
-    results = run("demo")
+    results = run(f"demo --seed {SEED}")
     assert results["stopped"]
     assert results["step"] > 150  # where it passes the training temperature
     assert results["test"]["forces"]["mae"] < 0.01

@@ -9,7 +9,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase import units
-from helpers import energy_mae, force_mae, with_labels
+from helpers import SEED, energy_mae, force_mae, with_labels
 
 from ase_uq import AseUqWarning, GMPPotential, InputError, read_dataset, split_isolated_atoms
 from ase_uq.cli import main
@@ -246,12 +246,12 @@ def test_weights_are_followed(cases):
         read_dataset(cases / "copper-test.extxyz"),
     )
     frames[0].calc.results["energy"], frames[0].info["config_energy_weight"] = 500.0, 0
-    potential = GMPPotential().fit(frames, max_steps=100, batch_size=8)
+    potential = GMPPotential(seed=SEED).fit(frames, max_steps=100, batch_size=8)
     assert force_mae(potential, test) < 0.03
     assert energy_mae(potential, test) < 0.02
     twins = [with_labels(frames[1], energy=energy) for energy in (0.0, 1.0)]
     twins[1].info["config_weight"] = 5
-    assert GMPPotential().fit(twins, max_steps=80).predict(frames[1]).energy > 0.9
+    assert GMPPotential(seed=SEED).fit(twins, max_steps=80).predict(frames[1]).energy > 0.9
 
 
 def test_md_starts_keep_what_the_file_says(cases, model_path, tmp_path, monkeypatch, capsys):

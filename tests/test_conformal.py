@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from helpers import SEED
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
@@ -19,7 +20,7 @@ from ase_uq.uncertainty.latent.thinning import thinned
 @given(st.integers(1, 400), st.integers(1, 99))
 def test_the_quantile_is_the_exact_order_statistic(count, percent):
     rank = math.ceil((count + 1) * (1 - Fraction(percent, 100)))
-    scores = np.random.default_rng(count).permutation(count) + 1.0
+    scores = np.random.default_rng(SEED + count).permutation(count) + 1.0
     assert (rank <= count) == (count >= scores_needed(percent / 100))
     if rank <= count:
         assert conformal_quantile(scores, percent / 100) == rank
@@ -34,7 +35,7 @@ def test_nine_scores_give_the_largest_and_eight_are_refused():
 @pytest.mark.parametrize("dimensions", [2, 8, 64, 256])
 @pytest.mark.parametrize("offset", [0, 1000])
 def test_search_is_exact_even_where_float32_products_are_not(dimensions, offset):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     search = NeighborSearch(offset + rng.normal(size=(700, dimensions)))
     queries = np.vstack([offset + rng.normal(size=(40, dimensions)), search.points[:3]])
     distances = np.sort(cdist(queries, search.points.astype(float)))
@@ -45,13 +46,13 @@ def test_search_is_exact_even_where_float32_products_are_not(dimensions, offset)
 
 @pytest.mark.parametrize("dimensions", [3, 20])
 def test_a_broken_latent_is_never_close(dimensions):
-    search = NeighborSearch(np.random.default_rng(0).normal(size=(30, dimensions)))
+    search = NeighborSearch(np.random.default_rng(SEED).normal(size=(30, dimensions)))
     queries = np.array([np.nan, np.inf, 1e60])[:, None] * np.ones(dimensions)
     assert not (search.mean_distance(queries, 3) < 1e50).any()
 
 
 def test_thinning_keeps_a_rare_cluster():
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     points = np.vstack([rng.normal(size=(3000, 20)), 30 + rng.normal(size=(2, 20))])
     kept = thinned(points, 50)
     assert len(np.unique(kept, axis=0)) == 50
@@ -59,7 +60,7 @@ def test_thinning_keeps_a_rare_cluster():
 
 
 def test_distance_is_the_papers_on_standardised_mean_latents():
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     latents = [rng.normal(size=(4, 12)) * np.geomspace(1, 50, 12) for _ in range(60)]
     space = LatentSpace.from_latents(latents[:50], [np.ones(4, int)] * 50)
     means = np.mean(latents, axis=1)
@@ -76,7 +77,7 @@ def test_identical_references_give_no_zero_distance():
 
 
 def test_clumped_atoms_do_not_get_vanishing_distances():
-    rng, numbers = np.random.default_rng(0), np.ones(10, int)
+    rng, numbers = np.random.default_rng(SEED), np.ones(10, int)
     relaxed, others = rng.normal(size=(10, 20)), rng.normal(size=(20, 10, 20))
     latents = [*(relaxed + 1e-3 * rng.normal(size=(60, 10, 20))), *others]
     space = LatentSpace.from_latents(latents, [numbers] * 80)

@@ -13,7 +13,7 @@ from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 from ase.calculators.lj import LennardJones
 from ase.calculators.mixing import LinearCombinationCalculator
-from helpers import force_mae, labelled
+from helpers import SEED, force_mae, labelled
 
 from ase_uq import (
     ActiveLearner,
@@ -41,7 +41,7 @@ def rough():
 @pytest.fixture(scope="module")
 def corrected(alloy_sets):
     frames = alloy_sets[0][:24]
-    potential = CorrectedPotential(CalculatorPotential(rough())).fit(
+    potential = CorrectedPotential(CalculatorPotential(rough()), seed=SEED).fit(
         frames, max_steps=150, batch_size=6
     )
     return UncertainCalculator(potential).calibrate(frames)
@@ -94,12 +94,12 @@ def test_far_from_the_labels_it_is_the_base(corrected):
 
 
 def test_a_base_that_is_right_is_left_alone(alloy_sets):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     noisy = [
         labelled(a, EMT(), forces=a.get_forces() + rng.normal(0, 0.05, (8, 3)))
         for a in alloy_sets[0][:5]
     ]
-    potential = CorrectedPotential(CalculatorPotential(EMT())).fit(noisy, max_steps=60)
+    potential = CorrectedPotential(CalculatorPotential(EMT()), seed=SEED).fit(noisy, max_steps=60)
     assert force_mae(potential, alloy_sets[2][:5]) < 1e-9
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from ase import Atoms
 from ase.build import bulk, fcc111, molecule
+from helpers import SEED
 from scipy.spatial.transform import Rotation
 
 from ase_uq import GMPDescriptor, InputError
@@ -65,7 +66,7 @@ def test_features_ignore_rotation_order_wrapping_and_replication(form):
 @pytest.mark.parametrize("form", FORMS)
 def test_gradient_matches_finite_differences(form):
     descriptor, atoms = GMPDescriptor(form=form), triclinic()
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     weights, direction = rng.normal(size=(3, descriptor.size)), rng.normal(size=(3, 3))
 
     def value(step):

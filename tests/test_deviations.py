@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
-from helpers import with_labels
+from helpers import SEED, with_labels
 from scipy import stats
 
 from ase_uq import (
@@ -27,7 +27,7 @@ def backend():
 @pytest.fixture(scope="module", params=[IBUQPotential, EnsemblePotential, DropoutPotential])
 def rough(request, alloy_sets):
     training, calibration, _ = alloy_sets
-    potential = request.param().fit(training[:60], max_steps=60)
+    potential = request.param(seed=SEED).fit(training[:60], max_steps=60)
     return UncertainCalculator(potential).calibrate(calibration, training=training[:60])
 
 
@@ -60,7 +60,9 @@ def test_deviations_are_invariant_and_extensive(rough, alloy_sets):
 
 
 def test_a_raw_ensemble_bar_is_the_gaussian_interval_of_its_members(water_frames):
-    members = [GMPPotential(seed=seed).fit(water_frames[:30], max_steps=20) for seed in range(3)]
+    members = [
+        GMPPotential(seed=SEED + seed).fit(water_frames[:30], max_steps=20) for seed in range(3)
+    ]
     calc = UncertainCalculator(EnsemblePotential(members), scale="raw-deviation", alpha=0.05)
     calc.calibrate(water_frames[30:-1], training=water_frames[:30])
     votes = [member.predict(water_frames[-1]).energy for member in members]
@@ -90,7 +92,7 @@ def test_the_bar_is_the_deviation_times_the_quantile(calc, copper):
 
 def test_the_bottleneck_trains_on_energies_alone(water_frames):
     frames = [with_labels(atoms, energy=atoms.get_potential_energy()) for atoms in water_frames]
-    calc = UncertainCalculator(IBUQPotential().fit(frames[:30], max_steps=100))
+    calc = UncertainCalculator(IBUQPotential(seed=SEED).fit(frames[:30], max_steps=100))
     calc.calibrate(frames[30:], training=frames[:30])
     stretched = frames[0].copy()
     stretched.positions *= 1.6

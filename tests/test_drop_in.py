@@ -22,7 +22,7 @@ from ase.mep import NEB
 from ase.optimize import BFGS, FIRE, LBFGS
 from ase.phonons import Phonons
 from ase.vibrations import Vibrations
-from helpers import each_backend
+from helpers import SEED, each_backend
 
 from ase_uq.dynamics import langevin
 
@@ -48,19 +48,19 @@ def test_a_cell_filter_finds_the_lattice_constant(calc):
 
 
 def test_nve_conserves_energy(copper):
-    thermalize_momenta(copper, 500, rng=np.random.default_rng(0))
+    thermalize_momenta(copper, 500, rng=np.random.default_rng(SEED))
     energies = [copper.get_total_energy() for _ in VelocityVerlet(copper, 2 * units.fs).irun(500)]
     assert np.ptp(energies) / len(copper) < 1e-4
 
 
 def test_langevin_holds_the_temperature(copper):
-    dynamics = langevin(copper, 400, 5, 0.05, np.random.default_rng(0))
+    dynamics = langevin(copper, 400, 5, 0.05, np.random.default_rng(SEED))
     temperatures = [copper.get_temperature() for _ in dynamics.irun(1000)]
     assert np.mean(temperatures[100:]) == pytest.approx(400, rel=0.15)
 
 
 def test_npt_follows_the_pressure(copper):
-    thermalize_momenta(copper, 100, rng=np.random.default_rng(0))
+    thermalize_momenta(copper, 100, rng=np.random.default_rng(SEED))
     start = copper.get_volume()
     dynamics = IsotropicMTKNPT(
         copper, 4 * units.fs, 100, 5 * units.GPa, 50 * units.fs, 200 * units.fs

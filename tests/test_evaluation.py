@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import ase.io
 import numpy as np
 import pytest
-from helpers import with_labels
+from helpers import SEED, with_labels
 from samples import rattled, strained_alloy
 from scipy import stats
 from uncertainty_toolbox import metrics_calibration, metrics_scoring_rule
@@ -16,7 +16,7 @@ from ase_uq.evaluation import metrics
 
 
 def test_the_metrics_agree_with_uncertainty_toolbox():
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     sigmas = rng.uniform(0.5, 2, 400)
     errors = rng.standard_t(3, 400) * sigmas * 0.9
     peer = np.zeros(400), sigmas, errors

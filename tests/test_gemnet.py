@@ -19,7 +19,7 @@ from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
 from ase.md.verlet import VelocityVerlet
-from helpers import energy_mae, force_mae, labelled, with_labels
+from helpers import SEED, energy_mae, force_mae, labelled, with_labels
 from small_gemnet import FULL_SIZE, SMALL, make_checkpoint
 
 from ase_uq import (
@@ -47,7 +47,7 @@ pytestmark = [
 
 
 def slabs(count, seed, metal="Cu"):
-    rng, frames = np.random.default_rng(seed), []
+    rng, frames = np.random.default_rng(SEED + seed), []
     for _ in range(count):
         atoms = fcc111(metal, (2, 2, 2), vacuum=6, periodic=True)
         add_adsorbate(atoms, "O", 1.4, "fcc")
@@ -256,7 +256,9 @@ def test_the_file_finds_its_weights_and_refuses_others(checkpoint, sets, tmp_pat
 def test_active_learning_fine_tunes_it(calc, sets, tmp_path):
     pool, test = slabs(40, 3, "Ni"), slabs(10, 4, "Ni")
     options = {"max_steps": 40, "learning_rate": 3e-3}
-    learner = ActiveLearner(calc, calibration=sets[1][:30], directory=tmp_path, fit_options=options)
+    learner = ActiveLearner(
+        calc, calibration=sets[1][:30], directory=tmp_path, fit_options=options, seed=SEED
+    )
     learner.learn_from_pool(pool, rounds=1, batch_size=24)
     tuned = learner.calculator
     assert force_mae(tuned.potential, test) < 0.9 * force_mae(calc.potential, test)
@@ -315,7 +317,7 @@ def test_a_gpu_is_used_when_told_or_its_absence_named(checkpoint, calc, sets):
 
 
 def test_the_plain_torch_operations_match_loops():
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     values, index = (
         torch.tensor(rng.normal(size=(20, 3))),
         torch.tensor(np.sort(rng.choice([0, 1, 3], 20))),

@@ -19,7 +19,7 @@ from ase.mep import NEB
 from ase.neighborlist import neighbor_list
 from ase.optimize import BFGS, FIRE
 from ase.optimize.sciopt import SciPyFminCG
-from helpers import each_backend
+from helpers import SEED, each_backend
 
 from ase_uq import (
     AseUqWarning,
@@ -44,7 +44,7 @@ def thrown(atoms):
 
 
 def test_a_good_run_finishes_and_the_guard_lets_go(copper):
-    dynamics = langevin(copper, 300, rng=np.random.default_rng(0))
+    dynamics = langevin(copper, 300, rng=np.random.default_rng(SEED))
     outcome = Guard().run(dynamics, steps=200)
     assert (outcome.stopped, outcome.step, outcome.worst_atom) == (False, 200, None)
     np.testing.assert_array_equal(outcome.atoms.positions, copper.positions)
@@ -118,7 +118,7 @@ def test_trajectories_keep_the_bars(copper, calc, tmp_path, suffix):
 
 
 def test_an_interval_thins_the_trajectory_but_keeps_its_end(copper, tmp_path):
-    dynamics = langevin(copper, 100, rng=np.random.default_rng(0))
+    dynamics = langevin(copper, 100, rng=np.random.default_rng(SEED))
     Guard().run(dynamics, 25, tmp_path / "md.extxyz", interval=10)
     assert [atoms.info["step"] for atoms in ase.io.read(tmp_path / "md.extxyz", ":")] == [
         0,
@@ -170,7 +170,10 @@ def test_a_stop_at_step_zero_is_explained(copper, tmp_path):
 
 @pytest.mark.parametrize("field", ["energy", "forces", "latents"])
 def test_non_finite_results_stop_it(copper, calc, monkeypatch, field):
-    dynamics, predict = langevin(copper, 100, rng=np.random.default_rng(0)), calc.potential.predict
+    dynamics, predict = (
+        langevin(copper, 100, rng=np.random.default_rng(SEED)),
+        calc.potential.predict,
+    )
 
     def failing(atoms):
         prediction = predict(atoms)
@@ -234,7 +237,7 @@ def test_pilot_runs_give_the_conformal_quantile_of_their_maxima(copper, calc, tm
     def dynamics(seed):
         atoms = copper.copy()
         atoms.calc = calc
-        return langevin(atoms, 400, 5, rng=np.random.default_rng(seed))
+        return langevin(atoms, 400, 5, rng=np.random.default_rng(SEED + seed))
 
     guard = Guard.from_pilot_runs(calc, map(dynamics, range(9)), 0.3, steps=15)
     assert sum(guard.run(dynamics(seed), 15).stopped for seed in range(9)) == 9 - 7
@@ -255,7 +258,7 @@ def test_pilot_runs_give_the_conformal_quantile_of_their_maxima(copper, calc, tm
 
 @pytest.mark.parametrize("tolerance", [0.3, 1.0])
 def test_a_tolerance_is_on_the_true_error(copper, tolerance, tmp_path):
-    dynamics = langevin(copper, 300, 2, 0.05, np.random.default_rng(0))
+    dynamics = langevin(copper, 300, 2, 0.05, np.random.default_rng(SEED))
     dynamics.attach(lambda: dynamics.set_temperature(temperature_K=300 + 40 * dynamics.nsteps))
     outcome = Guard(tolerance=tolerance).run(dynamics, 3000, tmp_path / "md.traj")
     trusted = ase.io.read(tmp_path / "md.traj", ":-1")
@@ -313,7 +316,7 @@ def test_a_moving_cell_is_stopped_before_its_pressure_is_wrong(copper):
     options = {
         "T_tau": 50,
         "P_tau": 3000,
-        "rng": 0,
+        "rng": SEED,
         "hydrostatic": True,
         "temperature_K": 100,
         "P_mass": 4e7,

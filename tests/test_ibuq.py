@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from helpers import SEED
 from scipy import stats
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import check_estimator
@@ -21,24 +22,27 @@ GRID = np.linspace(0, 1, 20)
 
 
 def wave(count, seed):
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(SEED + seed)
     x = rng.uniform(-1, 1, (count, 2))
     return x, 50 + 10 * np.sin(2 * x[:, 0]) * x[:, 1] + rng.normal(0, 0.5, count)
 
 
 def antiderivatives(count, seed, frequencies=(1, 2, 3)):
-    weights, k = np.random.default_rng(seed).normal(size=(count, 3)), np.c_[list(frequencies)]
+    weights, k = (
+        np.random.default_rng(SEED + seed).normal(size=(count, 3)),
+        np.c_[list(frequencies)],
+    )
     return weights @ np.cos(k * GRID), weights @ (np.sin(k * GRID) / k)
 
 
 @pytest.fixture(scope="module")
 def regressor():
-    return IBUQRegressor(max_steps=700).fit(*wave(400, 0))
+    return IBUQRegressor(max_steps=700, seed=SEED).fit(*wave(400, 0))
 
 
 @pytest.fixture(scope="module")
 def operator():
-    return IBUQDeepONet(max_steps=700).fit(*antiderivatives(500, 0))
+    return IBUQDeepONet(max_steps=700, seed=SEED).fit(*antiderivatives(500, 0))
 
 
 def test_the_deviation_is_honest_on_the_data_and_grows_away_from_them(regressor):
@@ -63,7 +67,7 @@ def test_an_operator_is_learned_and_doubted_on_rougher_functions(operator):
 
 
 def test_the_flow_keeps_volume_and_samples_at_its_temperature():
-    with seeded(0):
+    with seeded(SEED):
         u = torch.randn(2000, 2)
         density = WideDensity(2, tau=9.0, couplings=2)
         density.fit(torch.stack([u[:, 0], u[:, 0] ** 2 + 0.3 * u[:, 1]], dim=1), steps=150)
@@ -75,7 +79,7 @@ def test_the_flow_keeps_volume_and_samples_at_its_temperature():
 
 
 def test_the_penalty_is_the_gaussian_divergence_when_the_marginal_is_normal():
-    with seeded(0):
+    with seeded(SEED):
         options = {"couplings": 0, "draws": 8, "first_logit": 0.0}
         bottleneck = Bottleneck([WideDensity(1, 4.0, 0)], 2, 4, **options)
         code, confidence = torch.tensor([1.5, -0.5]), torch.tensor([0.9, 0.3])
@@ -88,7 +92,7 @@ def test_the_penalty_is_the_gaussian_divergence_when_the_marginal_is_normal():
 
 
 def test_mixup_blends_inputs_and_outputs_alike():
-    with seeded(0):
+    with seeded(SEED):
         x = torch.randn(200, 3)
         blended, y = mixup(x, 2 * x[:, :1] + 1, 0.5)
     assert not torch.allclose(blended, x)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ase.build import bulk
+from helpers import SEED
 
 from ase_uq.gmp.matrices import in_panels, multiply
 from ase_uq.potentials.gmp_snn.network import Network, initial_weights
@@ -14,13 +15,13 @@ from ase_uq.structures.neighbors import find_pairs
 def alloy():
     atoms = bulk("Cu", a=3.65, cubic=True).repeat(2)
     atoms.symbols[[1, 9, 20]] = "Ag"
-    atoms.rattle(0.06, seed=0)
+    atoms.rattle(0.06, seed=SEED)
     return atoms.numbers, find_pairs(atoms, 5.5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-13), (np.float32, 1e-5)])
 def test_products_of_any_row_count_are_numpys(dtype, tolerance):
-    rng, counts = np.random.default_rng(0), np.arange(15)
+    rng, counts = np.random.default_rng(SEED), np.arange(15)
     matrices, values = rng.normal(size=(15, 7, 19)), rng.normal(size=(105, 7)).astype(dtype)
     panels = in_panels(matrices, dtype)
     out = np.ones((106, panels.shape[1] * panels.shape[3]), dtype)
@@ -34,7 +35,7 @@ def test_products_of_any_row_count_are_numpys(dtype, tolerance):
 @pytest.mark.parametrize("size", [1, 300])  # the larger goes far into both tails of SiLU
 def test_the_network_is_torchs(calc, hidden, size):
     inputs, (numbers, pairs) = calc.potential.model.inputs, alloy()
-    weights = initial_weights(inputs, hidden, 1.0, rng := np.random.default_rng(0))
+    weights = initial_weights(inputs, hidden, 1.0, rng := np.random.default_rng(SEED))
     network = Network(inputs, replace(weights, linear=rng.normal(size=inputs.size)))
     features = size * inputs.expand(numbers, pairs).features
     expected = network.by_torch(numbers, features, True, "cpu")

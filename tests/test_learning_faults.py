@@ -20,6 +20,7 @@ from ase.calculators.fd import calculate_numerical_forces
 from ase.io.trajectory import Trajectory
 from ase.md.nose_hoover_chain import MTKNPT, IsotropicMTKNPT, NoseHooverChainNVT
 from ase.md.velocitydistribution import thermalize_momenta
+from helpers import SEED
 from oracles import Killer
 
 from ase_uq import ActiveLearner, AseUqError, AseUqWarning, Guard, UncertainCalculator, evaluate
@@ -45,7 +46,7 @@ def test_the_final_bars_are_those_of_fresh_runs(learner, copper):
     assert "29 frames of fresh runs" in str(summary)
     copper.calc = calc = run.calculator
     assert calc.quantiles.count == 29
-    dynamics = thermostat(copper, np.random.default_rng(5))
+    dynamics = thermostat(copper, np.random.default_rng(SEED + 5))
     frames = [copper.copy() for _ in range(100) if dynamics.run(10)]
     for atoms in frames:
         atoms.calc = EMT()
@@ -91,7 +92,7 @@ def test_a_thermostat_and_its_trajectory_go_on_through_each_stop(
     writers = []
 
     def make(atoms, name="own.traj"):
-        thermalize_momenta(atoms, 300, rng=np.random.default_rng(0))
+        thermalize_momenta(atoms, 300, rng=np.random.default_rng(SEED))
         writers.append(Trajectory(tmp_path / name, "w", atoms) if opened else None)
         more = {} if kind is NoseHooverChainNVT else {"pressure_au": 0.0, "pdamp": 300 * units.fs}
         options = {"tdamp": 20 * units.fs, "trajectory": writers[-1] if opened else tmp_path / name}
@@ -115,7 +116,7 @@ def test_a_long_time_step_buys_no_label_and_can_be_changed(learner, copper):
 
 
 def test_the_bias_climbs_the_distance_and_its_frames_never_calibrate(learner, calc, copper):
-    weights = np.random.default_rng(0).normal(size=(8, 64))
+    weights = np.random.default_rng(SEED).normal(size=(8, 64))
 
     class Along(EMT):
         def calculate(self, atoms, *_):
@@ -309,7 +310,7 @@ def test_the_final_guard_follows_what_its_stops_showed(learner, copper):
     calc = run.calculator
     assert 0.5 <= calc.calibration.caution <= 1
     copper.calc = calc
-    dynamics = Thermostat(2500, 5)(copper, np.random.default_rng(3))
+    dynamics = Thermostat(2500, 5)(copper, np.random.default_rng(SEED + 3))
     outcome = guard.run(dynamics, 400, run.directory / "fresh.traj")
     frames = ase.io.read(run.directory / "fresh.traj", ":-1")
     assert (

@@ -8,7 +8,7 @@ from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.md.verlet import VelocityVerlet
 from ase.optimize import BFGS
-from helpers import each_backend
+from helpers import SEED, each_backend
 
 from ase_uq import ActiveLearner, AseUqError, Guard, InputError
 from ase_uq.cli import main
@@ -19,7 +19,7 @@ from ase_uq.learning.sampling.dynamics import ADAPTATION_RATE
 
 def test_from_one_structure_and_no_model(tmp_path):
     start = bulk("Cu", cubic=True).repeat((2, 1, 1))
-    run = ActiveLearner(oracle=EMT, directory=tmp_path, fit_options={"max_steps": 60})
+    run = ActiveLearner(oracle=EMT, directory=tmp_path, fit_options={"max_steps": 60}, seed=SEED)
     summary = run.learn_from_md(
         Thermostat(400, 5), start, steps=1500, max_labels=90, audit_rate=0.01
     )
@@ -91,7 +91,7 @@ def test_it_goes_on_from_the_last_trusted_state(learner, copper):
 
 def test_walkers_with_one_seed_part_ways(learner, copper):
     def dynamics(atoms):
-        return langevin(atoms, 100, rng=np.random.default_rng(0))
+        return langevin(atoms, 100, rng=np.random.default_rng(SEED))
 
     summary = learner(oracle=EMT).learn_from_md(dynamics, [copper, copper], steps=30)
     assert summary.steps == 60

@@ -5,7 +5,7 @@ import ase.db
 import numpy as np
 import pytest
 from ase.calculators.emt import EMT
-from helpers import each_backend, energy_mae, force_mae, labelled
+from helpers import SEED, each_backend, energy_mae, force_mae, labelled
 from matplotlib.image import imread
 from samples import rattled, strained_alloy
 
@@ -72,7 +72,7 @@ def test_selection_rules(learner, calc, alloy_sets):
     far.sort(key=lambda atoms: -calc.get_property("latent_distance", atoms))
     twins = [far[0].copy() for _ in range(5)]
     for seed, twin in enumerate(twins):
-        twin.rattle(1e-3, seed=seed)
+        twin.rattle(1e-3, seed=SEED + seed)
     pool = alloy_sets[2][:60] + far + [labelled(twin, EMT()) for twin in twins] + far[:1]
     distances = np.array([calc.get_property("latent_distance", atoms) for atoms in pool[:-1]])
 
@@ -114,7 +114,7 @@ def test_it_ends_on_a_tolerance_or_an_empty_pool_and_repeats_no_structure(learne
 
 
 def test_it_can_start_from_no_model(tmp_path, alloy_sets):
-    run = ActiveLearner(directory=tmp_path, fit_options={"max_steps": 100})
+    run = ActiveLearner(directory=tmp_path, fit_options={"max_steps": 100}, seed=SEED)
     run.learn_from_pool(alloy_sets[0], rounds=2, batch_size=24)
     assert evaluate(run.calculator, alloy_sets[2][:40]).forces.mae < 0.08
 
@@ -140,7 +140,7 @@ def test_a_resume_with_other_settings_is_refused(learner, gold_pool, alloy_sets,
     learner().learn_from_pool(gold_pool, rounds=1, batch_size=4)
     for options, message in (
         ({"steps": 11}, "fit_options"),
-        ({"seed": 1}, r"seed \(0, not 1\)"),
+        ({"seed": SEED + 1}, rf"seed \({SEED}, not {SEED + 1}\)"),
         ({"training": alloy_sets[0][1:]}, "training"),
     ):
         with pytest.raises(RunFolderError, match=f"other settings: {message}"):

@@ -7,7 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from helpers import each_backend
+from helpers import SEED, each_backend
 
 from ase_uq import (
     AseUqWarning,
@@ -122,7 +122,7 @@ def test_a_file_that_unpacks_to_a_huge_size_is_refused(model_path, tmp_path):
 
 
 def test_damage_gives_only_the_model_file_error(model_path, tmp_path, copper):
-    rng, content, path = np.random.default_rng(0), model_path.read_bytes(), tmp_path / "bad.uq"
+    rng, content, path = np.random.default_rng(SEED), model_path.read_bytes(), tmp_path / "bad.uq"
     for length in (0, 3, *rng.integers(len(content), size=10)):
         path.write_bytes(content[:length])
         with pytest.raises(ModelFileError, match=r"bad\.uq is damaged"):

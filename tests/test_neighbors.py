@@ -3,6 +3,7 @@ import pytest
 from ase import Atoms
 from ase.build import bulk
 from ase.neighborlist import neighbor_list
+from helpers import SEED
 
 from ase_uq import InputError
 from ase_uq.structures.neighbors import NeighborList, find_pairs
@@ -20,7 +21,7 @@ def assert_matches_ase(pairs, atoms, cutoff):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_pairs_match_ase_in_any_cell(seed):
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(SEED + seed)
     cell = np.diag(rng.uniform(2, 9, 3)) + rng.normal(0, 0.7, (3, 3))
     pbc = [bool(seed >> axis & 1) for axis in range(3)]
     atoms = Atoms("H9", rng.normal(0, 8 if seed > 8 else 2, (9, 3)), cell=cell, pbc=pbc)
@@ -34,7 +35,7 @@ def test_a_slab_needs_no_third_cell_vector():
 
 
 def test_the_list_is_reused_while_atoms_and_cell_move_and_changes_no_bit():
-    rng, atoms = np.random.default_rng(0), bulk("Cu", cubic=True).repeat((2, 1, 1))
+    rng, atoms = np.random.default_rng(SEED), bulk("Cu", cubic=True).repeat((2, 1, 1))
     neighbors = NeighborList(5.0)
     for _ in range(60):
         atoms.rattle(0.02, rng=rng)

@@ -9,6 +9,7 @@ from ase import units
 from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
+from helpers import SEED
 from scipy.signal import lfilter
 
 from ase_uq import (
@@ -117,7 +118,7 @@ def test_what_the_model_does_not_know_has_no_finite_bar(calc, copper):
 
 
 def test_an_ensemble_uses_its_members(calc, alloy_sets, tmp_path):
-    others = [GMPPotential(seed=seed).fit(alloy_sets[0], max_steps=60) for seed in (1, 2)]
+    others = [GMPPotential(seed=SEED + seed).fit(alloy_sets[0], max_steps=60) for seed in (1, 2)]
     own = UncertainCalculator(EnsemblePotential([calc.potential, *others]))
     own.calibrate(alloy_sets[1], alloy_sets[0]).save(tmp_path / "all.uq")
     own, (a, b) = UncertainCalculator.load(tmp_path / "all.uq"), alloy_sets[2][:2]
@@ -139,7 +140,7 @@ def test_a_wrapped_calculator_adds_its_bars_and_says_what_it_lacks(calc, alloy_s
 
 
 def test_the_sampling_error_knows_that_frames_are_correlated():
-    series = lfilter([1], [1, -0.9], np.random.default_rng(0).normal(size=(1000, 400)), axis=0)
+    series = lfilter([1], [1, -0.9], np.random.default_rng(SEED).normal(size=(1000, 400)), axis=0)
     assert np.mean(abs(series.mean(axis=0)) <= sampling_error(series, 0.1)) == pytest.approx(
         0.9, abs=0.05
     )
@@ -149,7 +150,7 @@ def test_the_correction_is_exact_for_a_shifted_spring():
     """With βE = x²/2 and βΔ = 0.4 x, the reference's mean of x + 1 is 0.6."""
     held = []
     for seed in range(100):
-        x = np.random.default_rng(seed).normal(size=(4000, 2))
+        x = np.random.default_rng(SEED + seed).normal(size=(4000, 2))
         value, bar = _corrected(x[:, :1], range(30), x[:30, :1] + 1, x[:30] @ [0.4, 0.3], 0.1)
         held.append(abs(value - 0.6) <= bar)
     assert np.mean(held) == pytest.approx(0.88, abs=0.08)
@@ -169,7 +170,7 @@ def test_labels_move_an_average_to_the_reference(calc, copper, tmp_path, monkeyp
             self.results["stress"] = self.results["stress"] - units.GPa
             self.results["free_energy"] += self.skew * atoms.positions[0, 0]
 
-    dynamics = langevin(copper, 500, 5, 0.05, np.random.default_rng(0))
+    dynamics = langevin(copper, 500, 5, 0.05, np.random.default_rng(SEED))
     frames = [copper.copy() for _ in range(120) if dynamics.run(8)]
     plain = thermal_average(calc, frames, pressure, temperature=500)
     truth = np.mean([-EMT().get_stress(atoms)[:3].mean() / units.GPa for atoms in frames])

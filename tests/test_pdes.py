@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from helpers import SEED
 
 pdes = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/pdes.py")))
 X, T = pdes.GRID[:, None], pdes.GRID
@@ -25,7 +26,7 @@ def test_reaction_far_from_the_walls_follows_its_riccati_equation():
 
 
 def test_diffusion_reaction_agrees_with_a_finer_grid():
-    sources = pdes.random_functions(5, 0.2, np.random.default_rng(0))
+    sources = pdes.random_functions(5, 0.2, np.random.default_rng(SEED))
     coarse, fine = (pdes.diffusion_reaction(sources, refine) for refine in (1, 4))
     assert np.sqrt(np.mean((coarse - fine) ** 2)) < 5e-4
 
@@ -37,6 +38,6 @@ def test_advection_at_a_linear_speed_is_exact():
 
 
 def test_random_functions_have_their_correlation_length():
-    values = pdes.random_functions(20_000, 0.3, np.random.default_rng(0))
+    values = pdes.random_functions(20_000, 0.3, np.random.default_rng(SEED))
     expected = np.exp(-0.5 * (pdes.GRID / 0.3) ** 2)
     np.testing.assert_allclose(values[:, 0] @ values / len(values), expected, atol=0.03)

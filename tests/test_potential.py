@@ -7,7 +7,7 @@ from ase.build import bulk, fcc111, molecule
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 from ase.stress import full_3x3_to_voigt_6_stress
-from helpers import energy_mae, force_mae, labelled, with_labels
+from helpers import SEED, energy_mae, force_mae, labelled, with_labels
 
 from ase_uq import AseUqError, GMPDescriptor, GMPPotential, InputError, UncertainCalculator
 from ase_uq.potentials.training.trainer import Trainer
@@ -71,7 +71,7 @@ def test_energies_alone_in_float64_with_mixed_sizes(water_frames):
         with_labels(a, energy=a.get_potential_energy() + 100 * sum(shift[s] for s in a.symbols))
         for a in dimers + water_frames
     ]
-    potential = GMPPotential(hidden=[24, 8]).fit(frames[:-15], max_steps=400)
+    potential = GMPPotential(hidden=[24, 8], seed=SEED).fit(frames[:-15], max_steps=400)
     spread = np.std([atoms.get_potential_energy() for atoms in frames[-15:]])
     assert energy_mae(potential, frames[-15:]) < 0.1 * spread
     assert potential.reference_energies["O"] == pytest.approx(-204130, abs=5)
@@ -79,7 +79,7 @@ def test_energies_alone_in_float64_with_mixed_sizes(water_frames):
 
 
 def test_given_reference_energies_are_kept(water_frames):
-    potential = GMPPotential(reference_energies={"H": 3.21, "O": 4.6, "C": 3.5})
+    potential = GMPPotential(reference_energies={"H": 3.21, "O": 4.6, "C": 3.5}, seed=SEED)
     potential.fit(water_frames[:45], max_steps=200)
     assert potential.reference_energies == {"H": 3.21, "O": 4.6, "C": 3.5}
     assert np.median([energy_mae(potential, [a]) for a in water_frames[45:]]) < 0.01
@@ -87,7 +87,9 @@ def test_given_reference_energies_are_kept(water_frames):
 
 @pytest.mark.parametrize("form", ["norm", "squared"])
 def test_the_published_forms_train_too(form, water_frames):
-    potential = GMPPotential(GMPDescriptor(form=form)).fit(water_frames[:45], max_steps=300)
+    potential = GMPPotential(GMPDescriptor(form=form), seed=SEED).fit(
+        water_frames[:45], max_steps=300
+    )
     typical = np.abs([atoms.get_forces() for atoms in water_frames]).mean()
     assert np.median([force_mae(potential, [a]) for a in water_frames[45:]]) < 0.03 * typical
     atoms = water_frames[-1].copy()
@@ -103,7 +105,7 @@ def test_stress_labels_are_learned_from():
         return with_labels(atoms, energy=0.0, stress=stress_sign * np.r_[0.05, 0.05, 0.05, 0, 0, 0])
 
     for sign in (1, -1):
-        potential = GMPPotential().fit([frame(3.6, sign)], max_steps=300)
+        potential = GMPPotential(seed=SEED).fit([frame(3.6, sign)], max_steps=300)
         stress = potential.predict(bulk("Cu", a=3.6)).stress
         np.testing.assert_allclose(stress[:3], 0.05 * sign, rtol=0.05)
 
@@ -113,14 +115,14 @@ def test_labels_may_be_missing_on_some_frames(alloy_sets):
     frames += [
         with_labels(atoms, energy=atoms.get_potential_energy()) for atoms in alloy_sets[1][:40]
     ]
-    assert force_mae(GMPPotential().fit(frames, max_steps=300), alloy_sets[2][:20]) < 0.05
+    assert force_mae(GMPPotential(seed=SEED).fit(frames, max_steps=300), alloy_sets[2][:20]) < 0.05
 
 
 def test_free_energy_is_the_label_where_there_is_one(water_frames):
     frames = [
         with_labels(a, energy=99.0, free_energy=a.get_potential_energy()) for a in water_frames
     ]
-    assert energy_mae(GMPPotential().fit(frames, max_steps=100), water_frames) < 0.1
+    assert energy_mae(GMPPotential(seed=SEED).fit(frames, max_steps=100), water_frames) < 0.1
 
 
 def test_a_seed_repeats_exactly_and_leaves_global_state_alone(water_frames, capsys):
@@ -148,7 +150,7 @@ def test_the_best_weights_are_kept(water_frames, monkeypatch):
         checkpoint(trainer, step, *rest)
 
     monkeypatch.setattr(Trainer, "_checkpoint", spoil_the_end)
-    assert GMPPotential().fit(water_frames, max_steps=100).model.weights is seen[0].weights
+    assert GMPPotential(seed=SEED).fit(water_frames, max_steps=100).model.weights is seen[0].weights
 
 
 def test_interrupted_training_keeps_its_best_weights(water_frames, monkeypatch):
@@ -166,7 +168,7 @@ def test_interrupted_training_keeps_its_best_weights(water_frames, monkeypatch):
 
 
 def test_a_warm_start_learns_a_new_element_and_keeps_the_old(calc, alloy_sets):
-    rng, gold = np.random.default_rng(0), []
+    rng, gold = np.random.default_rng(SEED), []
     for atoms in alloy_sets[1][:40]:
         atoms = atoms.copy()
         atoms.symbols[rng.integers(8)] = "Au"

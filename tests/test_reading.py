@@ -8,7 +8,7 @@ from ase import Atoms, units
 from ase.build import molecule
 from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
-from helpers import with_labels
+from helpers import SEED, with_labels
 
 from ase_uq import AseUqWarning, InputError, read_dataset, split_isolated_atoms
 
@@ -170,7 +170,7 @@ def test_one_moving_structure_with_a_live_calculator_gives_distinct_frames():
         atoms = molecule("H2O")
         atoms.calc = EMT()
         for seed in range(3):
-            atoms.rattle(0.05, seed=seed)
+            atoms.rattle(0.05, seed=SEED + seed)
             yield atoms
 
     read = read_dataset(frames())

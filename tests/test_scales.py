@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from crepes import ConformalRegressor
-from helpers import with_labels
+from helpers import SEED, with_labels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
@@ -41,7 +41,7 @@ def test_each_scale_covers_and_survives_saving(scaled, alloy_sets, tmp_path):
 @seeded
 @given(seed=st.integers(0, 299), copies=st.integers(1, 3))
 def test_bars_ignore_rotation_translation_order_and_replication(scaled, alloy_sets, seed, copies):
-    rng, atoms = np.random.default_rng(seed), alloy_sets[2][seed]
+    rng, atoms = np.random.default_rng(SEED + seed), alloy_sets[2][seed]
     order, turn = rng.permutation(8 * copies), Rotation.from_rotvec(rng.normal(size=3)).as_matrix()
     other = atoms.repeat((1, copies, 1))[order]
     other.positions, other.cell = other.positions @ turn + rng.normal(0, 9, 3), other.cell @ turn
@@ -94,7 +94,7 @@ def test_the_learned_scale_never_sees_the_structures_that_set_its_quantile(calc,
 @seeded
 @given(seed=st.integers(0, 1000), trend=st.floats(-2, 2))
 def test_a_learned_law_never_shrinks_with_distance_whatever_it_was_shown(seed, trend):
-    rng, groups = np.random.default_rng(seed), np.zeros(200, int)
+    rng, groups = np.random.default_rng(SEED + seed), np.zeros(200, int)
     distances = rng.lognormal(0, 0.4, (200, 3))
     errors = rng.exponential(size=200) * distances[:, 0] ** trend
     law = PowerLaw.fitted(distances, groups, np.eye(119)[groups], errors)
@@ -107,7 +107,7 @@ def test_a_learned_law_never_shrinks_with_distance_whatever_it_was_shown(seed, t
 
 
 def test_a_learned_law_finds_known_powers():
-    rng, groups = np.random.default_rng(0), np.zeros(20_000, int)
+    rng, groups = np.random.default_rng(SEED), np.zeros(20_000, int)
     distances = rng.lognormal(0, 0.4, (20_000, 3))
     errors = rng.exponential(size=20_000) * distances[:, 1] ** 1.5 * distances[:, 2] ** 0.5
     law = PowerLaw.fitted(distances, groups, np.eye(119)[groups], errors)
@@ -115,14 +115,14 @@ def test_a_learned_law_finds_known_powers():
 
 
 def test_the_likelihood_fit_finds_a_known_variance():
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     distances = rng.uniform(0.1, 4, 50_000)
     errors = rng.normal(0, np.sqrt(0.3 + 2 * distances**2))
     np.testing.assert_allclose(variance_law(errors**2, distances), (0.3, 2), rtol=0.06)
 
 
 def test_the_mahalanobis_distance_agrees_with_scipy():
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     points = rng.normal(size=(5000, 6)) @ (np.eye(6) + 0.3 * rng.normal(size=(6, 6)))
     queries, inverse = 3 * rng.normal(size=(9, 6)), np.linalg.inv(np.cov(points.T))
     expected = cdist(queries, [points.mean(axis=0)], "mahalanobis", VI=inverse)[:, 0]

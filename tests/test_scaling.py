@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from ase.build import bulk
-from helpers import each_backend
+from helpers import SEED, each_backend
 from scipy.spatial.distance import cdist
 
 import ase_uq
@@ -50,7 +50,7 @@ def test_an_endless_iterator_is_streamed_and_a_bad_frame_is_named(calc, copper):
 @pytest.mark.parametrize("count", [2, 3])
 def test_threads_change_no_result(model_path, alloy_sets, monkeypatch, count):
     atoms = alloy_sets[2][0] * (4, 6, 6)
-    atoms.rattle(0.02, seed=0)
+    atoms.rattle(0.02, seed=SEED)
     found = []
     for own in (1, count):
         monkeypatch.setattr(threads, "thread_count", lambda own=own: own)
@@ -73,7 +73,7 @@ def test_training_on_a_device_follows_the_cpu(alloy_sets, device):
 @pytest.mark.parametrize("width", [3, 20, 256])
 @pytest.mark.parametrize("kind", ["low rank", "full rank", "duplicates"])
 def test_the_search_is_exact(kind, width):
-    rng = np.random.default_rng(width)
+    rng = np.random.default_rng(SEED + width)
     values = rng.normal(size=(5040, width)) * (0.6 if kind == "low rank" else 1) ** np.arange(width)
     values = values[rng.integers(30, size=5040)] if kind == "duplicates" else values
     points, queries = np.split(values.astype(np.float32), [5000])
@@ -120,7 +120,7 @@ used = sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
 resource.setrlimit(resource.RLIMIT_CPU, (int(used) + 20,) * 2)
 resource.setrlimit(resource.RLIMIT_DATA, (2**31,) * 2)
 in_nanometres = bulk("Cu", a=0.36, cubic=True).repeat(4)
-in_a_speck = Atoms("Cu30000", np.random.default_rng(0).random((30000, 3)))
+in_a_speck = Atoms("Cu30000", np.random.default_rng(SEED).random((30000, 3)))
 crammed = Atoms("Cu3000", in_a_speck.positions[:3000], cell=[0.3] * 3, pbc=True)
 far = Atoms("Cu2", [[0, 0, 0], [1e300, 0, 0]])
 for atoms in (bulk("Cu", a=1e-4), in_nanometres, in_a_speck, crammed, far, None):

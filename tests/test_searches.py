@@ -15,7 +15,7 @@ from ase.constraints import FixAtoms, FixBondLengths, FixCom, Hookean
 from ase.filters import FrechetCellFilter
 from ase.mep import NEB
 from ase.optimize import BFGS
-from helpers import labelled
+from helpers import SEED, labelled
 from oracles import Logged, calls
 
 from ase_uq import (
@@ -58,7 +58,7 @@ def hop():
 def test_the_surrogate_meets_its_labels_and_is_conservative(alloy_sets):
     frames = [alloy_sets[0][0].copy() for _ in range(4)]
     for seed, atoms in enumerate(frames):
-        atoms.rattle(0.03, seed=seed)
+        atoms.rattle(0.03, seed=SEED + seed)
         atoms.set_cell(atoms.cell * (1 + 0.004 * seed), scale_atoms=True)
     labels = [as_example(labelled(atoms, EMT())) for atoms in frames[:3]]
     frames[3].calc = surrogate = Surrogate(labels, frames, VALLEY, cell=True)
@@ -78,7 +78,7 @@ def test_the_surrogate_meets_its_labels_and_is_conservative(alloy_sets):
 
 def test_a_slab_relaxes_with_fewer_calls_and_resumes(tmp_path):
     start = adatom()
-    start.rattle(0.15, seed=1)
+    start.rattle(0.15, seed=SEED + 1)
     before, oracle = start.positions.copy(), partial(Logged, tmp_path / "log")
     learner = partial(ActiveLearner, oracle=oracle, directory=tmp_path / "run")
     short = learner().relax(start, max_labels=2)
@@ -126,7 +126,7 @@ def test_an_anion_relaxes_as_an_anion_and_keeps_a_fixed_bond(tmp_path):
 
 @pytest.mark.parametrize("kind", ["trained", "wrapped"])
 def test_any_model_helps_even_if_it_cannot_learn(kind, calc, copper, tmp_path):
-    copper.rattle(0.12, seed=2)
+    copper.rattle(0.12, seed=SEED + 2)
     model = calc if kind == "trained" else UncertainCalculator(CalculatorPotential(EMT()))
     learner = ActiveLearner(model, oracle=EMT, directory=tmp_path / "run")
     with pytest.raises(InputError, match=r"training=|cannot be trained"):

@@ -7,7 +7,7 @@ from ase.build import bulk, fcc111, molecule
 from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.emt import EMT
 from ase.md.nose_hoover_chain import IsotropicMTKNPT
-from helpers import labelled, with_labels
+from helpers import SEED, labelled, with_labels
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.transform import Rotation
 
@@ -25,7 +25,7 @@ from ase_uq import (
 
 
 def thermal(atoms, count, seed):
-    rng, frames = np.random.default_rng(seed), []
+    rng, frames = np.random.default_rng(SEED + seed), []
     for _ in range(count):
         own = atoms.copy()
         own.rattle(0.06, rng=rng)
@@ -41,7 +41,7 @@ def nickel(size=2, scale=1.0):
 def narrow():
     """Nickel in one cell, which the law of the bars was not fitted on."""
     training, calibration = thermal(nickel(), 40, 0), thermal(nickel(), 30, 1)
-    return GMPPotential().fit(training, max_steps=400), training, calibration
+    return GMPPotential(seed=SEED).fit(training, max_steps=400), training, calibration
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_every_backend_sees_a_change_of_density(narrow, kind):
     network, training, calibration = narrow
     potential = {
         "ibuq": lambda: IBUQPotential.from_gmp(network, training),
-        "dropout": lambda: DropoutPotential().fit(training, max_steps=150),
+        "dropout": lambda: DropoutPotential(seed=SEED).fit(training, max_steps=150),
         "wrapped": lambda: CalculatorPotential(UncertainCalculator(network)),
     }[kind]()
     calc = UncertainCalculator(potential).calibrate(calibration[:12], training)
@@ -113,7 +113,7 @@ def test_a_defect_is_not_diluted_by_its_cell(metal):
 
 def test_bars_do_not_depend_on_how_a_structure_is_written(metal, tmp_path):
     atoms = thermal(SHIFTS["vacancy"], 1, 5)[0].copy()
-    order, other = np.random.default_rng(0).permutation(len(atoms)), atoms.copy()
+    order, other = np.random.default_rng(SEED).permutation(len(atoms)), atoms.copy()
     other.set_cell(Rotation.random(rng=0).apply(np.array(atoms.cell)), scale_atoms=True)
     other = other[order]
     metal.save(tmp_path / "metal.uq")
@@ -126,7 +126,7 @@ def test_bars_do_not_depend_on_how_a_structure_is_written(metal, tmp_path):
 
 
 def test_fragments_are_counted_as_scipy_counts_them(metal):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     gases = [Atoms("Ni25", rng.uniform(0, side, (25, 3))) for side in (10, 14, 18, 25)]
     expected = [connected_components(atoms.get_all_distances() < 4)[0] for atoms in gases]
     found = metal.model.predict(gases).bars.distances.strangeness.structures[:, 2]
@@ -140,7 +140,7 @@ def test_a_dimer_that_is_pulled_apart_does_not_fall_silent():
         return molecule("N2") + second
 
     training, calibration = thermal(dimer(2.2), 60, 0), thermal(dimer(2.2), 20, 1)
-    calc = UncertainCalculator(GMPPotential().fit(training, max_steps=300))
+    calc = UncertainCalculator(GMPPotential(seed=SEED).fit(training, max_steps=300))
     calc.calibrate(calibration, training)
     for gap in (4, 8, 15):
         error = calc.get_potential_energy(dimer(gap)) - EMT().get_potential_energy(dimer(gap))

@@ -13,7 +13,7 @@ from ase.build import bulk
 from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
 from ase.calculators.lj import LennardJones
-from helpers import labelled, with_labels
+from helpers import SEED, labelled, with_labels
 
 from ase_uq import (
     ActiveLearner,
@@ -199,7 +199,7 @@ class Softened(Softening, GMPPotential):
 
 def test_a_subclass_is_calibrated_saved_and_learned_as_itself(water_frames, tmp_path, monkeypatch):
     training, calibration, atoms = water_frames[:25], water_frames[25:45], water_frames[45]
-    calc = UncertainCalculator(Softened().fit(training, max_steps=100))
+    calc = UncertainCalculator(Softened(seed=SEED).fit(training, max_steps=100))
     calc.calibrate(calibration, training).save(path := tmp_path / "soft.uq")
     lengths = np.linalg.norm([own.get_forces() for own in calibration], axis=2)
     assert calc.calibration.errors.force_errors.mean() > 0.4 * lengths.mean()
@@ -296,14 +296,14 @@ def test_batches_give_stress_and_run_each_member_once(alloy_sets):
 @pytest.mark.parametrize("share", [0.4, 0.9])
 @pytest.mark.parametrize("scale", ["deviation", "latent", "mahalanobis"])
 def test_noise_on_symmetric_cells_does_not_blow_up_the_bars(scale, share):
-    rng, frames = np.random.default_rng(0), []
+    rng, frames = np.random.default_rng(SEED), []
     for _ in range(140):
         atoms = bulk("Cu", cubic=True)
         atoms.set_cell(atoms.cell @ (np.eye(3) + rng.normal(0, 0.02, (3, 3))), scale_atoms=True)
         atoms.rattle(0.08 * (rng.random() > share), rng=rng)
         noisy = EMT().get_forces(atoms) + rng.normal(0, 0.004, (4, 3))
         frames.append(labelled(atoms, EMT(), forces=noisy))
-    members = [GMPPotential(seed=seed).fit(frames[:60], max_steps=60) for seed in range(2)]
+    members = [GMPPotential(seed=SEED + seed).fit(frames[:60], max_steps=60) for seed in range(2)]
     calc = UncertainCalculator(EnsemblePotential(members), scale=scale)
     forces = evaluate(calc.calibrate(frames[60:100], frames[:60]), frames[100:]).forces
     assert forces.bar.mean_width < 5 * forces.constant_bar.mean_width
@@ -331,7 +331,7 @@ def test_copies_count_once(calc, alloy_sets):
 def test_near_copies_get_a_warning(calc, alloy_sets, make, words):
     frames = [make(alloy_sets, index) for index in range(20)]
     for index, atoms in enumerate(frames):
-        atoms.rattle(0.001, seed=index)
+        atoms.rattle(0.001, seed=SEED + index)
     with pytest.warns(AseUqWarning, match=words):
         calc.calibrate([labelled(atoms, EMT()) for atoms in frames])
 
@@ -371,7 +371,7 @@ def test_two_levels_of_theory_are_refused_wherever_they_meet(water_frames, tmp_p
 
 @pytest.mark.parametrize("count", [9, 14, 20])
 def test_force_quantiles_cover_when_the_atoms_of_a_structure_err_together(count):
-    rng, owners, covered = np.random.default_rng(count), np.repeat(np.arange(count), 30), []
+    rng, owners, covered = np.random.default_rng(SEED + count), np.repeat(np.arange(count), 30), []
     for _ in range(1500):
         scores = rng.lognormal(size=(count + 1, 1)) * rng.uniform(0.9, 1.1, (count + 1, 30))
         covered.append(

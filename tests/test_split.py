@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 from ase.build import molecule
+from helpers import SEED
 
 from ase_uq import AseUqWarning, InputError, split
 
 
 def walk(count):
-    rng, atoms, frames = np.random.default_rng(0), molecule("CH4"), []
+    rng, atoms, frames = np.random.default_rng(SEED), molecule("CH4"), []
     for index in range(count):
         atoms.rattle(0.01, rng=rng)
         atoms.info = {"index": index, "run": f"run {index // 10}"}
@@ -20,7 +21,7 @@ def indices(parts):
 
 def test_a_random_split_is_seeded_and_holds_every_frame_once():
     frames = walk(100)
-    frames = [frames[index] for index in np.random.default_rng(1).permutation(100)]
+    frames = [frames[index] for index in np.random.default_rng(SEED + 1).permutation(100)]
     parts = indices(split(frames, (0.8, 0.1, 0.1), seed=3))
     assert [len(part) for part in parts] == [80, 10, 10]
     assert sorted(np.concatenate(parts)) == list(range(100))

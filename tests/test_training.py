@@ -6,7 +6,7 @@ from ase import Atoms, units
 from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces
-from helpers import energy_mae, labelled
+from helpers import SEED, energy_mae, labelled
 from samples import rattled
 
 from ase_uq import AseUqWarning, GMPDescriptor, GMPPotential, UncertainCalculator
@@ -22,8 +22,10 @@ from ase_uq.runtime import threads
 )
 def test_gradients_by_the_weights_match_finite_differences(alloy_sets, options, with_forces):
     """Training runs in float32; the differences are of the float64 model that predicts."""
-    frames, rng = alloy_sets[0][:3], np.random.default_rng(0)
-    potential = GMPPotential(**options).fit(alloy_sets[0][:20], max_steps=60, validation_fraction=0)
+    frames, rng = alloy_sets[0][:3], np.random.default_rng(SEED)
+    potential = GMPPotential(**options, seed=SEED).fit(
+        alloy_sets[0][:20], max_steps=60, validation_fraction=0
+    )
     batch = Batch.join([Batch.of(as_example(a), potential.descriptor.cutoff) for a in frames])
     by = [rng.normal(size=shape) for shape in (24, (24, 3), (3, 3, 3))]
     network = ModelInTraining(potential.model, 0.0, "cpu", 0)
@@ -86,7 +88,7 @@ def strained():
 def test_stress_that_contradicts_the_energies_is_named_and_left_out(strained, spoil, tmp_path):
     frames = [labelled(atoms, EMT(), stress=spoil(atoms.get_stress())) for atoms in strained[:60]]
     with pytest.warns(AseUqWarning, match=r"stress labels disagree .* by about \d.* GPa"):
-        potential = GMPPotential().fit(frames, max_steps=400, batch_size=4)
+        potential = GMPPotential(seed=SEED).fit(frames, max_steps=400, batch_size=4)
     assert energy_mae(potential, strained[60:]) < 0.008
     UncertainCalculator(potential).save(tmp_path / "model.uq")
     again = UncertainCalculator.load(tmp_path / "model.uq").potential
@@ -95,13 +97,15 @@ def test_stress_that_contradicts_the_energies_is_named_and_left_out(strained, sp
 
 
 def test_stress_that_agrees_is_kept(strained):
-    assert not GMPPotential().fit(strained[:60], max_steps=400, batch_size=4).ignores_stress
+    assert (
+        not GMPPotential(seed=SEED).fit(strained[:60], max_steps=400, batch_size=4).ignores_stress
+    )
 
 
 def test_a_lone_atom_gets_its_given_energy_and_the_way_there_is_conservative(water_frames):
     given = {"H": 3.21, "O": 4.6, "C": 3.5}
     calc = UncertainCalculator(
-        GMPPotential(reference_energies=given).fit(water_frames, max_steps=60)
+        GMPPotential(reference_energies=given, seed=SEED).fit(water_frames, max_steps=60)
     )
     for symbol, energy in given.items():
         assert calc.get_potential_energy(Atoms(symbol)) == pytest.approx(energy, abs=1e-9)

@@ -12,7 +12,7 @@ from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
 from ase.calculators.lj import LennardJones
 from ase.calculators.mixing import SumCalculator
-from helpers import with_labels
+from helpers import SEED, with_labels
 from samples import rattled
 
 from ase_uq import (
@@ -166,7 +166,7 @@ def test_other_parameters_are_other_weights(alloy_sets, tmp_path):
 
 
 def test_pca_keeps_the_variance_asked_for():
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     latents = rng.normal(size=(300, 1, 6)) @ rng.normal(size=(6, 200)) + 1e-4 * rng.normal(
         size=(300, 1, 200)
     )
