@@ -106,11 +106,13 @@ def test_errors_are_one_line_and_write_nothing(folder, capsys, line, message):
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy():
     script = "import sys, ase_uq.cli; print({'numpy', 'ase', 'torch', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
+@pytest.mark.slow
 def test_the_demo_does_the_whole_job(run):
     results = run(f"demo --seed {SEED}")
     assert results["stopped"]

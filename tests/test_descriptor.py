@@ -110,6 +110,7 @@ def test_own_table_covers_hydrogen_to_bismuth_with_whole_valence_charges():
     np.testing.assert_allclose(charges[[0, 5, 6, 7, 8, 13, 28]], [1, 4, 5, 6, 7, 4, 11], atol=0.01)
 
 
+@pytest.mark.slow
 def test_the_fit_script_reproduces_the_table():
     density, charge = valence_density("C")
     fit = fit_gaussians(density, charge)

@@ -154,6 +154,7 @@ def test_a_cluster_has_no_stress(calc):
         calc.get_stress(Atoms("Cu2", [[0, 0, 0], [0, 0, 2.3]]))
 
 
+@pytest.mark.slow
 def test_it_is_an_ase_plugin():
     listing = subprocess.check_output([sys.executable, "-m", "ase", "info", "--plugins"], text=True)
     assert "ase_uq" in listing.split("CalculatorPlugin")[-1]
@@ -164,6 +165,7 @@ def test_it_is_an_ase_plugin():
     assert get_calculator_class(plugin.NAME) is UncertainCalculator
 
 
+@pytest.mark.slow
 def test_ase_finds_it_by_name_without_its_private_plugin_class():
     script = (
         "import sys; from ase.calculators.calculator import get_calculator_class as find;"

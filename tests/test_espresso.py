@@ -20,7 +20,10 @@ HYDROGEN = """&input zed=1., rel=0, config='1s1', iswitch=3, dft='PZ' /
 1
 1S 1 0 1.00 0.00 1.2 1.2
 """
-pytestmark = pytest.mark.skipif(not shutil.which("pw.x"), reason="Quantum ESPRESSO is not here")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("pw.x"), reason="Quantum ESPRESSO is not here"),
+]
 
 
 @pytest.fixture

@@ -3,6 +3,8 @@ import re
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def test_drop_in_calculator_then_guarded_md(run_example, capsys):
     atoms = run_example("drop_in_calculator.py")["atoms"]

@@ -38,6 +38,7 @@ from ase_uq.potentials.pretrained.gemnet.loading import import_fairchem
 from ase_uq.potentials.pretrained.isolation import undisturbed
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::FutureWarning:fairchem", "ignore::DeprecationWarning"),
     pytest.mark.skipif(
         find_spec("fairchem") is None,

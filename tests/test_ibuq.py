@@ -45,6 +45,7 @@ def operator():
     return IBUQDeepONet(max_steps=700, seed=SEED).fit(*antiderivatives(500, 0))
 
 
+@pytest.mark.slow
 def test_the_deviation_is_honest_on_the_data_and_grows_away_from_them(regressor):
     x, y = wave(500, 1)
     mean, near = regressor.predict(x, return_std=True)
@@ -56,6 +57,7 @@ def test_the_deviation_is_honest_on_the_data_and_grows_away_from_them(regressor)
     assert regressor.confidence(x).mean() > 0.3
 
 
+@pytest.mark.slow
 def test_an_operator_is_learned_and_doubted_on_rougher_functions(operator):
     x, y = antiderivatives(100, 1)
     mean, near = operator.predict(x, return_std=True)
@@ -105,6 +107,7 @@ def test_harmonic_features():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_it_keeps_the_conventions_of_scikit_learn():
     small = IBUQRegressor(max_steps=40, couplings=0, learning_rate=0.03, latent_size=2, width=16)
     results = check_estimator(small, on_fail=None)
@@ -146,6 +149,7 @@ class TestBoth:
                 call()
 
 
+@pytest.mark.slow
 def test_it_imports_no_ase():
     script = "import sys; from ase_uq.ibuq import IBUQDeepONet; print('ase' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -16,6 +16,7 @@ from ase_uq import AseUqError, Guard, UncertainCalculator, read_dataset
 from ase_uq.lammps import attach
 
 lammps = pytest.importorskip("lammps", reason="LAMMPS is not installed")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

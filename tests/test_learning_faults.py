@@ -56,6 +56,7 @@ def test_the_final_bars_are_those_of_fresh_runs(learner, copper):
     assert len(list(run.directory.glob("rounds/*/model.uq"))) == 2
 
 
+@pytest.mark.slow
 def test_it_learns_on_when_fresh_runs_miss_the_tolerance(learner, copper):
     class Noisy(EMT):
         """The model cannot learn this, and its first calibration set does not show it."""
@@ -177,6 +178,7 @@ def test_lost_files_are_rebuilt_or_named(learner, pool):
         ActiveLearner(directory=run.directory)
 
 
+@pytest.mark.slow
 def test_only_the_guilty_job_fails_and_it_can_be_retried(learner, pool, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     with process_pool(2) as executor, pytest.warns(AseUqWarning, match="1 of 4 jobs failed"):
@@ -292,6 +294,7 @@ def test_md_resumes_only_the_same_run(
     assert ase.io.read("md.extxyz").get_volume() != copper.get_volume()
 
 
+@pytest.mark.slow
 def test_sigterm_saves_the_training_so_far(alloy_sets, tmp_path):
     ase.io.write(tmp_path / "data.traj", alloy_sets[0])
     script = (
@@ -321,6 +324,7 @@ def test_the_final_guard_follows_what_its_stops_showed(learner, copper):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.slow
 def test_a_full_disk_costs_no_job_under_a_time_limit(learner, pool):
     class Full(EMT):
         def calculate(self, *_):

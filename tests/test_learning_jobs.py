@@ -30,6 +30,7 @@ def test_an_oracle_that_cannot_be_copied_labels_each_job_in_its_own_folder(learn
         np.testing.assert_allclose(atoms.get_stress(), EMT().get_stress(atoms), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_failed_jobs_are_recorded_and_the_rest_go_on(learner, pool):
     run = learner(oracle=Faulty, time_limit=5)  # room for a good job on a busy machine
     with pytest.warns(AseUqWarning, match="5 of 8 jobs failed"):
@@ -59,6 +60,7 @@ def test_a_job_that_keeps_killing_its_process_is_given_up(pool, tmp_path):
     assert "died 5 times" in run_job(EMT, pool[0], tmp_path, None).cause
 
 
+@pytest.mark.slow
 def test_a_broken_process_pool_loses_nothing(learner, pool, tmp_path):
     oracle = partial(Deadly, tmp_path / "log", 3)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
@@ -71,6 +73,7 @@ def test_a_broken_process_pool_loses_nothing(learner, pool, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_dask_finishes_the_round_when_a_worker_is_killed(learner, pool, tmp_path):
     settings = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     with LocalCluster(n_workers=2, **settings) as cluster, Client(cluster) as client:
@@ -82,6 +85,7 @@ def test_dask_finishes_the_round_when_a_worker_is_killed(learner, pool, tmp_path
     assert len({call[0] for call in done}) == len(done) == 10
 
 
+@pytest.mark.slow
 def test_xtb_by_name_sees_the_charge_and_can_be_timed_after_use(water_frames, tmp_path):
     ion = water_frames[0].copy()
     ion.set_initial_charges([1, 0, 0])

@@ -21,6 +21,7 @@ def with_role(learner, role):
 
 
 @each_backend
+@pytest.mark.slow
 def test_a_new_element_is_learned_and_calibrated_by_itself(learner, calc, gold_pool, alloy_sets):
     run, test = learner(steps=300), gold_pool[200::2]
     before = calc.potential.fingerprint

@@ -12,6 +12,8 @@ from oracles import calls, name
 
 from ase_uq import ActiveLearner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("task", ["pool", "md"])
 def test_a_run_killed_at_every_stage_ends_like_an_undisturbed_one(

@@ -17,6 +17,7 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_manual_runs(page, alloy_sets, model_path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ase.io.write("data.extxyz", alloy_sets[2][:100])

@@ -53,6 +53,7 @@ def test_predictions_after_loading_are_identical(water_frames, tmp_path, form):
             )
 
 
+@pytest.mark.slow
 def test_loading_and_predicting_import_no_torch(model_path):
     script = f"""
 import sys

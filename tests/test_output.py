@@ -95,6 +95,7 @@ def test_md_goes_on_from_its_last_frame(model_path, suffix):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_interrupted_md_is_readable_and_resumes(model_path, tmp_path, stop):
     line = ["md", str(model_path), "start.xyz", "--temperature", "100", "--max-novelty", "1000"]
     with subprocess.Popen(
@@ -119,6 +120,7 @@ def test_interrupted_md_is_readable_and_resumes(model_path, tmp_path, stop):
 
 
 @pytest.mark.parametrize("room", [100, 20_000])
+@pytest.mark.slow
 def test_a_full_disk_leaves_whole_frames_or_the_old_file(model_path, tmp_path, room):
     script = (
         "import resource, sys; from ase_uq.cli import main; main([*sys.argv[1:], '--steps', '1']);"

@@ -9,7 +9,7 @@ from ase.build import bulk
 
 from ase_uq import CalculatorPotential, ModelFileError, UncertainCalculator, check_potential
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 def mace(folder, seed):

@@ -92,6 +92,7 @@ def test_approximate_is_another_name_for_the_exact_search(calc, copper, tmp_path
 
 
 @pytest.mark.parametrize("home", ["writable", "blocked"])
+@pytest.mark.slow
 def test_it_runs_where_the_install_cannot_be_written(tmp_path, home):
     """Files stand where the cache folders would go, which stops root too."""
     source, skipped = Path(ase_uq.__file__).parent, shutil.ignore_patterns("__pycache__")
@@ -107,6 +108,7 @@ def test_it_runs_where_the_install_cannot_be_written(tmp_path, home):
     assert output.decode().strip() == f"{package / 'structures/neighbors.py'} [1.]"
 
 
+@pytest.mark.slow
 def test_absurd_input_is_refused_under_caps_on_memory_and_time(model_path):
     script = f"""
 import resource

@@ -82,6 +82,7 @@ def test_a_scale_that_is_named_stays_as_it_is(narrow, metal):
 
 
 @pytest.mark.parametrize("kind", ["ibuq", "dropout", "wrapped"])
+@pytest.mark.slow
 def test_every_backend_sees_a_change_of_density(narrow, kind):
     network, training, calibration = narrow
     potential = {

@@ -186,6 +186,7 @@ def test_pca_keeps_the_variance_asked_for():
     "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
 )
 @pytest.mark.parametrize(("name", "width"), [("chgnet", 64), ("sevennet", 128)])
+@pytest.mark.slow
 def test_packaged_models_need_no_settings(name, width, tmp_path, monkeypatch, capsys):
     plain, frames = (
         packaged_calculator(name),
@@ -228,6 +229,7 @@ def test_the_commands_take_a_calculator_by_name(alloy_sets, tmp_path, monkeypatc
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_the_chgnet_example(data, run_example):
     results = run_example("chgnet_silicon.py", str(data / "periodic/mlearn_Si_test.extxyz.gz"))
     assert results["outcome"].stopped
