@@ -6,6 +6,7 @@ import pytest
 import torch
 from ase import Atoms
 from ase.build import bulk, fcc111, molecule
+from helpers import SEED
 from scipy.spatial.transform import Rotation
 
 from ase_uq import GMPDescriptor, InputError
@@ -65,7 +66,7 @@ def test_features_ignore_rotation_order_wrapping_and_replication(form):
 @pytest.mark.parametrize("form", FORMS)
 def test_gradient_matches_finite_differences(form):
     descriptor, atoms = GMPDescriptor(form=form), triclinic()
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     weights, direction = rng.normal(size=(3, descriptor.size)), rng.normal(size=(3, 3))
 
     def value(step):
@@ -109,6 +110,7 @@ def test_own_table_covers_hydrogen_to_bismuth_with_whole_valence_charges():
     np.testing.assert_allclose(charges[[0, 5, 6, 7, 8, 13, 28]], [1, 4, 5, 6, 7, 4, 11], atol=0.01)
 
 
+@pytest.mark.slow
 def test_the_fit_script_reproduces_the_table():
     density, charge = valence_density("C")
     fit = fit_gaussians(density, charge)

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from helpers import SEED
 from scipy import stats
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import check_estimator
@@ -21,26 +22,30 @@ GRID = np.linspace(0, 1, 20)
 
 
 def wave(count, seed):
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(SEED + seed)
     x = rng.uniform(-1, 1, (count, 2))
     return x, 50 + 10 * np.sin(2 * x[:, 0]) * x[:, 1] + rng.normal(0, 0.5, count)
 
 
 def antiderivatives(count, seed, frequencies=(1, 2, 3)):
-    weights, k = np.random.default_rng(seed).normal(size=(count, 3)), np.c_[list(frequencies)]
+    weights, k = (
+        np.random.default_rng(SEED + seed).normal(size=(count, 3)),
+        np.c_[list(frequencies)],
+    )
     return weights @ np.cos(k * GRID), weights @ (np.sin(k * GRID) / k)
 
 
 @pytest.fixture(scope="module")
 def regressor():
-    return IBUQRegressor(max_steps=700).fit(*wave(400, 0))
+    return IBUQRegressor(max_steps=700, seed=SEED).fit(*wave(400, 0))
 
 
 @pytest.fixture(scope="module")
 def operator():
-    return IBUQDeepONet(max_steps=700).fit(*antiderivatives(500, 0))
+    return IBUQDeepONet(max_steps=700, seed=SEED).fit(*antiderivatives(500, 0))
 
 
+@pytest.mark.slow
 def test_the_deviation_is_honest_on_the_data_and_grows_away_from_them(regressor):
     x, y = wave(500, 1)
     mean, near = regressor.predict(x, return_std=True)
@@ -52,6 +57,7 @@ def test_the_deviation_is_honest_on_the_data_and_grows_away_from_them(regressor)
     assert regressor.confidence(x).mean() > 0.3
 
 
+@pytest.mark.slow
 def test_an_operator_is_learned_and_doubted_on_rougher_functions(operator):
     x, y = antiderivatives(100, 1)
     mean, near = operator.predict(x, return_std=True)
@@ -63,7 +69,7 @@ def test_an_operator_is_learned_and_doubted_on_rougher_functions(operator):
 
 
 def test_the_flow_keeps_volume_and_samples_at_its_temperature():
-    with seeded(0):
+    with seeded(SEED):
         u = torch.randn(2000, 2)
         density = WideDensity(2, tau=9.0, couplings=2)
         density.fit(torch.stack([u[:, 0], u[:, 0] ** 2 + 0.3 * u[:, 1]], dim=1), steps=150)
@@ -75,7 +81,7 @@ def test_the_flow_keeps_volume_and_samples_at_its_temperature():
 
 
 def test_the_penalty_is_the_gaussian_divergence_when_the_marginal_is_normal():
-    with seeded(0):
+    with seeded(SEED):
         options = {"couplings": 0, "draws": 8, "first_logit": 0.0}
         bottleneck = Bottleneck([WideDensity(1, 4.0, 0)], 2, 4, **options)
         code, confidence = torch.tensor([1.5, -0.5]), torch.tensor([0.9, 0.3])
@@ -88,7 +94,7 @@ def test_the_penalty_is_the_gaussian_divergence_when_the_marginal_is_normal():
 
 
 def test_mixup_blends_inputs_and_outputs_alike():
-    with seeded(0):
+    with seeded(SEED):
         x = torch.randn(200, 3)
         blended, y = mixup(x, 2 * x[:, :1] + 1, 0.5)
     assert not torch.allclose(blended, x)
@@ -101,6 +107,7 @@ def test_harmonic_features():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_it_keeps_the_conventions_of_scikit_learn():
     small = IBUQRegressor(max_steps=40, couplings=0, learning_rate=0.03, latent_size=2, width=16)
     results = check_estimator(small, on_fail=None)
@@ -142,6 +149,7 @@ class TestBoth:
                 call()
 
 
+@pytest.mark.slow
 def test_it_imports_no_ase():
     script = "import sys; from ase_uq.ibuq import IBUQDeepONet; print('ase' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
