@@ -55,7 +55,7 @@ class RadialTable:
     def lookup(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the row (N,) of each atomic number, and the table."""
         rows, table = self._tabulated
-        if rows[numbers].min(initial=0) < 0:
+        if rows[numbers].min() < 0:
             new = np.unique(numbers[rows[numbers] < 0])
             pieces = [*table, *(self._tabulate(int(number)) for number in new)]
             rows = rows.copy()

@@ -39,8 +39,9 @@ class GatheredCell(Signals):
         super().__init__(model.potential, training, neighbors, [self.atoms], predictions)
 
     def find_part(self) -> Part:
-        numbers, sizes = self.numbers[self._places], np.array([self._domain.count])
-        return Part(numbers, sizes, self._domain.with_ghosts(), self._places)
+        places = self._places if len(self._places) else np.zeros(1, int)  # kernels need a row
+        sizes = np.array([self._domain.count])
+        return Part(self.numbers[places], sizes, self._domain.with_ghosts(), places)
 
     def joined(self, values: np.ndarray) -> np.ndarray:
         return np.concatenate(self.shared(values[: self._domain.count]))[self._order]

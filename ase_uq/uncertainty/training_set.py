@@ -11,6 +11,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.data.labels import Example
+from ase_uq.errors import ModelFileError
 from ase_uq.potentials.base import REACH, Potential, State
 from ase_uq.potentials.chunks import checked_latents, in_chunks
 from ase_uq.storage.arrays import ELEMENTS, NamedArrays, checked, prefixed, under
@@ -132,6 +133,8 @@ class TrainingLatents:
         cls, header: dict[str, Any], arrays: dict[str, np.ndarray], with_features: bool
     ) -> TrainingLatents:
         features = under("features", arrays)
+        if lacking := set(header["references"]) - REFERENCES.keys():
+            raise ModelFileError(f"needs the signal {min(lacking)!r:.60}; import its module first")
         return cls(
             header["fingerprint"],
             LatentSpace(under("space", arrays)),
