@@ -39,6 +39,14 @@ class AseUqWarning(UserWarning):
     """The result stands, but means less than it may seem to."""
 
 
+class NearCopiesWarning(AseUqWarning):
+    """Calibration structures nearly repeat each other, or structures that were trained on."""
+
+
+class TeacherWarning(AseUqWarning):
+    """The calibration labels are those of another model, not of the reference."""
+
+
 def check_counts(**counts: int) -> None:
     """Refuse any argument that is not a whole number from 1 up."""
     for name, value in counts.items():

@@ -19,7 +19,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import naming
 from ase_uq.data.reading import Source, stream_structures
-from ase_uq.errors import AseUqWarning, InputError, RunFolderError, check_counts
+from ase_uq.errors import AseUqWarning, InputError, NearCopiesWarning, RunFolderError, check_counts
 from ase_uq.evaluation.evaluation import Evaluation, evaluate
 from ase_uq.learning.labelling.labeller import Labeller
 from ase_uq.learning.labelling.oracles import Oracle, as_oracle
@@ -126,9 +126,8 @@ def audit(
             AseUqWarning,
             stacklevel=2,
         )
-    with warnings.catch_warnings():
-        # The promise is for this run, however little it moved.
-        warnings.filterwarnings("ignore", ".*near copies of", AseUqWarning)
+    # The promise is for this run, however little it moved.
+    with warnings.catch_warnings(action="ignore", category=NearCopiesWarning):
         evaluation, model = evaluate(calc, labelled), calc.model.calibrated_on(labelled)
     return Audit(evaluation, UncertainCalculator.of(model), labelled, folder.path, waiting)
 

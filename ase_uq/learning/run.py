@@ -14,7 +14,7 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import as_example, as_examples
-from ase_uq.errors import AseUqError, AseUqWarning
+from ase_uq.errors import AseUqError, NearCopiesWarning, TeacherWarning
 from ase_uq.learning.labelling.outliers import warn_of_outliers
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
 from ase_uq.potentials.base import Potential, Supplied
@@ -244,7 +244,9 @@ class Run:
         if first_copies(as_examples(usable, "calibration") if usable else []).sum() >= self.needed:
             with warnings.catch_warnings():
                 # A draw from MD may well lie one step from a training frame.
-                warnings.filterwarnings("ignore", ".*(near copies of|that teacher)", AseUqWarning)
+                warnings.simplefilter("ignore", NearCopiesWarning)
+                # The summary says this once, instead of every round.
+                warnings.simplefilter("ignore", TeacherWarning)
                 model.calibrate(calibration, training, grouping=grouping)
 
 

@@ -13,7 +13,7 @@ from ase import Atoms
 
 from ase_uq.data.labels import TEACHER, Example, as_examples, as_frames, rows_with_energy
 from ase_uq.data.theory import check_one_level
-from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.errors import AseUqWarning, InputError, NearCopiesWarning, TeacherWarning
 from ase_uq.potentials.base import REACH, Potential
 from ase_uq.potentials.offsets import fitted_offsets, labelled_sample
 from ase_uq.potentials.probes import Probes
@@ -129,7 +129,7 @@ def _concluded(
     """Add what is made of the scores. ``scored`` are those of the ``structures`` that have one."""
     teacher = next((str(a.info[TEACHER]) for a in scored if TEACHER in a.info), None)
     if teacher:
-        warnings.warn(teacher_note(teacher), AseUqWarning, stacklevel=5)
+        warnings.warn(teacher_note(teacher), TeacherWarning, stacklevel=5)
     pairs = scored, found.means, found.residuals.energies, found.errors
     calibration = Calibration(
         latents,
@@ -200,7 +200,7 @@ def _warn_of_near_copies(space: LatentSpace, means: np.ndarray, frames: Sequence
     for of_what, count in counts.items():
         if count:
             message = f"{count} of the {len(means)} calibration structures look like {of_what}"
-            warnings.warn(f"{message}. The bars may be too narrow", AseUqWarning, stacklevel=5)
+            warnings.warn(f"{message}. The bars may be too narrow", NearCopiesWarning, stacklevel=5)
 
 
 def _needs(settings: Settings) -> str | None:
