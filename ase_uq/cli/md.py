@@ -38,6 +38,8 @@ FLAGS = {
     "bar_alpha": "--alpha",
 }
 """What each frame states of its run, and a resume must keep."""
+OPTIONAL = ("final_thermostat_K", "ramp_steps", "barostat_GPa")
+"""A frame leaves these out if its run has no ramp or no barostat."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -137,6 +139,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
     atoms = read_structures(arguments.structure, arguments.elements)[-1].copy()
     last = _last_frame(arguments.output) if arguments.resume else None
+    stated = _stated_conditions(last) if last else {}
     first, resume = _go_on(atoms, last) if last else 0, last is not None
     atoms.calc = models.load(arguments.model, arguments)
     atoms.calc.set(**options.bar_settings(arguments))
@@ -158,8 +161,7 @@ def _run(arguments: argparse.Namespace) -> None:
         "bar_alpha": atoms.calc.settings.alpha,
         "model_id": "#" + atoms.calc.potential.fingerprint[:12],
     }
-    if last:
-        _check_conditions(conditions, last.info)
+    _check_conditions(conditions, conditions | stated)
     atoms.info = {k: v for k, v in (atoms.info | conditions).items() if v is not None}
     dynamics.nsteps, steps = first, max(arguments.steps - first, 0)
     with tqdm(total=first + steps, initial=first, unit="step", disable=None, leave=False) as bar:
@@ -182,14 +184,19 @@ def _run(arguments: argparse.Namespace) -> None:
     options.report(arguments, results, text)
 
 
+def _stated_conditions(frame: Atoms) -> dict[str, Any]:
+    """Return the conditions that a frame holds a resume to. An older frame states fewer."""
+    stated = {name: frame.info[name] for name in (*FLAGS, "model_id") if name in frame.info}
+    if "model_id" not in stated:  # the first release wrote only the time step
+        return stated
+    return dict.fromkeys(OPTIONAL) | stated
+
+
 def _check_conditions(now: dict[str, Any], before: dict[str, Any]) -> None:
-    if "model_id" not in before:  # an older trajectory states only its time step
-        before = now | before
-    before = {"friction_per_fs": now["friction_per_fs"]} | before
     if before["model_id"] != now["model_id"]:
         raise InputError("cannot resume: the run was made with another model; choose a new output")
     for name, flag in FLAGS.items():
-        if (then := before.get(name)) != now[name]:
+        if (then := before[name]) != now[name]:
             change = f"leave out {flag}" if then is None else f"pass {flag} {then:g}"
             raise InputError(f"to resume, {change}, as before")
 
@@ -202,8 +209,8 @@ def _last_frame(trajectory: Path) -> Atoms | None:
         raise InputError(f"cannot resume from {trajectory}: a .csv holds no positions")
     if trajectory.exists() and trajectory.suffix.endswith("xyz"):
         with trajectory.open("rb") as stream:
-            own = b"timestep_fs=" in stream.readline(100) + stream.readline()
-        if own:
+            written_by_md = b"timestep_fs=" in stream.readline(100) + stream.readline()
+        if written_by_md:
             drop_torn_frame(trajectory)
     if not trajectory.exists() or not trajectory.stat().st_size:
         return None
