@@ -25,6 +25,7 @@ from ase_uq.learning.labelling.labeller import Labeller
 from ase_uq.learning.labelling.oracles import Oracle, as_oracle
 from ase_uq.learning.sampling import manual
 from ase_uq.learning.storage.folder import CALIBRATION, RunFolder
+from ase_uq.learning.storage.records import Plan, Record
 from ase_uq.storage.files import PathLike, free_name
 from ase_uq.structures.geometry import check_geometry
 from ase_uq.structures.identity import structure_keys
@@ -104,17 +105,18 @@ def audit(
     with folder.open():
         folder.agree("audit", {"frames": name, "seed": seed})
         if plan := folder.open_plan():
-            folder.finish(plan)
-        if new := sample[sum(len(record["roles"]) for record in folder.records) :]:
-            folder.finish(folder.begin({"task": "audit"}, [(own, CALIBRATION) for own in new]))
-        jobs = [job for record in folder.records for job in folder.jobs(record)]
+            folder.finish(Record(plan=plan))
+        if new := sample[sum(len(plan.roles) for plan in folder.plans) :]:
+            plan = folder.begin(Plan(task="audit"), [(atoms, CALIBRATION) for atoms in new])
+            folder.finish(Record(plan=plan))
+        jobs = [job for plan in folder.plans for job in folder.jobs(plan)]
         if results is not None:
             for job, result in manual.matched_results(folder, jobs, results, reading):
                 folder.commit(job, result)
         if labeller.oracle is not None:
             labeller.label(folder, jobs, essential=True)
         done = folder.labels.keys() | folder.failures.keys()
-        open_jobs = [own for own in jobs if own.number not in done]
+        open_jobs = [job for job in jobs if job.number not in done]
         waiting = manual.write_jobs(folder, open_jobs, format, write_options or {})
         labelled = folder.labelled()
     if waiting and len(labelled) < scores_needed(calc.settings.alpha):

@@ -23,7 +23,7 @@ from ase_uq.learning.run import Run, digest
 from ase_uq.learning.sampling import manual
 from ase_uq.learning.sampling.bias import differentiable
 from ase_uq.learning.sampling.campaign import Campaign
-from ase_uq.learning.sampling.dynamics import OnTheFly
+from ase_uq.learning.sampling.dynamics import OnTheFly, stored_guard
 from ase_uq.learning.sampling.pool import Pool
 from ase_uq.learning.sampling.selection import STRATEGIES
 from ase_uq.learning.searching.band import Band, Pathway
@@ -31,6 +31,7 @@ from ase_uq.learning.searching.relaxation import Relaxation, Relaxed
 from ase_uq.learning.start import check_fit_options, start, why_it_cannot_learn
 from ase_uq.learning.storage import history
 from ase_uq.learning.storage.folder import TRAINING, RunFolder
+from ase_uq.learning.storage.records import AmendPlan, MDPlan, Plan, Record
 from ase_uq.learning.summary import Summary, of_md
 from ase_uq.potentials.base import Supplied
 from ase_uq.storage.files import PathLike
@@ -40,8 +41,6 @@ from ase_uq.structures.geometry import check_geometry
 DEFAULTS = {"fit_options": {}, "calibration_share": 0.25, "seed": 0}
 LEARNING_TOLERANCE = 0.7
 """eV/Å. It is tighter than that of ``Guard()``, so that the finished model runs inside that."""
-FIRST_GUARD = {"max_force_uncertainty": 0.6, "max_novelty": 3.5}
-"""The default in run folders of format 1, which they keep."""
 CALLS = {"pool": "learn_from_pool", "md": "learn_from_md", "manual": "add_labels"}
 
 
@@ -150,7 +149,7 @@ class ActiveLearner:
     @property
     def history(self) -> list[dict[str, Any]]:
         """One row for each round, as in ``history.csv``."""
-        return history.rows(self._folder.records)
+        return [history.row_of(record) for record in self._folder.records]
 
     def learn_from_pool(
         self,
@@ -171,7 +170,6 @@ class ActiveLearner:
         predicted that well before they were trained on.
         """
         check_counts(rounds=rounds, batch_size=batch_size)
-        limits = {"batch_energy_mae": tolerance, "batch_force_mae": force_tolerance}
         with self._working("pool"):
             candidates = self._pool(pool, selection, labelled=self._labeller.oracle is None)
             settings = {
@@ -181,17 +179,18 @@ class ActiveLearner:
             }
             self._folder.agree("pool", settings)
             while True:
-                done = [record for record in self._folder.records if record["task"] == "pool"]
+                done = [record for record in self._folder.records if record.plan.task == "pool"]
                 plan = self._folder.open_plan()
                 if plan is None and len(done) >= rounds:
                     return self._summary("the budget is spent")
-                if plan is None and len(done) >= 2 and _within(limits, done[-2:]):
+                within = [_within(record, tolerance, force_tolerance) for record in done[-2:]]
+                if plan is None and within == [True, True]:
                     return self._summary("two batches in a row were within the tolerance")
                 plan = plan or candidates.begin_round("pool", batch_size, selection)
                 if plan is None:
                     return self._summary("the pool is used up")
                 self._label(plan)
-                self._run.finish(plan)
+                self._run.close(self._run.learn(plan))
 
     def learn_from_md(
         self,
@@ -209,10 +208,11 @@ class ActiveLearner:
 
         ``make_dynamics(atoms)`` is called anew after each stop, and gives any ASE dynamics.
         ``atoms`` is one start or several, which are not changed. The default guard has a
-        tolerance of 0.7 eV/Å. ``max_labels`` counts all jobs. Up to 29 are kept for the end, when
-        the final model is run afresh, tested and calibrated. ``bias`` (0.2, say) is the size of a
-        force towards what the model does not know, relative to the true forces. A share
-        ``audit_rate`` of the trusted steps is labelled too, to measure the coverage and adjust α.
+        tolerance of 0.7 eV/Å, and a resumed run keeps its own limits.
+        ``max_labels`` counts all jobs. Up to 29 are kept for the end, when the final model is run
+        afresh, tested and calibrated. ``bias`` (0.2, say) is the size of a force towards what the
+        model does not know, relative to the true forces. A share ``audit_rate`` of the trusted
+        steps is labelled too, to measure the coverage and adjust α.
         Every ``interval``-th trusted frame goes to ``walker-N.extxyz`` in the folder.
         """
         check_counts(
@@ -233,16 +233,16 @@ class ActiveLearner:
             check_one_state(potential.electronic_state, starting=starts)
         if bias:
             differentiable(potential)
-        stored = self._folder.settings.get("md", {})
         if guard is None:
-            old = all(stored.get(name) == str(limit) for name, limit in FIRST_GUARD.items())
-            guard = Guard(**FIRST_GUARD) if old else Guard(tolerance=LEARNING_TOLERANCE)
+            stored = self._folder.settings.get("md")
+            guard = stored_guard(stored) if stored else Guard(tolerance=LEARNING_TOLERANCE)
         md = OnTheFly(self._run, make_dynamics, starts, steps, guard, audit_rate, interval, bias)
         campaign = Campaign(md, max_labels)
         with self._working("md"):
             md.agree(md.settings())
             kept = self.model_path
             while plan := self._folder.open_plan() or campaign.begin_round():
+                assert isinstance(plan, MDPlan)  # `_working` has refused any other
                 before = self.model_path
                 self._label(plan)
                 campaign.finish_round(plan)
@@ -284,8 +284,8 @@ class ActiveLearner:
             if unknown := set(numbers) - labels.keys() - self._folder.dropped:
                 raise InputError(f"job {min(unknown)} has no label to drop")
             trained_on = {*self._run.retired, *(job.number for job in self._run.bought(TRAINING))}
-            facts = {"dropped": numbers, "effort": "full" if trained_on & set(numbers) else "usual"}
-            return self._amend(facts, f"dropped {len(numbers)} labels")
+            effort = "full" if trained_on & set(numbers) else "usual"
+            return self._amend(f"dropped {len(numbers)} labels", numbers, effort)
 
     def retry_failed(self) -> Summary:
         """Run the failed jobs again, and retrain on those that now succeed."""
@@ -293,11 +293,11 @@ class ActiveLearner:
         with self._working("amend"):
             folder = self._folder
             done = folder.labels.keys() | folder.dropped
-            plans = [own for own in folder.records if own["task"] != "manual"]
-            jobs = [job for own in plans for job in folder.jobs(own) if job.number not in done]
+            plans = [plan for plan in folder.plans if plan.task != "manual"]
+            jobs = [job for plan in plans for job in folder.jobs(plan) if job.number not in done]
             forget_failures(folder, [job for job in jobs if job.number in folder.failures])
             self._labeller.label(folder, jobs)
-            return self._amend({}, f"ran {len(jobs)} jobs again")
+            return self._amend(f"ran {len(jobs)} jobs again")
 
     def propose(
         self,
@@ -350,16 +350,18 @@ class ActiveLearner:
                 search.finish_round(plan)
             return search.outcome()
 
-    def _amend(self, facts: dict[str, Any], reason: str) -> Summary:
-        plan = self._folder.begin({"task": "amend", "keys": [], **facts}, [])
-        self._finish_amending(plan)
+    def _amend(
+        self, reason: str, dropped: list[int] | None = None, effort: str | None = None
+    ) -> Summary:
+        plan = AmendPlan(task="amend", keys=[], dropped=dropped, effort=effort)
+        self._finish_amending(self._folder.begin(plan, []))
         return self._summary(reason)
 
-    def _finish_amending(self, plan: Mapping[str, Any]) -> None:
+    def _finish_amending(self, plan: AmendPlan) -> None:
         if self._obstacle:
-            self._run.close(plan, labelled=[])
+            self._run.close(Record(plan=plan, labelled=[]))
         else:
-            self._run.finish(plan, effort=plan.get("effort", "usual"))
+            self._run.close(self._run.learn(plan, effort=plan.effort or "usual"))
 
     def _need_oracle(self, work: str) -> None:
         if self._labeller.oracle is None:
@@ -369,7 +371,7 @@ class ActiveLearner:
         if self._obstacle:
             raise InputError(self._obstacle + ", in a new folder" * self._folder.started)
 
-    def _label(self, plan: Mapping[str, Any]) -> None:
+    def _label(self, plan: Plan) -> None:
         untrained = not self._run.model.potential.trained
         self._labeller.label(self._folder, self._folder.jobs(plan), essential=untrained)
 
@@ -389,24 +391,24 @@ class ActiveLearner:
             self._check_it_can_learn()
         with self._folder.open():
             plan = self._folder.open_plan()
-            if plan and plan["task"] == "amend":
+            if isinstance(plan, AmendPlan):
                 self._finish_amending(plan)
-            elif plan and plan["task"] != task:
-                call = CALLS.get(plan["task"], plan["task"])
-                raise RunFolderError(f"round {plan['round']} is not finished; call {call} first")
+            elif plan and plan.task != task:
+                call = CALLS.get(plan.task, plan.task)
+                raise RunFolderError(f"round {plan.round} is not finished; call {call} first")
             try:
                 yield
             finally:
                 if self._folder.records:
                     self._write_history(picture=True)
 
-    def _after_round(self, record: dict[str, Any]) -> None:
+    def _after_round(self, record: Record) -> None:
         # MD and searches have many quick rounds, and the picture takes longer than one.
         self._write_history(
-            picture=record["task"] in ("pool", "manual") or record["round"] % 25 == 0
+            picture=record.plan.task in ("pool", "manual") or record.plan.round % 25 == 0
         )
         if self._callback:
-            self._callback(history.rows([record])[0])
+            self._callback(history.row_of(record))
 
     def _write_history(self, picture: bool) -> None:
         records = self._folder.records
@@ -424,11 +426,12 @@ class ActiveLearner:
         )
 
 
-def _within(limits: Mapping[str, float | None], records: Iterable[Mapping[str, Any]]) -> bool:
-    checks = [
-        record[name] is not None and record[name] <= limit
-        for record in records
-        for name, limit in limits.items()
-        if limit is not None
-    ]
+def _within(record: Record, tolerance: float | None, force_tolerance: float | None) -> bool:
+    """Tell whether a batch was predicted within the tolerances, of which there must be one."""
+    assert record.retraining  # every round of a pool retrains
+    pairs = (
+        (record.retraining.batch_energy_mae, tolerance),
+        (record.retraining.batch_force_mae, force_tolerance),
+    )
+    checks = [error is not None and error <= limit for error, limit in pairs if limit is not None]
     return bool(checks) and all(checks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from ase_uq.data.labels import as_example, as_examples
 from ase_uq.errors import AseUqError, NearCopiesWarning, TeacherWarning
 from ase_uq.learning.labelling.outliers import warn_of_outliers
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
+from ase_uq.learning.storage.records import AmendPlan, Plan, Record, Retraining
 from ase_uq.potentials.base import Potential, Supplied
 from ase_uq.potentials.registry import rebuilt
 from ase_uq.structures.identity import structure_keys
@@ -45,7 +46,7 @@ class Run:
     """The science of a run, on top of its folder. The caller holds the folder's lock."""
 
     def __init__(
-        self, folder: RunFolder, callback: Callable[[dict[str, Any]], None], supplied: Supplied
+        self, folder: RunFolder, callback: Callable[[Record], None], supplied: Supplied
     ) -> None:
         self.folder, self.callback, self._supplied = folder, callback, supplied
         self._loaded: tuple[object, UncertainCalculator] | None = None
@@ -89,16 +90,22 @@ class Run:
     @property
     def retired(self) -> list[int]:
         """The jobs that no longer calibrate. The first calibration set counts from -n to -1."""
-        return self._latest("retired")
+        return self._last_retraining.retired if self._last_retraining else []
+
+    @property
+    def _absorbed(self) -> list[int]:
+        return self._last_retraining.absorbed if self._last_retraining else []
+
+    @property
+    def _last_retraining(self) -> Retraining | None:
+        latest_first = (record.retraining for record in reversed(self.folder.records))
+        return next(filter(None, latest_first), None)
 
     def training(self, retired: Sequence[int] | None = None) -> list[Atoms]:
         """Return the training set. It takes in the bought structures that have ``retired``."""
-        taken = set(self._latest("absorbed") if retired is None else retired)
+        taken = set(self._absorbed if retired is None else retired)
         jobs = (j for j in self.folder.labels.values() if j.role == TRAINING or j.number in taken)
         return self.folder.initial[TRAINING] + [job.atoms for job in jobs]
-
-    def _latest(self, name: str) -> list[int]:
-        return next((own[name] for own in reversed(self.folder.records) if name in own), [])
 
     def reference(self) -> TrainingLatents | None:
         """Return what the latest model measures distances from, or None if there is no model."""
@@ -147,40 +154,38 @@ class Run:
             return [atoms for job, atoms in frames.items() if job > 0 or job not in novel]
         return list(frames.values())
 
-    def finish(
+    def learn(
         self,
-        plan: Mapping[str, Any],
+        plan: Plan,
         retire: Collection[int] = (),
         neighbors: int | None = None,
         effort: str = "usual",
         caution: float = 1.0,
-        **facts: Any,
-    ) -> None:
-        """Retrain and recalibrate on the labels that no model has used, and close the round.
+    ) -> Record:
+        """Retrain and recalibrate on the labels that no model has used. Pass the result to `close`.
 
         The jobs in ``retire`` calibrate no more. ``neighbors`` replaces that setting of the model.
         ``effort`` is ``"brief"``, ``"usual"`` or ``"full"``, which trains even with no new label.
         ``caution`` goes to the calibration.
         """
         folder, model = self.folder, self.model
-        used = {number for record in folder.records for number in record["labelled"]}
+        used = {number for record in folder.records for number in record.labelled}
         fresh = [job for job in folder.labels.values() if job.number not in used]
         added = [job.atoms for job in fresh if job.role == TRAINING]
         warn_of_outliers(model, fresh)
         errors, retired = _errors(model, added), sorted({*self.retired, *retire})
         trains = bool(added) or effort == "full"
-        absorbed = retired if trains else self._latest("absorbed")
+        absorbed = retired if trains else self._absorbed
         training, grouping = self.training(absorbed), self.grouping()
         calibration = self.calibration(grouping, retire)
-        path = folder.round_path(plan["round"]) / "model.uq"
-        if (fresh or trains or "dropped" in plan) and training and not path.exists():
+        path = folder.round_path(plan.round) / "model.uq"
+        drops_labels = isinstance(plan, AmendPlan) and plan.dropped is not None
+        if (fresh or trains or drops_labels) and training and not path.exists():
             settings = vars(model.settings.changed({"neighbors": neighbors} if neighbors else {}))
             improved = UncertainCalculator(rebuilt(model.potential), **settings)
             try:
                 if trains:
-                    self._retrain(
-                        improved.potential, training, len(added), effort, "dropped" in plan
-                    )
+                    self._retrain(improved.potential, training, len(added), effort, drops_labels)
                 self._calibrate(improved, training, calibration, grouping)
             except AseUqError:
                 path.with_name(TRAINING_FAILED).touch()
@@ -188,31 +193,30 @@ class Run:
             if (made := improved.model.stored) is not None:
                 improved.model = replace(improved.model, stored=replace(made, caution=caution))
             improved.save(path)
-        self.close(
-            plan,
-            labelled=[job.number for job in fresh],
+        retraining = Retraining(
             training=len(training),
             calibration=len(calibration),
             batch_energy_mae=errors[0],
             batch_force_mae=errors[1],
             retired=retired,
             absorbed=absorbed,
-            **facts,
         )
+        return Record(plan=plan, labelled=[job.number for job in fresh], retraining=retraining)
 
-    def close(self, plan: Mapping[str, Any], **facts: Any) -> None:
-        """Write the round's record."""
-        folder = self.folder
-        record = {**plan, "labels": len(folder.labels), "failed": len(folder.failures), **facts}
-        if (path := folder.round_path(plan["round"]) / "model.uq").exists():
-            self._loaded = path, (model := self.load(plan["round"]))
+    def close(self, record: Record) -> None:
+        """Finish a round: add where the run now stands to its record, and write that."""
+        folder, number = self.folder, record.plan.round
+        record = replace(record, labels=len(folder.labels), failed=len(folder.failures))
+        if (path := folder.round_path(number) / "model.uq").exists():
+            self._loaded = path, (model := self.load(number))
         else:
             model = self.model
         if model.calibrated:
             scores = model.calibration.errors
-            record["calibration_energy_mae"] = float(scores.energy_errors.mean())
+            record = replace(record, calibration_energy_mae=float(scores.energy_errors.mean()))
             if model.quantiles.has_forces:
-                record["calibration_force_error"] = float(np.nanmean(scores.force_errors))
+                force_error = float(np.nanmean(scores.force_errors))
+                record = replace(record, calibration_force_error=force_error)
         folder.finish(record)
         self.callback(record)
 

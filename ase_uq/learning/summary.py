@@ -51,20 +51,23 @@ class Summary:
 
 def of_md(campaign: Campaign) -> dict[str, Any]:
     """Return the fields of a `Summary` that are particular to MD."""
-    md, check = campaign.md, campaign.check or {}
+    md, check = campaign.md, campaign.check
     (walkers, states), last = md.walkers(), md.records[-1]
     reason = "MD reached its last step" if md.finished else "the label budget is spent"
     if all(walker.done for walker in walkers):
         reason = "the optimiser converged on the model"
-    if check.get("missed"):
+    if check and check.missed:
         reason += ", but the model misses the tolerance"
-    elif check.get("broke_off"):
+    elif check and check.broke_off:
         reason += ", but fresh runs of the model broke down, so the bars hold only until then"
-    found = {own.name: check[own.name] for own in fields(Summary) if own.name in check}
-    failed = check.get("missed") or check.get("broke_off")
+    measured = vars(check) if check else {}
+    found = {
+        entry.name: measured[entry.name] for entry in fields(Summary) if entry.name in measured
+    }
+    failed = check and (check.missed or check.broke_off)
     found |= {"reason": reason, "finished": md.finished and not failed}
-    found |= {"steps": last["step"], "audit_coverage": last["audit_coverage"], "walkers": states}
-    return found | {"remark": _remark(campaign, last.get("objections", 0))}
+    found |= {"steps": last.plan.step, "audit_coverage": last.audit_coverage, "walkers": states}
+    return found | {"remark": _remark(campaign, last.plan.objections or 0)}
 
 
 def _remark(campaign: Campaign, objections: int) -> str:
@@ -75,14 +78,14 @@ def _remark(campaign: Campaign, objections: int) -> str:
         if campaign.reserve and not campaign.md.run.model.calibrated:
             cause = "The run was too short for a test on fresh runs"
         return f"{cause}, so the error is not measured and the bars are no promise"
-    text = f"On {len(check['jobs'])} frames of fresh runs, the MAE is "
-    text += f"{1e3 * check['energy_mae']:.3g} meV"
-    covered = f"{check['energy_coverage']:.0%} of the energies"
-    if "force_mae" in check:
-        text += f" and {1e3 * check['force_mae']:.3g} meV/Å, and the largest force error is "
-        text += f"{check['force_error']:.2g} eV/Å"
-        text += f" (tolerance {check['tolerance']:g})" if check["tolerance"] else ""
-        covered += f" and {check['force_coverage']:.0%} of the forces"
+    text = f"On {len(check.jobs)} frames of fresh runs, the MAE is "
+    text += f"{1e3 * check.energy_mae:.3g} meV"
+    covered = f"{check.energy_coverage:.0%} of the energies"
+    if check.force_mae is not None:
+        text += f" and {1e3 * check.force_mae:.3g} meV/Å, and the largest force error is "
+        text += f"{check.force_error:.2g} eV/Å"
+        text += f" (tolerance {check.tolerance:g})" if check.tolerance else ""
+        covered += f" and {check.force_coverage:.0%} of the forces"
     text += f". The bars covered {covered} there, and are now calibrated on those frames"
     times = "once" if objections == 1 else f"{objections} times"
     return text + f". The guard objected {times} in those runs" * bool(objections)

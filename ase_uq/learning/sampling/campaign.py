@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from ase_uq.data.keys import without_labels
 from ase_uq.learning.sampling.dynamics import OnTheFly
 from ase_uq.learning.sampling.fresh_runs import RUNS, FreshRuns, true_errors
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
+from ase_uq.learning.storage.records import Check, MDPlan, MDRecord
 
 CHECK_LABELS = 29
 """With this many scores, a 90% bar covers 90% on average, give or take 5 points."""
@@ -29,7 +28,7 @@ HARMLESS = 0.5
 class Campaign:
     """Chooses each round from the records alone, so a resumed run makes the same choices.
 
-    A round's ``stage`` is absent while the walkers explore. Then comes a ``"polish"``, which trains
+    A round's ``stage`` is None while the walkers explore. Then comes a ``"polish"``, which trains
     at length. Fresh runs follow: a ``"rehearsal"`` if the guard objects and its frames are learned,
     and else a ``"check"``, whose random frames become the calibration set.
     """
@@ -50,11 +49,12 @@ class Campaign:
         return "dynamics" in stored and "dt" not in stored
 
     @property
-    def check(self) -> dict[str, Any] | None:
+    def check(self) -> Check | None:
         """What was measured on fresh runs of the latest model."""
-        return self.md.run.folder.records[-1].get("check") if self.md.records else None
+        records = self.md.run.folder.records
+        return records[-1].check if records and isinstance(records[-1], MDRecord) else None
 
-    def begin_round(self) -> dict[str, Any] | None:
+    def begin_round(self) -> MDPlan | None:
         """Commit the next plan, or return None at the end."""
         md, reserve = self.md, self.reserve
         room = sys.maxsize if self.max_labels is None else max(self.max_labels - md.spent, 0)
@@ -63,12 +63,11 @@ class Campaign:
         stages = self._stages()
         if not reserve or room < reserve or not md.run.model.calibrated:
             return None
-        if self.check and (not self.check["missed"] or stages.count("check") >= MOST_CHECKS):
+        if self.check and (not self.check.missed or stages.count("check") >= MOST_CHECKS):
             return None
         if self.check or (not stages and md.run.bought(TRAINING)):
             return md.commit(md.new_batch(0), *md.walkers(), stage="polish")
-        last = md.records[-1]
-        settled = last.get("harmless") or stages.count("rehearsal") >= MOST_REHEARSALS
+        settled = md.records[-1].harmless or stages.count("rehearsal") >= MOST_REHEARSALS
         spare = 0 if settled else min(room - reserve, MOST_OFFENDERS)
         rng = np.random.default_rng([md.run.settings["seed"], 2**31, len(md.run.folder.records)])
         runs = FreshRuns(md.guard, reserve, spare or sys.maxsize, rng)
@@ -85,38 +84,41 @@ class Campaign:
             batch.add(atoms, CALIBRATION, "check")
         if len(batch.chosen) < md.run.needed:
             return None
-        seen: dict[str, Any] = {"objections": len(runs.offenders), "broke_off": runs.broke_off}
-        return md.commit(batch, *md.walkers(), stage="check", **seen)
+        return md.commit(batch, *md.walkers(), stage="check", fresh_runs=runs)
 
-    def finish_round(self, plan: Mapping[str, Any]) -> None:
-        md, run, stage = self.md, self.md.run, plan.get("stage")
-        if stage is None:
+    def finish_round(self, plan: MDPlan) -> None:
+        md, run = self.md, self.md.run
+        if plan.stage is None:
             return md.finish_round(plan)
-        if stage == "polish":
+        if plan.stage == "polish":
             # After a miss, the worse half of the check's frames is learned.
-            last = md.records[-1].get("check", {"jobs": [], "largest": []})
-            order = [job for _, job in sorted(zip(last["largest"], last["jobs"], strict=True))]
-            worse = order[max(len(order) // 2, run.needed) :]
+            last = md.records[-1].check
+            by_error = sorted(zip(last.largest, last.jobs, strict=True)) if last else []
+            worse = [job for _, job in by_error[max(len(by_error) // 2, run.needed) :]]
             return md.finish_round(plan, effort="full", retire=worse)
         labels = run.folder.labels
-        jobs = [job.number for job in run.folder.jobs(plan) if job.number in labels]
-        if len(jobs) < (run.needed if stage == "check" else 1):
+        jobs = [job for job in plan.job_numbers if job in labels]
+        if len(jobs) < (run.needed if plan.stage == "check" else 1):
             return md.finish_round(plan)
-        found = true_errors(run.model, [labels[job].atoms for job in jobs])
+        errors = true_errors(run.model, [labels[job].atoms for job in jobs])
         tolerance = md.guard.limits(run.model).get("force_error", np.inf)
-        if stage == "rehearsal":
-            harmless = max(found["largest"]) < HARMLESS * tolerance < np.inf
+        if plan.stage == "rehearsal":
+            harmless = max(errors["largest"]) < HARMLESS * tolerance < np.inf
             return md.finish_round(plan, effort="usual", harmless=harmless)
-        found |= {"jobs": jobs, "missed": max(found["largest"]) > tolerance}
-        found["tolerance"] = tolerance if tolerance < np.inf else None
+        check = Check(
+            **errors,
+            jobs=jobs,
+            tolerance=tolerance if tolerance < np.inf else None,
+            missed=max(errors["largest"]) > tolerance,
+            broke_off=bool(plan.broke_off),
+        )
         older = [job for job in run.calibration_by_job() if job not in jobs]
-        found["broke_off"] = plan.get("broke_off", False)
-        caution = 1.0 if found["missed"] or found["broke_off"] else self._caution()
-        return md.finish_round(plan, retire=older, check=found, caution=caution)
+        caution = 1.0 if check.missed or check.broke_off else self._caution()
+        return md.finish_round(plan, retire=older, check=check, caution=caution)
 
     def _caution(self) -> float:
         """The labels of the latest stops show how far the guard overstates this system's errors."""
-        shares = [own for record in self.md.records for own in record.get("true_shares", ())]
+        shares = [share for record in self.md.records for share in record.true_shares]
         if len(shares) < STOPS:
             return 1.0
         return float(np.clip(MARGIN * max(shares[-STOPS:]), LEAST_CAUTION, 1.0))
@@ -125,5 +127,5 @@ class Campaign:
         """Return those of the rounds since the walkers last moved."""
         stages: list[str] = []
         for record in self.md.records:
-            stages = [*stages, record["stage"]] if "stage" in record else []
+            stages = [*stages, record.plan.stage] if record.plan.stage else []
         return stages

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from ase_uq.guard.causes import NEXT_STEPS
 from ase_uq.guard.guard import Guard
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.sampling.bias import BiasedCalculator
-from ase_uq.learning.sampling.fresh_runs import true_shares
+from ase_uq.learning.sampling.fresh_runs import FreshRuns, true_shares
 from ase_uq.learning.sampling.integrators import (
     TimeStepError,
     blow_up,
@@ -33,6 +33,7 @@ from ase_uq.learning.sampling.integrators import (
 )
 from ase_uq.learning.sampling.segment import Segment
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
+from ase_uq.learning.storage.records import Check, MDPlan, MDRecord, Walker
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.groups import GROUPS
 
@@ -49,17 +50,6 @@ STALLED = 10
 NEIGHBORS = 3
 """Labels from stops are far apart. Averaged over ten neighbours, a frame would stay novel after
 its label was learned, and more would be bought right beside it."""
-
-
-@dataclass
-class Walker:
-    """Where one trajectory stands, besides its atoms."""
-
-    step: int = 0
-    done: bool = False
-    trajectory_bytes: int = 0
-    state: dict[str, Any] = field(default_factory=dict)
-    """That of the thermostat and the barostat."""
 
 
 @dataclass
@@ -106,15 +96,16 @@ class OnTheFly:
     """The trajectory that the user's dynamics write."""
 
     @property
-    def records(self) -> list[dict[str, Any]]:
-        return [record for record in self.run.folder.records if record["task"] == "md"]
+    def records(self) -> list[MDRecord]:
+        return [record for record in self.run.folder.records if isinstance(record, MDRecord)]
 
     def walkers(self) -> tuple[list[Walker], list[Atoms]]:
         """Return where the walkers stand after the last finished round, and their atoms."""
         if not self.records:
             return [Walker() for _ in self.starts], [without_labels(atoms) for atoms in self.starts]
-        last = self.records[-1]
-        return [Walker(**walker) for walker in last["walkers"]], self.run.folder.walkers(last)
+        plan = self.records[-1].plan
+        # They are copies, since a round moves them on.
+        return [replace(walker) for walker in plan.walkers], self.run.folder.walkers(plan)
 
     @property
     def finished(self) -> bool:
@@ -123,7 +114,7 @@ class OnTheFly:
     @property
     def alpha(self) -> float:
         """The α that audits have moved the target to."""
-        return self.records[-1]["alpha"] if self.records else self.run.settings["alpha"]
+        return self.records[-1].alpha if self.records else self.run.settings["alpha"]
 
     def settings(self) -> dict[str, Any]:
         """Return what a resumed run must have in common with this one."""
@@ -137,7 +128,7 @@ class OnTheFly:
     @property
     def spent(self) -> int:
         """The jobs so far."""
-        return sum(len(record["roles"]) for record in self.records)
+        return sum(len(record.plan.roles) for record in self.records)
 
     def agree(self, settings: Mapping[str, Any]) -> None:
         """Hold settings against the stored ones. After a blow-up, the time step may change."""
@@ -146,25 +137,33 @@ class OnTheFly:
         folder.agree("md", settings, free=["dt", "timestep"] * marker.exists())
 
     def new_batch(self, room: int) -> Batch:
-        taken = {key for record in self.run.folder.records for key in record["keys"]}
+        taken = {key for plan in self.run.folder.plans for key in plan.keys}
         return Batch(room, taken.union(self.run.initial_keys.tolist()))
 
     def commit(
-        self, batch: Batch, walkers: Sequence[Walker], states: Sequence[Atoms], **facts: Any
-    ) -> dict[str, Any]:
-        """Begin a round with these jobs."""
-        plan = {
-            "task": "md",
-            "keys": batch.keys,
-            "kinds": batch.kinds,
-            "reasons": batch.reasons,
-            "walkers": [asdict(walker) for walker in walkers],
-            "step": sum(walker.step for walker in walkers),
-            "own_file": self._trajectory_file(),
-        }
-        return self.run.folder.begin(plan | facts, batch.chosen, states)
+        self,
+        batch: Batch,
+        walkers: Sequence[Walker],
+        states: Sequence[Atoms],
+        stage: str | None = None,
+        fresh_runs: FreshRuns | None = None,
+    ) -> MDPlan:
+        """Begin a round with these jobs. Those of a check were drawn from ``fresh_runs``."""
+        plan = MDPlan(
+            task="md",
+            keys=batch.keys,
+            kinds=batch.kinds,
+            reasons=batch.reasons,
+            walkers=walkers,
+            step=sum(walker.step for walker in walkers),
+            own_file=self._trajectory_file(),
+            stage=stage,
+            objections=len(fresh_runs.offenders) if fresh_runs else None,
+            broke_off=fresh_runs.broke_off if fresh_runs else None,
+        )
+        return self.run.folder.begin(plan, batch.chosen, states)
 
-    def begin_round(self, room: int) -> dict[str, Any]:
+    def begin_round(self, room: int) -> MDPlan:
         """Move each walker on until it needs a label, and commit a plan of up to ``room`` jobs."""
         try:
             return self._begin_round(self.new_batch(room))
@@ -172,7 +171,7 @@ class OnTheFly:
             (self.run.folder.path / f".blew-up-{len(self.run.folder.records)}").touch()
             raise
 
-    def _begin_round(self, batch: Batch) -> dict[str, Any]:
+    def _begin_round(self, batch: Batch) -> MDPlan:
         run, folder = self.run, self.run.folder
         calculator = UncertainCalculator.of(run.model.model)
         if calculator.calibrated:
@@ -196,44 +195,55 @@ class OnTheFly:
             )
         return self.commit(batch, walkers, states)
 
-    def finish_round(self, plan: Mapping[str, Any], **choices: Any) -> None:
-        """Learn from the audits and the other labels of a round. ``choices`` go to `Run.finish`."""
-        run, folder = self.run, self.run.folder
-        labels, alpha, covered = folder.labels, self.alpha, []
-        for job, kind in zip(folder.jobs(plan), plan["kinds"], strict=True):
+    def finish_round(
+        self,
+        plan: MDPlan,
+        effort: str = "brief",
+        retire: Collection[int] | None = None,
+        caution: float = 1.0,
+        harmless: bool | None = None,
+        check: Check | None = None,
+    ) -> None:
+        """Learn from the audits and the other labels of a round. See `Run.learn` and `MDRecord`."""
+        run, labels, alpha = self.run, self.run.folder.labels, self.alpha
+        covered, stops = [], []
+        for job, kind in zip(run.folder.jobs(plan), plan.kinds, strict=True):
+            if kind == "stop" and job.number in labels:
+                stops.append(labels[job.number].atoms)
             if kind == "audit" and job.number in labels:
                 covered.append(_coverage(job.atoms, labels[job.number].atoms, run.settings))
                 alpha += ADAPTATION_RATE * (run.settings["alpha"] - (1 - covered[-1]))
-        audits = [share for record in self.records for share in record["audits"]] + covered
-        # The model and its territory move on, so each two new draws retire the oldest structure.
-        bought = [kind for record in (*self.records, plan) for kind in record["kinds"]]
-        due = (bought.count("draw") + bought.count("audit")) // 2 - len(run.retired)
-        kept = list(run.calibration_by_job())
-        own: dict[str, Any] = {
-            "retire": kept[: max(0, min(due, len(kept) - 2 * run.needed))],
-            "effort": "brief",
-        }
-        facts: dict[str, Any] = {"audits": covered, "alpha": alpha}
-        stops = (
-            job
-            for job, kind in zip(folder.jobs(plan), plan["kinds"], strict=True)
-            if kind == "stop"
+        audits = [share for record in self.records for share in record.audits] + covered
+        shares = true_shares(run.model, stops)
+        retire = self._due_to_retire(plan) if retire is None else retire
+        learned = run.learn(plan, retire, NEIGHBORS, effort, caution)
+        record = MDRecord(
+            **vars(learned),
+            audits=covered,
+            audit_coverage=float(np.mean(audits)) if audits else None,
+            alpha=alpha,
+            true_shares=shares,
+            harmless=harmless,
+            check=check,
         )
-        facts["true_shares"] = true_shares(
-            run.model, [labels[j.number].atoms for j in stops if j.number in labels]
-        )
-        facts["audit_coverage"] = float(np.mean(audits)) if audits else None
-        run.finish(plan, neighbors=NEIGHBORS, **own | choices, **facts)
-        asked = [record for record in self.records if record["roles"]][-MAX_FAILURES_IN_A_ROW:]
-        if (
-            plan["roles"]
-            and len(asked) == MAX_FAILURES_IN_A_ROW
-            and not any(r["labelled"] for r in asked)
-        ):
+        run.close(record)
+        asked = [record for record in self.records if record.plan.roles][-MAX_FAILURES_IN_A_ROW:]
+        all_failed = not any(record.labelled for record in asked)
+        if plan.roles and len(asked) == MAX_FAILURES_IN_A_ROW and all_failed:
             raise AseUqError(
                 f"the last {MAX_FAILURES_IN_A_ROW} rounds got no label, most recently because "
-                f"{folder.failures[plan['first_job']]}. Run this again to try further"
+                f"{run.folder.failures[plan.first_job]}. Run this again to try further"
             )
+
+    def _due_to_retire(self, plan: MDPlan) -> list[int]:
+        """The model and its territory move on, so two new draws retire the oldest structure."""
+        bought = self._kinds_bought() + plan.kinds
+        due = (bought.count("draw") + bought.count("audit")) // 2 - len(self.run.retired)
+        kept = list(self.run.calibration_by_job())
+        return kept[: max(0, min(due, len(kept) - 2 * self.run.needed))]
+
+    def _kinds_bought(self) -> list[str]:
+        return [kind for record in self.records for kind in record.plan.kinds]
 
     def side_run(
         self, calculator: UncertainCalculator, rng: np.random.Generator, atoms: Atoms
@@ -244,7 +254,7 @@ class OnTheFly:
         return dynamics
 
     def _trajectory_file(self) -> str | None:
-        return self._own_file or (self.records[-1].get("own_file") if self.records else None)
+        return self._own_file or (self.records[-1].plan.own_file if self.records else None)
 
     def _dynamics(
         self,
@@ -337,7 +347,7 @@ class OnTheFly:
                     batch.add(frame.copy(), role, "scout")
         for frame in segment.audited:
             batch.add(frame, fair_role, "audit")
-        bought = [kind for record in self.records for kind in record["kinds"]] + batch.kinds
+        bought = self._kinds_bought() + batch.kinds
         fair = bought.count("draw") + bought.count("audit") * (not self.bias)
         if fair < share * (fair + bought.count("stop")):
             sample = self._plain_frame(calculator, index, rng) if self.bias else segment.sample
@@ -363,6 +373,15 @@ class OnTheFly:
             if step > after:
                 steps.append(step)
         return steps
+
+
+def stored_guard(settings: Mapping[str, Any]) -> Guard:
+    """Return the guard whose limits `OnTheFly.settings` stored as text."""
+    names = vars(Guard())
+    given = {name: text for name, text in settings.items() if name in names and text != "None"}
+    # The settings are compared as text, so a limit of 2 must not come back as 2.0.
+    limits = {name: int(text) if text.isdigit() else float(text) for name, text in given.items()}
+    return Guard(**limits)
 
 
 def _coverage(predicted: Atoms, labelled: Atoms, settings: Mapping[str, Any]) -> float:

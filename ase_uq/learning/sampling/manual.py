@@ -20,6 +20,7 @@ from ase_uq.learning.run import Run, digest
 from ase_uq.learning.sampling.matching import Matcher, in_proposed_order
 from ase_uq.learning.sampling.pool import Pool
 from ase_uq.learning.storage.folder import Job, JobResult, RunFolder
+from ase_uq.learning.storage.records import Plan, PoolPlan
 from ase_uq.storage.files import replacing
 from ase_uq.structures.identity import structure_keys
 
@@ -33,8 +34,9 @@ def propose(
     check_format(format)
     folder, request = run.folder, [digest(pool.frames), int(count), strategy]
     plan = folder.open_plan()
-    if plan is not None and plan.get("request") != request:
-        run.finish(plan)  # its structures stay open for later results
+    repeated = isinstance(plan, PoolPlan) and plan.request == request
+    if plan is not None and not repeated:
+        run.close(run.learn(plan))  # its structures stay open for later results
         plan = None
     plan = plan or pool.begin_round("manual", count, strategy, request=request)
     if plan is None:
@@ -75,7 +77,7 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
     """Commit results and close the round; return how many were new, and how many still lack."""
     folder = run.folder
     plan = folder.open_plan()
-    plans = [past for past in (*folder.records, plan) if past and past["task"] == "manual"]
+    plans = [past for past in (*folder.plans, plan) if past and past.task == "manual"]
     jobs = [job for past in plans for job in folder.jobs(past)]
     if not jobs:
         raise InputError(f"nothing has been proposed in {folder.path}; call propose first")
@@ -83,12 +85,13 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
     frames = [job.atoms for job, result in results if result.labels]
     check_one_level([*run.training(), *frames], run.model.potential.level_of_theory)
     if frames and plan is None:
-        plan = folder.begin({"task": "manual", "keys": []}, [])
+        plan = folder.begin(Plan(task="manual", keys=[]), [])
     for job, result in results:
         folder.commit(job, result)
     done = folder.labels
-    if plan is not None and len(done) > (folder.records[-1]["labels"] if folder.records else 0):
-        run.finish(plan)
+    labels_before = folder.records[-1].labels if folder.records else None
+    if plan is not None and len(done) > (labels_before or 0):
+        run.close(run.learn(plan))
     return len(frames), len({job.number for job in jobs} - done.keys() - folder.dropped)
 
 

@@ -22,6 +22,7 @@ from ase_uq.errors import InputError
 from ase_uq.learning.run import Run
 from ase_uq.learning.sampling import selection
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
+from ase_uq.learning.storage.records import PoolPlan
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.groups import FAMILIAR, GROUPS, NOVEL, ByFirstModel
@@ -53,14 +54,14 @@ class Pool:
         self._groups: np.ndarray | None = None
 
     def begin_round(
-        self, task: str, size: int, strategy: str, **facts: Any
-    ) -> dict[str, Any] | None:
+        self, task: str, size: int, strategy: str, request: list[Any] | None = None
+    ) -> PoolPlan | None:
         """Choose up to ``size`` structures and commit them as a plan; None if none are left."""
         run, folder = self.run, self.run.folder
         distinct = np.zeros(len(self.frames), dtype=bool)
         distinct[np.unique(self.keys, return_index=True)[1]] = True
         distinct &= ~np.isin(self.keys, run.initial_keys)
-        spent = [key for record in folder.records for key in record["keys"]]
+        spent = [key for plan in folder.plans for key in plan.keys]
         free = distinct & ~np.isin(self.keys, np.array(spent, dtype=np.int64))
         if not free.any():
             return None
@@ -73,14 +74,17 @@ class Pool:
         # Counted over all rounds, so that batches too small to divide still give the share.
         quota = int(share * (len(spent) + size) + 0.5) - int(share * len(spent) + 0.5)
         drawn = selection.draw(reserves, self._calibration_counts(), quota, size // 2, run.needed)
-        chosen, facts["flagged"] = self._select(candidates, size - len(drawn), strategy, free)
+        chosen, flagged = self._select(candidates, size - len(drawn), strategy, free)
         left = [index for reserve in reserves for index in reserve.tolist() if index not in drawn]
         drawn += left[: size - len(drawn) - len(chosen)]
 
         indices = chosen + drawn
         roles = [TRAINING] * len(chosen) + [CALIBRATION] * len(drawn)
         batch = [self._copy(self.frames[index]) for index in indices]
-        plan = {"task": task, "pool_indices": indices, "keys": self.keys[indices].tolist(), **facts}
+        keys = self.keys[indices].tolist()
+        plan = PoolPlan(
+            task=task, keys=keys, pool_indices=indices, flagged=flagged, request=request
+        )
         return folder.begin(plan, list(zip(batch, roles, strict=True)))
 
     def groups(self) -> np.ndarray:

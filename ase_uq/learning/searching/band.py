@@ -79,7 +79,7 @@ class Band(Search):
         if not (results[0] and results[1]):
             raise AseUqError("the job of an end of the band failed; mend that, and retry it")
         ends, labels = [results[0], results[1]], [own for own in results[:1:-1] if own]
-        self._band = band = self.run.folder.walkers(self.records[-1])
+        self._band = band = self.run.folder.walkers(self.plans[-1])
         surrogate = Surrogate([*labels[:1], *ends, *labels[1:]], band, PASS, self.prior)
         self._relax(band, ends, surrogate)
         energies = np.array([own.get_potential_energy() for own in band[1:-1]])

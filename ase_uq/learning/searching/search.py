@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from ase_uq.data.labels import Example, as_example, check_structure, naming
 from ase_uq.errors import AseUqError, InputError
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.storage.folder import TRAINING
+from ase_uq.learning.storage.records import Plan, Record, SearchPlan
 from ase_uq.potentials.base import Potential
 from ase_uq.structures.geometry import charge_and_spin, fixed_atoms
 from ase_uq.structures.identity import structure_keys
@@ -53,8 +54,10 @@ class Search(ABC):
         """Say what to label next. At the end, set ``reason``."""
 
     @property
-    def records(self) -> list[dict[str, Any]]:
-        return [own for own in self.run.folder.records if own.get("search") == self.name]
+    def plans(self) -> list[SearchPlan]:
+        """Those of this search's finished rounds."""
+        searches = (plan for plan in self.run.folder.plans if isinstance(plan, SearchPlan))
+        return [plan for plan in searches if plan.search == self.name]
 
     @property
     def prior(self) -> Potential | None:
@@ -67,33 +70,33 @@ class Search(ABC):
         """Return the label of each job so far, or None where it failed."""
         folder, found = self.run.folder, list[Example | None]()
         labels = folder.labels
-        for job in (job for record in self.records for job in folder.jobs(record)):
-            if own := labels.get(job.number):
-                job.atoms.calc = own.atoms.calc  # the database does not keep every constraint
-            found.append(as_example(job.atoms) if own else None)
-            if own and "forces" not in own.atoms.calc.results:
+        for job in (job for plan in self.plans for job in folder.jobs(plan)):
+            if labelled := labels.get(job.number):
+                job.atoms.calc = labelled.atoms.calc  # the database does not keep every constraint
+            found.append(as_example(job.atoms) if labelled else None)
+            if labelled and "forces" not in labelled.atoms.calc.results:
                 raise InputError(f"{self.task} needs forces, and job {job.number} gave none")
         return found
 
-    def begin_round(self, room: int) -> dict[str, Any] | None:
+    def begin_round(self, room: int) -> SearchPlan | None:
         """Commit a plan of up to ``room`` jobs, or return None if the search is over."""
         chosen, state = self.propose()
         if not chosen or room < 1:
             return None
         keys = structure_keys(chosen[:room]).tolist()
-        plan = {"task": self.task, "search": self.name, "keys": keys}
-        return self.run.folder.begin(plan, [(own, TRAINING) for own in chosen[:room]], state)
+        plan = SearchPlan(task=self.task, search=self.name, keys=keys)
+        return self.run.folder.begin(plan, [(atoms, TRAINING) for atoms in chosen[:room]], state)
 
-    def finish_round(self, plan: Mapping[str, Any]) -> None:
+    def finish_round(self, plan: Plan) -> None:
         """Close the round. The model is left as it is, and later rounds train on the labels."""
-        self.run.close(plan, labelled=[])
+        self.run.close(Record(plan=plan, labelled=[]))
         if len(latest := self.results()[-MOST_FAILURES:]) == MOST_FAILURES and not any(latest):
-            cause = self.run.folder.failures[plan["first_job"]]
+            cause = self.run.folder.failures[plan.first_job]
             raise AseUqError(f"the last {MOST_FAILURES} jobs failed, the latest because {cause}")
 
     def is_new(self, atoms: Atoms) -> bool:
         """Tell whether this structure has not had its turn."""
-        return all(structure_keys([atoms])[0] not in own["keys"] for own in self.records)
+        return all(structure_keys([atoms])[0] not in plan.keys for plan in self.plans)
 
 
 def _settings(constraint: Any) -> str:

@@ -8,12 +8,12 @@ from __future__ import annotations
 import json
 import shutil
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ase.db
 from ase import Atoms
@@ -24,11 +24,15 @@ from ase_uq.data.labels import TEACHER, with_results
 from ase_uq.data.writing import write_trajectory
 from ase_uq.errors import RunFolderError
 from ase_uq.learning.storage.lock import locked
+from ase_uq.learning.storage.records import AmendPlan, Plan, Record, as_plan, as_record
+from ase_uq.learning.storage.upgrade import has_old_version, upgraded_round
 from ase_uq.storage.files import PathLike, free_name, replacing
 
 FORMAT, FORMAT_VERSION = "ase-uq run", 2
 TRAINING, CALIBRATION = "training", "calibration"
 RESULT = "ase-uq-result.json"
+AnyPlan = TypeVar("AnyPlan", bound=Plan)
+PlanOrRecord = TypeVar("PlanOrRecord", Plan, Record)
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self._labels: dict[int, Job] = {}
         self._last_row = 0
-        self._records: list[dict[str, Any]] = []
+        self._records: list[Record] = []
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -148,46 +152,48 @@ class RunFolder:
         return self.path / "jobs" / f"{job.number:06d}"
 
     @property
-    def records(self) -> list[dict[str, Any]]:
-        """One for each finished round, from round 1; each includes its plan."""
+    def records(self) -> list[Record]:
+        """One for each finished round, from round 1."""
         while (path := self.round_path(len(self._records) + 1) / "record.json").exists():
-            self._records.append(self._read(path))
+            self._records.append(self._read_round(path, as_record))
         return self._records
 
-    def open_plan(self) -> dict[str, Any] | None:
+    @property
+    def plans(self) -> list[Plan]:
+        """Those of the finished rounds."""
+        return [record.plan for record in self.records]
+
+    def open_plan(self) -> Plan | None:
         """Return the plan of the round that was begun and not finished, if there is one."""
         path = self.round_path(len(self.records) + 1) / "plan.json"
-        return self._read(path) if path.exists() else None
+        return self._read_round(path, as_plan) if path.exists() else None
 
     def begin(
-        self,
-        plan: dict[str, Any],
-        chosen: Sequence[tuple[Atoms, str]],
-        states: Sequence[Atoms] = (),
-    ) -> dict[str, Any]:
+        self, plan: AnyPlan, chosen: Sequence[tuple[Atoms, str]], states: Sequence[Atoms] = ()
+    ) -> AnyPlan:
         """Commit a round's choice of (structure, role), and the walkers' ``states`` after it."""
-        if self._read(self.path / "run.json")["format_version"] < FORMAT_VERSION:
-            self._write_settings(self.settings)  # an older program would misread the new rounds
+        if has_old_version(self._read(self.path / "run.json")):
+            self._write_settings(self.settings)
         number = len(self.records) + 1
-        first = sum(len(record["roles"]) for record in self.records) + 1
-        plan = plan | {"round": number, "first_job": first, "roles": [role for _, role in chosen]}
+        first_job = sum(len(earlier.roles) for earlier in self.plans) + 1
+        plan = replace(plan, round=number, first_job=first_job, roles=[role for _, role in chosen])
         shutil.rmtree(self.round_path(number), ignore_errors=True)  # a begin that was cut short
         self.round_path(number).mkdir(parents=True)
         write_trajectory(self.round_path(number) / "selected.traj", [atoms for atoms, _ in chosen])
         write_trajectory(self.round_path(number) / "walkers.traj", states)
-        self._write(self.round_path(number) / "plan.json", plan)
-        return self._read(self.round_path(number) / "plan.json")
+        self._write(self.round_path(number) / "plan.json", plan.todict())
+        return plan
 
-    def jobs(self, plan: Mapping[str, Any]) -> list[Job]:
-        frames = self._read_frames(self.round_path(plan["round"]) / "selected.traj")
-        pairs = enumerate(zip(plan["roles"], frames, strict=True), plan["first_job"])
-        return [Job(number, plan["round"], role, atoms) for number, (role, atoms) in pairs]
+    def jobs(self, plan: Plan) -> list[Job]:
+        frames = self._read_frames(self.round_path(plan.round) / "selected.traj")
+        jobs = zip(plan.job_numbers, plan.roles, frames, strict=True)
+        return [Job(number, plan.round, role, atoms) for number, role, atoms in jobs]
 
-    def walkers(self, plan: Mapping[str, Any]) -> list[Atoms]:
-        return self._read_frames(self.round_path(plan["round"]) / "walkers.traj")
+    def walkers(self, plan: Plan) -> list[Atoms]:
+        return self._read_frames(self.round_path(plan.round) / "walkers.traj")
 
-    def finish(self, record: dict[str, Any]) -> None:
-        self._write(self.round_path(record["round"]) / "record.json", record)
+    def finish(self, record: Record) -> None:
+        self._write(self.round_path(record.plan.round) / "record.json", record.todict())
 
     # Results
 
@@ -208,8 +214,8 @@ class RunFolder:
     @property
     def dropped(self) -> set[int]:
         """The jobs whose labels the user has withdrawn."""
-        plans = (*self.records, self.open_plan() or {})
-        return {number for plan in plans for number in plan.get("dropped", ())}
+        plans = (plan for plan in (*self.plans, self.open_plan()) if isinstance(plan, AmendPlan))
+        return {number for plan in plans for number in plan.dropped or ()}
 
     def labelled(self) -> list[Atoms]:
         """Return copies of the labelled structures, with ``job``, ``round`` and ``role``."""
@@ -258,17 +264,15 @@ class RunFolder:
             path.rename(free_name(str(path) + ".damaged"))
             known, self._labels, self._last_row = set(), {}, 0
         known |= self.dropped | self.failures.keys()
-        used = {number for record in self.records for number in record.get("labelled", ())}
-        for record in self.records:
-            if known.issuperset(
-                range(record["first_job"], record["first_job"] + len(record["roles"]))
-            ):
+        used = {number for record in self.records for number in record.labelled}
+        for plan in self.plans:
+            if known.issuperset(plan.job_numbers):
                 continue
-            for job in (job for job in self.jobs(record) if job.number not in known):
+            for job in (job for job in self.jobs(plan) if job.number not in known):
                 # A pool may bring its labels. What other jobs carry is the model's prediction.
-                brought = record["task"] == "pool" and job.atoms.calc
-                own = JobResult(job.atoms.calc.results) if brought else None
-                if result := stored_result(self.job_path(job)) or own:
+                brought = plan.task == "pool" and job.atoms.calc
+                pool_label = JobResult(job.atoms.calc.results) if brought else None
+                if result := stored_result(self.job_path(job)) or pool_label:
                     self.commit(job, result)
                 elif job.number in used:
                     raise RunFolderError(
@@ -279,6 +283,14 @@ class RunFolder:
     def _database(self, path: Path | None = None) -> Any:
         # ASE's lock file would stay behind after a kill; the run's own lock does its job.
         return ase.db.connect(path or self.path / "labels.db", use_lock_file=False)
+
+    def _read_round(
+        self, path: Path, typed: Callable[[dict[str, Any]], PlanOrRecord]
+    ) -> PlanOrRecord:
+        try:
+            return typed(upgraded_round(self._read(path)))
+        except (KeyError, TypeError) as error:  # a field is missing
+            raise RunFolderError(f"{path} is damaged: {error}") from None
 
     @staticmethod
     def _read(path: Path) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ase_uq.learning.storage.records import MDPlan, Record
 from ase_uq.storage.files import replacing
 
 COLUMNS = (
@@ -18,28 +19,26 @@ COLUMNS = (
 )
 
 
-def rows(records: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Return the columns of each round; what does not apply to it is None."""
-    reasons = ({"reason": "; ".join(own.get("reasons", ())) or None} for own in records)
-    return [
-        {column: record.get(column) for column in COLUMNS} | reason
-        for record, reason in zip(records, reasons, strict=True)
-    ]
+def row_of(record: Record) -> dict[str, Any]:
+    """Return the columns of a round; what does not apply to it is None."""
+    reasons = record.plan.reasons if isinstance(record.plan, MDPlan) else []
+    content = record.todict() | {"reason": "; ".join(reasons) or None}
+    return {column: content.get(column) for column in COLUMNS}
 
 
-def write_table(records: Sequence[Mapping[str, Any]], path: Path) -> None:
+def write_table(records: Sequence[Record], path: Path) -> None:
     with replacing(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as stream:
         writer = csv.DictWriter(stream, COLUMNS)
         writer.writeheader()
-        writer.writerows(rows(records))
+        writer.writerows(map(row_of, records))
 
 
-def draw_learning_curve(records: Sequence[Mapping[str, Any]], path: Path) -> None:
+def draw_learning_curve(records: Sequence[Record], path: Path) -> None:
     """Draw the errors, and the progress of MD, against the number of labels."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-    rounds = rows(records)
+    rounds = [row_of(record) for record in records]
     table = {name: np.array([row[name] for row in rounds], dtype=float) for name in COLUMNS[2:-2]}
     batch, held_out = "each new batch, before training on it", "calibration set, after training"
     panels = {
