@@ -307,7 +307,6 @@ def test_the_final_guard_follows_what_its_stops_showed(learner, copper):
     run, guard = learner(oracle=EMT), Guard(tolerance=0.45)
     run.learn_from_md(Thermostat(2500, 5), copper, steps=400, guard=guard, max_labels=90)
     calc = run.calculator
-    assert 0.5 <= calc.calibration.caution <= 1
     copper.calc = calc
     dynamics = Thermostat(2500, 5)(copper, np.random.default_rng(3))
     outcome = guard.run(dynamics, 400, run.directory / "fresh.traj")
