@@ -8,6 +8,7 @@ import ase.io
 import pytest
 
 from ase_uq import ActiveLearner, Guard
+from ase_uq.cli import main
 from ase_uq.dynamics import Thermostat
 from ase_uq.errors import RunFolderError
 from ase_uq.learning.sampling.dynamics import stored_guard
@@ -100,3 +101,16 @@ def test_a_record_that_lacks_a_field_is_named_as_damaged(tmp_path):
     (folder / "rounds/0002/record.json").write_text(json.dumps(content))
     with pytest.raises(RunFolderError, match=r"record\.json is damaged.*kinds"):
         ActiveLearner(directory=folder)
+
+
+def test_an_older_trajectory_holds_a_resume_to_its_time_step_alone(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    atoms = ase.io.read(FIXTURES / "models-2/structures.traj", 0).copy()
+    atoms.info = {"step": 4, "timestep_fs": 1.0}
+    ase.io.write("start.xyz", atoms)
+    ase.io.write("md.extxyz", atoms)
+    model = str(FIXTURES / "run-md-2/rounds/0000/model.uq")
+    line = ["md", model, "start.xyz", "--resume", "--steps", "5", "--final-temperature", "400"]
+    assert main([*line, "--timestep", "2"]) == 1
+    assert "pass --timestep 1, as before" in capsys.readouterr().err
+    assert main([*line, "--timestep", "1"]) == 0
