@@ -67,7 +67,7 @@ def factor_after(campaign, shares, check_error=0.05):
     label_round(campaign, TRAINING, "stop", stop_error, len(shares))
     np.testing.assert_allclose(campaign.md.records[-1].true_shares, shares, rtol=1e-3)
     label_round(campaign, CALIBRATION, "check", lambda *_: check_error, 12, stage="check")
-    return campaign.md.run.load().calibration.caution
+    return campaign.md.run.load().calibration.guard_factor
 
 
 @pytest.mark.parametrize(

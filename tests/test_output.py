@@ -70,7 +70,9 @@ def test_text_stays_text_in_a_csv(model_path, named, calc):
     assert [row["name"] for row in rows] == ["'=1+1", *TEXTS[1:-1], "'-2+3"]
     assert rows[-1]["'=late"] == "1.5"
     assert float(rows[0]["energy"]) == named[0].get_potential_energy()
-    assert float(rows[0]["uncertainty"]) == pytest.approx(calc.get_property("uncertainty", named[0]))
+    assert float(rows[0]["uncertainty"]) == pytest.approx(
+        calc.get_property("uncertainty", named[0])
+    )
 
 
 def test_a_bad_late_frame_leaves_the_old_output(model_path, named, tmp_path, capsys):

@@ -40,8 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ase_uq.data.writing import check_writable
-    from ase_uq.evaluation.evaluation import evaluate
-    from ase_uq.evaluation.evaluation import REPORTS
+    from ase_uq.evaluation.evaluation import REPORTS, evaluate
 
     if arguments.output:
         inputs = [arguments.model, *arguments.data, *arguments.training]

@@ -13,7 +13,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import naming
 from ase_uq.data.writing import frame_writer
 from ase_uq.errors import InputError
-from ase_uq.guard.limits import WORDS, Outcome, objection
+from ase_uq.guard.limits import WORDS, Objection, Outcome, objection
 from ase_uq.guard.observer import Observer, moving_images
 from ase_uq.guard.pilots import run_maximum
 from ase_uq.storage.files import PathLike
@@ -42,9 +42,9 @@ class Guard:
     max_novelty
         On the largest novelty. A tenth of good atoms are over 1, so set it well above that.
     tolerance
-        Aim to stop before the true error of any atom's force passes this, in eV/Å. If the cell moves, also
-        stop at a pressure error of 1 GPa, or five usual errors. A relaxation or a band is held to
-        it at its end, and is stopped on the way only if it gets much worse.
+        Aim to stop before the true error of any atom's force passes this, in eV/Å. If the cell
+        moves, also stop at a pressure error of 1 GPa, or five usual errors. A relaxation or a band
+        is held to it at its end, and is stopped on the way only if it gets much worse.
     """
 
     def __init__(
@@ -191,7 +191,7 @@ class Guard:
         self._check_bars_exist(dynamics)
         dynamics.attach(Observer(dynamics, self))
 
-    def objection(self, atoms: Atoms) -> tuple[str, int | None] | None:
+    def objection(self, atoms: Atoms) -> Objection | None:
         """Return why this structure is not trusted and its worst atom, or None if it is."""
         return objection(atoms, self.limits(atoms.calc))
 

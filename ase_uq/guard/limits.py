@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
@@ -16,8 +17,6 @@ from ase_uq.uncertainty.bars import Bars
 
 Limits = Mapping[str, float]
 """The highest trusted value of some bars or `ERRORS`, by name."""
-Objection = tuple[str, int | None]
-"""Why a structure is not trusted, and its worst atom if one is to blame."""
 WORDS = {
     "uncertainty": ("the energy uncertainty (most novel: {atom})", " eV"),
     "force_uncertainty": ("the force uncertainty of {atom}", " eV/Å"),
@@ -34,6 +33,14 @@ UNKNOWN = "unknown"
 """Stands for the limit that always holds: no element, charge or spin may be new to the model."""
 
 
+class Objection(NamedTuple):
+    """Why a structure is not trusted, its worst atom if one is to blame, and what to do."""
+
+    cause: str
+    atom: int | None = None
+    advice: str = ""
+
+
 @dataclass(frozen=True)
 class Outcome:
     """How a guarded run ended. Structures are copies, with momenta, results and bars."""
@@ -41,7 +48,7 @@ class Outcome:
     stopped: bool
     step: int
     """The dynamics' own step count."""
-    reason: str
+    cause: str
     atoms: Atoms
     """The offending structure, or the final one if the run was not stopped."""
     last_trusted: Atoms | None
@@ -49,6 +56,12 @@ class Outcome:
     worst_atom: int | None = None
     converged: bool = False
     """Whether an optimiser reached its ``fmax``."""
+    advice: str = ""
+
+    @property
+    def reason(self) -> str:
+        """The cause, and then what to do about it."""
+        return f"{self.cause}. {self.advice}" if self.advice else self.cause
 
     def __str__(self) -> str:
         return f"stopped at step {self.step}: {self.reason}" if self.stopped else self.reason
@@ -69,10 +82,10 @@ def objection(atoms: Atoms, limits: Limits) -> Objection | None:
     for name, values in (("forces", known.get("forces")), ("momenta", momenta)):
         if values is not None and not math.isfinite(np.vdot(values, values)):
             atom = int(np.nan_to_num(abs(values), nan=np.inf).max(axis=1).argmax())
-            return f"the {name} are not finite, first on {named(atoms, atom)}", atom
+            return Objection(f"the {name} are not finite, first on {named(atoms, atom)}", atom)
     for name in ("energy", "stress"):
         if name in known and not np.isfinite(known[name]).all():
-            return f"the {name} is not finite", None
+            return Objection(f"the {name} is not finite")
     passed = exceeded(bars, limits)
     if passed == UNKNOWN:
         return _unknown(bars)
@@ -99,10 +112,10 @@ def measured(bars: Bars, name: str) -> np.ndarray:
 
 def _unknown(bars: Bars) -> Objection:
     if bars.foreign:
-        return bars.foreign[0], None
+        return Objection(bars.foreign[0])
     atom = int(bars.unseen.argmax())
     cause = "is of an element that was never trained on, or not yet calibrated"
-    return f"{named(bars.signals.frames[0], atom)} {cause}", atom
+    return Objection(f"{named(bars.signals.frames[0], atom)} {cause}", atom)
 
 
 def _over(bars: Bars, name: str, limit: float) -> Objection:
@@ -112,14 +125,14 @@ def _over(bars: Bars, name: str, limit: float) -> Objection:
     what = what.format(atom=named(atoms, atom))
     if name == "pressure_error" and np.isinf(value):
         cause = "its data have one volume and no stress. Add stress labels, or keep the cell fixed"
-        return f"the model cannot know the pressure: {cause}", None
+        return Objection(f"the model cannot know the pressure: {cause}")
     if not np.isfinite(value):
-        return f"{what} is not finite", atom
+        return Objection(f"{what} is not finite", atom)
     if name not in ERRORS:
-        return f"{what} is {value:.3g}{unit}, over the limit of {limit:.3g}{unit}", atom
+        return Objection(f"{what} is {value:.3g}{unit}, over the limit of {limit:.3g}{unit}", atom)
     cause = unfamiliar(bars, atom)
     if name == "pressure_error":
         cause = unfamiliar_cell(bars) or f"Look at {named(atoms, atom)}. {cause}"
         cause += ". The model was calibrated without stress" * (not bars.pooled.has_stress)
     size = f"may be {value:.3g}{unit}, over the tolerance of {limit:.3g}{unit}"
-    return f"{what} {size}. {cause}. {NEXT_STEPS}", atom
+    return Objection(f"{what} {size}. {cause}", atom, NEXT_STEPS)

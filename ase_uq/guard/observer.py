@@ -121,10 +121,10 @@ class Observer:
         for index, atoms in enumerate([] if first and self._trust_start else self.images):
             if found := self._guard.objection(atoms) or self._of_the_cell(index):
                 if not self._on_the_way or self._at_the_end():
-                    raise UncertaintyExceeded(self._stop(index, *found, first))
+                    raise UncertaintyExceeded(self._stop(index, found, first))
                 if gross := objection(atoms, self._gross[index]):
-                    reason = found if found[1] == gross[1] else gross
-                    raise UncertaintyExceeded(self._stop(index, *reason, first))
+                    worst = found if found.atom == gross.atom else gross
+                    raise UncertaintyExceeded(self._stop(index, worst, first))
                 trusted = False
         self._latest = [atoms.calc.deferred_snapshot(atoms) for atoms in self.images]
         self.latest_step = self._step
@@ -164,14 +164,15 @@ class Observer:
             return False
         return 0 <= self.latest_step < dynamics.nsteps == dynamics.max_steps or dynamics.converged()
 
-    def _stop(self, image: int, reason: str, atom: int | None, first: bool) -> Outcome:
-        atoms = self.images[image]
-        reason = f"in moving image {image + 1}, " * (len(self.images) > 1) + reason
+    def _stop(self, image: int, found: Objection, first: bool) -> Outcome:
+        atoms, advice = self.images[image], [found.advice]
+        cause = f"in moving image {image + 1}, " * (len(self.images) > 1) + found.cause
         if first and not self._going_on:
-            advice = remedy(atoms.calc.results_of(atoms).bars)
-            reason += f". This is the starting structure, before any step: {advice}"
+            to_do = remedy(atoms.calc.results_of(atoms).bars)
+            advice.append(f"This is the starting structure, before any step: {to_do}")
         offender = _stamped(atoms.calc.snapshot(atoms), self._step, False)
-        return Outcome(True, self._step, reason, offender, self._last_trusted(image), atom)
+        ends = offender, self._last_trusted(image), found.atom
+        return Outcome(True, self._step, cause, *ends, advice=". ".join(filter(None, advice)))
 
     def _catch_up(self) -> None:
         """Check the end of a run whose driver, such as basin hopping, moves atoms unobserved."""

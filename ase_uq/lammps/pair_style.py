@@ -18,7 +18,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.writing import frame_writer
 from ase_uq.errors import AseUqError, InputError, MissingPackageError, check_counts
 from ase_uq.guard.guard import Guard
-from ase_uq.guard.limits import Outcome, exceeded, objection
+from ase_uq.guard.limits import Objection, Outcome, exceeded, objection
 from ase_uq.lammps.bars import GatheredCell
 from ase_uq.lammps.domain import Domain
 from ase_uq.potentials.base import REACH
@@ -178,14 +178,15 @@ class PairStyle:
         frames = [atoms, self._trusted]
         try:
             atoms.calc = calculator = UncertainCalculator.of(self._calculator.model)
-            reason, atom = objection(atoms, limits) or ("a bar is at its limit", None)
+            found = objection(atoms, limits) or Objection("a bar is at its limit")
             for index, own in enumerate(frames):
                 if own:
                     frames[index] = snapshot = calculator.snapshot(own)
                     snapshot.info |= own.info
         except AseUqError as error:
-            reason, atom, atoms.calc = str(error), None, None
-        outcome = Outcome(True, step, reason, frames[0] or atoms, frames[1], atom)
+            found, atoms.calc = Objection(str(error)), None
+        ends = frames[0] or atoms, frames[1], found.atom
+        outcome = Outcome(True, step, found.cause, *ends, advice=found.advice)
         if self._lmp.extract_setting("world_rank") == 0:
             for name, own in zip(FILES, frames, strict=True):
                 (self._directory / name).unlink(missing_ok=True)

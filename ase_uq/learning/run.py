@@ -160,13 +160,13 @@ class Run:
         retire: Collection[int] = (),
         neighbors: int | None = None,
         effort: str = "usual",
-        caution: float = 1.0,
+        guard_factor: float = 1.0,
     ) -> Record:
         """Retrain and recalibrate on the labels that no model has used. Pass the result to `close`.
 
         The jobs in ``retire`` calibrate no more. ``neighbors`` replaces that setting of the model.
         ``effort`` is ``"brief"``, ``"usual"`` or ``"full"``, which trains even with no new label.
-        ``caution`` goes to the calibration.
+        ``guard_factor`` goes to the calibration.
         """
         folder, model = self.folder, self.model
         used = {number for record in folder.records for number in record.labelled}
@@ -191,7 +191,9 @@ class Run:
                 path.with_name(TRAINING_FAILED).touch()
                 raise
             if (made := improved.model.stored) is not None:
-                improved.model = replace(improved.model, stored=replace(made, guard_factor=caution))
+                improved.model = replace(
+                    improved.model, stored=replace(made, guard_factor=guard_factor)
+                )
             improved.save(path)
         retraining = Retraining(
             training=len(training),

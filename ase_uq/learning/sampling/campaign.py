@@ -113,10 +113,10 @@ class Campaign:
             broke_off=bool(plan.broke_off),
         )
         older = [job for job in run.calibration_by_job() if job not in jobs]
-        caution = 1.0 if check.missed or check.broke_off else self._caution()
-        return md.finish_round(plan, retire=older, check=check, caution=caution)
+        guard_factor = 1.0 if check.missed or check.broke_off else self._guard_factor()
+        return md.finish_round(plan, retire=older, check=check, guard_factor=guard_factor)
 
-    def _caution(self) -> float:
+    def _guard_factor(self) -> float:
         """The labels of the latest stops show how far the guard overstates this system's errors."""
         shares = [share for record in self.md.records for share in record.true_shares]
         if len(shares) < STOPS:

@@ -16,7 +16,6 @@ from ase_uq.data.labels import as_example
 from ase_uq.data.writing import frame_writer
 from ase_uq.dynamics import Thermostat
 from ase_uq.errors import AseUqError, GeometryError, InputError
-from ase_uq.guard.causes import NEXT_STEPS
 from ase_uq.guard.guard import Guard
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.sampling.bias import BiasedCalculator
@@ -200,7 +199,7 @@ class OnTheFly:
         plan: MDPlan,
         effort: str = "brief",
         retire: Collection[int] | None = None,
-        caution: float = 1.0,
+        guard_factor: float = 1.0,
         harmless: bool | None = None,
         check: Check | None = None,
     ) -> None:
@@ -216,7 +215,7 @@ class OnTheFly:
         audits = [share for record in self.records for share in record.audits] + covered
         shares = true_shares(run.model, stops)
         retire = self._due_to_retire(plan) if retire is None else retire
-        learned = run.learn(plan, retire, NEIGHBORS, effort, caution)
+        learned = run.learn(plan, retire, NEIGHBORS, effort, guard_factor)
         record = MDRecord(
             **vars(learned),
             audits=covered,
@@ -332,7 +331,7 @@ class OnTheFly:
         fair_role = TRAINING if self.bias else CALIBRATION
         if segment.offender is not None:
             batch.add(segment.offender, TRAINING, "stop")
-            batch.reasons.append(segment.reason.partition(f". {NEXT_STEPS}")[0])
+            batch.reasons.append(segment.reason)
         if segment.offender is not None and segment.moved:
             if segment.step == start and batch.holds(segment.offender):
                 # Not one step was trusted. Take the labelled one, or the run would stand still.

@@ -67,7 +67,7 @@ class Segment:
         if has_blown_up(self._atoms, self._dynamics):
             raise blow_up(self._dynamics)
         self.offender = self._atoms.copy() if outcome.stopped else None
-        self.converged, self.reason = outcome.converged, outcome.reason
+        self.converged, self.reason = outcome.converged, outcome.cause
         self.moved = outcome.step > self._start
 
     def scout(self) -> list[Atoms]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.errors import InputError
+from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Deviations, disagreement
 from ase_uq.potentials.gmp_snn.model import GMPModel
@@ -54,7 +54,8 @@ class DropoutPotential(GMPPotential):
         self._dropout, self.samples = float(rate), int(samples)
 
     def deviations(self, atoms: Atoms) -> Deviations:
-        self.model  # noqa: B018  (refuses an untrained potential)
+        if not self.trained:
+            raise NotFittedError("this DropoutPotential is not trained yet; call fit first")
         pairs = self._neighbors.pairs(atoms)
         return disagreement([predictions(model, [atoms], pairs)[0] for model in self._thinned])
 
