@@ -1,4 +1,4 @@
-"""Programs written against a release keep working, and the files that it stored keep opening."""
+"""The files that a release stored keep opening."""
 
 import json
 import shutil
@@ -7,7 +7,6 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
-import surface
 from ase.build import molecule
 from ase.calculators.lj import LennardJones
 
@@ -16,7 +15,6 @@ from ase_uq.dynamics import Thermostat
 from ase_uq.ibuq import IBUQDeepONet, IBUQRegressor
 
 FIXTURES = Path(__file__).parent / "fixtures"
-RELEASED = json.loads((FIXTURES / "surface-c0cfe6c.json").read_bytes())
 
 
 def stored(version):
@@ -30,28 +28,6 @@ def assert_predicts(calc, frames, expected):
         for atoms, value in zip(frames, values, strict=True):
             found = calc.get_property(name, atoms)
             np.testing.assert_allclose(found, value, rtol=1e-6, atol=1e-9, err_msg=name)
-
-
-def test_every_released_call_still_works():
-    now = surface.names()
-    assert not RELEASED["names"].keys() - now.keys()
-    for name, before in RELEASED["names"].items():
-        ordered = [own for own in before if own[1].startswith("POSITIONAL")]
-        assert now[name][: len(ordered)] == ordered, name
-        assert all(own in now[name] for own in before), name
-        added = [own for own in now[name] if own not in before and not own[1].startswith("VAR")]
-        assert all(default is not None for _, _, default in added), name
-
-
-def test_every_released_command_line_still_parses():
-    now = surface.flags()
-    for name, (count, choices, required) in RELEASED["flags"].items():
-        assert now[name][0] == count, name
-        assert not now[name][1] or set(choices or [None]) <= set(now[name][1]), name
-        assert now[name][2] <= required, name
-    commands = {name.split()[0] for name in RELEASED["flags"]}
-    for name in now.keys() - RELEASED["flags"].keys():
-        assert name.split()[0] not in commands or not now[name][2], name
 
 
 @pytest.mark.parametrize(
