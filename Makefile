@@ -3,20 +3,18 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-# Training magnifies rounding, so a seed gives the same model only with the same instructions.
-ifneq ($(shell grep -slw avx2 /proc/cpuinfo),)
-SAME_ROUNDING = OPENBLAS_CORETYPE=Haswell NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES= \
-	NPY_ENABLE_CPU_FEATURES=X86_V3 MKL_CBWR=COMPATIBLE ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2
-endif
-
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: $(VENV)/.installed
 	$(BIN)/ase-uq demo
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(SAME_ROUNDING) $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
