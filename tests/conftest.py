@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 from ase.build import bulk, molecule
+from ase.calculators.emt import EMT
 from helpers import SEED
 from models.make import STORED, potential_in
-from samples import alloy_training, alloys, rattled, strained_alloy
+from samples import alloy_training, alloys, off_by, rattled, strained_alloy
 
-from ase_uq import ActiveLearner, UncertainCalculator
+from ase_uq import ActiveLearner, CalculatorPotential, UncertainCalculator
 
 
 @pytest.fixture(scope="session")
@@ -76,6 +77,17 @@ def model_path(model_paths, backend):
 @pytest.fixture
 def calc(model_path):
     return UncertainCalculator.load(model_path)
+
+
+@pytest.fixture
+def known_errors(alloy_sets):
+    """Makes EMT with constant bars, from one structure for each error that it is to have made."""
+
+    def make(errors):
+        calc = UncertainCalculator(CalculatorPotential(EMT()), scale="constant")
+        return calc.calibrate(off_by(alloy_sets[1][: len(errors)], errors), alloy_sets[0][:20])
+
+    return make
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import numpy as np
 from ase.build import bulk
 from ase.calculators.emt import EMT
-from helpers import SEED, labelled
+from helpers import SEED, labelled, with_labels
 
 
 def rattled(build, count, seed, size):
@@ -24,6 +24,18 @@ def strained_alloy(rng):
 
 def alloys(count, seed):
     return rattled(strained_alloy, count, seed, 0.15)
+
+
+def off_by(frames, errors):
+    """Return frames on which EMT errs by just so much: in eV an atom, and in eV/Å on each atom."""
+    return [
+        with_labels(
+            atoms,
+            energy=atoms.get_potential_energy() + error * len(atoms),
+            forces=atoms.get_forces() + np.array([error, 0, 0]),
+        )
+        for atoms, error in zip(frames, np.broadcast_to(errors, len(frames)), strict=True)
+    ]
 
 
 def alloy_training():

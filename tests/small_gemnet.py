@@ -2,7 +2,6 @@
 
 import ase.db
 import numpy as np
-from helpers import SEED
 
 from ase_uq.potentials.pretrained.gemnet.loading import import_fairchem
 from ase_uq.potentials.pretrained.isolation import undisturbed
@@ -56,7 +55,7 @@ FULL_SIZE = SMALL | {
 }
 
 
-def make_checkpoint(folder, frames, model, epochs):
+def make_checkpoint(folder, frames, model, epochs, seed=0):
     """Train for some epochs (none gives random weights); return the training-state checkpoint."""
     import_fairchem()
     from fairchem.core.modules.scaling import ScaleFactor
@@ -112,7 +111,7 @@ def make_checkpoint(folder, frames, model, epochs):
             identifier="",
             local_rank=0,
             run_dir=str(folder),
-            seed=SEED,
+            seed=seed,
             logger="tensorboard",
             cpu=True,
             is_debug=True,

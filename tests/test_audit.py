@@ -6,6 +6,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase.calculators.emt import EMT
+from chance import assert_mean_coverage
 from helpers import SEED, labelled
 from oracles import Logged, calls
 
@@ -27,16 +28,16 @@ def test_the_new_bars_cover_the_rest_of_the_run(calc, hot_run):
     truth = [labelled(atoms, EMT()) for atoms in frames]
     for atoms in truth:
         del atoms.info["predicted_energy"]
-    for seed in range(6):
+    for seed in range(16):
         found = audit(calc, frames, EMT, labels=29, seed=SEED + seed)
         drawn = {atoms.info["frame"] for atoms in found.labelled}
         rest = evaluate(found.calculator, [a for i, a in enumerate(truth) if i not in drawn])
         coverage.append([rest.energy.bar.coverage, rest.forces.bar.coverage])
-    np.testing.assert_allclose(np.mean(coverage, axis=0), 0.91, atol=0.06)
+    assert_mean_coverage(coverage, 29, len(frames) - 29)
     old = evaluate(calc, [truth[index] for index in drawn])
     assert found.evaluation.forces.bar.coverage == pytest.approx(old.forces.bar.coverage)
     assert calc.model is before
-    assert found.directory.name == "ase-uq-audit-6"
+    assert found.directory.name == "ase-uq-audit-16"
 
 
 def test_it_resumes_and_grows_without_labelling_twice(calc, hot_run, tmp_path):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from ase.calculators.emt import EMT
+from chance import assert_fits, assert_mean_coverage, recalibrated
 from helpers import SEED, each_backend, labelled, with_labels
 
 from ase_uq import (
@@ -9,7 +10,6 @@ from ase_uq import (
     NotCalibratedError,
     UncertainCalculator,
     evaluate,
-    split,
 )
 from ase_uq.uncertainty.latent.space import LatentSpace
 
@@ -36,19 +36,31 @@ def test_bars_cover_exactly_the_conformal_rank_of_the_calibration_set(
     assert energies.sum() == forces.all(axis=1).sum() == rank
 
 
-@pytest.mark.parametrize("scale", ["auto", "latent", "element"])
-@each_backend
+@pytest.mark.parametrize(("alpha", "rank"), [(0.1, 36), (0.32, 28), (0.05, 38)])
+def test_known_errors_give_the_bar_of_their_conformal_rank(known_errors, alloy_sets, alpha, rank):
+    calc = known_errors(0.001 * np.random.default_rng(SEED).permutation(np.arange(1, 40)))
+    calc.set(alpha=alpha, force_coverage="structure")
+    atoms = alloy_sets[2][0].repeat((1, 2, 1))
+    assert calc.get_property("uncertainty", atoms) == pytest.approx(16 * 0.001 * rank)
+    np.testing.assert_allclose(calc.get_property("force_uncertainty", atoms), 0.001 * rank)
+
+
+@pytest.mark.parametrize(
+    ("backend", "scale"), [("gmp", "auto"), ("gmp", "latent"), ("gmp", "element"), ("ibuq", "auto")]
+)
 def test_bars_cover_new_structures_for_each_element(calc, alloy_sets, scale):
-    frames, shares = alloy_sets[1] + alloy_sets[2], []
-    for seed in range(6):  # one split scatters by 3.5 points on the few silver atoms
-        calibration, test = split(frames, (0.7, 0.3), seed=seed)
-        energies, forces = covered(calc.calibrate(calibration, scale=scale), test)
-        silver = np.array([atoms.symbols == "Ag" for atoms in test])
-        shares.append([energies.mean(), forces[silver].mean(), forces[~silver].mean()])
-    assert np.mean(shares, axis=0) == pytest.approx([0.9] * 3, abs=0.04)
-    evaluation = evaluate(calc, test)
-    assert evaluation.energy.bar.coverage == pytest.approx(energies.mean())
-    assert evaluation.forces.bar.coverage == pytest.approx(forces.mean())
+    calc.calibrate(alloy_sets[1], scale=scale)
+    shares, silver_shares = [], []
+    for copy, test in recalibrated(calc, alloy_sets[1] + alloy_sets[2], 8):
+        found = evaluate(copy, test)
+        shares.append([found.energy.bar.coverage, found.forces.by_element["Cu"].bar.coverage])
+        silver_shares.append(found.forces.by_element["Ag"].bar.coverage)
+    scores, with_silver = copy.quantiles.count, 2 / 3
+    assert_mean_coverage(shares, scores, len(test))
+    assert_mean_coverage(silver_shares, with_silver * scores, with_silver * len(test))
+    energies, forces = covered(copy, test)
+    assert found.energy.bar.coverage == pytest.approx(energies.mean())
+    assert found.forces.bar.coverage == pytest.approx(forces.mean())
 
 
 def test_the_cutoffs_flag_a_tenth_of_good_data_and_all_bad(calc, alloy_sets, copper):
@@ -71,6 +83,7 @@ def test_novelty_finds_one_bad_atom_among_many(calc, copper):
 @each_backend
 def test_a_k_fold_cell_has_k_times_the_energy_bar_and_the_same_force_bars(calc, copper):
     one = {name: calc.get_property(name, copper) for name in BARS}
+    assert 0 < one["uncertainty"] < 0.1
     triple = copper.repeat((1, 3, 1))
     triple.rotate(37, (1, 2, 3), rotate_cell=True)
     assert calc.get_property("uncertainty", triple) == pytest.approx(3 * one["uncertainty"])
@@ -145,7 +158,7 @@ def test_a_calibration_belongs_to_one_set_of_weights_and_one_scale(calc, copper,
     assert copper.get_potential_energy() != before
     with pytest.raises(NotCalibratedError, match="retrained"):
         calc.get_property("uncertainty")
-    assert calc.calibrate(calibration, training=training).get_property("uncertainty") > 0
+    assert 0 < calc.calibrate(calibration, training=training).get_property("uncertainty") < np.inf
 
 
 @pytest.mark.parametrize("name", BARS)
@@ -173,7 +186,7 @@ def test_bad_calibration_sets_are_refused_and_the_old_calibration_stays(calc, co
 
 def test_without_force_labels_there_is_an_energy_bar_only(calc, copper, alloy_sets):
     calc.calibrate([with_labels(a, energy=a.get_potential_energy()) for a in alloy_sets[1]])
-    assert calc.get_property("uncertainty") > 0
+    assert 0 < calc.get_property("uncertainty") < 0.1
     assert "force_uncertainty" not in calc.snapshot().arrays
     with pytest.raises(InputError, match="with force labels"):
         calc.get_property("force_uncertainty")
@@ -189,7 +202,7 @@ def test_without_a_training_set_part_of_the_data_gives_reference_and_offsets(cal
         fresh.calibrate(map(shifted, alloy_sets[1]))
     evaluation = evaluate(fresh, map(shifted, alloy_sets[2]))
     assert evaluation.energy.mae < 0.01
-    assert evaluation.energy.bar.coverage == pytest.approx(0.9, abs=0.1)
+    assert_fits(evaluation.energy.bar, fresh.quantiles.count, 300)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from ase import Atoms
 from helpers import SEED, with_labels
 from matplotlib.image import imread
 
-from ase_uq import GMPPotential, UncertainCalculator
+from ase_uq import GMPPotential, UncertainCalculator, evaluate
 from ase_uq.cli import main
 
 
@@ -131,9 +131,12 @@ def test_train_explains_isolated_atoms_and_forces_that_it_missed(capsys, alloy_s
     assert UncertainCalculator.load("model.uq").potential.reference_energies["Cu"] == 3.51
 
 
-def test_evaluate_writes_a_page_and_prints_the_figures(run, folder):
+def test_evaluate_writes_a_page_and_prints_the_figures(run, folder, calc, alloy_sets):
     figures = run("evaluate alloy.uq data.extxyz -o report.html --alpha 0.2")
-    assert figures["forces"]["bar"]["coverage"] == pytest.approx(0.8, abs=0.1)
+    calc.set(alpha=0.2)
+    expected = evaluate(calc, alloy_sets[2][:60]).forces.bar
+    assert figures["forces"]["bar"]["coverage"] == pytest.approx(expected.coverage)
+    assert figures["forces"]["bar"]["mean_width"] == pytest.approx(expected.mean_width, rel=1e-4)
     assert "alloy.uq on data.extxyz" in (folder / "report.html").read_text("utf-8")
 
 

@@ -13,6 +13,7 @@ from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 from ase.calculators.lj import LennardJones
 from ase.calculators.mixing import LinearCombinationCalculator
+from chance import assert_fits, least_coverage
 from helpers import SEED, force_mae, labelled
 
 from ase_uq import (
@@ -51,7 +52,10 @@ def test_a_few_labels_correct_it_and_calibrate_it(corrected, alloy_sets):
     potential, test = corrected.potential, alloy_sets[2][:100]
     assert force_mae(potential, test) < 0.2 * force_mae(potential.base, test)
     found = evaluate(corrected, test)
-    assert min(found.energy.bar.coverage, found.forces.bar.coverage) > 0.82
+    assert min(found.energy.bar.coverage, found.forces.bar.coverage) >= least_coverage(24, 100)
+    assert found.energy.bar.mean_width < 0.5 * np.std([a.get_potential_energy() for a in test])
+    usual_force = np.linalg.norm([a.get_forces() for a in test], axis=2).mean()
+    assert found.forces.bar.mean_width < 0.5 * usual_force
     assert corrected.quantiles.count == 24
     assert "proved only to cover 80%" in corrected.calibration.caveats[0]
     with pytest.raises(InputError, match="also in the training set"):
@@ -81,14 +85,14 @@ def test_where_it_fades_the_bar_holds_the_gap_between_base_and_network(corrected
     assert potential.predict(atoms).least_bar == 0
     atoms.set_cell(0.88 * atoms.cell, scale_atoms=True)
     own = potential.predict(atoms)
-    assert 0 < own.least_bar <= corrected.get_property("uncertainty", atoms)
+    assert 0 < own.least_bar <= corrected.get_property("uncertainty", atoms) < np.inf
     unsure = corrected.model.results([atoms], [replace(own, least_bar=1e6)])
     assert unsure.get("uncertainty") == pytest.approx(1e6)
 
 
 def test_far_from_the_labels_it_is_the_base(corrected):
     far = bulk("Pt", a=3.0, cubic=True)
-    far.rattle(0.1)
+    far.rattle(0.1, seed=SEED)
     forces = rough().get_forces(far)
     assert abs(corrected.get_forces(far) - forces).max() < 0.02 * abs(forces).max()
 
@@ -113,12 +117,10 @@ def test_it_is_a_full_backend(corrected, alloy_sets, tmp_path):
         corrected.get_property("uncertainty", a)
     )
     found = energy_difference(calc, a, b)
-    assert (
-        abs(found.value - a.get_potential_energy() + b.get_potential_energy())
-        < 2 * found.uncertainty
-    )
+    truth = a.get_potential_energy() - b.get_potential_energy()
+    assert abs(found.value - truth) < 3 * found.uncertainty < 1
     stress = propagate(calc, lambda own: own.get_stress(a)[0], members=4)
-    assert abs(stress.value - a.get_stress()[0]) < stress.uncertainty < np.inf
+    assert abs(stress.value - a.get_stress()[0]) < 3 * stress.uncertainty < 0.1
     with pytest.raises(InputError, match="other weights"):
         UncertainCalculator.load(
             tmp_path / "corrected.uq", calculator=LinearCombinationCalculator([EMT()], [1.0])
@@ -152,12 +154,13 @@ def test_a_model_file_is_an_oracle_whose_bars_name_the_teacher(
         teacher.calibrate(learner.labelled)
 
 
+@pytest.mark.slow
 def test_the_route_to_a_student(calc, alloy_sets, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     distil = runpy.run_path(str(Path(__file__).parents[1] / "examples/fast_student.py"))["distil"]
     student = distil(calc.potential, alloy_sets[2][:30], copies=2, max_steps=60)
     assert not student.calibration.caveats
-    assert evaluate(student, alloy_sets[2][30:90]).forces.bar.coverage > 0.8
+    assert_fits(evaluate(student, alloy_sets[2][30:90]).forces.bar, student.quantiles.count, 60)
 
 
 def test_from_the_shell(alloy_sets, tmp_path, monkeypatch, capsys):

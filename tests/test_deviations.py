@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
+from chance import assert_covers_over_splits
 from helpers import SEED, with_labels
 from scipy import stats
 
@@ -15,7 +16,6 @@ from ase_uq import (
     InputError,
     UncertainCalculator,
     check_potential,
-    evaluate,
 )
 
 
@@ -32,10 +32,8 @@ def rough(request, alloy_sets):
 
 
 def test_recalibrated_deviations_cover(rough, alloy_sets):
-    evaluation = evaluate(rough, alloy_sets[2])
-    assert evaluation.scale == "deviation"
-    for quantity in (evaluation.energy, evaluation.forces):
-        assert quantity.bar.coverage == pytest.approx(0.9, abs=0.07)
+    assert rough.calibration.method == "deviation"
+    assert_covers_over_splits(rough, alloy_sets[2])
     assert check_potential(rough.potential) == []
 
 

@@ -6,7 +6,7 @@ import ase.io
 import numpy as np
 import pytest
 from helpers import SEED, with_labels
-from samples import rattled, strained_alloy
+from samples import off_by, rattled, strained_alloy
 from scipy import stats
 from uncertainty_toolbox import metrics_calibration, metrics_scoring_rule
 from uncertainty_toolbox.metrics_accuracy import prediction_error_metrics
@@ -54,8 +54,15 @@ def test_the_sampling_interval_counts_structures_and_not_atoms():
         assert (found.low, found.high) == pytest.approx(expected)
 
 
-def test_the_verdict_tells_good_bars_from_bad(calc, alloy_sets):
-    assert evaluate(calc, alloy_sets[2]).verdict.startswith("The bars hold")
+def test_the_verdict_on_known_errors_gives_the_factor_that_the_bars_lack(known_errors, alloy_sets):
+    calc, test = known_errors([0.01] * 40), alloy_sets[2][:40]
+    assert evaluate(calc, off_by(test, 0.009)).verdict.startswith("The bars hold on these data")
+    verdict = evaluate(calc, off_by(test, 0.03)).verdict
+    assert verdict.startswith("Do not trust the energy and force bars")
+    assert "would have to be 3 and 3 times as wide" in verdict
+
+
+def test_the_verdict_names_small_unfamiliar_and_used_test_sets(calc, alloy_sets):
     assert evaluate(calc, alloy_sets[2][:3]).verdict.startswith("Too few structures")
     hot = evaluate(
         calc.calibrate(alloy_sets[1], scale="constant"), rattled(strained_alloy, 40, 7, 0.4)
@@ -156,7 +163,9 @@ def test_the_report_finds_a_bad_group_and_names_frames(calc, alloy_sets, tmp_pat
 )
 def test_the_verdict_weighs_the_size_of_a_shortfall(calc, alloy_sets, coverage, count, opening):
     real = evaluate(calc, alloy_sets[2][:30])
-    bar = replace(real.energy.bar, coverage=coverage, count=count, effective_count=count)
+    bar = replace(
+        real.energy.bar, coverage=coverage, count=count, effective_count=count, needed_factor=1.1
+    )
     energy = replace(real.energy, bar=bar, by_element={}, by_size={}, by_distance={})
     counts = {"structures": count, "calibration_structures": count}
     found = replace(real, energy_per_atom=energy, forces=None, groups={}, **counts).verdict

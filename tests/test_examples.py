@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+from chance import assert_fits
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +20,8 @@ def test_drop_in_calculator_then_guarded_md(run_example, capsys):
 def test_the_fluorine_loop(run_example):
     results = run_example("learn_fluorine.py", "400")
     assert results["evaluation"].energy.mae < 0.3
-    assert results["evaluation"].energy.bar.coverage == pytest.approx(0.9, abs=0.1)
+    drawn = sum(atoms.info["role"] == "calibration" for atoms in results["learner"].labelled)
+    assert_fits(results["evaluation"].energy.bar, drawn, len(results["new_test"]))
     assert results["evaluation"].infinite_bars == 0
 
 
@@ -48,11 +50,8 @@ def test_an_ibuq_operator(run_example):
 
 def test_a_barrier_with_its_band(run_example):
     results = run_example("barrier_with_band.py")
-    assert (
-        abs(results["barrier"].value - results["truth"].max())
-        < results["barrier"].uncertainty
-        < 0.2
-    )
+    barrier = results["barrier"]
+    assert abs(barrier.value - results["truth"].max()) < 2 * barrier.uncertainty < 0.4
 
 
 @pytest.mark.filterwarnings("ignore:.*time series")

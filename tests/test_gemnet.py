@@ -19,6 +19,7 @@ from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
 from ase.md.verlet import VelocityVerlet
+from chance import assert_fits
 from helpers import SEED, energy_mae, force_mae, labelled, with_labels
 from small_gemnet import FULL_SIZE, SMALL, make_checkpoint
 
@@ -67,7 +68,7 @@ def sets():
 
 @pytest.fixture(scope="module")
 def checkpoint(sets, tmp_path_factory):
-    return make_checkpoint(tmp_path_factory.mktemp("gemnet"), sets[0], SMALL, epochs=5)
+    return make_checkpoint(tmp_path_factory.mktemp("gemnet"), sets[0], SMALL, epochs=5, seed=SEED)
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +121,7 @@ def test_bars_cover_the_free_atoms_and_ignore_the_fixed(calc, sets):
 
     evaluation = evaluate(calc, sets[2])
     assert evaluation.forces.mae < 0.6 * np.abs([a.get_forces()[4:] for a in sets[2]]).mean()
-    assert evaluation.forces.bar.coverage == pytest.approx(0.9, abs=0.08)
+    assert_fits(evaluation.forces.bar, 60, 60, widest=2)
     assert evaluate(calc.calibrate(map(wrong_on_fixed, sets[1])), sets[2]) == evaluation
 
     atoms = sets[2][0].copy()

@@ -83,7 +83,8 @@ def test_the_default_guard_stops_before_the_forces_are_wrong(copper):
     outcome = Guard().run(thrown(copper), steps=1000)
     assert outcome.stopped
     errors = outcome.last_trusted.get_forces() - EMT().get_forces(outcome.last_trusted)
-    assert np.linalg.norm(errors, axis=1).max() < 0.5
+    assert "tolerance of 1 eV/Å" in outcome.reason
+    assert np.linalg.norm(errors, axis=1).max() < 1
 
 
 def test_an_attached_guard_raises_at_the_same_step(copper):

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from chance import RISK
 from helpers import SEED
 from scipy import stats
 from sklearn.exceptions import NotFittedError
@@ -77,7 +78,7 @@ def test_the_flow_keeps_volume_and_samples_at_its_temperature():
             jacobian = torch.autograd.functional.jacobian(density.flow(), point)
             assert float(torch.linalg.det(jacobian)) == pytest.approx(1, abs=1e-4)
         squares = density(density.sample(2000))[1] / 9
-    assert stats.kstest(squares.numpy(), "chi2", (2,)).pvalue > 0.01
+    assert stats.kstest(squares.numpy(), "chi2", (2,)).pvalue > RISK
 
 
 def test_the_penalty_is_the_gaussian_divergence_when_the_marginal_is_normal():

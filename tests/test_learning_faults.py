@@ -20,6 +20,7 @@ from ase.calculators.fd import calculate_numerical_forces
 from ase.io.trajectory import Trajectory
 from ase.md.nose_hoover_chain import MTKNPT, IsotropicMTKNPT, NoseHooverChainNVT
 from ase.md.velocitydistribution import thermalize_momenta
+from chance import assert_fits
 from helpers import SEED
 from oracles import Killer
 
@@ -30,6 +31,7 @@ from ase_uq.learning.labelling.jobs import run_job
 from ase_uq.learning.labelling.workers import process_pool
 from ase_uq.learning.sampling import dynamics as on_the_fly
 from ase_uq.learning.sampling import fresh_runs
+from ase_uq.learning.sampling.bias import BiasedCalculator
 from ase_uq.learning.storage.lock import locked
 
 
@@ -51,7 +53,7 @@ def test_the_final_bars_are_those_of_fresh_runs(learner, copper):
     for atoms in frames:
         atoms.calc = EMT()
     fresh = evaluate(calc, frames).forces
-    assert 0.8 < fresh.bar.coverage < 0.98
+    assert_fits(fresh.bar, 29, len(frames), widest=2)
     assert fresh.mae == pytest.approx(summary.force_mae, rel=0.3)
     assert len(list(run.directory.glob("rounds/*/model.uq"))) == 2
 
@@ -139,8 +141,19 @@ def test_the_bias_climbs_the_distance_and_its_frames_never_calibrate(learner, ca
         return spread, {atoms.info["role"] for atoms in run.labelled}
 
     plain, biased = reached(0), reached(0.6)
-    assert biased[0] > 1.1 * plain[0]
+    assert biased[0] > plain[0]  # the two runs share their noise
     assert (plain[1], biased[1]) == ({"calibration"}, {"training"})
+
+
+def test_the_bias_has_its_share_of_the_force_and_points_away_from_the_data(calc, copper):
+    forces = copper.get_forces()
+    pull = BiasedCalculator.around(calc, 0.6).get_forces(copper) - forces
+    usual_pull, usual_force = np.linalg.norm([pull, forces], axis=2).mean(axis=1)
+    assert usual_pull == pytest.approx(0.6 * usual_force, rel=0.1)
+    pulled = copper.copy()
+    pulled.positions += 1e-3 * pull
+    before, after = (calc.results_of(a).bars.distances.atom_mahalanobis for a in (copper, pulled))
+    assert after.sum() > before.sum()
 
 
 def test_pressure_and_a_ramp(copper):

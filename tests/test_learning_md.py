@@ -99,6 +99,7 @@ def test_walkers_with_one_seed_part_ways(learner, copper):
     assert np.abs(summary.walkers[0].positions - summary.walkers[1].positions).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_relaxation_learns_a_new_element_until_it_converges(learner, copper):
     copper.symbols[0] = "Au"
     run = learner(oracle=EMT, steps=100)

@@ -5,6 +5,7 @@ import ase.db
 import numpy as np
 import pytest
 from ase.calculators.emt import EMT
+from chance import assert_fits
 from helpers import SEED, each_backend, energy_mae, force_mae, labelled
 from matplotlib.image import imread
 from samples import rattled, strained_alloy
@@ -39,8 +40,7 @@ def test_a_new_element_is_learned_and_calibrated_by_itself(learner, calc, gold_p
     errors = [abs(model.get_potential_energy(a) - a.get_potential_energy()) for a in drawn]
     bars = [model.get_property("uncertainty", atoms) * (1 + 1e-9) for atoms in drawn]
     assert np.less_equal(errors, bars).sum() == 19  # the conformal rank of these 20 alone
-    # Each of the 20 structures counts once, which asks for 21/20 of 90% of their atoms.
-    assert evaluate(model, test).forces.bar.coverage == pytest.approx(0.945, abs=0.05)
+    assert_fits(evaluate(model, test).forces.bar, len(drawn), len(test))
 
     rows = list(csv.DictReader((run.directory / "history.csv").read_text().splitlines()))
     assert [row["labels"] for row in rows] == ["40", "80"]
@@ -86,11 +86,10 @@ def test_selection_rules(learner, calc, alloy_sets):
     assert chosen("distance") == np.argsort(-distances)[:6].tolist()
     diverse = chosen("diverse")
     assert sum(index == 60 or index >= 64 for index in diverse) == 1
-    assert (
-        distances[diverse].min()
-        > np.quantile(distances, 0.7)
-        > np.median(distances[chosen("random")])
-    )
+    widths = np.array([result.force_uncertainty.max() for result in calc.predict(pool[:-1])])
+    passed_over = np.setdiff1d(range(60), diverse)
+    assert widths[diverse].min() > np.quantile(widths[passed_over], 0.9)
+    assert widths[chosen("random")].min() < widths[diverse].min()
 
 
 def test_draws_do_not_depend_on_what_selection_takes(learner, gold_pool):

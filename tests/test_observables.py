@@ -9,6 +9,7 @@ from ase import units
 from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
+from chance import assert_mean_coverage, least_coverage, recalibrated
 from helpers import SEED
 from scipy.signal import lfilter
 
@@ -55,14 +56,15 @@ def covered(calc, frames):
 
 
 def test_random_pairs_are_covered(calc, alloy_sets):
-    share, found = covered(calc, alloy_sets[2])
-    assert 0.82 < share < 0.98
-    assert np.mean([own.basis.startswith("promise") for own in found]) > 0.6
-    calc.set(alpha=0.5)
-    # One calibration set scatters by 6 points. With the two sets in both roles, that cancels.
-    first = covered(calc, alloy_sets[2])[0]
-    calc.calibrate(alloy_sets[2], training=alloy_sets[0])
-    assert (first + covered(calc, alloy_sets[1])[0]) / 2 == pytest.approx(0.5, abs=0.1)
+    shares = {0.1: [], 0.5: []}
+    for copy, test in recalibrated(calc, alloy_sets[1] + alloy_sets[2], 8):
+        for alpha in (0.5, 0.1):
+            copy.set(alpha=alpha)
+            share, found = covered(copy, test)
+            shares[alpha].append(share)
+    for alpha, of_splits in shares.items():
+        assert_mean_coverage(of_splits, copy.quantiles.count // 2, len(found), alpha)
+    assert np.mean([estimate.basis.startswith("promise") for estimate in found]) > 0.5
 
 
 def test_what_did_not_change_adds_nothing(calc, copper):
@@ -122,7 +124,10 @@ def test_an_ensemble_uses_its_members(calc, alloy_sets, tmp_path):
     own = UncertainCalculator(EnsemblePotential([calc.potential, *others]))
     own.calibrate(alloy_sets[1], alloy_sets[0]).save(tmp_path / "all.uq")
     own, (a, b) = UncertainCalculator.load(tmp_path / "all.uq"), alloy_sets[2][:2]
-    assert covered(own, alloy_sets[2])[0] > 0.8
+    share, differences = covered(own, alloy_sets[2])
+    assert share >= least_coverage(own.quantiles.count // 2, len(differences))
+    spread = np.std([atoms.get_potential_energy() for atoms in alloy_sets[2]])
+    assert np.median([estimate.uncertainty for estimate in differences]) < spread
     assert members(own)[1].get_potential_energy(a) == pytest.approx(others[0].predict(a).energy)
     found = propagate(own, lambda m: m.get_potential_energy(a) - m.get_potential_energy(b))
     assert found.uncertainty == pytest.approx(energy_difference(own, a, b).uncertainty)
@@ -140,7 +145,7 @@ def test_a_wrapped_calculator_adds_its_bars_and_says_what_it_lacks(calc, alloy_s
 
 
 def test_the_sampling_error_knows_that_frames_are_correlated():
-    series = lfilter([1], [1, -0.9], np.random.default_rng(SEED).normal(size=(1000, 400)), axis=0)
+    series = lfilter([1], [1, -0.9], np.random.default_rng(SEED).normal(size=(1000, 2000)), axis=0)
     assert np.mean(abs(series.mean(axis=0)) <= sampling_error(series, 0.1)) == pytest.approx(
         0.9, abs=0.05
     )
@@ -149,11 +154,11 @@ def test_the_sampling_error_knows_that_frames_are_correlated():
 def test_the_correction_is_exact_for_a_shifted_spring():
     """With βE = x²/2 and βΔ = 0.4 x, the reference's mean of x + 1 is 0.6."""
     held = []
-    for seed in range(100):
+    for seed in range(500):
         x = np.random.default_rng(SEED + seed).normal(size=(4000, 2))
         value, bar = _corrected(x[:, :1], range(30), x[:30, :1] + 1, x[:30] @ [0.4, 0.3], 0.1)
         held.append(abs(value - 0.6) <= bar)
-    assert np.mean(held) == pytest.approx(0.88, abs=0.08)
+    assert np.mean(held) == pytest.approx(0.9, abs=0.07)
 
 
 def test_labels_move_an_average_to_the_reference(calc, copper, tmp_path, monkeypatch):

@@ -38,6 +38,6 @@ def test_advection_at_a_linear_speed_is_exact():
 
 
 def test_random_functions_have_their_correlation_length():
-    values = pdes.random_functions(20_000, 0.3, np.random.default_rng(SEED))
+    values = pdes.random_functions(80_000, 0.3, np.random.default_rng(SEED))
     expected = np.exp(-0.5 * (pdes.GRID / 0.3) ** 2)
     np.testing.assert_allclose(values[:, 0] @ values / len(values), expected, atol=0.03)

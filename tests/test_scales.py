@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from chance import assert_covers_over_splits
 from crepes import ConformalRegressor
 from helpers import SEED, with_labels
 from hypothesis import given, settings
@@ -28,10 +29,10 @@ def scaled(request, model_paths, alloy_sets):
 
 def test_each_scale_covers_and_survives_saving(scaled, alloy_sets, tmp_path):
     scaled.save(tmp_path / "model.uq")
-    evaluation = evaluate(UncertainCalculator.load(tmp_path / "model.uq"), alloy_sets[2][:150])
-    assert evaluation == evaluate(scaled, alloy_sets[2][:150])
+    evaluation = evaluate(UncertainCalculator.load(tmp_path / "model.uq"), alloy_sets[2][:30])
+    assert evaluation == evaluate(scaled, alloy_sets[2][:30])
+    assert_covers_over_splits(scaled, alloy_sets[1] + alloy_sets[2])
     for quantity in (evaluation.energy, evaluation.forces):
-        assert quantity.bar.coverage == pytest.approx(0.9, abs=0.09)
         assert (quantity.bar == quantity.constant_bar) == (
             evaluation.scale == "constant"
             or (evaluation.scale == "element" and quantity is evaluation.energy)
@@ -107,16 +108,16 @@ def test_a_learned_law_never_shrinks_with_distance_whatever_it_was_shown(seed, t
 
 
 def test_a_learned_law_finds_known_powers():
-    rng, groups = np.random.default_rng(SEED), np.zeros(20_000, int)
-    distances = rng.lognormal(0, 0.4, (20_000, 3))
-    errors = rng.exponential(size=20_000) * distances[:, 1] ** 1.5 * distances[:, 2] ** 0.5
+    rng, groups = np.random.default_rng(SEED), np.zeros(100_000, int)
+    distances = rng.lognormal(0, 0.4, (100_000, 3))
+    errors = rng.exponential(size=100_000) * distances[:, 1] ** 1.5 * distances[:, 2] ** 0.5
     law = PowerLaw.fitted(distances, groups, np.eye(119)[groups], errors)
     np.testing.assert_allclose(law.powers, [0, 1.5, 0.5], atol=0.07)
 
 
 def test_the_likelihood_fit_finds_a_known_variance():
     rng = np.random.default_rng(SEED)
-    distances = rng.uniform(0.1, 4, 50_000)
+    distances = rng.uniform(0.1, 4, 200_000)
     errors = rng.normal(0, np.sqrt(0.3 + 2 * distances**2))
     np.testing.assert_allclose(variance_law(errors**2, distances), (0.3, 2), rtol=0.06)
 

@@ -122,7 +122,7 @@ used = sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
 resource.setrlimit(resource.RLIMIT_CPU, (int(used) + 20,) * 2)
 resource.setrlimit(resource.RLIMIT_DATA, (2**31,) * 2)
 in_nanometres = bulk("Cu", a=0.36, cubic=True).repeat(4)
-in_a_speck = Atoms("Cu30000", np.random.default_rng(SEED).random((30000, 3)))
+in_a_speck = Atoms("Cu30000", np.random.default_rng(0).random((30000, 3)))
 crammed = Atoms("Cu3000", in_a_speck.positions[:3000], cell=[0.3] * 3, pbc=True)
 far = Atoms("Cu2", [[0, 0, 0], [1e300, 0, 0]])
 for atoms in (bulk("Cu", a=1e-4), in_nanometres, in_a_speck, crammed, far, None):

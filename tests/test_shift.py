@@ -7,6 +7,7 @@ from ase.build import bulk, fcc111, molecule
 from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.emt import EMT
 from ase.md.nose_hoover_chain import IsotropicMTKNPT
+from chance import assert_fits, least_coverage
 from helpers import SEED, labelled, with_labels
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.transform import Rotation
@@ -49,6 +50,8 @@ def metal(narrow):
     return UncertainCalculator(narrow[0]).calibrate(narrow[2], narrow[1])
 
 
+WIDEST = 100
+"""Times the width that would just cover."""
 SHIFTS = {
     "larger": nickel(3),
     "wider": nickel(scale=1.03),
@@ -63,9 +66,10 @@ def test_bars_hold_on_what_the_data_never_showed(metal, name):
     found = evaluate(metal, frames)
     assert found.energy.bar.coverage >= 0.8
     assert found.forces.bar.coverage >= 0.8
+    assert min(found.energy.bar.needed_factor, found.forces.bar.needed_factor) > 1 / WIDEST
     errors = [abs(metal.get_stress(atoms) - atoms.get_stress()).max() for atoms in frames]
     bars = [metal.get_property("stress_uncertainty", atoms) for atoms in frames]
-    assert np.median(np.divide(errors, bars)) < 1.5
+    assert 1 / WIDEST < np.median(np.divide(errors, bars)) < 1.5
 
 
 def test_a_scale_that_is_named_stays_as_it_is(narrow, metal):
@@ -91,13 +95,15 @@ def test_every_backend_sees_a_change_of_density(narrow, kind):
         "wrapped": lambda: CalculatorPotential(UncertainCalculator(network)),
     }[kind]()
     calc = UncertainCalculator(potential).calibrate(calibration[:12], training)
-    assert evaluate(calc, thermal(SHIFTS["wider"], 6, 2)).energy.bar.coverage >= 0.8
+    bar = evaluate(calc, thermal(SHIFTS["wider"], 6, 2)).energy.bar
+    assert bar.coverage >= 0.8
+    assert bar.needed_factor > 1 / WIDEST
 
 
 def test_inside_the_data_they_stay_conformal_and_sharp(metal):
     found = evaluate(metal, thermal(nickel(), 80, 3))
-    assert 0.85 < found.forces.bar.coverage < 0.96
-    assert found.energy.bar.pinball_loss < 1.1 * found.energy.constant_bar.pinball_loss
+    assert_fits(found.forces.bar, 30, 80, widest=1.5)
+    assert_fits(found.energy.bar, 30, 80, widest=3)
 
 
 def test_a_defect_is_not_diluted_by_its_cell(metal):
@@ -134,6 +140,7 @@ def test_fragments_are_counted_as_scipy_counts_them(metal):
     assert found.tolist() == expected
 
 
+@pytest.mark.slow
 def test_a_dimer_that_is_pulled_apart_does_not_fall_silent():
     def dimer(gap):
         second = molecule("N2")
@@ -145,7 +152,7 @@ def test_a_dimer_that_is_pulled_apart_does_not_fall_silent():
     calc.calibrate(calibration, training)
     for gap in (4, 8, 15):
         error = calc.get_potential_energy(dimer(gap)) - EMT().get_potential_energy(dimer(gap))
-        assert abs(error) < 2 * calc.get_property("uncertainty", dimer(gap))
+        assert abs(error) < 2 * calc.get_property("uncertainty", dimer(gap)) < np.inf
 
 
 def test_the_stress_bar_covers_all_six_components(calc, alloy_sets):
@@ -153,7 +160,7 @@ def test_the_stress_bar_covers_all_six_components(calc, alloy_sets):
     held = [
         abs(own.stress - own.atoms.get_stress()).max() <= own.stress_uncertainty for own in results
     ]
-    assert 0.83 < np.mean(held) < 0.97
+    assert least_coverage(calc.quantiles.count, len(held)) <= np.mean(held) < 1
     assert results[0].stress_uncertainty < 2 * units.GPa
     assert results[0].snapshot().info["stress_uncertainty"] == results[0].stress_uncertainty
     with pytest.raises(PropertyNotImplementedError):
@@ -183,5 +190,5 @@ def test_a_difference_grows_where_the_structure_is_unfamiliar(metal, name):
     atoms, share = SHIFTS[name], len(SHIFTS[name]) / 32
     found = energy_difference(metal, atoms, [(share, nickel())])
     truth = EMT().get_potential_energy(atoms) - share * EMT().get_potential_energy(nickel())
-    assert abs(found.value - truth) < found.uncertainty
+    assert abs(found.value - truth) < found.uncertainty < np.inf
     assert "unlike the calibration data" in found.basis

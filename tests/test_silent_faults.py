@@ -73,7 +73,9 @@ def test_weights_that_the_hash_misses_are_told_by_behaviour(alloy_sets, tmp_path
 
 def test_a_noisy_calculator_is_still_itself(alloy_sets, tmp_path):
     wrapped(Hidden(noise=0.003), alloy_sets).save(tmp_path / "model.uq")
-    assert UncertainCalculator.load(tmp_path / "model.uq", calculator=Hidden(noise=0.0031))
+    assert UncertainCalculator.load(
+        tmp_path / "model.uq", calculator=Hidden(noise=0.0031)
+    ).calibrated
 
 
 @pytest.mark.parametrize(
@@ -294,8 +296,7 @@ def test_batches_give_stress_and_run_each_member_once(alloy_sets):
 
 
 @pytest.mark.parametrize("share", [0.4, 0.9])
-@pytest.mark.parametrize("scale", ["deviation", "latent", "mahalanobis"])
-def test_noise_on_symmetric_cells_does_not_blow_up_the_bars(scale, share):
+def test_noise_on_symmetric_cells_does_not_blow_up_the_bars(share):
     rng, frames = np.random.default_rng(SEED), []
     for _ in range(140):
         atoms = bulk("Cu", cubic=True)
@@ -304,9 +305,10 @@ def test_noise_on_symmetric_cells_does_not_blow_up_the_bars(scale, share):
         noisy = EMT().get_forces(atoms) + rng.normal(0, 0.004, (4, 3))
         frames.append(labelled(atoms, EMT(), forces=noisy))
     members = [GMPPotential(seed=SEED + seed).fit(frames[:60], max_steps=60) for seed in range(2)]
-    calc = UncertainCalculator(EnsemblePotential(members), scale=scale)
-    forces = evaluate(calc.calibrate(frames[60:100], frames[:60]), frames[100:]).forces
-    assert forces.bar.mean_width < 5 * forces.constant_bar.mean_width
+    for scale in ("deviation", "latent", "mahalanobis"):
+        calc = UncertainCalculator(EnsemblePotential(members), scale=scale)
+        forces = evaluate(calc.calibrate(frames[60:100], frames[:60]), frames[100:]).forces
+        assert forces.bar.mean_width < 5 * forces.constant_bar.mean_width, scale
 
 
 def test_copies_count_once(calc, alloy_sets):
@@ -372,12 +374,13 @@ def test_two_levels_of_theory_are_refused_wherever_they_meet(water_frames, tmp_p
 @pytest.mark.parametrize("count", [9, 14, 20])
 def test_force_quantiles_cover_when_the_atoms_of_a_structure_err_together(count):
     rng, owners, covered = np.random.default_rng(SEED + count), np.repeat(np.arange(count), 30), []
-    for _ in range(1500):
+    for _ in range(10_000):
         scores = rng.lognormal(size=(count + 1, 1)) * rng.uniform(0.9, 1.1, (count + 1, 30))
         covered.append(
             np.mean(scores[-1] <= hierarchical_quantile(scores[:-1].ravel(), owners, 0.1))
         )
-    assert 0.89 < np.mean(covered) < 0.9 + 1 / (count + 1)
+    margin = 4 * np.std(covered) / np.sqrt(len(covered))
+    assert 0.9 - margin < np.mean(covered) < 0.9 + 1 / (count + 1) + margin
 
 
 def test_with_nine_structures_a_force_bar_covers_their_worst_atom(calc, alloy_sets):

@@ -83,7 +83,11 @@ def strained():
 
 
 @pytest.mark.parametrize(
-    "spoil", [lambda s: s + 3 * units.GPa * np.r_[1, 1, 1, 0, 0, 0], lambda s: -s]
+    "spoil",
+    [
+        lambda s: s + 3 * units.GPa * np.r_[1, 1, 1, 0, 0, 0],
+        pytest.param(lambda s: -s, marks=pytest.mark.slow),
+    ],
 )
 def test_stress_that_contradicts_the_energies_is_named_and_left_out(strained, spoil, tmp_path):
     frames = [labelled(atoms, EMT(), stress=spoil(atoms.get_stress())) for atoms in strained[:60]]

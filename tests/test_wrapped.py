@@ -12,6 +12,7 @@ from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
 from ase.calculators.lj import LennardJones
 from ase.calculators.mixing import SumCalculator
+from chance import assert_fits
 from helpers import SEED, with_labels
 from samples import rattled
 
@@ -64,8 +65,8 @@ def test_any_calculator_gets_bars_from_gmp_features(alloy_sets):
     calc = UncertainCalculator(CalculatorPotential(rough_emt()))
     assert calc.calibrate(alloy_sets[1]).quantiles.count == 75
     evaluation, atoms = evaluate(calc, alloy_sets[2][:120]), alloy_sets[2][0]
-    assert evaluation.forces.bar.coverage == pytest.approx(0.9, abs=0.06)
-    assert evaluation.energy.bar.coverage == pytest.approx(0.9, abs=0.1)
+    assert_fits(evaluation.forces.bar, 75, 120, widest=2)
+    assert_fits(evaluation.energy.bar, 75, 120)
     assert evaluation.energy.mae < 0.2 * abs(
         rough_emt().get_potential_energy(atoms) - atoms.get_potential_energy()
     )
@@ -99,7 +100,7 @@ def test_xtb_against_dft_and_with_charges(data):
     calc.calibrate(frames[:60], training=frames[60:100])
     evaluation = evaluate(calc, frames[100:160])
     assert evaluation.energy.mae < 0.15
-    assert evaluation.forces.bar.coverage == pytest.approx(0.9, abs=0.05)
+    assert_fits(evaluation.forces.bar, 60, 60, widest=1.5)
     ion = frames[0].copy()
     ion.set_initial_charges([2] + [0] * 14)
     assert calc.get_potential_energy(ion) > calc.get_potential_energy(frames[0]) + 20
