@@ -11,7 +11,7 @@ import pytest
 
 import ase_uq
 from ase_uq import cli
-from ase_uq.evaluation import Evaluation
+from ase_uq.evaluation.evaluation import Evaluation
 from ase_uq.learning.auditing import Audit
 
 ROOT = Path(__file__).parents[1]
