@@ -152,7 +152,7 @@ def test_the_bias_has_its_share_of_the_force_and_points_away_from_the_data(calc,
     assert usual_pull == pytest.approx(0.6 * usual_force, rel=0.1)
     pulled = copper.copy()
     pulled.positions += 1e-3 * pull
-    before, after = (calc.results_of(a).bars.distances.atom_mahalanobis for a in (copper, pulled))
+    before, after = (calc.results_of(a).bars.signals.atom_mahalanobis for a in (copper, pulled))
     assert after.sum() > before.sum()
 
 

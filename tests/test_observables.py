@@ -43,7 +43,9 @@ from ase_uq.observables.averages import _corrected, sampling_error
     ],
 )
 def test_an_estimate_prints_as_a_chemist_writes_it(value, bar, text):
-    assert str(Estimate(value, bar, "promise: yes", 0.05, "eV")) == f"{text} eV (95%, promise)"
+    estimate = Estimate(value, bar, "drawn at random", 0.05, "eV", kind="promise")
+    assert str(estimate) == f"{text} eV (95%, promise)"
+    assert estimate.basis == "promise: drawn at random"
 
 
 def covered(calc, frames):

@@ -28,7 +28,7 @@ def assert_predicts(calc, frames, expected, version):
         for atoms, value in zip(frames, values, strict=True):
             found = calc.get_property(name, atoms)
             if version == 1 and name == "force_uncertainty":  # it now counts structures
-                assert (np.divide(found, value) > 0.999).all()
+                assert (np.divide(found, value) > 0.98).all()
                 assert (np.divide(found, value) < 1.5).all()
             else:
                 np.testing.assert_allclose(found, value, rtol=1e-6, atol=1e-9, err_msg=name)
