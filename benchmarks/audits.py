@@ -5,9 +5,10 @@ import tempfile
 import numpy as np
 from ase import Atoms
 from ase.calculators.emt import EMT
-from shift import case_of, potential_of
-from shift_sets import cluster, crystal, labelled
-from systems import xtb
+from corpus import calculator_of
+from corpus.molecules import ring
+from corpus.sampling import labelled
+from systems import copper, copper_gold, xtb
 
 from ase_uq import UncertainCalculator, audit
 from ase_uq.data.labels import as_example
@@ -15,9 +16,9 @@ from ase_uq.dynamics import langevin
 
 DRAWS, FRAMES = 20, 200
 RUNS = {
-    "Cu": ("108 atoms at 1000 K", lambda: crystal({"Cu": 1}, 3.61, 3, 0), EMT, 1000),
-    "CuAu": ("a quarter gold", lambda: crystal({"Cu": 0.75, "Au": 0.25}, 3.74, 2, 0), EMT, 600),
-    "water": ("a trimer", lambda: cluster("H2O", 3), xtb, 200),
+    "Cu": ("108 atoms at 1000 K", lambda: copper(3), EMT, 1000),
+    "CuAu": ("1200 K", copper_gold, EMT, 1200),
+    "water": ("a trimer", lambda: ring("H2O", 3), xtb, 200),
 }
 
 
@@ -34,9 +35,8 @@ def coverage(calculator: UncertainCalculator, frames: list[Atoms]) -> list[float
 
 def main() -> None:
     for name, (what, build, reference, kelvin) in RUNS.items():
-        case, atoms = case_of(name), build()
-        atoms.calc = calculator = UncertainCalculator(potential_of(name))
-        calculator.calibrate(case.calibration, training=case.training)
+        atoms = build()
+        atoms.calc = calculator = calculator_of(name, "good")
         dynamics = langevin(atoms, kelvin, rng=np.random.default_rng(0))
         frames = [atoms.copy() for _ in range(FRAMES) if dynamics.run(10)]
         truth, after = labelled([own.copy() for own in frames], reference), []

@@ -13,8 +13,8 @@ from ase.calculators.emt import EMT
 from ase.calculators.lj import LennardJones
 from ase.calculators.mixing import SumCalculator
 from common import cached, trained
+from corpus.sampling import labelled
 from properties import crystal
-from shift_sets import labelled
 
 from ase_uq import GMPPotential, UncertainCalculator, thermal_average
 from ase_uq.dynamics import langevin

@@ -8,7 +8,7 @@ import tempfile
 
 import numpy as np
 from common import DATA, report
-from shift_sets import labelled
+from corpus.sampling import labelled
 from systems import xtb
 
 from ase_uq import ActiveLearner, Guard, read_dataset

@@ -13,7 +13,7 @@ from ase import Atoms
 from ase.build import bulk
 from audits import coverage
 from common import load
-from shift import case_of
+from corpus import case_of
 from systems import fluoroethanol, xtb
 
 from ase_uq import (

@@ -4,13 +4,13 @@ from functools import partial
 
 import numpy as np
 from ase import Atoms
+from corpus import calculator_of, case_of
 from properties import differences, model
-from shift import case_of, potential_of
 from timed import seconds
 
 from ase_uq import UncertainCalculator, energy_difference
 
-SPLITS, PAIRS = 20, 150
+SPLITS, PAIRS = 20, 50
 
 
 def errors_and_bars(
@@ -27,9 +27,8 @@ def errors_and_bars(
 
 def acetylacetone() -> None:
     case, rng, covered = case_of("acetylacetone"), np.random.default_rng(0), []
-    calculator = UncertainCalculator(potential_of("acetylacetone"))
-    calculator.calibrate(case.calibration, case.training)
-    for name in ("dihedral scan", "H transfer"):
+    calculator = calculator_of("acetylacetone", "good")
+    for name in ("torsion", "H transfer"):
         lowest = min(scan := case.shifted[name], key=Atoms.get_potential_energy)
         errors, bars, summed = errors_and_bars(
             calculator, [(a, lowest) for a in scan if a is not lowest]
@@ -38,10 +37,10 @@ def acetylacetone() -> None:
             f"{name}: {np.mean(errors <= bars):.0%} covered (target 80%); the median bar is "
             f"{np.median(bars / summed):.2f} of the summed bars (0.33 for the H transfer)"
         )
-    frames = case.calibration + case.test
+    frames = case.held_out
     for _ in range(SPLITS):
         drawn = [frames[index] for index in rng.permutation(len(frames))]
-        calculator.calibrate(drawn[-300:])
+        calculator.calibrate(drawn[2 * PAIRS :])
         errors, bars, _ = errors_and_bars(
             calculator, list(zip(drawn[:PAIRS], drawn[PAIRS:], strict=False))
         )

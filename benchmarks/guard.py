@@ -1,8 +1,7 @@
 """The guard against the true force error, and the stability of unguarded MD.
 
 Runs are recorded unguarded. A guard would have stopped at the first frame that it objects to, so
-one record serves every tolerance. The guard's constants were chosen on training run 9. Name
-training runs to score only those.
+one record serves every tolerance. Name training runs to score only those.
 """
 
 import sys
@@ -12,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms, units
 from ase.md.langevinbaoab import LangevinBAOAB
-from common import DOCS, cached
-from matplotlib.figure import Figure
+from common import cached
 from systems import ALLOY, COPPER, FLEXIBLE, MOLECULE, System
 
 from ase_uq import Guard, UncertainCalculator
@@ -100,9 +98,7 @@ def squeezed(system: System, seed: int, stress: bool, rate: float) -> tuple[int,
 
 
 def main(seeds: list[int]) -> None:
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
-    panel = figure.subplots()
-    for row, system in enumerate(SYSTEMS):
+    for system in SYSTEMS:
         heated, steady = [], []
         for seed in seeds:
             both = cached(f"guard-{system.name}-{seed}", partial(records, system, seed))
@@ -127,20 +123,6 @@ def main(seeds: list[int]) -> None:
                 f"{np.median(reached) / tolerance:.2f} of it (0.1); {sum(good)} of {len(good)} "
                 "runs under a third of it finish (90%)"
             )
-            label = None if row else f"tolerance {tolerance:g} eV/Å"
-            panel.plot(
-                reached,
-                np.full(len(reached), row + 0.3 * index),
-                "o",
-                color=f"C{index}",
-                alpha=0.6,
-                label=label,
-            )
-            panel.axvline(tolerance, color=f"C{index}", ls="--", lw=1)
-    panel.set_yticks(np.arange(len(SYSTEMS)) + 0.15, [system.name for system in SYSTEMS])
-    panel.set(xlabel="largest true force error before the stop (eV/Å)", xlim=(0, None))
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(DOCS / "guard-trade-off.png", dpi=110)
     for system in (COPPER, ALLOY):
         for stress in (True, False):
             ends = [squeezed(system, seeds[0], stress, rate) for rate in (0.05, -0.02)]

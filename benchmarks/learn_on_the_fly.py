@@ -13,7 +13,8 @@ from ase import Atoms
 from ase.calculators.emt import EMT
 from audits import coverage
 from common import CACHE, force_errors, report
-from shift_sets import cluster, labelled
+from corpus.molecules import ring
+from corpus.sampling import labelled
 from systems import copper_gold, trifluoropropanol, xtb
 
 from ase_uq import ActiveLearner, Guard, UncertainCalculator
@@ -21,7 +22,7 @@ from ase_uq.dynamics import Thermostat
 
 RAMP = Thermostat(300, 5, 0.01, 0, 1800, 4000)
 SYSTEMS = {
-    "water": (lambda: [cluster("H2O", n) for n in (3, 4)], xtb, Thermostat(200), 3000, 110),
+    "water": (lambda: [ring("H2O", n) for n in (3, 4)], xtb, Thermostat(200), 3000, 110),
     "trifluoropropanol": (lambda: [trifluoropropanol()], xtb, Thermostat(500), 10_000, 200),
     "copper-gold": (lambda: [copper_gold()], EMT, RAMP, 4000, 150),
     "copper-gold-held": (lambda: [copper_gold()], EMT, RAMP, 6000, 150),

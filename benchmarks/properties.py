@@ -13,7 +13,7 @@ from ase.build import bulk, fcc111, molecule
 from ase.calculators.emt import EMT
 from ase.optimize import BFGS
 from common import cached, trained
-from shift_sets import labelled
+from corpus.sampling import labelled
 from systems import sampled, xtb
 
 from ase_uq import GMPPotential, UncertainCalculator, energy_difference, propagate

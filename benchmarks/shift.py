@@ -1,73 +1,110 @@
-"""The default bars outside the calibration data, with no labels from there.
+"""The shipped bars and guard on six systems that had no part in making the rule.
 
-``python shift.py`` scores the cases that the bars were designed on, and ``python shift.py unseen``
-the others. Models train for 3,000 steps.
+It uses only the public interface, so it can also be run with an earlier release. ``python shift.py
+inside`` judges the bars in distribution, over 20 splits of the held-out frames.
 """
 
 import sys
+import warnings
 
 import numpy as np
 from ase import Atoms
-from common import cached, trained
-from shift_sets import SEEN, UNSEEN, Case
+from corpus import UNSEEN, calculator_of, case_of
+from corpus.dynamics import TOLERANCE, runs_of
+from corpus.judging import Judged, figures
 
-from ase_uq import GMPPotential, UncertainCalculator, evaluate
+from ase_uq import CalculatorPotential, Guard, UncertainCalculator
+from ase_uq.data.labels import as_example
+from ase_uq.evaluation.metrics import pinball_loss
 
-STEPS = 3000
-
-
-def case_of(name: str) -> Case:
-    return cached(f"shift-{name}", (SEEN | UNSEEN)[name])
-
-
-def potential_of(name: str) -> GMPPotential:
-    return trained(f"shift-{name}", GMPPotential(), case_of(name).training, max_steps=STEPS)[0]
+MODELS = [(name, effort) for name in UNSEEN for effort in ("rough", "best")]
+SPLITS, CALIBRATION = 20, 80
 
 
-def figures(calculator: UncertainCalculator, frames: list[Atoms]) -> list[float]:
-    """For energies and then forces: coverage, worst error over bar, median bar over error."""
+def judged(calculator: UncertainCalculator, frames: list[Atoms]) -> tuple[Judged, Judged]:
+    """Return the errors of the energies and of the forces, with their bars."""
     energies, forces = [], []
-    for atoms, own in zip(frames, calculator.predict(frames), strict=True):
-        labels = atoms.calc.results
-        energy = labels.get("free_energy", labels["energy"])
-        energies.append([[abs(own.energy - energy), own.uncertainty]])
-        if "forces" in labels:
-            errors = np.linalg.norm(own.forces - labels["forces"], axis=1)
-            forces.append(np.c_[errors, own.force_uncertainty])
-    row = []
-    for parts in (energies, forces):
-        errors, bars = np.concatenate(parts).T if parts else np.full((2, 1), np.nan)
-        covered = np.mean(errors <= bars) if parts else np.nan
-        row += [covered, np.max(errors / bars), np.median(bars) / np.median(errors)]
-    return row
+    for label, result in zip(map(as_example, frames), calculator.predict(frames), strict=True):
+        energies.append([abs(result.energy - label.energy), result.uncertainty])
+        errors = np.linalg.norm(result.forces - label.forces, axis=1)
+        forces.append(np.c_[errors, result.force_uncertainty][errors > 1e-5])
+    return Judged(*np.transpose(energies)), Judged(*np.concatenate(forces).T)
 
 
-def score(names: list[str]) -> None:
-    rows = []
-    print("set: energies covered, worst error over bar, median bar over error; the same for forces")
-    for name in names:
-        case = case_of(name)
-        calculator = UncertainCalculator(potential_of(name))
-        calculator.calibrate(case.calibration, training=case.training)
-        for label, frames in case.shifted.items():
-            rows.append(figures(calculator, frames))
-            print(f"{name}, {label}:", *(f"{value:.3g}" for value in rows[-1]), flush=True)
-        if case.test:
-            result = evaluate(calculator, case.test)
-            for kind, own in (("energies", result.energy), ("forces", result.forces)):
-                print(
-                    f"{name}, in distribution, {kind}: {own.bar.coverage:.1%} covered; pinball "
-                    f"loss {own.bar.pinball_loss / own.constant_bar.pinball_loss:.2f} of a "
-                    "constant bar's"
-                )
-    for kind, columns in zip(("energies", "forces"), np.split(np.array(rows), 2, 1), strict=True):
-        covered, worst, widths = columns[~np.isnan(columns[:, 0])].T
+def shifted_sets(calculator: UncertainCalculator, name: str) -> tuple[list, list, int]:
+    """Return the sets of energies and of forces, and how many energies had an infinite bar."""
+    energies, forces, infinite = [], [], 0
+    for frames in case_of(name).shifted.values():
+        (errors, bars), of_forces = judged(calculator, frames)
+        infinite += np.isinf(bars).sum()
+        if (finite := np.isfinite(bars)).any():
+            energies.append(Judged(errors[finite], bars[finite]))
+        if len(of_forces.errors):
+            forces.append(of_forces)
+    return energies, forces, infinite
+
+
+def guard_results(calculator: UncertainCalculator, name: str, effort: str) -> tuple[list, list]:
+    """Return which heated runs are stopped in time, and which good runs finish."""
+    in_time, finished, guard = [], [], Guard(tolerance=TOLERANCE)
+    for run in runs_of(name, effort):
+        trusted = 0
+        for atoms in run.frames:
+            atoms.calc = calculator
+            if guard.objection(atoms):
+                break
+            trusted += 1
+        if run.heated and run.errors[-1] > TOLERANCE:
+            in_time.append(0 < trusted < len(run.frames))
+        elif not run.heated and run.errors.max() < TOLERANCE / 3:
+            finished.append(trusted == len(run.frames))
+    return in_time, finished
+
+
+def outside() -> None:
+    print("sets with 80% covered (85%), over 5 bars (1%), median bar over median error (5)")
+    energies, forces, in_time, finished = [], [], [], []
+    for name, effort in MODELS:
+        calculator = calculator_of(name, effort)
+        *sets, infinite = shifted_sets(calculator, name)
+        stops, ends = guard_results(calculator, name, effort)
         print(
-            f"{kind}: {np.sum(covered >= 0.8)} of {len(covered)} sets are 80% covered (target 85% "
-            f"of them); worst error {worst.max():.1f} bars (5); median width "
-            f"{np.median(widths):.1f} (10)"
+            f"{name}, {effort}: energies {figures(sets[0])} and {infinite} infinite bars; forces {figures(sets[1])}",
+            flush=True,
         )
+        energies, forces = energies + sets[0], forces + sets[1]
+        in_time, finished = in_time + stops, finished + ends
+    print(f"energies: {figures(energies)}\nforces: {figures(forces)}")
+    print(f"guard: {sum(in_time)} of {len(in_time)} heated runs stop in time (90%)")
+    print(f"guard: {sum(finished)} of {len(finished)} good runs finish (90%)")
+
+
+def wrapped() -> None:
+    """GFN1-xTB stands for a model that was trained elsewhere."""
+    from tblite.ase import TBLite
+
+    for name in ("chloroethane", "formic acid"):
+        potential = CalculatorPotential(TBLite(method="GFN1-xTB", verbosity=0))
+        calculator = UncertainCalculator(potential).calibrate(case_of(name).held_out[:CALIBRATION])
+        energies, forces, _ = shifted_sets(calculator, name)
+        print(f"GFN1-xTB, {name}: energies {figures(energies)}; forces {figures(forces)}")
+
+
+def inside() -> None:
+    print("coverage (88 to 92%) and pinball loss in meV and meV/Å, of energies and of forces")
+    rng = np.random.default_rng(0)
+    for name, effort in MODELS:
+        frames, rows = case_of(name).held_out, []
+        calculator = calculator_of(name, effort)
+        size = min(CALIBRATION, 2 * len(frames) // 3)
+        for _ in range(SPLITS):
+            drawn = [frames[index] for index in rng.permutation(len(frames))]
+            kinds = judged(calculator.calibrate(drawn[:size]), drawn[size:])
+            rows.append([[100 * np.mean(e <= b), 1e3 * pinball_loss(e, b, 0.1)] for e, b in kinds])
+        print(f"{name}, {effort}:", np.mean(rows, axis=0).ravel().round(2), flush=True)
 
 
 if __name__ == "__main__":
-    score(list(UNSEEN if sys.argv[1:] == ["unseen"] else SEEN))
+    warnings.simplefilter("ignore")
+    for part in sys.argv[1:] or ("outside", "wrapped", "inside"):
+        {"outside": outside, "wrapped": wrapped, "inside": inside}[part]()
