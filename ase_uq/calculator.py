@@ -14,7 +14,7 @@ from ase.calculators.calculator import Calculator, PropertyNotImplementedError, 
 from ase.outputs import Properties
 
 from ase_uq.data.output_keys import drop_output_keys
-from ase_uq.data.properties import ASE_RESULTS, BARS, OWN_PROPERTIES, STRESS_BAR
+from ase_uq.data.properties import ASE_RESULTS, BARS, CAUSE, OWN_PROPERTIES, STRESS_BAR
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.potentials.base import Potential, Supplied
 from ase_uq.runtime.devices import torch_device
@@ -53,8 +53,9 @@ class UncertainCalculator(Calculator):
     - ``stress_uncertainty``: half-width in eV/Å³ that covers all six components at once. It needs
       stress labels in calibration.
     - ``latent_distance``: mean distance to the nearest training structures.
-    - ``out_of_distribution``: that distance is over the cutoff, or an element is unseen.
+    - ``out_of_distribution``: that distance is over the cutoff, or the energy bar is infinite.
     - ``novelty``: (N,) each atom's latent distance over its element's cutoff.
+    - ``uncertainty_cause``: why the energy bar is infinite, or "" if it is not.
 
     IB-UQ, ensembles and dropout also give their uncalibrated ``energy_deviation`` (eV) and
     ``force_deviation`` ((N,) in eV/Å, for one component), and IB-UQ each atom's ``confidence``.
@@ -80,8 +81,8 @@ class UncertainCalculator(Calculator):
         ``"atom"`` covers 1 - α of the atoms of each element, and ``"structure"`` covers all atoms
         at once in 1 - α of the structures.
     unseen_elements
-        ``"infinite"`` gives an element that was never trained on infinite bars; ``"distance"``
-        judges it by latent distance alone.
+        ``"infinite"`` gives an element that was never trained on infinite bars, and a composition
+        that the data do not span an infinite energy bar. ``"distance"`` judges by distance alone.
     energy_score
         ``"per_atom"`` makes the energy bar grow with the atom count; ``"total"`` is the paper's.
     explained_variance
@@ -158,7 +159,7 @@ class UncertainCalculator(Calculator):
     @model.setter
     def model(self, model: CalibratedModel) -> None:
         own, with_stress = model.potential, model.calibrated and model.quantiles().has_stress
-        names = *own.properties, "free_energy", *BARS, *own.deviation_properties
+        names = *own.properties, "free_energy", *BARS, CAUSE, *own.deviation_properties
         self._model, self.implemented_properties = model, [*names, *[STRESS_BAR] * with_stress]
 
     @property
@@ -295,8 +296,7 @@ class UncertainCalculator(Calculator):
             self.quantiles.require_stress()
         if name not in self.implemented_properties:
             raise PropertyNotImplementedError(f"{type(self.potential).__name__} gives no {name}")
-        atoms = self._resolve(atoms)
-        if not allow_calculation and self.calculation_required(atoms, [name]):
+        if not allow_calculation and self.calculation_required(self._resolve(atoms), [name]):
             return None
         if name in BARS and self._model.stored is None:  # before anything is computed
             self._model.require_calibration()
@@ -324,7 +324,7 @@ class UncertainCalculator(Calculator):
         return _exported(self.results)
 
     def calculation_required(self, atoms: Atoms, properties: Sequence[str]) -> bool:
-        bars = (*BARS, STRESS_BAR) * self.calibrated
+        bars = (*BARS, STRESS_BAR, CAUSE) * self.calibrated
         ready = {*self.results, *bars, *self.potential.deviation_properties}
         return bool(self.check_state(atoms)) or not ready.issuperset(properties)
 

@@ -24,14 +24,32 @@ def stored(version):
 
 
 def assert_predicts(calc, frames, expected, version):
+    """An older file's default bars have today's rule, so only their conformal part must stay."""
     for name, values in expected.items():
         for atoms, value in zip(frames, values, strict=True):
             found = calc.get_property(name, atoms)
-            if version == 1 and name == "force_uncertainty":  # it now counts structures
-                assert (np.divide(found, value) > 0.98).all()
-                assert (np.divide(found, value) < 1.5).all()
+            if name.endswith("uncertainty") and version < 3:
+                assert_bar_stands(calc.results_of(atoms).bars, name, value, version)
             else:
                 np.testing.assert_allclose(found, value, rtol=1e-6, atol=1e-9, err_msg=name)
+
+
+def assert_bar_stands(bars, name, before, version):
+    signals, quantiles = bars.signals, bars.pooled
+    if name == "uncertainty":
+        conformal = quantiles.energy_bars(bars.energy_scales, signals.sizes)
+    elif name == "force_uncertainty":
+        conformal = quantiles.force_bars(bars.force_scales, signals.numbers)
+    else:
+        conformal = quantiles.stress * bars.stress_scales
+    assert (getattr(bars, name) >= conformal * (1 - 1e-9)).all()
+    shares = conformal / before
+    if version == 2:  # its bar was the larger of this and an earlier rule's estimate
+        assert (shares < 1 + 1e-6).all()
+    elif name == "force_uncertainty":  # the quantile counted atoms, and now counts structures
+        assert ((shares > 0.98) & (shares < 1.5)).all()
+    else:
+        np.testing.assert_allclose(shares, 1, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

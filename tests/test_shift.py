@@ -40,7 +40,7 @@ def nickel(size=2, scale=1.0):
 
 @pytest.fixture(scope="module")
 def narrow():
-    """Nickel in one cell, which the law of the bars was not fitted on."""
+    """Nickel in one cell, which the rule of the bars was not fitted on."""
     training, calibration = thermal(nickel(), 40, 0), thermal(nickel(), 30, 1)
     return GMPPotential(seed=SEED).fit(training, max_steps=400), training, calibration
 
@@ -110,7 +110,7 @@ def test_a_defect_is_not_diluted_by_its_cell(metal):
     crystal, added = thermal(nickel(), 1, 4)[0], []
     for size in (2, 4):
         whole = crystal.repeat(size)
-        bars = [metal.results_of(atoms).bars.estimates.energies[0] for atoms in (whole, whole[1:])]
+        bars = [metal.results_of(atoms).bars.estimates.shares.sum() for atoms in (whole, whole[1:])]
         added.append(bars[1] - bars[0])
     error = metal.get_potential_energy(whole[1:]) - metal.get_potential_energy(whole)
     error -= EMT().get_potential_energy(whole[1:]) - EMT().get_potential_energy(whole)
@@ -134,8 +134,8 @@ def test_bars_do_not_depend_on_how_a_structure_is_written(metal, tmp_path):
 
 def test_fragments_are_counted_as_scipy_counts_them(metal):
     rng = np.random.default_rng(SEED)
-    gases = [Atoms("Ni25", rng.uniform(0, side, (25, 3))) for side in (10, 14, 18, 25)]
-    expected = [connected_components(atoms.get_all_distances() < 4)[0] for atoms in gases]
+    gases = [Atoms("Ni25", rng.uniform(0, side, (25, 3))) for side in (10, 18, 25, 35)]
+    expected = [connected_components(atoms.get_all_distances() < 5.5)[0] for atoms in gases]
     firsts = metal.model.predict(gases).bars.signals.fragments.reshape(4, 25)
     assert [len(set(row)) for row in firsts.tolist()] == expected
 
@@ -150,7 +150,8 @@ def test_a_dimer_that_is_pulled_apart_does_not_fall_silent():
     training, calibration = thermal(dimer(2.2), 60, 0), thermal(dimer(2.2), 20, 1)
     calc = UncertainCalculator(GMPPotential(seed=SEED).fit(training, max_steps=300))
     calc.calibrate(calibration, training)
-    for gap in (4, 8, 15):
+    assert calc.get_property("uncertainty", dimer(8)) == np.inf
+    for gap in (3, 4, 5):
         error = calc.get_potential_energy(dimer(gap)) - EMT().get_potential_energy(dimer(gap))
         assert abs(error) < 2 * calc.get_property("uncertainty", dimer(gap)) < np.inf
 

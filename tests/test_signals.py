@@ -73,8 +73,8 @@ def test_the_mean_over_a_neighborhood_is_that_of_ases_pairs(calc, copper):
     weights = (1 - (lengths / 4) ** 2) ** 2
     sums = values**2 + np.bincount(first, weights * values[second] ** 2)
     expected = np.sqrt(sums / (1 + np.bincount(first, weights)))
-    found = around(calc.results_of(copper).bars.signals, values[:, None])
-    np.testing.assert_allclose(found[:, 0], expected)
+    found = around(calc.results_of(copper).bars.signals, values)
+    np.testing.assert_allclose(found, expected)
 
 
 @pytest.mark.parametrize("alpha", [0.1, 0.3])

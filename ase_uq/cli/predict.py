@@ -116,6 +116,7 @@ def _rows(calculator: UncertainCalculator, arguments: argparse.Namespace) -> Ite
                 "out_of_distribution": own.out_of_distribution,
                 "max_force_uncertainty": None if forces is None else float(forces.max()),
                 "max_novelty": float(own.novelty.max()),
+                **({"uncertainty_cause": own.uncertainty_cause} if own.uncertainty_cause else {}),
                 **relative,
             }
 
@@ -142,4 +143,5 @@ def _line(row: dict[str, Any]) -> str:
     return (
         f"{row['frame']:5}  {row['formula']:18} {row['energy']:16.4f} {row['uncertainty']:8.4f}"
         f"  {force:>8}{relative}{'  out of distribution' * row['out_of_distribution']}"
+        + (f": {row['uncertainty_cause']}" if "uncertainty_cause" in row else "")
     )

@@ -7,6 +7,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from ase.data import chemical_symbols
 
+from ase_uq.errors import InputError
+
+BINDING = (-3.0, 15.0)
+"""eV an atom. Nothing is bound by much more than 10, and data are not unbound on the whole."""
+
 
 def energies_by_element(
     numbers: Sequence[np.ndarray], energies: np.ndarray, given: Mapping[int, float] | None = None
@@ -29,6 +34,24 @@ def energies_by_element(
         left -= common * design.sum(axis=1)
         table[free] = common + np.linalg.lstsq(design, left, rcond=1e-9)[0]
     return table
+
+
+def check_binding(
+    numbers: Sequence[np.ndarray], energies: np.ndarray, lone: Mapping[int, float]
+) -> None:
+    """Refuse the energies of isolated atoms, by atomic number, if their zero is not the data's."""
+    bindings = [
+        (sum(lone[number] for number in elements.tolist()) - energy) / len(elements)
+        for elements, energy in zip(numbers, energies, strict=True)
+        if len(elements) > 1 and lone.keys() >= set(elements.tolist())
+    ]
+    if bindings and not BINDING[0] < (binding := np.median(bindings)) < BINDING[1]:
+        symbols = ", ".join(chemical_symbols[number] for number in sorted(lone))
+        raise InputError(
+            f"the isolated atoms ({symbols}) cannot be of the same level of theory as the other "
+            f"structures, which they would bind by {binding:.3g} eV an atom. Compute them with the "
+            "same code and settings, or leave them out"
+        )
 
 
 def unexplained(numbers: Sequence[np.ndarray], energies: np.ndarray) -> np.ndarray:

@@ -7,5 +7,7 @@ DEVIATIONS = ("energy_deviation", "force_deviation", "confidence")
 PER_ATOM = ("force_uncertainty", "novelty", "force_deviation", "confidence")
 STRESS_BAR = "stress_uncertainty"
 """Only a model that was calibrated with stress labels has it."""
-OWN_PROPERTIES = (*BARS, STRESS_BAR, *DEVIATIONS)
+CAUSE = "uncertainty_cause"
+"""Why the energy bar is infinite, in words."""
+OWN_PROPERTIES = (*BARS, STRESS_BAR, CAUSE, *DEVIATIONS)
 """Those that ASE does not know."""

@@ -18,9 +18,28 @@ def named(atoms: Atoms, atom: int) -> str:
     return f"atom {atom} ({atoms.symbols[atom]})"
 
 
+def has_loose_ions(bars: Bars) -> bool:
+    """Tell whether one structure has far fragments that may pull on each other unseen."""
+    structure = bars.signals.apart.get(0)
+    return bool(structure and structure.charged and bars.undetermined.of_fragments(structure).cause)
+
+
 def unfamiliar(bars: Bars, atom: int) -> str:
     """Return a sentence on how this atom of one structure differs from the model's data."""
-    atoms, around = bars.signals.frames[0], bars.signals.training.references["surroundings"]
+    if sentence := _unfamiliar_neighbors(bars, atom) or unfamiliar_cell(bars):
+        return sentence
+    if not bars.estimates.worst[atom]:
+        return "It is like the calibration data, where the model's errors are that large too"
+    rule, signals = bars.calibration.rule, bars.signals
+    measured, edges = rule.formula.measured(signals)[atom, :-1], rule.edges[signals.numbers[atom]]
+    times = max((measured / (edges + 1e-12))[~rule.formula.squared].max(), 1.0)
+    return f"Its surroundings lie {times:.1f} times as far from the training data as is usual"
+
+
+def _unfamiliar_neighbors(bars: Bars, atom: int) -> str | None:
+    atoms, around = bars.signals.frames[0], bars.signals.training.references.get("surroundings")
+    if around is None:
+        return None
     pairs, numbers = bars.signals.part.pairs, atoms.numbers
     own = np.flatnonzero((pairs.ends == atom).any(axis=1))
     others, lengths = pairs.ends[own].sum(axis=1) - atom, pairs.distances()[own]
@@ -40,24 +59,19 @@ def unfamiliar(bars: Bars, atom: int) -> str:
             f"Its coordination number is {count:.1f}, and in the training data that of "
             f"{atoms.symbols[atom]} is {span}"
         )
-    if sentence := unfamiliar_cell(bars):
-        return sentence
-    if (times := bars.estimates.strangeness[atom]) < 1.2:
-        return "It is like the calibration data, where the model's errors are that large too"
-    return f"Its surroundings lie {times:.1f} times as far from the training data as is usual"
+    return None
 
 
 def unfamiliar_cell(bars: Bars) -> str | None:
-    """Return a sentence on the density or the size, if the calibration set has none like it."""
-    rule, atoms = bars.calibration.rule, bars.signals.frames[0]
-    volume, (low, high) = bars.signals.volumes[0] / len(atoms), rule.volumes
+    """Return a sentence on the density or the size, if the training set has none like it."""
+    signals, cells = bars.signals, bars.signals.training.references["cells"]
+    count = len(signals.numbers)
+    volume, (low, high) = signals.volumes[0] / count, cells.volumes
     if volume < 0.995 * low or volume > 1.005 * high:
-        span = " to ".join(dict.fromkeys(f"{own:.1f}" for own in (low, high)))
-        return f"The volume is {volume:.1f} Å³ an atom, and in the calibration data it is {span}"
-    if len(atoms) > rule.sizes[-1] and rule.size_risks[int(atoms.pbc.any())]:
-        return (
-            f"There are {len(atoms)} atoms, and the calibration data have at most {rule.sizes[-1]}"
-        )
+        span = " to ".join(dict.fromkeys(f"{end:.1f}" for end in (low, high)))
+        return f"The volume is {volume:.1f} Å³ an atom, and in the training data it is {span}"
+    if count > cells.largest and (signals.larger_cell[0] or signals.other_molecule[0]):
+        return f"There are {count} atoms, and the training data have at most {cells.largest}"
     return None
 
 
@@ -67,6 +81,8 @@ def remedy(bars: Bars) -> str:
         return "use a model that was trained and calibrated on this charge and spin"
     if bars.unknown[0]:
         return "add structures with that element to the training and calibration data"
+    if has_loose_ions(bars):
+        return "keep the fragments within the model's reach"
     return (
         "either it is unlike the training data (relax it, or add such structures), or the limit "
         "is too tight for this model"

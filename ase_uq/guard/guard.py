@@ -30,8 +30,8 @@ class Guard:
     """A watch on a run, which aims to stop it before the forces are wrong. It checks every step.
 
     ``Guard()`` has a tolerance of 1 eV/Å, or of five usual errors if that is more. With only
-    ``max_`` limits, only those apply. Non-finite values, and an unknown element, charge or spin,
-    always stop a run.
+    ``max_`` limits, only those apply. Non-finite values, an unknown element, charge or spin, and
+    ions beyond each other's reach always stop a run.
 
     Parameters
     ----------
@@ -125,9 +125,6 @@ class Guard:
         limits = {"force_error": default if self.tolerance is None else self.tolerance}
         if not quantiles.has_forces:
             limits["novelty"] = NOVELTY_WITHOUT_FORCES
-        else:  # an infinite limit still stops at NaN
-            novelty = calculator.calibration.training.novelty_limit or np.inf
-            limits |= {"novelty": novelty, "force_uncertainty": np.inf}
         return limits | given
 
     def cell_limits(self, calculator: UncertainCalculator) -> dict[str, float]:

@@ -11,7 +11,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.errors import AseUqError
-from ase_uq.guard.causes import NEXT_STEPS, named, unfamiliar, unfamiliar_cell
+from ase_uq.guard.causes import NEXT_STEPS, has_loose_ions, named, unfamiliar, unfamiliar_cell
 from ase_uq.guard.tolerance import force_errors, pressure_error
 from ase_uq.uncertainty.bars import Bars
 
@@ -30,7 +30,7 @@ _ERROR_WORDS = {
 _BLAMED_BY = {"uncertainty": "novelty", "pressure_error": "force_error"}
 """What names the worst atom, for a limit on the whole structure."""
 UNKNOWN = "unknown"
-"""Stands for the limit that always holds: no element, charge or spin may be new to the model."""
+"""Stands for the limit that always holds: nothing may be new to the model that it cannot bound."""
 
 
 class Objection(NamedTuple):
@@ -97,7 +97,7 @@ def exceeded(bars: Bars, limits: Limits) -> str | None:
 
     This is the one check of limits, in ASE and in LAMMPS.
     """
-    if bars.unknown[0]:
+    if bars.unknown[0] or has_loose_ions(bars):
         return UNKNOWN
     for name, limit in limits.items():
         if not measured(bars, name).max() <= limit:
@@ -113,9 +113,10 @@ def measured(bars: Bars, name: str) -> np.ndarray:
 def _unknown(bars: Bars) -> Objection:
     if bars.foreign:
         return Objection(bars.foreign[0])
-    atom = int(bars.unseen.argmax())
-    cause = "is of an element that was never trained on, or not yet calibrated"
-    return Objection(f"{named(bars.signals.frames[0], atom)} {cause}", atom)
+    if bars.unknown[0]:
+        return Objection(bars.cause(0), int(bars.unseen.argmax()))
+    structure = bars.signals.apart[0]
+    return Objection(bars.undetermined.of_fragments(structure).cause, structure.loose_atom)
 
 
 def _over(bars: Bars, name: str, limit: float) -> Objection:
@@ -126,6 +127,8 @@ def _over(bars: Bars, name: str, limit: float) -> Objection:
     if name == "pressure_error" and np.isinf(value):
         cause = "its data have one volume and no stress. Add stress labels, or keep the cell fixed"
         return Objection(f"the model cannot know the pressure: {cause}")
+    if name == "uncertainty" and bars.cause(0):
+        return Objection(f"the energy uncertainty is infinite: {bars.cause(0)}")
     if not np.isfinite(value):
         return Objection(f"{what} is not finite", atom)
     if name not in ERRORS:

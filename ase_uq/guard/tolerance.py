@@ -1,7 +1,7 @@
 """How large the true errors of a structure may be, in the units that a guard is set in.
 
 A bar leaves a tenth of the errors outside, and a guard must stop for the worst of thousands. So
-these are wider. They do not depend on α. The factors were chosen on benchmarks/guard.py.
+these are wider. They do not depend on α.
 """
 
 from __future__ import annotations
@@ -13,18 +13,13 @@ from ase_uq.uncertainty.bars import Bars
 
 TAIL = 1.5
 """Multiplies an atom's 90% bar."""
-NEAR, FAR, NEAR_ERRORS = 1.3, 0.6, 25.0
-"""Multiply the estimate of an error outside the calibration data. The first holds up to that many
-usual errors. Beyond them, the estimate grows faster than the error does."""
 LEVER = 3.0
 """Å. With no stress labels, an atom's virial may be off by its force error times this."""
 
 
 def force_errors(bars: Bars) -> np.ndarray:
     """Return how far each atom's force (N,) may be off, in eV/Å; zero if it is not judged."""
-    estimates, usual = bars.estimates.forces, bars.calibration.rule.usual[bars.signals.numbers]
-    near = np.minimum(NEAR * estimates, NEAR_ERRORS * usual)
-    errors = np.maximum(TAIL * bars.usual_force_errors, np.maximum(near, FAR * estimates))
+    errors = np.maximum(TAIL * bars.usual_force_errors, bars.estimates.worst)
     errors *= bars.calibration.guard_factor
     return errors * bars.signals.judged if bars.signals.potential.free_atoms_only else errors
 
@@ -44,5 +39,5 @@ def pressure_error(bars: Bars) -> np.ndarray:
 
 def _pressure_is_unknown(bars: Bars) -> bool:
     """Forces in cells of one volume say nothing of how the energy changes with it."""
-    least, most = bars.calibration.rule.volumes
+    least, most = bars.signals.training.references["cells"].volumes
     return not bars.signals.potential.needs_offsets and most < 1.02 * least

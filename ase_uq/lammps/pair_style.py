@@ -149,8 +149,9 @@ class PairStyle:
         before, self._last = self._last, (step, atoms)
         # A run begins by computing its first step again, and a new atom has no bar yet.
         if self.every and (step % self.every == 0 or before != (step - 1, atoms)):
-            cell = GatheredCell(self._lmp, domain, self._calculator.model, latents[: domain.count])
-            bars = self._calculator.model.bars_of(cell)
+            model = self._calculator.model
+            cell = GatheredCell(self._lmp, domain, model, latents[: domain.count], gradients)
+            bars = model.bars_of(cell)
             self.uncertainty = bars.uncertainty.item()
             for name in COLUMNS:
                 known = name == "novelty" or bars.has_forces

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from ase_uq.learning.labelling.oracles import Oracle
 from ase_uq.observables.differences import model_of
 from ase_uq.observables.estimate import Estimate
 from ase_uq.observables.propagation import as_numbers
-from ase_uq.observables.sampling import Members
+from ase_uq.observables.sampling import Members, rests_on_open_energy
 from ase_uq.potentials.chunks import in_chunks
 
 FEWEST_FRAMES, MEMBERS, MEMBER_FRAMES = 20, 32, 16
@@ -124,14 +125,19 @@ def _observed(observable: Observable, frame: Atoms, calculator: Any) -> tuple[np
     return as_numbers(observable(atoms), "observable"), calculator.get_potential_energy(frame)
 
 
+def _observed_alone(observable: Observable, frame: Atoms, calculator: Any) -> np.ndarray:
+    return _observed(observable, frame, calculator)[0].ravel()
+
+
 def _model_error(
     drawn: Members, run: Sequence[Atoms], observable: Observable, series: np.ndarray, beta: float
 ) -> tuple[np.ndarray, float]:
     """Return the bar (K,), and the members' variance of βΔ."""
-    means, unfamiliar = [], []
-    for _, chunk in in_chunks(run):
+    means, unfamiliar, undetermined = [], [], []
+    for start, chunk in in_chunks(run):
         bars = drawn.model.predict(chunk).bars
         means.append(bars.signals.means)
+        undetermined += [start + row for row, part in bars.open_parts.items() if part.cause]
         unfamiliar.append(
             np.where(bars.unknown, np.inf, bars.signals.totals(bars.unfamiliar_shares))
         )
@@ -151,7 +157,11 @@ def _model_error(
     variance = np.maximum(np.mean(halves[0] * halves[1], axis=0), 0)
     if np.isinf(growth):
         return np.full(len(variance), np.inf), 0.0
-    return growth * drawn.factor * np.sqrt(variance), float(shifts.var(axis=0).mean())
+    error = growth * drawn.factor * np.sqrt(variance)
+    for row in undetermined[-1:]:
+        observe = partial(_observed_alone, observable, run[row])
+        error[rests_on_open_energy(drawn.model, observe, series[row], error)] = np.inf
+    return error, float(shifts.var(axis=0).mean())
 
 
 def _corrected(

@@ -48,15 +48,19 @@ def energy_difference(calc: UncertainCalculator, final: Side, initial: Side) -> 
     value, bars = weights @ [own["energy"] for own in results.values], results.bars
     posterior, alpha = model.calibration.posterior, model.settings.alpha
     if bars.unknown.any():
-        return Estimate(
-            value, np.inf, "an element, a charge or a spin is new to the model", alpha, "eV"
-        )
+        return Estimate(value, np.inf, bars.cause(int(bars.unknown.argmax())), alpha, "eV")
+    left_open = bars.undetermined.of_sum(weights)
+    if left_open.cause:
+        return Estimate(value, np.inf, f"in this difference, {left_open.cause}", alpha, "eV")
     if posterior is None:
+        bar = max(abs(weights) @ bars.bounded_energy_bars(), left_open.size)
         reason = f"the sum of the structures' own bars, since {why_no_posterior(model)}"
-        return Estimate(value, abs(weights) @ bars.uncertainty, reason, alpha, "eV")
+        return Estimate(value, bar, reason, alpha, "eV")
     parts = spread(model, results, weights)
     bar, reason = np.hypot(*parts), "from the posterior, calibrated on pairs of structures"
-    if parts.unfamiliar > parts.posterior:
+    if left_open.size > bar:
+        bar, reason = left_open.size, "the data bound the composition or the fragments only loosely"
+    elif parts.unfamiliar > parts.posterior:
         reason = "some atoms are unlike the calibration data, and set the bar"
     elif posterior.is_exact(alpha) and _could_be_drawn(results, weights):
         reason = "it holds for two structures that are drawn like the calibration set"
@@ -91,15 +95,18 @@ def why_no_posterior(model: CalibratedModel) -> str:
 
 def _unfamiliar(bars: Bars, weights: np.ndarray) -> float:
     """Take each atom's share of the estimate as the size of an error that like atoms share."""
-    signals, around = bars.signals, bars.signals.training.references["surroundings"]
+    signals = bars.signals
     shares = bars.unfamiliar_shares * np.repeat(weights, signals.sizes)
     if not len(rows := np.flatnonzero(shares)):
         return 0.0
     numbers = signals.numbers[rows]
-    points = around.whitened(signals.numbers, signals.part.pairs, rows)
+    if around := signals.training.references.get("surroundings"):
+        points, name = around.whitened(signals.numbers, signals.part.pairs, rows), "surroundings"
+    else:
+        points, name = signals.atom_points[rows], "atom_nearest"
     # Far from the data, it takes a larger step to make an atom's error another one.
     lengths = np.linalg.norm(points, axis=1) + 1e-12
-    points *= (np.arcsinh(lengths / bars.calibration.rule.edges[numbers, 1]) / lengths)[:, None]
+    points *= (np.arcsinh(lengths / bars.calibration.rule.edge(name)[numbers]) / lengths)[:, None]
     phases = (points @ _waves(points.shape[1])).astype(np.float32)
     by_element = shares[rows] * (numbers == np.unique(numbers)[:, None])
     total = sum(np.sum((by_element @ wave(phases)) ** 2) for wave in (np.cos, np.sin))

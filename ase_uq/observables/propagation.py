@@ -12,7 +12,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
 from ase_uq.observables.differences import spread
 from ase_uq.observables.estimate import Estimate
-from ase_uq.observables.sampling import Members
+from ase_uq.observables.sampling import Members, rests_on_open_energy
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.results import Results
 
@@ -21,11 +21,11 @@ KEPT = 8
 
 
 class _Witness(UncertainCalculator):
-    """Keeps evenly spaced structures of those that it is asked about, and the last of each size."""
+    """Keeps evenly spaced structures of those that it sees, and the last of each formula."""
 
     def start(self) -> None:
         self.spaced: list[Atoms] = []
-        self.last: dict[int, Atoms] = {}
+        self.last: dict[str, Atoms] = {}
         self._count, self._stride = 0, 1
 
     def __deepcopy__(self, memo: Any) -> _Witness:
@@ -33,7 +33,8 @@ class _Witness(UncertainCalculator):
 
     def _predict(self, atoms: Atoms) -> Results:
         results = super()._predict(atoms)
-        self.last[len(atoms)], self._count = results.frames[0], self._count + 1
+        self.last[atoms.get_chemical_formula()] = results.frames[0]
+        self._count += 1
         if self._count % self._stride == 0:
             self.spaced.append(results.frames[0])
         if len(self.spaced) == 2 * KEPT:
@@ -56,31 +57,43 @@ def propagate(
     ``members``; an ensemble has its own. Converge it tightly, since its noise widens the bar.
     ``unit`` is only printed.
     """
+
+    def measure(calculator: UncertainCalculator) -> np.ndarray:
+        return as_numbers(function(calculator), "the function")
+
     drawn = Members(calc, members, seed)
     (witness := _Witness.of(drawn.model)).start()
-    value = as_numbers(function(witness), "the function")
-    answers = [as_numbers(function(own), "the function") for own in drawn.calculators]
+    value = measure(witness)
+    answers = list(map(measure, drawn.calculators))
     if any(own.shape != value.shape for own in answers):
         raise InputError("the function must return the same shape for every calculator")
-    growth = growth_on(drawn.model, [*witness.spaced, *witness.last.values()])
-    bar = drawn.factor * np.sqrt(np.mean((np.array(answers) - value) ** 2, axis=0))
     reason = f"the spread of {len(answers)} members, calibrated on pairs of structures"
-    reason += f", and widened {growth:.2g} times for unfamiliar structures" * (growth > 1.05)
-    bar = np.full(value.shape, np.inf) if np.isinf(growth) else growth * bar
+    bar = drawn.factor * np.sqrt(np.mean((np.array(answers) - value) ** 2, axis=0))
+    if frames := [*witness.spaced, *witness.last.values()]:
+        results = drawn.model.predict(frames)
+        causes = [results.bars.cause(index) for index in range(len(frames))]
+        if results.bars.unknown.any():
+            bar, reason = np.full(value.shape, np.inf), causes[results.bars.unknown.argmax()]
+        else:
+            growth = growth_on(drawn.model, results)
+            reason += f", and widened {growth:.2g} times for unfamiliar structures" * (
+                growth > 1.05
+            )
+            bar = growth * bar
+            if any(causes):
+                moved = rests_on_open_energy(drawn.model, measure, value, bar)
+                bar = np.where(moved, np.inf, bar)
+                reason = next(filter(None, causes)) if moved.any() else reason
     return Estimate(value, bar, reason, drawn.model.settings.alpha, unit)
 
 
-def growth_on(model: CalibratedModel, frames: list[Atoms]) -> float:
+def growth_on(model: CalibratedModel, results: Results) -> float:
     """Return how much wider than the posterior's the bars on differences among some frames are.
 
     Frames that are all unfamiliar in one way cancel in those, so the most familiar also counts
     by itself.
     """
-    if not frames:
-        return 1.0
-    results = model.predict(frames)
-    if results.bars.unknown.any():
-        return np.inf
+    frames = results.frames
     estimates, sizes = results.bars.estimates, results.bars.signals.sizes
     base, found = np.argmin(estimates.energies / sizes), []
     for index in range(len(frames)):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import NormalDist
 from typing import Any
@@ -19,6 +20,8 @@ from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.posterior import Posterior
 
 SUMS = ("energy", "energies", "forces", "stress")
+_ARBITRARY = np.random.default_rng(0).normal(0, 3, ELEMENTS)
+"""eV for each element, in which no two combinations agree by chance."""
 
 
 class Member(Potential):
@@ -40,6 +43,36 @@ class Member(Potential):
         terms = {name: [getattr(part, name) for part in parts] for name in SUMS}
         sums = {k: sum(t for t in v if t is not None) for k, v in terms.items() if v[0] is not None}
         return replace(own, **sums)
+
+
+class Shifted(Potential):
+    """A model, plus an arbitrary energy of about 1 eV wherever its data leave one open."""
+
+    def __init__(self, model: CalibratedModel) -> None:
+        self._model, potential = model, model.potential
+        self.properties, self.geometry_only = potential.properties, potential.geometry_only
+
+    def predict(self, atoms: Atoms) -> Prediction:
+        prediction = self._model.potential.with_further(atoms)
+        results = self._model.results([atoms], [prediction])
+        signals, energy = results.bars.signals, results.values[0]["energy"]
+        if self._model.settings.unseen_elements == "infinite":
+            compositions = signals.training.references["compositions"]
+            energy += compositions.undetermined(signals.counts[0]) @ _ARBITRARY
+        if (apart := signals.apart.get(0)) and results.bars.undetermined.of_fragments(apart).cause:
+            energy += 1 + zlib.crc32(repr(apart.key()).encode()) / 2**32
+        return replace(prediction, energy=energy, energies=results.values[0].get("energies"))
+
+
+def rests_on_open_energy(
+    model: CalibratedModel,
+    function: Callable[[Any], np.ndarray],
+    value: np.ndarray,
+    bar: np.ndarray,
+) -> np.ndarray:
+    """Tell which of a function's values move with an energy that the data leave open."""
+    shifted = function(UncertainCalculator(Shifted(model)))
+    return abs(shifted - value) > 0.1 * bar + 1e-9
 
 
 class Members:

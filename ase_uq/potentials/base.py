@@ -158,6 +158,8 @@ class Potential(ABC):
     """Changes whenever the weights do, which voids a calibration."""
     elements: frozenset[int] | None = None
     """The atomic numbers that it was trained on, if known."""
+    lone_elements: frozenset[int] = frozenset()
+    """The atomic numbers whose isolated atoms it was given the energy of."""
     training_keys: np.ndarray | None = None
     """`structure_keys` of its training set, if known, so that calibration can refuse them."""
     electronic_state: dict[str, Any] | None = None

@@ -17,17 +17,23 @@ from ase_uq.uncertainty.calibration import Calibration, GroupQuantiles
 from ase_uq.uncertainty.conformal.quantiles import Quantiles
 from ase_uq.uncertainty.groups import groups_of
 from ase_uq.uncertainty.rule import Estimates
+from ase_uq.uncertainty.settings import Settings
 from ase_uq.uncertainty.signals import Signals
+from ase_uq.uncertainty.undetermined import Open, Undetermined
 
 
 class Bars:
     """An array (S,) or (A,) for each name in `BARS`. Each reads only the signals that it needs."""
 
     def __init__(
-        self, signals: Signals, calibration: Calibration, quantiles: GroupQuantiles
+        self,
+        signals: Signals,
+        calibration: Calibration,
+        settings: Settings,
+        quantiles: GroupQuantiles,
     ) -> None:
         self.signals, self.calibration = signals, calibration
-        self._quantiles, self.pooled = quantiles, quantiles[None]
+        self._settings, self._quantiles, self.pooled = settings, quantiles, quantiles[None]
 
     # The bars, under the names that the calculator gives them
 
@@ -54,12 +60,28 @@ class Bars:
     @property
     def out_of_distribution(self) -> np.ndarray:
         near = self._by_group(self._quantiles, lambda q: self.signals.nearest <= q.distance)
-        return ~near | self.unknown
+        flagged = ~near | self.unknown
+        for index, part in self.open_parts.items():
+            flagged[index] |= bool(part.cause)
+        return flagged
 
     @cached_property
     def novelty(self) -> np.ndarray:
         edges = self._by_group(self._quantiles, lambda q: q.atom_distance[self.signals.numbers])
         return self.signals.atom_nearest / edges
+
+    def cause(self, index: int) -> str:
+        """Return why one structure's energy bar is infinite, or "" if it is not."""
+        if not self.unknown[index]:
+            return self.open_parts.get(index, Open()).cause
+        if index in self.foreign:
+            return self.foreign[index]
+        atoms, start = self.signals.frames[index], self.signals.sizes[:index].sum()
+        atom = int(self.unseen[start : start + len(atoms)].argmax())
+        return (
+            f"atom {atom} ({atoms.symbols[atom]}) is of an element that was never trained on, or "
+            "not yet calibrated"
+        )
 
     def of_judged(self, name: str) -> np.ndarray:
         """Return a bar, with zero on the fixed atoms of a model that never learned them."""
@@ -72,6 +94,14 @@ class Bars:
 
     def energy_bars(self, quantiles: GroupQuantiles) -> np.ndarray:
         """Return (S,) in eV."""
+        bars = self.bounded_energy_bars(quantiles)
+        for index, part in self.open_parts.items():
+            bars[index] = max(bars[index], part.size)
+        return bars
+
+    def bounded_energy_bars(self, quantiles: GroupQuantiles | None = None) -> np.ndarray:
+        """Return them without the `open_parts`, which may cancel in a difference."""
+        quantiles = quantiles or self._quantiles
         scales, sizes = self.energy_scales, self.signals.sizes
         bars = self._by_group(quantiles, lambda q: q.energy_bars(scales, sizes))
         bars = self._widened(bars, "energies", quantiles[None])
@@ -90,7 +120,7 @@ class Bars:
 
     @property
     def unfamiliar_shares(self) -> np.ndarray:
-        """(A,) in eV: each atom's part of the energy bar that the rule gives."""
+        """(A,) in eV: each atom's energy error by the rule, for differences."""
         return self.pooled.alpha_factor * self.estimates.shares
 
     @property
@@ -124,7 +154,22 @@ class Bars:
     @cached_property
     def estimates(self) -> Estimates:
         """The errors to be expected outside the calibration data."""
-        return self.calibration.rule.estimates(self.signals)
+        estimates = self.calibration.rule.estimates(self.signals)
+        if not any(least := [prediction.least_bar for prediction in self.signals.predictions]):
+            return estimates
+        lacking = np.maximum(least - self.signals.totals(estimates.shares), 0) / self.signals.sizes
+        shares = estimates.shares + np.repeat(lacking, self.signals.sizes)
+        return estimates._replace(energies=np.maximum(estimates.energies, least), shares=shares)
+
+    @property
+    def undetermined(self) -> Undetermined:
+        by_composition = self._settings.unseen_elements == "infinite"
+        return Undetermined(self.signals, self.calibration, by_composition)
+
+    @cached_property
+    def open_parts(self) -> dict[int, Open]:
+        """What the data leave open of each structure's energy, where they leave anything."""
+        return self.undetermined.of_structures()
 
     @cached_property
     def groups(self) -> np.ndarray:
@@ -150,7 +195,7 @@ class Bars:
 
     @cached_property
     def unknown(self) -> np.ndarray:
-        """The structures (S,) whose error nothing bounds."""
+        """The structures (S,) with a new element, charge or spin, whose errors nothing bounds."""
         unknown = np.zeros(len(self.signals.frames), dtype=bool)
         if np.count_nonzero(self.unseen):
             unknown |= self.signals.totals(self.unseen) > 0

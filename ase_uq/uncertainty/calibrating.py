@@ -26,11 +26,13 @@ from ase_uq.uncertainty.crossing import crossed, rows_of
 from ase_uq.uncertainty.groups import Grouping, groups_of
 from ase_uq.uncertainty.latent.space import LatentSpace
 from ase_uq.uncertainty.posterior import Posterior
-from ase_uq.uncertainty.rule import Rule
+from ase_uq.uncertainty.rule import Rule, best_formula
 from ase_uq.uncertainty.scales import SCALES, Scale
 from ase_uq.uncertainty.scales.flat import FLAT
 from ase_uq.uncertainty.scoring import Scored, Scorer, joined
 from ase_uq.uncertainty.settings import Settings
+from ase_uq.uncertainty.signals.composition import Compositions
+from ase_uq.uncertainty.signals.fragments import Interactions
 from ase_uq.uncertainty.training_set import REFERENCES, TrainingLatents, label_noise
 
 OFFSET_SHARE = 0.25
@@ -140,7 +142,8 @@ def _concluded(
         keys,
         distinct_states(structures),
         None if potential.stored_whole else Probes.of(potential, structures),
-        rule=Rule.of(found.errors, found.inputs, structures),
+        rule=Rule.of(best_formula(latents.references), found.errors, found.measured),
+        interactions=Interactions.of(found.gaps, found.residuals.energies),
         posterior=Posterior.of(potential, latents.rows, *pairs),
         teacher=teacher,
     )
@@ -247,7 +250,10 @@ def _training_latents(
         if potential.needs_offsets:
             purpose = "to fit per-element energy offsets, as the reference has no labels"
             source = labelled_sample(known) or set_aside(OFFSET_SHARE, purpose)
-            latents = replace(latents, offsets=fitted_offsets(potential, source))
+            spanned = Compositions.of(potential, [example.atoms for example in source])
+            references = {**latents.references, "compositions": spanned}
+            offsets = fitted_offsets(potential, source)
+            latents = replace(latents, offsets=offsets, references=references)
         return latents
     if earlier is not None:
         lacking = ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from ase_uq.uncertainty.rule import Rule
 from ase_uq.uncertainty.scales import SCALES, Scale
 from ase_uq.uncertainty.scales.flat import FLAT
 from ase_uq.uncertainty.settings import Settings
+from ase_uq.uncertainty.signals.fragments import Interactions
 from ase_uq.uncertainty.training_set import TrainingLatents
 
 GroupQuantiles = dict[int | None, Quantiles]
@@ -46,6 +48,8 @@ class Calibration:
     """For a potential that its fingerprint does not fix."""
     rule: Rule
     """What estimates the errors outside the calibration data."""
+    interactions: Interactions
+    """What it showed of fragments that lie far apart."""
     posterior: Posterior | None = None
     """For differences and derived quantities, if the potential can have one."""
     crossed: bool = False
@@ -68,6 +72,19 @@ class Calibration:
             f"{max(1 - 2 * self.settings.alpha, 0):.0%} and in practice keeps its level"
         )
         return [crossed] * self.crossed + ([teacher_note(self.teacher)] if self.teacher else [])
+
+    def speaks_for(self, counts: np.ndarray) -> bool:
+        """Tell whether most of its structures have the composition of these counts (119,).
+
+        Its errors then hold whatever the training set left open, as after an audit.
+        """
+        return bool(np.allclose(counts / counts.sum(), self._usual_composition))
+
+    @cached_property
+    def _usual_composition(self) -> np.ndarray:
+        shares = self.errors.counts() / self.errors.sizes[:, None]
+        distinct, times = np.unique(shares.round(12), axis=0, return_counts=True)
+        return distinct[times.argmax()] * (2 * times.max() > len(shares))
 
     def quantiles_by_group(self, potential: Potential, settings: Settings) -> GroupQuantiles:
         pooled = self.quantiles(potential, settings)
@@ -116,7 +133,8 @@ class Calibration:
         arrays |= {"groups": self.groups, "own_keys": self.keys}
         header |= {"states": self.states, "guard_factor": self.guard_factor}
         header |= {"crossed": self.crossed, "teacher": self.teacher}
-        arrays |= prefixed("rule", self.rule.arrays())
+        header["rule"], usual = self.rule.state()
+        arrays |= prefixed("rule", usual) | prefixed("interactions", self.interactions.arrays())
         if self.posterior is not None:
             arrays |= prefixed("posterior", self.posterior.arrays())
         if self.probes is not None:
@@ -150,7 +168,8 @@ class Calibration:
             checked(arrays, "own_keys", (None,), "i"),
             list(map(dict, header["states"])),
             probes,
-            Rule.from_arrays(under("rule", arrays)),
+            Rule.from_state(header["rule"], under("rule", arrays)),
+            Interactions.from_arrays(under("interactions", arrays)),
             Posterior.from_arrays(posterior) if posterior else None,
             bool(header["crossed"]),
             header["teacher"],

@@ -12,7 +12,7 @@ from itertools import compress
 import numpy as np
 from ase import Atoms
 
-from ase_uq.potentials.base import HeldOut, Potential, Prediction
+from ase_uq.potentials.base import HeldOut, Potential
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.scales import Scale
 from ase_uq.uncertainty.scoring import Residuals, Scored, joined
@@ -43,7 +43,7 @@ def crossed(
     for fold in np.unique(held.folds):
         inside = held.folds[rows] == fold
         tested, others = (list(compress(frames, mask)) for mask in (inside, ~inside))
-        predictions = [Prediction(0.0, latents) for latents in potential.all_latents(tested)]
+        predictions = potential.predict_all(tested)
         signals = Signals(potential, embedded(others), neighbors, tested, predictions)
         at = rows[inside]
         residuals = Residuals(

@@ -59,7 +59,7 @@ class CalibratedModel:
     def bars_of(self, signals: Signals) -> Bars:
         """Return the bars of measured structures. The caller has checked that it is calibrated."""
         assert self.stored is not None
-        return Bars(signals, self.stored, self._quantiles)
+        return Bars(signals, self.stored, self.settings, self._quantiles)
 
     def stream(self, frames: Iterable[Atoms], device: str = "cpu") -> Iterator[Result]:
         """Yield all properties of each frame, holding only a few thousand atoms at a time."""

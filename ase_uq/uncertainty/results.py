@@ -15,6 +15,7 @@ from ase_uq.data.labels import with_results
 from ase_uq.data.properties import (
     ASE_RESULTS,
     BARS,
+    CAUSE,
     DEVIATIONS,
     OWN_PROPERTIES,
     PER_ATOM,
@@ -45,6 +46,7 @@ class Result:
     force_deviation: np.ndarray | None = None
     confidence: np.ndarray | None = None
     stress_uncertainty: float | None = None
+    uncertainty_cause: str | None = None
 
     def snapshot(self) -> Atoms:
         """Return a copy of the atoms with the results attached, and bars in info and arrays."""
@@ -90,6 +92,8 @@ class Results:
 
     def get(self, name: str, row: int = 0) -> Any:
         """Return one property of one structure, or None if it has none. Arrays are not copied."""
+        if name == CAUSE:
+            return self.bars.cause(row)
         if name == STRESS_BAR:
             return None if np.isnan(bar := self.bars.stress_uncertainty[row].item()) else bar
         if name in BARS or name in DEVIATIONS:
@@ -112,6 +116,7 @@ class Results:
             name: [values[span] for span in self._spans] if name in PER_ATOM else values.tolist()
             for name, values in arrays.items()
         }
+        columns[CAUSE] = [self.bars.cause(row) or None for row in range(len(self.frames))]
         if self.bars.pooled.has_stress:
             columns[STRESS_BAR] = [self.get(STRESS_BAR, row) for row in range(len(self.frames))]
         return [

@@ -1,228 +1,229 @@
 """The rule that turns signals into the error to expect outside the calibration data.
 
-That estimate is small for structures like the calibration set. A default bar is the larger of it
-and the conformal bar. The constants were fitted on the seen cases of benchmarks/shift.py.
+    error of an atom = Σ weight · excess(signal) · size
+
+A signal's excess is zero up to its edge, where the calibration structures end. A size is a usual
+error, a force, or their geometric mean, so that the far bar of a good model does not shrink with
+its error at home. benchmarks/fit_rule.py chooses the weights and writes ``rule.json``. Each model
+file stores its own copy, and docs/error-bars.md lists the terms.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache, cached_property
+from importlib.resources import files
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from ase import Atoms
 
+from ase_uq.errors import ModelFileError
+from ase_uq.potentials.base import State
 from ase_uq.runtime.compiling import compiled
-from ase_uq.storage.arrays import ELEMENTS, NamedArrays, checked
-from ase_uq.structures.geometry import has_stress
+from ase_uq.storage.arrays import ELEMENTS, checked
 from ase_uq.uncertainty.conformal.scores import CalibrationErrors
-from ase_uq.uncertainty.signals import Signals
-from ase_uq.uncertainty.signals.neighborhood import around
+from ase_uq.uncertainty.signals.base import SIGNALS, Signals
 
-WIDE_CELL = 10.5
-"""Å from which a cell is wide enough to show what a larger one is like."""
-LARGER = 1.3
-"""How many times more atoms make a larger cell."""
-NEW_CONTACT = 10.0
-"""The least strangeness of an atom in a closer contact than its two elements ever were."""
-ROUGH, ROUGH_POWER = 0.1, 0.2
-"""Away from its data, a model with errors under this many eV/Å loses some of its lead."""
-HUGE = 5.0
-"""eV/Å. An error is seldom larger than the forces themselves, so from here on it grows slowly."""
-
-# Each term is (size in usual errors, the strangeness where it sets in, power or steepness).
-FORCE_LOCAL, FORCE_SHARED, FORCE_ODD_ATOM = (1.5, 0.55, 1.6), (4.2, 1.8, 2.7), (2.2, 1.0, 4.0)
-ENERGY_LOCAL, ENERGY_SHARED = (4.0, 0.7, 0.2), (2.5, 1.6, 0.4)
-FORCE_RISK, ENERGY_RISK, VIRIAL_LOCAL, VIRIAL_SHARED = 1.9, 0.24, 0.55, 40.0
-"""Those of an energy or a virial are in usual errors times Å, for each atom."""
-NOTICED, UNNOTICED = 3.6, 0.13
-"""The novelty over 1 at which half of a local energy term counts, and its least share."""
-ALONE = 1.4
-"""An atom that is over this many times as strange as its neighbourhood is mostly a thermal move."""
-
-
-class Inputs(NamedTuple):
-    """The signals whose usual range the rule needs."""
-
-    atoms: np.ndarray
-    """(A, 3): `SurroundingsDistance.atoms`."""
-    structures: np.ndarray
-    """(S, 3): `SurroundingsDistance.structures`, and the number of fragments."""
-
-    @classmethod
-    def of(cls, signals: Signals) -> Inputs:
-        atoms, distances = signals.surroundings
-        structures = np.empty((len(distances), 3))
-        structures[:, :2] = distances
-        structures[:, 2] = signals.totals(signals.fragments == np.arange(len(atoms)))
-        return cls(atoms, structures)
+OUTPUTS = ("forces", "energies", "virials", "shares", "worst")
+SIZES = ("energy error", "force error", "mean", "force")
+"""In eV/Å; the first is the usual energy error of one atom over 1 Å."""
+ROOM = 1.05
+"""An edge lies this many times further out than the calibration structures that set it."""
+TAIL_POWER = 1.5
+"""No edge lies further beyond the 90th percentile than this power of its ratio to the median."""
+FEWEST_ATOMS = 10
+"""Of an element, for it to get values of its own."""
+LEVER = 1 / 3
+"""Å. Without force labels, the usual force error is taken as an atom's energy error over this."""
 
 
 class Estimates(NamedTuple):
-    """Errors that about nine in ten stay under, for S structures with A atoms."""
+    """The errors to expect, for S structures with A atoms."""
 
-    energies: np.ndarray
-    """(S,) in eV."""
     forces: np.ndarray
     """(A,) in eV/Å."""
+    energies: np.ndarray
+    """(S,) in eV."""
     virials: np.ndarray
     """(S,) in eV: a stress times the volume."""
-    strangeness: np.ndarray
-    """(A,): 1 for the atom at the edge of nine tenths of the calibration set."""
     shares: np.ndarray
-    """(A,) in eV: each atom's part of ``energies``."""
+    """(A,) in eV: each atom's energy error by the signals that a larger cell does not dilute."""
+    worst: np.ndarray
+    """(A,) in eV/Å: its largest value is what a guard takes for the largest force error."""
 
 
 @dataclass(frozen=True)
-class Rule(NamedArrays):
-    """Where the calibration set ends, and how large its errors are."""
+class Formula:
+    """The part of a rule that is the same for all models."""
 
-    usual: np.ndarray
-    """(119,): the force error in eV/Å that nine in ten atoms of each element stay under."""
+    needs: Sequence[str]
+    """The references that its signals read."""
+    signals: Mapping[str, tuple[float, str]]
+    """For each, the share of the calibration structures that lie wholly inside its edge; and how
+    its excess grows, as the "root" of a ratio or as the "square" of a difference."""
+    terms: Mapping[str, Sequence[tuple[str, str, float]]]
+    """For each of the `OUTPUTS`: a signal, one of the `SIZES`, and a weight."""
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """(outputs, signals, sizes)."""
+        weights = np.zeros((len(OUTPUTS), len(self.signals), len(SIZES)))
+        for row, output in enumerate(OUTPUTS):
+            for name, size, weight in self.terms[output]:
+                weights[row, list(self.signals).index(name), SIZES.index(size)] = weight
+        return weights
+
+    @cached_property
+    def squared(self) -> np.ndarray:
+        return np.array([growth == "square" for _, growth in self.signals.values()])
+
+    def todict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("needs", "signals", "terms")}
+
+    def measured(self, signals: Signals) -> np.ndarray:
+        """Return (A, signals + 1): each signal for each atom, and then the force around it."""
+        values = np.empty((len(signals.numbers), len(self.signals) + 1))
+        for column, name in enumerate((*self.signals, "nearby_force")):
+            measure = getattr(signals, name)
+            of_structures = 1 < len(measure) < len(values)
+            values[:, column] = np.repeat(measure, signals.sizes) if of_structures else measure
+        return values
+
+
+@cache
+def shipped_formulas() -> list[Formula]:
+    """Return those of ``rule.json``, the sharpest first."""
+    text = files(__package__).joinpath("rule.json").read_text("utf-8")
+    return [Formula(**content) for content in json.loads(text)]
+
+
+def best_formula(references: Collection[str]) -> Formula:
+    """Return the sharpest formula whose signals can be measured with these references."""
+    return next(formula for formula in shipped_formulas() if set(formula.needs) <= set(references))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A formula, with what is usual for one model. Rows are indexed by atomic number."""
+
+    formula: Formula
     edges: np.ndarray
-    """(119, 3): the same for the two distances of the surroundings, and the latent one."""
-    limits: np.ndarray
-    """(4,): the highest strangeness of an atom, and the highest three measures of a structure."""
-    sizes: np.ndarray
-    """The atom counts that occur."""
-    size_risks: np.ndarray
-    """(2,) from 0 to 1: how much it matters if a molecule, or a cell, has another size."""
-    volumes: np.ndarray
-    """(2,): the least and most Å³ an atom; NaN if no stress is defined."""
+    """(119, signals)."""
+    usual: np.ndarray
+    """(119, 3): what nine in ten stay under, of an atom's energy error in eV, and of its force
+    error and its force in eV/Å."""
 
     @classmethod
-    def of(cls, errors: CalibrationErrors, found: Inputs, frames: Sequence[Atoms]) -> Rule:
-        """Describe the calibration structures."""
+    def of(cls, formula: Formula, errors: CalibrationErrors, measured: np.ndarray) -> Self:
+        """Take the edges from what `Formula.measured` gave for the calibration structures."""
+        shares = [share for share, _ in formula.signals.values()]
+        edges = [edge_of(measured[:, column], errors, share) for column, share in enumerate(shares)]
+        forces = by_element(measured[:, -1], errors.numbers)
+        return cls(formula, np.column_stack(edges), usual_sizes(errors, forces))
 
-        def by_element(values: np.ndarray) -> np.ndarray:
-            known = ~np.isnan(values)
-            table = np.full(ELEMENTS, np.quantile(values[known], 0.9))
-            for number in np.flatnonzero(np.bincount(errors.numbers[known]) >= 10):
-                table[number] = np.quantile(values[known & (errors.numbers == number)], 0.9)
-            return table
-
-        forces = errors.force_errors
-        if np.isnan(forces).all():  # then the energy errors set the size, over a third of an Å
-            forces = (3 * errors.energy_errors / errors.sizes)[errors.owners]
-        edges = np.column_stack(list(map(by_element, (*found.atoms.T[:2], errors.atom_distances))))
-        atoms = (found.atoms[:, :2] / edges[errors.numbers, :2]).max(axis=1)
-        worst = np.maximum.reduceat(atoms, np.cumsum(errors.sizes) - errors.sizes)
-        limits = [np.quantile(own, 0.99, method="higher") for own in (worst, *found.structures.T)]
-        # Where every size recurs, a molecule of another size is something new. In a narrow cell, an
-        # atom's far neighbours are images of each other, and a model never sees them move apart.
-        sizes = np.unique([len(atoms) for atoms in frames])
-        widest = max(_width(atoms) for atoms in frames)
-        risks = 10 * len(sizes) <= len(frames), np.clip((WIDE_CELL - widest) / 2.5, 0, 1)
-        volumes = [a.cell.volume / len(a) for a in frames if has_stress(a)] or [np.nan]
-        rest = np.array(risks, dtype=float), np.array([min(volumes), max(volumes)])
-        return cls(by_element(forces), edges, np.array(limits), sizes, *rest)
+    def excesses(self, measured: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the two factors of the terms: excesses (A, signals) and sizes (A, sizes)."""
+        return _factors(measured, numbers, self.edges, self.formula.squared, self.usual)
 
     def estimates(self, signals: Signals) -> Estimates:
         """Return the errors that are to be expected this far outside the calibration data."""
-        found, numbers, sizes = Inputs.of(signals), signals.numbers, signals.sizes
-        risks, stop = np.zeros((len(sizes), 2)), 0
-        for row, (size, atoms) in enumerate(zip(sizes, signals.frames, strict=True)):
-            stop += size
-            if not any(atoms.pbc.tolist()):
-                risks[row, 0] = self.size_risks[0] * (size not in self.sizes)
-            elif size > LARGER * self.sizes[-1] and self.size_risks[1]:
-                # A cell that is only repeated has no more different atoms than before.
-                steps = np.diff(np.sort(np.log(found.atoms[stop - size : stop, 1])))
-                risks[row, 1] = self.size_risks[1] * (np.sum(steps > 1e-7) > self.sizes[-1])
-        strangeness = _strangeness(found.atoms, numbers, self.edges)
-        nearby = around(signals, strangeness[:, None], power=1)[:, 0]
-        measured = strangeness, nearby, found.structures, signals.atom_nearest, risks
-        estimates = Estimates(
-            *_estimates(*measured, numbers, sizes, self.usual, self.edges, self.limits)
-        )
-        if not any(least := [prediction.least_bar for prediction in signals.predictions]):
-            return estimates
-        more = np.maximum(least - estimates.energies, 0)
-        shares = estimates.shares + np.repeat(more / sizes, sizes)
-        return estimates._replace(energies=estimates.energies + more, shares=shares)
+        factors = self.excesses(self.formula.measured(signals), signals.numbers)
+        return Estimates(*_summed(*factors, self.formula.weights, signals.sizes))
+
+    def edge(self, name: str) -> np.ndarray:
+        """Return one signal's edge (119,)."""
+        return self.edges[:, list(self.formula.signals).index(name)]
+
+    def state(self) -> State:
+        return self.formula.todict(), {"edges": self.edges, "usual": self.usual}
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Rule:
-        return cls(
-            checked(arrays, "usual", (ELEMENTS,)),
-            checked(arrays, "edges", (ELEMENTS, 3)),
-            checked(arrays, "limits", (4,)),
-            checked(arrays, "sizes", (None,), "i"),
-            checked(arrays, "size_risks", (2,)),
-            checked(arrays, "volumes", (2,), finite=False),
-        )
+    def from_state(cls, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Self:
+        formula = Formula(**header)
+        if lacking := formula.signals.keys() - SIGNALS.keys():
+            raise ModelFileError(f"needs the signal {min(lacking)!r:.60}; upgrade ase-uq")
+        if not (formula.weights >= 0).all():
+            raise ValueError("the rule's weights are out of range")
+        edges = checked(arrays, "edges", (ELEMENTS, len(formula.signals)))
+        return cls(formula, edges, checked(arrays, "usual", (ELEMENTS, 3)))
 
 
-def _width(atoms: Atoms) -> float:
-    """Return the least distance in Å between opposite faces of a cell; zero for a molecule."""
-    if not atoms.pbc.any():
-        return 0.0
-    return float(1 / np.linalg.norm(np.linalg.pinv(atoms.cell[atoms.pbc]), axis=0).max())
+def by_element(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Return (119,): the value (A,) that nine in ten atoms of each element stay under."""
+    values, numbers = values[~np.isnan(values)], numbers[~np.isnan(values)]
+    table = np.full(ELEMENTS, np.quantile(values, 0.9))
+    for number in np.flatnonzero(np.bincount(numbers) >= FEWEST_ATOMS):
+        table[number] = np.quantile(values[numbers == number], 0.9)
+    return table
+
+
+def edge_of(values: np.ndarray, errors: CalibrationErrors, share: float) -> np.ndarray:
+    """Return the edge (119,) of a signal with these values (A,) in the calibration structures."""
+    starts, levels = np.cumsum(errors.sizes) - errors.sizes, np.ones(ELEMENTS)
+    if not np.array_equal(values, values[starts][errors.owners]):  # it differs between atoms
+        levels = by_element(values, errors.numbers) + 1e-9
+    worst = np.fmax.reduceat(values / levels[errors.numbers], starts)
+    edge = np.nanquantile(worst, share, method="higher")
+    median, high = np.nanquantile(worst, [0.5, 0.9])
+    if median > 0:  # a few outliers must not blind the signal
+        edge = min(edge, high * (high / median) ** TAIL_POWER)
+    return ROOM * levels * edge
+
+
+def usual_sizes(errors: CalibrationErrors, forces: np.ndarray) -> np.ndarray:
+    """Return `Rule.usual`, given the usual forces (119,)."""
+    energy_errors = np.full(ELEMENTS, np.quantile(errors.energy_errors / errors.sizes, 0.9))
+    force_errors = energy_errors / LEVER
+    if not np.isnan(errors.force_errors).all():
+        force_errors = by_element(errors.force_errors, errors.numbers)
+    return np.c_[energy_errors, force_errors, np.maximum(forces, force_errors)]
 
 
 @compiled
-def _strangeness(found: np.ndarray, numbers: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    strangeness = np.empty(len(numbers))
-    for atom in range(len(numbers)):
-        edge, contact = edges[numbers[atom]], NEW_CONTACT * found[atom, 2]
-        strangeness[atom] = max(found[atom, 0] / edge[0], found[atom, 1] / edge[1], contact)
-    return strangeness
-
-
-@compiled
-def _estimates(
-    own: np.ndarray,
-    around: np.ndarray,
-    wholes: np.ndarray,
-    latent: np.ndarray,
-    risks: np.ndarray,
+def _factors(
+    measured: np.ndarray,
     numbers: np.ndarray,
-    sizes: np.ndarray,
-    usual: np.ndarray,
     edges: np.ndarray,
-    limits: np.ndarray,
+    squared: np.ndarray,
+    usual: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    excesses, sizes = np.zeros((len(numbers), len(squared))), np.empty((len(numbers), len(SIZES)))
+    for atom, number in enumerate(numbers):
+        for column in range(len(squared)):
+            value, edge = measured[atom, column], edges[number, column]
+            if not value <= edge:  # which lets NaN through
+                excess = (value - edge) ** 2 if squared[column] else np.sqrt(value / edge) - 1
+                excesses[atom, column] = excess
+        energy_error, force_error, usual_force = (
+            usual[number, 0],
+            usual[number, 1],
+            usual[number, 2],
+        )
+        # The forces vanish in a relaxed structure, and its errors do not.
+        force = np.sqrt(measured[atom, -1] ** 2 + usual_force**2)
+        sizes[atom, 0], sizes[atom, 1] = energy_error, force_error
+        sizes[atom, 2], sizes[atom, 3] = np.sqrt(force_error * force), force
+    return excesses, sizes
+
+
+@compiled
+def _summed(
+    excesses: np.ndarray, sizes: np.ndarray, weights: np.ndarray, counts: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    shares, forces = np.empty(len(numbers)), np.empty(len(numbers))
-    energies, virials, stop = np.zeros(len(sizes)), np.zeros(len(sizes)), 0
-    for index in range(len(sizes)):
-        start, stop = stop, stop + sizes[index]
-        drift, spread, fragments = wholes[index]
-        novel, larger = max(risks[index, 0], 1.0 * (fragments > limits[3])), risks[index, 1]
-        shared = max(_step(spread / limits[2], FORCE_SHARED), larger)
-        odd = FORCE_ODD_ATOM[0] * _step(own[start:stop].max() / limits[0], FORCE_ODD_ATOM)
-        least = max(FORCE_SHARED[0] * shared, odd, FORCE_RISK * novel)
-        for atom in range(start, stop):
-            unit, edge = usual[numbers[atom]], edges[numbers[atom]]
-            unit += shared * max(ROUGH**ROUGH_POWER * unit ** (1 - ROUGH_POWER) - unit, 0.0)
-            # A force comes from the energies of the atoms around, so their strangeness counts too.
-            near = max(own[atom], around[atom])
-            local = FORCE_LOCAL[0] * max(near - FORCE_LOCAL[1], 0.0) ** FORCE_LOCAL[2]
-            forces[atom] = unit * (local + least)
-            if forces[atom] > HUGE:
-                forces[atom] = HUGE * (1 + np.log(forces[atom] / HUGE))
-            # An odd atom whose latent is familiar is mostly a rare thermal move, and does no harm.
-            noticed = max(latent[atom] / edge[2] - 1, 0.0) ** 3
-            noticed = UNNOTICED + noticed / (noticed + NOTICED**3)
-            noticed *= min(ALONE * around[atom] / own[atom], 1.0) ** 3
-            energy = noticed * _grown(own[atom] - ENERGY_LOCAL[1] * limits[0], ENERGY_LOCAL)
-            moved = max(drift - ENERGY_SHARED[1] * limits[1], 0.0) / edge[0]
-            energy += _grown(moved, ENERGY_SHARED) + ENERGY_RISK * max(novel, larger)
-            shares[atom] = unit * energy
-            energies[index] += shares[atom]
-            virial = VIRIAL_SHARED * moved / np.sqrt(1 + moved)
-            virials[index] += unit * (virial + VIRIAL_LOCAL * (local * shared + larger))
-    return energies, forces, virials, own, shares
-
-
-@compiled
-def _step(value: float, term: tuple[float, float, float]) -> float:
-    return np.tanh(term[2] * max(value - term[1], 0.0))
-
-
-@compiled
-def _grown(excess: float, term: tuple[float, float, float]) -> float:
-    """Rise from zero as a square, and go over to the term's power."""
-    if excess <= 0:
-        return 0.0
-    return term[0] * excess**2 / (excess + 0.3) * (1 + excess) ** (term[2] - 1)
+    by_atom = np.zeros((len(weights), len(excesses)))
+    for atom in range(len(excesses)):
+        for column in range(excesses.shape[1]):
+            excess = excesses[atom, column]
+            if excess != 0:
+                for output in range(len(weights)):
+                    for size in range(sizes.shape[1]):
+                        term = weights[output, column, size] * excess * sizes[atom, size]
+                        by_atom[output, atom] += term
+    energies, virials, stop = np.empty(len(counts)), np.empty(len(counts)), 0
+    for index, count in enumerate(counts):
+        stop += count
+        energies[index] = by_atom[1, stop - count : stop].sum()
+        virials[index] = by_atom[2, stop - count : stop].sum()
+    return by_atom[0], energies, virials, by_atom[3], by_atom[4]

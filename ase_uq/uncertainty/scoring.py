@@ -14,9 +14,10 @@ from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.potentials.chunks import finite, in_chunks, naming_frames, shown
 from ase_uq.storage.arrays import NamedArrays
 from ase_uq.uncertainty.conformal.scores import CalibrationErrors
-from ase_uq.uncertainty.rule import Inputs
+from ase_uq.uncertainty.rule import best_formula
 from ase_uq.uncertainty.scales import Scale
 from ase_uq.uncertainty.signals import Signals
+from ase_uq.uncertainty.signals.fragments import Gaps
 from ase_uq.uncertainty.training_set import TrainingLatents
 
 
@@ -42,11 +43,15 @@ class Scored(NamedTuple):
     residuals: Residuals
     means: np.ndarray
     """(S, D): each structure's mean latent."""
-    inputs: Inputs
+    measured: np.ndarray
+    """`Formula.measured`."""
+    gaps: Gaps
 
     @classmethod
     def of(cls, scale: Scale, signals: Signals, residuals: Residuals) -> Scored:
-        return cls(scored(scale, signals, residuals), residuals, signals.means, Inputs.of(signals))
+        measured = best_formula(signals.training.references).measured(signals)
+        errors = scored(scale, signals, residuals)
+        return cls(errors, residuals, signals.means, measured, Gaps.of(signals))
 
 
 @dataclass(frozen=True)

@@ -70,8 +70,6 @@ class TrainingLatents:
     """What the labels stated, on which the offsets were fitted."""
     references: Mapping[str, Any] = field(default_factory=dict)
     """Each `Reference`, by name."""
-    novelty_limit: float | None = None
-    """For a guard, where the references are too poor to estimate an error from."""
     rows: TrainingRows | None = None
     """For a posterior, if the potential can have one."""
 
@@ -120,7 +118,6 @@ class TrainingLatents:
             "noise": self.noise,
             "level_of_theory": self.level_of_theory,
             "references": list(self.references),
-            "novelty_limit": self.novelty_limit,
         }
         for name, reference in self.references.items():
             arrays |= prefixed(name, reference.arrays())
@@ -146,7 +143,6 @@ class TrainingLatents:
             float(header["noise"]),
             dict(header["level_of_theory"] or {}),
             {n: REFERENCES[n].from_arrays(under(n, arrays)) for n in header["references"]},
-            header["novelty_limit"] and float(header["novelty_limit"]),
             TrainingRows.from_arrays(rows) if (rows := under("rows", arrays)) else None,
         )
 

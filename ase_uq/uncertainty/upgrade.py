@@ -1,24 +1,40 @@
 """Bringing the contents of an older model file up to date. No other code knows an old format.
 
 A file of format 1 that the second release saved again says version 2. So each step goes by what
-the file holds, and not by its number.
+the file holds, and not by its number. No old file holds its calibration structures, so each gets
+the formula for the signals whose edges can be found in it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from ase.data import atomic_numbers
 
-from ase_uq.potentials.base import REACH, State
+from ase_uq.potentials.base import State
 from ase_uq.storage.arrays import ELEMENTS, prefixed, under
-from ase_uq.uncertainty.signals.surroundings import ORDERS, WAVES
+from ase_uq.uncertainty.conformal.scores import CalibrationErrors
+from ase_uq.uncertainty.latent.space import LatentSpace, Mahalanobis
+from ase_uq.uncertainty.rule import (
+    ROOM,
+    Formula,
+    Rule,
+    best_formula,
+    edge_of,
+    usual_sizes,
+)
+from ase_uq.uncertainty.signals.cells import RECURRING, Cells
+from ase_uq.uncertainty.signals.composition import Compositions
+from ase_uq.uncertainty.signals.fragments import Interactions
 
 Arrays = dict[str, np.ndarray]
-NOVELTY, HARMLESS_ERROR = (5.0, 30.0), 0.05
-"""Within this range of novelty, a guarded run of format 1 may go as far as the model's usual force
-error would grow to this many eV/Å."""
+USUAL_FORCE = 1.0
+"""eV/Å. It stands for the forces of the calibration structures, which no old file holds."""
+NARROW_ATOMS = 100
+"""Format 1 does not hold its cells. With fewer atoms than this, they are taken as narrow."""
+FOLDS = 10
 _OF_A_NETWORK = {"fixed_features": True, "ignores_stress": False}
 _OF_THE_DATA = {"electronic_state": None, "level_of_theory": None}
 
@@ -33,15 +49,41 @@ def upgraded(header: dict[str, Any], arrays: Arrays) -> State:
     if header["calibration"] is None:
         return header, arrays
     calibration, stored = header["calibration"], under("calibration", arrays)
-    if "growth/usual" in stored:
-        stored |= prefixed("rule", under("growth", stored))
-        calibration["novelty_limit"] = None
-    else:
-        _from_format_1(calibration, stored, header)
     calibration["settings"].pop("search", None)
     calibration["guard_factor"] = calibration.pop("caution", 1.0)
-    calibration["references"] = ["surroundings"]
+    _add_what_format_1_lacks(calibration, stored, header["potential"])
+    _add_the_rule(calibration, stored, header["potential"])
     return header, arrays | prefixed("calibration", stored)
+
+
+def rule_without_structures(
+    formula: Formula, space: LatentSpace, errors: CalibrationErrors, edges: Mapping[str, np.ndarray]
+) -> Rule:
+    """Return the rule from what every old file holds, and from these further edges (119,)."""
+    points, numbers = space.arrays["atom_points"], space.arrays["atom_numbers"]
+    measured = {"nearest": errors.distances[errors.owners], "atom_nearest": errors.atom_distances}
+    table = np.zeros((ELEMENTS, len(formula.signals)))  # no calibration structure has a new size
+    for column, (name, (share, _)) in enumerate(formula.signals.items()):
+        if name in edges:
+            table[:, column] = edges[name]
+        elif name in measured:
+            table[:, column] = edge_of(measured[name], errors, share)
+        elif name == "atom_mahalanobis":
+            table[:, column] = ROOM * space.atom_mahalanobis(points, numbers).max()
+        elif name == "mahalanobis":
+            distances = _left_out_distances(space.arrays["structure_points"])
+            table[:, column] = ROOM * np.quantile(distances, share, method="higher")
+    return Rule(formula, table, usual_sizes(errors, np.full(ELEMENTS, USUAL_FORCE)))
+
+
+def _left_out_distances(points: np.ndarray) -> np.ndarray:
+    """Return the Mahalanobis distance of each training latent from those of the other folds."""
+    folds, distances = np.arange(len(points)) % FOLDS, [np.ones(1)]
+    for fold in np.unique(folds) if len(points) > 1 else ():
+        left_out = points[folds == fold]
+        spread = Mahalanobis([points[folds != fold]])
+        distances.append(spread(left_out, np.zeros(len(left_out), int)))
+    return np.concatenate(distances)
 
 
 def _potentials(value: Any) -> Iterator[dict[str, Any]]:
@@ -65,12 +107,11 @@ def _upgrade_potential(settings: dict[str, Any]) -> None:
     settings |= lacking | settings
 
 
-def _from_format_1(calibration: dict[str, Any], stored: Arrays, header: dict[str, Any]) -> None:
-    """Add what the first release did not record."""
+def _add_what_format_1_lacks(calibration: dict[str, Any], stored: Arrays, potential: Any) -> None:
     lacking = {"noise": 0.0, "level_of_theory": None, "crossed": False, "teacher": None}
     calibration |= lacking | {"method": calibration["settings"]["scale"]} | calibration
     if not calibration.get("states"):
-        stated = [settings.get("electronic_state") for settings in _potentials(header["potential"])]
+        stated = [settings.get("electronic_state") for settings in _potentials(potential)]
         calibration["states"] = [state for state in stated if state][:1]
     no_stress = np.full(len(stored["scores/sizes"]), np.nan)
     stored.setdefault("scores/stress_errors", no_stress)
@@ -78,36 +119,40 @@ def _from_format_1(calibration: dict[str, Any], stored: Arrays, header: dict[str
     stored.setdefault("own_keys", np.empty(0, np.int64))
     if calibration["method"].startswith("deviation"):
         stored.setdefault("scale/floors", np.zeros(2))
-    stored |= prefixed("surroundings", _no_surroundings()) | prefixed("rule", _no_estimate())
-    calibration["novelty_limit"] = _novelty_limit(stored["scores/force_errors"])
 
 
-def _no_surroundings() -> Arrays:
-    """Surroundings from which no atom is at any distance."""
-    width = ORDERS * WAVES
-    return {
-        "reach": np.array(REACH),
-        "codes": np.ones((ELEMENTS, 1)),
-        "groups": np.zeros(ELEMENTS, int),
-        "centres": np.zeros((1, width)),
-        "whitening": np.zeros((1, width, width)),
-        "shortest": np.full((ELEMENTS, ELEMENTS), 0.01),
-        "neighbors": np.array([[0.0, 1000.0]]),
-    }
+def _add_the_rule(calibration: dict[str, Any], stored: Arrays, potential: Any) -> None:
+    errors, growth = CalibrationErrors.from_arrays(under("scores", stored)), under("growth", stored)
+    stored |= prefixed("compositions", _compositions(stored, errors, potential).arrays())
+    stored |= prefixed("cells", _cells(growth, errors).arrays())
+    stored |= prefixed("interactions", Interactions.none().arrays())
+    calibration["references"], edges = ["compositions", "cells"], {}
+    if growth:
+        calibration["references"].append("surroundings")
+        edges["surroundings"] = ROOM * growth["limits"][0] * growth["edges"][:, 1]
+        edges["drift"] = np.full(ELEMENTS, ROOM * growth["limits"][1])
+    formula, space = best_formula(calibration["references"]), LatentSpace(under("space", stored))
+    calibration["rule"], rule = rule_without_structures(formula, space, errors, edges).state()
+    stored |= prefixed("rule", rule)
 
 
-def _no_estimate() -> Arrays:
-    return {
-        "usual": np.zeros(ELEMENTS),
-        "edges": np.ones((ELEMENTS, 3)),
-        "limits": np.ones(4),
-        "sizes": np.ones(1, int),
-        "size_risks": np.zeros(2),
-        "volumes": np.full(2, np.nan),
-    }
+def _compositions(stored: Arrays, errors: CalibrationErrors, potential: Any) -> Compositions:
+    """The posterior's rows span the training set's counts. Else the calibration set stands in."""
+    counts = errors.counts()
+    if "rows/elements" in stored:
+        elements = stored["rows/elements"]
+        products = stored["rows/of_energies"][-len(elements) :, -len(elements) :]
+        counts = np.zeros((len(elements), ELEMENTS))
+        counts[:, elements] = products
+    given = potential["settings"].get("members", [potential])[0]["settings"]
+    lone = [atomic_numbers[symbol] for symbol in given.get("reference_energies", ())]
+    return Compositions.spanning(counts, lone)
 
 
-def _novelty_limit(force_errors: np.ndarray) -> float:
-    if np.isnan(force_errors).all():
-        return NOVELTY[0]
-    return float(np.clip(HARMLESS_ERROR / (np.nanquantile(force_errors, 0.9) + 1e-12), *NOVELTY))
+def _cells(growth: Arrays, errors: CalibrationErrors) -> Cells:
+    if growth:
+        recurring, narrowness = map(np.array, growth["size_risks"])
+        return Cells(growth["sizes"], recurring, narrowness, growth["volumes"])
+    sizes = np.unique(errors.sizes)
+    few_sizes, narrow = RECURRING * len(sizes) <= len(errors), sizes[-1] < NARROW_ATOMS
+    return Cells(sizes, np.array(float(few_sizes)), np.array(float(narrow)), np.full(2, np.nan))

@@ -163,8 +163,9 @@ def _circumstances(evaluation: Figures) -> Iterator[str]:
         )
     if evaluation.infinite_bars:
         yield (
-            f"{evaluation.infinite_bars} structures hold an element, a charge or a spin that was "
-            "never trained on; their bars are infinite, and count as covering."
+            f"{evaluation.infinite_bars} structures hold an element, a charge, a spin or a "
+            "composition that was never trained on, or fragments far apart; their energy bars are "
+            "infinite, and count as covering."
         )
     expected, flagged = 1 - evaluation.ood_quantile, evaluation.out_of_distribution
     counts = evaluation.structures, evaluation.calibration_structures

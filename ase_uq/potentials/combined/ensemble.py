@@ -51,6 +51,7 @@ class EnsemblePotential(Potential):
         self.properties = tuple(n for n in _AVERAGED if all(n in m.properties for m in members))
         self.geometry_only = all(member.geometry_only for member in members)
         self.pair_range = members[0].pair_range
+        self.lone_elements = frozenset.intersection(*(member.lone_elements for member in members))
         self.conservative = all(member.conservative for member in members)
         self.free_atoms_only = any(member.free_atoms_only for member in members)
         self.stored_whole = self.stored_whole and all(member.stored_whole for member in members)

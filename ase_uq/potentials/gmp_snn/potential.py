@@ -14,7 +14,8 @@ from ase import Atoms
 from ase.data import atomic_numbers, chemical_symbols
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from ase_uq.data.labels import as_examples, naming, rows_with_energy
+from ase_uq.data.composition import check_binding
+from ase_uq.data.labels import Example, as_examples, naming, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
@@ -29,7 +30,7 @@ from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.potentials.training.trainer import Schedule
 from ase_uq.runtime.interrupts import interruptible
 from ase_uq.storage.arrays import checked
-from ase_uq.structures.electronic_state import check_one_state
+from ase_uq.structures.electronic_state import check_one_state, is_free_atom
 from ase_uq.structures.geometry import has_stress
 from ase_uq.structures.identity import structure_keys
 from ase_uq.structures.neighbors import NeighborList, Pairs, all_pairs
@@ -115,6 +116,7 @@ class GMPPotential(Potential):
                 raise InputError(
                     f"reference_energies maps a symbol to eV, not {symbol!r} to {energy}"
                 )
+        self.lone_elements = frozenset(atomic_numbers[symbol] for symbol in self._given)
         self.history: list[dict[str, float]] = []
         """The step and validation loss at each checkpoint of the last fit."""
         self.ignores_stress = False
@@ -189,7 +191,8 @@ class GMPPotential(Potential):
         ):
             raise InputError("validation_fraction must be in [0, 1), and no weight negative")
         examples = as_examples(frames, "training")
-        rows_with_energy(examples, "training")  # refuses a set without any
+        given = {atomic_numbers[symbol]: energy for symbol, energy in self._given.items()}
+        _check_isolated_atoms([examples[i] for i in rows_with_energy(examples, "training")], given)
         known = self.electronic_state if warm_start else None
         atoms = [example.atoms for example in examples]
         state, emphasised = check_one_state(known, training=atoms), sorted(set(emphasis))
@@ -216,7 +219,6 @@ class GMPPotential(Potential):
             stress_weight = 0.0
         with_stress = stress_weight > 0 and any(example.stress is not None for example in examples)
 
-        given = {atomic_numbers[symbol]: energy for symbol, energy in self._given.items()}
         if warm_start and self._model is not None:
             start = self._model.extended(training, given)
         else:
@@ -362,6 +364,12 @@ def default_descriptor(size: str, fixed: bool = False, **changes: Any) -> GMPDes
     """Return the descriptor that a potential of this size has unless it is given one."""
     orders: dict[str, Any] = {} if fixed else {"orders": range(SHAPES[size].orders)}
     return GMPDescriptor(**orders | changes)
+
+
+def _check_isolated_atoms(examples: Sequence[Example], given: Mapping[int, float]) -> None:
+    lone = {int(own.atoms.numbers[0]): own.energy for own in examples if is_free_atom(own.atoms)}
+    energies = np.array([example.energy for example in examples])
+    check_binding([example.atoms.numbers for example in examples], energies, lone | dict(given))
 
 
 def _default_steps(

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ase_uq.storage.arrays import NamedArrays, checked
+from ase_uq.storage.arrays import ELEMENTS, NamedArrays, checked
 
 _OF_STRESS = ("stress_errors", "stress_scales")
 _PER_ATOM = ("numbers", "force_errors", "force_scales", "atom_distances")
@@ -57,6 +57,13 @@ class CalibrationErrors(NamedArrays):
     def owners(self) -> np.ndarray:
         """The structure (A,) that each atom belongs to."""
         return np.repeat(np.arange(len(self)), self.sizes)
+
+    def counts(self) -> np.ndarray:
+        """Return (S, 119): the atoms of each element."""
+        cells = self.owners * ELEMENTS + self.numbers
+        return (
+            np.bincount(cells, minlength=len(self) * ELEMENTS).reshape(-1, ELEMENTS).astype(float)
+        )
 
     def unscaled(self) -> CalibrationErrors:
         """Return the same errors as a constant bar would score them."""

@@ -20,7 +20,6 @@ from ase_uq.runtime.compiling import compiled
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.uncertainty.scales.base import Scale
 from ase_uq.uncertainty.signals import Signals
-from ase_uq.uncertainty.signals.neighborhood import around
 
 OVERSHOOT = 0.5
 """The logarithm of a distance goes on this far, smoothly, past the range that was seen."""
@@ -159,8 +158,8 @@ def _of_atoms(signals: Signals) -> np.ndarray:
     """Return (A, 4): the root mean squares of the latent and the Mahalanobis distance over each
     atom and those near it, and then the two themselves."""
     distances = np.empty((len(signals.numbers), 4))
+    distances[:, 0], distances[:, 1] = signals.nearby_nearest, signals.nearby_mahalanobis
     distances[:, 2], distances[:, 3] = signals.atom_nearest, signals.atom_mahalanobis
-    distances[:, :2] = around(signals, distances[:, 2:])
     return distances
 
 

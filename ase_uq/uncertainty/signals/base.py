@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.potentials.base import Potential, Prediction
+from ase_uq.runtime.compiling import vectorised
 from ase_uq.structures.geometry import has_stress
 from ase_uq.structures.neighbors import Pairs, all_pairs
 from ase_uq.uncertainty.training_set import TrainingLatents, surroundings_reach
@@ -66,13 +68,15 @@ class Signals:
 
     def totals(self, values: np.ndarray) -> np.ndarray:
         """Sum values (A, ...) over the atoms of each structure."""
-        if len(self.frames) == 1:  # the case of MD, where microseconds count
-            return np.add.reduce(values, dtype=float, keepdims=True)
-        return np.add.reduceat(values, np.cumsum(self.sizes) - self.sizes, dtype=float)
+        return self._summed(values, mean=False)
 
     def averages(self, values: np.ndarray) -> np.ndarray:
         """Average values (A, ...) over the atoms of each structure."""
-        return (self.totals(values).T / self.sizes).T
+        return self._summed(values, mean=True)
+
+    def _summed(self, values: np.ndarray, mean: bool) -> np.ndarray:
+        rows = values.reshape(len(values), math.prod(values.shape[1:]))
+        return _sums(rows, self.sizes, mean).reshape(-1, *values.shape[1:])
 
     def find_part(self) -> Part:
         """Return the atoms to measure, with all pairs that their surroundings hold."""
@@ -117,6 +121,20 @@ def volumes(signals: Signals) -> np.ndarray:
 @signal
 def part(signals: Signals) -> Part:
     return signals.find_part()
+
+
+@vectorised
+def _sums(rows: np.ndarray, sizes: np.ndarray, mean: bool) -> np.ndarray:
+    """A rank of LAMMPS has fewer rows than its structure has atoms, and gives its part."""
+    sums, stop = np.zeros((len(sizes), rows.shape[1])), 0
+    for index in range(len(sizes)):
+        start, stop = stop, min(stop + sizes[index], len(rows))
+        for row in range(start, stop):
+            for column in range(rows.shape[1]):
+                sums[index, column] += rows[row, column]
+        if mean:
+            sums[index] /= sizes[index]
+    return sums
 
 
 def stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ase_uq.potentials.base import Prediction
 from ase_uq.uncertainty.signals.base import Signals, signal, stacked
+from ase_uq.uncertainty.signals.neighborhood import around
 
 
 @signal
@@ -57,6 +58,18 @@ def atom_mahalanobis(signals: Signals) -> np.ndarray:
     """(A,): from the training atoms of the same element."""
     space, numbers = signals.training.space, signals.numbers[signals.here]
     return signals.joined(space.atom_mahalanobis(signals.atom_points, numbers))
+
+
+@signal
+def nearby_nearest(signals: Signals) -> np.ndarray:
+    """(A,): `atom_nearest` over each atom and its neighbours."""
+    return around(signals, signals.atom_nearest)
+
+
+@signal
+def nearby_mahalanobis(signals: Signals) -> np.ndarray:
+    """(A,): the same of `atom_mahalanobis`."""
+    return around(signals, signals.atom_mahalanobis)
 
 
 @signal

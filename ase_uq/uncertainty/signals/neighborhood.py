@@ -22,32 +22,22 @@ class Neighborhood(NamedTuple):
 
 @signal
 def neighborhood(signals: Signals) -> Neighborhood:
-    return Neighborhood(*_near(*signals.part.pairs))
+    return Neighborhood(*near_pairs(*signals.part.pairs))
 
 
-@signal
-def fragments(signals: Signals) -> np.ndarray:
-    """(A,): for each atom, the first one of its fragment. Fragments are over `REACH` apart."""
-    count, ends = len(signals.numbers), signals.neighborhood.ends
-    if isinstance(signals.part.places, slice):
-        return first_linked(ends, count)
-    firsts = first_linked(signals.part.places[ends], count)
-    linked = np.flatnonzero(firsts != np.arange(count))
-    links = signals.shared(np.c_[linked, firsts[linked]])
-    return first_linked(np.concatenate(links), count)
+def around(signals: Signals, values: np.ndarray) -> np.ndarray:
+    """Return the root mean square (A,) of values (A,) or vectors (A, 3) around each atom.
 
-
-def around(signals: Signals, values: np.ndarray, power: int = 2) -> np.ndarray:
-    """Return the root mean square of values (A, K) over each atom and its neighbours.
-
-    A force comes from the energies of the atoms around, so their values count too. A neighbour
-    weighs its closeness to this ``power``.
+    A force comes from the energies of the atoms around, so their values count too. An atom weighs
+    1, and a neighbour the square of its closeness.
     """
-    return signals.joined(_around(*signals.neighborhood, values[signals.part.places], power))
+    rows = values[signals.part.places]
+    return signals.joined(_around(*signals.neighborhood, rows.reshape(len(rows), -1)))
 
 
 @compiled
-def _near(ends: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def near_pairs(ends: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the fields of a `Neighborhood`."""
     kept, closeness, count = np.empty_like(ends), np.empty(len(ends)), 0
     for pair in range(len(ends)):
         squared = vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2
@@ -58,17 +48,19 @@ def _near(ends: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 @compiled
-def _around(ends: np.ndarray, closeness: np.ndarray, values: np.ndarray, power: int) -> np.ndarray:
-    squares = values**2
+def _around(ends: np.ndarray, closeness: np.ndarray, values: np.ndarray) -> np.ndarray:
+    squares = np.zeros(len(values))
+    for atom in range(len(values)):
+        for column in range(values.shape[1]):
+            squares[atom] += values[atom, column] ** 2
     sums, weights = squares.copy(), np.ones(len(values))
     for pair in range(len(ends)):
-        weight = closeness[pair] ** power
-        for side in range(2):
-            atom, neighbor = ends[pair, side], ends[pair, 1 - side]
-            weights[atom] += weight
-            for column in range(values.shape[1]):
-                sums[atom, column] += weight * squares[neighbor, column]
-    return np.sqrt(sums / weights.reshape(-1, 1))
+        first, second, weight = ends[pair, 0], ends[pair, 1], closeness[pair] ** 2
+        sums[first] += weight * squares[second]
+        sums[second] += weight * squares[first]
+        weights[first] += weight
+        weights[second] += weight
+    return np.sqrt(sums / weights)
 
 
 @compiled

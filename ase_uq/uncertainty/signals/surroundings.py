@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from ase import Atoms
@@ -24,8 +24,9 @@ from ase_uq.potentials.repulsion import shortest_distances
 from ase_uq.runtime.compiling import compiled, vectorised
 from ase_uq.runtime.threads import one_blas_thread
 from ase_uq.storage.arrays import ELEMENTS, checked
-from ase_uq.structures.neighbors import Pairs, all_pairs, closer_than
+from ase_uq.structures.neighbors import Pairs, all_pairs
 from ase_uq.uncertainty.signals.base import Signals, signal
+from ase_uq.uncertainty.signals.neighborhood import around
 from ase_uq.uncertainty.training_set import Reference, surroundings_reach
 
 WAVES, CODES, ORDERS, SPACING = 8, 4, 3, 0.1
@@ -33,26 +34,37 @@ WAVES, CODES, ORDERS, SPACING = 8, 4, 3, 0.1
 RIDGE, MOST_ATOMS = 1e-8, 40_000
 
 
-class SurroundingsDistance(NamedTuple):
-    """For S structures with A atoms, in standard deviations of the training set."""
-
-    atoms: np.ndarray
-    """(A, 3): in the radial part, in all of it, and 1 if the atom is in a new contact."""
-    structures: np.ndarray
-    """(S, 2): of the radial part's mean over the atoms, in which noise cancels and a shift does
-    not; and of its root mean square along the principal axis where that is largest."""
+@signal
+def surroundings_pass(signals: Signals) -> tuple[np.ndarray, np.ndarray]:
+    """For the `Part`: each atom's distance, and the sums that `drift` is made of."""
+    known, (numbers, sizes, pairs, _) = signals.training.references["surroundings"], signals.part
+    values = known.described(numbers, pairs)
+    return _distances(values, known.groups[numbers], sizes, known.centres, known.whitening)
 
 
 @signal
-def surroundings(signals: Signals) -> SurroundingsDistance:
-    known, (numbers, sizes, pairs, _) = signals.training.references["surroundings"], signals.part
-    values = known.described(numbers, pairs)
-    atoms, sums = _distances(values, known.groups[numbers], sizes, known.centres, known.whitening)
-    if len(close := closer_than(*pairs, numbers, known.contacts)):
-        atoms[pairs.ends[close].ravel(), 2] = 1
-    first, *others = signals.shared(sums)
-    structures = _of_structures(sum(others, first), signals.sizes)
-    return SurroundingsDistance(signals.joined(atoms), structures)
+def surroundings(signals: Signals) -> np.ndarray:
+    """(A,): each atom's distance from the training atoms of its element, in standard deviations."""
+    return signals.joined(signals.surroundings_pass[0])
+
+
+@signal
+def nearby_surroundings(signals: Signals) -> np.ndarray:
+    """(A,): the same over each atom and its neighbours."""
+    return around(signals, signals.surroundings)
+
+
+@signal
+def all_surroundings(signals: Signals) -> np.ndarray:
+    """(S,): and over a whole structure."""
+    return np.sqrt(signals.averages(signals.surroundings**2))
+
+
+@signal
+def drift(signals: Signals) -> np.ndarray:
+    """(S,): the distance of the atoms' mean radial part. Noise cancels in it; a strain does not."""
+    first, *others = signals.shared(signals.surroundings_pass[1])
+    return _drift(sum(others, first))
 
 
 @dataclass(frozen=True)
@@ -113,11 +125,6 @@ class Surroundings(Reference):
             chosen = groups == group
             values[chosen] = (values[chosen] - self.centres[group]) @ self.whitening[group].T
         return values
-
-    @cached_property
-    def contacts(self) -> np.ndarray:
-        """(119, 119): the distance in Å under which two atoms are in a new contact."""
-        return np.minimum(0.8 * self.shortest, 1.25 * (covalent_radii[:, None] + covalent_radii))
 
     @cached_property
     def _table(self) -> RadialTable:
@@ -211,13 +218,12 @@ def _distances(
     whitening: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     width, radial, stop = values.shape[1], values.shape[1] // ORDERS, 0
-    atoms, totals = np.zeros((len(values), 3)), np.zeros((len(sizes), len(centres), 3, radial))
+    distances, totals = np.zeros(len(values)), np.zeros((len(sizes), len(centres), radial + 1))
     offset, along = np.empty(width), np.empty(width)
     for index in range(len(sizes)):
-        sums = totals[index]
         stop += sizes[index]
         for atom in range(stop - sizes[index], stop):
-            group, squared = groups[atom], 1.0
+            group, squared, weight = groups[atom], 1.0, 0.0
             for k in range(width):
                 offset[k] = values[atom, k] - centres[group, k]
             for axis in range(width):
@@ -227,23 +233,22 @@ def _distances(
                 along[axis] = total
                 squared += total * total
                 if axis == radial - 1:
-                    atoms[atom, 0] = np.sqrt(squared)
-            atoms[atom, 1] = np.sqrt(squared)
-            weight = 1 / (radial + atoms[atom, 0] ** 2)  # so that a few odd atoms are no shift
-            sums[group, 2, 0] += weight
+                    weight = 1 / (radial + squared)  # so that a few odd atoms are no drift
+            distances[atom] = np.sqrt(squared)
+            totals[index, group, radial] += weight
             for axis in range(radial):
-                sums[group, 0, axis] += weight * along[axis]
-                sums[group, 1, axis] += along[axis] ** 2
-    return atoms, totals
+                totals[index, group, axis] += weight * along[axis]
+    return distances, totals
 
 
 @compiled
-def _of_structures(totals: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    structures = np.zeros((len(sizes), 2))
-    for index, sums in enumerate(totals):
-        weights = sums[:, 2, 0]
-        for group in range(len(sums)):
-            if weights[group]:
-                structures[index, 0] += np.sum(sums[group, 0] ** 2) / weights[group] / weights.sum()
-                structures[index, 1] += sums[group, 1].max() / sizes[index]
-    return np.sqrt(structures)
+def _drift(totals: np.ndarray) -> np.ndarray:
+    """``totals`` (S, G, radial + 1) holds weighted sums along each axis, and then the weights."""
+    squares, radial = np.zeros(len(totals)), totals.shape[2] - 1
+    for index in range(len(totals)):
+        weights = totals[index, :, radial]
+        for group in np.flatnonzero(weights):
+            for axis in range(radial):
+                squares[index] += totals[index, group, axis] ** 2 / weights[group]
+        squares[index] /= weights.sum()
+    return np.sqrt(squares)

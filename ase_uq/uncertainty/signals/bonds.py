@@ -1,0 +1,89 @@
+"""How much more or less bonding an atom has than the training atoms of its element.
+
+In the second-moment model of bonding, an atom's energy goes as the root of its neighbour density.
+A distance levels off as an atom loses its neighbours, and this does not: it tells a bond that is
+broken from one that is only stretched.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from ase import Atoms
+from ase.data import covalent_radii
+
+from ase_uq.potentials.base import REACH, Potential
+from ase_uq.potentials.chunks import in_chunks
+from ase_uq.runtime.compiling import vectorised
+from ase_uq.storage.arrays import ELEMENTS, checked
+from ase_uq.structures.neighbors import all_pairs
+from ase_uq.uncertainty.signals.base import Signals, signal
+from ase_uq.uncertainty.signals.neighborhood import around, near_pairs
+from ase_uq.uncertainty.training_set import Reference
+
+DECAY = 4.0
+"""Of a neighbour's density, over the sum of the two covalent radii."""
+FAINTEST = 0.1
+"""An element that has hardly any neighbours in training counts as having this much bonding."""
+
+
+@signal
+def bonding(signals: Signals) -> np.ndarray:
+    """(A,): the root of the neighbour density. One bond of the usual length gives about 1."""
+    return signals.joined(_bonding(*signals.neighborhood, signals.part.numbers, covalent_radii))
+
+
+@signal
+def bond_change(signals: Signals) -> np.ndarray:
+    """(A,): the share by which `bonding` differs from the training atoms' median."""
+    usual = signals.training.references["bonds"].usual
+    return abs(signals.bonding / usual[signals.numbers] - 1)
+
+
+@signal
+def nearby_bond_change(signals: Signals) -> np.ndarray:
+    """(A,): the same over each atom and its neighbours."""
+    return around(signals, signals.bond_change)
+
+
+@dataclass(frozen=True)
+class Bonds(Reference):
+    name = "bonds"
+
+    usual: np.ndarray
+    """(119,): the median `bonding`."""
+
+    @classmethod
+    def of(cls, potential: Potential, frames: Sequence[Atoms]) -> Self:
+        parts = []
+        for _, chunk in in_chunks(frames):
+            numbers = np.concatenate([atoms.numbers for atoms in chunk])
+            near = near_pairs(*all_pairs(chunk, REACH))
+            parts.append((numbers, _bonding(*near, numbers, covalent_radii)))
+        numbers, values = map(np.concatenate, zip(*parts, strict=True))
+        usual = np.full(ELEMENTS, np.median(values))
+        for number in np.unique(numbers):
+            usual[number] = np.median(values[numbers == number])
+        return cls(np.maximum(usual, FAINTEST))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        return cls(checked(arrays, "usual", (ELEMENTS,)))
+
+
+@vectorised
+def _bonding(
+    ends: np.ndarray, closeness: np.ndarray, numbers: np.ndarray, radii: np.ndarray
+) -> np.ndarray:
+    densities = np.zeros(len(numbers))
+    for pair in range(len(ends)):
+        first, second = ends[pair, 0], ends[pair, 1]
+        length = REACH * np.sqrt(1 - closeness[pair])
+        stretch = length / (radii[numbers[first]] + radii[numbers[second]]) - 1
+        density = closeness[pair] * np.exp(-DECAY * stretch)
+        densities[first] += density
+        densities[second] += density
+    return np.sqrt(densities)

@@ -1,0 +1,92 @@
+"""A neighbour that is missing from a shell, as at a vacancy.
+
+Broad data with strain and several elements can make such an atom look familiar in any smooth sum
+over its neighbours. But its twelfth neighbour, say, then lies where only the thirteenth ever did.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.potentials.base import REACH, Potential
+from ase_uq.potentials.chunks import in_chunks
+from ase_uq.runtime.compiling import compiled
+from ase_uq.storage.arrays import ELEMENTS, checked
+from ase_uq.structures.neighbors import all_pairs
+from ase_uq.uncertainty.signals.base import Signals, signal
+from ase_uq.uncertainty.signals.neighborhood import near_pairs
+from ase_uq.uncertainty.training_set import Reference
+
+RANKS = 14
+"""The nearest neighbours that count: enough for the first shells of fcc and bcc."""
+LEAST_SPREAD = 0.03
+"""Å."""
+
+
+@signal
+def shell_change(signals: Signals) -> np.ndarray:
+    """(A,): the most standard deviations by which any k-th neighbour is too far away."""
+    shells, numbers = signals.training.references["shells"], signals.part.numbers
+    lengths = _ranked(*signals.neighborhood, len(numbers))
+    return signals.joined(_largest_change(lengths, numbers, shells.means, shells.spreads))
+
+
+@dataclass(frozen=True)
+class Shells(Reference):
+    """The distance in Å from a training atom to each of its nearest neighbours, (119, `RANKS`)."""
+
+    name = "shells"
+
+    means: np.ndarray
+    spreads: np.ndarray
+
+    @classmethod
+    def of(cls, potential: Potential, frames: Sequence[Atoms]) -> Self:
+        parts = []
+        for _, chunk in in_chunks(frames):
+            numbers = np.concatenate([atoms.numbers for atoms in chunk])
+            parts.append((numbers, _ranked(*near_pairs(*all_pairs(chunk, REACH)), len(numbers))))
+        numbers, lengths = map(np.concatenate, zip(*parts, strict=True))
+        means = np.tile(lengths.mean(axis=0), (ELEMENTS, 1))
+        spreads = np.tile(lengths.std(axis=0), (ELEMENTS, 1))
+        for number in np.unique(numbers):
+            means[number] = lengths[numbers == number].mean(axis=0)
+            spreads[number] = lengths[numbers == number].std(axis=0)
+        if not any(atoms.pbc.any() for atoms in frames):  # molecules have bonds, and no shells
+            means[:] = REACH
+        return cls(means, np.hypot(spreads, LEAST_SPREAD))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        return cls(*(checked(arrays, name, (ELEMENTS, RANKS)) for name in ("means", "spreads")))
+
+
+@compiled
+def _ranked(ends: np.ndarray, closeness: np.ndarray, count: int) -> np.ndarray:
+    """Return (count, RANKS): each atom's shortest distances in order, filled up with `REACH`."""
+    lengths = np.full((count, RANKS), REACH)
+    for pair in range(len(ends)):
+        length = REACH * np.sqrt(1 - closeness[pair])
+        for side in range(2):
+            atom, carried = ends[pair, side], length
+            for rank in range(RANKS):  # without a branch, which would be mispredicted
+                held = lengths[atom, rank]
+                lengths[atom, rank], carried = min(held, carried), max(held, carried)
+    return lengths
+
+
+@compiled
+def _largest_change(
+    lengths: np.ndarray, numbers: np.ndarray, means: np.ndarray, spreads: np.ndarray
+) -> np.ndarray:
+    changes = np.zeros(len(numbers))
+    for atom, number in enumerate(numbers):
+        for rank in range(RANKS):
+            change = (lengths[atom, rank] - means[number, rank]) / spreads[number, rank]
+            changes[atom] = max(changes[atom], change)
+    return changes
