@@ -159,7 +159,7 @@ class UncertainCalculator(Calculator):
     @model.setter
     def model(self, model: CalibratedModel) -> None:
         own, with_stress = model.potential, model.calibrated and model.quantiles().has_stress
-        names = *own.properties, "free_energy", *BARS, CAUSE, *own.deviation_properties
+        names = *own.properties, "free_energy", *BARS, *own.deviation_properties
         self._model, self.implemented_properties = model, [*names, *[STRESS_BAR] * with_stress]
 
     @property
@@ -294,7 +294,7 @@ class UncertainCalculator(Calculator):
         """Return one property; without ``atoms``, for the attached atoms as they are now."""
         if name == STRESS_BAR and "stress" in self.implemented_properties:
             self.quantiles.require_stress()
-        if name not in self.implemented_properties:
+        if name not in self.implemented_properties and name != CAUSE:  # which is no number
             raise PropertyNotImplementedError(f"{type(self.potential).__name__} gives no {name}")
         if not allow_calculation and self.calculation_required(self._resolve(atoms), [name]):
             return None

@@ -164,9 +164,7 @@ def judge(kind: str, corpus: Models) -> dict[str, np.ndarray]:
         inside = [own for own in sets_of(corpus, output, list(SYSTEMS)) if own[1] == INSIDE]
         rises = [rise(rows, judged(rules[family], output, rows)) for family, _, rows in inside]
         points, ratio = np.mean(rises, axis=0)
-        print(
-            f"  {output} in distribution: {points:+.1f} points, and {ratio:.2f} times the pinball loss"
-        )
+        print(f"  {output} in distribution: {points:+.1f} points, {ratio:.2f} of the pinball loss")
     reached, finished = {}, {}
     for family, rule in rules.items():
         if runs := [run for _, run in runs_in(corpus, [family])]:

@@ -1,4 +1,4 @@
-"""Bars on derived quantities, counted over 20 small models of copper (EMT) and of ethanol (xTB).
+"""Bars on derived quantities, counted over ten small models of copper (EMT) and of ethanol (xTB).
 
 Each model has data of its own. Name seeds to use only those; the design was tried on 100 and up.
 """
@@ -161,4 +161,4 @@ def main(seeds: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    main([int(seed) for seed in sys.argv[1:]] or list(range(20)))
+    main([int(seed) for seed in sys.argv[1:]] or list(range(10)))

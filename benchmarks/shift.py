@@ -69,7 +69,8 @@ def outside() -> None:
         *sets, infinite = shifted_sets(calculator, name)
         stops, ends = guard_results(calculator, name, effort)
         print(
-            f"{name}, {effort}: energies {figures(sets[0])} and {infinite} infinite bars; forces {figures(sets[1])}",
+            f"{name}, {effort}: energies {figures(sets[0])} and {infinite} infinite bars;",
+            f"forces {figures(sets[1])}",
             flush=True,
         )
         energies, forces = energies + sets[0], forces + sets[1]

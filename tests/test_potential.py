@@ -58,8 +58,9 @@ def test_close_atoms_repel_and_reach_the_zbl_energy(calc):
 @pytest.mark.parametrize("distance", [3.0, 1e3, 1e9])
 def test_an_atom_that_has_flown_off_gets_finite_results(calc, distance):
     for atoms in (Atoms("Cu"), Atoms("Cu3", [[0, 0, 0], [2.3, 0, 0], [0, distance, distance]])):
-        for name in ("energy", "forces", "uncertainty", "force_uncertainty", "novelty"):
+        for name in ("energy", "forces", "force_uncertainty", "novelty"):
             assert np.isfinite(calc.get_property(name, atoms)).all()
+    assert np.isfinite(calc.get_property("uncertainty", atoms)) == (distance < 4)
 
 
 def test_energies_alone_in_float64_with_mixed_sizes(water_frames):

@@ -108,6 +108,7 @@ def test_calibrating_on_the_other_composition_bounds_it(network):
     ]
     assert 0.3 < np.median(errors) < 1.1
     assert calc.get_property("uncertainty", alloy(3, 200)) == np.inf
+    assert np.isfinite(energy_difference(calc, frames[20], alloy(4, 200)).uncertainty)
 
 
 def test_a_function_is_unbounded_only_where_it_rests_on_the_open_energy(network):
@@ -164,7 +165,7 @@ def test_python_refuses_isolated_atoms_of_another_energy_zero():
 
 
 class Pair(Calculator):
-    """Two atoms that repel, and attract as charges of this product do; beyond ``reach``, nothing."""
+    """Two atoms with a repulsion and this product of charges. Beyond ``reach`` it is flat."""
 
     implemented_properties = ("energy", "forces")
 
@@ -240,19 +241,48 @@ def test_a_desorbing_molecule_and_a_slabs_images_do_not_stop_a_guard():
         assert Guard(tolerance=1e6).objection(atoms) is None
 
 
-@pytest.mark.parametrize(
-    ("formulas", "charged"),
-    [
-        *(
-            (pair, True)
-            for pair in ("Na Cl", "NH4 CH3COO", "H3O OH", "Ca SO4", "Mg O", "Na Na15Cl16")
-        ),
-        *(
-            (pair, False)
-            for pair in ("H2O H2O", "Cu36 CO", "Cu36OH H", "Na Na", "K Cs", "NaCl NaCl")
-        ),
-        *((pair, False) for pair in ("Mg16O16 H2O", "Na16 O2", "Ar Cl", "HF CO2", "C2H5O H")),
-    ],
+def test_data_on_other_fragments_do_not_bound_a_pair_of_ions():
+    def both(r):
+        return labelled(salt(min(r, 2 + r / 10)), Pair(1)), labelled(
+            Atoms("LiF", salt(r).positions), Pair(0)
+        )
+
+    frames = [atoms for r in np.random.default_rng(SEED).uniform(2, 10, 40) for atoms in both(r)]
+    calc = UncertainCalculator(CalculatorPotential(Pair(0, reach=5.5)))
+    with warnings.catch_warnings(action="ignore", category=NearCopiesWarning):
+        calc.calibrate(frames[:40], frames[40:])
+    assert np.isfinite(calc.get_property("uncertainty", Atoms("LiF", salt(6).positions)))
+    assert calc.get_property("uncertainty", salt(6)) == np.inf
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1], [1, 2, 0]])
+def test_a_spectator_does_not_hide_a_change_in_the_gap_between_ions(order):
+    calc = short_sighted(1, 5)
+    near, far = ((salt(r) + Atoms("Na", [(40, 0, 0)]))[order] for r in (6, 12))
+    assert energy_difference(calc, far, near).uncertainty == np.inf
+
+
+def test_neutral_fragments_cancel_but_for_their_dipoles(calc):
+    near, far = (Atoms("Cu2", salt(r).positions) for r in (5.6, 9))
+    assert calc.get_property("uncertainty", far) == np.inf
+    assert 0.01 < energy_difference(calc, far, near).uncertainty < 0.1
+
+
+def test_a_cohesive_energy_is_covered_without_an_isolated_atom(calc):
+    atom, crystal = Atoms("Cu"), bulk("Cu", a=3.62)
+    found = energy_difference(calc, atom, crystal)
+    truth = EMT().get_potential_energy(atom) - EMT().get_potential_energy(crystal)
+    assert abs(found.value - truth) < found.uncertainty < np.inf
+
+
+IONS = "Na Cl, NH4 CH3COO, H3O OH, Ca SO4, Mg O, Na Na15Cl16, Cl Na16Cl15, MgH12O6 Cl, C2H10N2 SO4"
+NEUTRAL = (
+    "H2O H2O, Cu36 CO, Cu36OH H, Na Na, K Cs, NaCl NaCl, Mg16O16 H2O, Na16 O2, Ar Cl, HF CO2, "
+    "C2H5O H, Cu8O4H NO, Pt8 NO OH, Ti16O32H OH, Si32H CH3, C32H OH, Pt8 H2O2"
 )
-def test_which_fragments_may_be_ions(formulas, charged):
-    assert may_be_ions([Atoms(formula).numbers for formula in formulas.split()]) == charged
+
+
+@pytest.mark.parametrize("formulas", f"{IONS}, {NEUTRAL}".split(", "))
+def test_which_fragments_may_be_ions(formulas):
+    fragments = [Atoms(formula).numbers for formula in formulas.split()]
+    assert may_be_ions(fragments) == (formulas in IONS.split(", "))

@@ -119,7 +119,11 @@ def _waves(width: int) -> np.ndarray:
 
 
 def _could_be_drawn(results: Results, weights: np.ndarray) -> bool:
-    if weights.tolist() != [1, -1] or results.bars.out_of_distribution.any():
+    if (
+        weights.tolist() != [1, -1]
+        or results.bars.out_of_distribution.any()
+        or results.bars.open_parts
+    ):
         return False
     first, second = results.frames
     alike = len(first) == len(second) and np.median(abs(first.positions - second.positions)) < 0.01

@@ -30,12 +30,13 @@ def structure_keys(frames: Iterable[Atoms]) -> np.ndarray:
 def shape_key(atoms: Atoms) -> bytes:
     """Return a name that a moved, turned, reordered or repeated copy of the structure shares.
 
-    Unlike `structure_keys`, it sees only atoms within 5 Å of each other.
+    Unlike `structure_keys`, it sees only atoms within 5 Å of each other, and a molecule's extent.
     """
     pairs, orders = find_pairs(atoms, 5.0), np.arange(2, 6)
     weights = np.sqrt(atoms.numbers[pairs.ends].prod(axis=1)) / len(atoms)
     sums = weights @ (1 - pairs.distances()[:, None] / 5.0) ** orders
-    return np.round(np.log(np.append(sums, np.mean(atoms.numbers**2)) + 1e-3), 6).tobytes()
+    extent = 0.0 if atoms.pbc.any() else atoms.positions.var(axis=0).sum()
+    return np.round(np.log(np.r_[sums, np.mean(atoms.numbers**2), extent] + 1e-3), 6).tobytes()
 
 
 def twins(frames: Sequence[Atoms]) -> int:

@@ -12,7 +12,7 @@ from ase_uq.errors import InputError, ModelFileError
 from ase_uq.potentials.base import Potential, State, Supplied
 from ase_uq.potentials.probes import Probes
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
-from ase_uq.uncertainty.conformal.quantile import scores_needed
+from ase_uq.uncertainty.conformal.quantile import conformal_quantile, scores_needed
 from ase_uq.uncertainty.conformal.quantiles import Quantiles
 from ase_uq.uncertainty.conformal.scores import CalibrationErrors
 from ase_uq.uncertainty.groups import GROUPS, Grouping, grouping_from_state
@@ -73,18 +73,23 @@ class Calibration:
         )
         return [crossed] * self.crossed + ([teacher_note(self.teacher)] if self.teacher else [])
 
-    def speaks_for(self, counts: np.ndarray) -> bool:
-        """Tell whether most of its structures have the composition of these counts (119,).
+    def error_at(self, counts: np.ndarray) -> float:
+        """Return the energy bar in eV that the structures of this very composition give alone.
 
-        Its errors then hold whatever the training set left open, as after an audit.
+        It holds whatever the training set left open, as after an audit. With too few such
+        structures, it is infinite. ``counts`` (119,) are the atoms of each element.
         """
-        return bool(np.allclose(counts / counts.sum(), self._usual_composition))
+        errors, alpha = self.errors, self.settings.alpha
+        alike = abs(self._compositions - counts / counts.sum()).max(axis=1) < 1e-9
+        if alike.sum() < scores_needed(alpha):
+            return np.inf
+        return counts.sum() * conformal_quantile(
+            (errors.energy_errors / errors.sizes)[alike], alpha
+        )
 
     @cached_property
-    def _usual_composition(self) -> np.ndarray:
-        shares = self.errors.counts() / self.errors.sizes[:, None]
-        distinct, times = np.unique(shares.round(12), axis=0, return_counts=True)
-        return distinct[times.argmax()] * (2 * times.max() > len(shares))
+    def _compositions(self) -> np.ndarray:
+        return self.errors.counts() / self.errors.sizes[:, None]
 
     def quantiles_by_group(self, potential: Potential, settings: Settings) -> GroupQuantiles:
         pooled = self.quantiles(potential, settings)

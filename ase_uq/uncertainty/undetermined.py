@@ -1,13 +1,13 @@
-"""The part of an energy that the data leave open: a new composition, or fragments far apart.
+"""The part of an energy that the data leave open: a new composition, far fragments, a free atom.
 
-It is infinite unless something bounds it. Neither changes a force, and either can cancel in a
+It is infinite unless something bounds it. None changes a force, and each can cancel in a
 difference.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,8 @@ from ase_uq.uncertainty.training_set import surroundings_reach
 
 BOND_ENERGY = 1.0
 """eV by which an atom's energy may be off, if only an isolated atom fixes its element's."""
+COHESIVE_ENERGY = 5.0
+"""eV by which a free atom's energy may be off, if the data have none."""
 
 
 class Open(NamedTuple):
@@ -44,36 +46,38 @@ class Undetermined:
 
     def of_structures(self) -> dict[int, Open]:
         """Return the open parts that are not zero, by the structure's index."""
-        signals, parts = self._signals, {}
-        if self._by_composition:
-            for index in self._compositions.unlike_bonded(signals.counts):
-                counts = signals.counts[index]
-                if not self._calibration.speaks_for(counts):
-                    parts[index] = self._of_counts(counts, counts * self._bonded(index))
+        signals, parts = self._signals, self._of_lone_atoms()
+        for index in self._compositions.unlike_bonded(signals.counts) * self._by_composition:
+            part = self._of_composition(signals.counts[[index]], np.ones(1), [index])
+            parts[index] = parts.get(index, Open()) | part
         for index, structure in signals.apart.items():
             parts[index] = parts.get(index, Open()) | self.of_fragments(structure)
         return parts
 
     def of_sum(self, weights: np.ndarray) -> Open:
         """Return the open part of the sum of the energies with these weights (S,)."""
-        total, counts = Open(), self._signals.counts
+        signals, total = self._signals, Open()
         if self._by_composition:
-            bonded = weights * list(map(self._bonded, range(len(weights))))
-            total = self._of_counts(weights @ counts, bonded @ counts)
-        net, alike = Counter[Hashable](), {}
-        for index, structure in self._signals.apart.items():
-            net[key := structure.key()] += weights[index]
-            alike[key] = structure
-        for key, weight in net.items():
-            if abs(weight) > ROUNDING:
-                part = self.of_fragments(alike[key])
-                total |= Open(abs(weight) * part.size, part.cause)
+            total = self._of_composition(signals.counts, weights, range(len(weights)))
+        lone = Counter[int]()
+        for index in self._of_lone_atoms():
+            lone[signals.frames[index].numbers[0]] += weights[index]
+        total |= Open(COHESIVE_ENERGY * sum(map(abs, lone.values())))
+        alike = defaultdict(list)
+        for index, structure in signals.apart.items():
+            alike[structure.key()].append(index)
+        for rows in alike.values():
+            if abs(net := weights[rows].sum()) > ROUNDING:
+                part = self.of_fragments(signals.apart[rows[0]])
+                total |= Open(abs(net) * part.size, part.cause)
+            else:
+                total |= Open(abs(weights[rows] @ [signals.apart[i].dipolar_energy for i in rows]))
         return total
 
     def of_fragments(self, structure: Apart) -> Open:
         if np.isfinite(bound := self._calibration.interactions.bound(structure)):
             return Open(bound)
-        names = list(dict.fromkeys(structure.formulas()))
+        names = list(dict.fromkeys(sorted(structure.formulas)))
         listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
         kind = "fragments that may be charged" if structure.charged else "fragments"
         return Open(
@@ -82,17 +86,31 @@ class Undetermined:
             "and the calibration data do not bound their interaction",
         )
 
-    def _bonded(self, index: int) -> bool:
-        return not is_free_atom(self._signals.frames[index])
+    def _of_lone_atoms(self) -> dict[int, Open]:
+        """No bonded structure tells the energy of a free atom."""
+        signals = self._signals
+        if 1 in signals.training.references["cells"].counts:
+            return {}
+        return {
+            index: Open(COHESIVE_ENERGY)
+            for index, atoms in enumerate(signals.frames)
+            if is_free_atom(atoms) and atoms.numbers[0] not in signals.potential.lone_elements
+        }
 
-    def _of_counts(self, net: np.ndarray, bonded: np.ndarray) -> Open:
-        """Both are element counts (119,); the second leaves isolated atoms out."""
-        if self._compositions.undetermined(net).any():
-            present = np.flatnonzero(abs(net) > ROUNDING)
-            formula = " ".join(f"{chemical_symbols[z]}{net[z]:.4g}" for z in present)
-            return Open(
-                np.inf,
-                f"the composition {formula} is no combination of those in the training data, so "
-                "they do not fix its energy",
-            )
-        return Open(BOND_ENERGY * float(self._compositions.only_by_lone_atoms(bonded)))
+    def _of_composition(self, counts: np.ndarray, weights: np.ndarray, rows: Sequence[int]) -> Open:
+        """For the sum of the structures in these rows, which have these counts (rows, 119)."""
+        spanned, net = self._compositions, weights @ counts
+        if not spanned.undetermined(net).any():
+            bonded = weights * [not is_free_atom(self._signals.frames[row]) for row in rows]
+            return Open(BOND_ENERGY * float(spanned.only_by_lone_atoms(bonded @ counts)))
+        outside = spanned.undetermined(counts).any(axis=1) & (weights != 0)
+        seen = abs(weights[outside]) @ list(map(self._calibration.error_at, counts[outside]))
+        if np.isfinite(seen):
+            return Open(float(seen))
+        present = np.flatnonzero(abs(net) > ROUNDING)
+        formula = " ".join(f"{chemical_symbols[z]}{net[z]:.4g}" for z in present)
+        return Open(
+            np.inf,
+            f"the composition {formula} is no combination of those in the training data, so "
+            "they do not fix its energy",
+        )

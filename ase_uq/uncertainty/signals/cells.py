@@ -93,7 +93,7 @@ class Cells(Reference):
 @compiled
 def _different(values: np.ndarray) -> int:
     ordered = np.sort(values)
-    return 1 + np.count_nonzero(ordered[1:] - ordered[:-1] > 1e-7)
+    return 1 + int(np.count_nonzero(ordered[1:] - ordered[:-1] > 1e-7))
 
 
 def _width(atoms: Atoms) -> float:

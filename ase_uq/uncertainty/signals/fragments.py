@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -19,7 +22,9 @@ from ase_uq.uncertainty.training_set import surroundings_reach
 
 COULOMB = units.Hartree * units.Bohr
 """eV Å, between two unit charges."""
-MOST_MEASURED = 16
+DIPOLE = 0.5
+"""e Å: that of a polar molecule."""
+MOST_MEASURED = 8
 """Fragments of one structure whose gaps are measured."""
 NO_CHARGE = 0.1
 """Data show that there is no interaction if they bound the product of the charges by this."""
@@ -36,20 +41,46 @@ class Apart:
         self.loose_atom = int(self._fragments[0][0])
         """An atom of the smallest."""
 
+    @cached_property
     def formulas(self) -> list[str]:
-        return sorted(self._atoms.symbols[rows].get_chemical_formula() for rows in self._fragments)
+        return [self._atoms.symbols[rows].get_chemical_formula() for rows in self._fragments]
+
+    @property
+    def kind(self) -> int:
+        """Data on one kind say nothing of another. All neutral fragments are of one kind."""
+        return zlib.crc32(" ".join(sorted(set(self.formulas))).encode()) if self.charged else 0
+
+    @property
+    def gap(self) -> float:
+        """The Å that must be bridged to join all fragments."""
+        from scipy.sparse.csgraph import minimum_spanning_tree
+
+        return float(minimum_spanning_tree(self._gaps).max())
+
+    @property
+    def dipolar_energy(self) -> float:
+        """About the most eV by which neutral fragments attract or repel each other."""
+        return float(2 * COULOMB * DIPOLE**2 * np.sum(self._gaps[self._gaps > 0] ** -3))
 
     def key(self) -> tuple[object, ...]:
-        """Return what structures share whose unknown interaction is the same."""
-        return *self.formulas(), self.charged and round(COULOMB / self.gap(), 2)
+        """Return what structures share whose unknown interaction is the same, or nearly so."""
+        pairs = zip(*np.nonzero(self._gaps), strict=True) if self.charged else ()
+        coulombs = [
+            (*sorted((self.formulas[i], self.formulas[j])), round(COULOMB / self._gaps[i, j], 2))
+            for i, j in pairs
+        ]
+        return *sorted(self.formulas), *sorted(coulombs)
 
-    def gap(self) -> float:
-        """Return the Å between the loneliest fragment and the nearest atom outside it."""
-        atoms, gaps = self._atoms, []
-        for rows in self._fragments[:-1][:MOST_MEASURED]:
-            inside, outside = atoms.positions[rows], np.delete(atoms.positions, rows, axis=0)
-            gaps.append(get_distances(inside, outside, atoms.cell, atoms.pbc)[1].min())
-        return float(max(gaps))
+    @cached_property
+    def _gaps(self) -> np.ndarray:
+        """(F, F), upper triangular: the Å between fragments. The largest ones count as one."""
+        atoms, parts = self._atoms, self._fragments[:MOST_MEASURED]
+        parts[-1] = np.concatenate(self._fragments[len(parts) - 1 :])
+        gaps = np.zeros((len(parts), len(parts)))
+        for i, j in combinations(range(len(parts)), 2):
+            ends = atoms.positions[parts[i]], atoms.positions[parts[j]]
+            gaps[i, j] = get_distances(*ends, atoms.cell, atoms.pbc)[1].min()
+        return gaps
 
 
 @signal
@@ -82,55 +113,54 @@ class Gaps(NamedTuple):
 
     widths: np.ndarray
     """`Apart.gap`, or zero for a structure that is whole."""
-    charged: np.ndarray
+    kinds: np.ndarray
 
     @classmethod
     def of(cls, signals: Signals) -> Gaps:
-        gaps = cls(np.zeros(len(signals.frames)), np.zeros(len(signals.frames), dtype=bool))
+        gaps = cls(np.zeros(len(signals.frames)), np.zeros(len(signals.frames), dtype=np.int64))
         for index, structure in signals.apart.items():
-            gaps.widths[index], gaps.charged[index] = structure.gap(), structure.charged
+            gaps.widths[index], gaps.kinds[index] = structure.gap, structure.kind
         return gaps
 
 
 @dataclass(frozen=True)
 class Interactions(NamedArrays):
-    """What calibration showed of far fragments. Each is (2,): for neutral ones, and for ions."""
+    """What calibration showed of far fragments, for each of K kinds."""
 
-    widest: np.ndarray
-    """The widest gap in Å, or zero if there was none."""
-    within: np.ndarray
-    """The energy error in eV that nine in ten of those structures stay under."""
-    beyond: np.ndarray
-    """What a wider gap can add to it, in eV; infinite unless the data show no interaction."""
+    kinds: np.ndarray
+    """(K,): `Apart.kind`."""
+    bounds: np.ndarray
+    """(K, 3): the widest gap in Å; the energy error in eV that nine in ten of those structures stay
+    under; and what a wider gap can add to it, which is infinite unless they show no interaction."""
 
     @classmethod
     def of(cls, gaps: Gaps, residuals: np.ndarray) -> Self:
         """``residuals`` (S,) are the signed energy errors in eV."""
-        known = cls.none()
-        for kind in (0, 1):
-            if (chosen := (gaps.widths > 0) & (gaps.charged == kind)).any():
-                errors, potentials = residuals[chosen], COULOMB / gaps.widths[chosen]
-                known.widest[kind] = gaps.widths[chosen].max()
-                known.within[kind] = np.quantile(abs(errors), 0.9, method="higher")
-                # The model is flat out there, so any Coulomb energy would show in its errors.
-                if chosen.sum() > 2 and np.ptp(errors) < NO_CHARGE * np.ptp(potentials):
-                    known.beyond[kind] = np.ptp(errors) / np.ptp(potentials) * potentials.min()
-        return known
+        kinds = np.unique(gaps.kinds[gaps.widths > 0])
+        bounds = np.full((len(kinds), 3), np.inf)
+        for row, kind in zip(bounds, kinds, strict=True):
+            chosen = (gaps.widths > 0) & (gaps.kinds == kind)
+            errors, coulombs = residuals[chosen], COULOMB / gaps.widths[chosen]
+            row[:2] = gaps.widths[chosen].max(), np.quantile(abs(errors), 0.9, method="higher")
+            # The model is flat out there, so any Coulomb energy would show in its errors.
+            if len(errors) > 2 and np.ptp(errors) < NO_CHARGE * np.ptp(coulombs):
+                row[2] = np.ptp(errors) / np.ptp(coulombs) * coulombs.min()
+        return cls(kinds, bounds)
 
     @classmethod
     def none(cls) -> Self:
-        return cls(np.zeros(2), np.zeros(2), np.full(2, np.inf))
+        return cls(np.empty(0, np.int64), np.empty((0, 3)))
 
     def bound(self, structure: Apart) -> float:
         """Return the eV by which the interaction may put the energy off."""
-        kind = int(structure.charged)
-        seen = self.widest[kind] and structure.gap() <= self.widest[kind]
-        return float(self.within[kind] + (0.0 if seen else self.beyond[kind]))
+        for widest, within, beyond in self.bounds[self.kinds == structure.kind]:
+            return float(within if structure.gap <= widest else within + beyond)
+        return np.inf
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        widest, within = (checked(arrays, name, (2,)) for name in ("widest", "within"))
-        return cls(widest, within, checked(arrays, "beyond", (2,), finite=False))
+        kinds = checked(arrays, "kinds", (None,), "i")
+        return cls(kinds, checked(arrays, "bounds", (len(kinds), 3), finite=False))
 
 
 def _firsts(signals: Signals, ends: np.ndarray) -> np.ndarray:
