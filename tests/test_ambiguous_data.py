@@ -36,10 +36,9 @@ def outcar_that_gave_up(text):
 def test_an_unconverged_vasp_step_is_reported(data, tmp_path, name, edit):
     assert read_dataset(data / "formats" / name)[0].info["converged"] is True
     sources = [edited(data, name, tmp_path, edit), data / "formats" / name]
-    with pytest.warns(AseUqWarning, match="frame 0 did not converge.*--skip-unconverged"):
-        assert [atoms.info["converged"] for atoms in read_dataset(sources)] == [False, True]
-    with pytest.warns(AseUqWarning, match="left out"):
-        assert len(read_dataset(sources, skip_unconverged=True)) == 1
+    with pytest.warns(AseUqWarning, match="frame 0 did not converge.*left out"):
+        assert [atoms.info["converged"] for atoms in read_dataset(sources)] == [True]
+    assert len(read_dataset(sources, accept_labels=True)) == 2
 
 
 @pytest.mark.parametrize("name", ["ir_re_vasprun.xml", "gaas_OUTCAR.gz"])

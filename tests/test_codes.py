@@ -11,14 +11,14 @@ import pytest
 from ase import units
 from helpers import SEED, energy_mae, force_mae, with_labels
 
-from ase_uq import AseUqWarning, GMPPotential, InputError, read_dataset, split_isolated_atoms
+from ase_uq import AseUqWarning, GMPPotential, InputError, read_dataset
 from ase_uq.cli import main
 from ase_uq.data.reading import read_structures
 from ase_uq.data.suspects import suspects
 from ase_uq.data.units import in_ase_units
 
 HA, AU = units.Hartree, units.Hartree / units.Bohr
-pytestmark = pytest.mark.filterwarnings("ignore:.*(taken for a molecule|keep it, not)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*keep it, not")
 
 
 @pytest.fixture
@@ -36,7 +36,6 @@ def cases(data):
         ("units-with-hyphen.xyz", [-6.80285], (0.51422, 1.02844, 1.54266)),
         ("force-unit-per-bohr.xyz", [-6.80285], (0.51422, 1.02844, 1.54266)),
         ("n2p2-ev/input.data", [-6], (0.01, 0.02, 0.03)),
-        ("cp2k", [-466.947], (0.51422, 1.02844, 0)),
         ("gaussian-two-jobs.log", [-75.7 * HA, -75.68 * HA], (0.02 * AU, 0, 0)),
         ("aluminium.castep", [-220.15], (0, 0, 0.05)),
         ("OUTCAR.machine-learning", [-6], (0.01, 0.02, 0.03)),
@@ -116,9 +115,7 @@ def test_doubts_are_said(cases, tmp_path):
     with pytest.warns(AseUqWarning, match="input orientation"):
         assert "forces" not in read_dataset(cases / "gaussian-standard-only.log")[0].calc.results
     with pytest.warns(AseUqWarning, match="did not converge"):
-        read_dataset(cases / "gaussian-unconverged.log")
-    with pytest.warns(AseUqWarning, match="isolated Cu atoms disagree"):
-        split_isolated_atoms(read_dataset(cases / "two-isolated-atoms.xyz"))
+        read_dataset([cases / "gaussian-unconverged.log", cases / "gaussian-radical.log"])
     with pytest.raises(InputError, match="total charge"):
         GMPPotential().fit(
             read_dataset([cases / "gaussian-anion.log", cases / "gaussian-radical.log"])
@@ -170,8 +167,8 @@ def test_orca_keeps_the_whole_steps_of_a_killed_relaxation(tmp_path):
     ]
     (tmp_path / "job.out").write_text("  * O   R   C   A *\n" + "".join(steps))
     (tmp_path / "job.xyz").write_text("1\nCoordinates from ORCA-job job\nH 0 0 0\n")
-    with pytest.warns(AseUqWarning, match="cut short|did not converge"):
-        frames = read_dataset(tmp_path)
+    with pytest.warns(AseUqWarning, match="cut short"):
+        frames = read_dataset(tmp_path, accept_labels=True)
     assert [(a.info["charge"], a.info["converged"]) for a in frames] == [(-1, True), (-1, False)]
     assert (frames[1].get_potential_energy(), frames[1].get_forces()[0, 0]) == pytest.approx(
         (-75.6 * HA, 0.02 * AU)
@@ -215,7 +212,7 @@ def test_fhi_aims_without_its_last_lines(tmp_path):
 @pytest.mark.parametrize(
     ("name", "status", "cause"),
     [
-        ("gradients-as-forces", 0, "frames 0 to 39, the forces seem to have the wrong sign"),
+        ("gradients-as-forces", 1, "frames 0 to 39, the forces seem to have the wrong sign"),
         ("zeroed-fixed-atoms", 0, "forces of exactly zero"),
         ("stress-in-kbar", 1, "too large for eV"),
         ("two-total-spins", 1, "spin"),

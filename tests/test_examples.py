@@ -15,8 +15,6 @@ def test_drop_in_calculator_then_guarded_md(run_example, capsys):
     assert re.search("300 K: finished.*\n5000 K: stopped", capsys.readouterr().out)
 
 
-# A model trained so briefly can be ten bars off on a correct label, and then rightly says so.
-@pytest.mark.filterwarnings("ignore:the energy of job .* from the model's")
 def test_the_fluorine_loop(run_example):
     results = run_example("learn_fluorine.py", "400")
     assert results["evaluation"].energy.mae < 0.3

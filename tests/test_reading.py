@@ -10,7 +10,7 @@ from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
 from helpers import SEED, with_labels
 
-from ase_uq import AseUqWarning, InputError, read_dataset, split_isolated_atoms
+from ase_uq import InputError, read_dataset, split_isolated_atoms
 
 KCAL = units.kcal / units.mol
 WATER = """3
@@ -130,10 +130,10 @@ def test_bad_files_name_the_cause(tmp_path, info, edit, message):
 
 def test_a_key_settles_an_ambiguous_file_and_a_wrong_one_is_reported(tmp_path):
     path = water(tmp_path / "w.xyz", "energy=-14.2 free_energy=-14.3 REF_energy=-15")
-    with pytest.warns(AseUqWarning, match="'forces' is taken with 'REF_energy', but may belong"):
-        results = read_dataset(path, energy_key="REF_energy")[0].calc.results
+    with pytest.raises(InputError, match="'forces' may belong to 'energy'"):
+        read_dataset(path, energy_key="REF_energy")
+    results = read_dataset(path, energy_key="REF_energy", forces_key="forces")[0].calc.results
     assert results.keys() == {"energy", "forces"}
-    read_dataset(path, energy_key="REF_energy", forces_key="forces")
     assert read_dataset(path, energy_key="energy")[0].calc.results["free_energy"] == -14.3
     with pytest.raises(InputError, match="forces label 'F' is missing"):
         read_dataset(path, energy_key="energy", forces_key="F")

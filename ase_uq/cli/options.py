@@ -56,7 +56,9 @@ def add_labels(parser: argparse.ArgumentParser) -> None:
         "--theory", metavar="LEVEL", help="take only frames of this level, such as PBE, or 'any'"
     )
     group.add_argument(
-        "--skip-unconverged", action="store_true", help="leave out unconverged steps"
+        "--accept-labels",
+        action="store_true",
+        help="take labels as they are, even if they look wrong or did not converge",
     )
     add_elements(parser)
 
@@ -74,7 +76,7 @@ def read_labelled(source: Any, arguments: argparse.Namespace, required: bool = T
 
 
 def label_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("energy_key", "forces_key", "stress_key", "energy_unit", "theory", "skip_unconverged")
+    names = ("energy_key", "forces_key", "stress_key", "energy_unit", "theory", "accept_labels")
     return {name: getattr(arguments, name) for name in (*names, "elements")}
 
 

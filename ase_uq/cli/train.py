@@ -105,7 +105,6 @@ def run(arguments: argparse.Namespace) -> None:
 
     frames = options.read_labelled(arguments.data, arguments)
     check_one_state(data=frames)
-    _warn_of_suspects(frames, arguments.stress_weight != 0)
     frames, free_atoms = split_isolated_atoms(frames)
     if arguments.base:
         return _correct(frames, arguments)
@@ -220,21 +219,6 @@ def _correct(frames: list[Atoms], arguments: argparse.Namespace) -> None:
 
 def _note(message: str) -> None:
     warnings.warn(message, AseUqWarning, stacklevel=2)
-
-
-def _warn_of_suspects(frames: list[Atoms], with_stress: bool) -> None:
-    from ase_uq.data.suspects import huge_stresses, isolated_conflicts, listed, suspects
-
-    huge, stressed = huge_stresses(frames), sum("stress" in a.calc.results for a in frames)
-    if with_stress and len(huge) > stressed / 2:
-        raise InputError(
-            f"in {listed(huge)}, the stress is too large for eV/Å³. State its unit with a key such "
-            "as stress_unit=kbar (VASP's also has the other sign), or pass --stress-weight 0"
-        )
-    later = set(isolated_conflicts(frames))  # taking them out says so
-    for text in suspects(frames):
-        if text not in later:
-            _note(text)
 
 
 def _warn_of_missed_forces(frames: list[Atoms]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,11 +12,18 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import all_properties
 
-from ase_uq.data.labels import LABELS, WEIGHTS, attached_results, checked_labels, is_prediction
+from ase_uq.data.labels import (
+    ACCEPTED,
+    LABELS,
+    WEIGHTS,
+    attached_results,
+    checked_labels,
+    is_prediction,
+)
 from ase_uq.data.properties import OWN_PROPERTIES
 from ase_uq.data.theory import MIX_ACCEPTED
 from ase_uq.data.units import stated_units
-from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.errors import InputError
 
 # The quantity, alone or with one word before or after it: REF_energy, forces_xtb, TotEnergy.
 _WORDS = {
@@ -89,7 +95,8 @@ def label_keys(atoms: Atoms) -> list[str]:
 def stored_keys(atoms: Atoms) -> list[str]:
     """Return the names of everything that the frame holds besides its geometry."""
     names = {**attached_results(atoms), **atoms.info, **atoms.arrays}
-    return [str(name) for name in names if name not in ("numbers", "positions", MIX_ACCEPTED)]
+    unlisted = "numbers", "positions", MIX_ACCEPTED, ACCEPTED
+    return [str(name) for name in names if name not in unlisted]
 
 
 def is_virial(key: str) -> bool:
@@ -97,16 +104,11 @@ def is_virial(key: str) -> bool:
     return "virial" in key.lower() and "stress" not in key.lower()
 
 
-def has_converged(atoms: Atoms) -> bool:
-    """Tell whether the frame's calculation converged, as far as its keys say."""
-    return str(atoms.info.get("converged")).lower() not in ("false", "f", "0")
-
-
 def without_labels(atoms: Atoms) -> Atoms:
     """Return a copy with nothing that was computed for it, which a move would make wrong."""
     copy = atoms.copy()
     stale = {*label_keys(atoms), *all_properties, *OWN_PROPERTIES} - {"charge"}
-    stale |= {"trusted", "converged", "energy_unit", "labelled_by_model"}
+    stale |= {"trusted", "converged", "energy_unit", "labelled_by_model", ACCEPTED}
     stale |= {key for key, _ in stated_units(atoms.info).values()} | {*WEIGHTS, "config_weight"}
     for holder in (copy.info, copy.arrays):
         for key in [
@@ -162,23 +164,26 @@ def _beside(energy_key: str | None, keys: dict[str, str], energies: dict[str, st
 def _is_stray(
     key: str, sources: dict[str, str], spelled: dict[str, dict[str, str]], stored: Mapping[str, Any]
 ) -> bool:
-    """Tell whether plain forces or a plain stress belong to a plain energy that was not chosen."""
+    """Tell whether plain forces or a plain stress belong to a plain energy that was not chosen.
+
+    Where they may belong to either, they are refused until the user names them.
+    """
     energies, chosen = spelled["energy"], sources.get("energy", "")
     plain = [own for own, word in energies.items() if not word]
     if (spelled["forces"] | spelled["stress"]).get(key, "energy") or not energies.get(chosen):
         return False
     if not plain or np.allclose(stored[plain[0]], stored[chosen], rtol=0, atol=1e-6):
         return False
-    if spelled["forces"].get(sources.get("forces", "")) and "" in spelled["forces"].values():
-        return True  # the plain forces have lost too
+    if key in spelled["stress"]:
+        if "forces" in sources and not spelled["forces"].get(sources["forces"], "named"):
+            return False  # the user has said that the plain forces go with this energy
+        if "" in spelled["forces"].values():
+            return True  # the plain forces have lost too
     flag = "forces" if key in spelled["forces"] else "stress"
-    warnings.warn(
-        f"{key!r} is taken with {chosen!r}, but may belong to {plain[0]!r}. If it is right, say "
-        f"so with {flag}_key= (--{flag}-key); if not, remove it",
-        AseUqWarning,
-        stacklevel=2,
+    raise InputError(
+        f"{key!r} may belong to {plain[0]!r}, and not to {chosen!r}. If it goes with {chosen!r}, "
+        f"say so with {flag}_key= (--{flag}-key); if not, remove it"
     )
-    return False
 
 
 def _free_energy_key(energy_key: str, stored: Mapping[str, Any]) -> str | None:

@@ -15,8 +15,17 @@ from typing import Any
 from ase import Atoms
 
 from ase_uq.data.formats import files_in, stream_frames
-from ase_uq.data.keys import LabelKeys, find_labels, has_converged, is_virial, stored_keys
-from ase_uq.data.labels import LABELS, attached_results, check_structure, naming, with_results
+from ase_uq.data.keys import LabelKeys, find_labels, is_virial, stored_keys
+from ase_uq.data.labels import (
+    ACCEPTED,
+    LABELS,
+    attached_results,
+    check_structure,
+    is_left_out,
+    naming,
+    with_results,
+)
+from ase_uq.data.suspects import listed, refuse, stored_faults
 from ase_uq.data.theory import ANY, accept_mixture, mixture, of_level
 from ase_uq.data.units import ASSUMED, in_ase_units, in_ev, stated_units, unit_by_size
 from ase_uq.errors import AseUqWarning, InputError
@@ -36,7 +45,7 @@ def read_dataset(
     stress_key: str | None = None,
     energy_unit: str | None = None,
     theory: str | None = None,
-    skip_unconverged: bool = False,
+    accept_labels: bool = False,
     require_labels: bool = True,
     on_error: ErrorHandler | None = None,
     elements: Sequence[str] | None = None,
@@ -56,11 +65,12 @@ def read_dataset(
     theory
         Frames from two levels of theory are refused. Name a level, such as ``"PBE"``, to take the
         frames that state it, or pass ``"any"`` to take all.
-    skip_unconverged
-        Leave out steps that did not converge, and other frames whose ``converged`` key is
-        false. Otherwise they are kept, with a warning.
+    accept_labels
+        Take every label as it is, here and in all later steps. Otherwise frames that did not
+        converge are left out, and labels that cannot be right are refused.
     require_labels
-        Refuse a frame without an energy. Forces and stress may always be missing.
+        Refuse a frame without an energy. Forces and stress may always be missing. Without this,
+        all structures are kept, and their labels are checked only where they are used.
     on_error
         Called with the error and the frame (None for a whole file) instead of raising; the frame
         or file is then left out.
@@ -80,14 +90,16 @@ def read_dataset(
     used: set[str] = set()
     for prefix, batch in _batches(source, on_error, elements):
         raw, results, origins, places = [], [], [], []
-        failed = {index for index, atoms in enumerate(batch) if not has_converged(atoms)}
+        for atoms in batch if accept_labels else ():
+            atoms.info[ACCEPTED] = True
+        failed = {i for i, atoms in enumerate(batch) if require_labels and is_left_out(atoms)}
         if failed and not on_error:
-            _warn_of_unconverged(prefix, failed, skip_unconverged)
+            _note_unconverged(prefix, failed)
         for index, atoms in enumerate(batch):
-            if index in failed and skip_unconverged:
+            if index in failed and not on_error:
                 continue
             with _reported(on_error, atoms), naming(f"{prefix}frame {index}"):
-                if index in failed and on_error:
+                if index in failed:
                     raise InputError("it did not converge")
                 check_structure(atoms)
                 labels, sources = find_labels(atoms, keys)
@@ -109,7 +121,7 @@ def read_dataset(
     if not frames:
         if on_error:
             return []
-        raise InputError("there are no structures to read")
+        raise InputError("there are no structures to read, or none that converged")
     for name, key in vars(keys).items():
         if key is not None and name not in used and (used or require_labels):
             raise InputError(_missing(name, key, frames[0]))
@@ -119,6 +131,8 @@ def read_dataset(
         accept_mixture(frames)
     elif reason := mixture(frames):
         raise InputError(reason)
+    if require_labels:
+        refuse(stored_faults(frames), frames)
     return frames
 
 
@@ -138,11 +152,10 @@ def stream_structures(
         yield from stream_frames(file, file in given, elements)
 
 
-def _warn_of_unconverged(prefix: str, indices: set[int], skipped: bool) -> None:
-    fate = "left out" if skipped else "kept, unless skip_unconverged=True (--skip-unconverged)"
+def _note_unconverged(prefix: str, indices: set[int]) -> None:
     warnings.warn(
-        f"{prefix}frame {min(indices)} did not converge electronically ({len(indices)} in all). "
-        f"Such frames are {fate}",
+        f"{prefix}{listed(sorted(indices))} did not converge electronically. Such frames are left "
+        "out, unless accept_labels=True (--accept-labels)",
         AseUqWarning,
         stacklevel=3,
     )

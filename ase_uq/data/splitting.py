@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.labels import as_example, as_frames, loss_weights
-from ase_uq.data.suspects import isolated_conflicts
+from ase_uq.data.labels import as_example, as_frames, is_accepted, loss_weights
+from ase_uq.data.suspects import isolated_conflicts, refuse
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.structures.electronic_state import is_free_atom
 from ase_uq.structures.identity import structure_keys
@@ -74,10 +74,17 @@ def split_isolated_atoms(frames: Iterable[Atoms]) -> tuple[list[Atoms], dict[str
     ([], {'H': -13.6})
     """
     frames = as_frames(frames, "input")
-    lone = [atoms for atoms in frames if is_free_atom(atoms) and loss_weights(atoms)[0]]
-    energies = {atoms.symbols[0]: as_example(atoms).energy for atoms in lone}
-    for conflict in isolated_conflicts(frames):
-        warnings.warn(f"{conflict}. The last is taken", AseUqWarning, stacklevel=2)
+    lone = {
+        index: as_example(atoms)
+        for index, atoms in enumerate(frames)
+        if is_free_atom(atoms) and loss_weights(atoms)[0]
+    }
+    doubted = {index: own for index, own in lone.items() if not is_accepted(own.atoms)}
+    refuse(isolated_conflicts(doubted), frames)
+    # Of several states of an atom, the lowest is its ground state.
+    highest_first = sorted(lone.values(), key=lambda own: -own.energy)
+    energies = dict.fromkeys((own.atoms.symbols[0] for own in lone.values()), 0.0)
+    energies |= {own.atoms.symbols[0]: own.energy for own in highest_first}
     return [atoms for atoms in frames if not is_free_atom(atoms)], energies
 
 

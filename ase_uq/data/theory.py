@@ -157,13 +157,16 @@ def _two_ladders(frames: Sequence[Atoms], indices: list[int]) -> str | None:
     return None
 
 
+def closeness(atoms: Atoms) -> np.ndarray:
+    """Return (6 N,): how close the closest pairs are. Like structures of a formula agree in it."""
+    pairs = find_pairs(atoms, _REACH)
+    terms = np.sqrt(atoms.numbers[pairs.ends].prod(axis=1)) * (_REACH / pairs.distances() - 1)
+    return -np.sort(-np.pad(terms, (0, 6 * len(atoms))))[: 6 * len(atoms)]
+
+
 def _alike(first: list[Atoms], second: list[Atoms]) -> bool:
     """Tell whether a structure is about as near to the other group as the looser group is wide."""
-    rows = []
-    for atoms in (*first, *second):
-        pairs = find_pairs(atoms, _REACH)
-        terms = np.sqrt(atoms.numbers[pairs.ends].prod(axis=1)) * (_REACH / pairs.distances() - 1)
-        rows.append(-np.sort(-np.pad(terms, (0, 6 * len(atoms))))[: 6 * len(atoms)])
+    rows = [closeness(atoms) for atoms in (*first, *second)]
     gaps = np.array([np.linalg.norm(np.array(rows) - row, axis=1) for row in rows])
     np.fill_diagonal(gaps, np.inf)
     side = np.arange(len(rows)) < len(first)

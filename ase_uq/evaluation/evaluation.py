@@ -15,10 +15,11 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from ase_uq.calculator import UncertainCalculator
+from ase_uq.data.discord import check_against_model
 from ase_uq.data.labels import Example, as_examples, as_frames, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.data.writing import check_writable
-from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.errors import AseUqWarning
 from ase_uq.evaluation.accuracy import Accuracy, grouped, names_of
 from ase_uq.evaluation.quality import Trial, Tried
 from ase_uq.evaluation.records import Details, Figures, Group, Quantity, Subset
@@ -97,12 +98,10 @@ def evaluate(
     examples, names = as_examples(frames, "test"), np.array(names_of(frames))
     group_by, labels = grouped(frames, group_by)
     calibration = calculator.calibration
-    try:
-        check_one_level([own.atoms for own in examples], calibration.training.level_of_theory)
-    except InputError as error:
-        warnings.warn(str(error), AseUqWarning, stacklevel=2)
+    check_one_level([own.atoms for own in examples], calibration.training.level_of_theory)
     rows = rows_with_energy(examples, "test")
     tested = _score(calculator, examples, rows, "test")
+    check_against_model(examples, rows, tested.residuals, tested.errors.distances, "test")
     repeated = _seen(calculator, [examples[row] for row in rows])
     repeated |= calibration.training.space.copies(tested.means)
     if repeats := names[rows[repeated]].tolist():

@@ -13,9 +13,9 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.labels import as_example, as_examples
+from ase_uq.data.labels import accepted, as_example, as_examples, without_fixed_zeros
 from ase_uq.errors import AseUqError, NearCopiesWarning, TeacherWarning
-from ase_uq.learning.labelling.outliers import warn_of_outliers
+from ase_uq.learning.labelling.outliers import Doubts
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
 from ase_uq.learning.storage.records import AmendPlan, Plan, Record, Retraining
 from ase_uq.potentials.base import Potential, Supplied
@@ -49,6 +49,7 @@ class Run:
         self, folder: RunFolder, callback: Callable[[Record], None], supplied: Supplied
     ) -> None:
         self.folder, self.callback, self._supplied = folder, callback, supplied
+        self.doubts = Doubts(folder.path / "held-back.json")
         self._loaded: tuple[object, UncertainCalculator] | None = None
 
     def load(self, number: int | None = None) -> UncertainCalculator:
@@ -84,8 +85,14 @@ class Run:
     def _first(self) -> UncertainCalculator:
         return self.load(0)
 
+    @property
+    def usable(self) -> list[Job]:
+        """The jobs whose labels a model may see."""
+        held_back = self.doubts.held_back
+        return [job for job in self.folder.labels.values() if job.number not in held_back]
+
     def bought(self, role: str) -> list[Job]:
-        return [job for job in self.folder.labels.values() if job.role == role]
+        return [job for job in self.usable if job.role == role]
 
     @property
     def retired(self) -> list[int]:
@@ -104,7 +111,7 @@ class Run:
     def training(self, retired: Sequence[int] | None = None) -> list[Atoms]:
         """Return the training set. It takes in the bought structures that have ``retired``."""
         taken = set(self._absorbed if retired is None else retired)
-        jobs = (j for j in self.folder.labels.values() if j.role == TRAINING or j.number in taken)
+        jobs = (j for j in self.usable if j.role == TRAINING or j.number in taken)
         return self.folder.initial[TRAINING] + [job.atoms for job in jobs]
 
     def reference(self) -> TrainingLatents | None:
@@ -170,9 +177,9 @@ class Run:
         """
         folder, model = self.folder, self.model
         used = {number for record in folder.records for number in record.labelled}
-        fresh = [job for job in folder.labels.values() if job.number not in used]
+        self.doubts.examine(model, [job for job in self.usable if job.number not in used])
+        fresh = [job for job in self.usable if job.number not in used]
         added = [job.atoms for job in fresh if job.role == TRAINING]
-        warn_of_outliers(model, fresh)
         errors, retired = _errors(model, added), sorted({*self.retired, *retire})
         trains = bool(added) or effort == "full"
         absorbed = retired if trains else self._absorbed
@@ -183,6 +190,8 @@ class Run:
         if (fresh or trains or drops_labels) and training and not path.exists():
             settings = vars(model.settings.changed({"neighbors": neighbors} if neighbors else {}))
             improved = UncertainCalculator(rebuilt(model.potential), **settings)
+            # Each label was checked when it came in, and a run must not stall on it later.
+            training, calibration = accepted(training), accepted(calibration)
             try:
                 if trains:
                     self._retrain(improved.potential, training, len(added), effort, drops_labels)
@@ -263,9 +272,9 @@ def _errors(
     if not frames or not model.potential.trained:
         return None, None
     energies, forces = [], []
-    examples = list(map(as_example, frames))
+    examples = [without_fixed_zeros(as_example(atoms)) for atoms in frames]
     for example, prediction in zip(examples, model.potential.predict_all(frames), strict=True):
         energies.append(abs(prediction.energy - example.energy))
         if example.forces is not None and prediction.forces is not None:
             forces.append(abs(prediction.forces - example.forces))
-    return float(np.mean(energies)), float(np.concatenate(forces).mean()) if forces else None
+    return float(np.mean(energies)), float(np.nanmean(np.concatenate(forces))) if forces else None

@@ -10,7 +10,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.labels import Example, as_examples, with_results
+from ase_uq.data.labels import Example, as_examples, is_left_out, with_results
 from ase_uq.data.splitting import split
 from ase_uq.errors import AseUqWarning, InputError, RunFolderError
 from ase_uq.learning.run import TRAINING_FAILED, digest
@@ -166,9 +166,12 @@ def check_fit_options(options: Mapping[str, Any], calculator: UncertainCalculato
 
 def _checked(frames: Iterable[Atoms] | None, role: str) -> list[Example]:
     listed = [] if frames is None else frames if isinstance(frames, str) else list(frames)
-    return as_examples(listed, role) if listed else []  # type: ignore[arg-type]
+    examples = as_examples(listed, role) if listed else []  # type: ignore[arg-type]
+    return [example for example in examples if not is_left_out(example.atoms)]
 
 
 def _stored(example: Example) -> Atoms:
-    labels = {"energy": example.energy, "forces": example.forces, "stress": example.stress}
+    # The zeros on fixed atoms go back in, since a file holds no gaps. Each fit leaves them out.
+    forces = None if example.forces is None else np.nan_to_num(example.forces)
+    labels = {"energy": example.energy, "forces": forces, "stress": example.stress}
     return with_results(example.atoms, labels)

@@ -9,7 +9,7 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from ase_uq.data.composition import energies_by_element, representative
-from ase_uq.data.labels import Example, as_examples, is_prediction
+from ase_uq.data.labels import Example, as_example, is_prediction, loss_weights, naming
 from ase_uq.potentials.base import Potential
 from ase_uq.potentials.chunks import finite, shown
 
@@ -18,14 +18,17 @@ OFFSET_SAMPLE = 300
 
 def labelled_sample(frames: Sequence[Atoms]) -> list[Example]:
     """Return some of the frames that carry a stored reference energy."""
-    labelled = []
-    for atoms in frames:
+    rows = []
+    for index, atoms in enumerate(frames):
         stored = isinstance(atoms.calc, SinglePointCalculator)
         energy = atoms.calc.results.get("energy") if stored else None
-        if energy is not None and not is_prediction(atoms, energy):
-            labelled.append(atoms)
-    chosen = representative([a.numbers for a in labelled], OFFSET_SAMPLE, np.random.default_rng(0))
-    return as_examples([labelled[index] for index in chosen], "reference") if labelled else []
+        if energy is not None and not is_prediction(atoms, energy) and loss_weights(atoms)[0]:
+            rows.append(index)
+    numbers, examples = [frames[row].numbers for row in rows], []
+    for place in representative(numbers, OFFSET_SAMPLE, np.random.default_rng(0)):
+        with naming(f"reference frame {rows[place]}"):
+            examples.append(as_example(frames[rows[place]]))
+    return examples
 
 
 def fitted_offsets(potential: Potential, examples: Sequence[Example]) -> np.ndarray:

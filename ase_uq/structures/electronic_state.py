@@ -49,12 +49,12 @@ def electronic_state(atoms: Atoms) -> State:
     return {"total charge": state["total charge"]} if is_free_atom(atoms) else state
 
 
-def charge_and_multiplicity(atoms: Atoms) -> dict[str, int]:
-    """Return the ``charge`` and the ``multiplicity``, where the structure's ``info`` states them.
+def charge_and_multiplicity(atoms: Atoms, info_only: bool = False) -> dict[str, float]:
+    """Return the ``charge`` and the ``multiplicity``, where the structure states them.
 
     A ``spin`` is 2S + 1, 2S or S, whichever comes first that the electron count allows.
     """
-    stated = charge_and_spin(Atoms(info=atoms.info))
+    stated = charge_and_spin(Atoms(info=atoms.info) if info_only else atoms)
     stated = {name: value for name, value in stated.items() if isinstance(value, float)}
     found = {"charge": stated.get("total charge"), "multiplicity": stated.get("multiplicity")}
     if "spin" in stated and "multiplicity" not in stated:
@@ -64,7 +64,10 @@ def charge_and_multiplicity(atoms: Atoms) -> dict[str, int]:
         found["multiplicity"] = next(
             (m for m in options if m >= 1 and (m + electrons) % 2 == 1), None
         )
-    return {name: round(float(value)) for name, value in found.items() if value is not None}
+    elif "total magnetic moment" in stated and "multiplicity" not in stated:
+        found["multiplicity"] = round(float(stated["total magnetic moment"])) + 1
+    numbers = {name: float(value) for name, value in found.items() if value is not None}
+    return {name: int(value) if value.is_integer() else value for name, value in numbers.items()}
 
 
 def distinct_states(frames: Iterable[Atoms]) -> list[State]:

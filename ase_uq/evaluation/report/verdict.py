@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from ase_uq.evaluation.metrics import Coverage
 from ase_uq.evaluation.records import Figures, Quantity
 from ase_uq.uncertainty.conformal.quantile import scores_needed
@@ -18,6 +20,8 @@ WORSE = 3.0
 """A group is named if its RMSE is this many times that of the others."""
 NOTABLE = 0.05
 """A change in pinball loss that is worth a word."""
+USELESS, LEAST_ERROR = 0.8, 0.01
+"""A model predicts nothing if its force errors are this share of the forces, and this many eV/Å."""
 MOST_NAMED = 3
 
 
@@ -29,6 +33,12 @@ def verdict(evaluation: Figures) -> str:
             "calibration or training. Use structures that are new to the model."
         )
     quantities = evaluation.quantities
+    if warning := _uselessness(evaluation):
+        covers = (f"{own.bar.coverage:.0%} of {name} errors" for name, own in quantities.items())
+        coverage = f"Its bars cover {' and '.join(covers)}."
+        return " ".join(
+            [warning, coverage, *_worse_groups(evaluation), *_circumstances(evaluation)]
+        )
     grades = {name: _grade(evaluation, own.bar) for name, own in quantities.items()}
     sentences = [*_headline(evaluation, grades), *_worse_groups(evaluation)]
     if _enough(evaluation):
@@ -44,6 +54,22 @@ def verdict(evaluation: Figures) -> str:
 def milli(value: float) -> str:
     """Return a value in thousandths, with at least three digits."""
     return f"{1e3 * value:.1f}" if abs(value) >= 0.01 else f"{1e3 * value:.3g}"
+
+
+def _uselessness(evaluation: Figures) -> str | None:
+    """Bars that are wide enough cover any error, so coverage alone would praise such a model."""
+    labels, errors = evaluation.details.force_labels, evaluation.details.force_residuals
+    judged = np.isfinite(errors)
+    if not judged.any():
+        return None
+    error, force = abs(errors[judged]).mean(), abs(labels[judged]).mean()
+    if error < max(USELESS * force, LEAST_ERROR):
+        return None
+    return (
+        "Do not trust this model on data like these: its force errors are as large as the forces "
+        f"(on average {milli(error)} against {milli(force)} meV/Å). Check the labels, and train on "
+        "structures like these."
+    )
 
 
 def _enough(evaluation: Figures) -> bool:

@@ -19,11 +19,14 @@ from ase import Atoms
 from ase.geometry import find_mic
 from ase.io.jsonio import write_json
 
-from ase_uq.data.labels import attached_results, checked_labels
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.data.labels import attached_results, checked_labels, is_left_out
 from ase_uq.errors import InputError
-from ase_uq.learning.labelling.oracles import Oracle, made_in, pass_state, teacher_name
+from ase_uq.learning.labelling.oracles import Oracle, made_in, teacher_name
 from ase_uq.learning.storage.folder import RESULT, JobResult, stored_result
 from ase_uq.learning.storage.lock import locked
+from ase_uq.potentials.pretrained.hooks import parts
+from ase_uq.potentials.pretrained.state import pass_state
 from ase_uq.storage.files import replacing
 
 LOCK, STARTS = ".ase-uq-lock", ".ase-uq-starts"
@@ -47,7 +50,9 @@ def result_of(atoms: Atoms) -> JobResult:
         return JobResult(cause=str(error))
     if "energy" not in labels:
         return JobResult(cause="the energy label is missing")
-    return JobResult(labels) if _converged(atoms.calc) else JobResult(cause="it did not converge")
+    if is_left_out(atoms) or not _converged(atoms.calc):
+        return JobResult(cause="it did not converge")
+    return JobResult(labels)
 
 
 def run_job(oracle: Oracle, atoms: Atoms, folder: Path, time_limit: float | None) -> JobResult:
@@ -96,7 +101,9 @@ def _start(folder: Path) -> bool:
 def _calculate(oracle: Oracle, atoms: Atoms, folder: Path, enter: bool) -> None:
     try:
         own, calculator = atoms.copy(), made_in(oracle, folder, enter)
-        notes = pass_state(calculator, own)
+        if not isinstance(calculator, UncertainCalculator):  # which sees to the state itself
+            pass_state(calculator, own, must_arrive=True)
+        notes = []
         with chdir(folder) if enter else nullcontext():
             own.calc = calculator
             result = result_of(own)
@@ -134,7 +141,7 @@ def _store(folder: Path, result: JobResult) -> None:
 def _converged(calculator: Any) -> bool:
     flag = getattr(calculator, "converged", None)
     flag = getattr(calculator, "results", {}).get("converged", flag() if callable(flag) else flag)
-    return flag is None or bool(flag)
+    return (flag is None or bool(flag)) and all(map(_converged, parts(calculator)))
 
 
 def _run_in_child(oracle: Oracle, atoms: Atoms, folder: Path, limit: float) -> None:

@@ -12,15 +12,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from ase import Atoms
-
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
 from ase_uq.potentials.pretrained.calculator import CalculatorPotential
 from ase_uq.potentials.pretrained.hooks import inner_networks, parts
 from ase_uq.potentials.pretrained.presets import PACKAGED
 from ase_uq.runtime.optional import require
-from ase_uq.structures.electronic_state import charge_and_multiplicity
 from ase_uq.uncertainty.file import is_model_file
 from ase_uq.uncertainty.model import CalibratedModel
 
@@ -120,18 +117,3 @@ def made_in(oracle: Oracle, folder: Path, will_enter: bool) -> Any:
 
     send(calculator)
     return calculator
-
-
-def pass_state(calculator: Any, atoms: Atoms) -> list[str]:
-    """Give xTB the charge and spin in ``info``. For other codes, return a note on that."""
-    stated = charge_and_multiplicity(atoms)
-    if type(calculator).__name__ == "TBLite":
-        if unset := {k: v for k, v in stated.items() if calculator.parameters.get(k) is None}:
-            calculator.set(**unset)
-        return []
-    if not (odd := [f"{k} {v}" for k, v in stated.items() if v != (k == "multiplicity")]):
-        return []
-    return [
-        f"the structures state {' and '.join(odd)} in their info, which most of ASE's calculators "
-        "do not read. Set that in the oracle itself, as in ORCA(charge=-1, mult=1)"
-    ]

@@ -12,7 +12,7 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from ase_uq.data.labels import as_examples
+from ase_uq.data.labels import Example, rows_among, training_examples
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied
 from ase_uq.potentials.chunks import finite, shown
@@ -78,7 +78,7 @@ class CorrectedPotential(Potential):
 
     def fit(self, frames: Iterable[Atoms], **options: Any) -> Self:
         """Fit to five or more labelled structures. ``options`` go to `GMPPotential.fit`."""
-        samples = self._samples(frames)
+        samples = self._samples(training_examples(frames))
         if len({geometry_bytes(own.label.atoms) for own in samples}) < FOLDS:
             raise InputError(f"a correction needs at least {FOLDS} different labelled structures")
         options = {"validation_fraction": 0.0} | options
@@ -99,7 +99,8 @@ class CorrectedPotential(Potential):
     def retrain(
         self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
     ) -> None:
-        samples, old = self._samples(frames), self._correction
+        usable, old = training_examples(frames), self._correction
+        samples, new = self._samples(usable), rows_among(usable, new)
         form: Sequence[float] = [getattr(old, name) for name in _FORM] if old else [1.0]
         if (restart or not old) and len(samples) >= FOLDS:
             brief = {"validation_fraction": 0.0, "max_steps": 150} | options
@@ -185,8 +186,8 @@ class CorrectedPotential(Potential):
         form = [float(getattr(correction, name)) for name in _FORM]
         self._digest = f"{correction.network.fingerprint} {form}"
 
-    def _samples(self, frames: Iterable[Atoms]) -> list[Sample]:
-        examples = as_examples(frames, "training")
+    def _samples(self, usable: dict[int, Example]) -> list[Sample]:
+        examples = list(usable.values())
         return [Sample(own, self._of_base(own.atoms)) for own in shown(examples, "base")]
 
     def _of_base(self, atoms: Atoms) -> Prediction:

@@ -12,7 +12,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.data.composition import energies_by_element
-from ase_uq.data.labels import Example, with_results
+from ase_uq.data.labels import ACCEPTED, Example, with_results
 from ase_uq.errors import AseUqWarning
 from ase_uq.potentials.base import HeldOut, Prediction
 from ase_uq.potentials.combined.fading import Fading
@@ -138,7 +138,11 @@ def _what_is_left(sample: Sample, kept: float) -> Atoms:
         label, base = getattr(sample.label, name), getattr(sample.base, name)
         if label is not None and (base is not None or not kept):
             labels[name] = label - kept * base if kept else label
+    if "forces" in labels:
+        labels["forces"] = np.nan_to_num(labels["forces"])  # zeros on fixed atoms are left out
     atoms = with_results(sample.label.atoms, labels)
+    # The labels were checked. What is left of them need not look like forces at all.
+    atoms.info[ACCEPTED] = True
     atoms.info.pop("predicted_energy", None)
     return atoms
 
@@ -154,7 +158,7 @@ def _loss(residuals: Sequence[Prediction]) -> float:
     """Return the structures' mean force RMSE in eV/Å, in which an atom's energy counts too."""
     squares = [
         (own.energy / len(np.asarray(own.latents))) ** 2
-        + (0 if own.forces is None else np.mean(own.forces**2))
+        + (0 if own.forces is None else np.nanmean(own.forces**2))
         for own in residuals
     ]
     return float(np.mean(np.sqrt(squares)))

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.labels import as_examples
+from ase_uq.data.labels import training_examples
 from ase_uq.errors import InputError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Deviations
@@ -79,7 +79,7 @@ class IBUQPotential(GMPPotential):
         own = GMPPotential._arguments(potential)
         own["descriptor"] = potential.descriptor
         new = cls(**own | settings)
-        structures = [Batch.of(example, cutoff) for example in as_examples(training, "training")]
+        structures = [Batch.of(example, cutoff) for example in training_examples(training).values()]
         for fact in ("training_keys", "electronic_state", "level_of_theory", "ignores_stress"):
             setattr(new, fact, getattr(potential, fact))
         new._conclude(model, structures, Budget(BOTTLENECK_STEPS, None, None))

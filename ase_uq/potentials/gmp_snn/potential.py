@@ -15,7 +15,7 @@ from ase.data import atomic_numbers, chemical_symbols
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from ase_uq.data.composition import check_binding
-from ase_uq.data.labels import Example, as_examples, naming, rows_with_energy
+from ase_uq.data.labels import Example, naming, rows_among, rows_with_energy, training_examples
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
@@ -35,6 +35,8 @@ from ase_uq.structures.geometry import has_stress
 from ase_uq.structures.identity import structure_keys
 from ase_uq.structures.neighbors import NeighborList, Pairs, all_pairs
 
+MOST_LAYERS, MOST_UNITS, MOST_WEIGHTS = 16, 4096, 2**22
+"""Hidden layers, units in one, and weights between them all."""
 ATOMS_PER_BATCH = 128
 DEFAULT_EPOCHS, DEFAULT_STEPS = 200, (1500, 15_000)
 SOLID_SHARE = 0.15
@@ -107,8 +109,7 @@ class GMPPotential(Potential):
         if self.fixed_features and size != "standard":
             raise InputError(f"size={size!r} needs learned features, and these are fixed")
         self._shape = None if self.fixed_features else SHAPES[size]
-        if not len(hidden) or not all(width in range(1, 4097) for width in hidden):
-            raise InputError(f"hidden must be one or more widths from 1 to 4096, not {hidden}")
+        _check_hidden(hidden)
         self.hidden, self.seed = tuple(int(width) for width in hidden), int(seed)
         self._given = {symbol: float(value) for symbol, value in (reference_energies or {}).items()}
         for symbol, energy in self._given.items():
@@ -190,17 +191,18 @@ class GMPPotential(Potential):
             or not min(weight_decay, force_weight, stress_weight) >= 0
         ):
             raise InputError("validation_fraction must be in [0, 1), and no weight negative")
-        examples = as_examples(frames, "training")
+        usable = training_examples(frames)
+        examples, emphasised = list(usable.values()), rows_among(usable, emphasis)
         given = {atomic_numbers[symbol]: energy for symbol, energy in self._given.items()}
         _check_isolated_atoms([examples[i] for i in rows_with_energy(examples, "training")], given)
         known = self.electronic_state if warm_start else None
         atoms = [example.atoms for example in examples]
-        state, emphasised = check_one_state(known, training=atoms), sorted(set(emphasis))
+        state = check_one_state(known, training=atoms)
         # Labels that active learning buys are from one oracle, however wild their energies.
         before = self.level_of_theory if warm_start else None
         level = check_one_level(atoms, before, by_energy=not emphasised)
         structures = []
-        for index, example in enumerate(examples):
+        for index, example in usable.items():
             with naming(f"training frame {index}"):
                 for number in set(example.atoms.numbers.tolist()):
                     self.descriptor.densities[number]
@@ -364,6 +366,18 @@ def default_descriptor(size: str, fixed: bool = False, **changes: Any) -> GMPDes
     """Return the descriptor that a potential of this size has unless it is given one."""
     orders: dict[str, Any] = {} if fixed else {"orders": range(SHAPES[size].orders)}
     return GMPDescriptor(**orders | changes)
+
+
+def _check_hidden(hidden: Sequence[int]) -> None:
+    if len(hidden) > MOST_LAYERS:
+        raise InputError(f"hidden may have {MOST_LAYERS} layers at most, not {len(hidden)}")
+    if not len(hidden) or not all(width in range(1, MOST_UNITS + 1) for width in hidden):
+        raise InputError(f"hidden must be one or more widths from 1 to {MOST_UNITS}, not {hidden}")
+    weights = sum(int(before) * int(after) for before, after in pairwise(hidden))
+    if weights > MOST_WEIGHTS:
+        raise InputError(
+            f"hidden may have {MOST_WEIGHTS:,} weights between its layers at most, not {weights:,}"
+        )
 
 
 def _check_isolated_atoms(examples: Sequence[Example], given: Mapping[int, float]) -> None:

@@ -16,6 +16,7 @@ from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.pretrained import hooks
 from ase_uq.potentials.pretrained.presets import PACKAGED, PRESETS, packaged_calculator
+from ase_uq.potentials.pretrained.state import pass_state
 from ase_uq.runtime.threads import lock_of
 from ase_uq.structures.geometry import changes_between, check_geometry, frozen_copy, has_stress
 
@@ -241,12 +242,14 @@ class CalculatorPotential(Potential):
         ASE's cache sees no tags, ``info`` or parameters, and a cached result passes no layer.
         """
         version, last = (self.fingerprint, self.revision), self._last
-        changes = changes_between(last[1], atoms, False) if last else []
+        own = atoms.copy()
+        pass_state(self.calculator, own)
+        changes = changes_between(last[1], own, False) if last else []
         if held := getattr(self.calculator, "atoms", None):  # someone else may have used it
-            changes += changes_between(held, atoms, False)
+            changes += changes_between(held, own, False)
         if afresh or not last or last[0] != version or {"tags", "info"}.intersection(changes):
             _forget(self.calculator)
-        self._last, own = (version, frozen_copy(atoms, False)), atoms.copy()
+        self._last = version, frozen_copy(own, False)
         if self.preset and PRESETS[self.preset].needs_box and not atoms.pbc.all():
             own.center(VACUUM, axis=np.flatnonzero(~atoms.pbc).tolist())
             own.pbc = True

@@ -14,7 +14,7 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from ase_uq.data.composition import representative
-from ase_uq.data.labels import Example, as_examples, naming
+from ase_uq.data.labels import Example, naming, rows_among, training_examples
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqWarning, GeometryError, InputError, ModelFileError
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
@@ -191,11 +191,12 @@ class GemNetOCPotential(Potential):
             300 if max_steps is None and max_seconds is None else max_steps, max_seconds, progress
         )
         check_positive(batch_size=batch_size, learning_rate=learning_rate)
-        examples = as_examples(frames, "training")
+        usable = training_examples(frames)
+        examples = list(usable.values())
         check_one_state(training=[example.atoms for example in examples])
         level = check_one_level([example.atoms for example in examples], self.level_of_theory)
         graphs = []
-        for index, example in enumerate(examples):
+        for index, example in usable.items():
             with naming(f"training frame {index}"):
                 graphs.append(self.graph(example.atoms))
         self.level_of_theory = level
@@ -211,7 +212,7 @@ class GemNetOCPotential(Potential):
                 lambda chosen: self.forward([graphs[index] for index in chosen]),
                 np.array([e.energy - self.baseline[e.atoms.numbers].sum() for e in examples]),
                 [self._force_labels(example) for example in examples],
-                endless_draws(range(len(examples)), sorted(set(emphasis)), size, rng),
+                endless_draws(range(len(examples)), rows_among(usable, emphasis), size, rng),
                 budget,
                 learning_rate,
             )
