@@ -132,6 +132,7 @@ def test_the_report_finds_a_bad_group_and_names_frames(calc, alloy_sets, tmp_pat
     frames = [with_labels(a, **a.calc.results) for a in [*alloy_sets[2][:60], *alloy_sets[0][:2]]]
     for index, atoms in enumerate(frames):
         atoms.info["config_type"] = name if index < 15 else "bulk"
+        atoms.info["labels_accepted"] = True
         atoms.calc.results = {"energy": atoms.get_potential_energy(), "forces": atoms.get_forces()}
         atoms.calc.results["energy"] += (index < 15) * 3.0 + (index == 7) * 30
     ase.io.write(path := tmp_path / "test.traj", [*frames, frames[20]])
