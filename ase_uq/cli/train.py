@@ -97,7 +97,7 @@ def run(arguments: argparse.Namespace) -> None:
             options.check_output(path, arguments.force, arguments.data)
 
     from ase_uq import EnsemblePotential, UncertainCalculator, split, split_isolated_atoms
-    from ase_uq.data.labels import loss_weights
+    from ase_uq.data.example import loss_weights
     from ase_uq.data.writing import write_trajectory
     from ase_uq.evaluation.evaluation import evaluate
     from ase_uq.structures.electronic_state import check_one_state

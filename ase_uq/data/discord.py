@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ase_uq.data.labels import Example, is_accepted
+from ase_uq.data.example import Example, is_accepted
 from ase_uq.data.signs import bond_correlation
 from ase_uq.data.suspects import FEWEST_PEERS, LEAST_GAP, REVERSED, Fault, refuse
 from ase_uq.structures.electronic_state import electronic_state

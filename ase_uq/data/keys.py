@@ -12,14 +12,8 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import all_properties
 
-from ase_uq.data.labels import (
-    ACCEPTED,
-    LABELS,
-    WEIGHTS,
-    attached_results,
-    checked_labels,
-    is_prediction,
-)
+from ase_uq.data.example import ACCEPTED, WEIGHTS
+from ase_uq.data.labels import LABELS, attached_results, checked_labels, is_prediction
 from ase_uq.data.properties import OWN_PROPERTIES
 from ase_uq.data.theory import MIX_ACCEPTED
 from ase_uq.data.units import stated_units

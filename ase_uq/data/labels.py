@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,41 +11,19 @@ from ase import Atoms
 from ase.calculators.calculator import FileIOCalculator, PropertyNotImplementedError, all_properties
 from ase.calculators.genericfileio import GenericFileIOCalculator
 from ase.calculators.singlepoint import SinglePointCalculator
-from ase.constraints import FixCartesian, FixScaled
 from ase.stress import full_3x3_to_voigt_6_stress
 
+from ase_uq.data.example import ACCEPTED, Example, is_left_out, loss_weights
+from ase_uq.data.suspects import screened
 from ase_uq.errors import InputError
-from ase_uq.structures.geometry import changes_between, check_geometry, fixed_atoms, has_stress
+from ase_uq.structures.geometry import changes_between, check_geometry, has_stress
 from ase_uq.structures.neighbors import check_separation, find_pairs
 
 LABELS = ("energy", "free_energy", "forces", "stress")
 TEACHER = "labelled_by_model"
 """The key of ``info`` that names the model, where one stood in for the reference."""
-ACCEPTED = "labels_accepted"
-"""The key of ``info`` by which a frame remembers that its labels are to be taken as they are."""
-WEIGHTS = {
-    "config_energy_weight": 0,
-    "config_forces_weight": 1,
-    "config_stress_weight": 2,
-    "config_virials_weight": 2,
-}
-"""MACE's keys for the weights of a structure's labels, each with its place in `loss_weights`."""
 MIN_SEPARATION = 0.25
 """Å. Closer atoms in reference data are a mistake, such as one atom listed twice."""
-
-
-@dataclass(frozen=True)
-class Example:
-    """A structure with checked labels: eV, (N, 3) in eV/Å, and Voigt (6,) in eV/Å³.
-
-    ``energy`` is the free energy where there is one, because the forces are its gradient.
-    After `without_fixed_zeros`, an atom whose force is unknown has a row of NaN.
-    """
-
-    atoms: Atoms
-    energy: float
-    forces: np.ndarray | None
-    stress: np.ndarray | None
 
 
 @contextmanager
@@ -64,14 +40,6 @@ def with_results(atoms: Atoms, results: Mapping[str, Any]) -> Atoms:
     copy = atoms.copy()
     copy.calc = SinglePointCalculator(copy, **results) if results else None
     return copy
-
-
-def origin_of(atoms: Atoms) -> tuple[str, int] | None:
-    """Return the file that a frame was read from, and its place there.
-
-    That stays with the labels and not in ``info``, so that no path is ever written to a file.
-    """
-    return getattr(atoms.calc, "origin", None)
 
 
 def attached_results(atoms: Atoms) -> dict[str, Any]:
@@ -158,58 +126,12 @@ def as_example(atoms: Atoms) -> Example:
     return Example(atoms, energy, labels.get("forces") if weights[1] else None, stress)
 
 
-def without_fixed_zeros(example: Example) -> Example:
-    """Return the example without the forces that a constraint has set to zero."""
-    atoms, forces = example.atoms, example.forces
-    if forces is None or not atoms.constraints or len(atoms) == 1:
-        return example
-    zeroed = fixed_atoms(atoms)
-    zeroed &= not forces[zeroed].any()
-    for constraint in atoms.constraints:
-        if isinstance(constraint, FixCartesian | FixScaled):
-            along = forces[:, constraint.mask]
-            # In a flat molecule, the forces out of the plane are truly zero.
-            zeroed[constraint.index] |= along.any() and not along[constraint.index].any()
-    if not zeroed.any():
-        return example
-    left = None if zeroed.all() else np.where(zeroed[:, None], np.nan, forces)
-    return replace(example, forces=left)
-
-
-def has_converged(atoms: Atoms) -> bool:
-    """Tell whether the frame's calculation converged, as far as its keys say."""
-    return str(atoms.info.get("converged")).lower() not in ("false", "f", "0", "0.0", "no")
-
-
-def is_accepted(atoms: Atoms) -> bool:
-    """Tell whether the frame's labels are to be taken as they are."""
-    return bool(atoms.info.get(ACCEPTED))
-
-
 def accepted(frames: Iterable[Atoms]) -> list[Atoms]:
     """Return copies of labelled frames that no check will question again."""
     copies = [with_results(atoms, attached_results(atoms)) for atoms in frames]
     for atoms in copies:
         atoms.info[ACCEPTED] = True
     return copies
-
-
-def is_left_out(atoms: Atoms) -> bool:
-    """Tell whether the frame did not converge, and the user has not accepted it all the same."""
-    return not has_converged(atoms) and not is_accepted(atoms)
-
-
-def loss_weights(atoms: Atoms) -> np.ndarray:
-    """Return the weights (3,) of a structure's energy, forces and stress. Zero means unused."""
-    if is_left_out(atoms):
-        return np.zeros(3)
-    own = np.full(3, np.nan)
-    for key in (key for key in ("config_weight", *WEIGHTS) if key in atoms.info):
-        if not (isinstance(value := atoms.info[key], Real) and 0 <= float(value) < np.inf):
-            raise InputError(f"its {key} must be a number from 0 up, not {value!r}")
-        if key in WEIGHTS:  # of a stress and a virial, MACE gives the one that is absent no weight
-            own[WEIGHTS[key]] = np.fmax(own[WEIGHTS[key]], float(value))
-    return atoms.info.get("config_weight", 1.0) * np.nan_to_num(own, nan=1.0)
 
 
 def rows_with_energy(examples: list[Example], role: str) -> np.ndarray:
@@ -242,8 +164,6 @@ def as_examples(frames: Iterable[Atoms], role: str) -> list[Example]:
 
     There is one example for each frame. One that did not converge has no `loss_weights`.
     """
-    from ase_uq.data.suspects import screened  # which builds on this module
-
     examples = []
     for index, atoms in enumerate(as_frames(frames, role)):
         with naming(f"{role} frame {index}"):

@@ -14,17 +14,10 @@ from typing import Any
 
 from ase import Atoms
 
+from ase_uq.data.example import ACCEPTED, is_left_out
 from ase_uq.data.formats import files_in, stream_frames
 from ase_uq.data.keys import LabelKeys, find_labels, is_virial, stored_keys
-from ase_uq.data.labels import (
-    ACCEPTED,
-    LABELS,
-    attached_results,
-    check_structure,
-    is_left_out,
-    naming,
-    with_results,
-)
+from ase_uq.data.labels import LABELS, attached_results, check_structure, naming, with_results
 from ase_uq.data.suspects import listed, refuse, stored_faults
 from ase_uq.data.theory import ANY, accept_mixture, mixture, of_level
 from ase_uq.data.units import ASSUMED, in_ase_units, in_ev, stated_units, unit_by_size

@@ -8,7 +8,7 @@ import numpy as np
 from ase.data import covalent_radii
 
 from ase_uq.data.composition import unexplained
-from ase_uq.data.labels import Example
+from ase_uq.data.example import Example
 from ase_uq.structures.neighbors import find_pairs
 
 BOND, REACH, RADIAL_FUNCTIONS = 3.2, 5.0, 12

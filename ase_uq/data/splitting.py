@@ -9,7 +9,8 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.labels import as_example, as_frames, is_accepted, loss_weights
+from ase_uq.data.example import is_accepted, loss_weights
+from ase_uq.data.labels import as_example, as_frames
 from ase_uq.data.suspects import isolated_conflicts, refuse
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.structures.electronic_state import is_free_atom

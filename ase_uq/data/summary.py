@@ -10,8 +10,9 @@ import numpy as np
 from ase import Atoms, units
 
 from ase_uq.data.composition import unexplained
+from ase_uq.data.example import has_converged
 from ase_uq.data.keys import stored_keys
-from ase_uq.data.labels import LABELS, attached_results, has_converged
+from ase_uq.data.labels import LABELS, attached_results
 from ase_uq.data.splitting import looks_like_time_series
 from ase_uq.data.suspects import suspects
 from ase_uq.data.theory import mixture, stated_levels

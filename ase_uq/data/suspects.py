@@ -15,7 +15,7 @@ import numpy as np
 from ase import Atoms, units
 from ase.data import covalent_radii
 
-from ase_uq.data.labels import (
+from ase_uq.data.example import (
     Example,
     is_accepted,
     is_left_out,

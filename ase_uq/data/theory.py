@@ -10,7 +10,7 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from ase_uq.data.composition import unexplained
-from ase_uq.data.labels import loss_weights
+from ase_uq.data.example import loss_weights
 from ase_uq.errors import InputError
 from ase_uq.structures.electronic_state import electronic_state
 from ase_uq.structures.neighbors import find_pairs

@@ -10,7 +10,7 @@ import numpy as np
 from ase import Atoms
 from ase.units import GPa
 
-from ase_uq.data.labels import origin_of
+from ase_uq.data.example import origin_of
 from ase_uq.errors import InputError
 from ase_uq.evaluation.records import Errors, Outlier, Size
 from ase_uq.uncertainty.scoring import Residuals

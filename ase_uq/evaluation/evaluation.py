@@ -16,7 +16,8 @@ from ase.data import chemical_symbols
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.discord import check_against_model
-from ase_uq.data.labels import Example, as_examples, as_frames, rows_with_energy
+from ase_uq.data.example import Example
+from ase_uq.data.labels import as_examples, as_frames, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.data.writing import check_writable
 from ase_uq.errors import AseUqWarning

@@ -13,7 +13,8 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.labels import accepted, as_example, as_examples, without_fixed_zeros
+from ase_uq.data.example import without_fixed_zeros
+from ase_uq.data.labels import accepted, as_example, as_examples
 from ase_uq.errors import AseUqError, NearCopiesWarning, TeacherWarning
 from ase_uq.learning.labelling.outliers import Doubts
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder

@@ -10,7 +10,8 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.labels import Example, as_examples, is_left_out, with_results
+from ase_uq.data.example import Example, is_left_out
+from ase_uq.data.labels import as_examples, with_results
 from ase_uq.data.splitting import split
 from ase_uq.errors import AseUqWarning, InputError, RunFolderError
 from ase_uq.learning.run import TRAINING_FAILED, digest

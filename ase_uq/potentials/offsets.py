@@ -9,7 +9,8 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from ase_uq.data.composition import energies_by_element, representative
-from ase_uq.data.labels import Example, as_example, is_prediction, loss_weights, naming
+from ase_uq.data.example import Example, loss_weights
+from ase_uq.data.labels import as_example, is_prediction, naming
 from ase_uq.potentials.base import Potential
 from ase_uq.potentials.chunks import finite, shown
 

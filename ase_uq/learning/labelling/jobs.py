@@ -20,7 +20,8 @@ from ase.geometry import find_mic
 from ase.io.jsonio import write_json
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.labels import attached_results, checked_labels, is_left_out
+from ase_uq.data.example import is_left_out
+from ase_uq.data.labels import attached_results, checked_labels
 from ase_uq.errors import InputError
 from ase_uq.learning.labelling.oracles import Oracle, made_in, teacher_name
 from ase_uq.learning.storage.folder import RESULT, JobResult, stored_result

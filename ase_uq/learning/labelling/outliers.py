@@ -12,7 +12,8 @@ import numpy as np
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.discord import explained_by_slopes, mirrored
-from ase_uq.data.labels import Example, as_example, is_accepted, without_fixed_zeros
+from ase_uq.data.example import Example, is_accepted, without_fixed_zeros
+from ase_uq.data.labels import as_example
 from ase_uq.data.suspects import LEAST_GAP, REVERSED, faults
 from ase_uq.errors import AseUqError, AseUqWarning, InputError, RunFolderError
 from ase_uq.learning.storage.folder import Job

@@ -12,7 +12,8 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from ase_uq.data.labels import Example, rows_among, training_examples
+from ase_uq.data.example import Example
+from ase_uq.data.labels import rows_among, training_examples
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied
 from ase_uq.potentials.chunks import finite, shown

@@ -12,7 +12,8 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.data.composition import energies_by_element
-from ase_uq.data.labels import ACCEPTED, Example, with_results
+from ase_uq.data.example import ACCEPTED, Example
+from ase_uq.data.labels import with_results
 from ase_uq.errors import AseUqWarning
 from ase_uq.potentials.base import HeldOut, Prediction
 from ase_uq.potentials.combined.fading import Fading

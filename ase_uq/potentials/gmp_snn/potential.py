@@ -15,7 +15,8 @@ from ase.data import atomic_numbers, chemical_symbols
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from ase_uq.data.composition import check_binding
-from ase_uq.data.labels import Example, naming, rows_among, rows_with_energy, training_examples
+from ase_uq.data.example import Example
+from ase_uq.data.labels import naming, rows_among, rows_with_energy, training_examples
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
 
-from ase_uq.data.labels import Example, loss_weights
+from ase_uq.data.example import Example, loss_weights
 from ase_uq.structures.neighbors import Pairs, find_pairs, joined_pairs
 
 MAX_VALIDATION = 500

@@ -14,7 +14,8 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from ase_uq.data.composition import representative
-from ase_uq.data.labels import Example, naming, rows_among, training_examples
+from ase_uq.data.example import Example
+from ase_uq.data.labels import naming, rows_among, training_examples
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqWarning, GeometryError, InputError, ModelFileError
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
