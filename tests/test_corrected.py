@@ -57,7 +57,7 @@ def test_a_few_labels_correct_it_and_calibrate_it(corrected, alloy_sets):
     usual_force = np.linalg.norm([a.get_forces() for a in test], axis=2).mean()
     assert found.forces.bar.mean_width < 0.5 * usual_force
     assert corrected.quantiles.count == 24
-    assert "proved only to cover 80%" in corrected.calibration.caveats[0]
+    assert "an estimate" in corrected.calibration.caveats[0]
     with pytest.raises(InputError, match="also in the training set"):
         UncertainCalculator(potential).calibrate(alloy_sets[0][12:40])
     with pytest.raises(InputError, match="at least 5"):

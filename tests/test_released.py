@@ -44,10 +44,11 @@ def assert_bar_stands(bars, name, before, version):
         conformal = quantiles.stress * bars.stress_scales
     assert (getattr(bars, name) >= conformal * (1 - 1e-9)).all()
     shares = conformal / before
-    if version == 2:  # its bar was the larger of this and an earlier rule's estimate
+    if name == "force_uncertainty":  # the quantile now counts both structures and atoms
+        assert (shares < 1.5).all()
+        assert version == 2 or (shares > 0.98).all()
+    elif version == 2:  # its bar was the larger of this and an earlier rule's estimate
         assert (shares < 1 + 1e-6).all()
-    elif name == "force_uncertainty":  # the quantile counted atoms, and now counts structures
-        assert ((shares > 0.98) & (shares < 1.5)).all()
     else:
         np.testing.assert_allclose(shares, 1, rtol=1e-6)
 

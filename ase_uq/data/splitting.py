@@ -16,6 +16,8 @@ from ase_uq.structures.electronic_state import is_free_atom
 from ase_uq.structures.identity import structure_keys
 
 TIME_BLOCKS = "time"
+RUN_KEYS = ("split_group", "run")
+"""The keys of ``info`` that tell calibration which frames belong to one run."""
 
 
 def split(
@@ -29,7 +31,8 @@ def split(
 
     By default the split is random, and copies of one structure stay together. ``group_by`` names
     an ``info`` key whose groups (independent runs, say) are kept whole, or is ``"time"`` for
-    consecutive blocks in the order given.
+    consecutive blocks in the order given. Frames that are split by a key get its value under
+    ``info["split_group"]`` too, so that calibration counts the groups and not the frames.
 
     >>> frames = [Atoms("H2", [(0, 0, 0), (0, 0, 0.7 + i / 50)]) for i in range(10)]
     >>> [len(part) for part in split(frames, (0.6, 0.2, 0.2), group_by="time")]
@@ -54,6 +57,8 @@ def split(
     if len(groups) < wanted:
         what = f"values of {group_by!r}" if group_by not in (None, TIME_BLOCKS) else "structures"
         raise InputError(f"{len(groups)} distinct {what} cannot fill {wanted} sets")
+    for atoms in frames if group_by not in (None, TIME_BLOCKS) else ():
+        atoms.info[RUN_KEYS[0]] = f"{group_by}={atoms.info[group_by]}"
     totals = np.cumsum([0, *map(len, groups)])
     parts, start = [], 0
     for share, target in zip(shares, np.cumsum(shares) * len(frames), strict=True):

@@ -6,7 +6,6 @@ be exact, but their noise grows exponentially with the size of the system.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +18,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import as_example, as_frames, with_results
 from ase_uq.data.reading import Source, read_structures
-from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.errors import InputError
 from ase_uq.learning.auditing import audit
 from ase_uq.learning.labelling.oracles import Oracle
 from ase_uq.observables.differences import model_of
@@ -27,10 +26,11 @@ from ase_uq.observables.estimate import Estimate
 from ase_uq.observables.propagation import as_numbers
 from ase_uq.observables.sampling import Members, rests_on_open_energy
 from ase_uq.potentials.chunks import in_chunks
+from ase_uq.uncertainty.conformal.series import independent_count
 
 FEWEST_FRAMES, MEMBERS, MEMBER_FRAMES = 20, 32, 16
 OVERLAP = 1.0
-"""The variance of βΔ from which the first order cannot be trusted."""
+"""The variance of βΔ from which the expansion does not hold, and the bar is infinite."""
 Observable = Callable[[Atoms], Any]
 
 
@@ -71,6 +71,7 @@ def thermal_average(
         )
     if any(list(atoms.numbers) != list(run[0].numbers) for atoms in run):
         raise InputError("the frames must be those of one run, with the same atoms")
+    _check_temperature(run, temperature)
     own = UncertainCalculator.of(model)
     series, energies = map(
         np.array, zip(*(_observed(observable, a, own) for a in run), strict=True)
@@ -89,34 +90,44 @@ def thermal_average(
         value, error = _corrected(series, rows, exact, gaps, alpha)
         overlap = float(gaps.var(ddof=1))
         reason = f"corrected towards the reference with {len(rows)} labels"
+    # The second order, ½⟨δa δ(βΔ)²⟩, is at most this if the energy errors are Gaussian.
+    error = error + series.std(axis=0) * overlap / np.sqrt(2)
     if overlap > OVERLAP:
-        doubt = (
+        value, error = series.mean(axis=0), np.full_like(error, np.inf)
+        reason = (
             f"the energy errors scatter by {np.sqrt(overlap):.2g} kT, so the reference would visit "
-            "other states, and reweighting cannot be trusted"
+            "other states. Improve the model, or use a smaller cell"
         )
-        warnings.warn(
-            f"{doubt}. Improve the model, or use a smaller cell", AseUqWarning, stacklevel=2
-        )
-        reason += f"; {doubt}"
-    error, sampling = error.reshape(shape), sampling_error(series, alpha).reshape(shape)
+    sampling = np.maximum(sampling_error(series, alpha), _unseen_events(series, energies, alpha))
+    error, sampling = error.reshape(shape), sampling.reshape(shape)
     return Estimate(
         value.reshape(shape), np.hypot(error, sampling), reason, alpha, unit, error, sampling
     )
 
 
 def sampling_error(series: np.ndarray, alpha: float) -> np.ndarray:
-    """Return the half-width (K,) on the means of a time series (T, K), from its autocorrelation.
+    """Return the half-width (K,) on the means of a time series (T, K)."""
+    independent = independent_count(series)
+    factor = stats.t.ppf(1 - alpha / 2, np.maximum(independent / 3, 1))
+    return factor * series.std(axis=0) / np.sqrt(independent)
 
-    The correlations are summed in pairs up to the first pair that is negative, as Geyer does.
-    """
-    count, centred = len(series), series - series.mean(axis=0)
-    power = abs(np.fft.rfft(centred, 2 * count, axis=0)) ** 2
-    covariances = np.fft.irfft(power, axis=0)[: count // 2 * 2] / count
-    pairs = covariances[::2] + covariances[1::2]
-    total = 2 * (pairs * np.cumprod(pairs > 0, axis=0)).sum(axis=0) - covariances[0]
-    total = np.maximum(total, covariances[0])
-    independent = count * (covariances[0] + 1e-300) / (total + 1e-300)
-    return stats.t.ppf(1 - alpha / 2, np.maximum(independent / 3, 1)) * np.sqrt(total / count)
+
+def _unseen_events(series: np.ndarray, energies: np.ndarray, alpha: float) -> np.ndarray:
+    """Return how often (K,) a count may take a step that a run of this length has missed."""
+    counted = (series == series.round()).all(axis=0)
+    return counted * -np.log(alpha) / independent_count(energies[:, None])
+
+
+def _check_temperature(run: Sequence[Atoms], temperature: float) -> None:
+    """Refuse frames that say they were made at another temperature, or on a ramp."""
+    for atoms in run:
+        stated = atoms.info.get("thermostat_K")
+        if "final_thermostat_K" in atoms.info:
+            if atoms.info.get("step", 0) < atoms.info.get("ramp_steps", np.inf):
+                raise InputError("these frames lie on a ramp of temperature; pass those after it")
+            stated = atoms.info["final_thermostat_K"]
+        if stated is not None and not np.isclose(stated, temperature, rtol=1e-3):
+            raise InputError(f"the frames were made at {stated:g} K, and not at {temperature:g} K")
 
 
 def _observed(observable: Observable, frame: Atoms, calculator: Any) -> tuple[np.ndarray, float]:
@@ -154,7 +165,9 @@ def _model_error(
         centred = series[rows] - series[rows].mean(axis=0)
         halves.append(direct - shifts[rows].T @ centred / (len(rows) - 1))
     # The noise of a covariance would add to its square, but not to the product of two halves.
-    variance = np.maximum(np.mean(halves[0] * halves[1], axis=0), 0)
+    products = halves[0] * halves[1]
+    noise = np.sqrt(np.mean(products**2, axis=0) / len(products) * 2)  # members come in pairs
+    variance = np.maximum(products.mean(axis=0), noise)
     if np.isinf(growth):
         return np.full(len(variance), np.inf), 0.0
     error = growth * drawn.factor * np.sqrt(variance)

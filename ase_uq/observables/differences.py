@@ -22,8 +22,6 @@ from ase_uq.uncertainty.results import Results
 Side = Atoms | Iterable[tuple[float, Atoms] | Atoms]
 WAVES = 96
 """Random waves that stand for a Gaussian kernel between the atoms' surroundings."""
-AT_REST = 0.1
-"""eV/Å. A structure with smaller forces was relaxed, and so was not drawn at random."""
 
 
 class Spread(NamedTuple):
@@ -62,9 +60,6 @@ def energy_difference(calc: UncertainCalculator, final: Side, initial: Side) -> 
         bar, reason = left_open.size, "the data bound the composition or the fragments only loosely"
     elif parts.unfamiliar > parts.posterior:
         reason = "some atoms are unlike the calibration data, and set the bar"
-    elif posterior.is_exact(alpha) and _could_be_drawn(results, weights):
-        reason = "it holds for two structures that are drawn like the calibration set"
-        return Estimate(value, bar, reason, alpha, "eV", kind="promise")
     return Estimate(value, bar, reason, alpha, "eV")
 
 
@@ -116,20 +111,6 @@ def _unfamiliar(bars: Bars, weights: np.ndarray) -> float:
 @cache
 def _waves(width: int) -> np.ndarray:
     return np.random.default_rng(0).normal(size=(width, WAVES))
-
-
-def _could_be_drawn(results: Results, weights: np.ndarray) -> bool:
-    if (
-        weights.tolist() != [1, -1]
-        or results.bars.out_of_distribution.any()
-        or results.bars.open_parts
-    ):
-        return False
-    first, second = results.frames
-    alike = len(first) == len(second) and np.median(abs(first.positions - second.positions)) < 0.01
-    return not alike and all(
-        abs(own.get("forces", np.ones(1))).max() > AT_REST for own in results.values
-    )
 
 
 def _terms(side: Any, name: str) -> Sequence[tuple[float, Atoms]]:

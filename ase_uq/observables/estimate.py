@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+ROUNDING = 1e-14
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -35,8 +37,11 @@ class Estimate:
 
     def __post_init__(self) -> None:
         for name in ("value", "uncertainty", "model_error", "sampling_error"):
-            if (own := getattr(self, name)) is not None and np.ndim(own) == 0:
-                object.__setattr__(self, name, float(own))
+            if (values := getattr(self, name)) is None:
+                continue
+            if name != "value":  # nothing is known better than its rounding
+                values = np.maximum(values, ROUNDING * np.maximum(np.abs(self.value), 1))
+            object.__setattr__(self, name, values if np.ndim(values) else float(values))
 
     def __str__(self) -> str:
         values, bars = np.broadcast_arrays(self.value, self.uncertainty)

@@ -18,6 +18,8 @@ from ase_uq.uncertainty.results import Results
 
 KEPT = 8
 """Of the structures that a function visits, at least this many are judged."""
+UNMOVED = 0.1
+"""If more of the members give just the model's result, a threshold hides how far it could move."""
 
 
 class _Witness(UncertainCalculator):
@@ -54,8 +56,8 @@ def propagate(
 
     ``function`` takes an ASE calculator and returns a number or an array, such as a lattice
     constant, frequencies or a relaxed barrier. It runs once on the model and once on each of the
-    ``members``; an ensemble has its own. Converge it tightly, since its noise widens the bar.
-    ``unit`` is only printed.
+    ``members``; an ensemble has its own. Converge it tightly: noise widens the bar, and a
+    result that the members cannot move has an infinite one. ``unit`` is only printed.
     """
 
     def measure(calculator: UncertainCalculator) -> np.ndarray:
@@ -64,27 +66,26 @@ def propagate(
     drawn = Members(calc, members, seed)
     (witness := _Witness.of(drawn.model)).start()
     value = measure(witness)
+    if not (frames := [*witness.spaced, *witness.last.values()]):
+        raise InputError("the function never used the calculator that it was given")
     answers = list(map(measure, drawn.calculators))
-    if any(own.shape != value.shape for own in answers):
+    if any(answer.shape != value.shape for answer in answers):
         raise InputError("the function must return the same shape for every calculator")
+    results, alpha = drawn.model.predict(frames), drawn.model.settings.alpha
+    causes = [results.bars.cause(index) for index in range(len(frames))]
+    if results.bars.unknown.any():
+        cause = causes[results.bars.unknown.argmax()]
+        return Estimate(value, np.full(value.shape, np.inf), cause, alpha, unit)
+    changes, growth = np.array(answers) - value, growth_on(drawn.model, results)
+    bar = growth * drawn.factor * np.sqrt(np.mean(changes**2, axis=0))
     reason = f"the spread of {len(answers)} members, calibrated on pairs of structures"
-    bar = drawn.factor * np.sqrt(np.mean((np.array(answers) - value) ** 2, axis=0))
-    if frames := [*witness.spaced, *witness.last.values()]:
-        results = drawn.model.predict(frames)
-        causes = [results.bars.cause(index) for index in range(len(frames))]
-        if results.bars.unknown.any():
-            bar, reason = np.full(value.shape, np.inf), causes[results.bars.unknown.argmax()]
-        else:
-            growth = growth_on(drawn.model, results)
-            reason += f", and widened {growth:.2g} times for unfamiliar structures" * (
-                growth > 1.05
-            )
-            bar = growth * bar
-            if any(causes):
-                moved = rests_on_open_energy(drawn.model, measure, value, bar)
-                bar = np.where(moved, np.inf, bar)
-                reason = next(filter(None, causes)) if moved.any() else reason
-    return Estimate(value, bar, reason, drawn.model.settings.alpha, unit)
+    reason += f", and widened {growth:.2g} times for unfamiliar structures" * (growth > 1.05)
+    if (unmoved := np.mean(changes == 0, axis=0) > UNMOVED).any():
+        bar = np.where(unmoved, np.inf, bar)
+        reason = "the result is the very same for other potentials; converge it more tightly"
+    if any(causes) and (moved := rests_on_open_energy(drawn.model, measure, value, bar)).any():
+        bar, reason = np.where(moved, np.inf, bar), next(filter(None, causes))
+    return Estimate(value, bar, reason, alpha, unit)
 
 
 def growth_on(model: CalibratedModel, results: Results) -> float:

@@ -19,6 +19,7 @@ from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.posterior import Posterior
 
+MOST_MEMBERS = 1000
 SUMS = ("energy", "energies", "forces", "stress")
 _ARBITRARY = np.random.default_rng(0).normal(0, 3, ELEMENTS)
 """eV for each element, in which no two combinations agree by chance."""
@@ -80,6 +81,8 @@ class Members:
 
     def __init__(self, calc: UncertainCalculator, count: int, seed: int) -> None:
         check_counts(members=count)
+        if count > MOST_MEMBERS:
+            raise InputError(f"members must be at most {MOST_MEMBERS:,}, not {count:,}")
         self.model = model = model_of(calc)
         self.posterior = posterior = posterior_of(model)
         factor, offsets = posterior.factor(model.settings.alpha), model.calibration.training.offsets

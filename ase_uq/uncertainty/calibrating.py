@@ -27,6 +27,7 @@ from ase_uq.uncertainty.groups import Grouping, groups_of
 from ase_uq.uncertainty.latent.space import LatentSpace
 from ase_uq.uncertainty.posterior import Posterior
 from ase_uq.uncertainty.rule import Rule, best_formula
+from ase_uq.uncertainty.runs import independent_units, runs_of
 from ase_uq.uncertainty.scales import SCALES, Scale
 from ase_uq.uncertainty.scales.flat import FLAT
 from ase_uq.uncertainty.scoring import Scored, Scorer, joined
@@ -111,7 +112,7 @@ def _cross_calibrated(
     found, frames = crossed(potential, kind(), settings.neighbors, frames, embedded)
     latents = replace(embedded(frames), level_of_theory=level)
     own = _concluded(potential, settings, latents, kind(), found, frames, frames, keys, None)
-    # Pairs of structures that were trained on promise nothing.
+    # Structures that were trained on are no independent pairs.
     posterior = own.posterior and replace(own.posterior, scores=np.empty(0))
     return replace(own, crossed=True, posterior=posterior)
 
@@ -131,6 +132,9 @@ def _concluded(
     teacher = next((str(a.info[TEACHER]) for a in scored if TEACHER in a.info), None)
     if teacher:
         warnings.warn(teacher_note(teacher), TeacherWarning, stacklevel=5)
+    if (runs := runs_of(scored)) is not None:
+        units = independent_units(runs, found.residuals.energies, settings.alpha)
+        found = found._replace(errors=replace(found.errors, units=units))
     pairs = scored, found.means, found.residuals.energies, found.errors
     calibration = Calibration(
         latents,
@@ -146,6 +150,7 @@ def _concluded(
         interactions=Interactions.of(found.gaps, found.residuals.energies),
         posterior=Posterior.of(potential, latents.rows, *pairs),
         teacher=teacher,
+        runs=0 if runs is None else int(runs.max()) + 1,
     )
     calibration.check(potential, settings)
     return calibration

@@ -58,6 +58,8 @@ class Calibration:
     """The model that gave the labels, if they are not the reference's."""
     guard_factor: float = 1.0
     """Multiplies the force errors that a guard expects. Learning measures it at its stops."""
+    runs: int = 0
+    """How many runs its structures come from, or zero if each stands by itself."""
 
     @property
     def method(self) -> str:
@@ -66,12 +68,16 @@ class Calibration:
 
     @property
     def caveats(self) -> list[str]:
-        """What weakens the promise of these bars, in sentences."""
-        crossed = (
-            f"the bars come from cross-validation, which is proved only to cover "
-            f"{max(1 - 2 * self.settings.alpha, 0):.0%} and in practice keeps its level"
-        )
-        return [crossed] * self.crossed + ([teacher_note(self.teacher)] if self.teacher else [])
+        """Why these bars are only an estimate, even for structures like the data, in sentences."""
+        caveats = []
+        if self.crossed:
+            caveats.append("the bars come from cross-validation, so they are an estimate")
+        if 0 < self.runs < (needed := scores_needed(self.settings.alpha)):
+            caveats.append(
+                f"the calibration frames come from {self.runs} of the {needed} independent runs "
+                "that are needed, so blocks of time stand in, and the bars are an estimate"
+            )
+        return caveats + ([teacher_note(self.teacher)] if self.teacher else [])
 
     def error_at(self, counts: np.ndarray) -> float:
         """Return the energy bar in eV that the structures of this very composition give alone.
@@ -137,7 +143,7 @@ class Calibration:
         arrays |= prefixed("scores", self.errors.arrays()) | prefixed("scale", self.scale.arrays())
         arrays |= {"groups": self.groups, "own_keys": self.keys}
         header |= {"states": self.states, "guard_factor": self.guard_factor}
-        header |= {"crossed": self.crossed, "teacher": self.teacher}
+        header |= {"crossed": self.crossed, "teacher": self.teacher, "runs": self.runs}
         header["rule"], usual = self.rule.state()
         arrays |= prefixed("rule", usual) | prefixed("interactions", self.interactions.arrays())
         if self.posterior is not None:
@@ -179,6 +185,7 @@ class Calibration:
             bool(header["crossed"]),
             header["teacher"],
             float(header["guard_factor"]),
+            int(header["runs"]),
         )
 
 

@@ -1,7 +1,7 @@
 """Scoring a potential's own training structures, by their errors in cross-validation.
 
-This is cross-conformal prediction. Like jackknife+ (Barber et al., arXiv:1905.02928, cited from
-memory), it is proved only for about twice α, and in practice it keeps α.
+The bar is centred on the final fit, and the same errors chose its form. No coverage is proved for
+that, so it is an estimate.
 """
 
 from __future__ import annotations

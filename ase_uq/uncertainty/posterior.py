@@ -130,7 +130,7 @@ class Posterior(NamedArrays):
         return (energies - energies.mean(axis=1, keepdims=True)) / np.sqrt(len(members) - 1)
 
     def is_exact(self, alpha: float) -> bool:
-        """Tell whether there are enough disjoint pairs for a promise."""
+        """Tell whether there are enough disjoint pairs for a conformal quantile."""
         return len(self.scores) >= scores_needed(alpha)
 
     def factor(self, alpha: float) -> float:

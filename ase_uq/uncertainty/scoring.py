@@ -122,6 +122,7 @@ def scored(scale: Scale, signals: Signals, residuals: Residuals) -> CalibrationE
         np.where(signals.judged, signals.atom_nearest, np.nan),
         abs(residuals.stresses).max(axis=1),
         scale.stress(signals, force_scales),
+        np.full(len(signals.sizes), -1),
     )
 
 

@@ -51,6 +51,7 @@ def upgraded(header: dict[str, Any], arrays: Arrays) -> State:
     calibration, stored = header["calibration"], under("calibration", arrays)
     calibration["settings"].pop("search", None)
     calibration["guard_factor"] = calibration.pop("caution", 1.0)
+    calibration["runs"], stored["scores/units"] = 0, np.full(len(stored["scores/sizes"]), -1)
     _add_what_format_1_lacks(calibration, stored, header["potential"])
     _add_the_rule(calibration, stored, header["potential"])
     return header, arrays | prefixed("calibration", stored)

@@ -44,16 +44,17 @@ def conformal_quantile(scores: np.ndarray, alpha: float) -> float:
 def hierarchical_quantile(scores: np.ndarray, owners: np.ndarray, alpha: float) -> float:
     """Return the 1 - α quantile of scores that come in n exchangeable groups, their ``owners``.
 
-    Each group weighs 1 / (n + 1), shared among its scores, and the last share stands for the new
-    group. So the bound holds however alike the scores of a group are. With one score in each
-    group, this is `conformal_quantile`.
+    It holds however alike the scores of a group are, and in two senses: for the mean over groups
+    of their shares that are covered, and for the share of all scores. For the second, the new group
+    is taken to be as large as the largest. With one score in each group, this is
+    `conformal_quantile`. With too few groups, it is the largest score.
 
     >>> hierarchical_quantile(np.arange(1.0, 39.0), np.arange(38) // 2, alpha=0.1)
     36.0
     """
     _, groups, sizes = np.unique(owners, return_inverse=True, return_counts=True)
-    require_scores(len(sizes), alpha, "calibration scores")
     order = np.argsort(scores)
     weights = np.cumsum(1 / sizes[groups[order]])
-    place = int(np.searchsorted(weights, (len(sizes) + 1) * (1 - alpha) - _SLACK * len(sizes)))
-    return float(scores[order[min(place, len(order) - 1)]])
+    by_groups = np.searchsorted(weights, (len(sizes) + 1) * (1 - alpha) - _SLACK * len(sizes))
+    by_scores = math.ceil((len(scores) + sizes.max()) * (1 - alpha) - _SLACK * len(scores)) - 1
+    return float(scores[order[min(max(int(by_groups), by_scores), len(order) - 1)]])

@@ -101,19 +101,19 @@ class Quantiles:
         """Multiplies the energy scale (and the atom count, if the score is per atom)."""
         scores = self._scores
         values = scores.energy_errors / scores.energy_scales / self.energy_sizes(scores.sizes)
-        return conformal_quantile(values[self._structures], self.rules.alpha)
+        return self._of_structures(values, self._structures)
 
     @cached_property
     def forces(self) -> np.ndarray:
         """Multiplies the force scale; (119,) by atomic number."""
-        scores, alpha = self._scores, self.rules.alpha
+        scores = self._scores
         values = scores.force_errors / scores.force_scales
         usable = self._labelled_atoms()
         if self.rules.force_coverage == "atom":
             return self._force_factors(values, usable)
         worst = np.full(len(scores), -np.inf)
         np.maximum.at(worst, scores.owners[usable], values[usable])
-        return np.full(ELEMENTS, conformal_quantile(worst[worst >= 0], alpha))
+        return np.full(ELEMENTS, self._of_structures(worst, worst >= 0))
 
     @cached_property
     def has_stress(self) -> bool:
@@ -129,7 +129,8 @@ class Quantiles:
     def stress(self) -> float:
         """Multiplies the stress scale."""
         self.require_stress()
-        return conformal_quantile(self._stress_scores, self.rules.alpha)
+        values = self._scores.stress_errors / self._scores.stress_scales
+        return self._of_structures(values, self._structures & ~np.isnan(values))
 
     @cached_property
     def usual_stress_error(self) -> float:
@@ -173,7 +174,14 @@ class Quantiles:
 
     def _of_atoms(self, values: np.ndarray, chosen: np.ndarray) -> float:
         """Return the quantile of the values (A,) where the mask (A,) is true."""
-        return hierarchical_quantile(values[chosen], self._scores.owners[chosen], self.rules.alpha)
+        units = self._scores.independent[self._scores.owners[chosen]]
+        return hierarchical_quantile(values[chosen], units, self.rules.alpha)
+
+    def _of_structures(self, values: np.ndarray, chosen: np.ndarray) -> float:
+        """The same for values (S,)."""
+        require_scores(int(chosen.sum()), self.rules.alpha, "calibration scores")
+        units = self._scores.independent[chosen]
+        return hierarchical_quantile(values[chosen], units, self.rules.alpha)
 
     def _by_element(
         self, quantile: Callable[[np.ndarray], float], usable: np.ndarray, alpha: float

@@ -33,6 +33,8 @@ class CalibrationErrors(NamedArrays):
     """(S,): the largest component, in eV/Å³; NaN where there is no label."""
     stress_scales: np.ndarray
     """(S,); NaN where no stress is defined."""
+    units: np.ndarray
+    """(S,): the run or the block of time that a structure shares with others, or -1."""
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> CalibrationErrors:
@@ -43,7 +45,7 @@ class CalibrationErrors(NamedArrays):
                     arrays,
                     name,
                     (int(sizes.sum()) if name in _PER_ATOM else len(sizes),),
-                    "i" if name in ("sizes", "numbers") else "f",
+                    "i" if name in ("sizes", "numbers", "units") else "f",
                     finite=name not in ("force_errors", "atom_distances", *_OF_STRESS),
                 )
                 for name in (field.name for field in fields(cls))
@@ -57,6 +59,11 @@ class CalibrationErrors(NamedArrays):
     def owners(self) -> np.ndarray:
         """The structure (A,) that each atom belongs to."""
         return np.repeat(np.arange(len(self)), self.sizes)
+
+    @cached_property
+    def independent(self) -> np.ndarray:
+        """A number (S,) that structures share if they are not independent of each other."""
+        return np.where(self.units < 0, -1 - np.arange(len(self)), self.units)
 
     def counts(self) -> np.ndarray:
         """Return (S, 119): the atoms of each element."""
