@@ -86,7 +86,7 @@ def test_a_difference_between_unfamiliar_alloys_is_an_estimate_that_covers(calc)
             atoms.symbols[rng.permutation(8)[:count]] = "Ag"
             return atoms
 
-        return rattled(build, 12, count, 0.1)
+        return rattled(build, 40, count, 0.1)
 
     held = []
     for final, initial in zip(with_silver(3), with_silver(1), strict=True):
@@ -95,7 +95,7 @@ def test_a_difference_between_unfamiliar_alloys_is_an_estimate_that_covers(calc)
         assert found.uncertainty < 2
         truth = final.get_potential_energy() - initial.get_potential_energy()
         held.append(abs(found.value - truth) <= found.uncertainty)
-    assert sum(held) >= 8
+    assert np.mean(held) >= 0.65
 
 
 def test_no_bar_is_zero(calc, copper):

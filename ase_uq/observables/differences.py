@@ -70,7 +70,10 @@ def spread(model: CalibratedModel, results: Results, weights: np.ndarray) -> Spr
     with one_blas_thread:
         rows = posterior.loadings(model.potential, results.frames, bars.signals.means)
         own = posterior.factor(model.settings.alpha) * np.linalg.norm(weights @ rows)
-        return Spread(float(own), _unfamiliar(bars, weights))
+        unshared = _unfamiliar(bars, weights)
+    # Two errors cancel no further than to the difference of their sizes.
+    unequal = bars.pooled.alpha_factor * abs(weights @ bars.estimates.energies)
+    return Spread(float(own), max(unshared, float(unequal)))
 
 
 def model_of(calc: UncertainCalculator) -> CalibratedModel:

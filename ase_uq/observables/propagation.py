@@ -103,7 +103,6 @@ def growth_on(model: CalibratedModel, results: Results) -> float:
         weights[base] -= sizes[index] / sizes[base]
         found.append(spread(model, results, weights))
     alone = spread(model, results, np.eye(len(frames))[base])
-    alone = alone._replace(unfamiliar=max(alone.unfamiliar, estimates.energies[base]))
     ratios = (unfamiliar / (own + 1e-12) for own, unfamiliar in (np.max(found, axis=0), alone))
     return float(np.hypot(max(ratios), 1.0))
 

@@ -173,5 +173,5 @@ def _circumstances(evaluation: Figures) -> Iterator[str]:
     if flagged > expected + max(3 * noise, 0.05):
         yield (
             f"{flagged:.0%} of the structures are out of distribution, where {expected:.0%} is "
-            "usual: they are unlike the calibration set, so no coverage is promised for them."
+            "usual: they are unlike the calibration set, so their bars are rougher."
         )
