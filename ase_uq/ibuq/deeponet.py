@@ -140,7 +140,7 @@ class IBUQDeepONet(Estimator):
 
     @classmethod
     def _archive(cls) -> Archive:
-        return Archive("ase-uq IBUQDeepONet", version=1)
+        return Archive("ase-uq IBUQDeepONet", version=1, suffix=".ibuq")
 
     def _inputs(self, x: Any) -> Tensor:
         inputs, grid = super()._inputs(_flat(x)), self.shapes_["grid"]

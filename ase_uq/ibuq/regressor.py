@@ -97,7 +97,7 @@ class IBUQRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     @classmethod
     def _archive(cls) -> Archive:
-        return Archive("ase-uq IBUQRegressor", version=1)
+        return Archive("ase-uq IBUQRegressor", version=1, suffix=".ibuq")
 
     def _build(self, shapes: dict[str, Any]) -> Model:
         (outputs,) = shapes["outputs"] or [1]

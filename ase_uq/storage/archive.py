@@ -18,6 +18,7 @@ from ase_uq.storage.files import PathLike, replacing
 
 HEADER = "header.json"
 MAX_BYTES = 8 * 2**30
+MAX_HEADER_BYTES = 2**26
 T = TypeVar("T")
 
 
@@ -27,11 +28,27 @@ class Archive:
 
     kind: str
     version: int
+    suffix: str = ".uq"
+
+    def check_replaceable(self, path: PathLike) -> None:
+        """Raise `InputError` if a file of another kind is at this path."""
+        file = Path(path).expanduser()
+        if file.exists() and not (file.is_file() and self._is_own(file)):
+            raise InputError(f"{path} exists, and is no {self.kind} file; choose another name")
+
+    def _is_own(self, file: Path) -> bool:
+        """The header tells the kind. Only the name can tell it of a file that is damaged."""
+        try:
+            with zipfile.ZipFile(file) as archive, archive.open(HEADER) as header:
+                return json.loads(header.read(MAX_HEADER_BYTES))["format"] == self.kind
+        except (zipfile.BadZipFile, KeyError, TypeError, ValueError):
+            return file.suffix == self.suffix or not file.stat().st_size
 
     def write(
         self, path: PathLike, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
     ) -> None:
-        """Write the file atomically."""
+        """Write the file atomically. It replaces only a file of its own kind."""
+        self.check_replaceable(path)
         text = json.dumps({"format": self.kind, "format_version": self.version, **header})
         # Stored uncompressed with a fixed date, so that one model always gives the same bytes.
         with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:

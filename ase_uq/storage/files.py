@@ -6,8 +6,9 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from ase_uq.errors import InputError
@@ -52,10 +53,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ase_uq"
 
 
-def free_name(name: str) -> Path:
-    """Return the first of NAME, NAME-2, NAME-3 and so on that does not exist."""
-    path, number = Path(name), 1
-    while path.exists():
-        number += 1
-        path = Path(f"{name}-{number}")
-    return path
+def numbered(name: PathLike, suffix: str = "") -> Iterator[Path]:
+    """Yield NAME, NAME-2, NAME-3 and so on, each with the suffix."""
+    yield Path(f"{name}{suffix}")
+    yield from (Path(f"{name}-{number}{suffix}") for number in count(2))
+
+
+def free_name(name: PathLike, suffix: str = "") -> Path:
+    """Return the first of the `numbered` names that does not exist."""
+    return next(path for path in numbered(name, suffix) if not path.exists())
+
+
+def is_among(path: Path, others: Iterable[Path]) -> bool:
+    """Tell whether this file is one of the others, under whatever name."""
+    return path.exists() and any(other.exists() and path.samefile(other) for other in others)
