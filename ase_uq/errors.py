@@ -35,6 +35,10 @@ class RunFolderError(AseUqError, RuntimeError):
     """A run folder is in use, is damaged, or belongs to a run with other settings."""
 
 
+class OtherOracleError(RunFolderError):
+    """The labels in a run folder are not those that this oracle gives."""
+
+
 class AseUqWarning(UserWarning):
     """The result stands, but means less than it may seem to."""
 
@@ -47,8 +51,10 @@ class TeacherWarning(AseUqWarning):
     """The calibration labels are those of another model, not of the reference."""
 
 
-def check_counts(**counts: int) -> None:
-    """Refuse any argument that is not a whole number from 1 up."""
+def check_counts(*, most: int | None = None, **counts: int) -> None:
+    """Refuse any argument that is not a whole number from 1 up, or is over ``most``."""
     for name, value in counts.items():
         if not isinstance(value, Integral) or value < 1:
             raise InputError(f"{name} must be a whole number from 1 up, not {value!r}")
+        if most is not None and value > most:
+            raise InputError(f"{name} must be at most {most:,}, not {value:,}")

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from oracles import Deadly, Logged
+from ase.calculators.emt import EMT
+from oracles import Logged
 
 from ase_uq import ActiveLearner, Guard, read_dataset
 from ase_uq.dynamics import Thermostat
@@ -16,6 +17,7 @@ from ase_uq.potentials.training.soap_optimizer import SoapOptimizer
 
 PLACES = {
     "committing": (RunFolder, "commit", 2),
+    "labelling": (EMT, "calculate", 1),
     "training": (SoapOptimizer, "step", 5),
     "saving": (np, "save", 5),
 }
@@ -35,8 +37,7 @@ def die_in(owner, name, call):
 
 def learn(folder, task, place=None):
     log = folder.with_suffix(".log")
-    oracle = partial(Deadly, log, 3) if place == "labelling" else partial(Logged, log)
-    run = ActiveLearner(directory=folder, oracle=oracle)
+    run = ActiveLearner(directory=folder, oracle=partial(Logged, log))
     pool = read_dataset(folder.with_name("pool.traj"))
     if place in PLACES:
         die_in(*PLACES[place])

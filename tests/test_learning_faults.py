@@ -360,7 +360,7 @@ def test_a_prediction_is_not_restored_as_a_label(learner, copper):
         run.learn_from_md(
             Thermostat(300), copper, steps=12, max_labels=8, audit_rate=0.5, guard=guard
         )
-    events = iter([KeyboardInterrupt()])
+    events = iter([None, KeyboardInterrupt()])  # the changed oracle first repeats a job
     with pytest.raises(KeyboardInterrupt):
         run.retry_failed()
     (run := learner(oracle=EMT)).retry_failed()

@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -46,13 +47,24 @@ def test_a_broken_set_up_spends_no_budget(learner, pool):
     def broken():
         raise OSError("no licence server")
 
-    for rounds in (1, 2):
-        with pytest.raises(AseUqError, match=rf"all 4 jobs of round {rounds} failed.*no licence"):
-            learner(oracle=broken).learn_from_pool(pool, rounds=5, batch_size=4)
-        with pytest.raises(InputError, match="needs the oracle"):
-            learner().learn_from_pool([labelled(a, EMT()) for a in pool], rounds=5, batch_size=4)
-        summary = learner(oracle="emt").learn_from_pool(pool, rounds=rounds, batch_size=4)
-        assert (summary.labels, summary.failed) == (4 * rounds, 0)
+    with pytest.raises(AseUqError, match=r"all 4 jobs of round 1 failed.*no licence"):
+        learner(oracle=broken).learn_from_pool(pool, rounds=5, batch_size=4)
+    with pytest.raises(InputError, match="needs the oracle"):
+        learner().learn_from_pool([labelled(a, EMT()) for a in pool], rounds=5, batch_size=4)
+    learner(oracle="emt").learn_from_pool(pool, rounds=1, batch_size=4)
+    with pytest.raises(AseUqError, match=r"had to repeat job.*no licence"):
+        learner(oracle=broken).learn_from_pool(pool, rounds=5, batch_size=4)
+
+    class Expired(EMT):
+        def calculate(self, *arguments):
+            if int(os.path.basename(self.directory)) > 4:
+                broken()
+            super().calculate(*arguments)
+
+    with pytest.raises(AseUqError, match=r"all 4 jobs of round 2 failed.*no licence"):
+        learner(oracle=Expired).learn_from_pool(pool, rounds=5, batch_size=4)
+    summary = learner(oracle="emt").learn_from_pool(pool, rounds=2, batch_size=4)
+    assert (summary.labels, summary.failed) == (8, 0)
 
 
 def test_a_job_that_keeps_killing_its_process_is_given_up(pool, tmp_path):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ase_uq.cli import options
+from ase_uq.learning.sizes import check_sizes
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser, without_oracle: str) -> None:
 @contextmanager
 def executor(arguments: argparse.Namespace) -> Iterator[Executor | None]:
     """Yield what runs the jobs, or None for this process."""
+    check_sizes(workers=arguments.workers)
     if arguments.scheduler:
         from ase_uq.runtime.optional import require
 

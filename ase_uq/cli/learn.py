@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 from ase_uq.cli import labelling, md, models, options, searching
 from ase_uq.errors import InputError
+from ase_uq.learning.sizes import check_sizes
 
 if TYPE_CHECKING:
     from ase_uq import ActiveLearner
@@ -105,6 +106,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    sizes = ("images", "workers", "rounds", "batch_size", "max_labels", "max_steps", "steps")
+    check_sizes(**{name: getattr(arguments, name) for name in sizes})
+    check_sizes(walkers=arguments.walkers * len(arguments.md or [None]), labels=arguments.propose)
     if arguments.propose and not arguments.pool:
         raise InputError("--propose needs a --pool to choose from")
     if arguments.add_labels and not (arguments.directory / "run.json").exists():

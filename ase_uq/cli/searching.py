@@ -6,6 +6,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from ase_uq.cli import options
+from ase_uq.storage.files import free_name, is_among, replacing
 
 if TYPE_CHECKING:
     from ase import Atoms
@@ -64,7 +65,9 @@ def work(learner: ActiveLearner, arguments: argparse.Namespace, frames: list[Ato
         name, frames = "relaxed", [found.atoms]
         results = {"energy": found.atoms.get_potential_energy(), "fmax": found.fmax}
     path = learner.directory / f"{name}-{digest(frames)[1:7]}.extxyz"
-    with frame_writer(path) as write:
+    if is_among(path, arguments.neb or [arguments.relax]):
+        path = free_name(path.with_suffix(""), path.suffix)
+    with replacing(path) as scratch, frame_writer(scratch, append=True) as write:
         for atoms in frames:
             write(atoms)
     results |= {key: getattr(found, key) for key in ("converged", "labels", "reason")}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from ase import Atoms
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import as_frames, naming
 from ase_uq.data.reading import Source, read_dataset, read_structures
-from ase_uq.errors import InputError, RunFolderError, check_counts
+from ase_uq.errors import InputError, RunFolderError
 from ase_uq.guard.guard import Guard
 from ase_uq.learning.labelling.labeller import Labeller, forget_failures
 from ase_uq.learning.labelling.oracles import Oracle, as_oracle
 from ase_uq.learning.run import Run, digest
+from ase_uq.learning.same_oracle import same_oracle
 from ase_uq.learning.sampling import manual
 from ase_uq.learning.sampling.bias import differentiable
 from ase_uq.learning.sampling.campaign import Campaign
@@ -28,6 +30,7 @@ from ase_uq.learning.sampling.pool import Pool
 from ase_uq.learning.sampling.selection import STRATEGIES
 from ase_uq.learning.searching.band import Band, Pathway
 from ase_uq.learning.searching.relaxation import Relaxation, Relaxed
+from ase_uq.learning.sizes import MOST, check_sizes
 from ase_uq.learning.start import check_fit_options, start, why_it_cannot_learn
 from ase_uq.learning.storage import history
 from ase_uq.learning.storage.folder import TRAINING, RunFolder
@@ -48,7 +51,8 @@ class ActiveLearner:
     """An active-learning run, which improves a model with as few reference calculations as it can.
 
     The folder is the whole state. Make the same calls again to resume. The model, data and
-    settings may then be left out, and are refused if they differ; the oracle is not stored.
+    settings may then be left out, and are refused if they differ. The oracle must be given
+    again, and is refused if it does not give the folder's labels.
 
     Parameters
     ----------
@@ -111,6 +115,7 @@ class ActiveLearner:
         self._given = calc
         if not self._obstacle:
             check_fit_options(fit_options or {}, calc)
+            check_sizes(max_steps=(fit_options or {}).get("max_steps"))
         elif not self._folder.started:  # it can still search, and only that makes the folder
             settings["cannot_learn"] = self._obstacle  # type: ignore[assignment]
             return
@@ -169,7 +174,7 @@ class ActiveLearner:
         on the energy MAE (eV) or force MAE (eV/Å), it also ends when two batches in a row were
         predicted that well before they were trained on.
         """
-        check_counts(rounds=rounds, batch_size=batch_size)
+        check_sizes(rounds=rounds, batch_size=batch_size)
         with self._working("pool"):
             candidates = self._pool(pool, selection, labelled=self._labeller.oracle is None)
             settings = {
@@ -215,16 +220,15 @@ class ActiveLearner:
         steps is labelled too, to measure the coverage and adjust α.
         Every ``interval``-th trusted frame goes to ``walker-N.extxyz`` in the folder.
         """
-        check_counts(
-            steps=steps, interval=interval, max_labels=1 if max_labels is None else max_labels
-        )
+        check_sizes(steps=steps, interval=interval, max_labels=max_labels)
         if not 0 <= audit_rate <= 1:
             raise InputError(f"audit_rate must be from 0 to 1, not {audit_rate}")
         if not 0 <= bias <= 2:
             raise InputError(f"bias must be from 0 to 2, not {bias}")
         self._need_oracle("learning from MD")
         self._check_it_can_learn()
-        starts = as_frames([atoms] if isinstance(atoms, Atoms) else atoms, "starting")
+        given = [atoms] if isinstance(atoms, Atoms) else atoms
+        starts = as_frames(_at_most(given, MOST["walkers"], "walkers"), "starting")
         for index, first in enumerate(starts):
             with naming(f"starting frame {index}"):
                 check_geometry(first)
@@ -274,12 +278,13 @@ class ActiveLearner:
         ``batch_size`` images are labelled at once: by default 3 on an executor, and else 1.
         """
         size = (3 if self._labeller.executor else 1) if batch_size is None else batch_size
-        check_counts(batch_size=size)
+        check_sizes(batch_size=size)
+        images = _at_most(getattr(images, "images", images), MOST["images"] + 2, "images with ends")
         return self._search(Band(self._run, images, fmax, size), max_labels)
 
     def drop_labels(self, jobs: Iterable[int]) -> Summary:
         """Withdraw the labels of these jobs, and retrain and recalibrate without them."""
-        with self._working("amend"):
+        with self._working("amend", asks_oracle=False):
             labels, numbers = self._folder.labels, sorted({int(job) for job in jobs})
             if unknown := set(numbers) - labels.keys() - self._folder.dropped:
                 raise InputError(f"job {min(unknown)} has no label to drop")
@@ -314,8 +319,8 @@ class ActiveLearner:
         ``write_options`` for its writer.
         The same call gives the same structures until `add_labels` has taken some results.
         """
-        check_counts(n=n)
-        with self._working("manual"):
+        check_sizes(n=n)
+        with self._working("manual", asks_oracle=False):
             return manual.propose(
                 self._run,
                 self._pool(pool, selection, labelled=False),
@@ -330,14 +335,15 @@ class ActiveLearner:
 
         Missing ones can follow later. ``reading`` goes to `read_dataset`.
         """
-        with self._working("manual"):
+        with self._working("manual", asks_oracle=False):
             added, waiting = manual.add_labels(self._run, source, reading)
             return self._summary(
                 f"added {added} labels, and {waiting} proposed structures have none"
             )
 
     def _search(self, search: Any, max_labels: int | None) -> Any:
-        check_counts(max_labels=(most := sys.maxsize if max_labels is None else max_labels))
+        check_sizes(max_labels=max_labels)
+        most = sys.maxsize if max_labels is None else max_labels
         self._need_oracle(search.task)
         if not self._folder.started:
             self._start()
@@ -386,7 +392,7 @@ class ActiveLearner:
         return Pool(self._run, frames, self._labeller.executor, labelled)
 
     @contextmanager
-    def _working(self, task: str) -> Iterator[None]:
+    def _working(self, task: str, asks_oracle: bool = True) -> Iterator[None]:
         if task in CALLS:
             self._check_it_can_learn()
         with self._folder.open():
@@ -397,7 +403,8 @@ class ActiveLearner:
                 call = CALLS.get(plan.task, plan.task)
                 raise RunFolderError(f"round {plan.round} is not finished; call {call} first")
             try:
-                yield
+                with same_oracle(self._folder, self._labeller) if asks_oracle else nullcontext():
+                    yield
             finally:
                 if self._folder.records:
                     self._write_history(picture=True)
@@ -424,6 +431,15 @@ class ActiveLearner:
         return Summary(
             reason, finished, len(folder.records), len(folder.labels), len(folder.failures), **md
         )
+
+
+def _at_most(frames: Any, most: int, what: str) -> Any:
+    """List the structures, without reading an endless source to its end."""
+    if isinstance(frames, str | Atoms) or not isinstance(frames, Iterable):
+        return frames  # `as_frames` says what is wrong with these
+    if len(listed := list(islice(frames, most + 1))) > most:
+        raise InputError(f"there must be at most {most:,} {what}")
+    return listed
 
 
 def _within(record: Record, tolerance: float | None, force_tolerance: float | None) -> bool:

@@ -77,7 +77,7 @@ def _remark(campaign: Campaign, objections: int) -> str:
         cause = "The budget did not allow a test on fresh runs"
         if campaign.reserve and not campaign.md.run.model.calibrated:
             cause = "The run was too short for a test on fresh runs"
-        return f"{cause}, so the error is not measured and the bars are no promise"
+        return f"{cause}, so the error is not measured"
     text = f"On {len(check.jobs)} frames of fresh runs, the MAE is "
     text += f"{1e3 * check.energy_mae:.3g} meV"
     covered = f"{check.energy_coverage:.0%} of the energies"

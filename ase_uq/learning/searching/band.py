@@ -52,7 +52,7 @@ class Band(Search):
     task = "neb"
 
     def __init__(self, run: Run, images: Iterable[Atoms], fmax: float, batch_size: int) -> None:
-        band = [without_labels(a) for a in as_frames(getattr(images, "images", images), "band's")]
+        band = [without_labels(a) for a in as_frames(images, "band's")]
         if len(band) < 3:
             raise InputError("a band needs its two ends and at least one image between them")
         for index, (before, atoms) in enumerate(pairwise(band), 1):

@@ -128,6 +128,15 @@ class RunFolder:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, "settings": settings}
         self._write(self.path / "run.json", content)
 
+    @property
+    def signatures(self) -> list[dict[str, Any]]:
+        """Those of the oracles that are known to give this folder's labels."""
+        path = self.path / "oracle.json"
+        return self._read(path)["signatures"] if path.exists() else []
+
+    def store_signatures(self, signatures: Sequence[Mapping[str, Any]]) -> None:
+        self._write(self.path / "oracle.json", {"signatures": signatures})
+
     # The data that the run started from
 
     def store_initial(self, role: str, frames: Sequence[Atoms]) -> None:
