@@ -92,6 +92,8 @@ def test_energy_is_conserved_and_all_ranks_stop_together(run, calc):
         atoms.calc = calc
         assert (Guard(tolerance=1.5).objection(atoms) is None) == atoms.info["trusted"] == trusted
     assert atoms.info["step"] == two["steps"][0] - 5
+    for name in ("stopped", "last-trusted"):  # each of the two runs has kept its own
+        assert len(read_dataset([f"{name}.extxyz", f"{name}-2.extxyz"], require_labels=False)) == 2
 
 
 def test_each_point_of_a_scan_is_judged(run):

@@ -22,6 +22,7 @@ from ase_uq.errors import InputError, MissingPackageError
 
 STYLE = re.compile(r"^[ \t]*pair_style[ \t]+ase[_-]uq\b.*$", re.M)
 COEFFICIENTS = re.compile(r"^[ \t]*pair_coeff[ \t]+\*[ \t]+\*[ \t]+(.+)$", re.M)
+LOG_BEGINS = b"LAMMPS ("
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
     if Path(arguments.log).resolve() == arguments.script.resolve():
         raise InputError(f"{arguments.log} is the script; choose another --log")
+    _check_log(Path(arguments.log))
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the ranks have the cores
 
     from ase_uq.lammps.pair_style import INSTALL, attach
@@ -73,3 +75,12 @@ def run(arguments: argparse.Namespace) -> None:
             lmp.file(str(after))
     finally:
         lmp.close()
+
+
+def _check_log(path: Path) -> None:
+    """LAMMPS empties its log first of all, so that must be no model and no data file."""
+    if path.is_file():
+        with path.open("rb") as stream:
+            beginning = stream.read(len(LOG_BEGINS))
+        if not LOG_BEGINS.startswith(beginning):
+            raise InputError(f"{path} exists, and is no log of LAMMPS; choose another --log")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -23,12 +24,13 @@ from ase_uq.lammps.bars import GatheredCell
 from ase_uq.lammps.domain import Domain
 from ase_uq.potentials.base import REACH
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
-from ase_uq.storage.files import PathLike, check_folder
+from ase_uq.storage.files import PathLike, check_folder, numbered, replacing
 from ase_uq.uncertainty.bars import Bars
 
 INSTALL = "conda-forge's lammps has all that is needed, on Linux"
 COLUMNS = ("force_uncertainty", "novelty")
-FILES = ("stopped.extxyz", "last-trusted.extxyz")
+FILES = ("stopped", "last-trusted")
+MOST_STEPS = 10**12
 
 
 def attach(
@@ -51,7 +53,7 @@ def attach(
         One symbol for each atom type.
     guard
         Ends a run where it objects, and writes ``stopped.extxyz`` and ``last-trusted.extxyz`` to
-        ``directory``. The result's ``outcome`` then says why.
+        ``directory``; later stops are numbered. The result's ``outcome`` then says why.
     every
         The steps between two sets of bars, which a dump can write as ``c_force_uncertainty`` and
         ``c_novelty``. None takes no bars.
@@ -189,17 +191,28 @@ class PairStyle:
         ends = frames[0] or atoms, frames[1], found.atom
         outcome = Outcome(True, step, found.cause, *ends, advice=found.advice)
         if self._lmp.extract_setting("world_rank") == 0:
-            for name, own in zip(FILES, frames, strict=True):
-                (self._directory / name).unlink(missing_ok=True)
-                with frame_writer(self._directory / name) as write:
-                    if own:
+            paths = _claim_files(self._directory)
+            for path, own in zip(paths, frames, strict=True):
+                if own:
+                    with replacing(path) as scratch, frame_writer(scratch, append=True) as write:
                         write(own)
-            place = self._directory / FILES[0]
+            place = paths[0]
             print(
                 f"ase-uq: {outcome}. Atoms count from 0 in the order of their IDs; see {place}",
                 file=sys.stderr,
             )
         return outcome
+
+
+def _claim_files(directory: Path) -> tuple[Path, ...]:
+    """Return a pair of names that no earlier stop has, nor one of a run beside this one."""
+    pairs = zip(*(numbered(directory / name, ".extxyz") for name in FILES), strict=True)
+    while True:
+        stopped, trusted = next(pairs)
+        if not trusted.exists():
+            with suppress(FileExistsError):
+                stopped.touch(exist_ok=False)
+                return stopped, trusted
 
 
 def _check_model(
@@ -212,7 +225,7 @@ def _check_model(
             "one on this model's labels, with the model as the oracle"
         )
     if every is not None:
-        check_counts(every=every)
+        check_counts(every=every, most=MOST_STEPS)
     if guard and every is None:
         raise InputError("a guard needs bars, so every cannot be None")
     if guard:
