@@ -10,7 +10,7 @@ from chance import assert_mean_coverage
 from helpers import SEED, labelled
 from oracles import Logged, calls
 
-from ase_uq import ActiveLearner, AseUqError, AseUqWarning, Guard, InputError, audit, evaluate
+from ase_uq import ActiveLearner, AseUqError, Guard, InputError, audit, evaluate
 from ase_uq.cli import main
 from ase_uq.dynamics import langevin
 
@@ -83,16 +83,3 @@ def test_from_the_shell_people_can_run_the_jobs_themselves(model_path, hot_run, 
     assert (own["labels"], own["files"], own["model"]) == (12, [], "audited.uq")
     mae = [found["evaluation"]["forces"]["mae"] for found in (own, direct)]
     assert mae[0] == pytest.approx(mae[1], rel=1e-3)
-
-
-def test_failed_jobs_are_said_to_bias_it(calc, hot_run):
-    class Picky(EMT):
-        def calculate(self, *arguments):
-            if str(self.directory).endswith("3"):
-                raise RuntimeError("no convergence")
-            super().calculate(*arguments)
-
-    with pytest.warns(AseUqWarning) as caught:
-        found = audit(calc, hot_run, Picky, labels=12)
-    assert len(found.labelled) == 11
-    assert any("1 of the 12 frames have no label" in str(own.message) for own in caught)

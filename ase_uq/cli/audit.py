@@ -1,6 +1,6 @@
 """Label random frames of your own run, see whether its bars held, and get bars that do.
 
-Run it again to resume, or with more --labels to add some.
+Run it again to resume and to retry failed jobs, or with more --labels to add some.
 
 example:
   ase-uq audit model.uq md.extxyz --oracle my_dft:make --workers 4 -o audited.uq
@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from ase_uq.cli import labelling, models, options
+from ase_uq.learning.sizes import check_sizes
+from ase_uq.storage.files import free_name, is_among
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,14 +40,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    check_sizes(labels=arguments.labels, workers=arguments.workers)
     first = arguments.trajectory[0].absolute()
+    inputs = [arguments.model, *arguments.trajectory, *(arguments.add_labels or ())]
+    inputs += [Path(arguments.oracle)] if arguments.oracle else []
     if arguments.output:
-        inputs = [arguments.model, *arguments.trajectory, *(arguments.add_labels or ())]
         options.check_output(arguments.output, arguments.force, inputs)
 
     from ase_uq import audit
     from ase_uq.data.reading import stream_structures
+    from ase_uq.uncertainty.file import MODEL
 
+    if arguments.output:
+        MODEL.check_replaceable(arguments.output)
     calculator = models.load(arguments.model, arguments)
     calculator.set(**options.bar_settings(arguments))
     with labelling.executor(arguments) as executor:
@@ -67,10 +74,18 @@ def run(arguments: argparse.Namespace) -> None:
         except KeyboardInterrupt:
             raise KeyboardInterrupt("the same command resumes the audit") from None
     results: dict[str, Any] = {"labels": len(found.labelled), "directory": str(found.directory)}
+    results["promise"] = found.promise
     results["files"] = [atoms.info["file"] for atoms in found.waiting]
     text = str(found) + " Then run this again with --add-labels RESULTS" * bool(found.waiting)
     if found.calculator is not None and found.evaluation is not None:
-        found.calculator.save(path := arguments.output or found.directory / "model.uq")
+        found.calculator.save(path := arguments.output or _default_output(found.directory, inputs))
         results |= {"evaluation": found.evaluation.todict(), "model": str(path)}
-        text += f"\n\nSaved {path}. Its bars are a promise for the frames of this run."
+        text += f"\n\nSaved {path}"
     options.report(arguments, results, text)
+
+
+def _default_output(folder: Path, inputs: list[Path]) -> Path:
+    """Return model.uq, or a new name where an earlier result of this folder is an input."""
+    if any(is_among(earlier, inputs) for earlier in folder.glob("model*.uq")):
+        return free_name(folder / "model", ".uq")
+    return folder / "model.uq"

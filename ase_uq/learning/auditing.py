@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,17 +20,22 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import naming
 from ase_uq.data.reading import Source, stream_structures
-from ase_uq.errors import AseUqWarning, InputError, NearCopiesWarning, RunFolderError, check_counts
+from ase_uq.errors import InputError, NearCopiesWarning, OtherOracleError, RunFolderError
 from ase_uq.evaluation.evaluation import Evaluation, evaluate
-from ase_uq.learning.labelling.labeller import Labeller
+from ase_uq.learning.labelling.labeller import Labeller, forget_failures
 from ase_uq.learning.labelling.oracles import Oracle, as_oracle
+from ase_uq.learning.same_oracle import same_oracle
 from ase_uq.learning.sampling import manual
+from ase_uq.learning.signature import Signature
+from ase_uq.learning.sizes import check_sizes
 from ase_uq.learning.storage.folder import CALIBRATION, RunFolder
 from ase_uq.learning.storage.records import Plan, Record
 from ase_uq.storage.files import PathLike, free_name
-from ase_uq.structures.geometry import check_geometry
+from ase_uq.structures.geometry import charge_and_spin, check_geometry
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
+
+FOLDER = "ase-uq-audit"
 
 
 @dataclass(frozen=True)
@@ -39,15 +45,35 @@ class Audit:
     evaluation: Evaluation | None
     """The true errors of the sample, beside the bars that the run had."""
     calculator: UncertainCalculator | None
-    """The same potential, with bars that are a promise for the frames of this run."""
+    """The same potential, with bars calibrated on the sample."""
     labelled: list[Atoms] = field(repr=False)
     """Each has its place in the run as ``info["frame"]``."""
     directory: Path
     waiting: list[Atoms] = field(repr=False)
     """Structures that were written out and have no result yet, each with ``info["file"]``."""
+    missing: int = 0
+    """How many of the drawn frames have no label, because their jobs failed or still wait."""
+
+    @property
+    def promise(self) -> bool:
+        """Whether the new bars are a promise for the frames of this run.
+
+        The frames without a label may be the odd ones, so the rest are no random sample.
+        """
+        return self.calculator is not None and not self.missing
 
     def __str__(self) -> str:
         parts = [] if self.evaluation is None else [self.evaluation.summary()]
+        if self.promise:
+            parts.append("The new bars are a promise for the frames of this run.")
+        elif self.calculator is not None:
+            drawn = self.missing + len(self.labelled)
+            parts.append(
+                f"{self.missing} of the {drawn} frames have no label, so the new bars are only an "
+                "estimate."
+            )
+        if failed := self.missing - len(self.waiting):
+            parts.append(f"Audit again to retry the {failed} that failed.")
         if self.waiting:
             place = Path(self.waiting[0].info["file"]).parent
             parts.append(f"{len(self.waiting)} structures in {place} wait for a single point.")
@@ -83,33 +109,37 @@ def audit(
     labels
         How many frames. Asking again for more keeps the labels so far.
     directory
-        Keeps the labels; the same call on it resumes. The default is a new ``ase-uq-audit``.
+        Keeps the labels; the same call resumes, and runs failed jobs again. The default is
+        ``ase-uq-audit``, with a number for each other run, seed or oracle.
     results
         Your own single points of the structures that were written out. ``reading`` goes to
         `read_dataset`.
     """
     if not isinstance(calc, UncertainCalculator):
         raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
-    check_counts(labels=labels)
+    check_sizes(labels=labels)
     require_scores(labels, calc.settings.alpha, "labels")
     manual.check_format(format)
     if results is None and reading:
         raise InputError(f"audit takes no {min(reading)}, unless it reads results")
     labeller = Labeller(as_oracle(oracle), executor, time_limit)
-    folder = RunFolder(free_name("ase-uq-audit") if directory is None else directory)
+    sample, draw = _sample(calc, frames, labels, seed)
+    folder = _default_folder(draw, labeller) if directory is None else RunFolder(directory)
     if results is not None and not folder.started:
         raise InputError("to add results, name the directory that the structures were written to")
     if folder.started and "audit" not in folder.settings:
         raise RunFolderError(f"{folder.path} holds a learning run; give the audit a new folder")
-    sample, name = _sample(calc, frames, labels, seed)
-    with folder.open():
-        folder.agree("audit", {"frames": name, "seed": seed})
+    with folder.open(), ExitStack() as stack:
+        folder.agree("audit", draw)
+        stack.enter_context(same_oracle(folder, labeller))
         if plan := folder.open_plan():
             folder.finish(Record(plan=plan))
         if new := sample[sum(len(plan.roles) for plan in folder.plans) :]:
             plan = folder.begin(Plan(task="audit"), [(atoms, CALIBRATION) for atoms in new])
             folder.finish(Record(plan=plan))
         jobs = [job for plan in folder.plans for job in folder.jobs(plan)]
+        failed = folder.failures
+        forget_failures(folder, [job for job in jobs if job.number in failed])
         if results is not None:
             for job, result in manual.matched_results(folder, jobs, results, reading):
                 folder.commit(job, result)
@@ -119,34 +149,49 @@ def audit(
         open_jobs = [job for job in jobs if job.number not in done]
         waiting = manual.write_jobs(folder, open_jobs, format, write_options or {})
         labelled = folder.labelled()
-    if waiting and len(labelled) < scores_needed(calc.settings.alpha):
-        return Audit(None, None, labelled, folder.path, waiting)
-    if missing := len(jobs) - len(labelled):
-        warnings.warn(
-            f"{missing} of the {len(jobs)} frames have no label. If those are the odd ones, the "
-            "new bars are too narrow",
-            AseUqWarning,
-            stacklevel=2,
-        )
+    missing = len(jobs) - len(labelled)
+    if len(labelled) < scores_needed(calc.settings.alpha):
+        if not waiting:
+            what = f"labels, since {missing} jobs failed (audit again to retry them)"
+            require_scores(len(labelled), calc.settings.alpha, what)
+        return Audit(None, None, labelled, folder.path, waiting, missing)
     # The promise is for this run, however little it moved.
     with warnings.catch_warnings(action="ignore", category=NearCopiesWarning):
         evaluation, model = evaluate(calc, labelled), calc.model.calibrated_on(labelled)
-    return Audit(evaluation, UncertainCalculator.of(model), labelled, folder.path, waiting)
+    return Audit(evaluation, UncertainCalculator.of(model), labelled, folder.path, waiting, missing)
+
+
+def _default_folder(draw: Mapping[str, Any], labeller: Labeller) -> RunFolder:
+    """Return the folder of an earlier audit with this draw and this oracle, or else a new one."""
+    # By pattern, so that a folder that was deleted does not hide the later ones.
+    folders = map(RunFolder, sorted(Path().glob(f"{FOLDER}*")))
+    earlier = [own for own in folders if own.started and own.settings.get("audit") == draw]
+    if labeller.oracle is not None:
+        signature = Signature(labeller.oracle)
+        earlier.sort(key=lambda own: not signature.is_among(own.signatures))  # that costs no job
+    for folder in earlier:
+        with suppress(OtherOracleError), folder.open(), same_oracle(folder, labeller):
+            return folder
+    return RunFolder(free_name(FOLDER))
 
 
 def _sample(
     calc: UncertainCalculator, frames: Source, count: int, seed: int
-) -> tuple[list[Atoms], str]:
-    """Return the first frames of a random order that ``count`` does not change, and a digest."""
+) -> tuple[list[Atoms], dict[str, Any]]:
+    """Return the first frames of a random order that ``count`` does not change, and its draw.
+
+    The draw holds all that decides the order: the run, which of its frames count, and the seed.
+    """
     trained = calc.calibration.training.keys, calc.potential.training_keys
     seen = {int(key) for keys in trained if keys is not None for key in keys}
-    rng, content = np.random.default_rng(seed), hashlib.sha256()
+    rng, content, eligible = np.random.default_rng(seed), hashlib.sha256(), hashlib.sha256()
 
     def candidates() -> Iterator[tuple[float, int, Atoms]]:
         for index, atoms in enumerate(_streamed(frames)):
             content.update(key := structure_keys([atoms])[0])
             if atoms.info.get("trusted", True) and int(key) not in seen:
                 seen.add(int(key))
+                eligible.update(repr((index, charge_and_spin(atoms))).encode())
                 yield rng.random(), index, without_labels(atoms)
 
     drawn = heapq.nsmallest(count, candidates())
@@ -156,7 +201,9 @@ def _sample(
         atoms.info["frame"] = index
         with naming(f"frame {index}"):
             check_geometry(atoms)
-    return [atoms for *_, atoms in drawn], "#" + content.hexdigest()[:16]
+    digests = {"frames": content, "eligible frames": eligible}
+    draw = {name: "#" + own.hexdigest()[:16] for name, own in digests.items()}
+    return [atoms for *_, atoms in drawn], draw | {"seed": seed}
 
 
 def _streamed(source: Source) -> Iterator[Atoms]:
