@@ -8,11 +8,11 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
@@ -53,8 +53,11 @@ def frame_writer(path: PathLike, append: bool = False, live: bool = True) -> Ite
             if writers:
                 writers[0](atoms)
                 return
-            with replacing(path) as scratch, _appending(scratch, live) as first:
-                first(atoms)
+            with replacing(path) as scratch:
+                with _appending(scratch, live) as first:
+                    first(atoms)
+                if path.suffix == ".db":  # SQLite would play a killed run's journal into this file
+                    Path(f"{path.resolve()}-journal").unlink(missing_ok=True)
             writers.append(stack.enter_context(_appending(path, live)))
 
         yield write
@@ -65,7 +68,10 @@ def _appending(path: Path, live: bool) -> Iterator[Writer]:
     from ase.db import connect
 
     if path.suffix == ".traj":
-        with Trajectory(path, "a") as trajectory:
+        # A frame counts once the header says so, which is its last write. ASE's own ``close``
+        # would count what an interrupt has left of one, so only the file is closed.
+        trajectory = Trajectory(path, "a")
+        with closing(trajectory.backend.fd):
             yield lambda atoms: trajectory.write(_arrays_in_info(atoms))
     elif path.suffix == ".db":
         database = connect(path, use_lock_file=False)
@@ -171,15 +177,31 @@ def _arrays_in_info(atoms: Atoms) -> Atoms:
     return frame
 
 
-def drop_torn_frame(path: Path) -> None:
-    """Cut an extxyz back to its last whole frame, after a machine went down while writing it."""
-    with path.open("rb+") as stream:
-        size = 0
+class WholePart(NamedTuple):
+    """What a text file holds before a frame that a kill has cut short."""
+
+    frames: int
+    size: int
+
+
+def before_torn_frame(path: Path) -> WholePart | None:
+    """Return the whole part of an extxyz, or None if it does not end inside a frame."""
+    with path.open("rb") as stream:
+        frames = size = 0
         for line in stream:
             if not line.strip().isdigit():
-                return  # not what `frame_writer` leaves, so reading it will say what is wrong
+                break  # not what `frame_writer` leaves, so reading it will say what is wrong
             frame = [line, *islice(stream, int(line) + 1)]
             if len(frame) < int(line) + 2 or not frame[-1].endswith(b"\n"):
-                stream.truncate(size)
-                return
-            size += sum(map(len, frame))
+                return WholePart(frames, size)
+            frames, size = frames + 1, size + sum(map(len, frame))
+    return None
+
+
+def drop_torn_frame(path: Path) -> None:
+    """Cut a text file back to its last whole frame. The system may end a long write at a kill."""
+    if path.suffix == ".csv":
+        rows, ending, _ = path.read_bytes().rpartition(b"\n")
+        os.truncate(path, len(rows + ending))
+    elif path.suffix.endswith("xyz") and (whole := before_torn_frame(path)):
+        os.truncate(path, whole.size)
