@@ -22,7 +22,6 @@ from ase.optimize.sciopt import SciPyFminCG
 from helpers import SEED, each_backend
 
 from ase_uq import (
-    AseUqWarning,
     Guard,
     InputError,
     NotCalibratedError,
@@ -225,13 +224,13 @@ def test_frames_carry_nothing_that_was_computed_for_the_start(copper, calc, tmp_
     assert not {"uncertainty", "trusted", "novelty"} & {*restart.info, *restart.arrays}
 
 
-def test_a_driver_that_hides_its_steps_is_checked_at_the_end(copper):
+def test_a_driver_that_hides_its_steps_is_refused(copper):
     class Silent(VelocityVerlet):
         def run(self, steps):
             self.atoms.positions[0] += 0.9
 
-    with pytest.warns(AseUqWarning, match="only its last structure"):
-        assert Guard().run(Silent(copper, 1.0), steps=3).stopped
+    with pytest.raises(InputError, match="Silent does not report its steps"):
+        Guard().run(Silent(copper, 1.0), steps=3)
 
 
 def test_pilot_runs_give_the_conformal_quantile_of_their_maxima(copper, calc, tmp_path):
@@ -250,7 +249,7 @@ def test_pilot_runs_give_the_conformal_quantile_of_their_maxima(copper, calc, tm
     with pytest.raises(InputError, match="at least 19 pilot runs, and there are 9"):
         Guard.from_pilot_runs(calc, paths)
     Guard(max_novelty=np.inf).run(dynamics(0), 15, paths[0], interval=5)
-    with pytest.warns(AseUqWarning, match="skips steps"):
+    with pytest.raises(InputError, match="pilot run 0: it skips steps"):
         Guard.from_pilot_runs(calc, paths, 0.3, on="novelty")
     Guard().run(thrown(copper), 100, paths[0])
     with pytest.raises(InputError, match="pilot run 0: a guard stopped it"):

@@ -12,6 +12,10 @@ NEXT_STEPS = (
     "To go on, learn there (learn_from_md, or ase-uq learn --md), or measure the true error with a "
     "few labels (audit, or ase-uq audit) and use the model that it returns"
 )
+BETTER_MODEL = (
+    "Train it further (learn_from_md, or ase-uq learn --md), correct it with labels "
+    "(CorrectedPotential, or ase-uq train --base)"
+)
 
 
 def named(atoms: Atoms, atom: int) -> str:

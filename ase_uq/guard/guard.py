@@ -7,21 +7,20 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from ase import Atoms, units
+from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import naming
-from ase_uq.data.writing import frame_writer
+from ase_uq.data.writing import check_writable, drop_torn_frame, frame_writer
 from ase_uq.errors import InputError
 from ase_uq.guard.limits import WORDS, Objection, Outcome, objection
 from ase_uq.guard.observer import Observer, moving_images
 from ase_uq.guard.pilots import run_maximum
+from ase_uq.guard.tolerance import FORCE_TOLERANCE, PRESSURE_TOLERANCE
+from ase_uq.guard.trajectories import check_is_trajectory
 from ase_uq.storage.files import PathLike
 from ase_uq.uncertainty.conformal.quantile import conformal_quantile, scores_needed
 
-FORCE_TOLERANCE, PRESSURE_TOLERANCE, USUAL_ERRORS = 1.0, 1.0, 5.0
-"""eV/Å and GPa, or that many usual errors if that is more: a rough model, such as a general-purpose
-one, would otherwise stop on its ordinary errors."""
 NOVELTY_WITHOUT_FORCES = 5.0
 """The limit for a model that was calibrated without forces, and so cannot know their errors."""
 
@@ -29,7 +28,7 @@ NOVELTY_WITHOUT_FORCES = 5.0
 class Guard:
     """A watch on a run, which aims to stop it before the forces are wrong. It checks every step.
 
-    ``Guard()`` has a tolerance of 1 eV/Å, or of five usual errors if that is more. With only
+    ``Guard()`` has a tolerance of 1 eV/Å, and stops a model that cannot meet it at once. With only
     ``max_`` limits, only those apply. Non-finite values, an unknown element, charge or spin, and
     ions beyond each other's reach always stop a run.
 
@@ -43,8 +42,8 @@ class Guard:
         On the largest novelty. A tenth of good atoms are over 1, so set it well above that.
     tolerance
         Aim to stop before the true error of any atom's force passes this, in eV/Å. If the cell
-        moves, also stop at a pressure error of 1 GPa, or five usual errors. A relaxation or a band
-        is held to it at its end, and is stopped on the way only if it gets much worse.
+        moves, also stop at a pressure error of 1 GPa. A relaxation or a band is held to it at its
+        end, and is stopped on the way only if it gets much worse.
     """
 
     def __init__(
@@ -119,11 +118,8 @@ class Guard:
         given = self.given_limits
         if given and self.tolerance is None:
             return given
-        quantiles = calculator.quantiles
-        usual = quantiles.usual_force_error if quantiles.has_forces else 0.0
-        default = max(FORCE_TOLERANCE, USUAL_ERRORS * usual)
-        limits = {"force_error": default if self.tolerance is None else self.tolerance}
-        if not quantiles.has_forces:
+        limits = {"force_error": FORCE_TOLERANCE if self.tolerance is None else self.tolerance}
+        if not calculator.quantiles.has_forces:
             limits["novelty"] = NOVELTY_WITHOUT_FORCES
         return limits | given
 
@@ -131,8 +127,7 @@ class Guard:
         """Return the further limits for a cell that moves."""
         if self.given_limits and self.tolerance is None:
             return {}
-        usual = calculator.quantiles.usual_stress_error / units.GPa
-        return {"pressure_error": max(PRESSURE_TOLERANCE, USUAL_ERRORS * usual)}
+        return {"pressure_error": PRESSURE_TOLERANCE}
 
     def run(
         self,
@@ -142,6 +137,7 @@ class Guard:
         *,
         interval: int = 1,
         append: bool = False,
+        force: bool = False,
         **options: Any,
     ) -> Outcome:
         """Take up to ``steps`` steps. ``options``, such as ``fmax``, go to ``dynamics.run``.
@@ -149,13 +145,20 @@ class Guard:
         Every ``interval``-th frame goes to ``trajectory`` (.extxyz, .traj, .db or .csv) with its
         bars. So does the last one, which has ``info["trusted"] == False`` if it stopped the run.
         With ``append``, dynamics that are past step 0 do not write their first frame again.
+        A file that is not the trajectory of a guarded run is refused, unless ``force`` is set.
         """
         if steps < 0 or interval < 1:
             raise InputError("steps must not be negative, and interval must be at least 1")
         self._check_bars_exist(dynamics)
         if trajectory is None:
             return Observer(dynamics, self).run(steps, **options)
-        going_on = append and dynamics.nsteps > 0 and Path(trajectory).exists()
+        check_writable(path := Path(trajectory).expanduser())
+        has_frames = path.exists() and path.stat().st_size > 0
+        if has_frames and not force:
+            check_is_trajectory(path)
+        if append := append and has_frames:
+            drop_torn_frame(path)
+        going_on = append and dynamics.nsteps > 0
         repeated, waiting = [dynamics.nsteps] * going_on, False
 
         def on_step(step: int) -> None:
@@ -171,7 +174,7 @@ class Guard:
                 write(atoms)
 
         observer = Observer(dynamics, self, on_step, going_on=going_on)
-        with frame_writer(trajectory, append) as write:
+        with frame_writer(path, append) as write:
             try:
                 outcome = observer.run(steps, **options)
             except KeyboardInterrupt:
@@ -193,7 +196,7 @@ class Guard:
         return objection(atoms, self.limits(atoms.calc))
 
     def _check_bars_exist(self, dynamics: Any) -> None:
-        for atoms in moving_images(dynamics.atoms):
+        for atoms in moving_images(dynamics):
             atoms.calc.model.require_calibration()
             for name in self.given_limits:
                 atoms.calc.get_property(name, atoms)

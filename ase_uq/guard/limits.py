@@ -8,11 +8,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from ase import Atoms
+from ase import Atoms, units
 
 from ase_uq.errors import AseUqError
-from ase_uq.guard.causes import NEXT_STEPS, has_loose_ions, named, unfamiliar, unfamiliar_cell
-from ase_uq.guard.tolerance import force_errors, pressure_error
+from ase_uq.guard.causes import (
+    BETTER_MODEL,
+    NEXT_STEPS,
+    has_loose_ions,
+    named,
+    unfamiliar,
+    unfamiliar_cell,
+)
+from ase_uq.guard.tolerance import FORCE_TOLERANCE, TAIL, force_errors, pressure_error
 from ase_uq.uncertainty.bars import Bars
 
 Limits = Mapping[str, float]
@@ -90,6 +97,34 @@ def objection(atoms: Atoms, limits: Limits) -> Objection | None:
     if passed == UNKNOWN:
         return _unknown(bars)
     return _over(bars, passed, limits[passed]) if passed else None
+
+
+def too_rough(atoms: Atoms, limits: Limits) -> Objection | None:
+    """Return why its model is too poor for these tolerances, whatever this structure's bars are.
+
+    A symmetric start has small errors under any model. A tolerance tighter than the default is
+    left to the bars, since a calm run may meet what the whole calibration set does not.
+    """
+    quantiles, bars = atoms.calc.quantiles, atoms.calc.results_of(atoms).bars
+    if exceeded(bars, {}) == UNKNOWN:  # which says more
+        return None
+    force = quantiles.usual_force_error if quantiles.has_forces else 0.0
+    stress = quantiles.usual_stress_error / units.GPa
+    if TAIL * force > max(limits.get("force_error", math.inf), FORCE_TOLERANCE):
+        tolerance = f"{limits['force_error']:.3g} eV/Å"
+        usual = f"force errors over {force:.3g} eV/Å"
+        otherwise = "or accept such errors with a larger tolerance (--tolerance)"
+    elif TAIL * stress > limits.get("pressure_error", math.inf):
+        tolerance = f"{limits['pressure_error']:.3g} GPa"
+        usual = f"stress errors over {stress:.3g} GPa"
+        otherwise = "keep the cell fixed, or give the guard only a limit such as max_novelty"
+    else:
+        return None
+    return Objection(
+        f"this model cannot meet the tolerance of {tolerance}: a tenth of its calibration data "
+        f"have {usual}",
+        advice=f"{BETTER_MODEL}, {otherwise}",
+    )
 
 
 def exceeded(bars: Bars, limits: Limits) -> str | None:

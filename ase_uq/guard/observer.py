@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from ase import Atoms
 from ase.filters import StrainFilter, UnitCellFilter
+from ase.optimize.basin import BasinHopping
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.errors import AseUqWarning, GeometryError, InputError
+from ase_uq.errors import GeometryError, InputError
 from ase_uq.guard.causes import remedy
-from ase_uq.guard.limits import Limits, Objection, Outcome, UncertaintyExceeded, measured, objection
+from ase_uq.guard.limits import (
+    Limits,
+    Objection,
+    Outcome,
+    UncertaintyExceeded,
+    measured,
+    objection,
+    too_rough,
+)
 from ase_uq.runtime.interrupts import interruptible
 from ase_uq.structures.geometry import changes_between
 
@@ -66,7 +74,7 @@ class Observer:
         trust_start: bool = False,
         strict: bool = False,
     ) -> None:
-        self.dynamics, self.images = dynamics, moving_images(dynamics.atoms)
+        self.dynamics, self.images = dynamics, moving_images(dynamics)
         self._guard, self._on_step = guard, on_step
         self._going_on, self._trust_start = going_on, trust_start
         self._on_the_way = hasattr(dynamics, "fmax") and not strict
@@ -83,7 +91,7 @@ class Observer:
     @interruptible()
     def run(self, steps: int, **options: Any) -> Outcome:
         """Take up to ``steps`` steps. ``options`` go to ``dynamics.run``."""
-        dynamics = self.dynamics
+        dynamics, start = self.dynamics, self.dynamics.nsteps
         dynamics.attach(self)
         attached = dynamics.observers[-1]
         try:
@@ -91,7 +99,7 @@ class Observer:
             # A run that starts at step 0 calls its observers once more before it moves.
             self._skip_repeat = True
             converged = dynamics.run(steps=steps, **options) if steps else False
-            self._catch_up()
+            self._catch_up(start)
             if self.trusted_step != self._step:  # an optimiser's result
                 self._on_the_way = self._skip_repeat = False
                 self()
@@ -116,6 +124,8 @@ class Observer:
         if repeat:
             return
         first, self._step, trusted = self._step < 0, self.dynamics.nsteps, True
+        if first and not self._going_on:
+            self._check_the_models()
         if first and self._on_the_way:
             self._gross = list(map(self._gross_limits, self.images))
         for index, atoms in enumerate([] if first and self._trust_start else self.images):
@@ -149,10 +159,21 @@ class Observer:
         limits = self._cells[image].now()
         return objection(self.images[image], limits) if limits else None
 
-    def _gross_limits(self, atoms: Atoms) -> Limits:
-        limits, bars = dict(self._guard.limits(atoms.calc)), atoms.calc.results_of(atoms).bars
+    def _check_the_models(self) -> None:
+        for atoms, cell in zip(self.images, self._cells, strict=True):
+            if found := too_rough(atoms, {**self._limits(atoms), **cell.now()}):
+                start = _stamped(atoms.calc.snapshot(atoms), self._step, False)
+                stop = Outcome(True, self._step, found.cause, start, None, advice=found.advice)
+                raise UncertaintyExceeded(stop)
+
+    def _limits(self, atoms: Atoms) -> Limits:
+        limits = dict(self._guard.limits(atoms.calc))
         if isinstance(self.dynamics.atoms, UnitCellFilter | StrainFilter):
             limits |= self._guard.cell_limits(atoms.calc)
+        return limits
+
+    def _gross_limits(self, atoms: Atoms) -> Limits:
+        limits, bars = self._limits(atoms), atoms.calc.results_of(atoms).bars
         starts = {name: measured(bars, name).max() for name in limits}
         wide = {name: max(GROSS * limits[name], WORSE * starts[name]) for name in limits}
         return {**wide, **self._guard.given_limits}
@@ -174,18 +195,27 @@ class Observer:
         ends = offender, self._last_trusted(image), found.atom
         return Outcome(True, self._step, cause, *ends, advice=". ".join(filter(None, advice)))
 
-    def _catch_up(self) -> None:
-        """Check the end of a run whose driver, such as basin hopping, moves atoms unobserved."""
+    def _catch_up(self, start: int) -> None:
+        """Check the end of a run that a line search has left on a trial point."""
         if changes_between(self.latest_frames()[0], self.images[0], geometry_only=True):
-            name = type(self.dynamics).__name__
-            message = f"{name} does not report its steps, so only its last structure was checked"
-            warnings.warn(message, AseUqWarning, stacklevel=4)
+            if self.latest_step == start:
+                raise _hides_its_steps(self.dynamics)
             self._skip_repeat = False
             self()
 
 
-def moving_images(target: Any) -> list[Atoms]:
+def _hides_its_steps(dynamics: Any) -> InputError:
+    return InputError(
+        f"{type(dynamics).__name__} does not report its steps, so a guard cannot check them. "
+        "Guard each of its relaxations instead, with guard.attach(optimizer)"
+    )
+
+
+def moving_images(dynamics: Any) -> list[Atoms]:
     """Return the structures that move: behind any filters, or the inner images of a band."""
+    if isinstance(dynamics, BasinHopping) or not hasattr(dynamics, "observers"):
+        raise _hides_its_steps(dynamics)
+    target = dynamics.atoms
     while not isinstance(target, Atoms) and not hasattr(target, "images"):
         target = target.atoms
     images = [target] if isinstance(target, Atoms) else list(target.images[1:-1])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
@@ -13,7 +12,7 @@ from ase import Atoms
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import as_frames
 from ase_uq.data.reading import read_structures
-from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.errors import InputError
 from ase_uq.guard.observer import moving_images
 
 
@@ -23,7 +22,7 @@ def run_maximum(calculator: UncertainCalculator, run: Any, name: str, steps: int
     if hasattr(run, "irun"):
         if not steps:
             raise InputError("say how long these dynamics run, with steps=")
-        images = moving_images(run.atoms)
+        images = moving_images(run)
         frames = (atoms for _ in run.irun(steps=steps) for atoms in images)
     elif isinstance(run, Atoms):
         raise InputError("it is one structure; pass a list of runs, each with all its frames")
@@ -41,9 +40,6 @@ def _check_record(frames: list[Atoms]) -> None:
         raise InputError("a guard stopped it, so its maximum is cut short; run it unguarded")
     steps = [atoms.info.get("step", 0) for atoms in frames]
     if any(later > earlier + 1 for earlier, later in pairwise(steps)):
-        warnings.warn(
-            "a pilot trajectory skips steps, and a guard sees them all, so it will stop more "
-            "often than stated; write pilots with interval=1",
-            AseUqWarning,
-            stacklevel=4,
+        raise InputError(
+            "it skips steps, and a guard sees them all; write pilots with interval=1 (--interval 1)"
         )

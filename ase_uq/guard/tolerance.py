@@ -11,6 +11,8 @@ from ase import units
 
 from ase_uq.uncertainty.bars import Bars
 
+FORCE_TOLERANCE, PRESSURE_TOLERANCE = 1.0, 1.0
+"""eV/Å and GPa, for every model."""
 TAIL = 1.5
 """Multiplies an atom's 90% bar."""
 LEVER = 3.0

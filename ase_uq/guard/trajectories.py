@@ -1,0 +1,46 @@
+"""Telling the trajectory of a guarded run, which can be made again, from a file that cannot."""
+
+from __future__ import annotations
+
+import csv
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from ase import Atoms
+
+from ase_uq.data.formats import stream_frames
+from ase_uq.data.keys import label_keys
+from ase_uq.data.labels import attached_results, is_prediction
+from ase_uq.data.writing import before_torn_frame
+from ase_uq.errors import InputError
+
+
+def check_is_trajectory(path: Path) -> None:
+    """Raise `InputError` unless a guard wrote every frame, and none has been labelled since."""
+    with suppress(InputError, UnicodeError, csv.Error):
+        if set(_of_rows(path) if path.suffix == ".csv" else _of_frames(path)) == {True}:
+            return
+    raise InputError(
+        f"{path} exists, and is not the trajectory of a guarded run; choose another name"
+    )
+
+
+def _of_frames(path: Path) -> Iterator[bool]:
+    whole = before_torn_frame(path) if path.suffix.endswith("xyz") else None
+    return map(_is_guarded, islice(stream_frames(path), whole.frames if whole else None))
+
+
+def _is_guarded(atoms: Atoms) -> bool:
+    energy = attached_results(atoms).get("energy")
+    broken = energy is not None and not math.isfinite(energy)
+    predicted = broken or is_prediction(atoms, energy)
+    return "trusted" in atoms.info and predicted and not label_keys(atoms)
+
+
+def _of_rows(path: Path) -> Iterator[bool]:
+    with path.open(encoding="utf-8", newline="") as stream:
+        for row in csv.DictReader(line for line in stream if line.endswith("\n")):
+            yield "trusted" in row and row.get("energy", "") == row.get("predicted_energy")
