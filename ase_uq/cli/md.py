@@ -1,12 +1,13 @@
-"""Run Langevin MD that stops before the forces are wrong.
+"""Run MD that stops before the forces are wrong.
 
 A stop is a result, not an error: the exit status is 0, and the last frame is the offending one.
 
 examples:
   ase-uq md model.uq start.xyz --temperature 300 --steps 100000 -o md.extxyz
   ase-uq md model.uq start.xyz --temperature 600 --tolerance 0.3
+  ase-uq md model.uq warm.extxyz --thermostat nve
   ase-uq md model.uq crystal.xyz --pressure 0 --temperature 300 --final-temperature 1800
-  ase-uq md model.uq start.xyz --temperature 300 --steps 200000 -o md.extxyz --resume
+  ase-uq md model.uq start.xyz --steps 200000 -o md.extxyz --resume
 """
 
 from __future__ import annotations
@@ -15,9 +16,10 @@ import argparse
 import sqlite3
 import warnings
 from collections import deque
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ase_uq.cli import models, options
 from ase_uq.errors import AseUqWarning, InputError
@@ -28,18 +30,34 @@ if TYPE_CHECKING:
     from ase_uq import Guard
     from ase_uq.dynamics import Thermostat
 
-FLAGS = {
-    "timestep_fs": "--timestep",
-    "thermostat_K": "--temperature",
-    "final_thermostat_K": "--final-temperature",
-    "ramp_steps": "--ramp-steps",
-    "friction_per_fs": "--friction",
-    "barostat_GPa": "--pressure",
-    "bar_alpha": "--alpha",
+
+class Setting(NamedTuple):
+    """An argument that each frame states of its run, and a resume keeps."""
+
+    name: str
+    flag: str
+    convert: Callable[[Any], Any]
+
+
+SETTINGS = {
+    "thermostat": Setting("thermostat", "--thermostat", str),
+    "timestep_fs": Setting("timestep", "--timestep", float),
+    "thermostat_K": Setting("temperature", "--temperature", float),
+    "final_thermostat_K": Setting("final_temperature", "--final-temperature", float),
+    "ramp_steps": Setting("ramp_steps", "--ramp-steps", int),
+    "friction_per_fs": Setting("friction", "--friction", float),
+    "barostat_GPa": Setting("pressure", "--pressure", float),
+    "bar_alpha": Setting("alpha", "--alpha", float),
+    "bar_coverage": Setting("force_coverage", "--force-coverage", str),
+    "guard_tolerance": Setting("guard_tolerance", "--tolerance", float),
+    "guard_max_uncertainty": Setting("max_uncertainty", "--max-uncertainty", float),
+    "guard_max_force_bar": Setting("max_force_uncertainty", "--max-force-uncertainty", float),
+    "guard_max_novelty": Setting("max_novelty", "--max-novelty", float),
+    "frame_interval": Setting("interval", "--interval", int),
+    "thermostat_seed": Setting("seed", "--seed", int),
 }
-"""What each frame states of its run, and a resume must keep."""
-OPTIONAL = ("final_thermostat_K", "ramp_steps", "barostat_GPa")
-"""A frame leaves these out if its run has no ramp or no barostat."""
+"""By their keys in ``info``. A frame leaves out those that its run does not use."""
+TEMPERATURE, INTERVAL = 300.0, 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,17 +66,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_output(
         parser, "the .extxyz, .traj, .db or .csv trajectory (md.extxyz)", default=Path("md.extxyz")
     )
-    parser.add_argument(
-        "--interval", type=options.count, default=10, help="steps between saved frames (10)"
-    )
+    parser.add_argument("--interval", type=options.count, help="steps between saved frames (10)")
     parser.add_argument(
         "--resume",
         "--continue",
         action="store_true",
-        help="go on from the output's last frame, if it has one; --steps counts from the start",
+        help="go on from the output's last frame, with its settings; --steps counts from the start",
     )
     add_dynamics(parser)
-    parser.add_argument("--seed", type=options.seed, default=0, help="for the thermostat (0)")
+    parser.add_argument("--seed", type=options.seed, help="for the thermostat (0)")
     options.add_elements(parser)
     options.add_bars(parser)
     models.add_arguments(parser)
@@ -67,7 +83,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_dynamics(parser: argparse.ArgumentParser, tolerance: str = "--tolerance") -> None:
     group = parser.add_argument_group("dynamics")
     group.add_argument("--steps", type=options.count, default=10_000, help="at most (10000)")
-    group.add_argument("--temperature", type=options.positive, default=300.0, help="in K (300)")
+    group.add_argument(
+        "--thermostat",
+        choices=("bussi", "langevin", "nve"),
+        help="bussi (the default) leaves diffusion as it is, langevin slows it, and nve is none",
+    )
+    group.add_argument("--temperature", type=options.positive, help="in K (300)")
     group.add_argument(
         "--final-temperature", type=options.positive, metavar="K", help="ramp evenly to this"
     )
@@ -78,7 +99,9 @@ def add_dynamics(parser: argparse.ArgumentParser, tolerance: str = "--tolerance"
     group.add_argument(
         "--timestep", type=options.positive, help="in fs (0.5 with hydrogen, otherwise 2)"
     )
-    group.add_argument("--friction", type=options.positive, default=0.01, help="in 1/fs (0.01)")
+    group.add_argument(
+        "--friction", type=options.positive, help="the thermostat's rate, in 1/fs (0.01)"
+    )
     add_guard(parser, tolerance)
 
 
@@ -97,11 +120,18 @@ def add_guard(parser: argparse.ArgumentParser, tolerance: str = "--tolerance") -
 
 
 def make_thermostat(arguments: argparse.Namespace) -> Thermostat:
-    from ase_uq.dynamics import Thermostat
+    from ase_uq.dynamics import FRICTION, Thermostat
 
     final = arguments.final_temperature
-    own = arguments.temperature, arguments.timestep, arguments.friction, arguments.pressure
-    return Thermostat(*own, final, arguments.ramp_steps or (final and arguments.steps))
+    return Thermostat(
+        temperature=arguments.temperature or TEMPERATURE,
+        timestep=arguments.timestep,
+        friction=arguments.friction or FRICTION,
+        pressure=arguments.pressure,
+        final_temperature=final,
+        ramp_steps=arguments.ramp_steps or (final and arguments.steps),
+        kind=arguments.thermostat,
+    )
 
 
 def make_guard(arguments: argparse.Namespace) -> Guard:
@@ -125,8 +155,12 @@ def run(arguments: argparse.Namespace) -> None:
             stack.enter_context(locked(lock, patience=0.2))
         except TimeoutError:
             raise InputError(f"another running process is writing {arguments.output}") from None
-        stack.callback(lock.unlink, missing_ok=True)
-        _run(arguments)
+        try:
+            _run(arguments)
+        finally:
+            stack.close()  # Windows cannot delete a file that is open
+            with suppress(PermissionError):  # the next run has opened it already
+                lock.unlink(missing_ok=True)
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -136,12 +170,17 @@ def _run(arguments: argparse.Namespace) -> None:
 
     from ase_uq.data.reading import read_structures
     from ase_uq.data.writing import unwritable_constraints
+    from ase_uq.dynamics import KINDS
 
     atoms = read_structures(arguments.structure, arguments.elements)[-1].copy()
     last = _last_frame(arguments.output) if arguments.resume else None
-    stated = _stated_conditions(last) if last else {}
     first, resume = _go_on(atoms, last) if last else 0, last is not None
+    if last:
+        _keep_settings(arguments, last)
     atoms.calc = models.load(arguments.model, arguments)
+    model_id = "#" + atoms.calc.potential.fingerprint[:12]
+    if last and last.info.get("model_id", model_id) != model_id:
+        raise InputError("cannot resume: the run was made with another model; choose a new output")
     atoms.calc.set(**options.bar_settings(arguments))
     if atoms.get_momenta().any() and not resume:
         message = f"starting with the file's momenta, at {atoms.get_temperature():.0f} K"
@@ -149,26 +188,36 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.output.suffix.endswith("xyz") and (lost := unwritable_constraints(atoms)):
         message = f"{arguments.output} cannot hold the constraint {lost[0]}; a .traj can"
         warnings.warn(message, AseUqWarning, stacklevel=1)
-    rng = np.random.default_rng([arguments.seed, first])
-    dynamics = (thermostat := make_thermostat(arguments))(atoms, rng)
+    seed, interval = arguments.seed or 0, arguments.interval or INTERVAL
+    thermostat, guard = make_thermostat(arguments), make_guard(arguments)
+    dynamics = thermostat(atoms, np.random.default_rng([seed, first]))
+    has_bath = thermostat.kind != "nve"
     conditions = {
+        "thermostat": thermostat.kind or KINDS[0],
         "timestep_fs": round(dynamics.dt / units.fs, 9),
-        "thermostat_K": thermostat.temperature,
+        "thermostat_K": thermostat.temperature if has_bath else None,
         "final_thermostat_K": thermostat.final_temperature,
         "ramp_steps": thermostat.ramp_steps,
-        "friction_per_fs": arguments.friction,
+        "friction_per_fs": thermostat.friction if has_bath else None,
         "barostat_GPa": thermostat.pressure,
         "bar_alpha": atoms.calc.settings.alpha,
-        "model_id": "#" + atoms.calc.potential.fingerprint[:12],
+        "bar_coverage": atoms.calc.settings.force_coverage,
+        "guard_tolerance": guard.limits(atoms.calc).get("force_error"),
+        "guard_max_uncertainty": guard.max_uncertainty,
+        "guard_max_force_bar": guard.max_force_uncertainty,
+        "guard_max_novelty": guard.max_novelty,
+        "frame_interval": interval,
+        "thermostat_seed": seed,
+        "model_id": model_id,
     }
-    _check_conditions(conditions, conditions | stated)
     atoms.info = {k: v for k, v in (atoms.info | conditions).items() if v is not None}
     dynamics.nsteps, steps = first, max(arguments.steps - first, 0)
     with tqdm(total=first + steps, initial=first, unit="step", disable=None, leave=False) as bar:
         dynamics.attach(lambda: bar.update(dynamics.nsteps - bar.n), interval=10)
         try:
-            outcome = make_guard(arguments).run(
-                dynamics, steps, arguments.output, interval=arguments.interval, append=resume
+            # The output has passed the command's own check, which knows of --force.
+            outcome = guard.run(
+                dynamics, steps, arguments.output, interval=interval, append=resume, force=True
             )
         except KeyboardInterrupt:
             raise KeyboardInterrupt(
@@ -184,21 +233,33 @@ def _run(arguments: argparse.Namespace) -> None:
     options.report(arguments, results, text)
 
 
-def _stated_conditions(frame: Atoms) -> dict[str, Any]:
-    """Return the conditions that a frame holds a resume to. An older frame states fewer."""
-    stated = {name: frame.info[name] for name in (*FLAGS, "model_id") if name in frame.info}
-    if "model_id" not in stated:  # the first release wrote only the time step
-        return stated
-    return dict.fromkeys(OPTIONAL) | stated
+def _stated_settings(frame: Atoms) -> dict[str, Any]:
+    """Return the settings that a frame holds a resume to, with None for those not in use."""
+    info = frame.info
+    stated = {key: own.convert(info[key]) for key, own in SETTINGS.items() if key in info}
+    if "thermostat" not in stated:  # earlier releases ran only Langevin, and stated less
+        optional = ("final_thermostat_K", "ramp_steps", "barostat_GPa") * ("model_id" in info)
+        return dict.fromkeys(optional) | stated | {"thermostat": "langevin"}
+    # Without a thermostat, the temperature has done its work at the start.
+    free = ("thermostat_K", "friction_per_fs") * (stated["thermostat"] == "nve")
+    return {key: stated.get(key) for key in SETTINGS if key not in free}
 
 
-def _check_conditions(now: dict[str, Any], before: dict[str, Any]) -> None:
-    if before["model_id"] != now["model_id"]:
-        raise InputError("cannot resume: the run was made with another model; choose a new output")
-    for name, flag in FLAGS.items():
-        if (then := before[name]) != now[name]:
-            change = f"leave out {flag}" if then is None else f"pass {flag} {then:g}"
-            raise InputError(f"to resume, {change}, as before")
+def _keep_settings(arguments: argparse.Namespace, last: Atoms) -> None:
+    """Put the run's own settings in the arguments, and refuse any that differ from them."""
+    for key, before in _stated_settings(last).items():
+        name, flag, _ = SETTINGS[key]
+        given = getattr(arguments, name)
+        if _as_text(given) not in (None, _as_text(before)):
+            change = f"leave out {flag}" if before is None else f"pass {flag} {_as_text(before)}"
+            raise InputError(f"to resume, {change}, as before, or start anew from the last frame")
+        setattr(arguments, name, before)
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None:
+        return None
+    return f"{value:.8g}" if isinstance(value, float) else str(value)
 
 
 def _last_frame(trajectory: Path) -> Atoms | None:

@@ -14,7 +14,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import as_example
 from ase_uq.data.writing import frame_writer
-from ase_uq.dynamics import Thermostat
+from ase_uq.dynamics import KINDS, Thermostat
 from ase_uq.errors import AseUqError, GeometryError, InputError
 from ase_uq.guard.guard import Guard
 from ase_uq.learning.run import Run, digest
@@ -33,6 +33,7 @@ from ase_uq.learning.sampling.integrators import (
 from ase_uq.learning.sampling.segment import Segment
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.learning.storage.records import Check, MDPlan, MDRecord, Walker
+from ase_uq.learning.storage.upgrade import missing_md_settings
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.groups import GROUPS
 
@@ -94,6 +95,12 @@ class OnTheFly:
     _own_file: str | None = field(default=None, init=False)
     """The trajectory that the user's dynamics write."""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.make_dynamics, Thermostat) and self.make_dynamics.kind is None:
+            stored = self.run.folder.settings.get("md", {})
+            kind = (stored | missing_md_settings(stored)).get("thermostat", KINDS[0])
+            self.make_dynamics = replace(self.make_dynamics, kind=kind)
+
     @property
     def records(self) -> list[MDRecord]:
         return [record for record in self.run.folder.records if isinstance(record, MDRecord)]
@@ -121,6 +128,8 @@ class OnTheFly:
         thermostat = vars(self.make_dynamics) if isinstance(self.make_dynamics, Thermostat) else {}
         # None would mean "as stored", and let a resume drop a ramp or a barostat.
         thermostat = {name: "none" if own is None else own for name, own in thermostat.items()}
+        if thermostat:
+            thermostat["thermostat"] = thermostat.pop("kind")
         own = {"atoms": digest(self.starts), "audit_rate": self.audit_rate, "bias": self.bias}
         return thermostat | own | limits
 
@@ -133,6 +142,7 @@ class OnTheFly:
         """Hold settings against the stored ones. After a blow-up, the time step may change."""
         folder = self.run.folder
         marker = folder.path / f".blew-up-{len(folder.records)}"
+        folder.agree("md", missing_md_settings(folder.settings.get("md", {})))
         folder.agree("md", settings, free=["dt", "timestep"] * marker.exists())
 
     def new_batch(self, room: int) -> Batch:

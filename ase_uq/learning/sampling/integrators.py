@@ -15,6 +15,7 @@ import numpy as np
 from ase import Atoms, units
 from ase.io.trajectory import TrajectoryWriter
 
+from ase_uq.dynamics import Thermostat
 from ase_uq.errors import AseUqError, InputError
 
 STATE = (
@@ -35,7 +36,8 @@ def made(
 ) -> Any:
     """Call the factory. ``file`` is the trajectory that it opened last time, which is kept."""
     with _kept(file):
-        dynamics = factory(atoms)
+        # Without kicks on each atom, runs that begin with the same momenta stay alike.
+        dynamics = factory(atoms, rng) if isinstance(factory, Thermostat) else factory(atoms)
     if hasattr(dynamics.atoms, "images"):
         raise InputError("learn_from_md runs one structure; for a band, use ActiveLearner.neb")
     if file and isinstance(writer := _trajectory(dynamics), TrajectoryWriter):

@@ -15,6 +15,11 @@ def has_old_version(header: Mapping[str, Any]) -> bool:
     return header["format_version"] == 1
 
 
+def missing_md_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what an older run of a `Thermostat` did without storing it."""
+    return {"thermostat": "langevin"} if "friction" in stored and "thermostat" not in stored else {}
+
+
 def upgraded_round(content: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a plan or a record, with the fields that older rounds lack."""
     missing: dict[str, Any] = {}
