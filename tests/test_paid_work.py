@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,15 @@ from ase.calculators.lj import LennardJones
 from helpers import SEED
 from oracles import Logged, calls
 
-from ase_uq import ActiveLearner, AseUqError, AseUqWarning, InputError, audit
+from ase_uq import (
+    ActiveLearner,
+    AseUqError,
+    AseUqWarning,
+    InputError,
+    audit,
+    evaluate,
+    thermal_average,
+)
 from ase_uq.cli import main
 from ase_uq.dynamics import Thermostat
 from ase_uq.learning.signature import Signature
@@ -191,3 +200,27 @@ def test_python_refuses_huge_sizes(calc, frames):
     ):
         with pytest.raises(InputError, match="must be at most"):
             call()
+
+
+def test_an_audit_counts_each_frame_that_it_drew_though_they_name_one_run(calc, frames):
+    for atoms in frames:
+        atoms.info["run"] = 1
+    found = audit(calc, frames, "emt", labels=12)
+    assert found.promise
+    assert not found.calculator.calibration.caveats
+
+
+def test_an_average_is_not_corrected_with_the_jobs_that_happened_to_work(calc, frames):
+    with warnings.catch_warnings(action="ignore"), pytest.raises(InputError, match="3 of the"):
+        thermal_average(calc, frames, len, temperature=300, oracle=Picky, labels=15)
+
+
+@pytest.mark.parametrize("name", ["mine.json", "mine.txt", "mine.html"])
+def test_a_report_replaces_only_a_report(calc, alloy_sets, name):
+    evaluation = evaluate(calc, alloy_sets[2][:12])
+    Path(name).write_text("my data")
+    with pytest.raises(InputError, match="is no report"):
+        evaluation.save(name)
+    assert Path(name).read_text() == "my data"
+    for _ in range(2):
+        evaluation.save(f"new-{name}")

@@ -47,7 +47,9 @@ def run(arguments: argparse.Namespace) -> None:
     options.check_output(arguments.output, arguments.force, inputs)
 
     from ase_uq.cli.info import describe_model
+    from ase_uq.uncertainty.file import MODEL
 
+    MODEL.check_replaceable(arguments.output)
     calculator = models.load_or_wrap(arguments.model, arguments)
     frames = options.read_labelled(arguments.data, arguments)
     training = arguments.training and options.read_labelled(arguments.training, arguments, False)

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ase_uq.data.writing import check_writable
-    from ase_uq.evaluation.evaluation import REPORTS, evaluate
+    from ase_uq.evaluation.evaluation import REPORTS, evaluate, write_report
 
     if arguments.output:
         inputs = [arguments.model, *arguments.data, *arguments.training]
@@ -55,6 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output:
         names = [path.name or str(path) for path in arguments.data]
         more = f" and {len(names) - 3} more" * (len(names) > 3)
-        evaluation.save(arguments.output, f"{arguments.model.name} on {', '.join(names[:3])}{more}")
+        title = f"{arguments.model.name} on {', '.join(names[:3])}{more}"
+        write_report(evaluation, arguments.output, title)
         text = f"Saved {arguments.output}\n\n{text}"
     options.report(arguments, evaluation.todict(), text)

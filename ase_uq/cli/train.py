@@ -102,7 +102,9 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq.evaluation.evaluation import evaluate
     from ase_uq.structures.electronic_state import check_one_state
     from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
+    from ase_uq.uncertainty.file import MODEL
 
+    MODEL.check_replaceable(arguments.output)
     frames = options.read_labelled(arguments.data, arguments)
     check_one_state(data=frames)
     frames, free_atoms = split_isolated_atoms(frames)
@@ -138,13 +140,6 @@ def run(arguments: argparse.Namespace) -> None:
     require_scores(len(calibration), alpha)
     if calculator.settings.scale == "learned":
         require_scores(len(calibration) - 2, alpha, "calibration structures left after the scale")
-    if arguments.group_by not in (None, "time"):
-        groups = len({str(atoms.info[arguments.group_by]) for atoms in calibration})
-        if groups < scores_needed(alpha):
-            _note(
-                f"the calibration set holds {groups} groups, and frames of a group are alike. "
-                f"With under {scores_needed(alpha)} groups, the coverage of a new one is rough"
-            )
     sets = dict(zip(PARTS, (training, calibration, test), strict=True))
 
     def save(finished: UncertainCalculator) -> None:
@@ -165,6 +160,8 @@ def run(arguments: argparse.Namespace) -> None:
         save(UncertainCalculator(best, **vars(calculator.settings.changed({"scale": scale}))))
         raise KeyboardInterrupt(f"the best weights so far are in {arguments.output}") from None
     save(calculator)
+    for caveat in calculator.calibration.caveats:
+        _note(caveat)
     counts = {name: len(part) for name, part in sets.items()}
     evaluation = evaluate(calculator, test, training=training) if test else None
     forces, stress = (

@@ -19,7 +19,7 @@ from ase_uq.data.discord import check_against_model
 from ase_uq.data.labels import Example, as_examples, as_frames, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.data.writing import check_writable
-from ase_uq.errors import AseUqWarning
+from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.evaluation.accuracy import Accuracy, grouped, names_of
 from ase_uq.evaluation.quality import Trial, Tried
 from ase_uq.evaluation.records import Details, Figures, Group, Quantity, Subset
@@ -36,7 +36,8 @@ from ase_uq.uncertainty.signals import Signals
 
 BINS = 4
 MOST_TRAINING = 1000
-REPORTS = (".html", ".json", ".txt")
+REPORTS = {".html": b'class="verdict"', ".json": b'"verdict": ', ".txt": b"Verdict: "}
+"""Each kind of report, and a text that tells it from other files."""
 
 
 class Evaluation(Figures):
@@ -60,18 +61,26 @@ class Evaluation(Figures):
     def save(self, path: PathLike, title: str = "Error bars") -> None:
         """Write a self-contained .html page with plots, the figures as .json, or a .txt table."""
         check_writable(path, REPORTS)
-        suffix = Path(path).suffix
-        if suffix == ".html":
-            from ase_uq.evaluation.report.page import as_html
-
-            text = as_html(self, title)
-        else:
-            text = json_text(self.todict()) if suffix == ".json" else str(self)
-        with replacing(path) as scratch:
-            scratch.write_text(text + "\n", encoding="utf-8", errors="replace")
+        file = Path(path).expanduser()
+        earlier = file.read_bytes() if file.exists() else b""
+        if earlier and REPORTS[file.suffix] not in earlier:
+            raise InputError(f"{path} exists, and is no report; choose another name")
+        write_report(self, file, title)
 
     def __str__(self) -> str:
         return as_text(self, subsets=True)
+
+
+def write_report(evaluation: Evaluation, path: Path, title: str) -> None:
+    """Write it in the form that the suffix names, in the place of whatever is there."""
+    if path.suffix == ".html":
+        from ase_uq.evaluation.report.page import as_html
+
+        text = as_html(evaluation, title)
+    else:
+        text = json_text(evaluation.todict()) if path.suffix == ".json" else str(evaluation)
+    with replacing(path) as scratch:
+        scratch.write_text(text + "\n", encoding="utf-8", errors="replace")
 
 
 def evaluate(

@@ -18,8 +18,9 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.keys import without_labels
-from ase_uq.data.labels import naming
+from ase_uq.data.labels import naming, with_results
 from ase_uq.data.reading import Source, stream_structures
+from ase_uq.data.splitting import RUN_KEYS
 from ase_uq.errors import InputError, NearCopiesWarning, OtherOracleError, RunFolderError
 from ase_uq.evaluation.evaluation import Evaluation, evaluate
 from ase_uq.learning.labelling.labeller import Labeller, forget_failures
@@ -157,8 +158,18 @@ def audit(
         return Audit(None, None, labelled, folder.path, waiting, missing)
     # The promise is for this run, however little it moved.
     with warnings.catch_warnings(action="ignore", category=NearCopiesWarning):
-        evaluation, model = evaluate(calc, labelled), calc.model.calibrated_on(labelled)
+        evaluation, model = (
+            evaluate(calc, labelled),
+            calc.model.calibrated_on(map(_alone, labelled)),
+        )
     return Audit(evaluation, UncertainCalculator.of(model), labelled, folder.path, waiting, missing)
+
+
+def _alone(atoms: Atoms) -> Atoms:
+    """Return a copy that names no run. Frames that were drawn at random each count as one."""
+    own = with_results(atoms, atoms.calc.results)
+    own.info = {key: value for key, value in own.info.items() if key not in RUN_KEYS}
+    return own
 
 
 def _default_folder(draw: Mapping[str, Any], labeller: Labeller) -> RunFolder:

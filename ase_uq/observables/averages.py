@@ -82,7 +82,13 @@ def thermal_average(
         error, overlap = _model_error(drawn, run, observable, series, beta)
         reason = "the posterior's spread, and the scatter of the run"
     else:
-        labelled = audit(calc, run, oracle, labels=labels, seed=seed, **auditing).labelled
+        audited = audit(calc, run, oracle, labels=labels, seed=seed, **auditing)
+        if audited.missing:  # the jobs that fail are often those of the odd frames
+            raise InputError(
+                f"{audited.missing} of the drawn frames have no label, which would bias the mean. "
+                f"The same call retries them, and keeps the other labels in {audited.directory}"
+            )
+        labelled = audited.labelled
         rows = [atoms.info["frame"] for atoms in labelled]
         truth = [with_results(run[i], a.calc.results) for i, a in zip(rows, labelled, strict=True)]
         exact = np.array([as_numbers(observable(atoms), "observable").ravel() for atoms in truth])

@@ -80,9 +80,7 @@ class Members:
     """Some calculators, and what turns the root mean square of their answers' spread into a bar."""
 
     def __init__(self, calc: UncertainCalculator, count: int, seed: int) -> None:
-        check_counts(members=count)
-        if count > MOST_MEMBERS:
-            raise InputError(f"members must be at most {MOST_MEMBERS:,}, not {count:,}")
+        check_counts(members=count, most=MOST_MEMBERS)
         self.model = model = model_of(calc)
         self.posterior = posterior = posterior_of(model)
         factor, offsets = posterior.factor(model.settings.alpha), model.calibration.training.offsets
