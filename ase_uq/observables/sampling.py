@@ -19,6 +19,7 @@ from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.posterior import Posterior
 
+MOST_MEMBERS = 1000
 SUMS = ("energy", "energies", "forces", "stress")
 _ARBITRARY = np.random.default_rng(0).normal(0, 3, ELEMENTS)
 """eV for each element, in which no two combinations agree by chance."""
@@ -79,7 +80,7 @@ class Members:
     """Some calculators, and what turns the root mean square of their answers' spread into a bar."""
 
     def __init__(self, calc: UncertainCalculator, count: int, seed: int) -> None:
-        check_counts(members=count)
+        check_counts(members=count, most=MOST_MEMBERS)
         self.model = model = model_of(calc)
         self.posterior = posterior = posterior_of(model)
         factor, offsets = posterior.factor(model.settings.alpha), model.calibration.training.offsets
