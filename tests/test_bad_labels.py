@@ -100,6 +100,8 @@ def test_one_reversed_frame_is_found_by_the_model(calc):
     frames[4] = changed(frames[4], sign=-1)
     with pytest.raises(InputError, match="frame 4, the forces seem to have the wrong sign"):
         evaluate(calc, frames)
+    with pytest.raises(InputError, match="frame 4, the forces seem to have the wrong sign"):
+        calc.calibrate(frames + copper(6, 1))
 
 
 def test_a_stray_energy_is_found_by_the_model_among_cells_of_other_sizes(calc):
@@ -108,6 +110,8 @@ def test_a_stray_energy_is_found_by_the_model_among_cells_of_other_sizes(calc):
     frames[5] = changed(frames[5], 50)
     with pytest.raises(InputError, match=r"frame 5, the energy is .* from the model's"):
         evaluate(calc, frames)
+    with pytest.raises(InputError, match=r"frame 5, the energy is .* from the model's"):
+        calc.calibrate(frames)
 
 
 def test_unconverged_labels_change_nothing(sound, calc, alloy_sets):
@@ -196,8 +200,8 @@ def test_a_stray_label_of_an_oracle_is_held_back_until_it_is_accepted(learner):
     run = learner(oracle=Jumpy)
     run.learn_from_pool(pool, 2, 4)
     assert used() == [1, 3, 4, 5, 6, 7, 8]
-    run._run.doubts.accept([2])
-    run.learn_from_pool(pool, 3, 4)
+    assert main(["learn", str(run.directory), "--accept", "2"]) == 0
+    run = learner(oracle=Jumpy)
     assert 2 in used()
 
 

@@ -48,6 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     task.add_argument(
         "--drop", nargs="+", type=options.count, metavar="JOB", help="withdraw labels"
     )
+    task.add_argument(
+        "--accept", nargs="+", type=options.count, metavar="JOB", help="use held-back labels"
+    )
     task.add_argument("--retry-failed", action="store_true", help="run the failed jobs again")
 
     group = parser.add_argument_group("the start (needed once; with none, a new model is begun)")
@@ -118,9 +121,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--max-labels and --audit-rate are for --md; a pool has --rounds")
     if (arguments.md or search) and not arguments.oracle:
         raise InputError(f"{search or '--md'} needs an --oracle to label its frames")
-    if (arguments.drop or arguments.retry_failed) and not (
-        arguments.directory / "run.json"
-    ).exists():
+    amends = arguments.drop or arguments.accept or arguments.retry_failed
+    if amends and not (arguments.directory / "run.json").exists():
         raise InputError(f"{arguments.directory} is not a run folder")
     if arguments.pressure is not None and not (arguments.md or arguments.relax):
         raise InputError("--pressure is for --md and --relax")
@@ -187,6 +189,8 @@ def _work(learner: ActiveLearner, arguments: argparse.Namespace, structures: lis
         summary = learner.add_labels(arguments.add_labels, **options.label_options(arguments))
     elif arguments.drop:
         summary = learner.drop_labels(arguments.drop)
+    elif arguments.accept:
+        summary = learner.accept_labels(arguments.accept)
     elif arguments.retry_failed:
         summary = learner.retry_failed()
     elif arguments.pool:

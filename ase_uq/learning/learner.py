@@ -292,6 +292,12 @@ class ActiveLearner:
             effort = "full" if trained_on & set(numbers) else "usual"
             return self._amend(f"dropped {len(numbers)} labels", numbers, effort)
 
+    def accept_labels(self, jobs: Iterable[int]) -> Summary:
+        """Use the labels of these jobs, which were held back, and retrain and recalibrate."""
+        with self._working("amend", asks_oracle=False):
+            self._run.doubts.accept(numbers := {int(job) for job in jobs})
+            return self._amend(f"accepted {len(numbers)} labels")
+
     def retry_failed(self) -> Summary:
         """Run the failed jobs again, and retrain on those that now succeed."""
         self._need_oracle("retrying")
@@ -385,10 +391,7 @@ class ActiveLearner:
         if selection not in STRATEGIES:
             raise InputError(f"selection must be one of {', '.join(STRATEGIES)}, not {selection!r}")
         # Without an oracle the labels count, under whatever keys a file has them.
-        given = isinstance(pool, list) and all(isinstance(a, Atoms) and a.calc for a in pool)
-        frames = as_frames(
-            (read_dataset if labelled and not given else read_structures)(pool), "pool"
-        )
+        frames = as_frames((read_dataset if labelled else read_structures)(pool), "pool")
         return Pool(self._run, frames, self._labeller.executor, labelled)
 
     @contextmanager

@@ -11,6 +11,8 @@ from itertools import compress
 import numpy as np
 from ase import Atoms
 
+from ase_uq.data.discord import check_against_model
+from ase_uq.data.example import is_left_out
 from ase_uq.data.labels import TEACHER, Example, as_examples, as_frames, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqWarning, InputError, NearCopiesWarning, TeacherWarning
@@ -62,6 +64,7 @@ def calibrate(
     check_scale(potential, settings)
     structures = [example.atoms for example in examples]
     known = [] if training is None else as_frames(training, "training")
+    known = [atoms for atoms in known if not is_left_out(atoms)]
     level = check_alike(potential, training=known, calibration=structures)
     keys, left = structure_keys(structures), first_copies(examples)
     if potential.held_out and rows_of(potential.held_out, structures) is not None:
@@ -83,7 +86,9 @@ def calibrate(
     if kind.needs == "labels":
         share = learning_share([len(atoms) for atoms in structures])
         part = _part(keys, usable, share, settings, "to fit the error scale")
-        signals, residuals = scorer.observe(list(compress(examples, part)), np.flatnonzero(part))
+        rows = np.flatnonzero(part)
+        signals, residuals = scorer.observe(list(compress(examples, part)), rows)
+        check_against_model(examples, rows, residuals, signals.nearest, "calibration")
         scale = kind.fitted(signals, *residuals.sizes())
         left &= ~part
     else:
@@ -92,8 +97,10 @@ def calibrate(
         if kind.needs == "deviations" and len(rows):
             signals, residuals = scorer.observe([examples[row] for row in rows], rows)
             scale = kind.fitted(signals, *(np.nan * own for own in residuals.sizes()))
-    chunks = scorer.in_chunks(list(compress(examples, left)), np.flatnonzero(left))
+    rows = np.flatnonzero(left)
+    chunks = scorer.in_chunks(list(compress(examples, left)), rows)
     found = joined([Scored.of(scale, *chunk) for chunk in chunks])
+    check_against_model(examples, rows, found.residuals, found.errors.distances, "calibration")
     _warn_of_near_copies(latents.space, found.means, list(compress(structures, left)))
     both = structures, list(compress(structures, left))
     return _concluded(potential, settings, latents, scale, found, *both, own_keys, grouping)

@@ -11,6 +11,7 @@ import ase.io
 from ase import Atoms
 from ase.io.formats import ioformats
 
+from ase_uq.data.example import ACCEPTED
 from ase_uq.data.reading import Source, read_dataset
 from ase_uq.data.theory import MIX_ACCEPTED, THEORY_KEYS, check_one_level
 from ase_uq.data.writing import frame_writer
@@ -24,7 +25,7 @@ from ase_uq.learning.storage.records import Plan, PoolPlan
 from ase_uq.storage.files import replacing
 from ase_uq.structures.identity import structure_keys
 
-_OF_THEORY = (*THEORY_KEYS, MIX_ACCEPTED)
+_OF_LABELS = (*THEORY_KEYS, MIX_ACCEPTED, ACCEPTED)
 
 
 def propose(
@@ -121,7 +122,7 @@ def matched_results(
             known.add(key)
             done.add(job.number)
             own = in_proposed_order(atoms, job.atoms)
-            own.info |= {k: v for k, v in atoms.info.items() if str(k).lower() in _OF_THEORY}
+            own.info |= {k: v for k, v in atoms.info.items() if str(k).lower() in _OF_LABELS}
             results.append((replace(job, atoms=own), result_of(own)))
     if strangers:
         raise InputError(
