@@ -158,10 +158,8 @@ def audit(
         return Audit(None, None, labelled, folder.path, waiting, missing)
     # The promise is for this run, however little it moved.
     with warnings.catch_warnings(action="ignore", category=NearCopiesWarning):
-        evaluation, model = (
-            evaluate(calc, labelled),
-            calc.model.calibrated_on(map(_alone, labelled)),
-        )
+        evaluation = evaluate(calc, labelled)
+        model = calc.model.calibrated_on(map(_alone, labelled))
     return Audit(evaluation, UncertainCalculator.of(model), labelled, folder.path, waiting, missing)
 
 
