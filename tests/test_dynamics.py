@@ -161,6 +161,14 @@ def test_a_resumed_guard_stops_at_its_own_tolerance_and_takes_no_other(md, capsy
     assert "over the tolerance of 0.3 eV/Å" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("suffix", ["extxyz", "traj"])
+def test_a_run_killed_after_its_first_frame_does_not_repeat_it(md, suffix):
+    assert md(f"-o md.{suffix} --steps 1 --interval 1") == 0
+    ase.io.read(f"md.{suffix}", 0).write(f"md.{suffix}")
+    assert md(f"-o md.{suffix} --steps 2 --resume") == 0
+    assert [atoms.info["step"] for atoms in read_dataset(f"md.{suffix}")] == [0, 1, 2]
+
+
 def test_an_older_trajectory_goes_on_with_langevin(md, copper):
     copper.info = {"step": 4, "timestep_fs": 1.0, "thermostat_K": 200.0, "friction_per_fs": 0.02}
     copper.copy().write("md.extxyz")

@@ -17,7 +17,7 @@ from ase_uq.guard.limits import WORDS, Objection, Outcome, objection
 from ase_uq.guard.observer import Observer, moving_images
 from ase_uq.guard.pilots import run_maximum
 from ase_uq.guard.tolerance import FORCE_TOLERANCE, PRESSURE_TOLERANCE
-from ase_uq.guard.trajectories import check_is_trajectory
+from ase_uq.guard.trajectories import check_is_trajectory, ends_at_start
 from ase_uq.storage.files import PathLike
 from ase_uq.uncertainty.conformal.quantile import conformal_quantile, scores_needed
 
@@ -144,7 +144,7 @@ class Guard:
 
         Every ``interval``-th frame goes to ``trajectory`` (.extxyz, .traj, .db or .csv) with its
         bars. So does the last one, which has ``info["trusted"] == False`` if it stopped the run.
-        With ``append``, dynamics that are past step 0 do not write their first frame again.
+        With ``append``, dynamics that go on from the file do not write their first frame again.
         A file that is not the trajectory of a guarded run is refused, unless ``force`` is set.
         """
         if steps < 0 or interval < 1:
@@ -159,7 +159,8 @@ class Guard:
         if append := append and has_frames:
             drop_torn_frame(path)
         going_on = append and dynamics.nsteps > 0
-        repeated, waiting = [dynamics.nsteps] * going_on, False
+        written = going_on or (append and ends_at_start(path, moving_images(dynamics)[-1]))
+        repeated, waiting = [dynamics.nsteps] * written, False
 
         def on_step(step: int) -> None:
             nonlocal waiting

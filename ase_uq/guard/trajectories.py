@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import csv
 import math
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 from ase import Atoms
 
 from ase_uq.data.formats import stream_frames
@@ -26,6 +28,16 @@ def check_is_trajectory(path: Path) -> None:
     raise InputError(
         f"{path} exists, and is not the trajectory of a guarded run; choose another name"
     )
+
+
+def ends_at_start(path: Path, start: Atoms) -> bool:
+    """Tell whether the last frame is step 0 of a run from these atoms, as an early kill leaves."""
+    if path.suffix == ".csv" or not path.stat().st_size:
+        return False
+    last = deque(stream_frames(path), maxlen=1)[0]
+    if last.info.get("step") != 0 or len(last) != len(start):
+        return False
+    return np.allclose(last.positions, start.positions, rtol=0, atol=1e-7)
 
 
 def _of_frames(path: Path) -> Iterator[bool]:
