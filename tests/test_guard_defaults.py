@@ -9,7 +9,8 @@ from ase.calculators.lj import LennardJones
 from ase.io import ulm
 from ase.optimize import BFGS
 from ase.optimize.basin import BasinHopping
-from helpers import SEED, labelled
+from helpers import SEED, labelled, with_labels
+from samples import alloys
 
 from ase_uq import (
     ActiveLearner,
@@ -22,6 +23,7 @@ from ase_uq import (
 )
 from ase_uq.data.writing import frame_writer
 from ase_uq.dynamics import Thermostat, langevin
+from ase_uq.lammps import attach
 
 SUFFIXES = ["extxyz", "traj", "db", "csv"]
 
@@ -158,3 +160,16 @@ def test_an_interrupt_anywhere_in_a_traj_frame_leaves_none_of_it(copper, tmp_pat
                 write(frame)
             assert [atoms.info["step"] for atoms in ase.io.read(path, ":")] == [1, 1]
     assert 5 < calls < 99
+
+
+def test_lammps_does_not_start_with_a_model_that_cannot_meet_the_tolerance(calc):
+    frames = alloys(20, 50)
+    noise = np.random.default_rng(SEED).normal
+    noisy = [
+        with_labels(
+            a, energy=a.get_potential_energy(), forces=a.get_forces() + noise(0, 0.5, (8, 3))
+        )
+        for a in frames
+    ]
+    with pytest.raises(InputError, match="cannot meet the tolerance of 1 eV/Å"):
+        attach(None, calc.calibrate(noisy), ["Cu", "Ag"], guard=Guard())

@@ -17,6 +17,7 @@ from ase_uq.guard.limits import (
     Objection,
     Outcome,
     UncertaintyExceeded,
+    exceeded,
     measured,
     objection,
     too_rough,
@@ -161,7 +162,9 @@ class Observer:
 
     def _check_the_models(self) -> None:
         for atoms, cell in zip(self.images, self._cells, strict=True):
-            if found := too_rough(atoms, {**self._limits(atoms), **cell.now()}):
+            if exceeded(atoms.calc.results_of(atoms).bars, {}):  # an unknown element says more
+                continue
+            if found := too_rough(atoms.calc.quantiles, {**self._limits(atoms), **cell.now()}):
                 start = _stamped(atoms.calc.snapshot(atoms), self._step, False)
                 stop = Outcome(True, self._step, found.cause, start, None, advice=found.advice)
                 raise UncertaintyExceeded(stop)

@@ -19,7 +19,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.writing import frame_writer
 from ase_uq.errors import AseUqError, InputError, MissingPackageError, check_counts
 from ase_uq.guard.guard import Guard
-from ase_uq.guard.limits import Objection, Outcome, exceeded, objection
+from ase_uq.guard.limits import Objection, Outcome, exceeded, objection, too_rough
 from ase_uq.lammps.bars import GatheredCell
 from ase_uq.lammps.domain import Domain
 from ase_uq.potentials.base import REACH
@@ -230,6 +230,8 @@ def _check_model(
         raise InputError("a guard needs bars, so every cannot be None")
     if guard:
         calculator.model.require_calibration()
+        if found := too_rough(calculator.quantiles, guard.limits(calculator)):
+            raise InputError(f"{found.cause}. {found.advice}")
     if every and calculator.calibrated and potential.pair_range < REACH:
         raise InputError(f"bars in LAMMPS need a cutoff of at least {REACH:g} Å; pass every=None")
     for symbol in elements:
