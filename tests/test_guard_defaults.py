@@ -163,13 +163,9 @@ def test_an_interrupt_anywhere_in_a_traj_frame_leaves_none_of_it(copper, tmp_pat
 
 
 def test_lammps_does_not_start_with_a_model_that_cannot_meet_the_tolerance(calc):
-    frames = alloys(20, 50)
-    noise = np.random.default_rng(SEED).normal
-    noisy = [
-        with_labels(
-            a, energy=a.get_potential_energy(), forces=a.get_forces() + noise(0, 0.5, (8, 3))
-        )
-        for a in frames
-    ]
+    rng, noisy = np.random.default_rng(SEED), []
+    for atoms in alloys(20, 50):
+        forces = atoms.get_forces() + rng.normal(0, 0.5, (len(atoms), 3))
+        noisy.append(with_labels(atoms, energy=atoms.get_potential_energy(), forces=forces))
     with pytest.raises(InputError, match="cannot meet the tolerance of 1 eV/Å"):
         attach(None, calc.calibrate(noisy), ["Cu", "Ag"], guard=Guard())
