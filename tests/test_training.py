@@ -82,15 +82,15 @@ def strained():
     return rattled(build, 90, 0, 0.08)
 
 
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        lambda s: s + 3 * units.GPa * np.r_[1, 1, 1, 0, 0, 0],
-        pytest.param(lambda s: -s, marks=pytest.mark.slow),
-    ],
-)
-def test_stress_that_contradicts_the_energies_is_named_and_left_out(strained, spoil, tmp_path):
-    frames = [labelled(atoms, EMT(), stress=spoil(atoms.get_stress())) for atoms in strained[:60]]
+def test_stress_with_the_other_sign_is_refused(strained):
+    frames = [labelled(atoms, EMT(), stress=-atoms.get_stress()) for atoms in strained[:60]]
+    with pytest.raises(InputError, match="the stress seems to have the wrong sign"):
+        GMPPotential().fit(frames, max_steps=1)
+
+
+def test_stress_that_contradicts_the_energies_is_named_and_left_out(strained, tmp_path):
+    pulay = 3 * units.GPa * np.r_[1, 1, 1, 0, 0, 0]
+    frames = [labelled(atoms, EMT(), stress=atoms.get_stress() + pulay) for atoms in strained[:60]]
     with pytest.warns(AseUqWarning, match=r"stress labels disagree .* by about \d.* GPa"):
         potential = GMPPotential(seed=SEED).fit(frames, max_steps=400, batch_size=4)
     assert energy_mae(potential, strained[60:]) < 0.008
