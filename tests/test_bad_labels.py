@@ -20,6 +20,7 @@ from ase_uq import (
     EnsemblePotential,
     GMPPotential,
     UncertainCalculator,
+    audit,
     evaluate,
     read_dataset,
     split_isolated_atoms,
@@ -243,3 +244,13 @@ def test_cp2k_takes_the_cell_from_the_log(data, tmp_path):
 def test_a_huge_network_is_refused_at_once(hidden):
     with pytest.raises(InputError, match="hidden may have"):
         GMPPotential(hidden=hidden)
+
+
+def test_an_audit_refuses_a_stray_label_until_it_is_accepted(calc, tmp_path):
+    """No composition has enough frames to show the stray by itself."""
+    by_silver = [[a for a in alloys(60, 43) if a.symbols.count("Ag") == k][:5] for k in range(3)]
+    arguments = calc, [atoms for own in by_silver for atoms in own], Jumpy
+    with pytest.raises(InputError, match=r"the energy is \+.*accept_labels"):
+        audit(*arguments, labels=15, directory=tmp_path)
+    found = audit(*arguments, labels=15, directory=tmp_path, accept_labels=True)
+    assert found.calculator.get_property("uncertainty", found.labelled[0]) > 10

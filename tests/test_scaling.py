@@ -13,6 +13,7 @@ import torch
 from ase.build import bulk
 from helpers import SEED, each_backend
 from scipy.spatial.distance import cdist
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import ase_uq
 from ase_uq import GMPPotential, InputError, UncertainCalculator
@@ -128,3 +129,12 @@ for atoms in (bulk("Cu", a=1e-4), in_nanometres, in_a_speck, crammed, far, None)
     assert (
         subprocess.check_output([sys.executable, "-c", script], env=environment).count(b"\n") == 6
     )
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="Accelerate's threads cannot be set")
+def test_the_blas_library_is_found_and_held_to_one_thread():
+    def counts():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"), threads.one_blas_thread:
+        assert 1 in counts()

@@ -9,7 +9,7 @@ from ase.calculators.fd import calculate_numerical_forces
 from helpers import SEED, energy_mae, labelled
 from samples import rattled
 
-from ase_uq import AseUqWarning, GMPDescriptor, GMPPotential, UncertainCalculator
+from ase_uq import AseUqWarning, GMPDescriptor, GMPPotential, InputError, UncertainCalculator
 from ase_uq.data.labels import as_example
 from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
 from ase_uq.potentials.training.batches import Batch

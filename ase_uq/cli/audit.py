@@ -55,6 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
         MODEL.check_replaceable(arguments.output)
     calculator = models.load(arguments.model, arguments)
     calculator.set(**options.bar_settings(arguments))
+    reading = options.label_options(arguments) if arguments.add_labels else {}
+    reading["accept_labels"] = arguments.accept_labels
     with labelling.executor(arguments) as executor:
         try:
             found = audit(
@@ -69,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
                 results=arguments.add_labels,
                 format=arguments.format,
                 write_options=arguments.write_options,
-                **(options.label_options(arguments) if arguments.add_labels else {}),
+                **reading,
             )
         except KeyboardInterrupt:
             raise KeyboardInterrupt("the same command resumes the audit") from None

@@ -17,6 +17,8 @@ LEVER, STRAIN = 3.0, 0.5
 """A true error of the energy is what the errors of its slopes give over this many Å, or strain."""
 SPREADS, FAMILIAR = 30.0, 3.0
 """A stray error is this many times the usual, at a latent distance under this many usual ones."""
+FEWEST_ALIKE = 3
+"""Structures of one composition, for their median error to stand against one stray."""
 
 
 def check_against_model(
@@ -87,12 +89,19 @@ def _stray_errors(
         ratio = tuple(counts // np.gcd.reduce(counts))
         state = tuple(electronic_state(example.atoms).items())
         kinds.setdefault((tuple(elements), ratio, state), []).append(place)
-    for places in (np.array(own) for own in kinds.values() if len(own) > FEWEST_PEERS):
-        sizes = np.array([len(examples[place].atoms) for place in places])
-        gaps = errors[places] - sizes * np.median(errors[places] / sizes)
-        usual = sizes * np.quantile(abs(gaps) / sizes, 0.75, method="lower")
-        far = abs(gaps) > np.maximum(np.maximum(SPREADS * usual, slack[places]), LEAST_GAP)
-        far &= distances[places] <= FAMILIAR * np.quantile(distances[places], 0.75, method="lower")
-        for place, gap in zip(places[far].tolist(), gaps[far].tolist(), strict=True):
+    sizes = np.array([len(example.atoms) for example in examples])
+    groups = [np.array(own) for own in kinds.values() if len(own) >= FEWEST_ALIKE]
+    gaps = errors.copy()
+    for places in groups:
+        gaps[places] -= sizes[places] * np.median(errors[places] / sizes[places])
+    for places in groups:
+        # A small group borrows its idea of a usual error from all groups.
+        peers = places if len(places) > FEWEST_PEERS else np.concatenate(groups)
+        if len(peers) <= FEWEST_PEERS:
+            continue
+        usual = sizes[places] * np.quantile(abs(gaps[peers]) / sizes[peers], 0.75, method="lower")
+        far = abs(gaps[places]) > np.maximum(np.maximum(SPREADS * usual, slack[places]), LEAST_GAP)
+        far &= distances[places] <= FAMILIAR * np.quantile(distances[peers], 0.75, method="lower")
+        for place in places[far].tolist():
             if not is_accepted(examples[place].atoms):
-                yield place, gap
+                yield place, float(gaps[place])

@@ -17,6 +17,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
+from ase_uq.data.example import ACCEPTED
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import naming, with_results
 from ase_uq.data.reading import Source, stream_structures
@@ -91,6 +92,7 @@ def audit(
     directory: PathLike | None = None,
     executor: Executor | None = None,
     time_limit: float | None = None,
+    accept_labels: bool = False,
     results: Source | None = None,
     format: str = "extxyz",
     write_options: Mapping[str, Any] | None = None,
@@ -112,6 +114,8 @@ def audit(
     directory
         Keeps the labels; the same call resumes, and runs failed jobs again. The default is
         ``ase-uq-audit``, with a number for each other run, seed or oracle.
+    accept_labels
+        Use labels that look as if they cannot be right, instead of refusing them.
     results
         Your own single points of the structures that were written out. ``reading`` goes to
         `read_dataset`.
@@ -142,6 +146,7 @@ def audit(
         failed = folder.failures
         forget_failures(folder, [job for job in jobs if job.number in failed])
         if results is not None:
+            reading["accept_labels"] = accept_labels
             for job, result in manual.matched_results(folder, jobs, results, reading):
                 folder.commit(job, result)
         if labeller.oracle is not None:
@@ -150,6 +155,9 @@ def audit(
         open_jobs = [job for job in jobs if job.number not in done]
         waiting = manual.write_jobs(folder, open_jobs, format, write_options or {})
         labelled = folder.labelled()
+    if accept_labels:
+        for atoms in labelled:
+            atoms.info[ACCEPTED] = True
     missing = len(jobs) - len(labelled)
     if len(labelled) < scores_needed(calc.settings.alpha):
         if not waiting:
