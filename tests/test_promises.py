@@ -183,16 +183,20 @@ def test_an_average_holds_the_terms_left_out_or_is_unbounded(repeat, stiffness, 
 
     frames = [labelled(atoms, Springs(sites, stiffness)) for atoms in exact_run(24)]
     calc = UncertainCalculator(CalculatorPotential(Springs(sites, 3.0))).calibrate(frames)
-    found = thermal_average(
-        calc,
-        exact_run(1000 if holds else 60),
-        lambda atoms: np.mean(np.sum((atoms.positions - sites.positions) ** 2, axis=1)),
-        temperature=500,
-        oracle=lambda: Springs(sites, stiffness),
-        labels=30,
-        directory=tmp_path / "audit",
-    )
-    assert found.value > 0
-    # One run in ten may miss a 90% bar. Without the second order, the bar is far too narrow.
-    assert abs(found.value - 3 * heat / stiffness) < 2 * found.uncertainty
-    assert found.uncertainty < 0.01 if holds else found.uncertainty == np.inf
+    covered = []
+    for run in range(9 if holds else 1):
+        found = thermal_average(
+            calc,
+            exact_run(1000 if holds else 60),
+            lambda atoms: np.mean(np.sum((atoms.positions - sites.positions) ** 2, axis=1)),
+            temperature=500,
+            oracle=lambda: Springs(sites, stiffness),
+            labels=30,
+            directory=tmp_path / f"audit-{run}",
+        )
+        error = abs(found.value - 3 * heat / stiffness)
+        assert found.value > 0
+        assert error < 2 * found.uncertainty
+        assert found.uncertainty < 0.01 if holds else found.uncertainty == np.inf
+        covered.append(error < found.uncertainty)
+    assert np.mean(covered) >= 2 / 3  # any one run may miss a 90% bar
