@@ -13,6 +13,14 @@ BINDING = (-3.0, 15.0)
 """eV an atom. Nothing is bound by much more than 10, and data are not unbound on the whole."""
 
 
+def element_counts(numbers: Sequence[np.ndarray]) -> np.ndarray:
+    """Return (S, 119): the atoms of each element, given each structure's atomic numbers."""
+    counts = np.empty((len(numbers), len(chemical_symbols)))
+    for index, own in enumerate(numbers):
+        counts[index] = np.bincount(own, minlength=len(chemical_symbols))
+    return counts
+
+
 def energies_by_element(
     numbers: Sequence[np.ndarray], energies: np.ndarray, given: Mapping[int, float] | None = None
 ) -> np.ndarray:
@@ -24,7 +32,7 @@ def energies_by_element(
     table = np.zeros(len(chemical_symbols))
     for number, energy in (given or {}).items():
         table[number] = energy
-    counts = np.array([np.bincount(own, minlength=len(table)) for own in numbers], dtype=float)
+    counts = element_counts(numbers)
     free = np.setdiff1d(np.flatnonzero(counts.any(axis=0)), list(given or ())).astype(int)
     if len(free):
         # Weighted, so that each structure counts by the error expected of its size.

@@ -17,9 +17,8 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.example import ACCEPTED
 from ase_uq.data.keys import without_labels
-from ase_uq.data.labels import naming, with_results
+from ase_uq.data.labels import accepted, naming, with_results
 from ase_uq.data.reading import Source, stream_structures
 from ase_uq.data.splitting import RUN_KEYS
 from ase_uq.errors import InputError, NearCopiesWarning, OtherOracleError, RunFolderError
@@ -156,8 +155,7 @@ def audit(
         waiting = manual.write_jobs(folder, open_jobs, format, write_options or {})
         labelled = folder.labelled()
     if accept_labels:
-        for atoms in labelled:
-            atoms.info[ACCEPTED] = True
+        labelled = accepted(labelled)
     missing = len(jobs) - len(labelled)
     if len(labelled) < scores_needed(calc.settings.alpha):
         if not waiting:

@@ -32,6 +32,12 @@ def in_chunks(frames: Iterable[Atoms]) -> Iterator[tuple[int, list[Atoms]]]:
         yield start, chunk
 
 
+def atom_rows(frames: Sequence[Atoms]) -> list[slice]:
+    """Return where each frame's atoms lie in an array (A, ...) of them all."""
+    ends = itertools.accumulate(map(len, frames), initial=0)
+    return [slice(*own) for own in itertools.pairwise(ends)]
+
+
 def naming_frames(
     compute: Callable[[Sequence[F]], T], frames: Sequence[F], role: str, indices: Iterable[int]
 ) -> T:

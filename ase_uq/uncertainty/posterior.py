@@ -16,6 +16,7 @@ from itertools import combinations
 import numpy as np
 from ase import Atoms
 
+from ase_uq.data.composition import element_counts
 from ase_uq.potentials.base import LastLayer, Potential
 from ase_uq.potentials.chunks import in_chunks
 from ase_uq.runtime.threads import one_blas_thread
@@ -161,5 +162,5 @@ def mean_latents(potential: Potential, frames: Sequence[Atoms]) -> np.ndarray:
 
 def summed(elements: np.ndarray, frames: Sequence[Atoms], means: np.ndarray) -> np.ndarray:
     """Return Φ (S, K)."""
-    counts = np.array([np.bincount(atoms.numbers, minlength=ELEMENTS) for atoms in frames])
+    counts = element_counts([atoms.numbers for atoms in frames])
     return np.c_[means * counts.sum(axis=1, keepdims=True), counts[:, elements]]

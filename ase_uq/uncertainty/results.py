@@ -23,6 +23,7 @@ from ase_uq.data.properties import (
 )
 from ase_uq.errors import NotCalibratedError
 from ase_uq.potentials.base import Potential, Prediction
+from ase_uq.potentials.chunks import atom_rows
 from ase_uq.uncertainty.bars import Bars
 from ase_uq.uncertainty.signals.deviation import deviations_of
 
@@ -130,8 +131,7 @@ class Results:
 
     @cached_property
     def _spans(self) -> list[slice]:
-        stops = np.cumsum([len(atoms) for atoms in self.frames]).tolist()
-        return list(map(slice, [0, *stops], stops))
+        return atom_rows(self.frames)
 
     @cached_property
     def _deviations(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import REACH, Potential, Prediction, State, Supplied
+from ase_uq.potentials.chunks import atom_rows
 from ase_uq.potentials.gmp_snn.fitting import TRIAL_SHARE, Fitting
 from ase_uq.potentials.gmp_snn.gradients import with_features
 from ase_uq.potentials.gmp_snn.inputs import InputMap
@@ -303,7 +304,7 @@ class GMPPotential(Potential):
     ) -> list[np.ndarray]:
         numbers = np.concatenate([atoms.numbers for atoms in frames])
         values = compute(numbers, all_pairs(frames, self.descriptor.cutoff))
-        return [values[rows] for rows in _spans(frames)]
+        return [values[rows] for rows in atom_rows(frames)]
 
     def state(self) -> State:
         settings = self._arguments() | {name: getattr(self, name) for name in _OF_THE_DATA}
@@ -411,7 +412,7 @@ def predictions(
 def _by_frame(frames: Sequence[Atoms], *values: Any) -> list[Prediction]:
     energies, latents, forces, virials, reusable = values
     results = []
-    spans = _spans(frames)
+    spans = atom_rows(frames)
     totals = np.add.reduceat(energies, [rows.start for rows in spans]).tolist()
     for atoms, rows, total in zip(frames, spans, totals, strict=True):
         stress = None
@@ -421,7 +422,3 @@ def _by_frame(frames: Sequence[Atoms], *values: Any) -> list[Prediction]:
             Prediction(total, latents[rows], forces[rows], energies[rows], stress, reusable)
         )
     return results
-
-
-def _spans(frames: Sequence[Atoms]) -> list[slice]:
-    return [slice(*ends) for ends in pairwise(accumulate(map(len, frames), initial=0))]

@@ -16,12 +16,10 @@ from ase import Atoms
 from ase.data import covalent_radii
 
 from ase_uq.potentials.base import REACH, Potential
-from ase_uq.potentials.chunks import in_chunks
 from ase_uq.runtime.compiling import vectorised
 from ase_uq.storage.arrays import ELEMENTS, checked
-from ase_uq.structures.neighbors import all_pairs
 from ase_uq.uncertainty.signals.base import Signals, signal
-from ase_uq.uncertainty.signals.neighborhood import around, near_pairs
+from ase_uq.uncertainty.signals.neighborhood import of_all_atoms
 from ase_uq.uncertainty.training_set import Reference
 
 DECAY = 4.0
@@ -43,12 +41,6 @@ def bond_change(signals: Signals) -> np.ndarray:
     return abs(signals.bonding / usual[signals.numbers] - 1)
 
 
-@signal
-def nearby_bond_change(signals: Signals) -> np.ndarray:
-    """(A,): the same over each atom and its neighbours."""
-    return around(signals, signals.bond_change)
-
-
 @dataclass(frozen=True)
 class Bonds(Reference):
     name = "bonds"
@@ -58,12 +50,9 @@ class Bonds(Reference):
 
     @classmethod
     def of(cls, potential: Potential, frames: Sequence[Atoms]) -> Self:
-        parts = []
-        for _, chunk in in_chunks(frames):
-            numbers = np.concatenate([atoms.numbers for atoms in chunk])
-            near = near_pairs(*all_pairs(chunk, REACH))
-            parts.append((numbers, _bonding(*near, numbers, covalent_radii)))
-        numbers, values = map(np.concatenate, zip(*parts, strict=True))
+        numbers, values = of_all_atoms(
+            frames, lambda near, numbers: _bonding(*near, numbers, covalent_radii)
+        )
         usual = np.full(ELEMENTS, np.median(values))
         for number in np.unique(numbers):
             usual[number] = np.median(values[numbers == number])

@@ -13,6 +13,7 @@ from typing import Self
 import numpy as np
 from ase import Atoms
 
+from ase_uq.data.composition import element_counts
 from ase_uq.data.labels import loss_weights
 from ase_uq.potentials.base import Potential
 from ase_uq.runtime.compiling import compiled
@@ -28,7 +29,7 @@ ROUNDING = 1e-3
 @signal
 def counts(signals: Signals) -> np.ndarray:
     """(S, 119): the atoms of each element."""
-    return element_counts(signals.frames)
+    return element_counts([atoms.numbers for atoms in signals.frames])
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Compositions(Reference):
     @classmethod
     def of(cls, potential: Potential, frames: Sequence[Atoms]) -> Self:
         labelled = [atoms for atoms in frames if loss_weights(atoms)[0]]
-        bonded = element_counts([atoms for atoms in labelled if not is_free_atom(atoms)])
+        bonded = element_counts([atoms.numbers for atoms in labelled if not is_free_atom(atoms)])
         lone = [atoms.numbers[0] for atoms in labelled if is_free_atom(atoms)]
         return cls.spanning(bonded, {*lone, *potential.lone_elements})
 
@@ -72,14 +73,6 @@ class Compositions(Reference):
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         return cls(*(checked(arrays, name, (None, ELEMENTS)) for name in ("bonded", "known")))
-
-
-def element_counts(frames: Sequence[Atoms]) -> np.ndarray:
-    """Return (S, 119)."""
-    counts = np.empty((len(frames), ELEMENTS))
-    for index, atoms in enumerate(frames):
-        counts[index] = np.bincount(atoms.arrays["numbers"], minlength=ELEMENTS)
-    return counts
 
 
 @compiled

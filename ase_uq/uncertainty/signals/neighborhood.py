@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from ase import Atoms
 
 from ase_uq.potentials.base import REACH
+from ase_uq.potentials.chunks import in_chunks
 from ase_uq.runtime.compiling import compiled
+from ase_uq.structures.neighbors import all_pairs
 from ase_uq.uncertainty.signals.base import Signals, signal
 
 
@@ -23,6 +27,18 @@ class Neighborhood(NamedTuple):
 @signal
 def neighborhood(signals: Signals) -> Neighborhood:
     return Neighborhood(*near_pairs(*signals.part.pairs))
+
+
+def of_all_atoms(
+    frames: Sequence[Atoms], measure: Callable[[Neighborhood, np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the atomic numbers (A,), and ``measure(neighborhood, numbers)`` (A, ...)."""
+    all_numbers, values = [], []
+    for _, chunk in in_chunks(frames):
+        numbers = np.concatenate([atoms.numbers for atoms in chunk])
+        all_numbers.append(numbers)
+        values.append(measure(Neighborhood(*near_pairs(*all_pairs(chunk, REACH))), numbers))
+    return np.concatenate(all_numbers), np.concatenate(values)
 
 
 def around(signals: Signals, values: np.ndarray) -> np.ndarray:

@@ -14,12 +14,10 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.potentials.base import REACH, Potential
-from ase_uq.potentials.chunks import in_chunks
 from ase_uq.runtime.compiling import compiled
 from ase_uq.storage.arrays import ELEMENTS, checked
-from ase_uq.structures.neighbors import all_pairs
 from ase_uq.uncertainty.signals.base import Signals, signal
-from ase_uq.uncertainty.signals.neighborhood import near_pairs
+from ase_uq.uncertainty.signals.neighborhood import of_all_atoms
 from ase_uq.uncertainty.training_set import Reference
 
 RANKS = 14
@@ -47,11 +45,7 @@ class Shells(Reference):
 
     @classmethod
     def of(cls, potential: Potential, frames: Sequence[Atoms]) -> Self:
-        parts = []
-        for _, chunk in in_chunks(frames):
-            numbers = np.concatenate([atoms.numbers for atoms in chunk])
-            parts.append((numbers, _ranked(*near_pairs(*all_pairs(chunk, REACH)), len(numbers))))
-        numbers, lengths = map(np.concatenate, zip(*parts, strict=True))
+        numbers, lengths = of_all_atoms(frames, lambda near, numbers: _ranked(*near, len(numbers)))
         means = np.tile(lengths.mean(axis=0), (ELEMENTS, 1))
         spreads = np.tile(lengths.std(axis=0), (ELEMENTS, 1))
         for number in np.unique(numbers):
