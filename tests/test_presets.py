@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from ase.build import bulk
+from test_batches import assert_batches_match, mixed_structures
 
 from ase_uq import CalculatorPotential, ModelFileError, UncertainCalculator, check_potential
 
@@ -110,3 +111,7 @@ def test_it_needs_no_layer_and_knows_its_weights(build, alloy_sets, tmp_path):
     np.testing.assert_allclose(*bars, rtol=1e-2)
     with pytest.raises(ModelFileError, match="other weights"):
         UncertainCalculator.load(path, calculator=build(tmp_path, 1))
+
+
+def test_mace_runs_in_batches(tmp_path):
+    assert_batches_match(CalculatorPotential(mace(tmp_path, 0)), mixed_structures())

@@ -268,6 +268,10 @@ class Potential(ABC):
         """
         raise InputError(f"{type(self).__name__} cannot be trained, so it cannot learn")
 
+    def tunable(self) -> Any:
+        """Return its `Network`, if it has one that `CorrectedPotential` can tune a copy of."""
+        return None
+
     def fit_options(self) -> frozenset[str]:
         """Return the names of the options that `retrain` takes. By default, those of its fit."""
         names = frozenset(inspect.signature(as_trainable(self).fit).parameters)

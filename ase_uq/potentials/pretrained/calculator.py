@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +16,10 @@ from ase_uq.errors import InputError, ModelFileError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.pretrained import hooks
+from ase_uq.potentials.pretrained.boxes import boxed
 from ase_uq.potentials.pretrained.presets import PACKAGED, PRESETS, packaged_calculator
 from ase_uq.potentials.pretrained.state import pass_state
+from ase_uq.potentials.training.network import Network
 from ase_uq.runtime.threads import lock_of
 from ase_uq.structures.geometry import changes_between, check_geometry, frozen_copy, has_stress
 
@@ -25,8 +28,6 @@ INVARIANCE = 0.05
 """How far a rotation may move the latents, as a share of their spread between atoms."""
 STEP = 0.01
 """Å, for a finite difference."""
-VACUUM = 8.0
-"""Å on each side, for a calculator that takes every structure to be periodic."""
 
 
 class CalculatorPotential(Potential):
@@ -88,6 +89,7 @@ class CalculatorPotential(Potential):
         self._tensors: tuple[list[Any], dict[str, Any]] = [], {}
         self._hashed: tuple[object, str] = None, ""
         self._last: tuple[object, Atoms] | None = None
+        self._network: tuple[object, Network | None] = None, None
         self._deep_tensors = hooks.tensors(hooks.inner_networks(calculator))
 
     @property
@@ -129,6 +131,39 @@ class CalculatorPotential(Potential):
                     f"the layer must give one row for each of {len(atoms)} atoms, but {found}"
                 )
         return Prediction(energy, latents, forces)
+
+    def tunable(self) -> Network | None:
+        if not self.preset or type(self).predict is not CalculatorPotential.predict:
+            return None
+        held = list(hooks.networks(self.calculator).values()), hooks.choices(self.calculator)
+        if held != self._network[0]:
+            self._network = held, PRESETS[self.preset].network_of(self.calculator)
+        return self._network[1]
+
+    def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        """Evaluate structures, in batches where it can, on the calculator's own device."""
+        return self._batched(frames) or super().predict_all(frames)
+
+    def complete_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        return self._batched(frames) or super().complete_all(frames)
+
+    def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
+        found = None if self.descriptor else self._batched(frames)
+        return [np.asarray(own.latents) for own in found] if found else super().all_latents(frames)
+
+    def _batched(self, frames: Sequence[Atoms]) -> list[Prediction] | None:
+        """Return None unless the network can be run without its calculator, for these latents."""
+        if not (network := self.tunable()):
+            return None
+        preset = PRESETS[str(self.preset)]
+        usual = self.side == preset.side and self._layer is hooks.layer_at(
+            self.calculator, preset.layer
+        )
+        if not (usual or self.descriptor):
+            return None
+        with lock_of(self.calculator):
+            found = network.predictions(frames)
+        return found if usual else [replace(own, latents=None) for own in found]
 
     def _watched(self, atoms: Atoms) -> tuple[float, Any, list[np.ndarray]]:
         with hooks.watching(self._layer, self.side) as seen:
@@ -250,10 +285,7 @@ class CalculatorPotential(Potential):
         if afresh or not last or last[0] != version or {"tags", "info"}.intersection(changes):
             _forget(self.calculator)
         self._last = version, frozen_copy(own, False)
-        if self.preset and PRESETS[self.preset].needs_box and not atoms.pbc.all():
-            own.center(VACUUM, axis=np.flatnonzero(~atoms.pbc).tolist())
-            own.pbc = True
-        return own
+        return boxed(own) if self.preset and PRESETS[self.preset].needs_box else own
 
     def _ask(self, name: str, atoms: Atoms) -> Any:
         return np.array(self.calculator.get_property(name, atoms), dtype=float)[()]

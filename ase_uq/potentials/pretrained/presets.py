@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from ase_uq.errors import InputError
 from ase_uq.potentials.pretrained.isolation import undisturbed
+from ase_uq.potentials.training.network import Network
 from ase_uq.runtime.optional import locate
 
 
@@ -24,10 +26,20 @@ class Preset:
     make: Callable[[str, str], Any] | None = None
     """From the weights' name and a device to a calculator."""
     needs_box: bool = False
+    network: str | None = None
+    """The module and class in ``networks/`` that can run its network without the calculator."""
 
     def fits(self, calculator: Any) -> bool:
         names = {(c.__module__.partition(".")[0], c.__name__) for c in type(calculator).__mro__}
         return (self.package, self.class_name) in names
+
+    def network_of(self, calculator: Any) -> Network | None:
+        """Return the calculator's network, unless a subclass may have changed its results."""
+        own = type(calculator).calculate.__module__.partition(".")[0] == self.package
+        if not (self.network and own and type(calculator).__name__ == self.class_name):
+            return None
+        module, name = self.network.split(".")
+        return getattr(import_module(f"{__package__}.networks.{module}"), name).inside(calculator)
 
 
 def _chgnet(weights: str, device: str) -> Any:
@@ -51,11 +63,18 @@ PRESETS = {
         "0.3.0",
         _chgnet,
         needs_box=True,
+        network="chgnet.CHGNet",
     ),
     "sevennet": Preset(
-        "sevenn", "SevenNetCalculator", "model.reduce_input_to_hidden", "input", "7net-0", _sevennet
+        "sevenn",
+        "SevenNetCalculator",
+        "model.reduce_input_to_hidden",
+        "input",
+        "7net-0",
+        _sevennet,
+        network="sevennet.SevenNet",
     ),
-    "mace": Preset("mace", "MACECalculator", "models.0.readouts.*", "input"),
+    "mace": Preset("mace", "MACECalculator", "models.0.readouts.*", "input", network="mace.Mace"),
     "uma": Preset("fairchem", "FAIRChemCalculator", "predictor.model.*.energy_block", "input"),
 }
 PACKAGED = [name for name, preset in PRESETS.items() if preset.make]

@@ -1,0 +1,1 @@
+"""The torch networks inside pretrained calculators, in one form for batches and for tuning."""
