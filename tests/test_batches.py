@@ -23,6 +23,7 @@ def mixed_structures():
     ]
     for atoms in frames:
         atoms.rattle(0.05)
+        atoms.info = {}  # MACE cannot compare the arrays in that of a slab
     return frames
 
 

@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the start (needed once; with none, a new model is begun)")
     first = group.add_mutually_exclusive_group()
     first.add_argument(
-        "--model", type=Path, help="the model file to improve; a search also takes a name"
+        "--model", type=Path, help="a model file, sevennet or chgnet; a search also takes a calculator's name"
     )
     first.add_argument("--backend", choices=options.TRAINABLE, help="of a new model (gmp)")
     group.add_argument("--training", **files, help="the labelled structures that it was trained on")

@@ -57,7 +57,8 @@ class ActiveLearner:
     Parameters
     ----------
     calc
-        The model to start from, which is not changed. By default a new `GMPPotential`.
+        The model to start from, which is not changed. By default a new `GMPPotential`. A wrapped
+        SevenNet, CHGNet or MACE needs no data, and becomes the base of a `CorrectedPotential`.
     training, calibration
         The labelled structures behind ``calc``. `relax` and `neb` need none, and take any model.
     oracle

@@ -19,7 +19,8 @@ from ase_uq.errors import AseUqError, NearCopiesWarning, TeacherWarning
 from ase_uq.learning.labelling.outliers import Doubts
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
 from ase_uq.learning.storage.records import AmendPlan, Plan, Record, Retraining
-from ase_uq.potentials.base import Potential, Supplied
+from ase_uq.potentials.base import Potential, Supplied, Trainable
+from ase_uq.potentials.combined.corrected import CorrectedPotential
 from ase_uq.potentials.registry import rebuilt
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.calibrating import first_copies
@@ -41,6 +42,16 @@ def digest(frames: Sequence[Atoms], energies: Iterable[float] = (), text: str = 
     """Return a short name for a list of structures."""
     content = structure_keys(frames).tobytes() + np.round(list(energies), 5).tobytes()
     return "#" + hashlib.sha256(content + text.encode()).hexdigest()[:16]
+
+
+def becomes_a_base(potential: Potential) -> bool:
+    """Tell whether it is a wrapped pretrained network, which learns by way of a tuned copy."""
+    return not isinstance(potential, Trainable) and bool(potential.tunable())
+
+
+def learning_form(potential: Potential, seed: int = 0) -> Potential:
+    """Return the potential that is trained in this one's place."""
+    return CorrectedPotential(potential, seed=seed) if becomes_a_base(potential) else potential
 
 
 class Run:
@@ -178,7 +189,10 @@ class Run:
         """
         folder, model = self.folder, self.model
         used = {number for record in folder.records for number in record.labelled}
-        self.doubts.examine(model, [job for job in self.usable if job.number not in used])
+        # Until it is tuned, a pretrained model may have another energy zero than the labels.
+        untuned = becomes_a_base(model.potential)
+        unused = [job for job in self.usable if job.number not in used]
+        self.doubts.examine(None if untuned else model, unused)
         fresh = [job for job in self.usable if job.number not in used]
         added = [job.atoms for job in fresh if job.role == TRAINING]
         errors, retired = _errors(model, added), sorted({*self.retired, *retire})
@@ -188,9 +202,14 @@ class Run:
         calibration = self.calibration(grouping, retire)
         path = folder.round_path(plan.round) / "model.uq"
         drops_labels = isinstance(plan, AmendPlan) and plan.dropped is not None
-        if (fresh or trains or drops_labels) and training and not path.exists():
+        # Two more than the scores serve as the reference, where there is no training set.
+        possible = training or (untuned and len(calibration) >= self.needed + 2)
+        if (fresh or trains or drops_labels) and possible and not path.exists():
             settings = vars(model.settings.changed({"neighbors": neighbors} if neighbors else {}))
-            improved = UncertainCalculator(rebuilt(model.potential), **settings)
+            potential = rebuilt(model.potential)
+            if trains := trains and bool(training):
+                potential = learning_form(potential, self.settings["seed"])
+            improved = UncertainCalculator(potential, **settings)
             # Each label was checked when it came in, and a run must not stall on it later.
             training, calibration = accepted(training), accepted(calibration)
             try:
@@ -204,7 +223,8 @@ class Run:
                 improved.model = replace(
                     improved.model, stored=replace(made, guard_factor=guard_factor)
                 )
-            improved.save(path)
+            if trains or improved.calibrated or not untuned:  # or it keeps the bars that it has
+                improved.save(path)
         retraining = Retraining(
             training=len(training),
             calibration=len(calibration),
@@ -263,7 +283,7 @@ class Run:
                 warnings.simplefilter("ignore", NearCopiesWarning)
                 # The summary says this once, instead of every round.
                 warnings.simplefilter("ignore", TeacherWarning)
-                model.calibrate(calibration, training, grouping=grouping)
+                model.calibrate(calibration, training or None, grouping=grouping)
 
 
 def _errors(

@@ -14,7 +14,7 @@ from ase_uq.data.example import Example, is_left_out
 from ase_uq.data.labels import as_examples, with_results
 from ase_uq.data.splitting import split
 from ase_uq.errors import AseUqWarning, InputError, RunFolderError
-from ase_uq.learning.run import TRAINING_FAILED, digest
+from ase_uq.learning.run import TRAINING_FAILED, becomes_a_base, digest, learning_form
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
 from ase_uq.potentials.base import Trainable, as_trainable
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
@@ -121,6 +121,8 @@ def _first_model(
         first.calibrate(training)
     elif training and calibration:
         first.calibrate(calibration, training)
+    elif becomes_a_base(potential):
+        return calculator
     elif calculator.calibrated:
         raise InputError(NO_CALIBRATION)
     return first
@@ -128,6 +130,8 @@ def _first_model(
 
 def why_it_cannot_learn(calculator: UncertainCalculator) -> str | None:
     """Return what keeps a model that comes without its data from being retrained."""
+    if becomes_a_base(calculator.potential):
+        return None
     if not isinstance(calculator.potential, Trainable):
         return f"{type(calculator.potential).__name__} cannot be trained, so it cannot learn"
     if not calculator.potential.needs_offsets:
@@ -150,7 +154,8 @@ def _same_data(
 
 def check_fit_options(options: Mapping[str, Any], calculator: UncertainCalculator | None) -> None:
     """Find a misspelt option now, not after the first labels are paid for."""
-    allowed = as_trainable(calculator.potential if calculator else GMPPotential()).fit_options()
+    potential = learning_form(calculator.potential) if calculator else GMPPotential()
+    allowed = as_trainable(potential).fit_options()
     if unknown := options.keys() - allowed:
         raise InputError(
             f"unknown fit option {min(unknown)!r}; there are {', '.join(sorted(allowed))}"

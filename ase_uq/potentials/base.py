@@ -68,7 +68,7 @@ class HeldOut(NamedTuple):
     keys: np.ndarray
     """(S,) `structure_keys`."""
     folds: np.ndarray
-    """(S,)."""
+    """(S,), with -1 for a structure that was never left out."""
     energies: np.ndarray
     """(S,) in eV: prediction less label, like the rest. NaN stands for no label."""
     forces: np.ndarray

@@ -21,6 +21,7 @@ BUILT_IN = {
     "ibuq": ("ase_uq.potentials.gmp_snn.ibuq", "IBUQPotential"),
     "ensemble": ("ase_uq.potentials.combined.ensemble", "EnsemblePotential"),
     "corrected": ("ase_uq.potentials.combined.corrected", "CorrectedPotential"),
+    "tuned": ("ase_uq.potentials.combined.tuned", "TunedPotential"),
     "dropout": ("ase_uq.potentials.gmp_snn.dropout", "DropoutPotential"),
     "gemnet-oc": ("ase_uq.potentials.pretrained.gemnet.potential", "GemNetOCPotential"),
     "calculator": ("ase_uq.potentials.pretrained.calculator", "CalculatorPotential"),

@@ -116,9 +116,13 @@ def _cross_calibrated(
         raise InputError(f"scale={settings.scale!r} needs structures that were not trained on")
     frames = [structures[index] for index in first]
     embedded = partial(_embedded, potential, settings)
-    found, frames = crossed(potential, kind(), settings.neighbors, frames, embedded)
+    held = potential.held_out
+    assert held is not None
+    count = len(np.unique(held.keys[held.folds >= 0]))
+    require_scores(count, settings.alpha, "structures that the fit could leave out")
+    found, scored = crossed(potential, kind(), settings.neighbors, frames, embedded)
     latents = replace(embedded(frames), level_of_theory=level)
-    own = _concluded(potential, settings, latents, kind(), found, frames, frames, keys, None)
+    own = _concluded(potential, settings, latents, kind(), found, frames, scored, keys, None)
     # Structures that were trained on are no independent pairs.
     posterior = own.posterior and replace(own.posterior, scores=np.empty(0))
     return replace(own, crossed=True, posterior=posterior)

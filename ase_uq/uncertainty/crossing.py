@@ -35,12 +35,12 @@ def crossed(
     frames: Sequence[Atoms],
     embedded: Callable[[list[Atoms]], TrainingLatents],
 ) -> tuple[Scored, list[Atoms]]:
-    """Score each fold, with distances from the other folds. Also return the frames' order."""
+    """Score each fold, with distances from the other folds. Also return the frames scored."""
     held, rows = potential.held_out, rows_of(potential.held_out, frames)
     assert held is not None
     assert rows is not None
     forces, parts, order = np.split(held.forces, np.cumsum(held.sizes)[:-1]), [], []
-    for fold in np.unique(held.folds):
+    for fold in np.unique(held.folds[held.folds >= 0]):
         inside = held.folds[rows] == fold
         tested, others = (list(compress(frames, mask)) for mask in (inside, ~inside))
         predictions = potential.predict_all(tested)

@@ -36,7 +36,7 @@ class Doubts:
         """The cause, by job number, for each label that the user has not accepted."""
         return {number: cause for number, cause in self._causes().items() if cause}
 
-    def examine(self, model: UncertainCalculator, jobs: Sequence[Job]) -> None:
+    def examine(self, model: UncertainCalculator | None, jobs: Sequence[Job]) -> None:
         """Hold back what cannot be right, among labels that the model has not seen."""
         known = self._causes()
         new = {
@@ -45,7 +45,7 @@ class Doubts:
             if job.number not in known and not is_accepted(job.atoms)
         }
         causes = {number: fault.cause for fault in faults(new) for number in fault.rows}
-        if new and model.calibrated:
+        if new and model and model.calibrated:
             causes |= _against_model(model, new)
         if not causes:
             return

@@ -20,7 +20,7 @@ from ase_uq.potentials.chunks import finite, shown
 from ase_uq.potentials.combined.correction import FOLDS, Correction, Sample, cross_validated
 from ase_uq.potentials.combined.fading import Fading
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
-from ase_uq.potentials.registry import packed, rebuilt, unpacked
+from ase_uq.potentials.registry import backend, packed, rebuilt, unpacked
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.structures.geometry import charge_and_spin, geometry_bytes
 
@@ -32,10 +32,11 @@ _FORM = ("kept", "strength", "error_ratio")
 
 
 class CorrectedPotential(Potential):
-    """Any potential, frozen, plus a correction that is fitted to a few labelled structures.
+    """Any potential, made right for a few labelled structures. The ``base`` is not changed.
 
-    The correction is a small GMP network. Cross-validation chooses whether it adds to the base or
-    stands in for it, and how strongly; "no change" is a candidate. Far from the labels it fades
+    Of SevenNet, CHGNet, MACE and GemNet-OC, a copy of the network is tuned. Any other base gets a
+    correction, which is a small GMP network. Cross-validation chooses whether that adds to the base
+    or stands in for it, and how strongly; "no change" is a candidate. Far from the labels it fades
     smoothly, and leaves the base with an energy offset for each element.
 
     `UncertainCalculator.calibrate` takes the very frames of `fit`, and uses their held-out errors.
@@ -43,6 +44,10 @@ class CorrectedPotential(Potential):
 
     backend = "corrected"
     brief_retraining = GMPPotential.brief_retraining
+
+    def __new__(cls, base: Any = None, *arguments: Any, **options: Any) -> Self:
+        tunes = cls is CorrectedPotential and isinstance(base, Potential) and base.tunable()
+        return super().__new__(backend("tuned") if tunes else cls)
 
     def __init__(self, base: Potential, *, seed: int = 0) -> None:
         if not isinstance(base, Potential) or "forces" not in base.properties:
@@ -63,6 +68,11 @@ class CorrectedPotential(Potential):
         if self._correction is None:
             raise NotFittedError("this CorrectedPotential is not trained yet; call fit first")
         return self._correction
+
+    @property
+    def error_ratio(self) -> float:
+        """The held-out force error over the base's."""
+        return self.correction.error_ratio
 
     @property
     def fingerprint(self) -> str:  # type: ignore[override]
@@ -166,9 +176,9 @@ class CorrectedPotential(Potential):
     def from_state(
         cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Self:
-        own = cls(
-            unpacked(settings["base"], under("base", arrays), supplied), seed=settings["seed"]
-        )
+        base = unpacked(settings["base"], under("base", arrays), supplied)
+        own = super().__new__(cls)  # a stored correction stays one, whatever its base allows
+        cls.__init__(own, base, seed=settings["seed"])
         if "network" in settings:
             network: Any = unpacked(settings["network"], under("network", arrays), supplied)
             rest = (

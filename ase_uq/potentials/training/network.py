@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from ase import Atoms
 
 from ase_uq.potentials.base import Prediction
 from ase_uq.runtime.threads import lock_of
+from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.geometry import has_stress
 
 
@@ -38,7 +40,8 @@ class Network(ABC):
     """The most that a batch holds, by `size`, on the ``"cpu"`` and on ``"cuda"``."""
 
     def __init__(self, module: Any) -> None:
-        self.module = module
+        self.module, self.offsets = module, np.zeros(ELEMENTS)
+        """eV for each atom, by atomic number, which `predictions` adds to `forward`'s energy."""
 
     @abstractmethod
     def graph(self, atoms: Atoms) -> Any:
@@ -52,20 +55,27 @@ class Network(ABC):
     def forward(self, graphs: Sequence[Any], training: bool = False) -> Outputs:
         """Evaluate a batch. In ``training``, its forces can be differentiated by the weights."""
 
-    @abstractmethod
-    def copy(self) -> Network:
+    def copy(self) -> Self:
         """Return a network with weights of its own, which are ready to be trained."""
+        own = copy.copy(self)
+        own.module = copy.deepcopy(self.module)
+        tuned = own.tuned()
+        for name, tensor in own.module.named_parameters():
+            tensor.requires_grad_(name in tuned)
+        return own
 
     @property
     def device(self) -> Any:
         return next(self.module.parameters()).device
 
     def weights(self) -> dict[str, np.ndarray]:
-        """Return a copy of what tuning changes."""
-        return {name: own.detach().cpu().numpy().copy() for name, own in self.tuned().items()}
+        """Return a copy of what tuning changes, with the offsets."""
+        tuned = {name: own.detach().cpu().numpy().copy() for name, own in self.tuned().items()}
+        return tuned | {"offsets": self.offsets.copy()}
 
     def load(self, weights: dict[str, np.ndarray]) -> None:
         """Take what `weights` gave."""
+        self.offsets = np.array(weights["offsets"])
         for name, own in self.tuned().items():
             own.detach().copy_(own.new_tensor(weights[name]))
 
@@ -88,8 +98,9 @@ class Network(ABC):
                 stress = None
                 if virials is not None and has_stress(atoms):
                     stress = voigt(virials[index]) / atoms.cell.volume
-                each = None if atom_energies is None else atom_energies[rows]
-                own = float(energies[index]), latents[rows], forces[rows]  # type: ignore[index]
+                offsets = self.offsets[atoms.numbers]
+                each = None if atom_energies is None else atom_energies[rows] + offsets
+                own = float(energies[index] + offsets.sum()), latents[rows], forces[rows]  # type: ignore[index]
                 found.append(Prediction(*own, each, stress))
         return found
 

@@ -5,34 +5,29 @@ from __future__ import annotations
 import hashlib
 import warnings
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from ase import Atoms
-from ase.data import chemical_symbols
 
 from ase_uq.data.composition import representative
 from ase_uq.data.example import Example
 from ase_uq.data.labels import naming, rows_among, training_examples
 from ase_uq.data.theory import check_one_level
-from ase_uq.errors import AseUqWarning, GeometryError, InputError, ModelFileError
+from ase_uq.errors import AseUqWarning, InputError, ModelFileError
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.offsets import OFFSET_SAMPLE, fitted_offsets
 from ase_uq.potentials.pretrained.gemnet import loading
+from ase_uq.potentials.pretrained.gemnet.network import GemNet
 from ase_uq.potentials.training.batches import endless_draws
 from ase_uq.potentials.training.budget import Budget, check_positive
+from ase_uq.potentials.training.tuning import WEIGHTS, Target, fine_tune
 from ase_uq.runtime.devices import torch_device
-from ase_uq.runtime.threads import lock_of
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed
 from ase_uq.storage.files import PathLike, file_digest
 from ase_uq.structures.electronic_state import check_one_state
-from ase_uq.structures.geometry import fixed_atoms
 from ase_uq.structures.identity import structure_keys
-from ase_uq.structures.neighbors import check_separation, find_pairs
-
-BATCH_ATOMS = {"cpu": 150, "cuda": 1500}
 
 
 class GemNetOCPotential(Potential):
@@ -73,102 +68,28 @@ class GemNetOCPotential(Potential):
         self.digest = file_digest(self.path)
         content = loading.read_checkpoint(self.path)
         calculator = loading.build_calculator(content, self.path, self.device)
-        self.trainer, self._converter = calculator.trainer, calculator.a2g
-        self.network = self.trainer._unwrapped_model.eval()
-        self._backbone = getattr(self.network, "backbone", self.network)
+        self._network = GemNet(calculator.trainer, calculator.a2g, default_tag)
+        self.network = self._network.module
         self._take_averages(content.get("ema"), ema)
         outputs = calculator.config["outputs"]
         if not {"energy", "forces"} <= outputs.keys():
             raise InputError(f"{self.path} does not predict both energy and forces")
         self.free_atoms_only = bool(outputs["forces"].get("train_on_free_atoms"))
-        self.conservative = not self._backbone.direct_forces
-        self.baseline = np.zeros(ELEMENTS)
-        """eV for each atom, by atomic number, which `fit` adds to the network's energy."""
+        self.conservative = not self._network.backbone.direct_forces
         self.fingerprint = f"{self.digest}{'+ema' * self.ema}/{default_tag}"
 
     def predict(self, atoms: Atoms) -> Prediction:
-        return self._predictions([atoms])[0]
+        return self._network.predictions([atoms])[0]
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         return [prediction.latents for prediction in self.predict_all(frames)]  # type: ignore[misc]
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
         """Evaluate structures in batches, on the device that it was loaded on."""
-        return self._predictions(frames)
+        return self._network.predictions(frames)
 
-    def _predictions(self, frames: Sequence[Atoms]) -> list[Prediction]:
-        import torch
-
-        predictions, size = [], max(1, BATCH_ATOMS[self.device.type] // max(map(len, frames)))
-        for start in range(0, len(frames), size):
-            part = frames[start : start + size]
-            with lock_of(self.network), torch.set_grad_enabled(self.conservative):
-                outputs = self.forward([self.graph(atoms) for atoms in part])
-            energies, forces, latents = (value.detach().cpu().double().numpy() for value in outputs)
-            ends = np.cumsum([len(atoms) for atoms in part])[:-1]
-            for atoms, energy, own, latent in zip(
-                part, energies, np.split(forces, ends), np.split(latents, ends), strict=True
-            ):
-                predictions.append(
-                    Prediction(float(energy + self.baseline[atoms.numbers].sum()), latent, own)
-                )
-        return predictions
-
-    def graph(self, atoms: Atoms) -> Any:
-        """Return fairchem's form of a structure, after refusing what it would get wrong."""
-        backbone, pairs = self._backbone, find_pairs(atoms, self._backbone.cutoff)
-        check_separation(pairs, 0.01)
-        if not len(pairs.ends):
-            raise GeometryError(
-                f"GemNet-OC cannot evaluate lone atoms, and no two are within {backbone.cutoff:g} Å"
-            )
-        highest = backbone.atom_emb.embeddings.num_embeddings
-        if not ((atoms.numbers > 0) & (atoms.numbers <= highest)).all():
-            raise InputError(
-                f"this GemNet-OC knows only the elements H to {chemical_symbols[highest]}"
-            )
-        if self.default_tag is not None and not atoms.get_tags().any():
-            atoms = atoms.copy()
-            atoms.set_tags(self.default_tag * ~fixed_atoms(atoms))
-        if (
-            backbone.quad_interaction
-            and not np.isin(atoms.get_tags(), backbone.qint_tags.tolist()).any()
-        ):
-            raise InputError(
-                f"this GemNet-OC needs atoms with the tags {backbone.qint_tags.tolist()}. Use "
-                "atoms.set_tags (OC20: 0 below the surface, 1 surface, 2 adsorbate), "
-                "or default_tag=1"
-            )
-        return self._converter.convert(atoms)
-
-    def forward(self, graphs: Sequence[Any]) -> tuple[Any, Any, Any]:
-        """Return tensors: energies (S,) less the baseline, forces (N, 3) and latents (N, D)."""
-        import torch
-        from fairchem.core.datasets import data_list_collater
-
-        energies, forces, latents = [], [], []
-        hook = self._backbone.int_blocks[-1].register_forward_hook(
-            lambda _, __, output: latents.append(output[0])
-        )
-        try:
-            for _, alike in groupby(graphs, key=lambda graph: graph.pbc.tolist()):
-                batch = data_list_collater(list(alike), otf_graph=True).to(self.device)
-                outputs = self.trainer._forward(batch)
-                energies.append(
-                    self.trainer._denorm_preds("energy", outputs["energy"], batch)[:, 0]
-                )
-                forces.append(self.trainer._denorm_preds("forces", outputs["forces"], batch))
-        except (RuntimeError, IndexError, AssertionError) as error:
-            if isinstance(error, RuntimeError) and not any(
-                text in str(error) for text in ("0 elements", "numel() == 0")
-            ):
-                raise
-            raise GeometryError(
-                f"GemNet-OC finds too few neighbours here, or none near a tagged atom ({error})"
-            ) from error
-        finally:
-            hook.remove()
-        return torch.cat(energies), torch.cat(forces), torch.cat(latents)
+    def tunable(self) -> GemNet:
+        return self._network
 
     def fit(
         self,
@@ -177,7 +98,7 @@ class GemNetOCPotential(Potential):
         max_steps: int | None = None,
         max_seconds: float | None = None,
         batch_size: int = 4,
-        learning_rate: float = 5e-4,
+        learning_rate: float = GemNet.learning_rate,
         emphasis: Iterable[int] = (),
         progress: bool | None = None,
     ) -> Self:
@@ -186,8 +107,6 @@ class GemNetOCPotential(Potential):
         Per-element energies are fitted before and after, so the data may have any energy zero.
         The arguments are those of `GMPPotential.fit`.
         """
-        from ase_uq.potentials.pretrained.gemnet.tuning import fine_tune
-
         budget = Budget(
             300 if max_steps is None and max_seconds is None else max_steps, max_seconds, progress
         )
@@ -196,10 +115,10 @@ class GemNetOCPotential(Potential):
         examples = list(usable.values())
         check_one_state(training=[example.atoms for example in examples])
         level = check_one_level([example.atoms for example in examples], self.level_of_theory)
-        graphs = []
-        for index, example in usable.items():
+        targets = []
+        for index, own in usable.items():
             with naming(f"training frame {index}"):
-                graphs.append(self.graph(example.atoms))
+                targets.append(Target.of(self._network, own, self.judged_atoms(own.atoms), WEIGHTS))
         self.level_of_theory = level
         keys = structure_keys(example.atoms for example in examples)
         rng = np.random.default_rng(self.seed)
@@ -208,15 +127,9 @@ class GemNetOCPotential(Potential):
         size = min(batch_size, len(examples))
         try:
             self._refit_baseline(sample)
-            fine_tune(
-                self.network,
-                lambda chosen: self.forward([graphs[index] for index in chosen]),
-                np.array([e.energy - self.baseline[e.atoms.numbers].sum() for e in examples]),
-                [self._force_labels(example) for example in examples],
-                endless_draws(range(len(examples)), rows_among(usable, emphasis), size, rng),
-                budget,
-                learning_rate,
-            )
+            emphasised = [targets[row] for row in rows_among(usable, emphasis)]
+            batches = endless_draws(targets, emphasised, size, rng)
+            fine_tune(self._network, batches, budget, learning_rate)
             self._refit_baseline(sample)
         finally:
             self._mark_tuned(
@@ -282,7 +195,7 @@ class GemNetOCPotential(Potential):
                     weights.copy_(
                         torch.from_numpy(checked(arrays, f"weights/{name}", weights.shape))
                     )
-            potential.baseline = checked(arrays, "baseline", (ELEMENTS,))
+            potential._network.offsets = checked(arrays, "baseline", (ELEMENTS,))
             potential._mark_tuned(checked(arrays, "training_keys", (None,), "i"))
         return potential
 
@@ -290,15 +203,11 @@ class GemNetOCPotential(Potential):
         return type(self).from_state, (*self.state(), Supplied())
 
     def _refit_baseline(self, examples: Sequence[Example]) -> None:
-        self.baseline = self.baseline + fitted_offsets(self, examples)
-
-    def _force_labels(self, example: Example) -> np.ndarray:
-        forces = np.full(3, np.nan) if example.forces is None else example.forces
-        return np.where(self.judged_atoms(example.atoms)[:, None], forces, np.nan)
+        self._network.offsets = self._network.offsets + fitted_offsets(self, examples)
 
     def _tuned_arrays(self) -> dict[str, np.ndarray]:
         weights = {name: w.detach().cpu().numpy() for name, w in self.network.named_parameters()}
-        return prefixed("weights", weights) | {"baseline": self.baseline}
+        return prefixed("weights", weights) | {"baseline": self._network.offsets}
 
     def _mark_tuned(self, training_keys: np.ndarray) -> None:
         digest = hashlib.sha256(f"{self.digest}/{self.default_tag}".encode())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,9 +28,6 @@ class CHGNet(Network):
         usable = model.is_intensive and model.readout_norm is not None
         plain = calculator.stress_weight == GPa and not calculator.return_site_energies
         return cls(model) if usable and plain else None
-
-    def copy(self) -> CHGNet:
-        return CHGNet(copy.deepcopy(self.module).eval())
 
     def tuned(self) -> dict[str, Any]:
         # The magnetic moments' head has no part in the energy.

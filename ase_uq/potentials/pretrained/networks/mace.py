@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
@@ -35,11 +34,10 @@ class Mace(PairedNetwork):
             cls(model, list(calculator.available_heads).index(calculator.head)) if usable else None
         )
 
-    def copy(self) -> Mace:
-        module = copy.deepcopy(self.module)
-        for name, own in module.named_parameters():  # the calculator has frozen them all
-            own.requires_grad_(name.startswith(("node_embedding", "interactions", "prod", "read")))
-        return Mace(module, self.head)
+    def tuned(self) -> dict[str, Any]:
+        parts = "node_embedding", "interactions", "products", "readouts"
+        named = self.module.named_parameters()  # the calculator has frozen them all
+        return {name: own for name, own in named if name.startswith(parts) and own.numel()}
 
     def energies(self, batch: Batch) -> tuple[Any, Any]:
         like, sizes, seen = batch.vectors, batch.owners.bincount(), []

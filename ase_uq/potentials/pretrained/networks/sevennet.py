@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
@@ -30,9 +29,6 @@ class SevenNet(PairedNetwork):
         model = calculator.model
         usable = not model.modal_map and {READOUT, LAST} <= dict(model.named_children()).keys()
         return cls(model) if usable else None
-
-    def copy(self) -> SevenNet:
-        return SevenNet(copy.deepcopy(self.module))
 
     def tuned(self) -> dict[str, Any]:
         # The radial basis is shared by all layers, and a step of the usual size would upset it.

@@ -1,0 +1,178 @@
+"""`TunedPotential`: what `CorrectedPotential` is where the base's own network can be trained."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from types import MappingProxyType
+from typing import Any, Self
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.data.example import Example
+from ase_uq.data.labels import rows_among, training_examples
+from ase_uq.data.theory import check_one_level
+from ase_uq.errors import InputError, ModelFileError, NotFittedError
+from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied
+from ase_uq.potentials.combined.corrected import CorrectedPotential
+from ase_uq.potentials.registry import packed, unpacked
+from ase_uq.potentials.training.network import Network
+from ase_uq.potentials.training.tuner import Options, Tuner
+from ase_uq.storage.arrays import checked, prefixed, under
+from ase_uq.structures.electronic_state import check_one_state
+from ase_uq.structures.identity import structure_keys
+
+FEWEST = 5
+STEPS_PER_LABEL, RETRAINING_STEPS = 20, (60, 400)
+"""The default budget of `retrain`, and its two limits."""
+
+
+class TunedPotential(CorrectedPotential):
+    """A copy of the base's network with tuned weights, and an energy offset for each element."""
+
+    backend = "tuned"
+    brief_retraining = MappingProxyType({"max_steps": 40})
+    along_latents = None  # type: ignore[assignment]
+
+    def __init__(self, base: Potential, *, seed: int = 0) -> None:
+        super().__init__(base, seed=seed)
+        self._network: Network | None = None
+        self._ratio = 1.0
+
+    @property
+    def network(self) -> Network:
+        if self._network is None:
+            raise NotFittedError("this CorrectedPotential is not trained yet; call fit first")
+        return self._network
+
+    @property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        return self._digest
+
+    @property
+    def error_ratio(self) -> float:
+        """The held-out force error over the base's."""
+        return self.network and self._ratio
+
+    def tunable(self) -> Network | None:
+        return self._network
+
+    def fit(self, frames: Iterable[Atoms], **options: Any) -> Self:
+        """Tune a fresh copy of the base on five or more labelled structures.
+
+        ``max_steps`` and ``max_seconds`` are for all of the fit. The other ``options`` are
+        ``batch_size``, ``learning_rate``, ``progress`` and the weights of `GMPPotential.fit`.
+        """
+        settings, usable = self._options(options), training_examples(frames)
+        facts = self._facts(usable, by_energy=True)
+        if len(keys := np.unique(structure_keys(own.atoms for own in usable.values()))) < FEWEST:
+            raise InputError(f"a correction needs at least {FEWEST} different labelled structures")
+        unbiased = self.base
+        while isinstance(unbiased, TunedPotential) and np.isin(keys, unbiased.training_keys).any():
+            unbiased = unbiased.base
+        outcome = Tuner(self.base, usable, settings, self.seed).validated(unbiased)
+        self._take(*outcome, facts)
+        return self
+
+    def fit_options(self) -> frozenset[str]:
+        return frozenset(field.name for field in fields(Options))
+
+    def retrain(
+        self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
+    ) -> None:
+        usable = training_examples(frames)
+        afresh = restart or self._network is None
+        if not options.keys() & {"max_steps", "max_seconds"}:
+            steps = STEPS_PER_LABEL * len(usable if afresh else new)
+            options["max_steps"] = int(np.clip(steps, *RETRAINING_STEPS))
+        facts = self._facts(usable, by_energy=False, earlier=self.base if afresh else self)
+        tuner = Tuner(self.base, usable, self._options(options), self.seed + len(usable))
+        start = tuner.original if afresh else self.network
+        self._take(tuner.continued(start, rows_among(usable, new)), None, self._ratio, facts)
+
+    def predict(self, atoms: Atoms) -> Prediction:
+        return self.predict_all([atoms])[0]
+
+    further, with_further = Potential.further, predict
+
+    def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        return self.network.predictions(frames)
+
+    def complete_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        return self.predict_all(frames)
+
+    def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
+        return [np.asarray(own.latents) for own in self.predict_all(frames)]
+
+    def state(self) -> State:
+        header, arrays = packed(self.base)
+        settings, arrays = {"base": header, "seed": self.seed}, prefixed("base", arrays)
+        if self._network:
+            settings |= {
+                "error_ratio": None if np.isnan(self._ratio) else self._ratio,
+                "elements": sorted(self.elements or ()),
+                "electronic_state": self.electronic_state,
+                "level_of_theory": self.level_of_theory,
+            }
+            arrays |= prefixed("weights", self._network.weights())
+            arrays |= prefixed("held_out", self.held_out.arrays() if self.held_out else {})
+            arrays["training_keys"] = np.asarray(self.training_keys)
+        return settings, arrays
+
+    @classmethod
+    def from_state(
+        cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
+    ) -> Self:
+        base = unpacked(settings["base"], under("base", arrays), supplied)
+        if not base.tunable():
+            raise ModelFileError("holds tuned weights, which this form of its base cannot take")
+        own = cls(base, seed=settings["seed"])
+        if "elements" in settings:
+            network, held = base.tunable().copy(), under("held_out", arrays)
+            shapes = {f"weights/{name}": own.shape for name, own in network.weights().items()}
+            network.load(
+                under("weights", {key: checked(arrays, key, shapes[key]) for key in shapes})
+            )
+            facts = {name: settings[name] for name in ("electronic_state", "level_of_theory")}
+            facts["elements"] = frozenset(map(int, settings["elements"]))
+            facts["training_keys"] = checked(arrays, "training_keys", (None,), "i")
+            ratio = float(settings["error_ratio"] or np.nan)
+            own._take(network, HeldOut.from_arrays(held) if held else None, ratio, facts)
+        return own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_state, (*self.state(), self.supplied())
+
+    def _options(self, options: Mapping[str, Any]) -> Options:
+        if unknown := options.keys() - (allowed := self.fit_options()):
+            raise InputError(
+                f"unknown fit option {min(unknown)!r}; there are {', '.join(sorted(allowed))}"
+            )
+        return Options(**options)
+
+    def _facts(
+        self, usable: Mapping[int, Example], by_energy: bool, earlier: Potential | None = None
+    ) -> dict[str, Any]:
+        """Return the attributes that describe the labels, after refusing a mix of kinds."""
+        frames = [own.atoms for own in usable.values()]
+        seen = (earlier or self.base).training_keys
+        return {
+            "electronic_state": check_one_state(training=frames),
+            "level_of_theory": check_one_level(frames, by_energy=by_energy),
+            "elements": frozenset(number for own in frames for number in own.numbers.tolist()),
+            "training_keys": np.union1d(
+                structure_keys(frames), seen if seen is not None else structure_keys([])
+            ),
+        }
+
+    def _take(
+        self, network: Network, held_out: HeldOut | None, ratio: float, facts: Mapping[str, Any]
+    ) -> None:
+        digest = hashlib.sha256(self.base.fingerprint.encode())
+        for values in network.weights().values():
+            digest.update(values.tobytes())
+        self._network, self._digest = network, digest.hexdigest()
+        self.held_out, self._ratio = held_out, ratio
+        vars(self).update(facts)

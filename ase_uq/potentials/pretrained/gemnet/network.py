@@ -1,0 +1,99 @@
+"""GemNet-OC's network, as fairchem's calculator holds it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, Self
+
+import numpy as np
+from ase import Atoms
+from ase.data import chemical_symbols
+
+from ase_uq.errors import GeometryError, InputError
+from ase_uq.potentials.training.network import Network, Outputs
+from ase_uq.structures.geometry import fixed_atoms
+from ase_uq.structures.neighbors import check_separation, find_pairs
+
+
+class GemNet(Network):
+    """``converter`` turns a structure into fairchem's form."""
+
+    learning_rate = 5e-4
+    batch_sizes = {"cpu": 150, "cuda": 1500}  # noqa: RUF012
+
+    def __init__(self, trainer: Any, converter: Any, default_tag: int | None) -> None:
+        super().__init__(trainer._unwrapped_model.eval())
+        self.trainer, self._converter, self.default_tag = trainer, converter, default_tag
+
+    @property
+    def backbone(self) -> Any:
+        return getattr(self.module, "backbone", self.module)
+
+    def copy(self) -> Self:
+        own = super().copy()
+        own.trainer = copy.copy(self.trainer)
+        own.trainer.model = own.module
+        return own
+
+    def size(self, graph: Any) -> int:
+        return int(graph.natoms)
+
+    def graph(self, atoms: Atoms) -> Any:
+        """Return fairchem's form of a structure, after refusing what it would get wrong."""
+        backbone, pairs = self.backbone, find_pairs(atoms, self.backbone.cutoff)
+        check_separation(pairs, 0.01)
+        if not len(pairs.ends):
+            raise GeometryError(
+                f"GemNet-OC cannot evaluate lone atoms, and no two are within {backbone.cutoff:g} Å"
+            )
+        highest = backbone.atom_emb.embeddings.num_embeddings
+        if not ((atoms.numbers > 0) & (atoms.numbers <= highest)).all():
+            raise InputError(
+                f"this GemNet-OC knows only the elements H to {chemical_symbols[highest]}"
+            )
+        if self.default_tag is not None and not atoms.get_tags().any():
+            atoms = atoms.copy()
+            atoms.set_tags(self.default_tag * ~fixed_atoms(atoms))
+        if (
+            backbone.quad_interaction
+            and not np.isin(atoms.get_tags(), backbone.qint_tags.tolist()).any()
+        ):
+            raise InputError(
+                f"this GemNet-OC needs atoms with the tags {backbone.qint_tags.tolist()}. Use "
+                "atoms.set_tags (OC20: 0 below the surface, 1 surface, 2 adsorbate), "
+                "or default_tag=1"
+            )
+        return self._converter.convert(atoms)
+
+    def forward(self, graphs: Sequence[Any], training: bool = False) -> Outputs:
+        import torch
+        from fairchem.core.datasets import data_list_collater
+
+        energies, forces, latents = [], [], []
+        hook = self.backbone.int_blocks[-1].register_forward_hook(
+            lambda _, __, output: latents.append(output[0])
+        )
+        self.module.train(training)
+        try:
+            for _, alike in groupby(graphs, key=lambda graph: graph.pbc.tolist()):
+                batch = data_list_collater(list(alike), otf_graph=True).to(self.device)
+                with torch.set_grad_enabled(training or not self.backbone.direct_forces):
+                    outputs = self.trainer._forward(batch)
+                energies.append(
+                    self.trainer._denorm_preds("energy", outputs["energy"], batch)[:, 0]
+                )
+                forces.append(self.trainer._denorm_preds("forces", outputs["forces"], batch))
+        except (RuntimeError, IndexError, AssertionError) as error:
+            if isinstance(error, RuntimeError) and not any(
+                text in str(error) for text in ("0 elements", "numel() == 0")
+            ):
+                raise
+            raise GeometryError(
+                f"GemNet-OC finds too few neighbours here, or none near a tagged atom ({error})"
+            ) from error
+        finally:
+            hook.remove()
+            self.module.eval()
+        return Outputs(torch.cat(energies), torch.cat(forces), torch.cat(latents))

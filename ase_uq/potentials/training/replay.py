@@ -1,0 +1,57 @@
+"""Structures unlike the labels, on which a network is held to what it knew before tuning."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.structures.neighbors import find_pairs
+
+RATTLE, STRAIN, GAP = (0.15, 0.4), 0.05, 8.0
+"""The spread of the moves in Å, that of a change in length, and the width of a cleft in Å."""
+CLOSEST = 0.8
+"""No two atoms come closer than this share of the shortest distance in their source."""
+
+
+def variations(frames: Sequence[Atoms], rng: np.random.Generator) -> Iterator[Atoms]:
+    """Yield copies without end: disordered and strained, cleaved, or with an atom taken out."""
+    for change in cycle((_disordered, _cleaved, _disordered, _with_vacancy)):
+        atoms = frames[rng.integers(len(frames))].copy()
+        atoms.constraints = []
+        yield change(atoms, rng)
+
+
+def _disordered(atoms: Atoms, rng: np.random.Generator) -> Atoms:
+    closest = CLOSEST * find_pairs(atoms, 4.0).distances().min(initial=4.0)
+    if atoms.pbc.all():
+        shear = rng.normal(0, STRAIN / 3, (3, 3))
+        stretch = (1 + np.clip(rng.normal(0, STRAIN / 2), -STRAIN, STRAIN)) * np.eye(3)
+        atoms.set_cell(atoms.cell.array @ (stretch + (shear + shear.T) / 2), scale_atoms=True)
+    start = atoms.get_positions()
+    moves = rng.normal(0, rng.uniform(*RATTLE), start.shape)
+    for _ in range(20):
+        atoms.positions = start + moves
+        if not len(crowded := find_pairs(atoms, closest).ends):
+            break
+        moves[np.unique(crowded)] *= 0.75
+    return atoms
+
+
+def _cleaved(atoms: Atoms, rng: np.random.Generator) -> Atoms:
+    if not atoms.pbc.all():
+        return _disordered(atoms, rng)
+    axis = rng.integers(3)
+    atoms.translate(rng.random() * atoms.cell[axis])
+    atoms.wrap()
+    atoms.cell[axis] *= 1 + GAP * np.linalg.norm(atoms.cell.reciprocal()[axis])
+    return atoms
+
+
+def _with_vacancy(atoms: Atoms, rng: np.random.Generator) -> Atoms:
+    if len(atoms) < 8 or not atoms.pbc.any():
+        return _disordered(atoms, rng)
+    del atoms[int(rng.integers(len(atoms)))]
+    return atoms

@@ -1,0 +1,297 @@
+"""Tuning a copy of a network within a time limit, with errors on labels that it has not seen."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.data.composition import element_counts, energies_by_element, representative
+from ase_uq.data.example import Example, loss_weights
+from ase_uq.data.labels import naming
+from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.potentials.base import HeldOut, Potential, Prediction
+from ase_uq.potentials.chunks import finite
+from ase_uq.potentials.training.batches import endless_draws
+from ase_uq.potentials.training.budget import Budget, check_positive
+from ase_uq.potentials.training.network import Network
+from ase_uq.potentials.training.replay import variations
+from ase_uq.potentials.training.tuning import WEIGHTS, Target, fine_tune
+from ase_uq.structures.identity import structure_keys
+
+PASSES, MOST_STEPS, SECONDS = 30, 3000, 600.0
+"""The default budget: so many steps for each label, up to a limit in steps and one in time."""
+FOLDS, TRIAL_SHARE = 3, 0.4
+"""A trial leaves out one fold of the labels. All trials together get this share of the steps."""
+FEWEST_SCORED, ENOUGH_SCORED, MOST_SCORED = 9, 19, 100
+"""Held-out errors. The first two are what bars need at α = 0.1 and 0.05."""
+SAMPLE, SAMPLE_SHARE = 60, 0.05
+"""Offsets are fitted to this many labels, or to what this share of the time allows."""
+REPLAY_EVERY, REPLAY_WEIGHT = 3, 0.5
+"""Every so many steps also see a structure that the base has labelled, with this weight."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `TunedPotential.fit` takes."""
+
+    max_steps: int | None = None
+    max_seconds: float | None = None
+    batch_size: int = 1
+    learning_rate: float | None = None
+    energy_weight: float = WEIGHTS[0]
+    force_weight: float = WEIGHTS[1]
+    stress_weight: float = WEIGHTS[2]
+    progress: bool | None = None
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        positive = "max_steps", "max_seconds", "batch_size", "learning_rate", "energy_weight"
+        check_positive(**{name: getattr(self, name) for name in positive})
+        if not (self.force_weight >= 0 and self.stress_weight >= 0):
+            raise InputError("no weight may be negative")
+
+
+class Outcome(NamedTuple):
+    network: Network
+    held_out: HeldOut
+    error_ratio: float
+    """The held-out force error over the base's."""
+
+
+class Tuner:
+    """One fit. ``examples`` are keyed by their place among the user's frames."""
+
+    def __init__(
+        self, base: Potential, examples: Mapping[int, Example], options: Options, seed: int
+    ) -> None:
+        self._began = time.monotonic()
+        self.base, self.options, self.rng = base, options, np.random.default_rng(seed)
+        self.places, self.examples = list(examples), list(examples.values())
+        self.original: Network = base.tunable()
+        if options.device and options.device.partition(":")[0] != self.original.device.type:
+            raise InputError(
+                f"a network is tuned where it is, so load the base on {options.device!r} too"
+            )
+        self.steps, self.seconds = options.max_steps, options.max_seconds
+        if not (self.steps or self.seconds):
+            self.steps, self.seconds = min(PASSES * len(examples), MOST_STEPS), SECONDS
+        self._with_energy = [i for i, own in enumerate(self.examples) if loss_weights(own.atoms)[0]]
+        self._targets: dict[int, Target] = {}
+        self._before: dict[int, Prediction] = {}
+        self._taken, self._pace = 0, 0.0
+        self._sample = self._first_sample()
+
+    def continued(self, start: Network, emphasis: Sequence[int]) -> Network:
+        """Return a copy of ``start`` that was tuned on all examples."""
+        network, rows = start.copy(), range(len(self.examples))
+        self._refit_offsets(network, self._sample)
+        self._tune(network, rows, emphasis, 1.0, self._left(len(self._sample)), "")
+        self._refit_offsets(network, self._sample)
+        return network
+
+    def validated(self, unbiased: Potential) -> Outcome:
+        """Tune without a fold, score that, and then go on from the trials' mean with all.
+
+        The trials start from ``unbiased``: the base, or what that was tuned from.
+        """
+        keys = structure_keys(own.atoms for own in self.examples)
+        folds, start = self._folds(keys, unbiased.training_keys), unbiased.tunable()
+        trials, scored = np.unique(folds[folds >= 0]), np.flatnonzero(folds >= 0).tolist()
+        network, weights, found, plain = start.copy(), [], {}, {}
+        seconds = self._left(2 * len(scored) + 2 * len(self._sample)) * TRIAL_SHARE
+        for number, fold in enumerate(trials, 1):
+            rows, tested = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold).tolist()
+            network.load(start.weights())
+            sample = [row for row in self._sample if folds[row] != fold]
+            sample = sample or [row for row in self._with_energy if folds[row] != fold][:1]
+            shift = self._shift(self.original, sample)
+            self._refit_offsets(network, sample, shift if start is self.original else None)
+            note, share = f"trial {number} of {len(trials)}", TRIAL_SHARE / len(trials)
+            self._tune(network, rows.tolist(), (), share, seconds / len(trials), note)
+            weights.append(network.weights())
+            found |= {row: self._error(row, self._predict(network, row)) for row in tested}
+            plain |= {
+                row: self._error(row, self._predict(self.original, row), shift) for row in tested
+            }
+        ratio = _size(found) / _size(plain) if scored else np.nan
+        if ratio >= 1:  # the labels have nothing to teach but their energy zero
+            network.load(self.original.weights())
+            found, ratio = plain, 1.0
+            self._refit_offsets(network, self._sample, self._shift(self.original, self._sample))
+        else:
+            if weights and start is self.original:
+                network.load({name: np.mean([w[name] for w in weights], 0) for name in weights[0]})
+            else:
+                network.load(self.original.weights())
+            self._refit_offsets(network, self._sample)
+            rows, seconds = np.arange(len(keys)), self._left(len(self._sample))
+            self._tune(network, rows.tolist(), (), 1 - TRIAL_SHARE, seconds, "all labels")
+            self._refit_offsets(network, self._sample)
+            self._warn_if_cut_short()
+        errors = [found.get(row) or self._error(row, None) for row in range(len(keys))]
+        energies, forces, stresses = zip(*errors, strict=True)
+        arrays = np.array(energies), np.concatenate(forces), np.array(stresses)
+        return Outcome(network, HeldOut(keys, folds, *arrays, np.array([*map(len, forces)])), ratio)
+
+    def _first_sample(self) -> list[int]:
+        """Return the examples that offsets are fitted to, and measure the seconds for each."""
+        numbers = [self.examples[row].atoms.numbers for row in self._with_energy]
+        order = representative(numbers, SAMPLE, self.rng)
+        needed, sample, times = _spanning(numbers, order), [], []
+        for place in dict.fromkeys([*needed, *order]):
+            spent = time.monotonic() - self._began
+            if place not in needed and self.seconds and spent > SAMPLE_SHARE * self.seconds:
+                break
+            sample.append(self._with_energy[place])
+            self._predict(self.original, sample[-1])
+            times.append(time.monotonic() - self._began - spent)
+        self._pace = float(np.mean(times[1:] or times))  # the first call may compile
+        return sample
+
+    def _folds(self, keys: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
+        """Return each example's fold, or -1 if it is always trained on. Copies stay together."""
+        usable = np.setdiff1d(keys[self._with_energy], [] if seen is None else seen)
+        order = self.rng.permutation(usable).tolist()
+        # A label that alone fixes an element's energy has an error of no use to the bars.
+        numbers = [self.examples[row].atoms.numbers for row in self._with_energy]
+        rows = sorted(range(len(numbers)), key=lambda row: keys[self._with_energy[row]] in usable)
+        kept = set(keys[self._with_energy][_spanning(numbers, rows)].tolist())
+        spare = [key for key in order if key not in kept]
+        if len(kept) > 1 and len(spare) >= FEWEST_SCORED:
+            order = spare
+        most = MOST_SCORED
+        if self.seconds:
+            most = min(most, max(FEWEST_SCORED, int(SAMPLE_SHARE * self.seconds / self._pace)))
+        size = min(-(-len(set(keys[self._with_energy])) // FOLDS), most)
+        order = order[: min(most, size * -(-ENOUGH_SCORED // size))]
+        if len(set(keys[self._with_energy])) < 2:
+            order = []
+        fold_of = {key: place // size for place, key in enumerate(order)}
+        return np.array([fold_of.get(key, -1) for key in keys.tolist()])
+
+    def _tune(
+        self,
+        network: Network,
+        rows: Sequence[int],
+        emphasis: Sequence[int],
+        share: float,
+        seconds: float,
+        note: str,
+    ) -> None:
+        steps = self.steps and max(1, round(share * self.steps))
+        budget = Budget(steps, seconds if self.seconds else None, self.options.progress)
+        budget.note, rate = note, self.options.learning_rate or network.learning_rate
+        self._taken += fine_tune(network, self._batches(rows, emphasis), budget, rate, self.original)
+
+    def _batches(self, rows: Sequence[int], emphasis: Sequence[int]) -> Iterator[list[Target]]:
+        draws = endless_draws(rows, emphasis, min(self.options.batch_size, len(rows)), self.rng)
+        unlike = variations([self.examples[row].atoms for row in rows], self.rng)
+        shift = self._shift(self.original, [r for r in self._sample if r in rows] or self._sample)
+        for step in count(1):
+            batch = [self._target(row) for row in next(draws)]
+            if step % REPLAY_EVERY == 0:
+                batch += self._replayed(next(unlike), shift)
+            yield batch
+
+    def _target(self, row: int) -> Target:
+        if row not in self._targets:
+            own, options = self.examples[row], self.options
+            weights = options.energy_weight, options.force_weight, options.stress_weight
+            with naming(f"training frame {self.places[row]}"):
+                judged = self.base.judged_atoms(own.atoms)
+                self._targets[row] = Target.of(self.original, own, judged, weights)
+        return self._targets[row]
+
+    def _replayed(self, atoms: Atoms, shift: np.ndarray) -> list[Target]:
+        try:
+            (own,) = self.original.predictions([atoms])
+        except InputError:  # as where GemNet-OC's only tagged atom was taken out
+            return []
+        example = Example(atoms, own.energy + shift[atoms.numbers].sum(), own.forces, None)
+        target = Target.of(self.original, example, self.base.judged_atoms(atoms), WEIGHTS)
+        return [target._replace(weights=REPLAY_WEIGHT * np.array(WEIGHTS))]
+
+    def _predict(self, network: Network, row: int) -> Prediction:
+        if network is self.original and row in self._before:
+            return self._before[row]
+        with naming(f"training frame {self.places[row]}"):
+            (own,) = network.predictions([self.examples[row].atoms])
+            finite(own.energy, "energy")
+        if network is self.original:
+            self._before[row] = replace(own, latents=None)
+        return own
+
+    def _shift(self, network: Network, rows: Sequence[int]) -> np.ndarray:
+        """Return what the network's energies lack, (119,) in eV for each atom."""
+        left = [self.examples[row].energy - self._predict(network, row).energy for row in rows]
+        numbers = [self.examples[row].atoms.numbers for row in rows]
+        return energies_by_element(numbers, np.array(left))
+
+    def _refit_offsets(
+        self, network: Network, rows: Sequence[int], shift: np.ndarray | None = None
+    ) -> None:
+        network.offsets = network.offsets + (self._shift(network, rows) if shift is None else shift)
+
+    def _error(self, row: int, own: Prediction | None, shift: np.ndarray | None = None) -> Errors:
+        label = self.examples[row]
+        forces, stress = np.full((len(label.atoms), 3), np.nan), np.full(6, np.nan)
+        if own is None:
+            return Errors(np.nan, forces, stress)
+        if label.forces is not None:
+            judged = self.base.judged_atoms(label.atoms)
+            forces[judged] = (own.forces - label.forces)[judged]
+        if label.stress is not None and own.stress is not None:
+            stress = own.stress - label.stress
+        offset = 0.0 if shift is None else shift[label.atoms.numbers].sum()
+        return Errors(own.energy + offset - label.energy, forces, stress)
+
+    def _left(self, predictions: int) -> float:
+        """Return the seconds for training, if so many predictions are still to come."""
+        spent = time.monotonic() - self._began + (predictions + 20) * self._pace
+        return max((self.seconds or 0.0) - spent, 1e-3)
+
+    def _warn_if_cut_short(self) -> None:
+        by_default = not (self.options.max_steps or self.options.max_seconds)
+        if by_default and self._taken < (wanted := PASSES * len(self.examples)) * 0.9:
+            warnings.warn(
+                f"tuning took {self._taken} steps, the most that the default budget allows, and "
+                f"these labels could use about {wanted}. For a better model, give a larger "
+                "max_seconds (--max-seconds)",
+                AseUqWarning,
+                stacklevel=4,
+            )
+
+
+class Errors(NamedTuple):
+    """Prediction less label: eV, (N, 3) in eV/Å and (6,) in eV/Å³, with NaN for no label."""
+
+    energy: float
+    forces: np.ndarray
+    stress: np.ndarray
+
+
+def _size(errors: Mapping[int, Errors]) -> float:
+    """Return the structures' mean force RMSE in eV/Å, in which an atom's energy counts too."""
+    squares = [
+        (own.energy / len(own.forces)) ** 2
+        + np.nansum(own.forces**2) / max(np.isfinite(own.forces).sum(), 1)
+        for own in errors.values()
+    ]
+    return float(np.mean(np.sqrt(squares))) + 1e-12
+
+
+def _spanning(numbers: Sequence[np.ndarray], order: Sequence[int]) -> list[int]:
+    """Return the first structures in this order whose element counts span those of all in it."""
+    left, chosen = element_counts([numbers[row] for row in order]), []
+    while (lengths := np.linalg.norm(left, axis=1)).max() > 1e-6:
+        first = int(np.argmax(lengths > 1e-6))
+        left -= np.outer(left @ left[first], left[first]) / lengths[first] ** 2
+        chosen.append(order[first])
+    return chosen
