@@ -34,6 +34,7 @@ from ase_uq.uncertainty.groups import Grouping
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.results import Result, Results
 from ase_uq.uncertainty.settings import Settings
+from ase_uq.uncertainty.shipped import shipped_model
 
 
 class _Cached(NamedTuple):
@@ -240,10 +241,21 @@ class UncertainCalculator(Calculator):
         them for an ensemble. ``checkpoint`` says where GemNet-OC's weights have moved to, and
         ``device`` where a torch model runs.
         """
-        if device not in (None, "cpu"):
-            torch_device(str(device))
-        supplied = Supplied(calculator=calculator, checkpoint=checkpoint, device=device)
-        return cls.of(read_model(path, supplied))
+        return cls.of(read_model(path, _supplied(calculator, checkpoint, device)))
+
+    @classmethod
+    def pretrained(
+        cls, name: str, *, calculator: Any = None, device: str | None = None, **settings: Any
+    ) -> Self:
+        """Return ``"sevennet"`` or ``"chgnet"``, with bars that need no labels of your own.
+
+        The bars bound the gap to PBE with the Materials Project's settings. They were calibrated on
+        small inorganic crystals, and are an estimate. ``calculator`` is one that you have loaded
+        yourself, and must have the same weights. ``settings``, such as ``alpha``, are as for `set`.
+        """
+        own = cls.of(shipped_model(name, _supplied(calculator, None, device)))
+        own.set(**settings)
+        return own
 
     def results_of(self, atoms: Atoms | None = None) -> Results:
         """Return all that the model says of one structure. Later calls do not change it."""
@@ -387,6 +399,12 @@ class UncertainCalculator(Calculator):
                 drop_output_keys(own)  # ASE's writers would repeat these old bars in every frame
                 own.info.pop("trusted", None)
         return results
+
+
+def _supplied(calculator: Any, checkpoint: PathLike | None, device: str | None) -> Supplied:
+    if device not in (None, "cpu"):
+        torch_device(str(device))
+    return Supplied(calculator=calculator, checkpoint=checkpoint, device=device)
 
 
 def _exported(values: dict[str, Any]) -> Properties:

@@ -17,7 +17,7 @@ from ase_uq.cli import models, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a model file")
+    parser.add_argument("model", type=Path, help=models.MODEL)
     parser.add_argument("data", nargs="+", type=Path, help="labelled files or folders")
     options.add_output(parser, "a report: .html with plots, .json or .txt")
     parser.add_argument(

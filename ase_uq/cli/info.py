@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", type=Path, help="one model file, or data files")
+    parser.add_argument("files", nargs="+", type=Path, help=f"{models.MODEL}; or data files")
     options.add_json(parser)
     models.add_arguments(parser)
     options.add_labels(parser)
@@ -29,9 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ase_uq.data.summary import summarise
     from ase_uq.uncertainty.file import is_model_file
+    from ase_uq.uncertainty.shipped import is_shipped
 
-    if len(arguments.files) == 1 and is_model_file(arguments.files[0]):
-        options.report(arguments, *describe_model(models.load(arguments.files[0], arguments)))
+    first, *others = arguments.files
+    if not others and (is_model_file(first) or is_shipped(first)):
+        options.report(arguments, *describe_model(models.load(first, arguments)))
     else:
         arguments.theory = arguments.theory or "any"  # a mix is reported, not refused
         results = summarise(options.read_labelled(arguments.files, arguments, required=False))

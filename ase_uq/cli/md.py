@@ -61,7 +61,7 @@ TEMPERATURE, INTERVAL = 300.0, 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a model file")
+    parser.add_argument("model", type=Path, help=models.MODEL)
     parser.add_argument("structure", type=Path, help="a file whose last frame is the start")
     options.add_output(
         parser, "the .extxyz, .traj, .db or .csv trajectory (md.extxyz)", default=Path("md.extxyz")

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ase_uq import UncertainCalculator
 
+MODEL = "a model file, sevennet or chgnet"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("models that wrap another program")
@@ -28,10 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:
-    """Open a model file."""
+    """Open a model file, or the pretrained model of this name with its shipped bars."""
     from ase_uq import UncertainCalculator
+    from ase_uq.uncertainty.shipped import is_shipped
 
     calculator = arguments.calculator and named_calculator(arguments.calculator)()
+    if is_shipped(path):
+        return UncertainCalculator.pretrained(
+            str(path), calculator=calculator, device=arguments.device
+        )
     return UncertainCalculator.load(
         path, calculator=calculator, checkpoint=arguments.checkpoint, device=arguments.device
     )

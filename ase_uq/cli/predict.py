@@ -36,7 +36,7 @@ HEADING = "frame  formula                 energy (eV)   ± (eV)  largest force b
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a model file")
+    parser.add_argument("model", type=Path, help=models.MODEL)
     parser.add_argument("data", nargs="+", type=Path, help="files or folders; labels are optional")
     options.add_output(parser, "an .extxyz, .traj, .db or .csv file for the results")
     parser.add_argument(

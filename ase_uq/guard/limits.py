@@ -21,7 +21,7 @@ from ase_uq.guard.causes import (
 )
 from ase_uq.guard.tolerance import FORCE_TOLERANCE, TAIL, force_errors, pressure_error
 from ase_uq.uncertainty.bars import Bars
-from ase_uq.uncertainty.conformal.quantiles import Quantiles
+from ase_uq.uncertainty.model import CalibratedModel
 
 Limits = Mapping[str, float]
 """The highest trusted value of some bars or `ERRORS`, by name."""
@@ -100,12 +100,16 @@ def objection(atoms: Atoms, limits: Limits) -> Objection | None:
     return _over(bars, passed, limits[passed]) if passed else None
 
 
-def too_rough(quantiles: Quantiles, limits: Limits) -> Objection | None:
+def too_rough(model: CalibratedModel, limits: Limits) -> Objection | None:
     """Return why a model is too poor for these tolerances, whatever a structure's bars are.
 
     A symmetric start has small errors under any model. A tolerance tighter than the default is
-    left to the bars, since a calm run may meet what the whole calibration set does not.
+    left to the bars, since a calm run may meet what the whole calibration set does not. So is a
+    shipped calibration, whose set goes far beyond any one run.
     """
+    if model.calibration.shipped_for:
+        return None
+    quantiles = model.quantiles()
     force = quantiles.usual_force_error if quantiles.has_forces else 0.0
     stress = quantiles.usual_stress_error / units.GPa
     if TAIL * force > max(limits.get("force_error", math.inf), FORCE_TOLERANCE):

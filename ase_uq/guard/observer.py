@@ -164,7 +164,7 @@ class Observer:
         for atoms, cell in zip(self.images, self._cells, strict=True):
             if exceeded(atoms.calc.results_of(atoms).bars, {}):  # an unknown element says more
                 continue
-            if found := too_rough(atoms.calc.quantiles, {**self._limits(atoms), **cell.now()}):
+            if found := too_rough(atoms.calc.model, {**self._limits(atoms), **cell.now()}):
                 start = _stamped(atoms.calc.snapshot(atoms), self._step, False)
                 stop = Outcome(True, self._step, found.cause, start, None, advice=found.advice)
                 raise UncertaintyExceeded(stop)

@@ -230,7 +230,7 @@ def _check_model(
         raise InputError("a guard needs bars, so every cannot be None")
     if guard:
         calculator.model.require_calibration()
-        if found := too_rough(calculator.quantiles, guard.limits(calculator)):
+        if found := too_rough(calculator.model, guard.limits(calculator)):
             raise InputError(f"{found.cause}. {found.advice}")
     if every and calculator.calibrated and potential.pair_range < REACH:
         raise InputError(f"bars in LAMMPS need a cutoff of at least {REACH:g} Å; pass every=None")

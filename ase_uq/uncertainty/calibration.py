@@ -60,6 +60,8 @@ class Calibration:
     """Multiplies the force errors that a guard expects. Learning measures it at its stops."""
     runs: int = 0
     """How many runs its structures come from, or zero if each stands by itself."""
+    shipped_for: str | None = None
+    """The level of theory of its labels, if it came with the package and not from the user's."""
 
     @property
     def method(self) -> str:
@@ -70,6 +72,11 @@ class Calibration:
     def caveats(self) -> list[str]:
         """Why these bars are only an estimate, even for structures like the data, in sentences."""
         caveats = []
+        if self.shipped_for:
+            caveats.append(
+                f"the bars bound the gap to {self.shipped_for}. They were calibrated on small "
+                "inorganic crystals, and are an estimate"
+            )
         if self.crossed:
             caveats.append("the bars come from cross-validation, so they are an estimate")
         if 0 < self.runs < (needed := scores_needed(self.settings.alpha)):
@@ -144,6 +151,7 @@ class Calibration:
         arrays |= {"groups": self.groups, "own_keys": self.keys}
         header |= {"states": self.states, "guard_factor": self.guard_factor}
         header |= {"crossed": self.crossed, "teacher": self.teacher, "runs": self.runs}
+        header["shipped_for"] = self.shipped_for
         header["rule"], usual = self.rule.state()
         arrays |= prefixed("rule", usual) | prefixed("interactions", self.interactions.arrays())
         if self.posterior is not None:
@@ -186,6 +194,7 @@ class Calibration:
             header["teacher"],
             float(header["guard_factor"]),
             int(header["runs"]),
+            header.get("shipped_for"),
         )
 
 

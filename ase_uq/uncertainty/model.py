@@ -79,7 +79,8 @@ class CalibratedModel:
     ) -> CalibratedModel:
         """Return the model with a new calibration, under settings with these ``changes``."""
         own, settings = self.own_calibration(), self.settings.changed(changes)
-        earlier = own.training if own else None
+        # A shipped reference holds every element, and has no offsets for the user's energy zero.
+        earlier = own.training if own and not own.shipped_for else None
         made = calibrate(self.potential, settings, frames, training, earlier, grouping)
         return CalibratedModel(self.potential, settings, made)
 

@@ -1,0 +1,37 @@
+"""The calibrations that ship in the package. benchmarks/fit_pretrained.py makes them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ase_uq.errors import InputError, ModelFileError
+from ase_uq.potentials.base import Supplied
+from ase_uq.potentials.pretrained.presets import PACKAGED, PRESETS
+from ase_uq.storage.files import PathLike
+from ase_uq.uncertainty.file import read_model
+from ase_uq.uncertainty.model import CalibratedModel
+
+FOLDER = Path(__file__).with_name("calibrations")
+
+
+def is_shipped(model: PathLike) -> bool:
+    """Tell whether this names a pretrained model with bars, and no file."""
+    return str(model) in PACKAGED and not Path(model).is_file()
+
+
+def shipped_model(name: str, supplied: Supplied) -> CalibratedModel:
+    """Return a pretrained model with its bars. Other weights than the calibrated ones are refused."""
+    if name not in PACKAGED:
+        raise InputError(
+            f"bars without labels exist for {' and '.join(map(repr, PACKAGED))}, not for {name!r}. "
+            "Wrap any other model in CalculatorPotential, and calibrate it on your own labels"
+        )
+    path = FOLDER / f"{name}.uq"
+    try:
+        return read_model(path, supplied)
+    except ModelFileError as error:
+        cause = str(error).removeprefix(str(path)).partition(";")[0].partition(". ")[0]
+        raise ModelFileError(
+            f"the bars of {name!r} hold only for the weights {PRESETS[name].weights}: it{cause}. "
+            "Wrap other weights in CalculatorPotential, and calibrate them on your own labels"
+        ) from None
