@@ -8,7 +8,8 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
-from ase.build import bulk
+from ase import units
+from ase.build import bulk, fcc111, molecule
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 from ase.calculators.lj import LennardJones
@@ -68,8 +69,8 @@ def test_a_few_labels_correct_it_and_calibrate_it(corrected, alloy_sets):
 def test_it_is_conservative_also_where_it_fades(corrected, alloy_sets, scale):
     atoms, own = alloy_sets[2][0].copy(), corrected.potential.correction
     atoms.set_cell(scale * atoms.cell, scale_atoms=True)
-    share = own.fading.share(own.network, atoms)[0]
-    assert share == 1 if scale == 1 else 0.01 < share < 0.9
+    shares = own.fading.faded(own.network, atoms, own.offsets)[1]
+    assert shares.min() == 1 if scale == 1 else 0.01 < shares.min() < min(0.9, shares.max())
     assert check_potential(corrected.potential, atoms) == []
     atoms.calc = corrected
     np.testing.assert_allclose(
@@ -88,6 +89,58 @@ def test_where_it_fades_the_bar_holds_the_gap_between_base_and_network(corrected
     assert 0 < own.least_bar <= corrected.get_property("uncertainty", atoms) < np.inf
     unsure = corrected.model.results([atoms], [replace(own, least_bar=1e6)])
     assert unsure.get("uncertainty") == pytest.approx(1e6)
+
+
+def copper(count, seed):
+    rng, frames = np.random.default_rng(SEED + seed), []
+    for _ in range(count):
+        atoms = bulk("Cu", cubic=True, a=rng.uniform(3.55, 3.67)) * 2
+        atoms.rattle(rng.uniform(0.02, 0.1), rng=rng)
+        frames.append(labelled(atoms, EMT()))
+    return frames
+
+
+@pytest.fixture(scope="module")
+def from_pairs():
+    """A poor base, without which the labels would be easier to learn."""
+    base = CalculatorPotential(LennardJones(sigma=2.33, epsilon=0.15, rc=6, smooth=True))
+    potential = CorrectedPotential(base, seed=SEED).fit(frames := copper(12, 0), max_steps=60)
+    return UncertainCalculator(potential).calibrate(frames)
+
+
+def test_a_surface_energy_settles_as_the_slab_grows(from_pairs):
+    def surface_energy(calc, layers):
+        slab = fcc111("Cu", (1, 1, layers), a=3.6, vacuum=8)
+        inside = layers * calc.get_potential_energy(bulk("Cu", a=3.6))
+        area = 2 * slab.cell.area(2) / units.m**2
+        return (calc.get_potential_energy(slab) - inside) / units.J / area
+
+    thin, thick = (surface_energy(from_pairs, layers) for layers in (32, 64))
+    assert thin == pytest.approx(thick, abs=1e-6)
+    assert thick == pytest.approx(surface_energy(EMT(), 64), abs=0.4)
+    test, potential = copper(5, 1), from_pairs.potential
+    assert force_mae(potential, test) < 0.2 * force_mae(potential.base, test)
+
+
+def test_the_energy_bars_cover_vacancies_and_surfaces(from_pairs):
+    crystals = [bulk("Cu", cubic=True, a=3.6) * 2, copper(1, 2)[0]]
+    slabs = [fcc111("Cu", (2, 2, layers), a=3.6, vacuum=8) for layers in (4, 16)]
+    for atoms in [own[1:] for own in crystals] + slabs:
+        error = from_pairs.get_potential_energy(atoms) - EMT().get_potential_energy(atoms)
+        assert abs(error) < from_pairs.get_property("uncertainty", atoms)
+
+
+def test_parts_beyond_the_cutoff_add_up(water_frames):
+    base = CalculatorPotential(LennardJones(sigma=0.85, epsilon=0.1, rc=3, smooth=True))
+    potential = CorrectedPotential(base, seed=SEED).fit(water_frames[:8], max_steps=20)
+    near, far = water_frames[10].copy(), molecule("H2O2")
+    far.translate([9, 0, 0])
+    own, parts = potential.correction, [potential.predict(atoms) for atoms in (near, far)]
+    shares = own.fading.faded(own.network, near + far, own.offsets)[1]
+    assert own.strength * (shares[:3].min() - shares[3:].max()) > 0
+    both = potential.predict(near + far)
+    assert both.energy == pytest.approx(parts[0].energy + parts[1].energy, abs=1e-9)
+    np.testing.assert_allclose(both.forces, np.vstack([p.forces for p in parts]), atol=1e-9)
 
 
 def test_far_from_the_labels_it_is_the_base(corrected):

@@ -2,17 +2,19 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import ase.io
 import numpy as np
 import pytest
-from ase.build import molecule
+from ase.build import bulk, fcc111, molecule
 from ase.calculators.lj import LennardJones
 
 from ase_uq import ActiveLearner, Guard, UncertainCalculator
 from ase_uq.dynamics import Thermostat
 from ase_uq.ibuq import IBUQDeepONet, IBUQRegressor
+from ase_uq.uncertainty.file import MODEL
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -67,6 +69,24 @@ def test_a_model_file_predicts_what_it_did_also_when_saved_again(version, path, 
     calc.save(tmp_path / "again.uq")
     again = UncertainCalculator.load(tmp_path / "again.uq", **given)
     assert_predicts(again, frames, expected[path.stem], version)
+
+
+@pytest.mark.parametrize("kept", [1.0, 0.0])
+def test_a_correction_that_faded_as_one_opens_without_its_size_error(kept, tmp_path):
+    """The stored correction has strength 0, so a copy of the file gets the full one."""
+    folder, frames, _ = stored(2)
+    header, arrays = MODEL.read(folder / "corrected.uq", lambda *contents: contents)
+    header["potential"]["settings"]["form"], header["calibration"] = [kept, 1.0, 0.5], None
+    replace(MODEL, version=2).write(tmp_path / "old.uq", header, arrays)
+    potential = UncertainCalculator.load(tmp_path / "old.uq").potential
+    for atoms in frames[:2]:  # like its labels
+        parts = potential.correction.network.predict(atoms), potential.base.predict(atoms)
+        before = parts[0].energy + kept * parts[1].energy
+        assert potential.predict(atoms).energy == pytest.approx(before, abs=1e-9)
+    inside = potential.predict(bulk("Cu", a=3.6)).energy
+    slabs = [fcc111("Cu", (1, 1, layers), a=3.6, vacuum=8) for layers in (32, 64)]
+    thin, thick = (potential.predict(slab).energy - len(slab) * inside for slab in slabs)
+    assert thin == pytest.approx(thick, abs=1e-6)
 
 
 def test_a_file_of_format_1_that_the_second_release_saved_again_opens_as_the_first():

@@ -8,12 +8,16 @@ the formula for the signals whose edges can be found in it.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from ase.data import atomic_numbers
 
-from ase_uq.potentials.base import State
+from ase_uq.potentials.base import State, Supplied
+from ase_uq.potentials.combined.fading import Fading
+from ase_uq.potentials.probes import Probes
+from ase_uq.potentials.registry import unpacked
 from ase_uq.storage.arrays import ELEMENTS, prefixed, under
 from ase_uq.uncertainty.conformal.scores import CalibrationErrors
 from ase_uq.uncertainty.latent.space import LatentSpace, Mahalanobis
@@ -35,14 +39,21 @@ USUAL_FORCE = 1.0
 NARROW_ATOMS = 100
 """Format 1 does not hold its cells. With fewer atoms than this, they are taken as narrow."""
 FOLDS = 10
+ATOMS_AROUND, USUAL_ATOMS = 8, 64
+"""About the weight of the atoms whose distances `Fading` averages; and the size of the labelled
+structures, where a file does not tell it."""
 _OF_A_NETWORK = {"fixed_features": True, "ignores_stress": False}
 _OF_THE_DATA = {"electronic_state": None, "level_of_theory": None}
 
 
 def upgraded(header: dict[str, Any], arrays: Arrays) -> State:
     """Return the header and the arrays as the present format has them."""
-    if header["format_version"] >= 3:
-        return header, arrays
+    if header["format_version"] < 3:
+        header, arrays = _in_format_3(header, arrays)
+    return header, _with_local_corrections(header, arrays)
+
+
+def _in_format_3(header: dict[str, Any], arrays: Arrays) -> State:
     for settings in _potentials(header):
         _upgrade_potential(settings)
     header["settings"].pop("search", None)
@@ -106,6 +117,58 @@ def _upgrade_potential(settings: dict[str, Any]) -> None:
     elif {"path", "sha256"} <= settings.keys():  # GemNet-OC
         lacking = {"level_of_theory": None}
     settings |= lacking | settings
+
+
+def _with_local_corrections(header: dict[str, Any], arrays: Arrays) -> Arrays:
+    """A correction used to fade as one, by the root mean square distance of all atoms."""
+    arrays = dict(arrays)
+    for place, settings in _corrections(header, arrays):
+        own = under(place, arrays)
+        edge = arrays.pop(f"{place}/fading/edge")
+        sizes = own.get("held_out/sizes", arrays.get("calibration/scores/sizes", [USUAL_ATOMS]))
+        # The labelled structures are gone. At worst, one spot held all of a structure's distance.
+        arrays[f"{place}/fading/atom_edge"] = np.array(
+            edge * max(max(sizes) / ATOMS_AROUND, 1) ** 0.5
+        )
+        if settings["form"][0] != 1:  # it stands in for the base, which cannot return atom by atom
+            arrays[f"{place}/fading/steepness"] = np.array(0.0)
+        if place.startswith("potential") and "probes" in (header["calibration"] or {}):
+            network: Any = unpacked(settings["network"], under("network", own), Supplied())
+            fading = Fading.from_arrays(under(f"{place}/fading", arrays))
+            _drop_faded_probes(header["calibration"], arrays, network, fading, float(edge))
+    return arrays
+
+
+def _corrections(header: dict[str, Any], arrays: Arrays) -> list[tuple[str, dict[str, Any]]]:
+    """Return the prefix of the arrays and the settings of each correction that faded as one."""
+    grouping = (header["calibration"] or {}).get("grouping") or {}
+    left = [("potential", header["potential"])]
+    left += [("calibration/grouping/potential", grouping.get("potential"))]
+    found = []
+    while left:
+        place, potential = left.pop()
+        if any(name.startswith(f"{place}/") and name.endswith("/fading/edge") for name in arrays):
+            settings = potential["settings"]
+            found += [(place, settings)] * (f"{place}/fading/edge" in arrays)
+            left += [(f"{place}/base", settings.get("base"))]
+            left += [(f"{place}/{i}", own) for i, own in enumerate(settings.get("members", ()))]
+    return found
+
+
+def _drop_faded_probes(
+    calibration: dict[str, Any], arrays: Arrays, network: Any, fading: Fading, edge: float
+) -> None:
+    """Where a correction faded or now fades, a stored answer would refuse the right base."""
+    old = Probes.from_state(calibration.pop("probes"), under("calibration/probes", arrays))
+    found = [fading.distances(network, atoms) for atoms in old.frames]
+    same = np.array(
+        [own.squares.mean() <= edge**2 and own.around.max() <= fading.atom_edge for own in found]
+    )
+    if same.any():
+        forces = old.forces[np.repeat(same, list(map(len, old.frames)))]
+        left = Probes(list(compress(old.frames, same)), old.energies[same], forces, old.noise)
+        calibration["probes"], answers = left.state()
+        arrays |= prefixed("calibration/probes", answers)
 
 
 def _add_what_format_1_lacks(calibration: dict[str, Any], stored: Arrays, potential: Any) -> None:

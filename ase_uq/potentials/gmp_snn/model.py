@@ -151,8 +151,8 @@ class GMPModel:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the atoms' energies (N,), their latents (N, D), and ∂E/∂d (P, 3).
 
-        E is the sum over the atoms where ``own`` (N,) is 1. Where it is 0, an atom is only a
-        neighbour, such as one of another process, and its results mean nothing.
+        E is the sum of the atoms' energies, each times its weight in ``own`` (N,). An atom of
+        another process has weight 0: it is only a neighbour, and its results mean nothing.
         """
         close = closer_than(*pairs, numbers, self._radii)
         contacts = Contacts(numbers, pairs, self._radii, close) if len(close) else None
@@ -161,7 +161,7 @@ class GMPModel:
         def respond(rows: slice, features: np.ndarray) -> np.ndarray:
             raw, latents[rows], gradient = self.network(numbers[rows], features, True, device)
             energies[rows], slopes = saturated(raw, self.ranges[numbers[rows]])
-            if own is not None and not own[rows].all():
+            if own is not None and (own[rows] != 1).any():
                 slopes = slopes * own[rows]
             if contacts:
                 slopes = slopes * contacts.kept[rows]

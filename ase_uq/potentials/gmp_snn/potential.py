@@ -364,6 +364,15 @@ class GMPPotential(Potential):
         self.fingerprint = digest.hexdigest()
 
 
+def recentre(potential: GMPPotential, frames: Sequence[Atoms]) -> None:
+    """Refit the energy of each element to these frames, such as the real ones among its labels."""
+    cutoff = potential.descriptor.cutoff
+    structures = [Batch.of(example, cutoff) for example in training_examples(frames).values()]
+    potential._adopt(
+        potential.model.extended(structures, dict.fromkeys(potential.lone_elements, 0.0))
+    )
+
+
 def default_descriptor(size: str, fixed: bool = False, **changes: Any) -> GMPDescriptor:
     """Return the descriptor that a potential of this size has unless it is given one."""
     orders: dict[str, Any] = {} if fixed else {"orders": range(SHAPES[size].orders)}
