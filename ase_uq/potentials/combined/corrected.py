@@ -17,7 +17,13 @@ from ase_uq.data.labels import rows_among, training_examples
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied
 from ase_uq.potentials.chunks import finite, shown
-from ase_uq.potentials.combined.correction import FOLDS, Correction, Sample, cross_validated
+from ase_uq.potentials.combined.correction import (
+    FOLDS,
+    Correction,
+    Sample,
+    cross_validated,
+    surrounded,
+)
 from ase_uq.potentials.combined.fading import Fading
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.registry import packed, rebuilt, unpacked
@@ -85,6 +91,7 @@ class CorrectedPotential(Potential):
         options = {"validation_fraction": 0.0} | options
         if seconds := options.get("max_seconds"):
             options["max_seconds"] = seconds / 8  # that many networks are trained
+        samples = surrounded(samples, self.base, self.seed)
         *form, held_out = cross_validated(samples, self.seed, options)
         self._adopt(
             Correction.fitted(
