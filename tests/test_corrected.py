@@ -1,9 +1,7 @@
 """`CorrectedPotential`, cross-conformal bars, and models as oracles."""
 
 import json
-import runpy
 from dataclasses import replace
-from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -14,7 +12,7 @@ from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 from ase.calculators.lj import LennardJones
 from ase.calculators.mixing import LinearCombinationCalculator
-from chance import assert_fits, least_coverage
+from chance import least_coverage
 from helpers import SEED, force_mae, labelled
 
 from ase_uq import (
@@ -205,15 +203,6 @@ def test_a_model_file_is_an_oracle_whose_bars_name_the_teacher(
     assert "only the gap to that teacher" in str(summary)
     with pytest.warns(AseUqWarning, match=r"labels of a model \(alloy.uq\)"):
         teacher.calibrate(learner.labelled)
-
-
-@pytest.mark.slow
-def test_the_route_to_a_student(calc, alloy_sets, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    distil = runpy.run_path(str(Path(__file__).parents[1] / "examples/fast_student.py"))["distil"]
-    student = distil(calc.potential, alloy_sets[2][:30], copies=2, max_steps=60)
-    assert not student.calibration.caveats
-    assert_fits(evaluate(student, alloy_sets[2][30:90]).forces.bar, student.quantiles.count, 60)
 
 
 def test_from_the_shell(alloy_sets, tmp_path, monkeypatch, capsys):

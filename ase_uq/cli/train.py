@@ -5,11 +5,13 @@ examples:
   ase-uq train vasp_runs/ -o model.uq --group-by time --max-seconds 600
   ase-uq train data.extxyz -o ibuq.uq --backend ibuq
   ase-uq train few_dft/ -o corrected.uq --base chgnet
+  ase-uq train few_dft/ -o student.uq --base sevennet --student
 """
 
 from __future__ import annotations
 
 import argparse
+import time
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,8 +22,12 @@ from ase_uq.errors import AseUqWarning, InputError
 if TYPE_CHECKING:
     from ase import Atoms
 
+    from ase_uq import UncertainCalculator
+
 WEIGHTS = {"energy": 2, "force": 1, "stress": 0.1}
 PARTS = ("training", "calibration", "test")
+TEACHER_SHARE = 0.5
+"""Of ``--max-seconds``, where a student follows."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +65,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="correct this model: chgnet, sevennet, xtb, emt, a model file or module:function. "
         "Every structure then serves both to fit and to calibrate",
     )
-    parser.set_defaults(calculator=None, checkpoint=None, layer=None, default_tag=None)
+    parser.add_argument(
+        "--student",
+        action="store_true",
+        help="go on to teach a fast potential, which runs in LAMMPS, in about 15 minutes. The "
+        "teacher is kept as NAME-teacher.uq, and is not fitted again when it is given as --base",
+    )
+    parser.add_argument(
+        "--calculator", metavar="NAME", help="what a --base file wraps, if it cannot rebuild that"
+    )
+    parser.set_defaults(checkpoint=None, layer=None, default_tag=None)
     parser.add_argument("--device", default="cpu", help="cpu or cuda (cpu)")
     parser.add_argument("--max-steps", type=options.count, help="training budget; repeats exactly")
     parser.add_argument("--max-seconds", type=options.positive, help="training budget in seconds")
@@ -90,6 +105,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    started = time.monotonic()
+    _check_flags(arguments)
     options.check_output(arguments.output, arguments.force, arguments.data)
     parts = {name: arguments.save_split / f"{name}.traj" for name in PARTS if arguments.save_split}
     for path in parts.values():
@@ -108,6 +125,8 @@ def run(arguments: argparse.Namespace) -> None:
     frames = options.read_labelled(arguments.data, arguments)
     check_one_state(data=frames)
     frames, free_atoms = split_isolated_atoms(frames)
+    if arguments.student:
+        return _teach(frames, free_atoms, arguments, started)
     if arguments.base:
         return _correct(frames, arguments)
     if free_atoms:
@@ -184,34 +203,126 @@ def _fit_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
-def _correct(frames: list[Atoms], arguments: argparse.Namespace) -> None:
-    from ase_uq import CorrectedPotential, UncertainCalculator
-    from ase_uq.cli.info import describe_model
-    from ase_uq.uncertainty.conformal.quantile import scores_needed
-
-    flags = [
-        name
-        for name in ("fractions", "group_by", "save_split", "hidden")
-        if getattr(arguments, name)
-    ]
-    flags += ["backend"] * (arguments.backend != "gmp") + ["size"] * (arguments.size != "standard")
+def _check_flags(arguments: argparse.Namespace) -> None:
+    if not arguments.base:
+        if arguments.student or arguments.calculator:
+            flag = "student" if arguments.student else "calculator"
+            raise InputError(f"--{flag} needs --base, such as --base sevennet")
+        return
+    flags = [name for name in ("fractions", "group_by", "save_split") if getattr(arguments, name)]
+    flags += ["backend"] * (arguments.backend != "gmp")
+    if not arguments.student:
+        flags += ["hidden"] * bool(arguments.hidden) + ["size"] * (arguments.size != "standard")
     if flags:
         raise InputError(f"--base takes no --{flags[0].replace('_', '-')}")
     options.check_output(arguments.output, arguments.force, [arguments.base])
+
+    from ase_uq.uncertainty.scales import SCALES
+
+    if arguments.scale in SCALES and SCALES[arguments.scale].needs in ("labels", "deviations"):
+        raise InputError(f"--base takes no --scale {arguments.scale}")
+
+
+def _correct(frames: list[Atoms], arguments: argparse.Namespace) -> None:
+    from ase_uq.cli.info import describe_model
+
     base = models.load_or_wrap(arguments.base, arguments).potential
-    potential = CorrectedPotential(base, seed=arguments.seed)
-    calculator = UncertainCalculator(potential, **options.bar_settings(arguments))
-    potential.fit(frames, **_fit_options(arguments))
-    if len(frames) < (needed := scores_needed(calculator.settings.alpha)):
-        _note(f"the model has no error bars, since those need {needed} structures")
-    else:
-        calculator.calibrate(frames)
+    calculator = _corrected(base, frames, arguments, _fit_options(arguments))
     calculator.save(arguments.output)
     results, text = describe_model(calculator)
-    ratio = potential.correction.error_ratio
+    ratio = calculator.potential.correction.error_ratio  # type: ignore[attr-defined]
     text += f"\nIn cross-validation, its force error is {ratio:.2f} times that of {arguments.base}."
     results |= {"model": str(arguments.output), "error_over_base": ratio}
     options.report(arguments, results, f"{text}\nSaved {arguments.output}")
+
+
+def _corrected(
+    base: Any, frames: list[Atoms], arguments: argparse.Namespace, fit_options: dict[str, Any]
+) -> UncertainCalculator:
+    from ase_uq import CorrectedPotential, UncertainCalculator
+    from ase_uq.uncertainty.conformal.quantile import scores_needed
+
+    potential = CorrectedPotential(base, seed=arguments.seed)
+    calculator = UncertainCalculator(potential, **options.bar_settings(arguments))
+    potential.fit(frames, **fit_options)
+    held = potential.held_out
+    needed = scores_needed(calculator.settings.alpha)
+    if not held or (held.folds >= 0).sum() < needed:
+        _note(f"the model has no error bars, since those need {needed} held-out structures")
+    else:
+        calculator.calibrate(frames)
+    return calculator
+
+
+def _teach(
+    frames: list[Atoms], free_atoms: dict[str, float], arguments: argparse.Namespace, started: float
+) -> None:
+    import numpy as np
+
+    from ase_uq import UncertainCalculator
+    from ase_uq.cli.info import describe_model
+    from ase_uq.data.example import is_left_out
+    from ase_uq.learning.teaching.student import teach
+    from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
+
+    frames = [atoms for atoms in frames if not is_left_out(atoms)]
+    shape = arguments.cutoff, arguments.hidden, free_atoms, arguments.size
+    student = models.untrained("gmp", arguments.seed, *shape)
+    calculator = UncertainCalculator(student, **options.bar_settings(arguments))
+    require_scores(len(frames), alpha := calculator.settings.alpha, "labelled structures")
+    for number in {number for atoms in frames for number in atoms.numbers.tolist()}:
+        student.descriptor.densities[number]  # refuses an element that a student cannot learn
+    teacher, path = _teacher(frames, arguments)
+    count = int((teacher.held_out.folds >= 0).sum())
+    require_scores(count, alpha, "structures that the teacher's fit left out")
+    budget = _fit_options(arguments)
+    if arguments.max_seconds:
+        budget["max_seconds"] = max(started + arguments.max_seconds - time.monotonic(), 1e-3)
+    try:
+        grown = teach(student, teacher, frames, scores=scores_needed(alpha), **budget)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(f"the teacher is kept; go on with --base {path}") from None
+    calculator.calibrate(frames).save(arguments.output)
+    results, text = describe_model(calculator)
+    results |= {"model": str(arguments.output), "teacher": str(path), "model_labelled": len(grown)}
+    text += f"\nIt learned from {len(frames)} real and {len(grown)} model-labelled structures."
+    scored = np.repeat(student.held_out.folds >= 0, student.held_out.sizes)
+    errors = [own.held_out.forces[scored] for own in (student, teacher)]
+    if not np.isnan(errors).all():
+        own, other = (float(np.sqrt(np.nanmean(each**2))) for each in errors)
+        results |= {"held_out_force_rmse": own, "teacher_force_rmse": other}
+        text += f"\nIts held-out force RMSE is {own:.3f} eV/Å, and the teacher's {other:.3f}."
+    options.report(arguments, results, f"{text}\nSaved {arguments.output}; its teacher is {path}")
+
+
+def _teacher(frames: list[Atoms], arguments: argparse.Namespace) -> tuple[Any, Path]:
+    """Return a model that was fitted to the frames, and its file. A new one is saved at once."""
+    import numpy as np
+
+    from ase_uq.structures.identity import structure_keys
+    from ase_uq.uncertainty.crossing import rows_of
+    from ase_uq.uncertainty.file import MODEL
+
+    base = models.load_or_wrap(arguments.base, arguments).potential
+    if rows_of(base.held_out, frames) is not None:
+        return base, arguments.base
+    if base.training_keys is not None and np.isin(structure_keys(frames), base.training_keys).any():
+        raise InputError(
+            f"{arguments.base} was trained on some of these structures, and has no held-out errors "
+            "for this very set, so the student's bars would be too narrow. Give the structures "
+            "that it was fitted to, or start from its own base"
+        )
+    path = arguments.output.with_name(f"{arguments.output.stem}-teacher.uq")
+    hint = f", or go on from it with --base {path}"
+    options.check_output(path, arguments.force, [*arguments.data, arguments.base], hint)
+    MODEL.check_replaceable(path)
+    budget = _fit_options(arguments)
+    if arguments.max_seconds:
+        budget["max_seconds"] *= TEACHER_SHARE
+    teacher = _corrected(base, frames, arguments, budget)
+    teacher.save(path)
+    _note(f"the teacher is saved as {path}")
+    return teacher.potential, path
 
 
 def _note(message: str) -> None:

@@ -358,6 +358,7 @@ class GMPPotential(Potential):
 
     def _adopt(self, model: GMPModel) -> None:
         self._model, self.elements = model, frozenset(model.elements.tolist())
+        self.held_out = None
         digest = hashlib.sha256()
         for values in self._arrays().values():
             digest.update(values.tobytes())

@@ -1,0 +1,1 @@
+"""A fast student of a slow model that was fitted to a few labels."""
