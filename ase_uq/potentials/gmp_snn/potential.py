@@ -358,10 +358,20 @@ class GMPPotential(Potential):
 
     def _adopt(self, model: GMPModel) -> None:
         self._model, self.elements = model, frozenset(model.elements.tolist())
+        self.held_out = None
         digest = hashlib.sha256()
         for values in self._arrays().values():
             digest.update(values.tobytes())
         self.fingerprint = digest.hexdigest()
+
+
+def recentre(potential: GMPPotential, frames: Sequence[Atoms]) -> None:
+    """Refit the energy of each element to these frames, such as the real ones among its labels."""
+    cutoff = potential.descriptor.cutoff
+    structures = [Batch.of(example, cutoff) for example in training_examples(frames).values()]
+    potential._adopt(
+        potential.model.extended(structures, dict.fromkeys(potential.lone_elements, 0.0))
+    )
 
 
 def default_descriptor(size: str, fixed: bool = False, **changes: Any) -> GMPDescriptor:
