@@ -52,7 +52,9 @@ def errors(results: Sequence, frames: list[Atoms], offsets: np.ndarray | None = 
     if offsets is not None:
         energies -= [offsets[atoms.numbers].sum() for atoms in frames]
     energies /= [len(atoms) for atoms in frames]
-    forces = np.concatenate([r.forces - a.get_forces() for r, a in zip(results, frames, strict=True)])
+    forces = np.concatenate(
+        [r.forces - a.get_forces() for r, a in zip(results, frames, strict=True)]
+    )
     return ", ".join(f"{1e3 * np.sqrt(np.mean(own**2)):.1f}" for own in (energies, forces))
 
 

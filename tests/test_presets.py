@@ -7,6 +7,7 @@ import pytest
 import torch
 from ase.build import bulk
 from test_batches import assert_batches_match, mixed_structures
+from test_tuned import assert_it_tunes
 
 from ase_uq import CalculatorPotential, ModelFileError, UncertainCalculator, check_potential
 
@@ -115,3 +116,8 @@ def test_it_needs_no_layer_and_knows_its_weights(build, alloy_sets, tmp_path):
 
 def test_mace_runs_in_batches(tmp_path):
     assert_batches_match(CalculatorPotential(mace(tmp_path, 0)), mixed_structures())
+
+
+def test_mace_is_tuned(alloy_sets, tmp_path):
+    base, loading = CalculatorPotential(mace(tmp_path, 0)), {"calculator": mace(tmp_path, 0)}
+    assert_it_tunes(base, alloy_sets[0][:12], alloy_sets[2][:6], tmp_path, 150, **loading)

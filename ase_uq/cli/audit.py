@@ -22,7 +22,7 @@ from ase_uq.storage.files import free_name, is_among
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="the model file that made the run")
+    parser.add_argument("model", type=Path, help=f"what made the run: {models.MODEL}")
     parser.add_argument("trajectory", nargs="+", type=Path, help="the run")
     options.add_output(parser, "the newly calibrated model (model.uq in the audit's folder)")
     parser.add_argument("--labels", type=options.count, default=40, help="how many frames (40)")
@@ -32,6 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--add-labels", nargs="+", type=Path, metavar="PATH", help="your own single points"
+    )
+    group = parser.add_argument_group("with sevennet or chgnet, which half of the labels tune")
+    group.add_argument("--max-steps", type=options.count, help="the budget of that tuning")
+    group.add_argument(
+        "--no-tuning", action="store_true", help="keep the weights, and fit only energy offsets"
     )
     labelling.add_arguments(parser, "the structures are written out")
     options.add_bars(parser)
@@ -68,6 +73,8 @@ def run(arguments: argparse.Namespace) -> None:
                 directory=arguments.directory or first.with_name(f"{first.stem}-audit"),
                 executor=executor,
                 time_limit=arguments.time_limit,
+                tune=not arguments.no_tuning,
+                max_steps=arguments.max_steps,
                 results=arguments.add_labels,
                 format=arguments.format,
                 write_options=arguments.write_options,
@@ -76,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
         except KeyboardInterrupt:
             raise KeyboardInterrupt("the same command resumes the audit") from None
     results: dict[str, Any] = {"labels": len(found.labelled), "directory": str(found.directory)}
-    results["promise"] = found.promise
+    results |= {"promise": found.promise, "tuned_on": found.tuned}
     results["files"] = [atoms.info["file"] for atoms in found.waiting]
     text = str(found) + " Then run this again with --add-labels RESULTS" * bool(found.waiting)
     if found.calculator is not None and found.evaluation is not None:

@@ -4,6 +4,7 @@ examples:
   ase-uq learn run/ --model model.uq --training train.xyz --calibration cal.xyz \\
       --pool pool.xyz --oracle xtb --rounds 5 --batch-size 100 --workers 4
   ase-uq learn run/ --md start.xyz --oracle my_dft:make --temperature 500 --steps 40000
+  ase-uq learn run/ --model sevennet --md start.xyz --oracle my_dft:make --temperature 500
   ase-uq learn run/ --relax guess.xyz --oracle my_dft:make
   ase-uq learn run/ --neb first.xyz last.xyz --oracle my_dft:make --workers 3
 
@@ -56,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the start (needed once; with none, a new model is begun)")
     first = group.add_mutually_exclusive_group()
     first.add_argument(
-        "--model", type=Path, help="a model file, sevennet or chgnet; a search also takes a calculator's name"
+        "--model", type=Path, help=f"{models.MODEL}; a search also takes a calculator's name"
     )
     first.add_argument("--backend", choices=options.TRAINABLE, help="of a new model (gmp)")
     group.add_argument("--training", **files, help="the labelled structures that it was trained on")

@@ -25,6 +25,7 @@ from ase_uq.errors import InputError, NearCopiesWarning, OtherOracleError, RunFo
 from ase_uq.evaluation.evaluation import Evaluation, evaluate
 from ase_uq.learning.labelling.labeller import Labeller, forget_failures
 from ase_uq.learning.labelling.oracles import Oracle, as_oracle
+from ase_uq.learning.run import becomes_a_base, learning_form
 from ase_uq.learning.same_oracle import same_oracle
 from ase_uq.learning.sampling import manual
 from ase_uq.learning.signature import Signature
@@ -32,11 +33,15 @@ from ase_uq.learning.sizes import check_sizes
 from ase_uq.learning.storage.folder import CALIBRATION, RunFolder
 from ase_uq.learning.storage.records import Plan, Record
 from ase_uq.storage.files import PathLike, free_name
+from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import charge_and_spin, check_geometry
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
+from ase_uq.uncertainty.model import CalibratedModel
 
 FOLDER = "ase-uq-audit"
+FEWEST_ASIDE = 2
+"""Labels that fit a pretrained model to the reference, and so cannot calibrate it."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Audit:
     evaluation: Evaluation | None
     """The true errors of the sample, beside the bars that the run had."""
     calculator: UncertainCalculator | None
-    """The same potential, with bars calibrated on the sample."""
+    """The same potential unless it was ``tuned``, with bars calibrated on the sample."""
     labelled: list[Atoms] = field(repr=False)
     """Each has its place in the run as ``info["frame"]``."""
     directory: Path
@@ -54,6 +59,8 @@ class Audit:
     """Structures that were written out and have no result yet, each with ``info["file"]``."""
     missing: int = 0
     """How many of the drawn frames have no label, because their jobs failed or still wait."""
+    tuned: int = 0
+    """How many of the labels tuned a pretrained model. The new bars come from the others."""
 
     @property
     def promise(self) -> bool:
@@ -65,6 +72,11 @@ class Audit:
 
     def __str__(self) -> str:
         parts = [] if self.evaluation is None else [self.evaluation.summary()]
+        if self.tuned:
+            parts.append(
+                f"The new model was tuned on {self.tuned} of the labels, and calibrated on the "
+                "others. Its bars are for its own energies and forces, so predict the run again."
+            )
         if self.promise:
             parts.append("The new bars are a promise for the frames of this run.")
         elif self.calculator is not None:
@@ -92,6 +104,8 @@ def audit(
     executor: Executor | None = None,
     time_limit: float | None = None,
     accept_labels: bool = False,
+    tune: bool = True,
+    max_steps: int | None = None,
     results: Source | None = None,
     format: str = "extxyz",
     write_options: Mapping[str, Any] | None = None,
@@ -115,19 +129,26 @@ def audit(
         ``ase-uq-audit``, with a number for each other run, seed or oracle.
     accept_labels
         Use labels that look as if they cannot be right, instead of refusing them.
+    tune, max_steps
+        A model from `UncertainCalculator.pretrained` is tuned on half of the labels, for so many
+        steps. Without ``tune``, that half only fits its energy offsets.
     results
         Your own single points of the structures that were written out. ``reading`` goes to
         `read_dataset`.
     """
     if not isinstance(calc, UncertainCalculator):
         raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
-    check_sizes(labels=labels)
+    check_sizes(labels=labels, max_steps=max_steps)
     require_scores(labels, calc.settings.alpha, "labels")
+    tune = tune and bool(calc.calibration.shipped_for) and becomes_a_base(calc.potential)
+    if max_steps and not tune:
+        raise InputError("max_steps is for tuning, which an audit does only to a pretrained model")
     manual.check_format(format)
     if results is None and reading:
         raise InputError(f"audit takes no {min(reading)}, unless it reads results")
     labeller = Labeller(as_oracle(oracle), executor, time_limit)
     sample, draw = _sample(calc, frames, labels, seed)
+    _check_sample(calc, sample, tune)
     folder = _default_folder(draw, labeller) if directory is None else RunFolder(directory)
     if results is not None and not folder.started:
         raise InputError("to add results, name the directory that the structures were written to")
@@ -157,16 +178,55 @@ def audit(
     if accept_labels:
         labelled = accepted(labelled)
     missing = len(jobs) - len(labelled)
-    if len(labelled) < scores_needed(calc.settings.alpha):
+    aside, scored = _divided(calc, list(map(_alone, labelled)))
+    if len(scored) < scores_needed(calc.settings.alpha):
         if not waiting:
             what = f"labels, since {missing} jobs failed (audit again to retry them)"
-            require_scores(len(labelled), calc.settings.alpha, what)
+            require_scores(len(scored), calc.settings.alpha, what)
         return Audit(None, None, labelled, folder.path, waiting, missing)
     # The promise is for this run, however little it moved.
     with warnings.catch_warnings(action="ignore", category=NearCopiesWarning):
         evaluation = evaluate(calc, labelled)
-        model = calc.model.calibrated_on(map(_alone, labelled))
-    return Audit(evaluation, UncertainCalculator.of(model), labelled, folder.path, waiting, missing)
+        model = calc.model
+        if tune:
+            model = CalibratedModel(learning_form(calc.potential, seed), calc.settings)
+            model.potential.retrain(aside, [], **{"max_steps": max_steps} if max_steps else {})
+        new = UncertainCalculator.of(model.calibrated_on(scored, aside or None))
+    return Audit(evaluation, new, labelled, folder.path, waiting, missing, len(aside) * tune)
+
+
+def _divided(calc: UncertainCalculator, sample: list[Atoms]) -> tuple[list[Atoms], list[Atoms]]:
+    """Return the frames that serve as a training set, and those that set the quantiles.
+
+    Only a shipped calibration needs the former: it knows neither the system nor its energy zero.
+    """
+    if not calc.calibration.shipped_for:
+        return [], sample
+    spare = len(sample) - scores_needed(calc.settings.alpha)
+    count = max(min(len(sample) // 2, spare), FEWEST_ASIDE)
+    return sample[:count], sample[count:]
+
+
+def _check_sample(calc: UncertainCalculator, sample: list[Atoms], tune: bool) -> None:
+    """Refuse a sample that would give no bars, before any of it is paid for."""
+    alpha, (aside, scored) = calc.settings.alpha, _divided(calc, sample)
+    if len(scored) < (needed := scores_needed(alpha)):
+        raise InputError(
+            f"an audit of a pretrained model needs {needed + FEWEST_ASIDE} labels (--labels) and "
+            f"as many different frames: {needed} for alpha={alpha:g}, and {FEWEST_ASIDE} to fit "
+            f"it to your reference. There are {len(sample)}"
+        )
+    if network := calc.potential.tunable():
+        for atoms in sample:
+            with naming(f"frame {atoms.info['frame']}"):
+                network.graph(atoms)
+    if tune or calc.potential.geometry_only or calc.potential.electronic_state:
+        check_one_state(calc.potential.electronic_state, audited=sample)
+    if calc.settings.unseen_elements == "infinite":
+        known = np.flatnonzero(calc.quantiles.trusted)
+        known = np.concatenate([atoms.numbers for atoms in aside]) if aside else known
+        count = sum(bool(np.isin(atoms.numbers, known).all()) for atoms in scored)
+        require_scores(count, alpha, "frames made of elements seen in training")
 
 
 def _alone(atoms: Atoms) -> Atoms:

@@ -145,7 +145,9 @@ class Run:
             frozenset(z for a in self.folder.initial[TRAINING] for z in a.numbers.tolist())
         )
         if rule is None:
-            rule = "first model" if first.calibrated else "none"
+            # What a shipped calibration finds novel says nothing of the errors after tuning.
+            own_bars = first.calibrated and not first.calibration.shipped_for
+            rule = "first model" if own_bars else "none"
             if by_elements.known and any(by_elements(atoms) == NOVEL for atoms in pool):
                 rule = "elements"
             self.folder.agree(
@@ -258,8 +260,11 @@ class Run:
         initial, count = len(self.folder.initial[TRAINING]), len(training)
         before = len(self.training()) - added
         doubled = count.bit_length() > before.bit_length() and count <= LAST_RESTART
-        restart = not initial and (doubled or effort == "full")
-        restart |= not potential.trained or (spoilt and not self._first.potential.needs_offsets)
+        if potential.tunable():  # it has no input scaling to fit, and its base is always at hand
+            restart = spoilt
+        else:
+            restart = not initial and (doubled or effort == "full")
+            restart |= not potential.trained or (spoilt and not self._first.potential.needs_offsets)
         # Without an older set to balance, it is the last few labels that need the emphasis.
         new = range(initial or max(0, count - max(added, 8) * (effort != "full")), count)
         options = self.settings["fit_options"]

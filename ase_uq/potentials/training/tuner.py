@@ -188,7 +188,9 @@ class Tuner:
         steps = self.steps and max(1, round(share * self.steps))
         budget = Budget(steps, seconds if self.seconds else None, self.options.progress)
         budget.note, rate = note, self.options.learning_rate or network.learning_rate
-        self._taken += fine_tune(network, self._batches(rows, emphasis), budget, rate, self.original)
+        self._taken += fine_tune(
+            network, self._batches(rows, emphasis), budget, rate, self.original
+        )
 
     def _batches(self, rows: Sequence[int], emphasis: Sequence[int]) -> Iterator[list[Target]]:
         draws = endless_draws(rows, emphasis, min(self.options.batch_size, len(rows)), self.rng)

@@ -51,7 +51,11 @@ class Target(NamedTuple):
 
 
 def fine_tune(
-    network: Network, batches: Iterator[list[Target]], budget: Budget, learning_rate: float, anchor: Network | None = None
+    network: Network,
+    batches: Iterator[list[Target]],
+    budget: Budget,
+    learning_rate: float,
+    anchor: Network | None = None,
 ) -> int:
     """Change the network's weights in place, and return how many steps the budget allowed.
 
