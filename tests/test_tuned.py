@@ -1,4 +1,4 @@
-"""Tuning a copy of a pretrained network. EMT plays the reference, with an energy zero of its own."""
+"""Tuning a copy of a pretrained network. EMT plays the reference, with its own energy zero."""
 
 import json
 import pickle

@@ -25,7 +25,7 @@ from ase_uq.potentials.training.replay import variations
 from ase_uq.potentials.training.tuning import WEIGHTS, Target, fine_tune
 from ase_uq.structures.identity import structure_keys
 
-PASSES, MOST_STEPS, SECONDS = 30, 3000, 600.0
+PASSES, MOST_STEPS, SECONDS = 16, 3000, 600.0
 """The default budget: so many steps for each label, up to a limit in steps and one in time."""
 FOLDS, TRIAL_SHARE = 3, 0.4
 """A trial leaves out one fold of the labels. All trials together get this share of the steps."""

@@ -14,7 +14,7 @@ from ase_uq.potentials.training.network import Network, Outputs, voigt
 
 WEIGHTS = (2.0, 1.0, 0.1)
 """Of energy, forces and stress, unless the user gives others. They are those of `GMPPotential`."""
-UNITS = np.array([0.25, 1.0, 2.0])
+UNITS = np.array([0.125, 1.0, 0.4])
 """What a weight of 1 gives an energy error over √N, a force error, and a virial error over N."""
 SMOOTH = 0.02
 """eV and eV/Å. Errors count by their square up to about this, and then by their size."""

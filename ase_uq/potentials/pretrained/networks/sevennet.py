@@ -16,7 +16,7 @@ READOUT, LAST = "reduce_input_to_hidden", "rescale_atomic_energy"
 
 
 class SevenNet(PairedNetwork):
-    learning_rate = 6e-3
+    learning_rate = 3e-3
     batch_sizes = {"cpu": 2500, "cuda": 30_000}  # noqa: RUF012
 
     def __init__(self, module: Any) -> None:
@@ -31,8 +31,10 @@ class SevenNet(PairedNetwork):
         return cls(model) if usable else None
 
     def tuned(self) -> dict[str, Any]:
-        # The radial basis is shared by all layers, and a step of the usual size would upset it.
-        return {name: own for name, own in super().tuned().items() if "edge_embedding" not in name}
+        # A step of the usual size would upset the radial basis, which all layers share, and the
+        # readout, whose weights are ten times smaller than the rest.
+        kept = "edge_embedding", "reduce_"
+        return {name: own for name, own in super().tuned().items() if not name.startswith(kept)}
 
     def energies(self, batch: Batch) -> tuple[Any, Any]:
         data = {
