@@ -87,7 +87,7 @@ class Quantiles:
     def usual_force_factors(self) -> np.ndarray:
         """(119,): turn the force scale into an error that nine in ten stay under, at any α."""
         values = self._scores.force_errors / self._scores.force_scales
-        return self._by_element(
+        return self._force_table(
             lambda own: float(np.quantile(values[own], 0.9)), self._labelled_atoms(), 0.1
         )
 
@@ -110,7 +110,7 @@ class Quantiles:
         values = scores.force_errors / scores.force_scales
         usable = self._labelled_atoms()
         if self.rules.force_coverage == "atom":
-            return self._force_factors(values, usable)
+            return self._force_table(partial(self._of_atoms, values), usable, self.rules.alpha)
         worst = np.full(len(scores), -np.inf)
         np.maximum.at(worst, scores.owners[usable], values[usable])
         return np.full(ELEMENTS, self._of_structures(worst, worst >= 0))
@@ -169,8 +169,10 @@ class Quantiles:
             lambda own: _quantile_or_largest(distances[own], alpha), usable, alpha
         )
 
-    def _force_factors(self, values: np.ndarray, usable: np.ndarray) -> np.ndarray:
-        return self._by_element(partial(self._of_atoms, values), usable, self.rules.alpha)
+    def _force_table(
+        self, quantile: Callable[[np.ndarray], float], usable: np.ndarray, alpha: float
+    ) -> np.ndarray:
+        return self._by_element(quantile, usable, alpha)
 
     def _of_atoms(self, values: np.ndarray, chosen: np.ndarray) -> float:
         """Return the quantile of the values (A,) where the mask (A,) is true."""
@@ -198,8 +200,10 @@ class Quantiles:
 class PooledQuantiles(Quantiles):
     """One force factor for all elements."""
 
-    def _force_factors(self, values: np.ndarray, usable: np.ndarray) -> np.ndarray:
-        return np.full(ELEMENTS, self._of_atoms(values, usable))
+    def _force_table(
+        self, quantile: Callable[[np.ndarray], float], usable: np.ndarray, alpha: float
+    ) -> np.ndarray:
+        return np.full(ELEMENTS, quantile(usable))
 
 
 def _quantile_or_largest(values: np.ndarray, alpha: float) -> float:

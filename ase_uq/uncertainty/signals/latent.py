@@ -73,6 +73,15 @@ def nearby_mahalanobis(signals: Signals) -> np.ndarray:
 
 
 @signal
+def strangeness(signals: Signals) -> np.ndarray:
+    """(A,): `nearby_mahalanobis`, but from the training atoms of all elements together."""
+    points = signals.atom_points
+    no_element = np.zeros(len(points), dtype=int)
+    distances = signals.training.space.atom_mahalanobis(points, no_element)
+    return around(signals, signals.joined(distances))
+
+
+@signal
 def in_features(signals: Signals) -> Signals:
     """The same structures, with GMP features in the place of latents."""
     assert signals.training.features is not None

@@ -1,0 +1,47 @@
+"""How lopsided an atom's surroundings are.
+
+On a symmetric site, the force vanishes in the model and in the reference alike, and so does its
+error. The predicted force cannot tell this: it also vanishes wherever the model has relaxed.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ase_uq.potentials.base import REACH
+from ase_uq.runtime.compiling import compiled
+from ase_uq.uncertainty.signals.base import Signals, signal
+
+GOLDEN_ANGLE = 2.4
+"""Radians from one atomic number to the next, so that no two elements look alike."""
+WAVE_NUMBER = 3.0
+"""1/Å. It tells near neighbours from far ones."""
+
+
+@signal
+def asymmetry(signals: Signals) -> np.ndarray:
+    """(A,) from 0 to about 1: the size of the mean direction to the neighbours.
+
+    Three means count: a plain one, and two that weigh a neighbour by its element and its distance.
+    All are zero on a site whose symmetry allows no force.
+    """
+    return signals.joined(_asymmetry(*signals.part.pairs, signals.part.numbers))
+
+
+@compiled
+def _asymmetry(ends: np.ndarray, vectors: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    sums, weights = np.zeros((len(numbers), 3, 3)), np.full(len(numbers), 1e-12)
+    for pair in range(len(ends)):
+        length = np.sqrt(vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2)
+        if not 0 < length < REACH:
+            continue
+        weight, wave = (1 - (length / REACH) ** 2) ** 2, np.cos(WAVE_NUMBER * length)
+        for side in range(2):
+            atom, element = ends[pair, side], np.cos(GOLDEN_ANGLE * numbers[ends[pair, 1 - side]])
+            weights[atom] += weight
+            for axis in range(3):
+                along = (1 - 2 * side) * weight * vectors[pair, axis] / length
+                sums[atom, 0, axis] += along
+                sums[atom, 1, axis] += along * element
+                sums[atom, 2, axis] += along * wave
+    return np.sqrt((sums**2).sum(axis=2).sum(axis=1)) / weights

@@ -1,0 +1,113 @@
+"""The shipped bars, on chemical systems that had no part in making them.
+
+Run it with ``coverage``, ``md`` or ``cost`` (on an idle machine), and then any model's name.
+"""
+
+import sys
+import warnings
+
+import numpy as np
+from ase import Atoms, units
+from ase.build import bulk
+from ase.spacegroup import crystal
+from common import load
+from pretrained import cost
+from universal_data import FITTED, crystals, is_held_out, remember, system
+
+from ase_uq import AseUqWarning, Guard, UncertainCalculator
+from ase_uq.data.composition import element_counts
+from ase_uq.dynamics import Thermostat
+from ase_uq.potentials.pretrained.presets import PACKAGED
+
+SAMPLE, STEPS = 40, 200
+
+
+def show(calculator: UncertainCalculator, name: str, frames: list[Atoms], shift: bool) -> None:
+    """Print the coverage, and the median bar over the median error. An infinite bar is a miss."""
+    results = list(calculator.predict(frames))
+    both = list(zip(results, frames, strict=True))
+    sizes = np.array([len(atoms) for atoms in frames])
+    errors = np.array([own.energy - atoms.get_potential_energy() for own, atoms in both])
+    if shift:
+        shares = element_counts([atoms.numbers for atoms in frames]) / sizes[:, None]
+        errors -= sizes * (shares @ np.linalg.lstsq(shares, errors / sizes)[0])
+    found = {"energy": (abs(errors) / sizes, [own.uncertainty for own in results] / sizes, 1e3)}
+    if "forces" in frames[0].calc.results:
+        gaps = np.concatenate([own.forces - atoms.get_forces() for own, atoms in both])
+        bars = np.concatenate([own.force_uncertainty for own in results])
+        found["forces"] = np.linalg.norm(gaps, axis=1), bars, 1e3
+    if "stress" in frames[0].calc.results:
+        gaps = np.array([abs(own.stress - atoms.get_stress()).max() for own, atoms in both])
+        bars = np.array([own.stress_uncertainty for own in results])
+        found["stress"] = gaps, bars, 1 / units.GPa
+    texts = [
+        f"{quantity} {np.mean((gaps <= bars) & np.isfinite(bars)):.0%}, "
+        f"{unit * np.median(bars):.3g} ({np.median(bars) / np.median(gaps):.1f}x)"
+        for quantity, (gaps, bars, unit) in found.items()
+    ]
+    print(f"  {name} ({len(frames)}): {'; '.join(texts)}", flush=True)
+
+
+def coverage(calculator: UncertainCalculator) -> None:
+    fitted = [atoms for name in FITTED for atoms in crystals(name)]
+    remember(calculator.potential, "fitted", fitted)
+    for name in FITTED:
+        show(calculator, name, list(filter(is_held_out, crystals(name))), shift=False)
+    seen = {system(atoms) for atoms in fitted if not is_held_out(atoms)}
+    unseen = [atoms for atoms in crystals("wbm") if system(atoms) not in seen]
+    remember(calculator.potential, "wbm", unseen)
+    show(calculator, "wbm", unseen, shift=False)
+    for name in ("silicon", "molybdenum", "li3ps4"):
+        frames = load(name)[1]
+        frames = [frames[index] for index in np.random.default_rng(0).permutation(len(frames))]
+        remember(calculator.potential, name, frames[:SAMPLE])
+        show(calculator, name, frames[:SAMPLE], shift=True)
+
+
+def ordinary_crystals() -> list[Atoms]:
+    """Metals, semiconductors, salts and oxides, none of which was run while the scale was chosen."""
+    elements = [bulk(symbol, cubic=True) for symbol in ("Al", "Ag", "Pt", "Li", "Nb", "Ge")]
+    hexagonal = [bulk(symbol, orthorhombic=True) for symbol in ("Mg", "Ti")]
+    compounds = [
+        bulk(formula, kind, a=a, cubic=True)
+        for formula, kind, a in (
+            ("LiF", "rocksalt", 4.07),
+            ("KBr", "rocksalt", 6.70),
+            ("CaO", "rocksalt", 4.84),
+            ("TiC", "rocksalt", 4.34),
+            ("PbTe", "rocksalt", 6.57),
+            ("GaAs", "zincblende", 5.75),
+            ("SiC", "zincblende", 4.38),
+            ("CaF2", "fluorite", 5.52),
+            ("CeO2", "fluorite", 5.47),
+            ("NiAl", "cesiumchloride", 2.89),
+        )
+    ]
+    sites = [(0, 0, 0), (0.5, 0.5, 0.5), (0.5, 0.5, 0)]
+    others = [bulk("GaN", "wurtzite", a=3.22, c=5.24), crystal("BaZrO", sites, 221, cellpar=4.25)]
+    return [*elements, *hexagonal, *compounds, *others]
+
+
+def md(calculator: UncertainCalculator) -> None:
+    finished = []
+    for seed, atoms in enumerate(ordinary_crystals()):
+        while len(atoms) < 16:
+            atoms = atoms.repeat(1 + np.eye(3, dtype=int)[atoms.cell.lengths().argmin()])
+        atoms.calc = calculator
+        outcome = Guard().run(Thermostat(300)(atoms, np.random.default_rng(seed)), STEPS)
+        finished.append(not outcome.stopped)
+        print(f"  {atoms.get_chemical_formula()}: {outcome}", flush=True)
+    print(f"  {sum(finished)} of {len(finished)} runs finish (target 90%)")
+
+
+def timing(calculator: UncertainCalculator) -> None:
+    for atoms in (bulk("MgO", "rocksalt", a=4.25, cubic=True), bulk("Si", cubic=True).repeat(2)):
+        cost(f"  {atoms.get_chemical_formula()}", calculator, atoms)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", AseUqWarning)
+    part, *names = sys.argv[1:] or ["coverage"]
+    for name in names or PACKAGED:
+        print(name)
+        {"coverage": coverage, "md": md, "cost": timing}[part](UncertainCalculator.pretrained(name))
