@@ -20,6 +20,7 @@ from ase_uq.potentials.base import Potential
 from ase_uq.potentials.pretrained.presets import PACKAGED
 from ase_uq.potentials.probes import Probes
 from ase_uq.storage.arrays import ELEMENTS
+from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.calibrating import calibrate
 from ase_uq.uncertainty.file import write_model
 from ase_uq.uncertainty.model import CalibratedModel
@@ -38,7 +39,8 @@ GUARDED_SHARE = 0.9
 def divided(frames: list[Atoms]) -> tuple[list[Atoms], list[Atoms]]:
     """Return a random reference, which holds every element, and the other structures."""
     reference, others, elements, count = [], [], set(), 0
-    for index in np.random.default_rng(0).permutation(len(frames)):
+    _, distinct = np.unique(structure_keys(frames), return_index=True)
+    for index in np.random.default_rng(0).permutation(distinct):
         atoms = frames[index]
         if count < REFERENCE_ATOMS or not elements.issuperset(atoms.numbers):
             reference.append(atoms)

@@ -36,7 +36,7 @@ def show(calculator: UncertainCalculator, name: str, frames: list[Atoms], shift:
         gaps = np.concatenate([own.forces - atoms.get_forces() for own, atoms in both])
         bars = np.concatenate([own.force_uncertainty for own in results])
         found["forces"] = np.linalg.norm(gaps, axis=1), bars, 1e3
-    if "stress" in frames[0].calc.results:
+    if all("stress" in atoms.calc.results for atoms in frames):
         gaps = np.array([abs(own.stress - atoms.get_stress()).max() for own, atoms in both])
         bars = np.array([own.stress_uncertainty for own in results])
         found["stress"] = gaps, bars, 1 / units.GPa

@@ -229,8 +229,9 @@ def _run(arguments: argparse.Namespace) -> None:
         name: getattr(outcome, name) for name in ("stopped", "step", "reason", "worst_atom")
     }
     results |= {"time_fs": dynamics.get_time() / units.fs, "trajectory": str(arguments.output)}
-    text = f"MD {outcome}.\nSaved {results['time_fs']:g} fs in {arguments.output}"
-    options.report(arguments, results, text)
+    results["notes"] = models.notes(atoms.calc)
+    saved = f"Saved {results['time_fs']:g} fs in {arguments.output}"
+    options.report(arguments, results, "\n".join([f"MD {outcome}.", *results["notes"], saved]))
 
 
 def _stated_settings(frame: Atoms) -> dict[str, Any]:

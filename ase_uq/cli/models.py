@@ -44,6 +44,12 @@ def load(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:
     )
 
 
+def notes(calculator: UncertainCalculator) -> list[str]:
+    """Return what a reader of this model's bars should know, in sentences."""
+    caveats = calculator.calibration.caveats if calculator.calibrated else []
+    return [f"Note that {caveat}." for caveat in caveats]
+
+
 def load_or_wrap(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:
     """Open a model file, or wrap the pretrained model or calculator of this name."""
     from ase_uq import CalculatorPotential, GemNetOCPotential, UncertainCalculator

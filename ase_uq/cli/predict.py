@@ -72,9 +72,11 @@ def run(arguments: argparse.Namespace) -> None:
         ending = (
             f"Bars are for {100 * (1 - settings.alpha):g}% coverage. {flagged} of {count} "
             f"structures are out of distribution (expect {1 - settings.ood_quantile:.0%} of good "
-            "ones)." + f"\nSaved {arguments.output}" * bool(arguments.output)
+            "ones)."
         )
-        print("\n]}" if arguments.json else ending, file=text)
+        notes, saved = models.notes(calculator), [f"Saved {arguments.output}"]
+        ending = "\n".join([ending, *notes, *saved * bool(arguments.output)])
+        print(f'\n], "notes": {json_text(notes)}}}' if arguments.json else ending, file=text)
         text.seek(0)
         shutil.copyfileobj(text, sys.stdout)
 

@@ -139,6 +139,7 @@ def evaluate(
         repeats=repeats,
         all_reused=bool(repeated.all()),
         group_by=group_by,
+        shipped_for=calibration.shipped_for,
     )
 
 

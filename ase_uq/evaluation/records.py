@@ -125,6 +125,8 @@ class Figures:
     repeats: list[str] = field(default_factory=list)
     """The names of the ``reused`` structures."""
     all_reused: bool = False
+    shipped_for: str | None = None
+    """The level of theory that the bars were made for, if they came with the package."""
 
     @property
     def quantities(self) -> dict[str, Quantity]:

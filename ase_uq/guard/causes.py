@@ -83,6 +83,8 @@ def remedy(bars: Bars) -> str:
     """Return what to do about a starting structure that is not trusted."""
     if bars.foreign:
         return "use a model that was trained and calibrated on this charge and spin"
+    if bars.calibration.shipped_for:
+        return "relax it, calibrate the model on labels of your own, or raise the tolerance"
     if bars.unknown[0]:
         return "add structures with that element to the training and calibration data"
     if has_loose_ions(bars):

@@ -26,8 +26,10 @@ from ase_uq.potentials.base import REACH
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.storage.files import PathLike, check_folder, numbered, replacing
 from ase_uq.uncertainty.bars import Bars
+from ase_uq.uncertainty.shipped import is_shipped
 
 INSTALL = "conda-forge's lammps has all that is needed, on Linux"
+STUDENT = "A fast student of it does: ase-uq train my_dft/ --base {base} --student"
 COLUMNS = ("force_uncertainty", "novelty")
 FILES = ("stopped", "last-trusted")
 MOST_STEPS = 10**12
@@ -61,9 +63,7 @@ def attach(
         Saves about 40% of the time. Forces then differ from ASE's by some 10⁻⁵ eV/Å, which is too
         rough only for finite differences and very tight minimisations.
     """
-    calculator = (
-        model if isinstance(model, UncertainCalculator) else UncertainCalculator.load(model)
-    )
+    calculator = _opened(model)
     elements = elements.split() if isinstance(elements, str) else list(elements)
     _check_model(calculator, elements, guard, every)
     _check_lammps(lmp, elements)
@@ -215,14 +215,22 @@ def _claim_files(directory: Path) -> tuple[Path, ...]:
                 return stopped, trusted
 
 
+def _opened(model: PathLike | UncertainCalculator) -> UncertainCalculator:
+    if isinstance(model, UncertainCalculator):
+        return model
+    if is_shipped(model):
+        raise InputError(f"{model} does not run in LAMMPS. {STUDENT.format(base=model)}")
+    return UncertainCalculator.load(model)
+
+
 def _check_model(
     calculator: UncertainCalculator, elements: list[str], guard: Guard | None, every: int | None
 ) -> None:
     potential = calculator.potential
     if type(potential) is not GMPPotential:
         raise InputError(
-            f"only a GMPPotential runs in LAMMPS, and this is a {type(potential).__name__}. Train "
-            "one on this model's labels, with the model as the oracle"
+            f"only a GMPPotential runs in LAMMPS, and this is a {type(potential).__name__}. "
+            + STUDENT.format(base="MODEL")
         )
     if every is not None:
         check_counts(every=every, most=MOST_STEPS)

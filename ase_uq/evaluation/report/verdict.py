@@ -182,6 +182,11 @@ def _width(name: str, own: Quantity) -> Iterator[str]:
 
 
 def _circumstances(evaluation: Figures) -> Iterator[str]:
+    if evaluation.shipped_for:
+        yield (
+            f"These bars bound the gap to {evaluation.shipped_for}. Labels of another code or "
+            "functional have another energy zero, which calibrating on them fits."
+        )
     if evaluation.reused:
         yield (
             f"{evaluation.reused} more structures were used for calibration or training, or are "
