@@ -84,8 +84,8 @@ def ordinary_crystals() -> list[Atoms]:
         )
     ]
     sites = [(0, 0, 0), (0.5, 0.5, 0.5), (0.5, 0.5, 0)]
-    others = [bulk("GaN", "wurtzite", a=3.22, c=5.24), crystal("BaZrO", sites, 221, cellpar=4.25)]
-    return [*elements, *hexagonal, *compounds, *others]
+    perovskite = crystal("BaZrO", sites, spacegroup=221, cellpar=4.25)
+    return [*elements, *hexagonal, *compounds, bulk("GaN", "wurtzite", a=3.22, c=5.24), perovskite]
 
 
 def md(calculator: UncertainCalculator) -> None:

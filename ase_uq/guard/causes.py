@@ -12,6 +12,7 @@ NEXT_STEPS = (
     "To go on, learn there (learn_from_md, or ase-uq learn --md), or measure the true error with a "
     "few labels (audit, or ase-uq audit) and use the model that it returns"
 )
+FIXED_CELL = "keep the cell fixed, or give the guard only a limit such as max_force_uncertainty"
 BETTER_MODEL = (
     "Train it further (learn_from_md, or ase-uq learn --md), correct it with labels "
     "(CorrectedPotential, or ase-uq train --base)"
@@ -83,10 +84,10 @@ def remedy(bars: Bars) -> str:
     """Return what to do about a starting structure that is not trusted."""
     if bars.foreign:
         return "use a model that was trained and calibrated on this charge and spin"
-    if bars.calibration.shipped_for:
-        return "relax it, calibrate the model on labels of your own, or raise the tolerance"
     if bars.unknown[0]:
         return "add structures with that element to the training and calibration data"
+    if bars.calibration.shipped_for:
+        return "relax it, or calibrate the model on labels of your own"
     if has_loose_ions(bars):
         return "keep the fragments within the model's reach"
     return (

@@ -13,6 +13,7 @@ from ase import Atoms, units
 from ase_uq.errors import AseUqError
 from ase_uq.guard.causes import (
     BETTER_MODEL,
+    FIXED_CELL,
     NEXT_STEPS,
     has_loose_ions,
     named,
@@ -119,7 +120,7 @@ def too_rough(model: CalibratedModel, limits: Limits) -> Objection | None:
     elif TAIL * stress > limits.get("pressure_error", math.inf):
         tolerance = f"{limits['pressure_error']:.3g} GPa"
         usual = f"stress errors over {stress:.3g} GPa"
-        otherwise = "keep the cell fixed, or give the guard only a limit such as max_novelty"
+        otherwise = FIXED_CELL
     else:
         return None
     return Objection(
@@ -170,9 +171,10 @@ def _over(bars: Bars, name: str, limit: float) -> Objection:
         return Objection(f"{what} is not finite", atom)
     if name not in ERRORS:
         return Objection(f"{what} is {value:.3g}{unit}, over the limit of {limit:.3g}{unit}", atom)
-    cause = unfamiliar(bars, atom)
+    cause, advice = unfamiliar(bars, atom), NEXT_STEPS
     if name == "pressure_error":
         cause = unfamiliar_cell(bars) or f"Look at {named(atoms, atom)}. {cause}"
         cause += ". The model was calibrated without stress" * (not bars.pooled.has_stress)
+        advice += f". Or {FIXED_CELL}"
     size = f"may be {value:.3g}{unit}, over the tolerance of {limit:.3g}{unit}"
-    return Objection(f"{what} {size}. {cause}", atom, NEXT_STEPS)
+    return Objection(f"{what} {size}. {cause}", atom, advice)
