@@ -83,6 +83,10 @@ class Network(ABC):
         """Return the tensors that tuning changes, by name."""
         return {name: own for name, own in self.module.named_parameters() if own.requires_grad}
 
+    def rate_of(self, name: str) -> float:
+        """Return the share of the learning rate that one of the `tuned` tensors gets."""
+        return 1.0
+
     def predictions(self, frames: Sequence[Atoms]) -> list[Prediction]:
         """Evaluate structures in batches of bounded memory."""
         found: list[Prediction] = []

@@ -63,16 +63,19 @@ def fine_tune(
     """
     import torch
 
-    weights, step = list(network.tuned().values()), 0
+    tuned = network.tuned()
+    weights, step = list(tuned.values()), 0
     origins = [own.detach() for own in anchor.tuned().values()] if anchor else []
-    optimiser = torch.optim.Adam(weights, betas=(0.9, 0.99), foreach=True)
+    groups = [{"params": [own], "share": network.rate_of(name)} for name, own in tuned.items()]
+    optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99))
     with torch.enable_grad():
         for step, rate, _ in budget.steps(warm_up=10):
             targets = next(batches)
             outputs = network.forward([own.graph for own in targets], training=True)
             if not (loss := _loss(outputs, targets, network.offsets)).isfinite():
                 raise AseUqError(f"training diverged at step {step}; lower learning_rate")
-            optimiser.param_groups[0]["lr"] = rate * learning_rate
+            for group in optimiser.param_groups:
+                group["lr"] = group["share"] * rate * learning_rate
             loss.backward(inputs=weights)
             torch.nn.utils.clip_grad_norm_(weights, 10.0)
             optimiser.step()

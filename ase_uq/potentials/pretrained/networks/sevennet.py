@@ -31,10 +31,11 @@ class SevenNet(PairedNetwork):
         return cls(model) if usable else None
 
     def tuned(self) -> dict[str, Any]:
-        # A step of the usual size would upset the radial basis, which all layers share, and the
-        # readout, whose weights are ten times smaller than the rest.
-        kept = "edge_embedding", "reduce_"
-        return {name: own for name, own in super().tuned().items() if not name.startswith(kept)}
+        # The radial basis is shared by all layers, and a step of the usual size would upset it.
+        return {name: own for name, own in super().tuned().items() if "edge_embedding" not in name}
+
+    def rate_of(self, name: str) -> float:
+        return 0.05 if name.startswith("reduce_") else 1.0  # the readout's weights are that small
 
     def energies(self, batch: Batch) -> tuple[Any, Any]:
         data = {
