@@ -26,6 +26,7 @@ from small_gemnet import FULL_SIZE, SMALL, make_checkpoint
 from ase_uq import (
     ActiveLearner,
     AseUqWarning,
+    CorrectedPotential,
     GemNetOCPotential,
     Guard,
     InputError,
@@ -271,6 +272,16 @@ def test_active_learning_fine_tunes_it(calc, sets, tmp_path):
         > tuned.get_property("uncertainty", test[0])
     )
     assert copy.deepcopy(tuned).get_potential_energy(test[1]) == tuned.get_potential_energy(test[1])
+
+
+def test_a_corrected_potential_tunes_a_copy_of_it(calc, tmp_path):
+    frames, test, base = slabs(12, 3, "Ni"), slabs(10, 4, "Ni"), calc.potential
+    before = force_mae(base, test)
+    potential = CorrectedPotential(base, seed=SEED).fit(frames, max_steps=120, learning_rate=3e-3)
+    assert force_mae(potential, test) < before == pytest.approx(force_mae(base, test))
+    UncertainCalculator(potential).calibrate(frames).save(tmp_path / "tuned.uq")
+    again = UncertainCalculator.load(tmp_path / "tuned.uq").potential
+    assert force_mae(again, test) == pytest.approx(force_mae(potential, test), rel=1e-4)
 
 
 def test_the_commands_take_a_checkpoint(checkpoint, sets, tmp_path, monkeypatch, capsys):

@@ -190,9 +190,10 @@ def audit(
         model = calc.model
         if tune:
             model = CalibratedModel(learning_form(calc.potential, seed), calc.settings)
-            model.potential.retrain(aside, [], **{"max_steps": max_steps} if max_steps else {})
-        new = UncertainCalculator.of(model.calibrated_on(scored, aside or None))
-    return Audit(evaluation, new, labelled, folder.path, waiting, missing, len(aside) * tune)
+            budget: dict[str, Any] = {"max_steps": max_steps} if max_steps else {}
+            model.potential.retrain(aside, [], **budget)
+        audited = UncertainCalculator.of(model.calibrated_on(scored, aside or None))
+    return Audit(evaluation, audited, labelled, folder.path, waiting, missing, len(aside) * tune)
 
 
 def _divided(calc: UncertainCalculator, sample: list[Atoms]) -> tuple[list[Atoms], list[Atoms]]:

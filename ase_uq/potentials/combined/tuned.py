@@ -39,7 +39,7 @@ class TunedPotential(CorrectedPotential):
     def __init__(self, base: Potential, *, seed: int = 0) -> None:
         super().__init__(base, seed=seed)
         self._network: Network | None = None
-        self._ratio = 1.0
+        self._ratio = np.nan
 
     @property
     def network(self) -> Network:
@@ -53,8 +53,8 @@ class TunedPotential(CorrectedPotential):
 
     @property
     def error_ratio(self) -> float:
-        """The held-out force error over the base's."""
-        return self.network and self._ratio
+        """The held-out force error over the base's, or NaN if no label was held out."""
+        return self._ratio
 
     def tunable(self) -> Network | None:
         return self._network
@@ -68,9 +68,11 @@ class TunedPotential(CorrectedPotential):
         settings, usable = self._options(options), training_examples(frames)
         facts = self._facts(usable, by_energy=True)
         if len(keys := np.unique(structure_keys(own.atoms for own in usable.values()))) < FEWEST:
-            raise InputError(f"a correction needs at least {FEWEST} different labelled structures")
+            raise InputError(f"tuning needs at least {FEWEST} different labelled structures")
         unbiased = self.base
-        while isinstance(unbiased, TunedPotential) and np.isin(keys, unbiased.training_keys).any():
+        while isinstance(unbiased, TunedPotential):  # trials must not start from what they score
+            if not np.isin(keys, np.asarray(unbiased.training_keys)).any():
+                break
             unbiased = unbiased.base
         outcome = Tuner(self.base, usable, settings, self.seed).validated(unbiased)
         self._take(*outcome, facts)
@@ -90,7 +92,7 @@ class TunedPotential(CorrectedPotential):
         facts = self._facts(usable, by_energy=False, earlier=self.base if afresh else self)
         tuner = Tuner(self.base, usable, self._options(options), self.seed + len(usable))
         start = tuner.original if afresh else self.network
-        self._take(tuner.continued(start, rows_among(usable, new)), None, self._ratio, facts)
+        self._take(tuner.continued(start, rows_among(usable, new)), None, np.nan, facts)
 
     def predict(self, atoms: Atoms) -> Prediction:
         return self.predict_all([atoms])[0]

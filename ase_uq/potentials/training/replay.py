@@ -19,7 +19,7 @@ CLOSEST = 0.8
 def variations(frames: Sequence[Atoms], rng: np.random.Generator) -> Iterator[Atoms]:
     """Yield copies without end: disordered and strained, cleaved, or with an atom taken out."""
     for change in cycle((_disordered, _cleaved, _disordered, _with_vacancy)):
-        atoms = frames[rng.integers(len(frames))].copy()
+        atoms = frames[int(rng.integers(len(frames)))].copy()
         atoms.constraints = []
         yield change(atoms, rng)
 

@@ -104,7 +104,8 @@ class Tuner:
         keys = structure_keys(own.atoms for own in self.examples)
         folds, start = self._folds(keys, unbiased.training_keys), unbiased.tunable()
         trials, scored = np.unique(folds[folds >= 0]), np.flatnonzero(folds >= 0).tolist()
-        network, weights, found, plain = start.copy(), [], {}, {}
+        network, weights = start.copy(), []
+        found, plain = dict[int, Errors](), dict[int, Errors]()
         seconds = self._left(2 * len(scored) + 2 * len(self._sample)) * TRIAL_SHARE
         for number, fold in enumerate(trials, 1):
             rows, tested = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold).tolist()
