@@ -20,13 +20,13 @@ from ase_uq import (
     CorrectedPotential,
     Guard,
     InputError,
-    NotFittedError,
     UncertainCalculator,
     audit,
     check_potential,
 )
 from ase_uq.cli import main
 from ase_uq.dynamics import Thermostat
+from ase_uq.errors import NotFittedError
 from ase_uq.potentials.combined.tuned import TunedPotential
 from ase_uq.potentials.training import budget, tuner
 from ase_uq.potentials.training.replay import variations
