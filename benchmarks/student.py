@@ -1,9 +1,12 @@
 """A student from 30 labels, beside its teacher and the own potential on the same labels.
 
-    python student.py [Cu] [Si] [Mo] [Li3PS4] [--seconds 900] [--teacher FILE --labels FILE]
+    python student.py [Cu] [Si] [Mo] [Li3PS4] [--seconds 900] [--teachers FOLDER]
 
 The labels are of cool crystals. Cu has EMT labels and a wrong EMT as its base, and is quick. The
-others start from SevenNet. With --teacher, a model that was fitted to --labels takes its place.
+others start from SevenNet. With --teachers, the tuned models and their labels are those that
+``correction.py accuracy --keep FOLDER`` left there, so the labels are from a whole data set.
+
+Target: a force error under the own potential's, near the labels and far from them.
 """
 
 import argparse
@@ -25,7 +28,7 @@ from ase_uq import GMPPotential, UncertainCalculator, read_dataset
 from ase_uq.cli import main
 from ase_uq.structures.identity import structure_keys
 
-LABELS, NEAR, IN_A_GROUP = 30, 20, 6
+LABELS, NEAR, IN_A_GROUP = 30, 40, 6
 
 
 def wrong_emt() -> LinearCombinationCalculator:
@@ -80,35 +83,41 @@ def run(name: str, arguments: argparse.Namespace) -> None:
     else:
         case = case_of(name)
         labels, near, far = case.training[:LABELS], case.held_out, case.shifted
-    labels = read_dataset(arguments.labels) if arguments.labels else labels
+    given = arguments.teachers and arguments.teachers / f"{name}.uq"
+    if given:
+        parts = (given.with_name(f"{name}-{part}.traj") for part in ("labels", "test"))
+        labels, near = map(read_dataset, parts)
     known = structure_keys(labels)
     CACHE.mkdir(exist_ok=True)
     data, output = CACHE / f"student-{name}.traj", CACHE / f"student-{name}.uq"
     ase.io.write(data, labels)
-    base = arguments.teacher or ("student:wrong_emt" if name == "Cu" else "sevennet")
+    base = given or ("student:wrong_emt" if name == "Cu" else "sevennet")
     line = ["train", data, "--base", base, "--student", "-o", output, "--force"]
     line += ["--max-seconds", arguments.seconds] if arguments.seconds else []
     wall, cpu = time.monotonic(), time.process_time()
     assert main(list(map(str, line))) == 0
     print(f"{name}: {time.monotonic() - wall:.0f} s, {time.process_time() - cpu:.0f} s of CPU")
     teacher = UncertainCalculator.load(
-        arguments.teacher or CACHE / f"student-{name}-teacher.uq",
+        given or CACHE / f"student-{name}-teacher.uq",
         calculator=wrong_emt() if name == "Cu" else None,
     )
     others = {"own": GMPPotential().fit(labels), "teacher": teacher.potential}
     student = UncertainCalculator.load(output)
     print("RMSE in meV/atom and meV/Å; then energies and forces under the student's 90% bars")
+    groups = {}
     for title, frames in ({"near": near} | far).items():
         new = [a for a, key in zip(frames, structure_keys(frames), strict=True) if key not in known]
-        compare(title, new[: NEAR if title == "near" else IN_A_GROUP], student, others)
+        groups[title] = new[: NEAR if title == "near" else IN_A_GROUP]
+        compare(title, groups[title], student, others)
+    del others["teacher"]  # it is slow
+    compare("all far", [atoms for title in far for atoms in groups[title]], student, others)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["Cu", "Si", "Mo", "Li3PS4"])
     parser.add_argument("--seconds", type=float)
-    parser.add_argument("--teacher", type=Path)
-    parser.add_argument("--labels", type=Path)
-    given = parser.parse_args()
-    for system in given.names:
-        run(system, given)
+    parser.add_argument("--teachers", type=Path)
+    parsed = parser.parse_args()
+    for system in parsed.names:
+        run(system, parsed)

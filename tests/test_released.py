@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 from ase.build import bulk, fcc111, molecule
 from ase.calculators.lj import LennardJones
 
-from ase_uq import ActiveLearner, Guard, UncertainCalculator
+from ase_uq import ActiveLearner, AseUqWarning, Guard, UncertainCalculator
 from ase_uq.dynamics import Thermostat
 from ase_uq.ibuq import IBUQDeepONet, IBUQRegressor
 from ase_uq.uncertainty.file import MODEL
@@ -78,7 +79,8 @@ def test_a_correction_that_faded_as_one_opens_without_its_size_error(kept, tmp_p
     header, arrays = MODEL.read(folder / "corrected.uq", lambda *contents: contents)
     header["potential"]["settings"]["form"], header["calibration"] = [kept, 1.0, 0.5], None
     replace(MODEL, version=2).write(tmp_path / "old.uq", header, arrays)
-    potential = UncertainCalculator.load(tmp_path / "old.uq").potential
+    with nullcontext() if kept else pytest.warns(AseUqWarning, match="Fit it again"):
+        potential = UncertainCalculator.load(tmp_path / "old.uq").potential
     for atoms in frames[:2]:  # like its labels
         parts = potential.correction.network.predict(atoms), potential.base.predict(atoms)
         before = parts[0].energy + kept * parts[1].energy
@@ -87,6 +89,11 @@ def test_a_correction_that_faded_as_one_opens_without_its_size_error(kept, tmp_p
     slabs = [fcc111("Cu", (1, 1, layers), a=3.6, vacuum=8) for layers in (32, 64)]
     thin, thick = (potential.predict(slab).energy - len(slab) * inside for slab in slabs)
     assert thin == pytest.approx(thick, abs=1e-6)
+    near, far = frames[0].copy(), molecule("CO")
+    near.pbc, far.symbols = False, "Cu2"
+    far.translate(near.positions.max(axis=0) + 10)
+    apart = potential.predict(near).energy + potential.predict(far).energy
+    assert potential.predict(near + far).energy == pytest.approx(apart, abs=1e-9)
 
 
 def test_a_file_of_format_1_that_the_second_release_saved_again_opens_as_the_first():

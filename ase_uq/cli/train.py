@@ -4,13 +4,14 @@ examples:
   ase-uq train data.extxyz -o model.uq
   ase-uq train vasp_runs/ -o model.uq --group-by time --max-seconds 600
   ase-uq train data.extxyz -o ibuq.uq --backend ibuq
-  ase-uq train few_dft/ -o corrected.uq --base chgnet
+  ase-uq train few_dft/ -o tuned.uq --base sevennet
   ase-uq train few_dft/ -o student.uq --base sevennet --student
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 import time
 import warnings
 from pathlib import Path
@@ -62,13 +63,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--base",
         type=Path,
         metavar="NAME",
-        help="correct this model: chgnet, sevennet, xtb, emt, a model file or module:function. "
+        help="start from this model: sevennet, chgnet, xtb, emt, a model file or module:function. "
+        "A pretrained network is tuned, in 10 minutes at most, and any other gets a correction. "
         "Every structure then serves both to fit and to calibrate",
     )
     parser.add_argument(
         "--student",
         action="store_true",
-        help="go on to teach a fast potential, which runs in LAMMPS, in about 15 minutes. The "
+        help="go on to teach a fast potential, which runs in LAMMPS, in 5 more minutes. The "
         "teacher is kept as NAME-teacher.uq, and is not fitted again when it is given as --base",
     )
     parser.add_argument(
@@ -77,8 +79,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(checkpoint=None, layer=None, default_tag=None)
     parser.add_argument("--device", default="cpu", help="cpu or cuda (cpu)")
     parser.add_argument("--max-steps", type=options.count, help="training budget; repeats exactly")
-    parser.add_argument("--max-seconds", type=options.positive, help="training budget in seconds")
-    parser.add_argument("--cutoff", type=options.positive, default=5.5, help="in Å (5.5)")
+    parser.add_argument("--max-seconds", type=options.positive, help="time for all the training")
+    parser.add_argument("--cutoff", type=options.positive, help="in Å (5.5)")
     parser.add_argument(
         "--hidden",
         nargs="+",
@@ -213,6 +215,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     flags += ["backend"] * (arguments.backend != "gmp")
     if not arguments.student:
         flags += ["hidden"] * bool(arguments.hidden) + ["size"] * (arguments.size != "standard")
+        flags += ["cutoff"] * bool(arguments.cutoff)
     if flags:
         raise InputError(f"--base takes no --{flags[0].replace('_', '-')}")
     options.check_output(arguments.output, arguments.force, [arguments.base])
@@ -230,9 +233,11 @@ def _correct(frames: list[Atoms], arguments: argparse.Namespace) -> None:
     calculator = _corrected(base, frames, arguments, _fit_options(arguments))
     calculator.save(arguments.output)
     results, text = describe_model(calculator)
-    ratio = calculator.potential.correction.error_ratio  # type: ignore[attr-defined]
-    text += f"\nIn cross-validation, its force error is {ratio:.2f} times that of {arguments.base}."
-    results |= {"model": str(arguments.output), "error_over_base": ratio}
+    ratio = calculator.potential.error_ratio  # type: ignore[attr-defined]
+    if not math.isnan(ratio):  # as where the base was trained on every label
+        text += f"\nIts held-out force error is {ratio:.2f} times that of {arguments.base}."
+        results["error_over_base"] = ratio
+    results["model"] = str(arguments.output)
     options.report(arguments, results, f"{text}\nSaved {arguments.output}")
 
 
@@ -240,10 +245,13 @@ def _corrected(
     base: Any, frames: list[Atoms], arguments: argparse.Namespace, fit_options: dict[str, Any]
 ) -> UncertainCalculator:
     from ase_uq import CorrectedPotential, UncertainCalculator
+    from ase_uq.potentials.training.tuner import SECONDS
     from ase_uq.uncertainty.conformal.quantile import scores_needed
 
     potential = CorrectedPotential(base, seed=arguments.seed)
     calculator = UncertainCalculator(potential, **options.bar_settings(arguments))
+    verb, default = ("tuning", SECONDS) if base.tunable() else ("correcting", None)
+    _note(f"{verb} {arguments.base} on {len(frames)} structures{_within(fit_options, default)}")
     potential.fit(frames, **fit_options)
     held = potential.held_out
     needed = scores_needed(calculator.settings.alpha)
@@ -262,7 +270,7 @@ def _teach(
     from ase_uq import UncertainCalculator
     from ase_uq.cli.info import describe_model
     from ase_uq.data.example import is_left_out
-    from ase_uq.learning.teaching.student import teach
+    from ase_uq.learning.teaching.student import SECONDS, teach
     from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
 
     frames = [atoms for atoms in frames if not is_left_out(atoms)]
@@ -278,6 +286,7 @@ def _teach(
     budget = _fit_options(arguments)
     if arguments.max_seconds:
         budget["max_seconds"] = max(started + arguments.max_seconds - time.monotonic(), 1e-3)
+    _note(f"{path} now teaches the student{_within(budget, SECONDS)}")
     try:
         grown = teach(student, teacher, frames, scores=scores_needed(alpha), **budget)
     except KeyboardInterrupt:
@@ -321,8 +330,12 @@ def _teacher(frames: list[Atoms], arguments: argparse.Namespace) -> tuple[Any, P
         budget["max_seconds"] *= TEACHER_SHARE
     teacher = _corrected(base, frames, arguments, budget)
     teacher.save(path)
-    _note(f"the teacher is saved as {path}")
     return teacher.potential, path
+
+
+def _within(budget: dict[str, Any], default: float | None) -> str:
+    seconds = budget.get("max_seconds", None if "max_steps" in budget else default)
+    return f", for up to {seconds:.0f} s" if seconds else ""
 
 
 def _note(message: str) -> None:

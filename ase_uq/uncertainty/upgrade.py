@@ -7,6 +7,7 @@ the formula for the signals whose edges can be found in it.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from itertools import compress
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 from ase.data import atomic_numbers
 
+from ase_uq.errors import AseUqWarning
 from ase_uq.potentials.base import State, Supplied
 from ase_uq.potentials.combined.fading import Fading
 from ase_uq.potentials.probes import Probes
@@ -42,6 +44,11 @@ FOLDS = 10
 ATOMS_AROUND, USUAL_ATOMS = 8, 64
 """About the weight of the atoms whose distances `Fading` averages; and the size of the labelled
 structures, where a file does not tell it."""
+STANDS_IN = (
+    "this correction of an earlier release stands in for its base, and no longer falls back on it "
+    "far from its labels, since that made energies depend on the size of the cell. Near its labels "
+    "it is as it was. Fit it again to get the base back"
+)
 _OF_A_NETWORK = {"fixed_features": True, "ignores_stress": False}
 _OF_THE_DATA = {"electronic_state": None, "level_of_theory": None}
 
@@ -130,8 +137,11 @@ def _with_local_corrections(header: dict[str, Any], arrays: Arrays) -> Arrays:
         arrays[f"{place}/fading/atom_edge"] = np.array(
             edge * max(max(sizes) / ATOMS_AROUND, 1) ** 0.5
         )
-        if settings["form"][0] != 1:  # it stands in for the base, which cannot return atom by atom
+        kept, strength, _ = settings["form"]
+        if kept != 1:  # it stands in for the base, which cannot return atom by atom
             arrays[f"{place}/fading/steepness"] = np.array(0.0)
+            if strength:
+                warnings.warn(STANDS_IN, AseUqWarning, stacklevel=2)
         if place.startswith("potential") and "probes" in (header["calibration"] or {}):
             network: Any = unpacked(settings["network"], under("network", own), Supplied())
             fading = Fading.from_arrays(under(f"{place}/fading", arrays))

@@ -27,8 +27,8 @@ from ase_uq.potentials.training.budget import check_positive
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.crossing import rows_of
 
-SECONDS, STEPS = 900.0, 10_000
-"""The default budget, and the most steps of the last fit."""
+SECONDS, STEPS = 300.0, 6000
+"""The default budget, and the most steps of its last fit. More seconds allow more steps."""
 ATOMS_PER_STEP, BATCH_ATOMS = 10, 200
 """The teacher labels at most so many atoms for each step of the last fit, and so many at a time."""
 ROUNDS = (0.08, 0.16, 0.28)
@@ -64,11 +64,14 @@ def teach(
     if held is None or (rows := rows_of(held, real)) is None:
         raise InputError("the teacher has no held-out errors for these very structures")
     seconds = max_seconds or (None if max_steps else SECONDS)
+    steps = max_steps or round(STEPS * max((seconds or 0) / SECONDS, 1))
     rng = np.random.default_rng(student.seed)
     by_row = chosen_folds(held, scores, rng)
     folds, mover = by_row[rows], cast(GMPPotential, rebuilt(student))
-    with tqdm(total=1.0, disable=None, leave=False, bar_format="{l_bar}{bar}| {elapsed}") as bar:
-        course = _Course(teacher, max_steps or STEPS, seconds, options, bar)
+    shown, layout = options.get("progress"), "{l_bar}{bar}| {elapsed}"
+    quiet = None if shown is None else not shown
+    with tqdm(desc="student", total=1.0, disable=quiet, leave=False, bar_format=layout) as bar:
+        course = _Course(teacher, steps, seconds, options, bar)
         scored = list(compress(real, folds >= 0))
         said = course.answers(scored)
         course.fit(mover, real, ROUGH, "first fit")
@@ -138,7 +141,8 @@ class _Course:
     def label(self, grower: Grower, share: float) -> None:
         """Grow structures and have them labelled, for this share of the budget."""
         seconds, started = self._begin("labelling", share), time.monotonic()
-        left, last = ATOMS_PER_STEP * self.steps * share / sum(ROUNDS), 0.0
+        most = ATOMS_PER_STEP * self.steps * share / sum(ROUNDS)
+        left, last = most, 0.0
         while left > 0 and (not seconds or not last or time.monotonic() - started + last < seconds):
             before, drawn, size = time.monotonic(), [], 0
             while size < min(BATCH_ATOMS, left):
@@ -150,7 +154,8 @@ class _Course:
                     self.grown.append(_labelled(atoms, answer, type(self.teacher).__name__))
                     self.ancestors.append(ancestor)
             left, last = left - size, time.monotonic() - before
-            self.bar.set_description(f"student: {len(self.grown)} structures labelled")
+            done = max(1 - left / most, (time.monotonic() - started) / (seconds or np.inf))
+            self._show(share * max(1 - done, 0), f"{len(self.grown)} structures labelled")
 
     def answers(self, frames: Sequence[Atoms]) -> list[Prediction]:
         return self.teacher.complete_all(frames, self.options.get("device", "cpu"))
@@ -164,12 +169,16 @@ class _Course:
 
     def _begin(self, stage: str, share: float) -> float | None:
         """Return the seconds of a stage. Time that earlier ones saved or lost is shared out."""
-        self.bar.update(self._spent - self.bar.n)
-        self.bar.set_description(f"student: {stage}")
+        self._show(0.0, stage)
         rest, self._spent = 1 - self._spent, self._spent + share
         if self.seconds is None:
             return None
         return max(self._start + self.seconds - time.monotonic(), 1e-3) * share / rest
+
+    def _show(self, to_come: float, stage: str) -> None:
+        """``to_come`` is the share of the budget that the present stage has not yet used."""
+        self.bar.n = self._spent - to_come
+        self.bar.set_description(f"student, {stage}")
 
 
 def _labelled(atoms: Atoms, answer: Prediction, teacher: str) -> Atoms:
