@@ -158,6 +158,16 @@ def test_a_base_that_is_right_is_left_alone(alloy_sets):
     assert force_mae(potential, alloy_sets[2][:5]) < 1e-9
 
 
+def test_a_placeholder_energy_sets_no_offset_and_is_not_scored(alloy_sets):
+    frames = [labelled(atoms, EMT()) for atoms in alloy_sets[0][:6]]
+    frames[0].calc.results["energy"] += 50
+    frames[0].info["config_energy_weight"] = 0
+    potential = CorrectedPotential(CalculatorPotential(EMT()), seed=SEED).fit(frames, max_steps=10)
+    truth = frames[1].get_potential_energy()
+    assert potential.predict(frames[1]).energy == pytest.approx(truth, abs=0.2)
+    assert (potential.held_out.folds >= 0).tolist() == [False] + [True] * 5
+
+
 def test_it_is_a_full_backend(corrected, alloy_sets, tmp_path):
     corrected.save(tmp_path / "corrected.uq")
     calc, (a, b) = (

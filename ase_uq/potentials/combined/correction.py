@@ -14,7 +14,7 @@ from ase import Atoms
 from ase.calculators.calculator import CalculatorError
 
 from ase_uq.data.composition import energies_by_element
-from ase_uq.data.example import ACCEPTED, Example
+from ase_uq.data.example import ACCEPTED, Example, loss_weights
 from ase_uq.data.labels import with_results
 from ase_uq.errors import AseUqWarning
 from ase_uq.potentials.base import HeldOut, Potential, Prediction
@@ -128,7 +128,10 @@ def surrounded(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sa
 def cross_validated(
     samples: Sequence[Sample], seed: int, options: Mapping[str, Any]
 ) -> tuple[float, float, float, HeldOut]:
-    """Return ``kept``, the best ``strength`` and ``error_ratio``, and their held-out errors."""
+    """Return ``kept``, the best ``strength`` and ``error_ratio``, and their held-out errors.
+
+    ``kept`` is 1: only a correction that an earlier release stored stands in for its base.
+    """
     count, frames = len(samples), [sample.label.atoms for sample in samples]
     keys = structure_keys(frames)
     distinct, which = np.unique(keys, return_inverse=True)
@@ -167,7 +170,13 @@ def cross_validated(
         np.concatenate([_or_nan(own.forces, (n, 3)) for own, n in zip(found, sizes, strict=True)]),
         np.array([_or_nan(own.stress, (6,)) for own in found]),
     )
-    return 1.0, strength, ratio, HeldOut(keys, folds, *errors, sizes)
+    scored = np.where(list(map(_has_energy, samples)), folds, -1)
+    return 1.0, strength, ratio, HeldOut(keys, scored, *errors, sizes)
+
+
+def _has_energy(sample: Sample) -> bool:
+    """Tell a true energy from the placeholder of a structure that is labelled for its forces."""
+    return bool(loss_weights(sample.label.atoms)[0])
 
 
 def _or_nan(values: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray:
@@ -185,10 +194,11 @@ def _offsets(samples: Sequence[Sample], network: GMPPotential) -> np.ndarray:
     every = np.concatenate(numbers)
     sums = np.bincount(every, np.concatenate(energies), ELEMENTS)
     means = sums / np.maximum(np.bincount(every, minlength=ELEMENTS), 1)
+    true = list(map(_has_energy, samples))
     left = [
         label.energy - base.energy - means[label.atoms.numbers].sum() for label, base, _ in samples
     ]
-    return means + energies_by_element(numbers, np.array(left))
+    return means + energies_by_element(list(compress(numbers, true)), np.array(left)[true])
 
 
 def _taught_copies(
@@ -227,7 +237,8 @@ def _residual(correction: Correction, sample: Sample) -> Prediction:
     own, label = correction.applied(sample.label.atoms, sample.base), sample.label
     forces = None if label.forces is None or own.forces is None else own.forces - label.forces
     stress = None if label.stress is None or own.stress is None else own.stress - label.stress
-    return Prediction(own.energy - label.energy, own.latents, forces, stress=stress)
+    energy = own.energy - label.energy if _has_energy(sample) else 0.0
+    return Prediction(energy, own.latents, forces, stress=stress)
 
 
 def _loss(residuals: Sequence[Prediction]) -> float:
