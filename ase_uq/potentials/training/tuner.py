@@ -25,7 +25,7 @@ from ase_uq.potentials.training.replay import variations
 from ase_uq.potentials.training.tuning import WEIGHTS, Target, fine_tune
 from ase_uq.structures.identity import structure_keys
 
-PASSES, MOST_STEPS, SECONDS = 30, 3000, 600.0
+PASSES, MOST_STEPS, SECONDS = 16, 3000, 600.0
 """The default budget: so many steps for each label, up to a limit in steps and one in time."""
 FOLDS, TRIAL_SHARE = 3, 0.4
 """A trial leaves out one fold of the labels. All trials together get this share of the steps."""
@@ -188,7 +188,9 @@ class Tuner:
         steps = self.steps and max(1, round(share * self.steps))
         budget = Budget(steps, seconds if self.seconds else None, self.options.progress)
         budget.note, rate = note, self.options.learning_rate or network.learning_rate
-        self._taken += fine_tune(network, self._batches(rows, emphasis), budget, rate, self.original)
+        self._taken += fine_tune(
+            network, self._batches(rows, emphasis), budget, rate, self.original
+        )
 
     def _batches(self, rows: Sequence[int], emphasis: Sequence[int]) -> Iterator[list[Target]]:
         draws = endless_draws(rows, emphasis, min(self.options.batch_size, len(rows)), self.rng)

@@ -16,7 +16,7 @@ READOUT, LAST = "reduce_input_to_hidden", "rescale_atomic_energy"
 
 
 class SevenNet(PairedNetwork):
-    learning_rate = 6e-3
+    learning_rate = 3e-3
     batch_sizes = {"cpu": 2500, "cuda": 30_000}  # noqa: RUF012
 
     def __init__(self, module: Any) -> None:
@@ -33,6 +33,9 @@ class SevenNet(PairedNetwork):
     def tuned(self) -> dict[str, Any]:
         # The radial basis is shared by all layers, and a step of the usual size would upset it.
         return {name: own for name, own in super().tuned().items() if "edge_embedding" not in name}
+
+    def rate_of(self, name: str) -> float:
+        return 0.05 if name.startswith("reduce_") else 1.0  # the readout's weights are that small
 
     def energies(self, batch: Batch) -> tuple[Any, Any]:
         data = {
