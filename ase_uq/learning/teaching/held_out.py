@@ -9,7 +9,7 @@ its teacher knew the label. The two parts may also cancel by chance, so the larg
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -32,6 +32,18 @@ def chosen_folds(of_teacher: HeldOut, needed: int, rng: np.random.Generator) -> 
     for place, key in enumerate(order):
         folds[keys == key] = place % count
     return folds
+
+
+def mean_error(examples: Sequence[Example], found: Mapping[int, Prediction]) -> float:
+    """Return the mean force RMSE in eV/Å on these rows, in which an atom's energy counts too."""
+    errors = []
+    for row, own in found.items():
+        label = examples[row]
+        square = ((own.energy - label.energy) / len(label.atoms)) ** 2
+        if label.forces is not None:
+            square += np.nanmean((own.forces - label.forces) ** 2)
+        errors.append(np.sqrt(square))
+    return float(np.mean(errors))
 
 
 def held_out_errors(

@@ -19,9 +19,9 @@ from ase_uq.data.example import ACCEPTED, Example
 from ase_uq.data.labels import TEACHER, training_examples, with_results
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
 from ase_uq.learning.teaching.growing import Grower
-from ase_uq.learning.teaching.held_out import chosen_folds, held_out_errors
+from ase_uq.learning.teaching.held_out import chosen_folds, held_out_errors, mean_error
 from ase_uq.potentials.base import Potential, Prediction
-from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre
+from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre, reset_limits
 from ase_uq.potentials.registry import rebuilt
 from ase_uq.potentials.training.budget import check_positive
 from ase_uq.structures.identity import structure_keys
@@ -31,11 +31,15 @@ SECONDS, STEPS = 300.0, 6000
 """The default budget, and the most steps of its last fit. More seconds allow more steps."""
 ATOMS_PER_STEP, BATCH_ATOMS = 10, 200
 """The teacher labels at most so many atoms for each step of the last fit, and so many at a time."""
-ROUNDS = (0.08, 0.16, 0.28)
+ROUNDS = (0.08, 0.15, 0.24)
 """Shares of the time for growing and labelling. A rough student is fitted before each round."""
 ROUGH, FOLDS, LAST = 0.025, 0.17, 0.2
 """Shares of the time for each of those fits, for all folds, and for the last fit. The rest is left
-for calibrating and saving."""
+for finishing, calibrating and saving."""
+FINISHES, FINISH_RATE, FINISH = (0, 3, 10), 0.003, 0.02
+"""A student ends on the real labels alone, which takes out what its teacher has wrong near them.
+Too much of that makes it forget, so held-out labels choose among these steps for each label. The
+other two are the learning rate, and the largest share of the time for one such fit."""
 
 
 def teach(
@@ -83,15 +87,23 @@ def teach(
         if not course.grown:
             raise AseUqError("the teacher gave no sound label for any structure near the data")
 
-        unseen: dict[int, Prediction] = {}
+        unseen: dict[int, dict[int, Prediction]] = {length: {} for length in FINISHES}
         for fold in range(count := folds.max() + 1):
             course.fit(student, real, FOLDS / count, "fit without some labels", folds != fold)
-            unseen |= {int(i): student.predict(real[i]) for i in np.flatnonzero(folds == fold)}
+            for length, own in unseen.items():
+                trial = cast(GMPPotential, rebuilt(student))
+                with warnings.catch_warnings(action="ignore", category=AseUqWarning):
+                    course.finish(trial, list(compress(real, folds != fold)), length)
+                own |= {int(i): trial.predict(real[i]) for i in np.flatnonzero(folds == fold)}
+        best = min(FINISHES, key=lambda length: mean_error(examples, unseen[length]))
         course.fit(student, real, LAST, "last fit", warm=True)
+        course.finish(student, real, best)
+        reset_limits(student, real + course.grown)
     keys = structure_keys(scored).tolist()
     at = np.flatnonzero(folds >= 0).tolist()
     found: dict[int, tuple[Example, Prediction, Prediction]] = {
-        key: (examples[i], unseen[i], answer) for key, i, answer in zip(keys, at, said, strict=True)
+        key: (examples[i], unseen[best][i], answer)
+        for key, i, answer in zip(keys, at, said, strict=True)
     }
     student.held_out = held_out_errors(held, by_row, found)
     return course.grown
@@ -137,6 +149,14 @@ class _Course:
                 **options,
             )
         recentre(potential, real)
+
+    def finish(self, potential: GMPPotential, real: Sequence[Atoms], length: int) -> None:
+        """Train on briefly on the real structures alone, with ``length`` steps for each."""
+        if steps := min(length * len(real), self.steps // 4):
+            budget = {"max_steps": steps, "max_seconds": self.seconds and FINISH * self.seconds}
+            options = self.options | budget | {"learning_rate": FINISH_RATE}
+            potential.fit(real, validation_fraction=0.0, warm_start=True, **options)
+            recentre(potential, real)
 
     def label(self, grower: Grower, share: float) -> None:
         """Grow structures and have them labelled, for this share of the budget."""

@@ -367,11 +367,22 @@ class GMPPotential(Potential):
 
 def recentre(potential: GMPPotential, frames: Sequence[Atoms]) -> None:
     """Refit the energy of each element to these frames, such as the real ones among its labels."""
-    cutoff = potential.descriptor.cutoff
-    structures = [Batch.of(example, cutoff) for example in training_examples(frames).values()]
+    structures = _structures(potential, frames)
     potential._adopt(
         potential.model.extended(structures, dict.fromkeys(potential.lone_elements, 0.0))
     )
+
+
+def reset_limits(potential: GMPPotential, frames: Sequence[Atoms]) -> None:
+    """Set the safety limits outside all these frames, after a last fit that saw only some."""
+    structures = _structures(potential, frames)
+    given = {atomic_numbers[symbol]: energy for symbol, energy in potential._given.items()}
+    potential._adopt(potential.model.bounded(structures).with_lone_atoms(structures, given))
+
+
+def _structures(potential: GMPPotential, frames: Sequence[Atoms]) -> list[Batch]:
+    cutoff = potential.descriptor.cutoff
+    return [Batch.of(example, cutoff) for example in training_examples(frames).values()]
 
 
 def default_descriptor(size: str, fixed: bool = False, **changes: Any) -> GMPDescriptor:
