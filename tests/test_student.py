@@ -20,6 +20,8 @@ from ase_uq.learning.teaching import cells, student
 from ase_uq.learning.teaching.growing import Grower
 from ase_uq.learning.teaching.held_out import chosen_folds, held_out_errors
 from ase_uq.potentials.base import HeldOut, Prediction
+from ase_uq.structures.identity import structure_keys
+from ase_uq.structures.neighbors import all_pairs
 
 
 def reference():
@@ -63,6 +65,22 @@ def test_one_command_gives_a_student_that_knows_more_than_its_labels(few, capsys
         assert covered >= least_coverage(results["calibration_structures"], len(frames))
     near = evaluate(calc, rattled(CRYSTAL, 10, 5)).forces.bar.mean_width
     assert near < np.linalg.norm(few[0].get_forces(), axis=1).mean()
+
+
+@pytest.mark.slow
+def test_near_its_labels_a_student_is_better_than_a_teacher_that_is_too_soft():
+    frames, test = rattled(CRYSTAL, 15, 0), rattled(CRYSTAL, 10, 1)
+    teacher = CalculatorPotential(LinearCombinationCalculator([reference()], [0.7]))
+    errors = [-0.3 * np.array([a.get_potential_energy() for a in frames])]
+    errors += [-0.3 * np.vstack([a.get_forces() for a in frames]), np.full((15, 6), np.nan)]
+    teacher.held_out = HeldOut(structure_keys(frames), np.zeros(15, int), *errors, np.full(15, 8))
+    own = GMPPotential(seed=SEED)
+    grown = student.teach(own, teacher, frames, scores=6, max_steps=200)
+    assert force_mae(own, test) < 0.5 * force_mae(teacher, test)
+    # The finish saw the real structures alone, and must not make the others count as too far out.
+    model, pairs = own.model, all_pairs(grown, own.descriptor.cutoff)
+    energies = model.forward(np.concatenate([a.numbers for a in grown]), pairs).energies
+    assert energies.max() <= model.ranges[29, 1] + 1e-9
 
 
 def test_the_teacher_outlasts_an_interruption_and_is_not_fitted_again(few, monkeypatch, capsys):
