@@ -19,23 +19,27 @@ from ase_uq.data.example import ACCEPTED, Example
 from ase_uq.data.labels import TEACHER, training_examples, with_results
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
 from ase_uq.learning.teaching.growing import Grower
-from ase_uq.learning.teaching.held_out import chosen_folds, held_out_errors
+from ase_uq.learning.teaching.held_out import chosen_folds, held_out_errors, mean_error
 from ase_uq.potentials.base import Potential, Prediction
-from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre
+from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre, reset_limits
 from ase_uq.potentials.registry import rebuilt
 from ase_uq.potentials.training.budget import check_positive
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.crossing import rows_of
 
-SECONDS, STEPS = 900.0, 10_000
-"""The default budget, and the most steps of the last fit."""
+SECONDS, STEPS = 300.0, 6000
+"""The default budget, and the most steps of its last fit. More seconds allow more steps."""
 ATOMS_PER_STEP, BATCH_ATOMS = 10, 200
 """The teacher labels at most so many atoms for each step of the last fit, and so many at a time."""
-ROUNDS = (0.08, 0.16, 0.28)
+ROUNDS = (0.08, 0.15, 0.24)
 """Shares of the time for growing and labelling. A rough student is fitted before each round."""
 ROUGH, FOLDS, LAST = 0.025, 0.17, 0.2
 """Shares of the time for each of those fits, for all folds, and for the last fit. The rest is left
-for calibrating and saving."""
+for finishing, calibrating and saving."""
+FINISHES, FINISH_RATE, FINISH = (0, 3, 10), 0.003, 0.02
+"""A student ends on the real labels alone, which takes out what its teacher has wrong near them.
+Too much of that makes it forget, so held-out labels choose among these steps for each label. The
+other two are the learning rate, and the largest share of the time for one such fit."""
 
 
 def teach(
@@ -64,11 +68,14 @@ def teach(
     if held is None or (rows := rows_of(held, real)) is None:
         raise InputError("the teacher has no held-out errors for these very structures")
     seconds = max_seconds or (None if max_steps else SECONDS)
+    steps = max_steps or round(STEPS * max((seconds or 0) / SECONDS, 1))
     rng = np.random.default_rng(student.seed)
     by_row = chosen_folds(held, scores, rng)
     folds, mover = by_row[rows], cast(GMPPotential, rebuilt(student))
-    with tqdm(total=1.0, disable=None, leave=False, bar_format="{l_bar}{bar}| {elapsed}") as bar:
-        course = _Course(teacher, max_steps or STEPS, seconds, options, bar)
+    shown, layout = options.get("progress"), "{l_bar}{bar}| {elapsed}"
+    quiet = None if shown is None else not shown
+    with tqdm(desc="student", total=1.0, disable=quiet, leave=False, bar_format=layout) as bar:
+        course = _Course(teacher, steps, seconds, options, bar)
         scored = list(compress(real, folds >= 0))
         said = course.answers(scored)
         course.fit(mover, real, ROUGH, "first fit")
@@ -80,15 +87,23 @@ def teach(
         if not course.grown:
             raise AseUqError("the teacher gave no sound label for any structure near the data")
 
-        unseen: dict[int, Prediction] = {}
+        unseen: dict[int, dict[int, Prediction]] = {length: {} for length in FINISHES}
         for fold in range(count := folds.max() + 1):
             course.fit(student, real, FOLDS / count, "fit without some labels", folds != fold)
-            unseen |= {int(i): student.predict(real[i]) for i in np.flatnonzero(folds == fold)}
+            for length, own in unseen.items():
+                trial = cast(GMPPotential, rebuilt(student))
+                with warnings.catch_warnings(action="ignore", category=AseUqWarning):
+                    course.finish(trial, list(compress(real, folds != fold)), length)
+                own |= {int(i): trial.predict(real[i]) for i in np.flatnonzero(folds == fold)}
+        best = min(FINISHES, key=lambda length: mean_error(examples, unseen[length]))
         course.fit(student, real, LAST, "last fit", warm=True)
+        course.finish(student, real, best)
+        reset_limits(student, real + course.grown)
     keys = structure_keys(scored).tolist()
     at = np.flatnonzero(folds >= 0).tolist()
     found: dict[int, tuple[Example, Prediction, Prediction]] = {
-        key: (examples[i], unseen[i], answer) for key, i, answer in zip(keys, at, said, strict=True)
+        key: (examples[i], unseen[best][i], answer)
+        for key, i, answer in zip(keys, at, said, strict=True)
     }
     student.held_out = held_out_errors(held, by_row, found)
     return course.grown
@@ -135,10 +150,19 @@ class _Course:
             )
         recentre(potential, real)
 
+    def finish(self, potential: GMPPotential, real: Sequence[Atoms], length: int) -> None:
+        """Train on briefly on the real structures alone, with ``length`` steps for each."""
+        if steps := min(length * len(real), self.steps // 4):
+            budget = {"max_steps": steps, "max_seconds": self.seconds and FINISH * self.seconds}
+            options = self.options | budget | {"learning_rate": FINISH_RATE}
+            potential.fit(real, validation_fraction=0.0, warm_start=True, **options)
+            recentre(potential, real)
+
     def label(self, grower: Grower, share: float) -> None:
         """Grow structures and have them labelled, for this share of the budget."""
         seconds, started = self._begin("labelling", share), time.monotonic()
-        left, last = ATOMS_PER_STEP * self.steps * share / sum(ROUNDS), 0.0
+        most = ATOMS_PER_STEP * self.steps * share / sum(ROUNDS)
+        left, last = most, 0.0
         while left > 0 and (not seconds or not last or time.monotonic() - started + last < seconds):
             before, drawn, size = time.monotonic(), [], 0
             while size < min(BATCH_ATOMS, left):
@@ -150,7 +174,8 @@ class _Course:
                     self.grown.append(_labelled(atoms, answer, type(self.teacher).__name__))
                     self.ancestors.append(ancestor)
             left, last = left - size, time.monotonic() - before
-            self.bar.set_description(f"student: {len(self.grown)} structures labelled")
+            done = max(1 - left / most, (time.monotonic() - started) / (seconds or np.inf))
+            self._show(share * max(1 - done, 0), f"{len(self.grown)} structures labelled")
 
     def answers(self, frames: Sequence[Atoms]) -> list[Prediction]:
         return self.teacher.complete_all(frames, self.options.get("device", "cpu"))
@@ -164,12 +189,16 @@ class _Course:
 
     def _begin(self, stage: str, share: float) -> float | None:
         """Return the seconds of a stage. Time that earlier ones saved or lost is shared out."""
-        self.bar.update(self._spent - self.bar.n)
-        self.bar.set_description(f"student: {stage}")
+        self._show(0.0, stage)
         rest, self._spent = 1 - self._spent, self._spent + share
         if self.seconds is None:
             return None
         return max(self._start + self.seconds - time.monotonic(), 1e-3) * share / rest
+
+    def _show(self, to_come: float, stage: str) -> None:
+        """``to_come`` is the share of the budget that the present stage has not yet used."""
+        self.bar.n = self._spent - to_come
+        self.bar.set_description(f"student, {stage}")
 
 
 def _labelled(atoms: Atoms, answer: Prediction, teacher: str) -> Atoms:
