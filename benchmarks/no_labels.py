@@ -65,7 +65,7 @@ def coverage(calculator: UncertainCalculator) -> None:
 
 
 def ordinary_crystals() -> list[Atoms]:
-    """Metals, semiconductors, salts and oxides, none of which was run while the scale was chosen."""
+    """Metals, semiconductors, salts and oxides, which had no part in choosing the scale."""
     elements = [bulk(symbol, cubic=True) for symbol in ("Al", "Ag", "Pt", "Li", "Nb", "Ge")]
     hexagonal = [bulk(symbol, orthorhombic=True) for symbol in ("Mg", "Ti")]
     compounds = [

@@ -20,7 +20,7 @@ def is_shipped(model: PathLike) -> bool:
 
 
 def shipped_model(name: str, supplied: Supplied) -> CalibratedModel:
-    """Return a pretrained model with its bars. Other weights than the calibrated ones are refused."""
+    """Return a pretrained model with its bars. Other weights than theirs are refused."""
     if name not in PACKAGED:
         raise InputError(
             f"bars without labels exist for {' and '.join(map(repr, PACKAGED))}, not for {name!r}. "
