@@ -73,6 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
                 directory=arguments.directory or first.with_name(f"{first.stem}-audit"),
                 executor=executor,
                 time_limit=arguments.time_limit,
+                max_atoms=arguments.max_atoms,
                 tune=not arguments.no_tuning,
                 max_steps=arguments.max_steps,
                 results=arguments.add_labels,

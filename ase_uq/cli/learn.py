@@ -16,23 +16,16 @@ To run the reference calculations yourself:
 from __future__ import annotations
 
 import argparse
-import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ase_uq.cli import labelling, md, models, options, searching
 from ase_uq.errors import InputError
-from ase_uq.learning.sizes import check_sizes
+from ase_uq.learning.sizes import BUDGET, check_sizes
 
 if TYPE_CHECKING:
     from ase_uq import ActiveLearner
-
-STAGES = {
-    "polish": "trained at length",
-    "rehearsal": "learned where the guard objected to fresh runs",
-    "check": "calibrated on fresh runs",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,9 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("directory", type=Path, help="the run folder, new or to resume")
     task = parser.add_argument_group("what to do").add_mutually_exclusive_group(required=True)
     task.add_argument("--pool", **files, help="learn from these candidate structures")
-    task.add_argument(
-        "--md", **files, help="learn in Langevin MD; each file's last frame starts a walker"
-    )
+    task.add_argument("--md", **files, help="learn in MD; each file's last frame starts a walker")
     task.add_argument("--add-labels", **files, help="take the results of proposed structures")
     task.add_argument("--relax", type=Path, metavar="PATH", help="relax this file's last frame")
     task.add_argument("--neb", **files, help="find the barrier of a band, or between two ends")
@@ -94,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--max-labels",
         type=options.count,
-        help="the budget of jobs; also for --relax and --neb (100)",
+        help="the budget of jobs (200); also for --relax and --neb (100)",
     )
     group.add_argument(
         "--bias", type=options.weight, default=0.0, help="pull towards the unknown: try 0.2 (0)"
@@ -160,8 +151,9 @@ def run(arguments: argparse.Namespace) -> None:
             fit_options=arguments.max_steps and {"max_steps": arguments.max_steps},
             calibration_share=arguments.calibration_share,
             time_limit=arguments.time_limit,
+            max_atoms=arguments.max_atoms,
             seed=arguments.seed,
-            callback=lambda row: print(_progress(row), file=sys.stderr, flush=True),
+            callback=labelling.show_round,
         )
         try:
             (searching.work if search else _work)(learner, arguments, structures)
@@ -210,7 +202,7 @@ def _work(learner: ActiveLearner, arguments: argparse.Namespace, structures: lis
             [frames[-1] for frames in structures] * arguments.walkers,
             steps=arguments.steps,
             guard=guard if any(vars(guard).values()) else None,
-            max_labels=arguments.max_labels,
+            max_labels=arguments.max_labels or BUDGET,
             audit_rate=arguments.audit_rate,
             bias=arguments.bias,
         )
@@ -221,13 +213,3 @@ def _work(learner: ActiveLearner, arguments: argparse.Namespace, structures: lis
         not learner.calculator.calibrated
     )
     options.report(arguments, results | {"model": str(learner.model_path)}, text)
-
-
-def _progress(row: dict[str, Any]) -> str:
-    parts = [f"round {row['round']}: {row['labels']} labels"]
-    if row["step"] is not None:
-        parts.append(STAGES.get(row["stage"], f"step {row['step']}"))
-    errors = [("batch_energy_mae", "meV"), ("batch_force_mae", "meV/Å")]
-    if known := [f"{1e3 * row[name]:.1f} {unit}" for name, unit in errors if row[name] is not None]:
-        parts.append(f"MAE on the new ones before training {' and '.join(known)}")
-    return ", ".join(parts)

@@ -1,8 +1,10 @@
 """Run MD that stops before the forces are wrong.
 
 A stop is a result, not an error: the exit status is 0, and the last frame is the offending one.
+With --oracle, the run labels and retrains where it would stop, and goes on.
 
 examples:
+  ase-uq md model.uq large.xyz --temperature 1800 --oracle my_dft:make --max-atoms 128
   ase-uq md model.uq start.xyz --temperature 300 --steps 100000 -o md.extxyz
   ase-uq md model.uq start.xyz --temperature 600 --tolerance 0.3
   ase-uq md model.uq warm.extxyz --thermostat nve
@@ -21,7 +23,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ase_uq.cli import models, options
+from ase_uq.cli import mending, models, options
 from ase_uq.errors import AseUqWarning, InputError
 
 if TYPE_CHECKING:
@@ -75,7 +77,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_dynamics(parser)
     parser.add_argument("--seed", type=options.seed, help="for the thermostat (0)")
-    options.add_elements(parser)
+    mending.add_arguments(parser, "OUTPUT-labels")
+    options.add_labels(parser)
     options.add_bars(parser)
     models.add_arguments(parser)
 
@@ -142,7 +145,9 @@ def make_guard(arguments: argparse.Namespace) -> Guard:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    inputs = [arguments.model, arguments.structure]
+    inputs = [arguments.model, arguments.structure, *mending.inputs(arguments)]
+    if arguments.oracle and arguments.output.suffix == ".csv":
+        raise InputError("--oracle needs a trajectory with positions, and a .csv holds none")
     options.check_output(
         arguments.output, arguments.force or arguments.resume, inputs, " or --resume"
     )
@@ -170,29 +175,83 @@ def _run(arguments: argparse.Namespace) -> None:
 
     from ase_uq.data.reading import read_structures
     from ase_uq.data.writing import unwritable_constraints
-    from ase_uq.dynamics import KINDS
+    from ase_uq.guard.trajectories import MODEL_ID, model_id
 
-    atoms = read_structures(arguments.structure, arguments.elements)[-1].copy()
-    last = _last_frame(arguments.output) if arguments.resume else None
-    first, resume = _go_on(atoms, last) if last else 0, last is not None
+    start = read_structures(arguments.structure, arguments.elements)[-1].copy()
+    calculator = models.load(arguments.model, arguments)
+    last = _frame_to_go_on_from(arguments, start, model_id(calculator))
+    atoms, first = start.copy(), int(last.info["step"]) if last else 0
     if last:
-        _keep_settings(arguments, last)
-    atoms.calc = models.load(arguments.model, arguments)
-    model_id = "#" + atoms.calc.potential.fingerprint[:12]
-    if last and last.info.get("model_id", model_id) != model_id:
-        raise InputError("cannot resume: the run was made with another model; choose a new output")
-    atoms.calc.set(**options.bar_settings(arguments))
-    if atoms.get_momenta().any() and not resume:
+        _go_on(atoms, last)
+    atoms.calc = calculator
+    calculator.set(**options.bar_settings(arguments))
+    if atoms.get_momenta().any() and not last:
         message = f"starting with the file's momenta, at {atoms.get_temperature():.0f} K"
         warnings.warn(message, AseUqWarning, stacklevel=1)
     if arguments.output.suffix.endswith("xyz") and (lost := unwritable_constraints(atoms)):
         message = f"{arguments.output} cannot hold the constraint {lost[0]}; a .traj can"
         warnings.warn(message, AseUqWarning, stacklevel=1)
-    seed, interval = arguments.seed or 0, arguments.interval or INTERVAL
+    arguments.seed, arguments.interval = arguments.seed or 0, arguments.interval or INTERVAL
     thermostat, guard = make_thermostat(arguments), make_guard(arguments)
-    dynamics = thermostat(atoms, np.random.default_rng([seed, first]))
+    dynamics = thermostat(atoms, np.random.default_rng([arguments.seed, first]))
+    conditions = _conditions(arguments, thermostat, guard, dynamics)
+    conditions[MODEL_ID] = model_id(calculator)
+    start.info = atoms.info = {k: v for k, v in (atoms.info | conditions).items() if v is not None}
+    dynamics.nsteps, steps = first, max(arguments.steps - first, 0)
+    with tqdm(total=first + steps, initial=first, unit="step", disable=None, leave=False) as bar:
+
+        def show(step: int) -> None:
+            bar.update(step - bar.n)
+
+        try:
+            if arguments.oracle:
+                results, text = mending.run_md(
+                    arguments, calculator, thermostat, guard, start, last, show
+                )
+            else:
+                dynamics.attach(lambda: show(dynamics.nsteps), interval=10)
+                results, text = _guarded(arguments, guard, dynamics, steps, append=bool(last))
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(
+                f"--resume goes on from the end of {arguments.output}"
+            ) from None
+        except (OSError, sqlite3.Error) as error:
+            raise OSError(f"cannot write {arguments.output} ({error}); see --resume") from error
+    steps = results["step"] if arguments.oracle else dynamics.nsteps
+    results |= {"time_fs": steps * dynamics.dt / units.fs, "trajectory": str(arguments.output)}
+    results["notes"] = models.notes(calculator)
+    saved = f"Saved {results['time_fs']:g} fs in {arguments.output}"
+    options.report(arguments, results, "\n".join([text, *results["notes"], saved]))
+
+
+def _guarded(
+    arguments: argparse.Namespace, guard: Guard, dynamics: Any, steps: int, append: bool
+) -> tuple[dict[str, Any], str]:
+    # The output has passed the command's own check, which knows of --force.
+    outcome = guard.run(
+        dynamics, steps, arguments.output, interval=arguments.interval, append=append, force=True
+    )
+    results = {name: getattr(outcome, name) for name in ("stopped", "step", "reason", "worst_atom")}
+    text = f"MD {outcome}."
+    if outcome.worst_atom is not None:
+        stem = arguments.output.with_suffix("")
+        files, note = mending.write_cells(arguments, dynamics.atoms.calc, outcome.atoms, stem)
+        results["to_label"] = list(map(str, files))
+        text += f"\n{note}" + " Then --resume takes the retrained model." * bool(files)
+    return results, text
+
+
+def _conditions(
+    arguments: argparse.Namespace, thermostat: Thermostat, guard: Guard, dynamics: Any
+) -> dict[str, Any]:
+    """Return the `SETTINGS` of a run, with None for those not in use."""
+    from ase import units
+
+    from ase_uq.dynamics import KINDS
+
+    atoms = dynamics.atoms
     has_bath = thermostat.kind != "nve"
-    conditions = {
+    return {
         "thermostat": thermostat.kind or KINDS[0],
         "timestep_fs": round(dynamics.dt / units.fs, 9),
         "thermostat_K": thermostat.temperature if has_bath else None,
@@ -206,32 +265,9 @@ def _run(arguments: argparse.Namespace) -> None:
         "guard_max_uncertainty": guard.max_uncertainty,
         "guard_max_force_bar": guard.max_force_uncertainty,
         "guard_max_novelty": guard.max_novelty,
-        "frame_interval": interval,
-        "thermostat_seed": seed,
-        "model_id": model_id,
+        "frame_interval": arguments.interval,
+        "thermostat_seed": arguments.seed,
     }
-    atoms.info = {k: v for k, v in (atoms.info | conditions).items() if v is not None}
-    dynamics.nsteps, steps = first, max(arguments.steps - first, 0)
-    with tqdm(total=first + steps, initial=first, unit="step", disable=None, leave=False) as bar:
-        dynamics.attach(lambda: bar.update(dynamics.nsteps - bar.n), interval=10)
-        try:
-            # The output has passed the command's own check, which knows of --force.
-            outcome = guard.run(
-                dynamics, steps, arguments.output, interval=interval, append=resume, force=True
-            )
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(
-                f"--resume goes on from the end of {arguments.output}"
-            ) from None
-        except (OSError, sqlite3.Error) as error:
-            raise OSError(f"cannot write {arguments.output} ({error}); see --resume") from error
-    results: dict[str, Any] = {
-        name: getattr(outcome, name) for name in ("stopped", "step", "reason", "worst_atom")
-    }
-    results |= {"time_fs": dynamics.get_time() / units.fs, "trajectory": str(arguments.output)}
-    results["notes"] = models.notes(atoms.calc)
-    saved = f"Saved {results['time_fs']:g} fs in {arguments.output}"
-    options.report(arguments, results, "\n".join([f"MD {outcome}.", *results["notes"], saved]))
 
 
 def _stated_settings(frame: Atoms) -> dict[str, Any]:
@@ -263,6 +299,26 @@ def _as_text(value: Any) -> str | None:
     return f"{value:.8g}" if isinstance(value, float) else str(value)
 
 
+def _frame_to_go_on_from(arguments: argparse.Namespace, start: Atoms, model: str) -> Atoms | None:
+    """Return the output's last frame, and put its settings in the arguments.
+
+    The frame that stopped the run gives way, if another model or an oracle can get past it.
+    """
+    from ase_uq.data.writing import drop_last_frame
+    from ase_uq.guard.trajectories import MODEL_ID
+
+    if not arguments.resume or (last := _last_frame(arguments.output)) is None:
+        return None
+    if "step" not in last.info or list(last.numbers) != list(start.numbers):
+        raise InputError("cannot resume: the output is no md run of these atoms")
+    _keep_settings(arguments, last)
+    can_pass = arguments.oracle or last.info.get(MODEL_ID, model) != model
+    if can_pass and not last.info.get("trusted", True):
+        drop_last_frame(arguments.output)
+        return _last_frame(arguments.output)
+    return last
+
+
 def _last_frame(trajectory: Path) -> Atoms | None:
     from ase_uq.data.reading import stream_structures
     from ase_uq.data.writing import drop_torn_frame
@@ -279,11 +335,8 @@ def _last_frame(trajectory: Path) -> Atoms | None:
     return deque(stream_structures([trajectory]), maxlen=1)[0]
 
 
-def _go_on(atoms: Atoms, last: Atoms) -> int:
-    """Move the atoms to the last frame of their trajectory, and return its step."""
-    if "step" not in last.info or list(last.numbers) != list(atoms.numbers):
-        raise InputError("cannot resume: the output is no md run of these atoms")
+def _go_on(atoms: Atoms, last: Atoms) -> None:
+    """Move the atoms to the last frame of their trajectory."""
     atoms.positions, atoms.cell = last.positions, last.cell
     atoms.constraints = atoms.constraints or last.constraints
     atoms.set_momenta(last.get_momenta(), apply_constraint=False)
-    return int(last.info["step"])

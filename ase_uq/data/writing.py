@@ -205,3 +205,25 @@ def drop_torn_frame(path: Path) -> None:
         os.truncate(path, len(rows + ending))
     elif path.suffix.endswith("xyz") and (whole := before_torn_frame(path)):
         os.truncate(path, whole.size)
+
+
+def drop_last_frame(path: Path) -> None:
+    """Take the last frame out of what `frame_writer` wrote. A file with no other is deleted."""
+    from ase.db import connect
+
+    if path.suffix == ".db":
+        database = connect(path, use_lock_file=False)
+        database.delete([next(database.select(sort="-id", limit=1)).id])
+        left = database.count()
+    elif path.suffix == ".traj":
+        with replacing(path) as scratch, Trajectory(path) as old, Trajectory(scratch, "w") as new:
+            for index in range(left := len(old) - 1):
+                new.write(old[index])
+    else:
+        with path.open("rb") as stream:
+            left = size = 0
+            for line in stream:
+                left, size = size, size + sum(map(len, [line, *islice(stream, int(line) + 1)]))
+        os.truncate(path, left)
+    if not left:
+        path.unlink()

@@ -13,7 +13,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import naming
 from ase_uq.data.writing import check_writable, drop_torn_frame, frame_writer
 from ase_uq.errors import InputError
-from ase_uq.guard.limits import WORDS, Objection, Outcome, objection
+from ase_uq.guard.limits import WORDS, Objection, Outcome, model_of, objection
 from ase_uq.guard.observer import Observer, moving_images
 from ase_uq.guard.pilots import run_maximum
 from ase_uq.guard.tolerance import FORCE_TOLERANCE, PRESSURE_TOLERANCE
@@ -194,10 +194,10 @@ class Guard:
 
     def objection(self, atoms: Atoms) -> Objection | None:
         """Return why this structure is not trusted and its worst atom, or None if it is."""
-        return objection(atoms, self.limits(atoms.calc))
+        return objection(atoms, self.limits(model_of(atoms)))
 
     def _check_bars_exist(self, dynamics: Any) -> None:
         for atoms in moving_images(dynamics):
-            atoms.calc.model.require_calibration()
+            model_of(atoms).model.require_calibration()
             for name in self.given_limits:
-                atoms.calc.get_property(name, atoms)
+                model_of(atoms).get_property(name, atoms)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms, units
 
-from ase_uq.errors import AseUqError
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.errors import AseUqError, InputError
 from ase_uq.guard.causes import (
     BETTER_MODEL,
     FIXED_CELL,
@@ -21,6 +22,7 @@ from ase_uq.guard.causes import (
     unfamiliar_cell,
 )
 from ase_uq.guard.tolerance import FORCE_TOLERANCE, TAIL, force_errors, pressure_error
+from ase_uq.potentials.pretrained.hooks import parts
 from ase_uq.uncertainty.bars import Bars
 from ase_uq.uncertainty.model import CalibratedModel
 
@@ -84,9 +86,26 @@ class UncertaintyExceeded(AseUqError, RuntimeError):
         self.outcome = outcome
 
 
+def model_of(atoms: Atoms) -> UncertainCalculator:
+    """Return the atoms' calculator, or the one with bars under a bias or a restraint."""
+
+    def inside(calculator: Any) -> list[UncertainCalculator]:
+        if isinstance(calculator, UncertainCalculator):
+            return [calculator]
+        wrapped = [getattr(calculator, "calc", None), *parts(calculator)]  # as in ASE's Plumed
+        return [own for part in wrapped if part is not None for own in inside(part)]
+
+    if len(found := inside(atoms.calc)) != 1:
+        has = f", which holds {len(found)}" * bool(found)
+        raise InputError(
+            f"a guard needs an UncertainCalculator, not {type(atoms.calc).__name__}{has}"
+        )
+    return found[0]
+
+
 def objection(atoms: Atoms, limits: Limits) -> Objection | None:
     """Return what its calculator has against a structure, or None if it is trusted."""
-    results, momenta = atoms.calc.results_of(atoms), atoms.arrays.get("momenta")
+    results, momenta = model_of(atoms).results_of(atoms), atoms.arrays.get("momenta")
     known, bars = results.values[0], results.bars
     for name, values in (("forces", known.get("forces")), ("momenta", momenta)):
         if values is not None and not math.isfinite(np.vdot(values, values)):

@@ -19,6 +19,7 @@ from ase_uq.guard.limits import (
     UncertaintyExceeded,
     exceeded,
     measured,
+    model_of,
     objection,
     too_rough,
 )
@@ -53,7 +54,7 @@ class CellLimits:
 
     def now(self) -> Limits:
         if self._has_barostat or self._atoms.cell.array.tobytes() != self._start:
-            return self._guard.cell_limits(self._atoms.calc)
+            return self._guard.cell_limits(model_of(self._atoms))
         return {}
 
 
@@ -137,7 +138,7 @@ class Observer:
                     worst = found if found.atom == gross.atom else gross
                     raise UncertaintyExceeded(self._stop(index, worst, first))
                 trusted = False
-        self._latest = [atoms.calc.deferred_snapshot(atoms) for atoms in self.images]
+        self._latest = [model_of(atoms).deferred_snapshot(atoms) for atoms in self.images]
         self.latest_step = self._step
         if trusted:
             self._trusted, self.trusted_step = self._latest, self._step
@@ -162,21 +163,21 @@ class Observer:
 
     def _check_the_models(self) -> None:
         for atoms, cell in zip(self.images, self._cells, strict=True):
-            if exceeded(atoms.calc.results_of(atoms).bars, {}):  # an unknown element says more
+            if exceeded(model_of(atoms).results_of(atoms).bars, {}):  # an unknown element says more
                 continue
-            if found := too_rough(atoms.calc.model, {**self._limits(atoms), **cell.now()}):
-                start = _stamped(atoms.calc.snapshot(atoms), self._step, False)
+            if found := too_rough(model_of(atoms).model, {**self._limits(atoms), **cell.now()}):
+                start = _stamped(model_of(atoms).snapshot(atoms), self._step, False)
                 stop = Outcome(True, self._step, found.cause, start, None, advice=found.advice)
                 raise UncertaintyExceeded(stop)
 
     def _limits(self, atoms: Atoms) -> Limits:
-        limits = dict(self._guard.limits(atoms.calc))
+        limits = dict(self._guard.limits(model_of(atoms)))
         if isinstance(self.dynamics.atoms, UnitCellFilter | StrainFilter):
-            limits |= self._guard.cell_limits(atoms.calc)
+            limits |= self._guard.cell_limits(model_of(atoms))
         return limits
 
     def _gross_limits(self, atoms: Atoms) -> Limits:
-        limits, bars = self._limits(atoms), atoms.calc.results_of(atoms).bars
+        limits, bars = self._limits(atoms), model_of(atoms).results_of(atoms).bars
         starts = {name: measured(bars, name).max() for name in limits}
         wide = {name: max(GROSS * limits[name], WORSE * starts[name]) for name in limits}
         return {**wide, **self._guard.given_limits}
@@ -192,9 +193,9 @@ class Observer:
         atoms, advice = self.images[image], [found.advice]
         cause = f"in moving image {image + 1}, " * (len(self.images) > 1) + found.cause
         if first and not self._going_on:
-            to_do = remedy(atoms.calc.results_of(atoms).bars)
+            to_do = remedy(model_of(atoms).results_of(atoms).bars)
             advice.append(f"This is the starting structure, before any step: {to_do}")
-        offender = _stamped(atoms.calc.snapshot(atoms), self._step, False)
+        offender = _stamped(model_of(atoms).snapshot(atoms), self._step, False)
         ends = offender, self._last_trusted(image), found.atom
         return Outcome(True, self._step, cause, *ends, advice=". ".join(filter(None, advice)))
 
@@ -223,10 +224,7 @@ def moving_images(dynamics: Any) -> list[Atoms]:
         target = target.atoms
     images = [target] if isinstance(target, Atoms) else list(target.images[1:-1])
     for atoms in images:
-        if not isinstance(atoms.calc, UncertainCalculator):
-            raise InputError(
-                f"a guard needs an UncertainCalculator, not {type(atoms.calc).__name__}"
-            )
+        model_of(atoms)
     return images
 
 

@@ -13,11 +13,19 @@ from pathlib import Path
 import numpy as np
 from ase import Atoms
 
+from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.formats import stream_frames
 from ase_uq.data.keys import label_keys
 from ase_uq.data.labels import attached_results, is_prediction
 from ase_uq.data.writing import before_torn_frame
 from ase_uq.errors import InputError
+
+MODEL_ID = "model_id"
+"""The key of ``info`` by which a frame says which model made it."""
+
+
+def model_id(calculator: UncertainCalculator) -> str:
+    return "#" + calculator.potential.fingerprint[:12]
 
 
 def check_is_trajectory(path: Path) -> None:

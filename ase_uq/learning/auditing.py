@@ -28,11 +28,13 @@ from ase_uq.learning.labelling.oracles import Oracle, as_oracle
 from ase_uq.learning.run import becomes_a_base, learning_form
 from ase_uq.learning.same_oracle import same_oracle
 from ase_uq.learning.sampling import manual
+from ase_uq.learning.sampling.places import is_too_large, random_cell
 from ase_uq.learning.signature import Signature
-from ase_uq.learning.sizes import check_sizes
+from ase_uq.learning.sizes import check_max_atoms, check_sizes
 from ase_uq.learning.storage.folder import CALIBRATION, RunFolder
 from ase_uq.learning.storage.records import Plan, Record
 from ase_uq.storage.files import PathLike, free_name
+from ase_uq.structures.cutting.cutter import CORE
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import charge_and_spin, check_geometry
 from ase_uq.structures.identity import structure_keys
@@ -66,9 +68,14 @@ class Audit:
     def promise(self) -> bool:
         """Whether the new bars are a promise for the frames of this run.
 
-        The frames without a label may be the odd ones, so the rest are no random sample.
+        The frames without a label may be the odd ones, so the rest are no random sample. Nor are
+        cut cells the run's own frames.
         """
-        return self.calculator is not None and not self.missing
+        return self.calculator is not None and not self.missing and not self._is_cut
+
+    @property
+    def _is_cut(self) -> bool:
+        return any(CORE in atoms.info for atoms in self.labelled)
 
     def __str__(self) -> str:
         parts = [] if self.evaluation is None else [self.evaluation.summary()]
@@ -79,6 +86,11 @@ class Audit:
             )
         if self.promise:
             parts.append("The new bars are a promise for the frames of this run.")
+        elif self.calculator is not None and not self.missing:
+            parts.append(
+                "The labels are of small cells that were cut from the frames. So the new bars are "
+                "an estimate, and speak for the run's forces more than for its energies."
+            )
         elif self.calculator is not None:
             drawn = self.missing + len(self.labelled)
             parts.append(
@@ -103,6 +115,7 @@ def audit(
     directory: PathLike | None = None,
     executor: Executor | None = None,
     time_limit: float | None = None,
+    max_atoms: int | None = None,
     accept_labels: bool = False,
     tune: bool = True,
     max_steps: int | None = None,
@@ -127,6 +140,8 @@ def audit(
     directory
         Keeps the labels; the same call resumes, and runs failed jobs again. The default is
         ``ase-uq-audit``, with a number for each other run, seed or oracle.
+    max_atoms
+        Of a larger frame, a small cell around a random atom is labelled. That gives an estimate.
     accept_labels
         Use labels that look as if they cannot be right, instead of refusing them.
     tune, max_steps
@@ -139,6 +154,7 @@ def audit(
     if not isinstance(calc, UncertainCalculator):
         raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
     check_sizes(labels=labels, max_steps=max_steps)
+    check_max_atoms(max_atoms)
     require_scores(labels, calc.settings.alpha, "labels")
     tune = tune and bool(calc.calibration.shipped_for) and becomes_a_base(calc.potential)
     if max_steps and not tune:
@@ -148,6 +164,10 @@ def audit(
         raise InputError(f"audit takes no {min(reading)}, unless it reads results")
     labeller = Labeller(as_oracle(oracle), executor, time_limit)
     sample, draw = _sample(calc, frames, labels, seed)
+    if any(is_too_large(atoms, max_atoms) for atoms in sample):
+        draw["max_atoms"] = max_atoms
+        places = (np.random.default_rng([seed, atoms.info["frame"]]) for atoms in sample)
+        sample = [random_cell(own, max_atoms, rng) for own, rng in zip(sample, places, strict=True)]
     _check_sample(calc, sample, tune)
     folder = _default_folder(draw, labeller) if directory is None else RunFolder(directory)
     if results is not None and not folder.started:
@@ -155,6 +175,10 @@ def audit(
     if folder.started and "audit" not in folder.settings:
         raise RunFolderError(f"{folder.path} holds a learning run; give the audit a new folder")
     with folder.open(), ExitStack() as stack:
+        if folder.started and folder.settings["audit"].get("max_atoms") != draw.get("max_atoms"):
+            raise RunFolderError(
+                f"{folder.path} was begun with another max_atoms; use a new folder"
+            )
         folder.agree("audit", draw)
         stack.enter_context(same_oracle(folder, labeller))
         if plan := folder.open_plan():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -26,11 +26,14 @@ from ase_uq.learning.sampling import manual
 from ase_uq.learning.sampling.bias import differentiable
 from ase_uq.learning.sampling.campaign import Campaign
 from ase_uq.learning.sampling.dynamics import OnTheFly, stored_guard
+from ase_uq.learning.sampling.places import check_can_be_labelled
 from ase_uq.learning.sampling.pool import Pool
+from ase_uq.learning.sampling.rounds import Planner
 from ase_uq.learning.sampling.selection import STRATEGIES
+from ase_uq.learning.sampling.tracks import WalkerFiles
 from ase_uq.learning.searching.band import Band, Pathway
 from ase_uq.learning.searching.relaxation import Relaxation, Relaxed
-from ase_uq.learning.sizes import MOST, check_sizes
+from ase_uq.learning.sizes import BUDGET, MOST, check_max_atoms, check_sizes
 from ase_uq.learning.start import check_fit_options, start, why_it_cannot_learn
 from ase_uq.learning.storage import history
 from ase_uq.learning.storage.folder import TRAINING, RunFolder
@@ -39,7 +42,6 @@ from ase_uq.learning.summary import Summary, of_md
 from ase_uq.potentials.base import Supplied
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.electronic_state import check_one_state
-from ase_uq.structures.geometry import check_geometry
 
 DEFAULTS = {"fit_options": {}, "calibration_share": 0.25, "seed": 0}
 LEARNING_TOLERANCE = 0.7
@@ -74,11 +76,17 @@ class ActiveLearner:
         The share of labels (0.25) that are random draws for calibration, never trained on.
     time_limit
         Seconds after which a job is killed and recorded as failed.
+    max_atoms
+        The most atoms that the oracle gets. Of a larger structure, it gets a small cell around the
+        atom in question. The folder remembers this, until you give another.
     seed
         For the random draws and thermostats (0).
     callback
         Called with each round's row of `history`.
     """
+
+    _needs_data = True
+    """Whether a model must come with its labelled structures, so that it does not forget them."""
 
     def __init__(
         self,
@@ -92,6 +100,7 @@ class ActiveLearner:
         fit_options: Mapping[str, Any] | None = None,
         calibration_share: float | None = None,
         time_limit: float | None = None,
+        max_atoms: int | None = None,
         seed: int | None = None,
         callback: Callable[[dict[str, Any]], None] | None = None,
     ) -> None:
@@ -99,6 +108,7 @@ class ActiveLearner:
             raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
         if not 0 <= (calibration_share or 0) < 1:
             raise InputError(f"calibration_share must be in [0, 1), not {calibration_share}")
+        check_max_atoms(max_atoms)
         self._labeller = Labeller(as_oracle(oracle), executor, time_limit)
         self._folder, self._callback = RunFolder(directory), callback
         supplied = calc.potential.supplied() if calc else Supplied()
@@ -108,10 +118,14 @@ class ActiveLearner:
         settings = {
             "fit_options": fit_options,
             "calibration_share": calibration_share,
+            "max_atoms": max_atoms,
             "seed": seed,
         }
-        self._start = partial(start, self._folder, calc, training, calibration, settings, DEFAULTS)
-        bare = oracle is not None and training is None and calibration is None
+        data = training, calibration
+        self._start = partial(
+            start, self._folder, calc, *data, settings, DEFAULTS, self._needs_data
+        )
+        bare = oracle is not None and training is None and calibration is None and self._needs_data
         self._obstacle = why_it_cannot_learn(calc) if calc and bare else None
         self._given = calc
         if not self._obstacle:
@@ -205,7 +219,7 @@ class ActiveLearner:
         *,
         steps: int,
         guard: Guard | None = None,
-        max_labels: int | None = None,
+        max_labels: int | None = BUDGET,
         audit_rate: float = 0.0,
         interval: int = 10,
         bias: float = 0.0,
@@ -215,10 +229,10 @@ class ActiveLearner:
         ``make_dynamics(atoms)`` is called anew after each stop, and gives any ASE dynamics.
         ``atoms`` is one start or several, which are not changed. The default guard has a
         tolerance of 0.7 eV/Å, and a resumed run keeps its own limits.
-        ``max_labels`` counts all jobs. Up to 29 are kept for the end, when the final model is run
-        afresh, tested and calibrated. ``bias`` (0.2, say) is the size of a force towards what the
-        model does not know, relative to the true forces. A share ``audit_rate`` of the trusted
-        steps is labelled too, to measure the coverage and adjust α.
+        ``max_labels`` counts all jobs, and None is no limit. Up to 29 are kept for the end, when the
+        final model is run afresh, tested and calibrated. ``bias`` (0.2, say) is the size of a
+        force towards what the model does not know, relative to the true forces. A share
+        ``audit_rate`` of the trusted steps is labelled too, to measure the coverage and adjust α.
         Every ``interval``-th trusted frame goes to ``walker-N.extxyz`` in the folder.
         """
         check_sizes(steps=steps, interval=interval, max_labels=max_labels)
@@ -230,27 +244,20 @@ class ActiveLearner:
         self._check_it_can_learn()
         given = [atoms] if isinstance(atoms, Atoms) else atoms
         starts = as_frames(_at_most(given, MOST["walkers"], "walkers"), "starting")
-        for index, first in enumerate(starts):
-            with naming(f"starting frame {index}"):
-                check_geometry(first)
+        self._check_starts(starts)
         potential = self._run.model.potential
-        if potential.geometry_only:
-            check_one_state(potential.electronic_state, starting=starts)
         if bias:
             differentiable(potential)
         if guard is None:
             stored = self._folder.settings.get("md")
             guard = stored_guard(stored) if stored else Guard(tolerance=LEARNING_TOLERANCE)
-        md = OnTheFly(self._run, make_dynamics, starts, steps, guard, audit_rate, interval, bias)
+        track = WalkerFiles(self.directory, interval)
+        md = OnTheFly(self._run, make_dynamics, starts, steps, guard, track, audit_rate, bias)
         campaign = Campaign(md, max_labels)
         with self._working("md"):
             md.agree(md.settings())
             kept = self.model_path
-            while plan := self._folder.open_plan() or campaign.begin_round():
-                assert isinstance(plan, MDPlan)  # `_working` has refused any other
-                before = self.model_path
-                self._label(plan)
-                campaign.finish_round(plan)
+            for before in self._rounds(campaign):
                 if before not in (kept, self.model_path):
                     before.unlink()  # hundreds of them would fill the disk
             return self._summary(**of_md(campaign))
@@ -347,6 +354,22 @@ class ActiveLearner:
             return self._summary(
                 f"added {added} labels, and {waiting} proposed structures have none"
             )
+
+    def _check_starts(self, starts: Sequence[Atoms]) -> None:
+        for index, first in enumerate(starts):
+            with naming(f"starting frame {index}"):
+                check_can_be_labelled(first, self._run.max_atoms)
+        if (potential := self._run.model.potential).geometry_only:
+            check_one_state(potential.electronic_state, starting=starts)
+
+    def _rounds(self, planner: Planner) -> Iterator[Path]:
+        """Run the rounds of MD, an open one first. After each, yield the model that it began with."""
+        while plan := self._folder.open_plan() or planner.begin_round():
+            assert isinstance(plan, MDPlan)  # `_working` has refused any other
+            before = self.model_path
+            self._label(plan)
+            planner.finish_round(plan)
+            yield before
 
     def _search(self, search: Any, max_labels: int | None) -> Any:
         check_sizes(max_labels=max_labels)

@@ -18,10 +18,11 @@ from ase_uq.data.labels import accepted, as_example, as_examples
 from ase_uq.errors import AseUqError, NearCopiesWarning, TeacherWarning
 from ase_uq.learning.labelling.outliers import Doubts
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
-from ase_uq.learning.storage.records import AmendPlan, Plan, Record, Retraining
+from ase_uq.learning.storage.records import AmendPlan, MDPlan, Plan, Record, Retraining
 from ase_uq.potentials.base import Potential, Supplied, Trainable
 from ase_uq.potentials.combined.corrected import CorrectedPotential
 from ase_uq.potentials.registry import rebuilt
+from ase_uq.structures.cutting.cutter import CORE
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.calibrating import first_copies
 from ase_uq.uncertainty.conformal.quantile import scores_needed
@@ -86,6 +87,11 @@ class Run:
         """The fewest calibration structures that give a bar."""
         return scores_needed(self.settings["alpha"])
 
+    @property
+    def max_atoms(self) -> int | None:
+        """The most atoms that the oracle gets."""
+        return self.settings.get("max_atoms")
+
     @cached_property
     def initial_keys(self) -> np.ndarray:
         """`structure_keys` of all that the run began with, or that its first model had seen."""
@@ -112,8 +118,8 @@ class Run:
         return self._last_retraining.retired if self._last_retraining else []
 
     @property
-    def _absorbed(self) -> list[int]:
-        return self._last_retraining.absorbed if self._last_retraining else []
+    def _learned(self) -> list[int]:
+        return self._last_retraining.learned if self._last_retraining else []
 
     @property
     def _last_retraining(self) -> Retraining | None:
@@ -121,10 +127,11 @@ class Run:
         return next(filter(None, latest_first), None)
 
     def training(self, retired: Sequence[int] | None = None) -> list[Atoms]:
-        """Return the training set. It takes in the bought structures that have ``retired``."""
-        taken = set(self._absorbed if retired is None else retired)
+        """Return the training set. It takes in the calibration structures that have ``retired``."""
+        taken, first = set(self._learned if retired is None else retired), self.folder.initial
+        spare = [first[CALIBRATION][job] for job in sorted(taken) if job < 0]
         jobs = (j for j in self.usable if j.role == TRAINING or j.number in taken)
-        return self.folder.initial[TRAINING] + [job.atoms for job in jobs]
+        return first[TRAINING] + spare + [job.atoms for job in jobs]
 
     def reference(self) -> TrainingLatents | None:
         """Return what the latest model measures distances from, or None if there is no model."""
@@ -169,6 +176,7 @@ class Run:
     def calibration(self, grouping: Grouping | None, retire: Collection[int] = ()) -> list[Atoms]:
         """Return the structures to calibrate on."""
         frames = {job: a for job, a in self.calibration_by_job().items() if job not in retire}
+        frames = _in_runs(frames, self._last_check())
         novel = {job for job, atoms in frames.items() if grouping and grouping(atoms) == NOVEL}
         if sum(job > 0 for job in novel) >= self.needed:
             # The first set's few novel structures are milder than the pool's, and would bias it.
@@ -185,7 +193,8 @@ class Run:
     ) -> Record:
         """Retrain and recalibrate on the labels that no model has used. Pass the result to `close`.
 
-        The jobs in ``retire`` calibrate no more. ``neighbors`` replaces that setting of the model.
+        If it trains, the jobs in ``retire`` go from calibration to training. ``neighbors`` replaces
+        that setting of the model.
         ``effort`` is ``"brief"``, ``"usual"`` or ``"full"``, which trains even with no new label.
         ``guard_factor`` goes to the calibration.
         """
@@ -197,11 +206,11 @@ class Run:
         self.doubts.examine(None if untuned else model, unused)
         fresh = [job for job in self.usable if job.number not in used]
         added = [job.atoms for job in fresh if job.role == TRAINING]
-        errors, retired = _errors(model, added), sorted({*self.retired, *retire})
-        trains = bool(added) or effort == "full"
-        absorbed = retired if trains else self._absorbed
-        training, grouping = self.training(absorbed), self.grouping()
-        calibration = self.calibration(grouping, retire)
+        errors, trains = _errors(model, added), bool(added) or effort == "full"
+        retired = sorted({*self.retired, *(retire if trains else ())})
+        learned = retired if trains else self._learned
+        training, grouping = self.training(learned), self.grouping()
+        calibration = self.calibration(grouping, retired)
         path = folder.round_path(plan.round) / "model.uq"
         drops_labels = isinstance(plan, AmendPlan) and plan.dropped is not None
         # Two more than the scores serve as the reference, where there is no training set.
@@ -216,7 +225,7 @@ class Run:
             training, calibration = accepted(training), accepted(calibration)
             try:
                 if trains:
-                    self._retrain(improved.potential, training, len(added), effort, drops_labels)
+                    self._retrain(improved.potential, training, added, effort, drops_labels)
                 self._calibrate(improved, training, calibration, grouping)
             except AseUqError:
                 path.with_name(TRAINING_FAILED).touch()
@@ -233,9 +242,15 @@ class Run:
             batch_energy_mae=errors[0],
             batch_force_mae=errors[1],
             retired=retired,
-            absorbed=absorbed,
+            learned=learned,
         )
         return Record(plan=plan, labelled=[job.number for job in fresh], retraining=retraining)
+
+    def calibrate_alone(self, plan: Plan, frames: Sequence[Atoms]) -> None:
+        """Make the round's model the present one, calibrated on just these frames."""
+        with warnings.catch_warnings(action="ignore", category=NearCopiesWarning):
+            model = UncertainCalculator.of(self.model.model.calibrated_on(frames))
+        model.save(self.folder.round_path(plan.round) / "model.uq")
 
     def close(self, record: Record) -> None:
         """Finish a round: add where the run now stands to its record, and write that."""
@@ -254,22 +269,39 @@ class Run:
         folder.finish(record)
         self.callback(record)
 
+    def _last_check(self) -> range:
+        """Return the jobs of the latest fresh runs, unless MD has gone on since."""
+        plans = [own for own in (*self.folder.plans, self.folder.open_plan()) if own]
+        last = next((own for own in reversed(plans) if isinstance(own, MDPlan)), None)
+        return last.job_numbers if last and last.stage == "check" else range(0)
+
     def _retrain(
-        self, potential: Potential, training: list[Atoms], added: int, effort: str, spoilt: bool
+        self,
+        potential: Potential,
+        training: list[Atoms],
+        added: list[Atoms],
+        effort: str,
+        spoilt: bool,
     ) -> None:
-        initial, count = len(self.folder.initial[TRAINING]), len(training)
-        before = len(self.training()) - added
+        count, before = len(training), len(self.training()) - len(added)
+        initial = int(np.isin(structure_keys(training), self.initial_keys).sum())
+        initial *= bool(self.folder.initial[TRAINING])
         doubled = count.bit_length() > before.bit_length() and count <= LAST_RESTART
         if potential.tunable():  # it has no input scaling to fit, and its base is always at hand
             restart = spoilt
         else:
-            restart = not initial and (doubled or effort == "full")
+            restart = not (initial or self._first.potential.trained) and (
+                doubled or effort == "full"
+            )
             restart |= not potential.trained or (spoilt and not self._first.potential.needs_offsets)
         # Without an older set to balance, it is the last few labels that need the emphasis.
-        new = range(initial or max(0, count - max(added, 8) * (effort != "full")), count)
+        new = range(initial or max(0, count - max(len(added), 8) * (effort != "full")), count)
         options = self.settings["fit_options"]
         if effort == "brief" and not options.keys() & {"max_steps", "max_seconds"}:
-            options = {**(potential.brief_retraining if not restart else {}), **options}
+            # A cut cell is dear, and holds much that is new.
+            cells = max(sum(CORE in atoms.info for atoms in added), 1)
+            brief = {name: cells * own for name, own in potential.brief_retraining.items()}
+            options = {**(brief if not restart or cells > 1 else {}), **options}
         potential.retrain(training, new, restart=restart, **options)
 
     def _calibrate(
@@ -289,6 +321,16 @@ class Run:
                 # The summary says this once, instead of every round.
                 warnings.simplefilter("ignore", TeacherWarning)
                 model.calibrate(calibration, training or None, grouping=grouping)
+
+
+def _in_runs(frames: dict[int, Atoms], fresh: range) -> dict[int, Atoms]:
+    """Beside the frames of ``fresh`` runs, all earlier ones count as one more run."""
+    if not fresh:
+        return frames
+    earlier = {job: accepted([atoms])[0] for job, atoms in frames.items() if job not in fresh}
+    for atoms in earlier.values():
+        atoms.info["run"] = -1
+    return frames | earlier
 
 
 def _errors(

@@ -42,6 +42,7 @@ def start(
     calibration: Iterable[Atoms] | None,
     settings: dict[str, Any],
     defaults: dict[str, Any],
+    needs_data: bool,
 ) -> None:
     """Set up a new folder, or check that an old one belongs to these arguments."""
     given = {TRAINING: training, CALIBRATION: calibration}
@@ -57,7 +58,8 @@ def start(
             raise RunFolderError(f"{folder.path} holds an audit; give this run a new folder")
         with folder.open():
             stuck = folder.round_path(len(folder.records) + 1) / TRAINING_FAILED
-            folder.agree("learner", settings, free=["fit_options"] * stuck.exists())
+            free = ["max_atoms", *["fit_options"] * stuck.exists()]
+            folder.agree("learner", settings, free)
             for role in frames:
                 path = folder.path / f"initial-{role}.traj"
                 if not path.exists() and folder.settings["learner"][role] != digest([]):
@@ -81,7 +83,11 @@ def start(
                     strict=True,
                 )
             )
-    first = _first_model(calculator, frames[TRAINING], frames[CALIBRATION], settings)
+    if calculator and not (needs_data or frames[CALIBRATION]):
+        check_alike(calculator.potential, training=frames[TRAINING])
+        first = calculator  # its own bars serve until the first stop
+    else:
+        first = _first_model(calculator, frames[TRAINING], frames[CALIBRATION], settings)
     settings = (
         {role: digest([]) for role in data} | {"model": "#"} | vars(first.settings) | settings
     )

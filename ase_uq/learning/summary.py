@@ -8,6 +8,7 @@ from typing import Any
 from ase import Atoms
 
 from ase_uq.learning.sampling.campaign import Campaign
+from ase_uq.learning.sampling.rounds import Rounds
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,15 @@ class Summary:
         return text + f". {self.remark}" * bool(self.remark)
 
 
+def why_unfinished(rounds: Rounds) -> str:
+    return rounds.stall or "the label budget is spent"
+
+
 def of_md(campaign: Campaign) -> dict[str, Any]:
     """Return the fields of a `Summary` that are particular to MD."""
     md, check = campaign.md, campaign.check
-    (walkers, states), last = md.walkers(), md.records[-1]
-    reason = "MD reached its last step" if md.finished else "the label budget is spent"
+    (walkers, states), last = md.walkers(), md.rounds.records[-1]
+    reason = "MD reached its last step" if md.finished else why_unfinished(md.rounds)
     if all(walker.done for walker in walkers):
         reason = "the optimiser converged on the model"
     if check and check.missed:
@@ -73,6 +78,8 @@ def of_md(campaign: Campaign) -> dict[str, Any]:
 def _remark(campaign: Campaign, objections: int) -> str:
     if campaign.optimising:
         return "That is at ASE's default fmax; relax takes yours, and has the reference confirm it"
+    if not campaign.md.finished and campaign.md.rounds.stall:
+        return ""
     if not (check := campaign.check):
         cause = "The budget did not allow a test on fresh runs"
         if campaign.reserve and not campaign.md.run.model.calibrated:

@@ -11,7 +11,9 @@ import numpy as np
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.keys import without_labels
 from ase_uq.learning.sampling.dynamics import OnTheFly
-from ase_uq.learning.sampling.fresh_runs import RUNS, FreshRuns, true_errors
+from ase_uq.learning.sampling.fresh_runs import RUNS, FreshRuns
+from ase_uq.learning.sampling.measuring import true_errors
+from ase_uq.learning.sampling.places import cells_at_worst, is_too_large
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.learning.storage.records import Check, MDPlan, MDRecord
 
@@ -30,11 +32,17 @@ class Campaign:
 
     A round's ``stage`` is None while the walkers explore. Then comes a ``"polish"``, which trains
     at length. Fresh runs follow: a ``"rehearsal"`` if the guard objects and its frames are learned,
-    and else a ``"check"``, whose random frames become the calibration set.
+    and else a ``"check"``, whose random frames calibrate the final model.
     """
 
     md: OnTheFly
     max_labels: int | None
+
+    @property
+    def room(self) -> int:
+        """The labels that are left."""
+        most = sys.maxsize if self.max_labels is None else self.max_labels
+        return max(most - self.md.rounds.spent, 0)
 
     @property
     def reserve(self) -> int:
@@ -56,8 +64,9 @@ class Campaign:
 
     def begin_round(self) -> MDPlan | None:
         """Commit the next plan, or return None at the end."""
-        md, reserve = self.md, self.reserve
-        room = sys.maxsize if self.max_labels is None else max(self.max_labels - md.spent, 0)
+        md, room, reserve = self.md, self.room, self.reserve
+        if not md.finished and md.rounds.stall:
+            return None
         if not md.finished and room > reserve:
             return md.begin_round(room - reserve)
         stages = self._stages()
@@ -66,45 +75,25 @@ class Campaign:
         if self.check and (not self.check.missed or stages.count("check") >= MOST_CHECKS):
             return None
         if self.check or (not stages and md.run.bought(TRAINING)):
-            return md.commit(md.new_batch(0), *md.walkers(), stage="polish")
-        settled = md.records[-1].harmless or stages.count("rehearsal") >= MOST_REHEARSALS
-        spare = 0 if settled else min(room - reserve, MOST_OFFENDERS)
-        rng = np.random.default_rng([md.run.settings["seed"], 2**31, len(md.run.folder.records)])
-        runs = FreshRuns(md.guard, reserve, spare or sys.maxsize, rng)
-        make = partial(md.side_run, UncertainCalculator.of(md.run.model.model), rng)
-        runs.run(make, list(map(without_labels, md.starts)), md.steps)
-        batch = md.new_batch(spare)
-        # A few passing objections are not worth more runs: the check measures what they mean.
-        for atoms in runs.offenders if runs.broke_off or len(runs.offenders) >= RUNS else ():
-            batch.add(atoms, TRAINING, "stop")
-        if batch.chosen:
-            return md.commit(batch, *md.walkers(), stage="rehearsal")
-        batch = md.new_batch(reserve)
-        for atoms in runs.sample:
-            batch.add(atoms, CALIBRATION, "check")
-        if len(batch.chosen) < md.run.needed:
-            return None
-        return md.commit(batch, *md.walkers(), stage="check", fresh_runs=runs)
+            return md.commit(md.rounds.new_batch(0), stage="polish")
+        settled = md.rounds.records[-1].harmless or stages.count("rehearsal") >= MOST_REHEARSALS
+        return self._afresh(spare=0 if settled else min(room - reserve, MOST_OFFENDERS))
 
     def finish_round(self, plan: MDPlan) -> None:
-        md, run = self.md, self.md.run
+        rounds, run = self.md.rounds, self.md.run
         if plan.stage is None:
-            return md.finish_round(plan)
+            return rounds.finish(plan)
         if plan.stage == "polish":
-            # After a miss, the worse half of the check's frames is learned.
-            last = md.records[-1].check
-            by_error = sorted(zip(last.largest, last.jobs, strict=True)) if last else []
-            worse = [job for _, job in by_error[max(len(by_error) // 2, run.needed) :]]
-            return md.finish_round(plan, effort="full", retire=worse)
+            return rounds.finish(plan, effort="full", retire=self._spare_calibration())
         labels = run.folder.labels
         jobs = [job for job in plan.job_numbers if job in labels]
         if len(jobs) < (run.needed if plan.stage == "check" else 1):
-            return md.finish_round(plan)
-        errors = true_errors(run.model, [labels[job].atoms for job in jobs])
-        tolerance = md.guard.limits(run.model).get("force_error", np.inf)
+            return rounds.finish(plan)
+        errors = true_errors([run.model] * len(jobs), [labels[job].atoms for job in jobs])
+        tolerance = self.md.guard.limits(run.model).get("force_error", np.inf)
         if plan.stage == "rehearsal":
             harmless = max(errors["largest"]) < HARMLESS * tolerance < np.inf
-            return md.finish_round(plan, effort="usual", harmless=harmless)
+            return rounds.finish(plan, effort="usual", harmless=harmless)
         check = Check(
             **errors,
             jobs=jobs,
@@ -112,13 +101,44 @@ class Campaign:
             missed=max(errors["largest"]) > tolerance,
             broke_off=bool(plan.broke_off),
         )
-        older = [job for job in run.calibration_by_job() if job not in jobs]
         guard_factor = 1.0 if check.missed or check.broke_off else self._guard_factor()
-        return md.finish_round(plan, retire=older, check=check, guard_factor=guard_factor)
+        return rounds.finish(plan, check=check, guard_factor=guard_factor)
+
+    def _afresh(self, spare: int) -> MDPlan | None:
+        """Make fresh runs, and commit a rehearsal of up to ``spare`` labels, or else the check."""
+        md, run = self.md, self.md.run
+        rng = np.random.default_rng([run.settings["seed"], 2**31, len(run.folder.records)])
+        calculator = UncertainCalculator.of(run.model.model)
+        make, starts = partial(md.side_run, calculator, rng), list(map(without_labels, md.starts))
+        runs = FreshRuns(md.guard, make, starts, md.steps, self.reserve, rng)
+        runs.run(max(RUNS, len(starts)), spare or np.inf)
+        batch = md.rounds.new_batch(spare)
+        # A few passing objections are not worth more runs: the check measures what they mean.
+        for atoms in runs.offenders if runs.broke_off or len(runs.offenders) >= RUNS else ():
+            batch.add(cells_at_worst(calculator, atoms, run.max_atoms, 1)[0], TRAINING, "stop")
+        if batch.chosen:
+            return md.commit(batch, stage="rehearsal")
+        # One run may stay in one shape for all its length, so the bars need many. The places of a
+        # large structure are many already.
+        if not is_too_large(starts[0], run.max_atoms):
+            runs.run(run.needed + 1)
+        batch = md.rounds.new_batch(self.reserve)
+        for atoms in runs.sample:
+            batch.add(atoms, CALIBRATION, "check")
+        if len(batch.chosen) < run.needed:
+            return None
+        found = {"objections": len(runs.offenders), "broke_off": runs.broke_off}
+        return md.commit(batch, stage="check", **found)
+
+    def _spare_calibration(self) -> list[int]:
+        """Return all but the fewest that give bars: the oldest, or after a miss the worst."""
+        kept, last = self.md.run.calibration_by_job(), self.md.rounds.records[-1].check
+        errors = dict(zip(last.jobs, last.largest, strict=True)) if last else {}
+        return sorted(kept, key=lambda job: -errors.get(job, np.inf))[: -self.md.run.needed]
 
     def _guard_factor(self) -> float:
         """The labels of the latest stops show how far the guard overstates this system's errors."""
-        shares = [share for record in self.md.records for share in record.true_shares]
+        shares = [share for record in self.md.rounds.records for share in record.true_shares]
         if len(shares) < STOPS:
             return 1.0
         return float(np.clip(MARGIN * max(shares[-STOPS:]), LEAST_CAUTION, 1.0))
@@ -126,6 +146,6 @@ class Campaign:
     def _stages(self) -> list[str]:
         """Return those of the rounds since the walkers last moved."""
         stages: list[str] = []
-        for record in self.md.records:
+        for record in self.md.rounds.records:
             stages = [*stages, record.plan.stage] if record.plan.stage else []
         return stages

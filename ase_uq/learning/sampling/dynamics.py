@@ -1,9 +1,9 @@
-"""Learning during MD: run under guard, label where it stops, retrain, and go on."""
+"""Walkers in ASE: run under guard, and propose labels where that stops."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,14 +12,12 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.keys import without_labels
-from ase_uq.data.labels import as_example
-from ase_uq.data.writing import frame_writer
 from ase_uq.dynamics import KINDS, Thermostat
-from ase_uq.errors import AseUqError, GeometryError, InputError
+from ase_uq.errors import AseUqError, GeometryError, InputError, NotFittedError
 from ase_uq.guard.guard import Guard
+from ase_uq.guard.observer import moving_images
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.sampling.bias import BiasedCalculator
-from ase_uq.learning.sampling.fresh_runs import FreshRuns, true_shares
 from ase_uq.learning.sampling.integrators import (
     TimeStepError,
     blow_up,
@@ -30,97 +28,62 @@ from ase_uq.learning.sampling.integrators import (
     state_reader,
     trajectory_file,
 )
+from ase_uq.learning.sampling.measuring import with_its_bars
+from ase_uq.learning.sampling.places import is_too_large, random_cell
+from ase_uq.learning.sampling.rounds import Batch, Rounds
 from ase_uq.learning.sampling.segment import Segment
+from ase_uq.learning.sampling.tracks import Track
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
-from ase_uq.learning.storage.records import Check, MDPlan, MDRecord, Walker
+from ase_uq.learning.storage.records import MDPlan, Walker
 from ase_uq.learning.storage.upgrade import missing_md_settings
-from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.groups import GROUPS
 
 SEGMENT_STEPS = 5000
 """Progress is committed at least this often."""
 AUDITS_PER_SEGMENT = 4
-ADAPTATION_RATE = 0.02
-"""γ of adaptive conformal inference (Gibbs and Candès, arXiv:2106.00170)."""
-MAX_FAILURES_IN_A_ROW = 5
 PLAIN_STEPS = 500
 """Of a side run without the bias, which gives a frame to calibrate on."""
 STALLED = 10
 """After a segment of fewer steps than this, a scout's frames are labelled even if trusted."""
-NEIGHBORS = 3
-"""Labels from stops are far apart. Averaged over ten neighbours, a frame would stay novel after
-its label was learned, and more would be bought right beside it."""
-
-
-@dataclass
-class Batch:
-    """What the walkers want labelled in one round."""
-
-    room: int
-    taken: set[int]
-    chosen: list[tuple[Atoms, str]] = field(default_factory=list)
-    keys: list[int] = field(default_factory=list)
-    kinds: list[str] = field(default_factory=list)
-    reasons: list[str] = field(default_factory=list)
-    """Why the guard stopped each walker that it did."""
-
-    def add(self, atoms: Atoms, role: str, kind: str) -> None:
-        key = int(structure_keys([atoms])[0])
-        if len(self.chosen) < self.room and key not in self.taken:
-            self.taken.add(key)
-            self.chosen.append((atoms, role))
-            self.keys.append(key)
-            self.kinds.append(kind)
-
-    def holds(self, atoms: Atoms) -> bool:
-        """Tell whether this frame is to be labelled, or has had its turn."""
-        return int(structure_keys([atoms])[0]) in self.taken
-
-    def count(self, role: str) -> int:
-        return sum(own == role for _, own in self.chosen)
 
 
 @dataclass
 class OnTheFly:
-    """Plans and closes rounds. See `ActiveLearner.learn_from_md` for the arguments."""
+    """Plans the rounds of some walkers. See `ActiveLearner.learn_from_md` for the arguments."""
 
     run: Run
     make_dynamics: Callable[[Atoms], Any]
     starts: Sequence[Atoms]
     steps: int
     guard: Guard
-    audit_rate: float
-    interval: int
+    track: Track
+    audit_rate: float = 0.0
     bias: float = 0.0
     _own_file: str | None = field(default=None, init=False)
     """The trajectory that the user's dynamics write."""
 
     def __post_init__(self) -> None:
+        self.rounds = Rounds(self.run)
         if isinstance(self.make_dynamics, Thermostat) and self.make_dynamics.kind is None:
             stored = self.run.folder.settings.get("md", {})
             kind = (stored | missing_md_settings(stored)).get("thermostat", KINDS[0])
             self.make_dynamics = replace(self.make_dynamics, kind=kind)
 
-    @property
-    def records(self) -> list[MDRecord]:
-        return [record for record in self.run.folder.records if isinstance(record, MDRecord)]
-
     def walkers(self) -> tuple[list[Walker], list[Atoms]]:
         """Return where the walkers stand after the last finished round, and their atoms."""
-        if not self.records:
-            return [Walker() for _ in self.starts], [without_labels(atoms) for atoms in self.starts]
-        plan = self.records[-1].plan
-        # They are copies, since a round moves them on.
-        return [replace(walker) for walker in plan.walkers], self.run.folder.walkers(plan)
+        walkers, states = [Walker() for _ in self.starts], list(map(without_labels, self.starts))
+        if records := self.rounds.records:
+            # They are copies, since a round moves them on.
+            walkers = [replace(walker) for walker in records[-1].plan.walkers]
+            stored = self.run.folder.walkers(records[-1].plan)
+            for own, start in zip(stored, states, strict=True):
+                own.constraints = start.constraints  # a file holds only ASE's own kinds
+            states = stored
+        return walkers, list(map(self.track.catch_up, walkers, states))
 
     @property
     def finished(self) -> bool:
         return all(walker.done or walker.step >= self.steps for walker in self.walkers()[0])
-
-    @property
-    def alpha(self) -> float:
-        """The α that audits have moved the target to."""
-        return self.records[-1].alpha if self.records else self.run.settings["alpha"]
 
     def settings(self) -> dict[str, Any]:
         """Return what a resumed run must have in common with this one."""
@@ -133,11 +96,6 @@ class OnTheFly:
         own = {"atoms": digest(self.starts), "audit_rate": self.audit_rate, "bias": self.bias}
         return thermostat | own | limits
 
-    @property
-    def spent(self) -> int:
-        """The jobs so far."""
-        return sum(len(record.plan.roles) for record in self.records)
-
     def agree(self, settings: Mapping[str, Any]) -> None:
         """Hold settings against the stored ones. After a blow-up, the time step may change."""
         folder = self.run.folder
@@ -145,49 +103,33 @@ class OnTheFly:
         folder.agree("md", missing_md_settings(folder.settings.get("md", {})))
         folder.agree("md", settings, free=["dt", "timestep"] * marker.exists())
 
-    def new_batch(self, room: int) -> Batch:
-        taken = {key for plan in self.run.folder.plans for key in plan.keys}
-        return Batch(room, taken.union(self.run.initial_keys.tolist()))
-
-    def commit(
-        self,
-        batch: Batch,
-        walkers: Sequence[Walker],
-        states: Sequence[Atoms],
-        stage: str | None = None,
-        fresh_runs: FreshRuns | None = None,
-    ) -> MDPlan:
-        """Begin a round with these jobs. Those of a check were drawn from ``fresh_runs``."""
-        plan = MDPlan(
-            task="md",
-            keys=batch.keys,
-            kinds=batch.kinds,
-            reasons=batch.reasons,
-            walkers=walkers,
-            step=sum(walker.step for walker in walkers),
-            own_file=self._trajectory_file(),
-            stage=stage,
-            objections=len(fresh_runs.offenders) if fresh_runs else None,
-            broke_off=fresh_runs.broke_off if fresh_runs else None,
-        )
-        return self.run.folder.begin(plan, batch.chosen, states)
+    def commit(self, batch: Batch, **fields: Any) -> MDPlan:
+        """Begin a round in which the walkers stay where they are."""
+        return self.rounds.commit(batch, *self.walkers(), own_file=self._file(), **fields)
 
     def begin_round(self, room: int) -> MDPlan:
         """Move each walker on until it needs a label, and commit a plan of up to ``room`` jobs."""
         try:
-            return self._begin_round(self.new_batch(room))
+            return self._begin_round(self.rounds.new_batch(room))
         except TimeStepError:
             (self.run.folder.path / f".blew-up-{len(self.run.folder.records)}").touch()
             raise
+
+    def side_run(
+        self, calculator: UncertainCalculator, rng: np.random.Generator, atoms: Atoms
+    ) -> Any:
+        """Return dynamics from step 0, which leave no trace in the user's own files."""
+        atoms.calc = calculator
+        silence(dynamics := made(self.make_dynamics, atoms, rng, self._file()))
+        return dynamics
 
     def _begin_round(self, batch: Batch) -> MDPlan:
         run, folder = self.run, self.run.folder
         calculator = UncertainCalculator.of(run.model.model)
         if calculator.calibrated:
             fewest = min(calculator.model.quantiles(group).count for group in GROUPS)
-            calculator.set(
-                alpha=float(np.clip(self.alpha, 1 / (fewest + 1), max(0.5, run.settings["alpha"])))
-            )
+            widest = max(0.5, run.settings["alpha"])
+            calculator.set(alpha=float(np.clip(self.rounds.alpha, 1 / (fewest + 1), widest)))
         walkers, states = self.walkers()
         for index, walker in enumerate(walkers):
             if walker.done or walker.step >= self.steps:
@@ -195,75 +137,20 @@ class OnTheFly:
             rng = np.random.default_rng([run.settings["seed"], index, len(folder.records)])
             if calculator.calibrated:
                 states[index] = self._guarded(calculator, index, walker, states[index], batch, rng)
-            elif len(batch.chosen) < batch.room:
+            elif self.track.whole:
+                self.rounds.add_lacking(batch, states[index])
+            elif not batch.full:
                 states[index] = self._one_step(calculator, walker, states[index], batch, rng)
-        if not batch.chosen and walkers == self.walkers()[0]:
+        if batch.room and not batch.chosen and walkers == self.walkers()[0] and not self.finished:
             raise AseUqError(
                 "MD cannot go on: there is no model, and the start is in the calibration set. "
                 "Pass training structures, or start from another"
             )
-        return self.commit(batch, walkers, states)
+        return self.rounds.commit(batch, walkers, states, own_file=self._file())
 
-    def finish_round(
-        self,
-        plan: MDPlan,
-        effort: str = "brief",
-        retire: Collection[int] | None = None,
-        guard_factor: float = 1.0,
-        harmless: bool | None = None,
-        check: Check | None = None,
-    ) -> None:
-        """Learn from the audits and the other labels of a round. See `Run.learn` and `MDRecord`."""
-        run, labels, alpha = self.run, self.run.folder.labels, self.alpha
-        covered, stops = [], []
-        for job, kind in zip(run.folder.jobs(plan), plan.kinds, strict=True):
-            if kind == "stop" and job.number in labels:
-                stops.append(labels[job.number].atoms)
-            if kind == "audit" and job.number in labels:
-                covered.append(_coverage(job.atoms, labels[job.number].atoms, run.settings))
-                alpha += ADAPTATION_RATE * (run.settings["alpha"] - (1 - covered[-1]))
-        audits = [share for record in self.records for share in record.audits] + covered
-        shares = true_shares(run.model, stops)
-        retire = self._due_to_retire(plan) if retire is None else retire
-        learned = run.learn(plan, retire, NEIGHBORS, effort, guard_factor)
-        record = MDRecord(
-            **vars(learned),
-            audits=covered,
-            audit_coverage=float(np.mean(audits)) if audits else None,
-            alpha=alpha,
-            true_shares=shares,
-            harmless=harmless,
-            check=check,
-        )
-        run.close(record)
-        asked = [record for record in self.records if record.plan.roles][-MAX_FAILURES_IN_A_ROW:]
-        all_failed = not any(record.labelled for record in asked)
-        if plan.roles and len(asked) == MAX_FAILURES_IN_A_ROW and all_failed:
-            raise AseUqError(
-                f"the last {MAX_FAILURES_IN_A_ROW} rounds got no label, most recently because "
-                f"{run.folder.failures[plan.first_job]}. Run this again to try further"
-            )
-
-    def _due_to_retire(self, plan: MDPlan) -> list[int]:
-        """The model and its territory move on, so two new draws retire the oldest structure."""
-        bought = self._kinds_bought() + plan.kinds
-        due = (bought.count("draw") + bought.count("audit")) // 2 - len(self.run.retired)
-        kept = list(self.run.calibration_by_job())
-        return kept[: max(0, min(due, len(kept) - 2 * self.run.needed))]
-
-    def _kinds_bought(self) -> list[str]:
-        return [kind for record in self.records for kind in record.plan.kinds]
-
-    def side_run(
-        self, calculator: UncertainCalculator, rng: np.random.Generator, atoms: Atoms
-    ) -> Any:
-        """Return dynamics from step 0, which leave no trace in the user's own files."""
-        atoms.calc = calculator
-        silence(dynamics := made(self.make_dynamics, atoms, rng, self._trajectory_file()))
-        return dynamics
-
-    def _trajectory_file(self) -> str | None:
-        return self._own_file or (self.records[-1].plan.own_file if self.records else None)
+    def _file(self) -> str | None:
+        records = self.rounds.records
+        return self._own_file or (records[-1].plan.own_file if records else None)
 
     def _dynamics(
         self,
@@ -273,8 +160,9 @@ class OnTheFly:
         rng: np.random.Generator,
     ) -> Any:
         atoms.calc, momenta = calculator, atoms.get_momenta()
-        dynamics = made(self.make_dynamics, atoms, rng, self._trajectory_file())
+        dynamics = made(self.make_dynamics, atoms, rng, self._file())
         self._own_file = trajectory_file(dynamics)
+        moving_images(dynamics)  # refuses what a guard could not watch
         if self.bias and not hasattr(dynamics, "dt"):
             raise InputError("bias is for MD with a thermostat, not for an optimiser")
         # Not the temperature: a factory may well raise it from call to call.
@@ -302,6 +190,9 @@ class OnTheFly:
             if has_blown_up(atoms, dynamics):
                 raise blow_up(dynamics)
             walker.step, walker.state = walker.step + 1, state_reader(dynamics)()
+        else:
+            with suppress(NotFittedError):  # dynamics that cannot work must cost no label
+                self._dynamics(calculator, walker, atoms.copy(), rng)
         training = len(self.run.training()) + batch.count(TRAINING)
         calibration = len(self.run.calibration(None)) + batch.count(CALIBRATION)
         role = (
@@ -325,52 +216,61 @@ class OnTheFly:
         moving = BiasedCalculator.around(calculator, self.bias) if self.bias else calculator
         trust_start = walker.step > 0 or batch.holds(atoms)
         dynamics, start = self._dynamics(moving, walker, atoms, rng), walker.step
-        path = self.run.folder.path / f"walker-{index}.extxyz"
-        if path.exists():
-            os.truncate(path, walker.trajectory_bytes)  # what a killed round had added
-        audits = self._audit_steps(index, start) if len(batch.chosen) < batch.room else []
+        audits = [] if batch.full else self._audit_steps(index, start)
         last = min(
             self.steps, start + SEGMENT_STEPS, *audits[AUDITS_PER_SEGMENT - 1 :][:1] or [self.steps]
         )
-        segment = Segment(self.guard, atoms, dynamics, set(audits), rng)
-        with frame_writer(path, append=True) as write:
-            segment.run(last - start, write, self.interval, trust_start)
-        walker.trajectory_bytes = path.stat().st_size
+        segment = Segment(self.guard, atoms, dynamics, set(audits), self.run.needed, rng)
+        with self.track.writing(index, walker) as on_step:
+            segment.run(last - start, on_step, trust_start)
         walker.step, walker.done, walker.state = segment.step, segment.converged, segment.state
-        state, share = segment.trusted, self.run.settings["calibration_share"]
-        fair_role = TRAINING if self.bias else CALIBRATION
-        if segment.offender is not None:
-            batch.add(segment.offender, TRAINING, "stop")
+        state, large = segment.trusted, is_too_large(atoms, batch.max_atoms)
+        if (offender := segment.offender) is not None:
+            self.rounds.add_stop(batch, calculator, offender, [] if self.bias else segment.samples)
             batch.reasons.append(segment.reason)
-        if segment.offender is not None and segment.moved:
-            if segment.step == start and batch.holds(segment.offender):
+        if offender is not None and segment.moved and not large:
+            if segment.step == start and batch.holds(offender):
                 # Not one step was trusted. Take the labelled one, or the run would stand still.
-                walker.step, state = start + 1, segment.offender
+                walker.step, state = start + 1, offender
                 walker.state = state_reader(dynamics)()
-            # Neighbouring steps teach little, and calibrate the bars for a region too small to move
-            # in. Frames from further on widen it, and save rounds.
-            stalled, scouted = segment.step - start < STALLED, segment.scout() if share else []
-            for frame, role in zip(scouted, (TRAINING, fair_role), strict=False):
-                frame.calc = calculator
-                if stalled or (frame is scouted[0] and self.guard.objection(frame)):
-                    batch.add(frame.copy(), role, "scout")
+            self._add_scouted(batch, calculator, segment, stalled=segment.step - start < STALLED)
         for frame in segment.audited:
-            batch.add(frame, fair_role, "audit")
-        bought = self._kinds_bought() + batch.kinds
+            cell = random_cell(frame, batch.max_atoms, rng)
+            batch.add(with_its_bars(calculator, cell), self._fair_role, "audit")
+        bought = self.rounds.kinds + batch.kinds
         fair = bought.count("draw") + bought.count("audit") * (not self.bias)
-        if fair < share * (fair + bought.count("stop")):
-            sample = self._plain_frame(calculator, index, rng) if self.bias else segment.sample
-            if sample is not None:
-                batch.add(sample, CALIBRATION, "draw")
+        if not large and fair < self._share * (fair + bought.count("stop")):
+            samples = self._plain_frames(calculator, index, rng) if self.bias else segment.samples
+            for frame in samples[:1]:
+                batch.add(frame, CALIBRATION, "draw")
         return state
 
-    def _plain_frame(
+    @property
+    def _share(self) -> float:
+        return self.run.settings["calibration_share"]
+
+    @property
+    def _fair_role(self) -> str:
+        return TRAINING if self.bias else CALIBRATION
+
+    def _add_scouted(
+        self, batch: Batch, calculator: UncertainCalculator, segment: Segment, stalled: bool
+    ) -> None:
+        """Neighbouring steps teach little, and calibrate the bars for a region too small to move
+        in. Frames from further on widen it, and save rounds."""
+        scouted = segment.scout() if self._share else []
+        for frame, role in zip(scouted, (TRAINING, self._fair_role), strict=False):
+            frame.calc = calculator
+            if stalled or (frame is scouted[0] and self.guard.objection(frame)):
+                batch.add(frame.copy(), role, "scout")
+
+    def _plain_frames(
         self, calculator: UncertainCalculator, index: int, rng: np.random.Generator
-    ) -> Atoms | None:
+    ) -> list[Atoms]:
         atoms = without_labels(self.starts[index])
-        segment = Segment(self.guard, atoms, self.side_run(calculator, rng, atoms), (), rng)
-        segment.run(min(PLAIN_STEPS, self.steps), lambda _: None, PLAIN_STEPS, True)
-        return segment.sample
+        segment = Segment(self.guard, atoms, self.side_run(calculator, rng, atoms), (), 1, rng)
+        segment.run(min(PLAIN_STEPS, self.steps), lambda *_: None, True)
+        return segment.samples
 
     def _audit_steps(self, walker: int, after: int) -> list[int]:
         """Return the next audited steps. They are fixed in advance, whatever the run does."""
@@ -391,15 +291,3 @@ def stored_guard(settings: Mapping[str, Any]) -> Guard:
     # The settings are compared as text, so a limit of 2 must not come back as 2.0.
     limits = {name: int(text) if text.isdigit() else float(text) for name, text in given.items()}
     return Guard(**limits)
-
-
-def _coverage(predicted: Atoms, labelled: Atoms, settings: Mapping[str, Any]) -> float:
-    """Return the share of an audit's force bars that held, or else whether the energy's did."""
-    truth, bars = as_example(labelled), predicted.info
-    if truth.forces is None or "audit_force_uncertainty" not in bars:
-        return float(
-            abs(predicted.calc.results["energy"] - truth.energy) <= bars["audit_uncertainty"]
-        )
-    errors = np.linalg.norm(predicted.calc.results["forces"] - truth.forces, axis=1)
-    held = (errors <= bars["audit_force_uncertainty"])[bars["audit_force_uncertainty"] >= 0]
-    return float(held.all() if settings["force_coverage"] == "structure" else held.mean())

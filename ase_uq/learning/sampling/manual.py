@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import ase.io
@@ -12,6 +13,7 @@ from ase import Atoms
 from ase.io.formats import ioformats
 
 from ase_uq.data.example import ACCEPTED
+from ase_uq.data.labels import naming
 from ase_uq.data.reading import Source, read_dataset
 from ase_uq.data.theory import MIX_ACCEPTED, THEORY_KEYS, check_one_level
 from ase_uq.data.writing import frame_writer
@@ -58,20 +60,26 @@ def write_jobs(
         job.atoms.info["job"] = job.number
         path = folder.round_path(job.round) / "proposed" / f"job-{job.number:06d}.{format}"
         path.parent.mkdir(exist_ok=True)
-        with replacing(path) as scratch:
-            try:
-                if format == "extxyz" and not writing:
-                    with frame_writer(scratch, append=True) as write:
-                        write(job.atoms)
-                else:
-                    ase.io.write(scratch, job.atoms, format=format, **writing)
-            except (RuntimeError, ValueError, KeyError, TypeError) as error:
-                raise InputError(
-                    f"cannot write job {job.number} as {format}: {error}. Options for the writer, "
-                    "such as pseudopotentials, go in write_options (--write-options)"
-                ) from error
+        with naming(f"job {job.number}"):
+            write_structure(path, job.atoms, format, writing)
         job.atoms.info["file"] = str(path)
     return [job.atoms for job in jobs]
+
+
+def write_structure(path: Path, atoms: Atoms, format: str, writing: Mapping[str, Any]) -> None:
+    """Write the input of one reference calculation."""
+    with replacing(path) as scratch:
+        try:
+            if format == "extxyz" and not writing:
+                with frame_writer(scratch, append=True) as write:
+                    write(atoms)
+            else:
+                ase.io.write(scratch, atoms, format=format, **writing)
+        except (RuntimeError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"cannot write it as {format}: {error}. Options for the writer, such as "
+                "pseudopotentials, go in write_options (--write-options)"
+            ) from error
 
 
 def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[int, int]:

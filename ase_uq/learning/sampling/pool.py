@@ -21,6 +21,7 @@ from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError
 from ase_uq.learning.run import Run
 from ase_uq.learning.sampling import selection
+from ase_uq.learning.sampling.places import cells_at_worst, check_can_be_labelled, random_cell
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.learning.storage.records import PoolPlan
 from ase_uq.structures.electronic_state import check_one_state
@@ -38,6 +39,7 @@ class Pool:
         for index, atoms in enumerate(frames):
             with naming(f"pool frame {index}"):
                 check_structure(atoms)
+                check_can_be_labelled(atoms, None if labelled else run.max_atoms)
                 if labelled and (
                     atoms.calc is None or is_prediction(atoms, atoms.calc.results.get("energy"))
                 ):
@@ -80,7 +82,7 @@ class Pool:
 
         indices = chosen + drawn
         roles = [TRAINING] * len(chosen) + [CALIBRATION] * len(drawn)
-        batch = [self._copy(self.frames[index]) for index in indices]
+        batch = list(map(self._job, indices, roles))
         keys = self.keys[indices].tolist()
         plan = PoolPlan(
             task=task, keys=keys, pool_indices=indices, flagged=flagged, request=request
@@ -141,5 +143,12 @@ class Pool:
         chosen += order[~np.isin(order, chosen)][: count - len(chosen)].tolist()
         return chosen, float(flagged[free].mean()) if model.calibrated else None
 
-    def _copy(self, atoms: Atoms) -> Atoms:
-        return with_results(without_labels(atoms), attached_results(atoms) if self.labelled else {})
+    def _job(self, index: int, role: str) -> Atoms:
+        """Return a copy to label. A large structure gives its worst place to train on."""
+        atoms, run = without_labels(self.frames[index]), self.run
+        if self.labelled:
+            return with_results(atoms, attached_results(self.frames[index]))
+        if role == TRAINING and run.model.calibrated:
+            return cells_at_worst(run.model, atoms, run.max_atoms, 1)[0]
+        rng = np.random.default_rng([run.settings["seed"], index])
+        return random_cell(atoms, run.max_atoms, rng)

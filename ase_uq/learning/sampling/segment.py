@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.labels import with_results
 from ase_uq.errors import GeometryError
 from ase_uq.guard.guard import Guard
 from ase_uq.guard.observer import Observer
 from ase_uq.learning.sampling.integrators import blow_up, has_blown_up, state_reader
+from ase_uq.learning.sampling.reservoir import Reservoir
+from ase_uq.learning.sampling.tracks import OnStep
 
 SCOUT_STEPS = 60
 WILD_FORCE = 8.0
@@ -30,17 +31,18 @@ class Segment:
         atoms: Atoms,
         dynamics: Any,
         audits: Collection[int],
+        samples: int,
         rng: np.random.Generator,
     ) -> None:
         self._guard, self._atoms, self._dynamics = guard, atoms, dynamics
-        self._audits, self._rng, self._start = audits, rng, dynamics.nsteps
+        self._audits, self._start = audits, dynamics.nsteps
+        self._drawn = Reservoir[Atoms](samples, rng)
         self.trusted, self.step = atoms.copy(), dynamics.nsteps
         """The last trusted frame, and its step."""
         self.offender: Atoms | None = None
-        self.sample: Atoms | None = None
-        """One of the trusted frames, each as likely as any other."""
+        self.samples = self._drawn.items
+        """Some of the trusted frames, each as likely as any other."""
         self.audited: list[Atoms] = []
-        """These carry their predictions, and their bars in ``info`` (-1 on atoms not judged)."""
         self.converged, self.reason = False, ""
         self.moved = True
         """False if the start itself was not trusted."""
@@ -48,11 +50,9 @@ class Segment:
         self.state = self._read_state()
         """That of the thermostat and the barostat at the last trusted frame."""
 
-    def run(
-        self, steps: int, write: Callable[[Atoms], None], interval: int, trust_start: bool
-    ) -> None:
-        """Take up to ``steps`` steps, and write every ``interval``-th frame that is trusted."""
-        collect = partial(self._collect, write, interval)
+    def run(self, steps: int, on_step: OnStep, trust_start: bool) -> None:
+        """Take up to ``steps`` steps."""
+        collect = partial(self._collect, on_step)
         observer = Observer(
             self._dynamics,
             self._guard,
@@ -86,24 +86,13 @@ class Segment:
                 dynamics.run(steps=1)
         return [frames[-1], frames[len(frames) // 2]] if len(frames) > 3 else []
 
-    def _collect(self, write: Callable[[Atoms], None], interval: int, step: int) -> None:
+    def _collect(self, on_step: OnStep, step: int) -> None:
         atoms = self._atoms
-        if step == self._start:
-            return
-        if has_blown_up(atoms, self._dynamics):
-            raise blow_up(self._dynamics)
-        self.trusted, self.step, self.state = atoms.copy(), step, self._read_state()
-        if self._rng.random() * (step - self._start) < 1:
-            self.sample = self.trusted
-        if step in self._audits:
-            bars, frame = atoms.calc.results_of(atoms).bars, with_results(atoms, atoms.calc.results)
-            frame.info["audit_uncertainty"] = bars.uncertainty.item()
-            if bars.has_forces:
-                frame.info["audit_force_uncertainty"] = np.where(
-                    bars.signals.judged, bars.force_uncertainty, -1
-                )
-            self.audited.append(frame)
-        if step % interval == 0:
-            frame = atoms.calc.snapshot(atoms)
-            frame.info["step"] = step
-            write(frame)
+        if step > self._start:
+            if has_blown_up(atoms, self._dynamics):
+                raise blow_up(self._dynamics)
+            self.trusted, self.step, self.state = atoms.copy(), step, self._read_state()
+            self._drawn.offer(lambda: self.trusted)
+            if step in self._audits:
+                self.audited.append(self.trusted)
+        on_step(atoms, step)

@@ -41,6 +41,11 @@ class Search(ABC):
             raise InputError(
                 f"{self.task} takes up to {MOST_FREE_ATOMS} free atoms, and there are {free}"
             )
+        if run.max_atoms and len(starts[0]) > run.max_atoms:
+            raise InputError(
+                f"{self.task} needs labels of the whole structure, and its {len(starts[0])} atoms "
+                f"are over max_atoms ({run.max_atoms})"
+            )
         self.run, self.starts, self.fmax = run, starts, fmax
         first = starts[0]
         held = [(type(own).__name__, _settings(own)) for own in first.constraints]

@@ -5,6 +5,7 @@ Every step is committed by one atomic write, so a run that is killed anywhere ca
 
 from __future__ import annotations
 
+import copy
 import json
 import shutil
 import sqlite3
@@ -17,6 +18,7 @@ from typing import Any, TypeVar
 
 import ase.db
 from ase import Atoms
+from ase.constraints import dict2constraint
 from ase.io import jsonio
 from ase.io.trajectory import Trajectory
 
@@ -28,7 +30,7 @@ from ase_uq.learning.storage.records import AmendPlan, Plan, Record, as_plan, as
 from ase_uq.learning.storage.upgrade import has_old_version, upgraded_round
 from ase_uq.storage.files import PathLike, free_name, replacing
 
-FORMAT, FORMAT_VERSION = "ase-uq run", 2
+FORMAT, FORMAT_VERSION = "ase-uq run", 3
 TRAINING, CALIBRATION = "training", "calibration"
 RESULT = "ase-uq-result.json"
 AnyPlan = TypeVar("AnyPlan", bound=Plan)
@@ -60,6 +62,21 @@ class JobResult:
 def stored_result(folder: Path) -> JobResult | None:
     """Return the result that a job left in its folder, if it has finished."""
     return JobResult(**jsonio.read_json(folder / RESULT)) if (folder / RESULT).exists() else None
+
+
+def _storable(atoms: Atoms) -> Atoms:
+    """Leave out the constraints that ASE could not read back, such as the user's own kinds."""
+
+    def comes_back(constraint: Any) -> bool:
+        try:
+            rebuilt = dict2constraint(jsonio.decode(jsonio.encode(constraint.todict())))
+        except (AttributeError, KeyError, NotImplementedError, TypeError, ValueError):
+            return False
+        return type(rebuilt) is type(constraint)
+
+    own = copy.copy(atoms)
+    own.constraints = list(filter(comes_back, atoms.constraints))
+    return own
 
 
 class RunFolder:
@@ -140,7 +157,7 @@ class RunFolder:
     # The data that the run started from
 
     def store_initial(self, role: str, frames: Sequence[Atoms]) -> None:
-        write_trajectory(self.path / f"initial-{role}.traj", frames)
+        write_trajectory(self.path / f"initial-{role}.traj", list(map(_storable, frames)))
 
     @cached_property
     def initial(self) -> dict[str, list[Atoms]]:
@@ -188,8 +205,10 @@ class RunFolder:
         plan = replace(plan, round=number, first_job=first_job, roles=[role for _, role in chosen])
         shutil.rmtree(self.round_path(number), ignore_errors=True)  # a begin that was cut short
         self.round_path(number).mkdir(parents=True)
-        write_trajectory(self.round_path(number) / "selected.traj", [atoms for atoms, _ in chosen])
-        write_trajectory(self.round_path(number) / "walkers.traj", states)
+        write_trajectory(
+            self.round_path(number) / "selected.traj", [_storable(a) for a, _ in chosen]
+        )
+        write_trajectory(self.round_path(number) / "walkers.traj", list(map(_storable, states)))
         self._write(self.round_path(number) / "plan.json", plan.todict())
         return plan
 

@@ -88,7 +88,7 @@ class MDPlan(Plan):
     own_file: str | None
     """The trajectory that the user's dynamics write."""
     stage: str | None = None
-    """See `Campaign`."""
+    """See `Campaign`. A run that mends itself ends with an ``"audit"``."""
     objections: int | None = None
     broke_off: bool | None = None
     """For a check: how often the guard objected to the fresh runs, and whether one ended early."""
@@ -114,8 +114,8 @@ class Retraining(Stored):
     """The errors on the new training structures before they were learned, in eV and eV/Å."""
     retired: list[int]
     """The jobs that no longer calibrate. The first calibration set counts from -n to -1."""
-    absorbed: list[int]
-    """The retired jobs as of the last training, which took in those that were bought."""
+    learned: list[int]
+    """Those of them that the last training took in. In an older folder, some may be missing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,6 +174,8 @@ class MDRecord(Record):
     """The α that audits have moved the target to."""
     true_shares: list[float]
     """For each stop, the true force error over what the guard expected."""
+    stop_errors: list[float]
+    """And that error itself, in eV/Å."""
     harmless: bool | None = None
     """For a rehearsal: whether the guard objected only to small errors."""
     check: Check | None = None

@@ -20,8 +20,8 @@ from ase_uq.structures.geometry import check_geometry
 
 CORE = "core_atoms"
 """The key of ``info`` that marks a cut cell. So many of its first atoms lie as they did."""
-FEWEST_ATOMS, WIDEST = 8, 40.0
-"""The least ``max_atoms``, and the most Å that a box spans, as in a gas."""
+WIDEST = 40.0
+"""The most Å that a box spans, as in a gas."""
 GAP, VACUUM = 6.0, 12.0
 """Å of nothing that make a surface, and Å that a small cell gets there."""
 SEAM, MARGIN = 2.2, 1.0

@@ -1,0 +1,73 @@
+"""Where in a large structure a label teaches most, and the small cells of those places."""
+
+from __future__ import annotations
+
+import numpy as np
+from ase import Atoms
+from ase.geometry import find_mic
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.guard.tolerance import force_errors
+from ase_uq.learning.sampling.selection import NEAR_DUPLICATE
+from ase_uq.structures.cutting.cutter import Cutter
+from ase_uq.structures.geometry import check_geometry
+from ase_uq.structures.neighbors import find_pairs
+
+PLACES = 4
+"""The most cells that are cut at one stop."""
+APART, CANDIDATES = 5.0, 2000
+"""Å between two places, and how many of the worst atoms are looked at."""
+SHAKE, LONGEST_BOND = 0.025, 3.5
+"""An atom is shaken by this share of its shortest distance, which counts as that many Å at most."""
+
+
+def is_too_large(atoms: Atoms, max_atoms: int | None) -> bool:
+    return max_atoms is not None and len(atoms) > max_atoms
+
+
+def check_can_be_labelled(atoms: Atoms, max_atoms: int | None) -> None:
+    """Refuse now what could not be cut later."""
+    check_geometry(atoms)
+    if max_atoms is not None and len(atoms) > max_atoms:
+        Cutter(atoms, max_atoms)
+
+
+def worst_places(calculator: UncertainCalculator, atoms: Atoms, count: int = PLACES) -> list[int]:
+    """Return up to ``count`` atoms with the largest errors to expect, unlike each other."""
+    bars = calculator.results_of(atoms).bars
+    points, distances = bars.signals.atom_points, bars.signals.atom_nearest
+    order = np.lexsort([-distances, -force_errors(bars), ~bars.unseen])[:CANDIDATES]
+    places = list[int]()
+    while len(order) and len(places) < count:
+        places.append(atom := int(order[0]))
+        ways = atoms.positions[order] - atoms.positions[atom]
+        apart = find_mic(ways, atoms.cell, atoms.pbc)[1] > APART
+        gaps = np.linalg.norm(points[order] - points[atom], axis=1)
+        order = order[apart & (gaps > NEAR_DUPLICATE * distances[order])]
+    return places
+
+
+def cells_at_worst(
+    calculator: UncertainCalculator, atoms: Atoms, max_atoms: int | None, count: int = PLACES
+) -> list[Atoms]:
+    """Return a small cell for each of the `worst_places`, or else a copy of the whole."""
+    if max_atoms is None or len(atoms) <= max_atoms:
+        return [atoms.copy()]
+    cutter = Cutter(atoms, max_atoms)
+    return [cutter.around(atom) for atom in worst_places(calculator, atoms, count)]
+
+
+def random_cell(atoms: Atoms, max_atoms: int | None, rng: np.random.Generator) -> Atoms:
+    """Return a small cell around any atom, or else the structure itself."""
+    if max_atoms is None or len(atoms) <= max_atoms:
+        return atoms
+    return Cutter(atoms, max_atoms).around(int(rng.integers(len(atoms))))
+
+
+def shaken(atoms: Atoms, rng: np.random.Generator) -> Atoms:
+    """Return a copy that is a little further from rest, as the run may soon be."""
+    pairs, shortest = find_pairs(atoms, LONGEST_BOND), np.full(len(atoms), LONGEST_BOND)
+    np.minimum.at(shortest, pairs.ends, pairs.distances()[:, None])
+    own = atoms.copy()
+    own.set_positions(own.positions + SHAKE * shortest[:, None] * rng.normal(size=(len(own), 3)))
+    return own

@@ -1,0 +1,102 @@
+"""Where the trusted frames of learning during MD are written."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ase import Atoms
+
+from ase_uq.data.writing import frame_writer
+from ase_uq.guard.guard import Guard
+from ase_uq.guard.limits import model_of
+from ase_uq.guard.trajectories import MODEL_ID, model_id
+from ase_uq.learning.storage.records import Walker
+
+OnStep = Callable[[Atoms, int], None]
+"""Gets the moving atoms and their step, at the start of a segment and at each trusted step."""
+
+
+class Track(Protocol):
+    whole: bool
+    """Whether every step must be guarded, so that the trajectory has no gap."""
+
+    def catch_up(self, walker: Walker, atoms: Atoms) -> Atoms:
+        """Move a walker on to what is written already, and return its atoms."""
+
+    def writing(self, index: int, walker: Walker) -> AbstractContextManager[OnStep]:
+        """Open the file for one segment."""
+
+
+@dataclass
+class WalkerFiles:
+    """``walker-N.extxyz`` in the run folder. A killed round is cut off and made again."""
+
+    folder: Path
+    interval: int
+    whole = False
+
+    def catch_up(self, walker: Walker, atoms: Atoms) -> Atoms:
+        return atoms
+
+    @contextmanager
+    def writing(self, index: int, walker: Walker) -> Iterator[OnStep]:
+        path, start = self.folder / f"walker-{index}.extxyz", walker.step
+
+        def on_step(atoms: Atoms, step: int) -> None:
+            if step > start and step % self.interval == 0:
+                write(_frame(atoms, step))
+
+        if path.exists():
+            os.truncate(path, walker.trajectory_bytes)
+        with frame_writer(path, append=True) as write:
+            yield on_step
+        walker.trajectory_bytes = path.stat().st_size
+
+
+@dataclass
+class OneTrajectory:
+    """The user's own file, as a plain guarded run writes it. It is only ever added to."""
+
+    path: Path
+    interval: int
+    steps: int
+    guard: Guard
+    last: Atoms | None
+    """Its last frame, if the run goes on from an earlier one."""
+    progress: Callable[[int], None]
+    whole = True
+
+    def catch_up(self, walker: Walker, atoms: Atoms) -> Atoms:
+        if self.last is not None and self.last.info["step"] > walker.step:
+            walker.step, walker.state = int(self.last.info["step"]), {}
+            atoms.positions, atoms.cell = self.last.positions, self.last.cell
+            atoms.set_momenta(self.last.get_momenta(), apply_constraint=False)
+        return atoms
+
+    @contextmanager
+    def writing(self, index: int, walker: Walker) -> Iterator[OnStep]:
+        start = walker.step
+
+        def on_step(atoms: Atoms, step: int) -> None:
+            self.progress(step)
+            due = step % self.interval == 0 or step == self.steps
+            if due and (self.last is None or step > self.last.info["step"]):
+                frame = _frame(atoms, step)
+                # A start that has just been labelled passes unchecked.
+                frame.info["trusted"] = step > start or not self.guard.objection(atoms)
+                write(frame)
+                self.last = frame
+
+        with frame_writer(self.path, append=self.last is not None) as write:
+            yield on_step
+
+
+def _frame(atoms: Atoms, step: int) -> Atoms:
+    frame = (calculator := model_of(atoms)).snapshot(atoms)
+    frame.info |= {"step": step, MODEL_ID: model_id(calculator)}
+    return frame
