@@ -34,7 +34,9 @@ TOLERANCE, HOT, RAMP, STEPS, TIMESTEP = 0.5, 1900, 1200, 2400, 5
 METALS = {"Cu": copper, "CuAu": copper_gold}
 
 
-def cool_model(name: str, build: Callable[[], Atoms], reference: Callable, frames: int = 60) -> Path:
+def cool_model(
+    name: str, build: Callable[[], Atoms], reference: Callable, frames: int = 60
+) -> Path:
     if not (path := CACHE / f"cool-{name}.uq").exists():
         data = cached(f"cool-{name}", lambda: sampled(build(), reference, 300, frames, 0))
         training, calibration = data[: -frames // 3], data[-frames // 3 :]

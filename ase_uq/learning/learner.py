@@ -229,8 +229,8 @@ class ActiveLearner:
         ``make_dynamics(atoms)`` is called anew after each stop, and gives any ASE dynamics.
         ``atoms`` is one start or several, which are not changed. The default guard has a
         tolerance of 0.7 eV/Å, and a resumed run keeps its own limits.
-        ``max_labels`` counts all jobs, and None is no limit. Up to 29 are kept for the end, when the
-        final model is run afresh, tested and calibrated. ``bias`` (0.2, say) is the size of a
+        ``max_labels`` counts all jobs, and None is no limit. Up to 29 are kept for the end, when
+        the final model is run afresh, tested and calibrated. ``bias`` (0.2, say) is the size of a
         force towards what the model does not know, relative to the true forces. A share
         ``audit_rate`` of the trusted steps is labelled too, to measure the coverage and adjust α.
         Every ``interval``-th trusted frame goes to ``walker-N.extxyz`` in the folder.
@@ -363,7 +363,7 @@ class ActiveLearner:
             check_one_state(potential.electronic_state, starting=starts)
 
     def _rounds(self, planner: Planner) -> Iterator[Path]:
-        """Run the rounds of MD, an open one first. After each, yield the model that it began with."""
+        """Run rounds of MD, an open one first. After each, yield the model that it began with."""
         while plan := self._folder.open_plan() or planner.begin_round():
             assert isinstance(plan, MDPlan)  # `_working` has refused any other
             before = self.model_path

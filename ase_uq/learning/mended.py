@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ase_uq.learning.storage.records import Check, MDRecord
-from ase_uq.storage.files import replacing
+from ase_uq.storage.files import json_text, replacing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,13 +53,17 @@ class Mended:
         records: Sequence[MDRecord],
         audited: Sequence[int],
     ) -> None:
-        """Write the picture, and beside it the rows of `Course.bars`. ``audited`` are steps."""
+        """Write the picture, these figures and the rows of `Course.bars`. ``audited`` are steps."""
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
 
-        with replacing(self.picture.with_name("bars.csv")) as scratch:
-            with scratch.open("w", newline="", encoding="utf-8") as stream:
-                csv.writer(stream).writerows([("step", "force_uncertainty", "model_id"), *bars])
+        with (
+            replacing(self.picture.with_name("bars.csv")) as scratch,
+            scratch.open("w", newline="", encoding="utf-8") as stream,
+        ):
+            csv.writer(stream).writerows([("step", "force_uncertainty", "model_id"), *bars])
+        with replacing(self.picture.with_name("summary.json")) as scratch:
+            scratch.write_text(json_text(self.todict()), encoding="utf-8")
         figure = Figure(figsize=(8, 5.5), layout="constrained")
         top, bottom = figure.subplots(2, sharex=True, height_ratios=(5, 2))
         if bars:

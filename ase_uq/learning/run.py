@@ -35,7 +35,8 @@ TRAINING_FAILED = "training-failed"
 LAST_RESTART = 256
 """A model that began with no data starts anew whenever its training set doubles, up to this size.
 
-Its input scaling is fitted once for each start, and a few structures give a poor one.
+Its input scaling is fitted once for each start, and a few structures give a poor one. So do cool
+ones for hot, so with new cut cells it starts anew each time.
 """
 
 
@@ -287,21 +288,20 @@ class Run:
         initial = int(np.isin(structure_keys(training), self.initial_keys).sum())
         initial *= bool(self.folder.initial[TRAINING])
         doubled = count.bit_length() > before.bit_length() and count <= LAST_RESTART
+        # A cut cell is dear, and holds much that is new.
+        cells = sum(CORE in atoms.info for atoms in added)
         if potential.tunable():  # it has no input scaling to fit, and its base is always at hand
             restart = spoilt
         else:
-            restart = not (initial or self._first.potential.trained) and (
-                doubled or effort == "full"
-            )
+            restart = not initial and (doubled or effort == "full")
+            restart |= bool(cells) and count <= LAST_RESTART
             restart |= not potential.trained or (spoilt and not self._first.potential.needs_offsets)
         # Without an older set to balance, it is the last few labels that need the emphasis.
         new = range(initial or max(0, count - max(len(added), 8) * (effort != "full")), count)
         options = self.settings["fit_options"]
         if effort == "brief" and not options.keys() & {"max_steps", "max_seconds"}:
-            # A cut cell is dear, and holds much that is new.
-            cells = max(sum(CORE in atoms.info for atoms in added), 1)
-            brief = {name: cells * own for name, own in potential.brief_retraining.items()}
-            options = {**(brief if not restart or cells > 1 else {}), **options}
+            brief = {name: max(cells, 1) * own for name, own in potential.brief_retraining.items()}
+            options = {**(brief if cells or not restart else {}), **options}
         potential.retrain(training, new, restart=restart, **options)
 
     def _calibrate(

@@ -19,6 +19,10 @@ APART, CANDIDATES = 5.0, 2000
 """Å between two places, and how many of the worst atoms are looked at."""
 SHAKE, LONGEST_BOND = 0.025, 3.5
 """An atom is shaken by this share of its shortest distance, which counts as that many Å at most."""
+SQUEEZE, SQUEEZED = 0.12, 3
+"""So many of the closest contacts of each two elements are shortened, by up to that share."""
+STRAIN = 0.025
+"""About what a crystal expands by until it melts, and again as it does."""
 
 
 def is_too_large(atoms: Atoms, max_atoms: int | None) -> bool:
@@ -64,10 +68,34 @@ def random_cell(atoms: Atoms, max_atoms: int | None, rng: np.random.Generator) -
     return Cutter(atoms, max_atoms).around(int(rng.integers(len(atoms))))
 
 
-def shaken(atoms: Atoms, rng: np.random.Generator) -> Atoms:
+def strain_ahead(calculator: UncertainCalculator, atoms: Atoms) -> float:
+    """Return the strain that leads further from the volumes of the model's data."""
+    volumes = calculator.calibration.training.references["cells"].volumes
+    if not atoms.pbc.all() or np.isnan(volumes).any():
+        return 0.0
+    return STRAIN if atoms.cell.volume / len(atoms) > 0.99 * volumes[0] else -STRAIN
+
+
+def shaken(atoms: Atoms, rng: np.random.Generator, strain: float = 0.0) -> Atoms:
     """Return a copy that is a little further from rest, as the run may soon be."""
     pairs, shortest = find_pairs(atoms, LONGEST_BOND), np.full(len(atoms), LONGEST_BOND)
     np.minimum.at(shortest, pairs.ends, pairs.distances()[:, None])
     own = atoms.copy()
     own.set_positions(own.positions + SHAKE * shortest[:, None] * rng.normal(size=(len(own), 3)))
+    if strain:
+        own.set_cell(own.cell * (1 + strain), scale_atoms=True)
+    return own
+
+
+def squeezed(atoms: Atoms, rng: np.random.Generator) -> Atoms:
+    """Return a copy with harder collisions, as a long run of many atoms has them now and then."""
+    own, pairs = atoms.copy(), find_pairs(atoms, LONGEST_BOND)
+    order, free = np.argsort(pairs.distances()), np.ones(len(atoms), dtype=bool)
+    kinds = np.sort(atoms.numbers[pairs.ends[order]], axis=1) @ [1000, 1]
+    for kind in np.unique(kinds):
+        for pair in order[kinds == kind][:SQUEEZED]:
+            if free[ends := pairs.ends[pair]].all():
+                move = rng.uniform(0, SQUEEZE) / 2 * pairs.vectors[pair]
+                own.positions[ends] += [move, -move]
+                free[ends] = False
     return own

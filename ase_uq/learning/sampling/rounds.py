@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +15,15 @@ from ase_uq.data.labels import as_example
 from ase_uq.errors import AseUqError
 from ase_uq.learning.run import Run
 from ase_uq.learning.sampling.measuring import largest_force_error, true_shares
-from ase_uq.learning.sampling.places import cells_at_worst, is_too_large, random_cell, shaken
+from ase_uq.learning.sampling.places import (
+    PLACES,
+    cells_at_worst,
+    is_too_large,
+    random_cell,
+    shaken,
+    squeezed,
+    strain_ahead,
+)
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.learning.storage.records import Check, MDPlan, MDRecord, Walker
 from ase_uq.structures.cutting.cutter import CORE
@@ -28,8 +37,9 @@ NEIGHBORS = 3
 its label was learned, and more would be bought right beside it."""
 PATIENCE = 30
 """A run does not get on if so many labels have not won it as many steps."""
-DRAWS = 2
-"""The cells from random places that renew the calibration at each stop of a large structure."""
+DRAWS = (0.3, 1.0)
+"""At each stop of a large structure, cells from random places renew the calibration. They get
+these shares of the strain that lies ahead."""
 
 
 @dataclass
@@ -114,7 +124,7 @@ class Rounds:
     def stall(self) -> str | None:
         """Why more labels would not help, if the `latest` rounds show that."""
         labels, plans = 0, [record.plan for record in self.latest]
-        for before, plan in reversed(list(zip(plans, plans[1:], strict=False))):
+        for before, plan in reversed(list(pairwise(plans))):
             labels += sum(kind != "step" for kind in plan.kinds) * bool(plan.reasons)
             if (steps := abs(plans[-1].step - before.step)) >= max(labels, PATIENCE):
                 return None
@@ -145,13 +155,10 @@ class Rounds:
         The next model needs bars, so draws follow: from random places of a large structure, and
         else from the ``trusted`` frames.
         """
-        large = is_too_large(offender, batch.max_atoms)
-        cells = [] if batch.full else cells_at_worst(calculator, offender, batch.max_atoms)
-        spare = max(batch.room - len(batch.chosen) - self._lacking(batch, large), 1)
-        for cell in cells[:spare]:
-            batch.add(cell, TRAINING, "stop")
-        for _ in range(DRAWS * large):
-            batch.add(offender, CALIBRATION, "draw")
+        if not is_too_large(offender, batch.max_atoms):
+            batch.add(offender, TRAINING, "stop")
+        elif not batch.full:
+            self._add_places(batch, calculator, offender)
         self.add_lacking(batch, offender, trusted)
 
     def add_lacking(self, batch: Batch, atoms: Atoms, trusted: Sequence[Atoms] = ()) -> None:
@@ -160,7 +167,9 @@ class Rounds:
         for frame in trusted[: self._lacking(batch, large) * (not large)]:
             batch.add(frame, CALIBRATION, "draw")
         for _ in range(self._lacking(batch, large)):
-            batch.add(atoms if large else shaken(atoms, batch.rng), CALIBRATION, "draw")
+            cell = random_cell(atoms, batch.max_atoms, batch.rng)
+            plain = large and batch.count(CALIBRATION) % 2
+            batch.add(cell if plain else shaken(cell, batch.rng), CALIBRATION, "draw")
 
     def add_around(self, batch: Batch, atoms: Atoms) -> None:
         """Add shaken copies, where a structure's own label did not satisfy the guard."""
@@ -223,6 +232,21 @@ class Rounds:
                 f"the last {MAX_FAILURES_IN_A_ROW} rounds got no label, most recently because "
                 f"{run.folder.failures[plan.first_job]}. Run this again to try further"
             )
+
+    def _add_places(self, batch: Batch, calculator: UncertainCalculator, offender: Atoms) -> None:
+        """Add the worst place as it is. Other cells go ahead of the run, so that it stops less."""
+        first, *others = cells_at_worst(calculator, offender, batch.max_atoms)
+        strain = strain_ahead(calculator, offender)
+        spare = batch.room - len(batch.chosen) - self._lacking(batch, large=True)
+        batch.add(first, TRAINING, "stop")
+        for index, cell in enumerate(
+            [*others, *[first] * PLACES][: max(min(PLACES, spare) - 1, 0)]
+        ):
+            ahead = squeezed(shaken(cell, batch.rng, strain * index / 2), batch.rng)
+            batch.add(ahead, TRAINING, "scout")
+        for share in DRAWS:
+            cell = random_cell(offender, batch.max_atoms, batch.rng)
+            batch.add(shaken(cell, batch.rng, share * strain), CALIBRATION, "draw")
 
     def _lacking(self, batch: Batch, large: bool) -> int:
         """A large structure's bars are calibrated on its own cells, and not on the first set."""

@@ -9,7 +9,7 @@ from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.neighbors import Pairs, find_pairs
 
 REACH, CLOSE_SHARE = 3.6, 0.1
-"""Å within which contacts are measured, and the share of atoms that have a closer one than usual."""
+"""Å within which contacts are measured, and the share of atoms with a closer one than usual."""
 STEPS, RATE = 80, 0.4
 
 
