@@ -3,7 +3,7 @@
     python mending.py melt [Cu] [CuAu] [SEED ...]    500 atoms; at most 60 labels of 128 atoms
     python mending.py liquid                         density and diffusion, beside EMT's own
     python mending.py molecules | salt               about 300 atoms, with xTB or SevenNet
-    python mending.py lammps [Cu] [CuAu]             10,000 atoms on two ranks; run as .ci/lammps does
+    python mending.py lammps [Cu] [CuAu]             10,976 atoms, with the Python of .ci/lammps
 
 The model file comes without its data. Target: each run finishes, and no true force error is over
 0.5 eV/Å.

@@ -3,6 +3,7 @@ import runpy
 from functools import partial
 from pathlib import Path
 
+import ase.parallel
 import pytest
 from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
@@ -11,6 +12,8 @@ from models.make import STORED, potential_in
 from samples import alloy_training, alloys, off_by, rattled, strained_alloy
 
 from ase_uq import ActiveLearner, CalculatorPotential, UncertainCalculator
+
+ase.parallel.world.comm = ase.parallel.DummyMPI()  # also once LAMMPS has imported mpi4py
 
 
 @pytest.fixture(scope="session")

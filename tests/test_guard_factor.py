@@ -11,6 +11,7 @@ from ase_uq import ActiveLearner, Guard, UncertainCalculator
 from ase_uq.dynamics import Thermostat
 from ase_uq.learning.sampling.campaign import Campaign
 from ase_uq.learning.sampling.dynamics import OnTheFly
+from ase_uq.learning.sampling.tracks import WalkerFiles
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, JobResult
 
 STORED = Path(__file__).parent / "fixtures" / "run-md-2"
@@ -28,7 +29,7 @@ def campaign(tmp_path):
         fit_options={"max_steps": 1},
     )
     guard = Guard(tolerance=TOLERANCE)
-    md = OnTheFly(learner._run, Thermostat(300), training[:1], 1, guard, 0.0, 1)
+    md = OnTheFly(learner._run, Thermostat(300), training[:1], 1, guard, WalkerFiles(tmp_path, 1))
     return Campaign(md, max_labels=None)
 
 
@@ -40,12 +41,12 @@ def expected_error(atoms):
 def label_round(campaign, role, kind, errors_of, count, stage=None):
     """Run a round whose labels are the model's own forces, with a known error on one atom."""
     md, folder = campaign.md, campaign.md.run.folder
-    batch = md.new_batch(count)
+    batch = md.rounds.new_batch(count)
     for index in range(count):
         atoms = md.starts[0].copy()
         atoms.rattle(0.03, seed=100 * len(folder.records) + index)
         batch.add(atoms, role, kind)
-    plan = md.commit(batch, *md.walkers(), stage=stage)
+    plan = md.commit(batch, stage=stage)
     for index, job in enumerate(folder.jobs(plan)):
         atoms = job.atoms.copy()
         atoms.calc = md.run.model
@@ -65,7 +66,7 @@ def factor_after(campaign, shares, check_error=0.05):
         return shares[index] * expected_error(atoms)
 
     label_round(campaign, TRAINING, "stop", stop_error, len(shares))
-    np.testing.assert_allclose(campaign.md.records[-1].true_shares, shares, rtol=1e-3)
+    np.testing.assert_allclose(campaign.md.rounds.records[-1].true_shares, shares, rtol=1e-3)
     label_round(campaign, CALIBRATION, "check", lambda *_: check_error, 12, stage="check")
     return campaign.md.run.load().calibration.guard_factor
 

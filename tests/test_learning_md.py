@@ -14,7 +14,7 @@ from ase_uq import ActiveLearner, AseUqError, Guard, InputError
 from ase_uq.cli import main
 from ase_uq.dynamics import Thermostat, langevin
 from ase_uq.errors import RunFolderError
-from ase_uq.learning.sampling.dynamics import ADAPTATION_RATE
+from ase_uq.learning.sampling.rounds import ADAPTATION_RATE
 
 
 @pytest.mark.slow

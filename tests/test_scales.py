@@ -102,7 +102,7 @@ def test_a_learned_law_never_shrinks_with_distance_whatever_it_was_shown(seed, t
     for column in range(3):
         path = np.ones((200, 3))
         path[:, column] = np.geomspace(1e-3, 1e4, 200)
-        logs = np.log(law.scales(path, groups[:0], groups))
+        logs = np.log(law.scales(path, groups, law.levels[groups]))
         assert np.diff(logs).min() >= 0
         assert logs[-1] - logs[-2] == pytest.approx(np.log(1e7) / 199 * (column == 0), abs=1e-9)
 

@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning
         try:
             with interruptible():
-                arguments.run(arguments)
+                return arguments.run(arguments) or 0
         except BrokenPipeError:  # as under "| head"; Python would complain again on leaving
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
@@ -65,7 +65,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt as interrupt:
             print("ase-uq: interrupted", *interrupt.args, sep="; ", file=sys.stderr)
             return 130
-    return 0
 
 
 @contextmanager

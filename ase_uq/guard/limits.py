@@ -157,7 +157,7 @@ def exceeded(bars: Bars, limits: Limits) -> str | None:
     if bars.unknown[0] or has_loose_ions(bars):
         return UNKNOWN
     for name, limit in limits.items():
-        if not measured(bars, name).max() <= limit:
+        if not bars.signals.largest(measured(bars, name)) <= limit:
             return name
     return None
 

@@ -34,7 +34,7 @@ def pressure_error(bars: Bars) -> np.ndarray:
     elif _pressure_is_unknown(bars):
         error = np.full(1, np.inf)
     else:
-        error = LEVER * force_errors(bars).sum() / TAIL / volume
+        error = LEVER * bars.signals.totals(force_errors(bars)) / TAIL / volume
     error = np.maximum(error, bars.estimates.virials / volume)
     return np.where(np.isnan(volume), 0.0, error / units.GPa)
 

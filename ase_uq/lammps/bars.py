@@ -1,77 +1,105 @@
 """The signals of a cell that is divided among ranks.
 
-Each rank measures its own atoms, which is the costly part, and the ranks then share a few numbers
-for each atom. From there on the way is the calculator's, so the bars are those that ASE gives.
+Each rank measures its own atoms. The ranks exchange sums, and a few numbers for the atoms at their
+borders. From there on the way is the calculator's, so the bars are those that ASE gives.
 """
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from ase import Atoms, units
+from ase import Atoms
 
 from ase_uq.lammps.domain import Domain
-from ase_uq.potentials.base import Prediction
+from ase_uq.lammps.halo import Halo
+from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.structures.neighbors import forces_and_virials
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.signals.base import Part, Signals
+from ase_uq.uncertainty.signals.fragments import Apart, Formulas
+from ase_uq.uncertainty.signals.neighborhood import first_linked
+from ase_uq.uncertainty.training_set import surroundings_reach
+
+MOST_LISTED = 1000
+"""The atoms of one element that stand for a larger fragment."""
 
 
-class GatheredCell(Signals):
-    """The whole cell, from the ``latents`` (count, D) and pair ``gradients`` (P, 3) of this rank.
+class DividedCell(Signals):
+    """One rank's ``atoms``, with the ``latents`` (count, D) and pair ``gradients`` (P, 3).
 
-    Making it and reading a signal are collective calls. Every rank gets the same values.
+    ``ids`` are those of its atoms and then its ghosts. Values for atoms are for its own alone, and
+    values for the structure are the same on all ranks. Reading a signal is a collective call.
     """
 
     def __init__(
         self,
-        lmp: Any,
+        ranks: Any,
         domain: Domain,
+        ids: np.ndarray,
+        atoms: Atoms,
         model: CalibratedModel,
         latents: np.ndarray,
         gradients: np.ndarray,
     ) -> None:
-        self._ranks, self._domain, count = lmp.get_mpi_comm(), domain, domain.count
-        ids = lmp.numpy.extract_atom("id")[: domain.total] if count else np.empty(0, int)
-        all_ids = np.concatenate(self.shared(ids[:count].copy()))
-        self._order = np.argsort(all_ids)
-        self._places = np.searchsorted(all_ids[self._order], ids)
-        self._pairs = domain.with_ghosts()
-        self.here = self._places[:count]
-        self.atoms = self._gathered_atoms(lmp)
-        """In the order of their IDs."""
+        self._ranks, self._domain, self._ids = ranks, domain, ids
+        self._pairs, rows = domain.with_ghosts(), max(len(ids), 1)
+        self._halo = Halo(ranks, ids, domain.at_the_border(self._pairs))
+        # LAMMPS adds up the forces on ghosts only after the pair style has returned.
+        forces = forces_and_virials(*self._pairs, gradients, rows)[0][: len(ids)]
+        predictions = [Prediction(0.0, latents, self.joined(self._halo.summed(forces)))]
         training, neighbors = model.calibration.training, model.settings.neighbors
-        predictions = [Prediction(0.0, latents, self._summed_forces(gradients))]
-        super().__init__(model.potential, training, neighbors, [self.atoms], predictions)
+        super().__init__(model.potential, training, neighbors, [atoms], predictions)
+        self.sizes = self.summed(np.array([domain.count]))
 
     def find_part(self) -> Part:
-        places = self._places if len(self._places) else np.zeros(1, int)  # kernels need a row
-        sizes = np.array([self._domain.count])
-        return Part(self.numbers[places], sizes, self._pairs, places)
+        numbers = self._domain.all_numbers if len(self._ids) else self._domain.numbers[:1]
+        return Part(numbers, np.array([self._domain.count]), self._pairs)  # kernels need a row
 
     def joined(self, values: np.ndarray) -> np.ndarray:
-        return np.concatenate(self.shared(values[: self._domain.count]))[self._order]
+        return values[: self._domain.count]
+
+    def with_neighbors(self, values: np.ndarray) -> np.ndarray:
+        rows = np.zeros((len(self._ids), *values.shape[1:]))
+        rows[: len(values)] = values
+        return self._halo.summed(rows)
 
     def shared(self, value: Any) -> list[Any]:
         return [value] if self._ranks is None else self._ranks.allgather(value)
 
-    def _summed_forces(self, gradients: np.ndarray) -> np.ndarray:
-        """LAMMPS adds up the forces on ghosts only after the pair style has returned."""
-        forces = np.zeros((len(self._order), 3))
-        if len(self._places):
-            local = forces_and_virials(*self._pairs, gradients, len(self._places))[0]
-            np.add.at(forces, self._places, local)
-        return forces if self._ranks is None else self._ranks.allreduce(forces)
+    def means_by(self, potential: Potential) -> np.ndarray:
+        model = potential.model  # type: ignore[attr-defined]
+        latents = model.forward(self._domain.numbers, self._domain.pairs).latents
+        return self.averages(self.joined(latents))
 
-    def _gathered_atoms(self, lmp: Any) -> Atoms:
-        numbers = self.joined(self._domain.numbers)
-        positions, velocities = (
-            self.joined(lmp.numpy.extract_atom(name) if self._domain.count else np.empty((0, 3)))
-            for name in "xv"
-        )
-        low, high, xy, yz, xz, periodic, _ = lmp.extract_box()
-        cell = np.diag(np.subtract(high, low)) + np.array([[0, 0, 0], [xy, 0, 0], [xz, yz, 0]])
-        atoms = Atoms(numbers, positions - low, cell=cell, pbc=np.array(periodic) > 0)
-        atoms.set_velocities(velocities / (1000 * units.fs))
-        return atoms
+    @cached_property
+    def apart(self) -> dict[int, Apart]:
+        """The gaps between fragments are not measured, and count as wider than any in the data."""
+        if self._is_whole(self._fragments(self.neighborhood.ends)):
+            return {}
+        near = self._pairs.distances() < surroundings_reach(self.potential)
+        if self._is_whole(labels := self._fragments(self._pairs.ends[near])):
+            return {}
+        elements = np.flatnonzero(self.counts[0])
+        each = Halo(self._ranks, labels, np.ones(len(labels), dtype=bool))
+        counts = np.unique(each.summed(1 * (self.numbers[:, None] == elements)), axis=0)
+        counts = np.unique(np.concatenate(self.shared(counts)), axis=0)
+        # Smaller counts in the same ratio, which stay odd or even.
+        fewer = np.maximum(counts.max(axis=1, keepdims=True) // MOST_LISTED, 1)
+        counts = -(-(counts // 2) // fewer) * 2 + counts % 2
+        return {0: Formulas([np.repeat(elements, row) for row in counts])}
+
+    def _fragments(self, ends: np.ndarray) -> np.ndarray:
+        """Return for each atom the lowest ID that the links (P, 2) join it to, on any rank."""
+        pieces, labels = first_linked(ends, len(self._ids)), self._ids.astype(np.int64)
+        while True:
+            lowest = labels.copy()
+            np.minimum.at(lowest, pieces, labels)
+            before, labels = labels, self._halo.lowest(lowest[pieces])
+            if self._is_whole(self.joined(labels)) or not self.anywhere(labels != before):
+                return self.joined(labels)
+
+    def _is_whole(self, labels: np.ndarray) -> bool:
+        extremes = [labels.min(), labels.max()] if len(labels) else []
+        return len({label for own in self.shared(extremes) for label in own}) < 2

@@ -18,18 +18,31 @@ class Domain:
     """
 
     def __init__(self, data: Any, elements: np.ndarray) -> None:
-        self.count, self.total, self.listed = data.nlocal, data.ntotal, data.npairs
+        self.count, self.listed = data.nlocal, data.npairs
+        self.total = data.ntotal if self.count else 0
         kinds = np.asarray(data.elems)[: data.ntotal] if self.count else np.empty(0, np.int32)
         self.numbers = np.append(elements[kinds[: self.count]], elements)
+        self._elements, self._kinds = elements, kinds
         self.own = 1.0 * (np.arange(len(self.numbers)) < self.count)
         first, second, vectors = np.empty(0, np.int32), np.empty(0, np.int32), np.empty((0, 3))
         if self.listed:
             first, second, vectors = (
                 np.asarray(own)[: self.listed] for own in (data.pair_i, data.pair_j, data.rij)
             )
-        self.rows, ends, vectors = _halved(first, second, vectors, kinds, self.count)
-        """The row of LAMMPS's list that each pair has."""
+        self.rows, ends, vectors, self.lone = _halved(first, second, vectors, kinds, self.count)
+        """The row of LAMMPS's list that each pair has, and the atoms (count,) that are in none."""
         self.pairs, self._second = Pairs(ends, vectors), second
+
+    @property
+    def all_numbers(self) -> np.ndarray:
+        """The atomic numbers of the rank's atoms, and then of LAMMPS's own ghosts."""
+        return self._elements[self._kinds]
+
+    def at_the_border(self, pairs: Pairs) -> np.ndarray:
+        """Return the mask of the ghosts, and of the atoms that `with_ghosts` pairs with one."""
+        border = np.zeros(self.total, dtype=bool)
+        border[pairs.ends[pairs.ends[:, 1] >= self.count]] = True
+        return border
 
     def as_listed(self, gradients: np.ndarray) -> np.ndarray:
         """Return ∂E/∂d (P, 3) for each row of LAMMPS's list."""
@@ -43,16 +56,17 @@ class Domain:
 @compiled
 def _halved(
     first: np.ndarray, second: np.ndarray, vectors: np.ndarray, kinds: np.ndarray, count: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, ...]:
     rows, ends = np.empty(len(first), np.int64), np.empty((len(first), 2), np.int32)
-    kept, used = np.empty((len(first), 3)), 0
+    kept, used, lone = np.empty((len(first), 3)), 0, np.ones(count, np.bool_)
     for row in range(len(first)):
         i, j = first[row], second[row]
         rows[used], ends[used, 0], ends[used, 1] = row, i, j if j < count else count + kinds[j]
         for axis in range(3):
             kept[used, axis] = vectors[row, axis]
         used += j > i
-    return rows[:used], ends[:used], kept[:used]
+        lone[i] = False
+    return rows[:used], ends[:used], kept[:used], lone
 
 
 @compiled

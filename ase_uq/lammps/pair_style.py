@@ -1,37 +1,36 @@
-"""`attach`: the model as ML-IAP's unified pair style, and the guard as a ``fix halt``."""
+"""`attach`: the model as ML-IAP's unified pair style."""
 
 from __future__ import annotations
 
-import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ase import Atoms
 from ase.data import atomic_numbers
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.writing import frame_writer
-from ase_uq.errors import AseUqError, InputError, MissingPackageError, check_counts
+from ase_uq.errors import InputError, MissingPackageError, check_counts
 from ase_uq.guard.guard import Guard
-from ase_uq.guard.limits import Objection, Outcome, exceeded, objection, too_rough
-from ase_uq.lammps.bars import GatheredCell
+from ase_uq.guard.limits import Outcome, too_rough
+from ase_uq.lammps.bars import DividedCell
+from ase_uq.lammps.cell import Piece, absent_atoms, check_no_pair_is_hidden, per_atom
 from ase_uq.lammps.domain import Domain
+from ase_uq.lammps.ranks import OnAllRanks, communicator
+from ase_uq.lammps.watch import FILES, Watch
 from ase_uq.potentials.base import REACH
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
-from ase_uq.storage.files import PathLike, check_folder, numbered, replacing
+from ase_uq.storage.files import PathLike, check_folder
 from ase_uq.uncertainty.bars import Bars
 from ase_uq.uncertainty.shipped import is_shipped
 
 INSTALL = "conda-forge's lammps has all that is needed, on Linux"
 STUDENT = "A fast student of it does: ase-uq train my_dft/ --base {base} --student"
 COLUMNS = ("force_uncertainty", "novelty")
-FILES = ("stopped", "last-trusted")
+OLDEST = 20240207, "7 Feb 2024"
 MOST_STEPS = 10**12
 
 
@@ -55,7 +54,8 @@ def attach(
         One symbol for each atom type.
     guard
         Ends a run where it objects, and writes ``stopped.extxyz`` and ``last-trusted.extxyz`` to
-        ``directory``; later stops are numbered. The result's ``outcome`` then says why.
+        ``directory``; later stops are numbered. The result's ``outcome`` then says why. A later
+        run takes no step, unless its start is trusted.
     every
         The steps between two sets of bars, which a dump can write as ``c_force_uncertainty`` and
         ``c_novelty``. None takes no bars.
@@ -63,11 +63,30 @@ def attach(
         Saves about 40% of the time. Forces then differ from ASE's by some 10⁻⁵ eV/Å, which is too
         rough only for finite differences and very tight minimisations.
     """
-    calculator = _opened(model)
+    calculator = opened(model)
     elements = elements.split() if isinstance(elements, str) else list(elements)
-    _check_model(calculator, elements, guard, every)
-    _check_lammps(lmp, elements)
+    check_model(calculator, elements, guard, every)
     check_folder(Path(directory) / FILES[0])
+    watch = guard and Watch(guard, communicator(lmp), Path(directory))
+    style = attach_watched(lmp, calculator, elements, watch, every, single_precision)
+    if guard:  # at the end of each run, this takes back the timeout by which a stop ends it
+        lmp.command("fix ase_uq_guard all halt 1 v_ase_uq_stop > 0 error continue message no")
+    return style
+
+
+def attach_watched(
+    lmp: Any,
+    calculator: UncertainCalculator,
+    elements: list[str],
+    watch: Watch | None,
+    every: int | None,
+    single_precision: bool,
+) -> PairStyle:
+    """Do the same for a model that has passed `check_model`. A stop ends all later runs too."""
+    _check_lammps(lmp, elements)
+    limits = watch.guard.limits(calculator) if watch and not watch.healing else None
+    if limits and (found := too_rough(calculator.model, limits)):
+        raise InputError(f"{found.cause}. {found.advice}")
     coupling = import_module("lammps.mliap")
     try:
         coupling.activate_mliappy(lmp)
@@ -75,18 +94,16 @@ def attach(
         raise MissingPackageError(
             f"this LAMMPS has ML-IAP without its Python coupling; {INSTALL}"
         ) from error
+    lmp.commands_list([f"variable ase_uq_{name} internal 0" for name in ("stop", "model")])
     distinct, dtype = list(dict.fromkeys(elements)), np.float32 if single_precision else np.float64
-    style = PairStyle(lmp, calculator, distinct, guard, every, Path(directory), dtype)
+    style = PairStyle(lmp, calculator, distinct, watch, every, dtype)
     coupling.load_unified(style)
     lmp.commands_list(["pair_style mliap unified EXISTS 0", f"pair_coeff * * {' '.join(elements)}"])
+    lmp.command("special_bonds lj/coul 1 1 1")  # by default, LAMMPS hides bonded pairs
     if style.every and not lmp.has_id("fix", "ase_uq_bars"):
-        lmp.command(
-            f"fix ase_uq_bars all property/atom {' '.join('d_' + name for name in COLUMNS)}"
-        )
+        columns = " ".join(f"d_{name}" for name in COLUMNS)
+        lmp.command(f"fix ase_uq_bars all property/atom {columns} writedata no")
         lmp.commands_list([f"compute {name} all property/atom d_{name}" for name in COLUMNS])
-    lmp.command("variable ase_uq_stop internal 0")
-    if guard:
-        lmp.command("fix ase_uq_guard all halt 1 v_ase_uq_stop > 0 error continue message no")
     return style
 
 
@@ -100,24 +117,25 @@ class PairStyle:
         lmp: Any,
         calculator: UncertainCalculator,
         elements: list[str],
-        guard: Guard | None,
+        watch: Watch | None,
         every: int | None,
-        directory: Path,
         dtype: type,
     ) -> None:
-        self._lmp, self._calculator = lmp, calculator
-        self._guard, self._directory = guard, directory
-        self._model = replace(calculator.potential.model, dtype=dtype)  # type: ignore[attr-defined]
+        self._lmp, self._ranks, self._watch, self._dtype = lmp, communicator(lmp), watch, dtype
         self.element_types, self.rcutfac = elements, calculator.potential.pair_range / 2
         self._numbers = np.array([atomic_numbers[symbol] for symbol in elements])
         self.every = every if calculator.calibrated else None
-        self.outcome: Outcome | None = None
-        """Why the guard ended the last run, if it did."""
         self.uncertainty: float | None = None
         """The energy bar in eV, when bars were last taken."""
-        self._last: tuple[int, int] | None = None
-        self._trusted: Atoms | None = None
-        self._stopped: tuple[int, Atoms] | None = None
+        self.error: Exception | None = None
+        """What ended the last run, of which LAMMPS itself reports only that something did."""
+        self._last = -2, 0
+        self._take(*watch.healing.latest() if watch and watch.healing else (calculator, 0))
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """Why the guard ended the last run, if it did."""
+        return self._watch.outcome if self._watch else None
 
     def compute_gradients(self, data: Any) -> None:
         """LAMMPS wants this only for fitting."""
@@ -128,94 +146,84 @@ class PairStyle:
     def compute_forces(self, data: Any) -> None:
         try:
             self._compute(data)
-        except Exception:  # the other ranks would wait for this one for ever
-            if self._lmp.extract_setting("world_size") == 1:
+        except Exception as error:
+            self.error = error
+            if self._ranks is None or isinstance(error, OnAllRanks):
                 raise
-            traceback.print_exc()
-            self._lmp.get_mpi_comm().Abort(1)
+            traceback.print_exc()  # the other ranks would wait for this one for ever
+            self._ranks.Abort(1)
+
+    def _take(self, calculator: UncertainCalculator, number: int) -> None:
+        self._calculator = calculator
+        self._model = replace(calculator.potential.model, dtype=self._dtype)  # type: ignore[attr-defined]
+        self._lmp.set_internal_variable("ase_uq_model", float(number))
 
     def _compute(self, data: Any) -> None:
-        domain = Domain(data, self._numbers)
-        energies, latents, gradients = self._model.pair_gradients(
-            domain.numbers, domain.pairs, own=domain.own
-        )
+        lmp, domain, cutoff = self._lmp, Domain(data, self._numbers), 2 * self.rcutfac
+        step, count = lmp.extract_global("ntimestep"), lmp.get_natoms()
+        (last_step, last_count), self._last = self._last, (step, count)
+        begins = step - last_step not in (0, 1) or not lmp.get_thermo("elapsed")
+        absent = absent_atoms(lmp, domain, cutoff)
+        if begins:
+            check_no_pair_is_hidden(lmp, self._ranks, domain, absent, cutoff)
+        # Further calls in one step are trials, of Monte Carlo moves or of a line search.
+        accepted = begins or step > last_step
+        is_new = begins or count != last_count or self.outcome is not None
+        due = self.every is not None and (is_new or step % self.every == 0)
+        energies, gradients = self._evaluated(domain, step, due, accepted)
         energies = energies[: domain.count]
         if (stored := self._calculator.model.stored) is not None:
             energies = energies + stored.training.offsets[domain.numbers[: domain.count]]
+        energies[absent] = 0
         if domain.count and data.eflag:
             data.eatoms = energies
         data.energy = float(energies.sum())
         if domain.listed:
             data.update_pair_forces(domain.as_listed(gradients))
-        step, atoms = self._lmp.extract_global("ntimestep"), self._lmp.get_natoms()
-        before, self._last = self._last, (step, atoms)
-        # A run begins by computing its first step again, and a new atom has no bar yet.
-        if self.every and (step % self.every == 0 or before != (step - 1, atoms)):
-            model = self._calculator.model
-            cell = GatheredCell(self._lmp, domain, model, latents[: domain.count], gradients)
-            bars = model.bars_of(cell)
-            self.uncertainty = bars.uncertainty.item()
-            for name in COLUMNS:
-                known = name == "novelty" or bars.has_forces
-                values = getattr(bars, name)[cell.here] if known else np.inf
-                if domain.count:
-                    self._lmp.numpy.extract_atom(f"d_{name}")[: domain.count] = values
-            if self._guard:
-                self._judge(self._guard, cell.atoms, bars, step)
 
-    def _judge(self, guard: Guard, atoms: Atoms, bars: Bars, step: int) -> None:
-        limits = guard.limits(self._calculator)
-        if self._trusted and not np.array_equal(self._trusted.cell, atoms.cell):
-            limits |= guard.cell_limits(self._calculator)
-        stops = exceeded(bars, limits) is not None
-        self._lmp.set_internal_variable("ase_uq_stop", float(stops))
-        atoms.info = {"step": step, "trusted": not stops}
-        if not stops:
-            self._trusted, self.outcome = atoms, None
-        elif self.outcome is None or self._stopped != (step, atoms):
-            self._stopped = step, atoms.copy()
-            self.outcome = self._stop(atoms, limits, step)
+    def _evaluated(
+        self, domain: Domain, step: int, with_bars: bool, judged: bool, may_learn: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the atoms' energies and the pair gradients, of a model that the guard trusts."""
+        energies, latents, gradients = self._model.pair_gradients(
+            domain.numbers, domain.pairs, own=domain.own
+        )
+        if not with_bars:
+            return energies, gradients
+        piece, watch = Piece.of(self._lmp, domain, step), self._watch
+        bars = self._bars(domain, piece, latents[: domain.count], gradients)
+        if not (watch and judged):
+            return energies, gradients
+        passes = watch.passes(self._calculator, piece, bars)
+        if not passes and watch.healing and may_learn:
+            limits = watch.limits(self._calculator, piece)
+            # With a margin, since the bars here differ from ASE's by rounding.
+            watch.healing.mend(piece, {name: 0.999 * limit for name, limit in limits.items()})
+            if (latest := watch.healing.latest())[0].calibrated:
+                self._take(*latest)
+            return self._evaluated(domain, step, True, True, may_learn=False)
+        self._lmp.set_internal_variable("ase_uq_stop", float(not passes))
+        if not passes:
+            watch.stop(self._calculator, piece)
+            self._lmp.force_timeout()
+        return energies, gradients
 
-    def _stop(self, atoms: Atoms, limits: dict[str, float], step: int) -> Outcome:
-        """Say why, and write the structures with their bars. That is worth a whole call in ASE."""
-        frames = [atoms, self._trusted]
-        try:
-            atoms.calc = calculator = UncertainCalculator.of(self._calculator.model)
-            found = objection(atoms, limits) or Objection("a bar is at its limit")
-            for index, own in enumerate(frames):
-                if own:
-                    frames[index] = snapshot = calculator.snapshot(own)
-                    snapshot.info |= own.info
-        except AseUqError as error:
-            found, atoms.calc = Objection(str(error)), None
-        ends = frames[0] or atoms, frames[1], found.atom
-        outcome = Outcome(True, step, found.cause, *ends, advice=found.advice)
-        if self._lmp.extract_setting("world_rank") == 0:
-            paths = _claim_files(self._directory)
-            for path, own in zip(paths, frames, strict=True):
-                if own:
-                    with replacing(path) as scratch, frame_writer(scratch, append=True) as write:
-                        write(own)
-            place = paths[0]
-            print(
-                f"ase-uq: {outcome}. Atoms count from 0 in the order of their IDs; see {place}",
-                file=sys.stderr,
-            )
-        return outcome
+    def _bars(
+        self, domain: Domain, piece: Piece, latents: np.ndarray, gradients: np.ndarray
+    ) -> Bars:
+        """Take the bars, and put them where a dump finds them."""
+        model, ids = self._calculator.model, per_atom(self._lmp, "id", domain.total)
+        cell = DividedCell(self._ranks, domain, ids, piece.atoms, model, latents, gradients)
+        bars = model.bars_of(cell)
+        self.uncertainty = bars.uncertainty.item()
+        for name in COLUMNS:
+            values = getattr(bars, name) if name == "novelty" or bars.has_forces else np.inf
+            if domain.count:
+                per_atom(self._lmp, f"d_{name}", domain.count)[:] = values
+        return bars
 
 
-def _claim_files(directory: Path) -> tuple[Path, ...]:
-    """Return a pair of names that no earlier stop has, nor one of a run beside this one."""
-    pairs = zip(*(numbered(directory / name, ".extxyz") for name in FILES), strict=True)
-    while True:
-        stopped, trusted = next(pairs)
-        if not trusted.exists():
-            with suppress(FileExistsError):
-                stopped.touch(exist_ok=False)
-                return stopped, trusted
-
-
-def _opened(model: PathLike | UncertainCalculator) -> UncertainCalculator:
+def opened(model: PathLike | UncertainCalculator) -> UncertainCalculator:
     if isinstance(model, UncertainCalculator):
         return model
     if is_shipped(model):
@@ -223,9 +231,10 @@ def _opened(model: PathLike | UncertainCalculator) -> UncertainCalculator:
     return UncertainCalculator.load(model)
 
 
-def _check_model(
+def check_model(
     calculator: UncertainCalculator, elements: list[str], guard: Guard | None, every: int | None
 ) -> None:
+    """Refuse a model that cannot run in LAMMPS with these elements and bars."""
     potential = calculator.potential
     if type(potential) is not GMPPotential:
         raise InputError(
@@ -238,8 +247,6 @@ def _check_model(
         raise InputError("a guard needs bars, so every cannot be None")
     if guard:
         calculator.model.require_calibration()
-        if found := too_rough(calculator.model, guard.limits(calculator)):
-            raise InputError(f"{found.cause}. {found.advice}")
     if every and calculator.calibrated and potential.pair_range < REACH:
         raise InputError(f"bars in LAMMPS need a cutoff of at least {REACH:g} Å; pass every=None")
     for symbol in elements:
@@ -249,7 +256,13 @@ def _check_model(
             raise InputError(f"the model was not trained on {symbol}")
 
 
+def check_version(lmp: Any) -> None:
+    if lmp.version() < OLDEST[0]:
+        raise MissingPackageError(f"this needs LAMMPS of {OLDEST[1]} or later; {INSTALL}")
+
+
 def _check_lammps(lmp: Any, elements: list[str]) -> None:
+    check_version(lmp)
     if not lmp.has_package("ML-IAP"):
         raise MissingPackageError(f"this LAMMPS was built without ML-IAP; {INSTALL}")
     if (own := lmp.extract_global("units")) != "metal":

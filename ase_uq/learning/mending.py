@@ -33,6 +33,8 @@ from ase_uq.structures.cutting.cutter import CORE
 from ase_uq.uncertainty.conformal.quantile import scores_needed
 
 AUDIT = "audit"
+FEWEST_AUDITED = 3
+"""An audit takes as many frames as bars need, but finishing the run comes first."""
 
 
 @dataclass
@@ -81,11 +83,6 @@ class Mender(ActiveLearner):
         super().__init__(calc, **options)
         self._guard, self._max_labels, self._md = guard, max_labels, Rounds(self._run)
 
-    def new_course(self) -> Course:
-        """All ranks of a parallel run can draw alike, given the same seed and size."""
-        rng = np.random.default_rng([self._run.settings["seed"], 2**29])
-        return Course(Reservoir(self._run.needed, rng))
-
     def run_md(self, make_dynamics: Any, atoms: Atoms, track: OneTrajectory) -> Mended:
         """Run to the last step of the ``track``, or as far as the budget allows."""
         self._check_starts([atoms])
@@ -104,15 +101,21 @@ class Mender(ActiveLearner):
             course, (walkers, states) = self._course_of(track), md.walkers()
             return self._concluded(course, walkers, states, md.finished)
 
-    def begin(self, atoms: Atoms) -> None:
-        """Check another engine's start, and finish the round that a kill has left open."""
-        self._check_starts([atoms])
+    def begin(self) -> tuple[int, int, int | None]:
+        """For another engine, finish the round that a kill has left open.
+
+        Return what the engine needs to draw a `Course`: the seed, its size and ``max_atoms``.
+        """
         with self._working("md"):
             self._folder.agree("md", {"engine": "lammps"})
             self._follow(lambda: None)
+        return self._run.settings["seed"], self._run.needed, self._run.max_atoms
 
-    def mend(self, atoms: Atoms, limits: dict[str, float], course: Course) -> bool:
-        """Learn until a structure is within the limits, and tell whether that succeeded."""
+    def check_start(self, atoms: Atoms) -> None:
+        self._check_starts([atoms])
+
+    def mend(self, atoms: Atoms, limits: dict[str, float], course: Course) -> None:
+        """Learn until a structure is within the limits, or until no more labels are to be had."""
 
         def objects() -> str | None:
             atoms.calc = self._run.model
@@ -134,7 +137,6 @@ class Mender(ActiveLearner):
 
         with self._working("md"):
             self._follow(propose)
-            return not objects()
 
     def conclude(self, course: Course, step: int, finished: bool) -> Mended:
         """Audit another engine's run."""
@@ -147,9 +149,8 @@ class Mender(ActiveLearner):
 
     @property
     def _room(self) -> int:
-        """The labels that are left besides the audit's, which get a third of all at most."""
-        needed = self._run.needed
-        return max(self._left - needed * (self._max_labels >= 3 * needed), 0)
+        """The labels that are left besides the fewest for an audit."""
+        return max(self._left - FEWEST_AUDITED * (self._max_labels > 2 * self._run.needed), 0)
 
     def _follow(self, propose: Callable[[], MDPlan | None]) -> None:
         for _ in self._rounds(_Planner(self._md, propose, self._finish_audit)):
@@ -163,7 +164,8 @@ class Mender(ActiveLearner):
         return {model_id(self._run.load(number)): number for number in saved}
 
     def _course_of(self, track: OneTrajectory) -> Course:
-        course, known = self.new_course(), self._models()
+        rng = np.random.default_rng([self._run.settings["seed"], 2**29])
+        course, known = Course(Reservoir(self._run.needed, rng)), self._models()
         for atoms in stream_structures([track.path]) if track.last is not None else ():
             bars = atoms.arrays.get("force_uncertainty", atoms.info.get("force_uncertainty", 0))
             maker = atoms.info.get(MODEL_ID, "")

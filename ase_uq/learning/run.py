@@ -36,8 +36,10 @@ LAST_RESTART = 256
 """A model that began with no data starts anew whenever its training set doubles, up to this size.
 
 Its input scaling is fitted once for each start, and a few structures give a poor one. So do cool
-ones for hot, so with new cut cells it starts anew each time.
+ones for hot, so any model starts anew when its cut cells double.
 """
+CUT_EFFORT = 4, 10
+"""With new cut cells, a brief retraining takes from so many to so many times its steps."""
 
 
 def digest(frames: Sequence[Atoms], energies: Iterable[float] = (), text: str = "") -> str:
@@ -288,20 +290,23 @@ class Run:
         initial = int(np.isin(structure_keys(training), self.initial_keys).sum())
         initial *= bool(self.folder.initial[TRAINING])
         doubled = count.bit_length() > before.bit_length() and count <= LAST_RESTART
-        # A cut cell is dear, and holds much that is new.
-        cells = sum(CORE in atoms.info for atoms in added)
+        cut = sum(CORE in atoms.info for atoms in training)
+        new_cells = sum(CORE in atoms.info for atoms in added)
+        cut_before = sum(CORE in atoms.info for atoms in self.training()) - new_cells
         if potential.tunable():  # it has no input scaling to fit, and its base is always at hand
             restart = spoilt
         else:
             restart = not initial and (doubled or effort == "full")
-            restart |= bool(cells) and count <= LAST_RESTART
+            restart |= cut.bit_length() > cut_before.bit_length() and count <= LAST_RESTART
             restart |= not potential.trained or (spoilt and not self._first.potential.needs_offsets)
         # Without an older set to balance, it is the last few labels that need the emphasis.
         new = range(initial or max(0, count - max(len(added), 8) * (effort != "full")), count)
         options = self.settings["fit_options"]
         if effort == "brief" and not options.keys() & {"max_steps", "max_seconds"}:
-            brief = {name: max(cells, 1) * own for name, own in potential.brief_retraining.items()}
-            options = {**(brief if cells or not restart else {}), **options}
+            # A cut cell is dear, and holds much that is new.
+            times = int(np.clip(cut // 3, *CUT_EFFORT)) if new_cells else 1
+            brief = {name: times * own for name, own in potential.brief_retraining.items()}
+            options = {**(brief if new_cells or not restart else {}), **options}
         potential.retrain(training, new, restart=restart, **options)
 
     def _calibrate(

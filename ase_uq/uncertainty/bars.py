@@ -15,7 +15,7 @@ from ase_uq.structures.electronic_state import foreign_state
 from ase_uq.structures.geometry import charge_and_spin
 from ase_uq.uncertainty.calibration import Calibration, GroupQuantiles
 from ase_uq.uncertainty.conformal.quantiles import Quantiles
-from ase_uq.uncertainty.groups import groups_of
+from ase_uq.uncertainty.groups import FAMILIAR
 from ase_uq.uncertainty.rule import Estimates
 from ase_uq.uncertainty.settings import Settings
 from ase_uq.uncertainty.signals import Signals
@@ -174,7 +174,10 @@ class Bars:
     @cached_property
     def groups(self) -> np.ndarray:
         """(S,): each structure's calibration group."""
-        return groups_of(self.signals.frames, self.calibration.grouping)
+        grouping = self.calibration.grouping
+        return (
+            grouping.of(self.signals) if grouping else np.full(len(self.signals.frames), FAMILIAR)
+        )
 
     @property
     def has_forces(self) -> bool:
@@ -197,7 +200,7 @@ class Bars:
     def unknown(self) -> np.ndarray:
         """The structures (S,) with a new element, charge or spin, whose errors nothing bounds."""
         unknown = np.zeros(len(self.signals.frames), dtype=bool)
-        if np.count_nonzero(self.unseen):
+        if self.signals.anywhere(self.unseen):
             unknown |= self.signals.totals(self.unseen) > 0
         for index in self.foreign:
             unknown[index] = True

@@ -17,6 +17,7 @@ from ase_uq.potentials.base import Potential, State, Supplied
 from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.storage.arrays import prefixed, under
 from ase_uq.uncertainty.latent.space import LatentSpace
+from ase_uq.uncertainty.signals import Signals
 
 FAMILIAR, NOVEL = GROUPS = (0, 1)
 
@@ -29,6 +30,11 @@ class ByElements:
 
     def __call__(self, atoms: Atoms) -> int:
         return FAMILIAR if self.known.issuperset(atoms.numbers.tolist()) else NOVEL
+
+    def of(self, signals: Signals) -> np.ndarray:
+        """Return the group (S,) of each measured structure."""
+        others = np.delete(signals.counts, list(self.known), axis=1)
+        return np.where(others.any(axis=1), NOVEL, FAMILIAR)
 
     def fallback_elements(self, group: int, known: frozenset[int]) -> frozenset[int]:
         """Return which known elements get a bar while this group has too few scores of its own."""
@@ -49,8 +55,14 @@ class ByFirstModel:
 
     def __call__(self, atoms: Atoms) -> int:
         mean = self.potential.all_latents([atoms])[0].mean(axis=0, keepdims=True, dtype=float)
-        near = self.space.structure_distances(mean, self.neighbors)[0] <= self.cutoff
-        return FAMILIAR if near else NOVEL
+        return int(self._of_means(mean)[0])
+
+    def of(self, signals: Signals) -> np.ndarray:
+        return self._of_means(signals.means_by(self.potential))
+
+    def _of_means(self, means: np.ndarray) -> np.ndarray:
+        near = self.space.structure_distances(means, self.neighbors) <= self.cutoff
+        return np.where(near, FAMILIAR, NOVEL)
 
     def fallback_elements(self, group: int, known: frozenset[int]) -> frozenset[int]:
         return known

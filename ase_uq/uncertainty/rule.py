@@ -130,7 +130,9 @@ class Rule:
     def estimates(self, signals: Signals) -> Estimates:
         """Return the errors that are to be expected this far outside the calibration data."""
         factors = self.excesses(self.formula.measured(signals), signals.numbers)
-        return Estimates(*_summed(*factors, self.formula.weights, signals.sizes))
+        by_atom = _summed(*factors, self.formula.weights)
+        energies, virials = signals.totals(np.ascontiguousarray(by_atom[1:3].T)).T
+        return Estimates(by_atom[0], energies, virials, by_atom[3], by_atom[4])
 
     def edge(self, name: str) -> np.ndarray:
         """Return one signal's edge (119,)."""
@@ -209,9 +211,7 @@ def _factors(
 
 
 @compiled
-def _summed(
-    excesses: np.ndarray, sizes: np.ndarray, weights: np.ndarray, counts: np.ndarray
-) -> tuple[np.ndarray, ...]:
+def _summed(excesses: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
     by_atom = np.zeros((len(weights), len(excesses)))
     for atom in range(len(excesses)):
         for column in range(excesses.shape[1]):
@@ -221,9 +221,4 @@ def _summed(
                     for size in range(sizes.shape[1]):
                         term = weights[output, column, size] * excess * sizes[atom, size]
                         by_atom[output, atom] += term
-    energies, virials, stop = np.empty(len(counts)), np.empty(len(counts)), 0
-    for index, count in enumerate(counts):
-        stop += count
-        energies[index] = by_atom[1, stop - count : stop].sum()
-        virials[index] = by_atom[2, stop - count : stop].sum()
-    return by_atom[0], energies, virials, by_atom[3], by_atom[4]
+    return by_atom

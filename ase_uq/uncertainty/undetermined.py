@@ -94,14 +94,17 @@ class Undetermined:
         return {
             index: Open(COHESIVE_ENERGY)
             for index, atoms in enumerate(signals.frames)
-            if is_free_atom(atoms) and atoms.numbers[0] not in signals.potential.lone_elements
+            if signals.sizes[index] == 1
+            and is_free_atom(atoms)
+            and atoms.numbers[0] not in signals.potential.lone_elements
         }
 
     def _of_composition(self, counts: np.ndarray, weights: np.ndarray, rows: Sequence[int]) -> Open:
         """For the sum of the structures in these rows, which have these counts (rows, 119)."""
         spanned, net = self._compositions, weights @ counts
         if not spanned.undetermined(net).any():
-            bonded = weights * [not is_free_atom(self._signals.frames[row]) for row in rows]
+            frames, sizes = self._signals.frames, self._signals.sizes
+            bonded = weights * [sizes[row] > 1 or not is_free_atom(frames[row]) for row in rows]
             return Open(BOND_ENERGY * float(spanned.only_by_lone_atoms(bonded @ counts)))
         outside = spanned.undetermined(counts).any(axis=1) & (weights != 0)
         seen = abs(weights[outside]) @ list(map(self._calibration.error_at, counts[outside]))

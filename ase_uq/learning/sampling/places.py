@@ -68,6 +68,12 @@ def random_cell(atoms: Atoms, max_atoms: int | None, rng: np.random.Generator) -
     return Cutter(atoms, max_atoms).around(int(rng.integers(len(atoms))))
 
 
+def heat_ahead(calculator: UncertainCalculator, atoms: Atoms) -> float:
+    """Return how hard to shake. A run that starts from rest has its first heat still ahead."""
+    signals, rule = calculator.results_of(atoms).bars.signals, calculator.calibration.rule
+    return 2.0 if np.median(signals.nearby_force / rule.usual[atoms.numbers, 2]) < 0.5 else 1.0
+
+
 def strain_ahead(calculator: UncertainCalculator, atoms: Atoms) -> float:
     """Return the strain that leads further from the volumes of the model's data."""
     volumes = calculator.calibration.training.references["cells"].volumes
@@ -76,12 +82,13 @@ def strain_ahead(calculator: UncertainCalculator, atoms: Atoms) -> float:
     return STRAIN if atoms.cell.volume / len(atoms) > 0.99 * volumes[0] else -STRAIN
 
 
-def shaken(atoms: Atoms, rng: np.random.Generator, strain: float = 0.0) -> Atoms:
+def shaken(atoms: Atoms, rng: np.random.Generator, heat: float = 1.0, strain: float = 0.0) -> Atoms:
     """Return a copy that is a little further from rest, as the run may soon be."""
     pairs, shortest = find_pairs(atoms, LONGEST_BOND), np.full(len(atoms), LONGEST_BOND)
     np.minimum.at(shortest, pairs.ends, pairs.distances()[:, None])
     own = atoms.copy()
-    own.set_positions(own.positions + SHAKE * shortest[:, None] * rng.normal(size=(len(own), 3)))
+    moves = heat * SHAKE * shortest[:, None] * rng.normal(size=(len(own), 3))
+    own.set_positions(own.positions + moves)
     if strain:
         own.set_cell(own.cell * (1 + strain), scale_atoms=True)
     return own

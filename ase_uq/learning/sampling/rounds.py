@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,8 +16,8 @@ from ase_uq.errors import AseUqError
 from ase_uq.learning.run import Run
 from ase_uq.learning.sampling.measuring import largest_force_error, true_shares
 from ase_uq.learning.sampling.places import (
-    PLACES,
     cells_at_worst,
+    heat_ahead,
     is_too_large,
     random_cell,
     shaken,
@@ -37,9 +37,9 @@ NEIGHBORS = 3
 its label was learned, and more would be bought right beside it."""
 PATIENCE = 30
 """A run does not get on if so many labels have not won it as many steps."""
-DRAWS = (0.3, 1.0)
-"""At each stop of a large structure, cells from random places renew the calibration. They get
-these shares of the strain that lies ahead."""
+AHEAD, DRAWS = (0.0, 1.0), (0.0, 0.8)
+"""At a stop of a large structure: how far ahead of the run its other places are taken, and the
+random ones that renew the calibration."""
 
 
 @dataclass
@@ -167,9 +167,7 @@ class Rounds:
         for frame in trusted[: self._lacking(batch, large) * (not large)]:
             batch.add(frame, CALIBRATION, "draw")
         for _ in range(self._lacking(batch, large)):
-            cell = random_cell(atoms, batch.max_atoms, batch.rng)
-            plain = large and batch.count(CALIBRATION) % 2
-            batch.add(cell if plain else shaken(cell, batch.rng), CALIBRATION, "draw")
+            batch.add(atoms if large else shaken(atoms, batch.rng), CALIBRATION, "draw")
 
     def add_around(self, batch: Batch, atoms: Atoms) -> None:
         """Add shaken copies, where a structure's own label did not satisfy the guard."""
@@ -236,17 +234,15 @@ class Rounds:
     def _add_places(self, batch: Batch, calculator: UncertainCalculator, offender: Atoms) -> None:
         """Add the worst place as it is. Other cells go ahead of the run, so that it stops less."""
         first, *others = cells_at_worst(calculator, offender, batch.max_atoms)
-        strain = strain_ahead(calculator, offender)
+        heat, strain = heat_ahead(calculator, offender), strain_ahead(calculator, offender)
         spare = batch.room - len(batch.chosen) - self._lacking(batch, large=True)
         batch.add(first, TRAINING, "stop")
-        for index, cell in enumerate(
-            [*others, *[first] * PLACES][: max(min(PLACES, spare) - 1, 0)]
-        ):
-            ahead = squeezed(shaken(cell, batch.rng, strain * index / 2), batch.rng)
+        for share, cell in zip(AHEAD[: max(spare - 1, 0)], cycle([*others, first]), strict=False):
+            ahead = squeezed(shaken(cell, batch.rng, heat, share * strain), batch.rng)
             batch.add(ahead, TRAINING, "scout")
-        for share in DRAWS:
+        for share in islice(cycle(DRAWS), max(len(DRAWS), self._lacking(batch, large=True))):
             cell = random_cell(offender, batch.max_atoms, batch.rng)
-            batch.add(shaken(cell, batch.rng, share * strain), CALIBRATION, "draw")
+            batch.add(shaken(cell, batch.rng, share * heat, share * strain), CALIBRATION, "draw")
 
     def _lacking(self, batch: Batch, large: bool) -> int:
         """A large structure's bars are calibrated on its own cells, and not on the first set."""

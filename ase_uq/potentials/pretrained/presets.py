@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
@@ -86,5 +87,7 @@ def packaged_calculator(name: str, device: str | None = None) -> Any:
     if not (preset.make and preset.weights):
         raise InputError(f"{name} has no packaged weights; pass its calculator")
     locate(preset.package, name)
+    # CHGNet converts its own cell volumes in a way that newer torch remarks on.
+    warnings.filterwarnings("ignore", "Converting a tensor with requires_grad", module="chgnet")
     with undisturbed():
         return preset.make(preset.weights, device or "cpu")

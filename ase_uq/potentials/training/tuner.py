@@ -21,11 +21,11 @@ from ase_uq.potentials.chunks import finite
 from ase_uq.potentials.training.batches import endless_draws
 from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.potentials.training.network import Network
-from ase_uq.potentials.training.replay import variations
+from ase_uq.potentials.training.replay import replay_share, variations
 from ase_uq.potentials.training.tuning import WEIGHTS, Target, fine_tune
 from ase_uq.structures.identity import structure_keys
 
-PASSES, MOST_STEPS, SECONDS = 16, 3000, 600.0
+PASSES, MOST_STEPS, SECONDS = 24, 3000, 600.0
 """The default budget: so many steps for each label, up to a limit in steps and one in time."""
 FOLDS, TRIAL_SHARE = 3, 0.4
 """A trial leaves out one fold of the labels. All trials together get this share of the steps."""
@@ -33,8 +33,6 @@ FEWEST_SCORED, ENOUGH_SCORED, MOST_SCORED = 9, 19, 100
 """Held-out errors. The first two are what bars need at α = 0.1 and 0.05."""
 SAMPLE, SAMPLE_SHARE = 60, 0.05
 """Offsets are fitted to this many labels, or to what this share of the time allows."""
-REPLAY_EVERY, REPLAY_WEIGHT = 3, 0.5
-"""Every so many steps also see a structure that the base has labelled, with this weight."""
 
 
 @dataclass(frozen=True)
@@ -197,9 +195,11 @@ class Tuner:
         draws = endless_draws(rows, emphasis, min(self.options.batch_size, len(rows)), self.rng)
         unlike = variations([self.examples[row].atoms for row in rows], self.rng)
         shift = self._shift(self.original, [r for r in self._sample if r in rows] or self._sample)
+        scored = [self.examples[row] for row in self._with_energy]
+        share = replay_share([own.atoms for own in scored], np.array([o.energy for o in scored]))
         for step in count(1):
             batch = [self._target(row) for row in next(draws)]
-            if step % REPLAY_EVERY == 0:
+            if int(step * share) > int((step - 1) * share):
                 batch += self._replayed(next(unlike), shift)
             yield batch
 
@@ -218,8 +218,7 @@ class Tuner:
         except InputError:  # as where GemNet-OC's only tagged atom was taken out
             return []
         example = Example(atoms, own.energy + shift[atoms.numbers].sum(), own.forces, None)
-        target = Target.of(self.original, example, self.base.judged_atoms(atoms), WEIGHTS)
-        return [target._replace(weights=REPLAY_WEIGHT * np.array(WEIGHTS))]
+        return [Target.of(self.original, example, self.base.judged_atoms(atoms), WEIGHTS)]
 
     def _predict(self, network: Network, row: int) -> Prediction:
         if network is self.original and row in self._before:

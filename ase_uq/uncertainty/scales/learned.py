@@ -41,10 +41,9 @@ class PowerLaw:
     levels: np.ndarray
     """(119,): each element's share of the logarithm of the scale."""
 
-    def scales(self, distances: np.ndarray, sizes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """Return one scale for each row: of the structures with these ``sizes``, or of the atoms
-        if there are no sizes."""
-        return _scales(distances, sizes, numbers, self.powers, self.ranges, self.levels)
+    def scales(self, distances: np.ndarray, groups: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """Return one scale for each row, given its group and its mean of the `levels`."""
+        return _scales(distances, groups, levels, self.powers, self.ranges)
 
     @classmethod
     def fitted(
@@ -116,10 +115,12 @@ class LearnedScale(Scale):
         self._energy, self._forces = energy, forces
 
     def energy(self, signals: Signals) -> np.ndarray:
-        return self._energy.scales(_of_structures(signals), signals.sizes, signals.numbers)
+        levels = signals.averages(self._energy.levels[signals.numbers])
+        return self._energy.scales(_of_structures(signals), np.zeros_like(signals.sizes), levels)
 
     def forces(self, signals: Signals) -> np.ndarray:
-        return self._forces.scales(_of_atoms(signals), signals.sizes[:0], signals.numbers)
+        levels = self._forces.levels[signals.numbers]
+        return self._forces.scales(_of_atoms(signals), signals.numbers, levels)
 
     @classmethod
     def fitted(cls, signals: Signals, energy_errors: np.ndarray, force_errors: np.ndarray) -> Self:
@@ -166,19 +167,15 @@ def _of_atoms(signals: Signals) -> np.ndarray:
 @compiled
 def _scales(
     distances: np.ndarray,
-    sizes: np.ndarray,
-    numbers: np.ndarray,
+    groups: np.ndarray,
+    levels: np.ndarray,
     powers: np.ndarray,
     ranges: np.ndarray,
-    levels: np.ndarray,
 ) -> np.ndarray:
-    terms = _terms(distances, np.zeros_like(sizes) if len(sizes) else numbers, ranges)
-    out, stop = np.empty(len(terms)), 0
+    terms = _terms(distances, groups, ranges)
+    out = np.empty(len(terms))
     for row in range(len(terms)):
-        size = sizes[row] if len(sizes) else 1
-        stop, value = stop + size, terms[row, -1]
-        for atom in range(stop - size, stop):
-            value += levels[numbers[atom]] / size
+        value = terms[row, -1] + levels[row]
         for column in range(len(powers)):
             value += powers[column] * terms[row, column]
         out[row] = np.exp(value)

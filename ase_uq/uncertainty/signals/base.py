@@ -32,20 +32,15 @@ class Part(NamedTuple):
     sizes: np.ndarray
     """(S,): how many atoms of each structure are measured."""
     pairs: Pairs
-    places: np.ndarray | slice = slice(None)
-    """Where each of them stands among all atoms."""
 
 
 class Signals:
     """S predicted structures with A atoms in all. Each `signal` is measured when it is first read.
 
     ``neighbors`` is how many training latents a distance is averaged over, and ``device`` is where
-    the searches run. In LAMMPS, each rank measures only its `part`, and overrides the last three
-    methods to exchange the results.
+    the searches run. In LAMMPS, the A atoms are those of one rank, which overrides the methods
+    from `find_part` on to exchange results with the others.
     """
-
-    here: np.ndarray | slice = slice(None)
-    """The atoms that this process measures."""
 
     def __init__(
         self,
@@ -76,7 +71,20 @@ class Signals:
 
     def _summed(self, values: np.ndarray, mean: bool) -> np.ndarray:
         rows = values.reshape(len(values), math.prod(values.shape[1:]))
-        return _sums(rows, self.sizes, mean).reshape(-1, *values.shape[1:])
+        return self.summed(_sums(rows, self.sizes, mean)).reshape(-1, *values.shape[1:])
+
+    def summed(self, value: np.ndarray) -> np.ndarray:
+        """Add up what each process has."""
+        first, *others = self.shared(value)
+        return sum(others, first)
+
+    def largest(self, values: np.ndarray) -> float:
+        """Return the maximum over all processes, or NaN if there is any."""
+        first, *others = self.shared(values.max(initial=-np.inf))
+        return float(np.max([first, *others])) if others else first
+
+    def anywhere(self, mask: np.ndarray) -> bool:
+        return any(self.shared(np.count_nonzero(mask)))
 
     def find_part(self) -> Part:
         """Return the atoms to measure, with all pairs that their surroundings hold."""
@@ -86,8 +94,16 @@ class Signals:
         return Part(self.numbers, self.sizes, pairs)
 
     def joined(self, values: np.ndarray) -> np.ndarray:
-        """Turn values that begin with those for the atoms `here` into values (A, ...) for all."""
+        """Turn values for the atoms of the `part` into values (A, ...)."""
         return values
+
+    def with_neighbors(self, values: np.ndarray) -> np.ndarray:
+        """Turn values (A, ...) into those for the atoms of the `part`."""
+        return values
+
+    def means_by(self, potential: Potential) -> np.ndarray:
+        """Return (S, D): each structure's mean latent in another model."""
+        return np.array([own.mean(0, dtype=float) for own in potential.all_latents(self.frames)])
 
     def shared(self, value: Any) -> list[Any]:
         """Return what each process has for this value."""

@@ -11,7 +11,6 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.potentials.base import Potential
-from ase_uq.runtime.compiling import compiled
 from ase_uq.storage.arrays import checked
 from ase_uq.structures.geometry import has_stress, inverse_lattice
 from ase_uq.uncertainty.signals.base import Signals, signal
@@ -35,9 +34,14 @@ def larger_cell(signals: Signals) -> np.ndarray:
     larger = np.zeros(len(signals.frames))
     for index, atoms in enumerate(signals.frames):
         stop += len(atoms)
-        if len(atoms) > LARGER * cells.largest and any(atoms.pbc.tolist()):
+        if (
+            cells.narrowness
+            and signals.sizes[index] > LARGER * cells.largest
+            and any(atoms.pbc.tolist())
+        ):
             # A cell that is only repeated has no more different atoms than before.
-            different = _different(signals.bonding[stop - len(atoms) : stop])
+            own = _different(signals.bonding[stop - len(atoms) : stop])[: cells.largest + 2]
+            different = len(_different(np.concatenate(signals.shared(own))))
             larger[index] = cells.narrowness * (different > cells.largest + 1)
     return larger
 
@@ -46,7 +50,8 @@ def larger_cell(signals: Signals) -> np.ndarray:
 def other_molecule(signals: Signals) -> np.ndarray:
     """(S,): 1 for a molecule or cluster of a new size, if the training set had only a few sizes."""
     cells = signals.training.references["cells"]
-    new = [len(atoms) not in cells.counts and not atoms.pbc.any() for atoms in signals.frames]
+    both = zip(signals.sizes.tolist(), signals.frames, strict=True)
+    new = [size not in cells.counts and not atoms.pbc.any() for size, atoms in both]
     return np.array(new) * cells.few_sizes
 
 
@@ -90,10 +95,9 @@ class Cells(Reference):
         )
 
 
-@compiled
-def _different(values: np.ndarray) -> int:
+def _different(values: np.ndarray) -> np.ndarray:
     ordered = np.sort(values)
-    return 1 + int(np.count_nonzero(ordered[1:] - ordered[:-1] > 1e-7))
+    return ordered[np.diff(ordered, prepend=-np.inf) > 1e-7]
 
 
 def _width(atoms: Atoms) -> float:

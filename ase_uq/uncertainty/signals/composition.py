@@ -29,7 +29,7 @@ ROUNDING = 1e-3
 @signal
 def counts(signals: Signals) -> np.ndarray:
     """(S, 119): the atoms of each element."""
-    return element_counts([atoms.numbers for atoms in signals.frames])
+    return signals.summed(element_counts([atoms.numbers for atoms in signals.frames]))
 
 
 @dataclass(frozen=True)

@@ -83,16 +83,25 @@ class Apart:
         return gaps
 
 
+class Formulas(Apart):
+    """Fragments of which only the atomic numbers are known, so any gap may lie between them."""
+
+    gap = np.inf
+
+    def __init__(self, numbers: list[np.ndarray]) -> None:
+        stops = np.cumsum([len(own) for own in numbers])
+        super().__init__(Atoms(np.concatenate(numbers)), np.split(np.arange(stops[-1]), stops[:-1]))
+
+
 @signal
 def fragments(signals: Signals) -> np.ndarray:
     """(A,): for each atom, the first one of its fragment."""
-    firsts = _firsts(signals, signals.neighborhood.ends)
-    if len(signals.frames) == 1 and not np.count_nonzero(
-        firsts
-    ):  # the near pairs have joined all atoms
-        return firsts
+    firsts = first_linked(signals.neighborhood.ends, len(signals.numbers))
+    if len(signals.frames) == 1 and not np.count_nonzero(firsts):
+        return firsts  # the near pairs have joined all atoms
     pairs = signals.part.pairs
-    return _firsts(signals, pairs.ends[pairs.distances() < surroundings_reach(signals.potential)])
+    within = pairs.distances() < surroundings_reach(signals.potential)
+    return first_linked(pairs.ends[within], len(signals.numbers))
 
 
 @signal
@@ -161,12 +170,3 @@ class Interactions(NamedArrays):
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         kinds = checked(arrays, "kinds", (None,), "i")
         return cls(kinds, checked(arrays, "bounds", (len(kinds), 3), finite=False))
-
-
-def _firsts(signals: Signals, ends: np.ndarray) -> np.ndarray:
-    count, places = len(signals.numbers), signals.part.places
-    if isinstance(places, slice):
-        return first_linked(ends, count)
-    firsts = first_linked(places[ends], count)
-    linked = np.flatnonzero(firsts != np.arange(count))
-    return first_linked(np.concatenate(signals.shared(np.c_[linked, firsts[linked]])), count)

@@ -13,7 +13,7 @@ from ase_uq.uncertainty.signals.neighborhood import around
 
 @signal
 def latents(signals: Signals) -> np.ndarray:
-    """(atoms, D), for the atoms `here`."""
+    """(A, D)."""
     both = zip(signals.frames, signals.predictions, strict=True)
     potential = signals.potential
     return stacked([potential.latents(a) if p.latents is None else p.latents for a, p in both])
@@ -22,8 +22,7 @@ def latents(signals: Signals) -> np.ndarray:
 @signal
 def means(signals: Signals) -> np.ndarray:
     """(S, D): each structure's mean latent."""
-    first, *others = signals.shared(signals.averages(signals.latents))
-    return sum(others, first)
+    return signals.averages(signals.latents)
 
 
 @signal
@@ -48,16 +47,14 @@ def atom_points(signals: Signals) -> np.ndarray:
 @signal
 def atom_nearest(signals: Signals) -> np.ndarray:
     """(A,): the mean distance to the nearest training atoms of the same element."""
-    space, numbers = signals.training.space, signals.numbers[signals.here]
-    found = space.atom_distances(signals.atom_points, numbers, signals.neighbors, signals.device)
-    return signals.joined(found)
+    space, numbers = signals.training.space, signals.numbers
+    return space.atom_distances(signals.atom_points, numbers, signals.neighbors, signals.device)
 
 
 @signal
 def atom_mahalanobis(signals: Signals) -> np.ndarray:
     """(A,): from the training atoms of the same element."""
-    space, numbers = signals.training.space, signals.numbers[signals.here]
-    return signals.joined(space.atom_mahalanobis(signals.atom_points, numbers))
+    return signals.training.space.atom_mahalanobis(signals.atom_points, signals.numbers)
 
 
 @signal
@@ -78,7 +75,7 @@ def strangeness(signals: Signals) -> np.ndarray:
     points = signals.atom_points
     no_element = np.zeros(len(points), dtype=int)
     distances = signals.training.space.atom_mahalanobis(points, no_element)
-    return around(signals, signals.joined(distances))
+    return around(signals, distances)
 
 
 @signal

@@ -47,8 +47,8 @@ def around(signals: Signals, values: np.ndarray) -> np.ndarray:
     A force comes from the energies of the atoms around, so their values count too. An atom weighs
     1, and a neighbour the square of its closeness.
     """
-    rows = values[signals.part.places]
-    return signals.joined(_around(*signals.neighborhood, rows.reshape(len(rows), -1)))
+    squares = values**2 if values.ndim == 1 else np.einsum("ax,ax->a", values, values)
+    return signals.joined(_around(*signals.neighborhood, signals.with_neighbors(squares)))
 
 
 @compiled
@@ -64,12 +64,8 @@ def near_pairs(ends: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 @compiled
-def _around(ends: np.ndarray, closeness: np.ndarray, values: np.ndarray) -> np.ndarray:
-    squares = np.zeros(len(values))
-    for atom in range(len(values)):
-        for column in range(values.shape[1]):
-            squares[atom] += values[atom, column] ** 2
-    sums, weights = squares.copy(), np.ones(len(values))
+def _around(ends: np.ndarray, closeness: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    sums, weights = squares.astype(np.float64), np.ones(len(squares))
     for pair in range(len(ends)):
         first, second, weight = ends[pair, 0], ends[pair, 1], closeness[pair] ** 2
         sums[first] += weight * squares[second]

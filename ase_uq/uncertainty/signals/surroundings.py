@@ -37,7 +37,7 @@ RIDGE, MOST_ATOMS = 1e-8, 40_000
 @signal
 def surroundings_pass(signals: Signals) -> tuple[np.ndarray, np.ndarray]:
     """For the `Part`: each atom's distance, and the sums that `drift` is made of."""
-    known, (numbers, sizes, pairs, _) = signals.training.references["surroundings"], signals.part
+    known, (numbers, sizes, pairs) = signals.training.references["surroundings"], signals.part
     values = known.described(numbers, pairs)
     return _distances(values, known.groups[numbers], sizes, known.centres, known.whitening)
 
@@ -63,8 +63,7 @@ def all_surroundings(signals: Signals) -> np.ndarray:
 @signal
 def drift(signals: Signals) -> np.ndarray:
     """(S,): the distance of the atoms' mean radial part. Noise cancels in it; a strain does not."""
-    first, *others = signals.shared(signals.surroundings_pass[1])
-    return _drift(sum(others, first))
+    return _drift(signals.summed(signals.surroundings_pass[1]))
 
 
 @dataclass(frozen=True)
