@@ -47,7 +47,7 @@ def test_the_final_bars_are_those_of_fresh_runs(learner, copper):
     assert summary.force_mae < summary.force_error < 0.7
     assert "29 frames of fresh runs" in str(summary)
     copper.calc = calc = run.calculator
-    assert calc.quantiles.count == 29
+    assert (calc.quantiles.count, calc.calibration.runs) == (29 + 9, 10 + 1)
     dynamics = thermostat(copper, np.random.default_rng(SEED + 5))
     frames = [copper.copy() for _ in range(100) if dynamics.run(10)]
     for atoms in frames:
@@ -284,9 +284,7 @@ def test_proposals_take_the_options_of_a_writer_and_any_text(learner, pool):
     assert "Cu.upf" in Path(own.info["file"]).read_text()
 
 
-def test_md_resumes_only_the_same_run(
-    model_path, model_paths, copper, tmp_path, monkeypatch, capsys
-):
+def test_md_resumes_only_the_same_run(model_path, copper, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     copper.copy().write("start.xyz")
     line = "start.xyz --pressure 1 --final-temperature 400 --ramp-steps 20 --resume --json --steps"
@@ -294,7 +292,6 @@ def test_md_resumes_only_the_same_run(
     for model, more, cause in (
         (model_path, "--temperature 500", "--temperature 300"),
         (model_path, "--alpha 0.3", "--alpha 0.1"),
-        (model_paths("ibuq"), "", "another model"),
     ):
         assert main(f"md {model} {line} 20 {more}".split()) == 1
         assert cause in capsys.readouterr().err

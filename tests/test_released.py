@@ -157,3 +157,16 @@ def test_an_md_run_of_format_2_opens_whole_and_goes_on(tmp_path):
     )
     assert learner.history[: len(before)] == before
     assert summary.labels > expected["run-md-2-labels"]
+
+
+def test_an_md_run_of_format_3_opens_whole_and_goes_on(tmp_path):
+    folder = shutil.copytree(FIXTURES / "run-md-3", tmp_path / "run")
+    learner, start = ActiveLearner(directory=folder, oracle="emt"), bulk("Cu", cubic=True).repeat(2)
+    expected = json.loads((FIXTURES / "run-md-3.json").read_bytes())
+    assert learner.calculator.get_potential_energy(start) == pytest.approx(expected["energy"])
+    assert [len(atoms) for atoms in learner.labelled] == expected["sizes"]
+    learner.learn_from_md(
+        Thermostat(2500, 5), start, steps=60, max_labels=len(expected["sizes"]) + 2
+    )
+    assert len(learner.labelled) > len(expected["sizes"])
+    assert max(map(len, learner.labelled)) <= 8

@@ -24,9 +24,9 @@ def read(path):
 
 JOBS = {"round": 3, "first_job": 5, "roles": ["training"]}
 CLOSED = JOBS | {"keys": [7], "labelled": [], "labels": 5, "failed": 0}
-RETRAINED = CLOSED | {"training": 9, "calibration": 0, "retired": [-2], "absorbed": []}
+RETRAINED = CLOSED | {"training": 9, "calibration": 0, "retired": [-2], "learned": []}
 RETRAINED |= {"batch_energy_mae": None, "batch_force_mae": None}
-MD = read(FIXTURES / "run-md-2/rounds/0002/record.json")
+MD = read(FIXTURES / "run-md-3/rounds/0001/record.json")
 CHECK = {"jobs": [5], "largest": [0.0], "tolerance": None, "missed": False, "broke_off": False}
 CHECK |= {"energy_mae": 0.1, "energy_coverage": 1.0}
 FROM_POOL = RETRAINED | {"pool_indices": [3], "flagged": None}
@@ -58,10 +58,10 @@ def test_a_round_of_format_1_gets_the_fields_that_it_lacks():
     assert record.plan.walkers == [records.Walker(step=2)]
     assert record.plan.reasons == record.true_shares == []
     assert record.plan.own_file is None
-    assert record.retraining.retired == record.retraining.absorbed == []
+    assert record.retraining.retired == record.retraining.learned == []
 
 
-def test_an_open_round_of_format_1_is_finished_and_the_folder_becomes_format_2(tmp_path):
+def test_an_open_round_of_format_1_is_finished_and_the_folder_becomes_format_3(tmp_path):
     folder = shutil.copytree(FIXTURES / "run-md-1", tmp_path / "run")
     (folder / "rounds/0002/record.json").unlink()
     learner = ActiveLearner(directory=folder, oracle="emt")
@@ -69,7 +69,7 @@ def test_an_open_round_of_format_1_is_finished_and_the_folder_becomes_format_2(t
     start = ase.io.read(FIXTURES / "models-1/structures.traj", 0)
     learner.learn_from_md(Thermostat(2500, 5), start, steps=3, max_labels=5, audit_rate=0.02)
     assert [row["step"] for row in learner.history[:2]] == [1, 2]
-    assert read(folder / "run.json")["format_version"] == 2
+    assert read(folder / "run.json")["format_version"] == 3
     first = "rounds/0001/record.json"
     assert read(folder / first) == read(FIXTURES / "run-md-1" / first)
 

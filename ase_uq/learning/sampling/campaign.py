@@ -74,7 +74,7 @@ class Campaign:
             return None
         if self.check and (not self.check.missed or stages.count("check") >= MOST_CHECKS):
             return None
-        if self.check or (not stages and md.run.bought(TRAINING)):
+        if self.check or (not stages and (md.run.bought(TRAINING) or self._spare_calibration())):
             return md.commit(md.rounds.new_batch(0), stage="polish")
         settled = md.rounds.records[-1].harmless or stages.count("rehearsal") >= MOST_REHEARSALS
         return self._afresh(spare=0 if settled else min(room - reserve, MOST_OFFENDERS))
