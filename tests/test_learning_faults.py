@@ -47,7 +47,7 @@ def test_the_final_bars_are_those_of_fresh_runs(learner, copper):
     assert summary.force_mae < summary.force_error < 0.7
     assert "29 frames of fresh runs" in str(summary)
     copper.calc = calc = run.calculator
-    assert (calc.quantiles.count, calc.calibration.runs) == (29 + 9, 10 + 1)
+    assert (calc.quantiles.count, calc.calibration.runs) == (29 + 9, 10 + 3)
     dynamics = thermostat(copper, np.random.default_rng(SEED + 5))
     frames = [copper.copy() for _ in range(100) if dynamics.run(10)]
     for atoms in frames:

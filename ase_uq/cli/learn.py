@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--calibration-share", type=float, help="labels spent on calibration (0.25)")
     group.add_argument("--seed", type=options.seed, help="for all random choices (0)")
 
-    labelling.add_arguments(parser, "the pool's own labels")
+    labelling.add_arguments(parser, "a pool's own labels, or files to run yourself")
     group = parser.add_argument_group("with --pool")
     group.add_argument("--rounds", type=options.count, default=5, help="in all (5)")
     group.add_argument("--batch-size", type=options.count, default=100, help="labels a round (100)")
@@ -111,8 +111,8 @@ def run(arguments: argparse.Namespace) -> None:
     search = "--relax" if arguments.relax else "--neb" if arguments.neb else None
     if not arguments.md and (arguments.audit_rate or (arguments.max_labels and not search)):
         raise InputError("--max-labels and --audit-rate are for --md; a pool has --rounds")
-    if (arguments.md or search) and not arguments.oracle:
-        raise InputError(f"{search or '--md'} needs an --oracle to label its frames")
+    if arguments.md and not arguments.oracle:
+        raise InputError("--md needs an --oracle to label its frames")
     amends = arguments.drop or arguments.accept or arguments.retry_failed
     if amends and not (arguments.directory / "run.json").exists():
         raise InputError(f"{arguments.directory} is not a run folder")
@@ -154,6 +154,8 @@ def run(arguments: argparse.Namespace) -> None:
             max_atoms=arguments.max_atoms,
             seed=arguments.seed,
             callback=labelling.show_round,
+            format=arguments.format,
+            write_options=arguments.write_options,
         )
         try:
             (searching.work if search else _work)(learner, arguments, structures)

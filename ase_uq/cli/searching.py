@@ -57,13 +57,15 @@ def work(learner: ActiveLearner, arguments: argparse.Namespace, frames: list[Ato
     if arguments.neb:
         found = learner.neb(frames, **limits, batch_size=arguments.workers)
         name, frames, results = "band", found.images, {"barrier": found.barrier}
+        results["frequency"] = found.frequency
     else:
         start: Any = frames[0]
         if arguments.pressure is not None:
             start = FrechetCellFilter(start, scalar_pressure=arguments.pressure * units.GPa)
         found = learner.relax(start, **limits, cell=arguments.cell)
         name, frames = "relaxed", [found.atoms]
-        results = {"energy": found.atoms.get_potential_energy(), "fmax": found.fmax}
+        energy = found.atoms.calc and found.atoms.get_potential_energy()
+        results = {"energy": energy, "fmax": found.fmax}
     path = learner.directory / f"{name}-{digest(frames)[1:7]}.extxyz"
     if is_among(path, arguments.neb or [arguments.relax]):
         path = free_name(path.with_suffix(""), path.suffix)

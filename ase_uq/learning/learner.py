@@ -33,11 +33,12 @@ from ase_uq.learning.sampling.selection import STRATEGIES
 from ase_uq.learning.sampling.tracks import WalkerFiles
 from ase_uq.learning.searching.band import Band, Pathway
 from ase_uq.learning.searching.relaxation import Relaxation, Relaxed
+from ase_uq.learning.searching.search import Search
 from ase_uq.learning.sizes import BUDGET, MOST, check_max_atoms, check_sizes
 from ase_uq.learning.start import check_fit_options, start, why_it_cannot_learn
 from ase_uq.learning.storage import history
-from ase_uq.learning.storage.folder import TRAINING, RunFolder
-from ase_uq.learning.storage.records import AmendPlan, MDPlan, Plan, Record
+from ase_uq.learning.storage.folder import TRAINING, Job, RunFolder
+from ase_uq.learning.storage.records import AmendPlan, MDPlan, Plan, Record, SearchPlan
 from ase_uq.learning.summary import Summary, of_md
 from ase_uq.potentials.base import Supplied
 from ase_uq.storage.files import PathLike
@@ -83,6 +84,9 @@ class ActiveLearner:
         For the random draws and thermostats (0).
     callback
         Called with each round's row of `history`.
+    format, write_options
+        For ASE's writer. Without an oracle, a search writes out the structures that it needs. Hand
+        their results to `add_labels`, and call it again.
     """
 
     _needs_data = True
@@ -103,12 +107,16 @@ class ActiveLearner:
         max_atoms: int | None = None,
         seed: int | None = None,
         callback: Callable[[dict[str, Any]], None] | None = None,
+        format: str = "extxyz",
+        write_options: Mapping[str, Any] | None = None,
     ) -> None:
         if calc is not None and not isinstance(calc, UncertainCalculator):
             raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
         if not 0 <= (calibration_share or 0) < 1:
             raise InputError(f"calibration_share must be in [0, 1), not {calibration_share}")
         check_max_atoms(max_atoms)
+        manual.check_format(format)
+        self._writing = format, write_options or {}
         self._labeller = Labeller(as_oracle(oracle), executor, time_limit)
         self._folder, self._callback = RunFolder(directory), callback
         supplied = calc.potential.supplied() if calc else Supplied()
@@ -125,7 +133,7 @@ class ActiveLearner:
         self._start = partial(
             start, self._folder, calc, *data, settings, DEFAULTS, self._needs_data
         )
-        bare = oracle is not None and training is None and calibration is None and self._needs_data
+        bare = training is None and calibration is None and self._needs_data
         self._obstacle = why_it_cannot_learn(calc) if calc and bare else None
         self._given = calc
         if not self._obstacle:
@@ -267,8 +275,9 @@ class ActiveLearner:
     ) -> Relaxed:
         """Find a minimum of the reference, with few calls of it. ``atoms`` is not changed.
 
-        It ends when the reference's own forces are under ``fmax`` (eV/Å). With ``cell``, or given a
-        cell filter, the cell relaxes too. ``max_labels`` counts the jobs of this relaxation.
+        It ends when the reference's own forces are under ``fmax`` (eV/Å), and a few more labels
+        find no mode that leads down. With ``cell``, or given a cell filter, the cell relaxes too.
+        ``max_labels`` counts the jobs of this relaxation.
         """
         return self._search(Relaxation(self._run, atoms, fmax, cell), max_labels)
 
@@ -280,10 +289,11 @@ class ActiveLearner:
         max_labels: int | None = 100,
         batch_size: int | None = None,
     ) -> Pathway:
-        """Find the saddle of the reference, from a first band with relaxed ends.
+        """Find the saddle of the reference, from a first band. Its ends are relaxed if need be.
 
-        It ends when the reference's own forces at the top are under ``fmax`` (eV/Å). Up to
-        ``batch_size`` images are labelled at once: by default 3 on an executor, and else 1.
+        It ends when the reference's own forces at the top are under ``fmax`` (eV/Å), and just one
+        mode there is unstable, which leads to both ends. Up to ``batch_size`` images are labelled
+        at once: by default 3 on an executor, and else 1.
         """
         size = (3 if self._labeller.executor else 1) if batch_size is None else batch_size
         check_sizes(batch_size=size)
@@ -349,7 +359,9 @@ class ActiveLearner:
 
         Missing ones can follow later. ``reading`` goes to `read_dataset`.
         """
-        with self._working("manual", asks_oracle=False):
+        if not self._folder.started:
+            raise InputError(f"nothing has been proposed in {self.directory}")
+        with self._working("add", asks_oracle=False):
             added, waiting = manual.add_labels(self._run, source, reading)
             return self._summary(
                 f"added {added} labels, and {waiting} proposed structures have none"
@@ -371,20 +383,18 @@ class ActiveLearner:
             planner.finish_round(plan)
             yield before
 
-    def _search(self, search: Any, max_labels: int | None) -> Any:
+    def _search(self, search: Search, max_labels: int | None) -> Any:
         check_sizes(max_labels=max_labels)
-        most = sys.maxsize if max_labels is None else max_labels
-        self._need_oracle(search.task)
         if not self._folder.started:
             self._start()
+
+        def label(jobs: Sequence[Job], essential: bool) -> list[Atoms]:
+            return manual.label_or_write(
+                self._folder, self._labeller, jobs, essential, *self._writing
+            )
+
         with self._working(search.task):
-            while plan := self._folder.open_plan() or search.begin_round(
-                most - len(search.results())
-            ):
-                jobs = self._folder.jobs(plan)
-                self._labeller.label(self._folder, jobs, essential=not any(search.results()))
-                search.finish_round(plan)
-            return search.outcome()
+            return search.result(label, sys.maxsize if max_labels is None else max_labels)
 
     def _amend(
         self, reason: str, dropped: list[int] | None = None, effort: str | None = None
@@ -426,7 +436,9 @@ class ActiveLearner:
             plan = self._folder.open_plan()
             if isinstance(plan, AmendPlan):
                 self._finish_amending(plan)
-            elif plan and plan.task != task:
+            elif isinstance(plan, SearchPlan):  # a search runs its jobs when it comes to them again
+                self._run.close(Record(plan=plan, labelled=[]))
+            elif plan and plan.task != {"add": "manual"}.get(task, task):
                 call = CALLS.get(plan.task, plan.task)
                 raise RunFolderError(f"round {plan.round} is not finished; call {call} first")
             try:

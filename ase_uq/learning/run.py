@@ -329,12 +329,12 @@ class Run:
 
 
 def _in_runs(frames: dict[int, Atoms], fresh: range) -> dict[int, Atoms]:
-    """Beside the frames of ``fresh`` runs, all earlier ones count as one more run."""
+    """Beside the frames of ``fresh`` runs, the earlier ones count as three blocks of time."""
     if not fresh:
         return frames
     earlier = {job: accepted([atoms])[0] for job, atoms in frames.items() if job not in fresh}
-    for atoms in earlier.values():
-        atoms.info["run"] = -1
+    for index, atoms in enumerate(earlier.values()):
+        atoms.info["run"] = -1 - 3 * index // len(earlier)
     return frames | earlier
 
 

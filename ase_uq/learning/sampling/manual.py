@@ -19,11 +19,12 @@ from ase_uq.data.theory import MIX_ACCEPTED, THEORY_KEYS, check_one_level
 from ase_uq.data.writing import frame_writer
 from ase_uq.errors import AseUqWarning, GeometryError, InputError
 from ase_uq.learning.labelling.jobs import result_of
+from ase_uq.learning.labelling.labeller import Labeller
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.sampling.matching import Matcher, in_proposed_order
 from ase_uq.learning.sampling.pool import Pool
 from ase_uq.learning.storage.folder import Job, JobResult, RunFolder
-from ase_uq.learning.storage.records import Plan, PoolPlan
+from ase_uq.learning.storage.records import Plan, PoolPlan, SearchPlan
 from ase_uq.storage.files import replacing
 from ase_uq.structures.identity import structure_keys
 
@@ -66,6 +67,28 @@ def write_jobs(
     return [job.atoms for job in jobs]
 
 
+def label_or_write(
+    folder: RunFolder,
+    labeller: Labeller,
+    jobs: Sequence[Job],
+    essential: bool,
+    format: str,
+    writing: Mapping[str, Any],
+) -> list[Atoms]:
+    """Run the jobs. Without an oracle, write out those that have no result, and return them."""
+    if labeller.oracle is not None:
+        labeller.label(folder, jobs, essential)
+    done = folder.labels.keys() | folder.failures.keys() | folder.dropped
+    return write_jobs(folder, [job for job in jobs if job.number not in done], format, writing)
+
+
+def waiting_note(waiting: Sequence[Atoms]) -> str:
+    place = Path(waiting[0].info["file"]).parent
+    if len(waiting) == 1:
+        return f"{waiting[0].info['file']} waits for a single point"
+    return f"{len(waiting)} structures in {place} wait for a single point"
+
+
 def write_structure(path: Path, atoms: Atoms, format: str, writing: Mapping[str, Any]) -> None:
     """Write the input of one reference calculation."""
     with replacing(path) as scratch:
@@ -87,13 +110,20 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[in
     folder = run.folder
     plan = folder.open_plan()
     plans = [past for past in (*folder.plans, plan) if past and past.task == "manual"]
-    jobs = [job for past in plans for job in folder.jobs(past)]
+    searches = [past for past in folder.plans if isinstance(past, SearchPlan)]
+    jobs = [job for past in (*plans, *searches) for job in folder.jobs(past)]
     if not jobs:
         raise InputError(f"nothing has been proposed in {folder.path}; call propose first")
     results = matched_results(folder, jobs, source, reading)
     frames = [job.atoms for job, result in results if result.labels]
-    check_one_level([*run.training(), *frames], run.model.potential.level_of_theory)
-    if frames and plan is None:
+    # A search takes a model of any level, and does not retrain it.
+    proposed = {number for past in plans for number in past.job_numbers}
+    retrains = any(job.number in proposed for job, result in results if result.labels)
+    if retrains:
+        check_one_level([*run.training(), *frames], run.model.potential.level_of_theory)
+    else:
+        check_one_level([job.atoms for job in folder.labels.values()] + frames, by_energy=False)
+    if retrains and plan is None:
         plan = folder.begin(Plan(task="manual", keys=[]), [])
     for job, result in results:
         folder.commit(job, result)

@@ -1,29 +1,29 @@
-"""Relaxing on a surrogate, with one label wherever that comes to rest."""
+"""Finding a minimum: down to a point of rest, and on down wherever that is a saddle."""
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from ase import Atoms
 from ase.filters import FrechetCellFilter, UnitCellFilter
-from ase.optimize import LBFGS
 
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import Example, with_results
 from ase_uq.errors import InputError
 from ase_uq.learning.run import Run
-from ase_uq.learning.searching.search import Proposal, Search, largest
-from ase_uq.learning.searching.surrogate import VALLEY, Surrogate
+from ase_uq.learning.searching.curvature import curvature_at
+from ase_uq.learning.searching.descent import Descent
+from ase_uq.learning.searching.motions import Motions
+from ase_uq.learning.searching.search import Ended, SearchFromStarts, largest
 from ase_uq.structures.geometry import has_stress
 
-FIRST_MOVE, LONGEST_MOVE, LARGEST_STRAIN = 0.4, 0.8, 0.15
-"""Å that an atom may move in one round; and the strain that counts as a move of 1 Å."""
-LEVEL = 0.01
-"""eV. A label that lies this much over the best one is no minimum worth having."""
-CELL_OPTIONS = ("mask", "hydrostatic_strain", "constant_volume", "scalar_pressure")
+KICK = 0.3
+"""Å along an unstable mode."""
+SHALLOW = 1e-3
+"""eV. A way down that gains less is as good as flat."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Relaxed:
     atoms: Atoms
     """The minimum, or else the lowest structure so far. It carries the reference's results."""
     converged: bool
-    """Whether the reference's own forces are under ``fmax``."""
+    """Whether the reference's own forces are under ``fmax``, and no mode leads further down."""
     labels: int
     """The reference calls of this relaxation."""
     fmax: float
@@ -41,89 +41,60 @@ class Relaxed:
     reason: str
 
     def __str__(self) -> str:
+        if self.atoms.calc is None:
+            return self.reason
         return (
             f"{self.reason}: {self.labels} labels, an energy of "
             f"{self.atoms.get_potential_energy():.4f} eV, and forces up to {self.fmax:.3f} eV/Å"
         )
 
 
-class Relaxation(Search):
+class Relaxation(SearchFromStarts):
     """See `ActiveLearner.relax`."""
 
     task = "relax"
 
     def __init__(self, run: Run, start: Any, fmax: float, cell: bool) -> None:
-        self._cell: dict[str, Any] | None = {} if cell else None
-        if isinstance(start, UnitCellFilter):
-            self._cell, start = {name: getattr(start, name) for name in CELL_OPTIONS}, start.atoms
+        given = copy.copy(start) if isinstance(start, UnitCellFilter) else None
+        start = start.atoms if given else start
         if not isinstance(start, Atoms):
             raise InputError(f"relax takes Atoms or a cell filter, not {type(start).__name__}")
-        if self._cell is not None and not has_stress(start):
+        if (given or cell) and not has_stress(start):
             raise InputError("to relax the cell, the structure must be periodic")
-        super().__init__(run, [without_labels(start)], fmax, self._cell)
+        self._descent = Descent(self, given or (FrechetCellFilter(start.copy()) if cell else None))
+        options = self._descent.cell if given else {} if cell else None
+        super().__init__(run, [without_labels(start)], fmax, options)
+        self._minimum: Example | None = None
 
-    def propose(self) -> Proposal:
-        if not (labels := self._labels()):
-            return [self.starts[0].copy()], []
-        if self._minimum(labels):
-            self.reason = "converged"
-            return [], []
-        atoms, limit = labels[0].atoms.copy(), self._limit()
-        atoms.calc = Surrogate(labels, [atoms], VALLEY, self.prior, self._cell is not None)
-        optimiser = LBFGS(self._movable(atoms), logfile=None, maxstep=min(0.1, limit / 3))
-        for _ in optimiser.irun(fmax=self.fmax / 10, steps=100):
-            if _move(labels[0].atoms, atoms) > limit:
+    def search(self) -> None:
+        descent = self._descent
+        if not self.label(self.starts)[0]:
+            raise Ended("the job of the start failed; mend that, and retry it")
+        rest = descent.to_rest(list(self.known))
+        while True:
+            motions = Motions(rest.atoms, descent.cell)
+            found = curvature_at(self, rest, motions, descent.surrogate(rest), wanted=0)
+            if not len(found.unstable):
                 break
-        for _ in takewhile(lambda own: own is None, self.results()[::-1]):  # after failed jobs
-            atoms.positions = (atoms.positions + labels[0].atoms.positions) / 2
-            atoms.cell = (atoms.cell.array + labels[0].atoms.cell.array) / 2
-        if not self.is_new(atoms):
-            self.reason = "it stands still; are the reference's forces noisier than fmax?"
-            return [], []
-        return [atoms.copy()], []
+            down = found.unstable[0] * np.sign(
+                -found.unstable[0] @ motions.gradient(rest.atoms) or 1
+            )
+            kicked = self.label([motions.moved(KICK * down / largest(motions.in_space(down)))])[0]
+            lower = kicked and descent.to_rest([kicked])
+            if lower and descent.enthalpy(lower) < descent.enthalpy(rest) - SHALLOW:
+                rest = lower
+            elif lower and found.lowest * KICK**2 / 2 > -10 * SHALLOW:
+                break
+            else:
+                raise Ended(f"it rests on a saddle, with a mode of {-found.frequency:.0f}i cm⁻¹")
+        self._minimum = rest
 
     def outcome(self) -> Relaxed:
-        labels = self._labels()
-        best = self._minimum(labels) or labels[0]
-        atoms, force = with_results(best.atoms, best.atoms.calc.results), self._force(best)
-        return Relaxed(atoms, force < self.fmax, len(self.results()), force, self.reason)
-
-    def _labels(self) -> list[Example]:
-        """Return the labels, the lowest first."""
-        labels = [own for own in self.results() if own]
-        if self._cell is not None and any(own.stress is None for own in labels):
-            raise InputError("to relax the cell, the oracle must give the stress")
-        return sorted(labels, key=self._enthalpy)
-
-    def _minimum(self, labels: list[Example]) -> Example | None:
-        low = (own for own in labels if self._enthalpy(own) < self._enthalpy(labels[0]) + LEVEL)
-        return next((own for own in low if self._force(own) < self.fmax), None)
-
-    def _limit(self) -> float:
-        """Return the longest move, which grows while the labels fall and shrinks when they rise."""
-        limit, lowest, last = FIRST_MOVE / 1.3, np.inf, None
-        for own in self.results():
-            if own and self._enthalpy(own) < lowest + 1e-3:
-                limit, lowest, last = min(1.3 * limit, LONGEST_MOVE), self._enthalpy(own), own
-            elif last:
-                limit = max(0.6 * limit, 0.02)
-        return limit
-
-    def _movable(self, atoms: Atoms) -> Any:
-        return atoms if self._cell is None else FrechetCellFilter(atoms, **self._cell)
-
-    def _force(self, label: Example) -> float:
-        return largest(self._movable(label.atoms).get_forces())
-
-    def _enthalpy(self, label: Example) -> float:
-        pressure = (self._cell or {}).get("scalar_pressure", 0.0)
-        held = [own for own in label.atoms.constraints if hasattr(own, "adjust_potential_energy")]
-        springs = sum(own.adjust_potential_energy(label.atoms) for own in held)
-        return label.energy + springs + pressure * label.atoms.cell.volume
-
-
-def _move(before: Atoms, after: Atoms) -> float:
-    """Return the longest move of an atom in Å, besides that of the cell, or else the cell's."""
-    strain = np.linalg.pinv(before.cell.array) @ (after.cell.array - before.cell.array)
-    own = after.positions - before.positions - before.positions @ strain
-    return max(largest(own), abs(strain).max() / LARGEST_STRAIN)
+        if not self.known:
+            return Relaxed(self.starts[0].copy(), False, self.labels, np.nan, self.reason)
+        best = self._minimum or min(self.known, key=self._descent.enthalpy)
+        atoms, force = (
+            with_results(best.atoms, best.atoms.calc.results),
+            self._descent.force(best.atoms),
+        )
+        return Relaxed(atoms, self.converged, self.labels, force, self.reason)
