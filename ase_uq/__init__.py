@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from ase_uq.guard.limits import UncertaintyExceeded as UncertaintyExceeded
     from ase_uq.learning.auditing import audit as audit
     from ase_uq.learning.learner import ActiveLearner as ActiveLearner
+    from ase_uq.learning.screening.screen import screen as screen
     from ase_uq.observables.averages import thermal_average as thermal_average
     from ase_uq.observables.differences import energy_difference as energy_difference
-    from ase_uq.observables.estimate import Estimate as Estimate
     from ase_uq.observables.propagation import propagate as propagate
     from ase_uq.observables.sampling import members as members
     from ase_uq.potentials.base import Potential as Potential
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from ase_uq.potentials.gmp_snn.potential import GMPPotential as GMPPotential
     from ase_uq.potentials.pretrained.calculator import CalculatorPotential as CalculatorPotential
     from ase_uq.potentials.pretrained.gemnet.potential import GemNetOCPotential as GemNetOCPotential
+    from ase_uq.uncertainty.estimate import Estimate as Estimate
     from ase_uq.uncertainty.scales import Scale as Scale
 
 __version__ = "0.1.0"
@@ -51,9 +52,10 @@ _MODULES = {
     "guard.limits": ["Outcome", "UncertaintyExceeded"],
     "learning.auditing": ["audit"],
     "learning.learner": ["ActiveLearner"],
+    "learning.screening.screen": ["screen"],
     "observables.averages": ["thermal_average"],
     "observables.differences": ["energy_difference"],
-    "observables.estimate": ["Estimate"],
+    "uncertainty.estimate": ["Estimate"],
     "observables.propagation": ["propagate"],
     "observables.sampling": ["members"],
     "potentials.base": ["Potential", "Prediction"],

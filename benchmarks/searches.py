@@ -23,7 +23,7 @@ def counting(reference: Callable, seen: set[bytes]) -> object:
     calculate = calculator.calculate
 
     def counted(atoms: Atoms, *arguments: object) -> None:
-        seen.add(atoms.positions.tobytes())
+        seen.add(atoms.positions.tobytes() + atoms.cell.array.tobytes())
         calculate(atoms, *arguments)
 
     calculator.calculate = counted

@@ -13,11 +13,37 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from ase_uq import __version__
-from ase_uq.cli import audit, calibrate, demo, evaluate, info, lammps, learn, md, predict, train
+from ase_uq.cli import (
+    audit,
+    calibrate,
+    demo,
+    evaluate,
+    info,
+    lammps,
+    learn,
+    md,
+    predict,
+    properties,
+    screen,
+    train,
+)
 from ase_uq.errors import AseUqError, AseUqWarning
 from ase_uq.runtime.interrupts import interruptible
 
-COMMANDS = (demo, train, calibrate, predict, evaluate, md, lammps, audit, learn, info)
+COMMANDS = (
+    demo,
+    train,
+    calibrate,
+    predict,
+    evaluate,
+    md,
+    lammps,
+    audit,
+    learn,
+    properties,
+    screen,
+    info,
+)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -24,18 +24,19 @@ STAGES = {
 
 
 def add_arguments(
-    parser: argparse.ArgumentParser, without_oracle: str, max_atoms: str = "no limit"
+    parser: argparse.ArgumentParser, without_oracle: str, max_atoms: str | None = "no limit"
 ) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("labelling")
     group.add_argument(
         "--oracle",
         help=f"emt, xtb, chgnet, a model file or module:function; without it, {without_oracle}",
     )
-    group.add_argument(
-        "--max-atoms",
-        type=options.count,
-        help=f"for one job; a larger structure is cut into small cells ({max_atoms})",
-    )
+    if max_atoms:
+        group.add_argument(
+            "--max-atoms",
+            type=options.count,
+            help=f"for one job; a larger structure gives way to small cells ({max_atoms})",
+        )
     group.add_argument("--time-limit", type=options.positive, help="seconds for one job")
     where = group.add_mutually_exclusive_group()
     where.add_argument("--workers", type=options.count, help="run jobs in this many processes")

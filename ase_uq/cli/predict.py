@@ -138,7 +138,7 @@ def _line(row: dict[str, Any]) -> str:
     force = "-" if row["max_force_uncertainty"] is None else f"{row['max_force_uncertainty']:.4f}"
     relative = ""
     if "difference" in row:
-        from ase_uq.observables.estimate import rounded
+        from ase_uq.uncertainty.estimate import rounded
 
         difference = rounded(row["difference"], row["difference_uncertainty"])
         relative = f"{'':18}{difference} eV ({row['difference_basis']})"

@@ -54,8 +54,7 @@ def attach(
         One symbol for each atom type.
     guard
         Ends a run where it objects, and writes ``stopped.extxyz`` and ``last-trusted.extxyz`` to
-        ``directory``; later stops are numbered. The result's ``outcome`` then says why. A later
-        run takes no step, unless its start is trusted.
+        ``directory``; later stops are numbered. The result's ``outcome`` then says why.
     every
         The steps between two sets of bars, which a dump can write as ``c_force_uncertainty`` and
         ``c_novelty``. None takes no bars.
@@ -69,7 +68,7 @@ def attach(
     check_folder(Path(directory) / FILES[0])
     watch = guard and Watch(guard, communicator(lmp), Path(directory))
     style = attach_watched(lmp, calculator, elements, watch, every, single_precision)
-    if guard:  # at the end of each run, this takes back the timeout by which a stop ends it
+    if guard:
         lmp.command("fix ase_uq_guard all halt 1 v_ase_uq_stop > 0 error continue message no")
     return style
 
@@ -82,7 +81,7 @@ def attach_watched(
     every: int | None,
     single_precision: bool,
 ) -> PairStyle:
-    """Do the same for a model that has passed `check_model`. A stop ends all later runs too."""
+    """Do the same for a model that has passed `check_model`."""
     _check_lammps(lmp, elements)
     limits = watch.guard.limits(calculator) if watch and not watch.healing else None
     if limits and (found := too_rough(calculator.model, limits)):
@@ -205,6 +204,7 @@ class PairStyle:
         self._lmp.set_internal_variable("ase_uq_stop", float(not passes))
         if not passes:
             watch.stop(self._calculator, piece)
+        if not passes and watch.ends_all_runs:
             self._lmp.force_timeout()
         return energies, gradients
 

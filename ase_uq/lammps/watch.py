@@ -32,6 +32,8 @@ class Watch:
     guard: Guard
     ranks: Any
     directory: Path
+    ends_all_runs: bool = False
+    """Otherwise a ``fix halt`` ends the present one."""
     healing: Healing | None = None
     """Gets the run past an objection."""
     on_stop: Callable[[UncertainCalculator, Outcome], str] | None = None

@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,19 +21,18 @@ from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import accepted, naming, with_results
 from ase_uq.data.reading import Source, stream_structures
 from ase_uq.data.splitting import RUN_KEYS
-from ase_uq.errors import InputError, NearCopiesWarning, OtherOracleError, RunFolderError
+from ase_uq.errors import InputError, NearCopiesWarning, RunFolderError
 from ase_uq.evaluation.evaluation import Evaluation, evaluate
 from ase_uq.learning.labelling.labeller import Labeller, forget_failures
 from ase_uq.learning.labelling.oracles import Oracle, as_oracle
 from ase_uq.learning.run import becomes_a_base, learning_form
-from ase_uq.learning.same_oracle import same_oracle
+from ase_uq.learning.same_oracle import folder_for, same_oracle
 from ase_uq.learning.sampling import manual
 from ase_uq.learning.sampling.places import is_too_large, random_cell
-from ase_uq.learning.signature import Signature
 from ase_uq.learning.sizes import check_max_atoms, check_sizes
-from ase_uq.learning.storage.folder import CALIBRATION, RunFolder
+from ase_uq.learning.storage.folder import CALIBRATION
 from ase_uq.learning.storage.records import Plan, Record
-from ase_uq.storage.files import PathLike, free_name
+from ase_uq.storage.files import PathLike
 from ase_uq.structures.cutting.cutter import CORE
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import charge_and_spin, check_geometry
@@ -169,11 +168,9 @@ def audit(
         places = (np.random.default_rng([seed, atoms.info["frame"]]) for atoms in sample)
         sample = [random_cell(own, max_atoms, rng) for own, rng in zip(sample, places, strict=True)]
     _check_sample(calc, sample, tune)
-    folder = _default_folder(draw, labeller) if directory is None else RunFolder(directory)
+    folder = folder_for("audit", draw, labeller, FOLDER, directory)
     if results is not None and not folder.started:
         raise InputError("to add results, name the directory that the structures were written to")
-    if folder.started and "audit" not in folder.settings:
-        raise RunFolderError(f"{folder.path} holds a learning run; give the audit a new folder")
     with folder.open(), ExitStack() as stack:
         if folder.started and folder.settings["audit"].get("max_atoms") != draw.get("max_atoms"):
             raise RunFolderError(
@@ -259,20 +256,6 @@ def _alone(atoms: Atoms) -> Atoms:
     own = with_results(atoms, atoms.calc.results)
     own.info = {key: value for key, value in own.info.items() if key not in RUN_KEYS}
     return own
-
-
-def _default_folder(draw: Mapping[str, Any], labeller: Labeller) -> RunFolder:
-    """Return the folder of an earlier audit with this draw and this oracle, or else a new one."""
-    # By pattern, so that a folder that was deleted does not hide the later ones.
-    folders = map(RunFolder, sorted(Path().glob(f"{FOLDER}*")))
-    earlier = [own for own in folders if own.started and own.settings.get("audit") == draw]
-    if labeller.oracle is not None:
-        signature = Signature(labeller.oracle)
-        earlier.sort(key=lambda own: not signature.is_among(own.signatures))  # that costs no job
-    for folder in earlier:
-        with suppress(OtherOracleError), folder.open(), same_oracle(folder, labeller):
-            return folder
-    return RunFolder(free_name(FOLDER))
 
 
 def _sample(

@@ -32,6 +32,7 @@ from ase_uq.learning.sampling.rounds import Planner
 from ase_uq.learning.sampling.selection import STRATEGIES
 from ase_uq.learning.sampling.tracks import WalkerFiles
 from ase_uq.learning.searching.band import Band, Pathway
+from ase_uq.learning.searching.property import Property
 from ase_uq.learning.searching.relaxation import Relaxation, Relaxed
 from ase_uq.learning.searching.search import Search
 from ase_uq.learning.sizes import BUDGET, MOST, check_max_atoms, check_sizes
@@ -43,6 +44,7 @@ from ase_uq.learning.summary import Summary, of_md
 from ase_uq.potentials.base import Supplied
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.electronic_state import check_one_state
+from ase_uq.uncertainty.estimate import Estimate
 
 DEFAULTS = {"fit_options": {}, "calibration_share": 0.25, "seed": 0}
 LEARNING_TOLERANCE = 0.7
@@ -63,7 +65,7 @@ class ActiveLearner:
         The model to start from, which is not changed. By default a new `GMPPotential`. A wrapped
         SevenNet, CHGNet or MACE needs no data, and becomes the base of a `CorrectedPotential`.
     training, calibration
-        The labelled structures behind ``calc``. `relax` and `neb` need none, and take any model.
+        The labelled structures behind ``calc``. A search needs none, and takes any model.
     oracle
         Makes an ASE calculator for each job, or is ``"emt"``, ``"xtb"`` or ``"module:function"``.
         None uses the pool's own labels.
@@ -299,6 +301,22 @@ class ActiveLearner:
         check_sizes(batch_size=size)
         images = _at_most(getattr(images, "images", images), MOST["images"] + 2, "images with ends")
         return self._search(Band(self._run, images, fmax, size), max_labels)
+
+    def learn_property(
+        self,
+        function: Callable[[Any], Any],
+        *,
+        tolerance: Any,
+        max_labels: int | None = 100,
+        unit: str = "",
+    ) -> Estimate:
+        """Find what ``function(calculator)`` gives with the reference, with few calls of it.
+
+        ``function`` takes an ASE calculator and returns a number or an array, and runs several
+        times on the model. The structures that its result rests on are labelled, until the result
+        is known within ``tolerance``: one number, or one for each value. ``unit`` is only printed.
+        """
+        return self._search(Property(self._run, function, tolerance, unit), max_labels)
 
     def drop_labels(self, jobs: Iterable[int]) -> Summary:
         """Withdraw the labels of these jobs, and retrain and recalibrate without them."""

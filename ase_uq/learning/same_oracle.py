@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ase_uq.learning.labelling.jobs import run_job
 from ase_uq.learning.labelling.labeller import Labeller
 from ase_uq.learning.signature import Signature
 from ase_uq.learning.storage.folder import Job, JobResult, RunFolder, stored_result
+from ase_uq.storage.files import PathLike, free_name
 
 ENERGY, ENERGY_PER_ATOM, FORCE, STRESS = 1e-3, 1e-4, 0.01, 0.1
 """How far one converged calculation may differ between machines, in eV, eV/Å and GPa."""
@@ -40,6 +42,28 @@ def same_oracle(folder: RunFolder, labeller: Labeller) -> Iterator[None]:
         # An oracle that counts its calls, or keeps a cache, looks new after its own work.
         if not (signature := Signature(labeller.oracle)).is_among(known := folder.signatures):
             folder.store_signatures([*known, signature.todict()])
+
+
+def folder_for(
+    task: str, settings: Mapping[str, Any], labeller: Labeller, name: str, given: PathLike | None
+) -> RunFolder:
+    """Return the ``given`` folder, or else an earlier one of this ``name`` with these settings and
+    this oracle, or else a new one."""
+    if given is not None:
+        if (folder := RunFolder(given)).started and task not in folder.settings:
+            other = "a learning run" if "learner" in folder.settings else "other work"
+            raise RunFolderError(f"{folder.path} holds {other}; give the {task} a new folder")
+        return folder
+    # By pattern, so that a folder that was deleted does not hide the later ones.
+    folders = map(RunFolder, sorted(Path().glob(f"{name}*")))
+    earlier = [own for own in folders if own.started and own.settings.get(task) == settings]
+    if labeller.oracle is not None:
+        signature = Signature(labeller.oracle)
+        earlier.sort(key=lambda own: not signature.is_among(own.signatures))  # that costs no job
+    for folder in earlier:
+        with suppress(OtherOracleError), folder.open(), same_oracle(folder, labeller):
+            return folder
+    return RunFolder(free_name(name))
 
 
 def _compare(folder: RunFolder, labeller: Labeller, jobs: list[Job]) -> None:

@@ -13,6 +13,8 @@ MOST = {
     "n": 100_000,
     "labels": 100_000,
     "max_labels": 10**9,
+    "candidates": 1_000_000,
+    "lowest": 1_000_000,
     "max_atoms": 10**9,
     "max_steps": 10**9,
     "steps": 10**12,

@@ -55,7 +55,9 @@ def start(
         settings |= vars(calculator.settings)
     if folder.started:
         if "learner" not in folder.settings:
-            raise RunFolderError(f"{folder.path} holds an audit; give this run a new folder")
+            raise RunFolderError(
+                f"{folder.path} holds an audit or a screening; give this run a new folder"
+            )
         with folder.open():
             stuck = folder.round_path(len(folder.records) + 1) / TRAINING_FAILED
             free = ["max_atoms", *["fit_options"] * stuck.exists()]

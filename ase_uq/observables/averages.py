@@ -22,11 +22,10 @@ from ase_uq.errors import InputError
 from ase_uq.learning.auditing import audit
 from ase_uq.learning.labelling.oracles import Oracle
 from ase_uq.observables.differences import model_of
-from ase_uq.observables.estimate import Estimate
-from ase_uq.observables.propagation import as_numbers
 from ase_uq.observables.sampling import Members, rests_on_open_energy
 from ase_uq.potentials.chunks import in_chunks
 from ase_uq.uncertainty.conformal.series import independent_count
+from ase_uq.uncertainty.estimate import Estimate, as_numbers
 
 FEWEST_FRAMES, MEMBERS, MEMBER_FRAMES = 20, 32, 16
 OVERLAP = 1.0

@@ -12,9 +12,9 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
-from ase_uq.observables.estimate import Estimate
 from ase_uq.runtime.threads import one_blas_thread
 from ase_uq.uncertainty.bars import Bars
+from ase_uq.uncertainty.estimate import Estimate
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.posterior import has_last_layer
 from ase_uq.uncertainty.results import Results

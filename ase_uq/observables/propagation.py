@@ -11,8 +11,8 @@ from ase import Atoms
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
 from ase_uq.observables.differences import spread
-from ase_uq.observables.estimate import Estimate
 from ase_uq.observables.sampling import Members, rests_on_open_energy
+from ase_uq.uncertainty.estimate import Estimate, as_numbers
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.results import Results
 
@@ -105,13 +105,3 @@ def growth_on(model: CalibratedModel, results: Results) -> float:
     alone = spread(model, results, np.eye(len(frames))[base])
     ratios = (unfamiliar / (own + 1e-12) for own, unfamiliar in (np.max(found, axis=0), alone))
     return float(np.hypot(max(ratios), 1.0))
-
-
-def as_numbers(value: Any, source: str) -> np.ndarray:
-    """Return what a user's function gave, as real numbers."""
-    numbers = np.asarray(value)
-    if numbers.dtype.kind == "c" and not numbers.imag.any():
-        numbers = numbers.real  # as ASE gives frequencies
-    if numbers.dtype.kind not in "biuf":
-        raise InputError(f"{source} must return real numbers, not {value!r:.60}")
-    return numbers.astype(float)

@@ -53,8 +53,8 @@ def climb(
             along = found.unstable @ motions.basis.T @ uphill.ravel()
             if len(along) == 1:
                 return Saddle(here, motions.in_space(found.unstable[0]), -found.frequency)
-            # A hilltop. The way down is the unstable direction that is across the path.
-            aside = along[1] * found.unstable[0] - along[0] * found.unstable[1]
+            # A hilltop. The way down is across the path, and not along a line of symmetry.
+            aside = (along[1::-1] * [1, -1] + 0.5 * along[:2]) @ found.unstable[:2]
             atoms, first = (
                 motions.moved(KICK * aside / largest(motions.in_space(aside))),
                 len(search.known),

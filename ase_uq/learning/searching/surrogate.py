@@ -51,7 +51,10 @@ VALLEY, PASS = Kernel(8.0, 0.65, 0.4, 0.6), Kernel(4.0, 1.0, 0.7, 0.0)
 
 
 class Surrogate(Calculator):
-    """Fits ``labels``, the most telling first. ``frames`` show where it will be used."""
+    """Fits ``labels``, the most telling first. ``frames`` show where it will be used.
+
+    The ``prior`` is left out where it explains nothing of the forces, unless ``always_prior``.
+    """
 
     implemented_properties = ["energy", "free_energy", "forces", "stress"]  # noqa: RUF012
 
@@ -62,6 +65,8 @@ class Surrogate(Calculator):
         kernel: Kernel,
         prior: Potential | None = None,
         cell: bool = False,
+        noise: float = NOISE,
+        always_prior: bool = False,
     ) -> None:
         super().__init__()
         self._bonds = bonds = Bonds([*frames, *(own.atoms for own in labels[:3])], cell)
@@ -69,7 +74,7 @@ class Surrogate(Calculator):
         vectors = [bonds.vectors(own.atoms) for own in labels]
         closeness = np.array(list(map(bonds.closeness, vectors)))
         self._terms, self._springs = _Terms(bonds, closeness[0]), kernel.springs
-        energies, gradients = self._take_prior(prior, labels)
+        energies, gradients = self._take_prior(prior, labels, always_prior)
 
         length = kernel.length * (max(bonds.free.sum(), 1) / 10) ** 0.3
         self._scales, self._variance = bonds.sizes / length, (kernel.amplitude * length**2 / 9) ** 2
@@ -81,7 +86,7 @@ class Surrogate(Calculator):
         blocks += [self._terms.slopes(c) @ own for c, own in zip(closeness, jacobians, strict=True)]
         self._design = sparse.csr_array(sparse.hstack(list(map(sparse.csr_array, blocks))))
         covariance = self._variance * self._matern() + (self._design.T @ self._design).toarray()
-        covariance[np.diag_indices_from(covariance)] += (NOISE / self._share) ** 2
+        covariance[np.diag_indices_from(covariance)] += (noise / self._share) ** 2
         self._factor = cho_factor(covariance, overwrite_a=True)
 
         weights = cho_solve(self._factor, np.append(energies - self._mean, gradients))
@@ -122,7 +127,7 @@ class Surrogate(Calculator):
         return self._share * float(np.sqrt(max(variance, 0.0)))
 
     def _take_prior(
-        self, prior: Potential | None, labels: Sequence[Example]
+        self, prior: Potential | None, labels: Sequence[Example], always: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """Use the model unless it would mislead, and return what is left to fit."""
         self._prior, self._share = None, 1.0
@@ -131,6 +136,8 @@ class Surrogate(Calculator):
             return alone
         self._prior = prior
         left = self._unexplained(labels)
+        if always:
+            return left
         share = float(np.linalg.norm(left[1]) / (np.linalg.norm(alone[1]) + 1e-9))
         if not share < 1:
             self._prior = None

@@ -298,7 +298,7 @@ class RunFolder:
                 continue
             for job in (job for job in self.jobs(plan) if job.number not in known):
                 # A pool may bring its labels. What other jobs carry is the model's prediction.
-                brought = plan.task == "pool" and job.atoms.calc
+                brought = plan.task in ("pool", "screen") and job.atoms.calc
                 pool_label = JobResult(job.atoms.calc.results) if brought else None
                 if result := stored_result(self.job_path(job)) or pool_label:
                     self.commit(job, result)

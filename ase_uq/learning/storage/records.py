@@ -55,7 +55,15 @@ class PoolPlan(Plan):
 @dataclass(frozen=True, kw_only=True)
 class SearchPlan(Plan):
     search: str
-    """Tells this relaxation or band from the others in the folder."""
+    """Tells this search from the others in the folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScreenPlan(Plan):
+    indices: list[int]
+    """Of the jobs among the candidates."""
+    shortlist: list[int] | None
+    """What they were drawn from at random, the likeliest first; None in a round of learning."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +203,8 @@ PLANS: dict[str, type[Plan]] = {
     "md": MDPlan,
     "relax": SearchPlan,
     "neb": SearchPlan,
+    "property": SearchPlan,
+    "screen": ScreenPlan,
     "amend": AmendPlan,
 }
 RECORDS: dict[str, type[Record]] = {"md": MDRecord}

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ase_uq.errors import InputError
+
 ROUNDING = 1e-14
 
 
@@ -29,6 +31,9 @@ class Estimate:
     sampling_error: Any = None
     """For a thermal average, these two are the parts of the bar."""
     kind: Literal["promise", "estimate"] = "estimate"
+    labels: int | None = None
+    converged: bool | None = None
+    """For `ActiveLearner.learn_property`: the reference's calls, and whether they confirmed it."""
 
     @property
     def basis(self) -> str:
@@ -40,13 +45,16 @@ class Estimate:
             if (values := getattr(self, name)) is None:
                 continue
             if name != "value":  # nothing is known better than its rounding
-                values = np.maximum(values, ROUNDING * np.maximum(np.abs(self.value), 1))
+                values = np.maximum(values, ROUNDING * np.fmax(np.abs(self.value), 1))
             object.__setattr__(self, name, values if np.ndim(values) else float(values))
 
     def __str__(self) -> str:
         values, bars = np.broadcast_arrays(self.value, self.uncertainty)
         text = ", ".join(map(rounded, values.ravel(), bars.ravel()))
         text = f"[{text}]" if values.ndim else text
+        if self.labels is not None:
+            doubt = f"; not converged: {self.reason}" * (not self.converged)
+            return f"{text} {self.unit}".strip() + f", {self.labels} labels{doubt}"
         notes = f"{100 * (1 - self.alpha):g}%, {self.kind}"
         if self.sampling_error is not None and not values.ndim:
             notes += f"; model ± {self.model_error:.2g}, sampling ± {self.sampling_error:.2g}"
@@ -61,3 +69,13 @@ def rounded(value: float, bar: float) -> str:
     if decimals > 9:
         return f"{value:.9g} ± {bar:.1g}"
     return " ± ".join(f"{round(own, decimals) + 0:.{max(decimals, 0)}f}" for own in (value, bar))
+
+
+def as_numbers(value: Any, source: str) -> np.ndarray:
+    """Return what a user's function gave, as real numbers."""
+    numbers = np.asarray(value)
+    if numbers.dtype.kind == "c" and not numbers.imag.any():
+        numbers = numbers.real  # as ASE gives frequencies
+    if numbers.dtype.kind not in "biuf":
+        raise InputError(f"{source} must return real numbers, not {value!r:.60}")
+    return numbers.astype(float)

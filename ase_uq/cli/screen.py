@@ -1,0 +1,112 @@
+"""Select the candidates under a threshold, or the lowest, with few reference calls.
+
+Run it again to resume.
+
+examples:
+  ase-uq screen model.uq conformers.xyz --lowest 5 --oracle xtb
+  ase-uq screen sevennet crystals.extxyz --quantity my_hull:distance --below 0.05 --oracle dft:make
+
+To run the reference calculations yourself, until none wait:
+  ase-uq screen sevennet crystals.extxyz --per-atom --below -5 --format vasp
+  ase-uq screen sevennet crystals.extxyz --per-atom --below -5 --add-labels results/
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from ase_uq.cli import labelling, models, options
+from ase_uq.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help=f"{models.MODEL}, or a calculator's name")
+    parser.add_argument("candidates", nargs="+", type=Path, help="files or folders")
+    question = parser.add_mutually_exclusive_group(required=True)
+    question.add_argument("--below", type=options.finite, help="select those under this value")
+    question.add_argument("--lowest", type=options.count, metavar="K", help="select the K lowest")
+    quantity = parser.add_mutually_exclusive_group()
+    quantity.add_argument(
+        "--quantity", metavar="MODULE:FUNCTION", help="takes Atoms, and gives a number (the energy)"
+    )
+    quantity.add_argument("--per-atom", action="store_true", help="the energy for one atom")
+    parser.add_argument("--alpha", type=float, help="the share of false picks to allow (0.1)")
+    options.add_output(parser, "a file for the selected structures")
+    group = labelling.add_arguments(
+        parser, "the candidates' own labels, or files to run yourself", None
+    )
+    group.add_argument("--max-labels", type=options.count, default=100, help="the budget (100)")
+    group.add_argument("--seed", type=options.seed, default=0, help="for the random draws (0)")
+    group.add_argument("--directory", type=Path, help="keeps the labels (ase-uq-screen)")
+    group.add_argument(
+        "--add-labels", nargs="+", type=Path, metavar="PATH", help="your own single points"
+    )
+    models.add_arguments(parser)
+    parser.set_defaults(layer=None, default_tag=None)
+    options.add_labels(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.output:
+        inputs = [arguments.model, *arguments.candidates, *(arguments.add_labels or ())]
+        options.check_output(arguments.output, arguments.force, inputs)
+
+    from ase_uq import screen
+    from ase_uq.data.keys import without_labels
+    from ase_uq.data.reading import read_structures
+    from ase_uq.data.writing import check_writable, frame_writer
+
+    if arguments.output:
+        check_writable(arguments.output)
+    quantity, calculator = _quantity(arguments), models.load_or_wrap(arguments.model, arguments)
+    calculator.set(**options.bar_settings(arguments))
+    with labelling.executor(arguments) as executor:
+        try:
+            found = screen(
+                calculator,
+                arguments.candidates,
+                quantity,
+                below=arguments.below,
+                lowest=arguments.lowest,
+                oracle=arguments.oracle and models.named_calculator(arguments.oracle),
+                max_labels=arguments.max_labels,
+                seed=arguments.seed,
+                directory=arguments.directory,
+                executor=executor,
+                time_limit=arguments.time_limit,
+                results=arguments.add_labels,
+                format=arguments.format,
+                write_options=arguments.write_options,
+                **options.label_options(arguments),
+            )
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("the same command resumes the screening") from None
+    text = str(found) + ". Then run this again with --add-labels RESULTS" * bool(found.waiting)
+    if arguments.output and found.selected:
+        frames = read_structures(arguments.candidates, arguments.elements)
+        with frame_writer(arguments.output) as write:
+            for index in found.selected:
+                atoms = without_labels(frames[index])
+                atoms.info["candidate"] = index
+                write(atoms)
+        text += f"\nSaved the selected structures in {arguments.output}"
+    results = {name: getattr(found, name) for name in ("selected", "labels", "basis", "table")}
+    results |= {"directory": str(found.directory), "files": [a.info["file"] for a in found.waiting]}
+    options.report(arguments, results, text)
+
+
+def _quantity(arguments: argparse.Namespace) -> Any:
+    if arguments.per_atom:
+        return lambda atoms: atoms.get_potential_energy() / len(atoms)
+    if not arguments.quantity:
+        return None
+    sys.path.append(os.getcwd())
+    try:
+        return resolve_name(arguments.quantity)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"cannot import {arguments.quantity}: {error}") from error

@@ -1,0 +1,195 @@
+"""A crystal's lattice, elastic constants, vacancy and surface energies, as functions of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from math import gcd
+from typing import Any
+
+import numpy as np
+import spglib
+from ase import Atoms, units
+from ase.build import surface
+from ase.filters import FrechetCellFilter
+from ase.optimize import BFGS
+from ase.stress import voigt_6_to_full_3x3_strain, voigt_6_to_full_3x3_stress
+
+from ase_uq.data.labels import check_structure
+from ase_uq.errors import InputError
+from ase_uq.structures.cutting.box import widths
+
+PRECISION, FMAX, STEPS, STRAIN = 0.01, 0.005, 300, 0.005
+"""Å within which atoms count as symmetric; eV/Å and steps of a relaxation; and the strain."""
+VACANCY_WIDTH, THICKNESS, VACUUM = 9.0, 12.0, 6.0
+"""Å: the least width of a vacancy's cell, the least thickness of a slab, and vacuum on each side."""
+MOST_ATOMS = 100
+Terms = list[tuple[float, Atoms]]
+"""Structures, and the coefficients of their energies in a sum."""
+
+
+@dataclass(frozen=True)
+class Crystal:
+    """A conventional cell in the standard orientation."""
+
+    atoms: Atoms
+    symbol: str
+    number: int
+    """These two name the space group."""
+
+    @classmethod
+    def of(cls, atoms: Atoms) -> Crystal:
+        if not atoms.pbc.all():
+            raise InputError("a crystal must be periodic in all three directions")
+        check_structure(atoms)
+        found = _symmetry(atoms)
+        first = np.unique(_kinds(atoms), return_index=True)[1]
+        own = Atoms(atoms.numbers[first][found.std_types], cell=found.std_lattice, pbc=True)
+        own.set_scaled_positions(found.std_positions)
+        if atoms.has("initial_magmoms"):
+            own.set_initial_magnetic_moments(
+                atoms.get_initial_magnetic_moments()[first][found.std_types]
+            )
+        if len(own) > MOST_ATOMS:
+            raise InputError(
+                f"its conventional cell has {len(own)} atoms, and the limit is {MOST_ATOMS}. Give "
+                f"the ideal crystal: atoms count as symmetric within {PRECISION} Å"
+            )
+        return cls(own, found.international, found.number)
+
+    @property
+    def lattice_names(self) -> list[str]:
+        """The cell's lengths and angles that its symmetry leaves free."""
+        names = {2: "a b c α β γ", 15: "a b c β", 74: "a b c", 194: "a c", 230: "a"}
+        return next(own for last, own in names.items() if self.number <= last).split()
+
+    def relaxed(self, calculator: Any) -> Atoms:
+        atoms = self.atoms.copy()
+        atoms.calc = calculator
+        cell = FrechetCellFilter(atoms, exp_cell_factor=len(atoms) ** 0.5)
+        BFGS(cell, logfile=None).run(FMAX / 5, STEPS)
+        return atoms
+
+    def lattice(self, calculator: Any) -> np.ndarray:
+        """Return the values of the `lattice_names`, in Å and degrees."""
+        return self.lattice_of(self.relaxed(calculator))
+
+    def lattice_of(self, atoms: Atoms) -> np.ndarray:
+        named = dict(zip("abcαβγ", atoms.cell.cellpar(), strict=True))
+        return np.array([named[name] for name in self.lattice_names])
+
+    def at(self, atoms: Atoms) -> Crystal:
+        """Return it with the cell and the positions of a `relaxed` copy."""
+        own = Crystal.of(atoms)
+        return own if own.number == self.number else Crystal(atoms.copy(), self.symbol, self.number)
+
+    @property
+    def elastic_names(self) -> list[str]:
+        return [f"C{row + 1}{column + 1}" for row, column in self._elastic_places()]
+
+    def elastic(self, calculator: Any) -> np.ndarray:
+        """Return the values of the `elastic_names` in GPa, with the atoms relaxed."""
+        places, stresses = self._elastic_places(), {}
+        for column, sign in product({column for _, column in places}, (1, -1)):
+            atoms = self.atoms.copy()
+            strain = voigt_6_to_full_3x3_strain(sign * STRAIN * np.eye(6)[column])
+            atoms.set_cell(atoms.cell @ strain, scale_atoms=True)
+            stresses[column, sign] = _at_rest(atoms, calculator, FMAX / 5).get_stress()
+        slopes = [stresses[column, 1][row] - stresses[column, -1][row] for row, column in places]
+        return np.array(slopes) / (2 * STRAIN * units.GPa)
+
+    def vacancy(self, calculator: Any, max_atoms: int | None) -> Terms:
+        """Return the sum that gives a vacancy's energy in eV.
+
+        In a compound it is the mean over a stoichiometric set, which needs no chemical potential.
+        """
+        whole = self._supercell(max_atoms)
+        sites, counts = np.unique(_symmetry(whole).equivalent_atoms, return_counts=True)
+        terms = [(-(len(whole) - 1) / len(self.atoms), self.atoms)]
+        for site, count in zip(sites, counts, strict=True):
+            atoms = whole[np.arange(len(whole)) != site]
+            terms.append((count / len(whole), _at_rest(atoms, calculator, FMAX)))
+        return terms
+
+    @property
+    def facets(self) -> list[tuple[int, int, int]]:
+        if self.number > 194:
+            return [(1, 0, 0), (1, 1, 0), (1, 1, 1)]
+        return [(0, 0, 1), (1, 0, 0), (1, 1, 0) if self.number > 74 else (0, 1, 0)]
+
+    def surface(self, calculator: Any, facet: tuple[int, int, int]) -> Terms:
+        """Return the sum that gives a facet's energy in J/m², for the cut that costs least."""
+        slab = min(self._slabs(facet), key=calculator.get_potential_energy)
+        weight = 1 / (2 * slab.cell.area(2)) / (units.J / units.m**2)
+        bulk = -weight * len(slab) / len(self.atoms), self.atoms
+        return [(weight, _at_rest(slab, calculator, FMAX)), bulk]
+
+    def _elastic_places(self) -> list[tuple[int, int]]:
+        """Return the entries of the Voigt matrix that fix all others."""
+        rng, cell = np.random.default_rng(0), self.atoms.cell.array
+        turns = cell.T @ _symmetry(self.atoms).rotations @ np.linalg.inv(cell.T)
+        strains = np.array([voigt_6_to_full_3x3_stress(row) for row in np.eye(6)])
+        turned = np.einsum("gia,kab,gjb->gkij", turns, strains, turns)
+        turned = turned[..., [0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]]
+        samples = rng.normal(size=(21, 6, 6))
+        samples = np.einsum(
+            "gki,skl,glj->sij", turned, samples + samples.swapaxes(1, 2), turned
+        ) / len(turns)
+        places, kept = [], list[np.ndarray]()
+        for row, column in zip(*np.triu_indices(6), strict=True):
+            if np.linalg.matrix_rank([*kept, samples[:, row, column]], 0.05) > len(kept):
+                places.append((int(row), int(column)))
+                kept.append(samples[:, row, column])
+        return places
+
+    def _supercell(self, max_atoms: int | None) -> Atoms:
+        repeats = np.ceil(VACANCY_WIDTH / widths(self.atoms.cell.array)).astype(int)
+        while max_atoms and repeats.prod() * len(self.atoms) > max_atoms + 1 and repeats.max() > 1:
+            repeats[np.argmax((repeats > 1) * repeats * widths(self.atoms.cell.array))] -= 1
+        return self.atoms.repeat(repeats)
+
+    def _slabs(self, facet: tuple[int, int, int]) -> Iterator[Atoms]:
+        """Yield a stoichiometric slab for each gap between the planes of the primitive cell."""
+        cell = spglib.standardize_cell(_as_tuple(self.atoms), True, True, PRECISION)
+        first = np.unique(_kinds(self.atoms), return_index=True)[1]
+        unit = self.atoms[first[cell[2]]]  # type: ignore[index]
+        unit.cell = cell[0]  # type: ignore[index]
+        unit.set_scaled_positions(cell[1])  # type: ignore[index]
+        indices = np.rint(
+            6 * unit.cell.array @ np.linalg.inv(self.atoms.cell.array) @ facet
+        ).astype(int)
+        indices //= gcd(*indices)
+        normal = np.linalg.inv(unit.cell.array) @ indices
+        heights = np.unique((unit.positions @ normal).round(3) % 1)
+        for height in heights + np.diff(heights, append=heights[0] + 1) / 2:
+            moved = unit.copy()
+            moved.translate(-height * normal / (normal @ normal))
+            layers = int(np.ceil(THICKNESS * np.linalg.norm(normal)))
+            yield surface(moved, tuple(indices), layers, VACUUM, periodic=True)
+
+
+def total(terms: Terms, calculator: Any) -> float:
+    return sum(weight * calculator.get_potential_energy(atoms) for weight, atoms in terms)
+
+
+def _at_rest(atoms: Atoms, calculator: Any, fmax: float) -> Atoms:
+    atoms.calc = calculator
+    BFGS(atoms, logfile=None).run(fmax, STEPS)
+    return atoms
+
+
+def _kinds(atoms: Atoms) -> np.ndarray:
+    """Return (N,), which numbers the pairs of an element and a magnetic moment."""
+    rows = np.c_[atoms.numbers, atoms.get_initial_magnetic_moments().round(2)]
+    return np.unique(rows, axis=0, return_inverse=True)[1].ravel()
+
+
+def _as_tuple(atoms: Atoms) -> Any:
+    return atoms.cell.array, atoms.get_scaled_positions(), _kinds(atoms)
+
+
+def _symmetry(atoms: Atoms) -> Any:
+    if (found := spglib.get_symmetry_dataset(_as_tuple(atoms), PRECISION)) is None:
+        raise InputError("the crystal's symmetry cannot be found")
+    return found
