@@ -146,4 +146,6 @@ if __name__ == "__main__":
             rows.append((found.converged, found.converged and share <= 1, found.labels, len(seen)))
             print(f"{title}: {found} ({len(seen)}); {share:.2f} tolerances off", flush=True)
     converged, within, labels, calls = np.sum(rows, axis=0)
-    print(f"{converged} of {len(rows)} converge, {within} within the tolerance; {labels} of {calls} calls")
+    print(
+        f"{converged} of {len(rows)} converge, {within} within the tolerance; {labels} of {calls} calls"
+    )

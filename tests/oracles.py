@@ -80,3 +80,21 @@ class Killer(EMT):
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(0.5)
         super().calculate(*arguments)
+
+
+class Pin:
+    """A constraint of the user's own, which no file can hold."""
+
+    def adjust_positions(self, atoms, new):
+        new[0] = atoms.positions[0]
+
+    def adjust_forces(self, atoms, forces):
+        forces[0] = 0
+
+    def get_removed_dof(self, atoms):
+        return 3
+
+
+class StoredPin(Pin):
+    def todict(self):
+        return {"name": "StoredPin", "kwargs": {}}

@@ -12,6 +12,7 @@ from ase.calculators.emt import EMT
 from ase.calculators.harmonic import SpringCalculator
 from ase.calculators.mixing import SumCalculator
 from helpers import SEED
+from oracles import Pin, StoredPin
 from samples import off_by, rattled
 
 from ase_uq import (
@@ -190,22 +191,6 @@ def test_a_restraint_moves_the_atoms_and_stays_out_of_the_labels(learner, copper
     assert run.labelled
     for atoms in run.labelled:
         np.testing.assert_allclose(atoms.get_forces(), EMT().get_forces(atoms), atol=1e-9)
-
-
-class Pin:
-    def adjust_positions(self, atoms, new):
-        new[0] = atoms.positions[0]
-
-    def adjust_forces(self, atoms, forces):
-        forces[0] = 0
-
-    def get_removed_dof(self, atoms):
-        return 3
-
-
-class StoredPin(Pin):
-    def todict(self):
-        return {"name": "StoredPin", "kwargs": {}}
 
 
 @pytest.mark.parametrize("kind", [Pin, StoredPin])

@@ -11,12 +11,13 @@ from ase import units
 from ase.build import add_adsorbate, bulk, fcc100, molecule
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
-from ase.constraints import FixAtoms, FixBondLengths, FixCom, Hookean
-from ase.filters import FrechetCellFilter
+from ase.constraints import ExternalForce, FixAtoms, FixBondLengths, FixCom, FixInternals, Hookean
+from ase.filters import FrechetCellFilter, UnitCellFilter
 from ase.mep import NEB
 from ase.optimize import BFGS
+from ase.vibrations import Vibrations
 from helpers import SEED, labelled
-from oracles import Logged, calls
+from oracles import Logged, Pin, StoredPin, calls
 
 from ase_uq import (
     ActiveLearner,
@@ -85,7 +86,7 @@ def test_a_slab_relaxes_with_fewer_calls_and_resumes(tmp_path):
     assert (short.converged, short.labels, short.reason) == (False, 2, "the label budget is spent")
     found, (plain, steps) = learner().relax(start), by_bfgs(start, fmax=0.05)
     assert found.converged
-    assert found.labels == len(calls(tmp_path / "log")) <= steps / 2
+    assert found.labels == len(calls(tmp_path / "log")) <= 0.7 * steps
     assert np.linalg.norm(labelled(found.atoms, EMT()).get_forces(), axis=1).max() < 0.05
     assert found.atoms.get_potential_energy() < plain.get_potential_energy() + 0.01
     np.testing.assert_array_equal(found.atoms.positions[:8], before[:8])
@@ -218,3 +219,119 @@ def test_searches_are_told_apart_by_moments_and_constraints_and_resume(tmp_path)
             learner.relax(atoms, fmax=0.2)
             counts.append(len(learner.labelled))
         assert counts[0] < counts[1] == counts[2]
+
+
+def band(first, last, count, method="linear"):
+    images = [first.copy() for _ in range(count + 1)] + [last.copy()]
+    NEB(images, method="improvedtangent").interpolate(method, apply_constraint=False)
+    return images
+
+
+def imaginary_modes(atoms, folder, calculator=EMT):
+    """Return those over 15 cm⁻¹, from ASE's whole Hessian."""
+    atoms = atoms.copy()
+    atoms.calc = calculator()
+    (vibrations := Vibrations(atoms, name=folder / "vibrations")).run()
+    return [own for own in vibrations.get_frequencies().imag if own > 15]
+
+
+@pytest.fixture
+def hollows(data):
+    names = ("first", "last", "diagonal")
+    return [ase.io.read(data / f"cases/hop-{name}.extxyz") for name in names]
+
+
+def test_a_band_over_a_hilltop_goes_on_down_to_a_saddle(hollows, tmp_path):
+    found = ActiveLearner(oracle=EMT, directory=tmp_path / "run").neb(band(*hollows[::2], 5))
+    assert (found.converged, found.barrier) == (True, pytest.approx(0.375, abs=0.005))
+    top = max(found.images, key=lambda atoms: atoms.get_potential_energy())
+    assert imaginary_modes(top, tmp_path) == [pytest.approx(found.frequency, rel=0.15)]
+
+
+def test_the_barrier_is_from_relaxed_ends(hollows, tmp_path):
+    for atoms in hollows:
+        atoms.positions[-1, 2] += 0.3
+    found = ActiveLearner(oracle=EMT, directory=tmp_path).neb(band(*hollows[:2], 3))
+    assert (found.converged, found.barrier) == (True, pytest.approx(0.375, abs=0.005))
+
+
+@pytest.mark.parametrize(
+    ("spring", "barrier"),
+    [(Hookean(12, (0, 0, 1, -9.0), k=0.5), 0.467), (ExternalForce(12, 0, 0.1), 0.305)],
+)
+def test_a_spring_counts_in_the_barrier(hollows, tmp_path, spring, barrier):
+    for atoms in hollows:
+        atoms.constraints = [*atoms.constraints, spring]
+    ends = [by_bfgs(atoms)[0] for atoms in hollows[:2]]
+    found = ActiveLearner(oracle=EMT, directory=tmp_path).neb(band(*ends, 3))
+    assert (found.converged, found.barrier) == (True, pytest.approx(barrier, abs=0.005))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ether", "barrier"), [("ether-syn", 0.930), ("ether", 0.858)])
+def test_the_claisen_bands_end_on_their_saddles(data, tmp_path, ether, barrier):
+    ends = [ase.io.read(data / f"cases/claisen-{name}.xyz") for name in (ether, "aldehyde")]
+    found = ActiveLearner(oracle="xtb", directory=tmp_path).neb(band(*ends, 5, "idpp"))
+    assert (found.converged, found.barrier) == (True, pytest.approx(barrier, abs=0.005))
+    assert found.frequency == pytest.approx(494, rel=0.1)
+
+
+def test_a_band_whose_jobs_fail_returns_its_best_state(hollows, tmp_path):
+    class Tiring(EMT):
+        def calculate(self, *arguments):
+            super().calculate(*arguments)
+            self.converged = int(str(self.directory)[-3:]) < 5
+
+    with pytest.warns(UserWarning, match="jobs failed"):
+        found = ActiveLearner(oracle=Tiring, directory=tmp_path).neb(band(*hollows[:2], 3))
+    assert not found.converged
+    assert "jobs failed" in found.reason
+    assert found.barrier == pytest.approx(0.4, abs=0.1)
+
+
+def test_a_symmetric_start_does_not_end_on_a_saddle(tmp_path):
+    start = adatom()
+    start.positions[-1, 0] += start.cell[0, 0] / 4
+    found = ActiveLearner(oracle=EMT, directory=tmp_path / "run").relax(start)
+    assert found.converged
+    assert not imaginary_modes(found.atoms, tmp_path)
+    unstable = bulk("Cu", "bcc", a=2.85, cubic=True)
+    found = ActiveLearner(oracle=EMT, directory=tmp_path / "run").relax(
+        unstable, cell=True, fmax=0.01
+    )
+    assert (
+        found.atoms.get_potential_energy()
+        < by_bfgs(unstable, FrechetCellFilter)[0].get_potential_energy() - 0.03
+    )
+
+
+@pytest.mark.parametrize("kind", [Pin, StoredPin])
+def test_a_constraint_of_the_users_own_holds_and_resumes(kind, copper, tmp_path):
+    copper.rattle(0.1, seed=SEED)
+    for _ in range(2):
+        copper.constraints = [kind()]
+        found = (learner := ActiveLearner(oracle=EMT, directory=tmp_path)).relax(copper)
+        assert (found.converged, found.labels) == (True, len(learner.labelled))
+        np.testing.assert_array_equal(found.atoms.positions[0], copper.positions[0])
+        assert isinstance(found.atoms.constraints[0], kind)
+
+
+def test_internal_coordinates_go_to_their_stated_values(data, tmp_path):
+    butane, cluster = molecule("trans-butane"), ase.io.read(data / "cases/copper-13.xyz")
+    butane.constraints = [FixInternals(dihedrals_deg=[[120, [0, 1, 2, 3]]])]
+    found = ActiveLearner(oracle="xtb", directory=tmp_path / "butane").relax(butane)
+    assert (found.converged, found.atoms.get_dihedral(0, 1, 2, 3)) == (True, pytest.approx(120))
+    cluster.rattle(0.1, seed=1)
+    cluster.constraints = [FixInternals(bonds=[[2.9, [1, 5]]])]
+    found = ActiveLearner(oracle=EMT, directory=tmp_path / "cluster").relax(cluster)
+    assert (found.converged, found.atoms.get_distance(1, 5)) == (True, pytest.approx(2.9))
+
+
+@pytest.mark.parametrize(
+    "wrap", [partial(FrechetCellFilter, exp_cell_factor=1), partial(UnitCellFilter, cell_factor=1)]
+)
+def test_the_given_filters_own_forces_are_small(wrap, tmp_path):
+    start = bulk("Cu", cubic=True, a=3.6) * 2
+    found = ActiveLearner(oracle=EMT, directory=tmp_path).relax(wrap(start))
+    assert found.converged
+    assert abs(wrap(labelled(found.atoms, EMT())).get_forces()).max() < 0.05

@@ -19,8 +19,9 @@ APART, CANDIDATES = 5.0, 2000
 """Å between two places, and how many of the worst atoms are looked at."""
 SHAKE, LONGEST_BOND = 0.025, 3.5
 """An atom is shaken by this share of its shortest distance, which counts as that many Å at most."""
-SQUEEZE, SQUEEZED = 0.12, 3
-"""So many of the closest contacts of each two elements are shortened, by up to that share."""
+SQUEEZED, SQUEEZE, CONTACT = 3, 0.12, 4.5
+"""So many of the closest contacts of each two elements are shortened, by up to that share of at
+most that many Å. Long ones, as between like ions, are soft and give twice as much."""
 STRAIN = 0.025
 """About what a crystal expands by until it melts, and again as it does."""
 
@@ -96,13 +97,15 @@ def shaken(atoms: Atoms, rng: np.random.Generator, heat: float = 1.0, strain: fl
 
 def squeezed(atoms: Atoms, rng: np.random.Generator) -> Atoms:
     """Return a copy with harder collisions, as a long run of many atoms has them now and then."""
-    own, pairs = atoms.copy(), find_pairs(atoms, LONGEST_BOND)
-    order, free = np.argsort(pairs.distances()), np.ones(len(atoms), dtype=bool)
+    own, pairs = atoms.copy(), find_pairs(atoms, CONTACT)
+    lengths = pairs.distances()
+    order, free = np.argsort(lengths), np.ones(len(atoms), dtype=bool)
     kinds = np.sort(atoms.numbers[pairs.ends[order]], axis=1) @ [1000, 1]
     for kind in np.unique(kinds):
         for pair in order[kinds == kind][:SQUEEZED]:
             if free[ends := pairs.ends[pair]].all():
-                move = rng.uniform(0, SQUEEZE) / 2 * pairs.vectors[pair]
+                most = SQUEEZE * (2 if lengths[pair] > 0.9 * LONGEST_BOND else 1)
+                move = rng.uniform(0, most) / 2 * pairs.vectors[pair]
                 own.positions[ends] += [move, -move]
                 free[ends] = False
     return own

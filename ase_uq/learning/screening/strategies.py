@@ -78,7 +78,9 @@ class Strategy:
         basis = f"estimate: about {chance:.2g} of the others may belong among them"
         if chance >= self.alpha:
             basis = "estimate: the labels are too few to settle it"
-            basis += f", and about {chance:.2g} others may belong among them" * (chance < np.inf)
+            basis += f", and about {chance:.2g} others may belong among them" * bool(
+                chance < np.inf
+            )
         failed = len(labels.tried) - len(labels.truths)
         return Selection(order, belief, basis + f". {failed} jobs failed" * bool(failed))
 
