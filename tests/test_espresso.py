@@ -1,4 +1,4 @@
-"""A real file-based DFT code as the oracle. `.ci/espresso` installs it."""
+"""A real file-based DFT code as the oracle. `.ci/codes` installs it."""
 
 import json
 import runpy

@@ -43,7 +43,7 @@ def adatom():
 def by_bfgs(atoms, wrap=lambda atoms: atoms, fmax=0.01):
     atoms = atoms.copy()
     atoms.calc = EMT()
-    (optimiser := BFGS(wrap(atoms), logfile=None)).run(fmax)
+    (optimiser := BFGS(wrap(atoms), logfile=None)).run(fmax, 500)
     return atoms, optimiser.nsteps + 1
 
 
@@ -261,7 +261,7 @@ def test_the_barrier_is_from_relaxed_ends(hollows, tmp_path):
 )
 def test_a_spring_counts_in_the_barrier(hollows, tmp_path, spring, barrier):
     for atoms in hollows:
-        atoms.constraints = [*atoms.constraints, spring]
+        atoms.constraints = [spring, *atoms.constraints]
     ends = [by_bfgs(atoms)[0] for atoms in hollows[:2]]
     found = ActiveLearner(oracle=EMT, directory=tmp_path).neb(band(*ends, 3))
     assert (found.converged, found.barrier) == (True, pytest.approx(barrier, abs=0.005))

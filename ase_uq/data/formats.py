@@ -7,15 +7,22 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import ase.io
 import numpy as np
 from ase import Atoms
-from ase.io.formats import filetype, get_compression, open_with_compression
+from ase.io.formats import (
+    UnknownFileTypeError,
+    filetype,
+    get_compression,
+    ioformats,
+    open_with_compression,
+)
 
-from ase_uq.data.codes import espresso, molecular, others, periodic, vasp, xyz
-from ase_uq.data.codes.steps import NoStepError, labelled, text_of
+from ase_uq.data.codes import aims, castep, cp2k, espresso, gaussian, orca, others, vasp, xtb, xyz
+from ase_uq.data.codes.steps import NoStepError, Unreadable, head_of, labelled
 from ase_uq.data.units import ASSUMED, in_ase_units
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
 from ase_uq.runtime.optional import locate
@@ -23,46 +30,56 @@ from ase_uq.runtime.optional import locate
 SUFFIXES = (".xyz", ".extxyz", ".traj", ".db", ".aselmdb", ".npz", ".pwo")
 # Positions, atomic numbers, energies and forces: MD17 and sGDML, then rMD17.
 NPZ_LAYOUTS = (("R", "z", "E", "F"), ("coords", "nuclear_charges", "energies", "forces"))
-HEAD = 30_000
-"""Characters at the start of a file that tell its format, whatever its name."""
 SIGNATURES = {
-    "cp2k-xyz": rf"\A *\d+\n{xyz.CP2K_COMMENT.pattern}",
+    "cp2k-xyz": rf"\A *\d+\n{cp2k.COMMENT.pattern}",
+    "xtb-xyz": rf"\A *\d+ *\n{xtb.COMMENT.pattern}",
+    "extxyz": r"\A\s*\d+[ \t]*\n.*(?i:Lattice|Properties) *=",
     "vasp-xml": r"\A<\?xml[^>]*>\s*<modeling>",
     "vasp-out": r"\A\s*vasp\.\d(?s:.)*POTCAR:",
     "espresso-out": r"^ +Program PWSCF",
-    "gaussian-out": r"^ Entering Gaussian System",
+    "gaussian-out": r"^ Entering (Gaussian System|Link 1 =)|Gaussian, Inc\.|^ Gaussian \d\d: ",
     "orca-output": r"\* O   R   C   A \*",
     "aims-output": r"^ +Invoking FHI-aims",
-    "castep-castep": r"^ *\|.*Welcome to .*CASTEP",
+    "castep-castep": r"^ *\|.*(Welcome to .*CASTEP|CCC +AA +SSS +TTTTT)",
     "castep-md": r"<-- E *$",
-    "cp2k-output": r"^ CP2K\| version string",
+    "cp2k-output": cp2k.LOG,
+    "xtb-log": xtb.LOG,
+    "gradient": r"\A\$grad",
     "n2p2": r"^begin\b(?s:.){0,1000}^atom ",
     "lammps-dump": r"\AITEM: (TIMESTEP|UNITS|TIME)",
     "lammps-data": r"^ *\d+ +atom types(?s:.)*xlo +xhi",
     "MTP's .cfg": r"\A\s*BEGIN_CFG",
     "pymatgen's JSON": r'\A\s*[\[{](?s:.)*"@module": *"pymatgen',
     "ABACUS's log": r"^ +ABACUS v?\d|WELCOME TO ABACUS",
+    "ABINIT's output": r"^\.Version \S+ of ABINIT",
 }
+CODES = "VASP, Quantum ESPRESSO (pw.x), CP2K, CASTEP, FHI-aims, Gaussian, ORCA and xtb"
 UNREAD = {
     "MTP's .cfg": "with MLIP's mlp convert-cfg, or with maml, and then name the elements",
     "pymatgen's JSON": "with pymatgen.io.ase.AseAtomsAdaptor, and attach the labels",
     "ABACUS's log": 'with dpdata.LabeledSystem(folder, "abacus/scf").to_ase_structure()',
+    "ABINIT's output": "from its HIST.nc or GSR.nc with AbiPy, and attach the labels to ASE's Atoms",
     "pacemaker's pickle": "with pandas.read_pickle; see its columns ase_atoms, energy and forces",
 }
 """Formats that are known and not read, each with the way to get ASE's Atoms from it."""
-_READERS: dict[str, Callable[[Path], Iterable[Atoms]]] = {
-    "extxyz": xyz.xyz_frames,
-    "cp2k-xyz": xyz.cp2k_frames,
+OUTPUTS: dict[str, Callable[[Path], Iterable[Atoms]]] = {
+    "cp2k-xyz": cp2k.cp2k_frames,
     "vasp-xml": vasp.vasprun_frames,
     "vasp-out": vasp.outcar_frames,
     "espresso-out": espresso.espresso_frames,
-    "gaussian-out": molecular.gaussian_frames,
-    "orca-output": molecular.orca_frames,
-    "aims-output": periodic.aims_frames,
-    "castep-castep": periodic.castep_frames,
-    "cp2k-output": others.cp2k_output_frames,
+    "gaussian-out": gaussian.gaussian_frames,
+    "orca-output": orca.orca_frames,
+    "aims-output": aims.aims_frames,
+    "castep-castep": castep.castep_frames,
+    "cp2k-output": cp2k.cp2k_output_frames,
+    "xtb-log": xtb.xtb_log_frames,
+    "xtb-xyz": xtb.xtb_xyz_frames,
+    "gradient": xtb.gradient_frames,
+}
+"""The readers of what codes print."""
+_READERS = OUTPUTS | {
+    "extxyz": xyz.xyz_frames,
     "deepmd": others.deepmd_frames,
-    "n2p2": others.n2p2_frames,
     "lammps-dump": others.lammps_dump_frames,
     "lammps-data": others.lammps_data_frames,
 }
@@ -99,11 +116,16 @@ def files_in(path: Path) -> list[Path]:
                 _plain(file).name.replace("OUTCAR", "vasprun.xml")
             ) in plain - {_plain(file)}
         if kind == "extxyz" and (file.parent, "orca-output") in present:
-            return "Coordinates from ORCA-job" in _head(file)
+            return "Coordinates from ORCA-job" in head_of(file)
+        if kind == "xtb-log" or (kind == "xtb-xyz" and file.name == "xtbopt.xyz"):
+            has_frames = present & {(file.parent, "xtb-xyz"), (file.parent, "gradient")}
+            return bool(has_frames) if kind == "xtb-log" else file.with_suffix(".log") in kinds
+        if kind == "extxyz" and present & {(file.parent, "xtb-xyz"), (file.parent, "gradient")}:
+            return "energy" not in head_of(file).lower()  # the input
         if kind == "castep-md":
             return _plain(file).with_suffix(".castep") in plain
         if kind == "cp2k-output" and (file.parent, "cp2k-xyz") in present:
-            return not re.search(r"Run type +ENERGY", _head(file))  # else it is the run's log
+            return not re.search(cp2k.SINGLE_POINT, head_of(file))  # else it is the run's log
         return kind == "cp2k-xyz" and "-pos-" not in file.name
 
     # LAMMPS's files hold no results, so they are read only when they are named.
@@ -117,7 +139,8 @@ def files_in(path: Path) -> list[Path]:
         warnings.warn(message, AseUqWarning, stacklevel=2)
     if not files:
         raise InputError(
-            f"{path} holds no {', '.join(SUFFIXES)} files, and no output of a DFT code"
+            f"{path} holds no {', '.join(SUFFIXES)} files, and no output of a DFT code that is "
+            f"read: {CODES}"
         )
     return [file for file in files if file not in unread]
 
@@ -128,16 +151,14 @@ def kind_of(path: Path) -> str | None:
     by_name = next((kind for pattern, kind in _BY_NAME.items() if name.match(pattern)), None)
     if name.suffix in _BINARY:
         return by_name
-    head, kinds = _head(path), ["cp2k-xyz"] if by_name == "extxyz" else SIGNATURES
+    head = head_of(path)
+    is_xyz = by_name == "extxyz" and re.match(r"\s*\d+\s*\n", head)
+    kinds = ["cp2k-xyz", "xtb-xyz"] if is_xyz else SIGNATURES
+    if (
+        by_name in OUTPUTS and head.count("\n") > 2
+    ):  # a name counts only for a job that died at once
+        by_name = None
     return next((kind for kind in kinds if re.search(SIGNATURES[kind], head, re.M)), by_name)
-
-
-def _head(path: Path) -> str:
-    try:
-        with text_of(path) as stream:
-            return stream.read(HEAD)
-    except (OSError, EOFError):  # if it is one of ours, reading it will say why
-        return ""
 
 
 def _unread(path: Path, kind: str) -> InputError:
@@ -157,16 +178,19 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def stream_frames(
-    path: Path, alone: bool = True, elements: Sequence[str] | None = None
+    path: Path,
+    alone: bool = True,
+    elements: Sequence[str] | None = None,
+    energy_unit: str | None = None,
 ) -> Iterator[Atoms]:
     """Yield every frame of one file, with its keys and units as they were saved.
 
     Unless it was named ``alone``, a run without one whole step only gives a warning. ``elements``
-    name LAMMPS's atom types.
+    name LAMMPS's atom types, and ``energy_unit`` settles the units of n2p2's format.
     """
     count = 0
     try:
-        for atoms in _parse(path):
+        for atoms in _parse(path, energy_unit):
             yield others.named(atoms, elements, path)
             count += 1
     except NoStepError as error:
@@ -178,18 +202,40 @@ def stream_frames(
         raise
     except Exception as error:  # ASE's readers raise every kind of error on a damaged file
         where = f" at frame {count}" if count else ""
-        raise InputError(
-            f"{path} cannot be read{where}: {type(error).__name__}: {error}"
-        ) from error
+        raise InputError(f"{path} cannot be read{where}: {_cause(error)}") from error
     if not count:
         raise InputError(f"{path} holds no structures")
+
+
+def _cause(error: Exception) -> str:
+    """A parser's own words would tell a user nothing."""
+    if isinstance(error, Unreadable):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    if isinstance(error, KeyError) and re.fullmatch("[A-Za-z]{1,2}[0-9]*", str(*error.args[:1])):
+        return f"{error.args[0]} is no element"
+    return f"it is damaged, cut short, or in a form that is not known. The codes that are read are {CODES}"
+
+
+def _kind_by_ase(path: Path, name: str) -> str:
+    """ASE takes any .out for pw.x's and any .log for Gaussian's. Theirs are known by content."""
+    with suppress(UnknownFileTypeError):
+        if (kind := filetype(name)) in ioformats and kind not in OUTPUTS:
+            return kind
+    if not path.stat().st_size:
+        raise InputError(f"{path} is empty")
+    raise InputError(
+        f"{path} is of a code or a format that is not recognised. The codes that are read are "
+        f"{CODES}; write any other's results to an .extxyz"
+    )
 
 
 def _plain(path: Path) -> Path:
     return Path(get_compression(str(path))[0])
 
 
-def _parse(path: Path) -> Iterator[Atoms]:
+def _parse(path: Path, energy_unit: str | None = None) -> Iterator[Atoms]:
     suffix = _plain(path).suffix.lower()
     if suffix == ".uq":
         raise InputError(f"{path} is a model file, where structures were expected")
@@ -202,11 +248,13 @@ def _parse(path: Path) -> Iterator[Atoms]:
                 shutil.copyfileobj(source, target)
             yield from _parse(unpacked)
         return
-    kind = kind_of(path) or filetype(name)
+    kind = kind_of(path) or _kind_by_ase(path, name)
     if kind in UNREAD:
         raise _unread(path, kind)
     if kind in _READERS:
         yield from _READERS[kind](path)
+    elif kind == "n2p2":
+        yield from others.n2p2_frames(path, energy_unit)
     elif kind == "npz":
         yield from _parse_npz(path)
     elif kind == "db":
@@ -232,11 +280,11 @@ def _parse_npz(path: Path) -> Iterator[Atoms]:
     with np.load(path) as archive:
         layout = next((names for names in NPZ_LAYOUTS if set(names[:2]) <= set(archive)), None)
         if layout is None:
-            raise ValueError(f"its arrays ({', '.join(archive)}) are not those of MD17 or rMD17")
+            raise Unreadable(f"its arrays ({', '.join(archive)}) are not those of MD17 or rMD17")
         positions, numbers, energies, forces = (archive.get(name) for name in layout)
         stated = {key: archive[key].astype(str).item() for key in _NPZ_TEXT if key in archive}
     if in_ase_units("length", stated.get("r_unit", "Å")) != 1:
-        raise ValueError(f"its lengths are in {stated['r_unit']}; convert them to Å")
+        raise Unreadable(f"its lengths are in {stated['r_unit']}; convert them to Å")
     for index, frame in enumerate(positions):
         atoms = Atoms(numbers, frame, info={"energy_unit": stated.get("e_unit", ASSUMED)})
         if "theory" in stated:

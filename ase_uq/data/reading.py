@@ -15,9 +15,10 @@ from typing import Any
 from ase import Atoms
 
 from ase_uq.data.example import ACCEPTED, is_left_out
-from ase_uq.data.formats import files_in, stream_frames
+from ase_uq.data.formats import OUTPUTS, files_in, kind_of, stream_frames
 from ase_uq.data.keys import LabelKeys, find_labels, is_virial, stored_keys
 from ase_uq.data.labels import LABELS, attached_results, check_structure, naming, with_results
+from ase_uq.data.slopes import check_slopes
 from ase_uq.data.suspects import listed, refuse, stored_faults
 from ase_uq.data.theory import ANY, accept_mixture, mixture, of_level
 from ase_uq.data.units import ASSUMED, in_ase_units, in_ev, stated_units, unit_by_size
@@ -81,7 +82,8 @@ def read_dataset(
         in_ev(energy_unit)
     frames: list[Atoms] = []
     used: set[str] = set()
-    for prefix, batch in _batches(source, on_error, elements):
+    checks = require_labels and not accept_labels
+    for prefix, batch in _batches(source, on_error, elements, energy_unit, checks):
         raw, results, origins, places = [], [], [], []
         for atoms in batch if accept_labels else ():
             atoms.info[ACCEPTED] = True
@@ -165,9 +167,16 @@ def _reported(on_error: ErrorHandler | None, atoms: Atoms | None) -> Iterator[No
 
 
 def _batches(
-    source: Source, on_error: ErrorHandler | None, elements: Sequence[str] | None
+    source: Source,
+    on_error: ErrorHandler | None,
+    elements: Sequence[str] | None,
+    energy_unit: str | None = None,
+    checks: bool = False,
 ) -> Iterator[tuple[str, list[Atoms]]]:
-    """Yield the frames of each file, or of each run of Atoms, with a prefix for messages."""
+    """Yield the frames of each file, or of each run of Atoms, with a prefix for messages.
+
+    With ``checks``, the steps of a code's output are held against each other.
+    """
     items: Any = [source] if isinstance(source, str | os.PathLike | Atoms) else source
     # Copied as they arrive, since a generator may yield one moving Atoms object again and again.
     for are_atoms, run in groupby(items, key=lambda item: isinstance(item, Atoms)):
@@ -180,9 +189,12 @@ def _batches(
             for path in files_in(Path(item).expanduser()):
                 frames = []
                 with _reported(on_error, None):
-                    frames = list(
-                        stream_frames(path, not Path(item).expanduser().is_dir(), elements)
-                    )
+                    alone = not Path(item).expanduser().is_dir()
+                    read = list(stream_frames(path, alone, elements, energy_unit))
+                    if checks and read[2:] and kind_of(path) in OUTPUTS:
+                        with naming(str(path)):
+                            check_slopes([atoms for atoms in read if not is_left_out(atoms)])
+                    frames = read
                 yield f"{path}, ", frames
 
 

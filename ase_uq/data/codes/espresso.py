@@ -8,20 +8,34 @@ from pathlib import Path
 
 from ase import Atoms
 
-from ase_uq.data.codes.steps import labelled, parsed, parts_from, stated, whole_steps, whole_text
+from ase_uq.data.codes.steps import (
+    labelled,
+    parsed,
+    parts_from,
+    refuse_signs,
+    stated,
+    whole_steps,
+    whole_text,
+)
 
 _ENERGY = re.compile(r"(?m)^!+ +total energy.*\n")
-# Remarks that name the card, and the bands, which ASE often cannot read.
+# Remarks that name the card, and bands and dipoles, which ASE often cannot read.
 _MISLEADING = re.compile(
-    r"(?m)^(.*\S.*ATOMIC_POSITIONS|.*End of (self-consistent|band structure) calc"
-    r"|.*number of k points=).*\n"
+    r"(?m)^((?! *ATOMIC_POSITIONS *(\(.*)?$).*ATOMIC_POSITIONS"
+    r"|.*End of (self-consistent|band structure) calc|.*number of k points=|.*Debye|.*Makov-Payne"
+    r"|.*Dipole moments).*\n"
 )
+_REFUSED = {
+    "a fixed potential (FCP or GC-SCF)": r"^ +(?:FCP: |.*total charge of GC-SCF|Grand-Canonical SCF)",
+    "": r"^!+ +(?!total energy|Total\+Makov-Payne)[A-Za-z][^=\n]*energy[^=\n]*(?==)",
+}
 _VALENCE = re.compile(r"(?m)^ +([A-Z][a-z]?)\S* +(\d+\.\d\d) +\d+\.\d{5} +[A-Z]")
 _FAILED = "convergence NOT achieved"
 
 
 def espresso_frames(path: Path) -> Iterator[Atoms]:
-    runs = parts_from("Program PWSCF", _MISLEADING.sub("", whole_text(path)))[1:]
+    refuse_signs(path, text := whole_text(path), _REFUSED)
+    runs = parts_from("Program PWSCF", _MISLEADING.sub("", text))[1:]
     cut_short, failed = any("JOB DONE" not in run or "Maximum CPU time" in run for run in runs), 0
     frames = []
     for run in runs:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,16 +10,18 @@ import numpy as np
 from ase import Atoms, units
 from ase.data import atomic_numbers, covalent_radii
 
-from ase_uq.data.codes.steps import NoStepError, labelled, parsed, text_of, whole_text
+from ase_uq.data.codes.steps import Unreadable, labelled, parsed, text_of, whole_text
 from ase_uq.data.labels import with_results
+from ase_uq.data.units import in_ev
 from ase_uq.errors import InputError
 from ase_uq.runtime.optional import require
+from ase_uq.structures.ions import NOBLE_GASES
 from ase_uq.structures.neighbors import find_pairs
 
 UNNAMED = "unnamed_types"
 """The key of ``info`` that marks a frame whose file gives atom types, and no elements."""
-IN_BOHR = 1.35
-"""Atoms whose nearest neighbours seem this many bond lengths away have their positions in Bohr."""
+BONDED = 0.72, 1.35
+"""The range of the usual distance to the nearest atom, in bond lengths."""
 
 
 def lammps_data_frames(path: Path) -> list[Atoms]:
@@ -69,29 +70,44 @@ def named(atoms: Atoms, elements: Sequence[str] | None, path: Path) -> Atoms:
     return atoms
 
 
-def n2p2_frames(path: Path) -> Iterator[Atoms]:
-    """The format fixes no units. Bond lengths tell Å, which goes with eV, from Bohr and Hartree."""
-    frames, ratios = parsed(whole_text(path), "runnerdata"), []
-    for atoms in frames[:: 1 + len(frames) // 20]:
-        pairs, nearest = find_pairs(atoms, 4.0), np.full(len(atoms), np.inf)
-        lengths = pairs.distances() / covalent_radii[atoms.numbers[pairs.ends]].sum(axis=1)
-        np.minimum.at(nearest, pairs.ends, lengths[:, None])
-        ratios.append(np.median(nearest) / units.Bohr)  # ASE has taken them for Bohr
-    atomic = np.median(ratios) > IN_BOHR
+def n2p2_frames(path: Path, energy_unit: str | None = None) -> Iterator[Atoms]:
+    """The format fixes no units. Å goes with eV, and Bohr with Hartree.
+
+    Bonds tell which it is. Without any, as in argon, only the ``energy_unit`` does.
+    """
+    frames = parsed(whole_text(path), "runnerdata")  # ASE takes them for Bohr and Hartree
+    stretch = np.median([_stretch(atoms) for atoms in frames[:: 1 + len(frames) // 20]])
+    fits = {"Bohr": BONDED[0] < stretch < BONDED[1], "Å": stretch / units.Bohr < BONDED[1]}
+    if sum(fits.values()) != 1:
+        pairs = {1.0: "Å", units.Hartree: "Bohr"}
+        if not (length := pairs.get(in_ev(energy_unit)) if energy_unit else None):
+            raise Unreadable(
+                "it states no unit, and no bonds show it. Give energy_unit= (--energy-unit): eV if "
+                "its lengths are in Å, or Hartree if they are in Bohr"
+            )
+        fits = {length: True}
+    length = "Bohr" if fits.get("Bohr") else "Å"
+    unit = energy_unit or ("Hartree" if length == "Bohr" else "eV")
     for atoms in frames:
-        results = atoms.calc.results
-        raw = {"energy": results["energy"] / units.Hartree}
-        raw |= (
-            {"forces": results["forces"] * units.Bohr / units.Hartree}
-            if "forces" in results
-            else {}
-        )
-        if atomic:
-            atoms.info |= {"energy_unit": "Hartree", "force_unit": "Hartree/Bohr"}
-        else:
-            atoms.positions = atoms.positions / units.Bohr
-            atoms.cell = atoms.cell.array / units.Bohr
-        yield with_results(atoms, raw)
+        results = {"energy": atoms.calc.results["energy"] / units.Hartree}
+        if "forces" in atoms.calc.results:
+            results["forces"] = atoms.calc.results["forces"] * units.Bohr / units.Hartree
+        if length == "Å":
+            atoms.positions, atoms.cell = (
+                atoms.positions / units.Bohr,
+                atoms.cell.array / units.Bohr,
+            )
+        atoms.info |= {"energy_unit": unit, "force_unit": f"{unit}/{length}"}
+        yield with_results(atoms, results)
+
+
+def _stretch(atoms: Atoms) -> float:
+    """Return the usual distance to the nearest atom, in bond lengths. A noble gas has no bonds."""
+    pairs, nearest = find_pairs(atoms, 4.0), np.full(len(atoms), np.inf)
+    lengths = pairs.distances() / covalent_radii[atoms.numbers[pairs.ends]].sum(axis=1)
+    np.minimum.at(nearest, pairs.ends, lengths[:, None])
+    bonding = ~np.isin(atoms.numbers, list(NOBLE_GASES))
+    return float(np.median(nearest[bonding])) if bonding.any() else np.inf
 
 
 def deepmd_frames(path: Path) -> Iterator[Atoms]:
@@ -102,18 +118,6 @@ def deepmd_frames(path: Path) -> Iterator[Atoms]:
         )
     kind = "deepmd/npy" if any(path.parent.glob("set.*")) else "deepmd/raw"
     return _by_dpdata(path.parent, kind, "DeePMD's format")
-
-
-def cp2k_output_frames(path: Path) -> Iterator[Atoms]:
-    text = whole_text(path)
-    if "SCF run NOT converged" in text or "PROGRAM ENDED" not in text:
-        raise NoStepError(f"{path} is cut short, or its SCF did not converge")
-    if not re.search(r"Run type +ENERGY_FORCE", text):
-        raise InputError(
-            f"{path} is no ENERGY_FORCE run of CP2K; of MD or a relaxation, "
-            "read the -pos- and -frc- files"
-        )
-    return _by_dpdata(path, "cp2k/output", "CP2K's output")
 
 
 def _by_dpdata(path: Path, kind: str, what: str) -> Iterator[Atoms]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import io
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
 import ase.io
+import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import all_properties
 from ase.io.formats import open_with_compression
@@ -17,9 +18,42 @@ from ase.io.formats import open_with_compression
 from ase_uq.data.labels import with_results
 from ase_uq.errors import AseUqWarning, InputError
 
+HEAD = 30_000
+"""Characters at the start of a file that tell its format, whatever its name."""
+
 
 class NoStepError(InputError):
     """A run has no result. In a folder, it is left out with a warning."""
+
+
+class Unreadable(ValueError):
+    """A reader says why it cannot take a file, in words that follow the file's name."""
+
+
+def refuse_signs(path: Path, text: str, signs: Mapping[str, str]) -> None:
+    """Refuse an output in which a pattern shows what is named. With no name, it names itself."""
+    for name, pattern in signs.items():
+        if found := re.search(pattern, text, re.M | re.I * bool(name)):
+            what = name or repr(" ".join(found[0].split()))
+            raise InputError(
+                f"{path} shows {what}. That may change which energy belongs to the forces, so it "
+                "is not read. If you know which it is, write the frames to an .extxyz"
+            )
+
+
+def logs_beside(path: Path, signature: str) -> Iterator[str]:
+    """Yield the text of each file in the same folder that begins with this signature."""
+    for source in sorted(own for own in path.parent.iterdir() if own.is_file()):
+        if re.search(signature, head_of(source), re.M):
+            yield whole_text(source)
+
+
+def head_of(path: Path) -> str:
+    try:
+        with text_of(path) as stream:
+            return stream.read(HEAD)
+    except (OSError, EOFError):  # if it is one of ours, reading it will say why
+        return ""
 
 
 def text_of(path: Path) -> io.TextIOWrapper:
@@ -30,7 +64,7 @@ def text_of(path: Path) -> io.TextIOWrapper:
 
 def whole_text(path: Path) -> str:
     with text_of(path) as stream:
-        return stream.read()
+        return stream.read() + "\n"
 
 
 def parts_from(marker: str, text: str) -> list[str]:
@@ -50,10 +84,17 @@ def stated(text: str, **patterns: str) -> dict[str, float]:
     return {name: float(own[-1]) for name, own in found.items() if own}
 
 
-def labelled(atoms: Atoms, without: Iterable[str] = (), /, **info: Any) -> Atoms:
-    """Return a step whose labels are in eV and Å, with only the results that ASE knows by name."""
-    kept = set(all_properties).difference(without)
-    frame = with_results(atoms, {k: v for k, v in atoms.calc.results.items() if k in kept})
+def labelled(atoms: Atoms, /, **info: Any) -> Atoms:
+    """Return a step that ASE has read, with only the results that it knows by name."""
+    results = {name: own for name, own in atoms.calc.results.items() if name in all_properties}
+    return frame_of(atoms, results, **info)
+
+
+def frame_of(atoms: Atoms, results: Mapping[str, Any], /, **info: Any) -> Atoms:
+    """Return a step whose ``results`` are in eV and Å."""
+    if np.shape(results.get("forces", atoms.positions)) != atoms.positions.shape:
+        raise Unreadable("a table of forces has other rows than there are atoms")
+    frame = with_results(atoms, results)
     frame.info |= {"energy_unit": "eV", "converged": True} | info
     return frame
 

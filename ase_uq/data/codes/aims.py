@@ -1,8 +1,7 @@
-"""CASTEP and FHI-aims. ASE refuses a whole run whose last step is cut off or did not converge."""
+"""FHI-aims. ASE refuses a whole run whose last step is cut off or did not converge."""
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,41 +11,23 @@ from ase.io import ParseError
 
 from ase_uq.data.codes.steps import (
     labelled,
-    parsed,
-    parts_from,
+    refuse_signs,
     stated,
     text_of,
     whole_steps,
     whole_text,
 )
 
-_CASTEP_STEP = "BFGS: starting iteration|BFGS: improving iteration|Starting MD iteration"
-_CASTEP_END = "\nFinalisation time   =      0.00 s\nTotal time          =      0.00 s\n"
-_CASTEP_FAILED = "max. SCF cycles performed"
-
-
-def castep_frames(path: Path) -> Iterator[Atoms]:
-    """CASTEP appends each new run to the file, and ASE would read only the last."""
-    runs = parts_from("Welcome to .*CASTEP", text := whole_text(path))[1:] or [text]
-    frames, cut_short, failed = [], False, text.count(_CASTEP_FAILED)
-    for run in runs:
-        steps = parts_from(_CASTEP_STEP, run)
-        if "Total time" not in steps[-1]:
-            cut_short, run = True, "".join(steps[:-1]) + _CASTEP_END
-        if not re.search("Final (free )?energy", run):
-            continue
-        state = stated(run, charge=r"net charge of system +: +(\S+)")
-        for atoms, step in zip(parsed(run, "castep-castep"), steps, strict=False):
-            if atoms.calc.results.get("energy") is not None:
-                failed -= step.count(_CASTEP_FAILED)
-                frames.append(labelled(atoms, converged=_CASTEP_FAILED not in step, **state))
-    return whole_steps(path, frames, cut_short, failed)
+_REFUSED = {
+    "a correlated or excited-state method": r"^ +total_energy_method +\S+|^ +qpe_calc +\S+|^ +\| Total Energy \+ MP2",
+}
 
 
 def aims_frames(path: Path) -> Iterator[Atoms]:
     from ase.io.aims import get_aims_out_chunks, get_header_chunk
 
     text, frames = whole_text(path), list[Atoms]()
+    refuse_signs(path, text, _REFUSED)
     state = stated(text, charge=r"Charged system requested: Charge = *([-+.\dE]*\d)")
     cut_short = "Have a nice day" not in text[-5000:]
     failed = text.count("SELF-CONSISTENCY CYCLE DID NOT")

@@ -1,0 +1,96 @@
+"""ORCA. Its final single-point energy is the one that it differentiates."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from ase import Atoms, units
+from ase.data import atomic_numbers
+
+from ase_uq.data.codes.steps import (
+    NoStepError,
+    Unreadable,
+    frame_of,
+    parts_from,
+    refuse_signs,
+    stated,
+    whole_steps,
+    whole_text,
+)
+
+_STATE = {
+    "charge": r"Total Charge +Charge +\.+ +(-?\d+)",
+    "multiplicity": r"Multiplicity +Mult +\.+ +(\d+)",
+}
+_ENERGY = re.compile(r"^FINAL SINGLE POINT ENERGY +(-?\d+\.\d+)", re.M)
+_GRADIENT = re.compile(
+    r"^(CARTESIAN GRADIENT(?: \(NUMERICAL\))?|The final MP2 gradient|The cartesian numerical gradient:) *$",
+    re.M,
+)
+_ROW = re.compile(r" *\d+ *(?:\S+ *)?: *(-?\d+\.\d+) *(-?\d+\.\d+) *(-?\d+\.\d+) *")
+_DUMMIES = ("-", "DA", "X", "XX")
+_REFUSED = {
+    "": r"^FINAL SINGLE POINT ENERGY +\([^)]*\)|^CARTESIAN GRADIENT \((?!NUMERICAL)[^)]*\)",
+    "point charges": r"^\| *\d+> *% *pointcharges|^Reading point charges",
+    "a search for a crossing of two states": r"^\| *\d+> *!.*\b(?:SurfCrossOpt|MECP-OPT|CI-OPT)",
+    "ghost atoms": r"^ +\d+ (?!(?:-|DA|XX?) )[A-Z][a-z]? +0\.0000\*? +\d+ +\d+\.\d{3} +-?\d",
+}
+
+
+def orca_frames(path: Path) -> Iterator[Atoms]:
+    text, frames, state, failed = whole_text(path), [], dict[str, float](), 0
+    refuse_signs(path, text, _REFUSED)
+    steps = parts_from(r"CARTESIAN COORDINATES \(ANGSTROEM\)", text)[1:]
+    if not steps and _ENERGY.search(text):
+        raise NoStepError(f"{path} prints no coordinates; run it without MiniPrint")
+    cut_short = "ORCA TERMINATED NORMALLY" not in text[-2000:]
+    for step in steps:
+        state |= {name: int(value) for name, value in stated(step, **_STATE).items()}
+        unfinished = cut_short and step is steps[-1] and "RMS gradient" not in step
+        if unfinished or not (energies := list(map(float, _ENERGY.findall(step)))):
+            failed += "SCF NOT CONVERGED" in step
+            continue
+        if np.ptp(energies) > 1e-5:
+            raise Unreadable("it prints several final energies after one set of coordinates")
+        atoms, real = _atoms(step)
+        results = {"energy": energies[-1] * units.Hartree}
+        if gradients := list(_GRADIENT.finditer(step)):
+            results["forces"] = _forces(step, gradients[-1], real)
+        converged = not re.search("Wavefunction not fully converged|SCF NOT CONVERGED", step)
+        frames.append(frame_of(atoms, results, converged=converged, **state))
+    return whole_steps(path, frames, cut_short, failed)
+
+
+def _atoms(step: str) -> tuple[Atoms, np.ndarray]:
+    """Return the atoms, and which rows of the table are no dummies."""
+    rows = [row.split() for row in re.split(r"\n\s*\n", step, maxsplit=1)[0].splitlines()[2:]]
+    real = np.array([row[0].upper() not in _DUMMIES for row in rows])
+    rows = [row for row, kept in zip(rows, real, strict=True) if kept]
+    if others := [row[0] for row in rows if row[0].title() not in atomic_numbers]:
+        raise Unreadable(
+            f"it has embedding centres or point charges ({others[0]}), so its energy is not that "
+            "of the atoms alone"
+        )
+    positions = np.array([row[-3:] for row in rows], dtype=float)
+    return Atoms([row[0].title() for row in rows], positions), real
+
+
+def _forces(step: str, heading: re.Match[str], real: np.ndarray) -> np.ndarray:
+    added = re.findall(r"(?m)^(Dispersion|gCP) correction +-?\d+\.\d*[1-9]", step)
+    if "MP2" in heading[1] and added:
+        raise Unreadable(
+            f"it prints only the MP2 gradient, which may lack the {added[0]} correction"
+        )
+    rows = list[tuple[str, ...]]()
+    for line in step[heading.end() :].splitlines():
+        if found := _ROW.fullmatch(line):
+            rows.append(found.groups())
+        elif rows:
+            break
+    if len(rows) not in (len(real), real.sum()):
+        raise Unreadable(f"its gradient has {len(rows)} rows for {real.sum()} atoms")
+    gradient = np.array(rows, dtype=float)
+    return -gradient[real if len(rows) == len(real) else slice(None)] * units.Hartree / units.Bohr

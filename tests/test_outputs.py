@@ -1,0 +1,214 @@
+"""The energy that belongs to the forces, in the outputs of ordinary jobs."""
+
+import logging
+import re
+import shutil
+
+import numpy as np
+import pytest
+from ase import units
+
+from ase_uq import GMPPotential, InputError, read_dataset
+
+HA, AU = units.Hartree, units.Hartree / units.Bohr
+ON_F, ON_FE, IRON_OXIDE = (1.02844, 0, 0), (0.51422, 0, 0), -3809.594
+STRESS = -np.array([0.006242, 0.012483, 0.018725, 0.003121, 0, 0])
+STEPS = {"energies": [-210, -210.06, -210.07], "z forces": [0.9, 0.3, 0.01]}
+ROWS = {
+    "castep-dispersion.castep": {"energies": [-210.5], "free_energy": -210.5},
+    "castep-dispersion-metal.castep": {"energies": [-210.6], "free_energy": -210.7},
+    "castep-transition-state.castep": {"energies": [-209.5], "z": 2.5, "z forces": [0.001]},
+    "castep-tpsd.castep": STEPS,
+    "castep-damped-md.castep": STEPS,
+    "castep-fixed-atom.castep": {"force": (0, 0, 0.4)},
+    "gaussian-counterpoise.log": {"energies": [-200.808 * HA], "force": ON_F},
+    "gaussian-oniom.log": {"energies": [-100.51 * HA], "charge": 0, "multiplicity": 1},
+    "gaussian-eom-ccsd.log": {"energies": [-99.85 * HA]},
+    "gaussian-mp3.log": {"energies": [-100.21 * HA]},
+    "gaussian-09-ccsd.log": {"energies": [-100.22 * HA]},
+    "gaussian-windows.out": {"energies": [-100.4 * HA], "force": ON_F},
+    "gaussian-dummy-atom.log": {"energies": [-100.4 * HA], "force": ON_F, "formula": "FH"},
+    "gaussian-wide-forces.log": {"force": (0, -1000.5 * AU, 0)},
+    "orca-mp2-gradient.out": {"energies": [-100.2 * HA], "force": ON_F},
+    "orca-constraint.out": {"energies": [-100.4 * HA], "force": ON_F},
+    "orca-dummy-atom.out": {"energies": [-100.4 * HA], "formula": "FH"},
+    "cp2k-stress.out": {"stress": STRESS, "periodic": True},
+    "cp2k-charged-molecule.out": {"periodic": False, "charge": 2},
+    "cp2k-kind-names.out": {"energies": [IRON_OXIDE], "force": ON_FE, "formula": "FeO"},
+    "cp2k-no-forces.out": {"energies": [IRON_OXIDE], "force": None},
+    "cp2k-md-cell-in-log": {
+        "energies": [IRON_OXIDE, -139.999 * HA],
+        "volume": 125,
+        "periodic": True,
+    },
+    "cp2k-md-kinds": {"energies": [IRON_OXIDE, -139.999 * HA], "force": ON_FE, "formula": "FeO"},
+    "OUTCAR.charged": {"charge": 1},
+    "OUTCAR.neutral": {"charge": 0},
+    "OUTCAR.version-4": {
+        "energies": [-6],
+        "force": (0.01, 0.02, 0.03),
+        "stress": STRESS * [1, 1, 1, 0, 0, 0],
+    },
+    "qe-units-set-to-alat.pwo": {"energies": [-136.0569], "z forces": [0.025711]},
+    "qe-makov-payne.pwo": {"energies": [-136.0569]},
+}
+REFUSED = {
+    "n2p2-argon": "Give energy_unit=",
+    "orca-embedded.out": r"embedding centres .*\(Na>\)",
+    "orca-miniprint.out": "prints no coordinates",
+    "abinit": "ABINIT.*Convert",
+    "other-code.out": "not recognised.*VASP.*ORCA",
+}
+AS_SAVED = {
+    "plain": lambda text: text,
+    "windows": lambda text: text.replace(b"\n", b"\r\n"),
+    "marked": lambda text: b"\xef\xbb\xbf" + text,
+    "unended": lambda text: text.rstrip(b"\n"),
+}
+
+
+@pytest.fixture(params=AS_SAVED)
+def saved(request, data, tmp_path):
+    """Gives a copy of a case. A single file gets a name that says nothing."""
+
+    def copy(name):
+        source, target = data / "cases" / name, tmp_path / "job.out"
+        for file in source.iterdir() if source.is_dir() else [source]:
+            path = tmp_path / file.name if source.is_dir() else target
+            path.write_bytes(AS_SAVED[request.param](file.read_bytes()))
+        return tmp_path if source.is_dir() else target
+
+    return copy
+
+
+@pytest.fixture
+def changed(data, tmp_path):
+    def read(name, *pairs, **options):
+        text = (data / "cases" / name).read_text()
+        for old, new in zip(pairs[::2], pairs[1::2], strict=True):
+            assert re.search(old, text)
+            text = re.sub(old, new, text)
+        (tmp_path / "job").write_text(text)
+        return read_dataset(tmp_path / "job", **options)
+
+    return read
+
+
+def facts(frames):
+    first, results = frames[0], frames[0].calc.results
+    found = {"energies": [atoms.get_potential_energy() for atoms in frames], "z": first[1].z}
+    found |= {
+        "formula": str(first.symbols),
+        "periodic": first.pbc.all(),
+        "volume": first.cell.volume,
+    }
+    if "forces" in results:
+        found["z forces"] = [atoms.calc.results["forces"][0, 2] for atoms in frames]
+    return found | first.info | results | {"force": results.get("forces", [None])[0]}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_each_output_gives_its_right_values(saved, name):
+    found = facts(read_dataset(saved(name)))
+    for key, expected in ROWS[name].items():
+        exact = expected is None or isinstance(expected, str)
+        assert found[key] == (expected if exact else pytest.approx(expected, 1e-6, 1e-5)), key
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_each_refusal_names_its_cause(saved, name):
+    with pytest.raises(InputError, match=REFUSED[name]):
+        read_dataset(saved(name))
+
+
+def test_the_given_unit_settles_a_file_without_bonds(saved):
+    for unit, energy, length in (("eV", -0.34, 5.3), ("Hartree", -0.34 * HA, 5.3 * units.Bohr)):
+        (atoms,) = read_dataset(saved("n2p2-argon"), energy_unit=unit)
+        assert (atoms.get_potential_energy(), atoms.cell[0, 0]) == pytest.approx((energy, length))
+        assert atoms.get_forces()[0, 0] == pytest.approx(-0.012 * (1 if unit == "eV" else AU))
+
+
+def test_mixed_charges_are_refused(data):
+    frames = read_dataset([data / "cases/OUTCAR.charged", data / "cases/OUTCAR.neutral"])
+    with pytest.raises(InputError, match="total charge"):
+        GMPPotential().fit(frames, max_steps=2)
+    for name in ("gaas_OUTCAR.gz", "gaas_vasprun.xml.gz"):
+        assert read_dataset(data / "formats" / name)[0].info["charge"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "pairs", "hartrees"),
+    [
+        ("gaussian-counterpoise.log", ("Counterpoise corr", "Counterpoise: corr"), -200.808),
+        ("gaussian-mp3.log", (" E2 =.*\n", "", r"21000000D\+03", "21000000E+03"), -100.21),
+        ("gaussian-mp3.log", (" E3=.*", " E2(B2PLYP) = -0.1D+00 E(B2PLYP) = -0.1003D+03"), -100.3),
+        ("gaussian-windows.out", ("Entering Link.*", "Copyright (c) 2009, Gaussian, Inc."), -100.4),
+        ("gaussian-windows.out", ("B3LYP", "SomeNewFunctional"), -100.4),
+    ],
+)
+def test_other_versions_and_methods(changed, name, pairs, hartrees):
+    assert changed(name, *pairs)[0].get_potential_energy() == pytest.approx(hartrees * HA)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("gaussian-eom-ccsd.log", "EOM-CCSD", "ADC2", r"E\(ADC2\)"),
+        ("gaussian-mp3.log", " Charge", " #p CASSCF(2,2)/6-31G force\n Charge", "CASSCF"),
+        ("gaussian-dummy-atom.log", " -1  ", "  0  ", "ghost atoms"),
+        ("orca-constraint.out", "POINT ENERGY", "POINT ENERGY (QM/MM)", "QM/MM"),
+        ("castep-dispersion.castep", "Dispersion corrected", "Solvent corrected", "Solvent corr"),
+        ("qe-makov-payne.pwo", r"Total\+Makov-Payne", "Total+Martyna", "Martyna"),
+        ("cp2k-stress.out", r"\( QS \)", "( QMMM )", "QMMM"),
+        ("OUTCAR.neutral", "   ISPIN", "   ALGO = ACFDT\n   ISPIN", "ACFDT"),
+    ],
+)
+def test_what_may_change_the_energy_is_refused_by_name(changed, name, old, new, cause):
+    with pytest.raises(InputError, match=cause):
+        changed(name, old, new)
+
+
+def test_steps_whose_energies_and_forces_disagree_are_refused(changed):
+    spoilt = "castep-tpsd.castep", "-210.06", "-210.46", "-210.07", "-210.97"
+    with pytest.raises(InputError, match="energies and forces disagree"):
+        changed(*spoilt)
+    assert len(changed(*spoilt, accept_labels=True)) == 3
+
+
+def test_a_moving_cell_is_not_taken_from_the_log(data, tmp_path):
+    folder = shutil.copytree(data / "cases/cp2k-md-cell-in-log", tmp_path / "run")
+    (folder / "run.out").write_text((folder / "run.out").read_text().replace("NVT", "NPT_I"))
+    with pytest.raises(InputError, match="its cell moves"):
+        read_dataset(folder)
+
+
+@pytest.mark.filterwarnings("ignore::ase_uq.AseUqWarning")
+@pytest.mark.parametrize("name", [name for name in ROWS if "-md-" not in name])
+def test_a_damaged_file_never_shows_a_parsers_error(data, tmp_path, name):
+    lines = (data / "cases" / name).read_text().splitlines(keepends=True)
+    messages = []
+    for index in range(0, len(lines), 1 + len(lines) // 25):
+        (tmp_path / name).write_text("".join([*lines[:index], " ??\n", *lines[index + 1 :]]))
+        read_dataset(tmp_path / name, on_error=lambda error, _: messages.append(str(error)))
+    assert not [text for text in messages if re.search(r"\w+Error|could not|invalid literal", text)]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "energies"),
+    [
+        ("gaussian-windows.out", "scfenergies"),
+        ("gaussian-mp3.log", "mpenergies"),
+        ("gaussian-09-ccsd.log", "ccenergies"),
+        ("gaussian-dummy-atom.log", "scfenergies"),
+    ],
+)
+def test_cclib_reads_the_same(data, name, energies):
+    from cclib.parser import Gaussian
+
+    theirs = Gaussian(str(data / "cases" / name), loglevel=logging.ERROR).parse()
+    (atoms,) = read_dataset(data / "cases" / name)
+    assert atoms.get_potential_energy() == pytest.approx(
+        np.ravel(getattr(theirs, energies))[-1], rel=1e-6
+    )
+    assert atoms.get_forces() == pytest.approx(theirs.grads[-1] * AU)
