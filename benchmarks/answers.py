@@ -147,5 +147,6 @@ if __name__ == "__main__":
             print(f"{title}: {found} ({len(seen)}); {share:.2f} tolerances off", flush=True)
     converged, within, labels, calls = np.sum(rows, axis=0)
     print(
-        f"{converged} of {len(rows)} converge, {within} within the tolerance; {labels} of {calls} calls"
+        f"{converged} of {len(rows)} converge, {within} within the tolerance; "
+        f"{labels} of {calls} calls"
     )

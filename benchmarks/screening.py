@@ -46,7 +46,7 @@ def below(title: str, calculator, frames, quantity, threshold: float, labels: in
     false, share, spent = np.mean(rows, axis=0)
     print(
         f"{title}: {false:.1%} false, {share:.0%} of {true.sum()} found with {spent:.0f} labels. "
-        f"The model's own {own.sum()} picks are {np.mean(~true[own]) if own.any() else 0:.0%} false",
+        f"The model's {own.sum()} picks are {np.mean(~true[own]) if own.any() else 0:.0%} false",
         flush=True,
     )
 

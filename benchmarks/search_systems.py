@@ -1,7 +1,9 @@
 """The starts of the relaxations and the bands. A seed rattles them."""
 
 from collections.abc import Callable
+from functools import partial
 
+import ase.io
 import numpy as np
 from ase import Atoms
 from ase.build import add_adsorbate, bulk, fcc100, fcc111, fcc211, molecule
@@ -10,6 +12,7 @@ from ase.cluster import Icosahedron
 from ase.constraints import FixAtoms
 from ase.mep import NEB
 from ase.optimize import BFGS
+from common import DATA
 from systems import trifluoropropanol
 
 from ase_uq.learning.labelling.oracles import NamedOracle
@@ -102,12 +105,26 @@ def vacancy() -> tuple[Atoms, Atoms]:
     return first, last
 
 
+def cyanide() -> tuple[Atoms, Atoms]:
+    first = Atoms("CNH", [(0, 0, 0), (1.15, 0, 0), (-1.06, 0.05, 0)])
+    return first, Atoms("CNH", [(0, 0, 0), (1.16, 0, 0), (2.15, 0.05, 0)])
+
+
+def from_files(*names: str) -> tuple[Atoms, ...]:
+    return tuple(ase.io.read(DATA / "cases" / name) for name in names)
+
+
 PATHS = {
     "malonaldehyde": (malonaldehyde, xtb),
     "Cl- + CH3Cl": (substitution, xtb),
     "ammonia": (ammonia, xtb),
     "Au on Cu(100)": (adatom, EMT),
     "vacancy in NiPt": (vacancy, EMT),
+    "Au on Al(100)": (partial(from_files, "hop-first.extxyz", "hop-last.extxyz"), EMT),
+    "its diagonal": (partial(from_files, "hop-first.extxyz", "hop-diagonal.extxyz"), EMT),
+    "HCN to HNC": (cyanide, xtb),
+    "Claisen, syn": (partial(from_files, "claisen-ether-syn.xyz", "claisen-aldehyde.xyz"), xtb),
+    "Claisen": (partial(from_files, "claisen-ether.xyz", "claisen-aldehyde.xyz"), xtb),
 }
 
 
@@ -119,7 +136,10 @@ def first_band(name: str, seed: int) -> list[Atoms]:
         atoms.calc = reference()
         BFGS(atoms, logfile=None).run(fmax=0.01, steps=300)
     images = [first.copy() for _ in range(6)] + [last.copy()]
-    NEB(images, method="improvedtangent").interpolate(apply_constraint=False)
+    method = "idpp" if "Claisen" in name else "linear"
+    NEB(images, method="improvedtangent").interpolate(method, apply_constraint=False)
+    for index, atoms in enumerate(images if "HCN" in name else ()):  # around the bond
+        atoms.positions[2, 1] += 1.2 * np.sin(np.pi * index / 6)
     rng = np.random.default_rng(seed)
     for atoms in images[1:-1]:
         atoms.rattle(0.02, rng=rng)

@@ -12,6 +12,7 @@ import numpy as np
 from ase import Atoms
 from ase.mep import NEB
 from ase.optimize import BFGS, FIRE, GPMin
+from ase.vibrations import Vibrations
 from common import cached
 from search_systems import PATHS, first_band, relaxations
 
@@ -47,12 +48,21 @@ def plain_band(images: list[Atoms], reference: Callable) -> tuple[int, float]:
         if kind(NEB(band, climb=True, method="improvedtangent"), logfile=None).run(0.05, 150):
             energies = [atoms.get_potential_energy() for atoms in band]
             found.append((len(seen), max(energies) - energies[0]))
-    return min(found)
+    return min(found, default=(len(seen), np.nan))
 
 
 def searched(reference: Callable, method: str, start: object) -> object:
     with tempfile.TemporaryDirectory() as folder:
         return getattr(ActiveLearner(oracle=reference, directory=folder), method)(start)
+
+
+def imaginary(found: object, reference: Callable) -> list[int]:
+    """Return the imaginary modes of a band's top in cm⁻¹, from the whole Hessian."""
+    atoms = max(found.images, key=lambda own: own.get_potential_energy()).copy()
+    atoms.calc = reference()
+    with tempfile.TemporaryDirectory() as folder:
+        (vibrations := Vibrations(atoms, name=f"{folder}/modes")).run()
+        return [round(own) for own in vibrations.get_frequencies().imag if own > 15]
 
 
 def relaxing(seed: int) -> None:
@@ -87,13 +97,15 @@ def bands(seed: int) -> None:
         own = searched(reference, "neb", images)
         rows.append((own.labels, calls, abs(own.barrier - barrier)))
         print(
-            f"  {name}: {own.labels}, {calls}; {own.barrier:.4f}, {barrier:.4f} eV",
-            *["failed"] * (not own.converged),
+            f"  {name}: {own.labels}, {calls}; {own.barrier:.4f}, {barrier:.4f} eV;",
+            f"{own.frequency:.0f}i, and by ASE {imaginary(own, reference)}"
+            if own.converged
+            else own.reason,
         )
     own, calls, _ = np.sum(rows, axis=0)
     print(
         f"seed {seed}: {own:.0f} calls, {own / calls:.2f} of plain NEB's (target 0.2); barriers "
-        f"within {1e3 * max(row[2] for row in rows):.1f} meV (10)",
+        f"within {1e3 * np.nanmax([row[2] for row in rows]):.1f} meV (10)",
         flush=True,
     )
 

@@ -58,14 +58,14 @@ K_POINTS gamma
         ("relax", "occupations='smearing', degauss=0.1, nbnd=5"),
         ("relax", "input_dft='pbe0'"),
         ("md", ""),
-        ("vc-relax", ""),
+        ("vc-md", ""),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*cut short")
 def test_espresso_is_read_as_its_xml_has_it(run, kind, more):
     run("ld1.x", HYDROGEN, "ld1.txt")
     Path("in").write_text(
-        ESPRESSO.format(kind, more).replace("nstep=4", f"nstep={4 if kind == 'md' else 60}")
+        ESPRESSO.format(kind, more).replace("nstep=4", f"nstep={4 if 'md' in kind else 60}")
     )
     if kind == "relax" and "pbe0" in more:
         Path("in").write_text(
@@ -84,7 +84,7 @@ def test_espresso_is_read_as_its_xml_has_it(run, kind, more):
             float(step.find(".//etot").text) * HA, abs=1e-3
         )
         assert atoms.get_forces() == pytest.approx(forces * AU, abs=1e-4)
-        if kind != "md":  # there the XML has the positions of the next step
+        if "md" not in kind:  # there the XML has the positions of the next step
             assert atoms.positions == pytest.approx(
                 np.array(positions, dtype=float) * units.Bohr, abs=1e-4
             )

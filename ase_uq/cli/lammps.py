@@ -86,7 +86,7 @@ class _Job:
 
         self._lmp, self._arguments, self._stack = lmp, arguments, stack
         self._guard = None if arguments.no_guard else md.make_guard(arguments)
-        self._watch = self._guard and Watch(self._guard, communicator(lmp), Path(), True)
+        self._watch = Watch(self._guard, communicator(lmp), Path(), True) if self._guard else None
         self._first = ""
         self.style: Any = None
 

@@ -58,7 +58,7 @@ UNREAD = {
     "MTP's .cfg": "with MLIP's mlp convert-cfg, or with maml, and then name the elements",
     "pymatgen's JSON": "with pymatgen.io.ase.AseAtomsAdaptor, and attach the labels",
     "ABACUS's log": 'with dpdata.LabeledSystem(folder, "abacus/scf").to_ase_structure()',
-    "ABINIT's output": "from its HIST.nc or GSR.nc with AbiPy, and attach the labels to ASE's Atoms",
+    "ABINIT's output": "from its HIST.nc or GSR.nc with AbiPy, and attach the labels",
     "pacemaker's pickle": "with pandas.read_pickle; see its columns ase_atoms, energy and forces",
 }
 """Formats that are known and not read, each with the way to get ASE's Atoms from it."""
@@ -215,7 +215,7 @@ def _cause(error: Exception) -> str:
         return error.strerror
     if isinstance(error, KeyError) and re.fullmatch("[A-Za-z]{1,2}[0-9]*", str(*error.args[:1])):
         return f"{error.args[0]} is no element"
-    return f"it is damaged, cut short, or in a form that is not known. The codes that are read are {CODES}"
+    return f"it is damaged, cut short, or in an unknown form. The codes that are read are {CODES}"
 
 
 def _kind_by_ase(path: Path, name: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -32,7 +33,9 @@ def check_slopes(frames: Sequence[Atoms]) -> None:
 
 def _miss(before: Atoms, after: Atoms) -> float | None:
     """Return eV, zero if that is within reason, or None if the two say nothing of each other."""
-    both = [atoms.calc.results if atoms.calc else {} for atoms in (before, after)]
+    both: list[dict[str, Any]] = [
+        atoms.calc.results if atoms.calc else {} for atoms in (before, after)
+    ]
     alike = np.array_equal(before.numbers, after.numbers) and np.allclose(before.cell, after.cell)
     alike &= all(before.info.get(key) == after.info.get(key) for key in ("charge", "multiplicity"))
     if not alike or not all({"energy", "forces"} <= own.keys() for own in both):

@@ -66,7 +66,7 @@ def attach(
     elements = elements.split() if isinstance(elements, str) else list(elements)
     check_model(calculator, elements, guard, every)
     check_folder(Path(directory) / FILES[0])
-    watch = guard and Watch(guard, communicator(lmp), Path(directory))
+    watch = Watch(guard, communicator(lmp), Path(directory)) if guard else None
     style = attach_watched(lmp, calculator, elements, watch, every, single_precision)
     if guard:
         lmp.command("fix ase_uq_guard all halt 1 v_ase_uq_stop > 0 error continue message no")

@@ -19,7 +19,8 @@ from ase_uq.data.codes.steps import (
 )
 
 _REFUSED = {
-    "a correlated or excited-state method": r"^ +total_energy_method +\S+|^ +qpe_calc +\S+|^ +\| Total Energy \+ MP2",
+    "a correlated or excited-state method": r"^ +total_energy_method +\S+"
+    r"|^ +qpe_calc +\S+|^ +\| Total Energy \+ MP2",
 }
 
 

@@ -41,7 +41,8 @@ _BLOCKS = re.compile(
             r"Coordinates: Fractional components" + _ROWS % ("saddle", r"\+"),
             r"\* (?:(?:Symmetrised|Unconstrained|Constrained) )*Forces \*+\n"
             + _ROWS % ("forces", r"\*"),
-            r"\* (?:\w+ )?Stress Tensor \*+\n(?:[^\n]*\n){1,8}?(?P<stress>(?: *\* +[xyz] +-?\d[^\n]*\n){3})",
+            r"\* (?:\w+ )?Stress Tensor \*+\n(?:[^\n]*\n){1,8}?"
+            r"(?P<stress>(?: *\* +[xyz] +-?\d[^\n]*\n){3})",
             r"(?P<moves>(?:[Ss]tarting|improving)(?: \w+)? iteration)",
             r"(?P<failed>max\. SCF cycles performed)",
         ]
@@ -49,11 +50,16 @@ _BLOCKS = re.compile(
     re.M,
 )
 _REFUSED = {
-    "excited states (TDDFT)": r"^ *type of calculation +:.*(?:TDDFT|time.dependent)|^ *\+* *TDDFT excitation",
-    "displaced geometries that it does not print": r"^ *type of calculation +:.*(?:phonon|thermodyn|elastic)",
+    "excited states (TDDFT)": r"^ *type of calculation +:.*(?:TDDFT|time.dependent)"
+    r"|^ *\+* *TDDFT excitation",
+    "displaced geometries that it does not print": r"^ *type of calculation +:"
+    r".*(?:phonon|thermodyn|elastic)",
     "path integrals": r"^ *path integral MD +: +ON",
-    "units other than eV, Å and GPa": r"^ *output +(?:length unit +: (?!A\b)|energy unit +: (?!eV)|force unit +: (?!eV/A)|pressure unit +: (?!GPa))",
-    "": r"^ *(?!Dispersion corrected final (?:free )?energy|NB dispersion corr|Total energy corrected for finite basis set)(?:[A-Z][\w -]* )?correct\w* [\w -]*energy[^=\n]*(?== *-?\d)",
+    "units other than eV, Å and GPa": r"^ *output +(?:length unit +: (?!A\b)"
+    r"|energy unit +: (?!eV)|force unit +: (?!eV/A)|pressure unit +: (?!GPa))",
+    "": r"^ *(?!Dispersion corrected final (?:free )?energy"
+    r"|NB dispersion corr|Total energy corrected for finite basis set)"
+    r"(?:[A-Z][\w -]* )?correct\w* [\w -]*energy[^=\n]*(?== *-?\d)",
 }
 
 

@@ -41,11 +41,13 @@ _ENERGY = re.compile(
     r"^ ENERGY\| Total FORCE_EVAL \( *\w+ *\) energy [\[(](\S+?)[\])]:? +(\S+)", re.M
 )
 _FORCES = re.compile(
-    r"^ (?:ATOMIC FORCES in|FORCES\| Atomic forces) \[(\S+)\]\s*\n.*\n((?: (?:FORCES\|)? +\d.*\n)+)",
+    r"^ (?:ATOMIC FORCES in|FORCES\| Atomic forces) \[(\S+)\]\s*\n.*\n"
+    r"((?: (?:FORCES\|)? +\d.*\n)+)",
     re.M,
 )
 _STRESS = re.compile(
-    r"^ (?:STRESS\| \w+ stress tensor|(?:NUMERICAL )?STRESS TENSOR) \[(\S+)\]\s*\n.*\n((?:.*\n){3})",
+    r"^ (?:STRESS\| \w+ stress tensor|(?:NUMERICAL )?STRESS TENSOR) \[(\S+)\]\s*\n"
+    r".*\n((?:.*\n){3})",
     re.M,
 )
 _REFUSED = {

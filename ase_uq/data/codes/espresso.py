@@ -26,7 +26,8 @@ _MISLEADING = re.compile(
     r"|.*Dipole moments).*\n"
 )
 _REFUSED = {
-    "a fixed potential (FCP or GC-SCF)": r"^ +(?:FCP: |.*total charge of GC-SCF|Grand-Canonical SCF)",
+    "a fixed potential (FCP or GC-SCF)": r"^ +(?:FCP: |.*total charge of GC-SCF"
+    r"|Grand-Canonical SCF)",
     "": r"^!+ +(?!total energy|Total\+Makov-Payne)[A-Za-z][^=\n]*energy[^=\n]*(?==)",
 }
 _VALENCE = re.compile(r"(?m)^ +([A-Z][a-z]?)\S* +(\d+\.\d\d) +\d+\.\d{5} +[A-Z]")

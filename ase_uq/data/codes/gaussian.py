@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ase import Atoms, units
@@ -41,7 +42,8 @@ _METHODS = (
 _ENERGY = re.compile(f"(?:{'|'.join(_METHODS)}){_NUMBER}", re.M)
 """They are printed from the lowest method to the highest."""
 _REFUSED = {
-    "a multiconfigurational method (CASSCF or GVB)": r"^ +(?:ITN= *\d+ MaxIt=|CAS\( *\d)|^ #.*\b(?:CAS(?:SCF)?|GVB)[(= ]",
+    "a multiconfigurational method (CASSCF or GVB)": r"^ +(?:ITN= *\d+ MaxIt=|CAS\( *\d)"
+    r"|^ #.*\b(?:CAS(?:SCF)?|GVB)[(= ]",
     "a composite method": r"^ (?:G[1-4](?:MP2|B3|MP2B3)?|CBS-\w+|W1\w*) ?\(0 K\)",
     "state-specific solvation": r"^ After PCM corrections, the energy is",
     "SAC-CI": r"^ #.*\bSAC-?CI",
@@ -75,7 +77,7 @@ def gaussian_frames(path: Path) -> Iterator[Atoms]:
             if not energies:
                 continue
             energy, atoms = energies[-1], _atoms(step)
-            results = {"energy": float(energy[1].replace("D", "E")) * units.Hartree}
+            results: dict[str, Any] = {"energy": float(energy[1].replace("D", "E")) * units.Hartree}
             if _FORCES in (rest := step[energy.end() :]):
                 turned |= not own_axes
                 results |= {"forces": _forces(rest, len(atoms))} if own_axes else {}

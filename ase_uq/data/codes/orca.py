@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ase import Atoms, units
@@ -27,7 +28,8 @@ _STATE = {
 }
 _ENERGY = re.compile(r"^FINAL SINGLE POINT ENERGY +(-?\d+\.\d+)", re.M)
 _GRADIENT = re.compile(
-    r"^(CARTESIAN GRADIENT(?: \(NUMERICAL\))?|The final MP2 gradient|The cartesian numerical gradient:) *$",
+    r"^(CARTESIAN GRADIENT(?: \(NUMERICAL\))?|The final MP2 gradient"
+    r"|The cartesian numerical gradient:) *$",
     re.M,
 )
 _ROW = re.compile(r" *\d+ *(?:\S+ *)?: *(-?\d+\.\d+) *(-?\d+\.\d+) *(-?\d+\.\d+) *")
@@ -56,7 +58,7 @@ def orca_frames(path: Path) -> Iterator[Atoms]:
         if np.ptp(energies) > 1e-5:
             raise Unreadable("it prints several final energies after one set of coordinates")
         atoms, real = _atoms(step)
-        results = {"energy": energies[-1] * units.Hartree}
+        results: dict[str, Any] = {"energy": energies[-1] * units.Hartree}
         if gradients := list(_GRADIENT.finditer(step)):
             results["forces"] = _forces(step, gradients[-1], real)
         converged = not re.search("Wavefunction not fully converged|SCF NOT CONVERGED", step)

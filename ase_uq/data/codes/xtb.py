@@ -24,7 +24,8 @@ from ase_uq.data.codes.xyz import frame_texts
 LOG = r"^ *\| +x T B +\||^ +\* xtb version \d"
 COMMENT = re.compile(r"^ *energy: +(-?\d+\.\d+) +gnorm: .*xtb:", re.M)
 _REFUSED = {
-    "a biasing potential": r"^ *:: (?:add\. restraining|RMSD bias) +-?\d+\.\d*[1-9]|^ *\|.*Meta-?dynamics",
+    "a biasing potential": r"^ *:: (?:add\. restraining|RMSD bias) +-?\d+\.\d*[1-9]"
+    r"|^ *\|.*Meta-?dynamics",
     "ONIOM": r"^ +ONIOM\b",
 }
 

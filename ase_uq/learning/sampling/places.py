@@ -7,7 +7,7 @@ from ase import Atoms
 from ase.geometry import find_mic
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.guard.tolerance import force_errors
+from ase_uq.guard.tolerance import PRESSURE_TOLERANCE, force_errors, pressure_error
 from ase_uq.learning.sampling.selection import NEAR_DUPLICATE
 from ase_uq.structures.cutting.cutter import Cutter
 from ase_uq.structures.geometry import check_geometry
@@ -67,6 +67,13 @@ def random_cell(atoms: Atoms, max_atoms: int | None, rng: np.random.Generator) -
     if max_atoms is None or len(atoms) <= max_atoms:
         return atoms
     return Cutter(atoms, max_atoms).around(int(rng.integers(len(atoms))))
+
+
+def has_moved_on(calculator: UncertainCalculator, atoms: Atoms) -> bool:
+    """Tell whether a structure has left the calibration data, and is not just odd in one place."""
+    bars = calculator.results_of(atoms).bars
+    by_pressure = pressure_error(bars)[0] > 0.9 * PRESSURE_TOLERANCE
+    return bool(by_pressure or bars.estimates.worst.max() > 0.7 * force_errors(bars).max())
 
 
 def heat_ahead(calculator: UncertainCalculator, atoms: Atoms) -> float:

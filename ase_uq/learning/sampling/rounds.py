@@ -17,6 +17,7 @@ from ase_uq.learning.run import Run
 from ase_uq.learning.sampling.measuring import largest_force_error, true_shares
 from ase_uq.learning.sampling.places import (
     cells_at_worst,
+    has_moved_on,
     heat_ahead,
     is_too_large,
     random_cell,
@@ -37,9 +38,9 @@ NEIGHBORS = 3
 its label was learned, and more would be bought right beside it."""
 PATIENCE = 30
 """A run does not get on if so many labels have not won it as many steps."""
-AHEAD, DRAWS = (0.0, 1.0), (0.0, 0.8)
-"""At a stop of a large structure: how far ahead of the run its other places are taken, and the
-random ones that renew the calibration."""
+AHEAD, FIRST_AHEAD, DRAWS = (0.0, 1.0), (0.5, 0.0), (0.0, 0.8)
+"""At a stop of a large structure: how far ahead of the run its other places are taken, more of
+them at the first stop, and the random ones that renew the calibration."""
 
 
 @dataclass
@@ -185,7 +186,8 @@ class Rounds:
             reasons=batch.reasons,
             walkers=walkers,
             step=sum(walker.step for walker in walkers),
-            **{"own_file": None} | fields,
+            own_file=fields.pop("own_file", None),
+            **fields,
         )
         return self.run.folder.begin(plan, batch.chosen, states)
 
@@ -235,12 +237,15 @@ class Rounds:
         """Add the worst place as it is. Other cells go ahead of the run, so that it stops less."""
         first, *others = cells_at_worst(calculator, offender, batch.max_atoms)
         heat, strain = heat_ahead(calculator, offender), strain_ahead(calculator, offender)
-        spare = batch.room - len(batch.chosen) - self._lacking(batch, large=True)
+        lacking = self._lacking(batch, large=True)
+        spare = batch.room - len(batch.chosen) - lacking
         batch.add(first, TRAINING, "stop")
-        for share, cell in zip(AHEAD[: max(spare - 1, 0)], cycle([*others, first]), strict=False):
+        shares = [*AHEAD, *FIRST_AHEAD * bool(lacking)][: max(spare - 1, 0)]
+        for share, cell in zip(shares, cycle([*others, first]), strict=False):
             ahead = squeezed(shaken(cell, batch.rng, heat, share * strain), batch.rng)
             batch.add(ahead, TRAINING, "scout")
-        for share in islice(cycle(DRAWS), max(len(DRAWS), self._lacking(batch, large=True))):
+        renewed = len(DRAWS) * has_moved_on(calculator, offender)
+        for share in islice(cycle(DRAWS), max(renewed, lacking)):
             cell = random_cell(offender, batch.max_atoms, batch.rng)
             batch.add(shaken(cell, batch.rng, share * heat, share * strain), CALIBRATION, "draw")
 

@@ -85,7 +85,7 @@ class Strategy:
         return Selection(order, belief, basis + f". {failed} jobs failed" * bool(failed))
 
     def below(self, threshold: float) -> Selection:
-        """Learn while that pays, and then test a shortlist on random labels that nothing has seen."""
+        """Learn while that pays, and then test a shortlist on new, random labels."""
         labels = self.labels
         if self._budget < len(self.belief.means):
             self._begin(min(2 * self._size, self._budget // 2))
@@ -105,7 +105,7 @@ class Strategy:
         drawn, shortlist = labels.draw([] if whole else shortlist)
         known = [index for index, value in labels.truths.items() if value < threshold]
         tested = _passing(shortlist, drawn, set(known), self.alpha)
-        basis = f"promise: on average, at most {self.alpha:.0%} of the picks are not under {threshold:g}"
+        basis = f"promise: on average, at most {self.alpha:.0%} of the picks are false"
         if not tested:
             basis = f"promise: each pick has a label under {threshold:g}"
             if not known:
@@ -151,7 +151,7 @@ class Strategy:
         return chances
 
     def _shortlist(self, chances: np.ndarray, hits: int) -> tuple[list[int], float]:
-        """Return the likeliest candidates, as many as should give the most true picks; and those."""
+        """Return the list that should give the most true picks, and how many it should give."""
         order = np.lexsort([self.belief.means, -chances])
         order, room = order[~np.isin(order, self.labels.tried)], self.labels.room
         true = np.cumsum(chances[order])

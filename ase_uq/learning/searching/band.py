@@ -152,7 +152,7 @@ class Band(SearchFromStarts):
                 return best
 
     def _is_the_top(self, saddle: Saddle, place: int) -> bool:
-        """Lay the band through the saddle, and see that it leads to both ends without a higher one."""
+        """Lay the band through the saddle, and see that it leads to both ends, and is the top."""
         height, band = total_energy(saddle.label), self._band
         move = saddle.label.atoms.positions - band[place].positions
         for index, atoms in enumerate(band):

@@ -68,7 +68,7 @@ def climb(
             limit /= 2
             continue
         miss = np.linalg.norm(motions.gradient(new.atoms) - expected)
-        good = miss < max(np.linalg.norm(motions.gradient(here.atoms)), 0.5)
+        good = miss < np.linalg.norm(motions.gradient(here.atoms)).clip(0.5)
         here, limit = new, min(1.4 * limit, LONGEST_MOVE) if good else max(0.6 * limit, 0.05)
     return None
 

@@ -80,7 +80,7 @@ def curvature_at(
 def _corrected(
     guess: np.ndarray, steps: np.ndarray, misses: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the nearest Hessian that meets the labels, and the orthonormal span (D, P) of those."""
+    """Return the nearest Hessian that meets the labels, and their orthonormal span (D, P)."""
     span, lengths = np.linalg.qr(steps.T)
     change = misses.T @ np.linalg.pinv(lengths) if len(steps) else span
     within = span.T @ change

@@ -23,7 +23,7 @@ CLOSE = 0.02
 SAFETY = 2.0
 """The bar is so many times what the result differs by between the `VARIANTS`."""
 SHARE = 0.25
-"""Of the structures of a scan or of finite differences are labelled in one round, but two at least."""
+"""Of the points of a scan or of finite differences are labelled in a round, but two at least."""
 
 
 class Answer(NamedTuple):

@@ -137,7 +137,10 @@ class _Course:
         used = np.ones(len(real), dtype=bool) if used is None else used
         real, grown = list(compress(real, used)), list(compress(self.grown, used[self.ancestors]))
         steps = max(round(self.steps * share / LAST * (1 if grown else 0.25)), min(self.steps, 30))
-        options = self.options | {"max_steps": steps, "max_seconds": self._begin(stage, share)}
+        options: dict[str, Any] = self.options | {
+            "max_steps": steps,
+            "max_seconds": self._begin(stage, share),
+        }
         with warnings.catch_warnings():
             if share != LAST:  # the last fit gives the warnings
                 warnings.simplefilter("ignore", AseUqWarning)
@@ -154,7 +157,7 @@ class _Course:
         """Train on briefly on the real structures alone, with ``length`` steps for each."""
         if steps := min(length * len(real), self.steps // 4):
             budget = {"max_steps": steps, "max_seconds": self.seconds and FINISH * self.seconds}
-            options = self.options | budget | {"learning_rate": FINISH_RATE}
+            options: dict[str, Any] = self.options | budget | {"learning_rate": FINISH_RATE}
             potential.fit(real, validation_fraction=0.0, warm_start=True, **options)
             recentre(potential, real)
 
