@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from math import gcd
@@ -151,11 +152,11 @@ class Crystal:
 
     def _slabs(self, facet: tuple[int, int, int]) -> Iterator[Atoms]:
         """Yield a stoichiometric slab for each gap between the planes of the primitive cell."""
-        cell = spglib.standardize_cell(_as_tuple(self.atoms), True, True, PRECISION)
+        cell = _ask(spglib.standardize_cell, self.atoms, to_primitive=True, no_idealize=True)
         first = np.unique(_kinds(self.atoms), return_index=True)[1]
-        unit = self.atoms[first[cell[2]]]  # type: ignore[index]
-        unit.cell = cell[0]  # type: ignore[index]
-        unit.set_scaled_positions(cell[1])  # type: ignore[index]
+        unit = self.atoms[first[cell[2]]]
+        unit.cell = cell[0]
+        unit.set_scaled_positions(cell[1])
         indices = np.rint(
             6 * unit.cell.array @ np.linalg.inv(self.atoms.cell.array) @ facet
         ).astype(int)
@@ -190,6 +191,12 @@ def _as_tuple(atoms: Atoms) -> Any:
 
 
 def _symmetry(atoms: Atoms) -> Any:
-    if (found := spglib.get_symmetry_dataset(_as_tuple(atoms), PRECISION)) is None:
+    return _ask(spglib.get_symmetry_dataset, atoms)
+
+
+def _ask(question: Callable[..., Any], atoms: Atoms, **options: Any) -> Any:
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # at every call
+        found = question(_as_tuple(atoms), symprec=PRECISION, **options)
+    if found is None:
         raise InputError("the crystal's symmetry cannot be found")
     return found
