@@ -281,7 +281,7 @@ class ActiveLearner:
         find no mode that leads down. With ``cell``, or given a cell filter, the cell relaxes too.
         ``max_labels`` counts the jobs of this relaxation.
         """
-        return self._search(Relaxation(self._run, atoms, fmax, cell), max_labels)
+        return self._search(max_labels, Relaxation, atoms, fmax, cell)
 
     def neb(
         self,
@@ -300,7 +300,7 @@ class ActiveLearner:
         size = (3 if self._labeller.executor else 1) if batch_size is None else batch_size
         check_sizes(batch_size=size)
         images = _at_most(getattr(images, "images", images), MOST["images"] + 2, "images with ends")
-        return self._search(Band(self._run, images, fmax, size), max_labels)
+        return self._search(max_labels, Band, images, fmax, size)
 
     def learn_property(
         self,
@@ -316,7 +316,7 @@ class ActiveLearner:
         times on the model. The structures that its result rests on are labelled, until the result
         is known within ``tolerance``: one number, or one for each value. ``unit`` is only printed.
         """
-        return self._search(Property(self._run, function, tolerance, unit), max_labels)
+        return self._search(max_labels, Property, function, tolerance, unit)
 
     def drop_labels(self, jobs: Iterable[int]) -> Summary:
         """Withdraw the labels of these jobs, and retrain and recalibrate without them."""
@@ -401,10 +401,11 @@ class ActiveLearner:
             planner.finish_round(plan)
             yield before
 
-    def _search(self, search: Search, max_labels: int | None) -> Any:
+    def _search(self, max_labels: int | None, kind: Callable[..., Search], *arguments: Any) -> Any:
         check_sizes(max_labels=max_labels)
         if not self._folder.started:
             self._start()
+        search = kind(self._run, *arguments)
 
         def label(jobs: Sequence[Job], essential: bool) -> list[Atoms]:
             return manual.label_or_write(

@@ -68,7 +68,7 @@ class Mended:
         top, bottom = figure.subplots(2, sharex=True, height_ratios=(5, 2))
         if bars:
             steps, widest, _ = zip(*bars, strict=True)
-            top.fill_between(steps, widest, alpha=0.35, lw=0, label="widest force bar of a frame")
+            top.plot(steps, widest, alpha=0.6, lw=1, label="widest force bar of a frame")
         if stops := [(own.plan.step, error) for own in records for error in own.stop_errors]:
             label = "true error at a stop, before learning"
             top.plot(*np.transpose(stops), "x", color="tab:orange", label=label)
@@ -76,9 +76,9 @@ class Mended:
             top.plot(audited, self.check.largest, "o", color="black", label="true error, audited")
         if self.check and self.check.tolerance:
             top.axhline(self.check.tolerance, color="tab:red", ls="--", lw=1, label="tolerance")
-        top.set(ylabel="force, worst atom (eV/Å)", ylim=(0, 1.3 * top.get_ylim()[1]))
+        top.set(ylabel="force, worst atom (eV/Å)", yscale="log")
         if top.get_legend_handles_labels()[0]:
-            top.legend(loc="upper left", frameon=False, ncols=2)
+            figure.legend(loc="outside upper left", frameon=False, ncols=2)
         spent = sorted((own.plan.step, own.labels or 0) for own in records)
         bottom.step(*np.transpose([(0, 0), *spent, (self.step, self.labels)]), where="post")
         bottom.set(xlabel="step", ylabel="labels bought", ylim=(0, None))

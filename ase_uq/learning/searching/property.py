@@ -89,10 +89,12 @@ class Property(Search):
             before = answer.value if whole else None
 
     def outcome(self) -> Estimate:
-        reason = self.reason
+        reason, bar = self.reason, self._bar + np.zeros(self._value.shape)
         if self.converged:
             reason = "the reference has labelled the structures that the result rests on"
-        found = self._value, self._bar + np.zeros(self._value.shape), reason
+            # The variants do not show where the function's own optimisers would have stopped.
+            bar = np.where(np.isfinite(self._tolerance), self._tolerance, bar)
+        found = self._value, bar, reason
         return Estimate(*found, unit=self._unit, labels=self.labels, converged=self.converged)
 
     @property

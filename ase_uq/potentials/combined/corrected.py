@@ -51,7 +51,7 @@ class CorrectedPotential(Potential):
     backend = "corrected"
     brief_retraining = GMPPotential.brief_retraining
 
-    def __new__(cls, base: Any = None, *arguments: Any, **options: Any) -> Self:
+    def __new__(cls, base: Any = None, *arguments: Any, seed: int = 0, **options: Any) -> Self:
         tunes = cls is CorrectedPotential and isinstance(base, Potential) and base.tunable()
         return super().__new__(backend("tuned") if tunes else cls)
 
