@@ -148,7 +148,7 @@ def cp2k(run, kind, positions=((1, 1, 1), (2.05, 1, 1)), length=6.0, output="job
         f"{name} {x} {y} {z}" for name, (x, y, z) in zip(("OW", "H"), positions, strict=True)
     )
     Path("in").write_text(CP2K.format(kind=kind, coordinates=rows, length=length))
-    return run("cp2k -i in", output=output)
+    return run("cp2k.ssmp -i in", output=output)
 
 
 def test_cp2ks_forces_and_stress_are_the_slopes_of_its_energy(run):

@@ -169,7 +169,12 @@ def _periodic(log: str) -> list[bool]:
 
 
 def _state(log: str) -> dict[str, float]:
-    return stated(log, charge=r"DFT\| Charge +(-?\d+)", multiplicity=r"DFT\| Multiplicity +(\d+)")
+    """Tight-binding runs state their charge only as the sum of Mulliken's."""
+    total = r"# Total charge(?: and spin +\S+)? +\S+ +(-?\d+\.\d+)"
+    summed = {name: float(round(own)) for name, own in stated(log, charge=total).items()}
+    return summed | stated(
+        log, charge=r"DFT\| Charge +(-?\d+)", multiplicity=r"DFT\| Multiplicity +(\d+)"
+    )
 
 
 def _table(rows: str) -> np.ndarray:
