@@ -63,6 +63,7 @@ AS_SAVED = {
     "plain": lambda text: text,
     "windows": lambda text: text.replace(b"\n", b"\r\n"),
     "marked": lambda text: b"\xef\xbb\xbf" + text,
+    "padded": lambda text: text.replace(b"\n", b"  \n"),
     "unended": lambda text: text.rstrip(b"\n"),
 }
 

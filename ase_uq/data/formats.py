@@ -31,7 +31,7 @@ SUFFIXES = (".xyz", ".extxyz", ".traj", ".db", ".aselmdb", ".npz", ".pwo")
 # Positions, atomic numbers, energies and forces: MD17 and sGDML, then rMD17.
 NPZ_LAYOUTS = (("R", "z", "E", "F"), ("coords", "nuclear_charges", "energies", "forces"))
 SIGNATURES = {
-    "cp2k-xyz": rf"\A *\d+\n{cp2k.COMMENT.pattern}",
+    "cp2k-xyz": rf"\A *\d+ *\n{cp2k.COMMENT.pattern}",
     "xtb-xyz": rf"\A *\d+ *\n{xtb.COMMENT.pattern}",
     "extxyz": r"\A\s*\d+[ \t]*\n.*(?i:Lattice|Properties) *=",
     "vasp-xml": r"\A<\?xml[^>]*>\s*<modeling>",

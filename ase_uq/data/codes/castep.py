@@ -36,12 +36,12 @@ _BLOCKS = re.compile(
         [
             *(rf"^ *{own} *(?P<{name}>{_NUMBER})" for name, own in _ENERGIES.items()),
             r"Real Lattice\(A\)[^\n]*\n(?P<cell>(?:[^\n]*\n){3})",
-            r"(?P<end>x +(?:Reactant|Product) +x\n[^\n]*\n[^\n]*)",
+            r"(?P<end>x +(?:Reactant|Product) +x *\n[^\n]*\n[^\n]*)",
             r"Fractional coordinates of atoms" + _ROWS % ("fractions", "x"),
             r"Coordinates: Fractional components" + _ROWS % ("saddle", r"\+"),
-            r"\* (?:(?:Symmetrised|Unconstrained|Constrained) )*Forces \*+\n"
+            r"\* (?:(?:Symmetrised|Unconstrained|Constrained) )*Forces \*+ *\n"
             + _ROWS % ("forces", r"\*"),
-            r"\* (?:\w+ )?Stress Tensor \*+\n(?:[^\n]*\n){1,8}?"
+            r"\* (?:\w+ )?Stress Tensor \*+ *\n(?:[^\n]*\n){1,8}?"
             r"(?P<stress>(?: *\* +[xyz] +-?\d[^\n]*\n){3})",
             r"(?P<moves>(?:[Ss]tarting|improving)(?: \w+)? iteration)",
             r"(?P<failed>max\. SCF cycles performed)",
