@@ -29,7 +29,7 @@ from ase_uq import (
 )
 from ase_uq.cli import main
 from ase_uq.data.labels import as_example
-from ase_uq.learning.labelling.oracles import NamedOracle
+from ase_uq.learning.labelling.oracles import NamedOracle, as_oracle
 from ase_uq.learning.searching.surrogate import VALLEY, Surrogate
 
 
@@ -335,3 +335,15 @@ def test_the_given_filters_own_forces_are_small(wrap, tmp_path):
     found = ActiveLearner(oracle=EMT, directory=tmp_path).relax(wrap(start))
     assert found.converged
     assert abs(wrap(labelled(found.atoms, EMT())).get_forces()).max() < 0.05
+
+
+def test_the_frequency_of_a_molecule_is_that_of_its_whole_hessian(tmp_path):
+    first, last = molecule("NH3"), molecule("NH3")
+    last.positions[:, 2] *= -1
+    images = [first.copy() for _ in range(4)] + [last]
+    NEB(images, method="improvedtangent").interpolate()
+    found = ActiveLearner(oracle="xtb", directory=tmp_path / "run").neb(images, fmax=0.02)
+    top = max(found.images, key=lambda own: own.get_potential_energy()).copy()
+    top.calc = as_oracle("xtb")()
+    (vibrations := Vibrations(top, name=tmp_path / "modes")).run()
+    assert found.frequency == pytest.approx(vibrations.get_frequencies().imag.max(), rel=0.1)

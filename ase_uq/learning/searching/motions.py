@@ -27,14 +27,18 @@ class Motions:
     def __init__(self, atoms: Atoms, cell: Mapping[str, Any] | None = None) -> None:
         self._origin, self._cell = atoms.copy(), cell
         self._start = self._movable(self._origin).get_positions()
-        self.basis = _of_atoms(self._origin)
+        self.basis, rigid = _of_atoms(self._origin)
         """(3 N, D), or (3 N + 9, D) with the cell."""
         masses = np.repeat(atoms.get_masses(), 3)
+        # A vibration keeps the centre of mass at rest, and does not turn the structure.
+        recoil = np.linalg.solve(rigid.T * masses @ rigid, rigid.T * masses @ self.basis)
+        moves = self.basis - rigid @ recoil
+        self.masses = moves.T * masses @ moves
+        """(D, D) in u."""
         if cell is not None:
-            self.basis = block_diag(self.basis, _of_cell(cell))
-            masses = np.append(masses, np.full(9, masses.mean()))
-        self.masses = self.basis.T @ (masses[:, None] * self.basis)
-        """(D, D)."""
+            strains = _of_cell(cell)
+            self.basis = block_diag(self.basis, strains)
+            self.masses = block_diag(self.masses, masses.mean() * np.eye(strains.shape[1]))
 
     def moved(self, step: np.ndarray) -> Atoms:
         """Return a copy after a step (D,)."""
@@ -72,7 +76,8 @@ class Motions:
         return own
 
 
-def _of_atoms(atoms: Atoms) -> np.ndarray:
+def _of_atoms(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:
+    """Return the allowed moves (3 N, D) within a structure, and those (3 N, up to 6) of it all."""
     basis = np.eye(3 * len(atoms))[:, np.repeat(~fixed_atoms(atoms), 3)]
     if basis.size and not all(isinstance(own, FixAtoms) for own in atoms.constraints):
         moves = []
@@ -86,10 +91,10 @@ def _of_atoms(atoms: Atoms) -> np.ndarray:
     whole = [np.tile(axis, len(atoms)) for axis in np.eye(3)]
     whole += [np.cross(axis, arms).ravel() for axis in np.eye(3)] * (not atoms.pbc.any())
     if not basis.size:
-        return basis
+        return basis, basis
     axes, shares, _ = np.linalg.svd(basis.T @ orth(np.transpose(whole), 1e-3), full_matrices=False)
     free = axes[:, shares > 0.999]
-    return basis @ null_space(free.T) if free.size else basis
+    return basis @ null_space(free.T) if free.size else basis, basis @ free
 
 
 def _of_cell(options: Mapping[str, Any]) -> np.ndarray:
