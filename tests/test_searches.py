@@ -7,7 +7,7 @@ from functools import partial
 import ase.io
 import numpy as np
 import pytest
-from ase import units
+from ase import Atoms, units
 from ase.build import add_adsorbate, bulk, fcc100, molecule
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
@@ -347,3 +347,13 @@ def test_the_frequency_of_a_molecule_is_that_of_its_whole_hessian(tmp_path):
     top.calc = as_oracle("xtb")()
     (vibrations := Vibrations(top, name=tmp_path / "modes")).run()
     assert found.frequency == pytest.approx(vibrations.get_frequencies().imag.max(), rel=0.1)
+
+
+def test_a_band_does_not_cut_a_corner_through_an_atom(tmp_path):
+    first = Atoms("CNH", [(0, 0, 0), (1.14, 0, 0), (-1.06, 0, 0)])
+    images = [first.copy() for _ in range(7)]
+    for share, atoms in zip(np.linspace(0, 1, 7), images, strict=True):
+        atoms.positions[2] += 3.21 * share, 1.2 * np.sin(np.pi * share), 0
+    found = ActiveLearner(oracle="xtb", directory=tmp_path).neb(images)
+    assert found.converged
+    assert found.barrier == pytest.approx(3.175, abs=0.01)

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 from ase import Atoms
+from ase.data import covalent_radii
 from ase.geometry import find_mic
 from ase.mep import NEB
 from ase.optimize import FIRE
@@ -19,9 +20,12 @@ from ase_uq.learning.run import Run
 from ase_uq.learning.searching.climb import Saddle, climb, surrogate_around
 from ase_uq.learning.searching.descent import STANDS_STILL, Descent
 from ase_uq.learning.searching.search import Ended, SearchFromStarts, gap, largest, total_energy
+from ase_uq.structures.neighbors import find_pairs
 
 LONGEST_MOVE, STEPS = 0.3, 60
 """Å that an atom may move in one round, and the steps on the surrogate."""
+CRUSHED = 0.7
+"""A surrogate knows no core repulsion, so no move may shorten a pair to this share of a bond."""
 LEVEL, DOUBT, WORTH = 0.008, 0.02, 0.05
 """eV: by how much another image must top a saddle; the deviation from which it may do so; and that
 from which an idle worker is given an image."""
@@ -203,8 +207,19 @@ class Band(SearchFromStarts):
             for _ in FIRE(neb, logfile=None, maxstep=0.1).irun(fmax=0.3 * self.fmax, steps=STEPS):
                 if largest(np.array([atoms.positions for atoms in part]) - start) > move:
                     break
+            for atoms, positions in zip(part, start, strict=True):
+                if (closest := _closest(atoms)) < CRUSHED:
+                    (before := atoms.copy()).positions = positions
+                    atoms.positions = positions if closest < _closest(before) else atoms.positions
         energies = np.array([atoms.get_potential_energy() for atoms in band[1:-1]])
         return energies, np.array(list(map(surrogate.deviation, band[1:-1])))
+
+
+def _closest(atoms: Atoms) -> float:
+    """Return the shortest distance, in sums of covalent radii."""
+    radii = covalent_radii[atoms.numbers]
+    pairs = find_pairs(atoms, 2 * CRUSHED * radii.max())
+    return float(np.min(pairs.distances() / radii[pairs.ends].sum(axis=1), initial=np.inf))
 
 
 def _force(label: Example) -> float:

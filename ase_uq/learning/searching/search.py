@@ -16,7 +16,7 @@ from ase import Atoms
 from ase.io import jsonio
 
 from ase_uq.data.labels import Example, as_example, check_structure, naming, with_results
-from ase_uq.errors import InputError
+from ase_uq.errors import GeometryError, InputError
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.sampling.manual import waiting_note
 from ase_uq.learning.storage.folder import TRAINING, Job
@@ -86,6 +86,11 @@ class Search(ABC):
 
     def label(self, frames: Sequence[Atoms]) -> list[Example | None]:
         """Return the label of each structure, or None where its job failed."""
+        try:
+            for atoms in frames:
+                check_structure(atoms)
+        except GeometryError as error:
+            raise Ended(f"it has led to a structure in which {error}") from None
         folder, places = self.run.folder, list(map(self._stored, frames))
         new = [atoms for atoms, place in zip(frames, places, strict=True) if place is None]
         stored = [place for place in places if place is not None]
