@@ -78,7 +78,7 @@ def base():
 @pytest.fixture(scope="module")
 def tuned(base, tmp_path_factory):
     folder, loading = tmp_path_factory.mktemp("tuned"), {"calculator": base.calculator}
-    return assert_it_tunes(base, cells(9, 0), cells(4, 1), folder, 50, **loading)
+    return assert_it_tunes(base, cells(9, 0), cells(4, 1), folder, 120, **loading)
 
 
 def test_it_takes_the_energy_zero_of_the_labels_and_is_a_sound_potential(tuned):
@@ -102,7 +102,7 @@ def test_no_scored_label_is_seen_by_the_network_that_it_scores(base, monkeypatch
         return loop(network, batches, *rest)
 
     monkeypatch.setattr(tuner, "fine_tune", spying)
-    monkeypatch.setattr(tuner, "REPLAY_EVERY", 1000)
+    monkeypatch.setattr(tuner, "replay_share", lambda *_: 0)
     folds = CorrectedPotential(base).fit(frames + frames[:1], max_steps=2).held_out.folds
     assert folds[0] == folds[-1]
     for fold in range(folds.max() + 1):
