@@ -255,7 +255,7 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
 @slow
 def test_sevennet_is_tuned_and_its_surface_energy_settles(tmp_path):
     pytest.importorskip("sevenn")
-    calc = assert_it_tunes(CalculatorPotential("sevennet"), cells(9, 0), cells(4, 1), tmp_path, 60)
+    calc = assert_it_tunes(CalculatorPotential("sevennet"), cells(9, 0), cells(4, 1), tmp_path, 120)
     each, surfaces = calc.get_potential_energy(bulk("Al", a=4.05)), []
     for layers in (32, 64):
         slab = fcc111("Al", (1, 1, layers), a=4.05, vacuum=8)

@@ -92,7 +92,7 @@ def _driver(frame: FrameType | None) -> Any:
     """Return the outermost optimiser that this call comes from: ASE's object, or SciPy's frame."""
     found: Any = None
     while frame and frame.f_globals.get("__name__") != f"{__package__}.property":
-        module = frame.f_globals.get("__name__")
+        module = frame.f_globals.get("__name__", "")
         owner = frame.f_locals.get("self") if module.startswith("ase.") else None
         if isinstance(owner, MolecularDynamics):
             raise InputError(
