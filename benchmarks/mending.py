@@ -104,7 +104,9 @@ def liquid(_: list[str]) -> None:
 
 
 def methanols(repeats: tuple[int, int, int]) -> Atoms:
-    atoms = molecule("CH3OH", cell=[4.1] * 3, pbc=True).repeat(repeats)
+    """A droplet, since periodic xTB is many times slower."""
+    atoms = molecule("CH3OH", cell=[4.1] * 3).repeat(repeats)
+    atoms.cell = None
     for index, axis in enumerate(np.random.default_rng(0).normal(size=(len(atoms) // 6, 3))):
         one = atoms[6 * index : 6 * index + 6]
         one.rotate(20, axis, center="COP")
@@ -114,7 +116,7 @@ def methanols(repeats: tuple[int, int, int]) -> Atoms:
 
 def molecules(_: list[str]) -> None:
     model = cool_model("methanol", lambda: methanols((2, 2, 1)), xtb, 36)
-    options = ["--temperature", 450, "--steps", 1000, "--interval", 50, "--oracle", "xtb"]
+    options = ["--temperature", 400, "--steps", 1000, "--interval", 50, "--oracle", "xtb"]
     found, frames = mended("methanol", model, methanols((4, 4, 3)), *options, "--max-atoms", 72)
     report("methanol", found, frames[1:], xtb)
 
