@@ -1,0 +1,43 @@
+"""What bars cost in LAMMPS, and what a second rank gains, as medians of five runs.
+
+Run it with the Python of .ci/lammps, on an idle machine. The cell has 10,976 atoms of copper.
+
+Targets: bars at every tenth step add at most 10%, and two ranks are 1.7 times as quick as one.
+"""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+from ase.calculators.emt import EMT
+from in_lammps import ENVIRONMENT, crystal, microseconds
+from mending import cool_model
+from mpi4py import MPI
+from systems import copper
+
+from ase_uq import Guard
+from ase_uq.lammps import attach
+
+
+def medians() -> list[float]:
+    """Return the µs for an atom and step, without bars and with them."""
+    model = cool_model("Cu", copper, EMT)
+    plain, guarded = crystal("fcc 3.61", 14), crystal("fcc 3.61", 14)
+    attach(plain, model, ["Cu"], every=None)
+    attach(guarded, model, ["Cu"], guard=Guard(tolerance=1e3))
+    for lmp in plain, guarded:
+        lmp.command("run 0 post no")
+    times = [[microseconds(lmp, 10) for lmp in (plain, guarded)] for _ in range(5)]
+    return np.median(times, axis=0).tolist()
+
+
+if __name__ == "__main__":
+    found = medians()
+    if not sys.argv[1:]:
+        command = ["mpiexec", "-n", "2", sys.executable, __file__, "ranks"]
+        two = json.loads(subprocess.check_output(command, env=ENVIRONMENT))
+        print(f"bars add {found[1] / found[0] - 1:.0%}, and {two[1] / two[0] - 1:.0%} on two ranks")
+        print(f"two ranks give {found[0] / two[0]:.2f}, and {found[1] / two[1]:.2f} with bars")
+    elif not MPI.COMM_WORLD.rank:
+        print(json.dumps(found))
