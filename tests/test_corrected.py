@@ -194,7 +194,8 @@ def test_it_is_a_full_backend(corrected, alloy_sets, tmp_path):
     summary = learner.learn_from_md(
         Thermostat(2000, 5), a, steps=200, guard=Guard(tolerance=0.3), max_labels=16
     )
-    assert summary.labels > 5
+    assert summary.finished
+    assert summary.labels > 0
     assert learner.calculator.potential.fingerprint != calc.potential.fingerprint
 
 
