@@ -96,10 +96,12 @@ class _Job:
 
     def attach(self, model: str, elements: list[str]) -> None:
         from ase_uq.lammps.healing import Healing
-        from ase_uq.lammps.pair_style import attach_watched, check_model, opened
+        from ase_uq.lammps.pair_style import attach_watched, check_accuracy, check_model, opened
 
         arguments, watch, calculator = self._arguments, self._watch, opened(model)
         check_model(calculator, elements, self._guard, arguments.every)
+        if not arguments.oracle:
+            check_accuracy(calculator, self._guard)
         self._first = self._first or calculator.potential.fingerprint
         if watch and arguments.oracle:
             if calculator.potential.fingerprint != self._first:

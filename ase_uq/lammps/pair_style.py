@@ -65,6 +65,7 @@ def attach(
     calculator = opened(model)
     elements = elements.split() if isinstance(elements, str) else list(elements)
     check_model(calculator, elements, guard, every)
+    check_accuracy(calculator, guard)
     check_folder(Path(directory) / FILES[0])
     watch = Watch(guard, communicator(lmp), Path(directory)) if guard else None
     style = attach_watched(lmp, calculator, elements, watch, every, single_precision)
@@ -83,9 +84,6 @@ def attach_watched(
 ) -> PairStyle:
     """Do the same for a model that has passed `check_model`."""
     _check_lammps(lmp, elements)
-    limits = watch.guard.limits(calculator) if watch and not watch.healing else None
-    if limits and (found := too_rough(calculator.model, limits)):
-        raise InputError(f"{found.cause}. {found.advice}")
     coupling = import_module("lammps.mliap")
     try:
         coupling.activate_mliappy(lmp)
@@ -229,6 +227,12 @@ def opened(model: PathLike | UncertainCalculator) -> UncertainCalculator:
     if is_shipped(model):
         raise InputError(f"{model} does not run in LAMMPS. {STUDENT.format(base=model)}")
     return UncertainCalculator.load(model)
+
+
+def check_accuracy(calculator: UncertainCalculator, guard: Guard | None) -> None:
+    """Refuse a model that cannot meet the guard's tolerance as it is."""
+    if guard and (found := too_rough(calculator.model, guard.limits(calculator))):
+        raise InputError(f"{found.cause}. {found.advice}")
 
 
 def check_model(
