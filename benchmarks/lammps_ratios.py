@@ -1,6 +1,6 @@
 """What bars cost in LAMMPS, and what a second rank gains, as medians of five runs.
 
-Run it with the Python of .ci/lammps, on an idle machine. The cell has 10,976 atoms of copper.
+Run it with the Python of .ci/lammps, on an idle machine. The cell has 8,788 atoms of copper.
 
 Targets: bars at every tenth step add at most 10%, and two ranks are 1.7 times as quick as one.
 """
@@ -23,7 +23,7 @@ from ase_uq.lammps import attach
 def medians() -> list[float]:
     """Return the µs for an atom and step, without bars and with them."""
     model = cool_model("Cu", copper, EMT)
-    plain, guarded = crystal("fcc 3.61", 14), crystal("fcc 3.61", 14)
+    plain, guarded = crystal("fcc 3.61", 13), crystal("fcc 3.61", 13)
     attach(plain, model, ["Cu"], every=None)
     attach(guarded, model, ["Cu"], guard=Guard(tolerance=1e3))
     for lmp in plain, guarded:
