@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
+from ase.data import covalent_radii
 
 from ase_uq.errors import GeometryError
 from ase_uq.runtime.compiling import compiled
@@ -30,6 +31,10 @@ class Pairs(NamedTuple):
 
     def distances(self) -> np.ndarray:
         return np.sqrt(np.einsum("px,px->p", self.vectors, self.vectors))
+
+    def in_bonds(self, numbers: np.ndarray) -> np.ndarray:
+        """Return the distances (P,) in sums of covalent radii, given the atomic numbers (N,)."""
+        return self.distances() / covalent_radii[numbers[self.ends]].sum(axis=1)
 
     def part(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
         return self.ends[rows], self.vectors[rows]

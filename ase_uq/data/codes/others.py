@@ -8,7 +8,7 @@ from pathlib import Path
 import ase.io
 import numpy as np
 from ase import Atoms, units
-from ase.data import atomic_numbers, covalent_radii
+from ase.data import atomic_numbers
 
 from ase_uq.data.codes.steps import Unreadable, labelled, parsed, text_of, whole_text
 from ase_uq.data.labels import with_results
@@ -104,7 +104,7 @@ def n2p2_frames(path: Path, energy_unit: str | None = None) -> Iterator[Atoms]:
 def _stretch(atoms: Atoms) -> float:
     """Return the usual distance to the nearest atom, in bond lengths. A noble gas has no bonds."""
     pairs, nearest = find_pairs(atoms, 4.0), np.full(len(atoms), np.inf)
-    lengths = pairs.distances() / covalent_radii[atoms.numbers[pairs.ends]].sum(axis=1)
+    lengths = pairs.in_bonds(atoms.numbers)
     np.minimum.at(nearest, pairs.ends, lengths[:, None])
     bonding = ~np.isin(atoms.numbers, list(NOBLE_GASES))
     return float(np.median(nearest[bonding])) if bonding.any() else np.inf

@@ -217,9 +217,8 @@ class Band(SearchFromStarts):
 
 def _closest(atoms: Atoms) -> float:
     """Return the shortest distance, in sums of covalent radii."""
-    radii = covalent_radii[atoms.numbers]
-    pairs = find_pairs(atoms, 2 * CRUSHED * radii.max())
-    return float(np.min(pairs.distances() / radii[pairs.ends].sum(axis=1), initial=np.inf))
+    pairs = find_pairs(atoms, 2 * CRUSHED * covalent_radii[atoms.numbers].max())
+    return float(pairs.in_bonds(atoms.numbers).min(initial=np.inf))
 
 
 def _force(label: Example) -> float:

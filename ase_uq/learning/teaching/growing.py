@@ -7,7 +7,6 @@ from contextlib import suppress
 
 import numpy as np
 from ase import Atoms
-from ase.data import covalent_radii
 
 from ase_uq.data.keys import without_labels
 from ase_uq.errors import GeometryError
@@ -141,7 +140,7 @@ def _nearest(atoms: Atoms) -> np.ndarray:
     """Return (2, N): each atom's shortest distance in Å, and as a share of the covalent bond."""
     pairs, found = find_pairs(atoms, REACH), np.full((2, len(atoms)), np.inf)
     lengths = pairs.distances()
-    shares = lengths / covalent_radii[atoms.numbers[pairs.ends]].sum(axis=1)
+    shares = pairs.in_bonds(atoms.numbers)
     for row, values in zip(found, (lengths, shares), strict=True):
         np.minimum.at(row, pairs.ends, values[:, None])
     return found

@@ -15,7 +15,6 @@ from typing import Self
 
 import numpy as np
 from ase import Atoms
-from ase.data import covalent_radii
 
 from ase_uq.gmp.expansion import Moments, RadialTable
 from ase_uq.potentials.base import REACH, Potential
@@ -149,7 +148,7 @@ class Surroundings(Reference):
 
 def neighbor_counts(numbers: np.ndarray, pairs: Pairs) -> np.ndarray:
     """Return each atom's coordination (N,), counted smoothly out to 1.3 bond lengths."""
-    lengths = pairs.distances() / covalent_radii[numbers[pairs.ends]].sum(axis=1)
+    lengths = pairs.in_bonds(numbers)
     terms = np.clip((1.4 - lengths) / 0.2, 0, 1)
     return np.bincount(pairs.ends.ravel(), np.repeat(terms, 2), len(numbers))
 
