@@ -11,6 +11,7 @@ from ase import Atoms, units
 from ase.build import add_adsorbate, bulk, fcc100, molecule
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
+from ase.calculators.morse import MorsePotential
 from ase.constraints import ExternalForce, FixAtoms, FixBondLengths, FixCom, FixInternals, Hookean
 from ase.filters import FrechetCellFilter, UnitCellFilter
 from ase.mep import NEB
@@ -357,3 +358,12 @@ def test_a_band_does_not_cut_a_corner_through_an_atom(tmp_path):
     found = ActiveLearner(oracle="xtb", directory=tmp_path).neb(images)
     assert found.converged
     assert found.barrier == pytest.approx(3.175, abs=0.01)
+
+
+def test_a_squeezed_bond_that_turns_freely_is_no_saddle(tmp_path):
+    oracle = partial(MorsePotential, epsilon=4.5, r0=0.8, rho0=1.9)
+    start = Atoms("H2", [(0, 0, 0), (0.797, 0, 0)], cell=[4, 4, 4], pbc=True)
+    assert 0.1 < labelled(start, oracle()).get_forces()[1, 0] < 0.2
+    found = ActiveLearner(oracle=oracle, directory=tmp_path).relax(start, fmax=0.2)
+    assert found.converged
+    assert found.atoms.get_distance(0, 1) == pytest.approx(0.8, abs=0.003)

@@ -121,7 +121,7 @@ class Band(SearchFromStarts):
         first, last, _ = self.label([band[0], band[-1], band[len(band) // 2]])
         if not (first and last):
             raise Ended("the job of an end of the band failed; mend that, and retry it")
-        self._ends = [Descent(self).to_rest([end]) for end in (first, last)]
+        self._ends = [Descent(self).to_rest([end], self.fmax) for end in (first, last)]
         moves = [
             own.atoms.positions - band[at].positions
             for own, at in zip(self._ends, (0, -1), strict=True)

@@ -36,10 +36,10 @@ class Descent:
         own = self.cell_filter
         return None if own is None else {name: getattr(own, name) for name in CELL_OPTIONS}
 
-    def to_rest(self, labels: list[Example]) -> Example:
-        """Go on from the lowest of these labels, and add to them, until the forces are small."""
+    def to_rest(self, labels: list[Example], fmax: float) -> Example:
+        """Go on from the lowest of these labels, and add to them, until forces are under fmax."""
         limit, failures = FIRST_MOVE, 0
-        while not (found := self.at_rest(labels)):
+        while not (found := self.at_rest(labels, fmax)):
             best = min(labels, key=self.enthalpy)
             atoms = self._step(best, limit)
             for _ in range(failures):
@@ -54,11 +54,11 @@ class Descent:
             labels += filter(None, [new])
         return found
 
-    def at_rest(self, labels: list[Example]) -> Example | None:
+    def at_rest(self, labels: list[Example], fmax: float) -> Example | None:
         """Return the lowest label with small forces, unless another lies clearly lower."""
         ordered = sorted(labels, key=self.enthalpy)
         low = (own for own in ordered if self.enthalpy(own) < self.enthalpy(ordered[0]) + LEVEL)
-        return next((own for own in low if self.force(own.atoms) < self.search.fmax), None)
+        return next((own for own in low if self.force(own.atoms) < fmax), None)
 
     def surrogate(self, around: Example) -> Surrogate:
         labels = sorted(self.search.known, key=lambda own: gap(own.atoms, around.atoms))

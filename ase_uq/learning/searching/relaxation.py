@@ -24,6 +24,9 @@ KICK = 0.3
 """Å along an unstable mode."""
 SHALLOW = 1e-3
 """eV. A way down that gains less is as good as flat."""
+TIGHTER = 0.25
+"""A residual force along a bond makes a free turn of that bond look unstable. So a mode that leads
+nowhere is judged again at this share of fmax."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Relaxation(SearchFromStarts):
         descent = self._descent
         if not self.label(self.starts)[0]:
             raise Ended("the job of the start failed; mend that, and retry it")
-        rest = descent.to_rest(list(self.known))
+        rest = descent.to_rest(list(self.known), self.fmax)
         while True:
             motions = Motions(rest.atoms, descent.cell)
             found = curvature_at(self, rest, motions, descent.surrogate(rest), wanted=0)
@@ -80,11 +83,13 @@ class Relaxation(SearchFromStarts):
                 -found.unstable[0] @ motions.gradient(rest.atoms) or 1
             )
             kicked = self.label([motions.moved(KICK * down / largest(motions.in_space(down)))])[0]
-            lower = kicked and descent.to_rest([kicked])
+            lower = kicked and descent.to_rest([kicked], self.fmax)
             if lower and descent.enthalpy(lower) < descent.enthalpy(rest) - SHALLOW:
                 rest = lower
             elif lower and found.lowest * KICK**2 / 2 > -10 * SHALLOW:
                 break
+            elif descent.force(rest.atoms) > TIGHTER * self.fmax:
+                rest = descent.to_rest(list(self.known), TIGHTER * self.fmax)
             else:
                 raise Ended(f"it rests on a saddle, with a mode of {-found.frequency:.0f}i cm⁻¹")
         self._minimum = rest
