@@ -23,6 +23,7 @@ from ase_uq.dynamics import Thermostat
 RAMP = Thermostat(300, 5, 0.01, 0, 1800, 4000)
 SYSTEMS = {
     "water": (lambda: [ring("H2O", n) for n in (3, 4)], xtb, Thermostat(200), 3000, 110),
+    "ammonia": (lambda: [ring("NH3", 3)], xtb, Thermostat(120), 3000, 110),
     "trifluoropropanol": (lambda: [trifluoropropanol()], xtb, Thermostat(500), 10_000, 200),
     "copper-gold": (lambda: [copper_gold()], EMT, RAMP, 4000, 150),
     "copper-gold-held": (lambda: [copper_gold()], EMT, RAMP, 6000, 150),

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,19 +15,17 @@ from ase import Atoms
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import as_frames, naming
 from ase_uq.data.reading import Source, read_dataset, read_structures
-from ase_uq.errors import InputError, RunFolderError
+from ase_uq.errors import InputError
 from ase_uq.guard.guard import Guard
 from ase_uq.learning.labelling.labeller import Labeller, forget_failures
 from ase_uq.learning.labelling.oracles import Oracle, as_oracle
-from ase_uq.learning.run import Run, digest
-from ase_uq.learning.same_oracle import same_oracle
+from ase_uq.learning.run import digest
 from ase_uq.learning.sampling import manual
 from ase_uq.learning.sampling.bias import differentiable
 from ase_uq.learning.sampling.campaign import Campaign
 from ase_uq.learning.sampling.dynamics import OnTheFly, stored_guard
 from ase_uq.learning.sampling.places import check_can_be_labelled
 from ase_uq.learning.sampling.pool import Pool
-from ase_uq.learning.sampling.rounds import Planner
 from ase_uq.learning.sampling.selection import STRATEGIES
 from ase_uq.learning.sampling.tracks import WalkerFiles
 from ase_uq.learning.searching.band import Band, Pathway
@@ -39,8 +36,9 @@ from ase_uq.learning.sizes import BUDGET, MOST, check_max_atoms, check_sizes
 from ase_uq.learning.start import check_fit_options, start, why_it_cannot_learn
 from ase_uq.learning.storage import history
 from ase_uq.learning.storage.folder import TRAINING, Job, RunFolder
-from ase_uq.learning.storage.records import AmendPlan, MDPlan, Plan, Record, SearchPlan
+from ase_uq.learning.storage.records import Record
 from ase_uq.learning.summary import Summary, of_md
+from ase_uq.learning.work import Work
 from ase_uq.potentials.base import Supplied
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.electronic_state import check_one_state
@@ -49,7 +47,6 @@ from ase_uq.uncertainty.estimate import Estimate
 DEFAULTS = {"fit_options": {}, "calibration_share": 0.25, "seed": 0}
 LEARNING_TOLERANCE = 0.7
 """eV/Å. It is tighter than that of ``Guard()``, so that the finished model runs inside that."""
-CALLS = {"pool": "learn_from_pool", "md": "learn_from_md", "manual": "add_labels"}
 
 
 class ActiveLearner:
@@ -120,11 +117,11 @@ class ActiveLearner:
         manual.check_format(format)
         self._writing = format, write_options or {}
         self._labeller = Labeller(as_oracle(oracle), executor, time_limit)
-        self._folder, self._callback = RunFolder(directory), callback
+        self._folder = RunFolder(directory)
         supplied = calc.potential.supplied() if calc else Supplied()
-        self._run = Run(self._folder, self._after_round, supplied)
+        self._work = Work(self._folder, self._labeller, supplied, callback)
+        self._run = self._work.run
         self._handed_out: tuple[Path, UncertainCalculator] | None = None
-        self._rounds_drawn = 0
         settings = {
             "fit_options": fit_options,
             "calibration_share": calibration_share,
@@ -136,16 +133,16 @@ class ActiveLearner:
             start, self._folder, calc, *data, settings, DEFAULTS, self._needs_data
         )
         bare = training is None and calibration is None and self._needs_data
-        self._obstacle = why_it_cannot_learn(calc) if calc and bare else None
+        self._work.obstacle = why_it_cannot_learn(calc) if calc and bare else None
         self._given = calc
-        if not self._obstacle:
+        if not self._work.obstacle:
             check_fit_options(fit_options or {}, calc)
             check_sizes(max_steps=(fit_options or {}).get("max_steps"))
         elif not self._folder.started:  # it can still search, and only that makes the folder
-            settings["cannot_learn"] = self._obstacle  # type: ignore[assignment]
+            settings["cannot_learn"] = self._work.obstacle  # type: ignore[assignment]
             return
         self._start()
-        self._obstacle = self._run.settings.get("cannot_learn")
+        self._work.obstacle = self._run.settings.get("cannot_learn")
 
     @property
     def directory(self) -> Path:
@@ -155,7 +152,7 @@ class ActiveLearner:
     @property
     def model_path(self) -> Path:
         """The file of the latest model."""
-        return self._folder.model_path(len(self._folder.records))
+        return self._work.model_path
 
     @property
     def calculator(self) -> UncertainCalculator:
@@ -200,7 +197,8 @@ class ActiveLearner:
         predicted that well before they were trained on.
         """
         check_sizes(rounds=rounds, batch_size=batch_size)
-        with self._working("pool"):
+        self._work.check_it_can_learn()
+        with self._work.on("pool"):
             candidates = self._pool(pool, selection, labelled=self._labeller.oracle is None)
             settings = {
                 "pool": digest(candidates.frames),
@@ -212,14 +210,14 @@ class ActiveLearner:
                 done = [record for record in self._folder.records if record.plan.task == "pool"]
                 plan = self._folder.open_plan()
                 if plan is None and len(done) >= rounds:
-                    return self._summary("the budget is spent")
+                    return self._work.summary("the budget is spent")
                 within = [_within(record, tolerance, force_tolerance) for record in done[-2:]]
                 if plan is None and within == [True, True]:
-                    return self._summary("two batches in a row were within the tolerance")
+                    return self._work.summary("two batches in a row were within the tolerance")
                 plan = plan or candidates.begin_round("pool", batch_size, selection)
                 if plan is None:
-                    return self._summary("the pool is used up")
-                self._label(plan)
+                    return self._work.summary("the pool is used up")
+                self._work.label(plan)
                 self._run.close(self._run.learn(plan))
 
     def learn_from_md(
@@ -250,8 +248,8 @@ class ActiveLearner:
             raise InputError(f"audit_rate must be from 0 to 1, not {audit_rate}")
         if not 0 <= bias <= 2:
             raise InputError(f"bias must be from 0 to 2, not {bias}")
-        self._need_oracle("learning from MD")
-        self._check_it_can_learn()
+        self._work.need_oracle("learning from MD")
+        self._work.check_it_can_learn()
         given = [atoms] if isinstance(atoms, Atoms) else atoms
         starts = as_frames(_at_most(given, MOST["walkers"], "walkers"), "starting")
         self._check_starts(starts)
@@ -264,13 +262,13 @@ class ActiveLearner:
         track = WalkerFiles(self.directory, interval)
         md = OnTheFly(self._run, make_dynamics, starts, steps, guard, track, audit_rate, bias)
         campaign = Campaign(md, max_labels)
-        with self._working("md"):
+        with self._work.on("md"):
             md.agree(md.settings())
             kept = self.model_path
-            for before in self._rounds(campaign):
+            for before in self._work.rounds(campaign):
                 if before not in (kept, self.model_path):
                     before.unlink()  # hundreds of them would fill the disk
-            return self._summary(**of_md(campaign))
+            return self._work.summary(**of_md(campaign))
 
     def relax(
         self, atoms: Any, *, fmax: float = 0.05, max_labels: int | None = 100, cell: bool = False
@@ -320,31 +318,31 @@ class ActiveLearner:
 
     def drop_labels(self, jobs: Iterable[int]) -> Summary:
         """Withdraw the labels of these jobs, and retrain and recalibrate without them."""
-        with self._working("amend", asks_oracle=False):
+        with self._work.on("amend", asks_oracle=False):
             labels, numbers = self._folder.labels, sorted({int(job) for job in jobs})
             if unknown := set(numbers) - labels.keys() - self._folder.dropped:
                 raise InputError(f"job {min(unknown)} has no label to drop")
             trained_on = {*self._run.retired, *(job.number for job in self._run.bought(TRAINING))}
             effort = "full" if trained_on & set(numbers) else "usual"
-            return self._amend(f"dropped {len(numbers)} labels", numbers, effort)
+            return self._work.amend(f"dropped {len(numbers)} labels", numbers, effort)
 
     def accept_labels(self, jobs: Iterable[int]) -> Summary:
         """Use the labels of these jobs, which were held back, and retrain and recalibrate."""
-        with self._working("amend", asks_oracle=False):
+        with self._work.on("amend", asks_oracle=False):
             self._run.doubts.accept(numbers := {int(job) for job in jobs})
-            return self._amend(f"accepted {len(numbers)} labels")
+            return self._work.amend(f"accepted {len(numbers)} labels")
 
     def retry_failed(self) -> Summary:
         """Run the failed jobs again, and retrain on those that now succeed."""
-        self._need_oracle("retrying")
-        with self._working("amend"):
+        self._work.need_oracle("retrying")
+        with self._work.on("amend"):
             folder = self._folder
             done = folder.labels.keys() | folder.dropped
             plans = [plan for plan in folder.plans if plan.task != "manual"]
             jobs = [job for plan in plans for job in folder.jobs(plan) if job.number not in done]
             forget_failures(folder, [job for job in jobs if job.number in folder.failures])
             self._labeller.label(folder, jobs)
-            return self._amend(f"ran {len(jobs)} jobs again")
+            return self._work.amend(f"ran {len(jobs)} jobs again")
 
     def propose(
         self,
@@ -362,7 +360,8 @@ class ActiveLearner:
         The same call gives the same structures until `add_labels` has taken some results.
         """
         check_sizes(n=n)
-        with self._working("manual", asks_oracle=False):
+        self._work.check_it_can_learn()
+        with self._work.on("manual", asks_oracle=False):
             return manual.propose(
                 self._run,
                 self._pool(pool, selection, labelled=False),
@@ -379,9 +378,9 @@ class ActiveLearner:
         """
         if not self._folder.started:
             raise InputError(f"nothing has been proposed in {self.directory}")
-        with self._working("add", asks_oracle=False):
+        with self._work.on("manual", asks_oracle=False):
             added, waiting = manual.add_labels(self._run, source, reading)
-            return self._summary(
+            return self._work.summary(
                 f"added {added} labels, and {waiting} proposed structures have none"
             )
 
@@ -391,15 +390,6 @@ class ActiveLearner:
                 check_can_be_labelled(first, self._run.max_atoms)
         if (potential := self._run.model.potential).geometry_only:
             check_one_state(potential.electronic_state, starting=starts)
-
-    def _rounds(self, planner: Planner) -> Iterator[Path]:
-        """Run rounds of MD, an open one first. After each, yield the model that it began with."""
-        while plan := self._folder.open_plan() or planner.begin_round():
-            assert isinstance(plan, MDPlan)  # `_working` has refused any other
-            before = self.model_path
-            self._label(plan)
-            planner.finish_round(plan)
-            yield before
 
     def _search(self, max_labels: int | None, kind: Callable[..., Search], *arguments: Any) -> Any:
         check_sizes(max_labels=max_labels)
@@ -412,33 +402,8 @@ class ActiveLearner:
                 self._folder, self._labeller, jobs, essential, *self._writing
             )
 
-        with self._working(search.task):
+        with self._work.on(search.task):
             return search.result(label, sys.maxsize if max_labels is None else max_labels)
-
-    def _amend(
-        self, reason: str, dropped: list[int] | None = None, effort: str | None = None
-    ) -> Summary:
-        plan = AmendPlan(task="amend", keys=[], dropped=dropped, effort=effort)
-        self._finish_amending(self._folder.begin(plan, []))
-        return self._summary(reason)
-
-    def _finish_amending(self, plan: AmendPlan) -> None:
-        if self._obstacle:
-            self._run.close(Record(plan=plan, labelled=[]))
-        else:
-            self._run.close(self._run.learn(plan, effort=plan.effort or "usual"))
-
-    def _need_oracle(self, work: str) -> None:
-        if self._labeller.oracle is None:
-            raise InputError(f"{work} needs an oracle (--oracle) to label its frames")
-
-    def _check_it_can_learn(self) -> None:
-        if self._obstacle:
-            raise InputError(self._obstacle + ", in a new folder" * self._folder.started)
-
-    def _label(self, plan: Plan) -> None:
-        untrained = not self._run.model.potential.trained
-        self._labeller.label(self._folder, self._folder.jobs(plan), essential=untrained)
 
     def _pool(self, pool: Source, selection: str, labelled: bool) -> Pool:
         if selection not in STRATEGIES:
@@ -446,49 +411,6 @@ class ActiveLearner:
         # Without an oracle the labels count, under whatever keys a file has them.
         frames = as_frames((read_dataset if labelled else read_structures)(pool), "pool")
         return Pool(self._run, frames, self._labeller.executor, labelled)
-
-    @contextmanager
-    def _working(self, task: str, asks_oracle: bool = True) -> Iterator[None]:
-        if task in CALLS:
-            self._check_it_can_learn()
-        with self._folder.open():
-            plan = self._folder.open_plan()
-            if isinstance(plan, AmendPlan):
-                self._finish_amending(plan)
-            elif isinstance(plan, SearchPlan):  # a search runs its jobs when it comes to them again
-                self._run.close(Record(plan=plan, labelled=[]))
-            elif plan and plan.task != {"add": "manual"}.get(task, task):
-                call = CALLS.get(plan.task, plan.task)
-                raise RunFolderError(f"round {plan.round} is not finished; call {call} first")
-            try:
-                with same_oracle(self._folder, self._labeller) if asks_oracle else nullcontext():
-                    yield
-            finally:
-                if self._folder.records:
-                    self._write_history(picture=True)
-
-    def _after_round(self, record: Record) -> None:
-        # MD and searches have many quick rounds, and the picture takes longer than one.
-        self._write_history(
-            picture=record.plan.task in ("pool", "manual") or record.plan.round % 25 == 0
-        )
-        if self._callback:
-            self._callback(history.row_of(record))
-
-    def _write_history(self, picture: bool) -> None:
-        records = self._folder.records
-        history.write_table(records, self.directory / "history.csv")
-        if picture and len(records) != self._rounds_drawn:
-            history.draw_learning_curve(records, self.directory / "learning-curve.png")
-            self._rounds_drawn = len(records)
-
-    def _summary(self, reason: str, finished: bool = True, **md: Any) -> Summary:
-        folder, model = self._folder, self._run.model
-        if model.calibrated and (caveats := model.calibration.caveats):
-            md["remark"] = ". Note that ".join(filter(None, [md.get("remark"), *caveats]))
-        return Summary(
-            reason, finished, len(folder.records), len(folder.labels), len(folder.failures), **md
-        )
 
 
 def _at_most(frames: Any, most: int, what: str) -> Any:

@@ -81,6 +81,7 @@ class Mender(ActiveLearner):
                 f"--max-labels must be over {needed}"
             )
         super().__init__(calc, **options)
+        self._work.check_it_can_learn()
         self._guard, self._max_labels, self._md = guard, max_labels, Rounds(self._run)
 
     def run_md(self, make_dynamics: Any, atoms: Atoms, track: OneTrajectory) -> Mended:
@@ -95,7 +96,7 @@ class Mender(ActiveLearner):
                 return None
             return md.begin_round(self._room)
 
-        with self._working("md"):
+        with self._work.on("md"):
             md.agree(md.settings() | {"engine": "ase"})
             self._follow(propose)
             course, (walkers, states) = self._course_of(track), md.walkers()
@@ -106,7 +107,7 @@ class Mender(ActiveLearner):
 
         Return what the engine needs to draw a `Course`: the seed, its size and ``max_atoms``.
         """
-        with self._working("md"):
+        with self._work.on("md"):
             self._folder.agree("md", {"engine": "lammps"})
             self._follow(lambda: None)
         return self._run.settings["seed"], self._run.needed, self._run.max_atoms
@@ -135,12 +136,12 @@ class Mender(ActiveLearner):
                 self._md.add_around(batch, atoms)
             return self._md.commit(batch, [Walker(atoms.info["step"])], [])
 
-        with self._working("md"):
+        with self._work.on("md"):
             self._follow(propose)
 
     def conclude(self, course: Course, step: int, finished: bool) -> Mended:
         """Audit another engine's run."""
-        with self._working("md"):
+        with self._work.on("md"):
             return self._concluded(course, [Walker(step)], [], finished)
 
     @property
@@ -153,7 +154,7 @@ class Mender(ActiveLearner):
         return max(self._left - FEWEST_AUDITED * (self._max_labels > 2 * self._run.needed), 0)
 
     def _follow(self, propose: Callable[[], MDPlan | None]) -> None:
-        for _ in self._rounds(_Planner(self._md, propose, self._finish_audit)):
+        for _ in self._work.rounds(_Planner(self._md, propose, self._finish_audit)):
             pass  # every model is kept, since the frames name them
 
     def _models(self) -> dict[str, int]:

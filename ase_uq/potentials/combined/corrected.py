@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -35,6 +35,14 @@ _BASE_RESULTS: WeakKeyDictionary[Any, dict[Any, Prediction]] = WeakKeyDictionary
 """What each base gave for labelled structures, which active learning asks for in every round."""
 _OF_THE_NETWORK = ("elements", "training_keys", "electronic_state", "level_of_theory")
 _FORM = ("kept", "strength", "error_ratio")
+Part = TypeVar("Part")
+
+
+def fitted(part: Part | None) -> Part:
+    """Return a part that only `CorrectedPotential.fit` makes."""
+    if part is None:
+        raise NotFittedError("this CorrectedPotential is not trained yet; call fit first")
+    return part
 
 
 class CorrectedPotential(Potential):
@@ -71,9 +79,7 @@ class CorrectedPotential(Potential):
 
     @property
     def correction(self) -> Correction:
-        if self._correction is None:
-            raise NotFittedError("this CorrectedPotential is not trained yet; call fit first")
-        return self._correction
+        return fitted(self._correction)
 
     @property
     def error_ratio(self) -> float:

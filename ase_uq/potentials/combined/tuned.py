@@ -14,9 +14,9 @@ from ase import Atoms
 from ase_uq.data.example import Example
 from ase_uq.data.labels import rows_among, training_examples
 from ase_uq.data.theory import check_one_level
-from ase_uq.errors import InputError, ModelFileError, NotFittedError
+from ase_uq.errors import InputError, ModelFileError
 from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied
-from ase_uq.potentials.combined.corrected import CorrectedPotential
+from ase_uq.potentials.combined.corrected import CorrectedPotential, fitted
 from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.potentials.training.network import Network
 from ase_uq.potentials.training.tuner import Options, Tuner
@@ -43,9 +43,7 @@ class TunedPotential(CorrectedPotential):
 
     @property
     def network(self) -> Network:
-        if self._network is None:
-            raise NotFittedError("this CorrectedPotential is not trained yet; call fit first")
-        return self._network
+        return fitted(self._network)
 
     @property
     def fingerprint(self) -> str:  # type: ignore[override]
