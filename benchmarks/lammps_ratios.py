@@ -19,6 +19,8 @@ from systems import copper
 from ase_uq import Guard
 from ase_uq.lammps import attach
 
+RUNS, STEPS = 5, 20
+
 
 def medians() -> list[float]:
     """Return the µs for an atom and step, without bars and with them."""
@@ -28,8 +30,9 @@ def medians() -> list[float]:
     attach(guarded, model, ["Cu"], guard=Guard(tolerance=1e3))
     for lmp in plain, guarded:
         lmp.command("run 0 post no")
-    times = [[microseconds(lmp, 10) for lmp in (plain, guarded)] for _ in range(5)]
-    return np.median(times, axis=0).tolist()
+    # The two take turns at every step, since a shared machine's speed changes within seconds.
+    times = [[microseconds(lmp, 1) for lmp in (plain, guarded)] for _ in range(RUNS * STEPS)]
+    return np.median(np.reshape(times, (RUNS, STEPS, 2)).mean(axis=1), axis=0).tolist()
 
 
 if __name__ == "__main__":

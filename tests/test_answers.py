@@ -161,7 +161,9 @@ def test_the_command_with_and_without_an_oracle(
 
     def table(options=""):
         assert main(f"properties {model_path} Cu.cif --json {options}".split()) == 0
-        return json.loads(capsys.readouterr().out)["properties"]
+        printed = capsys.readouterr()
+        assert ("round 1: " in printed.err and "vacancy: " in printed.err) == bool(options)
+        return json.loads(printed.out)["properties"]
 
     own, learned = table(), table("--oracle emt --max-atoms 40")
     assert list(own) == list(learned)

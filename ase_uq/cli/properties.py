@@ -14,10 +14,16 @@ To run the reference calculations yourself, until none wait:
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ase_uq.cli import labelling, models, options
 from ase_uq.errors import InputError
+
+if TYPE_CHECKING:
+    from ase_uq.observables.properties import Row
+    from ase_uq.uncertainty.estimate import Estimate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +55,6 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq.data.reading import read_structures
     from ase_uq.observables.crystal import Crystal
     from ase_uq.observables.properties import Tolerances, learned, with_bars
-    from ase_uq.uncertainty.estimate import rounded
 
     learns = arguments.oracle or arguments.propose or arguments.add_labels
     if not learns and (arguments.tolerances or arguments.directory):
@@ -71,12 +76,13 @@ def run(arguments: argparse.Namespace) -> None:
                 max_atoms=arguments.max_atoms,
                 format=arguments.format,
                 write_options=arguments.write_options,
+                callback=labelling.show_round,
             )
             if arguments.add_labels:
                 learner.add_labels(arguments.add_labels, **options.label_options(arguments))
             limits = Tolerances(*arguments.tolerances), arguments.max_labels, arguments.max_atoms
             try:
-                rows = dict(learned(learner, crystal, *limits))
+                rows = dict(map(_shown, learned(learner, crystal, *limits)))
             except KeyboardInterrupt:
                 raise KeyboardInterrupt("the same command resumes") from None
         labels = sum(own.labels or 0 for own in rows.values())
@@ -84,11 +90,24 @@ def run(arguments: argparse.Namespace) -> None:
         if not all(own.converged for own in rows.values()):
             notes = [f"Not finished, after {labels} labels in {learner.directory}."]
     lines = [f"{crystal.atoms.get_chemical_formula(empirical=True)}, {crystal.symbol}"]
-    for name, own in rows.items():
-        doubt = own.converged is False or own.uncertainty == float("inf")
-        remark = f"  ({'not converged: ' * (own.converged is False)}{own.reason})" * doubt
-        lines.append(f"  {name:<29}{rounded(own.value, own.uncertainty)} {own.unit}{remark}")
+    lines += [f"  {name:<29}{_in_words(own)}" for name, own in rows.items()]
     fields = ("value", "uncertainty", "unit", "basis", "labels", "converged")
     table = {name: {key: getattr(own, key) for key in fields} for name, own in rows.items()}
     results = {"space_group": crystal.symbol, "properties": table, "notes": notes}
     options.report(arguments, results, "\n".join(lines + notes))
+
+
+def _shown(row: Row) -> Row:
+    """Print a row as soon as it is known, since the whole table may take hours."""
+    name, estimate = row
+    print(f"{name}: {_in_words(estimate)}", file=sys.stderr, flush=True)
+    return row
+
+
+def _in_words(estimate: Estimate) -> str:
+    from ase_uq.uncertainty.estimate import rounded
+
+    text = f"{rounded(estimate.value, estimate.uncertainty)} {estimate.unit}"
+    if estimate.converged is False:
+        return f"{text}  (not converged: {estimate.reason})"
+    return f"{text}  ({estimate.reason})" if estimate.uncertainty == float("inf") else text

@@ -19,7 +19,7 @@ from ase_uq.learning.storage.records import Check, MDPlan, MDRecord
 
 CHECK_LABELS = 29
 """With this many scores, a 90% bar covers 90% on average, give or take 5 points."""
-MOST_OFFENDERS, MOST_REHEARSALS, MOST_CHECKS = 8, 3, 3
+MOST_OFFENDERS, MOST_REHEARSALS, MOST_CHECKS = 8, 6, 3
 STOPS, MARGIN, LEAST_CAUTION = 19, 1.25, 0.5
 """A new stop has a larger share than all of so many in one case of twenty."""
 HARMLESS = 0.5
