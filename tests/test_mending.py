@@ -74,6 +74,8 @@ def test_a_run_that_would_stop_ends_whole_within_its_tolerance(md):
     assert max(map(len, labels)) <= 32
     assert len(found["audit"]["jobs"]) == 9
     assert Path(found["picture"]).stat().st_size > 10_000
+    rows = np.genfromtxt("md-labels/bars.csv", delimiter=",", names=True, comments=None)
+    assert all(0 < error <= 0.8 for error in rows["guard_force_error"][1:])
     assert md("--oracle emt --steps 60 --resume") == found
 
 

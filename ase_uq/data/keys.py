@@ -36,6 +36,8 @@ _METHODS = re.compile(
 )
 """With any other word, a key is a label only in a pair, like ``my_energy`` and ``my_forces``."""
 _NO_LABELS = ("predicted", "error", "std", "uncertainty")
+GUARD_ERROR = "guard_force_error"
+"""In ``info``: the largest force error in eV/Å that the guard expected of this frame."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ def without_labels(atoms: Atoms) -> Atoms:
     """Return a copy with nothing that was computed for it, which a move would make wrong."""
     copy = atoms.copy()
     stale = {*label_keys(atoms), *all_properties, *OWN_PROPERTIES} - {"charge"}
-    stale |= {"trusted", "converged", "energy_unit", "labelled_by_model", ACCEPTED}
+    stale |= {"trusted", "converged", "energy_unit", "labelled_by_model", ACCEPTED, GUARD_ERROR}
     stale |= {key for key, _ in stated_units(atoms.info).values()} | {*WEIGHTS, "config_weight"}
     for holder in (copy.info, copy.arrays):
         for key in [

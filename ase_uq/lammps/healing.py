@@ -9,10 +9,11 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
+from ase_uq.guard.tolerance import force_errors
 from ase_uq.guard.trajectories import MODEL_ID, model_id
 from ase_uq.lammps.cell import Piece
 from ase_uq.lammps.ranks import on_first_rank
-from ase_uq.learning.mended import Mended
+from ase_uq.learning.mended import FrameBars, Mended
 from ase_uq.learning.mending import Course, Mender
 from ase_uq.learning.sampling.places import random_cell
 from ase_uq.learning.sampling.reservoir import Reservoir
@@ -42,7 +43,8 @@ class Healing:
         self._check_start(piece)
         self._step, maker = piece.step, model_id(calculator)
         widest = bars.signals.largest(bars.force_uncertainty) if bars.has_forces else np.nan
-        self._course.bars.append((piece.step, widest, maker))
+        expected = bars.signals.largest(force_errors(bars))
+        self._course.bars.append(FrameBars(piece.step, expected, widest, maker))
 
         def cell() -> Any:
             if (atoms := piece.whole(self._ranks)) is None:

@@ -6,12 +6,22 @@ import csv
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ase_uq.learning.storage.records import Check, MDRecord
 from ase_uq.storage.files import json_text, replacing
+
+
+class FrameBars(NamedTuple):
+    """Of one trusted frame. Both are in eV/Å, for its worst atom."""
+
+    step: int
+    guard_force_error: float
+    """What the guard holds against its tolerance."""
+    force_uncertainty: float
+    model_id: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,12 +58,9 @@ class Mended:
         return own | {"audit": self.check and self.check.todict()}
 
     def record(
-        self,
-        bars: Sequence[tuple[int, float, str]],
-        records: Sequence[MDRecord],
-        audited: Sequence[int],
+        self, bars: Sequence[FrameBars], records: Sequence[MDRecord], audited: Sequence[int]
     ) -> None:
-        """Write the picture, these figures and the rows of `Course.bars`. ``audited`` are steps."""
+        """Write the picture, these figures and the bars. ``audited`` are steps."""
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
 
@@ -61,14 +68,15 @@ class Mended:
             replacing(self.picture.with_name("bars.csv")) as scratch,
             scratch.open("w", newline="", encoding="utf-8") as stream,
         ):
-            csv.writer(stream).writerows([("step", "force_uncertainty", "model_id"), *bars])
+            csv.writer(stream).writerows([FrameBars._fields, *bars])
         with replacing(self.picture.with_name("summary.json")) as scratch:
             scratch.write_text(json_text(self.todict()), encoding="utf-8")
         figure = Figure(figsize=(8, 5.5), layout="constrained")
         top, bottom = figure.subplots(2, sharex=True, height_ratios=(5, 2))
         if bars:
-            steps, widest, _ = zip(*bars, strict=True)
-            top.plot(steps, widest, alpha=0.6, lw=1, label="widest force bar of a frame")
+            steps, expected, widest, _ = zip(*bars, strict=True)
+            top.plot(steps, widest, color="0.8", lw=0.8, label="widest force bar of a frame")
+            top.plot(steps, expected, lw=1, label="largest error that the guard expects")
         if stops := [(own.plan.step, error) for own in records for error in own.stop_errors]:
             label = "true error at a stop, before learning"
             top.plot(*np.transpose(stops), "x", color="tab:orange", label=label)

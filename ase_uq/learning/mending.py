@@ -10,7 +10,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.keys import without_labels
+from ase_uq.data.keys import GUARD_ERROR, without_labels
 from ase_uq.data.labels import accepted
 from ase_uq.data.reading import stream_structures
 from ase_uq.errors import InputError, RunFolderError
@@ -18,7 +18,7 @@ from ase_uq.guard.guard import Guard
 from ase_uq.guard.limits import objection
 from ase_uq.guard.trajectories import MODEL_ID, model_id
 from ase_uq.learning.learner import ActiveLearner
-from ase_uq.learning.mended import Mended
+from ase_uq.learning.mended import FrameBars, Mended
 from ase_uq.learning.run import learning_form
 from ase_uq.learning.sampling.dynamics import OnTheFly
 from ase_uq.learning.sampling.measuring import true_errors
@@ -57,8 +57,7 @@ class Course:
     """What a run's audit and its picture need of the frames that were trusted."""
 
     drawn: Reservoir[Atoms]
-    bars: list[tuple[int, float, str]] = field(default_factory=list)
-    """For each: its step, its widest force bar in eV/Å, and its model."""
+    bars: list[FrameBars] = field(default_factory=list)
 
 
 class Mender(ActiveLearner):
@@ -170,7 +169,8 @@ class Mender(ActiveLearner):
         for atoms in stream_structures([track.path]) if track.last is not None else ():
             bars = atoms.arrays.get("force_uncertainty", atoms.info.get("force_uncertainty", 0))
             maker = atoms.info.get(MODEL_ID, "")
-            course.bars.append((int(atoms.info["step"]), float(np.max(bars)), maker))
+            errors = float(atoms.info.get(GUARD_ERROR, np.nan)), float(np.max(bars))
+            course.bars.append(FrameBars(int(atoms.info["step"]), *errors, maker))
             if atoms.info.get("trusted") and maker in known:
                 course.drawn.offer(lambda: without_labels(atoms))  # noqa: B023
         return course

@@ -11,9 +11,11 @@ from typing import Protocol
 
 from ase import Atoms
 
+from ase_uq.data.keys import GUARD_ERROR
 from ase_uq.data.writing import frame_writer
 from ase_uq.guard.guard import Guard
 from ase_uq.guard.limits import model_of
+from ase_uq.guard.tolerance import force_errors
 from ase_uq.guard.trajectories import MODEL_ID, model_id
 from ase_uq.learning.storage.records import Walker
 
@@ -89,6 +91,8 @@ class OneTrajectory:
                 frame = _frame(atoms, step)
                 # A start that has just been labelled passes unchecked.
                 frame.info["trusted"] = step > start or not self.guard.objection(atoms)
+                bars = model_of(atoms).results_of(atoms).bars
+                frame.info[GUARD_ERROR] = float(force_errors(bars).max())
                 write(frame)
                 self.last = frame
 
