@@ -1,6 +1,6 @@
 """`screen` over many draws.
 
-    python screening.py [wbm] [alloy] [conformers] [many]
+    python screening.py [wbm] [alloy] [aspirin] [conformers] [many]
 
 Targets: at most 10% false picks on average. On wbm, 100 labels find 90%. With a rough model, labels
 for a fifth find half. The five lowest are found in 90% of the trials, with a third labelled.
@@ -16,7 +16,7 @@ from ase import Atoms
 from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.calculators.lj import LennardJones
-from common import DATA, cached
+from common import DATA, cached, load
 from corpus.sampling import labelled
 from student import wrong_emt
 from systems import xtb
@@ -42,11 +42,11 @@ def below(title: str, calculator, frames, quantity, threshold: float, labels: in
         )
         hits = true[found.selected].sum()
         rows.append((1 - hits / max(len(found.selected), 1), hits / true.sum(), found.labels))
-    own = np.array([quantity(a) for a in labelled(frames, lambda: calculator)]) < threshold
+    own = np.argsort([quantity(a) for a in labelled(frames, lambda: calculator)])[: true.sum()]
     false, share, spent = np.mean(rows, axis=0)
     print(
         f"{title}: {false:.1%} false, {share:.0%} of {true.sum()} found with {spent:.0f} labels. "
-        f"The model's {own.sum()} picks are {np.mean(~true[own]) if own.any() else 0:.0%} false",
+        f"The model's own lowest {len(own)} are {np.mean(~true[own]):.0%} false",
         flush=True,
     )
 
@@ -102,6 +102,14 @@ def alloy() -> None:
     lowest("alloy, rough", rough, frames)
 
 
+def aspirin() -> None:
+    """The frames of a hot molecule differ in many ways, so a fifth of them teach little."""
+    training, frames = load("aspirin")
+    rough = UncertainCalculator(GMPPotential().fit(training[:10], max_steps=100))
+    frames = frames[:500]
+    below("aspirin, rough", rough, frames, energy, np.quantile(list(map(energy, frames)), 0.3), 100)
+
+
 def conformers() -> None:
     frames = read_dataset(DATA / "cases/ether-conformers.xyz", require_labels=False)
     frames = cached("conformers", lambda: labelled(frames, xtb))
@@ -123,5 +131,5 @@ def many() -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("wbm", "alloy", "conformers", "many"):
+    for name in sys.argv[1:] or ("wbm", "alloy", "aspirin", "conformers", "many"):
         globals()[name]()

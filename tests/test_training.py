@@ -106,6 +106,16 @@ def test_stress_that_agrees_is_kept(strained):
     )
 
 
+def test_the_stress_of_a_few_structures_of_one_volume_is_kept():
+    def build(rng):
+        atoms = bulk("Ni", a=3.5, cubic=True).repeat((2, 2, 1))
+        atoms.symbols = rng.permutation(["Ni", "Pt"] * 8)
+        return atoms
+
+    options = {"max_steps": 300, "validation_fraction": 0}
+    assert not GMPPotential(seed=SEED).fit(rattled(build, 6, 1, 0.1), **options).ignores_stress
+
+
 def test_a_lone_atom_gets_its_given_energy_and_the_way_there_is_conservative(water_frames):
     given = {"H": 3.21, "O": 4.6, "C": 3.5}
     calc = UncertainCalculator(

@@ -36,6 +36,10 @@ class _Errors(NamedTuple):
     stress: float
     """GPa, in the worst component."""
 
+    def is_far_under(self, other: _Errors) -> bool:
+        by_energy = other.energy > ENERGY_GAIN * self.energy + 1e-4
+        return by_energy or other.force > FORCE_GAIN * self.force + 1e-3
+
 
 @dataclass
 class Fitting:
@@ -80,13 +84,19 @@ class Fitting:
             rate *= schedule.learning_rate
             return replace(schedule, budget=budget, learning_rate=rate, stress_weight=0.0)
 
-        trial = self._trainer(further(TRIAL_SHARE, 0.2, seconds))
+        trial = self._trainer(without := further(TRIAL_SHARE, 0.2, seconds))
         trial.run(self.batches, [])
         sample = structures[:: 1 + len(structures) // SAMPLE]
         before, after = _errors(self.model, sample), _errors(trial.best, sample)
-        gained = before.energy > ENERGY_GAIN * after.energy + 1e-4
-        gained |= before.force > FORCE_GAIN * after.force + 1e-3
-        if not gained or after.stress < LEAST_CONFLICT:
+        if not after.is_far_under(before) or after.stress < LEAST_CONFLICT:
+            return
+        # The errors of a few structures fall with any further steps, so the stress gets as many.
+        budget = Budget(int(trial.history[-1]["step"]), None, schedule.budget.progress)
+        control = self._trainer(
+            replace(without, budget=budget, stress_weight=schedule.stress_weight)
+        )
+        control.run(self.batches, [])
+        if not after.is_far_under(_errors(control.best, sample)):
             return
         self._kept, self.dropped_stress = trial, True
         if seconds is None:  # weights that followed wrong labels are a poor start
