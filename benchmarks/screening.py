@@ -34,9 +34,11 @@ def screened(
         return screen(calculator, frames, *more, directory=folder, **options)
 
 
-def below(title: str, calculator, frames, quantity, threshold: float, labels: int) -> None:
+def below(
+    title: str, calculator, frames, quantity, threshold: float, labels: int, draws: int = DRAWS
+) -> None:
     true, rows = np.array(list(map(quantity, frames))) < threshold, []
-    for seed in range(DRAWS):
+    for seed in range(draws):
         found = screened(
             calculator, frames, quantity, below=threshold, max_labels=labels, seed=seed
         )
@@ -107,7 +109,8 @@ def aspirin() -> None:
     training, frames = load("aspirin")
     rough = UncertainCalculator(GMPPotential().fit(training[:10], max_steps=100))
     frames = frames[:500]
-    below("aspirin, rough", rough, frames, energy, np.quantile(list(map(energy, frames)), 0.3), 100)
+    threshold = np.quantile(list(map(energy, frames)), 0.3)
+    below("aspirin, rough", rough, frames, energy, threshold, 100, draws=60)
 
 
 def conformers() -> None:
