@@ -38,8 +38,11 @@ def test_a_new_element_is_learned_and_calibrated_by_itself(learner, calc, gold_p
     assert len(drawn) == 20
     assert not np.isin(structure_keys(drawn), model.potential.training_keys).any()
     errors = [abs(model.get_potential_energy(a) - a.get_potential_energy()) for a in drawn]
-    bars = [model.get_property("uncertainty", atoms) * (1 + 1e-9) for atoms in drawn]
-    assert np.less_equal(errors, bars).sum() == 19  # the conformal rank of these 20 alone
+    bars = model.model.predict(drawn).bars
+    # Without the rule, which may widen any bar, the rank is that of these 20 alone.
+    conformal = model.model.quantiles(NOVEL).energy_bars(bars.energy_scales, bars.signals.sizes)
+    assert np.less_equal(errors, conformal * (1 + 1e-4)).sum() == 19
+    assert (bars.uncertainty >= conformal).all()
     assert_fits(evaluate(model, test).forces.bar, len(drawn), len(test))
 
     rows = list(csv.DictReader((run.directory / "history.csv").read_text().splitlines()))
