@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-exhaustive lint
 
 demo: $(VENV)/.installed
 	$(BIN)/ase-uq demo
@@ -14,7 +14,10 @@ test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.installed-dev
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
+
+test-exhaustive: $(VENV)/.installed-dev
+	$(PYTEST) -m exhaustive
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -30,6 +33,6 @@ $(VENV)/.installed: pyproject.toml
 
 # fairchem pins torch 2.4 but runs on later ones, so the dev extra lists what it needs instead.
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(PIP) --editable ".[dev]"
+	$(PIP) --no-compile --editable ".[dev]"
 	$(PIP) --no-deps fairchem-core==1.10.0 2>/dev/null || echo "no fairchem here; GemNet-OC's tests will skip"
 	touch $@

@@ -171,6 +171,7 @@ def test_wild_but_true_labels_pass(sound, calc):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*left out")
+@pytest.mark.exhaustive
 def test_no_public_set_is_refused(data):
     for folder in ("periodic", "molecules", "universal"):
         for path in sorted((data / folder).rglob("*.extxyz.gz")):

@@ -113,6 +113,7 @@ def test_help_imports_nothing_heavy():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_demo_does_the_whole_job(run):
     results = run(f"demo --seed {SEED}")
     assert results["stopped"]

@@ -15,6 +15,7 @@ def test_drop_in_calculator_then_guarded_md(run_example, capsys):
     assert re.search("300 K: finished.*\n5000 K: stopped", capsys.readouterr().out)
 
 
+@pytest.mark.exhaustive
 def test_the_fluorine_loop(run_example):
     results = run_example("learn_fluorine.py", "400")
     assert results["evaluation"].energy.mae < 0.3

@@ -300,6 +300,7 @@ def test_the_example(checkpoint, sets, run_example):
     assert 0 < results["calc"].get_property("uncertainty") < 5
 
 
+@pytest.mark.exhaustive
 def test_the_full_size_architecture_runs(sets, tmp_path):
     potential = GemNetOCPotential(
         make_checkpoint(tmp_path, sets[0][:4], FULL_SIZE, epochs=0), ema=False

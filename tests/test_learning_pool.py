@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from ase.calculators.emt import EMT
 from chance import assert_fits
-from helpers import SEED, each_backend, energy_mae, force_mae, labelled
+from helpers import SEED, energy_mae, force_mae, labelled
 from matplotlib.image import imread
 from samples import rattled, strained_alloy
 
@@ -21,7 +21,7 @@ def with_role(learner, role):
     return [atoms for atoms in learner.labelled if atoms.info["role"] == role]
 
 
-@each_backend
+@pytest.mark.parametrize("backend", ["gmp", pytest.param("ibuq", marks=pytest.mark.exhaustive)])
 @pytest.mark.slow
 def test_a_new_element_is_learned_and_calibrated_by_itself(learner, calc, gold_pool, alloy_sets):
     run, test = learner(steps=300), gold_pool[200::2]
