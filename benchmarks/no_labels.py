@@ -10,11 +10,11 @@ import numpy as np
 from ase import Atoms, units
 from ase.build import bulk
 from ase.spacegroup import crystal
-from common import load
+from common import DATA, load
 from pretrained import cost
 from universal_data import FITTED, crystals, is_held_out, remember, system
 
-from ase_uq import AseUqWarning, Guard, UncertainCalculator
+from ase_uq import AseUqWarning, Guard, UncertainCalculator, read_dataset
 from ase_uq.data.composition import element_counts
 from ase_uq.dynamics import Thermostat
 from ase_uq.potentials.pretrained.presets import PACKAGED
@@ -32,6 +32,8 @@ def show(calculator: UncertainCalculator, name: str, frames: list[Atoms], shift:
         shares = element_counts([atoms.numbers for atoms in frames]) / sizes[:, None]
         errors -= sizes * (shares @ np.linalg.lstsq(shares, errors / sizes)[0])
     found = {"energy": (abs(errors) / sizes, [own.uncertainty for own in results] / sizes, 1e3)}
+    if shift and np.linalg.matrix_rank(shares) == len(frames):  # the offsets leave no error
+        found = {}
     if "forces" in frames[0].calc.results:
         gaps = np.concatenate([own.forces - atoms.get_forces() for own, atoms in both])
         bars = np.concatenate([own.force_uncertainty for own in results])
@@ -62,6 +64,22 @@ def coverage(calculator: UncertainCalculator) -> None:
         frames = [frames[index] for index in np.random.default_rng(0).permutation(len(frames))]
         remember(calculator.potential, name, frames[:SAMPLE])
         show(calculator, name, frames[:SAMPLE], shift=True)
+    for name, frames in other_families().items():
+        remember(calculator.potential, name, frames)
+        show(calculator, name, frames, shift=True)
+
+
+def other_families() -> dict[str, list[Atoms]]:
+    """They had no part in choosing the scale. Only aspirin's labels are PBE."""
+    relaxations = sorted((DATA / "periodic/oc20_relaxations").glob("*.gz"))
+    slabs = [read_dataset(path, energy_unit="eV")[10] for path in relaxations]
+    for atoms in slabs:
+        atoms.constraints = []
+    return {
+        "adsorbates": slabs,
+        "aspirin": load("aspirin")[1][::40],
+        "water": load("water")[1][::20],
+    }
 
 
 def ordinary_crystals() -> list[Atoms]:

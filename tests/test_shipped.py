@@ -2,6 +2,7 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import ase.io
 import numpy as np
@@ -9,12 +10,13 @@ import pytest
 from ase.build import bulk, fcc111
 from helpers import SEED
 
-from ase_uq import InputError, ModelFileError, UncertainCalculator, read_dataset
+from ase_uq import InputError, ModelFileError, UncertainCalculator, evaluate, read_dataset
 from ase_uq.cli import main
 from ase_uq.errors import MissingPackageError
 from ase_uq.lammps import attach
+from ase_uq.potentials.base import Prediction
 from ase_uq.potentials.pretrained.presets import packaged_calculator
-from ase_uq.uncertainty.scales.universal import _powers
+from ase_uq.uncertainty.scales.universal import PowerLawScale
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -113,8 +115,33 @@ def test_asymmetry_vanishes_only_where_symmetry_allows_no_force(calc):
     assert (asymmetry(slab)[slab.get_tags() == 1] > 0.2).all()
 
 
-def test_a_known_power_law_is_found():
-    rng = np.random.default_rng(SEED)
-    logarithms = rng.normal(size=(20_000, 3))
-    errors = np.exp(logarithms @ [0.5, 1.5, -1.0]) * abs(rng.normal(size=20_000))
-    assert _powers(logarithms, errors) == pytest.approx([0.5, 1.5, 0.0], abs=0.1)
+def test_a_known_law_is_found_and_relaxed_labels_do_not_teach_a_bar_that_vanishes():
+    rng, count = np.random.default_rng(SEED), 6000
+    strangeness, asymmetry, force = np.exp(rng.normal([0, -2, 0], 0.7, (count, 3))).T
+    relaxed = np.arange(count) % 2 == 0
+    force[relaxed] = 0
+    true = np.hypot(0.2 * force * strangeness, asymmetry * strangeness**2)
+    errors = true * abs(rng.normal(size=count))
+    predicted = np.where(relaxed, errors, force)  # on relaxed labels, the force is its own error
+    signals = SimpleNamespace(  # each structure is one atom
+        strangeness=strangeness,
+        asymmetry=asymmetry,
+        nearby_force=predicted,
+        predictions=[Prediction(0.0, None, np.array([[own, 0, 0]])) for own in predicted],
+        sizes=np.ones(count, dtype=int),
+        totals=np.asarray,
+        averages=np.asarray,
+    )
+    scale = PowerLawScale.fitted(signals, strangeness**1.5 * rng.random(count), errors)
+    assert scale.energy_powers == pytest.approx([0.0, 1.5], abs=0.15)
+    signals.nearby_force = force  # as when the model has relaxed them itself
+    ratios = scale.forces(signals) / true
+    assert np.median(ratios[relaxed]) / np.median(ratios[~relaxed]) == pytest.approx(1, abs=0.3)
+    assert np.log(ratios).std() < 0.25
+
+
+@pytest.mark.slow
+def test_the_force_bars_hold_where_sevennet_is_much_too_soft(data):
+    pytest.importorskip("sevenn")
+    frames = read_dataset(data / "periodic/mlearn_Mo_train.extxyz.gz", energy_unit="eV")[::20]
+    assert evaluate(UncertainCalculator.pretrained("sevennet"), frames).forces.bar.coverage > 0.75

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,34 +12,41 @@ from ase_uq.storage.arrays import checked
 from ase_uq.uncertainty.conformal.quantiles import PooledQuantiles
 from ase_uq.uncertainty.scales.base import Scale
 from ase_uq.uncertainty.signals import Signals
+from ase_uq.uncertainty.signals.base import stacked
 
 SOFT_FORCE = 1.0
-"""eV/Å. Forces well under this say nothing of their error."""
+"""eV/Å. Well under this, a force errs by a fixed share, and says nothing of the energy's error."""
 LEAST_ASYMMETRY = 0.002
 """About what the noise of a relaxation leaves on a symmetric site."""
+RELAXED = 0.3
+"""In a relaxed structure, the errors are the predicted forces to within this share."""
 SHARE = 0.9
 """Of the errors, which the fitted law should just cover."""
+POWER, ANY = (0.0, 5.0), (-10.0, 10.0)
+"""The bounds of a fitted number. No signal may narrow a bar."""
 
 
 @dataclass(frozen=True)
 class PowerLawScale(Scale):
-    """A product of powers of three signals: the size of the forces, strangeness and asymmetry.
+    """Powers of three signals: the size of the forces, strangeness and asymmetry.
 
-    Its five powers are all that it fits, so they carry over to chemical systems that it never saw.
+    A force is off by a share of its size, and by what is left where it vanishes, which grows with
+    the asymmetry. The two add in quadrature. Seven numbers are all that it fits, so they carry over
+    to chemical systems that it never saw.
     """
 
     name, needs, quantiles = "power-law", "labels", PooledQuantiles
 
     energy_powers: np.ndarray
     """(2,): asymmetry makes no energy error vanish."""
-    force_powers: np.ndarray
-    """(3,)."""
+    force_law: np.ndarray
+    """(5,): two powers for each of the two terms, and the logarithm of the second's weight."""
 
     def energy(self, signals: Signals) -> np.ndarray:
         return np.exp(_of_structures(signals) @ self.energy_powers)
 
     def forces(self, signals: Signals) -> np.ndarray:
-        return np.exp(_of_atoms(signals) @ self.force_powers)
+        return _force_scale(self.force_law, signals.nearby_force, signals)
 
     def stress(self, signals: Signals, forces: np.ndarray) -> np.ndarray:
         """Like the energy's, for a volume: a symmetric cell has a stress, though no forces."""
@@ -47,9 +54,13 @@ class PowerLawScale(Scale):
 
     @classmethod
     def fitted(cls, signals: Signals, energy_errors: np.ndarray, force_errors: np.ndarray) -> Self:
+        # Where the labels are relaxed, the predicted force is its own error. That would teach a
+        # bar that vanishes wherever the model has relaxed, so the fit does not see those forces.
+        force = np.where(_is_relaxed(signals, force_errors), 0.0, signals.nearby_force)
+        structures, per_atom = _of_structures(signals), energy_errors / signals.sizes
         return cls(
-            _powers(_of_structures(signals), energy_errors / signals.sizes),
-            _powers(_of_atoms(signals), force_errors),
+            _fit(lambda powers: np.exp(structures @ powers), [POWER] * 2, per_atom),
+            _fit(lambda law: _force_scale(law, force, signals), [POWER] * 4 + [ANY], force_errors),
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -57,13 +68,15 @@ class PowerLawScale(Scale):
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        return cls(checked(arrays, "energy_powers", (2,)), checked(arrays, "force_powers", (3,)))
+        return cls(checked(arrays, "energy_powers", (2,)), checked(arrays, "force_law", (5,)))
 
 
-def _of_atoms(signals: Signals) -> np.ndarray:
-    """Return the logarithms (A, 3) of the signals."""
-    force = np.hypot(signals.nearby_force, SOFT_FORCE)
-    return np.log(np.c_[force, signals.strangeness, signals.asymmetry + LEAST_ASYMMETRY])
+def _force_scale(law: np.ndarray, force: np.ndarray, signals: Signals) -> np.ndarray:
+    """Return it (A,), given the size (A,) of the forces around each atom in eV/Å."""
+    strangeness, asymmetry = signals.strangeness, signals.asymmetry + LEAST_ASYMMETRY
+    share = np.hypot(force, SOFT_FORCE) ** (law[0] - 1) * strangeness ** law[1]
+    at_rest = asymmetry ** law[2] * strangeness ** law[3] * np.exp(law[4])
+    return np.hypot(share * force, at_rest)
 
 
 def _of_structures(signals: Signals) -> np.ndarray:
@@ -72,21 +85,30 @@ def _of_structures(signals: Signals) -> np.ndarray:
     return np.log(signals.averages(np.c_[force, signals.strangeness]))
 
 
-def _powers(logarithms: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """Return the powers (K,) of signals (n, K) that best follow a high quantile of the errors."""
-    from scipy.optimize import minimize
+def _is_relaxed(signals: Signals, force_errors: np.ndarray) -> np.ndarray:
+    """Return the mask (A,) of the atoms of structures whose labelled forces all but vanish."""
+    if np.isnan(force_errors).all():
+        return np.zeros(len(force_errors), dtype=bool)
+    forces = stacked([np.asarray(own.forces) for own in signals.predictions])
+    sizes = np.where(np.isnan(force_errors), 0.0, np.linalg.norm(forces, axis=1))
+    left = signals.totals((sizes - np.nan_to_num(force_errors)) ** 2)
+    return np.repeat(left < RELAXED**2 * signals.totals(sizes**2), signals.sizes)
+
+
+def _fit(
+    scale: Callable[[np.ndarray], np.ndarray], bounds: list[tuple[float, float]], errors: np.ndarray
+) -> np.ndarray:
+    """Return the numbers (K,) with which a scale (n,) best follows the larger errors."""
+    from scipy.optimize import differential_evolution
 
     known = errors > 0
     if not known.any():
-        return np.zeros(logarithms.shape[1])
-    centred = logarithms[known] - logarithms[known].mean(axis=0)
-    design, targets = np.c_[centred, np.ones(len(centred))], np.log(errors[known])
+        return np.zeros(len(bounds))
 
-    def pinball(powers: np.ndarray) -> tuple[float, np.ndarray]:
-        over = targets - design @ powers
-        slopes = SHARE - (over < 0)
-        return float(slopes @ over) / len(over), -slopes @ design / len(over)
+    def pinball(numbers: np.ndarray) -> float:
+        over = np.log(errors[known] / scale(numbers)[known])
+        over -= np.quantile(over, SHARE)
+        return float(np.mean((SHARE - (over < 0)) * over))
 
-    start = np.r_[np.zeros(centred.shape[1]), np.quantile(targets, SHARE)]
-    bounds = [(0, None)] * centred.shape[1] + [(None, None)]  # no signal may narrow a bar
-    return minimize(pinball, start, jac=True, bounds=bounds).x[:-1]
+    # The loss has kinks, at which a search by gradients stops short.
+    return differential_evolution(pinball, bounds, popsize=8, tol=1e-4, seed=0, polish=False).x
