@@ -15,7 +15,7 @@ from ase.build import bulk
 from universal_data import FITTED, crystals, is_held_out, remembering
 
 from ase_uq import AseUqWarning, UncertainCalculator
-from ase_uq.guard.tolerance import force_errors
+from ase_uq.guard.tolerance import FORCE_TOLERANCE, TAIL, force_errors
 from ase_uq.potentials.base import Potential
 from ase_uq.potentials.pretrained.presets import PACKAGED
 from ase_uq.potentials.probes import Probes
@@ -32,8 +32,8 @@ from ase_uq.uncertainty.training_set import TrainingLatents
 LEVEL = "PBE with the Materials Project's settings"
 REFERENCE_ATOMS = 4000
 """Their latents take 2 MB."""
-GUARDED_SHARE = 0.9
-"""Of the structures, in which the guard's value is over the largest force error."""
+STOPPED_SHARE = 0.95
+"""Of the structures with a force error over the default tolerance, which the guard must stop."""
 
 
 def divided(frames: list[Atoms]) -> tuple[list[Atoms], list[Atoms]]:
@@ -73,14 +73,14 @@ def probes(potential: Potential) -> Probes:
 
 
 def guard_factor(model: CalibratedModel, frames: list[Atoms]) -> float:
-    """Return the factor on the guard's values, from structures whose forces are not all zero."""
-    ratios = []
+    """Return the factor on the guard's values, from the structures that it should stop."""
+    expected = []
     for atoms, prediction in zip(frames, model.potential.complete_all(frames), strict=True):
-        if abs(atoms.get_forces()).max() > 0.1:
-            expected = force_errors(model.results([atoms], [prediction]).bars).max()
-            errors = np.linalg.norm(prediction.forces - atoms.get_forces(), axis=1)
-            ratios.append(errors.max() / expected)
-    return float(np.quantile(ratios, GUARDED_SHARE))
+        errors = np.linalg.norm(prediction.forces - atoms.get_forces(), axis=1)
+        if errors.max() > FORCE_TOLERANCE:
+            expected.append(force_errors(model.results([atoms], [prediction]).bars).max())
+    needed = FORCE_TOLERANCE / float(np.quantile(expected, 1 - STOPPED_SHARE))
+    return max(needed, 1 / TAIL)  # the guard never expects less than the conformal bar
 
 
 def fitted(name: str) -> CalibratedModel:

@@ -84,26 +84,25 @@ def other_families() -> dict[str, list[Atoms]]:
 
 def ordinary_crystals() -> list[Atoms]:
     """Metals, semiconductors, salts and oxides, which had no part in choosing the scale."""
-    elements = [bulk(symbol, cubic=True) for symbol in ("Al", "Ag", "Pt", "Li", "Nb", "Ge")]
-    hexagonal = [bulk(symbol, orthorhombic=True) for symbol in ("Mg", "Ti")]
+    elements = [bulk(symbol, cubic=True) for symbol in ("Au", "Pd", "Rh", "Ta", "Na", "Si", "C")]
+    hexagonal = [bulk(symbol, orthorhombic=True) for symbol in ("Zn", "Zr")]
     compounds = [
         bulk(formula, kind, a=a, cubic=True)
         for formula, kind, a in (
-            ("LiF", "rocksalt", 4.07),
-            ("KBr", "rocksalt", 6.70),
-            ("CaO", "rocksalt", 4.84),
-            ("TiC", "rocksalt", 4.34),
-            ("PbTe", "rocksalt", 6.57),
-            ("GaAs", "zincblende", 5.75),
-            ("SiC", "zincblende", 4.38),
-            ("CaF2", "fluorite", 5.52),
-            ("CeO2", "fluorite", 5.47),
-            ("NiAl", "cesiumchloride", 2.89),
+            ("NaCl", "rocksalt", 5.69),
+            ("MgO", "rocksalt", 4.25),
+            ("TiN", "rocksalt", 4.25),
+            ("BaS", "rocksalt", 6.46),
+            ("InP", "zincblende", 5.96),
+            ("ZnSe", "zincblende", 5.74),
+            ("SrF2", "fluorite", 5.87),
+            ("CsCl", "cesiumchloride", 4.21),
+            ("CuZn", "cesiumchloride", 2.96),
         )
     ]
     sites = [(0, 0, 0), (0.5, 0.5, 0.5), (0.5, 0.5, 0)]
-    perovskite = crystal("BaZrO", sites, spacegroup=221, cellpar=4.25)
-    return [*elements, *hexagonal, *compounds, bulk("GaN", "wurtzite", a=3.22, c=5.24), perovskite]
+    perovskite = crystal(["Sr", "Ti", "O"], sites, spacegroup=221, cellpar=3.94)
+    return [*elements, *hexagonal, *compounds, bulk("AlN", "wurtzite", a=3.13, c=5.02), perovskite]
 
 
 def md(calculator: UncertainCalculator) -> None:

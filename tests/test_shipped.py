@@ -126,6 +126,7 @@ def test_a_known_law_is_found_and_relaxed_labels_do_not_teach_a_bar_that_vanishe
     signals = SimpleNamespace(  # each structure is one atom
         strangeness=strangeness,
         asymmetry=asymmetry,
+        neighbor_weight=rng.uniform(1, 5, count),
         nearby_force=predicted,
         predictions=[Prediction(0.0, None, np.array([[own, 0, 0]])) for own in predicted],
         sizes=np.ones(count, dtype=int),

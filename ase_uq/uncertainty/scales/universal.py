@@ -18,6 +18,8 @@ SOFT_FORCE = 1.0
 """eV/Å. Well under this, a force errs by a fixed share, and says nothing of the energy's error."""
 LEAST_ASYMMETRY = 0.002
 """About what the noise of a relaxation leaves on a symmetric site."""
+LEAST_NEIGHBORS = 0.1
+"""Keeps the bar of a lone atom above zero."""
 RELAXED = 0.3
 """In a relaxed structure, the errors are the predicted forces to within this share."""
 SHARE = 0.9
@@ -28,11 +30,11 @@ POWER, ANY = (0.0, 5.0), (-10.0, 10.0)
 
 @dataclass(frozen=True)
 class PowerLawScale(Scale):
-    """Powers of three signals: the size of the forces, strangeness and asymmetry.
+    """Powers of four signals: the size of the forces, strangeness, asymmetry and crowding.
 
     A force is off by a share of its size, and by what is left where it vanishes, which grows with
-    the asymmetry. The two add in quadrature. Seven numbers are all that it fits, so they carry over
-    to chemical systems that it never saw.
+    asymmetry and crowding. The two add in quadrature. Eight numbers are all that it fits, so they
+    carry over to chemical systems that it never saw.
     """
 
     name, needs, quantiles = "power-law", "labels", PooledQuantiles
@@ -40,7 +42,7 @@ class PowerLawScale(Scale):
     energy_powers: np.ndarray
     """(2,): asymmetry makes no energy error vanish."""
     force_law: np.ndarray
-    """(5,): two powers for each of the two terms, and the logarithm of the second's weight."""
+    """(6,): the five powers of the two terms, and the logarithm of the second's weight."""
 
     def energy(self, signals: Signals) -> np.ndarray:
         return np.exp(_of_structures(signals) @ self.energy_powers)
@@ -60,7 +62,7 @@ class PowerLawScale(Scale):
         structures, per_atom = _of_structures(signals), energy_errors / signals.sizes
         return cls(
             _fit(lambda powers: np.exp(structures @ powers), [POWER] * 2, per_atom),
-            _fit(lambda law: _force_scale(law, force, signals), [POWER] * 4 + [ANY], force_errors),
+            _fit(lambda law: _force_scale(law, force, signals), [POWER] * 5 + [ANY], force_errors),
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -68,14 +70,15 @@ class PowerLawScale(Scale):
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        return cls(checked(arrays, "energy_powers", (2,)), checked(arrays, "force_law", (5,)))
+        return cls(checked(arrays, "energy_powers", (2,)), checked(arrays, "force_law", (6,)))
 
 
 def _force_scale(law: np.ndarray, force: np.ndarray, signals: Signals) -> np.ndarray:
     """Return it (A,), given the size (A,) of the forces around each atom in eV/Å."""
     strangeness, asymmetry = signals.strangeness, signals.asymmetry + LEAST_ASYMMETRY
+    crowding = signals.neighbor_weight + LEAST_NEIGHBORS
     share = np.hypot(force, SOFT_FORCE) ** (law[0] - 1) * strangeness ** law[1]
-    at_rest = asymmetry ** law[2] * strangeness ** law[3] * np.exp(law[4])
+    at_rest = asymmetry ** law[2] * strangeness ** law[3] * crowding ** law[4] * np.exp(law[5])
     return np.hypot(share * force, at_rest)
 
 

@@ -29,6 +29,14 @@ def neighborhood(signals: Signals) -> Neighborhood:
     return Neighborhood(*near_pairs(*signals.part.pairs))
 
 
+@signal
+def neighbor_weight(signals: Signals) -> np.ndarray:
+    """(A,): the neighbours, each counted by the square of its closeness. It grows with pressure."""
+    ends, closeness = signals.neighborhood
+    weights = np.bincount(ends.ravel(), np.repeat(closeness**2, 2), len(signals.part.numbers))
+    return signals.joined(weights.astype(float))
+
+
 def of_all_atoms(
     frames: Sequence[Atoms], measure: Callable[[Neighborhood, np.ndarray], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
