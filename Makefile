@@ -33,6 +33,6 @@ $(VENV)/.installed: pyproject.toml
 
 # fairchem pins torch 2.4 but runs on later ones, so the dev extra lists what it needs instead.
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(PIP) --no-compile --editable ".[dev]"
+	$(PIP) --editable ".[dev]"
 	$(PIP) --no-deps fairchem-core==1.10.0 2>/dev/null || echo "no fairchem here; GemNet-OC's tests will skip"
 	touch $@
