@@ -10,6 +10,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase import Atoms
+from ase.constraints import FixCartesian
 
 from ase_uq import ActiveLearner, AseUqWarning
 from ase_uq.cli import main
@@ -44,7 +45,10 @@ def dimer(length):
 
 def test_two_workers_label_each_structure_with_its_own_result(make, capsys):
     ase.io.write("pool.extxyz", [dimer(length) for length in (0.65, 0.75, 0.85, 1.0)])
-    dimer(0.9).write("start.extxyz")
+    start = dimer(0.9)
+    # Left free, it turns among its images, into minima that are under 1 meV deep.
+    start.constraints = [FixCartesian([0, 1], mask=(True, True, False))]
+    start.write("start.extxyz")
     line = "--oracle espresso_oracle:make --workers 2 --json"
     assert main(f"learn run --pool pool.extxyz --batch-size 4 --max-steps 5 {line}".split()) == 0
     labelled = ActiveLearner(directory="run").labelled
@@ -57,7 +61,7 @@ def test_two_workers_label_each_structure_with_its_own_result(make, capsys):
     capsys.readouterr()
     assert main(f"learn relax --relax start.extxyz {line}".split()) == 0
     found = json.loads(capsys.readouterr().out)
-    assert found["converged"]
+    assert found["converged"], found
     assert ase.io.read(found["file"]).get_distance(0, 1) == pytest.approx(0.78, abs=0.04)
 
 

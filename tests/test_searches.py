@@ -78,6 +78,47 @@ def test_the_surrogate_meets_its_labels_and_is_conservative(alloy_sets):
     )
 
 
+class Turned(EMT):
+    """Also turns the first bond out of the z axis, as a field or far periodic images would."""
+
+    def calculate(self, atoms, properties, system_changes):
+        super().calculate(atoms, ["energy", "forces"], ["numbers"])
+        bond = atoms.positions[1] - atoms.positions[0]
+        length = np.linalg.norm(bond)
+        cosine = bond[2] / length
+        slope = 0.6 * cosine * (np.eye(3)[2] - cosine * bond / length) / length
+        forces = self.results["forces"].copy()
+        forces[:2] += [slope, -slope]
+        self.results = {"energy": self.results["energy"] + 0.3 * cosine**2, "forces": forces}
+
+
+def tilted(degrees):
+    atoms = molecule("N2", vacuum=4, pbc=(True, True, False))
+    atoms.rattle(0.02, seed=SEED + degrees)
+    atoms.rotate(degrees, "x", center="COP")
+    return atoms
+
+
+def test_the_surrogate_meets_forces_that_no_pair_can_give():
+    *frames, between = map(tilted, (20, 45, 70, 33))
+    labels = [as_example(labelled(atoms, Turned())) for atoms in frames]
+    between.calc = surrogate = Surrogate(labels, frames, VALLEY)
+    for own in labels:
+        np.testing.assert_allclose(surrogate.get_forces(own.atoms), own.forces, atol=3e-3)
+    assert surrogate.deviation(frames[0]) < 2e-3 < surrogate.deviation(between)
+    np.testing.assert_allclose(
+        between.get_forces(), calculate_numerical_forces(between, 1e-4), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("degrees", [0, 40])
+def test_a_molecule_relaxes_under_a_torque(tmp_path, degrees):
+    found = ActiveLearner(oracle=Turned, directory=tmp_path).relax(tilted(degrees))
+    assert found.converged, found.reason
+    bond = found.atoms.get_distance(0, 1, vector=True)
+    assert abs(bond[2]) < 0.1 * np.linalg.norm(bond)
+
+
 def test_a_slab_relaxes_with_fewer_calls_and_resumes(tmp_path):
     start = adatom()
     start.rattle(0.15, seed=SEED + 1)

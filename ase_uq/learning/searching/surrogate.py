@@ -8,6 +8,9 @@ This interpolates. Its kernel is a sum, over the closeness c of the pairs of ato
 - a polynomial in c for each two elements, so that one bond teaches all of its kind;
 - a weaker one for each single pair.
 
+Near pairs cannot give every force: a molecule's periodic images turn it, and a field pulls on it.
+Where they miss a label's forces in a fixed cell, a Matérn kernel on the positions takes the rest.
+
 The constants were chosen with benchmarks/searches.py.
 """
 
@@ -24,12 +27,15 @@ from scipy.linalg import cho_factor, cho_solve
 
 from ase_uq.data.labels import Example
 from ase_uq.learning.searching.bonds import Bonds
+from ase_uq.learning.searching.matern import Matern
 from ase_uq.potentials.base import Potential
 
 MOST_ROWS = 4000
 """Energies and force components that are fitted. The labels that come first count."""
 NOISE = 1e-3
 """eV and eV/Å."""
+MISSED, STRAY = 0.01, 0.7
+"""Positions count once the pairs miss a force by so many eV/Å. That force lasts for so many Å."""
 POWERS = np.array([0.5, 1, 1.5, 2, 3])
 SHARED, OWN, REPULSION = 0.04 * 0.6 ** abs(POWERS - 1.5), (0.45, 0.11), 0.02
 """The sizes of the two polynomials' terms, and of a fixed term in c⁴ that keeps atoms apart."""
@@ -77,24 +83,29 @@ class Surrogate(Calculator):
         energies, gradients = self._take_prior(prior, labels, always_prior)
 
         length = kernel.length * (max(bonds.free.sum(), 1) / 10) ** 0.3
-        self._scales, self._variance = bonds.sizes / length, (kernel.amplitude * length**2 / 9) ** 2
-        self._points = closeness * self._scales
         self._mean = energies.max() + kernel.stiffness * self._share * 0.6 * length**2
         jacobians = list(map(bonds.jacobian, vectors))
-        self._jacobian = sparse.csr_array(sparse.diags(self._scales) @ sparse.hstack(jacobians))
+        variance = (kernel.amplitude * length**2 / 9) ** 2
+        self._of_pairs = Matern(closeness, jacobians, bonds.sizes / length, variance)
         blocks = [np.transpose(list(map(self._terms.values, closeness)))]
         blocks += [self._terms.slopes(c) @ own for c, own in zip(closeness, jacobians, strict=True)]
         self._design = sparse.csr_array(sparse.hstack(list(map(sparse.csr_array, blocks))))
-        covariance = self._variance * self._matern() + (self._design.T @ self._design).toarray()
-        covariance[np.diag_indices_from(covariance)] += (noise / self._share) ** 2
-        self._factor = cho_factor(covariance, overwrite_a=True)
+        covariance = self._of_pairs.covariance() + (self._design.T @ self._design).toarray()
+        noise_variance = (noise / self._share) ** 2
+        covariance[np.diag_indices_from(covariance)] += noise_variance
 
-        weights = cho_solve(self._factor, np.append(energies - self._mean, gradients))
-        count = len(labels)
+        targets = np.append(energies - self._mean, gradients)
+        self._factor = cho_factor(covariance)
+        weights = cho_solve(self._factor, targets)
+        missed = noise_variance * abs(weights[len(labels) :]).max(initial=0)
+        self._of_positions = None
+        if missed > MISSED and not cell:
+            self._of_positions = self._on_positions(labels, missed / self._share)
+            self._factor = cho_factor(covariance + self._of_positions.covariance())
+            weights = cho_solve(self._factor, targets)
+            self._of_positions.take(weights)
+        self._of_pairs.take(weights)
         self._of_terms = self._terms.by_pair(self._design @ weights)
-        self._of_energies = self._variance * weights[:count]
-        by_label = zip(jacobians, weights[count:].reshape(count, -1), strict=True)
-        self._of_slopes = self._variance * self._scales * np.array([a @ b for a, b in by_label])
 
     def calculate(
         self, atoms: Any = None, properties: Any = None, system_changes: Any = all_changes
@@ -102,15 +113,15 @@ class Surrogate(Calculator):
         self.atoms = atoms.copy()
         vectors = self._bonds.vectors(atoms)
         closeness = self._bonds.closeness(vectors)
-        gaps = closeness * self._scales - self._points
-        value, first, second = _matern(np.linalg.norm(gaps, axis=1))
-        along = np.einsum("np,np->n", gaps, self._of_slopes)
         energy, slopes = np.einsum("kbp,bp->kp", self._terms.basis(closeness), self._of_terms)
-        energy = energy.sum() + self._mean + self._of_energies @ value + first @ along
-        inward = first * self._of_energies + second * along
-        slopes += self._scales * (first @ self._of_slopes - inward @ gaps)
-        own = energy, *self._bonds.forces_and_virial(vectors, slopes)
+        smooth, smooth_slopes = self._of_pairs.at(closeness)
+        energy = energy.sum() + self._mean + smooth
+        own = energy, *self._bonds.forces_and_virial(vectors, slopes + smooth_slopes)
         energy, forces, virial = (a + b for a, b in zip(own, self._of_prior(atoms), strict=True))
+        if self._of_positions:
+            rest, gradient = self._of_positions.at(self._positions(atoms))
+            energy += rest
+            forces[self._bonds.free] -= gradient.reshape(3, -1).T
         self.results = {"energy": energy, "free_energy": energy, "forces": forces}
         if self._bonds.cell:
             self.results["stress"] = virial / atoms.cell.volume
@@ -118,13 +129,25 @@ class Surrogate(Calculator):
     def deviation(self, atoms: Atoms) -> float:
         """Return the standard deviation of the energy in eV. It is for steering, and no promise."""
         closeness = self._bonds.closeness(self._bonds.vectors(atoms))
-        gaps, terms = closeness * self._scales - self._points, self._terms.values(closeness)
-        value, first, _ = _matern(np.linalg.norm(gaps, axis=1))
-        own = np.arange(len(gaps))
-        along = (gaps @ self._jacobian).reshape(len(gaps), len(gaps), -1)[own, own]
-        row = self._variance * np.append(value, first[:, None] * along) + terms @ self._design
-        variance = self._variance + terms @ terms - row @ cho_solve(self._factor, row)
+        terms = self._terms.values(closeness)
+        row = self._of_pairs.covariance_with(closeness) + terms @ self._design
+        variance = self._of_pairs.variance + terms @ terms
+        if self._of_positions:
+            row += self._of_positions.covariance_with(self._positions(atoms))
+            variance += self._of_positions.variance
+        variance -= row @ cho_solve(self._factor, row)
         return self._share * float(np.sqrt(max(variance, 0.0)))
+
+    def _positions(self, atoms: Atoms) -> np.ndarray:
+        """Return (D,) in Å, in the order of a gradient."""
+        return atoms.positions[self._bonds.free].T.ravel()
+
+    def _on_positions(self, labels: Sequence[Example], force: float) -> Matern:
+        """Return a kernel on the positions, for forces of about so many eV/Å."""
+        points = np.array([self._positions(own.atoms) for own in labels])
+        size, length = points.shape[1], STRAY * np.sqrt(self._bonds.free.sum())
+        jacobians = [sparse.csr_array(sparse.identity(size))] * len(labels)
+        return Matern(points, jacobians, np.full(size, 1 / length), (force * length) ** 2)
 
     def _take_prior(
         self, prior: Potential | None, labels: Sequence[Example], always: bool
@@ -167,27 +190,6 @@ class Surrogate(Calculator):
             energies.append(own.energy - energy)
             gradients.append(self._bonds.gradient(own.forces - forces, virial))
         return np.array(energies), np.array(gradients)
-
-    def _matern(self) -> np.ndarray:
-        """Return the covariance of all energies, and then of all gradients."""
-        points, count = self._points, len(self._points)
-        value, first, second = _matern(np.linalg.norm(points[:, None] - points, axis=2))
-        # along[a, b] is the Jacobian of label a, applied to the way from b to a.
-        along = (points @ self._jacobian).reshape(count, count, -1).swapaxes(0, 1)
-        along = along[np.arange(count), np.arange(count), None] - along
-        size = along.shape[2]
-        both = (self._jacobian.T @ self._jacobian).toarray().reshape(count, size, count, size)
-        both *= first[:, None, :, None]
-        both += np.einsum("abi,baj->aibj", second[..., None] * along, along)
-        mixed = (-first[..., None] * along).swapaxes(1, 2).reshape(-1, count)
-        return np.block([[value, mixed.T], [mixed, both.reshape(count * size, -1)]])
-
-
-def _matern(distances: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return k, and the f and g of its derivatives: -f·Δ by one point, f - g·ΔΔ by both."""
-    x = np.sqrt(5) * distances
-    fall = np.exp(-x)
-    return (1 + x + x * x / 3) * fall, 5 / 3 * (1 + x) * fall, 25 / 3 * fall
 
 
 class _Terms:
