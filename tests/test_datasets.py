@@ -5,6 +5,7 @@ from ase_uq.runtime import optional
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_qm9_is_parsed_once(monkeypatch):
     frames = datasets.qm9()
     assert len(frames) == 130_831

@@ -7,6 +7,7 @@ from chance import assert_fits
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.exhaustive
 def test_drop_in_calculator_then_guarded_md(run_example, capsys):
     atoms = run_example("drop_in_calculator.py")["atoms"]
     assert atoms.cell[0, 0] == pytest.approx(3.59, abs=0.01)
@@ -24,6 +25,7 @@ def test_the_fluorine_loop(run_example):
     assert results["evaluation"].infinite_bars == 0
 
 
+@pytest.mark.exhaustive
 def test_learning_on_the_fly(run_example):
     results = run_example("learn_on_the_fly.py", "18")
     assert (results["summary"].labels, results["summary"].finished) == (18, False)
@@ -31,6 +33,7 @@ def test_learning_on_the_fly(run_example):
     assert 0 < calc.get_property("force_uncertainty", last).max() < np.inf
 
 
+@pytest.mark.exhaustive
 def test_the_ibuq_potential(run_example):
     results = run_example("ibuq_potential.py")
     assert results["confidence"] < 0.1
@@ -47,6 +50,7 @@ def test_an_ibuq_operator(run_example):
     assert deviations["rough"] > 5 * deviations["smooth"]
 
 
+@pytest.mark.exhaustive
 def test_a_barrier_with_its_band(run_example):
     results = run_example("barrier_with_band.py")
     barrier = results["barrier"]

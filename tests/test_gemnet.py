@@ -256,6 +256,7 @@ def test_the_file_finds_its_weights_and_refuses_others(checkpoint, sets, tmp_pat
     assert UncertainCalculator.load(there / "model.uq", checkpoint=checkpoint).calibrated
 
 
+@pytest.mark.exhaustive
 def test_active_learning_fine_tunes_it(calc, sets, tmp_path):
     pool, test = slabs(40, 3, "Ni"), slabs(10, 4, "Ni")
     options = {"max_steps": 40, "learning_rate": 3e-3}

@@ -18,6 +18,7 @@ from ase_uq.learning.sampling.rounds import ADAPTATION_RATE
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_from_one_structure_and_no_model(tmp_path):
     start = bulk("Cu", cubic=True).repeat((2, 1, 1))
     run = ActiveLearner(oracle=EMT, directory=tmp_path, fit_options={"max_steps": 60}, seed=SEED)

@@ -68,6 +68,7 @@ def test_one_command_gives_a_student_that_knows_more_than_its_labels(few, capsys
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_near_its_labels_a_student_is_better_than_a_teacher_that_is_too_soft():
     frames, test = rattled(CRYSTAL, 15, 0), rattled(CRYSTAL, 10, 1)
     teacher = CalculatorPotential(LinearCombinationCalculator([reference()], [0.7]))

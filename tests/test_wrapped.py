@@ -231,6 +231,7 @@ def test_the_commands_take_a_calculator_by_name(alloy_sets, tmp_path, monkeypatc
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_chgnet_example(data, run_example):
     results = run_example("chgnet_silicon.py", str(data / "periodic/mlearn_Si_test.extxyz.gz"))
     assert results["outcome"].stopped
