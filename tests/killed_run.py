@@ -45,9 +45,9 @@ def learn(folder, task, place=None):
         run.learn_from_pool(pool, rounds=2, batch_size=6)
     else:
         options = {
-            "guard": Guard(max_novelty=2),
-            "max_labels": 8,
-            "audit_rate": 0.05,
+            "guard": Guard(max_novelty=1.3),
+            "max_labels": 14,
+            "audit_rate": 0.02,
             "interval": 1,
         }
         run.learn_from_md(Thermostat(3000), [pool[1], pool[3]], steps=500, **options)

@@ -37,10 +37,14 @@ slow = pytest.mark.slow
 
 
 def cells(number, seed):
-    """Two atoms of aluminium, which has few neighbours and so is quick."""
-    return rattled(
-        lambda rng: bulk("Al", a=rng.uniform(4.0, 4.1)).repeat((2, 1, 1)), number, seed, 0.2
-    )
+    """Two atoms of aluminium, pressed so hard that EMT differs clearly from any base."""
+
+    def pressed(rng):
+        atoms, way = bulk("Al", a=rng.uniform(3.55, 3.65)).repeat((2, 1, 1)), rng.normal(size=3)
+        atoms.positions[0] += 0.3 * way / np.linalg.norm(way)
+        return atoms
+
+    return rattled(pressed, number, seed, 0.03)
 
 
 def assert_it_tunes(base, frames, test, tmp_path, steps, **loading):
@@ -78,7 +82,7 @@ def base():
 @pytest.fixture(scope="module")
 def tuned(base, tmp_path_factory):
     folder, loading = tmp_path_factory.mktemp("tuned"), {"calculator": base.calculator}
-    return assert_it_tunes(base, cells(9, 0), cells(4, 1), folder, 120, **loading)
+    return assert_it_tunes(base, cells(9, 0), cells(4, 1), folder, 80, **loading)
 
 
 def test_it_takes_the_energy_zero_of_the_labels_and_is_a_sound_potential(tuned):
@@ -255,7 +259,7 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
 @slow
 def test_sevennet_is_tuned_and_its_surface_energy_settles(tmp_path):
     pytest.importorskip("sevenn")
-    calc = assert_it_tunes(CalculatorPotential("sevennet"), cells(9, 0), cells(4, 1), tmp_path, 120)
+    calc = assert_it_tunes(CalculatorPotential("sevennet"), cells(9, 0), cells(4, 1), tmp_path, 80)
     each, surfaces = calc.get_potential_energy(bulk("Al", a=4.05)), []
     for layers in (32, 64):
         slab = fcc111("Al", (1, 1, layers), a=4.05, vacuum=8)
