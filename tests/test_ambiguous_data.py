@@ -1,16 +1,19 @@
 """Unconverged VASP steps, mixed levels of theory, and binary files that were compressed."""
 
 import gzip
+import itertools
 import re
 
 import ase.io
 import numpy as np
 import pytest
+from ase import Atoms
 from ase.build import bulk
 from ase.calculators.emt import EMT
 from helpers import SEED, labelled, with_labels
 
 from ase_uq import AseUqWarning, InputError, read_dataset, split_isolated_atoms
+from ase_uq.data.theory import mixture
 
 
 def edited(data, name, tmp_path, edit):
@@ -90,6 +93,17 @@ def test_a_shift_of_like_structures_is_a_mix_and_two_phases_are_not():
         read_dataset([*usual, *frames(3.6, 1.0, range(10, 20))])
     with pytest.raises(InputError, match="an atom off the others"):
         read_dataset([*usual, *(with_labels(a * (2, 1, 1), energy=-9000.0) for a in usual[:4])])
+
+
+def test_a_gap_by_chance_among_many_small_groups_is_no_mix():
+    rng, frames = np.random.default_rng(SEED), []
+    for pair in itertools.combinations(range(21, 51), 2):
+        atoms = Atoms(pair, [(0, 0, 0), (0, 0, 2.4)])
+        frames += [with_labels(atoms, energy=energy) for energy in rng.uniform(0, 1, 6)]
+    assert mixture(frames) is None
+    for atoms in frames[::2]:
+        atoms.calc.results["energy"] += 30
+    assert "two groups" in mixture(frames)
 
 
 @pytest.mark.parametrize("suffix", ["traj", "db"])

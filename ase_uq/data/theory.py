@@ -26,6 +26,8 @@ THEORY_KEYS = {
 }
 OTHER_ZERO, SMALLEST_GAP = 20.0, 0.05
 """eV for each atom. No chemistry puts a frame the first of these away from a fit by element."""
+BY_CHANCE = 1e-3
+"""A gap counts only if the clean frames of all formulas would show one so seldom."""
 COLLISION_FORCE = 50.0
 """eV/Å. Atoms that are pressed together so hard can have any energy, as in a dimer scan."""
 _REMEDY = "or accept the mix with theory='any' in read_dataset (--theory any)"
@@ -140,13 +142,18 @@ def _two_ladders(frames: Sequence[Atoms], indices: list[int]) -> str | None:
     formulas = defaultdict(list)
     for index in indices:
         formulas[np.sort(frames[index].numbers).tobytes()].append(index)
-    for members in (own for own in formulas.values() if len(own) >= 2 * _FEWEST):
+    judged = [own for own in formulas.values() if len(own) >= 2 * _FEWEST]
+    for members in judged:
         energies = _energies(frames, members) / len(frames[members[0]])
         order = np.array(members)[np.argsort(energies)]
         energies.sort()
         cut = _FEWEST + int(np.diff(energies)[_FEWEST - 1 : 1 - _FEWEST].argmax())
         gap, parts = energies[cut] - energies[cut - 1], np.split(order, [cut])
         if gap < max(SMALLEST_GAP, 8 * energies[:cut].std(), 8 * energies[cut:].std()):
+            continue
+        # A few evenly drawn energies leave a gap of this share of their range so often.
+        chance = (1 - gap / np.ptp(energies)) ** (len(energies) - 2)
+        if chance * len(judged) > BY_CHANCE:
             continue
         low, high = ([frames[i] for i in part[:: 1 + len(part) // _SAMPLE]] for part in parts)
         if electronic_state(low[0]) == electronic_state(high[0]) and _alike(low, high):
