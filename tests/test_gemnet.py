@@ -290,7 +290,8 @@ def test_the_commands_take_a_checkpoint(checkpoint, sets, tmp_path, monkeypatch,
     ase.io.write("slabs.extxyz", sets[1][:30])
     assert main(["calibrate", str(checkpoint), "slabs.extxyz", "-o", "gemnet.uq"]) == 0
     assert re.search("reference structures +15\n", capsys.readouterr().out)
-    assert main(["md", "gemnet.uq", "slabs.extxyz", "--steps", "5", "--json"]) == 0
+    line = "md gemnet.uq slabs.extxyz --steps 5 --max-novelty 100 --json"
+    assert main(line.split()) == 0
     assert json.loads(capsys.readouterr().out)["step"] == 5
 
 

@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 from ase_uq import InputError, UncertainCalculator, evaluate
 from ase_uq.data.properties import BARS, PER_ATOM
 from ase_uq.uncertainty import scales
-from ase_uq.uncertainty.conformal.baselines import variance_law
+from ase_uq.uncertainty.conformal.baselines import LikelihoodQuantiles, variance_law
 from ase_uq.uncertainty.latent.space import Mahalanobis
 from ase_uq.uncertainty.scales.learned import PowerLaw
 
@@ -31,7 +31,13 @@ def test_each_scale_covers_and_survives_saving(scaled, alloy_sets, tmp_path):
     scaled.save(tmp_path / "model.uq")
     evaluation = evaluate(UncertainCalculator.load(tmp_path / "model.uq"), alloy_sets[2][:30])
     assert evaluation == evaluate(scaled, alloy_sets[2][:30])
-    assert_covers_over_splits(scaled, alloy_sets[1] + alloy_sets[2])
+    if isinstance(scaled.quantiles, LikelihoodQuantiles):  # it promises no coverage
+        found = evaluate(scaled, alloy_sets[2])
+        for bar in (found.energy.bar, found.forces.bar):
+            assert bar.coverage > 0.7
+            assert bar.needed_factor > 1 / 8
+    else:
+        assert_covers_over_splits(scaled, alloy_sets[1] + alloy_sets[2])
     for quantity in (evaluation.energy, evaluation.forces):
         assert (quantity.bar == quantity.constant_bar) == (
             evaluation.scale == "constant"
