@@ -152,6 +152,18 @@ def test_the_functions_give_the_known_values(copper_by_emt):
     assert surface == pytest.approx(copper_by_emt["surface (111)"], abs=0.002)
 
 
+def test_the_lattice_follows_a_change_of_the_model_however_small():
+    def nudged(weight):
+        extra = LennardJones(sigma=2.5, epsilon=0.01, rc=4.0, smooth=True)
+        return LinearCombinationCalculator([EMT(), extra], [1.0, weight])
+
+    crystal = Crystal.of(bulk("Cu", a=3.7))
+    for _ in range(3):
+        crystal = crystal.at(crystal.relaxed(EMT()))
+    small, large = (crystal.lattice(nudged(w))[0] - crystal.atoms.cell[0, 0] for w in (2e-4, 0.02))
+    assert 100 * small == pytest.approx(large, rel=0.2)
+
+
 @pytest.mark.slow
 def test_the_command_with_and_without_an_oracle(
     model_path, copper_by_emt, tmp_path, monkeypatch, capsys

@@ -25,7 +25,7 @@ PRECISION, FMAX, STEPS, STRAIN = 0.01, 0.005, 300, 0.005
 """Å within which atoms count as symmetric; eV/Å and steps of a relaxation; and the strain."""
 VACANCY_WIDTH, THICKNESS, VACUUM = 9.0, 12.0, 6.0
 """Å: the least width of a vacancy's cell, the least thickness of a slab, and its vacuum."""
-MOST_ATOMS = 100
+FURTHER_STEPS, MOST_ATOMS = 10, 100
 Terms = list[tuple[float, Atoms]]
 """Structures, and the coefficients of their energies in a sum."""
 
@@ -69,7 +69,10 @@ class Crystal:
         atoms = self.atoms.copy()
         atoms.calc = calculator
         cell = FrechetCellFilter(atoms, exp_cell_factor=len(atoms) ** 0.5)
-        BFGS(cell, logfile=None).run(FMAX / 5, STEPS)
+        optimiser, first_force = BFGS(cell, logfile=None), abs(cell.get_forces()).max()
+        optimiser.run(FMAX / 5, STEPS)
+        # A model that differs only a little starts under that limit, and must move all the same.
+        optimiser.run(first_force / 10, FURTHER_STEPS)
         return atoms
 
     def lattice(self, calculator: Any) -> np.ndarray:
