@@ -175,11 +175,10 @@ def test_any_model_helps_even_if_it_cannot_learn(kind, calc, copper, tmp_path):
     with pytest.raises(InputError, match=r"training=|cannot be trained"):
         learner.learn_from_pool([copper])
     assert not learner.directory.exists()
-    found = learner.relax(copper)
+    found = learner.relax(copper, fmax=0.005)
     assert found.converged
-    assert (
-        found.labels < ActiveLearner(oracle=EMT, directory=tmp_path / "bare").relax(copper).labels
-    )
+    bare = ActiveLearner(oracle=EMT, directory=tmp_path / "bare").relax(copper, fmax=0.005)
+    assert found.labels < bare.labels
 
 
 def test_a_failed_job_shortens_the_step(tmp_path):

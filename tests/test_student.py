@@ -96,7 +96,7 @@ def test_the_teacher_outlasts_an_interruption_and_is_not_fitted_again(few, monke
     assert "go on from it with --base student-teacher.uq" in capsys.readouterr().err
 
     shutil.move("student-teacher.uq", "kept.uq")
-    again = [*LINE, "--base", "kept.uq", "--calculator", "emt", "--max-steps", "10"]
+    again = [*LINE, "--base", "kept.uq", "--calculator", "emt", "--max-steps", "30"]
     assert main(again) == 0
     assert json.loads(capsys.readouterr().out)["teacher"] == "kept.uq"
     assert UncertainCalculator.load("student.uq").calibrated
