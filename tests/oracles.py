@@ -82,6 +82,20 @@ class Killer(EMT):
         super().calculate(*arguments)
 
 
+class Turned(EMT):
+    """Also turns the first bond out of the z axis, as a field or far periodic images would."""
+
+    def calculate(self, atoms, properties, system_changes):
+        super().calculate(atoms, ["energy", "forces"], ["numbers"])
+        bond = atoms.positions[1] - atoms.positions[0]
+        length = np.linalg.norm(bond)
+        cosine = bond[2] / length
+        slope = 0.6 * cosine * (np.eye(3)[2] - cosine * bond / length) / length
+        forces = self.results["forces"].copy()
+        forces[:2] += [slope, -slope]
+        self.results = {"energy": self.results["energy"] + 0.3 * cosine**2, "forces": forces}
+
+
 class Pin:
     """A constraint of the user's own, which no file can hold."""
 

@@ -18,7 +18,7 @@ from ase.mep import NEB
 from ase.optimize import BFGS
 from ase.vibrations import Vibrations
 from helpers import SEED, labelled
-from oracles import Logged, Pin, StoredPin, calls
+from oracles import Logged, Pin, StoredPin, Turned, calls
 
 from ase_uq import (
     ActiveLearner,
@@ -76,20 +76,6 @@ def test_the_surrogate_meets_its_labels_and_is_conservative(alloy_sets):
     np.testing.assert_allclose(
         atoms.get_stress(), calculate_numerical_stress(atoms, 1e-5), atol=1e-6
     )
-
-
-class Turned(EMT):
-    """Also turns the first bond out of the z axis, as a field or far periodic images would."""
-
-    def calculate(self, atoms, properties, system_changes):
-        super().calculate(atoms, ["energy", "forces"], ["numbers"])
-        bond = atoms.positions[1] - atoms.positions[0]
-        length = np.linalg.norm(bond)
-        cosine = bond[2] / length
-        slope = 0.6 * cosine * (np.eye(3)[2] - cosine * bond / length) / length
-        forces = self.results["forces"].copy()
-        forces[:2] += [slope, -slope]
-        self.results = {"energy": self.results["energy"] + 0.3 * cosine**2, "forces": forces}
 
 
 def tilted(degrees):

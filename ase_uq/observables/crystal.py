@@ -25,7 +25,9 @@ PRECISION, FMAX, STEPS, STRAIN = 0.01, 0.005, 300, 0.005
 """Å within which atoms count as symmetric; eV/Å and steps of a relaxation; and the strain."""
 VACANCY_WIDTH, THICKNESS, VACUUM = 9.0, 12.0, 6.0
 """Å: the least width of a vacancy's cell, the least thickness of a slab, and its vacuum."""
-FURTHER_STEPS, MOST_ATOMS = 10, 100
+FURTHER_STEPS = 10
+"""The most that a cell takes once its forces are small, since they may be noise."""
+MOST_ATOMS = 100
 Terms = list[tuple[float, Atoms]]
 """Structures, and the coefficients of their energies in a sum."""
 

@@ -11,7 +11,8 @@ This interpolates. Its kernel is a sum, over the closeness c of the pairs of ato
 Near pairs cannot give every force: a molecule's periodic images turn it, and a field pulls on it.
 Where they miss a label's forces in a fixed cell, a Matérn kernel on the positions takes the rest.
 
-The constants were chosen with benchmarks/searches.py.
+The constants of the pairs were chosen with benchmarks/searches.py. Those of the positions are set
+by hand.
 """
 
 from __future__ import annotations
