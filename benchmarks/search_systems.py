@@ -15,7 +15,7 @@ from ase.optimize import BFGS
 from common import DATA
 from systems import trifluoropropanol
 
-from ase_uq.learning.labelling.oracles import NamedOracle
+from ase_uq.reference.oracles import NamedOracle
 
 xtb = NamedOracle("xtb")
 Start = tuple[Atoms, Callable]

@@ -69,8 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, command=command)
     arguments = parser.parse_args(argv)
+    arguments.given = _given_flags(parser, arguments.command, argv)
     with warnings.catch_warnings(), _ending_gently():
         warnings.simplefilter("default", AseUqWarning)
         warnings.showwarning = _show_warning
@@ -91,6 +92,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt as interrupt:
             print("ase-uq: interrupted", *interrupt.args, sep="; ", file=sys.stderr)
             return 130
+
+
+def _given_flags(
+    parser: argparse.ArgumentParser, command: argparse.ArgumentParser, argv: Sequence[str] | None
+) -> list[str]:
+    """Return the long names of the flags that the user typed, even with their default values."""
+    flags = [action for action in command._actions if action.option_strings]
+    for action in flags:
+        action.default = argparse.SUPPRESS
+    command._defaults.clear()
+    typed = vars(parser.parse_args(argv))
+    return [
+        next(name for name in action.option_strings if name.startswith("--"))
+        for action in flags
+        if action.dest in typed
+    ]
 
 
 @contextmanager

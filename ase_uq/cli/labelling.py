@@ -63,7 +63,7 @@ def executor(arguments: argparse.Namespace) -> Iterator[Executor | None]:
         with require("distributed", "dask").Client(arguments.scheduler) as client:
             yield client.get_executor(pure=False)
     elif arguments.workers:
-        from ase_uq.learning.labelling.workers import process_pool
+        from ase_uq.reference.workers import process_pool
 
         with process_pool(arguments.workers) as pool:
             yield pool

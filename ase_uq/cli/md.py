@@ -152,7 +152,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.output, arguments.force or arguments.resume, inputs, " or --resume"
     )
 
-    from ase_uq.learning.storage.lock import locked
+    from ase_uq.storage.lock import locked
 
     lock = arguments.output.with_name(f".{arguments.output.name}.lock")
     with ExitStack() as stack:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from ase_uq import Guard, UncertainCalculator
     from ase_uq.dynamics import Thermostat
-    from ase_uq.learning.mending import Mender
+    from ase_uq.learning.md.unbroken import Mender
 
 MAX_ATOMS = 200
 """What DFT can afford, unless the user says otherwise."""
@@ -51,7 +51,7 @@ def inputs(arguments: argparse.Namespace) -> list[Path]:
 def mender(
     arguments: argparse.Namespace, calculator: UncertainCalculator, guard: Guard, directory: Path
 ) -> Iterator[Mender]:
-    from ase_uq.learning.mending import Mender
+    from ase_uq.learning.md.unbroken import Mender
 
     data = {
         name: (paths := getattr(arguments, name)) and options.read_labelled(paths, arguments)
@@ -85,7 +85,7 @@ def run_md(
     show: Callable[[int], None],
 ) -> tuple[dict[str, Any], str]:
     """Run from the ``start``, or on from the output's ``last`` frame. Return what to report."""
-    from ase_uq.learning.sampling.tracks import OneTrajectory
+    from ase_uq.learning.md.tracks import OneTrajectory
 
     output = arguments.output
     track = OneTrajectory(output, arguments.interval, arguments.steps, guard, last, show)
@@ -104,8 +104,8 @@ def write_cells(
 ) -> tuple[list[Path], str]:
     """Write what to label of the structure that stopped a run. Return the files and a note."""
     from ase_uq.data.keys import without_labels
-    from ase_uq.learning.sampling.manual import check_format, write_structure
-    from ase_uq.learning.sampling.places import cells_at_worst
+    from ase_uq.learning.places import cells_at_worst
+    from ase_uq.learning.pool.manual import check_format, write_structure
 
     try:
         check_format(arguments.format)

@@ -103,7 +103,7 @@ def untrained(
 
 def named_calculator(name: str) -> Any:
     """Return the factory of this name. Modules are also looked for in the present folder."""
-    from ase_uq.learning.labelling.oracles import NamedOracle
+    from ase_uq.reference.oracles import NamedOracle
 
     if ":" in name and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

@@ -15,6 +15,15 @@ if TYPE_CHECKING:
     from ase import Atoms
 
 BAR_SETTINGS = ("alpha", "force_coverage", "scale")
+LABEL_FLAGS = (
+    "--energy-key",
+    "--forces-key",
+    "--stress-key",
+    "--energy-unit",
+    "--theory",
+    "--accept-labels",
+)
+"""The flags that say how labelled files are read."""
 TRAINABLE = ("gmp", "ibuq", "ensemble", "dropout")
 
 
@@ -43,6 +52,16 @@ def seed(text: str) -> int:
     if int(text) < 0:
         raise argparse.ArgumentTypeError(f"must not be negative, not {text}")
     return int(text)
+
+
+def refuse(arguments: argparse.Namespace, flags: Collection[str], reason: str) -> None:
+    """Refuse any of these flags that the user gave, since the command would ignore it.
+
+    The message is the flag followed by the ``reason``, such as "needs an --oracle".
+    """
+    for flag in arguments.given:
+        if flag in flags:
+            raise InputError(f"{flag} {reason}")
 
 
 def add_labels(parser: argparse.ArgumentParser) -> None:

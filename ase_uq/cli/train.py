@@ -270,7 +270,7 @@ def _teach(
     from ase_uq import UncertainCalculator
     from ase_uq.cli.info import describe_model
     from ase_uq.data.example import is_left_out
-    from ase_uq.learning.teaching.student import SECONDS, teach
+    from ase_uq.learning.distillation.student import SECONDS, teach
     from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
 
     frames = [atoms for atoms in frames if not is_left_out(atoms)]

@@ -13,10 +13,10 @@ from ase_uq.guard.tolerance import force_errors
 from ase_uq.guard.trajectories import MODEL_ID, model_id
 from ase_uq.lammps.cell import Piece
 from ase_uq.lammps.ranks import on_first_rank
+from ase_uq.learning.md.reservoir import Reservoir
+from ase_uq.learning.md.unbroken import Course, Mender
 from ase_uq.learning.mended import FrameBars, Mended
-from ase_uq.learning.mending import Course, Mender
-from ase_uq.learning.sampling.places import random_cell
-from ase_uq.learning.sampling.reservoir import Reservoir
+from ase_uq.learning.places import random_cell
 from ase_uq.uncertainty.bars import Bars
 
 

@@ -23,15 +23,15 @@ from ase_uq.data.reading import Source, stream_structures
 from ase_uq.data.splitting import RUN_KEYS
 from ase_uq.errors import InputError, NearCopiesWarning, RunFolderError
 from ase_uq.evaluation.evaluation import Evaluation, evaluate
-from ase_uq.learning.labelling.labeller import Labeller, forget_failures
-from ase_uq.learning.labelling.oracles import Oracle, as_oracle
+from ase_uq.learning.places import is_too_large, random_cell
+from ase_uq.learning.pool import manual
 from ase_uq.learning.run import becomes_a_base, learning_form
-from ase_uq.learning.same_oracle import folder_for, same_oracle
-from ase_uq.learning.sampling import manual
-from ase_uq.learning.sampling.places import is_too_large, random_cell
 from ase_uq.learning.sizes import check_max_atoms, check_sizes
 from ase_uq.learning.storage.folder import CALIBRATION
 from ase_uq.learning.storage.records import Plan, Record
+from ase_uq.reference.labeller import Labeller, forget_failures
+from ase_uq.reference.oracles import Oracle, as_oracle
+from ase_uq.reference.same_oracle import folder_for, same_oracle
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.cutting.cutter import CORE
 from ase_uq.structures.electronic_state import check_one_state

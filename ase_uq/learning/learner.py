@@ -17,17 +17,15 @@ from ase_uq.data.labels import as_frames, naming
 from ase_uq.data.reading import Source, read_dataset, read_structures
 from ase_uq.errors import InputError
 from ase_uq.guard.guard import Guard
-from ase_uq.learning.labelling.labeller import Labeller, forget_failures
-from ase_uq.learning.labelling.oracles import Oracle, as_oracle
+from ase_uq.learning.md.bias import differentiable
+from ase_uq.learning.md.campaign import Campaign
+from ase_uq.learning.md.tracks import WalkerFiles
+from ase_uq.learning.md.walkers import OnTheFly, stored_guard
+from ase_uq.learning.places import check_can_be_labelled
+from ase_uq.learning.pool import manual
+from ase_uq.learning.pool.pool import Pool
+from ase_uq.learning.pool.selection import STRATEGIES
 from ase_uq.learning.run import digest
-from ase_uq.learning.sampling import manual
-from ase_uq.learning.sampling.bias import differentiable
-from ase_uq.learning.sampling.campaign import Campaign
-from ase_uq.learning.sampling.dynamics import OnTheFly, stored_guard
-from ase_uq.learning.sampling.places import check_can_be_labelled
-from ase_uq.learning.sampling.pool import Pool
-from ase_uq.learning.sampling.selection import STRATEGIES
-from ase_uq.learning.sampling.tracks import WalkerFiles
 from ase_uq.learning.searching.band import Band, Pathway
 from ase_uq.learning.searching.property import Property
 from ase_uq.learning.searching.relaxation import Relaxation, Relaxed
@@ -40,6 +38,8 @@ from ase_uq.learning.storage.records import Record
 from ase_uq.learning.summary import Summary, of_md
 from ase_uq.learning.work import Work
 from ase_uq.potentials.base import Supplied
+from ase_uq.reference.labeller import Labeller, forget_failures
+from ase_uq.reference.oracles import Oracle, as_oracle
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.uncertainty.estimate import Estimate

@@ -16,12 +16,12 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.example import without_fixed_zeros
 from ase_uq.data.labels import accepted, as_example, as_examples
 from ase_uq.errors import AseUqError, NearCopiesWarning, TeacherWarning
-from ase_uq.learning.labelling.outliers import Doubts
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
 from ase_uq.learning.storage.records import AmendPlan, MDPlan, Plan, Record, Retraining
 from ase_uq.potentials.base import Potential, Supplied, Trainable
 from ase_uq.potentials.combined.corrected import CorrectedPotential
 from ase_uq.potentials.registry import rebuilt
+from ase_uq.reference.outliers import Doubts
 from ase_uq.structures.cutting.cutter import CORE
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.calibrating import first_copies

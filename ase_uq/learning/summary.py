@@ -7,8 +7,8 @@ from typing import Any
 
 from ase import Atoms
 
-from ase_uq.learning.sampling.campaign import Campaign
-from ase_uq.learning.sampling.rounds import Rounds
+from ase_uq.learning.md.campaign import Campaign
+from ase_uq.learning.md.rounds import Rounds
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ase_uq.errors import InputError, RunFolderError
-from ase_uq.learning.labelling.labeller import Labeller
+from ase_uq.learning.md.rounds import Planner
 from ase_uq.learning.run import Run
-from ase_uq.learning.same_oracle import same_oracle
-from ase_uq.learning.sampling.rounds import Planner
 from ase_uq.learning.storage import history
 from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.learning.storage.records import AmendPlan, MDPlan, Plan, Record, SearchPlan
 from ase_uq.learning.summary import Summary
 from ase_uq.potentials.base import Supplied
+from ase_uq.reference.labeller import Labeller
+from ase_uq.reference.same_oracle import same_oracle
 
 CALLS = {"pool": "learn_from_pool", "md": "learn_from_md", "manual": "add_labels"}
 """The tasks that retrain, and the call that finishes an open round of each."""

@@ -20,10 +20,10 @@ from ase_uq.data.labels import as_example, as_frames, with_results
 from ase_uq.data.reading import Source, read_structures
 from ase_uq.errors import InputError
 from ase_uq.learning.auditing import audit
-from ase_uq.learning.labelling.oracles import Oracle
 from ase_uq.observables.differences import model_of
 from ase_uq.observables.sampling import Members, rests_on_open_energy
 from ase_uq.potentials.chunks import in_chunks
+from ase_uq.reference.oracles import Oracle
 from ase_uq.uncertainty.conformal.series import independent_count
 from ase_uq.uncertainty.estimate import Estimate, as_numbers
 

@@ -23,11 +23,8 @@ from ase_uq.data.labels import (
 )
 from ase_uq.data.reading import Source, read_dataset, read_structures
 from ase_uq.errors import InputError, RunFolderError
-from ase_uq.learning.labelling.labeller import Labeller
-from ase_uq.learning.labelling.oracles import Oracle, as_oracle
+from ase_uq.learning.pool import manual
 from ase_uq.learning.run import digest
-from ase_uq.learning.same_oracle import folder_for, same_oracle
-from ase_uq.learning.sampling import manual
 from ase_uq.learning.screening import result
 from ase_uq.learning.screening.candidates import Candidates, Quantity, energy, value_of
 from ase_uq.learning.screening.regression import Regression
@@ -36,6 +33,9 @@ from ase_uq.learning.screening.strategies import Strategy
 from ase_uq.learning.sizes import MOST, check_sizes
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
 from ase_uq.learning.storage.records import Record, ScreenPlan
+from ase_uq.reference.labeller import Labeller
+from ase_uq.reference.oracles import Oracle, as_oracle
+from ase_uq.reference.same_oracle import folder_for, same_oracle
 from ase_uq.storage.files import PathLike
 
 FOLDER = "ase-uq-screen"

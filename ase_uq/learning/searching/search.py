@@ -17,8 +17,8 @@ from ase.io import jsonio
 
 from ase_uq.data.labels import Example, as_example, check_structure, naming, with_results
 from ase_uq.errors import GeometryError, InputError
+from ase_uq.learning.pool.manual import waiting_note
 from ase_uq.learning.run import Run, digest
-from ase_uq.learning.sampling.manual import waiting_note
 from ase_uq.learning.storage.folder import TRAINING, Job
 from ase_uq.learning.storage.records import Record, SearchPlan
 from ase_uq.potentials.base import Potential

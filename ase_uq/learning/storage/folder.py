@@ -25,10 +25,10 @@ from ase.io.trajectory import Trajectory
 from ase_uq.data.labels import TEACHER, with_results
 from ase_uq.data.writing import write_trajectory
 from ase_uq.errors import RunFolderError
-from ase_uq.learning.storage.lock import locked
 from ase_uq.learning.storage.records import AmendPlan, Plan, Record, as_plan, as_record
 from ase_uq.learning.storage.upgrade import has_old_version, upgraded_round
 from ase_uq.storage.files import PathLike, free_name, replacing
+from ase_uq.storage.lock import locked
 
 FORMAT, FORMAT_VERSION = "ase-uq run", 3
 TRAINING, CALIBRATION = "training", "calibration"

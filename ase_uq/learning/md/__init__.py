@@ -1,0 +1,1 @@
+"""Learning during molecular dynamics."""

@@ -1,0 +1,118 @@
+"""Where in a large structure a label teaches most, and the small cells of those places."""
+
+from __future__ import annotations
+
+import numpy as np
+from ase import Atoms
+from ase.geometry import find_mic
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.guard.tolerance import PRESSURE_TOLERANCE, force_errors, pressure_error
+from ase_uq.learning.pool.selection import NEAR_DUPLICATE
+from ase_uq.structures.cutting.cutter import Cutter
+from ase_uq.structures.geometry import check_geometry
+from ase_uq.structures.neighbors import find_pairs
+
+PLACES = 4
+"""The most cells that are cut at one stop."""
+APART, CANDIDATES = 5.0, 2000
+"""Å between two places, and how many of the worst atoms are looked at."""
+SHAKE, LONGEST_BOND = 0.025, 3.5
+"""An atom is shaken by this share of its shortest distance, which counts as that many Å at most."""
+SQUEEZED, SQUEEZE, CONTACT = 3, 0.12, 4.5
+"""So many of the closest contacts of each two elements are shortened, by up to that share of at
+most that many Å. Long ones, as between like ions, are soft and give twice as much."""
+STRAIN = 0.025
+"""About what a crystal expands by until it melts, and again as it does."""
+
+
+def is_too_large(atoms: Atoms, max_atoms: int | None) -> bool:
+    return max_atoms is not None and len(atoms) > max_atoms
+
+
+def check_can_be_labelled(atoms: Atoms, max_atoms: int | None) -> None:
+    """Refuse now what could not be cut later."""
+    check_geometry(atoms)
+    if max_atoms is not None and len(atoms) > max_atoms:
+        Cutter(atoms, max_atoms)
+
+
+def worst_places(calculator: UncertainCalculator, atoms: Atoms, count: int = PLACES) -> list[int]:
+    """Return up to ``count`` atoms with the largest errors to expect, unlike each other."""
+    bars = calculator.results_of(atoms).bars
+    points, distances = bars.signals.atom_points, bars.signals.atom_nearest
+    order = np.lexsort([-distances, -force_errors(bars), ~bars.unseen])[:CANDIDATES]
+    places = list[int]()
+    while len(order) and len(places) < count:
+        places.append(atom := int(order[0]))
+        ways = atoms.positions[order] - atoms.positions[atom]
+        apart = find_mic(ways, atoms.cell, atoms.pbc)[1] > APART
+        gaps = np.linalg.norm(points[order] - points[atom], axis=1)
+        order = order[apart & (gaps > NEAR_DUPLICATE * distances[order])]
+    return places
+
+
+def cells_at_worst(
+    calculator: UncertainCalculator, atoms: Atoms, max_atoms: int | None, count: int = PLACES
+) -> list[Atoms]:
+    """Return a small cell for each of the `worst_places`, or else a copy of the whole."""
+    if max_atoms is None or len(atoms) <= max_atoms:
+        return [atoms.copy()]
+    cutter = Cutter(atoms, max_atoms)
+    return [cutter.around(atom) for atom in worst_places(calculator, atoms, count)]
+
+
+def random_cell(atoms: Atoms, max_atoms: int | None, rng: np.random.Generator) -> Atoms:
+    """Return a small cell around any atom, or else the structure itself."""
+    if max_atoms is None or len(atoms) <= max_atoms:
+        return atoms
+    return Cutter(atoms, max_atoms).around(int(rng.integers(len(atoms))))
+
+
+def has_moved_on(calculator: UncertainCalculator, atoms: Atoms) -> bool:
+    """Tell whether a structure has left the calibration data, and is not just odd in one place."""
+    bars = calculator.results_of(atoms).bars
+    by_pressure = pressure_error(bars)[0] > 0.9 * PRESSURE_TOLERANCE
+    return bool(by_pressure or bars.estimates.worst.max() > 0.7 * force_errors(bars).max())
+
+
+def heat_ahead(calculator: UncertainCalculator, atoms: Atoms) -> float:
+    """Return how hard to shake. A run that starts from rest has its first heat still ahead."""
+    signals, rule = calculator.results_of(atoms).bars.signals, calculator.calibration.rule
+    return 2.0 if np.median(signals.nearby_force / rule.usual[atoms.numbers, 2]) < 0.5 else 1.0
+
+
+def strain_ahead(calculator: UncertainCalculator, atoms: Atoms) -> float:
+    """Return the strain that leads further from the volumes of the model's data."""
+    volumes = calculator.calibration.training.references["cells"].volumes
+    if not atoms.pbc.all() or np.isnan(volumes).any():
+        return 0.0
+    return STRAIN if atoms.cell.volume / len(atoms) > 0.99 * volumes[0] else -STRAIN
+
+
+def shaken(atoms: Atoms, rng: np.random.Generator, heat: float = 1.0, strain: float = 0.0) -> Atoms:
+    """Return a copy that is a little further from rest, as the run may soon be."""
+    pairs, shortest = find_pairs(atoms, LONGEST_BOND), np.full(len(atoms), LONGEST_BOND)
+    np.minimum.at(shortest, pairs.ends, pairs.distances()[:, None])
+    own = atoms.copy()
+    moves = heat * SHAKE * shortest[:, None] * rng.normal(size=(len(own), 3))
+    own.set_positions(own.positions + moves)
+    if strain:
+        own.set_cell(own.cell * (1 + strain), scale_atoms=True)
+    return own
+
+
+def squeezed(atoms: Atoms, rng: np.random.Generator) -> Atoms:
+    """Return a copy with harder collisions, as a long run of many atoms has them now and then."""
+    own, pairs = atoms.copy(), find_pairs(atoms, CONTACT)
+    lengths = pairs.distances()
+    order, free = np.argsort(lengths), np.ones(len(atoms), dtype=bool)
+    kinds = np.sort(atoms.numbers[pairs.ends[order]], axis=1) @ [1000, 1]
+    for kind in np.unique(kinds):
+        for pair in order[kinds == kind][:SQUEEZED]:
+            if free[ends := pairs.ends[pair]].all():
+                most = SQUEEZE * (2 if lengths[pair] > 0.9 * LONGEST_BOND else 1)
+                move = rng.uniform(0, most) / 2 * pairs.vectors[pair]
+                own.positions[ends] += [move, -move]
+                free[ends] = False
+    return own

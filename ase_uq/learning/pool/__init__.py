@@ -1,0 +1,1 @@
+"""Learning from a pool of candidate structures."""

@@ -1,1 +1,0 @@
-"""Who proposes structures to label."""

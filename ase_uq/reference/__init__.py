@@ -1,0 +1,1 @@
+"""The reference calculations and their labels. Nothing here knows of a learner."""

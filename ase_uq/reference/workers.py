@@ -1,0 +1,89 @@
+"""The local process pool behind ``ase-uq learn --workers``."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from ase_uq.reference.jobs import MAX_STARTS
+
+_BUSY = threading.Lock()
+
+
+class _Pool(ThreadPoolExecutor):
+    """Each thread drives a process of its own, so a job that kills one harms no other job."""
+
+    def __init__(self, workers: int) -> None:
+        super().__init__(workers)
+        self._idle: SimpleQueue[ProcessPoolExecutor] = SimpleQueue()
+        self._threads_each, self._closing = max(1, usable_cores() // workers), False
+        for _ in range(workers):
+            self._idle.put(self._process())
+
+    def submit(self, task: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        return super().submit(self._run, partial(task, *arguments, **options))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._closing = True
+        super().shutdown(wait, cancel_futures=True)
+        while not self._idle.empty():
+            self._idle.get().shutdown(wait)
+
+    def _process(self) -> ProcessPoolExecutor:
+        # They are spawned, because OpenMP does not survive a fork.
+        context = multiprocessing.get_context("spawn")
+        return ProcessPoolExecutor(1, context, _start, (self._threads_each,))
+
+    def _run(self, task: Callable[[], Any]) -> Any:
+        process = self._idle.get()
+        try:
+            for _ in range(MAX_STARTS):  # after that many deaths, a job gives itself up
+                with suppress(BrokenProcessPool):
+                    return process.submit(_work, task).result()
+                process.shutdown()
+                time.sleep(0.2)  # if it was Ctrl-C, the pool is about to close
+                if self._closing:
+                    raise BrokenProcessPool("the run was interrupted")
+                process = self._process()
+            return process.submit(_work, task).result()
+        finally:
+            self._idle.put(process)
+
+
+def process_pool(workers: int) -> Executor:
+    """Return a pool whose workers share the cores, and do not stay behind if it is killed."""
+    return _Pool(workers)
+
+
+def usable_cores() -> int:
+    """Return how many cores this process was given."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _start(threads: int) -> None:
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a worker without a traceback
+    threading.Thread(target=_follow_parent, daemon=True).start()
+
+
+def _work(task: Callable[[], Any]) -> Any:
+    with _BUSY:
+        return task()
+
+
+def _follow_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    with _BUSY:  # a running job is finished first, and its label kept for the resume
+        os._exit(0)
