@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from ase_uq.potentials.pretrained.gemnet.potential import GemNetOCPotential as GemNetOCPotential
     from ase_uq.uncertainty.estimate import Estimate as Estimate
     from ase_uq.uncertainty.scales import Scale as Scale
+    from ase_uq.workflows.md import run_md as run_md
+    from ase_uq.workflows.properties import crystal_properties as crystal_properties
 
 __version__ = "0.1.0"
 
@@ -68,6 +70,8 @@ _MODULES = {
     "potentials.gmp_snn.potential": ["GMPPotential"],
     "potentials.gmp_snn.ibuq": ["IBUQPotential"],
     "uncertainty.scales": ["Scale"],
+    "workflows.md": ["run_md"],
+    "workflows.properties": ["crystal_properties"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

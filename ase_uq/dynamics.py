@@ -61,6 +61,15 @@ def langevin(
 
 
 @dataclass(frozen=True)
+class DynamicsState:
+    """What the dynamics of a `Thermostat` know besides the atoms' positions, momenta and cell."""
+
+    step: int = 0
+    cell_momentum: float = 0.0
+    """That of the barostat, in ASE's units."""
+
+
+@dataclass(frozen=True)
 class Thermostat:
     """A maker of dynamics: call it with atoms, or hand it to `ActiveLearner.learn_from_md`.
 
@@ -97,8 +106,17 @@ class Thermostat:
         if self.kind != "nve" and not self.friction > 0:
             raise InputError("the friction must be above zero; for no thermostat, choose nve")
 
-    def __call__(self, atoms: Atoms, rng: np.random.Generator | None = None) -> Any:
+    def __call__(
+        self,
+        atoms: Atoms,
+        rng: np.random.Generator | None = None,
+        state: DynamicsState = DynamicsState(),
+    ) -> Any:
+        """Return dynamics for these atoms, which go on from the ``state``."""
         dynamics = self._unramped(atoms, rng or np.random.default_rng(0))
+        dynamics.nsteps = state.step
+        if self.pressure is not None:
+            dynamics.p_eps = state.cell_momentum
         if self.final_temperature is not None:
             ramp = ([0, self.ramp_steps], [self.temperature, self.final_temperature])
             step = dynamics.step
@@ -210,8 +228,13 @@ class BussiAtPressure(LangevinBAOAB):
         _stop_drift(self.atoms)
 
 
+def usual_timestep(atoms: Atoms) -> float:
+    """Return the default time step in fs, which is shorter if there is hydrogen."""
+    return 0.5 if atoms.get_masses().min() < 4 else 2.0
+
+
 def _step(atoms: Atoms, timestep: float | None) -> float:
-    return (timestep or (0.5 if atoms.get_masses().min() < 4 else 2.0)) * units.fs
+    return (timestep or usual_timestep(atoms)) * units.fs
 
 
 def _start_moving(atoms: Atoms, temperature: float, rng: np.random.Generator) -> None:

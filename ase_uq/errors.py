@@ -47,6 +47,10 @@ class NearCopiesWarning(AseUqWarning):
     """Calibration structures nearly repeat each other, or structures that were trained on."""
 
 
+class HeldBackWarning(AseUqWarning):
+    """A label looks as if it cannot be right, and is not used until the user accepts it."""
+
+
 class TeacherWarning(AseUqWarning):
     """The calibration labels are those of another model, not of the reference."""
 

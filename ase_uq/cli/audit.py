@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ase_uq.cli import labelling, models, options
-from ase_uq.learning.sizes import check_sizes
+from ase_uq.runtime.sizes import check_sizes
 from ase_uq.storage.files import free_name, is_among
 
 
@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help=f"what made the run: {models.MODEL}")
     parser.add_argument("trajectory", nargs="+", type=Path, help="the run")
     options.add_output(parser, "the newly calibrated model (model.uq in the audit's folder)")
-    parser.add_argument("--labels", type=options.count, default=40, help="how many frames (40)")
-    parser.add_argument("--seed", type=options.seed, default=0, help="for their choice (0)")
+    parser.add_argument("--labels", type=options.count, help="how many frames (40)")
+    parser.add_argument("--seed", type=options.seed, help="for their choice (0)")
     parser.add_argument(
         "--directory", type=Path, help="keeps the labels (TRAJECTORY-audit, beside the run)"
     )
@@ -46,6 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     check_sizes(labels=arguments.labels, workers=arguments.workers)
+    labelling.refuse_unused(arguments)
+    if not arguments.add_labels:
+        reading_flags = set(options.LABEL_FLAGS) - {"--accept-labels"}
+        options.refuse(arguments, reading_flags, "is for the files of --add-labels")
     first = arguments.trajectory[0].absolute()
     inputs = [arguments.model, *arguments.trajectory, *(arguments.add_labels or ())]
     inputs += [Path(arguments.oracle)] if arguments.oracle else []
@@ -62,27 +66,22 @@ def run(arguments: argparse.Namespace) -> None:
     calculator.set(**options.bar_settings(arguments))
     reading = options.label_options(arguments) if arguments.add_labels else {}
     reading["accept_labels"] = arguments.accept_labels
-    with labelling.executor(arguments) as executor:
-        try:
-            found = audit(
-                calculator,
-                stream_structures(arguments.trajectory, arguments.elements),
-                arguments.oracle and models.named_calculator(arguments.oracle),
-                labels=arguments.labels,
-                seed=arguments.seed,
-                directory=arguments.directory or first.with_name(f"{first.stem}-audit"),
-                executor=executor,
-                time_limit=arguments.time_limit,
-                max_atoms=arguments.max_atoms,
-                tune=not arguments.no_tuning,
-                max_steps=arguments.max_steps,
-                results=arguments.add_labels,
-                format=arguments.format,
-                write_options=arguments.write_options,
-                **reading,
-            )
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt("the same command resumes the audit") from None
+    with (
+        labelling.as_keywords(arguments) as keywords,
+        labelling.resumable("the same command resumes the audit"),
+    ):
+        found = audit(
+            calculator,
+            stream_structures(arguments.trajectory, arguments.elements),
+            labels=arguments.labels,
+            seed=arguments.seed,
+            directory=arguments.directory or first.with_name(f"{first.stem}-audit"),
+            tune=not arguments.no_tuning,
+            max_steps=arguments.max_steps,
+            results=arguments.add_labels,
+            **keywords,
+            **reading,
+        )
     results: dict[str, Any] = {"labels": len(found.labelled), "directory": str(found.directory)}
     results |= {"promise": found.promise, "tuned_on": found.tuned}
     results["files"] = [atoms.info["file"] for atoms in found.waiting]

@@ -17,15 +17,19 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ase_uq.cli import md, mending, options
-from ase_uq.errors import InputError, MissingPackageError
+from ase_uq.cli import labelling, md, options
+
+if TYPE_CHECKING:
+    from ase_uq.workflows.lammps import Learning
 
 STOPPED = 3
-LOG_BEGINS = b"LAMMPS ("
+GUARD_FLAGS = ("--tolerance", "--max-uncertainty", "--max-force-uncertainty", "--max-novelty")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,101 +42,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--var", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="as lmp -var"
     )
     md.add_guard(parser)
-    mending.add_arguments(parser, "SCRIPT-labels")
+    labelling.add_on_the_fly(parser, "SCRIPT-labels")
     options.add_labels(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the ranks have the cores
-    mending.inputs(arguments)
-    if arguments.oracle and arguments.no_guard:
-        raise InputError("--oracle learns where the guard objects, so leave out --no-guard")
+    labelling.check_on_the_fly(arguments)
+    if not (arguments.training or arguments.calibration):
+        options.refuse(arguments, ["--elements"], "is for --training and --calibration")
+    if arguments.no_guard:
+        at_a_stop = ("--oracle", "--max-atoms", *labelling.WRITING_FLAGS, *GUARD_FLAGS)
+        options.refuse(arguments, at_a_stop, "needs the guard, so leave out --no-guard")
 
-    from ase_uq.lammps.pair_style import INSTALL, check_version
-    from ase_uq.lammps.script import check_script, run_script
+    from ase_uq import Guard
+    from ase_uq.reference.labelling import Labelling
+    from ase_uq.workflows.lammps import LammpsRun, run_lammps
 
-    check_script(arguments.script)
-    if Path(arguments.log).resolve() == arguments.script.resolve():
-        raise InputError(f"{arguments.log} is the script; choose another --log")
-    _check_log(Path(arguments.log))
-    try:
-        from lammps import lammps
-    except ImportError:
-        raise MissingPackageError(f"this needs LAMMPS's Python module; {INSTALL}") from None
-    variables = [word for pair in arguments.var for word in ("-var", *pair)]
-    with ExitStack() as stack:
-        lmp = lammps(cmdargs=["-log", arguments.log, *variables])
-        stack.callback(lmp.close)
-        check_version(lmp)
-        job = _Job(lmp, arguments, stack)
-        try:
-            run_script(lmp, arguments.script, job.attach)
-        except Exception as error:
-            if job.style and job.style.error:
-                raise job.style.error from None
-            if type(error) is not Exception and not type(error).__module__.startswith("lammps"):
-                raise
-            if not job.stopped:  # after a stop, a script may well miss the results of its runs
-                raise InputError(f"LAMMPS: {error}") from None
-        return job.conclude()
+    writing = {name: getattr(arguments, name) for name in ("max_atoms", "format", "write_options")}
+    stopped, summary = run_lammps(
+        LammpsRun(
+            arguments.script,
+            guard=None if arguments.no_guard else Guard(**md.guard_limits(arguments)),
+            to_label=Labelling(**writing),
+            learning=partial(_learning, arguments) if arguments.oracle else None,
+            every=arguments.every,
+            single_precision=arguments.single_precision,
+            log=Path(arguments.log),
+            variables=arguments.var,
+        )
+    )
+    if summary:
+        verdict = "Done" if summary.finished else "Not finished"
+        where = f"{_directory(arguments)} holds the latest model, and run.png shows the run."
+        print(f"ase-uq: {verdict} at step {summary.steps}; {summary}.\n{where}", file=sys.stderr)
+    return STOPPED if stopped else 0
 
 
-class _Job:
-    """What the script's ``pair_coeff`` lines share."""
+@contextmanager
+def _learning(arguments: argparse.Namespace) -> Iterator[Learning]:
+    from ase_uq.learning.work import Start
+    from ase_uq.reference.labelling import Labelling
+    from ase_uq.workflows.lammps import Learning
 
-    def __init__(self, lmp: Any, arguments: argparse.Namespace, stack: ExitStack) -> None:
-        from ase_uq.lammps.ranks import communicator
-        from ase_uq.lammps.watch import Watch
-
-        self._lmp, self._arguments, self._stack = lmp, arguments, stack
-        self._guard = None if arguments.no_guard else md.make_guard(arguments)
-        self._watch = Watch(self._guard, communicator(lmp), Path(), True) if self._guard else None
-        self._first = ""
-        self.style: Any = None
-
-    @property
-    def stopped(self) -> bool:
-        return bool(self._watch and self._watch.stops)
-
-    def attach(self, model: str, elements: list[str]) -> None:
-        from ase_uq.lammps.healing import Healing
-        from ase_uq.lammps.pair_style import attach_watched, check_accuracy, check_model, opened
-
-        arguments, watch, calculator = self._arguments, self._watch, opened(model)
-        check_model(calculator, elements, self._guard, arguments.every)
-        if not arguments.oracle:
-            check_accuracy(calculator, self._guard)
-        self._first = self._first or calculator.potential.fingerprint
-        if watch and arguments.oracle:
-            if calculator.potential.fingerprint != self._first:
-                raise InputError("with --oracle, all pair_coeff lines must name the same model")
-            folder = arguments.directory or Path(f"{arguments.script.name}-labels")
-            mender = mending.mender(arguments, calculator, watch.guard, folder)
-            watch.healing = watch.healing or Healing(
-                watch.ranks, lambda: self._stack.enter_context(mender)
-            )
-        if watch:
-            watch.on_stop = lambda own, outcome: mending.write_cells(
-                arguments, own, outcome.atoms, Path("stopped")
-            )[1]
-        own = arguments.every, arguments.single_precision
-        self.style = attach_watched(self._lmp, calculator, elements, watch, *own)
-
-    def conclude(self) -> int:
-        """Audit the run if it has an oracle, and return the exit status."""
-        if not self.style:
-            raise InputError(f"{self._arguments.script} never came to 'pair_style ase_uq'")
-        if self._watch and self._watch.healing:
-            mended = self._watch.healing.conclude(finished=not self.stopped)
-            if self._lmp.extract_setting("world_rank") == 0:
-                print(f"ase-uq: {mended}", file=sys.stderr)
-        return STOPPED * self.stopped
+    first = Start(**labelling.model_data(arguments))
+    with labelling.as_keywords(arguments) as keywords:
+        yield Learning(
+            Labelling(**keywords),
+            first,
+            _directory(arguments),
+            arguments.max_labels,
+            labelling.show_round,
+        )
 
 
-def _check_log(path: Path) -> None:
-    """LAMMPS empties its log first of all, so that must be no model and no data file."""
-    if path.is_file():
-        with path.open("rb") as stream:
-            beginning = stream.read(len(LOG_BEGINS))
-        if not LOG_BEGINS.startswith(beginning):
-            raise InputError(f"{path} exists, and is no log of LAMMPS; choose another --log")
+def _directory(arguments: argparse.Namespace) -> Path:
+    return arguments.directory or Path(f"{arguments.script.name}-labels")

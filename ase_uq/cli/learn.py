@@ -22,10 +22,32 @@ from typing import TYPE_CHECKING, Any
 
 from ase_uq.cli import labelling, md, models, options, searching
 from ase_uq.errors import InputError
-from ase_uq.learning.sizes import BUDGET, check_sizes
+from ase_uq.runtime.sizes import check_sizes
 
 if TYPE_CHECKING:
     from ase_uq import ActiveLearner
+
+POOL_DEFAULTS: dict[str, Any] = {
+    "rounds": 5,
+    "batch_size": 100,
+    "selection": "diverse",
+    "tolerance": None,
+    "force_tolerance": None,
+}
+MD_FLAGS = (
+    *(f"--{name}".replace("_", "-") for name in (*md.DYNAMICS, *md.MAX_LIMITS)),
+    *("--guard-tolerance", "--walkers", "--bias", "--audit-rate", "--max-labels"),
+)
+SEARCH_FLAGS = ("--fmax", "--max-labels")
+FLAGS_BY_TASK = {
+    "--pool": ("--rounds", "--batch-size", "--selection", "--tolerance", "--force-tolerance"),
+    "--propose": ("--selection",),
+    "--md": MD_FLAGS,
+    "--relax": (*SEARCH_FLAGS, "--cell", "--pressure"),
+    "--neb": (*SEARCH_FLAGS, "--images"),
+}
+"""The flags that only some tasks use."""
+BUYING_TASKS = ("--pool", "--md", "--relax", "--neb", "--retry-failed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,12 +83,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     labelling.add_arguments(parser, "a pool's own labels, or files to run yourself")
     group = parser.add_argument_group("with --pool")
-    group.add_argument("--rounds", type=options.count, default=5, help="in all (5)")
-    group.add_argument("--batch-size", type=options.count, default=100, help="labels a round (100)")
+    group.add_argument("--rounds", type=options.count, help="in all (5)")
+    group.add_argument("--batch-size", type=options.count, help="labels a round (100)")
     group.add_argument(
         "--selection",
         choices=("diverse", "distance", "random"),
-        default="diverse",
         help="widest bars without near-duplicates (the default), farthest first, or at random",
     )
     group.add_argument(
@@ -81,18 +102,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     searching.add_arguments(parser)
     group = parser.add_argument_group("with --md")
-    group.add_argument("--walkers", type=options.count, default=1, help="for each start (1)")
+    group.add_argument("--walkers", type=options.count, help="for each start (1)")
     group.add_argument(
         "--max-labels",
         type=options.count,
         help="the budget of jobs (200); also for --relax and --neb (100)",
     )
-    group.add_argument(
-        "--bias", type=options.weight, default=0.0, help="pull towards the unknown: try 0.2 (0)"
-    )
-    group.add_argument(
-        "--audit-rate", type=float, default=0.0, help="share of trusted steps to check (0)"
-    )
+    group.add_argument("--bias", type=options.weight, help="pull towards the unknown: try 0.2 (0)")
+    group.add_argument("--audit-rate", type=float, help="share of trusted steps to check (0)")
     md.add_dynamics(parser, "--guard-tolerance")
     models.add_arguments(parser)
     parser.set_defaults(layer=None, default_tag=None)
@@ -103,115 +120,140 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     sizes = ("images", "workers", "rounds", "batch_size", "max_labels", "max_steps", "steps")
     check_sizes(**{name: getattr(arguments, name) for name in sizes})
-    check_sizes(walkers=arguments.walkers * len(arguments.md or [None]), labels=arguments.propose)
-    if arguments.propose and not arguments.pool:
-        raise InputError("--propose needs a --pool to choose from")
-    if arguments.add_labels and not (arguments.directory / "run.json").exists():
-        raise InputError(f"{arguments.directory} is not a run folder; begin with --propose")
-    search = "--relax" if arguments.relax else "--neb" if arguments.neb else None
-    if not arguments.md and (arguments.audit_rate or (arguments.max_labels and not search)):
-        raise InputError("--max-labels and --audit-rate are for --md; a pool has --rounds")
-    if arguments.md and not arguments.oracle:
+    walkers = (arguments.walkers or 1) * len(arguments.md or [None])
+    check_sizes(walkers=walkers, labels=arguments.propose)
+    task = _task(arguments)
+    _refuse_unused(arguments, task)
+    if task == "--md" and not arguments.oracle:
         raise InputError("--md needs an --oracle to label its frames")
-    amends = arguments.drop or arguments.accept or arguments.retry_failed
-    if amends and not (arguments.directory / "run.json").exists():
-        raise InputError(f"{arguments.directory} is not a run folder")
-    if arguments.pressure is not None and not (arguments.md or arguments.relax):
-        raise InputError("--pressure is for --md and --relax")
+    if task not in FLAGS_BY_TASK and not (arguments.directory / "run.json").exists():
+        hint = "; begin with --propose" if task == "--add-labels" else ""
+        raise InputError(f"{arguments.directory} is not a run folder{hint}")
 
     from ase_uq import ActiveLearner, UncertainCalculator
-    from ase_uq.data.reading import read_structures
 
-    structures: list[Any] = [
-        read_structures(path, arguments.elements) for path in arguments.md or ()
-    ]
-    if arguments.pool:
-        own_labels = not arguments.oracle and not arguments.propose
-        structures = [
-            options.read_labelled(arguments.pool, arguments)
-            if own_labels
-            else read_structures(arguments.pool, arguments.elements)
-        ]
-    if search:
-        structures = searching.starts(arguments)
-    start = arguments.model and (models.load_or_wrap if search else models.load)(
-        arguments.model, arguments
-    )
+    is_search = task in ("--relax", "--neb")
+    structures = searching.starts(arguments) if is_search else _structures(arguments, task)
+    load = models.load_or_wrap if is_search else models.load
+    start = arguments.model and load(arguments.model, arguments)
     if arguments.backend:
         start = UncertainCalculator(models.untrained(arguments.backend, arguments.seed or 0))
-    with labelling.executor(arguments) as executor:
+    data = labelling.model_data(arguments)
+    with labelling.as_keywords(arguments) as keywords:
         learner = ActiveLearner(
             start,
-            training=arguments.training and options.read_labelled(arguments.training, arguments),
-            calibration=arguments.calibration
-            and options.read_labelled(arguments.calibration, arguments),
-            oracle=arguments.oracle and models.named_calculator(arguments.oracle),
             directory=arguments.directory,
-            executor=executor,
-            fit_options=arguments.max_steps and {"max_steps": arguments.max_steps},
             calibration_share=arguments.calibration_share,
-            time_limit=arguments.time_limit,
-            max_atoms=arguments.max_atoms,
             seed=arguments.seed,
             callback=labelling.show_round,
-            format=arguments.format,
-            write_options=arguments.write_options,
+            **data,
+            **keywords,
         )
-        try:
-            (searching.work if search else _work)(learner, arguments, structures)
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt("the same command resumes the run") from None
+        with labelling.resumable("the same command resumes the run"):
+            if is_search:
+                searching.work(learner, arguments, structures)
+            elif task == "--propose":
+                _propose(learner, arguments, structures)
+            else:
+                _report(learner, arguments, _learn(learner, arguments, structures))
 
 
-def _work(learner: ActiveLearner, arguments: argparse.Namespace, structures: list[Any]) -> None:
-    if arguments.propose:
-        frames = learner.propose(
-            structures[0],
-            arguments.propose,
-            selection=arguments.selection,
-            format=arguments.format,
-            write_options=arguments.write_options,
+def _task(arguments: argparse.Namespace) -> str:
+    if arguments.propose and not arguments.pool:
+        raise InputError("--propose needs a --pool to choose from")
+    tasks = ("--propose", *BUYING_TASKS, "--add-labels", "--drop", "--accept")
+    return next(task for task in tasks if task in arguments.given)
+
+
+def _refuse_unused(arguments: argparse.Namespace, task: str) -> None:
+    if task == "--md":
+        reason = "is on the energy MAE of a --pool; the guard's flag is --guard-tolerance"
+        options.refuse(arguments, ["--tolerance"], reason)
+    for flag in arguments.given:
+        users = [name for name, flags in FLAGS_BY_TASK.items() if flag in flags]
+        if users and task not in users:
+            raise InputError(f"{flag} is for {' and '.join(users)}, and not for {task}")
+    if task not in BUYING_TASKS:
+        options.refuse(
+            arguments, ["--oracle", "--time-limit"], f"is not for {task}, which runs no job"
         )
-        files = [atoms.info["file"] for atoms in frames]
-        text = (
-            f"Wrote {len(files)} structures to {Path(files[0]).parent}. "
-            "Run a single point on each, then:\n"
-            f"  ase-uq learn {arguments.directory} --add-labels RESULTS"
+    if task not in ("--propose", "--relax", "--neb"):
+        options.refuse(
+            arguments, labelling.WRITING_FLAGS, f"is not for {task}, which writes no input"
         )
-        options.report(arguments, {"files": files}, text)
-        return
-    if arguments.add_labels:
-        summary = learner.add_labels(arguments.add_labels, **options.label_options(arguments))
-    elif arguments.drop:
-        summary = learner.drop_labels(arguments.drop)
-    elif arguments.accept:
-        summary = learner.accept_labels(arguments.accept)
-    elif arguments.retry_failed:
-        summary = learner.retry_failed()
-    elif arguments.pool:
-        summary = learner.learn_from_pool(
-            structures[0],
-            arguments.rounds,
-            arguments.batch_size,
-            selection=arguments.selection,
-            tolerance=arguments.tolerance,
-            force_tolerance=arguments.force_tolerance,
-        )
+    if task in ("--pool", "--propose") and not arguments.oracle:  # workers score a large pool too
+        options.refuse(arguments, ["--time-limit"], "needs an --oracle")
+    elif task == "--neb" and not arguments.oracle:  # as many images are written out at once
+        options.refuse(arguments, ["--time-limit", "--scheduler"], "needs an --oracle")
     else:
-        guard = md.make_guard(arguments)
-        summary = learner.learn_from_md(
-            md.make_thermostat(arguments),
-            [frames[-1] for frames in structures] * arguments.walkers,
-            steps=arguments.steps,
-            guard=guard if any(vars(guard).values()) else None,
-            max_labels=arguments.max_labels or BUDGET,
-            audit_rate=arguments.audit_rate,
-            bias=arguments.bias,
-        )
-    results = {field.name: getattr(summary, field.name) for field in fields(summary) if field.repr}
-    verdict = "Done" if summary.finished else "Not finished"
-    text = f"{verdict}; {summary}.\nThe latest model is {learner.model_path}"
-    text += "\nIt has too few calibration labels for error bars yet." * (
-        not learner.calculator.calibrated
+        labelling.refuse_unused(arguments)
+    reads_labels = task == "--add-labels" or (task == "--pool" and not arguments.oracle)
+    if not (reads_labels or arguments.training or arguments.calibration):
+        options.refuse(arguments, options.LABEL_FLAGS, "is for labels in files, and none are read")
+    if not arguments.model:
+        options.refuse(arguments, ["--calculator", "--checkpoint", "--device"], "needs a --model")
+
+
+def _structures(arguments: argparse.Namespace, task: str) -> list[Any]:
+    """Return the pool, or the start of each file."""
+    from ase_uq.data.reading import read_structures
+
+    if task == "--pool" and not arguments.oracle:
+        return options.read_labelled(arguments.pool, arguments)
+    if arguments.pool:
+        return read_structures(arguments.pool, arguments.elements)
+    return [read_structures(path, arguments.elements)[-1] for path in arguments.md or ()]
+
+
+def _propose(learner: ActiveLearner, arguments: argparse.Namespace, pool: list[Any]) -> None:
+    frames = learner.propose(pool, arguments.propose, selection=arguments.selection or "diverse")
+    files = [atoms.info["file"] for atoms in frames]
+    text = (
+        f"Wrote {len(files)} structures to {Path(files[0]).parent}. "
+        "Run a single point on each, then:\n"
+        f"  ase-uq learn {arguments.directory} --add-labels RESULTS"
     )
-    options.report(arguments, results | {"model": str(learner.model_path)}, text)
+    options.report(arguments, {"files": files}, text)
+
+
+def _learn(learner: ActiveLearner, arguments: argparse.Namespace, structures: list[Any]) -> Any:
+    """Do the task. A flag that is left out has the value that the folder remembers."""
+    from ase_uq.learning.md.campaign import settings_for
+    from ase_uq.learning.storage.folder import RunFolder
+
+    if arguments.add_labels:
+        return learner.add_labels(arguments.add_labels, **options.label_options(arguments))
+    if arguments.drop:
+        return learner.drop_labels(arguments.drop)
+    if arguments.accept:
+        return learner.accept_labels(arguments.accept)
+    if arguments.retry_failed:
+        return learner.retry_failed()
+    folder = RunFolder(learner.directory)
+    if arguments.pool:
+        earlier = POOL_DEFAULTS | folder.section("pool")
+        keywords = {name: getattr(arguments, name) or earlier[name] for name in POOL_DEFAULTS}
+        return learner.learn_from_pool(structures, **keywords)
+    names = ("max_labels", "audit_rate", "bias")
+    given = {
+        name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None
+    }
+    settings = settings_for(folder, given | md.given_settings(arguments), structures)
+    earlier_walkers = folder.section("md").get("walkers", 0) // len(structures)
+    return learner.learn_from_md(
+        settings.make_thermostat(),
+        structures * (arguments.walkers or earlier_walkers or 1),
+        guard=settings.make_guard(),
+        **{name: getattr(settings, name) for name in (*names, "steps", "interval")},
+    )
+
+
+def _report(learner: ActiveLearner, arguments: argparse.Namespace, summary: Any) -> None:
+    results = {field.name: getattr(summary, field.name) for field in fields(summary) if field.repr}
+    lines = [f"{'Done' if summary.finished else 'Not finished'}; {summary}."]
+    if learner.model_path.exists():  # the folder of an audit or a screening has none
+        results["model"] = str(learner.model_path)
+        lines.append(f"The latest model is {learner.model_path}")
+        if not learner.calculator.calibrated:
+            lines.append("It has too few calibration labels for error bars yet.")
+    options.report(arguments, results, "\n".join(lines))

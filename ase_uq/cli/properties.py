@@ -19,10 +19,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ase_uq.cli import labelling, models, options
-from ase_uq.errors import InputError
 
 if TYPE_CHECKING:
-    from ase_uq.observables.properties import Row
     from ase_uq.uncertainty.estimate import Estimate
 
 
@@ -35,10 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs=4,
         type=options.positive,
         metavar=("Å", "GPa", "eV", "J/m²"),
-        default=(),
         help="of the lattice, elastic constants, vacancy and surfaces (0.002 3 0.02 0.02)",
     )
-    group.add_argument("--max-labels", type=options.count, default=100, help="for all (100)")
+    group.add_argument("--max-labels", type=options.count, help="for all (100)")
     group.add_argument("--directory", type=Path, help="keeps the labels (CRYSTAL-properties)")
     group.add_argument("--propose", action="store_true", help="write out the structures to label")
     group.add_argument(
@@ -51,63 +48,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ase_uq import ActiveLearner
-    from ase_uq.data.reading import read_structures
-    from ase_uq.observables.crystal import Crystal
-    from ase_uq.observables.properties import Tolerances, learned, with_bars
+    _refuse_unused(arguments)
 
-    learns = arguments.oracle or arguments.propose or arguments.add_labels
-    if not learns and (arguments.tolerances or arguments.directory):
-        raise InputError("--tolerances and --directory need an --oracle, or --propose")
-    crystal = Crystal.of(read_structures(arguments.crystal, arguments.elements)[-1])
+    from ase_uq import crystal_properties
+    from ase_uq.data.reading import read_structures
+
+    atoms = read_structures(arguments.crystal, arguments.elements)[-1]
     calculator = models.load(arguments.model, arguments)
     calculator.set(**options.bar_settings(arguments))
-    if not learns:
-        rows, notes = dict(with_bars(calculator, crystal)), models.notes(calculator)
-        notes.insert(0, f"Each bar is an estimate, for {1 - calculator.settings.alpha:.0%}.")
+    directory = arguments.directory or Path(f"{arguments.crystal.stem}-properties")
+    with (
+        labelling.as_keywords(arguments) as keywords,
+        labelling.resumable("the same command resumes"),
+    ):
+        table = crystal_properties(
+            calculator,
+            atoms,
+            tolerances=arguments.tolerances,
+            max_labels=arguments.max_labels,
+            directory=directory if _buys_labels(arguments) else None,
+            propose=arguments.propose,
+            results=arguments.add_labels,
+            callback=labelling.show_round,
+            on_row=_show_row,
+            **keywords,
+            **(options.label_options(arguments) if arguments.add_labels else {}),
+        )
+    labels = f"{table.labels} labels in {table.directory}"
+    if table.directory is None:
+        level = f"Each bar is an estimate, for {1 - calculator.settings.alpha:.0%}."
+        notes = [level, *models.notes(calculator)]
+    elif table.converged:
+        notes = [f"The values are the reference's, from {labels}."]
     else:
-        with labelling.executor(arguments) as executor:
-            learner = ActiveLearner(
-                calculator,
-                oracle=arguments.oracle and models.named_calculator(arguments.oracle),
-                directory=arguments.directory or f"{arguments.crystal.stem}-properties",
-                executor=executor,
-                time_limit=arguments.time_limit,
-                max_atoms=arguments.max_atoms,
-                format=arguments.format,
-                write_options=arguments.write_options,
-                callback=labelling.show_round,
-            )
-            if arguments.add_labels:
-                learner.add_labels(arguments.add_labels, **options.label_options(arguments))
-            limits = Tolerances(*arguments.tolerances), arguments.max_labels, arguments.max_atoms
-            try:
-                rows = dict(map(_shown, learned(learner, crystal, *limits)))
-            except KeyboardInterrupt:
-                raise KeyboardInterrupt("the same command resumes") from None
-        labels = sum(own.labels or 0 for own in rows.values())
-        notes = [f"The values are the reference's, from {labels} labels in {learner.directory}."]
-        if not all(own.converged for own in rows.values()):
-            notes = [f"Not finished, after {labels} labels in {learner.directory}."]
-    lines = [f"{crystal.atoms.get_chemical_formula(empirical=True)}, {crystal.symbol}"]
-    lines += [f"  {name:<29}{_in_words(own)}" for name, own in rows.items()]
+        notes = [f"Not finished, after {labels}."]
     fields = ("value", "uncertainty", "unit", "basis", "labels", "converged")
-    table = {name: {key: getattr(own, key) for key in fields} for name, own in rows.items()}
-    results = {"space_group": crystal.symbol, "properties": table, "notes": notes}
-    options.report(arguments, results, "\n".join(lines + notes))
+    rows = {name: {key: getattr(row, key) for key in fields} for name, row in table.items()}
+    results = {"space_group": table.space_group, "properties": rows, "notes": notes}
+    options.report(arguments, results, "\n".join([str(table), *notes]))
 
 
-def _shown(row: Row) -> Row:
+def _buys_labels(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.oracle or arguments.propose or arguments.add_labels)
+
+
+def _refuse_unused(arguments: argparse.Namespace) -> None:
+    labelling.refuse_unused(arguments)
+    if arguments.oracle:
+        options.refuse(arguments, ["--propose"], "writes structures out, so leave out the --oracle")
+    if not arguments.add_labels:
+        options.refuse(arguments, options.LABEL_FLAGS, "is for the files of --add-labels")
+    if _buys_labels(arguments):
+        reason = "is for the model's bars, and the reference's values have tolerances"
+        options.refuse(arguments, ["--alpha", "--force-coverage"], reason)
+    else:
+        flags = ("--tolerances", "--directory", "--max-labels", *labelling.WRITING_FLAGS)
+        options.refuse(arguments, flags, "needs an --oracle, or --propose")
+
+
+def _show_row(name: str, estimate: Estimate) -> None:
     """Print a row as soon as it is known, since the whole table may take hours."""
-    name, estimate = row
-    print(f"{name}: {_in_words(estimate)}", file=sys.stderr, flush=True)
-    return row
+    from ase_uq.workflows.properties import in_words
 
-
-def _in_words(estimate: Estimate) -> str:
-    from ase_uq.uncertainty.estimate import rounded
-
-    text = f"{rounded(estimate.value, estimate.uncertainty)} {estimate.unit}"
-    if estimate.converged is False:
-        return f"{text}  (not converged: {estimate.reason})"
-    return f"{text}  ({estimate.reason})" if estimate.uncertainty == float("inf") else text
+    print(f"{name}: {in_words(estimate)}", file=sys.stderr, flush=True)

@@ -40,8 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = labelling.add_arguments(
         parser, "the candidates' own labels, or files to run yourself", None
     )
-    group.add_argument("--max-labels", type=options.count, default=100, help="the budget (100)")
-    group.add_argument("--seed", type=options.seed, default=0, help="for the random draws (0)")
+    group.add_argument("--max-labels", type=options.count, help="the budget (100)")
+    group.add_argument("--seed", type=options.seed, help="for the random draws (0)")
     group.add_argument("--directory", type=Path, help="keeps the labels (ase-uq-screen)")
     group.add_argument(
         "--add-labels", nargs="+", type=Path, metavar="PATH", help="your own single points"
@@ -52,49 +52,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    labelling.refuse_unused(arguments)
+    if arguments.oracle and not arguments.add_labels:
+        options.refuse(
+            arguments, options.LABEL_FLAGS, "is for labels in files, not for an --oracle"
+        )
     if arguments.output:
         inputs = [arguments.model, *arguments.candidates, *(arguments.add_labels or ())]
         options.check_output(arguments.output, arguments.force, inputs)
 
     from ase_uq import screen
-    from ase_uq.data.keys import without_labels
-    from ase_uq.data.reading import read_structures
-    from ase_uq.data.writing import check_writable, frame_writer
+    from ase_uq.data.writing import check_writable, write_structures
 
     if arguments.output:
         check_writable(arguments.output)
     quantity, calculator = _quantity(arguments), models.load_or_wrap(arguments.model, arguments)
     calculator.set(**options.bar_settings(arguments))
-    with labelling.executor(arguments) as executor:
-        try:
-            found = screen(
-                calculator,
-                arguments.candidates,
-                quantity,
-                below=arguments.below,
-                lowest=arguments.lowest,
-                oracle=arguments.oracle and models.named_calculator(arguments.oracle),
-                max_labels=arguments.max_labels,
-                seed=arguments.seed,
-                directory=arguments.directory,
-                executor=executor,
-                time_limit=arguments.time_limit,
-                results=arguments.add_labels,
-                format=arguments.format,
-                write_options=arguments.write_options,
-                **options.label_options(arguments),
-            )
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt("the same command resumes the screening") from None
-    text = str(found) + ". Then run this again with --add-labels RESULTS" * bool(found.waiting)
-    if arguments.output and found.selected:
-        frames = read_structures(arguments.candidates, arguments.elements)
-        with frame_writer(arguments.output) as write:
-            for index in found.selected:
-                atoms = without_labels(frames[index])
-                atoms.info["candidate"] = index
-                write(atoms)
-        text += f"\nSaved the selected structures in {arguments.output}"
+    with (
+        labelling.as_keywords(arguments) as keywords,
+        labelling.resumable("the same command resumes the screening"),
+    ):
+        found = screen(
+            calculator,
+            arguments.candidates,
+            quantity,
+            below=arguments.below,
+            lowest=arguments.lowest,
+            max_labels=arguments.max_labels,
+            seed=arguments.seed,
+            directory=arguments.directory,
+            results=arguments.add_labels,
+            **keywords,
+            **options.label_options(arguments),
+        )
+    text = str(found)
+    if found.waiting:
+        text += ". Then run this again with --add-labels RESULTS"
+    elif arguments.output:
+        write_structures(arguments.output, found.structures)
+        what = "Saved the selected structures" if found.structures else "There are no structures"
+        text += f"\n{what} in {arguments.output}"
     results = {name: getattr(found, name) for name in ("selected", "labels", "basis", "table")}
     results |= {"directory": str(found.directory), "files": [a.info["file"] for a in found.waiting]}
     options.report(arguments, results, text)

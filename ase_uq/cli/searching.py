@@ -6,7 +6,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from ase_uq.cli import options
-from ase_uq.storage.files import free_name, is_among, replacing
+from ase_uq.storage.files import free_name, is_among
 
 if TYPE_CHECKING:
     from ase import Atoms
@@ -36,7 +36,9 @@ def starts(arguments: argparse.Namespace) -> list[Atoms]:
         read_structures(path, arguments.elements) for path in arguments.neb or [arguments.relax]
     ]
     frames = files[0] if arguments.neb and len(files) == 1 else [own[-1] for own in files]
-    if len(frames) == 2:
+    if len(frames) != 2:
+        options.refuse(arguments, ["--images"], "is for two bare ends, and this is a whole band")
+    else:
         if list(frames[0].numbers) != list(frames[1].numbers):
             raise InputError("the two ends must have the same atoms, in the same order")
         frames = [*(frames[0].copy() for _ in range(arguments.images + 1)), frames[1]]
@@ -49,7 +51,7 @@ def work(learner: ActiveLearner, arguments: argparse.Namespace, frames: list[Ato
     from ase import units
     from ase.filters import FrechetCellFilter
 
-    from ase_uq.data.writing import frame_writer
+    from ase_uq.data.writing import write_structures
     from ase_uq.learning.run import digest
 
     limits: dict[str, Any] = {"fmax": arguments.fmax, "max_labels": arguments.max_labels or 100}
@@ -69,9 +71,7 @@ def work(learner: ActiveLearner, arguments: argparse.Namespace, frames: list[Ato
     path = learner.directory / f"{name}-{digest(frames)[1:7]}.extxyz"
     if is_among(path, arguments.neb or [arguments.relax]):
         path = free_name(path.with_suffix(""), path.suffix)
-    with replacing(path) as scratch, frame_writer(scratch, append=True) as write:
-        for atoms in frames:
-            write(atoms)
+    write_structures(path, frames)
     results |= {key: getattr(found, key) for key in ("converged", "labels", "reason")}
     text = f"{'Done' if found.converged else 'Not finished'}; {found}.\nSaved {path}"
     options.report(arguments, results | {"file": str(path)}, text)

@@ -158,6 +158,16 @@ def _searchable(info: Mapping[str, Any]) -> dict[str, Any]:
     return pairs
 
 
+def write_structures(path: Path, frames: Sequence[Atoms]) -> None:
+    """Replace a file by these frames, atomically. No frames leave it empty."""
+    with replacing(path) as scratch:
+        scratch.touch()
+        if frames:
+            with frame_writer(scratch) as write:
+                for atoms in frames:
+                    write(atoms)
+
+
 def write_trajectory(path: Path, frames: Sequence[Atoms]) -> None:
     """Write a .traj atomically. No frames means no file, since ASE cannot read an empty one."""
     if not frames:

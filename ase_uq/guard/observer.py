@@ -63,7 +63,8 @@ class Observer:
 
     ``on_step`` is called with each step that the run goes on from. With ``going_on``, the run
     continues an earlier one, and with ``trust_start`` its first structure passes unchecked. Unless
-    it is ``strict``, an optimiser may pass through structures that are not trusted.
+    it is ``strict``, an optimiser may pass through structures that are not trusted. With ``every``,
+    only each so many steps and the last one are checked.
     """
 
     def __init__(
@@ -75,12 +76,15 @@ class Observer:
         going_on: bool = False,
         trust_start: bool = False,
         strict: bool = False,
+        every: int = 1,
     ) -> None:
         self.dynamics, self.images = dynamics, moving_images(dynamics)
         self._guard, self._on_step = guard, on_step
         self._going_on, self._trust_start = going_on, trust_start
         self._on_the_way = hasattr(dynamics, "fmax") and not strict
         self._cells = [CellLimits(guard, dynamics, atoms) for atoms in self.images]
+        self._every = every
+        self._last_step: int | None = None
         self._gross: list[Limits] = []
         self._trusted: list[Callable[[], Atoms]] = []
         self._latest = self._trusted
@@ -94,6 +98,7 @@ class Observer:
     def run(self, steps: int, **options: Any) -> Outcome:
         """Take up to ``steps`` steps. ``options`` go to ``dynamics.run``."""
         dynamics, start = self.dynamics, self.dynamics.nsteps
+        self._last_step = start + steps
         dynamics.attach(self)
         attached = dynamics.observers[-1]
         try:
@@ -122,6 +127,8 @@ class Observer:
         return Outcome(False, self._step, reason, final, final, converged=converged)
 
     def __call__(self) -> None:
+        if self.dynamics.nsteps % self._every and self.dynamics.nsteps != self._last_step:
+            return
         repeat, self._skip_repeat = self._skip_repeat and self._step == self.dynamics.nsteps, False
         if repeat:
             return

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import heapq
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,27 +18,30 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import accepted, naming, with_results
 from ase_uq.data.reading import Source, stream_structures
-from ase_uq.data.splitting import RUN_KEYS
-from ase_uq.errors import InputError, NearCopiesWarning, RunFolderError
+from ase_uq.errors import HeldBackWarning, InputError, NearCopiesWarning
 from ase_uq.evaluation.evaluation import Evaluation, evaluate
-from ase_uq.learning.places import is_too_large, random_cell
-from ase_uq.learning.pool import manual
+from ase_uq.learning.checking import Sample
+from ase_uq.learning.places import random_cell
 from ase_uq.learning.run import becomes_a_base, learning_form
-from ase_uq.learning.sizes import check_max_atoms, check_sizes
-from ase_uq.learning.storage.folder import CALIBRATION
-from ase_uq.learning.storage.records import Plan, Record
-from ase_uq.reference.labeller import Labeller, forget_failures
-from ase_uq.reference.oracles import Oracle, as_oracle
-from ase_uq.reference.same_oracle import folder_for, same_oracle
+from ase_uq.learning.storage.folder import CALIBRATION, RunFolder
+from ase_uq.learning.storage.questions import add_round, asking, default_folder, holds_any
+from ase_uq.learning.storage.records import Plan
+from ase_uq.reference.checks import Judge
+from ase_uq.reference.jobs import Job
+from ase_uq.reference.labelling import Labelling
+from ase_uq.reference.oracles import Oracle
+from ase_uq.reference.same_oracle import same_oracle
+from ase_uq.reference.store import Delivery, held_back_note, waiting_note
+from ase_uq.runtime.sizes import check_sizes
 from ase_uq.storage.files import PathLike
-from ase_uq.structures.cutting.cutter import CORE
 from ase_uq.structures.electronic_state import check_one_state
-from ase_uq.structures.geometry import charge_and_spin, check_geometry
+from ase_uq.structures.geometry import check_geometry
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
 from ase_uq.uncertainty.model import CalibratedModel
 
 FOLDER = "ase-uq-audit"
+LABELS = 40
 FEWEST_ASIDE = 2
 """Labels that fit a pretrained model to the reference, and so cannot calibrate it."""
 
@@ -62,19 +63,13 @@ class Audit:
     """How many of the drawn frames have no label, because their jobs failed or still wait."""
     tuned: int = 0
     """How many of the labels tuned a pretrained model. The new bars come from the others."""
+    doubts: Sequence[str] = ()
+    """Why the new bars are only an estimate."""
 
     @property
     def promise(self) -> bool:
-        """Whether the new bars are a promise for the frames of this run.
-
-        The frames without a label may be the odd ones, so the rest are no random sample. Nor are
-        cut cells the run's own frames.
-        """
-        return self.calculator is not None and not self.missing and not self._is_cut
-
-    @property
-    def _is_cut(self) -> bool:
-        return any(CORE in atoms.info for atoms in self.labelled)
+        """Whether the new bars are a promise for the frames of this run."""
+        return self.calculator is not None and not self.doubts
 
     def __str__(self) -> str:
         parts = [] if self.evaluation is None else [self.evaluation.summary()]
@@ -85,22 +80,12 @@ class Audit:
             )
         if self.promise:
             parts.append("The new bars are a promise for the frames of this run.")
-        elif self.calculator is not None and not self.missing:
-            parts.append(
-                "The labels are of small cells that were cut from the frames. So the new bars are "
-                "an estimate, and speak for the run's forces more than for its energies."
-            )
         elif self.calculator is not None:
-            drawn = self.missing + len(self.labelled)
-            parts.append(
-                f"{self.missing} of the {drawn} frames have no label, so the new bars are only an "
-                "estimate."
-            )
+            parts.append(f"The new bars are only an estimate, since {' and '.join(self.doubts)}.")
         if failed := self.missing - len(self.waiting):
             parts.append(f"Audit again to retry the {failed} that failed.")
         if self.waiting:
-            place = Path(self.waiting[0].info["file"]).parent
-            parts.append(f"{len(self.waiting)} structures in {place} wait for a single point.")
+            parts.append(f"{waiting_note(self.waiting)}.")
         return "\n\n".join(parts)
 
 
@@ -109,8 +94,8 @@ def audit(
     frames: Source,
     oracle: Oracle | str | None = None,
     *,
-    labels: int = 40,
-    seed: int = 0,
+    labels: int | None = None,
+    seed: int | None = None,
     directory: PathLike | None = None,
     executor: Executor | None = None,
     time_limit: float | None = None,
@@ -119,7 +104,7 @@ def audit(
     tune: bool = True,
     max_steps: int | None = None,
     results: Source | None = None,
-    format: str = "extxyz",
+    format: str | None = None,
     write_options: Mapping[str, Any] | None = None,
     **reading: Any,
 ) -> Audit:
@@ -134,11 +119,13 @@ def audit(
     oracle, executor, time_limit
         As for `ActiveLearner`. Without an oracle, the structures are written out in ``format``,
         with ``write_options`` for ASE's writer.
-    labels
-        How many frames. Asking again for more keeps the labels so far.
+    labels, seed
+        How many frames (40), and the seed of their choice (0). Asking again for more keeps the
+        labels so far.
     directory
-        Keeps the labels; the same call resumes, and runs failed jobs again. The default is
-        ``ase-uq-audit``, with a number for each other run, seed or oracle.
+        Keeps the labels; the same call resumes, and runs failed jobs again. It remembers
+        ``labels``, ``seed``, ``max_atoms`` and ``format`` for a call that leaves them out. The
+        default is ``ase-uq-audit``, with a number for each other run or oracle.
     max_atoms
         Of a larger frame, a small cell around a random atom is labelled. That gives an estimate.
     accept_labels
@@ -152,59 +139,40 @@ def audit(
     """
     if not isinstance(calc, UncertainCalculator):
         raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
+    labelling = Labelling(oracle, executor, time_limit, max_atoms, format, write_options)
+    folder = None if directory is None else RunFolder(directory, labelling)
+    earlier = folder.section("audit") if folder else {}
+    labels = (earlier.get("labels") or LABELS) if labels is None else labels
+    seed = earlier.get("seed", 0) if seed is None else seed
     check_sizes(labels=labels, max_steps=max_steps)
-    check_max_atoms(max_atoms)
     require_scores(labels, calc.settings.alpha, "labels")
     tune = tune and bool(calc.calibration.shipped_for) and becomes_a_base(calc.potential)
     if max_steps and not tune:
         raise InputError("max_steps is for tuning, which an audit does only to a pretrained model")
-    manual.check_format(format)
     if results is None and reading:
         raise InputError(f"audit takes no {min(reading)}, unless it reads results")
-    labeller = Labeller(as_oracle(oracle), executor, time_limit)
-    sample, draw = _sample(calc, frames, labels, seed)
-    if any(is_too_large(atoms, max_atoms) for atoms in sample):
-        draw["max_atoms"] = max_atoms
-        places = (np.random.default_rng([seed, atoms.info["frame"]]) for atoms in sample)
-        sample = [random_cell(own, max_atoms, rng) for own, rng in zip(sample, places, strict=True)]
-    _check_sample(calc, sample, tune)
-    folder = folder_for("audit", draw, labeller, FOLDER, directory)
+    max_atoms = folder.store.labelling.max_atoms if folder else max_atoms
+    jobs = [_job(atoms, max_atoms, seed) for atoms in _random_frames(calc, frames, labels, seed)]
+    _check_sample(calc, [job.atoms for job in jobs], tune)
+    folder = folder or default_folder(FOLDER, labelling, lambda old: holds_any(old, jobs))
     if results is not None and not folder.started:
         raise InputError("to add results, name the directory that the structures were written to")
-    with folder.open(), ExitStack() as stack:
-        if folder.started and folder.settings["audit"].get("max_atoms") != draw.get("max_atoms"):
-            raise RunFolderError(
-                f"{folder.path} was begun with another max_atoms; use a new folder"
-            )
-        folder.agree("audit", draw)
-        stack.enter_context(same_oracle(folder, labeller))
-        if plan := folder.open_plan():
-            folder.finish(Record(plan=plan))
-        if new := sample[sum(len(plan.roles) for plan in folder.plans) :]:
-            plan = folder.begin(Plan(task="audit"), [(atoms, CALIBRATION) for atoms in new])
-            folder.finish(Record(plan=plan))
-        jobs = [job for plan in folder.plans for job in folder.jobs(plan)]
-        failed = folder.failures
-        forget_failures(folder, [job for job in jobs if job.number in failed])
+    with asking(folder), same_oracle(folder.store):
+        folder.remember("audit", {"labels": labels, "seed": seed})
         if results is not None:
-            reading["accept_labels"] = accept_labels
-            for job, result in manual.matched_results(folder, jobs, results, reading):
-                folder.commit(job, result)
-        if labeller.oracle is not None:
-            labeller.label(folder, jobs, essential=True)
-        done = folder.labels.keys() | folder.failures.keys()
-        open_jobs = [job for job in jobs if job.number not in done]
-        waiting = manual.write_jobs(folder, open_jobs, format, write_options or {})
-        labelled = folder.labelled()
+            folder.store.hand_in(results, reading | {"accept_labels": accept_labels})
+        delivery = _labels(folder, jobs, Judge(calc), accept_labels)
+    sample = _sample(jobs, delivery)
+    labelled = [job.atoms for job in sample.labelled]
     if accept_labels:
         labelled = accepted(labelled)
-    missing = len(jobs) - len(labelled)
-    aside, scored = _divided(calc, list(map(_alone, labelled)))
+    found = Audit(None, None, labelled, folder.path, delivery.waiting, sample.missing)
+    aside, scored = _divided(calc, sample.as_calibration())
     if len(scored) < scores_needed(calc.settings.alpha):
-        if not waiting:
-            what = f"labels, since {missing} jobs failed (audit again to retry them)"
+        if not delivery.waiting:
+            what = f"labels, since {sample.missing} jobs failed (audit again to retry them)"
             require_scores(len(scored), calc.settings.alpha, what)
-        return Audit(None, None, labelled, folder.path, waiting, missing)
+        return found
     # The promise is for this run, however little it moved.
     with warnings.catch_warnings(action="ignore", category=NearCopiesWarning):
         evaluation = evaluate(calc, labelled)
@@ -214,7 +182,48 @@ def audit(
             budget: dict[str, Any] = {"max_steps": max_steps} if max_steps else {}
             model.potential.retrain(aside, [], **budget)
         audited = UncertainCalculator.of(model.calibrated_on(scored, aside or None))
-    return Audit(evaluation, audited, labelled, folder.path, waiting, missing, len(aside) * tune)
+    return replace(
+        found,
+        evaluation=evaluation,
+        calculator=audited,
+        tuned=len(aside) if tune else 0,
+        doubts=sample.why_no_promise(calc.settings.alpha),
+    )
+
+
+def _job(atoms: Atoms, max_atoms: int | None, seed: int) -> Job:
+    rng = np.random.default_rng([seed, atoms.info["frame"]])
+    return replace(random_cell(atoms, max_atoms, rng), role=CALIBRATION)
+
+
+def _labels(folder: RunFolder, jobs: list[Job], judge: Judge, accept_labels: bool) -> Delivery:
+    """Get the jobs' labels. To leave out a doubtful one could hide the model's worst error."""
+    store = folder.store
+    new = [job for job, stored in zip(jobs, store.find(jobs), strict=True) if stored is None]
+    if new:
+        add_round(folder, Plan(task="audit"), new)
+    with warnings.catch_warnings(action="ignore", category=HeldBackWarning):
+        delivery = store.request(jobs, judge, essential=True, retry=True)
+    if delivery.held_back and accept_labels:
+        store.accept(delivery.held_back)
+        return store.request(jobs, judge)
+    if delivery.held_back:
+        note = held_back_note(delivery.held_back, folder.path)
+        raise InputError(f"{note}. The audit also takes accept_labels=True (--accept-labels)")
+    return delivery
+
+
+def _sample(jobs: Sequence[Job], delivery: Delivery) -> Sample:
+    """Return the labels on the frames of this run. Another question may have asked for them."""
+    labelled = []
+    for job, stored in zip(jobs, delivery.jobs, strict=True):
+        if stored.number in delivery.labels:
+            label = delivery.labels[stored.number]
+            atoms = with_results(job.atoms, label.results)
+            numbering = {"job": label.number, "round": label.round, "role": CALIBRATION}
+            atoms.info = label.atoms.info | job.atoms.info | numbering
+            labelled.append(replace(label, atoms=atoms, core_atoms=job.core_atoms))
+    return Sample(labelled, len(jobs))
 
 
 def _divided(calc: UncertainCalculator, sample: list[Atoms]) -> tuple[list[Atoms], list[Atoms]]:
@@ -251,30 +260,17 @@ def _check_sample(calc: UncertainCalculator, sample: list[Atoms], tune: bool) ->
         require_scores(count, alpha, "frames made of elements seen in training")
 
 
-def _alone(atoms: Atoms) -> Atoms:
-    """Return a copy that names no run. Frames that were drawn at random each count as one."""
-    own = with_results(atoms, atoms.calc.results)
-    own.info = {key: value for key, value in own.info.items() if key not in RUN_KEYS}
-    return own
-
-
-def _sample(
-    calc: UncertainCalculator, frames: Source, count: int, seed: int
-) -> tuple[list[Atoms], dict[str, Any]]:
-    """Return the first frames of a random order that ``count`` does not change, and its draw.
-
-    The draw holds all that decides the order: the run, which of its frames count, and the seed.
-    """
+def _random_frames(calc: UncertainCalculator, frames: Source, count: int, seed: int) -> list[Atoms]:
+    """Return the first frames of a random order that ``count`` does not change."""
     trained = calc.calibration.training.keys, calc.potential.training_keys
     seen = {int(key) for keys in trained if keys is not None for key in keys}
-    rng, content, eligible = np.random.default_rng(seed), hashlib.sha256(), hashlib.sha256()
+    rng = np.random.default_rng(seed)
 
     def candidates() -> Iterator[tuple[float, int, Atoms]]:
         for index, atoms in enumerate(_streamed(frames)):
-            content.update(key := structure_keys([atoms])[0])
-            if atoms.info.get("trusted", True) and int(key) not in seen:
-                seen.add(int(key))
-                eligible.update(repr((index, charge_and_spin(atoms))).encode())
+            key = int(structure_keys([atoms])[0])
+            if atoms.info.get("trusted", True) and key not in seen:
+                seen.add(key)
                 yield rng.random(), index, without_labels(atoms)
 
     drawn = heapq.nsmallest(count, candidates())
@@ -284,9 +280,7 @@ def _sample(
         atoms.info["frame"] = index
         with naming(f"frame {index}"):
             check_geometry(atoms)
-    digests = {"frames": content, "eligible frames": eligible}
-    draw = {name: "#" + own.hexdigest()[:16] for name, own in digests.items()}
-    return [atoms for *_, atoms in drawn], draw | {"seed": seed}
+    return [atoms for *_, atoms in drawn]
 
 
 def _streamed(source: Source) -> Iterator[Atoms]:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
-from functools import partial
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,11 @@ from typing import Any
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.labels import as_frames, naming
+from ase_uq.data.labels import as_frames, with_results
 from ase_uq.data.reading import Source, read_dataset, read_structures
 from ase_uq.errors import InputError
 from ase_uq.guard.guard import Guard
-from ase_uq.learning.md.bias import differentiable
-from ase_uq.learning.md.campaign import Campaign
-from ase_uq.learning.md.tracks import WalkerFiles
-from ase_uq.learning.md.walkers import OnTheFly, stored_guard
-from ase_uq.learning.places import check_can_be_labelled
+from ase_uq.learning.md.campaign import learn_a_model
 from ase_uq.learning.pool import manual
 from ase_uq.learning.pool.pool import Pool
 from ase_uq.learning.pool.selection import STRATEGIES
@@ -29,24 +24,16 @@ from ase_uq.learning.run import digest
 from ase_uq.learning.searching.band import Band, Pathway
 from ase_uq.learning.searching.property import Property
 from ase_uq.learning.searching.relaxation import Relaxation, Relaxed
-from ase_uq.learning.searching.search import Search
-from ase_uq.learning.sizes import BUDGET, MOST, check_max_atoms, check_sizes
-from ase_uq.learning.start import check_fit_options, start, why_it_cannot_learn
 from ase_uq.learning.storage import history
-from ase_uq.learning.storage.folder import TRAINING, Job, RunFolder
+from ase_uq.learning.storage.folder import TRAINING, RunFolder
 from ase_uq.learning.storage.records import Record
-from ase_uq.learning.summary import Summary, of_md
-from ase_uq.learning.work import Work
-from ase_uq.potentials.base import Supplied
-from ase_uq.reference.labeller import Labeller, forget_failures
-from ase_uq.reference.oracles import Oracle, as_oracle
+from ase_uq.learning.summary import Summary
+from ase_uq.learning.work import Callback, Start, Work
+from ase_uq.reference.labelling import Labelling
+from ase_uq.reference.oracles import Oracle
+from ase_uq.runtime.sizes import BUDGET, MOST, check_sizes
 from ase_uq.storage.files import PathLike
-from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.uncertainty.estimate import Estimate
-
-DEFAULTS = {"fit_options": {}, "calibration_share": 0.25, "seed": 0}
-LEARNING_TOLERANCE = 0.7
-"""eV/Å. It is tighter than that of ``Guard()``, so that the finished model runs inside that."""
 
 
 class ActiveLearner:
@@ -84,12 +71,9 @@ class ActiveLearner:
     callback
         Called with each round's row of `history`.
     format, write_options
-        For ASE's writer. Without an oracle, a search writes out the structures that it needs. Hand
-        their results to `add_labels`, and call it again.
+        For ASE's writer (extxyz). Without an oracle, a search writes out the structures that it
+        needs. Hand their results to `add_labels`, and call it again. The folder remembers both.
     """
-
-    _needs_data = True
-    """Whether a model must come with its labelled structures, so that it does not forget them."""
 
     def __init__(
         self,
@@ -105,44 +89,18 @@ class ActiveLearner:
         time_limit: float | None = None,
         max_atoms: int | None = None,
         seed: int | None = None,
-        callback: Callable[[dict[str, Any]], None] | None = None,
-        format: str = "extxyz",
+        callback: Callback | None = None,
+        format: str | None = None,
         write_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if calc is not None and not isinstance(calc, UncertainCalculator):
-            raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
-        if not 0 <= (calibration_share or 0) < 1:
-            raise InputError(f"calibration_share must be in [0, 1), not {calibration_share}")
-        check_max_atoms(max_atoms)
-        manual.check_format(format)
-        self._writing = format, write_options or {}
-        self._labeller = Labeller(as_oracle(oracle), executor, time_limit)
-        self._folder = RunFolder(directory)
-        supplied = calc.potential.supplied() if calc else Supplied()
-        self._work = Work(self._folder, self._labeller, supplied, callback)
+        first = Start(calc, training, calibration, fit_options, calibration_share, seed)
+        labelling = Labelling(oracle, executor, time_limit, max_atoms, format, write_options)
+        self._folder = RunFolder(directory, labelling)
+        self._store = self._folder.store
+        self._work = Work(self._folder, first, callback)
         self._run = self._work.run
-        self._handed_out: tuple[Path, UncertainCalculator] | None = None
-        settings = {
-            "fit_options": fit_options,
-            "calibration_share": calibration_share,
-            "max_atoms": max_atoms,
-            "seed": seed,
-        }
-        data = training, calibration
-        self._start = partial(
-            start, self._folder, calc, *data, settings, DEFAULTS, self._needs_data
-        )
-        bare = training is None and calibration is None and self._needs_data
-        self._work.obstacle = why_it_cannot_learn(calc) if calc and bare else None
         self._given = calc
-        if not self._work.obstacle:
-            check_fit_options(fit_options or {}, calc)
-            check_sizes(max_steps=(fit_options or {}).get("max_steps"))
-        elif not self._folder.started:  # it can still search, and only that makes the folder
-            settings["cannot_learn"] = self._work.obstacle  # type: ignore[assignment]
-            return
-        self._start()
-        self._work.obstacle = self._run.settings.get("cannot_learn")
+        self._handed_out: tuple[Path, UncertainCalculator] | None = None
 
     @property
     def directory(self) -> Path:
@@ -157,8 +115,9 @@ class ActiveLearner:
     @property
     def calculator(self) -> UncertainCalculator:
         """The latest model."""
-        if self._given and not self._folder.started:
+        if self._given and not self._work.has_model:
             return UncertainCalculator.of(self._given.model)
+        self._work.need_model()
         if self._handed_out is None or self._handed_out[0] != self.model_path:
             self._handed_out = self.model_path, self._run.load()
         return self._handed_out[1]
@@ -166,12 +125,17 @@ class ActiveLearner:
     @property
     def labelled(self) -> list[Atoms]:
         """The structures bought, in order, with ``job``, ``round`` and ``role`` in ``info``."""
-        return self._folder.labelled()
+        frames = []
+        for job in self._store.labels.values():
+            atoms = with_results(job.atoms, job.results)
+            atoms.info.update(job=job.number, round=job.round, role=job.role)
+            frames.append(atoms)
+        return frames
 
     @property
     def failures(self) -> dict[int, str]:
         """The cause of each failed job, by its number."""
-        return self._folder.failures
+        return self._store.failures
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -197,15 +161,17 @@ class ActiveLearner:
         predicted that well before they were trained on.
         """
         check_sizes(rounds=rounds, batch_size=batch_size)
-        self._work.check_it_can_learn()
+        self._work.prepare_to_learn()
         with self._work.on("pool"):
-            candidates = self._pool(pool, selection, labelled=self._labeller.oracle is None)
+            candidates = self._pool(pool, selection, labelled=self._store.labelling.oracle is None)
             settings = {
                 "pool": digest(candidates.frames),
                 "batch_size": batch_size,
                 "selection": selection,
             }
             self._folder.agree("pool", settings)
+            ends = {"rounds": rounds, "tolerance": tolerance, "force_tolerance": force_tolerance}
+            self._folder.remember("pool", ends)
             while True:
                 done = [record for record in self._folder.records if record.plan.task == "pool"]
                 plan = self._folder.open_plan()
@@ -243,32 +209,16 @@ class ActiveLearner:
         ``audit_rate`` of the trusted steps is labelled too, to measure the coverage and adjust α.
         Every ``interval``-th trusted frame goes to ``walker-N.extxyz`` in the folder.
         """
-        check_sizes(steps=steps, interval=interval, max_labels=max_labels)
-        if not 0 <= audit_rate <= 1:
-            raise InputError(f"audit_rate must be from 0 to 1, not {audit_rate}")
-        if not 0 <= bias <= 2:
-            raise InputError(f"bias must be from 0 to 2, not {bias}")
-        self._work.need_oracle("learning from MD")
-        self._work.check_it_can_learn()
         given = [atoms] if isinstance(atoms, Atoms) else atoms
         starts = as_frames(_at_most(given, MOST["walkers"], "walkers"), "starting")
-        self._check_starts(starts)
-        potential = self._run.model.potential
-        if bias:
-            differentiable(potential)
-        if guard is None:
-            stored = self._folder.settings.get("md")
-            guard = stored_guard(stored) if stored else Guard(tolerance=LEARNING_TOLERANCE)
-        track = WalkerFiles(self.directory, interval)
-        md = OnTheFly(self._run, make_dynamics, starts, steps, guard, track, audit_rate, bias)
-        campaign = Campaign(md, max_labels)
-        with self._work.on("md"):
-            md.agree(md.settings())
-            kept = self.model_path
-            for before in self._work.rounds(campaign):
-                if before not in (kept, self.model_path):
-                    before.unlink()  # hundreds of them would fill the disk
-            return self._work.summary(**of_md(campaign))
+        options = {
+            "steps": steps,
+            "max_labels": max_labels,
+            "audit_rate": audit_rate,
+            "interval": interval,
+            "bias": bias,
+        }
+        return learn_a_model(self._work, make_dynamics, starts, guard, options)
 
     def relax(
         self, atoms: Any, *, fmax: float = 0.05, max_labels: int | None = 100, cell: bool = False
@@ -279,7 +229,7 @@ class ActiveLearner:
         find no mode that leads down. With ``cell``, or given a cell filter, the cell relaxes too.
         ``max_labels`` counts the jobs of this relaxation.
         """
-        return self._search(max_labels, Relaxation, atoms, fmax, cell)
+        return self._work.search(max_labels, Relaxation, atoms, fmax, cell)
 
     def neb(
         self,
@@ -295,10 +245,10 @@ class ActiveLearner:
         mode there is unstable, which leads to both ends. Up to ``batch_size`` images are labelled
         at once: by default 3 on an executor, and else 1.
         """
-        size = (3 if self._labeller.executor else 1) if batch_size is None else batch_size
+        size = (3 if self._store.labelling.executor else 1) if batch_size is None else batch_size
         check_sizes(batch_size=size)
         images = _at_most(getattr(images, "images", images), MOST["images"] + 2, "images with ends")
-        return self._search(max_labels, Band, images, fmax, size)
+        return self._work.search(max_labels, Band, images, fmax, size)
 
     def learn_property(
         self,
@@ -314,13 +264,14 @@ class ActiveLearner:
         times on the model. The structures that its result rests on are labelled, until the result
         is known within ``tolerance``: one number, or one for each value. ``unit`` is only printed.
         """
-        return self._search(max_labels, Property, function, tolerance, unit)
+        return self._work.search(max_labels, Property, function, tolerance, unit)
 
     def drop_labels(self, jobs: Iterable[int]) -> Summary:
         """Withdraw the labels of these jobs, and retrain and recalibrate without them."""
+        numbers = sorted({int(job) for job in jobs})
         with self._work.on("amend", asks_oracle=False):
-            labels, numbers = self._folder.labels, sorted({int(job) for job in jobs})
-            if unknown := set(numbers) - labels.keys() - self._folder.dropped:
+            unknown = set(numbers) - self._store.labels.keys() - self._store.dropped
+            if unknown:
                 raise InputError(f"job {min(unknown)} has no label to drop")
             trained_on = {*self._run.retired, *(job.number for job in self._run.bought(TRAINING))}
             effort = "full" if trained_on & set(numbers) else "usual"
@@ -328,21 +279,14 @@ class ActiveLearner:
 
     def accept_labels(self, jobs: Iterable[int]) -> Summary:
         """Use the labels of these jobs, which were held back, and retrain and recalibrate."""
+        numbers = {int(job) for job in jobs}
         with self._work.on("amend", asks_oracle=False):
-            self._run.doubts.accept(numbers := {int(job) for job in jobs})
+            self._store.accept(numbers)
             return self._work.amend(f"accepted {len(numbers)} labels")
 
     def retry_failed(self) -> Summary:
         """Run the failed jobs again, and retrain on those that now succeed."""
-        self._work.need_oracle("retrying")
-        with self._work.on("amend"):
-            folder = self._folder
-            done = folder.labels.keys() | folder.dropped
-            plans = [plan for plan in folder.plans if plan.task != "manual"]
-            jobs = [job for plan in plans for job in folder.jobs(plan) if job.number not in done]
-            forget_failures(folder, [job for job in jobs if job.number in folder.failures])
-            self._labeller.label(folder, jobs)
-            return self._work.amend(f"ran {len(jobs)} jobs again")
+        return self._work.retry_failed()
 
     def propose(
         self,
@@ -350,67 +294,38 @@ class ActiveLearner:
         n: int,
         *,
         selection: str = "diverse",
-        format: str = "extxyz",
+        format: str | None = None,
         write_options: Mapping[str, Any] | None = None,
     ) -> list[Atoms]:
         """Choose ``n`` structures to label yourself, and write each to a file.
 
         Their ``info`` holds ``job`` and ``file``; ``format`` is any that ASE writes, with
-        ``write_options`` for its writer.
+        ``write_options`` for its writer. By default those are the learner's.
         The same call gives the same structures until `add_labels` has taken some results.
         """
         check_sizes(n=n)
-        self._work.check_it_can_learn()
+        earlier = self._store.labelling
+        labelling = replace(earlier, format=format, write_options=write_options)
+        self._store.labelling = labelling.after(earlier.remembered)
+        self._work.prepare_to_learn()
         with self._work.on("manual", asks_oracle=False):
-            return manual.propose(
-                self._run,
-                self._pool(pool, selection, labelled=False),
-                n,
-                selection,
-                format,
-                write_options or {},
-            )
+            candidates = self._pool(pool, selection, labelled=False)
+            self._folder.remember("labelling", {})
+            return manual.propose(self._run, candidates, n, selection)
 
     def add_labels(self, source: Source, **reading: Any) -> Summary:
         """Take results for proposed structures, in any order, then retrain and recalibrate.
 
         Missing ones can follow later. ``reading`` goes to `read_dataset`.
         """
-        if not self._folder.started:
-            raise InputError(f"nothing has been proposed in {self.directory}")
-        with self._work.on("manual", asks_oracle=False):
-            added, waiting = manual.add_labels(self._run, source, reading)
-            return self._work.summary(
-                f"added {added} labels, and {waiting} proposed structures have none"
-            )
-
-    def _check_starts(self, starts: Sequence[Atoms]) -> None:
-        for index, first in enumerate(starts):
-            with naming(f"starting frame {index}"):
-                check_can_be_labelled(first, self._run.max_atoms)
-        if (potential := self._run.model.potential).geometry_only:
-            check_one_state(potential.electronic_state, starting=starts)
-
-    def _search(self, max_labels: int | None, kind: Callable[..., Search], *arguments: Any) -> Any:
-        check_sizes(max_labels=max_labels)
-        if not self._folder.started:
-            self._start()
-        search = kind(self._run, *arguments)
-
-        def label(jobs: Sequence[Job], essential: bool) -> list[Atoms]:
-            return manual.label_or_write(
-                self._folder, self._labeller, jobs, essential, *self._writing
-            )
-
-        with self._work.on(search.task):
-            return search.result(label, sys.maxsize if max_labels is None else max_labels)
+        return self._work.add_labels(source, reading)
 
     def _pool(self, pool: Source, selection: str, labelled: bool) -> Pool:
         if selection not in STRATEGIES:
             raise InputError(f"selection must be one of {', '.join(STRATEGIES)}, not {selection!r}")
         # Without an oracle the labels count, under whatever keys a file has them.
         frames = as_frames((read_dataset if labelled else read_structures)(pool), "pool")
-        return Pool(self._run, frames, self._labeller.executor, labelled)
+        return Pool(self._run, frames, labelled)
 
 
 def _at_most(frames: Any, most: int, what: str) -> Any:

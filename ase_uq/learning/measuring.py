@@ -3,72 +3,70 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.labels import as_example, with_results
+from ase_uq.data.labels import as_example
 from ase_uq.guard.tolerance import force_errors
-from ase_uq.structures.cutting.cutter import CORE
+from ase_uq.reference.jobs import Job
 
 
-def true_errors(judges: Sequence[UncertainCalculator], frames: Sequence[Atoms]) -> dict[str, Any]:
-    """Return the errors on labelled frames, each by its own model, and the shares that bars cover.
+class TrueErrors(NamedTuple):
+    """A model's errors on one label. The arrays are for the A atoms that count.
 
-    ``largest`` holds each frame's largest force error. In a cut cell only the core's forces count.
+    In a small cell those are the core's. They are empty without force labels or force bars.
     """
-    energies, forces, largest = [], [], []
-    for calculator, atoms in zip(judges, frames, strict=True):
-        own, truth = next(calculator.predict([atoms])), as_example(atoms)
-        energies.append((abs(own.energy - truth.energy), own.uncertainty))
-        largest.append(0.0)
-        if truth.forces is not None and own.force_uncertainty is not None:
-            judged, errors = _judged(calculator, atoms), own.forces - truth.forces
-            lengths = np.linalg.norm(errors, axis=1)
-            forces.append(np.c_[abs(errors).mean(axis=1), lengths <= own.force_uncertainty][judged])
-            largest[-1] = float(lengths[judged].max(initial=0))
-    errors, bars = np.transpose(energies)
-    found = {"energy_mae": errors.mean(), "energy_coverage": np.mean(errors <= bars)}
-    if forces:
-        mae, coverage = np.concatenate(forces).mean(axis=0)
-        found |= {"force_mae": mae, "force_coverage": coverage, "force_error": max(largest)}
-    return {name: float(value) for name, value in found.items()} | {"largest": largest}
+
+    energy: float
+    """The absolute error in eV."""
+    energy_is_covered: bool
+    forces: np.ndarray
+    """(A, 3) in eV/Å."""
+    forces_are_covered: np.ndarray
+    """(A,): whether each atom's bar holds."""
+
+    @property
+    def largest_force(self) -> float:
+        """The longest force error in eV/Å, or zero if there is none."""
+        return float(np.linalg.norm(self.forces, axis=1).max(initial=0))
+
+    def share_covered(self, force_coverage: str) -> float:
+        """Return the share of the force bars that held, or else whether the energy's did."""
+        if not len(self.forces):
+            return float(self.energy_is_covered)
+        covered = self.forces_are_covered
+        return float(covered.all() if force_coverage == "structure" else covered.mean())
 
 
-def largest_force_error(calculator: UncertainCalculator, atoms: Atoms) -> float | None:
-    """Return it in eV/Å, or None if there are no force bars or no force labels."""
-    if not calculator.calibrated:
-        return None
-    return true_errors([calculator], [atoms]).get("force_error")
+def true_errors(calculator: UncertainCalculator, job: Job) -> TrueErrors:
+    """Hold a calibrated model against a job's label."""
+    predicted = next(calculator.predict([job.atoms]))
+    label = as_example(job.atoms)
+    energy = float(abs(predicted.energy - label.energy))
+    energy_is_covered = bool(energy <= predicted.uncertainty)
+    if label.forces is None or predicted.force_uncertainty is None:
+        return TrueErrors(energy, energy_is_covered, np.zeros((0, 3)), np.zeros(0, dtype=bool))
+    judged = _judged(calculator, job)
+    forces = predicted.forces - label.forces
+    covered = np.linalg.norm(forces, axis=1) <= predicted.force_uncertainty
+    return TrueErrors(energy, energy_is_covered, forces[judged], covered[judged])
 
 
-def true_shares(calculator: UncertainCalculator, frames: Sequence[Atoms]) -> list[float]:
-    """Return each labelled frame's largest true force error, over what a guard expected of it."""
-    if not frames or not calculator.calibrated or not calculator.quantiles.has_forces:
+def true_shares(calculator: UncertainCalculator, jobs: Sequence[Job]) -> list[float]:
+    """Return each label's largest true force error, over what a guard expected of it."""
+    if not calculator.calibrated or not calculator.quantiles.has_forces:
         return []
-    guarded = [
-        force_errors(calculator.results_of(atoms).bars)[_judged(calculator, atoms)].max(
-            initial=1e-9
-        )
-        for atoms in frames
-    ]
-    expected = np.array(guarded) / calculator.calibration.guard_factor
-    return (true_errors([calculator] * len(frames), frames)["largest"] / expected).tolist()
+    shares = []
+    for job in jobs:
+        guarded = force_errors(calculator.results_of(job.atoms).bars)[_judged(calculator, job)]
+        expected = guarded.max(initial=1e-9) / calculator.calibration.guard_factor
+        shares.append(float(true_errors(calculator, job).largest_force / expected))
+    return shares
 
 
-def with_its_bars(calculator: UncertainCalculator, atoms: Atoms) -> Atoms:
-    """Return a copy with its predictions, and its bars in ``info`` (-1 on atoms not judged)."""
-    results = calculator.results_of(atoms)
-    bars, frame = results.bars, with_results(atoms, results.values[0])
-    frame.info["audit_uncertainty"] = bars.uncertainty.item()
-    if bars.has_forces:
-        judged = _judged(calculator, atoms)
-        frame.info["audit_force_uncertainty"] = np.where(judged, bars.force_uncertainty, -1)
-    return frame
-
-
-def _judged(calculator: UncertainCalculator, atoms: Atoms) -> np.ndarray:
-    in_the_core = np.arange(len(atoms)) < atoms.info.get(CORE, len(atoms))
-    return calculator.potential.judged_atoms(atoms) & in_the_core
+def _judged(calculator: UncertainCalculator, job: Job) -> np.ndarray:
+    core_atoms = len(job.atoms) if job.core_atoms is None else job.core_atoms
+    in_the_core = np.arange(len(job.atoms)) < core_atoms
+    return calculator.potential.judged_atoms(job.atoms) & in_the_core

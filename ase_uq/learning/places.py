@@ -9,6 +9,7 @@ from ase.geometry import find_mic
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.guard.tolerance import PRESSURE_TOLERANCE, force_errors, pressure_error
 from ase_uq.learning.pool.selection import NEAR_DUPLICATE
+from ase_uq.reference.jobs import Job
 from ase_uq.structures.cutting.cutter import Cutter
 from ase_uq.structures.geometry import check_geometry
 from ase_uq.structures.neighbors import find_pairs
@@ -54,19 +55,19 @@ def worst_places(calculator: UncertainCalculator, atoms: Atoms, count: int = PLA
 
 def cells_at_worst(
     calculator: UncertainCalculator, atoms: Atoms, max_atoms: int | None, count: int = PLACES
-) -> list[Atoms]:
-    """Return a small cell for each of the `worst_places`, or else a copy of the whole."""
+) -> list[Job]:
+    """Return the job of a small cell for each of the `worst_places`, or else that of the whole."""
     if max_atoms is None or len(atoms) <= max_atoms:
-        return [atoms.copy()]
+        return [Job(atoms.copy())]
     cutter = Cutter(atoms, max_atoms)
-    return [cutter.around(atom) for atom in worst_places(calculator, atoms, count)]
+    return [Job(*cutter.around(atom)) for atom in worst_places(calculator, atoms, count)]
 
 
-def random_cell(atoms: Atoms, max_atoms: int | None, rng: np.random.Generator) -> Atoms:
-    """Return a small cell around any atom, or else the structure itself."""
+def random_cell(atoms: Atoms, max_atoms: int | None, rng: np.random.Generator) -> Job:
+    """Return the job of a small cell around any atom, or else that of the whole structure."""
     if max_atoms is None or len(atoms) <= max_atoms:
-        return atoms
-    return Cutter(atoms, max_atoms).around(int(rng.integers(len(atoms))))
+        return Job(atoms.copy())
+    return Job(*Cutter(atoms, max_atoms).around(int(rng.integers(len(atoms)))))
 
 
 def has_moved_on(calculator: UncertainCalculator, atoms: Atoms) -> bool:

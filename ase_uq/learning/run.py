@@ -16,13 +16,13 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.example import without_fixed_zeros
 from ase_uq.data.labels import accepted, as_example, as_examples
 from ase_uq.errors import AseUqError, NearCopiesWarning, TeacherWarning
-from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
+from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
 from ase_uq.learning.storage.records import AmendPlan, MDPlan, Plan, Record, Retraining
 from ase_uq.potentials.base import Potential, Supplied, Trainable
 from ase_uq.potentials.combined.corrected import CorrectedPotential
 from ase_uq.potentials.registry import rebuilt
-from ase_uq.reference.outliers import Doubts
-from ase_uq.structures.cutting.cutter import CORE
+from ase_uq.reference.checks import Judge
+from ase_uq.reference.jobs import Job
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.calibrating import first_copies
 from ase_uq.uncertainty.conformal.quantile import scores_needed
@@ -38,6 +38,8 @@ LAST_RESTART = 256
 Its input scaling is fitted once for each start, and a few structures give a poor one. So do cool
 ones for hot, so any model starts anew when its cut cells double.
 """
+TEST_TASKS = ("audit", "screen")
+"""Their labels test a model or a selection, so no model learns them unless it asks for them too."""
 CUT_EFFORT = 4, 10
 """With new cut cells, a brief retraining takes from so many to so many times its steps."""
 
@@ -59,13 +61,13 @@ def learning_form(potential: Potential, seed: int = 0) -> Potential:
 
 
 class Run:
-    """The science of a run, on top of its folder. The caller holds the folder's lock."""
+    """The models of a run, and the labels that they learn. The caller holds the folder's lock."""
 
     def __init__(
         self, folder: RunFolder, callback: Callable[[Record], None], supplied: Supplied
     ) -> None:
         self.folder, self.callback, self._supplied = folder, callback, supplied
-        self.doubts = Doubts(folder.path / "held-back.json")
+        self._judge: tuple[UncertainCalculator, Judge] | None = None
         self._loaded: tuple[object, UncertainCalculator] | None = None
 
     def load(self, number: int | None = None) -> UncertainCalculator:
@@ -86,6 +88,15 @@ class Run:
         return self._loaded[1]
 
     @property
+    def judge(self) -> Judge:
+        """What checks the labels that the model is about to learn."""
+        model = self.model
+        if self._judge is None or self._judge[0] is not model:
+            # Until it is tuned, a pretrained model may have another energy zero than the labels.
+            self._judge = model, Judge(model, same_reference=not becomes_a_base(model.potential))
+        return self._judge[1]
+
+    @property
     def needed(self) -> int:
         """The fewest calibration structures that give a bar."""
         return scores_needed(self.settings["alpha"])
@@ -93,7 +104,7 @@ class Run:
     @property
     def max_atoms(self) -> int | None:
         """The most atoms that the oracle gets."""
-        return self.settings.get("max_atoms")
+        return self.folder.store.labelling.max_atoms
 
     @cached_property
     def initial_keys(self) -> np.ndarray:
@@ -108,11 +119,19 @@ class Run:
 
     @property
     def usable(self) -> list[Job]:
-        """The jobs whose labels a model may see."""
-        held_back = self.doubts.held_back
-        return [job for job in self.folder.labels.values() if job.number not in held_back]
+        """The jobs whose labels a model may see, each in the role that the run first gave it."""
+        roles: dict[int, str] = {}
+        for plan in (*self.folder.plans, self.folder.open_plan()):
+            if plan and plan.task not in TEST_TASKS:
+                for number, role in zip(plan.jobs, plan.roles, strict=True):
+                    roles.setdefault(number, role)
+        labels = self.folder.store.usable
+        return [
+            replace(labels[number], role=role) for number, role in roles.items() if number in labels
+        ]
 
     def bought(self, role: str) -> list[Job]:
+        """Return the usable jobs that train, or those that calibrate."""
         return [job for job in self.usable if job.role == role]
 
     @property
@@ -131,10 +150,14 @@ class Run:
 
     def training(self, retired: Sequence[int] | None = None) -> list[Atoms]:
         """Return the training set. It takes in the calibration structures that have ``retired``."""
-        taken, first = set(self._learned if retired is None else retired), self.folder.initial
-        spare = [first[CALIBRATION][job] for job in sorted(taken) if job < 0]
-        jobs = (j for j in self.usable if j.role == TRAINING or j.number in taken)
-        return first[TRAINING] + spare + [job.atoms for job in jobs]
+        retired = self._learned if retired is None else retired
+        first = self.folder.initial
+        spare = [first[CALIBRATION][number] for number in sorted(retired) if number < 0]
+        return first[TRAINING] + spare + [job.atoms for job in self._training_jobs(retired)]
+
+    def _training_jobs(self, retired: Collection[int]) -> list[Job]:
+        retired = set(retired)
+        return [job for job in self.usable if job.role == TRAINING or job.number in retired]
 
     def reference(self) -> TrainingLatents | None:
         """Return what the latest model measures distances from, or None if there is no model."""
@@ -147,7 +170,7 @@ class Run:
 
     def grouping(self, pool: Sequence[Atoms] = ()) -> Grouping | None:
         """Return the calibration groups. The first pool fixes them, before any selection."""
-        rule = self.folder.settings.get("groups", {}).get("rule")
+        rule = self.folder.section("groups").get("rule")
         if rule is None and not pool:
             return None
         first = self._first
@@ -203,13 +226,14 @@ class Run:
         """
         folder, model = self.folder, self.model
         used = {number for record in folder.records for number in record.labelled}
-        # Until it is tuned, a pretrained model may have another energy zero than the labels.
         untuned = becomes_a_base(model.potential)
-        unused = [job for job in self.usable if job.number not in used]
-        self.doubts.examine(None if untuned else model, unused)
+        folder.store.examine(
+            [job.number for job in self.usable if job.number not in used], self.judge
+        )
         fresh = [job for job in self.usable if job.number not in used]
-        added = [job.atoms for job in fresh if job.role == TRAINING]
-        errors, trains = _errors(model, added), bool(added) or effort == "full"
+        added = [job for job in fresh if job.role == TRAINING]
+        errors = _errors(model, [job.atoms for job in added])
+        trains = bool(added) or effort == "full"
         retired = sorted({*self.retired, *(retire if trains else ())})
         learned = retired if trains else self._learned
         training, grouping = self.training(learned), self.grouping()
@@ -228,7 +252,7 @@ class Run:
             training, calibration = accepted(training), accepted(calibration)
             try:
                 if trains:
-                    self._retrain(improved.potential, training, added, effort, drops_labels)
+                    self._retrain(improved.potential, learned, added, effort, drops_labels)
                 self._calibrate(improved, training, calibration, grouping)
             except AseUqError:
                 path.with_name(TRAINING_FAILED).touch()
@@ -258,7 +282,7 @@ class Run:
     def close(self, record: Record) -> None:
         """Finish a round: add where the run now stands to its record, and write that."""
         folder, number = self.folder, record.plan.round
-        record = replace(record, labels=len(folder.labels), failed=len(folder.failures))
+        record = replace(record, labels=len(folder.store.labels), failed=len(folder.store.failures))
         if (path := folder.round_path(number) / "model.uq").exists():
             self._loaded = path, (model := self.load(number))
         else:
@@ -272,27 +296,30 @@ class Run:
         folder.finish(record)
         self.callback(record)
 
-    def _last_check(self) -> range:
+    def _last_check(self) -> Sequence[int]:
         """Return the jobs of the latest fresh runs, unless MD has gone on since."""
         plans = [own for own in (*self.folder.plans, self.folder.open_plan()) if own]
         last = next((own for own in reversed(plans) if isinstance(own, MDPlan)), None)
-        return last.job_numbers if last and last.stage == "check" else range(0)
+        return last.jobs if last and last.stage == "check" else []
 
     def _retrain(
         self,
         potential: Potential,
-        training: list[Atoms],
-        added: list[Atoms],
+        retired: Sequence[int],
+        added: list[Job],
         effort: str,
         spoilt: bool,
     ) -> None:
+        training = accepted(self.training(retired))
         count, before = len(training), len(self.training()) - len(added)
         initial = int(np.isin(structure_keys(training), self.initial_keys).sum())
         initial *= bool(self.folder.initial[TRAINING])
         doubled = count.bit_length() > before.bit_length() and count <= LAST_RESTART
-        cut = sum(CORE in atoms.info for atoms in training)
-        new_cells = sum(CORE in atoms.info for atoms in added)
-        cut_before = sum(CORE in atoms.info for atoms in self.training()) - new_cells
+        cut = sum(job.is_small_cell for job in self._training_jobs(retired))
+        new_cells = sum(job.is_small_cell for job in added)
+        cut_before = (
+            sum(job.is_small_cell for job in self._training_jobs(self._learned)) - new_cells
+        )
         if potential.tunable():  # it has no input scaling to fit, and its base is always at hand
             restart = spoilt
         else:
@@ -328,7 +355,7 @@ class Run:
                 model.calibrate(calibration, training or None, grouping=grouping)
 
 
-def _in_runs(frames: dict[int, Atoms], fresh: range) -> dict[int, Atoms]:
+def _in_runs(frames: dict[int, Atoms], fresh: Sequence[int]) -> dict[int, Atoms]:
     """Beside the frames of ``fresh`` runs, the earlier ones count as three blocks of time."""
     if not fresh:
         return frames

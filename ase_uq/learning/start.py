@@ -25,6 +25,7 @@ from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.calibrating import check_alike
 from ase_uq.uncertainty.conformal.quantile import scores_needed
 
+DEFAULTS: dict[str, Any] = {"fit_options": {}, "calibration_share": 0.25, "seed": 0}
 NO_TRAINING = (
     "pass the structures that the model was trained on as training= (--training); "
     "retraining without them would forget them"
@@ -41,7 +42,6 @@ def start(
     training: Iterable[Atoms] | None,
     calibration: Iterable[Atoms] | None,
     settings: dict[str, Any],
-    defaults: dict[str, Any],
     needs_data: bool,
 ) -> None:
     """Set up a new folder, or check that an old one belongs to these arguments."""
@@ -53,15 +53,10 @@ def start(
     if calculator is not None:
         settings["model"] = "#" + calculator.potential.fingerprint
         settings |= vars(calculator.settings)
-    if folder.started:
-        if "learner" not in folder.settings:
-            raise RunFolderError(
-                f"{folder.path} holds an audit or a screening; give this run a new folder"
-            )
+    if folder.section("learner"):
         with folder.open():
             stuck = folder.round_path(len(folder.records) + 1) / TRAINING_FAILED
-            free = ["max_atoms", *["fit_options"] * stuck.exists()]
-            folder.agree("learner", settings, free)
+            folder.agree("learner", settings, free=["fit_options"] if stuck.exists() else [])
             for role in frames:
                 path = folder.path / f"initial-{role}.traj"
                 if not path.exists() and folder.settings["learner"][role] != digest([]):
@@ -69,7 +64,7 @@ def start(
                         f"{path} is missing, and the run would forget those structures. Put it back"
                     )
         return
-    settings = defaults | {name: value for name, value in settings.items() if value is not None}
+    settings = DEFAULTS | {name: value for name, value in settings.items() if value is not None}
     if calculator and calculator.potential.trained and calculator.potential.needs_offsets:
         # A pretrained model's own data are not at hand, so some of the user's stand in.
         spare = min(
@@ -94,7 +89,7 @@ def start(
         {role: digest([]) for role in data} | {"model": "#"} | vars(first.settings) | settings
     )
     with folder.open():
-        if not folder.started:
+        if not folder.section("learner"):
             for role in frames:
                 folder.store_initial(role, frames[role])
             folder.initial = frames

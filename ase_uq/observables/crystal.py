@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from math import gcd
 from typing import Any
@@ -105,6 +106,35 @@ class Crystal:
         slopes = [stresses[column, 1][row] - stresses[column, -1][row] for row, column in places]
         return np.array(slopes) / (2 * STRAIN * units.GPa)
 
+    def stiffness(self, constants: np.ndarray) -> np.ndarray:
+        """Return the whole Voigt matrix (6, 6) that the values of the `elastic_names` fix."""
+        rows, columns = np.transpose(self._elastic_places())
+        samples = self._symmetric_matrices.reshape(-1, 36)
+        basis = np.linalg.svd(samples)[2][: len(rows)].reshape(-1, 6, 6)
+        weights = np.linalg.solve(basis[:, rows, columns].T, constants)
+        return np.tensordot(weights, basis, 1)
+
+    def is_stable(self, constants: np.ndarray) -> bool:
+        """Tell whether every strain costs energy, which is Born's criterion."""
+        return bool(np.linalg.eigvalsh(self.stiffness(constants)).min() > 0)
+
+    def moduli(self, constants: np.ndarray) -> np.ndarray:
+        """Return the bulk and the shear modulus of a polycrystal, in the unit of the constants.
+
+        Each is Hill's mean of Voigt's average of the stiffness and Reuss's of the compliance.
+        """
+
+        def sums(matrix: np.ndarray) -> tuple[float, float, float]:
+            normal = np.trace(matrix[:3, :3])
+            return normal, (matrix[:3, :3].sum() - normal) / 2, np.trace(matrix[3:, 3:])
+
+        stiffness = self.stiffness(constants)
+        normal, coupling, shear = sums(stiffness)
+        voigt = (normal + 2 * coupling) / 9, (normal - coupling + 3 * shear) / 15
+        normal, coupling, shear = sums(np.linalg.pinv(stiffness))
+        reuss = 1 / (normal + 2 * coupling), 15 / (4 * normal - 4 * coupling + 3 * shear)
+        return np.mean([voigt, reuss], axis=0)
+
     def vacancy(self, calculator: Any, max_atoms: int | None) -> Terms:
         """Return the sum that gives a vacancy's energy in eV.
 
@@ -131,17 +161,22 @@ class Crystal:
         bulk = -weight * len(slab) / len(self.atoms), self.atoms
         return [(weight, _at_rest(slab, calculator, FMAX)), bulk]
 
-    def _elastic_places(self) -> list[tuple[int, int]]:
-        """Return the entries of the Voigt matrix that fix all others."""
+    @cached_property
+    def _symmetric_matrices(self) -> np.ndarray:
+        """(21, 6, 6): random Voigt matrices with the crystal's symmetry, which span all such."""
         rng, cell = np.random.default_rng(0), self.atoms.cell.array
         turns = cell.T @ _symmetry(self.atoms).rotations @ np.linalg.inv(cell.T)
         strains = np.array([voigt_6_to_full_3x3_stress(row) for row in np.eye(6)])
         turned = np.einsum("gia,kab,gjb->gkij", turns, strains, turns)
         turned = turned[..., [0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]]
         samples = rng.normal(size=(21, 6, 6))
-        samples = np.einsum(
+        return np.einsum(
             "gki,skl,glj->sij", turned, samples + samples.swapaxes(1, 2), turned
         ) / len(turns)
+
+    def _elastic_places(self) -> list[tuple[int, int]]:
+        """Return the entries of the Voigt matrix that fix all others."""
+        samples = self._symmetric_matrices
         places, kept = [], list[np.ndarray]()
         for row, column in zip(*np.triu_indices(6), strict=True):
             if np.linalg.matrix_rank([*kept, samples[:, row, column]], 0.05) > len(kept):

@@ -1,124 +1,127 @@
-"""The table of a crystal's properties: with the model's own bars, or brought to a tolerance."""
+"""The rows of a crystal's table, and their values by a model alone, with bars."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from ase import Atoms, units
+from ase import units
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.learning.learner import ActiveLearner
-from ase_uq.observables.crystal import Crystal, Terms, total
+from ase_uq.observables.crystal import Crystal, Terms
 from ase_uq.observables.differences import energy_difference
 from ase_uq.observables.propagation import propagate
 from ase_uq.uncertainty.estimate import Estimate
 
-MEMBERS, RATTLE = 16, 0.08
-DEGREES = 50.0
-"""The tolerance of an angle, for each Å of that of a length."""
+MEMBERS = 16
+RATTLE = 0.08
+"""Å by which atoms are moved, to compare force bars with forces."""
+MODULI = ("bulk modulus", "shear modulus")
 Row = tuple[str, Estimate]
 
 
-class Tolerances(NamedTuple):
-    """In Å, GPa, eV and J/m²."""
+class Defect(NamedTuple):
+    """A row that is a sum of energies."""
 
-    lattice: float = 0.002
-    elastic: float = 3.0
-    vacancy: float = 0.02
-    surface: float = 0.02
-
-
-def with_bars(calc: UncertainCalculator, crystal: Crystal) -> Iterator[Row]:
-    """Yield the model's own values."""
-    relaxed = crystal.at(crystal.relaxed(calc))
-    if calc.calibration.posterior is not None:
-        lattice = propagate(calc, relaxed.lattice, members=MEMBERS)
-        elastic = propagate(calc, relaxed.elastic, members=MEMBERS)
-    else:
-        lattice, elastic = _without_members(calc, relaxed)
-    yield from _of_the_lattice(crystal, lattice)
-    yield from _rows(relaxed.elastic_names, elastic, "GPa")
-    for name, terms, unit, _ in _defects(relaxed, None):
-        first, *others = terms(calc)
-        rest = [(-weight, atoms) for weight, atoms in others]
-        yield name, replace(energy_difference(calc, [first], rest), unit=unit)
+    name: str
+    terms: Callable[[Any], Terms]
+    """Takes a calculator."""
+    unit: str
+    kind: str
+    """Either "vacancy" or "surface"."""
 
 
-def learned(
-    learner: ActiveLearner,
-    crystal: Crystal,
-    tolerances: Tolerances,
-    max_labels: int,
-    max_atoms: int | None,
-) -> Iterator[Row]:
-    """Yield the reference's values. ``max_labels`` is for all. The others need the lattice."""
-    ends: list[Atoms] = []
-
-    def learn(function: Callable[[Any], Any], tolerance: Any, unit: str = "") -> Estimate:
-        nonlocal max_labels
-        own = {"tolerance": tolerance, "max_labels": max(max_labels, 1), "unit": unit}
-        if max_labels < 1:
-            return Estimate(np.nan, np.inf, "the label budget is spent", labels=0, converged=False)
-        found = learner.learn_property(function, **own)
-        max_labels -= found.labels or 0
-        return found
-
-    def cell_and_positions(calculator: Any) -> np.ndarray:
-        atoms = crystal.relaxed(calculator)
-        ends.append(atoms.copy())
-        return np.append(crystal.lattice_of(atoms), atoms.cell.array)
-
-    angles = np.array([name not in "abc" for name in crystal.lattice_names])
-    limits = np.append(np.where(angles, DEGREES, 1), np.full(9, np.inf)) * tolerances.lattice
-    lattice = learn(cell_and_positions, limits)
-    count, values = len(angles), np.ravel(lattice.value)
-    if len(values) > count:
-        lattice = replace(lattice, value=values[:count], uncertainty=lattice.uncertainty[:count])
-    yield from _of_the_lattice(crystal, lattice)
-    if not lattice.converged:
-        return
-    # The function also runs on variants of the model. The value says which run was the true one.
-    relaxed = crystal.at(
-        min(ends, key=lambda own: abs(own.cell.array.ravel() - values[count:]).max())
-    )
-    yield from _rows(relaxed.elastic_names, learn(relaxed.elastic, tolerances.elastic), "GPa")
-    for name, terms, unit, kind in _defects(relaxed, max_atoms):
-        yield name, learn(partial(_summed, terms), getattr(tolerances, kind), unit)
+def row_names(crystal: Crystal) -> list[str]:
+    """Return the names of all rows of this crystal, in order."""
+    names = [defect.name for defect in defects(crystal, None)]
+    return [*crystal.lattice_names, *crystal.elastic_names, *MODULI, *names]
 
 
-def _summed(terms: Callable[[Any], Terms], calculator: Any) -> float:
-    return total(terms(calculator), calculator)
+def wants_elastic(crystal: Crystal, wanted: Collection[str]) -> bool:
+    """Tell whether any of the wanted rows needs the elastic constants."""
+    return any(name in wanted for name in (*crystal.elastic_names, *MODULI))
 
 
-def _defects(
-    crystal: Crystal, max_atoms: int | None
-) -> Iterator[tuple[str, Callable[[Any], Terms], str, str]]:
-    """Yield the name, the sum, the unit, and the field of `Tolerances`."""
+def defects(crystal: Crystal, max_atoms: int | None) -> Iterator[Defect]:
+    """Yield the vacancy and the surfaces."""
     name = "vacancy" if len(set(crystal.atoms.numbers)) == 1 else "vacancy, stoichiometric mean"
-    yield name, partial(crystal.vacancy, max_atoms=max_atoms), "eV", "vacancy"
+    yield Defect(name, partial(crystal.vacancy, max_atoms=max_atoms), "eV", "vacancy")
     for facet in crystal.facets:
         name = f"surface ({''.join(map(str, facet))})"
-        yield name, partial(crystal.surface, facet=facet), "J/m²", "surface"
+        yield Defect(name, partial(crystal.surface, facet=facet), "J/m²", "surface")
 
 
-def _of_the_lattice(crystal: Crystal, found: Estimate) -> Iterator[Row]:
-    for name, own in _rows(crystal.lattice_names, found, "Å"):
-        yield name, own if name in "abc" else replace(own, unit="°")
+def with_bars(
+    calc: UncertainCalculator,
+    crystal: Crystal,
+    wanted: Collection[str],
+    max_atoms: int | None,
+    seed: int,
+) -> Iterator[Row]:
+    """Yield the model's values for the wanted rows, and for any that come with them."""
+    relaxed = crystal.at(crystal.relaxed(calc))
+    if calc.calibration.posterior is None:
+        lattice, elastic = _without_members(calc, relaxed)
+        yield from lattice_rows(crystal, lattice)
+        yield from elastic_rows(relaxed, elastic)
+    else:
+        yield from lattice_rows(
+            crystal, propagate(calc, relaxed.lattice, members=MEMBERS, seed=seed)
+        )
+        if wants_elastic(crystal, wanted):
+            elastic = propagate(calc, relaxed.elastic, members=MEMBERS, seed=seed)
+            yield from elastic_rows(relaxed, elastic)
+    for defect in defects(relaxed, max_atoms):
+        if defect.name in wanted:
+            first, *others = defect.terms(calc)
+            rest = [(-weight, atoms) for weight, atoms in others]
+            yield defect.name, replace(energy_difference(calc, [first], rest), unit=defect.unit)
+
+
+def lattice_rows(crystal: Crystal, found: Estimate) -> Iterator[Row]:
+    """Divide an estimate of the values of `Crystal.lattice_names` into rows."""
+    for name, estimate in _rows(crystal.lattice_names, found, "Å"):
+        yield name, estimate if name in "abc" else replace(estimate, unit="°")
+
+
+def elastic_rows(crystal: Crystal, found: Estimate) -> Iterator[Row]:
+    """Divide an estimate of the elastic constants into rows, and add Hill's moduli.
+
+    The bar of a modulus is the sum of what each constant moves it by within its bar.
+    """
+    names = crystal.elastic_names
+    yield from _rows(names, found, "GPa")
+    values = np.broadcast_to(found.value, len(names))
+    bars = np.broadcast_to(found.uncertainty, len(names))
+    derived = replace(found, value=np.nan, uncertainty=np.inf, labels=found.labels and 0)
+    if np.isfinite(values).all():
+        moduli = crystal.moduli(values)
+        derived = replace(derived, value=moduli)
+        if np.isfinite(bars).all():
+            shifts = [
+                np.maximum(
+                    *(abs(crystal.moduli(values + sign * step) - moduli) for sign in (1, -1))
+                )
+                for step in np.diag(bars)
+            ]
+            derived = replace(derived, uncertainty=np.sum(shifts, axis=0))
+        if not crystal.is_stable(values):
+            reason = "the crystal is elastically unstable, so it has no such modulus"
+            derived = replace(derived, uncertainty=np.inf, reason=reason)
+    yield from _rows(list(MODULI), derived, "GPa")
 
 
 def _rows(names: list[str], found: Estimate, unit: str) -> Iterator[Row]:
     """Divide an estimate of several values. The first row counts the labels of all."""
-    values, bars = (np.broadcast_to(own, len(names)) for own in (found.value, found.uncertainty))
-    for index, name in enumerate(names):
-        labels = found.labels and found.labels * (index == 0)
-        yield (
-            name,
-            replace(found, value=values[index], uncertainty=bars[index], unit=unit, labels=labels),
-        )
+    values = np.broadcast_to(found.value, len(names))
+    bars = np.broadcast_to(found.uncertainty, len(names))
+    labels = found.labels
+    for name, value, bar in zip(names, values, bars, strict=True):
+        yield name, replace(found, value=value, uncertainty=bar, unit=unit, labels=labels)
+        labels = labels and 0
 
 
 def _without_members(calc: UncertainCalculator, crystal: Crystal) -> tuple[Estimate, Estimate]:

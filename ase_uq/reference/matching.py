@@ -1,87 +1,92 @@
-"""Finding which proposed structure a returned result belongs to."""
+"""Finding the jobs that a result belongs to, in a time that does not grow with their number."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
-from ase.data import covalent_radii
-from scipy.optimize import linear_sum_assignment
-from scipy.spatial.distance import cdist
+from scipy.spatial import KDTree
 
-from ase_uq.data.labels import checked_labels, with_results
-from ase_uq.learning.storage.folder import Job
-from ase_uq.structures.neighbors import find_pairs
+from ase_uq.reference.jobs import Job
+from ase_uq.reference.motion import TOLERANCE, Motion, Shape, find_motion
 
-MATCHING_RANGE, TOLERANCE = 3.5, 2e-3
-"""Å. Interatomic distances up to this range must agree within the tolerance."""
-RADII = 2.5
-"""The range is at least this many covalent radii, or atoms like potassium would have no pairs."""
+RANKS = 6
+"""How many of a structure's sorted environments go into its fingerprint."""
+NEAREST = 8
+"""The jobs that are looked up in the tree, before all others are sorted."""
+
+
+class Match(NamedTuple):
+    """A job, and the motion that lays its structure onto a result's."""
+
+    job: Job
+    motion: Motion
 
 
 class Matcher:
-    """Compares by distances, since DFT codes drop keys, sort atoms, wrap them and add boxes."""
+    """Call it with a result for the jobs of that geometry, whatever their charge and spin.
+
+    Fingerprints only make the shortlist. It is always a `Motion` that decides.
+    """
 
     def __init__(self, jobs: Iterable[Job]) -> None:
-        self._jobs = defaultdict(list)
+        self._jobs: dict[str, list[Job]] = defaultdict(list)
         for job in jobs:
-            self._jobs[job.atoms.get_chemical_formula()].append(
-                (job, _distances(job.atoms, _range(job.atoms)))
-            )
+            self._jobs[job.atoms.get_chemical_formula()].append(job)
+        self._indices: dict[str, _Index] = {}
 
-    def __call__(self, atoms: Atoms) -> list[Job]:
-        """Return the jobs that this structure can be, the likeliest first."""
-        reach, matches = _range(atoms), []
-        found = _distances(atoms, reach + 2 * TOLERANCE)
-        for job, wanted in self._jobs[atoms.get_chemical_formula()]:
-            gaps = [
-                _gap(wanted.get(pair, np.empty(0)), found.get(pair, np.empty(0)), reach)
-                for pair in {*wanted, *found}
-            ]
-            if (gap := max(gaps, default=0.0)) < TOLERANCE:
-                matches.append((atoms.info.get("job") != job.number, gap, job.number, job))
-        return [match[-1] for match in sorted(matches)]
-
-
-def in_proposed_order(result: Atoms, proposed: Atoms) -> Atoms:
-    """Return the result's geometry and labels, in the proposal's order and with its tags."""
-    costs = cdist(_surroundings(proposed), _surroundings(result))
-    # Among atoms with equal surroundings, the nearest in space.
-    costs += 1e-3 * cdist(proposed.positions, result.positions)
-    order = linear_sum_assignment(costs + 1e6 * (proposed.numbers[:, None] != result.numbers))[1]
-    own, labels = proposed.copy(), checked_labels(result.calc.results, len(result))
-    own.positions, own.cell, own.pbc = result.positions[order], result.cell, result.pbc
-    return with_results(
-        own, labels | ({"forces": labels["forces"][order]} if "forces" in labels else {})
-    )
+    def __call__(self, atoms: Atoms) -> list[Match]:
+        formula = atoms.get_chemical_formula()
+        if formula not in self._jobs:
+            return []
+        if formula not in self._indices:
+            self._indices[formula] = _Index(self._jobs[formula])
+        index = self._indices[formula]
+        result = Shape(atoms)
+        matches = []
+        limit = np.inf
+        for distance, row in index.by_distance(result):
+            if distance > limit:
+                break
+            motion = find_motion(index.shapes[row], result)
+            if motion:
+                matches.append(Match(index.jobs[row], motion))
+                # Jobs that are the same by symmetry have the same fingerprint.
+                limit = min(limit, 2 * distance + 1e-7)
+        return matches
 
 
-def _range(atoms: Atoms) -> float:
-    return max(MATCHING_RANGE, RADII * covalent_radii[atoms.numbers].max())
+class _Index:
+    """The fingerprints of jobs that have one formula."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self.jobs = jobs
+        self.shapes = [Shape(job.atoms) for job in jobs]
+        fingerprints = np.array([_fingerprint(shape.environments) for shape in self.shapes])
+        self._scale = fingerprints.mean(axis=0) + 1.0
+        self._tree = KDTree(fingerprints / self._scale)
+
+    def by_distance(self, result: Shape) -> Iterator[tuple[float, int]]:
+        """Yield the distance and the row of each job that the result can be, the nearest first."""
+        point = _fingerprint(result.environments) / self._scale
+        distances, rows = self._tree.query(point, range(1, min(NEAREST, len(self.jobs)) + 1))
+        yield from zip(distances, rows, strict=True)
+        # No distance of a true match is off by more than this, which bounds its fingerprint.
+        slack = 6 * TOLERANCE
+        lowest = _fingerprint(result.environments_at(slack)) / self._scale
+        highest = _fingerprint(result.environments_at(-slack)) / self._scale
+        points = self._tree.data
+        possible = ((points >= lowest) & (points <= highest)).all(axis=1)
+        others = np.setdiff1d(np.flatnonzero(possible), rows)
+        distances = np.linalg.norm(points[others] - point, axis=1)
+        yield from sorted(zip(distances, others, strict=True))
 
 
-def _surroundings(atoms: Atoms) -> np.ndarray:
-    """Return a few smooth sums (N, 4) over each atom's neighbours."""
-    pairs, sums = find_pairs(atoms, _range(atoms)), np.zeros((len(atoms), 4))
-    terms = (_range(atoms) - pairs.distances())[:, None] ** np.arange(1, 5)
-    for own, other in (pairs.ends.T, pairs.ends.T[::-1]):
-        np.add.at(sums, own, terms * np.sqrt(atoms.numbers[other])[:, None])
-    return sums
-
-
-def _distances(atoms: Atoms, reach: float) -> dict[tuple[int, int], np.ndarray]:
-    """Return the sorted distances between each two elements."""
-    pairs = find_pairs(atoms, reach)
-    elements, distances = np.sort(atoms.numbers[pairs.ends], axis=1), pairs.distances()
-    return {
-        (a, b): np.sort(distances[(elements == (a, b)).all(axis=1)])
-        for a, b in np.unique(elements, axis=0).tolist()
-    }
-
-
-def _gap(wanted: np.ndarray, found: np.ndarray, reach: float) -> float:
-    if len(found) < len(wanted) or (found[len(wanted) :] < reach - TOLERANCE).any():
-        return np.inf
-    return float(abs(found[: len(wanted)] - wanted).max(initial=0))
+def _fingerprint(environments: np.ndarray) -> np.ndarray:
+    """Return a few numbers for a whole structure, which do not depend on the order of its atoms."""
+    ranked = np.sort(environments, axis=0)
+    rows = np.linspace(0, len(ranked) - 1, RANKS).round().astype(int)
+    return np.append(ranked[rows], ranked.mean(axis=0))

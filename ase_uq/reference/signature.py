@@ -1,139 +1,127 @@
-"""An oracle's signature, which shows without a calculation that it has not been changed."""
+"""An oracle's signature, which shows without a calculation that it has not been changed.
+
+It only saves a job. An oracle that looks new, or cannot be read, repeats a stored label instead.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import inspect
 import os
-import pickle
-import secrets
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pkgutil import resolve_name
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
-
-import numpy as np
 
 from ase_uq.reference.oracles import NamedOracle, Oracle
 
-MOST_PARTS = 100_000
+MOST_PARTS = 10_000
 
 
 class Signature:
-    """A digest of the user's code behind an oracle, and of the values that this code names.
+    """A digest of the user's source code behind an oracle, and of the values that it names.
 
-    Those are its arguments, closures, globals and environment variables. The oracle is not called,
-    since making a calculator may start a program. Two signatures of one oracle may differ.
+    A text among those may name a file or an environment variable, which then counts too. The
+    oracle is not called, since making a calculator may start a program.
     """
 
     def __init__(self, oracle: Oracle) -> None:
         self.files: dict[str, list[int]] = {}
         """The size and the time of change of each file that it names."""
-        self._content = hashlib.sha256()
-        self._seen: dict[int, tuple[int, Any]] = {}
+        self._seen: dict[int, Any] = {}
+        self.digest: str | None
         try:
-            self._add(oracle)
-        except Exception:  # what cannot be read to its end equals nothing else
-            self._content.update(secrets.token_bytes())
-        self.digest = self._content.hexdigest()
+            self.digest = hashlib.sha256(repr(list(self._words(oracle))).encode()).hexdigest()
+        except (OSError, TypeError, ValueError, RecursionError, OverflowError):
+            self.digest = None
 
     def todict(self) -> dict[str, Any]:
+        """Return it in JSON's types."""
         return {"digest": self.digest, "files": self.files}
 
     def is_among(self, known: Iterable[Mapping[str, Any]]) -> bool:
         """A file that has appeared since then, such as a log, is the oracle's own output."""
-        return any(
+        return self.digest is not None and any(
             self.digest == earlier["digest"] and self.files.items() >= earlier["files"].items()
             for earlier in known
         )
 
-    def _add(self, value: Any) -> None:
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        if isinstance(value, str):
-            self._content.update(repr((value, os.environ.get(value))).encode())
-            if os.path.isfile(path := os.path.expanduser(value)):
-                self.files[value] = [os.stat(path).st_size, os.stat(path).st_mtime_ns]
-        elif value is None or isinstance(value, bytes | int | float | complex | np.generic):
-            self._content.update(f"{value!r},".encode())
-        elif id(value) in self._seen:
-            self._add(self._seen[id(value)][0])
-        elif len(self._seen) > MOST_PARTS:
-            raise OverflowError
-        else:
-            self._seen[id(value)] = len(self._seen), value  # held, so that its id is not used again
-            self._content.update(b"(")
-            for part in _parts(value):
-                self._add(part)
-            self._content.update(b")")
+    def _words(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, str | os.PathLike):
+            text = os.fspath(value)
+            yield text, os.environ.get(text)
+            path = os.path.expanduser(text)
+            if os.path.isfile(path):
+                self.files[text] = [os.stat(path).st_size, os.stat(path).st_mtime_ns]
+        elif value is None or isinstance(value, bytes | int | float):
+            yield value
+        elif id(value) not in self._seen:
+            if len(self._seen) > MOST_PARTS:
+                raise OverflowError
+            self._seen[id(value)] = value  # held, so that its id is not used again
+            yield [word for part in _parts(value) for word in self._words(part)]
 
 
-def _parts(value: Any) -> Iterator[Any]:
-    """Yield what decides how this value behaves."""
+def _parts(value: Any) -> Iterable[Any]:
+    """Return what decides how a value behaves, or raise an error if that is hidden."""
     if isinstance(value, NamedOracle) and ":" in value.name and not os.path.isfile(value.name):
-        yield resolve_name(value.name)
-    elif value is os.environ or isinstance(value, ModuleType):
-        yield getattr(value, "__name__", None)  # only what the code names of them counts
-    elif isinstance(value, Mapping):
-        yield from value.items()
-    elif isinstance(value, list | tuple):
-        yield from value
-    elif isinstance(value, set | frozenset):
-        yield from sorted(value, key=repr)
-    elif isinstance(value, partial):
-        yield from (value.func, value.args, value.keywords)
-    elif isinstance(value, MethodType):
-        yield from (value.__func__, value.__self__)
-    elif isinstance(value, staticmethod | classmethod):
-        yield value.__func__
-    elif isinstance(value, property):
-        yield value.fget
-    elif isinstance(value, CodeType):
-        yield from (value.co_code, value.co_names, value.co_consts)
-    elif isinstance(value, FunctionType):
-        yield from _function_parts(value)
-    elif isinstance(value, type):
-        yield from (value.__module__, value.__qualname__, _version(value.__module__))
-        if not _installed(value.__module__):
-            own = vars(value).items()
-            yield [(k, v) for k, v in own if callable(v) or not k.startswith(("__", "_abc"))]
-            yield value.__bases__
-    elif getattr(value, "__dict__", None) and not hasattr(value, "__array__"):
-        yield from (type(value), vars(value), getattr(value, "__wrapped__", None))
-    else:
-        yield hashlib.sha256(pickle.dumps(value)).digest()
+        return [resolve_name(value.name)]
+    if value is os.environ:
+        return []  # only the variables that the code names count
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if inspect.ismethod(value):
+        return value.__func__, value.__self__
+    if isinstance(value, ModuleType | type) or inspect.isroutine(value):
+        return _parts_of_code(inspect.unwrap(value) if callable(value) else value)
+    if isinstance(value, CodeType):
+        return value.co_consts
+    if isinstance(value, property):
+        return [value.fget]
+    if hasattr(value, "tobytes"):
+        return [value.tobytes()]
+    return type(value), vars(value)
 
 
-def _function_parts(function: FunctionType) -> Iterator[Any]:
-    yield from (function.__module__, function.__qualname__, _version(function.__module__))
-    enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
-    yield from (enclosed, function.__defaults__, function.__kwdefaults__)
-    if _installed(function.__module__):
+def _parts_of_code(code: Any) -> Iterator[Any]:
+    """Yield a library's name and version, or else the source and what it names."""
+    module = code.__name__ if isinstance(code, ModuleType) else code.__module__ or "builtins"
+    package = sys.modules.get(module.partition(".")[0])
+    yield from (module, getattr(code, "__qualname__", None), getattr(package, "__version__", None))
+    if isinstance(code, FunctionType):
+        yield [cell.cell_contents for cell in code.__closure__ or ()]
+        yield from (code.__defaults__, code.__kwdefaults__)
+    if _is_library(package):
         return
-    names = sorted(set(_names(function.__code__)))
-    named = [function.__globals__.get(name) for name in names]
-    yield from (function.__code__, named)
-    for module in (*named, *enclosed):
-        if isinstance(module, ModuleType) and not _installed(module.__name__):
-            yield [vars(module).get(name) for name in names]
+    if isinstance(code, FunctionType):
+        yield from (inspect.getsource(code), code.__code__)
+        yield [code.__globals__.get(name) for name in _names(code.__code__)]
+    else:
+        yield {name: part for name, part in vars(code).items() if not _is_pythons_own(name, part)}
+        yield getattr(code, "__bases__", None)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
+def _is_pythons_own(name: str, part: Any) -> bool:
+    return name.startswith(("__", "_abc")) and not isinstance(part, FunctionType)
 
 
-def _installed(module: str) -> bool:
-    """Tell whether a module belongs to a library, for whose code the name and version stand."""
-    package = module.partition(".")[0]
-    if package in (*sys.stdlib_module_names, "ase", "ase_uq"):
+def _names(code: CodeType) -> list[str]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return [*code.co_names, *(name for nested in inner for name in _names(nested))]
+
+
+def _is_library(package: ModuleType | None) -> bool:
+    if package is None:
+        return False
+    if package.__name__ in (*sys.stdlib_module_names, "ase", "ase_uq"):
         return True
-    library = "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "")
-    return library and _version(module) is not None
-
-
-def _version(module: str) -> Any:
-    return getattr(sys.modules.get(module.partition(".")[0]), "__version__", None)
+    is_installed = "-packages" in (getattr(package, "__file__", None) or "")
+    return is_installed and hasattr(package, "__version__")

@@ -15,7 +15,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from ase_uq.reference.jobs import MAX_STARTS
+from ase_uq.reference.running import MAX_STARTS
 
 _BUSY = threading.Lock()
 

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-from ase_uq.errors import InputError
+from ase_uq.errors import InputError, RunFolderError
 
 PathLike = str | os.PathLike[str]
 
@@ -40,6 +41,22 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def json_text(values: object) -> str:
     """Return strict JSON, in which an infinite value or NaN is null."""
     return json.dumps(json.loads(json.dumps(values), parse_constant=lambda _: None), indent=2)
+
+
+def read_json(path: Path) -> Any:
+    """Return the content of a run folder's file, or an empty mapping if there is no such file."""
+    if not path.exists():
+        return {}
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise RunFolderError(f"{path} is damaged: {error}") from None
+
+
+def write_json(path: Path, content: object) -> None:
+    """Write a JSON file atomically."""
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(content), encoding="utf-8")
 
 
 def file_digest(path: PathLike) -> str:

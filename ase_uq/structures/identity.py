@@ -5,10 +5,12 @@ from __future__ import annotations
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from ase import Atoms
 
+from ase_uq.structures.geometry import charge_and_spin
 from ase_uq.structures.neighbors import find_pairs
 
 MOST_COMPARED = 200
@@ -25,6 +27,19 @@ def structure_keys(frames: Iterable[Atoms]) -> np.ndarray:
         digest = hashlib.blake2b(rows[np.lexsort(rows.T)].tobytes(), digest_size=8).digest()
         keys.append(int.from_bytes(digest, "little", signed=True))
     return np.array(keys, dtype=np.int64)
+
+
+def kind_of(atoms: Atoms) -> tuple[Any, ...]:
+    """Return what structures share that differ only in their geometry.
+
+    That is their elements in order, their periodicity, and their charges, spin and moments.
+    """
+    moments = atoms.get_initial_magnetic_moments().round(6) + 0.0
+    charges = atoms.get_initial_charges().round(6) + 0.0
+    arrays = atoms.numbers.astype(int), atoms.pbc, moments, charges
+    # To state a charge of zero, or a singlet, changes nothing.
+    state = charge_and_spin(atoms).items() - {("total charge", 0.0), ("multiplicity", 1.0)}
+    return *(values.tobytes() for values in arrays), *sorted(state)
 
 
 def shape_key(atoms: Atoms) -> bytes:

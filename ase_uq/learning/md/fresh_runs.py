@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.errors import GeometryError
+from ase_uq.calculator import UncertainCalculator
 from ase_uq.guard.guard import Guard
-from ase_uq.guard.limits import measured, model_of, objection
-from ase_uq.guard.observer import GROSS, CellLimits
+from ase_uq.guard.limits import Limits, Objection, measured, model_of, objection
+from ase_uq.guard.observer import GROSS, CellLimits, Observer
 from ase_uq.learning.md.integrators import has_blown_up
 from ase_uq.learning.md.reservoir import Reservoir
 
@@ -26,6 +26,30 @@ RUNS, EVERY = 3, 5
 """The fewest runs, and the steps between two looks at the bars."""
 APART = 20
 """Trusted looks that end one excursion beyond the guard."""
+
+
+class _EndOfRun(Exception):
+    """The run has blown up, or has found as many offenders as can be labelled."""
+
+
+@dataclass(frozen=True)
+class _GrossGuard:
+    """Stops a run only where the model fails grossly."""
+
+    guard: Guard
+
+    @property
+    def given_limits(self) -> Limits:
+        return {}
+
+    def limits(self, calculator: UncertainCalculator) -> Limits:
+        return {name: GROSS * limit for name, limit in self.guard.limits(calculator).items()}
+
+    def cell_limits(self, calculator: UncertainCalculator) -> Limits:
+        return {}
+
+    def objection(self, atoms: Atoms) -> Objection | None:
+        return objection(atoms, self.limits(model_of(atoms)))
 
 
 @dataclass
@@ -58,7 +82,7 @@ class FreshRuns:
             atoms = self.starts[len(self._drawn) % len(self.starts)].copy()
             atoms.info["run"], drawn = len(self._drawn), Reservoir[Atoms](self.size, self.rng)
             dynamics = self.make(atoms)
-            with suppress(GeometryError):
+            with suppress(_EndOfRun):
                 self._follow(atoms, dynamics, drawn, most_offenders)
             self.broke_off |= dynamics.nsteps < self.steps
             self._drawn.append(drawn.items)
@@ -67,26 +91,37 @@ class FreshRuns:
         self, atoms: Atoms, dynamics: Any, drawn: Reservoir[Atoms], most_offenders: float
     ) -> None:
         calculator = model_of(atoms)
-        usual, cell = self.guard.limits(calculator), CellLimits(self.guard, dynamics, atoms)
-        gross, calm, peak = {k: GROSS * v for k, v in usual.items()}, APART, 0.0
-        every = int(np.clip(self.steps // self.size, 1, EVERY))
-        for _ in dynamics.irun(steps=self.steps):
-            if not dynamics.nsteps or dynamics.nsteps % every:
-                continue
+        cell = CellLimits(self.guard, dynamics, atoms)
+        calm_looks = APART
+        peak = 0.0
+
+        def note_objection() -> None:
+            nonlocal calm_looks, peak
             if has_blown_up(atoms, dynamics):
+                raise _EndOfRun
+            calm_looks += 1
+            limits = {**self.guard.limits(calculator), **cell.now()}
+            if not objection(atoms, limits):
                 return
-            calm += 1
-            if objection(atoms, limits := {**usual, **cell.now()}):
-                bars = calculator.results_of(atoms).bars
-                excess = max(measured(bars, k).max() / (v + 1e-12) for k, v in limits.items())
-                if calm > APART:
-                    if len(self.offenders) == most_offenders:
-                        return
-                    self.offenders.append(atoms.copy())
-                    peak = excess
-                elif excess > peak:
-                    self.offenders[-1], peak = atoms.copy(), excess
-                calm = 0
-                if objection(atoms, gross):
-                    return
-            drawn.offer(atoms.copy)
+            bars = calculator.results_of(atoms).bars
+            excess = max(measured(bars, name).max() / (limits[name] + 1e-12) for name in limits)
+            if calm_looks > APART:
+                if len(self.offenders) == most_offenders:
+                    raise _EndOfRun
+                self.offenders.append(atoms.copy())
+                peak = excess
+            elif excess > peak:
+                self.offenders[-1] = atoms.copy()
+                peak = excess
+            calm_looks = 0
+
+        def look(step: int) -> None:
+            if step:
+                note_objection()
+                drawn.offer(atoms.copy)
+
+        every = int(np.clip(self.steps // self.size, 1, EVERY))
+        gross = _GrossGuard(self.guard)
+        observer = Observer(dynamics, gross, look, going_on=True, trust_start=True, every=every)
+        if observer.run(self.steps).stopped and not observer.broken:
+            note_objection()

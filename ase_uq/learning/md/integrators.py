@@ -1,6 +1,7 @@
-"""Making a user's dynamics anew, so that they go on as if they had never stopped.
+"""Making dynamics anew, so that they go on as if they had never stopped.
 
-ASE has no way to save an integrator, so this names the attributes that its classes keep.
+A `Thermostat` takes its state as an argument. ASE has no way to save other integrators, so those
+are probed for the attributes that its classes keep.
 """
 
 from __future__ import annotations
@@ -15,14 +16,15 @@ import numpy as np
 from ase import Atoms, units
 from ase.io.trajectory import TrajectoryWriter
 
-from ase_uq.dynamics import Thermostat
+from ase_uq.dynamics import DynamicsState, Thermostat
 from ase_uq.errors import AseUqError, InputError
+from ase_uq.learning.storage.records import Walker
 
 STATE = (
     *("_thermostat._eta", "_thermostat._p_eta", "_barostat._xi", "_barostat._p_xi"),
     *("_p_eps", "_p_g", "_p_c", "p_eps", "eta", "eta_past", "zeta", "zeta_past"),
 )
-"""The variables of thermostats and barostats."""
+"""The variables of ASE's thermostats and barostats."""
 LONGEST_STEP = 0.5
 """Å. No atom of a sound run moves this far in one step."""
 
@@ -31,13 +33,22 @@ class TimeStepError(AseUqError):
     """The dynamics have blown up."""
 
 
-def made(
-    factory: Callable[[Atoms], Any], atoms: Atoms, rng: np.random.Generator, file: str | None
+def dynamics_at(
+    factory: Callable[[Atoms], Any],
+    atoms: Atoms,
+    walker: Walker,
+    rng: np.random.Generator,
+    file: str | None,
 ) -> Any:
-    """Call the factory. ``file`` is the trajectory that it opened last time, which is kept."""
+    """Return dynamics that stand where the walker does.
+
+    ``file`` is the trajectory that the factory opened last time, which is kept.
+    """
+    if isinstance(factory, Thermostat):
+        return factory(atoms, rng, DynamicsState(walker.step, walker.state.get("p_eps", 0.0)))
+    momenta = atoms.get_momenta()
     with _kept(file):
-        # Without kicks on each atom, runs that begin with the same momenta stay alike.
-        dynamics = factory(atoms, rng) if isinstance(factory, Thermostat) else factory(atoms)
+        dynamics = factory(atoms)
     if hasattr(dynamics.atoms, "images"):
         raise InputError("learn_from_md runs one structure; for a band, use ActiveLearner.neb")
     if file and isinstance(writer := _trajectory(dynamics), TrajectoryWriter):
@@ -46,6 +57,9 @@ def made(
     if hasattr(dynamics, "rng"):
         # A fixed seed would replay the same kicks after each stop; none would spoil a resume.
         dynamics.rng = rng
+    if walker.step:
+        _go_on(dynamics, atoms, momenta, walker.state)
+    dynamics.nsteps = walker.step
     return dynamics
 
 
@@ -72,18 +86,6 @@ def state_reader(dynamics: Any) -> Callable[[], dict[str, Any]]:
     return lambda: {name: np.asarray(getattr(*own)).tolist() for name, own in places.items()}
 
 
-def go_on(dynamics: Any, atoms: Atoms, momenta: np.ndarray, state: Mapping[str, Any]) -> None:
-    """Give new dynamics the momenta and the state of those before. A factory may draw others."""
-    atoms.set_momenta(momenta, apply_constraint=False)
-    if hasattr(dynamics, "_p"):
-        dynamics._p = momenta.copy()
-    for name, place in _places(dynamics):
-        if name in state:
-            setattr(*place, np.array(state[name]) if np.ndim(state[name]) else state[name])
-    if hasattr(dynamics, "force_eps"):
-        dynamics._update_force_eps()
-
-
 def has_blown_up(atoms: Atoms, dynamics: Any) -> bool:
     """Tell whether an atom is too fast for the time step."""
     step = np.linalg.norm(atoms.get_velocities(), axis=1).max() * getattr(dynamics, "dt", 0.0)
@@ -96,6 +98,18 @@ def blow_up(dynamics: Any, what: str = "an atom moves over 0.5 Å in one step") 
         f"the dynamics blew up at step {dynamics.nsteps} ({what}), and that was not labelled. "
         f"The time step of {step:.3g} fs is likely too long; run this again with a shorter one"
     )
+
+
+def _go_on(dynamics: Any, atoms: Atoms, momenta: np.ndarray, state: Mapping[str, Any]) -> None:
+    """Give new dynamics the momenta and the state of those before. A factory may draw others."""
+    atoms.set_momenta(momenta, apply_constraint=False)
+    if hasattr(dynamics, "_p"):
+        dynamics._p = momenta.copy()
+    for name, place in _places(dynamics):
+        if name in state:
+            setattr(*place, np.array(state[name]) if np.ndim(state[name]) else state[name])
+    if hasattr(dynamics, "force_eps"):
+        dynamics._update_force_eps()
 
 
 def _places(dynamics: Any) -> Iterator[tuple[str, tuple[Any, str]]]:

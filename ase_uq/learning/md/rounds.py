@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice, pairwise
 from typing import Any, Protocol
 
@@ -11,9 +12,9 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.labels import as_example
 from ase_uq.errors import AseUqError
-from ase_uq.learning.measuring import largest_force_error, true_shares
+from ase_uq.learning.checking import Sample
+from ase_uq.learning.measuring import true_errors, true_shares
 from ase_uq.learning.places import (
     cells_at_worst,
     has_moved_on,
@@ -27,8 +28,9 @@ from ase_uq.learning.places import (
 from ase_uq.learning.run import Run
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.learning.storage.records import Check, MDPlan, MDRecord, Walker
-from ase_uq.structures.cutting.cutter import CORE
+from ase_uq.reference.jobs import Job
 from ase_uq.structures.identity import shape_key, structure_keys
+from ase_uq.uncertainty.groups import GROUPS
 
 ADAPTATION_RATE = 0.02
 """γ of adaptive conformal inference (Gibbs and Candès, arXiv:2106.00170)."""
@@ -51,7 +53,7 @@ class Batch:
     taken: set[int]
     max_atoms: int | None
     rng: np.random.Generator
-    chosen: list[tuple[Atoms, str]] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)
     kinds: list[str] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
@@ -59,18 +61,22 @@ class Batch:
 
     @property
     def full(self) -> bool:
-        return len(self.chosen) >= self.room
+        return len(self.jobs) >= self.room
 
-    def add(self, atoms: Atoms, role: str, kind: str) -> None:
+    def add(self, job: Job, role: str, kind: str) -> None:
+        """Take a structure, unless the batch is full or the structure has had its turn."""
         if self.full:
             return
-        atoms = random_cell(atoms, self.max_atoms, self.rng)
-        if CORE in atoms.info and shape_key(atoms) in (shape_key(own) for own, _ in self.chosen):
-            atoms = shaken(atoms, self.rng)  # all places of a perfect crystal are the same
-        if not self.holds(atoms):
-            self.keys.append(int(structure_keys([atoms])[0]))
+        if not job.is_small_cell:
+            job = random_cell(job.atoms, self.max_atoms, self.rng)
+        shapes = (shape_key(other.atoms) for other in self.jobs)
+        if job.is_small_cell and shape_key(job.atoms) in shapes:
+            # All places of a perfect crystal are the same.
+            job = replace(job, atoms=shaken(job.atoms, self.rng))
+        if not self.holds(job.atoms):
+            self.keys.append(int(structure_keys([job.atoms])[0]))
             self.taken.add(self.keys[-1])
-            self.chosen.append((atoms, role))
+            self.jobs.append(replace(job, role=role))
             self.kinds.append(kind)
 
     def holds(self, atoms: Atoms) -> bool:
@@ -78,11 +84,12 @@ class Batch:
         return int(structure_keys([atoms])[0]) in self.taken
 
     def count(self, role: str) -> int:
-        return sum(own == role for _, own in self.chosen)
+        """Return how many of its jobs have this role."""
+        return sum(job.role == role for job in self.jobs)
 
 
-class Planner(Protocol):
-    """What the learner's loop needs of one kind of MD."""
+class Policy(Protocol):
+    """Decides the rounds of MD: `Campaign` if the goal is a model, `Unbroken` if a trajectory."""
 
     def begin_round(self) -> MDPlan | None:
         """Commit the next plan, or return None at the end."""
@@ -94,8 +101,10 @@ class Planner(Protocol):
 class Rounds:
     """Chooses the labels at a stop, and learns from them."""
 
-    def __init__(self, run: Run) -> None:
-        self.run, self._earlier = run, len(run.folder.records)
+    def __init__(self, run: Run, max_labels: int | None) -> None:
+        self.run = run
+        self.max_labels = max_labels
+        self._earlier = len(run.folder.records)
 
     @property
     def records(self) -> list[MDRecord]:
@@ -107,13 +116,14 @@ class Rounds:
         return [record for record in self.records if record.plan.round > self._earlier]
 
     @property
-    def spent(self) -> int:
-        """The jobs so far."""
-        return sum(len(record.plan.roles) for record in self.records)
+    def room(self) -> int:
+        """The jobs that the budget has left."""
+        budget = sys.maxsize if self.max_labels is None else self.max_labels
+        return max(budget - sum(len(record.plan.jobs) for record in self.records), 0)
 
     @property
     def kinds(self) -> list[str]:
-        """Why each of them was chosen."""
+        """Why each job so far was chosen."""
         return [kind for record in self.records for kind in record.plan.kinds]
 
     @property
@@ -133,10 +143,23 @@ class Rounds:
                 cause = next(own.reasons[0] for own in reversed(plans) if own.reasons)
                 return (
                     f"it does not get on: the last {labels} labels won {steps} steps. The guard "
-                    f"still finds that {cause.partition('. ')[0]}. Give it a wider limit, or train "
-                    "for more steps"
+                    f"still finds that {cause}. Give it a wider limit, or train for more steps"
                 )
         return None
+
+    def working_model(self) -> UncertainCalculator:
+        """Return a copy of the latest model, at the `alpha` that audits have moved it to."""
+        calculator = UncertainCalculator.of(self.run.model.model)
+        if calculator.calibrated:
+            fewest = min(calculator.model.quantiles(group).count for group in GROUPS)
+            widest = max(0.5, self.run.settings["alpha"])
+            calculator.set(alpha=float(np.clip(self.alpha, 1 / (fewest + 1), widest)))
+        return calculator
+
+    def sample(self, plan: MDPlan) -> Sample:
+        """Return the usable labels of a round."""
+        labels = self.run.folder.store.usable
+        return Sample([labels[number] for number in plan.jobs if number in labels], len(plan.jobs))
 
     def new_batch(self, room: int) -> Batch:
         run = self.run
@@ -157,7 +180,7 @@ class Rounds:
         else from the ``trusted`` frames.
         """
         if not is_too_large(offender, batch.max_atoms):
-            batch.add(offender, TRAINING, "stop")
+            batch.add(Job(offender), TRAINING, "stop")
         elif not batch.full:
             self._add_places(batch, calculator, offender)
         self.add_lacking(batch, offender, trusted)
@@ -166,14 +189,14 @@ class Rounds:
         """Add the draws without which the next model would have no bars."""
         large = is_too_large(atoms, batch.max_atoms)
         for frame in trusted[: self._lacking(batch, large) * (not large)]:
-            batch.add(frame, CALIBRATION, "draw")
+            batch.add(Job(frame), CALIBRATION, "draw")
         for _ in range(self._lacking(batch, large)):
-            batch.add(atoms if large else shaken(atoms, batch.rng), CALIBRATION, "draw")
+            batch.add(Job(atoms if large else shaken(atoms, batch.rng)), CALIBRATION, "draw")
 
     def add_around(self, batch: Batch, atoms: Atoms) -> None:
         """Add shaken copies, where a structure's own label did not satisfy the guard."""
         for role, kind in ((TRAINING, "scout"), (CALIBRATION, "draw")):
-            batch.add(shaken(atoms, batch.rng), role, kind)
+            batch.add(Job(shaken(atoms, batch.rng)), role, kind)
 
     def commit(
         self, batch: Batch, walkers: Sequence[Walker], states: Sequence[Atoms], **fields: Any
@@ -189,7 +212,7 @@ class Rounds:
             own_file=fields.pop("own_file", None),
             **fields,
         )
-        return self.run.folder.begin(plan, batch.chosen, states)
+        return self.run.folder.begin(plan, batch.jobs, states)
 
     def finish(
         self,
@@ -201,16 +224,18 @@ class Rounds:
         check: Check | None = None,
     ) -> None:
         """Learn from the audits and the other labels of a round. See `Run.learn` and `MDRecord`."""
-        run, labels, alpha = self.run, self.run.folder.labels, self.alpha
-        covered, stops = [], []
-        for job, kind in zip(run.folder.jobs(plan), plan.kinds, strict=True):
-            if kind == "stop" and job.number in labels:
-                stops.append(labels[job.number].atoms)
-            if kind == "audit" and job.number in labels:
-                covered.append(_coverage(job.atoms, labels[job.number].atoms, run.settings))
-                alpha += ADAPTATION_RATE * (run.settings["alpha"] - (1 - covered[-1]))
+        run = self.run
+        alpha = self.alpha
+        covered = []
+        audited = self._labels(plan, "audit")
+        working_model = self.working_model() if audited else run.model
+        for job in audited:
+            errors = true_errors(working_model, job)
+            covered.append(errors.share_covered(run.settings["force_coverage"]))
+            alpha += ADAPTATION_RATE * (run.settings["alpha"] - (1 - covered[-1]))
         audits = [share for record in self.records for share in record.audits] + covered
-        errors = [largest_force_error(run.model, atoms) for atoms in stops]
+        stops = self._labels(plan, "stop") if run.model.calibrated else []
+        at_stops = [true_errors(run.model, job) for job in stops]
         shares = true_shares(run.model, stops)
         retire = self._due_to_retire(plan) if retire is None else retire
         learned = run.learn(plan, retire, NEIGHBORS, effort, guard_factor)
@@ -220,17 +245,28 @@ class Rounds:
             audit_coverage=float(np.mean(audits)) if audits else None,
             alpha=alpha,
             true_shares=shares,
-            stop_errors=[error for error in errors if error is not None],
+            stop_errors=[errors.largest_force for errors in at_stops if len(errors.forces)],
             harmless=harmless,
             check=check,
         )
         run.close(record)
-        asked = [record for record in self.records if record.plan.roles][-MAX_FAILURES_IN_A_ROW:]
-        all_failed = not any(record.labelled for record in asked)
-        if plan.roles and len(asked) == MAX_FAILURES_IN_A_ROW and all_failed:
+        if plan.jobs:
+            self._check_labels_arrive(plan)
+
+    def _labels(self, plan: MDPlan, kind: str) -> list[Job]:
+        """Return the usable labels of a round that were chosen for this reason."""
+        labels = self.run.folder.store.usable
+        pairs = zip(plan.jobs, plan.kinds, strict=True)
+        return [labels[number] for number, why in pairs if why == kind and number in labels]
+
+    def _check_labels_arrive(self, plan: MDPlan) -> None:
+        asked = [record for record in self.records if record.plan.jobs][-MAX_FAILURES_IN_A_ROW:]
+        if len(asked) == MAX_FAILURES_IN_A_ROW and not any(record.labelled for record in asked):
+            store = self.run.folder.store
+            cause = (store.failures | store.held_back).get(plan.jobs[0], "it had been learned")
             raise AseUqError(
                 f"the last {MAX_FAILURES_IN_A_ROW} rounds got no label, most recently because "
-                f"{run.folder.failures[plan.first_job]}. Run this again to try further"
+                f"{cause}. Run this again to try further"
             )
 
     def _add_places(self, batch: Batch, calculator: UncertainCalculator, offender: Atoms) -> None:
@@ -238,16 +274,17 @@ class Rounds:
         first, *others = cells_at_worst(calculator, offender, batch.max_atoms)
         heat, strain = heat_ahead(calculator, offender), strain_ahead(calculator, offender)
         lacking = self._lacking(batch, large=True)
-        spare = batch.room - len(batch.chosen) - lacking
+        spare = batch.room - len(batch.jobs) - lacking
         batch.add(first, TRAINING, "stop")
         shares = [*AHEAD, *FIRST_AHEAD * bool(lacking)][: max(spare - 1, 0)]
         for share, cell in zip(shares, cycle([*others, first]), strict=False):
-            ahead = squeezed(shaken(cell, batch.rng, heat, share * strain), batch.rng)
-            batch.add(ahead, TRAINING, "scout")
+            ahead = squeezed(shaken(cell.atoms, batch.rng, heat, share * strain), batch.rng)
+            batch.add(replace(cell, atoms=ahead), TRAINING, "scout")
         renewed = len(DRAWS) * has_moved_on(calculator, offender)
         for share in islice(cycle(DRAWS), max(renewed, lacking)):
             cell = random_cell(offender, batch.max_atoms, batch.rng)
-            batch.add(shaken(cell, batch.rng, share * heat, share * strain), CALIBRATION, "draw")
+            ahead = shaken(cell.atoms, batch.rng, share * heat, share * strain)
+            batch.add(replace(cell, atoms=ahead), CALIBRATION, "draw")
 
     def _lacking(self, batch: Batch, large: bool) -> int:
         """A large structure's bars are calibrated on its own cells, and not on the first set."""
@@ -261,20 +298,9 @@ class Rounds:
         """
         run = self.run
         frames = run.calibration_by_job()
-        if any(CORE in atoms.info for atoms in frames.values()):
+        jobs = run.folder.store.jobs
+        if any(jobs[number].is_small_cell for number in frames if number > 0):
             return list(frames)[: -run.needed]
         bought = self.kinds + plan.kinds
         due = (bought.count("draw") + bought.count("audit")) // 2 - len(run.retired)
         return list(frames)[: max(0, min(due, len(frames) - 2 * run.needed))]
-
-
-def _coverage(predicted: Atoms, labelled: Atoms, settings: Mapping[str, Any]) -> float:
-    """Return the share of an audit's force bars that held, or else whether the energy's did."""
-    truth, bars = as_example(labelled), predicted.info
-    if truth.forces is None or "audit_force_uncertainty" not in bars:
-        return float(
-            abs(predicted.calc.results["energy"] - truth.energy) <= bars["audit_uncertainty"]
-        )
-    errors = np.linalg.norm(predicted.calc.results["forces"] - truth.forces, axis=1)
-    held = (errors <= bars["audit_force_uncertainty"])[bars["audit_force_uncertainty"] >= 0]
-    return float(held.all() if settings["force_coverage"] == "structure" else held.mean())

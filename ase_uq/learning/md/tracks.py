@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from ase import Atoms
 
 from ase_uq.data.keys import GUARD_ERROR
 from ase_uq.data.writing import frame_writer
-from ase_uq.guard.guard import Guard
 from ase_uq.guard.limits import model_of
 from ase_uq.guard.tolerance import force_errors
 from ase_uq.guard.trajectories import MODEL_ID, model_id
+from ase_uq.learning.md.output import Output, move_to
+from ase_uq.learning.md.settings import MDSettings
 from ase_uq.learning.storage.records import Walker
 
 OnStep = Callable[[Atoms, int], None]
@@ -64,39 +65,43 @@ class WalkerFiles:
 class OneTrajectory:
     """The user's own file, as a plain guarded run writes it. It is only ever added to."""
 
-    path: Path
-    interval: int
-    steps: int
-    guard: Guard
-    last: Atoms | None
-    """Its last frame, if the run goes on from an earlier one."""
-    progress: Callable[[int], None]
+    output: Output
+    settings: MDSettings
+    stated: Mapping[str, Any]
+    """What each frame says of the run in its ``info``, unless that is None."""
+    progress: Callable[[int], Any]
     whole = True
 
     def catch_up(self, walker: Walker, atoms: Atoms) -> Atoms:
-        if self.last is not None and self.last.info["step"] > walker.step:
-            walker.step, walker.state = int(self.last.info["step"]), {}
-            atoms.positions, atoms.cell = self.last.positions, self.last.cell
-            atoms.set_momenta(self.last.get_momenta(), apply_constraint=False)
+        last = self.output.last
+        if last is not None and last.info["step"] > walker.step:
+            walker.step = int(last.info["step"])
+            walker.state = {}
+            move_to(last, atoms)
         return atoms
 
     @contextmanager
     def writing(self, index: int, walker: Walker) -> Iterator[OnStep]:
         start = walker.step
+        output = self.output
+        guard = self.settings.make_guard()
 
         def on_step(atoms: Atoms, step: int) -> None:
             self.progress(step)
-            due = step % self.interval == 0 or step == self.steps
-            if due and (self.last is None or step > self.last.info["step"]):
-                frame = _frame(atoms, step)
-                # A start that has just been labelled passes unchecked.
-                frame.info["trusted"] = step > start or not self.guard.objection(atoms)
-                bars = model_of(atoms).results_of(atoms).bars
-                frame.info[GUARD_ERROR] = float(force_errors(bars).max())
-                write(frame)
-                self.last = frame
+            is_due = step % self.settings.interval == 0 or step == self.settings.steps
+            if not is_due or (output.last is not None and step <= output.last.info["step"]):
+                return
+            frame = _frame(atoms, step)
+            frame.info |= {key: value for key, value in self.stated.items() if value is not None}
+            # A start that has just been labelled passes unchecked.
+            frame.info["trusted"] = step > start or not guard.objection(atoms)
+            bars = model_of(atoms).results_of(atoms).bars
+            frame.info[GUARD_ERROR] = float(force_errors(bars).max())
+            write(frame)
+            output.last = frame
+            output.pending.unlink(missing_ok=True)
 
-        with frame_writer(self.path, append=self.last is not None) as write:
+        with frame_writer(output.path, append=output.last is not None) as write:
             yield on_step
 
 

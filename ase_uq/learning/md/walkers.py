@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,31 +12,28 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.keys import without_labels
-from ase_uq.dynamics import KINDS, Thermostat
-from ase_uq.errors import AseUqError, GeometryError, InputError, NotFittedError
-from ase_uq.guard.guard import Guard
+from ase_uq.errors import AseUqError, GeometryError, InputError, NotFittedError, RunFolderError
 from ase_uq.guard.observer import moving_images
 from ase_uq.learning.md.bias import BiasedCalculator
 from ase_uq.learning.md.integrators import (
     TimeStepError,
     blow_up,
-    go_on,
+    dynamics_at,
     has_blown_up,
-    made,
     silence,
     state_reader,
     trajectory_file,
 )
 from ase_uq.learning.md.rounds import Batch, Rounds
 from ase_uq.learning.md.segment import Segment
+from ase_uq.learning.md.settings import MDSettings, blow_up_marker
 from ase_uq.learning.md.tracks import Track
-from ase_uq.learning.measuring import with_its_bars
 from ase_uq.learning.places import is_too_large, random_cell
-from ase_uq.learning.run import Run, digest
+from ase_uq.learning.run import digest
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.learning.storage.records import MDPlan, Walker
-from ase_uq.learning.storage.upgrade import missing_md_settings
-from ase_uq.uncertainty.groups import GROUPS
+from ase_uq.reference.jobs import Job
+from ase_uq.structures.identity import kind_of
 
 SEGMENT_STEPS = 5000
 """Progress is committed at least this often."""
@@ -48,71 +45,65 @@ STALLED = 10
 
 
 @dataclass
-class OnTheFly:
-    """Plans the rounds of some walkers. See `ActiveLearner.learn_from_md` for the arguments."""
+class Walkers:
+    """Moves each walker until it needs a label. See `ActiveLearner.learn_from_md`."""
 
-    run: Run
+    rounds: Rounds
     make_dynamics: Callable[[Atoms], Any]
     starts: Sequence[Atoms]
-    steps: int
-    guard: Guard
+    settings: MDSettings
     track: Track
-    audit_rate: float = 0.0
-    bias: float = 0.0
     _own_file: str | None = field(default=None, init=False)
     """The trajectory that the user's dynamics write."""
 
     def __post_init__(self) -> None:
-        self.rounds = Rounds(self.run)
-        if isinstance(self.make_dynamics, Thermostat) and self.make_dynamics.kind is None:
-            stored = self.run.folder.settings.get("md", {})
-            kind = (stored | missing_md_settings(stored)).get("thermostat", KINDS[0])
-            self.make_dynamics = replace(self.make_dynamics, kind=kind)
+        self.run = self.rounds.run
+        self.guard = self.settings.make_guard()
 
-    def walkers(self) -> tuple[list[Walker], list[Atoms]]:
-        """Return where the walkers stand after the last finished round, and their atoms."""
-        walkers, states = [Walker() for _ in self.starts], list(map(without_labels, self.starts))
+    def where(self) -> tuple[list[Walker], list[Atoms]]:
+        """Return where the walkers stand after the last finished round, and their atoms.
+
+        Every run goes on from here, after a stop as after a kill.
+        """
+        walkers = [Walker() for _ in self.starts]
+        states = [without_labels(atoms) for atoms in self.starts]
         if records := self.rounds.records:
             # They are copies, since a round moves them on.
             walkers = [replace(walker) for walker in records[-1].plan.walkers]
             stored = self.run.folder.walkers(records[-1].plan)
-            for own, start in zip(stored, states, strict=True):
-                own.constraints = start.constraints  # a file holds only ASE's own kinds
+            for atoms, start in zip(stored, states, strict=True):
+                atoms.constraints = start.constraints  # a file holds only ASE's own kinds
             states = stored
         return walkers, list(map(self.track.catch_up, walkers, states))
 
     @property
     def finished(self) -> bool:
-        return all(walker.done or walker.step >= self.steps for walker in self.walkers()[0])
+        """Whether every walker has come to its end."""
+        return all(map(self._has_ended, self.where()[0]))
 
-    def settings(self) -> dict[str, Any]:
-        """Return what a resumed run must have in common with this one."""
-        limits = {name: str(limit) for name, limit in vars(self.guard).items()}
-        thermostat = vars(self.make_dynamics) if isinstance(self.make_dynamics, Thermostat) else {}
-        # None would mean "as stored", and let a resume drop a ramp or a barostat.
-        thermostat = {name: "none" if own is None else own for name, own in thermostat.items()}
-        if thermostat:
-            thermostat["thermostat"] = thermostat.pop("kind")
-        own = {"atoms": digest(self.starts), "audit_rate": self.audit_rate, "bias": self.bias}
-        return thermostat | own | limits
-
-    def agree(self, settings: Mapping[str, Any]) -> None:
-        """Hold settings against the stored ones. After a blow-up, the time step may change."""
+    def store_settings(self) -> None:
+        """Store the settings and the starts, or refuse starts that are not those of the folder."""
         folder = self.run.folder
-        marker = folder.path / f".blew-up-{len(folder.records)}"
-        folder.agree("md", missing_md_settings(folder.settings.get("md", {})))
-        folder.agree("md", settings, free=["dt", "timestep"] * marker.exists())
+        folder.agree("md", {"atoms": digest(self.starts), "walkers": len(self.starts)})
+        plans = [plan for plan in (*folder.plans, folder.open_plan()) if isinstance(plan, MDPlan)]
+        stored = folder.walkers(plans[-1]) if plans else []
+        if stored and list(map(kind_of, stored)) != list(map(kind_of, self.starts)):
+            raise RunFolderError(
+                f"the run in {folder.path} was started with another charge, spin or other magnetic "
+                "moments. Resume it with the same ones, or use a new folder"
+            )
+        self.settings.store(folder)
 
     def commit(self, batch: Batch, **fields: Any) -> MDPlan:
         """Begin a round in which the walkers stay where they are."""
-        return self.rounds.commit(batch, *self.walkers(), own_file=self._file(), **fields)
+        return self.rounds.commit(batch, *self.where(), own_file=self._file(), **fields)
 
     def begin_round(self, room: int) -> MDPlan:
         """Move each walker on until it needs a label, and commit a plan of up to ``room`` jobs."""
         try:
             return self._begin_round(self.rounds.new_batch(room))
         except TimeStepError:
-            (self.run.folder.path / f".blew-up-{len(self.run.folder.records)}").touch()
+            blow_up_marker(self.run.folder).touch()
             raise
 
     def side_run(
@@ -120,19 +111,16 @@ class OnTheFly:
     ) -> Any:
         """Return dynamics from step 0, which leave no trace in the user's own files."""
         atoms.calc = calculator
-        silence(dynamics := made(self.make_dynamics, atoms, rng, self._file()))
+        dynamics = dynamics_at(self.make_dynamics, atoms, Walker(), rng, self._file())
+        silence(dynamics)
         return dynamics
 
     def _begin_round(self, batch: Batch) -> MDPlan:
         run, folder = self.run, self.run.folder
-        calculator = UncertainCalculator.of(run.model.model)
-        if calculator.calibrated:
-            fewest = min(calculator.model.quantiles(group).count for group in GROUPS)
-            widest = max(0.5, run.settings["alpha"])
-            calculator.set(alpha=float(np.clip(self.rounds.alpha, 1 / (fewest + 1), widest)))
-        walkers, states = self.walkers()
+        calculator = self.rounds.working_model()
+        walkers, states = self.where()
         for index, walker in enumerate(walkers):
-            if walker.done or walker.step >= self.steps:
+            if self._has_ended(walker):
                 continue
             rng = np.random.default_rng([run.settings["seed"], index, len(folder.records)])
             if calculator.calibrated:
@@ -141,12 +129,15 @@ class OnTheFly:
                 self.rounds.add_lacking(batch, states[index])
             elif not batch.full:
                 states[index] = self._one_step(calculator, walker, states[index], batch, rng)
-        if batch.room and not batch.chosen and walkers == self.walkers()[0] and not self.finished:
+        if batch.room and not batch.jobs and walkers == self.where()[0] and not self.finished:
             raise AseUqError(
                 "MD cannot go on: there is no model, and the start is in the calibration set. "
                 "Pass training structures, or start from another"
             )
         return self.rounds.commit(batch, walkers, states, own_file=self._file())
+
+    def _has_ended(self, walker: Walker) -> bool:
+        return walker.done or walker.step >= self.settings.steps
 
     def _file(self) -> str | None:
         records = self.rounds.records
@@ -159,17 +150,19 @@ class OnTheFly:
         atoms: Atoms,
         rng: np.random.Generator,
     ) -> Any:
-        atoms.calc, momenta = calculator, atoms.get_momenta()
-        dynamics = made(self.make_dynamics, atoms, rng, self._file())
+        atoms.calc = calculator
+        dynamics = dynamics_at(self.make_dynamics, atoms, walker, rng, self._file())
         self._own_file = trajectory_file(dynamics)
         moving_images(dynamics)  # refuses what a guard could not watch
-        if self.bias and not hasattr(dynamics, "dt"):
+        if self.settings.bias and not hasattr(dynamics, "dt"):
             raise InputError("bias is for MD with a thermostat, not for an optimiser")
         # Not the temperature: a factory may well raise it from call to call.
-        self.agree({"dynamics": type(dynamics).__name__, "dt": getattr(dynamics, "dt", None)})
-        if walker.step:
-            go_on(dynamics, atoms, momenta, walker.state)
-        dynamics.nsteps = walker.step
+        folder = self.run.folder
+        found = {"dynamics": type(dynamics).__name__, "dt": getattr(dynamics, "dt", None)}
+        free = ["dt"] if blow_up_marker(folder).exists() else []
+        if self.settings.thermostat:  # its settings say it all
+            free = list(found)
+        folder.agree("md", found, free)
         return dynamics
 
     def _one_step(
@@ -189,7 +182,8 @@ class OnTheFly:
                 raise blow_up(dynamics, str(error)) from error
             if has_blown_up(atoms, dynamics):
                 raise blow_up(dynamics)
-            walker.step, walker.state = walker.step + 1, state_reader(dynamics)()
+            walker.step += 1
+            walker.state = state_reader(dynamics)()
         else:
             with suppress(NotFittedError):  # dynamics that cannot work must cost no label
                 self._dynamics(calculator, walker, atoms.copy(), rng)
@@ -200,7 +194,7 @@ class OnTheFly:
             if 2 * training <= calibration or not calculator.potential.trained
             else CALIBRATION
         )
-        batch.add(atoms.copy(), role, "step")
+        batch.add(Job(atoms), role, "step")
         return atoms.copy()
 
     def _guarded(
@@ -213,20 +207,24 @@ class OnTheFly:
         rng: np.random.Generator,
     ) -> Atoms:
         """Run one segment, and return the state to go on from."""
-        moving = BiasedCalculator.around(calculator, self.bias) if self.bias else calculator
+        moving = (
+            BiasedCalculator.around(calculator, self.settings.bias)
+            if self.settings.bias
+            else calculator
+        )
         trust_start = walker.step > 0 or batch.holds(atoms)
         dynamics, start = self._dynamics(moving, walker, atoms, rng), walker.step
         audits = [] if batch.full else self._audit_steps(index, start)
-        last = min(
-            self.steps, start + SEGMENT_STEPS, *audits[AUDITS_PER_SEGMENT - 1 :][:1] or [self.steps]
-        )
+        last = min(self.settings.steps, start + SEGMENT_STEPS, *audits[AUDITS_PER_SEGMENT - 1 :])
         segment = Segment(self.guard, atoms, dynamics, set(audits), self.run.needed, rng)
         with self.track.writing(index, walker) as on_step:
             segment.run(last - start, on_step, trust_start)
         walker.step, walker.done, walker.state = segment.step, segment.converged, segment.state
         state, large = segment.trusted, is_too_large(atoms, batch.max_atoms)
         if (offender := segment.offender) is not None:
-            self.rounds.add_stop(batch, calculator, offender, [] if self.bias else segment.samples)
+            self.rounds.add_stop(
+                batch, calculator, offender, [] if self.settings.bias else segment.samples
+            )
             batch.reasons.append(segment.reason)
         if offender is not None and segment.moved and not large:
             if segment.step == start and batch.holds(offender):
@@ -235,14 +233,17 @@ class OnTheFly:
                 walker.state = state_reader(dynamics)()
             self._add_scouted(batch, calculator, segment, stalled=segment.step - start < STALLED)
         for frame in segment.audited:
-            cell = random_cell(frame, batch.max_atoms, rng)
-            batch.add(with_its_bars(calculator, cell), self._fair_role, "audit")
+            batch.add(random_cell(frame, batch.max_atoms, rng), self._fair_role, "audit")
         bought = self.rounds.kinds + batch.kinds
-        fair = bought.count("draw") + bought.count("audit") * (not self.bias)
+        fair = bought.count("draw") + bought.count("audit") * (not self.settings.bias)
         if not large and fair < self._share * (fair + bought.count("stop")):
-            samples = self._plain_frames(calculator, index, rng) if self.bias else segment.samples
+            samples = (
+                self._plain_frames(calculator, index, rng)
+                if self.settings.bias
+                else segment.samples
+            )
             for frame in samples[:1]:
-                batch.add(frame, CALIBRATION, "draw")
+                batch.add(Job(frame), CALIBRATION, "draw")
         return state
 
     @property
@@ -251,7 +252,7 @@ class OnTheFly:
 
     @property
     def _fair_role(self) -> str:
-        return TRAINING if self.bias else CALIBRATION
+        return TRAINING if self.settings.bias else CALIBRATION
 
     def _add_scouted(
         self, batch: Batch, calculator: UncertainCalculator, segment: Segment, stalled: bool
@@ -262,14 +263,14 @@ class OnTheFly:
         for frame, role in zip(scouted, (TRAINING, self._fair_role), strict=False):
             frame.calc = calculator
             if stalled or (frame is scouted[0] and self.guard.objection(frame)):
-                batch.add(frame.copy(), role, "scout")
+                batch.add(Job(frame), role, "scout")
 
     def _plain_frames(
         self, calculator: UncertainCalculator, index: int, rng: np.random.Generator
     ) -> list[Atoms]:
         atoms = without_labels(self.starts[index])
         segment = Segment(self.guard, atoms, self.side_run(calculator, rng, atoms), (), 1, rng)
-        segment.run(min(PLAIN_STEPS, self.steps), lambda *_: None, True)
+        segment.run(min(PLAIN_STEPS, self.settings.steps), lambda *_: None, True)
         return segment.samples
 
     def _audit_steps(self, walker: int, after: int) -> list[int]:
@@ -277,17 +278,8 @@ class OnTheFly:
         rng = np.random.default_rng([self.run.settings["seed"], walker])
         step = 0
         steps = list[int]()
-        while self.audit_rate and len(steps) < AUDITS_PER_SEGMENT:
-            step += int(rng.geometric(self.audit_rate))
+        while self.settings.audit_rate and len(steps) < AUDITS_PER_SEGMENT:
+            step += int(rng.geometric(self.settings.audit_rate))
             if step > after:
                 steps.append(step)
         return steps
-
-
-def stored_guard(settings: Mapping[str, Any]) -> Guard:
-    """Return the guard whose limits `OnTheFly.settings` stored as text."""
-    names = vars(Guard())
-    given = {name: text for name, text in settings.items() if name in names and text != "None"}
-    # The settings are compared as text, so a limit of 2 must not come back as 2.0.
-    limits = {name: int(text) if text.isdigit() else float(text) for name, text in given.items()}
-    return Guard(**limits)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from ase_uq.learning.pool import selection
 from ase_uq.learning.run import Run
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.learning.storage.records import PoolPlan
+from ase_uq.reference.jobs import Job
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.groups import FAMILIAR, GROUPS, NOVEL, ByFirstModel
@@ -32,10 +33,11 @@ from ase_uq.uncertainty.groups import FAMILIAR, GROUPS, NOVEL, ByFirstModel
 class Pool:
     """Candidates for labelling, checked and grouped once. With ``labelled``, labels are theirs."""
 
-    def __init__(
-        self, run: Run, frames: Sequence[Atoms], executor: Executor | None, labelled: bool
-    ) -> None:
-        self.run, self.frames, self.executor, self.labelled = run, frames, executor, labelled
+    def __init__(self, run: Run, frames: Sequence[Atoms], labelled: bool) -> None:
+        self.run = run
+        self.frames = frames
+        self.labelled = labelled
+        self.executor = run.folder.store.labelling.executor
         for index, atoms in enumerate(frames):
             with naming(f"pool frame {index}"):
                 check_structure(atoms)
@@ -82,12 +84,13 @@ class Pool:
 
         indices = chosen + drawn
         roles = [TRAINING] * len(chosen) + [CALIBRATION] * len(drawn)
-        batch = list(map(self._job, indices, roles))
+        pairs = zip(indices, roles, strict=True)
+        jobs = [replace(self._job(index, role), role=role) for index, role in pairs]
         keys = self.keys[indices].tolist()
         plan = PoolPlan(
             task=task, keys=keys, pool_indices=indices, flagged=flagged, request=request
         )
-        return folder.begin(plan, list(zip(batch, roles, strict=True)))
+        return folder.begin(plan, jobs)
 
     def groups(self) -> np.ndarray:
         if self._groups is None:
@@ -143,11 +146,11 @@ class Pool:
         chosen += order[~np.isin(order, chosen)][: count - len(chosen)].tolist()
         return chosen, float(flagged[free].mean()) if model.calibrated else None
 
-    def _job(self, index: int, role: str) -> Atoms:
-        """Return a copy to label. A large structure gives its worst place to train on."""
+    def _job(self, index: int, role: str) -> Job:
+        """Return what to label. A large structure gives its worst place to train on."""
         atoms, run = without_labels(self.frames[index]), self.run
         if self.labelled:
-            return with_results(atoms, attached_results(self.frames[index]))
+            return Job(with_results(atoms, attached_results(self.frames[index])))
         if role == TRAINING and run.model.calibrated:
             return cells_at_worst(run.model, atoms, run.max_atoms, 1)[0]
         rng = np.random.default_rng([run.settings["seed"], index])

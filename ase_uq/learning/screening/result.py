@@ -33,6 +33,8 @@ class Screening:
     """For each selected one: its value by the model, by its label if it has one, and expected."""
     waiting: list[Atoms] = field(default_factory=list, repr=False)
     """Structures that were written out and have no result yet, each with ``info["file"]``."""
+    structures: list[Atoms] = field(default_factory=list, repr=False)
+    """Copies of the selected ones, without labels. Each has its index as ``info["candidate"]``."""
 
     def __str__(self) -> str:
         if self.waiting:
@@ -50,13 +52,15 @@ class Screening:
 
 def rows_of(
     frames: Sequence[Atoms],
+    places: Sequence[int],
     predicted: np.ndarray,
     expected: np.ndarray,
     truths: Mapping[int, float],
 ) -> list[dict[str, Any]]:
+    """Return the table of all candidates. ``places`` are their indices in the user's source."""
     both = zip(frames, predicted.tolist(), expected.tolist(), strict=True)
     return [
-        {"index": index, "formula": atoms.get_chemical_formula(), "model": own}
+        {"index": places[index], "formula": atoms.get_chemical_formula(), "model": own}
         | {"reference": truths.get(index), "expected": mean}
         for index, (atoms, own, mean) in enumerate(both)
     ]

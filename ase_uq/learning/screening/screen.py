@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -13,32 +12,34 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.keys import without_labels
-from ase_uq.data.labels import (
-    as_frames,
-    attached_results,
-    check_structure,
-    is_prediction,
-    naming,
-    with_results,
-)
+from ase_uq.data.labels import as_frames, attached_results, check_structure, is_prediction, naming
 from ase_uq.data.reading import Source, read_dataset, read_structures
+from ase_uq.data.theory import ANY, MIX_ACCEPTED, mixture, of_level
 from ase_uq.errors import InputError, RunFolderError
-from ase_uq.learning.pool import manual
 from ase_uq.learning.run import digest
 from ase_uq.learning.screening import result
-from ase_uq.learning.screening.candidates import Candidates, Quantity, energy, value_of
+from ase_uq.learning.screening.candidates import Candidates, Quantity, energy
 from ase_uq.learning.screening.regression import Regression
 from ase_uq.learning.screening.result import Screening
+from ase_uq.learning.screening.rounds import ScreeningRounds, Waiting
 from ase_uq.learning.screening.strategies import Strategy
-from ase_uq.learning.sizes import MOST, check_sizes
-from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
-from ase_uq.learning.storage.records import Record, ScreenPlan
-from ase_uq.reference.labeller import Labeller
-from ase_uq.reference.oracles import Oracle, as_oracle
-from ase_uq.reference.same_oracle import folder_for, same_oracle
+from ase_uq.learning.storage.folder import RunFolder
+from ase_uq.learning.storage.questions import asking, default_folder, holds_any
+from ase_uq.learning.storage.upgrade import question_name
+from ase_uq.reference.checks import Judge
+from ase_uq.reference.jobs import Job
+from ase_uq.reference.labelling import Labelling
+from ase_uq.reference.oracles import Oracle
+from ase_uq.reference.same_oracle import same_oracle
+from ase_uq.reference.store import waiting_note
+from ase_uq.runtime.sizes import MOST, check_sizes
 from ase_uq.storage.files import PathLike
+from ase_uq.structures.identity import kind_of
 
 FOLDER = "ase-uq-screen"
+MAX_LABELS = 100
+BOUGHT = "#"
+"""Stands for the digest of the candidates' own labels, where they bring none."""
 
 
 def screen(
@@ -49,13 +50,13 @@ def screen(
     below: float | None = None,
     lowest: int | None = None,
     oracle: Oracle | str | None = None,
-    max_labels: int = 100,
-    seed: int = 0,
+    max_labels: int | None = None,
+    seed: int | None = None,
     directory: PathLike | None = None,
     executor: Executor | None = None,
     time_limit: float | None = None,
     results: Source | None = None,
-    format: str = "extxyz",
+    format: str | None = None,
     write_options: Mapping[str, Any] | None = None,
     **reading: Any,
 ) -> Screening:
@@ -76,9 +77,12 @@ def screen(
     oracle, executor, time_limit
         As for `ActiveLearner`. Without an oracle, the candidates' own labels are read. If they have
         none, the structures to label are written out in ``format``, with ``write_options``.
+    max_labels, seed
+        The budget of jobs (100), and the seed of the random draws (0). A resume that leaves them
+        out keeps the earlier ones.
     directory
-        Keeps the labels; the same call resumes. The default is ``ase-uq-screen``, with a number
-        for each other question.
+        Keeps the labels. The same call resumes, and another question gets them for free. The
+        default is ``ase-uq-screen``, with a number for other candidates or another oracle.
     results
         Your own single points of the structures that were written out. ``reading`` goes to
         `read_dataset`, for these or else for the candidates' own labels.
@@ -92,59 +96,115 @@ def screen(
         raise InputError(f"below must be a number, not {below!r}")
     if not callable(quantity := quantity or energy):
         raise InputError("quantity must be a function that takes Atoms and returns a number")
-    manual.check_format(format)
-    labeller = Labeller(as_oracle(oracle), executor, time_limit)
-    own_labels = labeller.oracle is None and results is None
-    frames = _checked(candidates, own_labels, reading, lowest or 1)
-    own_labels = own_labels and _all_are_labelled(frames)
+    labelling = Labelling(oracle, executor, time_limit, None, format, write_options)
+    may_bring_labels = labelling.oracle is None and results is None
+    frames, places = _read(candidates, may_bring_labels, reading, lowest or 1)
+    bring_labels = may_bring_labels and _all_are_labelled(frames)
     found = Candidates.of(calc, frames, quantity)
-    question = {"below": str(below), "lowest": str(lowest), "seed": seed}
-    question |= {"alpha": calc.settings.alpha, "model": "#" + calc.potential.fingerprint}
-    question["candidates and quantity"] = digest(frames, text=f"{np.median(found.predicted):.3g}")
-    question["labels"] = digest([], map(energy, frames)) if own_labels else "#"
-    folder = folder_for("screen", question, labeller, FOLDER, directory)
+    reference = digest([], map(energy, frames)) if bring_labels else BOUGHT
+    question = _question(calc, found, reference) | {"below": str(below), "lowest": str(lowest)}
+    folder = _folder(frames, reference, labelling, directory)
     if results is not None and not folder.started:
         raise InputError("to add results, name the directory that the structures were written to")
-    with folder.open():
-        folder.agree("screen", question)
-        with same_oracle(folder, labeller):
-            if plan := folder.open_plan():
-                folder.finish(Record(plan=plan))
-            jobs = [
-                job for plan in folder.plans for job in folder.jobs(plan) if results is not None
-            ]
-            for job, own in manual.matched_results(folder, jobs, results, reading) if jobs else ():  # type: ignore[arg-type]
-                folder.commit(job, own)
-            writing = None if own_labels else (format, write_options or {})
-            labels = _Labels(folder, labeller, frames, quantity, max_labels, seed, writing)
-            rng = np.random.default_rng(seed)
-            strategy = Strategy(Regression(found), labels, calc.settings.alpha, rng)
-            try:
-                chosen = strategy.lowest(lowest) if lowest else strategy.below(float(below or 0))
-            except _Waiting as pause:
-                note, count = manual.waiting_note(pause.frames), len(folder.labels)
-                return Screening([], count, note, folder.path, [], pause.frames)
-        rows = result.rows_of(frames, found.predicted, chosen.belief.means, labels.truths)
+    with asking(folder), same_oracle(folder.store):
+        call: dict[str, Any] = {"max_labels": MAX_LABELS, "seed": 0}
+        call |= folder.section("screen").get(question_name(question), {})
+        given = {"max_labels": max_labels, "seed": seed}
+        call |= {name: value for name, value in given.items() if value is not None}
+        folder.remember("screen", {"labels": reference, question_name(question): call})
+        if results is not None:
+            folder.store.hand_in(results, reading)
+        name = question_name(question | {"seed": int(call["seed"])})
+        rounds = ScreeningRounds(folder, name, frames, quantity, Judge(calc), bring_labels, **call)
+        rng = np.random.default_rng(call["seed"])
+        strategy = Strategy(Regression(found), rounds, calc.settings.alpha, rng)
+        try:
+            chosen = strategy.lowest(lowest) if lowest else strategy.below(float(below or 0))
+        except Waiting as pause:
+            note = waiting_note(pause.frames)
+            return Screening([], rounds.bought, note, folder.path, [], pause.frames)
+        rows = result.rows_of(frames, places, found.predicted, chosen.belief.means, rounds.truths)
         result.write(folder.path, rows, chosen.selected, below)
+        basis = ". ".join([chosen.basis, *rounds.notes(places)])
+    structures = [without_labels(frames[index]) for index in chosen.selected]
+    for atoms, index in zip(structures, chosen.selected, strict=True):
+        atoms.info["candidate"] = places[index]
+    selected = [places[index] for index in chosen.selected]
     table = [rows[index] for index in chosen.selected]
-    return Screening(chosen.selected, len(labels.tried), chosen.basis, folder.path, table)
+    return Screening(selected, rounds.bought, basis, folder.path, table, structures=structures)
 
 
-def _checked(
+def _question(calc: UncertainCalculator, found: Candidates, reference: str) -> dict[str, Any]:
+    """Return what tells a screening's model, candidates and quantity from those of another."""
+    question = {
+        "alpha": calc.settings.alpha,
+        "model": "#" + calc.potential.fingerprint,
+        "candidates and quantity": digest(found.frames, text=f"{np.median(found.predicted):.3g}"),
+        "labels": reference,
+    }
+    plain = (Atoms(atoms.numbers, pbc=atoms.pbc) for atoms in found.frames)
+    kinds = [kind_of(atoms) for atoms in found.frames]
+    if kinds != list(map(kind_of, plain)):
+        question["charges, spins and moments"] = digest([], text=repr(kinds))
+    return question
+
+
+def _folder(
+    frames: Sequence[Atoms], reference: str, labelling: Labelling, directory: PathLike | None
+) -> RunFolder:
+    """Return the folder. Labels that the candidates bring share none with any others."""
+
+    def has_this_reference(folder: RunFolder) -> bool:
+        return folder.section("screen").get("labels", BOUGHT) == reference
+
+    def is_related(folder: RunFolder) -> bool:
+        return has_this_reference(folder) and holds_any(folder, [Job(atoms) for atoms in frames])
+
+    if directory is None:
+        return default_folder(FOLDER, labelling, is_related)
+    folder = RunFolder(directory, labelling)
+    if folder.started and not has_this_reference(folder):
+        raise RunFolderError(
+            f"the run in {folder.path} was started with other settings: labels. Use a new folder"
+        )
+    return folder
+
+
+def _read(
     source: Source, with_labels: bool, reading: Mapping[str, Any], fewest: int
-) -> list[Atoms]:
+) -> tuple[list[Atoms], list[int]]:
+    """Return the candidates, and the index of each in the source."""
     if with_labels:
-        frames = read_dataset(source, **{"require_labels": False, **reading})
+        # The level is chosen here and not in reading, so that the others keep their indices.
+        theory = reading.get("theory")
+        options = {**reading, "require_labels": False, "theory": theory and ANY}
+        everything = as_frames(read_dataset(source, **options), "candidate")
+        frames = everything if theory in (None, ANY) else _of_one_level(everything, str(theory))
     else:
-        frames = read_structures(source, reading.get("elements"))
-    if not fewest <= len(frames := as_frames(frames, "candidate")) <= MOST["candidates"]:
+        everything = as_frames(read_structures(source, reading.get("elements")), "candidate")
+        frames = everything
+    places = list(range(len(frames)))
+    if frames is not everything:
+        kept = set(map(id, frames))
+        places = [index for index, atoms in enumerate(everything) if id(atoms) in kept]
+    if not fewest <= len(frames) <= MOST["candidates"]:
         raise InputError(
             f"there must be from {fewest} to {MOST['candidates']:,} candidates, not {len(frames):,}"
         )
-    for index, atoms in enumerate(frames):
-        with naming(f"candidate {index}"):
+    for place, atoms in zip(places, frames, strict=True):
+        with naming(f"candidate {place}"):
             check_structure(atoms)
-    return frames
+    return frames, places
+
+
+def _of_one_level(frames: Sequence[Atoms], level: str) -> list[Atoms]:
+    kept = of_level(frames, level)
+    for atoms in kept:
+        atoms.info.pop(MIX_ACCEPTED, None)
+    reason = mixture(kept)
+    if reason:
+        raise InputError(reason)
+    return kept
 
 
 def _all_are_labelled(frames: Sequence[Atoms]) -> bool:
@@ -159,82 +219,3 @@ def _all_are_labelled(frames: Sequence[Atoms]) -> bool:
             "label them yourself, leave out the labels of the others"
         )
     return all(has)
-
-
-class _Waiting(Exception):
-    def __init__(self, frames: list[Atoms]) -> None:
-        self.frames = frames
-
-
-@dataclass
-class _Labels:
-    """The `Labels` of a strategy, in a run folder. ``writing`` is None for the candidates' own."""
-
-    folder: RunFolder
-    labeller: Labeller
-    frames: Sequence[Atoms]
-    quantity: Quantity
-    room: int
-    seed: int
-    writing: tuple[str, Mapping[str, Any]] | None
-    truths: dict[int, float] = field(default_factory=dict)
-    tried: list[int] = field(default_factory=list)
-    _rounds: int = 0
-
-    def earlier_round(self) -> bool:
-        """A test that is followed by more labels becomes a round of learning."""
-        plans = self._stored
-        is_the_test = len(plans) == 1 and plans[0].shortlist is not None
-        if not plans or (is_the_test and len(plans[0].indices) >= self.room):
-            return False
-        self._take(plans[0])
-        return True
-
-    def learn(self, indices: Sequence[int]) -> None:
-        if self._stored:
-            raise RunFolderError(f"{self.folder.path} has spent more; give it its max_labels again")
-        self._take(self._begun(list(map(int, indices)), None))
-
-    def draw(self, shortlist: Sequence[int]) -> tuple[list[int], list[int]]:
-        if plans := self._stored:
-            plan = plans[0]
-        elif shortlist and self.room:
-            rng = np.random.default_rng([self.seed, self._rounds])
-            plan = self._begun(rng.permutation(shortlist)[: self.room].tolist(), list(shortlist))
-        else:
-            return [], []
-        self._take(plan)
-        return plan.indices, plan.shortlist or []
-
-    @property
-    def _stored(self) -> list[ScreenPlan]:
-        return [plan for plan in self.folder.plans if isinstance(plan, ScreenPlan)][self._rounds :]
-
-    def _begun(self, indices: list[int], shortlist: list[int] | None) -> ScreenPlan:
-        frames, role = [self.frames[i] for i in indices], CALIBRATION if shortlist else TRAINING
-        jobs = [
-            (with_results(without_labels(a), {} if self.writing else attached_results(a)), role)
-            for a in frames
-        ]
-        plan = self.folder.begin(
-            ScreenPlan(task="screen", indices=indices, shortlist=shortlist), jobs
-        )
-        self.folder.finish(Record(plan=plan))
-        return plan
-
-    def _take(self, plan: ScreenPlan) -> None:
-        folder, jobs = self.folder, self.folder.jobs(plan)
-        if self.writing is None:
-            self.labeller.label(folder, jobs)
-        elif waiting := manual.label_or_write(
-            folder, self.labeller, jobs, not self.tried, *self.writing
-        ):
-            raise _Waiting(waiting)
-        labels = folder.labels
-        for index, job in zip(plan.indices, jobs, strict=True):
-            if job.number in labels:
-                with naming(f"the label of candidate {index}"):
-                    results = labels[job.number].atoms.calc.results
-                    self.truths[index] = value_of(self.quantity, self.frames[index], results)
-        self.tried += plan.indices
-        self.room, self._rounds = max(self.room - len(jobs), 0), self._rounds + 1

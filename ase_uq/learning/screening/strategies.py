@@ -26,9 +26,18 @@ class Labels(Protocol):
 
     truths: dict[int, float]
     """The quantity of each candidate that has a label, by its index."""
-    tried: list[int]
-    """Also those whose job failed."""
-    room: int
+
+    @property
+    def tried(self) -> list[int]:
+        """Also those whose job failed, or whose label is held back."""
+
+    @property
+    def room(self) -> int:
+        """The jobs that the budget has left."""
+
+    @property
+    def has_test(self) -> bool:
+        """Whether the stored rounds end with a random draw that has spent the budget."""
 
     def earlier_round(self) -> bool:
         """Take in the next stored round of learning, and tell whether there was one."""
@@ -75,20 +84,20 @@ class Strategy:
         order = np.argsort(belief.means, kind="stable")[:count].tolist()
         if len(labels.truths) == len(belief.means):
             return Selection(order, belief, "promise: every candidate has a label")
+        if chance < np.inf:  # a candidate whose job failed may belong among them too
+            chance += belief.chance_under(limit)[self._lacking].sum()
         basis = f"estimate: about {chance:.2g} of the others may belong among them"
         if chance >= self.alpha:
             basis = "estimate: the labels are too few to settle it"
-            basis += f", and about {chance:.2g} others may belong among them" * bool(
-                chance < np.inf
-            )
-        failed = len(labels.tried) - len(labels.truths)
-        return Selection(order, belief, basis + f". {failed} jobs failed" * bool(failed))
+            if chance < np.inf:
+                basis += f", and about {chance:.2g} others may belong among them"
+        return Selection(order, belief, basis)
 
     def below(self, threshold: float) -> Selection:
         """Learn while that pays, and then test a shortlist on new, random labels."""
         labels = self.labels
-        if self._budget < len(self.belief.means):
-            self._begin(min(2 * self._size, self._budget // 2))
+        covers_all = self._budget >= len(self.belief.means)
+        self._begin(0 if covers_all else min(2 * self._size, self._budget // 2))
         while True:
             chances = self._untried(self.belief.chance_under(threshold))
             hits = sum(value < threshold for value in labels.truths.values())
@@ -96,6 +105,9 @@ class Strategy:
             # A shortlist that is labelled whole is best labelled in order, learning on the way.
             whole = len(shortlist) <= labels.room and labels.room < len(chances) - len(labels.tried)
             enough = expected >= ENOUGH * (hits + chances.sum())
+            if labels.has_test:
+                whole = False
+                break
             if whole and labels.room and chances.sum() > self.alpha:
                 self._learn(-chances, self._size)
             elif not (whole or enough) and labels.room - self._size >= self._budget / 2:
@@ -104,30 +116,47 @@ class Strategy:
                 break
         drawn, shortlist = labels.draw([] if whole else shortlist)
         known = [index for index, value in labels.truths.items() if value < threshold]
-        tested = _passing(shortlist, drawn, set(known), self.alpha)
-        basis = f"promise: on average, at most {self.alpha:.0%} of the picks are false"
+        # A drawn candidate's label serves its copies too, which the test must not count twice.
+        copies = labels.truths.keys() & set(shortlist) - set(drawn)
+        tested = _passing(shortlist, drawn, set(known) - copies, self.alpha)
+        tested = [index for index in tested if index not in labels.truths]
+        basis = f"promise: on average, at most {100 * self.alpha:g}% of the picks are false"
         if not tested:
             basis = f"promise: each pick has a label under {threshold:g}"
             if not known:
                 basis = f"promise: no label is under {threshold:g}"
-        missed = np.delete(chances, [*drawn, *tested]).sum()
+        chances[self._lacking] = self.belief.chance_under(threshold)[self._lacking]
+        missed = np.delete(chances, [*labels.truths, *tested]).sum()
         if not tested and missed >= 1:
             basis += ". The labels are too few to select any without its own"
-        basis += f". About {missed:.0f} more may be under it" * bool(missed >= 1)
+        if missed >= 0.5:
+            basis += f". About {max(missed, 1):.0f} more may be under it"
         belief = self.belief
         belief.means[list(labels.truths)] = list(labels.truths.values())
         return Selection(sorted([*known, *tested], key=belief.means.__getitem__), belief, basis)
 
+    @property
+    def _lacking(self) -> list[int]:
+        """The candidates that were tried and have no label."""
+        return [index for index in self.labels.tried if index not in self.labels.truths]
+
     def _begin(self, count: int) -> None:
-        """Begin with the model's lowest, and with random ones, which show its errors elsewhere."""
-        if not self._replayed() and count:
-            order = np.argsort(self.belief.means, kind="stable").tolist()
-            first = [
-                *order[: count // 2],
-                *self.rng.permutation(order[count // 2 :])[: -(-count // 2)],
-            ]
-            self.labels.learn(first[: self.labels.room])
-            self.belief = self.regression.belief(self.labels.truths)
+        """Take in the earlier rounds, and bring the labels up to ``count``.
+
+        Half of the new ones are the model's lowest. The others are random, to show its errors
+        elsewhere.
+        """
+        labels = self.labels
+        order = np.argsort(self.belief.means, kind="stable")
+        while labels.earlier_round():
+            pass
+        count -= len(labels.tried)
+        order = order[~np.isin(order, labels.tried)]
+        if count > 0 and labels.room and len(order) and not labels.has_test:
+            lowest = order[: count // 2]
+            random = self.rng.permutation(order[count // 2 :])[: count - count // 2]
+            labels.learn([*lowest, *random][: labels.room])
+        self.belief = self.regression.belief(labels.truths)
 
     def _learn(self, ranks: np.ndarray, count: int) -> None:
         tried = set(self.labels.tried)
@@ -138,13 +167,6 @@ class Strategy:
         ]
         self.labels.learn(order[: min(count, self.labels.room)])
         self.belief = self.regression.belief(self.labels.truths)
-
-    def _replayed(self) -> bool:
-        found = False
-        while self.labels.earlier_round():
-            found = True
-        self.belief = self.regression.belief(self.labels.truths)
-        return found
 
     def _untried(self, chances: np.ndarray) -> np.ndarray:
         chances[self.labels.tried] = 0

@@ -10,10 +10,11 @@ from ase import Atoms
 
 from ase_uq.data.composition import energies_by_element
 from ase_uq.data.labels import Example
-from ase_uq.learning.searching.search import gap, kind_of
+from ase_uq.learning.searching.search import gap
 from ase_uq.learning.searching.surrogate import VALLEY, Kernel, Surrogate
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.structures.geometry import geometry_bytes, has_stress
+from ase_uq.structures.identity import kind_of
 
 NOISE, SHOWN = 2e-4, 12
 """eV and eV/Å that a label may be missed by, and how many structures show a surrogate its pairs."""

@@ -13,9 +13,10 @@ from ase_uq.data.labels import Example, as_example, naming
 from ase_uq.errors import InputError
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.searching.patched import PLAIN, VARIANTS, NoModel, Patched, Remembered, Variant
-from ase_uq.learning.searching.search import SAME, Ended, Search, gap, kind_of
+from ase_uq.learning.searching.search import SAME, Ended, Search, gap
 from ase_uq.learning.searching.witness import Witness
 from ase_uq.potentials.base import Potential, Prediction
+from ase_uq.structures.identity import kind_of
 from ase_uq.uncertainty.estimate import Estimate, as_numbers
 
 CLOSE = 0.02
@@ -47,6 +48,7 @@ class Property(Search):
         self._computed: dict[Any, Prediction] = {}
         self._frames: list[Atoms] = []
         self._earlier: list[Example] = []
+        self._stressed: set[Any] = set()
         self._value, self._bar = np.array(np.nan), np.array(np.inf)
 
     def find_jobs(self) -> None:
@@ -60,10 +62,15 @@ class Property(Search):
             frames, text = first.witness.asked[:1], " ".join(f"{v:.3g}" for v in first.value.flat)
         self.name = digest(frames, text=text)
         super().find_jobs()
-        # Other searches' labels serve too. Later ones would make a resume take another way.
-        before = self._jobs[0].number if self._jobs else np.inf
-        earlier = [job.atoms for job in self.run.usable if job.number < before]
-        self._earlier = [as_example(own) for own in earlier if "forces" in own.calc.results]
+        # Other questions' labels serve too. Later ones would make a resume take another way.
+        first_round = self._plans[0].round if self._plans else np.inf
+        labels = [job for job in self._store.usable.values() if job.round < first_round]
+        earlier = [job for job in labels if "forces" in job.results]
+        self._earlier = [as_example(job.atoms) for job in earlier]
+        self._relies_on.update(job.number for job in earlier)
+
+    def needs(self, atoms: Atoms) -> list[str]:
+        return ["forces", "stress"] if kind_of(atoms) in self._stressed else ["forces"]
 
     def search(self) -> None:
         before = None
@@ -85,7 +92,7 @@ class Property(Search):
             if not (chosen := self._next(answer)):
                 raise Ended("all that it rests on is labelled; converge the function more tightly")
             # Only a round that has labelled every kind, and failed nowhere, can confirm anything.
-            whole = all(self._label(chosen, answer.witness.needs_stress))
+            whole = all(self._label(chosen))
             before = answer.value if whole else None
 
     def outcome(self) -> Estimate:
@@ -108,6 +115,7 @@ class Property(Search):
     def _answer(self, variant: Variant) -> Answer:
         witness = Witness(Patched(self._all_labels, self._frames, self._prior, variant))
         value = as_numbers(self._function(witness), "the function")
+        self._stressed |= witness.stressed
         if not witness.asked:
             raise InputError(
                 "the function never used the calculator that it was given. If it keeps results in "
@@ -121,7 +129,7 @@ class Property(Search):
             try:
                 return self._answer(variant)
             except NoModel as unknown:
-                if not self._label([unknown.atoms], False)[0]:
+                if not self._label([unknown.atoms])[0]:
                     raise Ended("the job of its first structure failed") from None
 
     def _check(self, first: Answer, again: Answer) -> None:
@@ -138,11 +146,11 @@ class Property(Search):
             with naming(atoms.get_chemical_formula()):
                 self.check_can_be_labelled(atoms)
 
-    def _label(self, frames: Sequence[Atoms], needs_stress: bool) -> list[Example | None]:
+    def _label(self, frames: Sequence[Atoms]) -> list[Example | None]:
         for atoms in frames:
             self.check_can_be_labelled(atoms)
         labels = self.label(frames)
-        if needs_stress and not any(own.stress is not None for own in self._all_labels):
+        if self._stressed and not any(own.stress is not None for own in self._all_labels):
             raise Ended("the function needs the stress, and the oracle gives none")
         return labels
 

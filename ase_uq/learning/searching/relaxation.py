@@ -69,6 +69,9 @@ class Relaxation(SearchFromStarts):
         super().__init__(run, [without_labels(start)], fmax, options)
         self._minimum: Example | None = None
 
+    def needs(self, atoms: Atoms) -> list[str]:
+        return ["forces"] if self._descent.cell is None else ["forces", "stress"]
+
     def search(self) -> None:
         descent = self._descent
         if not self.label(self.starts)[0]:

@@ -6,9 +6,9 @@ the stored label wherever it asks for the same structure.
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,21 +17,21 @@ from ase.io import jsonio
 
 from ase_uq.data.labels import Example, as_example, check_structure, naming, with_results
 from ase_uq.errors import GeometryError, InputError
-from ase_uq.learning.pool.manual import waiting_note
 from ase_uq.learning.run import Run, digest
-from ase_uq.learning.storage.folder import TRAINING, Job
+from ase_uq.learning.storage.folder import TRAINING
 from ase_uq.learning.storage.records import Record, SearchPlan
 from ase_uq.potentials.base import Potential
+from ase_uq.reference.checks import Judge
+from ase_uq.reference.jobs import Job
+from ase_uq.reference.store import held_back_note, waiting_note
 from ase_uq.structures.geometry import charge_and_spin, fixed_atoms
-from ase_uq.structures.identity import structure_keys
+from ase_uq.structures.identity import kind_of, structure_keys
 
 MOST_FREE_ATOMS = 1000
 MOST_FAILURES = 4
 """In a row."""
 SAME = 1e-3
 """Å. A stored label stands for a structure this close, as another machine may ask for."""
-Labelling = Callable[[Sequence[Job], bool], list[Atoms]]
-"""Runs jobs, which may be essential. Without an oracle, it returns those that it wrote out."""
 
 
 class Ended(Exception):
@@ -45,12 +45,21 @@ class Search(ABC):
     name: str
 
     def __init__(self, run: Run) -> None:
-        self.run, self.reason, self.converged = run, "", False
+        self.run = run
+        self.reason = ""
+        self.converged = False
         self.known: list[Example] = []
         """The labels that it has come to so far, the latest last."""
         self.waiting: list[Atoms] = []
+        self._store = run.folder.store
+        self._judge = Judge(run.model)  # a search takes a model of any level of theory
+        self._plans: list[SearchPlan] = []
         self._jobs: list[Job] = []
-        self._reached = self._failures = 0
+        """All that it has asked for, in earlier calls too."""
+        self._reached = 0
+        """How many of those this call has come to or passed."""
+        self._relies_on: set[int] = set()
+        self._failures = 0
 
     @abstractmethod
     def search(self) -> None:
@@ -60,18 +69,24 @@ class Search(ABC):
     def outcome(self) -> Any:
         """Return the result, or the best state so far."""
 
+    def needs(self, atoms: Atoms) -> list[str]:
+        """Return the results besides the energy that it needs of this structure."""
+        return ["forces"]
+
     @property
     def labels(self) -> int:
-        """The reference calls of this search."""
-        return len(self._jobs) - len(self.waiting)
+        """The reference calls of this search. Labels that the folder held already are free."""
+        bought = {job.number for job in self._jobs} - self._borrowed
+        return len(bought - {atoms.info["job"] for atoms in self.waiting})
 
-    def result(self, labelling: Labelling, most: int) -> Any:
-        """Search with up to ``most`` jobs in all. The caller holds the folder's lock."""
-        self._labelling, self._most = labelling, most
+    def result(self, max_labels: int) -> Any:
+        """Search with up to so many jobs in all. The caller holds the folder's lock."""
+        self._max_labels = max_labels
         try:
             self.find_jobs()
             self.search()
-            self.reason, self.converged = "converged", True
+            self.reason = "converged"
+            self.converged = True
         except Ended as ended:
             self.reason = str(ended)
         return self.outcome()
@@ -80,9 +95,8 @@ class Search(ABC):
         """Take up the earlier jobs under this `name`."""
         folder = self.run.folder
         plans = (plan for plan in folder.plans if isinstance(plan, SearchPlan))
-        self._jobs = [
-            job for plan in plans if plan.search == self.name for job in folder.jobs(plan)
-        ]
+        self._plans = [plan for plan in plans if plan.search == self.name]
+        self._jobs = [job for plan in self._plans for job in folder.jobs(plan)]
 
     def label(self, frames: Sequence[Atoms]) -> list[Example | None]:
         """Return the label of each structure, or None where its job failed."""
@@ -91,38 +105,28 @@ class Search(ABC):
                 check_structure(atoms)
         except GeometryError as error:
             raise Ended(f"it has led to a structure in which {error}") from None
-        folder, places = self.run.folder, list(map(self._stored, frames))
-        new = [atoms for atoms, place in zip(frames, places, strict=True) if place is None]
-        stored = [place for place in places if place is not None]
-        passed = self._jobs[self._reached : min(stored, default=len(self._jobs))]
-        affordable, plan = new[: max(self._most - len(self._jobs), 0)], None
-        if affordable:
-            keys = structure_keys(affordable).tolist()
-            plan = SearchPlan(task=self.task, search=self.name, keys=keys)
-            plan = folder.begin(plan, [(atoms.copy(), TRAINING) for atoms in affordable])
-            stored += range(len(self._jobs), len(self._jobs) + len(affordable))
-            self._jobs += folder.jobs(plan)
-        self.waiting = self._labelling([self._jobs[place] for place in stored], not self.known)
+        places = [self._earlier_place(atoms) for atoms in frames]
+        first_place = min((place for place in places if place is not None), default=len(self._jobs))
+        passed = self._jobs[self._reached : first_place]
+        plan = self._begin_round(frames, places)
+        asked = [
+            (self._jobs[place], atoms)
+            for place, atoms in zip(places, frames, strict=True)
+            if place is not None
+        ]
+        jobs = [replace(job, needs=self.needs(atoms)) for job, atoms in asked]
+        delivery = self._store.request(jobs, self._judge, essential=not self.known)
+        self.waiting = delivery.waiting
         if plan:
             self.run.close(Record(plan=plan, labelled=[]))
-        self._reached = max([self._reached + len(passed), *(place + 1 for place in stored)])
+        ends = [place + 1 for place in places if place is not None]
+        self._reached = max([self._reached + len(passed), *ends])
         # Labels of an earlier call that went another way are of use all the same.
         self.known += filter(None, (self._example(job, frames[0]) for job in passed))
-        fresh = iter(stored[len(frames) - len(new) :])
-        places = [next(fresh, None) if place is None else place for place in places]
-        asked = [
-            (self._jobs[at], own) for at, own in zip(places, frames, strict=True) if at is not None
-        ]
-        found = [self._example(*own) for own in asked]
+        found = [self._example(job, atoms) for job, atoms in asked]
         self.known += filter(None, found)
-        if self.waiting:
-            raise Ended(waiting_note(self.waiting))
-        if len(found) < len(frames):
-            raise Ended("the label budget is spent")
-        self._failures = 0 if any(found) else self._failures + len(found)
-        if self._failures >= MOST_FAILURES:
-            cause = folder.failures.get(asked[-1][0].number, "its label was dropped")
-            raise Ended(f"the last {self._failures} jobs failed, the latest because {cause}")
+        self._relies_on.update(job.number for job in jobs)
+        self._check_it_can_go_on(len(frames), jobs, any(found))
         return found
 
     def prior_for(self, atoms: Atoms) -> Potential | None:
@@ -143,22 +147,76 @@ class Search(ABC):
                 f"are over max_atoms ({self.run.max_atoms})"
             )
 
-    def _stored(self, atoms: Atoms) -> int | None:
+    @property
+    def _borrowed(self) -> set[int]:
+        """Those of its jobs that another question of the folder asked for first."""
+        rounds = {plan.round for plan in self._plans}
+        return {job.number for job in self._jobs if job.round not in rounds}
+
+    def _earlier_place(self, atoms: Atoms) -> int | None:
+        """Return where an earlier call asked for this structure, if that still lies ahead."""
+        dropped = self._store.dropped
         for place in range(self._reached, len(self._jobs)):
-            own = self._jobs[place].atoms
-            if kind_of(own) == kind_of(atoms) and gap(own, atoms) < SAME:
+            job = self._jobs[place]
+            is_same = kind_of(job.atoms) == kind_of(atoms) and gap(job.atoms, atoms) < SAME
+            if is_same and job.number not in dropped:
                 return place
         return None
 
-    def _example(self, job: Job, asked: Atoms) -> Example | None:
-        if not (labelled := self.run.folder.labels.get(job.number)):
+    def _begin_round(self, frames: Sequence[Atoms], places: list[int | None]) -> SearchPlan | None:
+        """Give a job and a place to each frame that has none, as far as the budget goes."""
+        # Asking for a structure again costs no call, but counts, so that no search loops for ever.
+        room = self._max_labels - len(self._jobs) + len(self._borrowed)
+        numbers = {job.number for job in self._jobs}
+        jobs: list[Job] = []
+        for index in [index for index, place in enumerate(places) if place is None]:
+            job = Job(frames[index].copy(), needs=self.needs(frames[index]), role=TRAINING)
+            (stored,) = self._store.find([job], after_failure=True)
+            if stored is None or stored.number in numbers:
+                room -= 1
+                if room < 0:
+                    continue
+            places[index] = len(self._jobs) + len(jobs)
+            jobs.append(job)
+        if not jobs:
             return None
-        if "forces" not in labelled.atoms.calc.results:
+        keys = structure_keys(job.atoms for job in jobs).tolist()
+        plan = SearchPlan(task=self.task, search=self.name, keys=keys)
+        plan = self.run.folder.begin(plan, jobs, after_failure=True)
+        self._plans.append(plan)
+        self._jobs += self.run.folder.jobs(plan)
+        return plan
+
+    def _check_it_can_go_on(self, wanted: int, jobs: Sequence[Job], got_any: bool) -> None:
+        # New labels may also have cast doubt on one that it has been using.
+        held_back = self._store.held_back
+        doubted = {number: held_back[number] for number in self._relies_on & held_back.keys()}
+        if doubted:
+            raise Ended(held_back_note(doubted, self._store.path))
+        if self.waiting:
+            raise Ended(waiting_note(self.waiting))
+        if len(jobs) < wanted:
+            raise Ended("the label budget is spent")
+        self._failures = 0 if got_any else self._failures + len(jobs)
+        if self._failures >= MOST_FAILURES:
+            cause = self._store.failures[jobs[-1].number]
+            raise Ended(f"the last {self._failures} jobs failed, the latest because {cause}")
+
+    def _example(self, job: Job, asked: Atoms) -> Example | None:
+        labelled = self._store.usable.get(job.number)
+        if not labelled or job.number in {atoms.info["job"] for atoms in self.waiting}:
+            return None
+        if "forces" not in labelled.results:
             raise InputError(f"{self.task} needs forces, and job {job.number} gave none")
-        atoms = with_results(job.atoms, labelled.atoms.calc.results)
-        if kind_of(atoms) == kind_of(asked):  # a file holds only ASE's own constraints
-            atoms.constraints = copy.deepcopy(asked.constraints)
-        return as_example(atoms)
+        self._relies_on.add(job.number)
+        atoms = job.atoms
+        if kind_of(atoms) == kind_of(asked):
+            # The job may have the constraints and masses of another question, and a file holds
+            # only ASE's own kinds of constraint.
+            atoms = asked.copy()
+            atoms.positions = job.atoms.positions
+            atoms.cell = job.atoms.cell
+        return as_example(with_results(atoms, labelled.results))
 
 
 class SearchFromStarts(Search):
@@ -193,13 +251,6 @@ def _settings(constraint: Any) -> str:
         return jsonio.encode(constraint.todict())
     except (AttributeError, NotImplementedError):
         return repr(vars(constraint))
-
-
-def kind_of(atoms: Atoms) -> tuple[Any, ...]:
-    """Return what structures share that differ only in their geometry."""
-    moments, charges = atoms.get_initial_magnetic_moments(), atoms.get_initial_charges()
-    arrays = atoms.numbers.astype(int), atoms.pbc, moments.round(6), charges.round(6)
-    return *(own.tobytes() for own in arrays), *sorted(charge_and_spin(atoms).items())
 
 
 def gap(one: Atoms, other: Atoms) -> float:

@@ -14,8 +14,8 @@ from ase.optimize.optimize import Dynamics
 
 from ase_uq.data.keys import without_labels
 from ase_uq.errors import InputError
-from ase_uq.learning.searching.search import kind_of
 from ase_uq.structures.geometry import geometry_bytes
+from ase_uq.structures.identity import kind_of
 
 
 class Witness(BaseCalculator):
@@ -31,7 +31,8 @@ class Witness(BaseCalculator):
         self._answer, self._seen = answer, dict[Any, tuple[Atoms, dict[str, Any]]]()
         self._direct, self._latest = dict[Any, Atoms](), dict[Any, Atoms]()
         self._alive = dict[Any, Any]()
-        self.needs_stress = False
+        self.stressed: set[Any] = set()
+        """The `kind_of` each structure whose stress the function has asked for."""
 
     def __deepcopy__(self, memo: Any) -> Witness:
         return self  # so that copies report here too
@@ -72,7 +73,8 @@ class Witness(BaseCalculator):
             raise PropertyNotImplementedError(f"there is no {name} for this structure")
         if allow_calculation:
             self._note(key, own, atoms)
-            self.needs_stress |= name == "stress"
+            if name == "stress":
+                self.stressed.add(key[0])
         return getattr(self.results[name], "copy", lambda: self.results[name])()
 
     def calculate(self, atoms: Any = None, properties: Any = ("energy",), *_: Any) -> None:

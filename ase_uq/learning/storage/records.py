@@ -34,13 +34,10 @@ class Plan(Stored):
     keys: Sequence[int] = ()
     """The `structure_keys` of the jobs, by which no structure is chosen twice."""
     round: int = 0
-    first_job: int = 0
+    jobs: Sequence[int] = ()
+    """Their numbers in the folder's store. Several rounds may ask for the same job."""
     roles: Sequence[str] = ()
     """For each job, whether its label trains or calibrates."""
-
-    @property
-    def job_numbers(self) -> range:
-        return range(self.first_job, self.first_job + len(self.roles))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +57,8 @@ class SearchPlan(Plan):
 
 @dataclass(frozen=True, kw_only=True)
 class ScreenPlan(Plan):
+    question: str
+    """Tells this screening from the others in the folder."""
     indices: list[int]
     """Of the jobs among the candidates."""
     shortlist: list[int] | None
@@ -96,7 +95,7 @@ class MDPlan(Plan):
     own_file: str | None
     """The trajectory that the user's dynamics write."""
     stage: str | None = None
-    """See `Campaign`. A run that mends itself ends with an ``"audit"``."""
+    """See `Campaign`. An `Unbroken` run ends with an ``"audit"``."""
     objections: int | None = None
     broke_off: bool | None = None
     """For a check: how often the guard objected to the fresh runs, and whether one ended early."""
@@ -128,7 +127,7 @@ class Retraining(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class Record(Stored):
-    """A finished round. `Run.close` fills in the last four fields, and an audit has none."""
+    """A finished round. `Run.close` fills in the last four fields, where the run has a model."""
 
     plan: Plan
     labelled: Sequence[int] = ()
@@ -155,7 +154,7 @@ class Record(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class Check(Stored):
-    """What was measured on fresh runs of a model. `Summary` describes the errors and coverages."""
+    """What was measured on random frames of a run. `Summary` describes the errors and coverages."""
 
     jobs: list[int]
     largest: list[float]

@@ -1,32 +1,142 @@
-"""All that is known of old run folders.
+"""All that is known of old run folders, and of the trajectories of old MD runs.
 
-An old folder that has gone on says version 3, and still holds its old rounds. So a round is
-upgraded by its content, as it is read, and its files are never written again.
+A folder of versions 1 to 3 is upgraded in place when it is first opened. Each step only adds to
+its files and can be repeated, and the version in ``run.json`` changes last.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+from ase import units
 
-def has_old_version(header: Mapping[str, Any]) -> bool:
-    """Tell whether ``run.json`` still admits a program that would misread new rounds."""
-    return header["format_version"] < 3
+from ase_uq.errors import RunFolderError
+from ase_uq.guard.tolerance import FORCE_TOLERANCE
+from ase_uq.reference.jobs import Job
+from ase_uq.reference.ledger import Ledger
+from ase_uq.storage.files import read_json, write_json
+from ase_uq.storage.frames import read_frames
+
+MAX_LIMITS = ("max_uncertainty", "max_force_uncertainty", "max_novelty")
 
 
-def missing_md_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what an older run of a `Thermostat` did without storing it."""
-    return {"thermostat": "langevin"} if "friction" in stored and "thermostat" not in stored else {}
+def question_name(question: Mapping[str, Any]) -> str:
+    """Return the name by which a screening's rounds are known, in old folders as in new ones."""
+    text = json.dumps(question, sort_keys=True)
+    return "#" + hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def upgraded_round(content: dict[str, Any]) -> dict[str, Any]:
+def upgraded_settings(old: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the settings of an old folder as version 4 has them."""
+    settings = copy.deepcopy(dict(old))
+    for section in ("learner", "audit"):
+        if "max_atoms" in settings.get(section, {}):
+            settings["labelling"] = {"max_atoms": settings[section].pop("max_atoms")}
+    if "audit" in settings:
+        plans = map(read_json, _round_files(folder, "plan.json"))
+        labels = sum(len(plan["roles"]) for plan in plans)
+        settings["audit"] = {"seed": settings["audit"]["seed"], "labels": labels or None}
+    if "screen" in settings:
+        question = settings["screen"]
+        seed = question.pop("seed")
+        settings["screen"] = {"labels": question["labels"], question_name(question): {"seed": seed}}
+    if "md" in settings:
+        settings["md"] = _upgraded_md(settings["md"])
+    return settings
+
+
+def upgrade_files(folder: Path, old_settings: Mapping[str, Any]) -> None:
+    """Give an old folder its list of jobs, and its rounds the fields that they lack."""
+    ledger = Ledger(folder)
+    for name in ("plan.json", "record.json"):
+        for path in _round_files(folder, name):
+            try:
+                content = _upgraded_round(read_json(path), old_settings)
+            except (KeyError, TypeError) as error:
+                raise RunFolderError(f"{path} is damaged: {error}") from None
+            write_json(path, content)
+    for path in _round_files(folder, "plan.json"):
+        plan = read_json(path)
+        if plan["jobs"] and plan["jobs"][0] not in ledger.jobs:
+            ledger.job_list.add(_jobs_of(plan, path.with_name("selected.traj")))
+        if plan.get("dropped"):
+            ledger.drop(plan["dropped"])
+
+
+def upgraded_frame_settings(stated: Mapping[str, Any], info: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `MDSettings` that a frame holds a resume to, from those that it has ``stated``.
+
+    In ``stated``, None stands for a key that the frame lacks. A present frame means by that a
+    setting that is not in use. The first releases ran only Langevin dynamics, and stated less.
+    """
+    if stated["thermostat"] is not None:
+        return dict(stated)
+    known = {name: value for name, value in stated.items() if value is not None}
+    if "model_id" in info:
+        known = dict.fromkeys(("final_temperature", "ramp_steps", "pressure")) | known
+    return known | {"thermostat": "langevin"}
+
+
+def may_have_unnamed_folder(info: Mapping[str, Any]) -> bool:
+    """Tell whether a frame is from a release in which it did not name its run's folder."""
+    return "last_step" not in info
+
+
+def _round_files(folder: Path, name: str) -> Iterator[Path]:
+    paths = (folder / "rounds").glob(f"*/{name}")
+    yield from sorted(paths, key=lambda path: int(path.parent.name))
+
+
+def _jobs_of(plan: Mapping[str, Any], path: Path) -> list[Job]:
+    frames = read_frames(path)
+    if len(frames) != len(plan["jobs"]):
+        raise RunFolderError(f"{path} is missing or damaged; put it back from a backup")
+    jobs = []
+    for number, role, atoms in zip(plan["jobs"], plan["roles"], frames, strict=True):
+        # A pool may bring its labels. What other jobs carried was the model's prediction.
+        if plan["task"] not in ("pool", "screen"):
+            atoms.calc = None
+        core_atoms = atoms.info.pop("core_atoms", None)
+        needs = ["forces"] if "search" in plan else []
+        jobs.append(Job(atoms, core_atoms, needs, number=number, round=plan["round"], role=role))
+    return jobs
+
+
+def _upgraded_round(content: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the content of a plan or a record, with the fields that older rounds lack."""
-    missing: dict[str, Any] = {}
+    first_job = content["first_job"]
+    roles = content.get("roles", [])
+    missing: dict[str, Any] = {"jobs": list(range(first_job, first_job + len(roles)))}
     if "training" in content:
-        missing |= {"retired": [], "learned": [n for n in content.get("absorbed", []) if n > 0]}
+        learned = [number for number in content.get("absorbed", []) if number > 0]
+        missing |= {"retired": [], "learned": learned}
     if content["task"] == "md":
         missing |= {"reasons": [], "own_file": None, "true_shares": [], "stop_errors": []}
+    if content["task"] == "screen":
+        missing["question"] = question_name(settings["screen"])
     if "check" in content:
         content = content | {"check": {"broke_off": False} | content["check"]}
     return missing | content
+
+
+def _upgraded_md(old: Mapping[str, Any]) -> dict[str, Any]:
+    """Old folders had limits as text, "none" for what was not in use, and no resolved defaults."""
+    settings = dict(old)
+    settings |= {name: None for name, value in old.items() if value in ("none", "None")}
+    if "friction" in settings:
+        settings.setdefault("thermostat", "langevin")
+        if settings.get("timestep") is None:
+            settings.pop("timestep", None)
+            if "dt" in settings:
+                settings["timestep"] = round(settings["dt"] / units.fs, 9)
+    if "atoms" in settings:
+        for name in (*MAX_LIMITS, "tolerance"):
+            settings[name] = None if settings.get(name) is None else float(settings[name])
+        if all(settings[name] is None for name in (*MAX_LIMITS, "tolerance")):
+            settings["tolerance"] = FORCE_TOLERANCE
+    return settings

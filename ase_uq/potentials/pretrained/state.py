@@ -19,6 +19,11 @@ OWN_WAY = "sets_charge_and_spin"
 """The attribute by which the user says that a calculator sees to the state itself."""
 READ_ARRAYS = {"TBLite", "XTB", "Gaussian"}
 """Classes that add up the atoms' initial charges and moments, unless a parameter is set."""
+READ_MOMENTS = {"Abinit", "Aims", "Castep", "Espresso", "GAMESSUS", "GPAW", "MOPAC", "NWChem"}
+READ_MOMENTS |= {"Psi4", "Siesta", "Vasp"}
+"""Classes that take the spin from the atoms' initial moments, and not the charge from theirs."""
+OTHER_CODES = {"CP2K", "Castep", "GPAW", "Psi4", "Turbomole", "Vasp"}
+"""DFT codes whose classes are not of ASE's kinds for programs with input files."""
 READ_INFO = "mace", "uma"
 """Presets that read ``info["charge"]``, and the multiplicity from ``info["spin"]``."""
 PARAMETERS = {"charge": ("charge", "tot_charge"), "multiplicity": ("multiplicity", "mult")}
@@ -36,15 +41,29 @@ def pass_state(calculator: Any, atoms: Atoms, must_arrive: bool = False) -> None
     if not stated or any(getattr(member, OWN_WAY, False) for member in members):
         return
     in_info = charge_and_multiplicity(atoms, info_only=True)
-    must_arrive |= any(isinstance(m, FileIOCalculator | GenericFileIOCalculator) for m in members)
+    is_a_code = any(map(_is_a_code, members))
     for name, value in stated.items():
-        arrived = [_passed(member, atoms, name, value, name in in_info) for member in members]
-        if must_arrive and name in in_info and value != NEUTRAL_SINGLET[name] and not any(arrived):
+        # A force field may use initial charges and moments in its own way, or not at all.
+        binding = name in in_info or is_a_code
+        arrived = [_passed(member, atoms, name, value, binding) for member in members]
+        if name == "multiplicity" and name not in in_info:
+            arrived += [_is_among(member, READ_MOMENTS) for member in members]
+        is_plain = value == NEUTRAL_SINGLET[name]
+        if (must_arrive or is_a_code) and binding and not is_plain and not any(arrived):
             raise InputError(
                 f"the structure states {name} {value:g}, which {type(calculator).__name__} is not "
                 "known to read. Set it as a parameter, as in ORCA(charge=-1, mult=1). If the "
                 f"calculator sees to that in another way, give it the attribute {OWN_WAY} = True"
             )
+
+
+def _is_a_code(calculator: Any) -> bool:
+    has_input_files = isinstance(calculator, FileIOCalculator | GenericFileIOCalculator)
+    return has_input_files or _is_among(calculator, OTHER_CODES)
+
+
+def _is_among(calculator: Any, class_names: set[str]) -> bool:
+    return any(kind.__name__ in class_names for kind in type(calculator).__mro__)
 
 
 def _members(calculator: Any) -> Iterator[Any]:
@@ -54,7 +73,7 @@ def _members(calculator: Any) -> Iterator[Any]:
 
 
 def _passed(calculator: Any, atoms: Atoms, name: str, value: float, binding: bool) -> bool:
-    """Return whether this calculator gets the value. Initial moments may be only a guess."""
+    """Return whether this calculator gets the value. No parameter may deny a binding one."""
     own = _parameter(getattr(calculator, "parameters", None), PARAMETERS[name])
     if own is not None:
         if binding and own != value:
@@ -63,7 +82,7 @@ def _passed(calculator: Any, atoms: Atoms, name: str, value: float, binding: boo
                 f"to {own:g}"
             )
         return True
-    if READ_ARRAYS.intersection(kind.__name__ for kind in type(calculator).__mro__):
+    if _is_among(calculator, READ_ARRAYS):
         array = "initial_charges" if name == "charge" else "initial_magmoms"
         total = value - NEUTRAL_SINGLET[name]
         if not np.isclose(np.sum(atoms.arrays.get(array, 0)), total):

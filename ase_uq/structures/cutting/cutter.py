@@ -18,8 +18,6 @@ from ase_uq.structures.cutting.units import units_of
 from ase_uq.structures.electronic_state import electronic_state
 from ase_uq.structures.geometry import check_geometry
 
-CORE = "core_atoms"
-"""The key of ``info`` that marks a cut cell. So many of its first atoms lie as they did."""
 WIDEST = 40.0
 """The most Å that a box spans, as in a gas."""
 GAP, VACUUM = 6.0, 12.0
@@ -29,6 +27,14 @@ SEAM, MARGIN = 2.2, 1.0
 HOPELESS, CLASH = 0.6, 0.88
 """Shares of a usual contact: a unit is not taken at the first, and is removed if it stays under
 the second."""
+
+
+class SmallCell(NamedTuple):
+    """A cell that was cut from a large structure."""
+
+    atoms: Atoms
+    core_atoms: int
+    """How many of its first atoms lie as they did in the large structure."""
 
 
 class _Nearby(NamedTuple):
@@ -48,7 +54,7 @@ class Cutter:
 
     >>> from ase.build import bulk
     >>> salt = bulk("NaCl", "rocksalt", a=5.64, cubic=True).repeat(4)
-    >>> Cutter(salt, 64).around(0).get_chemical_formula()
+    >>> Cutter(salt, 64).around(0).atoms.get_chemical_formula()
     'Cl32Na32'
     """
 
@@ -70,7 +76,7 @@ class Cutter:
         self._contacts = usual_contacts(atoms, self._owners)
         self._axes, self._empty = _axes(atoms)
 
-    def around(self, atom: int) -> Atoms:
+    def around(self, atom: int) -> SmallCell:
         """Return the cell around this atom, which comes first in it. It has no momenta."""
         box, count = self._plain_box(self._nearby(atom, None))
         near = self._nearby(atom, 2 * np.linalg.norm(box, axis=1).max() + SEAM)
@@ -203,13 +209,14 @@ class Cutter:
             cell.arrays[name] = self._atoms.arrays[name][indices]
         return cell, owners
 
-    def _finished(self, cell: Atoms, inner: np.ndarray, closed: np.ndarray) -> Atoms:
+    def _finished(self, cell: Atoms, inner: np.ndarray, closed: np.ndarray) -> SmallCell:
         cell = cell[np.lexsort([np.linalg.norm(cell.positions, axis=1), ~inner])]
-        cell.pbc, cell.info = self._atoms.pbc, self._atoms.info | {CORE: int(inner.sum())}
+        cell.pbc = self._atoms.pbc
+        cell.info = dict(self._atoms.info)
         cell.positions += cell.cell.array.sum(axis=0) / 2
         if not closed.all():
             cell.center(VACUUM / 2, axis=tuple(np.flatnonzero(~closed)))
-        return cell
+        return SmallCell(cell, int(inner.sum()))
 
 
 def _check_state(atoms: Atoms) -> None:

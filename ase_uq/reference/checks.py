@@ -1,0 +1,279 @@
+"""The checks that every label passes, whether an oracle or a person brings it.
+
+A result that is not finite or did not converge never becomes a label; see `jobs.result_of`. The
+checks here find labels that cannot be right, as after a jump to another electronic state. A false
+alarm stops a user's work, so each leaves alone what a wild but true label could be.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase import units
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.data.composition import element_counts
+from ase_uq.data.discord import FEWEST_ALIKE, LEAST_FORCE, MIRRORED, explained_by_slopes, mirrored
+from ase_uq.data.example import Example, without_fixed_zeros
+from ase_uq.data.labels import as_example
+from ase_uq.data.suspects import FEWEST_PEERS, LEAST_GAP, REVERSED, faults
+from ase_uq.errors import InputError
+from ase_uq.reference.jobs import Job
+from ase_uq.structures.electronic_state import is_free_atom
+from ase_uq.structures.geometry import charge_and_spin
+from ase_uq.structures.identity import kind_of
+
+
+@dataclass(frozen=True)
+class StrayLimits:
+    """How far an energy may be from what is expected of it. It may always be 2 eV off."""
+
+    bars: float = 10.0
+    """In energy bars, from a model that was trained on this reference."""
+    bars_without_forces: float = 30.0
+    """The same for a label without forces, where nothing shows whether the model is lost."""
+    bars_after_shift: float = 2.0
+    """In energy bars, from any other model, whose bars also hold the shift that was taken out."""
+    per_atom: float = 0.3
+    """eV for each atom, from a model that has no bars and too few labels to show its errors."""
+    scatters: float = 30.0
+    """In median errors of the model on the other labels, whose tail is long."""
+    near: float = 0.5
+    """Å. Two structures are compared without a model only if no atom has moved further."""
+    stiffness: float = 40.0
+    """eV/Å² that the forces between two such structures may change by. A double bond has this."""
+
+
+LIMITS = StrayLimits()
+
+
+class _Error(NamedTuple):
+    """A model's error on one label of N atoms. NaN stands for what the label or model lacks."""
+
+    energy: float
+    """eV, as the label less the model."""
+    forces: np.ndarray
+    """(N, 3) in eV/Å, as the model less the label."""
+    explained: float
+    """eV that the errors of its forces and its stress account for."""
+    bar: float | None
+    """eV, if the model is calibrated."""
+
+
+class Judge:
+    """Holds labels against each other, and against a model if there is one.
+
+    With ``same_reference``, the model was trained on this reference and has its energy zero.
+    Otherwise the zero of each element is fitted to the labels.
+    """
+
+    def __init__(self, model: UncertainCalculator | None, same_reference: bool = False) -> None:
+        self._model = model
+        self.same_reference = same_reference
+        self._seen: dict[int, Job] = {}
+        self._examples: dict[int, Example] = {}
+        self._errors: dict[int, _Error | None] = {}
+
+    def has_seen(self, job: Job) -> bool:
+        """Tell whether it has examined this very label."""
+        return self._seen.get(job.number) is job
+
+    def doubts(self, jobs: Mapping[int, Job]) -> dict[int, str]:
+        """Return the cause for each of these labelled jobs whose label cannot be right."""
+        for number, job in jobs.items():
+            if not self.has_seen(job):
+                self._examples[number] = without_fixed_zeros(as_example(job.atoms))
+                self._errors[number] = self._error_on(self._examples[number])
+                self._seen[number] = job
+        labels = {number: self._examples[number] for number in jobs}
+        errors = {number: error for number in jobs if (error := self._errors[number])}
+        causes = dict(_far_from_neighbours(labels))
+        if self.same_reference:
+            causes |= _far_from_the_model(labels, errors)
+        else:
+            causes |= _far_from_the_shifted_model(labels, errors)
+        for number, error in errors.items():
+            # Where two labels contradict each other, the one that the model hits is the sound one.
+            if abs(error.energy) < LEAST_GAP / 2:
+                causes.pop(number, None)
+        causes |= {number: fault.cause for fault in faults(labels) for number in fault.rows}
+        return causes | _wrong_forces(labels, errors)
+
+    def _error_on(self, label: Example) -> _Error | None:
+        model = self._model
+        if model is None or not model.potential.trained:
+            return None
+        known = model.potential.elements
+        if known is not None and not known.issuperset(label.atoms.numbers.tolist()):
+            return None
+        atoms = label.atoms.copy()
+        predicted: Any
+        try:
+            if model.calibrated:
+                predicted = next(model.predict([atoms]))
+            else:
+                predicted = model.potential.with_further(atoms)
+        except InputError:  # the model cannot take this structure, which says nothing of its label
+            return None
+        forces = _less(predicted.forces, label.forces, (len(atoms), 3))
+        stress = _less(predicted.stress, label.stress, (6,))
+        explained = explained_by_slopes(label, forces, stress)
+        bar = predicted.uncertainty if model.calibrated else None
+        return _Error(label.energy - predicted.energy, forces, explained, bar)
+
+
+def difference(stored: Mapping[str, Any], new: Mapping[str, Any], atom_count: int) -> str | None:
+    """Say in what two labels of one structure differ, by more than two machines would."""
+    limits = {
+        "energy": (max(1e-3, 1e-4 * atom_count), 1.0, "eV"),
+        "forces": (0.01, 1.0, "eV/Å"),
+        "stress": (0.1, units.GPa, "GPa"),
+    }
+    for name, (limit, unit, symbol) in limits.items():
+        if name in stored and name in new:
+            gap = np.abs(np.subtract(stored[name], new[name])).max() / unit
+            if gap > limit:
+                return f"{gap:.3g} {symbol} in the {name}"
+    return None
+
+
+def _less(first: Any, second: Any, shape: tuple[int, ...]) -> np.ndarray:
+    if first is None or second is None:
+        return np.full(shape, np.nan)
+    return first - second
+
+
+def _far_from_the_model(
+    labels: Mapping[int, Example], errors: Mapping[int, _Error]
+) -> dict[int, str]:
+    causes = {}
+    for number, error in errors.items():
+        if error.bar is None:
+            continue
+        bars = LIMITS.bars_without_forces if labels[number].forces is None else LIMITS.bars
+        if abs(error.energy) > max(bars * error.bar, LEAST_GAP, error.explained):
+            causes[number] = (
+                f"the energy is {error.energy:+.3g} eV from the model's, "
+                f"under a bar of {error.bar:.2g} eV"
+            )
+    return causes
+
+
+def _far_from_the_shifted_model(
+    labels: Mapping[int, Example], errors: Mapping[int, _Error]
+) -> dict[int, str]:
+    """Fit the energy zero for each charge and spin, and return the labels that stay far off."""
+    states = defaultdict(list)
+    for number in errors:
+        atoms = labels[number].atoms
+        moment = abs(atoms.get_initial_magnetic_moments().sum()) / len(atoms)
+        if not is_free_atom(atoms):  # few models know lone atoms, and no force shows their error
+            states[str(sorted(charge_and_spin(atoms).items())), round(moment, 1)].append(number)
+    causes = {}
+    for numbers in states.values():
+        counts = element_counts([labels[number].atoms.numbers for number in numbers])
+        sizes = counts.sum(axis=1)
+        shares = counts[:, counts.any(axis=0)] / sizes[:, None]
+        per_atom = np.array([errors[number].energy for number in numbers]) / sizes
+        gaps = _robust_residuals(shares, per_atom)
+        explained = np.array([errors[number].explained for number in numbers]) / sizes
+        has_scatter = len(numbers) - np.linalg.matrix_rank(shares) >= FEWEST_PEERS
+        scatter = LIMITS.scatters * np.median(abs(gaps)) if has_scatter else 0.0
+        for row, number in enumerate(numbers):
+            bar = errors[number].bar
+            formula_count = np.sum((counts == counts[row]).all(axis=1))
+            if bar is not None:
+                allowed = LIMITS.bars_after_shift * bar / sizes[row]
+            elif has_scatter and formula_count >= FEWEST_ALIKE:
+                allowed = 0.0
+            else:
+                allowed = LIMITS.per_atom
+            allowed = max(allowed, scatter, explained[row] + np.median(explained))
+            gap = gaps[row] * sizes[row]
+            if abs(gap) > max(allowed * sizes[row], LEAST_GAP):
+                causes[number] = (
+                    f"the energy is {gap:+.3g} eV from what the model and the other labels give"
+                )
+    return causes
+
+
+def _robust_residuals(design: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the residuals (S,) of a fit of least absolute deviations, which ignores a few strays.
+
+    Where two rows contradict each other and no third decides, each keeps half of the gap.
+    """
+    weights = np.ones(len(values))
+    for _ in range(30):
+        fitted = np.linalg.lstsq(design * weights[:, None], values * weights, rcond=None)[0]
+        residuals = values - design @ fitted
+        weights = 1 / np.sqrt(abs(residuals) + 1e-4)
+    return residuals
+
+
+def _far_from_neighbours(labels: Mapping[int, Example]) -> Iterator[tuple[int, str]]:
+    """Yield the labels that no path can join to any label of nearly the same geometry."""
+    kinds = defaultdict(list)
+    for number, label in labels.items():
+        if label.forces is not None:
+            kinds[kind_of(label.atoms)].append(number)
+    for numbers in kinds.values():
+        alike = [labels[number] for number in numbers]
+        energies = np.array([label.energy for label in alike])
+        if np.ptp(energies) < LEAST_GAP:
+            continue
+        # The cell vectors count as three more atoms, on which the stress acts.
+        points = np.array([np.vstack([label.atoms.positions, label.atoms.cell]) for label in alike])
+        slopes = np.array([_slopes(label) for label in alike])
+        for row, number in enumerate(numbers):
+            moves = np.linalg.norm(points - points[row], axis=2)
+            near = moves.max(axis=1) < LIMITS.near
+            near[row] = False
+            work = ((slopes + slopes[row]) * moves + LIMITS.stiffness * moves**2 / 2).sum(axis=1)
+            gaps = energies[row] - energies
+            if near.any() and (abs(gaps) > LEAST_GAP + work)[near].all():
+                gap = gaps[near][0]
+                yield number, f"the energy is {gap:+.3g} eV from that of nearly the same structure"
+
+
+def _slopes(label: Example) -> np.ndarray:
+    """Return (N + 3,) in eV/Å: the size of the force on each atom and on each cell vector."""
+    on_atoms = np.linalg.norm(np.nan_to_num(np.asarray(label.forces)), axis=1)
+    if not label.atoms.pbc.any():
+        return np.append(on_atoms, np.zeros(3))
+    # A label without a stress may be under any that matter bears.
+    stress = 100 * units.GPa if label.stress is None else np.linalg.norm(label.stress)
+    return np.append(on_atoms, stress * label.atoms.cell.complete().areas())
+
+
+def _wrong_forces(labels: Mapping[int, Example], errors: Mapping[int, _Error]) -> dict[int, str]:
+    numbers = list(errors)
+    opposite = mirrored([labels[n] for n in numbers], [errors[n].forces for n in numbers])
+    causes = {
+        numbers[place]: f"{REVERSED}, since they are the opposite of the model's"
+        for place in opposite
+    }
+    for number, error in errors.items():
+        if _fits_only_when_unsorted(labels[number], error.forces):
+            causes[number] = "the forces seem to be those of the atoms sorted by element"
+    return causes
+
+
+def _fits_only_when_unsorted(label: Example, force_errors: np.ndarray) -> bool:
+    """Tell whether an oracle has sorted the atoms by element, and left no trace of that."""
+    forces = label.forces
+    if forces is None or np.isnan(force_errors).any() or abs(forces).max() < LEAST_FORCE:
+        return False
+    if len(forces) < FEWEST_PEERS:  # a poor model would fit a few forces by chance
+        return False
+    numbers = label.atoms.numbers
+    first_places = [list(numbers).index(number) for number in numbers]
+    predicted = forces + force_errors
+    for key in (label.atoms.get_chemical_symbols(), numbers, -numbers, first_places):
+        miss = np.linalg.norm(predicted[np.argsort(key, kind="stable")] - forces)
+        if miss < MIRRORED * min(np.linalg.norm(force_errors), np.linalg.norm(forces)):
+            return True
+    return False

@@ -1,0 +1,114 @@
+"""The list of all jobs that a folder has asked for, in which no structure stands twice."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.reference.jobs import Job
+from ase_uq.storage.frames import read_frames, write_frames
+from ase_uq.structures.identity import kind_of
+
+SAME = 1e-5
+"""Å. Structures that differ by less are one, as after the way through a text file."""
+FIELDS = "ase_uq_job"
+"""The key of ``info`` under which a file holds all else about a job."""
+
+
+class JobList:
+    """The jobs in ``requests/``. Each file there is one batch, named for its first job."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._jobs: dict[int, Job] = {}
+        self._index = JobIndex()
+
+    def all(self) -> dict[int, Job]:
+        """Return the jobs by their numbers, which count from 1."""
+        while frames := read_frames(self._file(len(self._jobs) + 1)):
+            for atoms in frames:
+                fields = json.loads(atoms.info.pop(FIELDS))
+                job = Job(atoms, **fields)
+                self._jobs[job.number] = job
+                self._index.add(job)
+        return self._jobs
+
+    def like(self, job: Job) -> list[Job]:
+        """Return the jobs that ask for the same calculation, among those that `all` has read."""
+        return self._index.like(job)
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        """Store jobs that are numbered on from the last one."""
+        if not jobs:
+            return
+        frames = []
+        for job in jobs:
+            atoms = job.atoms.copy()
+            atoms.calc = job.atoms.calc
+            fields = {name: value for name, value in vars(job).items() if name != "atoms"}
+            fields["settings"] = _plain(job.settings)
+            atoms.info[FIELDS] = json.dumps(fields)
+            frames.append(atoms)
+        self._path.mkdir(exist_ok=True)
+        write_frames(self._file(jobs[0].number), frames)
+
+    def _file(self, first_job: int) -> Path:
+        return self._path / f"{first_job:06d}.traj"
+
+
+class JobIndex:
+    """Finds the jobs that ask for the same calculation, without comparing a job with each."""
+
+    def __init__(self) -> None:
+        self._bins: dict[Any, list[Job]] = defaultdict(list)
+
+    def add(self, job: Job) -> None:
+        """Make the job one that can be found."""
+        self._bins[_kind(job), _bin(job.atoms)].append(job)
+
+    def like(self, job: Job) -> list[Job]:
+        """Return those with this job's structure, settings and repeat, the oldest first."""
+        return sorted(self._like(job), key=lambda found: found.number)
+
+    def _like(self, job: Job) -> Iterator[Job]:
+        kind = _kind(job)
+        centre = _bin(job.atoms)
+        coordinates = _coordinates(job.atoms)
+        for place in (centre - 1, centre, centre + 1):
+            for other in self._bins.get((kind, place), ()):
+                if abs(_coordinates(other.atoms) - coordinates).max() < SAME:
+                    yield other
+
+
+def is_same_job(job: Job, atoms: Atoms) -> bool:
+    """Tell whether the job is of this very structure, with its charge, spin and moments."""
+    index = JobIndex()
+    index.add(job)
+    return bool(index.like(replace(job, atoms=atoms)))
+
+
+def _kind(job: Job) -> tuple[Any, ...]:
+    return kind_of(job.atoms), json.dumps(_plain(job.settings), sort_keys=True), job.repeat
+
+
+def _plain(settings: Any) -> Any:
+    """Return settings in JSON's types, in which arrays and tuples are lists."""
+    return json.loads(json.dumps(dict(settings), default=lambda value: value.tolist()))
+
+
+def _coordinates(atoms: Atoms) -> np.ndarray:
+    return np.append(atoms.positions, atoms.cell.array)
+
+
+def _bin(atoms: Atoms) -> int:
+    """Return a number that differs by one at most between two structures that are the same."""
+    coordinates = _coordinates(atoms)
+    weights = np.sin(np.arange(1.0, len(coordinates) + 1) ** 2)  # uneven, so no symmetry cancels
+    return int(weights @ coordinates / abs(weights).sum() // SAME)

@@ -1,0 +1,278 @@
+"""`LabelStore`: the one door through which every question of a folder gets its labels."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ase import Atoms
+
+from ase_uq.data.example import is_accepted
+from ase_uq.data.labels import accepted, naming
+from ase_uq.data.reading import Source
+from ase_uq.data.theory import check_one_level
+from ase_uq.errors import AseUqError, AseUqWarning, HeldBackWarning, InputError, OtherOracleError
+from ase_uq.reference.by_hand import match_results
+from ase_uq.reference.checks import Judge, difference
+from ase_uq.reference.job_list import JobIndex
+from ase_uq.reference.jobs import Job, result_of, store_result
+from ase_uq.reference.labelling import Labelling
+from ase_uq.reference.ledger import Ledger
+from ase_uq.reference.writing import write_input
+
+PEERS = 40
+"""The latest labels that new ones are compared with."""
+WHOLE_BATCH = 4
+"""If this many new labels all fail or are all held back, the oracle itself is in doubt."""
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What came of a request."""
+
+    jobs: list[Job]
+    """The jobs in the order of the request. Equal structures have the same job."""
+    labels: dict[int, Job]
+    """By number, those that have a usable label, which their atoms carry."""
+    failed: dict[int, str]
+    held_back: dict[int, str]
+    """These two give the cause for each job, by its number."""
+    waiting: list[Atoms]
+    """The structures that were written out, each with ``job`` and ``file`` in its ``info``."""
+
+
+class LabelStore(Ledger):
+    """The labels of one reference. A label belongs to a structure, and not to a question."""
+
+    def __init__(self, path: Path, labelling: Labelling) -> None:
+        super().__init__(path)
+        self.labelling = labelling
+
+    def request(
+        self,
+        jobs: Sequence[Job],
+        judge: Judge,
+        *,
+        essential: bool = False,
+        retry: bool = False,
+        by_hand: bool = True,
+    ) -> Delivery:
+        """Return the jobs' labels, and buy only those that the folder does not hold.
+
+        Without an oracle, the missing structures are written out, if they may be labelled
+        ``by_hand``. With ``retry``, jobs that failed earlier run again. An ``essential`` request
+        cannot go on if even a lone first job fails.
+        """
+        jobs = self.register(jobs)
+        distinct = list({job.number: job for job in jobs}.values())
+        if self.labelling.oracle is not None:
+            failures = self.failures if retry else {}
+            self.set_aside([job for job in distinct if job.number in failures])
+            self._buy(self._unanswered(distinct), essential)
+        waiting = [] if self.labelling.oracle else self._unanswered(distinct, retry)
+        if waiting and not by_hand:
+            raise InputError(f"round {waiting[0].round} needs the oracle that it was begun with")
+        numbers = {job.number for job in jobs} - {job.number for job in waiting}
+        self.examine(sorted(numbers), judge)
+        vouched = self.accepted
+        labels = _among(self.usable, numbers)
+        for number in labels.keys() & vouched:
+            labels[number] = replace(labels[number], atoms=accepted([labels[number].atoms])[0])
+        return Delivery(
+            jobs=jobs,
+            labels=labels,
+            failed=_among(self.failures, numbers),
+            held_back=_among(self.held_back, numbers),
+            waiting=[self.write_out(job) for job in waiting],
+        )
+
+    def register(self, jobs: Sequence[Job], after_failure: bool = False) -> list[Job]:
+        """Give each job its number: that of the same calculation, or else a new one.
+
+        A structure whose label was dropped gets a new job. ``after_failure``, so does one whose
+        job failed. A structure that carries results brings them as its label.
+        """
+        first_free = len(self.jobs) + 1
+        found = self.find(jobs, after_failure)
+        new: list[Job] = []
+        among_new = JobIndex()
+        numbers = []
+        for job, known in zip(jobs, found, strict=True):
+            same = known or next(iter(among_new.like(job)), None)
+            if same is None:
+                same = replace(job, number=first_free + len(new))
+                new.append(same)
+                among_new.add(same)
+            numbers.append(same.number)
+        self.job_list.add(new)
+        stored = self.jobs
+        self._take_brought(jobs, numbers)
+        return [
+            replace(stored[number], needs=job.needs or stored[number].needs)
+            for job, number in zip(jobs, numbers, strict=True)
+        ]
+
+    def find(self, jobs: Sequence[Job], after_failure: bool = False) -> list[Job | None]:
+        """Return the stored job for each of these, or None. One that has a label is preferred."""
+        stored = self.jobs
+        labels = self.labels
+        ignored = self.dropped | (self.failures.keys() if after_failure else set())
+        found: list[Job | None] = []
+        for job in jobs:
+            if job.number:
+                found.append(stored[job.number])
+                continue
+            same = [other for other in self.job_list.like(job) if other.number not in ignored]
+            labelled = [other for other in same if other.number in labels]
+            found.append(next(iter(labelled or same), None))
+        return found
+
+    def hand_in(
+        self,
+        source: Source,
+        reading: Mapping[str, Any],
+        check: Callable[[list[Job]], None] | None = None,
+    ) -> list[Job]:
+        """Take results that the user computed, and return the jobs that have got a label.
+
+        ``reading`` goes to `read_dataset`. ``check`` sees those jobs with their labels' ``info``
+        before anything is stored, and may refuse them.
+        """
+        results = match_results(self, source, reading, self.labelling.write_options or {})
+        labelled = []
+        for job, result in results:
+            if result.labels:
+                atoms = job.atoms.copy()
+                atoms.info.update(result.info)
+                labelled.append(replace(job, atoms=atoms))
+        if check:
+            check(labelled)
+        check_one_level([job.atoms for job in (*self.usable.values(), *labelled)])
+        for job, result in results:
+            store_result(self.job_path(job), result)
+        self.commit(results)
+        return labelled
+
+    def examine(self, numbers: Sequence[int], judge: Judge) -> None:
+        """Hold back those of these jobs' labels that cannot be right, and say so."""
+        usable = self.usable
+        vouched = self.accepted
+        vouched |= {number for number, job in usable.items() if is_accepted(job.atoms)}
+        new = [number for number in numbers if number in usable and number not in vouched]
+        if all(judge.has_seen(usable[number]) for number in new):
+            return
+        # A model that has learned the earlier labels stands for them.
+        peers = [] if judge.same_reference else [n for n in usable if n not in vouched][-PEERS:]
+        causes = judge.doubts({number: usable[number] for number in sorted({*new, *peers})})
+        if not causes:
+            return
+        self.hold_back(causes)
+        message = held_back_note(causes, self.path)
+        if len(new) >= WHOLE_BATCH and causes.keys() >= set(new):
+            raise AseUqError(f"{message}. Check the oracle before it labels more")
+        warnings.warn(message, HeldBackWarning, stacklevel=2)
+
+    def write_out(self, job: Job) -> Atoms:
+        """Write a job's input. Return its structure, with ``job`` and ``file`` in its ``info``."""
+        format = self.labelling.format or "extxyz"
+        folder = self.path / "rounds" / f"{job.round:04d}" / "proposed"
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"job-{job.number:06d}.{format}"
+        atoms = job.atoms.copy()
+        atoms.info["job"] = job.number
+        with naming(f"job {job.number}"):
+            write_input(
+                path, atoms, format, {**(self.labelling.write_options or {}), **job.settings}
+            )
+        atoms.info["file"] = str(path)
+        return atoms
+
+    def _take_brought(self, jobs: Sequence[Job], numbers: Sequence[int]) -> None:
+        """Commit the labels that structures carry. They must agree with any that are stored."""
+        labels = self.all_labels
+        stored = self.jobs
+        results = {}
+        for job, number in zip(jobs, numbers, strict=True):
+            if job.number or not job.results:
+                continue
+            if number not in labels:
+                results[number] = stored[number], result_of(job.atoms)
+            elif gap := difference(labels[number].results, job.results, len(job.atoms)):
+                raise OtherOracleError(
+                    f"{self.path} holds the labels of another reference: on job {number}, these "
+                    f"differ by {gap}. Use a new folder"
+                )
+        self.commit(list(results.values()))
+
+    def _unanswered(self, jobs: Sequence[Job], with_failed: bool = False) -> list[Job]:
+        """Return the jobs that have not been tried, or whose label lacks what they need."""
+        labels = self.labels
+        settled = self.dropped | (set() if with_failed else self.failures.keys())
+        return [
+            job
+            for job in jobs
+            if job.number not in settled
+            and (job.number not in labels or set(job.needs) - labels[job.number].results.keys())
+        ]
+
+    def _buy(self, jobs: Sequence[Job], essential: bool) -> None:
+        """Run the jobs, and commit each result as it arrives."""
+        if not jobs:
+            return
+        earlier = self.labels
+        self.set_aside([job for job in jobs if job.number in earlier])
+        give_notes = not earlier
+        for job, result in self.labelling.run([(job, self.job_path(job)) for job in jobs]):
+            self.commit([(job, result)])
+            if give_notes and result.notes:
+                give_notes = False
+                for note in result.notes:
+                    warnings.warn(f"job {job.number}: {note}", AseUqWarning, stacklevel=2)
+        failures = _among(self.failures, {job.number for job in jobs})
+        if not failures:
+            return
+        first = min(failures)
+        if len(failures) == len(jobs) and self._looks_broken(jobs, essential):
+            self.set_aside(jobs)  # so that a mended set-up is tried on the same structures
+            raise AseUqError(
+                f"all {len(jobs)} jobs of round {jobs[0].round} failed, the first with: "
+                f"{failures[first]}. Mend that, and run this again to retry them"
+            )
+        warnings.warn(
+            f"{len(failures)} of {len(jobs)} jobs failed and give no label (job {first}: "
+            f"{failures[first]}); see {self.path / 'failures.json'}",
+            AseUqWarning,
+            stacklevel=2,
+        )
+
+    def _looks_broken(self, failed: Sequence[Job], essential: bool) -> bool:
+        """A whole batch failing points to the set-up. A second time, it may be the structures."""
+        if not self.labels:
+            return essential or len(failed) > 1
+        return len(failed) >= WHOLE_BATCH and not self.earlier_try(failed[0]).exists()
+
+
+def held_back_note(causes: Mapping[int, str], folder: Path) -> str:
+    """Say which labels are held back and why, and what the user can do about it."""
+    numbers = sorted(causes)
+    words = " ".join(map(str, numbers))
+    return (
+        f"in job {numbers[0]}, {causes[numbers[0]]}. The labels of jobs {numbers} are held back. "
+        f"If they are right, use them with accept_labels({numbers}), or ase-uq learn {folder} "
+        f"--accept {words}. If not, withdraw them with drop_labels or --drop"
+    )
+
+
+def waiting_note(waiting: Sequence[Atoms]) -> str:
+    """Say where the structures are that wait for a single point."""
+    if len(waiting) == 1:
+        return f"{waiting[0].info['file']} waits for a single point"
+    places = dict.fromkeys(str(Path(atoms.info["file"]).parent) for atoms in waiting)
+    return f"{len(waiting)} structures in {' and '.join(places)} wait for a single point"
+
+
+def _among(by_number: Mapping[int, Any], numbers: set[int]) -> dict[int, Any]:
+    return {number: value for number, value in by_number.items() if number in numbers}
