@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from ase_uq.observables.differences import energy_difference as energy_difference
     from ase_uq.observables.propagation import propagate as propagate
     from ase_uq.observables.sampling import members as members
+    from ase_uq.potentials.adapted.corrected import CorrectedPotential as CorrectedPotential
     from ase_uq.potentials.base import Potential as Potential
     from ase_uq.potentials.base import Prediction as Prediction
     from ase_uq.potentials.checks import check_potential as check_potential
-    from ase_uq.potentials.combined.corrected import CorrectedPotential as CorrectedPotential
     from ase_uq.potentials.combined.ensemble import EnsemblePotential as EnsemblePotential
     from ase_uq.potentials.gmp_snn.dropout import DropoutPotential as DropoutPotential
     from ase_uq.potentials.gmp_snn.ibuq import IBUQPotential as IBUQPotential
@@ -60,7 +60,7 @@ _MODULES = {
     "observables.sampling": ["members"],
     "potentials.base": ["Potential", "Prediction"],
     "potentials.checks": ["check_potential"],
-    "potentials.combined.corrected": ["CorrectedPotential"],
+    "potentials.adapted.corrected": ["CorrectedPotential"],
     "potentials.combined.ensemble": ["EnsemblePotential"],
     "potentials.gmp_snn.dropout": ["DropoutPotential"],
     "potentials.pretrained.gemnet.potential": ["GemNetOCPotential"],

@@ -245,7 +245,7 @@ def _corrected(
     base: Any, frames: list[Atoms], arguments: argparse.Namespace, fit_options: dict[str, Any]
 ) -> UncertainCalculator:
     from ase_uq import CorrectedPotential, UncertainCalculator
-    from ase_uq.potentials.training.tuner import SECONDS
+    from ase_uq.potentials.adapted.tuner import SECONDS
     from ase_uq.uncertainty.conformal.quantile import scores_needed
 
     potential = CorrectedPotential(base, seed=arguments.seed)

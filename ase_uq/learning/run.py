@@ -18,8 +18,8 @@ from ase_uq.data.labels import accepted, as_example, as_examples
 from ase_uq.errors import AseUqError, NearCopiesWarning, TeacherWarning
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, Job, RunFolder
 from ase_uq.learning.storage.records import AmendPlan, MDPlan, Plan, Record, Retraining
+from ase_uq.potentials.adapted.corrected import CorrectedPotential
 from ase_uq.potentials.base import Potential, Supplied, Trainable
-from ase_uq.potentials.combined.corrected import CorrectedPotential
 from ase_uq.potentials.registry import rebuilt
 from ase_uq.reference.outliers import Doubts
 from ase_uq.structures.cutting.cutter import CORE

@@ -16,8 +16,8 @@ from ase_uq.data.splitting import split
 from ase_uq.errors import AseUqWarning, InputError, RunFolderError
 from ase_uq.learning.run import TRAINING_FAILED, becomes_a_base, digest, learning_form
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
+from ase_uq.potentials.adapted.tuned import FEWEST
 from ase_uq.potentials.base import Trainable, as_trainable
-from ase_uq.potentials.combined.tuned import FEWEST
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.probes import faithful_copy
 from ase_uq.potentials.training.budget import check_positive

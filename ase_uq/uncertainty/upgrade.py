@@ -16,8 +16,8 @@ import numpy as np
 from ase.data import atomic_numbers
 
 from ase_uq.errors import AseUqWarning
+from ase_uq.potentials.adapted.fading import Fading
 from ase_uq.potentials.base import State, Supplied
-from ase_uq.potentials.combined.fading import Fading
 from ase_uq.potentials.probes import Probes
 from ase_uq.potentials.registry import unpacked
 from ase_uq.storage.arrays import ELEMENTS, prefixed, under

@@ -27,9 +27,10 @@ from ase_uq import (
 from ase_uq.cli import main
 from ase_uq.dynamics import Thermostat
 from ase_uq.errors import NotFittedError
-from ase_uq.potentials.combined.tuned import TunedPotential
-from ase_uq.potentials.training import budget, tuner
-from ase_uq.potentials.training.replay import variations
+from ase_uq.potentials.adapted import tuner
+from ase_uq.potentials.adapted.replay import variations
+from ase_uq.potentials.adapted.tuned import TunedPotential
+from ase_uq.potentials.training import budget
 from ase_uq.structures.neighbors import find_pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore")

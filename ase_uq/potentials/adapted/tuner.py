@@ -16,12 +16,12 @@ from ase_uq.data.composition import element_counts, energies_by_element, represe
 from ase_uq.data.example import Example, loss_weights
 from ase_uq.data.labels import naming
 from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.potentials.adapted.replay import replay_share, variations
 from ase_uq.potentials.base import HeldOut, Potential, Prediction
 from ase_uq.potentials.chunks import finite
 from ase_uq.potentials.training.batches import endless_draws
 from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.potentials.training.network import Network
-from ase_uq.potentials.training.replay import replay_share, variations
 from ase_uq.potentials.training.tuning import WEIGHTS, Target, fine_tune
 from ase_uq.structures.identity import structure_keys
 

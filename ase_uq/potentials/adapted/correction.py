@@ -17,9 +17,9 @@ from ase_uq.data.composition import energies_by_element
 from ase_uq.data.example import ACCEPTED, Example, loss_weights
 from ase_uq.data.labels import with_results
 from ase_uq.errors import AseUqWarning
+from ase_uq.potentials.adapted.fading import Fading
 from ase_uq.potentials.base import HeldOut, Potential, Prediction
 from ase_uq.potentials.chunks import shown
-from ase_uq.potentials.combined.fading import Fading
 from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.identity import structure_keys

@@ -15,16 +15,16 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase_uq.data.example import Example
 from ase_uq.data.labels import rows_among, training_examples
 from ase_uq.errors import InputError, NotFittedError
-from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied
-from ase_uq.potentials.chunks import finite, shown
-from ase_uq.potentials.combined.correction import (
+from ase_uq.potentials.adapted.correction import (
     FOLDS,
     Correction,
     Sample,
     cross_validated,
     surrounded,
 )
-from ase_uq.potentials.combined.fading import Fading
+from ase_uq.potentials.adapted.fading import Fading
+from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied
+from ase_uq.potentials.chunks import finite, shown
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.registry import backend, packed, rebuilt, unpacked
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under

@@ -15,11 +15,11 @@ from ase_uq.data.example import Example
 from ase_uq.data.labels import rows_among, training_examples
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, ModelFileError
+from ase_uq.potentials.adapted.corrected import CorrectedPotential, fitted
+from ase_uq.potentials.adapted.tuner import Options, Tuner
 from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied
-from ase_uq.potentials.combined.corrected import CorrectedPotential, fitted
 from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.potentials.training.network import Network
-from ase_uq.potentials.training.tuner import Options, Tuner
 from ase_uq.storage.arrays import checked, prefixed, under
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys
