@@ -1,4 +1,4 @@
-"""Small cells, strained cells and cells with defects, made from a labelled structure."""
+"""Small cells and slabs, made from a labelled structure."""
 
 from __future__ import annotations
 
@@ -76,12 +76,3 @@ def slab(unit: Atoms, bond: float, size: float, rng: np.random.Generator) -> Ato
     cut = surface(moved, tuple(indices.tolist()), layers, VACUUM, periodic=True)
     cut.info = dict(unit.info)
     return repeated(cut, size, axes=2)
-
-
-def strained(atoms: Atoms, size: float, rng: np.random.Generator) -> Atoms:
-    """Return a copy with a random change of volume and shape, of about this linear strain."""
-    shear, atoms = rng.normal(0, size / 2, (3, 3)), atoms.copy()
-    strain = (shear + shear.T) / 2 + rng.normal(0, size / 2) * np.eye(3)
-    if atoms.pbc.any():
-        atoms.set_cell(atoms.cell.array @ (np.eye(3) + strain), scale_atoms=True)
-    return atoms

@@ -12,6 +12,7 @@ from ase_uq.data.keys import without_labels
 from ase_uq.errors import GeometryError
 from ase_uq.learning.distillation import cells
 from ase_uq.potentials.base import Potential
+from ase_uq.structures import perturb
 from ase_uq.structures.neighbors import find_pairs
 
 KINDS = {"alike": 0.35, "small": 0.15, "vacancy": 0.12, "surface": 0.18, "further": 0.2}
@@ -89,18 +90,26 @@ class Grower:
         atoms, unit = self._frames[ancestor], self._units[ancestor]
         strain = STRAIN * rng.random() * (0.2 if kind == "alike" else 1)
         if unit is None or (kind == "alike" and rng.random() < WHOLE):
-            return ancestor, cells.strained(atoms, strain, rng)
+            atoms = atoms.copy()
+        else:
+            atoms = self._small_cell(kind, unit, size)
+        perturb.strain(atoms, rng, shear=strain / 2, stretch=strain / 2)
+        return ancestor, atoms
+
+    def _small_cell(self, kind: str, unit: Atoms, size: float) -> Atoms:
+        """Return a new cell of about ``size`` atoms, with the defect that ``kind`` names."""
         atoms = cells.repeated(unit, size)
         if kind == "surface":
-            cut = cells.slab(unit, self._bond, SIZES[0], rng)
-            atoms = cut if len(cut) <= max(2 * len(unit), 2 * SIZES[1]) else atoms
+            slab = cells.slab(unit, self._bond, SIZES[0], self._rng)
+            if len(slab) <= max(2 * len(unit), 2 * SIZES[1]):
+                return slab
         elif kind == "vacancy":
-            del atoms[int(rng.integers(len(atoms)))]
-        return ancestor, cells.strained(atoms, strain, rng)
+            perturb.make_vacancy(atoms, self._rng)
+        return atoms
 
     def _rattle(self, atoms: Atoms, amplitude: float) -> None:
         """Move the atoms at random, and then a few steps downhill."""
-        atoms.positions += self._rng.normal(0, 1.5 * amplitude, (len(atoms), 3))
+        perturb.rattle(atoms, 1.5 * amplitude, self._rng)
         for _ in range(self._rng.integers(1, 10)):
             atoms.positions += self._limited(0.25 * self._forces(atoms) / self._stiffness)
 
@@ -123,8 +132,8 @@ class Grower:
 
     def _stiffness_of(self, atoms: Atoms) -> float:
         """Return the usual spring constant of an atom, in eV/Å²."""
-        moved, shifts = atoms.copy(), self._rng.normal(0, HEAT[0] * self._bond, (len(atoms), 3))
-        moved.positions += shifts
+        moved = atoms.copy()
+        shifts = perturb.rattle(moved, HEAT[0] * self._bond, self._rng)
         change = self._forces(moved) - self._forces(atoms)
         return max(float(-np.vdot(change, shifts) / np.vdot(shifts, shifts)), 0.1)
 

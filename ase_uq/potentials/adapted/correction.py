@@ -22,6 +22,7 @@ from ase_uq.potentials.base import HeldOut, Potential, Prediction
 from ase_uq.potentials.chunks import shown
 from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre
 from ase_uq.storage.arrays import ELEMENTS
+from ase_uq.structures import perturb
 from ase_uq.structures.identity import structure_keys
 
 FOLDS, FOLD_STEPS = 5, 500
@@ -116,7 +117,7 @@ def surrounded(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sa
         answered = []
         for atoms in copies:
             atoms.constraints = []
-            atoms.positions += rng.normal(0, rng.uniform(*RATTLES), atoms.positions.shape)
+            perturb.rattle(atoms, rng.uniform(*RATTLES), rng)
             with suppress(CalculatorError):  # as when it does not converge
                 own = base.with_further(atoms)
                 if np.isfinite(own.energy):

@@ -9,6 +9,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.data.composition import energies_by_element
+from ase_uq.structures import perturb
 from ase_uq.structures.neighbors import find_pairs
 
 RATTLE, STRAIN, GAP = (0.3, 0.8), 0.05, 8.0
@@ -44,31 +45,20 @@ def variations(frames: Sequence[Atoms], rng: np.random.Generator) -> Iterator[At
 def _disordered(atoms: Atoms, rng: np.random.Generator) -> Atoms:
     closest = CLOSEST * find_pairs(atoms, 4.0).distances().min(initial=4.0)
     if atoms.pbc.all():
-        shear = rng.normal(0, STRAIN / 3, (3, 3))
-        stretch = (1 + np.clip(rng.normal(0, STRAIN / 2), -STRAIN, STRAIN)) * np.eye(3)
-        atoms.set_cell(atoms.cell.array @ (stretch + (shear + shear.T) / 2), scale_atoms=True)
-    start = atoms.get_positions()
-    moves = rng.normal(0, rng.uniform(*RATTLE), start.shape)
-    for _ in range(20):
-        atoms.positions = start + moves
-        if not len(crowded := find_pairs(atoms, closest).ends):
-            break
-        moves[np.unique(crowded)] *= 0.75
+        perturb.strain(atoms, rng, shear=STRAIN / 3, stretch=STRAIN / 2, largest_stretch=STRAIN)
+    perturb.rattle_without_collisions(atoms, rng.uniform(*RATTLE), rng, closest=closest)
     return atoms
 
 
 def _cleaved(atoms: Atoms, rng: np.random.Generator) -> Atoms:
     if not atoms.pbc.all():
         return _disordered(atoms, rng)
-    axis = rng.integers(3)
-    atoms.translate(rng.random() * atoms.cell[axis])
-    atoms.wrap()
-    atoms.cell[axis] *= 1 + GAP * np.linalg.norm(atoms.cell.reciprocal()[axis])
+    perturb.cleave(atoms, GAP, rng)
     return atoms
 
 
 def _with_vacancy(atoms: Atoms, rng: np.random.Generator) -> Atoms:
     if len(atoms) < 8 or not atoms.pbc.any():
         return _disordered(atoms, rng)
-    del atoms[int(rng.integers(len(atoms)))]
+    perturb.make_vacancy(atoms, rng)
     return atoms
