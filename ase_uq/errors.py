@@ -16,7 +16,16 @@ class GeometryError(InputError):
 
 
 class ModelFileError(InputError):
-    """A model file is damaged, or was written by a newer version."""
+    """A model file is damaged, or was written by a newer version.
+
+    ``fault`` says what is wrong, for a caller that words a message of its own. It is a clause that
+    follows the file's name, such as "wraps a calculator that it cannot rebuild". Give it where the
+    message also holds that name or some advice.
+    """
+
+    def __init__(self, message: str, *, fault: str | None = None) -> None:
+        super().__init__(message)
+        self.fault = fault or message
 
 
 class NotFittedError(AseUqError, RuntimeError):

@@ -67,14 +67,14 @@ class Archive:
                 with zipfile.ZipFile(stream) as archive:
                     return build(*self._contents(archive, file.stat().st_size))
             except ModelFileError as error:
-                raise ModelFileError(f"{path} {error}") from None
+                raise ModelFileError(f"{path} {error}", fault=error.fault) from None
             except MissingPackageError:
                 raise
             except Exception as error:  # damage can show as any error, in any library
                 plain = isinstance(error, InputError)
                 cause = error if plain else f"{type(error).__name__}: {error}"
-                message = f"{path} is damaged, or is not a model file ({cause})"
-                raise ModelFileError(message) from error
+                fault = f"is damaged, or is not a model file ({cause})"
+                raise ModelFileError(f"{path} {fault}", fault=fault) from error
 
     def _contents(
         self, archive: zipfile.ZipFile, file_size: int

@@ -59,10 +59,11 @@ def read_model(path: PathLike, supplied: Supplied) -> CalibratedModel:
         )
     probes = model.stored and model.stored.probes
     if probes and (difference := probes.mismatch(model.potential)):
-        raise ModelFileError(
-            f"{path} was calibrated for other weights or settings than this potential has: "
-            f"{difference}. Load it with the same ones, or calibrate anew"
+        fault = (
+            f"was calibrated for other weights or settings than this potential has: {difference}"
         )
+        advice = "Load it with the same ones, or calibrate anew"
+        raise ModelFileError(f"{path} {fault}. {advice}", fault=fault)
     return model
 
 

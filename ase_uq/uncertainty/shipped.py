@@ -26,12 +26,11 @@ def shipped_model(name: str, supplied: Supplied) -> CalibratedModel:
             f"bars without labels exist for {' and '.join(map(repr, PACKAGED))}, not for {name!r}. "
             "Wrap any other model in CalculatorPotential, and calibrate it on your own labels"
         )
-    path = FOLDER / f"{name}.uq"
     try:
-        return read_model(path, supplied)
+        return read_model(FOLDER / f"{name}.uq", supplied)
     except ModelFileError as error:
-        cause = str(error).removeprefix(str(path)).partition(";")[0].partition(". ")[0]
         raise ModelFileError(
-            f"the bars of {name!r} hold only for the weights {PRESETS[name].weights}: it{cause}. "
+            f"the bars of {name!r} hold only for the weights {PRESETS[name].weights}: "
+            f"it {error.fault}. "
             "Wrap other weights in CalculatorPotential, and calibrate them on your own labels"
         ) from None

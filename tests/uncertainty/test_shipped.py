@@ -67,8 +67,13 @@ def test_it_covers_crystals_that_had_no_part_in_it(shipped, data):
 def test_other_weights_are_refused(name):
     other = packaged_calculator(name)
     list(other.model.parameters())[-1].detach().mul_(1.01)
-    with pytest.raises(ModelFileError, match=f"the bars of '{name}' hold only for the weights"):
+    with pytest.raises(
+        ModelFileError, match=f"the bars of '{name}' hold only for the weights"
+    ) as e:
         UncertainCalculator.pretrained(name, calculator=other)
+    message = str(e.value)
+    assert ": it was calibrated for a" in message
+    assert "(their hash differs). Wrap other weights" in message
 
 
 def test_an_unknown_name_is_refused():

@@ -264,12 +264,15 @@ class CalculatorPotential(Potential):
                 supplied.taken.add(id(calculator))
                 potential.conservative = bool(settings["conservative"])
                 return potential
-        if not (offered := alike or supplied.calculators):
-            raise ModelFileError(f"wraps a {kind} calculator, which it cannot rebuild; {hand_back}")
-        raise ModelFileError(
-            f"was calibrated for a {kind} with other weights or parameters than this "
-            f"{type(offered[0]).__name__} (their hash differs); {hand_back}"
-        )
+        offered = alike or supplied.calculators
+        if offered:
+            fault = (
+                f"was calibrated for a {kind} with other weights or parameters than this "
+                f"{type(offered[0]).__name__} (their hash differs)"
+            )
+        else:
+            fault = f"wraps a {kind} calculator, which it cannot rebuild"
+        raise ModelFileError(f"{fault}; {hand_back}", fault=fault)
 
     def _shown(self, atoms: Atoms, afresh: bool = False) -> Atoms:
         """Return the copy that the calculator gets, and empty its cache where that would mislead.
