@@ -9,11 +9,18 @@ its teacher knew the label. The two parts may also cancel by chance, so the larg
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from ase_uq.data.example import Example
+from ase_uq.potentials.adapted.cross_validation import (
+    Residual,
+    as_held_out,
+    assign_folds,
+    residuals_of,
+)
 from ase_uq.potentials.base import HeldOut, Prediction
 
 SCORES, SHARE = 12, 0.4
@@ -28,22 +35,8 @@ def chosen_folds(of_teacher: HeldOut, needed: int, rng: np.random.Generator) -> 
     keys = of_teacher.keys
     size = max(int(SHARE * len(np.unique(keys))), 1)
     order = rng.permutation(np.unique(keys[of_teacher.folds >= 0]))[: max(needed, SCORES, size)]
-    folds, count = np.full(len(keys), -1), -(-len(order) // size)
-    for place, key in enumerate(order):
-        folds[keys == key] = place % count
-    return folds
-
-
-def mean_error(examples: Sequence[Example], found: Mapping[int, Prediction]) -> float:
-    """Return the mean force RMSE in eV/Å on these rows, in which an atom's energy counts too."""
-    errors = []
-    for row, own in found.items():
-        label = examples[row]
-        square = ((own.energy - label.energy) / len(label.atoms)) ** 2
-        if label.forces is not None:
-            square += np.nanmean((own.forces - label.forces) ** 2)
-        errors.append(np.sqrt(square))
-    return float(np.mean(errors))
+    fold_count = math.ceil(len(order) / size)
+    return assign_folds(keys, order, np.arange(len(order)) % fold_count)
 
 
 def held_out_errors(
@@ -51,23 +44,30 @@ def held_out_errors(
     folds: np.ndarray,
     found: Mapping[int, tuple[Example, Prediction, Prediction]],
 ) -> HeldOut:
-    """``found`` has the label and what that student and the teacher give, by structure key."""
-    own = HeldOut(*(values.copy() for values in of_teacher))._replace(folds=folds)
-    for row, (key, stop) in enumerate(zip(own.keys.tolist(), np.cumsum(own.sizes), strict=True)):
-        places = {
-            "energy": own.energies[row : row + 1, None],
-            "forces": own.forces[stop - own.sizes[row] : stop],
-            "stress": own.stresses[row : row + 1],
-        }
-        for name, errors in places.items():
-            label, student, teacher = (
-                getattr(each, name, None) for each in found.get(key, [None] * 3)
-            )
-            if label is None or student is None or teacher is None:
-                errors[:] = np.nan
-                continue
-            errors += student - teacher
-            plain = np.broadcast_to(student - label, errors.shape)
-            larger = np.linalg.norm(plain, axis=1) > np.linalg.norm(errors, axis=1)
-            errors[larger] = plain[larger]
-    return own
+    """Return the student's cross-validation residuals, in the order of the teacher's.
+
+    ``found`` maps the key of each scored structure to its label, the prediction of the student
+    that left it out, and the prediction of the teacher.
+    """
+    residuals = []
+    for key, teacher_error in zip(of_teacher.keys.tolist(), residuals_of(of_teacher), strict=True):
+        atom_count = len(teacher_error.forces)
+        if key not in found:
+            residuals.append(Residual.unknown(atom_count))
+            continue
+        label, student, teacher = found[key]
+        gap = Residual.between(student, teacher, atom_count)
+        plain = Residual.between(student, label, atom_count)
+        energy = _larger(teacher_error.energy + gap.energy, plain.energy).item()
+        forces = _larger(teacher_error.forces + gap.forces, plain.forces)
+        stress = _larger(teacher_error.stress + gap.stress, plain.stress)
+        residuals.append(Residual(energy, forces, stress))
+    return as_held_out(of_teacher.keys, folds, residuals)
+
+
+def _larger(summed: float | np.ndarray, plain: float | np.ndarray) -> np.ndarray:
+    """Return the longer of each two vectors along the last axis, or NaN if either is unknown."""
+    summed_length = np.linalg.norm(np.atleast_1d(summed), axis=-1, keepdims=True)
+    plain_length = np.linalg.norm(np.atleast_1d(plain), axis=-1, keepdims=True)
+    longer = np.where(plain_length > summed_length, plain, summed)
+    return np.where(np.isnan(plain_length), np.nan, longer)

@@ -19,7 +19,11 @@ from ase_uq.data.example import ACCEPTED, Example
 from ase_uq.data.labels import TEACHER, training_examples, with_results
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
 from ase_uq.learning.distillation.growing import Grower
-from ase_uq.learning.distillation.held_out import chosen_folds, held_out_errors, mean_error
+from ase_uq.learning.distillation.held_out import chosen_folds, held_out_errors
+from ase_uq.potentials.adapted.cross_validation import (
+    Residual,
+    mean_error,
+)
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre, reset_limits
 from ase_uq.potentials.registry import rebuilt
@@ -95,7 +99,7 @@ def teach(
                 with warnings.catch_warnings(action="ignore", category=AseUqWarning):
                     course.finish(trial, list(compress(real, folds != fold)), length)
                 own |= {int(i): trial.predict(real[i]) for i in np.flatnonzero(folds == fold)}
-        best = min(FINISHES, key=lambda length: mean_error(examples, unseen[length]))
+        best = min(FINISHES, key=lambda length: _error_on(examples, unseen[length]))
         course.fit(student, real, LAST, "last fit", warm=True)
         course.finish(student, real, best)
         reset_limits(student, real + course.grown)
@@ -202,6 +206,14 @@ class _Course:
         """``to_come`` is the share of the budget that the present stage has not yet used."""
         self.bar.n = self._spent - to_come
         self.bar.set_description(f"student, {stage}")
+
+
+def _error_on(examples: Sequence[Example], predictions: dict[int, Prediction]) -> float:
+    """Return the `mean_error` of predictions that are keyed by their row among the examples."""
+    return mean_error(
+        Residual.between(prediction, examples[row], len(examples[row].atoms))
+        for row, prediction in predictions.items()
+    )
 
 
 def _labelled(atoms: Atoms, answer: Prediction, teacher: str) -> Atoms:

@@ -17,6 +17,12 @@ from ase_uq.data.composition import energies_by_element
 from ase_uq.data.example import ACCEPTED, Example, loss_weights
 from ase_uq.data.labels import with_results
 from ase_uq.errors import AseUqWarning
+from ase_uq.potentials.adapted.cross_validation import (
+    Residual,
+    as_held_out,
+    assign_folds,
+    mean_error,
+)
 from ase_uq.potentials.adapted.fading import Fading
 from ase_uq.potentials.base import HeldOut, Potential, Prediction
 from ase_uq.potentials.chunks import shown
@@ -135,8 +141,9 @@ def cross_validated(
     """
     count, frames = len(samples), [sample.label.atoms for sample in samples]
     keys = structure_keys(frames)
-    distinct, which = np.unique(keys, return_inverse=True)
-    folds = np.random.default_rng(seed).permutation(len(distinct))[which] % FOLDS
+    distinct = np.unique(keys)
+    shuffled = np.random.default_rng(seed).permutation(len(distinct))
+    folds = assign_folds(keys, distinct, shuffled % FOLDS)
     options = {**options, "max_steps": min(options.get("max_steps") or FOLD_STEPS, FOLD_STEPS)}
     if options.get("max_seconds") and any(sample.copies for sample in samples):
         options["max_seconds"] /= 2  # each fold has two networks
@@ -149,39 +156,30 @@ def cross_validated(
         own = Correction.fitted(list(compress(samples, folds != fold)), train, 1.0)
         return replace(own, fading=replace(own.fading, steepness=np.array(0.0)))
 
-    def residuals(models: Sequence[Correction], **changes: Any) -> list[Prediction]:
+    def residuals(models: Sequence[Correction], **changes: Any) -> list[Residual]:
         return [_residual(replace(models[folds[i]], **changes), samples[i]) for i in range(count)]
 
     models = [without(fold) for fold in range(folds.max() + 1)]
-    unchanged = _loss(residuals(models, strength=0.0)) + 1e-12
-    ratio = min(_loss(residuals(models)) / unchanged, 1.0)
+    unchanged = mean_error(residuals(models, strength=0.0)) + 1e-12
+    ratio = min(mean_error(residuals(models)) / unchanged, 1.0)
     steepness = np.array(Fading.steepness_for(ratio))
     models = [replace(own, fading=replace(own.fading, steepness=steepness)) for own in models]
     # The final network has more labels than these, so a weaker correction must be clearly better.
     # A tie goes to no change, since a correction that fades on every held-out frame shows no gain.
     handicaps = {0.0: 1 - LEAST_GAIN, 1.0: 1.0}
     losses = [
-        _loss(residuals(models, strength=own)) * handicaps.get(own, 1 / LEAD) for own in STRENGTHS
+        mean_error(residuals(models, strength=own)) * handicaps.get(own, 1 / LEAD)
+        for own in STRENGTHS
     ]
     strength = STRENGTHS[int(np.argmin(losses))]
     ratio = ratio if strength else 1.0
-    found, sizes = residuals(models, strength=strength), np.array(list(map(len, frames)))
-    errors = (
-        np.array([own.energy for own in found]),
-        np.concatenate([_or_nan(own.forces, (n, 3)) for own, n in zip(found, sizes, strict=True)]),
-        np.array([_or_nan(own.stress, (6,)) for own in found]),
-    )
     scored = np.where(list(map(_has_energy, samples)), folds, -1)
-    return 1.0, strength, ratio, HeldOut(keys, scored, *errors, sizes)
+    return 1.0, strength, ratio, as_held_out(keys, scored, residuals(models, strength=strength))
 
 
 def _has_energy(sample: Sample) -> bool:
     """Tell a true energy from the placeholder of a structure that is labelled for its forces."""
     return bool(loss_weights(sample.label.atoms)[0])
-
-
-def _or_nan(values: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray:
-    return np.full(shape, np.nan) if values is None else values
 
 
 def _offsets(samples: Sequence[Sample], network: GMPPotential) -> np.ndarray:
@@ -234,19 +232,8 @@ def _what_is_left(example: Example, of_base: Prediction, kept: float) -> Atoms:
     return atoms
 
 
-def _residual(correction: Correction, sample: Sample) -> Prediction:
-    own, label = correction.applied(sample.label.atoms, sample.base), sample.label
-    forces = None if label.forces is None or own.forces is None else own.forces - label.forces
-    stress = None if label.stress is None or own.stress is None else own.stress - label.stress
-    energy = own.energy - label.energy if _has_energy(sample) else 0.0
-    return Prediction(energy, own.latents, forces, stress=stress)
-
-
-def _loss(residuals: Sequence[Prediction]) -> float:
-    """Return the structures' mean force RMSE in eV/Å, in which an atom's energy counts too."""
-    squares = [
-        (own.energy / len(np.asarray(own.latents))) ** 2
-        + (0 if own.forces is None else np.nanmean(own.forces**2))
-        for own in residuals
-    ]
-    return float(np.mean(np.sqrt(squares)))
+def _residual(correction: Correction, sample: Sample) -> Residual:
+    """Return the residual on one sample. A placeholder energy counts as no error."""
+    atoms = sample.label.atoms
+    residual = Residual.between(correction.applied(atoms, sample.base), sample.label, len(atoms))
+    return residual if _has_energy(sample) else residual._replace(energy=0.0)

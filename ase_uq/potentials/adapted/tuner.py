@@ -16,6 +16,12 @@ from ase_uq.data.composition import element_counts, energies_by_element, represe
 from ase_uq.data.example import Example, loss_weights
 from ase_uq.data.labels import naming
 from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.potentials.adapted.cross_validation import (
+    Residual,
+    as_held_out,
+    assign_folds,
+    mean_error,
+)
 from ase_uq.potentials.adapted.replay import replay_share, variations
 from ase_uq.potentials.base import HeldOut, Potential, Prediction
 from ase_uq.potentials.chunks import finite
@@ -103,7 +109,8 @@ class Tuner:
         folds, start = self._folds(keys, unbiased.training_keys), unbiased.tunable()
         trials, scored = np.unique(folds[folds >= 0]), np.flatnonzero(folds >= 0).tolist()
         network, weights = start.copy(), []
-        found, plain = dict[int, Errors](), dict[int, Errors]()
+        found: dict[int, Residual] = {}
+        plain: dict[int, Residual] = {}
         seconds = self._left(2 * len(scored) + 2 * len(self._sample)) * TRIAL_SHARE
         for number, fold in enumerate(trials, 1):
             rows, tested = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold).tolist()
@@ -115,11 +122,11 @@ class Tuner:
             note, share = f"trial {number} of {len(trials)}", TRIAL_SHARE / len(trials)
             self._tune(network, rows.tolist(), (), share, seconds / len(trials), note)
             weights.append(network.weights())
-            found |= {row: self._error(row, self._predict(network, row)) for row in tested}
-            plain |= {
-                row: self._error(row, self._predict(self.original, row), shift) for row in tested
-            }
-        ratio = _size(found) / _size(plain) if scored else np.nan
+            found |= {row: self._residual(network, row) for row in tested}
+            plain |= {row: self._residual(self.original, row, shift) for row in tested}
+        ratio = np.nan
+        if scored:  # the small term keeps the ratio defined where the base is exact
+            ratio = (mean_error(found.values()) + 1e-12) / (mean_error(plain.values()) + 1e-12)
         if ratio >= 1:  # the labels have nothing to teach but their energy zero
             network.load(self.original.weights())
             found, ratio = plain, 1.0
@@ -134,10 +141,11 @@ class Tuner:
             self._tune(network, rows.tolist(), (), 1 - TRIAL_SHARE, seconds, "all labels")
             self._refit_offsets(network, self._sample)
             self._warn_if_cut_short()
-        errors = [found.get(row) or self._error(row, None) for row in range(len(keys))]
-        energies, forces, stresses = zip(*errors, strict=True)
-        arrays = np.array(energies), np.concatenate(forces), np.array(stresses)
-        return Outcome(network, HeldOut(keys, folds, *arrays, np.array([*map(len, forces)])), ratio)
+        residuals = [
+            found.get(row) or Residual.unknown(len(example.atoms))
+            for row, example in enumerate(self.examples)
+        ]
+        return Outcome(network, as_held_out(keys, folds, residuals), ratio)
 
     def _first_sample(self) -> list[int]:
         """Return the examples that offsets are fitted to, and measure the seconds for each."""
@@ -172,8 +180,7 @@ class Tuner:
         order = order[: min(most, size * -(-ENOUGH_SCORED // size))]
         if len(set(keys[self._with_energy])) < 2:
             order = []
-        fold_of = {key: place // size for place, key in enumerate(order)}
-        return np.array([fold_of.get(key, -1) for key in keys.tolist()])
+        return assign_folds(keys, np.array(order), np.arange(len(order)) // size)
 
     def _tune(
         self,
@@ -241,18 +248,16 @@ class Tuner:
     ) -> None:
         network.offsets = network.offsets + (self._shift(network, rows) if shift is None else shift)
 
-    def _error(self, row: int, own: Prediction | None, shift: np.ndarray | None = None) -> Errors:
+    def _residual(self, network: Network, row: int, shift: np.ndarray | None = None) -> Residual:
+        """Return the network's residual on one example, with ``shift`` (119,) in eV per atom."""
         label = self.examples[row]
-        forces, stress = np.full((len(label.atoms), 3), np.nan), np.full(6, np.nan)
-        if own is None:
-            return Errors(np.nan, forces, stress)
-        if label.forces is not None:
-            judged = self.base.judged_atoms(label.atoms)
-            forces[judged] = (own.forces - label.forces)[judged]
-        if label.stress is not None and own.stress is not None:
-            stress = own.stress - label.stress
-        offset = 0.0 if shift is None else shift[label.atoms.numbers].sum()
-        return Errors(own.energy + offset - label.energy, forces, stress)
+        prediction = self._predict(network, row)
+        if shift is not None:
+            offset = shift[label.atoms.numbers].sum()
+            prediction = replace(prediction, energy=prediction.energy + offset)
+        residual = Residual.between(prediction, label, len(label.atoms))
+        residual.forces[~self.base.judged_atoms(label.atoms)] = np.nan
+        return residual
 
     def _left(self, predictions: int) -> float:
         """Return the seconds for training, if so many predictions are still to come."""
@@ -269,24 +274,6 @@ class Tuner:
                 AseUqWarning,
                 stacklevel=4,
             )
-
-
-class Errors(NamedTuple):
-    """Prediction less label: eV, (N, 3) in eV/Å and (6,) in eV/Å³, with NaN for no label."""
-
-    energy: float
-    forces: np.ndarray
-    stress: np.ndarray
-
-
-def _size(errors: Mapping[int, Errors]) -> float:
-    """Return the structures' mean force RMSE in eV/Å, in which an atom's energy counts too."""
-    squares = [
-        (own.energy / len(own.forces)) ** 2
-        + np.nansum(own.forces**2) / max(np.isfinite(own.forces).sum(), 1)
-        for own in errors.values()
-    ]
-    return float(np.mean(np.sqrt(squares))) + 1e-12
 
 
 def _spanning(numbers: Sequence[np.ndarray], order: Sequence[int]) -> list[int]:
