@@ -53,6 +53,7 @@ def assert_it_tunes(base, frames, test, tmp_path, steps, **loading):
     before, old = base.fingerprint, base.predict(test[0])
     potential = CorrectedPotential(base, seed=SEED).fit(frames, max_steps=steps)
     assert isinstance(potential, TunedPotential)
+    assert isinstance(potential, CorrectedPotential)
     assert force_mae(potential, test) < force_mae(base, test)
     assert potential.error_ratio < 1
     assert base.fingerprint == before != potential.fingerprint

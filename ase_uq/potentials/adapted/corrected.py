@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,7 +14,8 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from ase_uq.data.example import Example
 from ase_uq.data.labels import rows_among, training_examples
-from ase_uq.errors import InputError, NotFittedError
+from ase_uq.errors import InputError
+from ase_uq.potentials.adapted.base import AdaptedPotential, fitted, stored_base, stored_held_out
 from ase_uq.potentials.adapted.correction import (
     FOLDS,
     Correction,
@@ -23,10 +24,11 @@ from ase_uq.potentials.adapted.correction import (
     surrounded,
 )
 from ase_uq.potentials.adapted.fading import Fading
-from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied
+from ase_uq.potentials.adapted.tuned import TunedPotential
+from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.chunks import finite, shown
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
-from ase_uq.potentials.registry import backend, packed, rebuilt, unpacked
+from ase_uq.potentials.registry import packed, rebuilt, unpacked
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.structures.geometry import charge_and_spin, geometry_bytes
 
@@ -35,23 +37,15 @@ _BASE_RESULTS: WeakKeyDictionary[Any, dict[Any, Prediction]] = WeakKeyDictionary
 """What each base gave for labelled structures, which active learning asks for in every round."""
 _OF_THE_NETWORK = ("elements", "training_keys", "electronic_state", "level_of_theory")
 _FORM = ("kept", "strength", "error_ratio")
-Part = TypeVar("Part")
 
 
-def fitted(part: Part | None) -> Part:
-    """Return a part that only `CorrectedPotential.fit` makes."""
-    if part is None:
-        raise NotFittedError("this CorrectedPotential is not trained yet; call fit first")
-    return part
-
-
-class CorrectedPotential(Potential):
+class CorrectedPotential(AdaptedPotential):
     """Any potential, made right for a few labelled structures. The ``base`` is not changed.
 
-    Of SevenNet, CHGNet, MACE and GemNet-OC, a copy of the network is tuned. Any other base gets a
-    correction, which is a small GMP network. Cross-validation chooses whether that adds to the base
-    or stands in for it, and how strongly; "no change" is a candidate. Far from the labels it fades
-    smoothly, and leaves the base with an energy offset for each element.
+    For SevenNet, CHGNet, MACE and GemNet-OC, the constructor returns a `TunedPotential`, which
+    tunes a copy of the network. Any other base gets a correction: a small GMP network that learns
+    what the base lacks. Cross-validation chooses its strength, and "no change" is a candidate. Far
+    from the labels it fades smoothly, and leaves the base with an energy offset for each element.
 
     `UncertainCalculator.calibrate` takes the very frames of `fit`, and uses their held-out errors.
     """
@@ -59,20 +53,13 @@ class CorrectedPotential(Potential):
     backend = "corrected"
     brief_retraining = GMPPotential.brief_retraining
 
-    def __new__(cls, base: Any = None, *arguments: Any, seed: int = 0, **options: Any) -> Self:
-        tunes = cls is CorrectedPotential and isinstance(base, Potential) and base.tunable()
-        return super().__new__(backend("tuned") if tunes else cls)
+    def __new__(cls, base: Any = None, *arguments: Any, seed: int = 0, **options: Any) -> Any:
+        if cls is CorrectedPotential and isinstance(base, Potential) and base.tunable():
+            return TunedPotential(base, *arguments, seed=seed, **options)
+        return super().__new__(cls)
 
     def __init__(self, base: Potential, *, seed: int = 0) -> None:
-        if not isinstance(base, Potential) or "forces" not in base.properties:
-            raise InputError(
-                f"the base must be a Potential with forces, not {type(base).__name__}; an ASE "
-                "calculator, or a name such as 'chgnet', goes in CalculatorPotential"
-            )
-        self.base, self.seed = base, int(seed)
-        self.properties = tuple(n for n in ("energy", "forces", "stress") if n in base.properties)
-        self.geometry_only, self.free_atoms_only = base.geometry_only, base.free_atoms_only
-        self.stored_whole = base.stored_whole
+        super().__init__(base, seed=seed)
         self._correction: Correction | None = None
         self._digest = ""
         self._last: tuple[Any, Prediction] | None = None
@@ -83,21 +70,12 @@ class CorrectedPotential(Potential):
 
     @property
     def error_ratio(self) -> float:
-        """The held-out force error over the base's."""
         return self.correction.error_ratio
 
     @property
     def fingerprint(self) -> str:  # type: ignore[override]
         both = f"{self.base.fingerprint} {self._digest}"
         return self._digest and hashlib.sha256(both.encode()).hexdigest()
-
-    @property
-    def revision(self) -> object:  # type: ignore[override]
-        return self.base.revision
-
-    @property
-    def conservative(self) -> bool:  # type: ignore[override]
-        return self.base.conservative
 
     def fit(self, frames: Iterable[Atoms], **options: Any) -> Self:
         """Fit to five or more labelled structures. ``options`` go to `GMPPotential.fit`."""
@@ -162,26 +140,19 @@ class CorrectedPotential(Potential):
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
         return list(map(self.with_further, frames))
 
-    def latents(self, atoms: Atoms) -> np.ndarray:
-        return self.all_latents([atoms])[0]
-
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         return self.correction.network.all_latents(frames)
 
     def along_latents(self, atoms: Atoms, weights: np.ndarray) -> Prediction:
         return self.correction.network.along_latents(atoms, weights)
 
-    def supplied(self) -> Supplied:
-        return self.base.supplied()
-
     def state(self) -> State:
-        header, arrays = packed(self.base)
-        settings, arrays = {"base": header, "seed": self.seed}, prefixed("base", arrays)
+        settings, arrays = self._base_state()
         if own := self._correction:
             settings["network"], weights = packed(own.network)
             settings["form"] = [float(getattr(own, name)) for name in _FORM]
             arrays |= prefixed("network", weights) | prefixed("fading", own.fading.arrays())
-            arrays |= prefixed("held_out", self.held_out.arrays() if self.held_out else {})
+            arrays |= self._held_out_arrays()
             arrays["offsets"] = own.offsets
         return settings, arrays
 
@@ -189,7 +160,7 @@ class CorrectedPotential(Potential):
     def from_state(
         cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Self:
-        base = unpacked(settings["base"], under("base", arrays), supplied)
+        base = stored_base(settings, arrays, supplied)
         own = super().__new__(cls)  # a stored correction stays one, whatever its base allows
         cls.__init__(own, base, seed=settings["seed"])
         if "network" in settings:
@@ -199,9 +170,7 @@ class CorrectedPotential(Potential):
                 checked(arrays, "offsets", (ELEMENTS,)),
             )
             own._adopt(Correction(network, *rest, *map(float, settings["form"])))
-            own.held_out = (
-                HeldOut.from_arrays(held) if (held := under("held_out", arrays)) else None
-            )
+            own.held_out = stored_held_out(arrays)
         return own
 
     def _adopt(self, correction: Correction) -> None:
@@ -231,3 +200,7 @@ class CorrectedPotential(Potential):
     def _key(self, atoms: Atoms) -> tuple[Any, ...]:
         rest = self.base.revision, charge_and_spin(atoms), atoms.constraints
         return self.base.fingerprint, geometry_bytes(atoms), atoms.get_tags().tobytes(), repr(rest)
+
+
+# Whatever `CorrectedPotential(base)` returns passes an isinstance check against that name.
+CorrectedPotential.register(TunedPotential)

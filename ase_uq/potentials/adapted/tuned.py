@@ -1,4 +1,4 @@
-"""`TunedPotential`: what `CorrectedPotential` is where the base's own network can be trained."""
+"""`TunedPotential`: a fine-tuned copy of the network of a pretrained model."""
 
 from __future__ import annotations
 
@@ -15,12 +15,11 @@ from ase_uq.data.example import Example
 from ase_uq.data.labels import rows_among, training_examples
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, ModelFileError
-from ase_uq.potentials.adapted.corrected import CorrectedPotential, fitted
+from ase_uq.potentials.adapted.base import AdaptedPotential, fitted, stored_base, stored_held_out
 from ase_uq.potentials.adapted.tuner import Options, Tuner
 from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied
-from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.potentials.training.network import Network
-from ase_uq.storage.arrays import checked, prefixed, under
+from ase_uq.storage.arrays import checked, prefixed
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys
 
@@ -29,12 +28,14 @@ STEPS_PER_LABEL, RETRAINING_STEPS = 20, (60, 400)
 """The default budget of `retrain`, and its two limits."""
 
 
-class TunedPotential(CorrectedPotential):
-    """A copy of the base's network with tuned weights, and an energy offset for each element."""
+class TunedPotential(AdaptedPotential):
+    """A copy of the base's network with tuned weights, and an energy offset for each element.
+
+    `CorrectedPotential` makes one for any base whose network can be trained.
+    """
 
     backend = "tuned"
     brief_retraining = MappingProxyType({"max_steps": 40})
-    along_latents = None  # type: ignore[assignment]
 
     def __init__(self, base: Potential, *, seed: int = 0) -> None:
         super().__init__(base, seed=seed)
@@ -44,10 +45,6 @@ class TunedPotential(CorrectedPotential):
     @property
     def network(self) -> Network:
         return fitted(self._network)
-
-    @property
-    def fingerprint(self) -> str:  # type: ignore[override]
-        return self._digest
 
     @property
     def error_ratio(self) -> float:
@@ -93,22 +90,16 @@ class TunedPotential(CorrectedPotential):
         self._take(tuner.continued(start, rows_among(usable, new)), None, np.nan, facts)
 
     def predict(self, atoms: Atoms) -> Prediction:
-        return self.predict_all([atoms])[0]
-
-    further, with_further = Potential.further, predict
+        return self.network.predictions([atoms])[0]
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
         return self.network.predictions(frames)
 
-    def complete_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
-        return self.predict_all(frames)
-
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
-        return [np.asarray(own.latents) for own in self.predict_all(frames)]
+        return [np.asarray(prediction.latents) for prediction in self.predict_all(frames)]
 
     def state(self) -> State:
-        header, arrays = packed(self.base)
-        settings, arrays = {"base": header, "seed": self.seed}, prefixed("base", arrays)
+        settings, arrays = self._base_state()
         if self._network:
             settings |= {
                 "error_ratio": None if np.isnan(self._ratio) else self._ratio,
@@ -117,7 +108,7 @@ class TunedPotential(CorrectedPotential):
                 "level_of_theory": self.level_of_theory,
             }
             arrays |= prefixed("weights", self._network.weights())
-            arrays |= prefixed("held_out", self.held_out.arrays() if self.held_out else {})
+            arrays |= self._held_out_arrays()
             arrays["training_keys"] = np.asarray(self.training_keys)
         return settings, arrays
 
@@ -125,22 +116,23 @@ class TunedPotential(CorrectedPotential):
     def from_state(
         cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Self:
-        base = unpacked(settings["base"], under("base", arrays), supplied)
+        base = stored_base(settings, arrays, supplied)
         if not base.tunable():
             raise ModelFileError("holds tuned weights, which this form of its base cannot take")
-        own = cls(base, seed=settings["seed"])
+        potential = cls(base, seed=settings["seed"])
         if "elements" in settings:
-            network, held = base.tunable().copy(), under("held_out", arrays)
-            shapes = {f"weights/{name}": own.shape for name, own in network.weights().items()}
-            network.load(
-                under("weights", {key: checked(arrays, key, shapes[key]) for key in shapes})
-            )
+            network = base.tunable().copy()
+            weights = {
+                name: checked(arrays, f"weights/{name}", values.shape)
+                for name, values in network.weights().items()
+            }
+            network.load(weights)
             facts = {name: settings[name] for name in ("electronic_state", "level_of_theory")}
             facts["elements"] = frozenset(map(int, settings["elements"]))
             facts["training_keys"] = checked(arrays, "training_keys", (None,), "i")
             ratio = float(settings["error_ratio"] or np.nan)
-            own._take(network, HeldOut.from_arrays(held) if held else None, ratio, facts)
-        return own
+            potential._take(network, stored_held_out(arrays), ratio, facts)
+        return potential
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_state, (*self.state(), self.supplied())
@@ -173,6 +165,8 @@ class TunedPotential(CorrectedPotential):
         digest = hashlib.sha256(self.base.fingerprint.encode())
         for values in network.weights().values():
             digest.update(values.tobytes())
-        self._network, self._digest = network, digest.hexdigest()
-        self.held_out, self._ratio = held_out, ratio
+        self._network = network
+        self.fingerprint = digest.hexdigest()
+        self.held_out = held_out
+        self._ratio = ratio
         vars(self).update(facts)
