@@ -8,16 +8,26 @@ the formula for the signals whose edges can be found in it.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from ase import Atoms
 from ase.data import atomic_numbers
 
 from ase_uq.errors import AseUqWarning
+from ase_uq.potentials.adapted.correction import (
+    KINDS,
+    Correction,
+    Sample,
+    element_offsets,
+    scaled,
+    training_frame,
+)
 from ase_uq.potentials.adapted.fading import Fading
-from ase_uq.potentials.base import State, Supplied
+from ase_uq.potentials.base import Prediction, State, Supplied
+from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.probes import Probes
 from ase_uq.potentials.registry import unpacked
 from ase_uq.storage.arrays import ELEMENTS, prefixed, under
@@ -51,6 +61,36 @@ STANDS_IN = (
 )
 _OF_A_NETWORK = {"fixed_features": True, "ignores_stress": False}
 _OF_THE_DATA = {"electronic_state": None, "level_of_theory": None}
+
+
+class StandIn(Correction):
+    """A correction of format 2 whose network learned the whole labels, in place of the base.
+
+    The base has the weight 1 - strength. It never fades, because a base's total energy cannot be
+    brought back atom by atom. It stays a stand-in when it is saved or trained further, and a new
+    cross-validation replaces it by a plain `Correction`.
+    """
+
+    kind = 0.0
+
+    @classmethod
+    def fitted(
+        cls,
+        samples: Sequence[Sample],
+        train: Callable[[list[Atoms]], GMPPotential],
+        strength: float = 1.0,
+        error_ratio: float = 1.0,
+    ) -> Self:
+        frames = [training_frame(sample.label) for sample in samples]
+        network = train(frames)
+        fading = Fading.fitted(network, frames, error_ratio).switched_off()
+        return cls(network, fading, element_offsets(samples, network), strength, error_ratio)
+
+    def added(self, atoms: Atoms, base: Prediction, term: Prediction) -> Prediction:
+        return super().added(atoms, scaled(base, 1 - self.strength), term)
+
+
+KINDS[StandIn.kind] = StandIn
 
 
 def upgraded(header: dict[str, Any], arrays: Arrays) -> State:
@@ -137,8 +177,8 @@ def _with_local_corrections(header: dict[str, Any], arrays: Arrays) -> Arrays:
         arrays[f"{place}/fading/atom_edge"] = np.array(
             edge * max(max(sizes) / ATOMS_AROUND, 1) ** 0.5
         )
-        kept, strength, _ = settings["form"]
-        if kept != 1:  # it stands in for the base, which cannot return atom by atom
+        kind, strength, _ = settings["form"]
+        if kind == StandIn.kind:
             arrays[f"{place}/fading/steepness"] = np.array(0.0)
             if strength:
                 warnings.warn(STANDS_IN, AseUqWarning, stacklevel=2)

@@ -18,6 +18,7 @@ from ase_uq.errors import InputError
 from ase_uq.potentials.adapted.base import AdaptedPotential, fitted, stored_base, stored_held_out
 from ase_uq.potentials.adapted.correction import (
     FOLDS,
+    KINDS,
     Correction,
     Sample,
     cross_validated,
@@ -36,7 +37,6 @@ REMEMBERED = 1000
 _BASE_RESULTS: WeakKeyDictionary[Any, dict[Any, Prediction]] = WeakKeyDictionary()
 """What each base gave for labelled structures, which active learning asks for in every round."""
 _OF_THE_NETWORK = ("elements", "training_keys", "electronic_state", "level_of_theory")
-_FORM = ("kept", "strength", "error_ratio")
 
 
 class CorrectedPotential(AdaptedPotential):
@@ -86,12 +86,12 @@ class CorrectedPotential(AdaptedPotential):
         if seconds := options.get("max_seconds"):
             options["max_seconds"] = seconds / 8  # that many networks are trained
         samples = surrounded(samples, self.base, self.seed)
-        *form, held_out = cross_validated(samples, self.seed, options)
-        self._adopt(
-            Correction.fitted(
-                samples, lambda own: GMPPotential(seed=self.seed).fit(own, **options), *form
-            )
-        )
+        strength, error_ratio, held_out = cross_validated(samples, self.seed, options)
+
+        def train(training: list[Atoms]) -> GMPPotential:
+            return GMPPotential(seed=self.seed).fit(training, **options)
+
+        self._adopt(Correction.fitted(samples, train, strength, error_ratio))
         self.held_out = held_out
         return self
 
@@ -101,23 +101,28 @@ class CorrectedPotential(AdaptedPotential):
     def retrain(
         self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
     ) -> None:
-        usable, old = training_examples(frames), self._correction
-        samples, new = self._samples(usable), rows_among(usable, new)
-        form: Sequence[float] = [getattr(old, name) for name in _FORM] if old else [1.0]
+        usable = training_examples(frames)
+        samples = self._samples(usable)
+        new_rows = rows_among(usable, new)
+        old = self._correction
+        kind = type(old) if old else Correction
+        strength = old.strength if old else 1.0
+        error_ratio = old.error_ratio if old else 1.0
         if (restart or not old) and len(samples) >= FOLDS:
             brief = {"validation_fraction": 0.0, "max_steps": 150} | options
-            form = cross_validated(samples, self.seed, brief)[:3]
-        if form[1:] and not form[1]:  # more labels will teach what a few did not
-            form = [form[0], 0.5, form[2]]
+            kind = Correction
+            strength, error_ratio, _ = cross_validated(samples, self.seed, brief)
+        if not strength:  # more labels will teach what a few did not
+            strength = 0.5
 
-        def train(own: list[Atoms]) -> GMPPotential:
+        def train(training: list[Atoms]) -> GMPPotential:
             network: Any = (
                 rebuilt(old.network) if old and not restart else GMPPotential(seed=self.seed)
             )
-            network.retrain(own, new, restart=not network.trained, **options)
+            network.retrain(training, new_rows, restart=not network.trained, **options)
             return network
 
-        self._adopt(Correction.fitted(samples, train, *form))
+        self._adopt(kind.fitted(samples, train, strength, error_ratio))
         self.held_out = None
 
     def predict(self, atoms: Atoms) -> Prediction:
@@ -148,12 +153,14 @@ class CorrectedPotential(AdaptedPotential):
 
     def state(self) -> State:
         settings, arrays = self._base_state()
-        if own := self._correction:
-            settings["network"], weights = packed(own.network)
-            settings["form"] = [float(getattr(own, name)) for name in _FORM]
-            arrays |= prefixed("network", weights) | prefixed("fading", own.fading.arrays())
+        correction = self._correction
+        if correction:
+            settings["network"], weights = packed(correction.network)
+            settings["form"] = correction.form
+            arrays |= prefixed("network", weights)
+            arrays |= prefixed("fading", correction.fading.arrays())
             arrays |= self._held_out_arrays()
-            arrays["offsets"] = own.offsets
+            arrays["offsets"] = correction.offsets
         return settings, arrays
 
     @classmethod
@@ -161,23 +168,22 @@ class CorrectedPotential(AdaptedPotential):
         cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Self:
         base = stored_base(settings, arrays, supplied)
-        own = super().__new__(cls)  # a stored correction stays one, whatever its base allows
-        cls.__init__(own, base, seed=settings["seed"])
+        potential = super().__new__(cls)  # a stored correction stays one, whatever its base allows
+        cls.__init__(potential, base, seed=settings["seed"])
         if "network" in settings:
             network: Any = unpacked(settings["network"], under("network", arrays), supplied)
-            rest = (
-                Fading.from_arrays(under("fading", arrays)),
-                checked(arrays, "offsets", (ELEMENTS,)),
-            )
-            own._adopt(Correction(network, *rest, *map(float, settings["form"])))
-            own.held_out = stored_held_out(arrays)
-        return own
+            fading = Fading.from_arrays(under("fading", arrays))
+            offsets = checked(arrays, "offsets", (ELEMENTS,))
+            kind, strength, error_ratio = map(float, settings["form"])
+            potential._adopt(KINDS[kind](network, fading, offsets, strength, error_ratio))
+            potential.held_out = stored_held_out(arrays)
+        return potential
 
     def _adopt(self, correction: Correction) -> None:
-        self._correction, self.pair_range = correction, correction.network.pair_range
+        self._correction = correction
+        self.pair_range = correction.network.pair_range
         vars(self).update({name: getattr(correction.network, name) for name in _OF_THE_NETWORK})
-        form = [float(getattr(correction, name)) for name in _FORM]
-        self._digest = f"{correction.network.fingerprint} {form}"
+        self._digest = f"{correction.network.fingerprint} {correction.form}"
 
     def _samples(self, usable: dict[int, Example]) -> list[Sample]:
         examples = list(usable.values())

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from ase import Atoms
@@ -60,13 +60,13 @@ class Correction:
     the correction of two distant parts is the sum of theirs.
     """
 
+    kind: ClassVar[float] = 1.0
+    """The number under which model files and fingerprints know this class; see `KINDS`."""
+
     network: GMPPotential
     fading: Fading
     offsets: np.ndarray
     """(119,) in eV."""
-    kept: float
-    """The share of the base that the network adds to; it stands in for the rest. A base's total
-    energy cannot be brought back atom by atom, so only a correction that keeps it all can fade."""
     strength: float = 1.0
     error_ratio: float = 1.0
     """The held-out error over the base's."""
@@ -76,34 +76,52 @@ class Correction:
         cls,
         samples: Sequence[Sample],
         train: Callable[[list[Atoms]], GMPPotential],
-        kept: float,
         strength: float = 1.0,
         error_ratio: float = 1.0,
-    ) -> Correction:
-        frames = [_what_is_left(label, base, kept) for label, base, _ in samples]
-        copies = _taught_copies(samples, train, kept)
+    ) -> Self:
+        """Fit to the samples. ``train`` returns a network that has learned the frames it gets."""
+        frames = [training_frame(_label_minus_base(label, base)) for label, base, _ in samples]
+        copies = _taught_copies(samples, train)
         network = train(frames + copies)
         if copies:
             recentre(network, frames)
         fading = Fading.fitted(network, frames, error_ratio)
-        if kept != 1:
-            fading = replace(fading, steepness=np.array(0.0))
-        return cls(network, fading, _offsets(samples, network), kept, strength, error_ratio)
+        return cls(network, fading, element_offsets(samples, network), strength, error_ratio)
+
+    @property
+    def form(self) -> list[float]:
+        """The kind, the strength and the error ratio, as a model file holds them."""
+        return [self.kind, float(self.strength), float(self.error_ratio)]
+
+    def term(self, atoms: Atoms) -> Prediction:
+        """Return the network's part of the sum, faded and at its strength, with its latents."""
+        learned, shares = self.fading.faded(self.network, atoms, self.offsets)
+        term = scaled(learned, self.strength)
+        # Where it fades, an atom's energy is as unsure as the network and the base are apart.
+        spread = self.strength * float(np.sqrt(1 - shares) @ abs(np.asarray(learned.energies)))
+        return replace(term, energies=None, least_bar=spread)
+
+    def added(self, atoms: Atoms, base: Prediction, term: Prediction) -> Prediction:
+        """Return the sum of the base's prediction, the structure's `term` and its offsets."""
+        energy = base.energy + term.energy + float(self.offsets[atoms.numbers].sum())
+        forces = None if base.forces is None else base.forces + term.forces
+        stress = None if base.stress is None else base.stress + term.stress
+        return replace(term, energy=energy, forces=forces, stress=stress)
 
     def applied(self, atoms: Atoms, base: Prediction) -> Prediction:
         """Return the corrected prediction. Its latents are the network's."""
-        own, shares = self.fading.faded(self.network, atoms, self.offsets)
-        weight = 1 + self.strength * (self.kept - 1)
-        values: dict[str, Any] = {}
-        for name in ("energy", "forces", "stress"):
-            before = getattr(base, name)
-            values[name] = (
-                None if before is None else weight * before + self.strength * getattr(own, name)
-            )
-        values["energy"] += float(self.offsets[atoms.numbers].sum())
-        # Where it fades, an atom's energy is as unsure as the network and the base are apart.
-        spread = self.strength * float(np.sqrt(1 - shares) @ abs(np.asarray(own.energies)))
-        return replace(own, energies=None, least_bar=spread, **values)
+        return self.added(atoms, base, self.term(atoms))
+
+
+KINDS: dict[float, type[Correction]] = {Correction.kind: Correction}
+"""The classes that a model file can name. `ase_uq.uncertainty.upgrade` adds those of old files."""
+
+
+def scaled(prediction: Prediction, factor: float) -> Prediction:
+    """Return the prediction with its energy, forces and stress multiplied by the factor."""
+    forces = None if prediction.forces is None else factor * prediction.forces
+    stress = None if prediction.stress is None else factor * prediction.stress
+    return replace(prediction, energy=factor * prediction.energy, forces=forces, stress=stress)
 
 
 def surrounded(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sample]:
@@ -134,11 +152,8 @@ def surrounded(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sa
 
 def cross_validated(
     samples: Sequence[Sample], seed: int, options: Mapping[str, Any]
-) -> tuple[float, float, float, HeldOut]:
-    """Return ``kept``, the best ``strength`` and ``error_ratio``, and their held-out errors.
-
-    ``kept`` is 1: only a correction that an earlier release stored stands in for its base.
-    """
+) -> tuple[float, float, HeldOut]:
+    """Return the best ``strength``, its ``error_ratio``, and the residuals that they rest on."""
     count, frames = len(samples), [sample.label.atoms for sample in samples]
     keys = structure_keys(frames)
     distinct = np.unique(keys)
@@ -153,8 +168,8 @@ def cross_validated(
             return GMPPotential(seed=seed).fit(own, **options)
 
     def without(fold: int) -> Correction:
-        own = Correction.fitted(list(compress(samples, folds != fold)), train, 1.0)
-        return replace(own, fading=replace(own.fading, steepness=np.array(0.0)))
+        correction = Correction.fitted(list(compress(samples, folds != fold)), train)
+        return replace(correction, fading=correction.fading.switched_off())
 
     def residuals(models: Sequence[Correction], **changes: Any) -> list[Residual]:
         return [_residual(replace(models[folds[i]], **changes), samples[i]) for i in range(count)]
@@ -174,7 +189,7 @@ def cross_validated(
     strength = STRENGTHS[int(np.argmin(losses))]
     ratio = ratio if strength else 1.0
     scored = np.where(list(map(_has_energy, samples)), folds, -1)
-    return 1.0, strength, ratio, as_held_out(keys, scored, residuals(models, strength=strength))
+    return strength, ratio, as_held_out(keys, scored, residuals(models, strength=strength))
 
 
 def _has_energy(sample: Sample) -> bool:
@@ -182,7 +197,7 @@ def _has_energy(sample: Sample) -> bool:
     return bool(loss_weights(sample.label.atoms)[0])
 
 
-def _offsets(samples: Sequence[Sample], network: GMPPotential) -> np.ndarray:
+def element_offsets(samples: Sequence[Sample], network: GMPPotential) -> np.ndarray:
     """Return what the base lacks for each element, (119,) in eV.
 
     Where the compositions leave a choice, it is the network's mean. Otherwise energy that the
@@ -201,32 +216,39 @@ def _offsets(samples: Sequence[Sample], network: GMPPotential) -> np.ndarray:
 
 
 def _taught_copies(
-    samples: Sequence[Sample], train: Callable[[list[Atoms]], GMPPotential], kept: float
+    samples: Sequence[Sample], train: Callable[[list[Atoms]], GMPPotential]
 ) -> list[Atoms]:
     """Return the copies, with what the base lacks by a network that learned the whole labels."""
     if not any(sample.copies for sample in samples):
         return []
     with warnings.catch_warnings(action="ignore", category=AseUqWarning):  # the next fit warns
-        whole = train([_what_is_left(label, base, 0.0) for label, base, _ in samples])
+        whole = train([training_frame(sample.label) for sample in samples])
     frames = []
     for label, _, copies in samples:
         for atoms, base in copies:
-            own = whole.predict(atoms)
-            stress = None if label.stress is None else own.stress
-            frames.append(_what_is_left(Example(atoms, own.energy, own.forces, stress), base, kept))
+            prediction = whole.predict(atoms)
+            stress = None if label.stress is None else prediction.stress
+            example = Example(atoms, prediction.energy, prediction.forces, stress)
+            frames.append(training_frame(_label_minus_base(example, base)))
     return frames
 
 
-def _what_is_left(example: Example, of_base: Prediction, kept: float) -> Atoms:
-    labels = {}
-    for name in ("energy", "forces", "stress"):
-        label, base = getattr(example, name), getattr(of_base, name)
-        if label is not None and (base is not None or not kept):
-            labels[name] = label - kept * base if kept else label
-    if "forces" in labels:
-        labels["forces"] = np.nan_to_num(labels["forces"])  # zeros on fixed atoms are left out
+def _label_minus_base(label: Example, base: Prediction) -> Example:
+    """Return what the base lacks. A property that either does not give is None."""
+    forces = None if label.forces is None or base.forces is None else label.forces - base.forces
+    stress = None if label.stress is None or base.stress is None else label.stress - base.stress
+    return Example(label.atoms, label.energy - base.energy, forces, stress)
+
+
+def training_frame(example: Example) -> Atoms:
+    """Return the example as a labelled frame, which a fit accepts without checking it again."""
+    labels: dict[str, Any] = {"energy": example.energy}
+    if example.forces is not None:
+        labels["forces"] = np.nan_to_num(example.forces)  # zeros on fixed atoms are left out
+    if example.stress is not None:
+        labels["stress"] = example.stress
     atoms = with_results(example.atoms, labels)
-    # The labels were checked. What is left of them need not look like forces at all.
+    # The labels were checked. What the base leaves of them need not look like forces at all.
     atoms.info[ACCEPTED] = True
     atoms.info.pop("predicted_energy", None)
     return atoms

@@ -71,6 +71,10 @@ class Fading(NamedArrays):
     def steepness_for(error_ratio: float) -> float:
         return RISE * max(error_ratio, 0.1)
 
+    def switched_off(self) -> Fading:
+        """Return a copy that gives every atom the share 1, however far it is from the labels."""
+        return replace(self, steepness=np.array(0.0))
+
     def faded(
         self, network: GMPPotential, atoms: Atoms, zeros: np.ndarray
     ) -> tuple[Prediction, np.ndarray]:
