@@ -44,8 +44,8 @@ class Study:
         atoms = [own.atoms for own in self._examples]
         self._potential = copy.copy(calculator.potential)
         known = dict(zip(map(id, atoms), calculator.potential.predict_all(atoms), strict=True))
-        self._potential.predict_all = lambda frames: [known[id(own)] for own in frames]
-        self._potential.complete_all = self._potential.predict_all
+        self._potential.predict_all = lambda frames, device=None: [known[id(own)] for own in frames]
+        self._potential.has_complete_batches = lambda: True
         self._neighbors = calculator.settings.neighbors
         self._signals, self._residuals = self._observe(self._examples)
         self._fixed: dict[type, CalibrationErrors] = {}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, final, runtime_checkable
 
 import numpy as np
 from ase import Atoms
@@ -143,8 +143,27 @@ def as_trainable(potential: Potential) -> Trainable:
     return potential
 
 
+def bypasses_predict(potential: Potential, method: str) -> bool:
+    """Tell whether a subclass has overridden `predict` below the class that defines the method.
+
+    A method that computes a batch without calling `predict` would then miss what the subclass
+    does. It asks this first, and falls back on single calls.
+    """
+    for cls in type(potential).__mro__:
+        if method in vars(cls):
+            return False
+        if "predict" in vars(cls):
+            return True
+    return False
+
+
 class Potential(ABC):
-    """The base class of all backends. Only `predict` is required."""
+    """The base class of all backends.
+
+    A backend predicts through three methods. Only `predict` is required. `predict_all` may be a
+    faster way for batches, and `further` may give costly properties on demand. `with_further` and
+    `complete_all` only combine those three for callers, and a backend does not write them.
+    """
 
     properties: tuple[str, ...] = ("energy", "forces")
     """The fields of `Prediction` that it can fill, besides the latents."""
@@ -182,20 +201,12 @@ class Potential(ABC):
     """Options of `retrain` for the many small rounds of learning during MD."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Register the class, and keep it from inheriting what is only right for its parent."""
+        """Register a class from outside this package, whose state may leave something out."""
         super().__init_subclass__(**options)
-        own = vars(cls)
         if cls.__module__.partition(".")[0] != "ase_uq":
-            DEFINED[own.get("backend") or cls.__name__] = cls
-            cls.stored_whole = own.get("stored_whole", False)
-
-        def depth(name: str) -> int:
-            return next(index for index, base in enumerate(cls.__mro__) if name in vars(base))
-
-        # A parent's shortcuts for batches would pass by a predict that was written later.
-        for name in ("predict_all", "complete_all", "all_latents"):
-            if depth("predict") < depth(name):
-                setattr(cls, name, getattr(Potential, name))
+            declared = vars(cls)
+            DEFINED[declared.get("backend") or cls.__name__] = cls
+            cls.stored_whole = declared.get("stored_whole", False)
 
     @property
     def trained(self) -> bool:
@@ -234,9 +245,14 @@ class Potential(ABC):
         """Evaluate several structures. Override this to batch them, on ``device`` if it can."""
         return [self.predict(atoms) for atoms in frames]
 
+    def has_complete_batches(self) -> bool:
+        """Tell whether `predict_all` leaves nothing for `with_further` to add."""
+        return type(self).further is Potential.further
+
+    @final
     def complete_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
         """Return `with_further` for several structures, in a batch where that is the same."""
-        if type(self).further is Potential.further:
+        if self.has_complete_batches():
             return self.predict_all(frames, device)
         return [self.with_further(atoms) for atoms in frames]
 

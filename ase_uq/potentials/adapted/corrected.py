@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -26,7 +26,7 @@ from ase_uq.potentials.adapted.correction import (
 )
 from ase_uq.potentials.adapted.fading import Fading
 from ase_uq.potentials.adapted.tuned import TunedPotential
-from ase_uq.potentials.base import Potential, Prediction, State, Supplied
+from ase_uq.potentials.base import Potential, Prediction, State, Supplied, bypasses_predict
 from ase_uq.potentials.chunks import finite, shown
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.registry import packed, rebuilt, unpacked
@@ -37,6 +37,14 @@ REMEMBERED = 1000
 _BASE_RESULTS: WeakKeyDictionary[Any, dict[Any, Prediction]] = WeakKeyDictionary()
 """What each base gave for labelled structures, which active learning asks for in every round."""
 _OF_THE_NETWORK = ("elements", "training_keys", "electronic_state", "level_of_theory")
+
+
+class _Parts(NamedTuple):
+    """The two parts of the last prediction, from which its stress may be asked for next."""
+
+    key: tuple[Any, ...]
+    base: Prediction
+    term: Prediction
 
 
 class CorrectedPotential(AdaptedPotential):
@@ -62,7 +70,7 @@ class CorrectedPotential(AdaptedPotential):
         super().__init__(base, seed=seed)
         self._correction: Correction | None = None
         self._digest = ""
-        self._last: tuple[Any, Prediction] | None = None
+        self._last: _Parts | None = None
 
     @property
     def correction(self) -> Correction:
@@ -126,24 +134,25 @@ class CorrectedPotential(AdaptedPotential):
         self.held_out = None
 
     def predict(self, atoms: Atoms) -> Prediction:
-        correction, base = self.correction, self.base.predict(atoms)
-        self._last = self._key(atoms), base  # the stress may be asked for next
-        return correction.applied(atoms, base)
+        parts = self._parts(atoms)
+        return self.correction.added(atoms, parts.base, parts.term)
 
     def further(self, name: str, atoms: Atoms) -> Any:
         if name != "stress":
             return None
-        base = self._last[1] if self._last and self._last[0] == self._key(atoms) else None
-        base = base or self.base.predict(atoms)
-        return self.correction.applied(
-            atoms, replace(base, stress=self.base.further(name, atoms))
-        ).stress
-
-    def with_further(self, atoms: Atoms) -> Prediction:
-        return self.correction.applied(atoms, self._of_base(atoms))
+        parts = self._last
+        if parts is None or parts.key != self._key(atoms):
+            parts = self._parts(atoms)
+        base = replace(parts.base, stress=self.base.further(name, atoms))
+        return self.correction.added(atoms, base, parts.term).stress
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
-        return list(map(self.with_further, frames))
+        if bypasses_predict(self, "predict_all"):
+            return super().predict_all(frames, device)
+        return [self.correction.applied(atoms, self._of_base(atoms)) for atoms in frames]
+
+    def has_complete_batches(self) -> bool:
+        return not bypasses_predict(self, "has_complete_batches")
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         return self.correction.network.all_latents(frames)
@@ -181,9 +190,18 @@ class CorrectedPotential(AdaptedPotential):
 
     def _adopt(self, correction: Correction) -> None:
         self._correction = correction
+        self._last = None
         self.pair_range = correction.network.pair_range
         vars(self).update({name: getattr(correction.network, name) for name in _OF_THE_NETWORK})
         self._digest = f"{correction.network.fingerprint} {correction.form}"
+
+    def _parts(self, atoms: Atoms) -> _Parts:
+        """Evaluate the base and the correction, and remember both."""
+        correction = self.correction
+        base = self.base.predict(atoms)
+        parts = _Parts(self._key(atoms), base, correction.term(atoms))
+        self._last = parts
+        return parts
 
     def _samples(self, usable: dict[int, Example]) -> list[Sample]:
         examples = list(usable.values())

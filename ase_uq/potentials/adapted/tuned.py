@@ -17,7 +17,7 @@ from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, ModelFileError
 from ase_uq.potentials.adapted.base import AdaptedPotential, fitted, stored_base, stored_held_out
 from ase_uq.potentials.adapted.tuner import Options, Tuner
-from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied
+from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied, bypasses_predict
 from ase_uq.potentials.training.network import Network
 from ase_uq.storage.arrays import checked, prefixed
 from ase_uq.structures.electronic_state import check_one_state
@@ -93,6 +93,8 @@ class TunedPotential(AdaptedPotential):
         return self.network.predictions([atoms])[0]
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        if bypasses_predict(self, "predict_all"):
+            return super().predict_all(frames, device)
         return self.network.predictions(frames)
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:

@@ -19,6 +19,7 @@ from ase_uq.potentials.base import (
     State,
     Supplied,
     as_trainable,
+    bypasses_predict,
     disagreement,
 )
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
@@ -114,12 +115,15 @@ class EnsemblePotential(Potential):
         return _mean([member.predict(atoms) for member in self.members])
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        if bypasses_predict(self, "predict_all"):
+            return super().predict_all(frames, device)
         votes = (member.predict_all(frames, device) for member in self.members)
         return list(map(_mean, zip(*votes, strict=True)))
 
-    def complete_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
-        votes = (member.complete_all(frames, device) for member in self.members)
-        return list(map(_mean, zip(*votes, strict=True)))
+    def has_complete_batches(self) -> bool:
+        if bypasses_predict(self, "has_complete_batches"):
+            return False
+        return all(member.has_complete_batches() for member in self.members)
 
     def further(self, name: str, atoms: Atoms) -> Any:
         values = []

@@ -20,7 +20,7 @@ from ase_uq.data.labels import naming, rows_among, rows_with_energy, training_ex
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.potentials.base import REACH, Potential, Prediction, State, Supplied
+from ase_uq.potentials.base import REACH, Potential, Prediction, State, Supplied, bypasses_predict
 from ase_uq.potentials.chunks import atom_rows
 from ase_uq.potentials.gmp_snn.fitting import TRIAL_SHARE, Fitting
 from ase_uq.potentials.gmp_snn.gradients import with_features
@@ -287,6 +287,8 @@ class GMPPotential(Potential):
         return predictions(self.model, [atoms], self._neighbors.pairs(atoms))[0]
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        if bypasses_predict(self, "predict_all"):
+            return super().predict_all(frames, device)
         return predictions(self.model, frames, all_pairs(frames, self.descriptor.cutoff), device)
 
     def along_latents(self, atoms: Atoms, weights: np.ndarray) -> Prediction:
@@ -294,6 +296,8 @@ class GMPPotential(Potential):
         return _by_frame([atoms], *values, None)[0]
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
+        if bypasses_predict(self, "all_latents"):
+            return super().all_latents(frames)
         return self._by_structure(frames, lambda *atoms: self.model.forward(*atoms).latents)
 
     def all_features(self, frames: Sequence[Atoms]) -> list[np.ndarray]:

@@ -144,26 +144,36 @@ class CalculatorPotential(Potential):
         """Evaluate structures, in batches where it can, on the calculator's own device."""
         return self._batched(frames) or super().predict_all(frames)
 
-    def complete_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
-        return self._batched(frames) or super().complete_all(frames)
+    def has_complete_batches(self) -> bool:
+        return self._batch_network() is not None
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         found = None if self.descriptor else self._batched(frames)
         return [np.asarray(own.latents) for own in found] if found else super().all_latents(frames)
 
-    def _batched(self, frames: Sequence[Atoms]) -> list[Prediction] | None:
-        """Return None unless the network can be run without its calculator, for these latents."""
-        if not (network := self.tunable()):
-            return None
+    def _batch_network(self) -> Network | None:
+        """Return the network, if it can be run without its calculator and give these latents."""
+        network = self.tunable()
+        if network and (self.descriptor or self._has_preset_layer()):
+            return network
+        return None
+
+    def _has_preset_layer(self) -> bool:
         preset = PRESETS[str(self.preset)]
-        usual = self.side == preset.side and self._layer is hooks.layer_at(
-            self.calculator, preset.layer
-        )
-        if not (usual or self.descriptor):
+        if self.side != preset.side:
+            return False
+        return self._layer is hooks.layer_at(self.calculator, preset.layer)
+
+    def _batched(self, frames: Sequence[Atoms]) -> list[Prediction] | None:
+        """Return the predictions of `_batch_network`, or None if there is no such network."""
+        network = self._batch_network()
+        if network is None:
             return None
         with lock_of(self.calculator):
-            found = network.predictions(frames)
-        return found if usual else [replace(own, latents=None) for own in found]
+            predictions = network.predictions(frames)
+        if self.descriptor:
+            return [replace(prediction, latents=None) for prediction in predictions]
+        return predictions
 
     def _watched(self, atoms: Atoms) -> tuple[float, Any, list[np.ndarray]]:
         with hooks.watching(self._layer, self.side) as seen:

@@ -16,7 +16,7 @@ from ase_uq.data.example import Example
 from ase_uq.data.labels import naming, rows_among, training_examples
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqWarning, InputError, ModelFileError
-from ase_uq.potentials.base import Potential, Prediction, State, Supplied
+from ase_uq.potentials.base import Potential, Prediction, State, Supplied, bypasses_predict
 from ase_uq.potentials.offsets import OFFSET_SAMPLE, fitted_offsets
 from ase_uq.potentials.pretrained.gemnet import loading
 from ase_uq.potentials.pretrained.gemnet.network import GemNet
@@ -86,6 +86,8 @@ class GemNetOCPotential(Potential):
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
         """Evaluate structures in batches, on the device that it was loaded on."""
+        if bypasses_predict(self, "predict_all"):
+            return super().predict_all(frames, device)
         return self._network.predictions(frames)
 
     def tunable(self) -> GemNet:
