@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from ase import Atoms
@@ -17,11 +17,18 @@ from ase_uq.data.composition import energies_by_element
 from ase_uq.data.example import ACCEPTED, Example, loss_weights
 from ase_uq.data.labels import with_results
 from ase_uq.errors import AseUqWarning
+from ase_uq.potentials.adapted.cross_validation import (
+    Residual,
+    as_held_out,
+    assign_folds,
+    mean_error,
+)
+from ase_uq.potentials.adapted.fading import Fading
 from ase_uq.potentials.base import HeldOut, Potential, Prediction
 from ase_uq.potentials.chunks import shown
-from ase_uq.potentials.combined.fading import Fading
 from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre
 from ase_uq.storage.arrays import ELEMENTS
+from ase_uq.structures import perturb
 from ase_uq.structures.identity import structure_keys
 
 FOLDS, FOLD_STEPS = 5, 500
@@ -53,13 +60,13 @@ class Correction:
     the correction of two distant parts is the sum of theirs.
     """
 
+    kind: ClassVar[float] = 1.0
+    """The number under which model files and fingerprints know this class; see `KINDS`."""
+
     network: GMPPotential
     fading: Fading
     offsets: np.ndarray
     """(119,) in eV."""
-    kept: float
-    """The share of the base that the network adds to; it stands in for the rest. A base's total
-    energy cannot be brought back atom by atom, so only a correction that keeps it all can fade."""
     strength: float = 1.0
     error_ratio: float = 1.0
     """The held-out error over the base's."""
@@ -69,34 +76,52 @@ class Correction:
         cls,
         samples: Sequence[Sample],
         train: Callable[[list[Atoms]], GMPPotential],
-        kept: float,
         strength: float = 1.0,
         error_ratio: float = 1.0,
-    ) -> Correction:
-        frames = [_what_is_left(label, base, kept) for label, base, _ in samples]
-        copies = _taught_copies(samples, train, kept)
+    ) -> Self:
+        """Fit to the samples. ``train`` returns a network that has learned the frames it gets."""
+        frames = [training_frame(_label_minus_base(label, base)) for label, base, _ in samples]
+        copies = _taught_copies(samples, train)
         network = train(frames + copies)
         if copies:
             recentre(network, frames)
         fading = Fading.fitted(network, frames, error_ratio)
-        if kept != 1:
-            fading = replace(fading, steepness=np.array(0.0))
-        return cls(network, fading, _offsets(samples, network), kept, strength, error_ratio)
+        return cls(network, fading, element_offsets(samples, network), strength, error_ratio)
+
+    @property
+    def form(self) -> list[float]:
+        """The kind, the strength and the error ratio, as a model file holds them."""
+        return [self.kind, float(self.strength), float(self.error_ratio)]
+
+    def term(self, atoms: Atoms) -> Prediction:
+        """Return the network's part of the sum, faded and at its strength, with its latents."""
+        learned, shares = self.fading.faded(self.network, atoms, self.offsets)
+        term = scaled(learned, self.strength)
+        # Where it fades, an atom's energy is as unsure as the network and the base are apart.
+        spread = self.strength * float(np.sqrt(1 - shares) @ abs(np.asarray(learned.energies)))
+        return replace(term, energies=None, least_bar=spread)
+
+    def added(self, atoms: Atoms, base: Prediction, term: Prediction) -> Prediction:
+        """Return the sum of the base's prediction, the structure's `term` and its offsets."""
+        energy = base.energy + term.energy + float(self.offsets[atoms.numbers].sum())
+        forces = None if base.forces is None else base.forces + term.forces
+        stress = None if base.stress is None else base.stress + term.stress
+        return replace(term, energy=energy, forces=forces, stress=stress)
 
     def applied(self, atoms: Atoms, base: Prediction) -> Prediction:
         """Return the corrected prediction. Its latents are the network's."""
-        own, shares = self.fading.faded(self.network, atoms, self.offsets)
-        weight = 1 + self.strength * (self.kept - 1)
-        values: dict[str, Any] = {}
-        for name in ("energy", "forces", "stress"):
-            before = getattr(base, name)
-            values[name] = (
-                None if before is None else weight * before + self.strength * getattr(own, name)
-            )
-        values["energy"] += float(self.offsets[atoms.numbers].sum())
-        # Where it fades, an atom's energy is as unsure as the network and the base are apart.
-        spread = self.strength * float(np.sqrt(1 - shares) @ abs(np.asarray(own.energies)))
-        return replace(own, energies=None, least_bar=spread, **values)
+        return self.added(atoms, base, self.term(atoms))
+
+
+KINDS: dict[float, type[Correction]] = {Correction.kind: Correction}
+"""The classes that a model file can name. `ase_uq.uncertainty.upgrade` adds those of old files."""
+
+
+def scaled(prediction: Prediction, factor: float) -> Prediction:
+    """Return the prediction with its energy, forces and stress multiplied by the factor."""
+    forces = None if prediction.forces is None else factor * prediction.forces
+    stress = None if prediction.stress is None else factor * prediction.stress
+    return replace(prediction, energy=factor * prediction.energy, forces=forces, stress=stress)
 
 
 def surrounded(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sample]:
@@ -116,7 +141,7 @@ def surrounded(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sa
         answered = []
         for atoms in copies:
             atoms.constraints = []
-            atoms.positions += rng.normal(0, rng.uniform(*RATTLES), atoms.positions.shape)
+            perturb.rattle(atoms, rng.uniform(*RATTLES), rng)
             with suppress(CalculatorError):  # as when it does not converge
                 own = base.with_further(atoms)
                 if np.isfinite(own.energy):
@@ -127,15 +152,13 @@ def surrounded(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sa
 
 def cross_validated(
     samples: Sequence[Sample], seed: int, options: Mapping[str, Any]
-) -> tuple[float, float, float, HeldOut]:
-    """Return ``kept``, the best ``strength`` and ``error_ratio``, and their held-out errors.
-
-    ``kept`` is 1: only a correction that an earlier release stored stands in for its base.
-    """
+) -> tuple[float, float, HeldOut]:
+    """Return the best ``strength``, its ``error_ratio``, and the residuals that they rest on."""
     count, frames = len(samples), [sample.label.atoms for sample in samples]
     keys = structure_keys(frames)
-    distinct, which = np.unique(keys, return_inverse=True)
-    folds = np.random.default_rng(seed).permutation(len(distinct))[which] % FOLDS
+    distinct = np.unique(keys)
+    shuffled = np.random.default_rng(seed).permutation(len(distinct))
+    folds = assign_folds(keys, distinct, shuffled % FOLDS)
     options = {**options, "max_steps": min(options.get("max_steps") or FOLD_STEPS, FOLD_STEPS)}
     if options.get("max_seconds") and any(sample.copies for sample in samples):
         options["max_seconds"] /= 2  # each fold has two networks
@@ -145,33 +168,28 @@ def cross_validated(
             return GMPPotential(seed=seed).fit(own, **options)
 
     def without(fold: int) -> Correction:
-        own = Correction.fitted(list(compress(samples, folds != fold)), train, 1.0)
-        return replace(own, fading=replace(own.fading, steepness=np.array(0.0)))
+        correction = Correction.fitted(list(compress(samples, folds != fold)), train)
+        return replace(correction, fading=correction.fading.switched_off())
 
-    def residuals(models: Sequence[Correction], **changes: Any) -> list[Prediction]:
+    def residuals(models: Sequence[Correction], **changes: Any) -> list[Residual]:
         return [_residual(replace(models[folds[i]], **changes), samples[i]) for i in range(count)]
 
     models = [without(fold) for fold in range(folds.max() + 1)]
-    unchanged = _loss(residuals(models, strength=0.0)) + 1e-12
-    ratio = min(_loss(residuals(models)) / unchanged, 1.0)
+    unchanged = mean_error(residuals(models, strength=0.0)) + 1e-12
+    ratio = min(mean_error(residuals(models)) / unchanged, 1.0)
     steepness = np.array(Fading.steepness_for(ratio))
     models = [replace(own, fading=replace(own.fading, steepness=steepness)) for own in models]
     # The final network has more labels than these, so a weaker correction must be clearly better.
     # A tie goes to no change, since a correction that fades on every held-out frame shows no gain.
     handicaps = {0.0: 1 - LEAST_GAIN, 1.0: 1.0}
     losses = [
-        _loss(residuals(models, strength=own)) * handicaps.get(own, 1 / LEAD) for own in STRENGTHS
+        mean_error(residuals(models, strength=own)) * handicaps.get(own, 1 / LEAD)
+        for own in STRENGTHS
     ]
     strength = STRENGTHS[int(np.argmin(losses))]
     ratio = ratio if strength else 1.0
-    found, sizes = residuals(models, strength=strength), np.array(list(map(len, frames)))
-    errors = (
-        np.array([own.energy for own in found]),
-        np.concatenate([_or_nan(own.forces, (n, 3)) for own, n in zip(found, sizes, strict=True)]),
-        np.array([_or_nan(own.stress, (6,)) for own in found]),
-    )
     scored = np.where(list(map(_has_energy, samples)), folds, -1)
-    return 1.0, strength, ratio, HeldOut(keys, scored, *errors, sizes)
+    return strength, ratio, as_held_out(keys, scored, residuals(models, strength=strength))
 
 
 def _has_energy(sample: Sample) -> bool:
@@ -179,11 +197,7 @@ def _has_energy(sample: Sample) -> bool:
     return bool(loss_weights(sample.label.atoms)[0])
 
 
-def _or_nan(values: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray:
-    return np.full(shape, np.nan) if values is None else values
-
-
-def _offsets(samples: Sequence[Sample], network: GMPPotential) -> np.ndarray:
+def element_offsets(samples: Sequence[Sample], network: GMPPotential) -> np.ndarray:
     """Return what the base lacks for each element, (119,) in eV.
 
     Where the compositions leave a choice, it is the network's mean. Otherwise energy that the
@@ -202,50 +216,46 @@ def _offsets(samples: Sequence[Sample], network: GMPPotential) -> np.ndarray:
 
 
 def _taught_copies(
-    samples: Sequence[Sample], train: Callable[[list[Atoms]], GMPPotential], kept: float
+    samples: Sequence[Sample], train: Callable[[list[Atoms]], GMPPotential]
 ) -> list[Atoms]:
     """Return the copies, with what the base lacks by a network that learned the whole labels."""
     if not any(sample.copies for sample in samples):
         return []
     with warnings.catch_warnings(action="ignore", category=AseUqWarning):  # the next fit warns
-        whole = train([_what_is_left(label, base, 0.0) for label, base, _ in samples])
+        whole = train([training_frame(sample.label) for sample in samples])
     frames = []
     for label, _, copies in samples:
         for atoms, base in copies:
-            own = whole.predict(atoms)
-            stress = None if label.stress is None else own.stress
-            frames.append(_what_is_left(Example(atoms, own.energy, own.forces, stress), base, kept))
+            prediction = whole.predict(atoms)
+            stress = None if label.stress is None else prediction.stress
+            example = Example(atoms, prediction.energy, prediction.forces, stress)
+            frames.append(training_frame(_label_minus_base(example, base)))
     return frames
 
 
-def _what_is_left(example: Example, of_base: Prediction, kept: float) -> Atoms:
-    labels = {}
-    for name in ("energy", "forces", "stress"):
-        label, base = getattr(example, name), getattr(of_base, name)
-        if label is not None and (base is not None or not kept):
-            labels[name] = label - kept * base if kept else label
-    if "forces" in labels:
-        labels["forces"] = np.nan_to_num(labels["forces"])  # zeros on fixed atoms are left out
+def _label_minus_base(label: Example, base: Prediction) -> Example:
+    """Return what the base lacks. A property that either does not give is None."""
+    forces = None if label.forces is None or base.forces is None else label.forces - base.forces
+    stress = None if label.stress is None or base.stress is None else label.stress - base.stress
+    return Example(label.atoms, label.energy - base.energy, forces, stress)
+
+
+def training_frame(example: Example) -> Atoms:
+    """Return the example as a labelled frame, which a fit accepts without checking it again."""
+    labels: dict[str, Any] = {"energy": example.energy}
+    if example.forces is not None:
+        labels["forces"] = np.nan_to_num(example.forces)  # zeros on fixed atoms are left out
+    if example.stress is not None:
+        labels["stress"] = example.stress
     atoms = with_results(example.atoms, labels)
-    # The labels were checked. What is left of them need not look like forces at all.
+    # The labels were checked. What the base leaves of them need not look like forces at all.
     atoms.info[ACCEPTED] = True
     atoms.info.pop("predicted_energy", None)
     return atoms
 
 
-def _residual(correction: Correction, sample: Sample) -> Prediction:
-    own, label = correction.applied(sample.label.atoms, sample.base), sample.label
-    forces = None if label.forces is None or own.forces is None else own.forces - label.forces
-    stress = None if label.stress is None or own.stress is None else own.stress - label.stress
-    energy = own.energy - label.energy if _has_energy(sample) else 0.0
-    return Prediction(energy, own.latents, forces, stress=stress)
-
-
-def _loss(residuals: Sequence[Prediction]) -> float:
-    """Return the structures' mean force RMSE in eV/Å, in which an atom's energy counts too."""
-    squares = [
-        (own.energy / len(np.asarray(own.latents))) ** 2
-        + (0 if own.forces is None else np.nanmean(own.forces**2))
-        for own in residuals
-    ]
-    return float(np.mean(np.sqrt(squares)))
+def _residual(correction: Correction, sample: Sample) -> Residual:
+    """Return the residual on one sample. A placeholder energy counts as no error."""
+    atoms = sample.label.atoms
+    residual = Residual.between(correction.applied(atoms, sample.base), sample.label, len(atoms))
+    return residual if _has_energy(sample) else residual._replace(energy=0.0)

@@ -1,0 +1,230 @@
+"""`CorrectedPotential`: a frozen potential, made right for the user's labels."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+
+from ase_uq.data.example import Example
+from ase_uq.data.labels import rows_among, training_examples
+from ase_uq.errors import InputError
+from ase_uq.potentials.adapted.base import AdaptedPotential, fitted, stored_base, stored_held_out
+from ase_uq.potentials.adapted.correction import (
+    FOLDS,
+    KINDS,
+    Correction,
+    Sample,
+    cross_validated,
+    surrounded,
+)
+from ase_uq.potentials.adapted.fading import Fading
+from ase_uq.potentials.adapted.tuned import TunedPotential
+from ase_uq.potentials.base import Potential, Prediction, State, Supplied, bypasses_predict
+from ase_uq.potentials.chunks import finite, shown
+from ase_uq.potentials.gmp_snn.potential import GMPPotential
+from ase_uq.potentials.registry import packed, rebuilt, unpacked
+from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
+from ase_uq.structures.geometry import charge_and_spin, geometry_bytes
+
+REMEMBERED = 1000
+_BASE_RESULTS: WeakKeyDictionary[Any, dict[Any, Prediction]] = WeakKeyDictionary()
+"""What each base gave for labelled structures, which active learning asks for in every round."""
+_OF_THE_NETWORK = ("elements", "training_keys", "electronic_state", "level_of_theory")
+
+
+class _Parts(NamedTuple):
+    """The two parts of the last prediction, from which its stress may be asked for next."""
+
+    key: tuple[Any, ...]
+    base: Prediction
+    term: Prediction
+
+
+class CorrectedPotential(AdaptedPotential):
+    """Any potential, made right for a few labelled structures. The ``base`` is not changed.
+
+    For SevenNet, CHGNet, MACE and GemNet-OC, the constructor returns a `TunedPotential`, which
+    tunes a copy of the network. Any other base gets a correction: a small GMP network that learns
+    what the base lacks. Cross-validation chooses its strength, and "no change" is a candidate. Far
+    from the labels it fades smoothly, and leaves the base with an energy offset for each element.
+
+    `UncertainCalculator.calibrate` takes the very frames of `fit`, and uses their held-out errors.
+    """
+
+    backend = "corrected"
+    brief_retraining = GMPPotential.brief_retraining
+
+    def __new__(cls, base: Any = None, *arguments: Any, seed: int = 0, **options: Any) -> Any:
+        if cls is CorrectedPotential and isinstance(base, Potential) and base.tunable():
+            return TunedPotential(base, *arguments, seed=seed, **options)
+        return super().__new__(cls)
+
+    def __init__(self, base: Potential, *, seed: int = 0) -> None:
+        super().__init__(base, seed=seed)
+        self._correction: Correction | None = None
+        self._digest = ""
+        self._last: _Parts | None = None
+
+    @property
+    def correction(self) -> Correction:
+        return fitted(self._correction)
+
+    @property
+    def error_ratio(self) -> float:
+        return self.correction.error_ratio
+
+    @property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        both = f"{self.base.fingerprint} {self._digest}"
+        return self._digest and hashlib.sha256(both.encode()).hexdigest()
+
+    def fit(self, frames: Iterable[Atoms], **options: Any) -> Self:
+        """Fit to five or more labelled structures. ``options`` go to `GMPPotential.fit`."""
+        samples = self._samples(training_examples(frames))
+        if len({geometry_bytes(own.label.atoms) for own in samples}) < FOLDS:
+            raise InputError(f"a correction needs at least {FOLDS} different labelled structures")
+        options = {"validation_fraction": 0.0} | options
+        if seconds := options.get("max_seconds"):
+            options["max_seconds"] = seconds / 8  # that many networks are trained
+        samples = surrounded(samples, self.base, self.seed)
+        strength, error_ratio, held_out = cross_validated(samples, self.seed, options)
+
+        def train(training: list[Atoms]) -> GMPPotential:
+            return GMPPotential(seed=self.seed).fit(training, **options)
+
+        self._adopt(Correction.fitted(samples, train, strength, error_ratio))
+        self.held_out = held_out
+        return self
+
+    def fit_options(self) -> frozenset[str]:
+        return GMPPotential().fit_options()
+
+    def retrain(
+        self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
+    ) -> None:
+        usable = training_examples(frames)
+        samples = self._samples(usable)
+        new_rows = rows_among(usable, new)
+        old = self._correction
+        kind = type(old) if old else Correction
+        strength = old.strength if old else 1.0
+        error_ratio = old.error_ratio if old else 1.0
+        if (restart or not old) and len(samples) >= FOLDS:
+            brief = {"validation_fraction": 0.0, "max_steps": 150} | options
+            kind = Correction
+            strength, error_ratio, _ = cross_validated(samples, self.seed, brief)
+        if not strength:  # more labels will teach what a few did not
+            strength = 0.5
+
+        def train(training: list[Atoms]) -> GMPPotential:
+            network: Any = (
+                rebuilt(old.network) if old and not restart else GMPPotential(seed=self.seed)
+            )
+            network.retrain(training, new_rows, restart=not network.trained, **options)
+            return network
+
+        self._adopt(kind.fitted(samples, train, strength, error_ratio))
+        self.held_out = None
+
+    def predict(self, atoms: Atoms) -> Prediction:
+        parts = self._parts(atoms)
+        return self.correction.added(atoms, parts.base, parts.term)
+
+    def further(self, name: str, atoms: Atoms) -> Any:
+        if name != "stress":
+            return None
+        parts = self._last
+        if parts is None or parts.key != self._key(atoms):
+            parts = self._parts(atoms)
+        base = replace(parts.base, stress=self.base.further(name, atoms))
+        return self.correction.added(atoms, base, parts.term).stress
+
+    def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        if bypasses_predict(self, "predict_all"):
+            return super().predict_all(frames, device)
+        return [self.correction.applied(atoms, self._of_base(atoms)) for atoms in frames]
+
+    def has_complete_batches(self) -> bool:
+        return not bypasses_predict(self, "has_complete_batches")
+
+    def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
+        return self.correction.network.all_latents(frames)
+
+    def along_latents(self, atoms: Atoms, weights: np.ndarray) -> Prediction:
+        return self.correction.network.along_latents(atoms, weights)
+
+    def state(self) -> State:
+        settings, arrays = self._base_state()
+        correction = self._correction
+        if correction:
+            settings["network"], weights = packed(correction.network)
+            settings["form"] = correction.form
+            arrays |= prefixed("network", weights)
+            arrays |= prefixed("fading", correction.fading.arrays())
+            arrays |= self._held_out_arrays()
+            arrays["offsets"] = correction.offsets
+        return settings, arrays
+
+    @classmethod
+    def from_state(
+        cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
+    ) -> Self:
+        base = stored_base(settings, arrays, supplied)
+        potential = super().__new__(cls)  # a stored correction stays one, whatever its base allows
+        cls.__init__(potential, base, seed=settings["seed"])
+        if "network" in settings:
+            network: Any = unpacked(settings["network"], under("network", arrays), supplied)
+            fading = Fading.from_arrays(under("fading", arrays))
+            offsets = checked(arrays, "offsets", (ELEMENTS,))
+            kind, strength, error_ratio = map(float, settings["form"])
+            potential._adopt(KINDS[kind](network, fading, offsets, strength, error_ratio))
+            potential.held_out = stored_held_out(arrays)
+        return potential
+
+    def _adopt(self, correction: Correction) -> None:
+        self._correction = correction
+        self._last = None
+        self.pair_range = correction.network.pair_range
+        vars(self).update({name: getattr(correction.network, name) for name in _OF_THE_NETWORK})
+        self._digest = f"{correction.network.fingerprint} {correction.form}"
+
+    def _parts(self, atoms: Atoms) -> _Parts:
+        """Evaluate the base and the correction, and remember both."""
+        correction = self.correction
+        base = self.base.predict(atoms)
+        parts = _Parts(self._key(atoms), base, correction.term(atoms))
+        self._last = parts
+        return parts
+
+    def _samples(self, usable: dict[int, Example]) -> list[Sample]:
+        examples = list(usable.values())
+        return [Sample(own, self._of_base(own.atoms)) for own in shown(examples, "base")]
+
+    def _of_base(self, atoms: Atoms) -> Prediction:
+        """Return the base's results. They are remembered for structures that carry labels."""
+        base = self.base
+        if not isinstance(atoms.calc, SinglePointCalculator):
+            return base.with_further(atoms)
+        known = _BASE_RESULTS.setdefault(next(iter(base.supplied().calculators), base), {})
+        if (key := self._key(atoms)) not in known:
+            if len(known) >= REMEMBERED:
+                del known[next(iter(known))]
+            own = base.with_further(atoms)
+            finite(own.energy, "energy")
+            known[key] = replace(own, latents=None, pairs=None)
+        return known[key]
+
+    def _key(self, atoms: Atoms) -> tuple[Any, ...]:
+        rest = self.base.revision, charge_and_spin(atoms), atoms.constraints
+        return self.base.fingerprint, geometry_bytes(atoms), atoms.get_tags().tobytes(), repr(rest)
+
+
+# Whatever `CorrectedPotential(base)` returns passes an isinstance check against that name.
+CorrectedPotential.register(TunedPotential)
