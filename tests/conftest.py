@@ -3,10 +3,14 @@ import runpy
 from functools import partial
 from pathlib import Path
 
+import ase.io
 import ase.parallel
+import numpy as np
 import pytest
-from ase.build import bulk, molecule
+from ase.build import bulk, fcc111, molecule
 from ase.calculators.emt import EMT
+from ase.optimize import BFGS
+from copper_properties import lattice_and_stiffness, vacancy
 from helpers import SEED
 from models.make import STORED, potential_in
 from samples import alloy_training, alloys, off_by, rattled, strained_alloy
@@ -47,7 +51,7 @@ def common_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def potentials(common_folder):
-    """Gives a potential of tests/models by its name. With another seed, it is trained anew."""
+    """Gives a potential of support/models by its name. With another seed, it is trained anew."""
     return partial(potential_in, common_folder if SEED else STORED)
 
 
@@ -146,3 +150,35 @@ def run_example(tmp_path, monkeypatch):
         )
 
     return run
+
+
+@pytest.fixture
+def pool(gold_pool):
+    return [atoms.copy() for atoms in gold_pool[1:40:2]]
+
+
+@pytest.fixture
+def frames(copper, tmp_path, monkeypatch):
+    """Rattled copper, also saved as md.extxyz in an empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    rng, run = np.random.default_rng(SEED), [copper.copy() for _ in range(30)]
+    for atoms in run:
+        atoms.rattle(0.05, rng=rng)
+    ase.io.write("md.extxyz", run)
+    return run
+
+
+@pytest.fixture(scope="module")
+def copper_by_emt():
+    """From ASE's own builders."""
+    a, modulus = lattice_and_stiffness(EMT())
+    slab, one = fcc111("Cu", (1, 1, 7), a=a, vacuum=6), EMT().get_potential_energy(bulk("Cu", a=a))
+    slab.calc = EMT()
+    BFGS(slab, logfile=None).run(0.005)
+    surface = (slab.get_potential_energy() - 7 * one) / (2 * slab.cell.area(2)) * 16.02177
+    return {"a": a, "modulus": modulus, "surface (111)": surface, "vacancy": vacancy(EMT())}
+
+
+@pytest.fixture
+def cases(data):
+    return data / "cases"

@@ -3,42 +3,11 @@
 import numpy as np
 import pytest
 from ase import Atoms
-from ase.build import bulk, fcc111, molecule
+from networks import assert_batches_match, mixed_structures
 
 from ase_uq import CalculatorPotential, InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def mixed_structures():
-    """A molecule, a lone atom, a slab, crystals, atoms out of reach, and a wire."""
-    frames = [
-        Atoms("Cu2Ag", molecule("H2O").positions * 2.5),
-        Atoms("Cu"),
-        fcc111("Cu", (1, 1, 3), vacuum=4),
-        bulk("CuAg", "rocksalt", a=5),
-        Atoms("Ag2", [[0, 0, 0], [0, 0, 9]]),
-        bulk("Cu", cubic=True),
-        Atoms("Ag2", [[0, 0, 0], [1.4, 2, 0]], cell=[2.8, 0, 0], pbc=[1, 0, 0]),
-    ]
-    for atoms in frames:
-        atoms.rattle(0.05)
-        atoms.info = {}  # MACE cannot compare the arrays in that of a slab
-    return frames
-
-
-def assert_batches_match(potential, frames):
-    assert potential.tunable()
-    batch, latents = potential.complete_all(frames), potential.all_latents(frames)
-    for atoms, found, rows in zip(frames, batch, latents, strict=True):
-        single = potential.with_further(atoms)
-        np.testing.assert_allclose(rows, single.latents, atol=2e-4)
-        for name in ("energy", "forces", "stress", "energies", "latents"):
-            if (expected := getattr(single, name)) is None:
-                assert getattr(found, name) is None
-            else:
-                room = 1e-5 if name == "stress" else 2e-4
-                np.testing.assert_allclose(getattr(found, name), expected, atol=room)
 
 
 @pytest.fixture(scope="module", params=["chgnet", pytest.param("sevennet", marks=pytest.mark.slow)])

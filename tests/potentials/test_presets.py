@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 from ase.build import bulk
-from test_batches import assert_batches_match, mixed_structures
-from test_tuned import assert_it_tunes
+from networks import assert_batches_match, assert_it_tunes, mixed_structures
 
 from ase_uq import CalculatorPotential, ModelFileError, UncertainCalculator, check_potential
 

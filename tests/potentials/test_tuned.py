@@ -11,6 +11,7 @@ import pytest
 from ase import Atoms
 from ase.build import bulk, fcc111, molecule
 from helpers import SEED, energy_mae, force_mae, with_labels
+from networks import assert_it_tunes
 from oracles import Logged, calls
 from samples import rattled
 
@@ -45,26 +46,6 @@ def cells(number, seed):
         return atoms
 
     return rattled(pressed, number, seed, 0.03)
-
-
-def assert_it_tunes(base, frames, test, tmp_path, steps, **loading):
-    """Return the calibrated model, after checking all that holds for any network."""
-    before, old = base.fingerprint, base.predict(test[0])
-    potential = CorrectedPotential(base, seed=SEED).fit(frames, max_steps=steps)
-    assert isinstance(potential, TunedPotential)
-    assert force_mae(potential, test) < force_mae(base, test)
-    assert potential.error_ratio < 1
-    assert base.fingerprint == before != potential.fingerprint
-    np.testing.assert_allclose(base.predict(test[0]).forces, old.forces, atol=1e-5)
-    calc = UncertainCalculator(potential).calibrate(frames)
-    calc.save(path := tmp_path / "tuned.uq")
-    again = UncertainCalculator.load(path, **loading)
-    assert again.potential.fingerprint == potential.fingerprint
-    for name in ("energy", "forces", "uncertainty", "force_uncertainty"):
-        values = [own.get_property(name, test[0]) for own in (calc, again)]
-        assert np.isfinite(values).all()
-        np.testing.assert_allclose(*values, rtol=1e-3, atol=1e-4)
-    return calc
 
 
 @pytest.fixture(scope="module")

@@ -10,17 +10,13 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.constraints import FixCartesian
+from espresso import HYDROGEN
 from helpers import ROOT
 
 from ase_uq import ActiveLearner, AseUqWarning
 from ase_uq.cli import main
 
 EXAMPLES = ROOT / "examples"
-HYDROGEN = """&input zed=1., rel=0, config='1s1', iswitch=3, dft='PZ' /
-&inputp pseudotype=1, file_pseudopw='H.upf', lloc=0, tm=.true. /
-1
-1S 1 0 1.00 0.00 1.2 1.2
-"""
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("pw.x"), reason="Quantum ESPRESSO is not here"),

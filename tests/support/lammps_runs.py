@@ -1,4 +1,4 @@
-"""What tests/test_lammps.py runs under MPI: ``lammps_runs.py CASE PRECISION``, beside its files."""
+"""What test_lammps.py runs under MPI: ``lammps_runs.py CASE PRECISION``, beside its files."""
 
 import json
 import sys

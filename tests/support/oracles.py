@@ -112,3 +112,10 @@ class Pin:
 class StoredPin(Pin):
     def todict(self):
         return {"name": "StoredPin", "kwargs": {}}
+
+
+class Picky(EMT):
+    def calculate(self, *arguments):
+        if int(Path(self.directory).name) in (3, 5, 7):
+            raise RuntimeError("no convergence")
+        super().calculate(*arguments)

@@ -40,3 +40,9 @@ def off_by(frames, errors):
 
 def alloy_training():
     return alloys(150, 0)
+
+
+def large(size=(3, 3, 3), a=3.8):
+    atoms = bulk("Cu", a=a, cubic=True).repeat(size)
+    atoms.rattle(0.06, seed=SEED)
+    return atoms

@@ -5,18 +5,27 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from ase.build import bulk
+from ase.calculators.emt import EMT
 from helpers import SEED, each_backend
 from scipy.spatial.distance import cdist
 from threadpoolctl import threadpool_info, threadpool_limits
+from wrappers import lennard_jones, wrapped
 
 import ase_uq
-from ase_uq import GMPPotential, InputError, UncertainCalculator
+from ase_uq import (
+    CalculatorPotential,
+    EnsemblePotential,
+    GMPPotential,
+    InputError,
+    UncertainCalculator,
+)
 from ase_uq.data.properties import BARS
 from ase_uq.runtime import threads
 from ase_uq.uncertainty.latent.search import NeighborSearch
@@ -138,3 +147,27 @@ def test_the_blas_library_is_found_and_held_to_one_thread():
 
     with threadpool_limits(2, "blas"), threads.one_blas_thread:
         assert 1 in counts()
+
+
+@pytest.mark.parametrize("kind", ["gmp", "ibuq", "wrapped", "ensemble"])
+def test_threads_that_share_a_calculator_get_their_own_results(model_paths, alloy_sets, kind):
+    calc = UncertainCalculator.load(model_paths("ibuq" if kind == "ibuq" else "gmp"))
+    if kind == "wrapped":
+        calc = wrapped(lennard_jones(), alloy_sets)
+    elif kind == "ensemble":
+        calc = UncertainCalculator(EnsemblePotential([calc.potential, CalculatorPotential(EMT())]))
+        calc.calibrate(alloy_sets[1][:12], training=alloy_sets[0][:12])
+    frames = [own.repeat((1 + i % 2, 1, 1)) for i, own in enumerate(alloy_sets[2][:40])]
+
+    def ask(atoms):
+        names = ("energy", "stress", "uncertainty", "force_uncertainty")
+        return np.hstack([calc.get_property(name, atoms) for name in names])
+
+    expected, interval = list(map(ask, frames)), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(ask, frames))
+    finally:
+        sys.setswitchinterval(interval)
+    np.testing.assert_allclose(np.hstack(found), np.hstack(expected), 1e-7, 1e-10)

@@ -1,3 +1,5 @@
+"""Jobs of an oracle: their folders, their workers and their failures."""
+
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor

@@ -1,3 +1,5 @@
+"""A run whose process is killed goes on as if it had not been."""
+
 import os
 import signal
 import subprocess

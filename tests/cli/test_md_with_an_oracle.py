@@ -1,4 +1,4 @@
-"""Large runs with small labels, and runs that learn where they would stop."""
+"""`md --oracle`: a run that learns where it would stop."""
 
 import json
 import shutil
@@ -7,36 +7,16 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
-from ase.build import bulk
 from ase.calculators.emt import EMT
-from ase.calculators.harmonic import SpringCalculator
-from ase.calculators.mixing import SumCalculator
 from helpers import SEED
-from oracles import Pin, StoredPin
-from samples import off_by, rattled
+from samples import large, off_by, rattled
 
-from ase_uq import (
-    ActiveLearner,
-    CalculatorPotential,
-    Guard,
-    InputError,
-    UncertainCalculator,
-    audit,
-    read_dataset,
-)
+from ase_uq import ActiveLearner, CalculatorPotential, UncertainCalculator, read_dataset
 from ase_uq.cli import main
-from ase_uq.dynamics import Thermostat
 from ase_uq.reference.labeller import Labeller
-from ase_uq.structures.identity import structure_keys
 
 HOT = "--temperature 3500 --timestep 4 --steps 60 --interval 5 --tolerance 0.8"
 LEARN = "--oracle emt --max-atoms 32 --max-steps 80"
-
-
-def large(size=(3, 3, 3), a=3.8):
-    atoms = bulk("Cu", a=a, cubic=True).repeat(size)
-    atoms.rattle(0.06, seed=SEED)
-    return atoms
 
 
 @pytest.fixture
@@ -139,67 +119,3 @@ def test_without_an_oracle_cells_are_written_and_another_model_goes_on(md, suffi
 def test_bad_options_cost_no_label(md, options, cause):
     assert cause in md(options)
     assert not list(Path().glob("*/jobs"))
-
-
-def test_an_audit_of_cut_cells_is_no_promise(calc, tmp_path):
-    frames = [large(a=a) for a in np.linspace(3.6, 3.7, 10)]
-    found = audit(calc, frames, EMT, labels=9, max_atoms=32, directory=tmp_path)
-    assert list(map(len, found.labelled)) == [32] * 9
-    assert not found.promise
-    assert "an estimate" in str(found)
-
-
-def test_a_pool_gives_the_cell_around_its_worst_atom_and_a_search_refuses(learner):
-    atoms = large(a=3.62)
-    atoms.symbols[50] = "Au"
-    run = learner(oracle=EMT, max_atoms=32, calibration_share=0)
-    run.learn_from_pool([atoms], 1, 1)
-    assert run.labelled[0].get_chemical_formula() == "AuCu31"
-    with pytest.raises(InputError, match="over max_atoms"):
-        ActiveLearner(directory=run.directory, oracle=EMT).relax(atoms)
-
-
-@pytest.mark.slow
-def test_a_run_that_does_not_get_on_ends_by_itself(learner, copper):
-    summary = learner(oracle=EMT, steps=2).learn_from_md(
-        Thermostat(600), copper, steps=400, guard=Guard(tolerance=1e-4)
-    )
-    assert not summary.finished
-    assert "does not get on" in summary.reason
-    assert summary.labels < 45
-
-
-def test_every_label_trains_or_calibrates_the_final_model(learner, copper, alloy_sets):
-    run = learner(oracle=EMT, steps=20)
-    run.learn_from_md(
-        Thermostat(3000, 4), copper, steps=60, guard=Guard(tolerance=0.5), max_labels=45
-    )
-    made = run.calculator.calibration
-    used = {*made.keys.tolist(), *made.training.keys.tolist()}
-    assert used >= set(structure_keys([*run.labelled, *alloy_sets[1]]).tolist())
-    assert made.runs >= 10
-
-
-def test_a_restraint_moves_the_atoms_and_stays_out_of_the_labels(learner, copper):
-    anchors = copper.positions + np.outer(np.arange(8) == 0, [0.9, 0.5, 0])
-
-    def pulled(atoms):
-        atoms.calc = SumCalculator([atoms.calc, SpringCalculator(anchors, 40.0)])
-        return Thermostat(50, 2, 0.1, kind="langevin")(atoms)
-
-    run = learner(oracle=EMT, steps=30)
-    summary = run.learn_from_md(pulled, copper, steps=60, guard=Guard(tolerance=0.5), max_labels=24)
-    assert summary.walkers[0].positions[0, 0] - copper.positions[0, 0] > 0.3
-    assert run.labelled
-    for atoms in run.labelled:
-        np.testing.assert_allclose(atoms.get_forces(), EMT().get_forces(atoms), atol=1e-9)
-
-
-@pytest.mark.parametrize("kind", [Pin, StoredPin])
-def test_a_constraint_of_the_users_own_holds(kind, copper, tmp_path):
-    copper.constraints = [kind()]
-    run = ActiveLearner(oracle=EMT, directory=tmp_path, fit_options={"max_steps": 10})
-    (walker,) = run.learn_from_md(Thermostat(300), copper, steps=40, max_labels=18).walkers
-    moves = np.linalg.norm(walker.positions - copper.positions, axis=1)
-    assert moves[0] == 0 < moves[1]
-    assert isinstance(walker.constraints[0], kind)

@@ -1,29 +1,18 @@
-"""What DFT codes really write, and labels that would spoil a model."""
+"""The files that DFT codes really write, whole and cut short."""
 
 import gzip
-import json
 import shutil
 import warnings
 
-import ase.io
 import numpy as np
 import pytest
 from ase import units
-from helpers import SEED, energy_mae, force_mae, with_labels
 
 from ase_uq import AseUqWarning, GMPPotential, InputError, read_dataset
-from ase_uq.cli import main
-from ase_uq.data.reading import read_structures
-from ase_uq.data.suspects import suspects
 from ase_uq.data.units import in_ase_units
 
 HA, AU = units.Hartree, units.Hartree / units.Bohr
 pytestmark = pytest.mark.filterwarnings("ignore:.*keep it, not")
-
-
-@pytest.fixture
-def cases(data):
-    return data / "cases"
 
 
 @pytest.mark.parametrize(
@@ -207,80 +196,3 @@ def test_fhi_aims_without_its_last_lines(tmp_path):
         0.5,
         1,
     )
-
-
-@pytest.mark.parametrize(
-    ("name", "status", "cause"),
-    [
-        ("gradients-as-forces", 1, "frames 0 to 39, the forces seem to have the wrong sign"),
-        ("zeroed-fixed-atoms", 0, "forces of exactly zero"),
-        ("stress-in-kbar", 1, "too large for eV"),
-        ("two-total-spins", 1, "spin"),
-        ("two-heads", 1, "head"),
-    ],
-)
-def test_info_and_train_name_spoilt_labels(cases, name, status, cause, tmp_path, capsys):
-    path = str(cases / f"{name}.extxyz")
-    assert main(["info", path]) == 0
-    assert cause in capsys.readouterr().err
-    assert main(["train", path, "--max-steps", "2", "-o", str(tmp_path / "m.uq")]) == status
-    assert cause in capsys.readouterr().err
-
-
-def test_only_spoilt_labels_are_suspected(cases, data):
-    clean = read_dataset(cases / "copper-clean.extxyz")
-    for factor, cause in ((-1, "wrong sign"), (1 / units.GPa, "too large")):
-        own = [with_labels(a, energy=0, stress=factor * a.get_stress()) for a in clean]
-        assert cause in suspects(own)[0]
-    for name in ("periodic/mlearn_Si_test", "periodic/li3ps4_b", "molecules/acac_test_600K"):
-        assert suspects(frames := read_dataset(data / f"{name}.extxyz.gz")) == []
-        assert "wrong sign" in suspects([with_labels(a, forces=-a.get_forces()) for a in frames])[0]
-
-
-def test_weights_are_followed(cases):
-    frames, test = (
-        read_dataset(cases / "zero-weight.extxyz"),
-        read_dataset(cases / "copper-test.extxyz"),
-    )
-    frames[0].calc.results["energy"], frames[0].info["config_energy_weight"] = 500.0, 0
-    potential = GMPPotential(seed=SEED).fit(frames, max_steps=100, batch_size=8)
-    assert force_mae(potential, test) < 0.03
-    assert energy_mae(potential, test) < 0.02
-    twins = [with_labels(frames[1], energy=energy) for energy in (0.0, 1.0)]
-    twins[1].info["config_weight"] = 5
-    assert GMPPotential(seed=SEED).fit(twins, max_steps=80).predict(frames[1]).energy > 0.9
-
-
-def test_md_starts_keep_what_the_file_says(cases, model_path, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    assert read_structures(cases / "deuterium.xyz")[0].get_masses()[1] == pytest.approx(
-        2.014, abs=1e-3
-    )
-    shutil.copy(cases / "copper.data", "copper.lmp")
-
-    def run(start, output, *more):
-        line = [
-            "md",
-            str(model_path),
-            str(start),
-            "-o",
-            output,
-            "--steps",
-            "10",
-            "--max-novelty",
-            "1e9",
-        ]
-        assert main([*line, *more, "--json"]) == 0
-        assert not json.loads(capsys.readouterr().out)["stopped"]
-        return ase.io.read(output, ":")
-
-    assert str(run("copper.lmp", "a.extxyz")[0].symbols) == "Cu4"
-    assert str(run(cases / "types-only.dump", "b.extxyz", "--elements", "Cu")[0].symbols) == "Cu4"
-    first = run(cases / "gpumd-restart.xyz", "c.extxyz")[0]
-    assert (first.get_masses()[0], first.get_velocities()[0, 0] * units.fs) == pytest.approx(
-        (65, 0.002)
-    )
-    run(cases / "POSCAR.partly-fixed", "d.extxyz")
-    last = run("d.extxyz", "e.extxyz")[-1]
-    assert (last.positions[1, 2], *last.positions[0]) == pytest.approx((1.8, 0, 0, 0))
-    assert last.positions[1, 1] != 1.8

@@ -1,3 +1,5 @@
+"""Structures that are written out, and results that a person hands in."""
+
 import json
 from pathlib import Path
 
@@ -118,3 +120,12 @@ def test_results_are_matched_for_large_atoms_too():
         atoms.rattle(0.1, seed)
     match = Matcher([Job(number, 1, "training", own) for number, own in enumerate(cells[:3])])
     assert [[job.number for job in match(atoms)] for atoms in cells] == [[0], [1], [2], []]
+
+
+def test_proposals_take_the_options_of_a_writer_and_any_text(learner, pool):
+    for atoms in pool:
+        atoms.info["note"] = "two\nlines"
+    assert ase.io.read(learner().propose(pool, 1)[0].info["file"]).info["note"] == "two\nlines"
+    options = {"pseudopotentials": {"Cu": "Cu.upf", "Ag": "Ag.upf"}}
+    own = learner().propose(pool, 1, format="espresso-in", write_options=options)[0]
+    assert "Cu.upf" in Path(own.info["file"]).read_text()

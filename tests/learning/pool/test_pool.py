@@ -1,12 +1,15 @@
+"""Learning from a pool of structures."""
+
 import csv
 from concurrent.futures import ThreadPoolExecutor
 
 import ase.db
+import ase.io
 import numpy as np
 import pytest
 from ase.calculators.emt import EMT
 from chance import assert_fits
-from helpers import SEED, energy_mae, force_mae, labelled
+from helpers import SEED, energy_mae, force_mae
 from matplotlib.image import imread
 from samples import rattled, strained_alloy
 
@@ -69,39 +72,6 @@ def test_without_a_new_element_the_first_model_fixes_the_groups(learner, calc, a
     assert model.model.quantiles(NOVEL).count == len(with_role(run, "calibration")) >= 9
     familiar = sum(not calc.get_property("out_of_distribution", atoms) for atoms in alloy_sets[1])
     assert model.model.quantiles(FAMILIAR).count == familiar
-
-
-def test_selection_rules(learner, calc, alloy_sets):
-    far = rattled(strained_alloy, 4, 21, 0.5)
-    far.sort(key=lambda atoms: -calc.get_property("latent_distance", atoms))
-    twins = [far[0].copy() for _ in range(5)]
-    for seed, twin in enumerate(twins):
-        twin.rattle(1e-3, seed=SEED + seed)
-    pool = alloy_sets[2][:60] + far + [labelled(twin, EMT()) for twin in twins] + far[:1]
-    distances = np.array([calc.get_property("latent_distance", atoms) for atoms in pool[:-1]])
-
-    def chosen(rule):
-        run = learner(rule, calibration_share=0)
-        run.learn_from_pool(pool, rounds=1, batch_size=6, selection=rule)
-        keys = structure_keys(pool).tolist()
-        return [keys.index(key) for key in structure_keys(run.labelled)]
-
-    assert chosen("distance") == np.argsort(-distances)[:6].tolist()
-    diverse = chosen("diverse")
-    assert sum(index == 60 or index >= 64 for index in diverse) == 1
-    widths = np.array([result.force_uncertainty.max() for result in calc.predict(pool[:-1])])
-    passed_over = np.setdiff1d(range(60), diverse)
-    assert widths[diverse].min() > np.quantile(widths[passed_over], 0.9)
-    assert widths[chosen("random")].min() < widths[diverse].min()
-
-
-def test_draws_do_not_depend_on_what_selection_takes(learner, gold_pool):
-    drawn = []
-    for rule in ("distance", "random"):
-        run = learner(rule)
-        run.learn_from_pool(gold_pool[:120], rounds=2, batch_size=20, selection=rule)
-        drawn.append(structure_keys(with_role(run, "calibration")).tolist())
-    assert drawn[0] == drawn[1]
 
 
 def test_it_ends_on_a_tolerance_or_an_empty_pool_and_repeats_no_structure(learner, alloy_sets):

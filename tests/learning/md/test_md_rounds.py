@@ -1,4 +1,7 @@
+"""Learning during MD: its start, its stops and its end."""
+
 import json
+import shutil
 
 import ase.io
 import numpy as np
@@ -8,13 +11,14 @@ from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.md.verlet import VelocityVerlet
 from ase.optimize import BFGS
-from helpers import SEED, each_backend
+from helpers import FIXTURES, SEED, each_backend
 
 from ase_uq import ActiveLearner, AseUqError, Guard, InputError
 from ase_uq.cli import main
 from ase_uq.dynamics import Thermostat, langevin
 from ase_uq.errors import RunFolderError
 from ase_uq.learning.md.rounds import ADAPTATION_RATE
+from ase_uq.structures.identity import structure_keys
 
 
 @pytest.mark.slow
@@ -174,3 +178,64 @@ def test_starts_that_cannot_work_are_refused(learner, copper, alloy_sets, tmp_pa
     copper.info["charge"] = 1
     with pytest.raises(InputError, match="total charge"):
         learner(oracle=EMT).learn_from_md(Thermostat(300), copper, steps=5)
+
+
+def test_the_start_is_checked(learner):
+    run = learner(oracle=EMT)
+    run.learn_from_md(Thermostat(1), gold := bulk("Au", cubic=True), steps=1, max_labels=1)
+    np.testing.assert_array_equal(run.labelled[0].positions, gold.positions)
+    assert "never trained on" in run.history[0]["reason"]
+
+
+def test_a_long_time_step_buys_no_label_and_can_be_changed(learner, copper):
+    run = learner(oracle=EMT)
+    with pytest.raises(AseUqError, match="time step of 100 fs"):
+        run.learn_from_md(Thermostat(600, 100), copper, steps=20, max_labels=5)
+    assert not run.labelled
+    assert run.learn_from_md(Thermostat(600, 2), copper, steps=20, max_labels=5).finished
+
+
+def test_a_resume_cannot_drop_a_ramp(learner, copper):
+    ramp = Thermostat(300, final_temperature=900, ramp_steps=10)
+    learner(oracle=EMT).learn_from_md(ramp, copper, steps=4, max_labels=4)
+    with pytest.raises(AseUqError, match="final_temperature"):
+        learner(oracle=EMT).learn_from_md(Thermostat(300), copper, steps=8, max_labels=8)
+
+
+def test_an_older_folder_goes_on_with_langevin(tmp_path):
+    folder = shutil.copytree(FIXTURES / "run-md-2", tmp_path / "run")
+    learner = ActiveLearner(directory=folder, oracle="emt")
+    start = ase.io.read(FIXTURES / "models-2/structures.traj", 0)
+    options = {"steps": 60, "max_labels": 5, "audit_rate": 0.02}
+    with pytest.raises(RunFolderError, match=r"thermostat \(langevin, not bussi\)"):
+        learner.learn_from_md(Thermostat(2500, 5, kind="bussi"), start, **options)
+    assert learner.learn_from_md(Thermostat(2500, 5), start, **options).labels == 5
+    stored = json.loads((folder / "run.json").read_text())["settings"]["md"]
+    assert (stored["thermostat"], stored["dynamics"]) == ("langevin", "Langevin")
+
+
+def test_walkers_without_a_thermostat_part_ways(learner, copper):
+    thermostat = Thermostat(100, kind="nve")
+    summary = learner(oracle="emt").learn_from_md(thermostat, [copper] * 2, steps=9, max_labels=2)
+    assert abs(summary.walkers[0].positions - summary.walkers[1].positions).max() > 1e-3
+
+
+@pytest.mark.slow
+def test_a_run_that_does_not_get_on_ends_by_itself(learner, copper):
+    summary = learner(oracle=EMT, steps=2).learn_from_md(
+        Thermostat(600), copper, steps=400, guard=Guard(tolerance=1e-4)
+    )
+    assert not summary.finished
+    assert "does not get on" in summary.reason
+    assert summary.labels < 45
+
+
+def test_every_label_trains_or_calibrates_the_final_model(learner, copper, alloy_sets):
+    run = learner(oracle=EMT, steps=20)
+    run.learn_from_md(
+        Thermostat(3000, 4), copper, steps=60, guard=Guard(tolerance=0.5), max_labels=45
+    )
+    made = run.calculator.calibration
+    used = {*made.keys.tolist(), *made.training.keys.tolist()}
+    assert used >= set(structure_keys([*run.labelled, *alloy_sets[1]]).tolist())
+    assert made.runs >= 10

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from ase import units
 from ase.build import molecule
-from test_espresso import HYDROGEN
+from espresso import HYDROGEN
 
 from ase_uq import InputError, read_dataset
 
