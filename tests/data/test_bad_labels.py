@@ -13,6 +13,7 @@ from ase.calculators.morse import MorsePotential
 from ase.constraints import FixAtoms, FixCartesian
 from helpers import SEED, labelled, with_labels
 from samples import alloys, rattled
+from unkind import UnkindOracle
 
 from ase_uq import (
     CalculatorPotential,
@@ -178,10 +179,8 @@ def test_no_public_set_is_refused(data):
             as_examples(read_dataset(path), "training")
 
 
-class Jumpy(EMT):
-    def calculate(self, *arguments):
-        super().calculate(*arguments)
-        self.results["free_energy"] += 50 * str(self.directory).endswith("02")
+def jumpy():
+    return UnkindOracle(jobs={2: "far_off"})()
 
 
 class Gradients(EMT):
@@ -191,7 +190,7 @@ class Gradients(EMT):
 
 
 def test_a_stray_label_of_an_oracle_is_held_back_until_it_is_accepted(learner):
-    run, pool = learner(oracle=Jumpy), alloys(20, 42)
+    run, pool = learner(oracle=jumpy), alloys(20, 42)
 
     def used():
         return sorted(job for record in run._folder.records for job in record.labelled)
@@ -199,11 +198,11 @@ def test_a_stray_label_of_an_oracle_is_held_back_until_it_is_accepted(learner):
     with pytest.warns(AseUqWarning, match=r"job 2, the energy is \+.*held back"):
         run.learn_from_pool(pool, 1, 4)
     assert used() == [1, 3, 4]
-    run = learner(oracle=Jumpy)
+    run = learner(oracle=jumpy)
     run.learn_from_pool(pool, 2, 4)
     assert used() == [1, 3, 4, 5, 6, 7, 8]
     assert main(["learn", str(run.directory), "--accept", "2"]) == 0
-    run = learner(oracle=Jumpy)
+    run = learner(oracle=jumpy)
     assert 2 in used()
 
 
@@ -250,7 +249,7 @@ def test_a_huge_network_is_refused_at_once(hidden):
 def test_an_audit_refuses_a_stray_label_until_it_is_accepted(calc, tmp_path):
     """No composition has enough frames to show the stray by itself."""
     by_silver = [[a for a in alloys(60, 43) if a.symbols.count("Ag") == k][:5] for k in range(3)]
-    arguments = calc, [atoms for own in by_silver for atoms in own], Jumpy
+    arguments = calc, [atoms for own in by_silver for atoms in own], jumpy
     with pytest.raises(InputError, match=r"the energy is \+.*accept_labels"):
         audit(*arguments, labels=15, directory=tmp_path)
     found = audit(*arguments, labels=15, directory=tmp_path, accept_labels=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from ase.calculators.emt import EMT
-from oracles import Picky
+from oracles import picky
 
 from ase_uq import AseUqError, AseUqWarning, InputError, audit, thermal_average
 from ase_uq.cli import main
@@ -48,7 +48,7 @@ def test_the_same_audit_resumes_and_another_gets_its_own_folder(calc):
 
 def test_an_audit_promises_only_once_every_frame_has_its_label(calc):
     with pytest.warns(AseUqWarning, match="3 of 15 jobs failed"):
-        found = audit(calc, "md.extxyz", Picky, labels=15)
+        found = audit(calc, "md.extxyz", picky, labels=15)
     assert (len(found.labelled), found.missing, found.promise) == (12, 3, False)
     assert "promise" not in str(found)
     found = audit(calc, "md.extxyz", EMT, labels=15)
@@ -58,7 +58,7 @@ def test_an_audit_promises_only_once_every_frame_has_its_label(calc):
 
 def test_after_failed_jobs_the_command_gives_no_promise(model_path, capsys):
     command = ["audit", str(model_path), "md.extxyz", "--labels=15", "--oracle"]
-    assert main([*command, "oracles:Picky"]) == 0
+    assert main([*command, "oracles:picky"]) == 0
     assert "promise" not in capsys.readouterr().out
     assert main([*command, "emt"]) == 0
     assert "promise" in capsys.readouterr().out
@@ -74,4 +74,4 @@ def test_an_audit_counts_each_frame_that_it_drew_though_they_name_one_run(calc, 
 
 def test_an_average_is_not_corrected_with_the_jobs_that_happened_to_work(calc, frames):
     with warnings.catch_warnings(action="ignore"), pytest.raises(InputError, match="3 of the"):
-        thermal_average(calc, frames, len, temperature=300, oracle=Picky, labels=15)
+        thermal_average(calc, frames, len, temperature=300, oracle=picky, labels=15)

@@ -12,6 +12,7 @@ from ase.calculators.calculator import FileIOCalculator
 from ase.calculators.emt import EMT
 from helpers import SUPPORT
 from oracles import Killer
+from unkind import UnkindOracle
 
 from ase_uq import AseUqWarning
 from ase_uq.reference.jobs import run_job
@@ -42,12 +43,7 @@ def test_a_stop_from_outside_is_not_the_fault_of_a_job(learner, pool, stop):
 
 
 def test_a_label_that_is_a_little_off_can_be_dropped(learner, pool):
-    class Jumpy(EMT):
-        def calculate(self, *arguments):
-            super().calculate(*arguments)
-            self.results["free_energy"] += 1.5 * str(self.directory).endswith("2")
-
-    run = learner(oracle=Jumpy)
+    run = learner(oracle=UnkindOracle(jobs={2: "far_off"}, far_off_by=1.5))
     run.learn_from_pool(pool, 1, 4)
     spoilt = run.calculator.potential.fingerprint
     assert run.drop_labels([2]).labels == 3

@@ -8,6 +8,12 @@ from pathlib import Path
 
 import numpy as np
 from ase.calculators.emt import EMT
+from unkind import UnkindOracle
+
+
+def picky():
+    """Jobs 3, 5 and 7 fail."""
+    return UnkindOracle(jobs=dict.fromkeys((3, 5, 7), "lasting_failure"))()
 
 
 def name(atoms):
@@ -112,10 +118,3 @@ class Pin:
 class StoredPin(Pin):
     def todict(self):
         return {"name": "StoredPin", "kwargs": {}}
-
-
-class Picky(EMT):
-    def calculate(self, *arguments):
-        if int(Path(self.directory).name) in (3, 5, 7):
-            raise RuntimeError("no convergence")
-        super().calculate(*arguments)
