@@ -12,17 +12,11 @@ from ase_uq.learning.pool.selection import NEAR_DUPLICATE
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.cutting.cutter import Cutter
 from ase_uq.structures.geometry import check_geometry
-from ase_uq.structures.neighbors import find_pairs
 
 PLACES = 4
 """The most cells that are cut at one stop."""
 APART, CANDIDATES = 5.0, 2000
 """Å between two places, and how many of the worst atoms are looked at."""
-SHAKE, LONGEST_BOND = 0.025, 3.5
-"""An atom is shaken by this share of its shortest distance, which counts as that many Å at most."""
-SQUEEZED, SQUEEZE, CONTACT = 3, 0.12, 4.5
-"""So many of the closest contacts of each two elements are shortened, by up to that share of at
-most that many Å. Long ones, as between like ions, are soft and give twice as much."""
 STRAIN = 0.025
 """About what a crystal expands by until it melts, and again as it does."""
 
@@ -89,31 +83,3 @@ def strain_ahead(calculator: UncertainCalculator, atoms: Atoms) -> float:
     if not atoms.pbc.all() or np.isnan(volumes).any():
         return 0.0
     return STRAIN if atoms.cell.volume / len(atoms) > 0.99 * volumes[0] else -STRAIN
-
-
-def shaken(atoms: Atoms, rng: np.random.Generator, heat: float = 1.0, strain: float = 0.0) -> Atoms:
-    """Return a copy that is a little further from rest, as the run may soon be."""
-    pairs, shortest = find_pairs(atoms, LONGEST_BOND), np.full(len(atoms), LONGEST_BOND)
-    np.minimum.at(shortest, pairs.ends, pairs.distances()[:, None])
-    own = atoms.copy()
-    moves = heat * SHAKE * shortest[:, None] * rng.normal(size=(len(own), 3))
-    own.set_positions(own.positions + moves)
-    if strain:
-        own.set_cell(own.cell * (1 + strain), scale_atoms=True)
-    return own
-
-
-def squeezed(atoms: Atoms, rng: np.random.Generator) -> Atoms:
-    """Return a copy with harder collisions, as a long run of many atoms has them now and then."""
-    own, pairs = atoms.copy(), find_pairs(atoms, CONTACT)
-    lengths = pairs.distances()
-    order, free = np.argsort(lengths), np.ones(len(atoms), dtype=bool)
-    kinds = np.sort(atoms.numbers[pairs.ends[order]], axis=1) @ [1000, 1]
-    for kind in np.unique(kinds):
-        for pair in order[kinds == kind][:SQUEEZED]:
-            if free[ends := pairs.ends[pair]].all():
-                most = SQUEEZE * (2 if lengths[pair] > 0.9 * LONGEST_BOND else 1)
-                move = rng.uniform(0, most) / 2 * pairs.vectors[pair]
-                own.positions[ends] += [move, -move]
-                free[ends] = False
-    return own

@@ -206,7 +206,8 @@ def _by_elimination(
     numbers = [offer.job.number for offer in found]
     _note(
         f"left out: {found[0].name} fits jobs {numbers}, which differ only in charge, spin, "
-        f"moments or settings. State those in it, or put it in a folder named like job-{numbers[0]:06d}"
+        f"moments or settings. State those in it, or put it in a folder named like "
+        f"job-{numbers[0]:06d}"
     )
     return None
 

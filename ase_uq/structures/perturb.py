@@ -1,7 +1,7 @@
 """Random rattles, strains and defects.
 
-Each function changes the structure in place. Seeded results depend on the order in which the
-random numbers are drawn here.
+`shaken` and `squeezed` return copies, and the others change the structure in place. Seeded results
+depend on the order in which the random numbers are drawn here.
 """
 
 from __future__ import annotations
@@ -11,12 +11,24 @@ from ase import Atoms
 
 from ase_uq.structures.neighbors import find_pairs
 
+SHAKE = 0.025
+"""An atom is shaken by this share of the distance to its nearest neighbour."""
+LONGEST_BOND = 3.5
+"""Å. A longer distance counts as this one."""
+SQUEEZED_CONTACTS = 3
+"""The closest contacts of each pair of elements that are shortened."""
+SQUEEZE = 0.12
+"""The largest share that a contact loses. A long one, as between like ions, is soft and may lose
+twice as much."""
+LONGEST_CONTACT = 4.5
+"""Å."""
 
-def rattle(atoms: Atoms, amplitude: float, rng: np.random.Generator) -> np.ndarray:
+
+def rattle(atoms: Atoms, amplitude: float | np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Displace the atoms at random, as far as their constraints allow.
 
-    ``amplitude`` is the standard deviation in Å along each axis. The result is the displacements
-    (N, 3) in Å, as they were drawn.
+    ``amplitude`` is the standard deviation in Å along each axis, for all atoms or as (N, 1) for
+    each. The result is the displacements (N, 3) in Å, as they were drawn.
     """
     displacements = rng.normal(0, amplitude, (len(atoms), 3))
     atoms.set_positions(atoms.positions + displacements)
@@ -66,6 +78,42 @@ def strain(
     tensor = (entries + entries.T) / 2 + isotropic * np.eye(3)
     if atoms.pbc.any():
         atoms.set_cell(atoms.cell.array @ (np.eye(3) + tensor), scale_atoms=True)
+
+
+def shaken(
+    atoms: Atoms, rng: np.random.Generator, heat: float = 1.0, stretch: float = 0.0
+) -> Atoms:
+    """Return a copy that is a little further from rest, as a run may soon be.
+
+    ``heat`` multiplies the displacements, and ``stretch`` is an isotropic strain.
+    """
+    pairs = find_pairs(atoms, LONGEST_BOND)
+    shortest = np.full(len(atoms), LONGEST_BOND)
+    np.minimum.at(shortest, pairs.ends, pairs.distances()[:, None])
+    copy = atoms.copy()
+    rattle(copy, heat * SHAKE * shortest[:, None], rng)
+    if stretch:
+        copy.set_cell(copy.cell * (1 + stretch), scale_atoms=True)
+    return copy
+
+
+def squeezed(atoms: Atoms, rng: np.random.Generator) -> Atoms:
+    """Return a copy with harder collisions, as a long run of many atoms has them now and then."""
+    copy = atoms.copy()
+    pairs = find_pairs(atoms, LONGEST_CONTACT)
+    lengths = pairs.distances()
+    order = np.argsort(lengths)
+    is_free = np.ones(len(atoms), dtype=bool)
+    element_pairs = np.sort(atoms.numbers[pairs.ends[order]], axis=1) @ [1000, 1]
+    for element_pair in np.unique(element_pairs):
+        for pair in order[element_pairs == element_pair][:SQUEEZED_CONTACTS]:
+            ends = pairs.ends[pair]
+            if is_free[ends].all():
+                most = SQUEEZE * (2 if lengths[pair] > 0.9 * LONGEST_BOND else 1)
+                move = rng.uniform(0, most) / 2 * pairs.vectors[pair]
+                copy.positions[ends] += [move, -move]
+                is_free[ends] = False
+    return copy
 
 
 def make_vacancy(atoms: Atoms, rng: np.random.Generator) -> None:

@@ -13,7 +13,7 @@ from ase_uq import CalculatorPotential, UncertainCalculator
 from ase_uq.cli import main
 from ase_uq.errors import InputError
 from ase_uq.potentials.pretrained.state import pass_state
-from ase_uq.reference.jobs import run_job
+from ase_uq.reference.running import run_job
 
 
 def xtb(**state):

@@ -12,11 +12,11 @@ from oracles import Logged
 
 from ase_uq import ActiveLearner, Guard, read_dataset
 from ase_uq.dynamics import Thermostat
-from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.potentials.training.soap_optimizer import SoapOptimizer
+from ase_uq.reference.ledger import Ledger
 
 PLACES = {
-    "committing": (RunFolder, "commit", 2),
+    "committing": (Ledger, "_write_rows", 2),
     "labelling": (EMT, "calculate", 1),
     "training": (SoapOptimizer, "step", 5),
     "saving": (np, "save", 5),

@@ -21,8 +21,6 @@ from ase_uq.learning.places import (
     heat_ahead,
     is_too_large,
     random_cell,
-    shaken,
-    squeezed,
     strain_ahead,
 )
 from ase_uq.learning.run import Run
@@ -30,6 +28,7 @@ from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.learning.storage.records import Check, MDPlan, MDRecord, Walker
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.identity import shape_key, structure_keys
+from ase_uq.structures.perturb import shaken, squeezed
 from ase_uq.uncertainty.groups import GROUPS
 
 ADAPTATION_RATE = 0.02

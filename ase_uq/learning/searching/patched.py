@@ -53,8 +53,6 @@ class Remembered(Potential):
         forces, stress = (None if v is None else self._factor * v for v in (own.forces, own.stress))
         return Prediction(self._factor * own.energy, None, forces, stress=stress)
 
-    with_further = predict
-
 
 class Patched:
     """Call it with a structure for ASE's results. ``frames`` show where it will be used."""
