@@ -102,7 +102,7 @@ def _read(source: Source, reading: Mapping[str, Any]) -> list[tuple[str, Atoms, 
     results = []
     for index, atoms in enumerate(frames):
         origin = origin_of(atoms)
-        name = f"result {index}" if origin is None else f"result {index} ({origin[0]})"
+        name = f"result {index}" if origin is None else f"result {index} in {origin[0]}"
         result = result_of(atoms)
         if result.cause:
             _note(f"left out: {name}: {result.cause}")
@@ -121,7 +121,7 @@ def _in_its_state(
     """Return the matches whose charge and spin the result does not contradict."""
     if not matches:
         raise InputError(
-            f"{name}, {atoms.get_chemical_formula()}, is none of the proposed structures, so "
+            f"{name} ({atoms.get_chemical_formula()}) is none of the proposed structures, so "
             "nothing was added. Results must be single points: was it relaxed, or is it from "
             "another run?"
         )

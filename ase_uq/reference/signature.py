@@ -110,7 +110,10 @@ def _parts_of_code(code: Any) -> Iterator[Any]:
 
 
 def _is_pythons_own(name: str, part: Any) -> bool:
-    return name.startswith(("__", "_abc")) and not isinstance(part, FunctionType)
+    """Tell whether Python has put this into a class or a module, as it does for a dataclass."""
+    if isinstance(part, FunctionType):
+        return name.startswith("__") and inspect.unwrap(part).__code__.co_filename == "<string>"
+    return name.startswith(("__", "_abc"))
 
 
 def _names(code: CodeType) -> list[str]:

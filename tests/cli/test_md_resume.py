@@ -7,6 +7,7 @@ import pytest
 
 from ase_uq import read_dataset
 from ase_uq.cli import main
+from ase_uq.learning.md.settings import FRAME_KEYS
 from ase_uq.storage.lock import locked
 
 
@@ -51,14 +52,13 @@ def md(model_path, copper, tmp_path, monkeypatch):
     ],
 )
 def test_a_resume_keeps_every_setting(md, suffix, flags, stated):
-    from ase_uq.cli.md import SETTINGS
-
     assert md(f"-o md.{suffix} --steps 4 --interval 2 {flags}") == 0
     assert md(f"-o md.{suffix} --steps 8 --resume") == 0
     assert md(f"-o md.{suffix} --steps 10 --resume {flags}") == 0
     frames = read_dataset(f"md.{suffix}")
     assert [atoms.info["step"] for atoms in frames] == [0, 2, 4, 6, 8, 10]
-    first, last = ({key: a.info.get(key) for key in SETTINGS} for a in (frames[0], frames[-1]))
+    keys = [key for name, (key, _) in FRAME_KEYS.items() if name != "steps"]
+    first, last = ({key: a.info.get(key) for key in keys} for a in (frames[0], frames[-1]))
     assert last == first
     assert last.items() >= stated.items()
 

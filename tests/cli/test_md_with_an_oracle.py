@@ -8,12 +8,12 @@ import ase.io
 import numpy as np
 import pytest
 from ase.calculators.emt import EMT
-from ase_uq.reference.labeller import Labeller
 from helpers import SEED
 from samples import large, off_by, rattled
 
 from ase_uq import ActiveLearner, CalculatorPotential, UncertainCalculator, read_dataset
 from ase_uq.cli import main
+from ase_uq.reference.labelling import Labelling
 
 HOT = "--temperature 3500 --timestep 4 --steps 60 --interval 5 --tolerance 0.8"
 LEARN = "--oracle emt --max-atoms 32 --max-steps 80"
@@ -61,16 +61,16 @@ def test_a_run_that_would_stop_ends_whole_within_its_tolerance(md):
 
 @pytest.mark.slow
 def test_a_kill_loses_no_label_and_buys_none_twice(md, monkeypatch):
-    results = Labeller._results
+    results = Labelling.run
 
-    def killed(self, folder, jobs):
-        for job, result in results(self, folder, jobs):
+    def killed(self, jobs):
+        for job, result in results(self, jobs):
             if job.number == 5:
                 raise KeyboardInterrupt
             yield job, result
 
     with monkeypatch.context() as patch:
-        patch.setattr(Labeller, "_results", killed)
+        patch.setattr(Labelling, "run", killed)
         assert "--resume" in md(f"{HOT} {LEARN} -o md.traj")
     found = md("--oracle emt --steps 60 --resume -o md.traj")
     assert_whole("md.traj", 60)

@@ -10,7 +10,7 @@ from chance import assert_mean_coverage
 from helpers import SEED, labelled
 from oracles import Logged, calls
 
-from ase_uq import ActiveLearner, AseUqError, Guard, InputError, audit, evaluate
+from ase_uq import ActiveLearner, Guard, InputError, audit, evaluate
 from ase_uq.cli import main
 from ase_uq.dynamics import langevin
 
@@ -37,7 +37,7 @@ def test_the_new_bars_cover_the_rest_of_the_run(calc, hot_run):
     old = evaluate(calc, [truth[index] for index in drawn])
     assert found.evaluation.forces.bar.coverage == pytest.approx(old.forces.bar.coverage)
     assert calc.model is before
-    assert found.directory.name == "ase-uq-audit-16"
+    assert len(list(found.directory.glob("jobs/*"))) <= len(frames)  # no frame was labelled twice
 
 
 def test_it_resumes_and_grows_without_labelling_twice(calc, hot_run, tmp_path):
@@ -50,10 +50,11 @@ def test_it_resumes_and_grows_without_labelling_twice(calc, hot_run, tmp_path):
     places = [[atoms.info["frame"] for atoms in own.labelled] for own in (first, more, at_once)]
     assert places[0] == places[1][:10]
     assert places[1] == places[2]
-    with pytest.raises(AseUqError, match="other settings: frames"):
-        audit(calc, ase.io.read(hot_run, "5:"), oracle, directory="audit")
-    with pytest.raises(AseUqError, match="holds an audit"):
-        ActiveLearner(directory="audit")
+    other = audit(calc, ase.io.read(hot_run, "5:"), oracle, directory="audit")
+    frames = {atoms.info["frame"] + 5 for atoms in other.labelled} | set(places[1])
+    assert len(other.labelled) == 14
+    assert len(calls(tmp_path / "log")) == len(frames)
+    assert len(ActiveLearner(directory="audit").labelled) == len(frames)
 
 
 def test_bad_input_is_refused_before_a_label_is_bought(calc, hot_run, alloy_sets, tmp_path):

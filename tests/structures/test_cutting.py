@@ -11,7 +11,7 @@ from ase.spacegroup import crystal
 from helpers import SEED
 
 from ase_uq import InputError
-from ase_uq.structures.cutting.cutter import CORE, Cutter
+from ase_uq.structures.cutting.cutter import Cutter
 
 
 def shaken(atoms, size=0.08):
@@ -38,7 +38,7 @@ def packed(parts, length, closest):
 def cells(atoms, most, count=4):
     cutter = Cutter(atoms, most)
     for atom in np.random.default_rng(SEED).permutation(len(atoms))[:count]:
-        cell = cutter.around(atom)
+        cell = cutter.around(atom).atoms
         assert len(cell) <= most
         assert cell.numbers[0] == atoms.numbers[atom]
         yield atom, cell
@@ -72,7 +72,7 @@ def test_a_crystal_has_no_seam(atoms):
 def test_a_vacancy_and_the_force_beside_it_are_kept():
     atoms = shaken(bulk("Cu", cubic=True).repeat(5))
     del atoms[0]
-    cell = Cutter(atoms, 128).around(0)
+    cell = Cutter(atoms, 128).around(0).atoms
     assert len(shell(cell, 0, 3.05)) == 11
     assert EMT().get_forces(cell)[0] == pytest.approx(EMT().get_forces(atoms)[0], abs=0.02)
 
@@ -83,7 +83,7 @@ def test_a_melt_keeps_its_core_its_density_and_its_contacts():
         assert shell(cell, 0, 4.5) == pytest.approx(shell(atoms, atom, 4.5))
         assert len(cell) / cell.get_volume() == pytest.approx(400 / 19.5**3, rel=0.15)
         assert neighbor_list("d", cell, 3).min() > 1.9
-        assert cell.info[CORE] > 15
+        assert Cutter(atoms, 128).around(atom).core_atoms > 15
 
 
 def test_molecules_stay_whole():
@@ -127,7 +127,7 @@ def test_a_surface_has_its_vacuum(periodic):
     add_adsorbate(slab, molecule("CO"), 3.0, "ontop")
     slab.positions[:, 2] += 12 * periodic  # across the face of the cell
     slab.wrap()
-    cell = Cutter(shaken(slab, 0.03), 100).around(len(slab) - 1)
+    cell = Cutter(shaken(slab, 0.03), 100).around(len(slab) - 1).atoms
     assert (cell.pbc == slab.pbc).all()
     assert cell.get_chemical_formula().startswith("COPt")
     assert cell.cell[2, 2] - np.ptp(cell.positions[:, 2]) == pytest.approx(12)

@@ -118,3 +118,8 @@ class Pin:
 class StoredPin(Pin):
     def todict(self):
         return {"name": "StoredPin", "kwargs": {}}
+
+
+def deadly_at_the_third_job():
+    """For commands, which run in the folder ``ORACLE_FOLDER``."""
+    return Deadly(Path(os.environ["ORACLE_FOLDER"], "calls"), job=3)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import ase.io
 import numpy as np
 from ase import Atoms, units
 from ase.calculators.calculator import CalculationFailed, Calculator, all_changes, compare_atoms
@@ -19,6 +20,7 @@ from ase.calculators.emt import EMT
 from ase.calculators.mixing import Mixer
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
+from helpers import labelled
 from scipy.spatial.transform import Rotation
 
 FATES = "lasting_failure", "passing_failure", "unconverged", "far_off"
@@ -294,3 +296,13 @@ def _rounded(atoms, labels, digits):
         }
     atoms.calc = SinglePointCalculator(atoms, **labels)
     return atoms
+
+
+def results_of_waiting(folder, done, calculator=EMT):
+    """Compute the structures that were written out and are not in the set ``done``, which grows."""
+    results = []
+    for path in sorted(set(Path(folder).glob("rounds/*/proposed/*")) - done):
+        done.add(path)
+        atoms = ase.io.read(path)
+        results.append(labelled(atoms, calculator()))
+    return results

@@ -19,7 +19,7 @@ from ase_uq.runtime.sizes import BUDGET, check_sizes
 
 BUDGETS = ("steps", "max_labels")
 """The settings that any resume may change."""
-LIMITS = ("tolerance", "max_uncertainty", "max_force_uncertainty", "max_novelty")
+LIMITS = ("max_uncertainty", "max_force_uncertainty", "max_novelty", "tolerance")
 FRAME_KEYS = {
     "thermostat": ("thermostat", str),
     "timestep": ("timestep_fs", float),
@@ -179,8 +179,8 @@ def continued(
         flag = "--" + name.replace("_", "-")
         remedy = f"leave out {flag}" if stored[name] is None else f"pass {flag} {before}"
         raise RunFolderError(
-            f"the run in {place} was started with other settings: {name} ({before}, not "
-            f"{_as_text(given[name])}). To resume, {remedy}, as before, or start anew"
+            f"the run in {place} was started with other settings: {name} ({stored[name]}, not "
+            f"{given[name]}). To resume, {remedy}, as before, or start anew"
         )
     return {name: value for name, value in stored.items() if name in _names()} | dict(given)
 

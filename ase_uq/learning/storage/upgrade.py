@@ -109,9 +109,10 @@ def _jobs_of(plan: Mapping[str, Any], path: Path) -> list[Job]:
 
 def _upgraded_round(content: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the content of a plan or a record, with the fields that older rounds lack."""
-    first_job = content["first_job"]
-    roles = content.get("roles", [])
-    missing: dict[str, Any] = {"jobs": list(range(first_job, first_job + len(roles)))}
+    missing: dict[str, Any] = {}
+    if "jobs" not in content:
+        first_job = content["first_job"]
+        missing["jobs"] = list(range(first_job, first_job + len(content["roles"])))
     if "training" in content:
         learned = [number for number in content.get("absorbed", []) if number > 0]
         missing |= {"retired": [], "learned": learned}

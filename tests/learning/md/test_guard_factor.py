@@ -9,9 +9,12 @@ from scipy.optimize import bisect
 from ase_uq import ActiveLearner, Guard, UncertainCalculator
 from ase_uq.dynamics import Thermostat
 from ase_uq.learning.md.campaign import Campaign
+from ase_uq.learning.md.rounds import Rounds
+from ase_uq.learning.md.settings import MDSettings
 from ase_uq.learning.md.tracks import WalkerFiles
-from ase_uq.learning.md.walkers import OnTheFly
-from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, JobResult
+from ase_uq.learning.md.walkers import Walkers
+from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
+from ase_uq.reference.jobs import Job, JobResult
 
 STORED = FIXTURES / "run-md-2"
 TOLERANCE = 0.7
@@ -27,9 +30,10 @@ def campaign(tmp_path):
         directory=tmp_path / "run",
         fit_options={"max_steps": 1},
     )
-    guard = Guard(tolerance=TOLERANCE)
-    md = OnTheFly(learner._run, Thermostat(300), training[:1], 1, guard, WalkerFiles(tmp_path, 1))
-    return Campaign(md, max_labels=None)
+    rounds = Rounds(learner._run, max_labels=None)
+    settings = MDSettings(tolerance=TOLERANCE, steps=1)
+    track = WalkerFiles(tmp_path, 1)
+    return Campaign(Walkers(rounds, Thermostat(300), training[:1], settings, track))
 
 
 def expected_error(atoms):
@@ -39,12 +43,12 @@ def expected_error(atoms):
 
 def label_round(campaign, role, kind, errors_of, count, stage=None):
     """Run a round whose labels are the model's own forces, with a known error on one atom."""
-    md, folder = campaign.md, campaign.md.run.folder
+    md, folder = campaign.walkers, campaign.walkers.run.folder
     batch = md.rounds.new_batch(count)
     for index in range(count):
         atoms = md.starts[0].copy()
         atoms.rattle(0.03, seed=100 * len(folder.records) + index)
-        batch.add(atoms, role, kind)
+        batch.add(Job(atoms), role, kind)
     plan = md.commit(batch, stage=stage)
     for index, job in enumerate(folder.jobs(plan)):
         atoms = job.atoms.copy()
@@ -54,7 +58,7 @@ def label_round(campaign, role, kind, errors_of, count, stage=None):
             "forces": atoms.get_forces() + 1e-6,
         }
         labels["forces"][0, 0] += errors_of(index, atoms)
-        folder.commit(job, JobResult(labels))
+        folder.store.commit([(job, JobResult(labels))])
     campaign.finish_round(plan)
 
 
@@ -65,9 +69,9 @@ def factor_after(campaign, shares, check_error=0.05):
         return shares[index] * expected_error(atoms)
 
     label_round(campaign, TRAINING, "stop", stop_error, len(shares))
-    np.testing.assert_allclose(campaign.md.rounds.records[-1].true_shares, shares, rtol=1e-3)
+    np.testing.assert_allclose(campaign.walkers.rounds.records[-1].true_shares, shares, rtol=1e-3)
     label_round(campaign, CALIBRATION, "check", lambda *_: check_error, 12, stage="check")
-    return campaign.md.run.load().calibration.guard_factor
+    return campaign.walkers.run.load().calibration.guard_factor
 
 
 @pytest.mark.parametrize(

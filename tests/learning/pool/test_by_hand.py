@@ -13,7 +13,7 @@ from oracles import name
 
 from ase_uq import ActiveLearner, AseUqWarning, InputError
 from ase_uq.cli import main
-from ase_uq.learning.storage.folder import Job
+from ase_uq.reference.jobs import Job
 from ase_uq.reference.matching import Matcher
 
 
@@ -40,8 +40,10 @@ def test_results_come_back_in_any_order_some_missing_and_some_late(learner, gold
     assert (summary.labels, summary.rounds) == (20, 1)
     assert "4 proposed structures have none" in summary.reason
     for atoms in run.labelled:
-        assert atoms.get_potential_energy() == results[atoms.info["job"] - 1].get_potential_energy()
-        np.testing.assert_allclose(atoms.get_forces(), EMT().get_forces(atoms), atol=1e-10)
+        result = results[atoms.info["job"] - 1]
+        assert atoms.get_potential_energy() == result.get_potential_energy()
+        order = np.argsort(-atoms.numbers)
+        np.testing.assert_allclose(atoms.get_forces()[order], result.get_forces(), atol=1e-10)
     assert np.isfinite(run.calculator.get_property("uncertainty", gold_pool[0]))
 
     assert run.add_labels(results[10:]).rounds == 1
@@ -118,8 +120,8 @@ def test_results_are_matched_for_large_atoms_too():
     cells = [bulk("K", cubic=True).repeat(2) for _ in range(4)]
     for seed, atoms in enumerate(cells):
         atoms.rattle(0.1, seed)
-    match = Matcher([Job(number, 1, "training", own) for number, own in enumerate(cells[:3])])
-    assert [[job.number for job in match(atoms)] for atoms in cells] == [[0], [1], [2], []]
+    match = Matcher([Job(atoms, number=number) for number, atoms in enumerate(cells[:3])])
+    assert [[job.number for job, _ in match(atoms)] for atoms in cells] == [[0], [1], [2], []]
 
 
 def test_proposals_take_the_options_of_a_writer_and_any_text(learner, pool):

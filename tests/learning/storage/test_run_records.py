@@ -11,7 +11,7 @@ from ase_uq import ActiveLearner, Guard
 from ase_uq.cli import main
 from ase_uq.dynamics import Thermostat
 from ase_uq.errors import RunFolderError
-from ase_uq.learning.md.walkers import stored_guard
+from ase_uq.learning.md.campaign import settings_for
 from ase_uq.learning.storage import records
 from ase_uq.learning.storage.folder import RunFolder
 
@@ -20,11 +20,12 @@ def read(path):
     return json.loads(path.read_bytes())
 
 
-JOBS = {"round": 3, "first_job": 5, "roles": ["training"]}
+JOBS = {"round": 3, "jobs": [5], "roles": ["training"]}
 CLOSED = JOBS | {"keys": [7], "labelled": [], "labels": 5, "failed": 0}
 RETRAINED = CLOSED | {"training": 9, "calibration": 0, "retired": [-2], "learned": []}
 RETRAINED |= {"batch_energy_mae": None, "batch_force_mae": None}
-MD = read(FIXTURES / "run-md-3/rounds/0001/record.json")
+MD = read(FIXTURES / "run-md-3/rounds/0001/record.json") | JOBS
+del MD["first_job"]
 CHECK = {"jobs": [5], "largest": [0.0], "tolerance": None, "missed": False, "broke_off": False}
 CHECK |= {"energy_mae": 0.1, "energy_coverage": 1.0}
 FROM_POOL = RETRAINED | {"pool_indices": [3], "flagged": None}
@@ -51,25 +52,26 @@ def test_a_record_is_written_as_it_was_read(kind, content):
     assert json.loads(json.dumps(record.todict())) == content
 
 
-def test_a_round_of_format_1_gets_the_fields_that_it_lacks():
-    record = RunFolder(FIXTURES / "run-md-1").records[-1]
+def test_a_round_of_format_1_gets_the_fields_that_it_lacks(tmp_path):
+    folder = RunFolder(shutil.copytree(FIXTURES / "run-md-1", tmp_path / "run"))
+    with folder.open():
+        record = folder.records[-1]
     assert record.plan.walkers == [records.Walker(step=2)]
     assert record.plan.reasons == record.true_shares == []
     assert record.plan.own_file is None
     assert record.retraining.retired == record.retraining.learned == []
 
 
-def test_an_open_round_of_format_1_is_finished_and_the_folder_becomes_format_3(tmp_path):
+def test_an_open_round_of_format_1_is_finished_and_the_folder_becomes_format_4(tmp_path):
     folder = shutil.copytree(FIXTURES / "run-md-1", tmp_path / "run")
     (folder / "rounds/0002/record.json").unlink()
     learner = ActiveLearner(directory=folder, oracle="emt")
-    assert read(folder / "run.json")["format_version"] == 1
     start = ase.io.read(FIXTURES / "models-1/structures.traj", 0)
     learner.learn_from_md(Thermostat(2500, 5), start, steps=3, max_labels=5, audit_rate=0.02)
     assert [row["step"] for row in learner.history[:2]] == [1, 2]
-    assert read(folder / "run.json")["format_version"] == 3
+    assert read(folder / "run.json")["format_version"] == 4
     first = "rounds/0001/record.json"
-    assert read(folder / first) == read(FIXTURES / "run-md-1" / first)
+    assert read(folder / first).items() >= read(FIXTURES / "run-md-1" / first).items()
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,8 @@ def test_an_open_round_of_format_1_is_finished_and_the_folder_becomes_format_3(t
     ],
 )
 def test_a_folder_gives_back_the_guard_that_it_began_with(name, guard):
-    assert vars(stored_guard(RunFolder(FIXTURES / name).settings["md"])) == vars(guard)
+    settings = settings_for(RunFolder(FIXTURES / name), {}, [])
+    assert vars(settings.make_guard()) == vars(guard)
 
 
 def test_a_resumed_run_keeps_its_guard_and_refuses_another(tmp_path):
