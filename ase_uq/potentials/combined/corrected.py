@@ -17,16 +17,12 @@ from ase_uq.data.labels import rows_among, training_examples
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied
 from ase_uq.potentials.chunks import finite, shown
-from ase_uq.potentials.combined.correction import (
-    FOLDS,
-    Correction,
-    Sample,
-    cross_validated,
-    surrounded,
-)
+from ase_uq.potentials.combined.correction import FOLDS, Correction, Sample, cross_validated
+from ase_uq.potentials.combined.correction_fit import CorrectionFit
 from ase_uq.potentials.combined.fading import Fading
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.registry import backend, packed, rebuilt, unpacked
+from ase_uq.runtime.interrupts import Interruption
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.structures.geometry import charge_and_spin, geometry_bytes
 
@@ -100,21 +96,25 @@ class CorrectedPotential(Potential):
         return self.base.conservative
 
     def fit(self, frames: Iterable[Atoms], **options: Any) -> Self:
-        """Fit to five or more labelled structures. ``options`` go to `GMPPotential.fit`."""
+        """Fit to five or more labelled structures. ``options`` go to `GMPPotential.fit`.
+
+        If the fit is interrupted, the potential keeps the best correction so far.
+        """
         samples = self._samples(training_examples(frames))
         if len({geometry_bytes(own.label.atoms) for own in samples}) < FOLDS:
             raise InputError(f"a correction needs at least {FOLDS} different labelled structures")
         options = {"validation_fraction": 0.0} | options
         if seconds := options.get("max_seconds"):
             options["max_seconds"] = seconds / 8  # that many networks are trained
-        samples = surrounded(samples, self.base, self.seed)
-        *form, held_out = cross_validated(samples, self.seed, options)
-        self._adopt(
-            Correction.fitted(
-                samples, lambda own: GMPPotential(seed=self.seed).fit(own, **options), *form
-            )
-        )
+        fit = CorrectionFit(samples, self.seed, options)
+        interruption = Interruption()
+        with interruption.held():
+            correction, held_out = fit.run(self.base)
+        if interruption.happened:
+            correction, held_out = fit.best_so_far()
+        self._adopt(correction)
         self.held_out = held_out
+        interruption.release()
         return self
 
     def fit_options(self) -> frozenset[str]:

@@ -126,12 +126,22 @@ def surrounded(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sa
 
 
 def cross_validated(
-    samples: Sequence[Sample], seed: int, options: Mapping[str, Any]
+    samples: Sequence[Sample],
+    seed: int,
+    options: Mapping[str, Any],
+    by_fold: list[Correction] | None = None,
+    cut_short: bool = False,
 ) -> tuple[float, float, float, HeldOut]:
     """Return ``kept``, the best ``strength`` and ``error_ratio``, and their held-out errors.
 
     ``kept`` is 1: only a correction that an earlier release stored stands in for its base.
+    Each fold's correction is added to ``by_fold`` once it is fitted. With ``cut_short``, the folds
+    that this list still lacks are not trained, and are scored by the errors of the base.
     """
+    by_fold = [] if by_fold is None else by_fold
+    untrained = range(len(by_fold), FOLDS) if cut_short else ()
+    if cut_short:
+        options = {**options, "max_steps": 1}  # only the energy offsets of these folds are used
     count, frames = len(samples), [sample.label.atoms for sample in samples]
     keys = structure_keys(frames)
     distinct, which = np.unique(keys, return_inverse=True)
@@ -149,9 +159,14 @@ def cross_validated(
         return replace(own, fading=replace(own.fading, steepness=np.array(0.0)))
 
     def residuals(models: Sequence[Correction], **changes: Any) -> list[Prediction]:
-        return [_residual(replace(models[folds[i]], **changes), samples[i]) for i in range(count)]
+        changed = [replace(model, **changes) for model in models]
+        for fold in untrained:
+            changed[fold] = replace(changed[fold], strength=0.0)
+        return [_residual(changed[folds[i]], samples[i]) for i in range(count)]
 
-    models = [without(fold) for fold in range(folds.max() + 1)]
+    for fold in range(len(by_fold), folds.max() + 1):
+        by_fold.append(without(fold))
+    models = by_fold
     unchanged = _loss(residuals(models, strength=0.0)) + 1e-12
     ratio = min(_loss(residuals(models)) / unchanged, 1.0)
     steepness = np.array(Fading.steepness_for(ratio))
@@ -172,6 +187,11 @@ def cross_validated(
     )
     scored = np.where(list(map(_has_energy, samples)), folds, -1)
     return 1.0, strength, ratio, HeldOut(keys, scored, *errors, sizes)
+
+
+def label_error(correction: Correction, samples: Sequence[Sample]) -> float:
+    """Return the mean force RMSE on these labels in eV/Å, in which an atom's energy counts too."""
+    return _loss([_residual(correction, sample) for sample in samples])
 
 
 def _has_energy(sample: Sample) -> bool:

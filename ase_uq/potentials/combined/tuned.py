@@ -20,6 +20,7 @@ from ase_uq.potentials.combined.corrected import CorrectedPotential, fitted
 from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.potentials.training.network import Network
 from ase_uq.potentials.training.tuner import Options, Tuner
+from ase_uq.runtime.interrupts import Interruption
 from ase_uq.storage.arrays import checked, prefixed, under
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys
@@ -62,6 +63,7 @@ class TunedPotential(CorrectedPotential):
 
         ``max_steps`` and ``max_seconds`` are for all of the fit. The other ``options`` are
         ``batch_size``, ``learning_rate``, ``progress`` and the weights of `GMPPotential.fit`.
+        If tuning is interrupted, the potential keeps the best weights so far.
         """
         settings, usable = self._options(options), training_examples(frames)
         facts = self._facts(usable, by_energy=True)
@@ -72,8 +74,10 @@ class TunedPotential(CorrectedPotential):
             if not np.isin(keys, np.asarray(unbiased.training_keys)).any():
                 break
             unbiased = unbiased.base
-        outcome = Tuner(self.base, usable, settings, self.seed).validated(unbiased)
+        interruption = Interruption()
+        outcome = Tuner(self.base, usable, settings, self.seed, interruption).validated(unbiased)
         self._take(*outcome, facts)
+        interruption.release()
         return self
 
     def fit_options(self) -> frozenset[str]:

@@ -12,6 +12,7 @@ from ase_uq.errors import AseUqError
 from ase_uq.potentials.training.batches import Batch, joined_batches
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.potentials.training.soap_optimizer import Parameter, SoapOptimizer
+from ase_uq.runtime.interrupts import interruptible
 from ase_uq.runtime.threads import one_blas_thread
 
 WARM_UP_STEPS = 50
@@ -60,11 +61,18 @@ class Trainer:
     def __init__(self, network: Differentiable, schedule: Schedule) -> None:
         self.network, self.schedule, self.best = network, schedule, network.weights()
         self.history: list[dict[str, float]] = []
+        self._steps = 0
 
     def run(self, batches: Iterator[Batch], validation: Sequence[Batch]) -> None:
         """Train until the budget is spent."""
         with one_blas_thread, np.errstate(all="ignore"):
-            self._descend(batches, list(joined_batches(validation)))
+            try:
+                with interruptible():
+                    self._descend(batches, list(joined_batches(validation)))
+            except KeyboardInterrupt:
+                if self._steps and not self.history:  # in a long fit, the first checkpoint is late
+                    self._checkpoint(self._steps, [])
+                raise
 
     def _descend(self, batches: Iterator[Batch], validation: list[Batch]) -> None:
         schedule, network = self.schedule, self.network
@@ -74,6 +82,7 @@ class Trainer:
             if not loss < 1e15:
                 raise AseUqError(f"training diverged at step {step}; lower learning_rate")
             optimiser.step(network.gradients(slopes), rate * schedule.learning_rate)
+            self._steps = step
             if checkpoint:
                 self._checkpoint(step, validation)
 

@@ -23,6 +23,7 @@ from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.potentials.training.network import Network
 from ase_uq.potentials.training.replay import replay_share, variations
 from ase_uq.potentials.training.tuning import WEIGHTS, Target, fine_tune
+from ase_uq.runtime.interrupts import Interruption
 from ase_uq.structures.identity import structure_keys
 
 PASSES, MOST_STEPS, SECONDS = 24, 3000, 600.0
@@ -64,11 +65,21 @@ class Outcome(NamedTuple):
 
 
 class Tuner:
-    """One fit. ``examples`` are keyed by their place among the user's frames."""
+    """One fit. ``examples`` are keyed by their place among the user's frames.
+
+    With an ``interruption``, the first Ctrl-C ends all training, and `validated` concludes with the
+    weights so far. The fold of a trial that never began is scored with the untuned weights.
+    """
 
     def __init__(
-        self, base: Potential, examples: Mapping[int, Example], options: Options, seed: int
+        self,
+        base: Potential,
+        examples: Mapping[int, Example],
+        options: Options,
+        seed: int,
+        interruption: Interruption | None = None,
     ) -> None:
+        self._interruption = interruption or Interruption(hold=False)
         self._began = time.monotonic()
         self.base, self.options, self.rng = base, options, np.random.default_rng(seed)
         self.places, self.examples = list(examples), list(examples.values())
@@ -113,8 +124,9 @@ class Tuner:
             shift = self._shift(self.original, sample)
             self._refit_offsets(network, sample, shift if start is self.original else None)
             note, share = f"trial {number} of {len(trials)}", TRIAL_SHARE / len(trials)
-            self._tune(network, rows.tolist(), (), share, seconds / len(trials), note)
-            weights.append(network.weights())
+            if not self._interruption.happened:
+                self._tune(network, rows.tolist(), (), share, seconds / len(trials), note)
+                weights.append(network.weights())
             found |= {row: self._error(row, self._predict(network, row)) for row in tested}
             plain |= {
                 row: self._error(row, self._predict(self.original, row), shift) for row in tested
@@ -131,13 +143,30 @@ class Tuner:
                 network.load(self.original.weights())
             self._refit_offsets(network, self._sample)
             rows, seconds = np.arange(len(keys)), self._left(len(self._sample))
-            self._tune(network, rows.tolist(), (), 1 - TRIAL_SHARE, seconds, "all labels")
-            self._refit_offsets(network, self._sample)
-            self._warn_if_cut_short()
+            if not self._interruption.happened:
+                self._tune_on_all(network, rows.tolist(), seconds)
         errors = [found.get(row) or self._error(row, None) for row in range(len(keys))]
         energies, forces, stresses = zip(*errors, strict=True)
         arrays = np.array(energies), np.concatenate(forces), np.array(stresses)
         return Outcome(network, HeldOut(keys, folds, *arrays, np.array([*map(len, forces)])), ratio)
+
+    def _tune_on_all(self, network: Network, rows: Sequence[int], seconds: float) -> None:
+        before = network.weights()
+        self._tune(network, rows, (), 1 - TRIAL_SHARE, seconds, "all labels")
+        self._refit_offsets(network, self._sample)
+        if not self._interruption.happened:
+            self._warn_if_cut_short()
+            return
+        # Weights that were stopped at a high learning rate can be worse than those of the trials.
+        stopped = network.weights()
+        stopped_error = self._sample_error(network)
+        network.load(before)
+        if stopped_error < self._sample_error(network):
+            network.load(stopped)
+
+    def _sample_error(self, network: Network) -> float:
+        rows = self._sample[:ENOUGH_SCORED]
+        return _size({row: self._error(row, self._predict(network, row)) for row in rows})
 
     def _first_sample(self) -> list[int]:
         """Return the examples that offsets are fitted to, and measure the seconds for each."""
@@ -187,9 +216,10 @@ class Tuner:
         steps = self.steps and max(1, round(share * self.steps))
         budget = Budget(steps, seconds if self.seconds else None, self.options.progress)
         budget.note, rate = note, self.options.learning_rate or network.learning_rate
-        self._taken += fine_tune(
-            network, self._batches(rows, emphasis), budget, rate, self.original
-        )
+        with self._interruption.held():
+            self._taken += fine_tune(
+                network, self._batches(rows, emphasis), budget, rate, self.original
+            )
 
     def _batches(self, rows: Sequence[int], emphasis: Sequence[int]) -> Iterator[list[Target]]:
         draws = endless_draws(rows, emphasis, min(self.options.batch_size, len(rows)), self.rng)
@@ -223,6 +253,11 @@ class Tuner:
     def _predict(self, network: Network, row: int) -> Prediction:
         if network is self.original and row in self._before:
             return self._before[row]
+        with self._interruption.held():
+            return self._predict_anew(network, row)
+        return self._predict_anew(network, row)
+
+    def _predict_anew(self, network: Network, row: int) -> Prediction:
         with naming(f"training frame {self.places[row]}"):
             (own,) = network.predictions([self.examples[row].atoms])
             finite(own.energy, "energy")

@@ -1,0 +1,74 @@
+"""The stages of fitting a correction, and what is kept of them after Ctrl-C."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from ase_uq.potentials.base import HeldOut, Potential
+from ase_uq.potentials.combined.correction import (
+    Correction,
+    Sample,
+    cross_validated,
+    label_error,
+    surrounded,
+)
+from ase_uq.potentials.combined.fading import Fading
+from ase_uq.potentials.gmp_snn.potential import GMPPotential
+
+
+class CorrectionFit:
+    """One fit: a correction for each fold of the cross-validation, and then one on all labels."""
+
+    def __init__(self, samples: Sequence[Sample], seed: int, options: Mapping[str, Any]) -> None:
+        self._samples = samples
+        self._seed = seed
+        self._options = options
+        self._by_fold: list[Correction] = []
+        self._final_networks: list[GMPPotential] = []
+
+    def run(self, base: Potential) -> tuple[Correction, HeldOut]:
+        """Return the correction and its held-out errors."""
+        self._samples = surrounded(self._samples, base, self._seed)
+        *form, held_out = cross_validated(self._samples, self._seed, self._options, self._by_fold)
+        return Correction.fitted(self._samples, self._train_final, *form), held_out
+
+    def best_so_far(self) -> tuple[Correction, HeldOut]:
+        """Return the correction that fits the labels best, after `run` was interrupted.
+
+        The candidates are those of the finished folds, and the unfinished one on all labels.
+        The structures of an unfinished fold are scored by the errors of the uncorrected base.
+        """
+        finished = len(self._by_fold)
+        without_copies = [sample._replace(copies=()) for sample in self._samples]
+        kept, strength, ratio, held_out = cross_validated(
+            without_copies, self._seed, self._options, self._by_fold, cut_short=True
+        )
+        steepness = np.array(Fading.steepness_for(ratio))
+        candidates = [
+            replace(
+                correction,
+                fading=replace(correction.fading, steepness=steepness),
+                strength=strength,
+                error_ratio=ratio,
+            )
+            for correction in self._by_fold[: max(finished, 1)]
+        ]
+        # With rattled copies, a first network labels those, and the second is the correction.
+        needed = 2 if any(sample.copies for sample in self._samples) else 1
+        if sum(network.trained for network in self._final_networks) == needed:
+            networks = iter(self._final_networks)
+            candidates.append(
+                Correction.fitted(self._samples, lambda _: next(networks), kept, strength, ratio)
+            )
+        best = min(candidates, key=lambda correction: label_error(correction, self._samples))
+        return best, held_out
+
+    def _train_final(self, frames: list[Atoms]) -> GMPPotential:
+        network = GMPPotential(seed=self._seed)
+        self._final_networks.append(network)
+        return network.fit(frames, **self._options)
