@@ -14,10 +14,10 @@ from ase_uq.data.example import Example, is_left_out
 from ase_uq.data.labels import as_examples, with_results
 from ase_uq.data.splitting import split
 from ase_uq.errors import AseUqWarning, InputError, RunFolderError
+from ase_uq.learning.first_model import first_model
 from ase_uq.learning.run import TRAINING_FAILED, becomes_a_base, digest, learning_form
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
 from ase_uq.potentials.base import Trainable, as_trainable
-from ase_uq.potentials.combined.tuned import FEWEST
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.potentials.probes import faithful_copy
 from ase_uq.potentials.training.budget import check_positive
@@ -113,7 +113,14 @@ def _first_model(
     if "cannot_learn" in settings:
         return calculator
     if training and becomes_a_base(calculator.potential):
-        return _tuned(calculator, training, calibration, settings)
+        return first_model(
+            calculator.potential,
+            calculator.settings,
+            training,
+            calibration,
+            seed=settings["seed"],
+            fit_options=settings["fit_options"],
+        )
     potential = faithful_copy(calculator.potential)
     first = UncertainCalculator(potential, **vars(calculator.settings))
     check_alike(potential, training=training, calibration=calibration)
@@ -137,25 +144,6 @@ def _first_model(
     elif calculator.calibrated:
         raise InputError(NO_CALIBRATION)
     return first
-
-
-def _tuned(
-    calculator: UncertainCalculator,
-    training: list[Atoms],
-    calibration: list[Atoms],
-    settings: dict[str, Any],
-) -> UncertainCalculator:
-    """Return a pretrained model tuned on the first labels, with bars if they allow any."""
-    potential: Any = learning_form(calculator.potential, settings["seed"])
-    first = UncertainCalculator(potential, **vars(calculator.settings))
-    check_alike(potential, training=training, calibration=calibration)
-    needed = scores_needed(first.settings.alpha)
-    if len(calibration) < needed and len(set(structure_keys(training))) >= max(needed, FEWEST):
-        potential.fit(training, **settings["fit_options"])
-        scored = (potential.held_out.folds >= 0).sum()
-        return first.calibrate(training) if scored >= needed else first
-    potential.retrain(training, [], restart=True, **settings["fit_options"])
-    return first.calibrate(calibration, training) if len(calibration) >= needed else first
 
 
 def why_it_cannot_learn(calculator: UncertainCalculator) -> str | None:
