@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from ase_uq.potentials.pretrained.gemnet.potential import GemNetOCPotential as GemNetOCPotential
     from ase_uq.uncertainty.estimate import Estimate as Estimate
     from ase_uq.uncertainty.scales import Scale as Scale
+    from ase_uq.workflows.train import train as train
 
 __version__ = "0.1.0"
 
@@ -68,6 +69,7 @@ _MODULES = {
     "potentials.gmp_snn.potential": ["GMPPotential"],
     "potentials.gmp_snn.ibuq": ["IBUQPotential"],
     "uncertainty.scales": ["Scale"],
+    "workflows.train": ["train"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

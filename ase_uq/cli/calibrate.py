@@ -12,8 +12,21 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ase_uq.cli import models, options
+from ase_uq.cli import info, models, options
+
+if TYPE_CHECKING:
+    from ase_uq import UncertainCalculator
+
+SOURCES_BY_FLAG = {
+    "--calculator": ("model file",),
+    "--checkpoint": ("model file",),
+    "--device": ("model file", "GemNet-OC checkpoint", "pretrained model"),
+    "--layer": ("pretrained model", "calculator"),
+    "--default-tag": ("GemNet-OC checkpoint",),
+}
+"""The kinds of model that each of these flags acts on."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,16 +59,33 @@ def run(arguments: argparse.Namespace) -> None:
     inputs = [arguments.model, *arguments.data, *(arguments.training or ())]
     options.check_output(arguments.output, arguments.force, inputs)
 
-    from ase_uq.cli.info import describe_model
+    from ase_uq.uncertainty.crossing import rows_of
     from ase_uq.uncertainty.file import MODEL
 
     MODEL.check_replaceable(arguments.output)
-    calculator = models.load_or_wrap(arguments.model, arguments)
+    calculator = _model(arguments)
     frames = options.read_labelled(arguments.data, arguments)
+    if arguments.training and rows_of(calculator.potential.held_out, frames) is not None:
+        reason = "has no use where the data are the very structures that the model was fitted to"
+        options.refuse(arguments, ["--training"], reason)
     training = arguments.training and options.read_labelled(arguments.training, arguments, False)
     changes = options.bar_settings(arguments)
     if arguments.explained_variance is not None:
         changes["explained_variance"] = arguments.explained_variance
     calculator.calibrate(frames, training, **changes).save(arguments.output)
-    results, text = describe_model(calculator)
+    results, text = info.describe_model(calculator)
     options.report(arguments, results, f"{text}\nSaved {arguments.output}")
+
+
+def _model(arguments: argparse.Namespace) -> UncertainCalculator:
+    """Open or wrap the model, after refusing the flags that are for another kind of model."""
+    from ase_uq.workflows.models import source_of
+
+    source = source_of(arguments.model)
+    for flag, sources in SOURCES_BY_FLAG.items():
+        if source not in sources:
+            reason = f"is for a {' or a '.join(sources)}, and {arguments.model} names a {source}"
+            options.refuse(arguments, [flag], reason)
+    if source == "model file":
+        return models.load_strictly(arguments.model, arguments)
+    return models.load_or_wrap(arguments.model, arguments)

@@ -42,11 +42,12 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq.data.writing import check_writable
     from ase_uq.evaluation.evaluation import REPORTS, evaluate, write_report
 
+    options.refuse_force_without_output(arguments)
     if arguments.output:
         inputs = [arguments.model, *arguments.data, *arguments.training]
         options.check_output(arguments.output, arguments.force, inputs)
         check_writable(arguments.output, REPORTS)
-    calculator = models.load(arguments.model, arguments)
+    calculator = models.load_strictly(arguments.model, arguments)
     calculator.set(**options.bar_settings(arguments))
     frames = options.read_labelled(arguments.data, arguments)
     training = options.read_labelled(arguments.training, arguments) if arguments.training else None
@@ -54,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     text = str(evaluation)
     if arguments.output:
         names = [path.name or str(path) for path in arguments.data]
-        more = f" and {len(names) - 3} more" * (len(names) > 3)
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         title = f"{arguments.model.name} on {', '.join(names[:3])}{more}"
         write_report(evaluation, arguments.output, title)
         text = f"Saved {arguments.output}\n\n{text}"

@@ -33,8 +33,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     first, *others = arguments.files
     if not others and (is_model_file(first) or is_shipped(first)):
-        options.report(arguments, *describe_model(models.load(first, arguments)))
+        reading_flags = [*options.LABEL_FLAGS, "--elements"]
+        options.refuse(arguments, reading_flags, f"is for data files, and {first} is a model")
+        options.report(arguments, *describe_model(models.load_strictly(first, arguments)))
     else:
+        options.refuse(arguments, models.FLAGS, "is for a model, and these are read as data files")
         arguments.theory = arguments.theory or "any"  # a mix is reported, not refused
         results = summarise(options.read_labelled(arguments.files, arguments, required=False))
         for text in filter(None, [*results["warnings"], results["mixed_levels"]]):
@@ -45,27 +48,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 def describe_model(calculator: UncertainCalculator) -> tuple[dict[str, Any], str]:
     """Return the facts about a model, and the same as text."""
-    from ase.data import chemical_symbols
+    from ase_uq.uncertainty.summary import summarise_model
 
-    potential = calculator.potential
-    known = potential.elements or (
-        calculator.calibration.training.space.elements if calculator.calibrated else ()
-    )
-    results: dict[str, Any] = {
-        "potential": type(potential).__name__,
-        "elements": [chemical_symbols[number] for number in sorted(known)],
-        "calibrated": calculator.calibrated,
-        **vars(calculator.settings),
-    }
-    if calculator.calibrated:
-        results |= {
-            "scale": calculator.calibration.method,
-            "reference_structures": len(calculator.calibration.training.keys),
-            "calibration_structures": len(calculator.calibration.errors),
-            "force_bars": calculator.quantiles.has_forces,
-            "latent_distance_cutoff": calculator.quantiles.distance,
-        }
-        results |= {"note": caveats} if (caveats := calculator.calibration.caveats) else {}
+    results = summarise_model(calculator.model)
     return results, _table(results)
 
 

@@ -9,10 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ase_uq.cli import options
+
 if TYPE_CHECKING:
     from ase_uq import UncertainCalculator
 
 MODEL = "a model file, sevennet or chgnet"
+FLAGS = ("--calculator", "--checkpoint", "--device")
+"""The flags that say how a model is opened."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,17 +35,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:
     """Open a model file, or the pretrained model of this name with its shipped bars."""
-    from ase_uq import UncertainCalculator
-    from ase_uq.uncertainty.shipped import is_shipped
+    from ase_uq.workflows.models import open_model
 
-    calculator = arguments.calculator and named_calculator(arguments.calculator)()
-    if is_shipped(path):
-        return UncertainCalculator.pretrained(
-            str(path), calculator=calculator, device=arguments.device
-        )
-    return UncertainCalculator.load(
-        path, calculator=calculator, checkpoint=arguments.checkpoint, device=arguments.device
+    look_in_present_folder(arguments.calculator)
+    return open_model(
+        path,
+        calculator=arguments.calculator,
+        checkpoint=arguments.checkpoint,
+        device=arguments.device,
     )
+
+
+def load_strictly(
+    path: Path, arguments: argparse.Namespace, predicts_on_device: bool = False
+) -> UncertainCalculator:
+    """Open a model as `load` does, and refuse the flags that this model has no use for."""
+    from ase_uq.workflows.models import takes_checkpoint, takes_device
+
+    calculator = load(path, arguments)
+    potential = calculator.potential
+    if not takes_checkpoint(potential):
+        options.refuse(arguments, ["--checkpoint"], f"is for GemNet-OC, and {path} holds none")
+    if not (predicts_on_device or takes_device(potential, bool(arguments.calculator))):
+        reason = f"is for a pretrained network that the model loads itself, and {path} loads none"
+        options.refuse(arguments, ["--device"], reason)
+    return calculator
 
 
 def notes(calculator: UncertainCalculator) -> list[str]:
@@ -52,24 +70,17 @@ def notes(calculator: UncertainCalculator) -> list[str]:
 
 def load_or_wrap(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:
     """Open a model file, or wrap the pretrained model or calculator of this name."""
-    from ase_uq import CalculatorPotential, GemNetOCPotential, UncertainCalculator
-    from ase_uq.potentials.pretrained.presets import PACKAGED, packaged_calculator
-    from ase_uq.uncertainty.file import is_model_file
+    from ase_uq.workflows.models import source_of, wrap_model
 
-    name = str(path)
-    if is_model_file(path):
+    if source_of(path) == "model file":
         return load(path, arguments)
-    if path.exists() or path.suffix == ".pt" or name.startswith("GemNet"):
-        device = arguments.device or "cpu"
-        return UncertainCalculator(
-            GemNetOCPotential(name, device=device, default_tag=arguments.default_tag)
-        )
-    calculator = (
-        packaged_calculator(name, arguments.device)
-        if name in PACKAGED
-        else named_calculator(name)()
+    look_in_present_folder(path)
+    return wrap_model(
+        path,
+        device=arguments.device,
+        layer=getattr(arguments, "layer", None),
+        default_tag=getattr(arguments, "default_tag", None),
     )
-    return UncertainCalculator(CalculatorPotential(calculator, layer=arguments.layer))
 
 
 def untrained(
@@ -81,30 +92,20 @@ def untrained(
     size: str = "standard",
 ) -> Any:
     """Return a new potential of one of the backends that train here."""
-    from ase_uq import GMPPotential
-    from ase_uq.potentials.combined.ensemble import ARCHITECTURES
-    from ase_uq.potentials.gmp_snn.potential import default_descriptor
-    from ase_uq.potentials.registry import backend
+    from ase_uq.workflows.models import new_potential
 
-    descriptor = default_descriptor(size, cutoff=cutoff) if cutoff else None
-    make = GMPPotential if name == "ensemble" else backend(name)
-    members = [
-        make(
-            descriptor,
-            hidden=hidden or own,
-            reference_energies=reference_energies,
-            seed=seed + i,
-            size=size,
-        )
-        for i, own in enumerate(ARCHITECTURES)
-    ]
-    return backend(name)(members) if name == "ensemble" else members[0]
+    return new_potential(name, seed, cutoff, hidden, reference_energies, size)
 
 
 def named_calculator(name: str) -> Any:
     """Return the factory of this name. Modules are also looked for in the present folder."""
     from ase_uq.reference.oracles import NamedOracle
 
-    if ":" in name and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    look_in_present_folder(name)
     return NamedOracle(name)
+
+
+def look_in_present_folder(name: Path | str | None) -> None:
+    """Let a name of the form ``module:function`` find its module in the present folder."""
+    if ":" in str(name) and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())

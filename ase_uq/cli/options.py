@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ase_uq.errors import InputError
-from ase_uq.storage.files import check_folder, json_text
+from ase_uq.storage.files import json_text
+from ase_uq.workflows.outputs import check_output as check_output
 
 if TYPE_CHECKING:
     from ase import Atoms
@@ -127,29 +128,16 @@ def add_output(parser: argparse.ArgumentParser, what: str, **options: Any) -> No
     add_json(parser)
 
 
+def refuse_force_without_output(arguments: argparse.Namespace) -> None:
+    """Refuse ``--force`` in a command that writes nothing unless it is given an output."""
+    if not arguments.output:
+        refuse(arguments, ["--force"], "needs an --output to replace")
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-
-
-def check_output(path: Path, force: bool, inputs: Collection[Path] = (), hint: str = "") -> None:
-    """Refuse, before any work is done, an output that cannot or must not be written."""
-    check_folder(path)
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if path.exists():
-        for source in inputs:
-            if source.exists() and (source.samefile(path) or path.resolve() in _members(source)):
-                raise InputError(f"{path} is an input; choose another output")
-        if not force:
-            raise InputError(f"{path} exists; choose another name, or pass --force{hint}")
 
 
 def report(arguments: argparse.Namespace, results: dict[str, Any], text: str) -> None:
     """Print the text, or the results as JSON, in which an infinite bar is null."""
     print(json_text(results) if arguments.json else text)
-
-
-def _members(source: Path) -> list[Path]:
-    from ase_uq.data.formats import files_in
-
-    return [file.resolve() for file in files_in(source)]

@@ -16,19 +16,14 @@ import argparse
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack
-from itertools import islice
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from ase_uq.cli import models, options
-from ase_uq.errors import InputError
-from ase_uq.storage.files import json_text, replacing
+from ase_uq.storage.files import json_text
 
 if TYPE_CHECKING:
-    from ase import Atoms
-
     from ase_uq import UncertainCalculator
 
 SHOWN_ROWS = 20
@@ -51,87 +46,67 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ase_uq.data.writing import check_writable
+    from ase_uq.workflows.predict import predict_files
 
+    options.refuse_force_without_output(arguments)
     if arguments.output:
         inputs = [arguments.model, *arguments.data, Path(arguments.relative_to or arguments.model)]
         options.check_output(arguments.output, arguments.force, inputs)
         check_writable(arguments.output)
-    calculator = models.load(arguments.model, arguments)
+    calculator = models.load_strictly(arguments.model, arguments, predicts_on_device=True)
     calculator.set(**options.bar_settings(arguments))
-    settings, count, flagged = calculator.settings, 0, 0
+    rows = predict_files(
+        calculator,
+        arguments.data,
+        output=arguments.output,
+        relative_to=arguments.relative_to,
+        elements=arguments.elements,
+        device=arguments.device or "cpu",
+    )
     # Held back on disk, so that an error in a late frame prints no half of a result.
     with tempfile.SpooledTemporaryFile(2**22, "w+", encoding="utf-8") as text:
-        heading = HEADING + "  difference" * bool(arguments.relative_to)
-        print(f'{{"alpha": {settings.alpha}, "frames": [' if arguments.json else heading, file=text)
-        for row in _rows(calculator, arguments):
-            if arguments.json:
-                text.write(",\n" * bool(count) + json_text(row))
-            elif count < SHOWN_ROWS or not arguments.output:
-                print(_line(row), file=text)
-            count, flagged = count + 1, flagged + row["out_of_distribution"]
-        ending = (
-            f"Bars are for {100 * (1 - settings.alpha):g}% coverage. {flagged} of {count} "
-            f"structures are out of distribution (expect {1 - settings.ood_quantile:.0%} of good "
-            "ones)."
-        )
-        notes, saved = models.notes(calculator), [f"Saved {arguments.output}"]
-        ending = "\n".join([ending, *notes, *saved * bool(arguments.output)])
-        print(f'\n], "notes": {json_text(notes)}}}' if arguments.json else ending, file=text)
+        if arguments.json:
+            _write_json(rows, calculator, text)
+        else:
+            _write_table(rows, calculator, arguments, text)
         text.seek(0)
         shutil.copyfileobj(text, sys.stdout)
 
 
-def _rows(calculator: UncertainCalculator, arguments: argparse.Namespace) -> Iterator[Any]:
-    """Predict and write each frame, and yield its summary."""
-    from tqdm import tqdm
+def _write_json(
+    rows: Iterable[dict[str, Any]], calculator: UncertainCalculator, text: IO[str]
+) -> None:
+    print(f'{{"alpha": {calculator.settings.alpha}, "frames": [', file=text)
+    for index, row in enumerate(rows):
+        if index:
+            text.write(",\n")
+        text.write(json_text(row))
+    print(f'\n], "notes": {json_text(models.notes(calculator))}}}', file=text)
 
-    from ase_uq import energy_difference
-    from ase_uq.data.output_keys import beside_labels
-    from ase_uq.data.reading import stream_structures
-    from ase_uq.data.writing import frame_writer
 
-    device, zero = arguments.device or "cpu", arguments.relative_to and _zero(arguments)
-    results = calculator.predict(
-        stream_structures(arguments.data, arguments.elements), device=device
+def _write_table(
+    rows: Iterable[dict[str, Any]],
+    calculator: UncertainCalculator,
+    arguments: argparse.Namespace,
+    text: IO[str],
+) -> None:
+    print(f"{HEADING}  difference" if arguments.relative_to else HEADING, file=text)
+    count = flagged = 0
+    for row in rows:
+        if count < SHOWN_ROWS or not arguments.output:
+            print(_line(row), file=text)
+        count += 1
+        flagged += row["out_of_distribution"]
+    settings = calculator.settings
+    print(
+        f"Bars are for {100 * (1 - settings.alpha):g}% coverage. {flagged} of {count} structures "
+        f"are out of distribution (expect {1 - settings.ood_quantile:.0%} of good ones).",
+        file=text,
     )
-    with ExitStack() as stack:
-        if arguments.output:
-            scratch = stack.enter_context(replacing(arguments.output))
-            write = stack.enter_context(frame_writer(scratch, append=True, live=False))
-        for index, own in enumerate(tqdm(results, "predicting", disable=None, leave=False)):
-            relative: dict[str, Any] = {}
-            if zero:
-                found = energy_difference(calculator, own.atoms, zero)
-                relative = {"difference": found.value, "difference_uncertainty": found.uncertainty}
-                relative["difference_basis"] = found.kind
-            if arguments.output:
-                frame = beside_labels(own.snapshot(), own.atoms)
-                frame.info |= {f"predicted_{name}": value for name, value in relative.items()}
-                write(frame)
-            forces = own.force_uncertainty
-            yield {
-                "frame": index,
-                "formula": own.atoms.get_chemical_formula(),
-                "energy": own.energy,
-                "uncertainty": own.uncertainty,
-                "latent_distance": own.latent_distance,
-                "out_of_distribution": own.out_of_distribution,
-                "max_force_uncertainty": None if forces is None else float(forces.max()),
-                "max_novelty": float(own.novelty.max()),
-                **({"uncertainty_cause": own.uncertainty_cause} if own.uncertainty_cause else {}),
-                **relative,
-            }
-
-
-def _zero(arguments: argparse.Namespace) -> Atoms:
-    """Return the structure that differences are taken from."""
-    from ase_uq.data.reading import read_structures, stream_structures
-
-    if not (name := arguments.relative_to).isdigit():
-        return read_structures(Path(name), arguments.elements)[-1]
-    for atoms in islice(stream_structures(arguments.data, arguments.elements), int(name), None):
-        return atoms
-    raise InputError(f"--relative-to {name}: there is no such frame; they count from 0")
+    for note in models.notes(calculator):
+        print(note, file=text)
+    if arguments.output:
+        print(f"Saved {arguments.output}", file=text)
 
 
 def _line(row: dict[str, Any]) -> str:

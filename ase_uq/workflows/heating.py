@@ -1,4 +1,4 @@
-"""The whole job on copper, with ASE's EMT in the place of DFT."""
+"""The demo's runs on copper, with ASE's EMT in the place of DFT, and their picture."""
 
 from __future__ import annotations
 

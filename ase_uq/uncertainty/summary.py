@@ -1,0 +1,35 @@
+"""What a model holds: its potential, its elements, and the settings and size of its calibration."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ase.data import chemical_symbols
+
+from ase_uq.uncertainty.model import CalibratedModel
+
+
+def summarise_model(model: CalibratedModel) -> dict[str, Any]:
+    """Describe a model in JSON types."""
+    elements = model.potential.elements
+    if not elements and model.calibrated:
+        elements = model.calibration.training.space.elements
+    summary: dict[str, Any] = {
+        "potential": type(model.potential).__name__,
+        "elements": [chemical_symbols[number] for number in sorted(elements or ())],
+        "calibrated": model.calibrated,
+        **vars(model.settings),
+    }
+    if not model.calibrated:
+        return summary
+    calibration = model.calibration
+    summary |= {
+        "scale": calibration.method,
+        "reference_structures": len(calibration.training.keys),
+        "calibration_structures": len(calibration.errors),
+        "force_bars": model.quantiles().has_forces,
+        "latent_distance_cutoff": model.quantiles().distance,
+    }
+    if calibration.caveats:
+        summary["note"] = calibration.caveats
+    return summary
