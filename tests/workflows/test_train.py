@@ -189,12 +189,12 @@ def test_a_first_model_takes_its_bars_from_the_labels_that_allow_them(
 @pytest.mark.slow
 def test_a_student_needs_no_files_and_its_teacher_can_teach_again(folder):
     few = unlike_emt(12, 0)
-    result = train(few, base="emt", student=True, max_steps=10, seed=SEED)
+    result = train(few, base="emt", student=True, max_steps=30, seed=SEED)
     assert type(result.calculator.potential) is GMPPotential
     assert result.calculator.calibrated
     assert result.structures["model_labelled"]
     assert result.held_out_force_rmse > 0
-    again = train(few, base=result.teacher.calculator, student=True, max_steps=10, seed=SEED)
+    again = train(few, base=result.teacher.calculator, student=True, max_steps=30, seed=SEED)
     assert again.teacher.calculator is result.teacher.calculator
     assert not list(folder.iterdir())
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import cast
@@ -13,10 +12,9 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.example import is_left_out
-from ase_uq.errors import AseUqWarning, InputError
+from ase_uq.errors import InputError
 from ase_uq.learning.distillation.student import SECONDS, teach
-from ase_uq.potentials.base import HeldOut, Potential
-from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre
+from ase_uq.potentials.base import HeldOut
 from ase_uq.runtime.interrupts import interruptible
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
@@ -24,14 +22,12 @@ from ase_uq.uncertainty.crossing import rows_of
 from ase_uq.uncertainty.file import MODEL
 from ase_uq.workflows.models import new_potential
 from ase_uq.workflows.training.from_base import Base, train_from_base
+from ase_uq.workflows.training.interrupted_student import conclude_student
 from ase_uq.workflows.training.job import TrainingJob
 from ase_uq.workflows.training.result import Teacher, Training
 
 TEACHER_SHARE = 0.5
 """The share of ``max_seconds`` that goes to fitting the teacher."""
-STAND_IN_STEPS = 30
-"""The most steps for the students that stand in for an interrupted one in cross-validation. They
-must be done in the half minute that a queue commonly leaves after SIGTERM."""
 
 
 def train_student(
@@ -64,8 +60,7 @@ def train_student(
     except KeyboardInterrupt:
         if job.output and student.trained:
             if student.held_out is None:
-                recentre(student, frames)
-                student.held_out = _stand_in_errors(job, student, teaching, frames, alpha)
+                conclude_student(job, student, teacher_errors, frames, scores_needed(alpha))
             job.save_and_stop(calculator.calibrate(frames))
         if teacher.path:
             message = f"the teacher is kept; go on with --base {teacher.path}"
@@ -104,22 +99,6 @@ def _teacher(job: TrainingJob, frames: list[Atoms], base: Base) -> Teacher:
         fit_options["max_seconds"] *= TEACHER_SHARE
     fitted = train_from_base(replace(job, output=path, fit_options=fit_options), frames, base)
     return Teacher(fitted.calculator, path)
-
-
-def _stand_in_errors(
-    job: TrainingJob, student: GMPPotential, teacher: Potential, frames: list[Atoms], alpha: float
-) -> HeldOut | None:
-    """Return held-out errors for a student that was interrupted before it had any.
-
-    They are those of students of the same shape that had no more training than this one, so the
-    bars err on the wide side.
-    """
-    steps = min(STAND_IN_STEPS, int(student.history[-1]["step"]))
-    options = {**job.fit_options, "max_steps": steps, "max_seconds": None}
-    stand_in = new_potential("gmp", job.seed, **job.shape)
-    with warnings.catch_warnings(action="ignore", category=AseUqWarning):
-        teach(stand_in, teacher, frames, scores=scores_needed(alpha), **options)
-    return stand_in.held_out
 
 
 def _rmse(errors: np.ndarray) -> float | None:
