@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from ase_uq.uncertainty.scales import Scale as Scale
     from ase_uq.workflows.md import run_md as run_md
     from ase_uq.workflows.properties import crystal_properties as crystal_properties
+    from ase_uq.workflows.train import train as train
 
 __version__ = "0.1.0"
 
@@ -72,6 +73,7 @@ _MODULES = {
     "uncertainty.scales": ["Scale"],
     "workflows.md": ["run_md"],
     "workflows.properties": ["crystal_properties"],
+    "workflows.train": ["train"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -21,8 +21,9 @@ from ase_uq.data.reading import Source, stream_structures
 from ase_uq.errors import HeldBackWarning, InputError, NearCopiesWarning
 from ase_uq.evaluation.evaluation import Evaluation, evaluate
 from ase_uq.learning.checking import Sample
+from ase_uq.learning.first_model import first_model
 from ase_uq.learning.places import random_cell
-from ase_uq.learning.run import becomes_a_base, learning_form
+from ase_uq.learning.run import becomes_a_base
 from ase_uq.learning.storage.folder import CALIBRATION, RunFolder
 from ase_uq.learning.storage.questions import add_round, asking, default_folder, holds_any
 from ase_uq.learning.storage.records import Plan
@@ -38,7 +39,6 @@ from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import check_geometry
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
-from ase_uq.uncertainty.model import CalibratedModel
 
 FOLDER = "ase-uq-audit"
 LABELS = 40
@@ -176,12 +176,12 @@ def audit(
     # The promise is for this run, however little it moved.
     with warnings.catch_warnings(action="ignore", category=NearCopiesWarning):
         evaluation = evaluate(calc, labelled)
-        model = calc.model
         if tune:
-            model = CalibratedModel(learning_form(calc.potential, seed), calc.settings)
-            budget: dict[str, Any] = {"max_steps": max_steps} if max_steps else {}
-            model.potential.retrain(aside, [], **budget)
-        audited = UncertainCalculator.of(model.calibrated_on(scored, aside or None))
+            budget = {"max_steps": max_steps} if max_steps else {}
+            options: dict[str, Any] = {"seed": seed, "fit_options": budget}
+            audited = first_model(calc.potential, calc.settings, aside, scored, **options)
+        else:
+            audited = UncertainCalculator.of(calc.model.calibrated_on(scored, aside or None))
     return replace(
         found,
         evaluation=evaluation,

@@ -60,6 +60,6 @@ def test_a_state_in_the_arrays_that_orca_would_not_read_is_refused(tmp_path, arr
     def orca():
         return ORCA(profile=OrcaProfile("true"))
 
-    with pytest.raises(AseUqError, match="the structure states (charge 2|multiplicity 3)"):
+    with pytest.raises(AseUqError, match=r"the structure states (charge 2|multiplicity 3)"):
         ActiveLearner(oracle=orca, directory=tmp_path).relax(atoms)
     assert not list(tmp_path.glob("jobs/*/orca.inp"))

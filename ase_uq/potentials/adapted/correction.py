@@ -151,9 +151,21 @@ def surrounded(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sa
 
 
 def cross_validated(
-    samples: Sequence[Sample], seed: int, options: Mapping[str, Any]
+    samples: Sequence[Sample],
+    seed: int,
+    options: Mapping[str, Any],
+    by_fold: list[Correction] | None = None,
+    cut_short: bool = False,
 ) -> tuple[float, float, HeldOut]:
-    """Return the best ``strength``, its ``error_ratio``, and the residuals that they rest on."""
+    """Return the best ``strength``, its ``error_ratio``, and the residuals that they rest on.
+
+    Each fold's correction is added to ``by_fold`` once it is fitted. With ``cut_short``, the folds
+    that this list still lacks are not trained, and are scored by the errors of the base.
+    """
+    by_fold = [] if by_fold is None else by_fold
+    untrained = range(len(by_fold), FOLDS) if cut_short else ()
+    if cut_short:
+        options = {**options, "max_steps": 1}  # only the energy offsets of these folds are used
     count, frames = len(samples), [sample.label.atoms for sample in samples]
     keys = structure_keys(frames)
     distinct = np.unique(keys)
@@ -172,9 +184,14 @@ def cross_validated(
         return replace(correction, fading=correction.fading.switched_off())
 
     def residuals(models: Sequence[Correction], **changes: Any) -> list[Residual]:
-        return [_residual(replace(models[folds[i]], **changes), samples[i]) for i in range(count)]
+        changed = [replace(model, **changes) for model in models]
+        for fold in untrained:
+            changed[fold] = replace(changed[fold], strength=0.0)
+        return [_residual(changed[folds[i]], samples[i]) for i in range(count)]
 
-    models = [without(fold) for fold in range(folds.max() + 1)]
+    for fold in range(len(by_fold), folds.max() + 1):
+        by_fold.append(without(fold))
+    models = by_fold
     unchanged = mean_error(residuals(models, strength=0.0)) + 1e-12
     ratio = min(mean_error(residuals(models)) / unchanged, 1.0)
     steepness = np.array(Fading.steepness_for(ratio))
@@ -190,6 +207,11 @@ def cross_validated(
     ratio = ratio if strength else 1.0
     scored = np.where(list(map(_has_energy, samples)), folds, -1)
     return strength, ratio, as_held_out(keys, scored, residuals(models, strength=strength))
+
+
+def label_error(correction: Correction, samples: Sequence[Sample]) -> float:
+    """Return the mean force RMSE on these labels in eV/Å, in which an atom's energy counts too."""
+    return mean_error(_residual(correction, sample) for sample in samples)
 
 
 def _has_energy(sample: Sample) -> bool:

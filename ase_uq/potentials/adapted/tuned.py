@@ -19,6 +19,7 @@ from ase_uq.potentials.adapted.base import AdaptedPotential, fitted, stored_base
 from ase_uq.potentials.adapted.tuner import Options, Tuner
 from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied, bypasses_predict
 from ase_uq.potentials.training.network import Network
+from ase_uq.runtime.interrupts import Interruption
 from ase_uq.storage.arrays import checked, prefixed
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys
@@ -59,6 +60,7 @@ class TunedPotential(AdaptedPotential):
 
         ``max_steps`` and ``max_seconds`` are for all of the fit. The other ``options`` are
         ``batch_size``, ``learning_rate``, ``progress`` and the weights of `GMPPotential.fit`.
+        If tuning is interrupted, the potential keeps the best weights so far.
         """
         settings, usable = self._options(options), training_examples(frames)
         facts = self._facts(usable, by_energy=True)
@@ -69,8 +71,10 @@ class TunedPotential(AdaptedPotential):
             if not np.isin(keys, np.asarray(unbiased.training_keys)).any():
                 break
             unbiased = unbiased.base
-        outcome = Tuner(self.base, usable, settings, self.seed).validated(unbiased)
+        interruption = Interruption()
+        outcome = Tuner(self.base, usable, settings, self.seed, interruption).validated(unbiased)
         self._take(*outcome, facts)
+        interruption.release()
         return self
 
     def fit_options(self) -> frozenset[str]:
