@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.output:
         MODEL.check_replaceable(arguments.output)
-    calculator = models.load(arguments.model, arguments)
+    calculator = models.load_strictly(arguments.model, arguments)
     calculator.set(**options.bar_settings(arguments))
     reading = options.label_options(arguments) if arguments.add_labels else {}
     reading["accept_labels"] = arguments.accept_labels

@@ -112,7 +112,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--audit-rate", type=float, help="share of trusted steps to check (0)")
     md.add_dynamics(parser, "--guard-tolerance")
     models.add_arguments(parser)
-    parser.set_defaults(layer=None, default_tag=None)
     options.add_labels(parser)
     options.add_json(parser)
 
@@ -131,13 +130,14 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"{arguments.directory} is not a run folder{hint}")
 
     from ase_uq import ActiveLearner, UncertainCalculator
+    from ase_uq.workflows.models import new_potential
 
     is_search = task in ("--relax", "--neb")
     structures = searching.starts(arguments) if is_search else _structures(arguments, task)
-    load = models.load_or_wrap if is_search else models.load
+    load = models.load_or_wrap if is_search else models.load_strictly
     start = arguments.model and load(arguments.model, arguments)
     if arguments.backend:
-        start = UncertainCalculator(models.untrained(arguments.backend, arguments.seed or 0))
+        start = UncertainCalculator(new_potential(arguments.backend, arguments.seed or 0))
     data = labelling.model_data(arguments)
     with labelling.as_keywords(arguments) as keywords:
         learner = ActiveLearner(
@@ -191,7 +191,7 @@ def _refuse_unused(arguments: argparse.Namespace, task: str) -> None:
     if not (reads_labels or arguments.training or arguments.calibration):
         options.refuse(arguments, options.LABEL_FLAGS, "is for labels in files, and none are read")
     if not arguments.model:
-        options.refuse(arguments, ["--calculator", "--checkpoint", "--device"], "needs a --model")
+        options.refuse(arguments, models.FLAGS, "needs a --model")
 
 
 def _structures(arguments: argparse.Namespace, task: str) -> list[Any]:

@@ -121,7 +121,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq.data.reading import read_structures
 
     start = read_structures(arguments.structure, arguments.elements)[-1]
-    calculator = models.load(arguments.model, arguments)
+    calculator = models.load_strictly(arguments.model, arguments)
     data = labelling.model_data(arguments)
     with (
         labelling.as_keywords(arguments) as keywords,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -81,20 +80,6 @@ def load_or_wrap(path: Path, arguments: argparse.Namespace) -> UncertainCalculat
         layer=getattr(arguments, "layer", None),
         default_tag=getattr(arguments, "default_tag", None),
     )
-
-
-def untrained(
-    name: str,
-    seed: int,
-    cutoff: float | None = None,
-    hidden: Sequence[int] | None = None,
-    reference_energies: dict[str, float] | None = None,
-    size: str = "standard",
-) -> Any:
-    """Return a new potential of one of the backends that train here."""
-    from ase_uq.workflows.models import new_potential
-
-    return new_potential(name, seed, cutoff, hidden, reference_energies, size)
 
 
 def named_calculator(name: str) -> Any:

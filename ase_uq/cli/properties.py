@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq.data.reading import read_structures
 
     atoms = read_structures(arguments.crystal, arguments.elements)[-1]
-    calculator = models.load(arguments.model, arguments)
+    calculator = models.load_strictly(arguments.model, arguments)
     calculator.set(**options.bar_settings(arguments))
     directory = arguments.directory or Path(f"{arguments.crystal.stem}-properties")
     with (

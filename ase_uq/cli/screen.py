@@ -47,7 +47,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--add-labels", nargs="+", type=Path, metavar="PATH", help="your own single points"
     )
     models.add_arguments(parser)
-    parser.set_defaults(layer=None, default_tag=None)
     options.add_labels(parser)
 
 

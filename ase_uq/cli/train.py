@@ -124,7 +124,7 @@ def run(arguments: argparse.Namespace) -> None:
     models.look_in_present_folder(arguments.calculator)
     training = train(
         arguments.data,
-        overwrite=arguments.force,
+        force=arguments.force,
         on_note=_note,
         **{name: getattr(arguments, name) for name in PASSED_ON},
         **options.bar_settings(arguments),

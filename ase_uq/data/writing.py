@@ -168,16 +168,6 @@ def write_structures(path: Path, frames: Sequence[Atoms]) -> None:
                     write(atoms)
 
 
-def write_trajectory(path: Path, frames: Sequence[Atoms]) -> None:
-    """Write a .traj atomically. No frames means no file, since ASE cannot read an empty one."""
-    if not frames:
-        path.unlink(missing_ok=True)
-        return
-    with replacing(path) as scratch, Trajectory(scratch, "w") as trajectory:
-        for atoms in frames:
-            trajectory.write(atoms)
-
-
 def _arrays_in_info(atoms: Atoms) -> Atoms:
     frame = with_results(atoms, atoms.calc.results if atoms.calc else {})
     frame.info = {k: v.item() if isinstance(v, np.generic) else v for k, v in frame.info.items()}

@@ -203,7 +203,7 @@ def _by_elimination(
             open_offers.append(offer)
     if len(open_offers) == 1 and not _variant(open_offers[0].match):
         return open_offers[0]
-    numbers = [offer.job.number for offer in found]
+    numbers = sorted(offer.job.number for offer in found)
     _note(
         f"left out: {found[0].name} fits jobs {numbers}, which differ only in charge, spin, "
         f"moments or settings. State those in it, or put it in a folder named like "

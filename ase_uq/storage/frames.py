@@ -1,4 +1,4 @@
-"""The .traj files of a run folder."""
+"""Whole .traj files, such as those of a run folder."""
 
 from __future__ import annotations
 

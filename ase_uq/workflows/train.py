@@ -45,7 +45,7 @@ def train(
     base: Any = None,
     student: bool = False,
     output: PathLike | None = None,
-    overwrite: bool = False,
+    force: bool = False,
     backend: str | None = None,
     size: str | None = None,
     cutoff: float | None = None,
@@ -89,7 +89,7 @@ def train(
         The model file to write. A student's teacher is written beside it, as NAME-teacher.uq.
         After Ctrl-C, the best weights so far are calibrated and written, and the
         `KeyboardInterrupt` is raised again.
-    overwrite
+    force
         Replace outputs that exist. An input is never replaced.
     backend
         The kind of a new potential: ``"gmp"`` (the default), ``"ibuq"``, ``"ensemble"`` or
@@ -166,7 +166,7 @@ def train(
         bar_settings={"alpha": alpha, "force_coverage": force_coverage, "scale": scale},
         shape=shape,
         output=_path(output),
-        overwrite=overwrite,
+        force=overwrite,
         inputs=[Path(item).expanduser() for item in (*sources, base) if _is_path(item)],
         note=on_note or (lambda message: None),
         started=started,

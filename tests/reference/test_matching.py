@@ -97,6 +97,10 @@ def store_of(frames, folder):
 def test_unruly_results_give_the_labels_of_orderly_ones(family, number, habits):
     frames = family(np.random.default_rng(number))
     results = [computed(atoms) for atoms in frames]
+    # Rounded positions leave the rotation a little open. That moves a force by no more than the
+    # stiffest bond would over the same distance.
+    rounding = 10.0 ** -(habits["digits"] or 9)
+    slack = {"energy": rounding, "forces": 100 * rounding, "stress": rounding}
     with tempfile.TemporaryDirectory() as folder:
         store, jobs = store_of(frames, folder)
         for batch in hand_in(results, number, **habits):
@@ -105,9 +109,7 @@ def test_unruly_results_give_the_labels_of_orderly_ones(family, number, habits):
             stored = store.labels[job.number]
             np.testing.assert_allclose(stored.atoms.positions, truth.positions, atol=1e-12)
             for name, value in truth.calc.results.items():
-                # Rounded positions leave the rotation open by 1e-4, which turns large forces.
-                slack = 2e-4 * (1 + np.abs(value).max()) if name != "stress" else 2e-5
-                np.testing.assert_allclose(stored.results[name], value, atol=slack, rtol=3e-4)
+                np.testing.assert_allclose(stored.results[name], value, atol=slack[name])
 
 
 @seed(SEED)

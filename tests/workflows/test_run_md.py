@@ -11,7 +11,7 @@ from unkind import UnkindOracle
 
 from ase_uq import AseUqError, InputError, Outcome, run_md
 
-HOT = {"temperature": 4000, "timestep": 4, "tolerance": 0.4, "steps": 40, "interval": 5}
+SETTINGS = {"temperature": 400, "timestep": 4, "tolerance": 3, "steps": 40, "interval": 5}
 BRIEF = {"fit_options": {"max_steps": 20}, "seed": SEED}
 
 
@@ -87,16 +87,16 @@ def test_a_run_with_default_settings_resumes(calc, copper):
 def test_an_old_trajectory_stays_until_a_frame_exists_and_the_folder_is_remembered(calc, copper):
     run_md(calc, copper, steps=10)
     old = Path("md.extxyz").read_bytes()
-    copper.positions[0] += 0.45 * (copper.positions[1] - copper.positions[0])  # far too close
+    copper.symbols[0] = "Au"  # the model must learn this element before the first step
     oracle = interrupting()
     with pytest.raises(KeyboardInterrupt):
-        run_md(calc, copper, force=True, oracle=oracle, directory="kept", **HOT, **BRIEF)
+        run_md(calc, copper, force=True, oracle=oracle, directory="kept", **SETTINGS, **BRIEF)
     assert Path("md.extxyz").read_bytes() == old
     with pytest.raises(InputError, match="Name the oracle again"):
         run_md(calc, copper, resume=True)
-    outcome = run_md(calc, copper, resume=True, oracle=oracle, max_labels=20)
-    assert steps_in() == list(range(0, outcome.step + 1, 5))
-    assert ase.io.read("md.extxyz").info["thermostat_K"] == 4000
+    outcome = run_md(calc, copper, resume=True, oracle=oracle)
+    assert steps_in() == list(range(0, 41, 5))
+    assert ase.io.read("md.extxyz").info["thermostat_K"] == 400
     assert outcome.learning.retrainings
     with pytest.raises(InputError, match="pass its latest model"):
         run_md(calc, copper, resume=True)

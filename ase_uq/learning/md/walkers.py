@@ -119,6 +119,7 @@ class Walkers:
         run, folder = self.run, self.run.folder
         calculator = self.rounds.working_model()
         walkers, states = self.where()
+        before = [replace(walker) for walker in walkers]
         for index, walker in enumerate(walkers):
             if self._has_ended(walker):
                 continue
@@ -129,7 +130,7 @@ class Walkers:
                 self.rounds.add_lacking(batch, states[index])
             elif not batch.full:
                 states[index] = self._one_step(calculator, walker, states[index], batch, rng)
-        if batch.room and not batch.jobs and walkers == self.where()[0] and not self.finished:
+        if batch.room and not batch.jobs and walkers == before and not self.finished:
             raise AseUqError(
                 "MD cannot go on: there is no model, and the start is in the calibration set. "
                 "Pass training structures, or start from another"

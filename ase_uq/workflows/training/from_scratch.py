@@ -12,11 +12,11 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.example import loss_weights
 from ase_uq.data.keys import unused_vectors
 from ase_uq.data.splitting import split
-from ase_uq.data.writing import write_trajectory
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.evaluation.evaluation import evaluate
 from ase_uq.potentials.combined.ensemble import EnsemblePotential
 from ase_uq.runtime.interrupts import interruptible
+from ase_uq.storage.frames import write_frames
 from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
 from ase_uq.uncertainty.settings import Settings
 from ase_uq.workflows.models import new_potential
@@ -53,7 +53,7 @@ def train_from_scratch(
         job.save(fitted.calibrate(sets["calibration"], training=sets["training"]))
         for name, path in split_files(save_split).items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_trajectory(path, sets[name])
+            write_frames(path, sets[name])
 
     try:
         with interruptible():
