@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(text, file=sys.stderr if arguments.json else sys.stdout, flush=True)
 
     folder = arguments.output or (Path if arguments.force else free_name)("ase-uq-demo")
-    demo = run_demo(folder, seed=arguments.seed, overwrite=arguments.force, say=say)
+    demo = run_demo(folder, seed=arguments.seed, force=arguments.force, say=say)
     results = {name: getattr(demo.outcome, name) for name in ("stopped", "step", "reason")}
     options.report(
         arguments,

@@ -39,7 +39,7 @@ class Demo:
     files: DemoFiles
 
 
-def run_demo(folder: Path, *, seed: int, overwrite: bool, say: Callable[[str], None]) -> Demo:
+def run_demo(folder: Path, *, seed: int, force: bool, say: Callable[[str], None]) -> Demo:
     """Run the demo into ``folder``, and tell ``say`` of each stage as it begins."""
     folder.mkdir(parents=True, exist_ok=True)
     files = DemoFiles(
@@ -49,7 +49,7 @@ def run_demo(folder: Path, *, seed: int, overwrite: bool, say: Callable[[str], N
         picture=folder / "demo.png",
     )
     for path in files:
-        check_output(path, overwrite)
+        check_output(path, force)
     rng = np.random.default_rng(seed)
 
     say(f"1/4 Labelling copper at {heating.TRAINING_TEMPERATURE:g} K with EMT, in the place of DFT")

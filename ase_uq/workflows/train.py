@@ -166,7 +166,7 @@ def train(
         bar_settings={"alpha": alpha, "force_coverage": force_coverage, "scale": scale},
         shape=shape,
         output=_path(output),
-        force=overwrite,
+        force=force,
         inputs=[Path(item).expanduser() for item in (*sources, base) if _is_path(item)],
         note=on_note or (lambda message: None),
         started=started,

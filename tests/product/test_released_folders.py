@@ -1,10 +1,11 @@
-"""Run folders of format 3 open whole and go on, through the documented calls and commands alone.
+"""Run folders of formats 3 and 4 open whole and go on, through documented calls and commands alone.
 
 `fixtures/inputs-3` holds the model and the structures that they began with, and their results.
 """
 
 import json
 import shutil
+from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 from ase.calculators.emt import EMT
 from helpers import FIXTURES
 
-from ase_uq import ActiveLearner, UncertainCalculator, audit, screen
+from ase_uq import ActiveLearner, UncertainCalculator, audit, run_md, screen
 from ase_uq.cli import main
 
 INPUTS = FIXTURES / "inputs-3"
@@ -150,3 +151,55 @@ def test_md_that_was_killed_while_labelling_ends_whole(copy_of, bought, monkeypa
     assert [atoms.info["step"] for atoms in after] == list(range(0, 101, 5))
     errors = [atoms.get_forces() - EMT().get_forces(atoms) for atoms in after[len(before) :]]
     assert np.linalg.norm(errors, axis=2).max() < 0.35
+
+
+def test_md_that_began_with_the_default_time_step_and_guard_resumes(copy_of, monkeypatch, capsys):
+    """Format 3 stored such settings as they were given, and its frames as they were resolved."""
+    monkeypatch.chdir(copy_of("md-oracle-3"))
+    shutil.copy(INPUTS / "model.uq", "model.uq")
+    header = json.loads(Path("md-labels/run.json").read_bytes())
+    header["settings"]["md"] |= {"timestep": "none", "tolerance": "None"}
+    Path("md-labels/run.json").write_text(json.dumps(header))
+    trajectory = Path("md.extxyz").read_text()
+    Path("md.extxyz").write_text(trajectory.replace("guard_tolerance=0.35", "guard_tolerance=1.0"))
+    assert (
+        main(
+            [
+                "md",
+                "model.uq",
+                "start.extxyz",
+                "--oracle",
+                "emt",
+                "--resume",
+                "--steps",
+                "100",
+                "--json",
+            ]
+        )
+        == 0
+    )
+    assert json.loads(capsys.readouterr().out)["step"] == 100
+
+
+def test_a_folder_of_format_4_answers_all_its_questions_again(copy_of, model, cells, bought):
+    folder = copy_of("run-4")
+    expected = json.loads((FIXTURES / "run-4.json").read_bytes())
+    learner = ActiveLearner(directory=folder)
+    energies = [atoms.get_potential_energy() for atoms in learner.labelled]
+    assert energies == pytest.approx(expected["energies"], abs=1e-9)
+    assert learner.relax(cells[0]).atoms.get_potential_energy() == expected["relaxed"]
+    assert learner.relax(cells[1][:-1]).reason.endswith("job-000016.vasp waits for a single point")
+    assert not bought
+    found = audit(model, cells, "emt", directory=folder)
+    assert [atoms.info["frame"] for atoms in found.labelled] == expected["frames"]
+    assert len(bought) <= 1 + len(set(cells[0].numbers))  # the dropped label, and the oracle's test
+    found = screen(model, cells, lowest=2, oracle="emt", directory=folder)
+    assert found.selected == expected["selected"]
+
+
+def test_md_of_format_4_goes_on_in_its_folder(copy_of, model, cells):
+    output = copy_of("md-oracle-4") / "md.extxyz"
+    outcome = run_md(model, cells[0].copy(), steps=30, output=output, resume=True, oracle="emt")
+    assert [atoms.info["step"] for atoms in ase.io.read(output, ":")] == [0, 10, 20, 30]
+    assert outcome.atoms.info["thermostat_K"] == 200
+    assert outcome.labels == len(list(output.parent.glob("kept/jobs/*"))) > 3

@@ -110,14 +110,14 @@ def test_without_a_test_set_there_is_no_evaluation(frames):
 
 def test_an_output_is_replaced_only_on_request_and_an_input_never(frames):
     train(frames, output="model.uq", max_steps=2, save_split="parts")
-    with pytest.raises(InputError, match="overwrite=True"):
+    with pytest.raises(InputError, match="force=True"):
         train(frames, output="model.uq", max_steps=2)
-    train(frames, output="model.uq", overwrite=True, max_steps=2, alpha=0.2)
+    train(frames, output="model.uq", force=True, max_steps=2, alpha=0.2)
     assert UncertainCalculator.load("model.uq").settings.alpha == 0.2
     with pytest.raises(InputError, match="is an input"):
-        train(frames, base="model.uq", output="model.uq", overwrite=True)
+        train(frames, base="model.uq", output="model.uq", force=True)
     with pytest.raises(InputError, match="is an input"):
-        train(Path("parts").glob("*.traj"), save_split="parts", overwrite=True)
+        train(Path("parts").glob("*.traj"), save_split="parts", force=True)
 
 
 @pytest.mark.parametrize(

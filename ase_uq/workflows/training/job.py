@@ -23,7 +23,7 @@ class TrainingJob:
     shape: Mapping[str, Any]
     """The ``size``, ``cutoff`` and ``hidden`` of a new potential, where they were given."""
     output: Path | None
-    overwrite: bool
+    force: bool
     inputs: Sequence[Path]
     """The files and folders that no output may replace."""
     note: Callable[[str], None]
@@ -32,7 +32,7 @@ class TrainingJob:
 
     def check_output(self, path: Path, hint: str = "") -> None:
         """Refuse a path that the job cannot or must not write."""
-        check_output(path, self.overwrite, self.inputs, f" (overwrite=True){hint}")
+        check_output(path, self.force, self.inputs, f" (force=True){hint}")
 
     def save(self, calculator: UncertainCalculator) -> None:
         """Write the model to the output, if there is one."""
