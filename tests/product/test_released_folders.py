@@ -162,22 +162,8 @@ def test_md_that_began_with_the_default_time_step_and_guard_resumes(copy_of, mon
     Path("md-labels/run.json").write_text(json.dumps(header))
     trajectory = Path("md.extxyz").read_text()
     Path("md.extxyz").write_text(trajectory.replace("guard_tolerance=0.35", "guard_tolerance=1.0"))
-    assert (
-        main(
-            [
-                "md",
-                "model.uq",
-                "start.extxyz",
-                "--oracle",
-                "emt",
-                "--resume",
-                "--steps",
-                "100",
-                "--json",
-            ]
-        )
-        == 0
-    )
+    line = "md model.uq start.extxyz --oracle emt --resume --steps 100 --json"
+    assert main(line.split()) == 0
     assert json.loads(capsys.readouterr().out)["step"] == 100
 
 
