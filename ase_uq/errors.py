@@ -60,6 +60,10 @@ class HeldBackWarning(AseUqWarning):
     """A label looks as if it cannot be right, and is not used until the user accepts it."""
 
 
+class PulayWarning(AseUqWarning):
+    """The reference's stress is not the slope of its energy."""
+
+
 class TeacherWarning(AseUqWarning):
     """The calibration labels are those of another model, not of the reference."""
 

@@ -1,152 +1,160 @@
-"""`learn_property` on 30 properties, beside the same functions run on the reference itself.
+"""Whether "converged" is true: random questions, beside the same functions run on the reference.
 
-    python answers.py [metals] [molecules]
+    python answers.py [SEED] [COUNT] [FIRST]
 
-The metals have EMT as their reference, and a model that is a quarter too soft with a wrong pair
-term. The molecules have GFN2-xTB, and GFN1-xTB as their model. Relaxations end at 0.01 eV/Å.
+A question is for `learn_property` or `crystal_properties`. It gets a good model, a poor one or
+none; a fresh folder or one that has relaxed its structure; and the plain or the unkind oracle.
 
-Targets: 90% converge, 90% of those are within the tolerance, and a quarter of the calls.
+Targets: 95% of the converged answers lie within their tolerance, and none is off by over three
+times it. With the plain oracle, 90% converge.
 """
+
+from __future__ import annotations
 
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from functools import partial
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-from ase import Atoms, units
-from ase.build import add_adsorbate, bulk, fcc100, fcc110, fcc111, molecule
 from ase.calculators.emt import EMT
-from ase.constraints import FixAtoms
-from ase.eos import EquationOfState
-from ase.filters import FrechetCellFilter
-from ase.optimize import BFGS
+from ase.calculators.lj import LennardJones
+from ase.calculators.mixing import LinearCombinationCalculator
+from questions import KINDS, Question, alloy
 from searches import counting
 from student import wrong_emt
-from systems import fluoroethanol, xtb
 
-from ase_uq import ActiveLearner, CalculatorPotential, UncertainCalculator
+from ase_uq import (
+    ActiveLearner,
+    AseUqError,
+    CalculatorPotential,
+    GMPPotential,
+    UncertainCalculator,
+    crystal_properties,
+)
+from ase_uq.observables.crystal import Crystal, total
+from ase_uq.observables.properties import defects
+from ase_uq.workflows.properties import Tolerances
 
-Case = tuple[str, Callable, float]
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+from unkind import UnkindOracle
 
-
-def relaxed(atoms: Atoms, calculator: object, cell: bool = False) -> Atoms:
-    atoms = atoms.copy()
-    atoms.calc = calculator
-    BFGS(FrechetCellFilter(atoms) if cell else atoms, logfile=None).run(0.01, 200)
-    return atoms
-
-
-def energy(atoms: Atoms, calculator: object) -> float:
-    return relaxed(atoms, calculator).get_potential_energy()
-
-
-def defect(metal: str, guest: str | None, calculator: object) -> float:
-    crystal = relaxed(bulk(metal, cubic=True), calculator, cell=True)
-    own, atoms = crystal.get_potential_energy() / 4, crystal.repeat(2)
-    if guest == metal:
-        atoms.append(metal)
-        atoms.positions[-1] = crystal.cell[0] / 2
-    elif guest:
-        atoms.symbols[0] = guest
-    return energy(atoms if guest else atoms[1:], calculator) - own * (len(atoms) - (not guest))
+TABLES = "crystals' tables"
+MAX_ATOMS = 40
 
 
-def surface(metal: str, build: Callable, calculator: object) -> float:
-    crystal = relaxed(bulk(metal, cubic=True), calculator, cell=True)
-    slab = build(metal, (1, 1, 8), a=crystal.cell[0, 0], vacuum=6)
-    excess = energy(slab, calculator) - len(slab) * crystal.get_potential_energy() / 4
-    return excess / (2 * slab.cell.area(2)) / (units.J / units.m**2)
+class Result(NamedTuple):
+    kind: str
+    is_plain: bool
+    misses: list[float]
+    """For each answer, its largest error over its tolerance, or NaN if it has not converged."""
+    labels: int
+    plain_calls: int
 
 
-def adsorption(metal: str, guest: str, site: str, calculator: object) -> float:
-    slab = fcc111(metal, (2, 2, 3), vacuum=6)
-    slab.constraints = [FixAtoms(range(4))]
-    covered = slab.copy()
-    add_adsorbate(covered, guest, 1.9, site)
-    return energy(covered, calculator) - energy(slab, calculator)
+def model_for(reference: Callable[[], Any], quality: str) -> UncertainCalculator:
+    """A good model is the reference with a few percent of error; a poor one is another method."""
+    if quality == "no":
+        return UncertainCalculator(GMPPotential())
+    if reference is EMT:
+        poor = wrong_emt()
+    else:
+        from tblite.ase import TBLite
+
+        poor = LinearCombinationCalculator(
+            [TBLite(method="GFN1-xTB", verbosity=0), LennardJones(sigma=0.9, epsilon=0.05, rc=4)],
+            [0.85, 1.0],
+        )
+    if quality == "good":
+        poor = LinearCombinationCalculator([reference(), poor], [0.9, 0.1])
+    return UncertainCalculator(CalculatorPotential(poor))
 
 
-def bulk_modulus(metal: str, calculator: object) -> float:
-    crystal, points = relaxed(bulk(metal), calculator, cell=True), []
-    for scale in np.linspace(0.97, 1.03, 9):
-        atoms = crystal.copy()
-        atoms.set_cell(scale * crystal.cell, scale_atoms=True)
-        points.append((atoms.get_volume(), calculator.get_potential_energy(atoms)))
-    return EquationOfState(*np.transpose(points), eos="sj").fit()[2] / units.GPa
+def ask(question: Question, model: Any, oracle: Any, folder: str, is_used: bool) -> tuple[Any, ...]:
+    truth = question.function(counting(oracle.plain, calls := set()))
+    learner = ActiveLearner(model, oracle=oracle, directory=folder)
+    if is_used:
+        learner.relax(question.start)
+    found = learner.learn_property(question.function, tolerance=question.tolerance)
+    miss = np.max(abs(found.value - truth)) / question.tolerance
+    return [miss if found.converged else np.nan], found.labels, len(calls), found.reason
 
 
-def metals() -> Iterator[Case]:
-    for metal in ("Cu", "Al", "Pt", "Ag"):
-        yield f"vacancy in {metal}", partial(defect, metal, None), 0.02
-        yield f"bulk modulus of {metal}", partial(bulk_modulus, metal), 2.0
-    for metal, guest in (("Cu", "Cu"), ("Ni", "Ni"), ("Cu", "Au"), ("Ag", "Ni")):
-        yield f"{guest} in {metal}", partial(defect, metal, guest), 0.02
-    for metal, build in (("Cu", fcc100), ("Au", fcc111), ("Pd", fcc110), ("Al", fcc110)):
-        yield f"{metal} {build.__name__}", partial(surface, metal, build), 0.01
-    for metal, guest, site in (
-        ("Pt", "O", "fcc"),
-        ("Cu", "N", "hcp"),
-        ("Ni", "H", "fcc"),
-        ("Ag", "Au", "bridge"),
-        ("Au", "C", "fcc"),
-    ):
-        yield f"{guest} on {metal}", partial(adsorption, metal, guest, site), 0.02
+def ask_for_a_table(atoms: Any, model: Any, oracle: Any, folder: str, is_used: bool) -> Any:
+    """The lattice, the elastic constants, the vacancy and one surface are four answers."""
+    reference = counting(oracle.plain, calls := set())
+    crystal = Crystal.of(atoms)
+    relaxed = crystal.at(crystal.relaxed(reference))
+    tolerances = Tolerances()
+    answers = [
+        (crystal.lattice_names, crystal.lattice_of(relaxed.atoms), tolerances.lattice),
+        (relaxed.elastic_names, relaxed.elastic(reference), tolerances.elastic),
+    ]
+    for defect in list(defects(relaxed, MAX_ATOMS))[:2]:
+        value = total(defect.terms(reference), reference)
+        answers.append(([defect.name], value, getattr(tolerances, defect.kind)))
+    if is_used:
+        ActiveLearner(model, oracle=oracle, directory=folder).relax(crystal.atoms, cell=True)
+    rows = [name for names, _, _ in answers for name in names]
+    options = {"rows": rows, "max_atoms": MAX_ATOMS, "directory": folder}
+    table = crystal_properties(model, atoms, oracle=oracle, **options)
+    misses = []
+    for names, truth, tolerance in answers:
+        miss = np.max(abs(np.array([table[name].value for name in names]) - truth)) / tolerance
+        misses.append(miss if table[names[0]].converged else np.nan)
+    reason = next((row.reason for row in table.values() if not row.converged), "")
+    return misses, table.labels, len(calls), reason
 
 
-def conformer(atoms: Atoms, axis: tuple[int, ...], angle: float, calculator: object) -> float:
-    bonded = atoms.get_all_distances() < 1.65
-    bonded[axis[1], axis[2]] = bonded[axis[2], axis[1]] = False
-    turned = atoms.copy()
-    turned.rotate_dihedral(*axis, angle, mask=np.linalg.matrix_power(bonded, 8)[axis[2]])
-    return energy(turned, calculator) - energy(atoms, calculator)
+def one_question(seed: int, number: int) -> Result:
+    rng = np.random.default_rng([seed, number])
+    kind = [*KINDS, TABLES][number % (len(KINDS) + 1)]
+    quality = rng.choice(["good", "poor", "no"])
+    is_used = rng.random() < 0.5
+    is_plain = rng.random() < 0.5
+    if kind == TABLES:
+        subject: Any = alloy(rng)
+        title, reference, asking = subject.get_chemical_formula(), EMT, ask_for_a_table
+    else:
+        subject = KINDS[kind][rng.integers(len(KINDS[kind]))](rng)
+        title, reference, asking = subject.title, subject.reference, ask
+    oracle = UnkindOracle(reference)
+    if not is_plain:
+        oracle = UnkindOracle.drawn(int(rng.integers(2**31)), reference)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            found = asking(subject, model_for(reference, quality), oracle, folder, is_used)
+        except AseUqError as error:  # such as an oracle whose first job fails
+            found = [np.nan], oracle.calls, 0, f"refused: {error}"
+    misses, labels, calls, reason = found
+    setting = (
+        f"{quality} model, {'used' if is_used else 'fresh'}, {'plain' if is_plain else 'unkind'}"
+    )
+    why = f": {reason[:110]}" if np.isnan(misses).any() else ""
+    print(f"{number} {title} ({setting}) {np.round(misses, 2)}, {labels}/{calls}{why}", flush=True)
+    return Result(kind, is_plain, misses, labels, calls)
 
 
-def reaction(before: list[str], after: list[str], calculator: object) -> float:
-    left, right = (sum(energy(molecule(own), calculator) for own in s) for s in (before, after))
-    return right - left
-
-
-def bond(name: str, calculator: object) -> float:
-    (atoms := molecule(name)).rattle(0.03)
-    return relaxed(atoms, calculator).get_distance(0, 1)
-
-
-def molecules() -> Iterator[Case]:
-    for name, atoms, axis, angle in (
-        ("butane", molecule("trans-butane"), (0, 1, 2, 3), 115),
-        ("ethanol", molecule("CH3CH2OH"), (0, 1, 2, 3), 115),
-        ("fluoroethanol", fluoroethanol(), (7, 0, 1, 2), 115),
-        ("methyl ethyl ether", molecule("CH3CH2OCH3"), (2, 0, 1, 3), 110),
-        ("butadiene", molecule("butadiene"), (0, 1, 2, 3), 150),
-        ("formic acid", molecule("HCOOH"), (2, 1, 0, 3), 170),
-    ):
-        yield f"conformers of {name}", partial(conformer, atoms, axis, angle), 0.005
-    yield "hydration of ethene", partial(reaction, ["C2H4", "H2O"], ["CH3CH2OH"]), 0.01
-    yield "ring opening", partial(reaction, ["CH2OCH2"], ["CH3CHO"]), 0.01
-    yield "C=O in acetone", partial(bond, "CH3COCH3"), 0.002
-
-
-def gfn1() -> object:
-    from tblite.ase import TBLite
-
-    return TBLite(method="GFN1-xTB", verbosity=0)
+def summary(title: str, results: list[Result]) -> str:
+    misses = np.concatenate([result.misses for result in results])
+    converged = misses[np.isfinite(misses)]
+    done = [result for result in results if np.isfinite(result.misses).all()]
+    return (
+        f"{title}: {len(converged)} of {len(misses)} answers converge, {np.sum(converged <= 1)} "
+        f"within the tolerance, the worst {converged.max(initial=0):.2f} times it. Whole ones take "
+        f"{sum(r.labels for r in done)} labels for {sum(r.plain_calls for r in done)} plain calls"
+    )
 
 
 if __name__ == "__main__":
-    rows, families = [], {"metals": (metals, wrong_emt, EMT), "molecules": (molecules, gfn1, xtb)}
-    for cases, model, reference in map(families.get, sys.argv[1:] or families):
-        for title, function, tolerance in cases():
-            truth = function(counting(reference, seen := set()))
-            with tempfile.TemporaryDirectory() as folder:
-                start = UncertainCalculator(CalculatorPotential(model()))
-                learner = ActiveLearner(start, oracle=reference, directory=folder)
-                found = learner.learn_property(function, tolerance=tolerance)
-            share = abs(found.value - truth) / tolerance
-            rows.append((found.converged, found.converged and share <= 1, found.labels, len(seen)))
-            print(f"{title}: {found} ({len(seen)}); {share:.2f} tolerances off", flush=True)
-    converged, within, labels, calls = np.sum(rows, axis=0)
-    print(
-        f"{converged} of {len(rows)} converge, {within} within the tolerance; "
-        f"{labels} of {calls} calls"
-    )
+    warnings.simplefilter("ignore")
+    seed, count, first = [*map(int, sys.argv[1:]), *(0, 120, 0)[len(sys.argv) - 1 :]]
+    results = [one_question(seed, number) for number in range(first, first + count)]
+    for kind in dict.fromkeys(result.kind for result in results):
+        print(summary(kind, [result for result in results if result.kind == kind]))
+    for title, is_plain in (("plain oracle", True), ("unkind oracle", False)):
+        if chosen := [result for result in results if result.is_plain == is_plain]:
+            print(summary(title, chosen))
+    print(summary("all", results))

@@ -11,7 +11,6 @@ import tempfile
 import time
 
 import numpy as np
-from answers import gfn1
 from ase import Atoms
 from ase.build import bulk
 from ase.calculators.emt import EMT
@@ -19,7 +18,7 @@ from ase.calculators.lj import LennardJones
 from common import DATA, cached, load
 from corpus.sampling import labelled
 from student import wrong_emt
-from systems import xtb
+from systems import gfn1, xtb
 from universal_data import crystals, remember
 
 from ase_uq import CalculatorPotential, GMPPotential, UncertainCalculator, read_dataset, screen

@@ -119,3 +119,9 @@ MOLECULE = System("fluoroethanol", fluoroethanol, xtb, 0.5, 500, 300, 300)
 FLEXIBLE = System("trifluoropropanol", trifluoropropanol, xtb, 0.5, 500, 100, 300)
 COPPER = System("copper", copper, EMT, 5.0, 900, 200, 600)
 ALLOY = System("copper-gold", copper_gold, EMT, 5.0, 900, 200, 600)
+
+
+def gfn1() -> BaseCalculator:
+    from tblite.ase import TBLite
+
+    return TBLite(method="GFN1-xTB", verbosity=0)

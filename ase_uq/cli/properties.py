@@ -76,15 +76,14 @@ def run(arguments: argparse.Namespace) -> None:
         )
     labels = f"{table.labels} labels in {table.directory}"
     if table.directory is None:
-        level = f"Each bar is an estimate, for {1 - calculator.settings.alpha:.0%}."
-        notes = [level, *models.notes(calculator)]
+        notes = models.notes(calculator)
     elif table.converged:
         notes = [f"The values are the reference's, from {labels}."]
     else:
         notes = [f"Not finished, after {labels}."]
     fields = ("value", "uncertainty", "unit", "basis", "labels", "converged")
     rows = {name: {key: getattr(row, key) for key in fields} for name, row in table.items()}
-    results = {"space_group": table.space_group, "properties": rows, "notes": notes}
+    results = {"space_group": table.space_group, "properties": rows, "notes": table.notes + notes}
     options.report(arguments, results, "\n".join([str(table), *notes]))
 
 

@@ -97,8 +97,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _quantity(arguments: argparse.Namespace) -> Any:
+    from ase_uq.learning.screening.candidates import energy_per_atom
+
     if arguments.per_atom:
-        return lambda atoms: atoms.get_potential_energy() / len(atoms)
+        return energy_per_atom
     if not arguments.quantity:
         return None
     sys.path.append(os.getcwd())

@@ -14,9 +14,13 @@ import numpy as np
 import spglib
 from ase import Atoms, units
 from ase.build import surface
+from ase.data import covalent_radii
 from ase.filters import FrechetCellFilter
+from ase.geometry import minkowski_reduce
 from ase.optimize import BFGS
 from ase.stress import voigt_6_to_full_3x3_strain, voigt_6_to_full_3x3_stress
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial.distance import cdist
 
 from ase_uq.data.labels import check_structure
 from ase_uq.errors import InputError
@@ -29,6 +33,11 @@ VACANCY_WIDTH, THICKNESS, VACUUM = 9.0, 12.0, 6.0
 FURTHER_STEPS = 10
 """The most that a cell takes once its forces are small, since they may be noise."""
 MOST_ATOMS = 100
+WIDEST_GAP = 3.5
+"""Å between the covalent spheres of two planes of atoms. Graphite has 1.8, and solid helium 2.5."""
+MOMENT_SLACK = 0.05
+MOMENT_SHARE = 0.02
+"""Two moments are alike within that many μB and that share of their size, as DFT leaves them."""
 Terms = list[tuple[float, Atoms]]
 """Structures, and the coefficients of their energies in a sum."""
 
@@ -47,20 +56,26 @@ class Crystal:
         if not atoms.pbc.all():
             raise InputError("a crystal must be periodic in all three directions")
         check_structure(atoms)
+        _check_it_is_bulk(atoms)
+        return cls._standardised(atoms)
+
+    @classmethod
+    def _standardised(cls, atoms: Atoms) -> Crystal:
         found = _symmetry(atoms)
-        first = np.unique(_kinds(atoms), return_index=True)[1]
-        own = Atoms(atoms.numbers[first][found.std_types], cell=found.std_lattice, pbc=True)
-        own.set_scaled_positions(found.std_positions)
+        kinds = _kinds(atoms)
+        first = np.unique(kinds, return_index=True)[1]
+        cell = Atoms(atoms.numbers[first][found.std_types], cell=found.std_lattice, pbc=True)
+        cell.set_scaled_positions(found.std_positions)
         if atoms.has("initial_magmoms"):
-            own.set_initial_magnetic_moments(
-                atoms.get_initial_magnetic_moments()[first][found.std_types]
-            )
-        if len(own) > MOST_ATOMS:
+            moments = atoms.get_initial_magnetic_moments()
+            means = np.array([moments[kinds == kind].mean(axis=0) for kind in range(len(first))])
+            cell.set_initial_magnetic_moments(means.round(6)[found.std_types])
+        if len(cell) > MOST_ATOMS:
             raise InputError(
-                f"its conventional cell has {len(own)} atoms, and the limit is {MOST_ATOMS}. Give "
+                f"its conventional cell has {len(cell)} atoms, and the limit is {MOST_ATOMS}. Give "
                 f"the ideal crystal: atoms count as symmetric within {PRECISION} Å"
             )
-        return cls(own, found.international, found.number)
+        return cls(cell, found.international, found.number)
 
     @property
     def lattice_names(self) -> list[str]:
@@ -88,7 +103,7 @@ class Crystal:
 
     def at(self, atoms: Atoms) -> Crystal:
         """Return it with the cell and the positions of a `relaxed` copy."""
-        own = Crystal.of(atoms)
+        own = Crystal._standardised(atoms)
         return own if own.number == self.number else Crystal(atoms.copy(), self.symbol, self.number)
 
     @property
@@ -139,10 +154,11 @@ class Crystal:
         """Return the sum that gives a vacancy's energy in eV.
 
         In a compound it is the mean over a stoichiometric set, which needs no chemical potential.
+        The perfect crystal comes first. It has the same supercell, and so the same k-mesh.
         """
         whole = self._supercell(max_atoms)
         sites, counts = np.unique(_symmetry(whole).equivalent_atoms, return_counts=True)
-        terms = [(-(len(whole) - 1) / len(self.atoms), self.atoms)]
+        terms = [(-(len(whole) - 1) / len(whole), whole)]
         for site, count in zip(sites, counts, strict=True):
             atoms = whole[np.arange(len(whole)) != site]
             terms.append((count / len(whole), _at_rest(atoms, calculator, FMAX)))
@@ -155,11 +171,17 @@ class Crystal:
         return [(0, 0, 1), (1, 0, 0), (1, 1, 0) if self.number > 74 else (0, 1, 0)]
 
     def surface(self, calculator: Any, facet: tuple[int, int, int]) -> Terms:
-        """Return the sum that gives a facet's energy in J/m², for the cut that costs least."""
-        slab = min(self._slabs(facet), key=calculator.get_potential_energy)
+        """Return the sum that gives a facet's energy in J/m², for the cut that costs least.
+
+        The perfect crystal comes first. It is the slab without its vacuum, so that both have the
+        same k-mesh in the plane.
+        """
+        cuts = list(self._cuts(facet))
+        slab, whole = cuts[0]
+        if len(cuts) > 1:
+            slab, whole = min(cuts, key=lambda cut: calculator.get_potential_energy(cut[0]))
         weight = 1 / (2 * slab.cell.area(2)) / (units.J / units.m**2)
-        bulk = -weight * len(slab) / len(self.atoms), self.atoms
-        return [(weight, _at_rest(slab, calculator, FMAX)), bulk]
+        return [(-weight, whole), (weight, _at_rest(slab, calculator, FMAX))]
 
     @cached_property
     def _symmetric_matrices(self) -> np.ndarray:
@@ -190,8 +212,8 @@ class Crystal:
             repeats[np.argmax((repeats > 1) * repeats * widths(self.atoms.cell.array))] -= 1
         return self.atoms.repeat(repeats)
 
-    def _slabs(self, facet: tuple[int, int, int]) -> Iterator[Atoms]:
-        """Yield a stoichiometric slab for each gap between the planes of the primitive cell."""
+    def _cuts(self, facet: tuple[int, int, int]) -> Iterator[tuple[Atoms, Atoms]]:
+        """Yield a stoichiometric slab for each gap between the planes, and its periodic stack."""
         cell = _ask(spglib.standardize_cell, self.atoms, to_primitive=True, no_idealize=True)
         first = np.unique(_kinds(self.atoms), return_index=True)[1]
         unit = self.atoms[first[cell[2]]]
@@ -207,7 +229,12 @@ class Crystal:
             moved = unit.copy()
             moved.translate(-height * normal / (normal @ normal))
             layers = int(np.ceil(THICKNESS * np.linalg.norm(normal)))
-            yield surface(moved, tuple(indices), layers, VACUUM, periodic=True)
+            slab = surface(moved, tuple(indices), layers, VACUUM, periodic=True)
+            thicker = surface(moved, tuple(indices), layers + 1, VACUUM, periodic=True)
+            whole = slab.copy()
+            whole.cell[2] = thicker.positions[len(slab)] - thicker.positions[0]
+            whole.wrap()
+            yield slab, whole
 
 
 def total(terms: Terms, calculator: Any) -> float:
@@ -220,10 +247,31 @@ def _at_rest(atoms: Atoms, calculator: Any, fmax: float) -> Atoms:
     return atoms
 
 
+def _check_it_is_bulk(atoms: Atoms) -> None:
+    """Refuse a slab, a wire or a molecule, whose properties would depend on its vacuum."""
+    cell = minkowski_reduce(atoms.cell)[0]
+    fractions = atoms.positions @ np.linalg.inv(cell)
+    radii = covalent_radii[atoms.numbers]
+    for heights, width in zip(fractions.T % 1, widths(np.array(cell)), strict=True):
+        order = np.argsort(heights)
+        gaps = width * np.diff(heights[order], append=heights[order[0]] + 1)
+        empty = gaps - radii[order] - np.roll(radii[order], -1)
+        if empty.max() > WIDEST_GAP:
+            raise InputError(
+                f"it is no bulk crystal, since {gaps[empty.argmax()]:.1f} Å of vacuum lie between "
+                "its atoms. Give the bulk, from which the surfaces are cut. For a property of a "
+                "film or a molecule, use learn_property"
+            )
+
+
 def _kinds(atoms: Atoms) -> np.ndarray:
-    """Return (N,), which numbers the pairs of an element and a magnetic moment."""
-    rows = np.c_[atoms.numbers, atoms.get_initial_magnetic_moments().round(2)]
-    return np.unique(rows, axis=0, return_inverse=True)[1].ravel()
+    """Return (N,), which numbers the sets of atoms that have one element and like moments."""
+    moments = atoms.get_initial_magnetic_moments().reshape(len(atoms), -1)
+    rows, of_atoms = np.unique(np.c_[atoms.numbers, moments], axis=0, return_inverse=True)
+    sizes = np.linalg.norm(rows[:, 1:], axis=1)
+    slack = MOMENT_SLACK + MOMENT_SHARE * np.minimum.outer(sizes, sizes)
+    are_alike = np.equal.outer(rows[:, 0], rows[:, 0]) & (cdist(rows, rows) <= slack)
+    return connected_components(are_alike)[1][of_atoms.ravel()]
 
 
 def _as_tuple(atoms: Atoms) -> Any:

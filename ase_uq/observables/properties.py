@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from ase import units
+from ase.stress import voigt_6_to_full_3x3_strain
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.observables.crystal import Crystal, Terms
@@ -17,9 +18,10 @@ from ase_uq.observables.propagation import propagate
 from ase_uq.uncertainty.estimate import Estimate
 
 MEMBERS = 16
-RATTLE = 0.08
-"""Å by which atoms are moved, to compare force bars with forces."""
+SMALL = 1e-4
+"""The share of a stress bar by which a cell is strained, so that it responds linearly."""
 MODULI = ("bulk modulus", "shear modulus")
+UNSTABLE = "the crystal is elastically unstable"
 Row = tuple[str, Estimate]
 
 
@@ -63,7 +65,8 @@ def with_bars(
 ) -> Iterator[Row]:
     """Yield the model's values for the wanted rows, and for any that come with them."""
     relaxed = crystal.at(crystal.relaxed(calc))
-    if calc.calibration.posterior is None:
+    has_posterior = calc.calibration.posterior is not None
+    if not has_posterior:
         lattice, elastic = _without_members(calc, relaxed)
         yield from lattice_rows(crystal, lattice)
         yield from elastic_rows(relaxed, elastic)
@@ -76,9 +79,11 @@ def with_bars(
             yield from elastic_rows(relaxed, elastic)
     for defect in defects(relaxed, max_atoms):
         if defect.name in wanted:
-            first, *others = defect.terms(calc)
-            rest = [(-weight, atoms) for weight, atoms in others]
-            yield defect.name, replace(energy_difference(calc, [first], rest), unit=defect.unit)
+            (weight, whole), *defective = defect.terms(calc)
+            # A model has no k-mesh, and its bar on the small cell is no wider.
+            perfect = -weight * len(whole) / len(relaxed.atoms), relaxed.atoms
+            found = replace(energy_difference(calc, defective, [perfect]), unit=defect.unit)
+            yield defect.name, found if has_posterior else replace(found, alpha=None)
 
 
 def lattice_rows(crystal: Crystal, found: Estimate) -> Iterator[Row]:
@@ -109,7 +114,7 @@ def elastic_rows(crystal: Crystal, found: Estimate) -> Iterator[Row]:
             ]
             derived = replace(derived, uncertainty=np.sum(shifts, axis=0))
         if not crystal.is_stable(values):
-            reason = "the crystal is elastically unstable, so it has no such modulus"
+            reason = f"{UNSTABLE}, so it has no such modulus"
             derived = replace(derived, uncertainty=np.inf, reason=reason)
     yield from _rows(list(MODULI), derived, "GPa")
 
@@ -125,17 +130,24 @@ def _rows(names: list[str], found: Estimate, unit: str) -> Iterator[Row]:
 
 
 def _without_members(calc: UncertainCalculator, crystal: Crystal) -> tuple[Estimate, Estimate]:
-    """For a model with no posterior: the lattice errs as its stress, and a stiffness as a force."""
-    elastic, lattice, alpha = crystal.elastic(calc), crystal.lattice(calc), calc.settings.alpha
-    named = dict(zip(crystal.elastic_names, elastic, strict=True))
-    strain, shaken = np.inf, crystal.atoms.repeat(2 if len(crystal.atoms) < 8 else 1)
-    if calc.quantiles.has_stress:
-        stiffness = (named["C11"] + 2 * named["C12"]) * units.GPa
-        strain = abs(calc.get_property("stress_uncertainty", crystal.atoms) / stiffness)
-    shaken.rattle(RATTLE, seed=0)
-    forces = np.linalg.norm(calc.get_forces(shaken), axis=1)
-    share = np.median(calc.get_property("force_uncertainty", shaken)) / np.median(forces)
+    """Return the lattice and the elastic constants of a model that has no posterior.
+
+    A length may err as far as the stress bar would strain its axis. Nothing bounds a stiffness.
+    """
+    elastic = crystal.elastic(calc)
+    lattice = crystal.lattice(calc)
+    bars = np.full(len(lattice), np.inf)
+    if calc.quantiles.has_stress and crystal.is_stable(elastic):
+        compliance = np.linalg.inv(crystal.stiffness(elastic) * units.GPa)
+        stress = calc.get_property("stress_uncertainty", crystal.atoms)
+        for direction in np.eye(6):
+            strained = crystal.atoms.copy()
+            strain = voigt_6_to_full_3x3_strain(SMALL * stress * compliance @ direction)
+            strained.set_cell(strained.cell @ strain)
+            shifts = abs(crystal.lattice_of(strained) - crystal.lattice_of(crystal.atoms)) / SMALL
+            bars = np.where(np.isinf(bars), shifts, np.maximum(bars, shifts))
+    unknown = "this model has no bar on a stiffness; an oracle gives the reference's"
     return (
-        Estimate(lattice, strain * lattice, "the stress bar over the stiffness", alpha),
-        Estimate(elastic, share * abs(elastic), "as a force bar is to its force", alpha),
+        Estimate(lattice, bars, "the stress bar over the stiffness of each axis", None),
+        Estimate(elastic, np.full(len(elastic), np.inf), unknown, None),
     )

@@ -25,7 +25,8 @@ class Estimate:
     uncertainty: Any
     reason: str
     """What the bar rests on."""
-    alpha: float = 0.1
+    alpha: float | None = 0.1
+    """The share of errors that may lie outside the bar, or None if that was never measured."""
     unit: str = ""
     model_error: Any = None
     sampling_error: Any = None
@@ -55,7 +56,8 @@ class Estimate:
         if self.labels is not None:
             doubt = f"; not converged: {self.reason}" * (not self.converged)
             return f"{text} {self.unit}".strip() + f", {self.labels} labels{doubt}"
-        notes = f"{100 * (1 - self.alpha):g}%, {self.kind}"
+        level = "not calibrated" if self.alpha is None else f"{100 * (1 - self.alpha):g}%"
+        notes = f"{level}, {self.kind}"
         if self.sampling_error is not None and not values.ndim:
             notes += f"; model ± {self.model_error:.2g}, sampling ± {self.sampling_error:.2g}"
         return f"{text} {self.unit}".strip() + f" ({notes})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
@@ -14,15 +15,16 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.reading import Source
-from ase_uq.errors import InputError
+from ase_uq.errors import AseUqWarning, InputError, PulayWarning
 from ase_uq.learning.run import digest
+from ase_uq.learning.searching.flaws import pulay_note
 from ase_uq.learning.searching.property import Property
 from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.learning.storage.questions import default_folder
 from ase_uq.learning.work import Callback, Start, Work
 from ase_uq.observables import properties
 from ase_uq.observables.crystal import Crystal, Terms, total
-from ase_uq.observables.properties import Row
+from ase_uq.observables.properties import Defect, Row
 from ase_uq.reference.labelling import Labelling
 from ase_uq.reference.oracles import Oracle
 from ase_uq.runtime.sizes import check_sizes
@@ -33,6 +35,8 @@ FOLDER = "ase-uq-properties"
 MAX_LABELS = 100
 DEGREES = 50.0
 """The tolerance of an angle, for each Å of that of a length."""
+MESH_CAUTION = 1.5
+"""A few cells show only a part of what the k-mesh can do to an energy."""
 
 
 class Tolerances(NamedTuple):
@@ -55,6 +59,20 @@ class CrystalTable(Mapping[str, Estimate]):
     """The reference's calls, with those for rows that the wanted ones rest on."""
     directory: Path | None = None
     """It holds the labels, and is None if the values are the model's."""
+    caveats: Sequence[str] = ()
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader must know of the crystal and of the reference, in sentences."""
+        notes = [f"Note that {caveat}." for caveat in self.caveats]
+        if not self.directory:
+            levels = {estimate.alpha for estimate in self.rows.values()}
+            level = "These bars are rough guides, and their coverage has not been measured."
+            alpha = None if None in levels else levels.pop()
+            if alpha is not None:
+                level = f"Each bar is an estimate, for {100 * (1 - alpha):g}%."
+            notes.insert(0, level)
+        return notes
 
     @property
     def converged(self) -> bool:
@@ -72,7 +90,7 @@ class CrystalTable(Mapping[str, Estimate]):
 
     def __str__(self) -> str:
         lines = [f"  {name:<29}{in_words(estimate)}" for name, estimate in self.rows.items()]
-        return "\n".join([f"{self.formula}, {self.space_group}", *lines])
+        return "\n".join([f"{self.formula}, {self.space_group}", *lines, *self.notes])
 
 
 def in_words(estimate: Estimate) -> str:
@@ -150,8 +168,8 @@ def crystal_properties(
             raise InputError(
                 "tolerances, max_labels, directory and format need an oracle, or propose"
             )
-        found = properties.with_bars(calc, crystal, wanted, max_atoms, seed or 0)
-        return CrystalTable(_only(dict(found), rows, wanted), *names)
+        found = dict(properties.with_bars(calc, crystal, wanted, max_atoms, seed or 0))
+        return CrystalTable(_only(found, rows, wanted), *names, caveats=_caveats(crystal, found))
 
     folder = _folder(calc, crystal, labelling, directory)
     given: dict[str, Any] = {"tolerances": tolerances, "max_labels": max_labels}
@@ -177,7 +195,9 @@ def crystal_properties(
                 on_row(name, estimate)
         # The labels of a later row may cast doubt on one that an earlier row has used.
         if doubted.issuperset(work.store.held_back):
-            return CrystalTable(_only(learned, rows, wanted), *names, table.spent, folder.path)
+            caveats = _caveats(crystal, learned, table.pulay)
+            found = _only(table.held_against_the_mesh(learned), rows, wanted)
+            return CrystalTable(found, *names, table.spent, folder.path, caveats)
 
 
 @dataclass
@@ -188,14 +208,20 @@ class _LearnedTable:
     tolerances: Tolerances
     max_labels: int
     spent: int = 0
+    pulay: float = 0.0
+    """The reference's Pulay stress in eV/Å³, as the first row that shows one has it."""
     _relaxed: list[Atoms] = field(default_factory=list)
     """The crystal, as each run of the lattice's function has left it."""
+    _bulk_energies: list[float] = field(default_factory=list)
+    """eV for an atom of the perfect crystal, in each cell that a row has used."""
+    _surface_weights: dict[str, float] = field(default_factory=dict)
+    """By how many J/m² each surface's row changes for one eV in that energy."""
 
     def rows(self, crystal: Crystal, wanted: Collection[str]) -> Iterator[Row]:
         """Yield the lattice, which all else rests on, and then the wanted rows."""
         is_angle = np.array([name not in "abc" for name in crystal.lattice_names])
         count = len(is_angle)
-        limits = np.append(np.where(is_angle, DEGREES, 1), np.full(9, np.inf))
+        limits = np.append(np.where(is_angle, DEGREES, 1), np.full(10, np.inf))
         lattice = self._learn(partial(self._lattice, crystal), limits * self.tolerances.lattice)
         values = np.ravel(lattice.value)
         if len(values) > count:
@@ -206,36 +232,87 @@ class _LearnedTable:
         if not lattice.converged:
             return
         # The function also runs on variants of the model. The value tells the true run.
-        misses = [abs(atoms.cell.array.ravel() - values[count:]).max() for atoms in self._relaxed]
+        misses = [abs(atoms.cell.array.ravel() - values[count:-1]).max() for atoms in self._relaxed]
         relaxed = crystal.at(self._relaxed[int(np.argmin(misses))])
+        self._bulk_energies.append(values[-1])
         if properties.wants_elastic(crystal, wanted):
             elastic = self._learn(relaxed.elastic, self.tolerances.elastic)
             yield from properties.elastic_rows(relaxed, elastic)
         for defect in properties.defects(relaxed, self.work.run.max_atoms):
             if defect.name in wanted:
-                tolerance = getattr(self.tolerances, defect.kind)
-                yield (
-                    defect.name,
-                    self._learn(partial(_summed, defect.terms), tolerance, defect.unit),
+                yield defect.name, self._learn_defect(defect)
+
+    def held_against_the_mesh(self, rows: Mapping[str, Estimate]) -> dict[str, Estimate]:
+        """Return the rows, without "converged" on any surface that the k-mesh leaves open.
+
+        A slab cannot have the mesh of its bulk. What that costs shows in the perfect crystal,
+        whose energy for each atom should be the same in every cell.
+        """
+        checked = dict(rows)
+        scatter = np.ptp(self._bulk_energies) if self._bulk_energies else 0.0
+        for name, weight in self._surface_weights.items():
+            bar = MESH_CAUTION * weight * scatter
+            if bar > self.tolerances.surface:
+                reason = (
+                    f"the perfect crystal's energy differs by {1e3 * scatter:.2g} meV an atom "
+                    "between its cells, so the reference needs a denser k-mesh"
                 )
+                checked[name] = replace(rows[name], uncertainty=bar, reason=reason, converged=False)
+        return checked
+
+    def _learn_defect(self, defect: Defect) -> Estimate:
+        tolerances = [getattr(self.tolerances, defect.kind), np.inf, np.inf]
+        found = self._learn(partial(_summed, defect.terms), tolerances, defect.unit)
+        if not np.ndim(found.value):
+            return found
+        value, bulk_energy, weight = found.value
+        if found.converged:
+            self._bulk_energies.append(bulk_energy)
+            if defect.kind == "surface":
+                self._surface_weights[defect.name] = weight
+        return replace(found, value=value, uncertainty=found.uncertainty[0])
 
     def _lattice(self, crystal: Crystal, calculator: Any) -> np.ndarray:
-        """Return the free lengths and angles, and then the nine numbers of the relaxed cell."""
+        """Return the free lengths and angles, the cell's nine numbers, and an atom's energy."""
         atoms = crystal.relaxed(calculator)
         self._relaxed.append(atoms.copy())
-        return np.append(crystal.lattice_of(atoms), atoms.cell.array)
+        energy = atoms.get_potential_energy() / len(atoms)
+        return np.array([*crystal.lattice_of(atoms), *atoms.cell.array.ravel(), energy])
 
     def _learn(self, function: Callable[[Any], Any], tolerance: Any, unit: str = "") -> Estimate:
         room = self.max_labels - self.spent
         if room < 1:
             return _unknown("the label budget is spent")
-        found = self.work.search(room, Property, function, tolerance, unit)
+        search = Property(self.work.run, function, tolerance, unit)
+        # The table says it once, and not each row.
+        with warnings.catch_warnings(action="ignore", category=PulayWarning):
+            found = self.work.search(room, lambda _: search)
         self.spent += found.labels
+        self.pulay = self.pulay or search.pulay
         return found
 
 
-def _summed(terms: Callable[[Any], Terms], calculator: Any) -> float:
-    return total(terms(calculator), calculator)
+def _summed(terms_for: Callable[[Any], Terms], calculator: Any) -> list[float]:
+    """Return a row's value, the energy of an atom of its perfect crystal, and that one's weight."""
+    terms = terms_for(calculator)
+    weight, perfect = terms[0]
+    energy = calculator.get_potential_energy(perfect) / len(perfect)
+    return [total(terms, calculator), energy, abs(weight) * len(perfect)]
+
+
+def _caveats(crystal: Crystal, rows: Mapping[str, Estimate], pulay: float = 0.0) -> list[str]:
+    """Return what is wrong with the crystal or the reference, and warn of it."""
+    caveats = [pulay_note(pulay)] if pulay_note(pulay) else []
+    elastic = [rows[name] for name in crystal.elastic_names if name in rows]
+    is_known = len(elastic) == len(crystal.elastic_names) and elastic[0].converged is not False
+    if is_known and not crystal.is_stable(np.array([row.value for row in elastic])):
+        caveats.append(
+            f"{properties.UNSTABLE}: some strain lowers its energy, so it would not stay in this "
+            "structure, and its defect energies mean little"
+        )
+    for caveat in caveats:
+        warnings.warn(caveat, AseUqWarning, stacklevel=3)
+    return caveats
 
 
 def _unknown(reason: str) -> Estimate:

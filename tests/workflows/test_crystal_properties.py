@@ -6,11 +6,14 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
-from ase import units
-from ase.build import bulk
+from ase import Atoms, units
+from ase.build import bulk, make_supercell
 from ase.calculators.emt import EMT
+from ase.filters import FrechetCellFilter
+from ase.optimize import BFGS
 from ase.stress import voigt_6_to_full_3x3_strain
 from helpers import SEED
+from scipy.optimize import brentq
 from unkind import UnkindOracle, hand_in, results_of_waiting
 
 from ase_uq import AseUqWarning, InputError, crystal_properties
@@ -106,3 +109,87 @@ def test_a_vacancy_whose_label_is_far_off_is_not_converged(calc):
     assert not table["vacancy"].converged
     assert "held back" in table["vacancy"].reason
     assert table["vacancy"].value < 3
+
+
+def lattice_by(calculator, atoms):
+    atoms = atoms.copy()
+    atoms.calc = calculator
+    BFGS(FrechetCellFilter(atoms), logfile=None).run(1e-5)
+    return atoms.cell.lengths()
+
+
+def test_a_model_that_lacks_an_element_still_gives_the_references_lattice(calc):
+    atoms = Atoms("CuAu", [(0, 0, 0), (1.4, 1.4, 1.8)], cell=[2.8, 2.8, 3.6], pbc=True)
+    table = crystal_properties(calc, atoms, oracle="emt", rows=["a", "c"])
+    assert table.converged
+    a, _, c = lattice_by(EMT(), atoms)
+    assert (table["a"].value, table["c"].value) == pytest.approx((a, c), abs=0.002)
+
+
+def test_the_lattice_is_where_the_printed_stress_vanishes(calc):
+    oracle = UnkindOracle(pulay=2.0)
+    with pytest.warns(AseUqWarning, match="higher cutoff"):
+        table = crystal_properties(calc, bulk("Cu"), oracle=oracle, rows=["a", "bulk modulus"])
+    assert table.converged
+    a = brentq(lambda a: oracle.plain().get_stress(bulk("Cu", a=a))[0], 3.4, 3.8)
+    assert table["a"].value == pytest.approx(a, abs=0.002)
+    assert "+2 GPa from the slope" in str(table)
+
+
+def test_a_k_mesh_cancels_in_the_vacancy_and_is_named_for_a_surface(calc, copper_by_emt):
+    class Meshed(EMT):
+        """Its error for each atom depends on the cell alone, as that of a k-mesh does."""
+
+        def calculate(self, atoms, *arguments):
+            super().calculate(atoms, *arguments)
+            error = 0.01 * np.round(atoms.cell.lengths().max() / 3.6)
+            for name in ("energy", "free_energy"):
+                self.results[name] += len(atoms) * error
+
+    rows = ["vacancy", "surface (111)"]
+    table = crystal_properties(calc, bulk("Cu"), oracle=Meshed, rows=rows, max_atoms=40)
+    assert table["vacancy"].converged
+    assert table["vacancy"].value == pytest.approx(copper_by_emt["vacancy"], abs=0.02)
+    assert not table["surface (111)"].converged
+    assert "denser k-mesh" in table["surface (111)"].reason
+
+
+@pytest.mark.parametrize("name", ["film-vacuum-12.vasp", "film-vacuum-24.vasp"])
+def test_a_film_is_refused(calc, cases, name):
+    film = ase.io.read(cases / name)
+    skewed = make_supercell(film, [[1, 0, 1], [0, 1, 2], [0, 0, 1]])
+    for atoms in (film, skewed):
+        with pytest.raises(InputError, match="no bulk crystal"):
+            crystal_properties(calc, atoms, oracle="emt")
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("name", ["graphite.vasp", "mos2.vasp"])
+def test_a_layered_crystal_is_no_film(cases, name):
+    assert Crystal.of(ase.io.read(cases / name)).lattice_names == ["a", "c"]
+
+
+def test_moments_that_nearly_agree_keep_the_symmetry_and_opposite_ones_do_not(calc, cases):
+    nickel = ase.io.read(cases / "nickel-uneven-moments.extxyz")
+    table = crystal_properties(calc, nickel, oracle="emt", rows=["C11"])
+    assert table.space_group == "Fm-3m"
+    cube = bulk("Ni", a=lattice_by(EMT(), bulk("Ni", cubic=True))[0], cubic=True)
+    assert table["C11"].value == pytest.approx(stiffness_by_emt(cube)[0, 0], abs=3)
+    cube.set_initial_magnetic_moments([0.6, 0.6, -0.6, -0.6])
+    assert Crystal.of(cube).symbol == "P4/mmm"
+
+
+def test_an_unstable_crystal_is_named(calc, cases):
+    atoms = ase.io.read(cases / "bcc-copper.vasp")
+    rows = ["C11", "C12", "shear modulus"]
+    with pytest.warns(AseUqWarning, match="elastically unstable"):
+        table = crystal_properties(calc, atoms, oracle="emt", rows=rows)
+    assert table["C11"].value < table["C12"].value
+    assert table["shear modulus"].uncertainty == np.inf
+    assert "elastically unstable" in table.notes[0]
+
+
+def test_bars_whose_coverage_was_never_measured_claim_none(known_errors):
+    table = crystal_properties(known_errors(np.full(20, 0.01)), bulk("Cu"), max_atoms=40)
+    assert "90%" not in "".join([str(table), *map(str, table.values())])
+    assert table["C44"].uncertainty == np.inf

@@ -30,6 +30,11 @@ def energy(atoms: Atoms) -> float:
     return atoms.get_potential_energy()
 
 
+def energy_per_atom(atoms: Atoms) -> float:
+    """Return a candidate's energy in eV for one atom."""
+    return atoms.get_potential_energy() / len(atoms)
+
+
 def value_of(quantity: Quantity, atoms: Atoms, results: Mapping[str, Any]) -> float:
     """Return the quantity of a candidate that has these results."""
     try:

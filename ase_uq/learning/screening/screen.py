@@ -18,7 +18,7 @@ from ase_uq.data.theory import ANY, MIX_ACCEPTED, mixture, of_level
 from ase_uq.errors import InputError, RunFolderError
 from ase_uq.learning.run import digest
 from ase_uq.learning.screening import result
-from ase_uq.learning.screening.candidates import Candidates, Quantity, energy
+from ase_uq.learning.screening.candidates import Candidates, Quantity, energy, energy_per_atom
 from ase_uq.learning.screening.regression import Regression
 from ase_uq.learning.screening.result import Screening
 from ase_uq.learning.screening.rounds import ScreeningRounds, Waiting
@@ -34,6 +34,7 @@ from ase_uq.reference.same_oracle import same_oracle
 from ase_uq.reference.store import waiting_note
 from ase_uq.runtime.sizes import MOST, check_sizes
 from ase_uq.storage.files import PathLike
+from ase_uq.structures.electronic_state import charge_and_multiplicity
 from ase_uq.structures.identity import kind_of
 
 FOLDER = "ase-uq-screen"
@@ -70,7 +71,8 @@ def screen(
         Files or a list. Each is taken as it is, and not relaxed.
     quantity
         Gets a candidate with the results of one single point attached, and returns a number. The
-        default is its energy.
+        default is its energy. The ``lowest`` of cells of several sizes are ranked for each atom,
+        and of several compositions or charges they need a quantity.
     below, lowest
         Give one. On average, at most a share α of those selected ``below`` a value are not under
         it. The ``lowest`` so many are an estimate.
@@ -94,12 +96,13 @@ def screen(
         raise InputError("give either below or lowest")
     if below is not None and not (isinstance(below, Real) and np.isfinite(float(below))):
         raise InputError(f"below must be a number, not {below!r}")
-    if not callable(quantity := quantity or energy):
+    if quantity is not None and not callable(quantity):
         raise InputError("quantity must be a function that takes Atoms and returns a number")
     labelling = Labelling(oracle, executor, time_limit, None, format, write_options)
     may_bring_labels = labelling.oracle is None and results is None
     frames, places = _read(candidates, may_bring_labels, reading, lowest or 1)
     bring_labels = may_bring_labels and _all_are_labelled(frames)
+    quantity = quantity or (_ranking_energy(frames) if lowest else energy)
     found = Candidates.of(calc, frames, quantity)
     reference = digest([], map(energy, frames)) if bring_labels else BOUGHT
     question = _question(calc, found, reference) | {"below": str(below), "lowest": str(lowest)}
@@ -125,13 +128,29 @@ def screen(
             return Screening([], rounds.bought, note, folder.path, [], pause.frames)
         rows = result.rows_of(frames, places, found.predicted, chosen.belief.means, rounds.truths)
         result.write(folder.path, rows, chosen.selected, below)
-        basis = ". ".join([chosen.basis, *rounds.notes(places)])
+        notes = ["The energies are for one atom"] if quantity is energy_per_atom else []
+        basis = ". ".join([chosen.basis, *notes, *rounds.notes(places)])
     structures = [without_labels(frames[index]) for index in chosen.selected]
     for atoms, index in zip(structures, chosen.selected, strict=True):
         atoms.info["candidate"] = places[index]
     selected = [places[index] for index in chosen.selected]
     table = [rows[index] for index in chosen.selected]
     return Screening(selected, rounds.bought, basis, folder.path, table, structures=structures)
+
+
+def _ranking_energy(frames: Sequence[Atoms]) -> Quantity:
+    """Return the energy by which these candidates can be compared, or refuse them."""
+    compositions = {}
+    for atoms in frames:
+        charge = round(charge_and_multiplicity(atoms).get("charge", 0) / len(atoms), 6)
+        compositions[atoms.get_chemical_formula(empirical=True), charge] = atoms
+    if len(compositions) > 1:
+        first, second = (atoms.get_chemical_formula() for atoms in list(compositions.values())[:2])
+        raise InputError(
+            f"the candidates differ in composition or charge, as {first} and {second} do, so their "
+            "energies cannot be ranked. Give a quantity (--quantity), such as a formation energy"
+        )
+    return energy if len({len(atoms) for atoms in frames}) == 1 else energy_per_atom
 
 
 def _question(calc: UncertainCalculator, found: Candidates, reference: str) -> dict[str, Any]:

@@ -48,6 +48,8 @@ class Descent:
             if any(gap(atoms, own.atoms) < 1e-4 for own in labels):
                 raise Ended(STANDS_STILL)
             (new,) = self.search.label([atoms])
+            if new and self.cell is not None:
+                self.surrogate(new)  # its Pulay stress decides which label is the lower
             fell = new and self.enthalpy(new) < self.enthalpy(best) + 1e-3
             limit = min(1.3 * limit, LONGEST_MOVE) if fell else max(0.6 * limit, 0.02)
             failures = 0 if new else failures + 1
@@ -64,7 +66,9 @@ class Descent:
         labels = sorted(self.search.known, key=lambda own: gap(own.atoms, around.atoms))
         if self.cell is not None and any(own.stress is None for own in labels):
             raise InputError("to relax the cell, the oracle must give the stress")
-        return Surrogate(labels, [around.atoms], VALLEY, self.search.prior, self.cell is not None)
+        found = Surrogate(labels, [around.atoms], VALLEY, self.search.prior, self.cell is not None)
+        self.search.pulay = found.flaws.pulay
+        return found
 
     def force(self, atoms: Atoms) -> float:
         """Return the largest in eV/Å, as the user's own filter would."""
@@ -77,7 +81,8 @@ class Descent:
         return largest(own.get_forces())
 
     def enthalpy(self, label: Example) -> float:
-        pressure = self.cell["scalar_pressure"] if self.cell else 0.0
+        """Return what is lowest where the reference's forces and stress vanish, in eV."""
+        pressure = self.cell["scalar_pressure"] + self.search.pulay if self.cell else 0.0
         return total_energy(label) + pressure * label.atoms.cell.volume
 
     def _step(self, start: Example, limit: float) -> Atoms:
@@ -85,12 +90,15 @@ class Descent:
         atoms.calc = self.surrogate(start)
         movable = atoms if self.cell is None else FrechetCellFilter(atoms, **self.cell)
         for _ in LBFGS(movable, logfile=None, maxstep=min(0.1, limit / 3)).irun(1e-9, steps=100):
-            if _move(start.atoms, atoms) > limit or self.force(atoms) < self.search.fmax / 10:
+            if (
+                move_between(start.atoms, atoms) > limit
+                or self.force(atoms) < self.search.fmax / 10
+            ):
                 break
         return atoms.copy()
 
 
-def _move(before: Atoms, after: Atoms) -> float:
+def move_between(before: Atoms, after: Atoms) -> float:
     """Return the longest move of an atom in Å, besides that of the cell, or else the cell's."""
     strain = np.linalg.pinv(before.cell.array) @ (after.cell.array - before.cell.array)
     own = after.positions - before.positions - before.positions @ strain

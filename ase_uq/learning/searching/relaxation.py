@@ -46,10 +46,9 @@ class Relaxed:
     def __str__(self) -> str:
         if self.atoms.calc is None:
             return self.reason
-        return (
-            f"{self.reason}: {self.labels} labels, an energy of "
-            f"{self.atoms.get_potential_energy():.4f} eV, and forces up to {self.fmax:.3f} eV/Å"
-        )
+        energy = self.atoms.get_potential_energy()
+        figures = f"{self.labels} labels, an energy of {energy:.4f} eV, and forces up to"
+        return f"{self.reason}: {figures} {self.fmax:.3f} eV/Å"
 
 
 class Relaxation(SearchFromStarts):
@@ -105,4 +104,4 @@ class Relaxation(SearchFromStarts):
             with_results(best.atoms, best.atoms.calc.results),
             self._descent.force(best.atoms),
         )
-        return Relaxed(atoms, self.converged, self.labels, force, self.reason)
+        return Relaxed(atoms, self.converged, self.labels, force, self.with_notes(self.reason))

@@ -6,6 +6,7 @@ the stored label wherever it asks for the same structure.
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,8 +17,9 @@ from ase import Atoms
 from ase.io import jsonio
 
 from ase_uq.data.labels import Example, as_example, check_structure, naming, with_results
-from ase_uq.errors import GeometryError, InputError
+from ase_uq.errors import GeometryError, InputError, PulayWarning
 from ase_uq.learning.run import Run, digest
+from ase_uq.learning.searching.flaws import pulay_note
 from ase_uq.learning.storage.folder import TRAINING
 from ase_uq.learning.storage.records import Record, SearchPlan
 from ase_uq.potentials.base import Potential
@@ -51,6 +53,8 @@ class Search(ABC):
         self.known: list[Example] = []
         """The labels that it has come to so far, the latest last."""
         self.waiting: list[Atoms] = []
+        self.pulay = 0.0
+        """The reference's Pulay stress in eV/Å³, as far as the labels have shown one."""
         self._store = run.folder.store
         self._judge = Judge(run.model)  # a search takes a model of any level of theory
         self._plans: list[SearchPlan] = []
@@ -90,6 +94,14 @@ class Search(ABC):
         except Ended as ended:
             self.reason = str(ended)
         return self.outcome()
+
+    def with_notes(self, reason: str) -> str:
+        """Return the reason why it ended, with what the user should know of the reference."""
+        note = pulay_note(self.pulay)
+        if not note:
+            return reason
+        warnings.warn(note, PulayWarning, stacklevel=2)
+        return f"{reason}. Note that {note}"
 
     def find_jobs(self) -> None:
         """Take up the earlier jobs under this `name`."""

@@ -28,6 +28,7 @@ from scipy.linalg import cho_factor, cho_solve
 
 from ase_uq.data.labels import Example
 from ase_uq.learning.searching.bonds import Bonds
+from ase_uq.learning.searching.flaws import Flaws, energy_flaws, force_noise
 from ase_uq.learning.searching.matern import Matern
 from ase_uq.potentials.base import Potential
 
@@ -35,6 +36,10 @@ MOST_ROWS = 4000
 """Energies and force components that are fitted. The labels that come first count."""
 NOISE = 1e-3
 """eV and eV/Å."""
+ROUNDING = 1e-13
+"""The share of the largest variance that is added to all."""
+DIAGONAL = np.array([1.0, 1.0, 1.0, 0.0, 0.0, 0.0])
+"""A pressure, as a Voigt stress."""
 MISSED, STRAY = 0.01, 0.7
 """Positions count once the pairs miss a force by so many eV/Å. That force lasts for so many Å."""
 POWERS = np.array([0.5, 1, 1.5, 2, 3])
@@ -92,19 +97,8 @@ class Surrogate(Calculator):
         blocks += [self._terms.slopes(c) @ own for c, own in zip(closeness, jacobians, strict=True)]
         self._design = sparse.csr_array(sparse.hstack(list(map(sparse.csr_array, blocks))))
         covariance = self._of_pairs.covariance() + (self._design.T @ self._design).toarray()
-        noise_variance = (noise / self._share) ** 2
-        covariance[np.diag_indices_from(covariance)] += noise_variance
-
         targets = np.append(energies - self._mean, gradients)
-        self._factor = cho_factor(covariance)
-        weights = cho_solve(self._factor, targets)
-        missed = noise_variance * abs(weights[len(labels) :]).max(initial=0)
-        self._of_positions = None
-        if missed > MISSED and not cell:
-            self._of_positions = self._on_positions(labels, missed / self._share)
-            self._factor = cho_factor(covariance + self._of_positions.covariance())
-            weights = cho_solve(self._factor, targets)
-            self._of_positions.take(weights)
+        weights = self._fit(covariance, targets, labels, noise)
         self._of_pairs.take(weights)
         self._of_terms = self._terms.by_pair(self._design @ weights)
 
@@ -125,7 +119,7 @@ class Surrogate(Calculator):
             forces[self._bonds.free] -= gradient.reshape(3, -1).T
         self.results = {"energy": energy, "free_energy": energy, "forces": forces}
         if self._bonds.cell:
-            self.results["stress"] = virial / atoms.cell.volume
+            self.results["stress"] = virial / atoms.cell.volume + self.flaws.pulay * DIAGONAL
 
     def deviation(self, atoms: Atoms) -> float:
         """Return the standard deviation of the energy in eV. It is for steering, and no promise."""
@@ -138,6 +132,48 @@ class Surrogate(Calculator):
             variance += self._of_positions.variance
         variance -= row @ cho_solve(self._factor, row)
         return self._share * float(np.sqrt(max(variance, 0.0)))
+
+    def _fit(
+        self, covariance: np.ndarray, targets: np.ndarray, labels: Sequence[Example], noise: float
+    ) -> np.ndarray:
+        """Return the weights (R,) of the rows, with room for the reference's `flaws`."""
+        count = len(labels)
+        of_forces = force_noise(labels)
+        noises = np.full(len(targets), noise)
+        noises[count:] = max(noise, of_forces)
+        self._of_positions: Matern | None = None
+        self._factorise(covariance, noises)
+        per_pulay = self._per_pulay(labels)
+        pulay, of_energies = energy_flaws(self._factor, targets, per_pulay, count)
+        self.flaws = Flaws(pulay, of_energies, of_forces if of_forces > noise else 0.0)
+        """What the labels show of their reference."""
+        if of_energies > noise:
+            noises[:count] = of_energies
+            self._factorise(covariance, noises)
+        targets = targets - pulay * per_pulay
+        weights = cho_solve(self._factor, targets)
+        missed = (noises[-1] / self._share) ** 2 * abs(weights[count:]).max(initial=0)
+        if missed > max(MISSED, 5 * of_forces) and not self._bonds.cell:
+            self._of_positions = self._on_positions(labels, missed / self._share)
+            self._factorise(covariance + self._of_positions.covariance(), noises)
+            weights = cho_solve(self._factor, targets)
+            self._of_positions.take(weights)
+        return weights
+
+    def _factorise(self, covariance: np.ndarray, noises: np.ndarray) -> None:
+        # Labels that nearly coincide would make it singular within rounding.
+        floor = ROUNDING * np.diag(covariance).max()
+        self._factor = cho_factor(covariance + np.diag((noises / self._share) ** 2 + floor))
+
+    def _per_pulay(self, labels: Sequence[Example]) -> np.ndarray:
+        """Return what a Pulay stress of 1 eV/Å³ adds to each row (R,)."""
+        gradients = [
+            self._bonds.gradient(
+                np.zeros((len(label.atoms), 3)), label.atoms.cell.volume * DIAGONAL
+            )
+            for label in labels
+        ]
+        return np.append(np.zeros(len(labels)), gradients)
 
     def _positions(self, atoms: Atoms) -> np.ndarray:
         """Return (D,) in Å, in the order of a gradient."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError
 from ase.md.md import MolecularDynamics
@@ -14,8 +16,45 @@ from ase.optimize.optimize import Dynamics
 
 from ase_uq.data.keys import without_labels
 from ase_uq.errors import InputError
+from ase_uq.learning.searching.search import gap
 from ase_uq.structures.geometry import geometry_bytes
 from ase_uq.structures.identity import kind_of
+
+STILL_MOVING = 0.02
+"""Å. An optimiser whose last allowed step is longer has not come to rest."""
+Answering = Callable[[Atoms, "Path | None"], dict[str, Any]]
+"""Gives ASE's results for a structure. It is told which optimiser's path that is on, if any."""
+
+
+@dataclass
+class Path:
+    """The way of one structure under one optimiser."""
+
+    optimiser: Any
+    """ASE's object, or SciPy's frame."""
+    moving: Atoms
+    """It is held, so that no other object takes its identity."""
+    start: Atoms
+    end: Atoms
+    last_step: float = 0.0
+    """Å."""
+
+    @property
+    def fmax(self) -> float:
+        """The force in eV/Å at which the optimiser stops, or zero if that is not known."""
+        return getattr(self.optimiser, "fmax", None) or 0.0
+
+    @property
+    def moves_the_cell(self) -> bool:
+        """Whether the cell has changed on the way."""
+        return not np.array_equal(self.start.cell, self.end.cell)
+
+    @property
+    def ran_out_of_steps(self) -> bool:
+        """Whether it was cut off, so that its end depends on every step."""
+        limit = getattr(self.optimiser, "max_steps", None)
+        is_spent = limit is not None and self.optimiser.nsteps >= limit
+        return is_spent and self.last_step > STILL_MOVING
 
 
 class Witness(BaseCalculator):
@@ -26,11 +65,12 @@ class Witness(BaseCalculator):
 
     implemented_properties = ["energy", "free_energy", "forces", "stress"]  # noqa: RUF012
 
-    def __init__(self, answer: Callable[[Atoms], dict[str, Any]]) -> None:
+    def __init__(self, answer: Answering) -> None:
         super().__init__()
-        self._answer, self._seen = answer, dict[Any, tuple[Atoms, dict[str, Any]]]()
-        self._direct, self._latest = dict[Any, Atoms](), dict[Any, Atoms]()
-        self._alive = dict[Any, Any]()
+        self._answer = answer
+        self._seen: dict[Any, tuple[Atoms, dict[str, Any]]] = {}
+        self._direct: dict[Any, Atoms] = {}
+        self._paths: dict[Any, Path] = {}
         self.stressed: set[Any] = set()
         """The `kind_of` each structure whose stress the function has asked for."""
 
@@ -43,14 +83,14 @@ class Witness(BaseCalculator):
         return [atoms for atoms, _ in self._seen.values()]
 
     @property
-    def ends(self) -> list[Atoms]:
-        """Where each optimiser left each of its structures."""
-        return list({id(atoms): atoms for atoms in self._latest.values()}.values())
+    def paths(self) -> list[Path]:
+        """One for each structure of each optimiser."""
+        return list(self._paths.values())
 
     @property
-    def others(self) -> list[Atoms]:
-        """The structures that the function asked about itself."""
-        ends = set(map(id, self._latest.values()))
+    def points(self) -> list[Atoms]:
+        """The structures that the function asked about itself, as in a scan, apart from ends."""
+        ends = {id(path.end) for path in self.paths}
         return [atoms for atoms in self._direct.values() if id(atoms) not in ends]
 
     def set_atoms(self, atoms: Atoms) -> None:
@@ -58,39 +98,49 @@ class Witness(BaseCalculator):
 
     def get_property(self, name: str, atoms: Any = None, allow_calculation: bool = True) -> Any:
         atoms = self._subject if atoms is None else atoms
-        if (key := (kind_of(atoms), geometry_bytes(atoms))) not in self._seen:
-            if not allow_calculation:
-                return None
-            own = without_labels(atoms)
-            own.constraints = []
-            own.arrays.pop("momenta", None)
-            self._seen[key] = own, self._answer(own)
-        own, self.results = self._seen[key]
-        self.atoms = own
+        key = kind_of(atoms), geometry_bytes(atoms)
+        if allow_calculation:
+            self._note(key, atoms)
+        if key not in self._seen:
+            return None
+        self.atoms, self.results = self._seen[key]
         if name not in self.results:
             if not allow_calculation:
                 return None
             raise PropertyNotImplementedError(f"there is no {name} for this structure")
-        if allow_calculation:
-            self._note(key, own, atoms)
-            if name == "stress":
-                self.stressed.add(key[0])
+        if allow_calculation and name == "stress":
+            self.stressed.add(key[0])
         return getattr(self.results[name], "copy", lambda: self.results[name])()
 
     def calculate(self, atoms: Any = None, properties: Any = ("energy",), *_: Any) -> None:
         for name in properties:
             self.get_property(name, atoms)
 
-    def _note(self, key: Any, own: Atoms, moving: Atoms) -> None:
-        if (driver := _driver(sys._getframe())) is None:
-            self._direct[key] = own
-            return
-        # ASE's optimisers move one object for each image, and SciPy's functions make new ones.
-        place = id(driver), id(moving) if isinstance(driver, Dynamics) else key[0]
-        self._latest[place], self._alive[place] = own, (driver, moving)
+    def _note(self, key: Any, moving: Atoms) -> None:
+        atoms = self._seen[key][0] if key in self._seen else _bare(moving)
+        optimiser = _optimiser(sys._getframe())
+        path = None
+        if optimiser is None:
+            self._direct[key] = atoms
+        else:
+            # ASE's optimisers move one object for each image, and SciPy's functions make new ones.
+            place = id(optimiser), id(moving) if isinstance(optimiser, Dynamics) else None, key[0]
+            path = self._paths.setdefault(place, Path(optimiser, moving, atoms, atoms))
+            if atoms is not path.end:
+                path.last_step = gap(atoms, path.end)
+                path.end = atoms
+        if key not in self._seen:
+            self._seen[key] = atoms, self._answer(atoms, path)
 
 
-def _driver(frame: FrameType | None) -> Any:
+def _bare(atoms: Atoms) -> Atoms:
+    bare = without_labels(atoms)
+    bare.constraints = []
+    bare.arrays.pop("momenta", None)
+    return bare
+
+
+def _optimiser(frame: FrameType | None) -> Any:
     """Return the outermost optimiser that this call comes from: ASE's object, or SciPy's frame."""
     found: Any = None
     while frame and frame.f_globals.get("__name__") != f"{__package__}.property":

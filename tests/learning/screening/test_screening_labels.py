@@ -11,7 +11,7 @@ from ase.calculators.emt import EMT
 from helpers import SEED, labelled
 from unkind import UnkindOracle, hand_in, results_of_waiting
 
-from ase_uq import AseUqWarning, screen
+from ase_uq import AseUqWarning, InputError, screen
 from ase_uq.cli import main
 
 
@@ -180,3 +180,20 @@ def test_the_command_saves_the_selected_frames_of_one_level(
         np.testing.assert_allclose(saved.positions, candidates[index].positions, atol=1e-7)
     assert main(f"{line} --below -100".split()) == 0
     assert not Path("out.extxyz").read_text()
+
+
+def test_cells_of_one_composition_are_ranked_for_each_atom(calc):
+    fcc = bulk("Al", a=4.0, cubic=True)
+    simple_cubic = bulk("Al", "sc", a=2.7).repeat(2)
+
+    class Bound(EMT):
+        def calculate(self, atoms, *arguments):
+            super().calculate(atoms, *arguments)
+            for name in ("energy", "free_energy"):
+                self.results[name] -= 3.7 * len(atoms)
+
+    found = screen(calc, [simple_cubic, fcc], lowest=1, oracle=Bound)
+    assert found.selected == [1]
+    assert "for one atom" in found.basis
+    with pytest.raises(InputError, match="differ in composition"):
+        screen(calc, [fcc, bulk("Cu", cubic=True)], lowest=1, oracle=Bound)

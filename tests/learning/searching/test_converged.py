@@ -1,0 +1,115 @@
+"""What is called converged holds against the same function on the reference, with its flaws."""
+
+import tempfile
+from functools import partial
+
+import numpy as np
+import pytest
+from ase import Atoms, units
+from ase.build import bulk, molecule
+from ase.calculators.emt import EMT
+from ase.optimize import BFGS
+from ase.vibrations import Vibrations
+from helpers import SEED
+from scipy.optimize import brentq
+from unkind import UnkindOracle
+
+from ase_uq import ActiveLearner, AseUqWarning, InputError
+
+
+def frequencies(atoms, calculator):
+    atoms = atoms.copy()
+    atoms.calc = calculator
+    with tempfile.TemporaryDirectory() as folder:
+        vibrations = Vibrations(atoms, name=folder)
+        vibrations.run()
+        return vibrations.get_frequencies().real[6:]
+
+
+@pytest.mark.parametrize("name", ["NH3", "H2CO"])
+def test_frequencies_in_the_folder_of_a_relaxation(tmp_path, name):
+    tblite = pytest.importorskip("tblite.ase")
+    learner = ActiveLearner(oracle="xtb", directory=tmp_path)
+    minimum = learner.relax(molecule(name), fmax=0.01).atoms
+    found = learner.learn_property(partial(frequencies, minimum), tolerance=10)
+    assert found.converged
+    truth = frequencies(minimum, tblite.TBLite(verbosity=0))
+    np.testing.assert_allclose(found.value, truth, atol=10)
+    assert found.labels < 6 * len(minimum)
+
+
+@pytest.mark.parametrize("pulay", [2.0, -1.0])
+def test_a_relaxed_cell_follows_the_printed_stress(tmp_path, pulay):
+    oracle = UnkindOracle(pulay=pulay)
+    truth = brentq(lambda a: oracle.plain().get_stress(bulk("Cu", a=a))[0], 3.4, 3.8)
+    learner = ActiveLearner(oracle=oracle, directory=tmp_path)
+    with pytest.warns(AseUqWarning, match="higher cutoff"):
+        found = learner.relax(bulk("Cu", a=3.68, cubic=True), cell=True, fmax=0.005)
+    assert found.converged
+    assert found.atoms.cell[0, 0] == pytest.approx(truth, abs=0.002)
+    assert learner.labelled[-1].cell.volume > 0.85 * truth**3
+
+
+def modulus(calculator):
+    frames = [bulk("Cu", a=a, cubic=True) for a in np.linspace(3.52, 3.66, 9)]
+    volumes = [atoms.get_volume() for atoms in frames]
+    energies = [calculator.get_potential_energy(atoms) for atoms in frames]
+    curve = np.polynomial.Polynomial.fit(volumes, energies, 3)
+    return volumes[4] * curve.deriv(2)(volumes[4]) / units.GPa
+
+
+def test_the_pulay_stress_is_measured_and_leaves_the_energies_alone(calc, tmp_path):
+    learner = ActiveLearner(calc, oracle=UnkindOracle(pulay=2.0), directory=tmp_path)
+    with pytest.warns(AseUqWarning, match=r"\+2 GPa from the slope"):
+        found = learner.learn_property(modulus, tolerance=1)
+    assert found.converged
+    assert found.value == pytest.approx(modulus(EMT()), abs=1)
+
+
+@pytest.mark.filterwarnings("ignore::ase_uq.errors.PulayWarning")  # noise may look like a slope
+def test_a_tolerance_under_the_references_noise_is_not_met(calc, tmp_path):
+    oracle = UnkindOracle(seed=SEED, energy_noise=0.02)
+    learner = ActiveLearner(calc, oracle=oracle, directory=tmp_path)
+    found = learner.learn_property(modulus, tolerance=0.5)
+    assert not found.converged
+    assert "the reference's noise" in found.reason
+
+
+def test_a_structure_whose_job_always_fails_is_nudged(tmp_path):
+    oracle = UnkindOracle(jobs={2: "lasting_failure", 3: "lasting_failure"})
+
+    def bond_length(calculator):
+        atoms = Atoms("Cu2", [(0, 0, 0), (0, 0, 2.5)], calculator=calculator)
+        BFGS(atoms, logfile=None).run(0.001)
+        return atoms.get_distance(0, 1)
+
+    with pytest.warns(AseUqWarning, match="jobs failed"):
+        found = ActiveLearner(oracle=oracle, directory=tmp_path).learn_property(
+            bond_length, tolerance=0.002
+        )
+    assert found.converged
+    assert found.value == pytest.approx(bond_length(EMT()), abs=0.002)
+    assert len(set(oracle.asked)) == oracle.calls - 1
+
+
+def test_an_optimiser_that_is_cut_off_confirms_nothing(calc, tmp_path):
+    def after_two_steps(calculator):
+        atoms = bulk("Cu", cubic=True).repeat((2, 1, 1))
+        atoms.rattle(0.15, seed=SEED)
+        atoms.calc = calculator
+        BFGS(atoms, logfile=None).run(0.001, steps=2)
+        return atoms.get_potential_energy()
+
+    learner = ActiveLearner(calc, oracle="emt", directory=tmp_path)
+    found = learner.learn_property(after_two_steps, tolerance=0.05)
+    assert not found.converged
+    assert "runs out of steps" in found.reason
+
+
+def test_steps_that_no_reference_can_resolve_are_refused(calc, tmp_path):
+    def curvature(calculator):
+        frames = [bulk("Cu", a=3.6 + step) for step in (-1e-6, 0, 1e-6)]
+        return np.dot([1, -2, 1], [calculator.get_potential_energy(a) for a in frames]) / 1e-12
+
+    with pytest.raises(InputError, match="no reference tells such structures apart"):
+        ActiveLearner(calc, oracle="emt", directory=tmp_path).learn_property(curvature, tolerance=9)
