@@ -191,12 +191,19 @@ def test_it_is_a_full_backend(corrected, alloy_sets, tmp_path):
         calc, training=alloy_sets[0][:24], directory=tmp_path / "run", **options
     )
     assert learner.relax(a).converged
-    summary = learner.learn_from_md(
-        Thermostat(2000, 5), a, steps=100, guard=Guard(tolerance=0.3), max_labels=28
-    )
-    assert summary.steps == 100  # after such brief fits, fresh runs may still miss the tolerance
-    assert summary.labels > 0
-    assert learner.calculator.potential.fingerprint != calc.potential.fingerprint
+
+
+@pytest.mark.slow
+def test_it_learns_during_md_until_fresh_runs_meet_the_tolerance(corrected, alloy_sets, tmp_path):
+    start = alloy_sets[2][0].copy()
+    start.symbols[0] = "Au"  # on its own alloy, the model may need no label at all
+    options = {"oracle": EMT, "fit_options": {"max_steps": 20}}
+    learner = ActiveLearner(corrected, training=alloy_sets[0][:24], directory=tmp_path, **options)
+    guard = Guard(tolerance=0.3)
+    summary = learner.learn_from_md(Thermostat(2000, 5), start, steps=200, guard=guard)
+    assert (summary.finished, summary.steps) == (True, 200), summary
+    assert sum(atoms.info["role"] == "training" for atoms in learner.labelled) > 5
+    assert learner.calculator.potential.fingerprint != corrected.potential.fingerprint
 
 
 def test_a_model_file_is_an_oracle_whose_bars_name_the_teacher(

@@ -285,14 +285,26 @@ def test_a_corrected_potential_tunes_a_copy_of_it(calc, tmp_path):
     assert force_mae(again, test) == pytest.approx(force_mae(potential, test), rel=1e-4)
 
 
-def test_the_commands_take_a_checkpoint(checkpoint, sets, tmp_path, monkeypatch, capsys):
+def test_the_commands_take_a_checkpoint(sets, tmp_path, monkeypatch, capsys):
+    """The network is trained for longer than the others, so that it can meet the default guard."""
+    checkpoint = make_checkpoint(tmp_path, sets[0], SMALL, epochs=25, seed=SEED)
     monkeypatch.chdir(tmp_path)
     ase.io.write("slabs.extxyz", sets[1][:30])
     assert main(["calibrate", str(checkpoint), "slabs.extxyz", "-o", "gemnet.uq"]) == 0
     assert re.search("reference structures +15\n", capsys.readouterr().out)
-    line = "md gemnet.uq slabs.extxyz --steps 5 --max-novelty 100 --json"
-    assert main(line.split()) == 0
-    assert json.loads(capsys.readouterr().out)["step"] == 5
+    results = UncertainCalculator.load("gemnet.uq").predict(sets[1][:30])
+    surest = np.argmin([own.force_uncertainty[4:].max() for own in results])
+    sets[1][surest].write("start.extxyz")
+
+    def md(options):
+        assert main(f"md gemnet.uq start.extxyz --steps 5 --json {options}".split()) == 0
+        return json.loads(capsys.readouterr().out)
+
+    found = md("--interval 1")
+    assert (found["step"], found["stopped"]) == (5, False), found
+    errors = [a.get_forces() - EMT().get_forces(a) for a in ase.io.read("md.extxyz", ":")]
+    assert np.linalg.norm(errors, axis=2)[:, 4:].max() < 1
+    assert "over the tolerance" in md("--tolerance 0.001 -o strict.extxyz")["reason"]
 
 
 def test_the_example(checkpoint, sets, run_example):

@@ -9,7 +9,6 @@ import ase.io
 import numpy as np
 import pytest
 from ase import Atoms
-from ase.constraints import FixCartesian
 from espresso import HYDROGEN
 from helpers import ROOT
 
@@ -41,10 +40,7 @@ def dimer(length):
 
 def test_two_workers_label_each_structure_with_its_own_result(make, capsys):
     ase.io.write("pool.extxyz", [dimer(length) for length in (0.65, 0.75, 0.85, 1.0)])
-    start = dimer(0.9)
-    # Left free, it turns among its images, into minima that are under 1 meV deep.
-    start.constraints = [FixCartesian([0, 1], mask=(True, True, False))]
-    start.write("start.extxyz")
+    dimer(0.9).write("start.extxyz")
     line = "--oracle espresso_oracle:make --workers 2 --json"
     assert main(f"learn run --pool pool.extxyz --batch-size 4 --max-steps 5 {line}".split()) == 0
     labelled = ActiveLearner(directory="run").labelled
@@ -58,7 +54,11 @@ def test_two_workers_label_each_structure_with_its_own_result(make, capsys):
     assert main(f"learn relax --relax start.extxyz {line}".split()) == 0
     found = json.loads(capsys.readouterr().out)
     assert found["converged"], found
-    assert ase.io.read(found["file"]).get_distance(0, 1) == pytest.approx(0.78, abs=0.04)
+    relaxed = ase.io.read(found["file"])
+    assert relaxed.get_distance(0, 1) == pytest.approx(0.78, abs=0.04)
+    assert np.linalg.norm(make().get_forces(relaxed), axis=1).max() < 0.05
+    # Along the long axis of its cell it is on a saddle, so it must have turned.
+    assert abs(relaxed.get_distance(0, 1, vector=True)[2]) < 0.4
 
 
 def test_an_input_without_forces_is_named(make):

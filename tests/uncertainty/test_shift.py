@@ -9,6 +9,7 @@ from ase.calculators.emt import EMT
 from ase.md.nose_hoover_chain import IsotropicMTKNPT
 from chance import assert_fits, least_coverage
 from helpers import SEED, labelled, with_labels
+from samples import rattled
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.transform import Rotation
 
@@ -191,6 +192,23 @@ def test_a_difference_grows_where_the_structure_is_unfamiliar(metal, name):
     atoms, share = SHIFTS[name], len(SHIFTS[name]) / 32
     found = energy_difference(metal, atoms, [(share, nickel())])
     truth = EMT().get_potential_energy(atoms) - share * EMT().get_potential_energy(nickel())
-    assert abs(found.value - truth) < found.uncertainty < np.inf
-    if name == "vacancy":  # for a slab, the posterior's own spread may be the larger part
-        assert "unlike the calibration data" in found.basis
+    familiar = energy_difference(metal, *thermal(nickel(), 2, 7))
+    assert abs(found.value - truth) < found.uncertainty < 3 * truth
+    assert found.uncertainty > 20 * familiar.uncertainty
+
+
+def test_the_bar_of_a_vacancy_is_put_down_to_its_unfamiliar_atoms(metal):
+    found = energy_difference(metal, SHIFTS["vacancy"], [(31 / 32, nickel())])
+    assert "unlike the calibration data" in found.basis
+
+
+def test_the_bar_of_a_slab_is_put_down_to_its_unfamiliar_atoms():
+    """Cool frames alone leave the posterior so wide that it may be the larger part of this bar."""
+    training = rattled(lambda rng: nickel(), 40, 0, 0.2)
+    calibration = rattled(lambda rng: nickel(), 30, 1, 0.2)
+    calc = UncertainCalculator(GMPPotential(seed=SEED).fit(training, max_steps=400))
+    slab, share = SHIFTS["slab"], len(SHIFTS["slab"]) / 32
+    found = energy_difference(calc.calibrate(calibration, training), slab, [(share, nickel())])
+    truth = EMT().get_potential_energy(slab) - share * EMT().get_potential_energy(nickel())
+    assert abs(found.value - truth) < found.uncertainty < 4 * truth
+    assert "unlike the calibration data" in found.basis
