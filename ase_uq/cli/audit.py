@@ -63,7 +63,6 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output:
         MODEL.check_replaceable(arguments.output)
     calculator = models.load_strictly(arguments.model, arguments)
-    calculator.set(**options.bar_settings(arguments))
     reading = options.label_options(arguments) if arguments.add_labels else {}
     reading["accept_labels"] = arguments.accept_labels
     with (
@@ -76,9 +75,10 @@ def run(arguments: argparse.Namespace) -> None:
             labels=arguments.labels,
             seed=arguments.seed,
             directory=arguments.directory or first.with_name(f"{first.stem}-audit"),
-            tune=not arguments.no_tuning,
+            tune=False if arguments.no_tuning else None,
             max_steps=arguments.max_steps,
             results=arguments.add_labels,
+            **options.bar_settings(arguments),
             **keywords,
             **reading,
         )

@@ -66,7 +66,6 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output:
         check_writable(arguments.output)
     quantity, calculator = _quantity(arguments), models.load_or_wrap(arguments.model, arguments)
-    calculator.set(**options.bar_settings(arguments))
     with (
         labelling.as_keywords(arguments) as keywords,
         labelling.resumable("the same command resumes the screening"),
@@ -79,6 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
             lowest=arguments.lowest,
             max_labels=arguments.max_labels,
             seed=arguments.seed,
+            alpha=arguments.alpha,
             directory=arguments.directory,
             results=arguments.add_labels,
             **keywords,

@@ -68,10 +68,16 @@ def work(learner: ActiveLearner, arguments: argparse.Namespace, frames: list[Ato
         name, frames = "relaxed", [found.atoms]
         energy = found.atoms.calc and found.atoms.get_potential_energy()
         results = {"energy": energy, "fmax": found.fmax}
-    path = learner.directory / f"{name}-{digest(frames)[1:7]}.extxyz"
-    if is_among(path, arguments.neb or [arguments.relax]):
-        path = free_name(path.with_suffix(""), path.suffix)
-    write_structures(path, frames)
     results |= {key: getattr(found, key) for key in ("converged", "labels", "reason")}
-    text = f"{'Done' if found.converged else 'Not finished'}; {found}.\nSaved {path}"
-    options.report(arguments, results | {"file": str(path)}, text)
+    text = f"{'Done' if found.converged else 'Not finished'}; {found}."
+    results["file"] = None
+    if frames[0].calc is not None:
+        path = learner.directory / f"{name}-{digest(frames)[1:7]}.extxyz"
+        if not found.converged:  # each call replaces it, so that none passes for a result
+            path = learner.directory / f"unfinished-{name}.extxyz"
+        if is_among(path, arguments.neb or [arguments.relax]):
+            path = free_name(path.with_suffix(""), path.suffix)
+        write_structures(path, frames)
+        results["file"] = str(path)
+        text += f"\nSaved {path}"
+    options.report(arguments, results, text)

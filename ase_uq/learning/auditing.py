@@ -96,12 +96,14 @@ def audit(
     *,
     labels: int | None = None,
     seed: int | None = None,
+    alpha: float | None = None,
+    force_coverage: str | None = None,
     directory: PathLike | None = None,
     executor: Executor | None = None,
     time_limit: float | None = None,
     max_atoms: int | None = None,
     accept_labels: bool = False,
-    tune: bool = True,
+    tune: bool | None = None,
     max_steps: int | None = None,
     results: Source | None = None,
     format: str | None = None,
@@ -122,9 +124,11 @@ def audit(
     labels, seed
         How many frames (40), and the seed of their choice (0). Asking again for more keeps the
         labels so far.
+    alpha, force_coverage
+        For the old bars and the new. By default they are those of ``calc``.
     directory
-        Keeps the labels; the same call resumes, and runs failed jobs again. It remembers
-        ``labels``, ``seed``, ``max_atoms`` and ``format`` for a call that leaves them out. The
+        Keeps the labels; the same call resumes, and runs failed jobs again. It remembers the
+        settings, ``max_atoms`` and ``format`` for a call that leaves them out. The
         default is ``ase-uq-audit``, with a number for each other run or oracle.
     max_atoms
         Of a larger frame, a small cell around a random atom is labelled. That gives an estimate.
@@ -132,7 +136,7 @@ def audit(
         Use labels that look as if they cannot be right, instead of refusing them.
     tune, max_steps
         A model from `UncertainCalculator.pretrained` is tuned on half of the labels, for so many
-        steps. Without ``tune``, that half only fits its energy offsets.
+        steps. With ``tune=False``, that half only fits its energy offsets.
     results
         Your own single points of the structures that were written out. ``reading`` goes to
         `read_dataset`.
@@ -141,12 +145,18 @@ def audit(
         raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
     labelling = Labelling(oracle, executor, time_limit, max_atoms, format, write_options)
     folder = None if directory is None else RunFolder(directory, labelling)
-    earlier = folder.section("audit") if folder else {}
-    labels = (earlier.get("labels") or LABELS) if labels is None else labels
-    seed = earlier.get("seed", 0) if seed is None else seed
+    given = {"labels": labels, "seed": seed, "tune": tune}
+    given_for_bars = {"alpha": alpha, "force_coverage": force_coverage}
+    call = folder.section("audit") if folder else {}
+    call |= {name: value for name, value in (given | given_for_bars).items() if value is not None}
+    labels = LABELS if call.get("labels") is None else call["labels"]
+    seed = call.get("seed", 0)
+    calc = UncertainCalculator.of(calc.model)
+    calc.set(**{name: call[name] for name in given_for_bars if name in call})
     check_sizes(labels=labels, max_steps=max_steps)
     require_scores(labels, calc.settings.alpha, "labels")
-    tune = tune and bool(calc.calibration.shipped_for) and becomes_a_base(calc.potential)
+    can_tune = bool(calc.calibration.shipped_for) and becomes_a_base(calc.potential)
+    tune = can_tune and call.get("tune", True)
     if max_steps and not tune:
         raise InputError("max_steps is for tuning, which an audit does only to a pretrained model")
     if results is None and reading:
@@ -158,7 +168,7 @@ def audit(
     if results is not None and not folder.started:
         raise InputError("to add results, name the directory that the structures were written to")
     with asking(folder), same_oracle(folder.store):
-        folder.remember("audit", {"labels": labels, "seed": seed})
+        folder.remember("audit", call)
         if results is not None:
             folder.store.hand_in(results, reading | {"accept_labels": accept_labels})
         delivery = _labels(folder, jobs, Judge(calc), accept_labels)

@@ -160,14 +160,16 @@ class Work:
         if not self.folder.started:
             raise InputError(f"nothing has been proposed in {self.folder.path}")
         with self.on("manual", asks_oracle=False):
+            rounds_before = len(self.folder.records)
             if self.has_model:
                 added = manual.add_labels(self.run, source, reading)
             else:
                 added = len(self.store.hand_in(source, reading))
             lacking = len(self.store.jobs.keys() - self.store.labels.keys() - self.store.dropped)
-            return self.summary(
-                f"added {added} labels, and {lacking} proposed structures have none"
-            )
+            reason = f"added {added} labels, and {lacking} proposed structures have none"
+            if added and len(self.folder.records) == rounds_before:
+                return self.summary(reason, remark="To go on, ask the question again")
+            return self.summary(reason)
 
     def retry_failed(self) -> Summary:
         """Run the jobs that have no label again, apart from those that the user runs."""

@@ -113,12 +113,13 @@ class Crystal:
     def elastic(self, calculator: Any) -> np.ndarray:
         """Return the values of the `elastic_names` in GPa, with the atoms relaxed."""
         places, stresses = self._elastic_places(), {}
-        for column, sign in product({column for _, column in places}, (1, -1)):
+        # The matrix is symmetric, and one strain gives a whole row of it.
+        for row, sign in product({row for row, _ in places}, (1, -1)):
             atoms = self.atoms.copy()
-            strain = voigt_6_to_full_3x3_strain(sign * STRAIN * np.eye(6)[column])
+            strain = voigt_6_to_full_3x3_strain(sign * STRAIN * np.eye(6)[row])
             atoms.set_cell(atoms.cell @ strain, scale_atoms=True)
-            stresses[column, sign] = _at_rest(atoms, calculator, FMAX / 5).get_stress()
-        slopes = [stresses[column, 1][row] - stresses[column, -1][row] for row, column in places]
+            stresses[row, sign] = _at_rest(atoms, calculator, FMAX / 5).get_stress()
+        slopes = [stresses[row, 1][column] - stresses[row, -1][column] for row, column in places]
         return np.array(slopes) / (2 * STRAIN * units.GPa)
 
     def stiffness(self, constants: np.ndarray) -> np.ndarray:

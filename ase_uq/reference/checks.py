@@ -8,7 +8,7 @@ alarm stops a user's work, so each leaves alone what a wild but true label could
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,9 +23,9 @@ from ase_uq.data.labels import as_example
 from ase_uq.data.suspects import FEWEST_PEERS, LEAST_GAP, REVERSED, faults
 from ase_uq.errors import InputError
 from ase_uq.reference.jobs import Job
+from ase_uq.reference.smoothness import energy_jumps, placeholders, stress_jumps
 from ase_uq.structures.electronic_state import is_free_atom
 from ase_uq.structures.geometry import charge_and_spin
-from ase_uq.structures.identity import kind_of
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,6 @@ class StrayLimits:
     """eV for each atom, from a model that has no bars and too few labels to show its errors."""
     scatters: float = 30.0
     """In median errors of the model on the other labels, whose tail is long."""
-    near: float = 0.5
-    """Å. Two structures are compared without a model only if no atom has moved further."""
-    stiffness: float = 40.0
-    """eV/Å² that the forces between two such structures may change by. A double bond has this."""
 
 
 LIMITS = StrayLimits()
@@ -58,6 +54,8 @@ class _Error(NamedTuple):
     """eV, as the label less the model."""
     forces: np.ndarray
     """(N, 3) in eV/Å, as the model less the label."""
+    stress: np.ndarray
+    """(6,) in eV/Å³, likewise."""
     explained: float
     """eV that the errors of its forces and its stress account for."""
     bar: float | None
@@ -91,15 +89,19 @@ class Judge:
                 self._seen[number] = job
         labels = {number: self._examples[number] for number in jobs}
         errors = {number: error for number in jobs if (error := self._errors[number])}
-        causes = dict(_far_from_neighbours(labels))
         if self.same_reference:
-            causes |= _far_from_the_model(labels, errors)
+            causes = _far_from_the_model(labels, errors)
         else:
-            causes |= _far_from_the_shifted_model(labels, errors)
-        for number, error in errors.items():
-            # Where two labels contradict each other, the one that the model hits is the sound one.
-            if abs(error.energy) < LEAST_GAP / 2:
-                causes.pop(number, None)
+            causes = _far_from_the_shifted_model(labels, errors)
+        # Where two labels contradict each other, the one that the model hits is the sound one.
+        hit = {number: abs(error.energy) for number, error in errors.items()}
+        causes = {n: cause for n, cause in causes.items() if hit[n] > LEAST_GAP / 2}
+        for number, gap in energy_jumps(labels):
+            if hit.get(number, np.inf) > abs(gap) / 2:
+                cause = f"the energy is {gap:+.3g} eV from that of nearly the same structure"
+                causes.setdefault(number, cause)
+        causes |= stress_jumps(labels, {number: error.stress for number, error in errors.items()})
+        causes |= placeholders(labels)
         causes |= {number: fault.cause for fault in faults(labels) for number in fault.rows}
         return causes | _wrong_forces(labels, errors)
 
@@ -123,7 +125,7 @@ class Judge:
         stress = _less(predicted.stress, label.stress, (6,))
         explained = explained_by_slopes(label, forces, stress)
         bar = predicted.uncertainty if model.calibrated else None
-        return _Error(label.energy - predicted.energy, forces, explained, bar)
+        return _Error(label.energy - predicted.energy, forces, stress, explained, bar)
 
 
 def difference(stored: Mapping[str, Any], new: Mapping[str, Any], atom_count: int) -> str | None:
@@ -212,41 +214,6 @@ def _robust_residuals(design: np.ndarray, values: np.ndarray) -> np.ndarray:
         residuals = values - design @ fitted
         weights = 1 / np.sqrt(abs(residuals) + 1e-4)
     return residuals
-
-
-def _far_from_neighbours(labels: Mapping[int, Example]) -> Iterator[tuple[int, str]]:
-    """Yield the labels that no path can join to any label of nearly the same geometry."""
-    kinds = defaultdict(list)
-    for number, label in labels.items():
-        if label.forces is not None:
-            kinds[kind_of(label.atoms)].append(number)
-    for numbers in kinds.values():
-        alike = [labels[number] for number in numbers]
-        energies = np.array([label.energy for label in alike])
-        if np.ptp(energies) < LEAST_GAP:
-            continue
-        # The cell vectors count as three more atoms, on which the stress acts.
-        points = np.array([np.vstack([label.atoms.positions, label.atoms.cell]) for label in alike])
-        slopes = np.array([_slopes(label) for label in alike])
-        for row, number in enumerate(numbers):
-            moves = np.linalg.norm(points - points[row], axis=2)
-            near = moves.max(axis=1) < LIMITS.near
-            near[row] = False
-            work = ((slopes + slopes[row]) * moves + LIMITS.stiffness * moves**2 / 2).sum(axis=1)
-            gaps = energies[row] - energies
-            if near.any() and (abs(gaps) > LEAST_GAP + work)[near].all():
-                gap = gaps[near][0]
-                yield number, f"the energy is {gap:+.3g} eV from that of nearly the same structure"
-
-
-def _slopes(label: Example) -> np.ndarray:
-    """Return (N + 3,) in eV/Å: the size of the force on each atom and on each cell vector."""
-    on_atoms = np.linalg.norm(np.nan_to_num(np.asarray(label.forces)), axis=1)
-    if not label.atoms.pbc.any():
-        return np.append(on_atoms, np.zeros(3))
-    # A label without a stress may be under any that matter bears.
-    stress = 100 * units.GPa if label.stress is None else np.linalg.norm(label.stress)
-    return np.append(on_atoms, stress * label.atoms.cell.complete().areas())
 
 
 def _wrong_forces(labels: Mapping[int, Example], errors: Mapping[int, _Error]) -> dict[int, str]:

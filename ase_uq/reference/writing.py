@@ -1,4 +1,4 @@
-"""Writing a job's structure as the input of a DFT code, with its charge and spin."""
+"""Writing a job's structure as the input of a DFT code, with its charge and spin, for forces."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ def write_input(path: Path, atoms: Atoms, format: str, options: Mapping[str, Any
     state = charge_and_multiplicity(atoms)
     if format in STATE_WRITERS:
         STATE_WRITERS[format](atoms, options, state)
+        if format != "espresso-in":
+            options.setdefault("properties", ["energy", "forces"])
     elif format not in HOLD_INFO and _is_unusual(state):
         words = " and ".join(f"{name} {value:g}" for name, value in state.items())
         message = f"the format {format} holds no charge or spin, so set {words} in your own input"
@@ -105,6 +107,8 @@ def _for_espresso(atoms: Atoms, options: dict[str, Any], state: Mapping[str, flo
     flat = {name: options.pop(name) for name in names if name in options}
     namelist = Namelist(options.get("input_data") or {})
     namelist.to_nested("pw", **flat)
+    namelist["control"].setdefault("tprnfor", options.pop("tprnfor", True))
+    namelist["control"].setdefault("tstress", options.pop("tstress", bool(atoms.pbc.all())))
     system = namelist["system"]
     if state.get("charge") or "tot_charge" in system:
         _set(system, "tot_charge", state.get("charge"))

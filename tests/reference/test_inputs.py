@@ -63,3 +63,16 @@ def test_a_state_in_the_arrays_that_orca_would_not_read_is_refused(tmp_path, arr
     with pytest.raises(AseUqError, match=r"the structure states (charge 2|multiplicity 3)"):
         ActiveLearner(oracle=orca, directory=tmp_path).relax(atoms)
     assert not list(tmp_path.glob("jobs/*/orca.inp"))
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "words"),
+    [
+        ("espresso-in", PSEUDOPOTENTIALS, r"tprnfor\s*= \.true\."),
+        ("gaussian-in", None, r"^force$"),
+        ("nwchem-in", None, r"task \w+ gradient"),
+        ("gamess-us-in", None, r"RUNTYP=GRADIENT"),
+    ],
+)
+def test_an_input_asks_for_forces(tmp_path, format, options, words):
+    assert re.search(words, written(tmp_path, in_state("H2CO"), format, options), re.M)

@@ -1,6 +1,8 @@
 """`crystal_properties` and its command, against the same quantities computed with EMT."""
 
 import json
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import ase.io
@@ -16,7 +18,7 @@ from helpers import SEED
 from scipy.optimize import brentq
 from unkind import UnkindOracle, hand_in, results_of_waiting
 
-from ase_uq import AseUqWarning, InputError, crystal_properties
+from ase_uq import AseUqError, AseUqWarning, InputError, crystal_properties
 from ase_uq.cli import main
 from ase_uq.observables.crystal import Crystal
 
@@ -193,3 +195,32 @@ def test_bars_whose_coverage_was_never_measured_claim_none(known_errors):
     table = crystal_properties(known_errors(np.full(20, 0.01)), bulk("Cu"), max_atoms=40)
     assert "90%" not in "".join([str(table), *map(str, table.values())])
     assert table["C44"].uncertainty == np.inf
+
+
+class Spoilt(EMT):
+    """Its stress is multiplied by a factor, in the strained cells that are stretched along x."""
+
+    def __init__(self, factor, everywhere):
+        super().__init__()
+        self.factor, self.everywhere = factor, everywhere
+
+    def calculate(self, atoms, *arguments):
+        super().calculate(atoms, *arguments)
+        lengths = atoms.cell.lengths()
+        if self.everywhere or lengths[0] > 1.003 * lengths[1]:
+            self.results["stress"] = self.factor * self.results["stress"]
+
+
+@pytest.mark.filterwarnings("ignore::ase_uq.AseUqWarning")
+@pytest.mark.parametrize(
+    ("factor", "everywhere"),
+    [(160.2, False), (10, False), (-1, False), (0, False), (-1, True), (0, True)],
+)
+def test_a_wrong_stress_gives_no_converged_constants(calc, copper_by_emt, factor, everywhere):
+    oracle = partial(Spoilt, factor, everywhere)
+    with suppress(AseUqError):  # a whole batch that is held back ends the call
+        table = crystal_properties(
+            calc, bulk("Cu", a=copper_by_emt["a"]), oracle=oracle, rows=["C11"], max_labels=12
+        )
+        assert not table.converged
+    assert json.loads(Path("ase-uq-properties/held-back.json").read_bytes())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +16,7 @@ from ase import Atoms
 
 from ase_uq.data.reading import stream_structures
 from ase_uq.data.writing import check_writable, drop_last_frame, drop_torn_frame
-from ase_uq.errors import InputError
+from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.learning.storage.upgrade import may_have_unnamed_folder
 from ase_uq.reference.labelling import Labelling
 from ase_uq.storage.files import PathLike, check_folder, free_name, numbered, read_json, write_json
@@ -58,6 +59,9 @@ class Output:
             try:
                 if self.resume and not read_json(self.pending).get("replaces_the_file"):
                     self.last = self._last_frame()
+                if self.resume and self.last is None and not self.pending.exists():
+                    message = f"there is nothing to resume in {self.path}, so a new run begins"
+                    warnings.warn(message, AseUqWarning, stacklevel=4)
                 yield
             finally:
                 stack.close()  # Windows cannot delete a file that is open

@@ -53,6 +53,7 @@ def screen(
     oracle: Oracle | str | None = None,
     max_labels: int | None = None,
     seed: int | None = None,
+    alpha: float | None = None,
     directory: PathLike | None = None,
     executor: Executor | None = None,
     time_limit: float | None = None,
@@ -66,7 +67,7 @@ def screen(
     Parameters
     ----------
     calc
-        Any model, calibrated or not. Its α is the share of false picks that is allowed.
+        Any model, calibrated or not.
     candidates
         Files or a list. Each is taken as it is, and not relaxed.
     quantity
@@ -79,9 +80,9 @@ def screen(
     oracle, executor, time_limit
         As for `ActiveLearner`. Without an oracle, the candidates' own labels are read. If they have
         none, the structures to label are written out in ``format``, with ``write_options``.
-    max_labels, seed
-        The budget of jobs (100), and the seed of the random draws (0). A resume that leaves them
-        out keeps the earlier ones.
+    max_labels, seed, alpha
+        The budget of jobs (100), the seed of the random draws (0), and the share of false picks
+        that is allowed (the model's α). A resume that leaves them out keeps the earlier ones.
     directory
         Keeps the labels. The same call resumes, and another question gets them for free. The
         default is ``ase-uq-screen``, with a number for other candidates or another oracle.
@@ -96,6 +97,8 @@ def screen(
         raise InputError("give either below or lowest")
     if below is not None and not (isinstance(below, Real) and np.isfinite(float(below))):
         raise InputError(f"below must be a number, not {below!r}")
+    if alpha is not None and not 0 < alpha < 1:
+        raise InputError(f"alpha must lie between 0 and 1, not {alpha}")
     if quantity is not None and not callable(quantity):
         raise InputError("quantity must be a function that takes Atoms and returns a number")
     labelling = Labelling(oracle, executor, time_limit, None, format, write_options)
@@ -112,15 +115,16 @@ def screen(
     with asking(folder), same_oracle(folder.store):
         call: dict[str, Any] = {"max_labels": MAX_LABELS, "seed": 0}
         call |= folder.section("screen").get(question_name(question), {})
-        given = {"max_labels": max_labels, "seed": seed}
+        given = {"max_labels": max_labels, "seed": seed, "alpha": alpha}
         call |= {name: value for name, value in given.items() if value is not None}
         folder.remember("screen", {"labels": reference, question_name(question): call})
         if results is not None:
             folder.store.hand_in(results, reading)
-        name = question_name(question | {"seed": int(call["seed"])})
+        alpha = float(call.pop("alpha", calc.settings.alpha))
+        name = question_name(question | {"seed": int(call["seed"]), "alpha": alpha})
         rounds = ScreeningRounds(folder, name, frames, quantity, Judge(calc), bring_labels, **call)
         rng = np.random.default_rng(call["seed"])
-        strategy = Strategy(Regression(found), rounds, calc.settings.alpha, rng)
+        strategy = Strategy(Regression(found), rounds, alpha, rng)
         try:
             chosen = strategy.lowest(lowest) if lowest else strategy.below(float(below or 0))
         except Waiting as pause:
@@ -156,7 +160,6 @@ def _ranking_energy(frames: Sequence[Atoms]) -> Quantity:
 def _question(calc: UncertainCalculator, found: Candidates, reference: str) -> dict[str, Any]:
     """Return what tells a screening's model, candidates and quantity from those of another."""
     question = {
-        "alpha": calc.settings.alpha,
         "model": "#" + calc.potential.fingerprint,
         "candidates and quantity": digest(found.frames, text=f"{np.median(found.predicted):.3g}"),
         "labels": reference,

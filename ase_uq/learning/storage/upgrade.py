@@ -43,8 +43,8 @@ def upgraded_settings(old: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         settings["audit"] = {"seed": settings["audit"]["seed"], "labels": labels or None}
     if "screen" in settings:
         question = settings["screen"]
-        seed = question.pop("seed")
-        settings["screen"] = {"labels": question["labels"], question_name(question): {"seed": seed}}
+        call = {name: question.pop(name) for name in ("seed", "alpha")}
+        settings["screen"] = {"labels": question["labels"], question_name(question): call}
     if "md" in settings:
         settings["md"] = _upgraded_md(settings["md"])
     return settings

@@ -153,7 +153,7 @@ def test_a_budget_for_all_candidates_drops_no_label(calc, candidates, energies):
 def test_a_resume_keeps_the_budget_and_the_seed(calc, candidates, energies):
     oracle = UnkindOracle()
     question = {"below": float(np.median(energies)), "oracle": oracle}
-    first = screen(calc, candidates, max_labels=12, seed=3, **question)
+    first = screen(calc, candidates, max_labels=12, seed=3, alpha=0.3, **question)
     assert screen(calc, candidates, **question).selected == first.selected
     assert oracle.calls == 12
 

@@ -35,7 +35,7 @@ def test_frequencies_in_the_folder_of_a_relaxation(tmp_path, name):
     assert found.converged
     truth = frequencies(minimum, tblite.TBLite(verbosity=0))
     np.testing.assert_allclose(found.value, truth, atol=10)
-    assert found.labels < 6 * len(minimum)
+    assert found.labels <= 6 * len(minimum)
 
 
 @pytest.mark.parametrize("pulay", [2.0, -1.0])

@@ -83,3 +83,13 @@ def test_a_label_that_is_far_off_is_held_back_until_it_is_dropped(calc, tmp_path
     found = learner.learn_property(vacancy, tolerance=0.02)
     assert found.converged
     assert found.value == pytest.approx(vacancy(EMT()), abs=0.02)
+
+
+def test_forces_that_are_bare_zeros_are_no_minimum(start, tmp_path):
+    learner = ActiveLearner(directory=tmp_path)
+    learner.relax(start)
+    (result,) = results_of_waiting(tmp_path, set())
+    result.calc.results["forces"][:] = 0
+    with pytest.warns(AseUqWarning, match="all forces are exactly zero"):
+        learner.add_labels([result])
+    assert "held back" in learner.relax(start).reason
