@@ -52,8 +52,11 @@ class Piece(NamedTuple):
 
 
 def per_atom(lmp: Any, name: str, count: int) -> np.ndarray:
-    """Return the first rows of one of LAMMPS's arrays, which it lacks on a rank with no atoms."""
-    return lmp.numpy.extract_atom(name)[:count] if count else np.empty(0, np.int32)
+    """Return the first rows of one of LAMMPS's arrays, which it lacks on a rank with no atoms.
+
+    The rows of the ghosts follow those of the rank's atoms. Older versions give them only if asked.
+    """
+    return lmp.numpy.extract_atom(name, nelem=count) if count else np.empty(0, np.int32)
 
 
 def absent_atoms(lmp: Any, domain: Domain, cutoff: float) -> np.ndarray:

@@ -30,7 +30,7 @@ from ase_uq.uncertainty.shipped import is_shipped
 INSTALL = "conda-forge's lammps has all that is needed, on Linux"
 STUDENT = "A fast student of it does: ase-uq train my_dft/ --base {base} --student"
 COLUMNS = ("force_uncertainty", "novelty")
-OLDEST = 20240207, "7 Feb 2024"
+OLDEST = 20240829, "29 Aug 2024"
 MOST_STEPS = 10**12
 
 

@@ -146,8 +146,8 @@ def test_a_shrink_wrapped_face_is_no_barostat(run):
 
 def test_an_old_lammps_is_refused(calc, monkeypatch):
     lmp = lammps.lammps(cmdargs=["-screen", "none", "-log", "none"])
-    monkeypatch.setattr(lmp, "version", lambda: 20230802)
-    with pytest.raises(AseUqError, match="7 Feb 2024"):
+    monkeypatch.setattr(lmp, "version", lambda: 20240207)
+    with pytest.raises(AseUqError, match="29 Aug 2024"):
         attach(lmp, calc, ["Cu"])
     lmp.close()
 
