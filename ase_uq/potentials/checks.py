@@ -13,7 +13,7 @@ from ase_uq.data.units import ENERGY_UNITS
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.potentials.probes import sample_crystal
 from ase_uq.potentials.registry import rebuilt
-from ase_uq.structures.geometry import changes_between, frozen_copy
+from ase_uq.structures.geometry import changes_between, frozen_copy, has_stress
 
 STEP = 2e-3
 """Å. Large enough for a float32 energy."""
@@ -24,10 +24,11 @@ def check_potential(
 ) -> list[str]:
     """Test a backend, and return one sentence for each fault, or an empty list.
 
-    It checks shapes, invariance under translation, rotation and reordering to a relative
-    ``tolerance``, and units: forces and stress against the energy, and forces against the labels
-    of ``atoms`` if it has any. Batches, and a saved and loaded copy, must give what a single call
-    does. The default structure is a rattled crystal of a known element.
+    It checks shapes, and invariance to a relative ``tolerance`` under translation, rotation,
+    reordering, and a swap of two cell vectors, which makes a cell left-handed. It checks units:
+    forces and stress against the energy, and forces against the labels of ``atoms`` if it has any.
+    Batches, and a saved and loaded copy, must give what a single call does. The default structure
+    is a rattled crystal of a known element.
 
     >>> from ase.calculators.emt import EMT
     >>> from ase_uq import CalculatorPotential
@@ -45,6 +46,7 @@ def check_potential(
             return problems
         return [
             *_invariance(potential, atoms, first, tolerance),
+            *_handedness(potential, atoms, first, tolerance),
             *_units(potential, atoms, first),
             *dict.fromkeys(_batches(potential, atoms, tolerance)),
             *_saving(potential, atoms, first, tolerance),
@@ -153,6 +155,25 @@ def _invariance(
         if abs(result.energy - first.energy) > 0.1 * tolerance * len(atoms):
             step = result.energy - first.energy
             yield f"the energy is not invariant under {change}: it changes by {step:.3g} eV"
+
+
+def _handedness(
+    potential: Potential, atoms: Atoms, first: Prediction, tolerance: float
+) -> Iterator[str]:
+    """Describe the same lattice by a cell of the other hand, alone and in a batch."""
+    if not has_stress(atoms):
+        return
+    swapped = atoms.copy()
+    swapped.cell = atoms.cell[[1, 0, 2]]
+    swapped.pbc = atoms.pbc[[1, 0, 2]]
+    names = _differences(first, _complete(potential, swapped), tolerance)
+    batch = potential.complete_all([atoms, swapped])
+    if len(batch) == 2:  # `_batches` reports any other length
+        # A batch need not give latents, so those are not compared again.
+        expected, found = (replace(result, latents=first.latents) for result in batch)
+        names += _differences(expected, found, tolerance)
+    for name in dict.fromkeys(names):
+        yield f"a left-handed cell gives other {name} than a right-handed cell of the same lattice"
 
 
 def _units(potential: Potential, atoms: Atoms, first: Prediction) -> Iterator[str]:

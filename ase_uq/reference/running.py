@@ -20,6 +20,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
+from ase_uq.potentials.pretrained.boxes import right_handed
 from ase_uq.potentials.pretrained.state import pass_state
 from ase_uq.reference.jobs import RESULT, JobResult, result_of, store_result, stored_result
 from ase_uq.reference.motion import Shape, find_motion
@@ -96,6 +97,7 @@ def _calculate(
 ) -> None:
     """Store the job's result. With ``enter``, its folder is the working directory meanwhile."""
     try:
+        atoms = right_handed(atoms)
         sent = atoms.copy()
         calculator = made_in(oracle, folder, enter)
         if settings:

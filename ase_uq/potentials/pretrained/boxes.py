@@ -1,4 +1,4 @@
-"""Open structures, for models that take every structure to be periodic."""
+"""Cells for models that take every structure to be periodic, or every cell to be right-handed."""
 
 from __future__ import annotations
 
@@ -17,3 +17,19 @@ def boxed(atoms: Atoms) -> Atoms:
     own.center(VACUUM, axis=np.flatnonzero(~atoms.pbc).tolist())
     own.pbc = True
     return own
+
+
+def right_handed(atoms: Atoms) -> Atoms:
+    """Return the structure, or a copy in which a left-handed cell has periodic vectors reversed.
+
+    Some models, such as CHGNet, divide by a signed volume. The lattice and the positions stay as
+    they are, so the forces and the stress need no turning back.
+    """
+    periodic = np.flatnonzero(atoms.pbc)
+    if not len(periodic) or np.linalg.det(atoms.cell.array) >= 0:
+        return atoms
+    # Reversing all three keeps the angles, and so the meaning of any list of k-points.
+    axes = periodic if len(periodic) == 3 else periodic[:1]
+    copy = atoms.copy()
+    copy.cell[axes] *= -1
+    return copy

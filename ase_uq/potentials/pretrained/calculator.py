@@ -16,7 +16,7 @@ from ase_uq.errors import InputError, ModelFileError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.pretrained import hooks
-from ase_uq.potentials.pretrained.boxes import boxed
+from ase_uq.potentials.pretrained.boxes import boxed, right_handed
 from ase_uq.potentials.pretrained.presets import PACKAGED, PRESETS, packaged_calculator
 from ase_uq.potentials.pretrained.state import pass_state
 from ase_uq.potentials.training.network import Network
@@ -169,6 +169,8 @@ class CalculatorPotential(Potential):
         network = self._batch_network()
         if network is None:
             return None
+        for atoms in frames:  # to refuse what a single call would
+            pass_state(self.calculator, atoms.copy())
         with lock_of(self.calculator):
             predictions = network.predictions(frames)
         if self.descriptor:
@@ -298,7 +300,9 @@ class CalculatorPotential(Potential):
         if afresh or not last or last[0] != version or {"tags", "info"}.intersection(changes):
             _forget(self.calculator)
         self._last = version, frozen_copy(own, False)
-        return boxed(own) if self.preset and PRESETS[self.preset].needs_box else own
+        if self.preset and PRESETS[self.preset].needs_box:
+            own = boxed(own)
+        return right_handed(own)
 
     def _ask(self, name: str, atoms: Atoms) -> Any:
         return np.array(self.calculator.get_property(name, atoms), dtype=float)[()]
