@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from ase import Atoms
 
 from ase_uq.errors import InputError
@@ -12,6 +13,8 @@ from ase_uq.structures.geometry import charge_and_spin
 
 State = dict[str, float | str]
 _SINGLET = {"multiplicity": 1.0, "total magnetic moment": 0.0, "spin": None}
+VACUUM = 4.0
+"""Å. An empty layer this thick across each periodic direction makes a cell a molecule's box."""
 
 
 def check_one_state(
@@ -38,6 +41,23 @@ def check_one_state(
 def is_free_atom(atoms: Atoms) -> bool:
     """Tell an isolated atom, in a box or not, from a crystal with one atom in its cell."""
     return len(atoms) == 1 and bool((atoms.cell.lengths()[atoms.pbc] > 7).all())
+
+
+def is_molecule(atoms: Atoms) -> bool:
+    """Tell a molecule or a cluster, in a box or not, from a solid, a liquid, a slab or a wire."""
+    if not atoms.pbc.any():
+        return True
+    fractions = np.sort(atoms.get_scaled_positions()[:, atoms.pbc], axis=0)
+    gaps = np.diff(fractions, axis=0, append=fractions[:1] + 1).max(axis=0)
+    widths = 1 / atoms.cell.reciprocal().lengths()[atoms.pbc]
+    return bool((gaps * widths > VACUUM).all())
+
+
+def lowest_multiplicity(atoms: Atoms) -> int:
+    """Return 1 for an even number of electrons, and 2 for an odd one."""
+    charge = charge_and_spin(atoms).get("total charge")
+    electrons = int(atoms.numbers.sum()) - (round(charge) if isinstance(charge, float) else 0)
+    return 1 + electrons % 2
 
 
 def electronic_state(atoms: Atoms) -> State:
@@ -77,26 +97,67 @@ def distinct_states(frames: Iterable[Atoms]) -> list[State]:
 
 
 def foreign_state(atoms: Atoms, known: Sequence[Mapping[str, Any]]) -> str | None:
-    """Return how the charge or spin that a structure states differs from all ``known`` states."""
+    """Return how a structure's charge or spin differs from all ``known`` states.
+
+    A structure that states no charge is neutral. A molecule that states no spin has the lowest that
+    its electrons allow. A solid that states none finds its spin by itself, so that is not compared.
+    """
     stated = charge_and_spin(atoms)
+    quantities: State = {"total charge": 0.0} | stated
     if is_free_atom(atoms):
-        stated = {name: value for name, value in stated.items() if name == "total charge"}
-    clashes = [[name for name in stated if not _agree(name, stated[name], own)] for own in known]
+        quantities = {"total charge": quantities["total charge"]}
+    else:
+        # The state of a free atom holds no spin, and says nothing of other structures.
+        known = [state for state in known if "multiplicity" in state] or known
+    clashes = [_clashes(atoms, quantities, state) for state in known]
     if not clashes or not all(clashes):
         return None
-    name = min(clashes, key=len)[0]
-    seen = sorted({str(own[name]) for own in known if name in own})
-    return (
-        f"the structure has {name} {stated[name]}, against {' or '.join(seen) or 'none stated'} "
-        "in the model's data"
-    )
+    name, value = next(iter(min(clashes, key=len).items()))
+    found = f"has {name} {value}" if name in stated else f"states no {name}, so that is {value}"
+    seen = dict.fromkeys(_described(name, state) for state in known)
+    return f"the structure {found}, against {' or '.join(sorted(seen))} in the model's data"
+
+
+def spin_info(state: Mapping[str, Any]) -> State:
+    """Return the ``info`` by which a structure states the spin of this `electronic_state`."""
+    info = _told_spin(state)
+    if moment := info.pop("total magnetic moment", None):
+        info.setdefault("multiplicity", float(moment) + 1)
+    return info
+
+
+def _clashes(atoms: Atoms, quantities: State, known: Mapping[str, Any]) -> State:
+    """Return those of the structure's quantities that a known state contradicts."""
+    clashes = {name: value for name, value in quantities.items() if not _agree(name, value, known)}
+    states_spin = quantities.keys() & _SINGLET.keys()
+    # Data that state no spin are recorded as singlets, even if they are radicals.
+    if states_spin or _agree("multiplicity", 1.0, known) or is_free_atom(atoms):
+        return clashes
+    lowest = float(lowest_multiplicity(atoms))
+    if not _agree("multiplicity", lowest, known) and is_molecule(atoms):
+        clashes["multiplicity"] = lowest
+    return clashes
+
+
+def _described(name: str, known: Mapping[str, Any]) -> str:
+    """Return a known state's value of this quantity, or its spin as the data spelled it."""
+    told = _told_spin(known)
+    if name in _SINGLET and told and name not in told:
+        return " and ".join(f"{spelling} {value}" for spelling, value in told.items())
+    return str(known.get(name, "none stated"))
+
+
+def _told_spin(known: Mapping[str, Any]) -> State:
+    """Return the spellings of the spin that differ from what a state holds if nothing was said."""
+    return {
+        name: known[name] for name, plain in _SINGLET.items() if known.get(name, plain) != plain
+    }
 
 
 def _agree(name: str, value: float | str, known: Mapping[str, Any]) -> bool:
     if name == "total charge":
         return value == known.get(name, 0.0)
-    # A singlet is also what a state holds when its frames said nothing under that name.
-    told = {n: known[n] for n in _SINGLET if known.get(n, _SINGLET[n]) != _SINGLET[n]}
+    told = _told_spin(known)
     if told.get("spin") == 1 and name != "spin":  # a singlet, unless they said otherwise too
         del told["spin"]
     if name in told:

@@ -12,7 +12,6 @@ import numpy as np
 
 from ase_uq.data.properties import PER_ATOM
 from ase_uq.structures.electronic_state import foreign_state
-from ase_uq.structures.geometry import charge_and_spin
 from ase_uq.uncertainty.calibration import Calibration, GroupQuantiles
 from ase_uq.uncertainty.conformal.quantiles import Quantiles
 from ase_uq.uncertainty.groups import FAMILIAR
@@ -191,10 +190,9 @@ class Bars:
 
     @cached_property
     def foreign(self) -> dict[int, str]:
-        """The structures that state a charge or spin unlike the model's data, with the cause."""
-        stating = {i: a for i, a in enumerate(self.signals.frames) if charge_and_spin(a)}
-        causes = {i: foreign_state(a, self.calibration.states) for i, a in stating.items()}
-        return {index: cause for index, cause in causes.items() if cause}
+        """The structures whose charge or spin is unlike the model's data, with the cause."""
+        causes = [foreign_state(atoms, self.calibration.states) for atoms in self.signals.frames]
+        return {index: cause for index, cause in enumerate(causes) if cause}
 
     @cached_property
     def unknown(self) -> np.ndarray:

@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+from ase import Atoms
+from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
-from helpers import labelled
+from helpers import SEED, labelled
 
 from ase_uq import CalculatorPotential, GMPPotential, Guard, UncertainCalculator, evaluate
 from ase_uq.dynamics import langevin
+from ase_uq.structures.electronic_state import distinct_states, foreign_state
 
 
 @pytest.fixture(scope="module", params=["own", "wrapped"])
@@ -61,10 +64,12 @@ def test_a_model_of_ions_takes_its_own_state_however_it_is_stated(water_frames):
     calc = UncertainCalculator(GMPPotential().fit(ions[:30], max_steps=5))
     calc.calibrate(ions[30:55], ions[:30])
     for info, known in (
-        ({}, True),
-        ({"mult": 2}, True),
-        ({"mult": 1}, False),
+        ({"charge": 1}, True),
+        ({"charge": 1, "mult": 2}, True),
+        ({"charge": 1, "mult": 1}, False),
         ({"charge": 0}, False),
+        ({"mult": 2}, False),
+        ({}, False),
     ):
         atoms = water_frames[56].copy()
         atoms.info = info
@@ -79,3 +84,50 @@ def test_data_with_spin_1_are_singlets(water_frames):
     for multiplicity in (1, 2, 3):
         frames[20].info = {"multiplicity": multiplicity}
         assert np.isfinite(calc.get_property("uncertainty", frames[20])) == (multiplicity == 1)
+
+
+def in_a_box(name):
+    return Atoms(molecule(name, vacuum=4), pbc=True)
+
+
+@pytest.mark.parametrize(
+    ("structure", "of_the_data", "stated", "cause"),
+    [
+        (molecule("H2CO"), {"charge": 1, "mult": 2}, {}, "states no total charge, so that is 0.0"),
+        (molecule("H2CO"), {"charge": 1, "mult": 2}, {"charge": 1}, None),
+        (molecule("H2CO"), {"charge": 1, "mult": 4}, {"charge": 1}, "so that is 2.0, against 4.0"),
+        (molecule("H2CO"), {"mult": 3}, {}, "states no multiplicity, so that is 1.0, against 3.0"),
+        (molecule("H2CO"), {"spin": 2}, {"charge": 0}, "so that is 1.0, against spin 2.0"),
+        (molecule("HCO"), {"mult": 2}, {}, None),
+        (molecule("HCO"), {"spin": 1}, {}, None),
+        (molecule("HCO"), {}, {}, None),
+        (in_a_box("H2CO"), {"charge": 1}, {}, "states no total charge"),
+        (in_a_box("H2CO"), {"mult": 3}, {}, "states no multiplicity"),
+        (bulk("Ni", cubic=True), {"charge": -1}, {}, "states no total charge"),
+        (bulk("Ni", cubic=True), {"mult": 3}, {}, None),
+    ],
+)
+def test_what_states_nothing_is_neutral_and_a_molecule_has_its_lowest_spin(
+    structure, of_the_data, stated, cause
+):
+    frames = [Atoms(structure.numbers, structure.positions, cell=structure.cell) for _ in range(21)]
+    for index, atoms in enumerate(frames):
+        atoms.pbc = structure.pbc
+        atoms.info = dict(of_the_data)
+        atoms.rattle(0.04, seed=100 * SEED + index)
+    data = [labelled(atoms, EMT()) for atoms in frames[:20]]
+    calc = UncertainCalculator(CalculatorPotential(EMT())).calibrate(data[:10], data[10:])
+    atoms = frames[20]
+    atoms.info = dict(stated)
+    atoms.calc = calc
+    assert atoms.get_potential_energy() == pytest.approx(EMT().get_potential_energy(atoms))
+    bars = [calc.get_property("uncertainty", atoms), *calc.get_property("force_uncertainty", atoms)]
+    assert set(np.isinf(bars)) == {bool(cause)}
+    if cause:
+        assert cause in Guard(max_novelty=np.inf).objection(atoms).cause
+
+
+def test_a_neutral_free_atom_among_ions_admits_no_neutral_molecule():
+    states = distinct_states([Atoms("H"), molecule("H2CO", info={"charge": 1})])
+    assert foreign_state(Atoms("H"), states) is None
+    assert "total charge" in foreign_state(molecule("H2CO"), states)
