@@ -1,5 +1,7 @@
 """The charge and spin that a structure states reach the calculator, or the work is refused."""
 
+from types import SimpleNamespace
+
 import ase.io
 import numpy as np
 import pytest
@@ -99,3 +101,56 @@ def test_a_parameter_must_agree_with_the_structure():
     for calculator in (orca(), orca(charge=0), SumCalculator([xtb(charge=0)])):
         with pytest.raises(InputError, match="states charge -1"):
             pass_state(calculator, formate(charge=-1))
+
+
+def stand_in(name, **attributes):
+    package, kind = name.split(".")
+    return type(kind, (), {"__module__": package, **attributes})()
+
+
+def uma(task):
+    return stand_in("fairchem.FAIRChemCalculator", task_name=task)
+
+
+def mace(*inputs, **attributes):
+    model = SimpleNamespace(embedding_specs=dict.fromkeys(inputs))
+    return stand_in("mace.MACECalculator", models=[model], **attributes)
+
+
+@pytest.mark.parametrize("task", ["omat", "oc20", "odac", "omc"])
+@pytest.mark.parametrize("info", [{"charge": 0, "spin": 0}, {"multiplicity": 1}, {"spin": 1}, {}])
+def test_the_other_tasks_of_uma_get_zero_for_both(task, info):
+    atoms = molecule("H2O", info=info)
+    pass_state(uma(task), atoms, must_arrive=True)
+    assert (atoms.info["charge"], atoms.info["spin"]) == (0, 0)
+
+
+@pytest.mark.parametrize("must_arrive", [False, True])
+@pytest.mark.parametrize(
+    "calculator", [uma("omat"), mace(), mace("total_spin"), mace("total_charge", info_keys={})]
+)
+def test_a_model_with_no_input_for_a_charge_refuses_an_ion(calculator, must_arrive):
+    by_atoms = formate()
+    by_atoms.set_initial_charges([-1, 0, 0, 0])
+    for atoms in (formate(charge=-1), by_atoms):
+        with pytest.raises(InputError, match=r"charge -1, .* no input for a charge"):
+            pass_state(calculator, atoms, must_arrive)
+
+
+def test_an_oracle_with_no_input_for_a_spin_refuses_a_triplet():
+    for calculator in (uma("omc"), mace("total_charge")):
+        with pytest.raises(InputError, match="states multiplicity 3"):
+            pass_state(calculator, molecule("H2O", info={"mult": 3}), must_arrive=True)
+
+
+@pytest.mark.parametrize(
+    "calculator", [uma("omol"), mace("total_charge", "total_spin"), mace(model_type="PolarMACE")]
+)
+@pytest.mark.parametrize(("info", "multiplicity"), [({}, 2), ({"charge": -1}, 1), ({"mult": 4}, 4)])
+def test_a_model_with_a_spin_input_gets_the_lowest_unless_told(calculator, info, multiplicity):
+    atoms = formate(**info)
+    pass_state(calculator, atoms)
+    assert (atoms.info.get("charge", 0), atoms.info["spin"]) == (
+        info.get("charge", 0),
+        multiplicity,
+    )

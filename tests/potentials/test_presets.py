@@ -8,12 +8,18 @@ import torch
 from ase.build import bulk
 from networks import assert_batches_match, assert_it_tunes, mixed_structures
 
-from ase_uq import CalculatorPotential, ModelFileError, UncertainCalculator, check_potential
+from ase_uq import (
+    CalculatorPotential,
+    InputError,
+    ModelFileError,
+    UncertainCalculator,
+    check_potential,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
-def mace(folder, seed):
+def mace(folder, seed, **options):
     pytest.importorskip("mace")
     from e3nn import o3
     from mace import modules
@@ -25,6 +31,7 @@ def mace(folder, seed):
     sizes |= {"num_interactions": 2, "num_elements": 2, "correlation": 2, "avg_num_neighbors": 8}
     model = modules.ScaleShiftMACE(
         **sizes,
+        **options,
         atomic_inter_scale=1.0,
         atomic_inter_shift=0.0,
         interaction_cls=block,
@@ -111,6 +118,32 @@ def test_it_needs_no_layer_and_knows_its_weights(build, alloy_sets, tmp_path):
     np.testing.assert_allclose(*bars, rtol=1e-2)
     with pytest.raises(ModelFileError, match="other weights"):
         UncertainCalculator.load(path, calculator=build(tmp_path, 1))
+
+
+@pytest.mark.parametrize("build", [mace, uma])
+def test_without_a_charge_input_it_ignores_a_singlet_and_refuses_an_ion(build, tmp_path):
+    calculator = build(tmp_path, 0)
+    atoms = bulk("Cu", cubic=True)
+    atoms.rattle(0.1)
+    expected = calculator.get_potential_energy(atoms.copy())
+    potential = CalculatorPotential(calculator)
+    atoms.info = {"charge": 0, "multiplicity": 1}
+    assert potential.predict(atoms).energy == pytest.approx(expected, abs=1e-6)
+    atoms.info = {"charge": 1}
+    for predict in (potential.predict, lambda ion: potential.predict_all([ion])):
+        with pytest.raises(InputError, match="no input for a charge"):
+            predict(atoms)
+
+
+def test_a_mace_with_a_charge_input_gets_the_charge(tmp_path):
+    charge = {"type": "categorical", "per": "graph", "emb_dim": 4, "num_classes": 3, "offset": 1}
+    calculator = mace(tmp_path, 0, embedding_specs={"total_charge": charge})
+    neutral, ion, spelled = (bulk("Cu", cubic=True) for _ in range(3))
+    ion.info["charge"] = spelled.info["total_charge"] = 1
+    expected = calculator.get_potential_energy(ion)
+    potential = CalculatorPotential(calculator)
+    assert potential.predict(spelled).energy == pytest.approx(expected, abs=1e-9)
+    assert abs(potential.predict(neutral).energy - expected) > 1e-6
 
 
 def test_mace_runs_in_batches(tmp_path):
