@@ -8,6 +8,8 @@ from samples import alloys, off_by
 
 from ase_uq import AseUqWarning, CalculatorPotential, InputError, UncertainCalculator, split
 from ase_uq.uncertainty.conformal.quantile import hierarchical_quantile
+from ase_uq.uncertainty.conformal.quantiles import Quantiles, Rules
+from ase_uq.uncertainty.conformal.scores import CalibrationErrors
 
 
 def test_copies_count_once(calc, alloy_sets):
@@ -65,6 +67,46 @@ def test_nine_in_ten_atoms_are_covered_whatever_the_sizes_of_the_cells():
         bar = hierarchical_quantile(scores[known], owners[known], 0.1)
         covered, atoms = covered + np.sum(scores[~known] <= bar), atoms + np.sum(~known)
     assert 0.9 < covered / atoms < 0.99
+
+
+def force_factors(scores, numbers):
+    """Return the factors by element, for scores and atomic numbers (runs, frames, atoms)."""
+    runs, frames, atoms = scores.shape
+    of_structures, of_atoms = np.ones(runs * frames), np.ones(scores.size)
+    errors = CalibrationErrors(
+        sizes=np.full(runs * frames, atoms),
+        energy_errors=of_structures,
+        energy_scales=of_structures,
+        distances=of_structures,
+        numbers=numbers.ravel(),
+        force_errors=scores.ravel(),
+        force_scales=of_atoms,
+        atom_distances=of_atoms,
+        stress_errors=of_structures,
+        stress_scales=of_structures,
+        units=np.repeat(np.arange(runs), frames),
+    )
+    return Quantiles(errors, Rules(0.1, 0.9, "atom", "per_atom"), np.ones(119, bool)).forces
+
+
+@pytest.mark.parametrize("runs_with_gold", [1, 3, 10])
+def test_an_element_of_few_runs_is_covered_in_a_new_run(runs_with_gold):
+    """The errors of a run are alike, and the eleventh run is the new one."""
+    rng, covered = np.random.default_rng(SEED + runs_with_gold), []
+    numbers = np.full((10, 12, 4), 29)
+    numbers[:runs_with_gold, :, 0] = 79
+    for _ in range(800):
+        scores = rng.lognormal(0, 0.5, (11, 1, 1)) * rng.lognormal(0, 0.25, (11, 12, 4))
+        covered.append(np.mean(scores[10] <= force_factors(scores[:10], numbers)[79]))
+    margin = 4 * np.std(covered) / np.sqrt(len(covered))
+    assert 0.9 - margin < np.mean(covered) < 0.9 + 1 / 11 + margin
+
+
+def test_the_pool_does_not_hide_large_errors_of_an_element_in_one_run():
+    numbers = np.full((20, 12, 4), 29)
+    numbers[0, :, 0] = 79
+    factors = force_factors(np.where(numbers == 79, 5.0, 1.0), numbers)
+    assert (factors[29], factors[79]) == (1, 5)
 
 
 def in_runs(count, length):

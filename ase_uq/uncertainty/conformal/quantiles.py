@@ -172,7 +172,20 @@ class Quantiles:
     def _force_table(
         self, quantile: Callable[[np.ndarray], float], usable: np.ndarray, alpha: float
     ) -> np.ndarray:
-        return self._by_element(quantile, usable, alpha)
+        """Return `_by_element`, with no less than the pooled quantile for an element of few runs.
+
+        However many frames those runs have, their scores may all be small by chance. Large ones
+        are still heeded, since the pool would hide an element that the model is poor at.
+        """
+        scores = self._scores
+        table = self._by_element(quantile, usable, alpha)
+        pooled = quantile(usable)
+        units = scores.independent[scores.owners]
+        for number in np.unique(scores.numbers[usable]):
+            holding = np.unique(units[usable & (scores.numbers == number)])
+            if len(holding) < scores_needed(alpha):
+                table[number] = max(table[number], pooled)
+        return table
 
     def _of_atoms(self, values: np.ndarray, chosen: np.ndarray) -> float:
         """Return the quantile of the values (A,) where the mask (A,) is true."""
