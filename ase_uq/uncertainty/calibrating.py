@@ -59,6 +59,8 @@ def calibrate(
 ) -> Calibration:
     """Score labelled frames against ``training``, else ``earlier``, else a part of themselves."""
     examples = as_examples(frames, "calibration")
+    # A fit also takes the frames whose energy has no weight, though it never scores them.
+    as_fitted = [example.atoms for example in examples if not is_left_out(example.atoms)]
     examples = [examples[row] for row in rows_with_energy(examples, "calibration")]
     require_scores(len(examples), settings.alpha)
     check_scale(potential, settings)
@@ -67,8 +69,8 @@ def calibrate(
     known = [atoms for atoms in known if not is_left_out(atoms)]
     level = check_alike(potential, training=known, calibration=structures)
     keys, left = structure_keys(structures), first_copies(examples)
-    if potential.held_out and rows_of(potential.held_out, structures) is not None:
-        return _cross_calibrated(potential, settings, structures, level)
+    if potential.held_out and rows_of(potential.held_out, as_fitted) is not None:
+        return _cross_calibrated(potential, settings, as_fitted, level)
     _refuse_shared(keys, potential.training_keys)
     require_scores(int(left.sum()), settings.alpha, "distinct calibration structures")
     potential.check_latents(list(compress(structures, left))[:3])
