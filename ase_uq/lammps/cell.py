@@ -44,7 +44,8 @@ class Piece(NamedTuple):
         if (pieces := [own] if ranks is None else ranks.gather(own)) is None:
             return None
         order = np.argsort(np.concatenate([ids for ids, _ in pieces]))
-        atoms = Atoms(cell=self.atoms.cell, pbc=self.atoms.pbc, info={"step": self.step})
+        info = self.atoms.info | {"step": self.step}
+        atoms = Atoms(cell=self.atoms.cell, pbc=self.atoms.pbc, info=info)
         atoms.arrays = {
             name: np.concatenate([arrays[name] for _, arrays in pieces])[order] for name in own[1]
         }
@@ -57,6 +58,14 @@ def per_atom(lmp: Any, name: str, count: int) -> np.ndarray:
     The rows of the ghosts follow those of the rank's atoms. Older versions give them only if asked.
     """
     return lmp.numpy.extract_atom(name, nelem=count) if count else np.empty(0, np.int32)
+
+
+def total_charge(lmp: Any, ranks: Any, domain: Domain) -> float:
+    """Return the sum of the charges of all ranks' atoms, or zero if their style has none."""
+    if not lmp.extract_setting("q_flag"):
+        return 0.0
+    charge = float(per_atom(lmp, "q", domain.count).sum())
+    return round(charge if ranks is None else ranks.allreduce(charge), 1)
 
 
 def absent_atoms(lmp: Any, domain: Domain, cutoff: float) -> np.ndarray:

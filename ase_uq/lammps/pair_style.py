@@ -17,13 +17,15 @@ from ase_uq.errors import InputError, MissingPackageError, check_counts
 from ase_uq.guard.guard import Guard
 from ase_uq.guard.limits import Outcome, too_rough
 from ase_uq.lammps.bars import DividedCell
-from ase_uq.lammps.cell import Piece, absent_atoms, check_no_pair_is_hidden, per_atom
+from ase_uq.lammps.cell import Piece, absent_atoms, check_no_pair_is_hidden, per_atom, total_charge
 from ase_uq.lammps.domain import Domain
+from ase_uq.lammps.overflow import MENDED, add_spare_rows
 from ase_uq.lammps.ranks import OnAllRanks, communicator
 from ase_uq.lammps.watch import FILES, Watch
 from ase_uq.potentials.base import REACH
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.storage.files import PathLike, check_folder
+from ase_uq.structures.electronic_state import State, spin_info
 from ase_uq.uncertainty.bars import Bars
 from ase_uq.uncertainty.shipped import is_shipped
 
@@ -127,6 +129,7 @@ class PairStyle:
         self.error: Exception | None = None
         """What ended the last run, of which LAMMPS itself reports only that something did."""
         self._last = -2, 0
+        self._may_overflow = lmp.version() < MENDED[0]
         self._take(*watch.healing.latest() if watch and watch.healing else (calculator, 0))
 
     @property
@@ -142,6 +145,8 @@ class PairStyle:
 
     def compute_forces(self, data: Any) -> None:
         try:
+            if self._may_overflow:
+                add_spare_rows(data)
             self._compute(data)
         except Exception as error:
             self.error = error
@@ -188,6 +193,7 @@ class PairStyle:
         if not with_bars:
             return energies, gradients
         piece, watch = Piece.of(self._lmp, domain, step), self._watch
+        piece.atoms.info = self._state(domain)
         bars = self._bars(domain, piece, latents[: domain.count], gradients)
         if not (watch and judged):
             return energies, gradients
@@ -205,6 +211,15 @@ class PairStyle:
         if not passes and watch.ends_all_runs:
             self._lmp.force_timeout()
         return energies, gradients
+
+    def _state(self, domain: Domain) -> State:
+        """Return ``info`` with the charge of the cell, and the spin of the model's data."""
+        info: State = {}
+        for state in self._calculator.calibration.states:
+            info |= spin_info(state)
+        if charge := total_charge(self._lmp, self._ranks, domain):
+            info["charge"] = charge
+        return info
 
     def _bars(
         self, domain: Domain, piece: Piece, latents: np.ndarray, gradients: np.ndarray

@@ -132,6 +132,26 @@ def test_a_script_may_ask_to_go_on_and_a_bad_start_takes_no_step(run):
     assert run(f"{text}{push.format(-0.9)}timer timeout off\nrun 20")[::2] == (3, 20)
 
 
+def test_the_charges_of_the_atoms_state_that_of_the_cell(run, calc):
+    calc.calibration.states[:] = [{"total charge": -1.0, "multiplicity": 2.0}]
+    calc.save("anion.uq")
+    pair = PAIR.replace("m.uq", "anion.uq")
+    assert run(f"{BOX}{pair}{MD}run 2")[::2] == (3, 0)
+    charged = f"atom_style charge\n{BOX}set group all charge $(-1/atoms)\n"
+    assert run(f"{charged}{pair}{MD}run 2", ranks=2)[::2] == (0, 2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_rank_may_gain_atoms_while_it_loses_pairs(run, calc, ranks):
+    thinner = "change_box all x scale 1.8 y scale 1.8 z scale 1.8 remap\n"
+    more = "create_atoms 1 random 100 7 NULL overlap 2.3 maxtry 1000 units box\n"
+    text = f"{BOX}{PAIR}{MD}run 5\n{thinner}{more}run 5\nwrite_data last.data"
+    status, energy, step = run(text, "--no-guard", ranks=ranks)
+    last = read_dataset("last.data", elements=["Cu"], require_labels=False)[0]
+    assert (status, step, len(last)) == (0, 10, 208)
+    assert energy == pytest.approx(calc.get_potential_energy(last))
+
+
 def test_trial_moves_stop_nothing(run):
     assert run(f"{BOX}{PAIR}{MD}fix g all gcmc 5 1 5 1 7 300 0 1.5\nrun 30")[::2] == (0, 30)
     assert not Path("stopped.extxyz").exists()
