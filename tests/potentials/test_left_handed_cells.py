@@ -65,7 +65,8 @@ def test_check_potential_finds_a_signed_volume():
 def test_packaged_models_and_their_training_take_either_hand(name):
     salt = bulk("NaCl", "rocksalt", a=5.3)
     salt.rattle(0.05)
-    expected = packaged_calculator(name).get_stress(salt)
+    salt.calc = packaged_calculator(name)
+    expected = salt.get_stress()
     potential, atoms = CalculatorPotential(name), left_handed(salt)
     network = potential.tunable()
     trained_on = network.forward([network.graph(atoms)], training=True).virials[0].detach()
