@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,11 +22,26 @@ from ase.io.formats import (
     open_with_compression,
 )
 
-from ase_uq.data.codes import aims, castep, cp2k, espresso, gaussian, orca, others, vasp, xtb, xyz
-from ase_uq.data.codes.steps import NoStepError, Unreadable, head_of, labelled
+from ase_uq.data.codes import (
+    aims,
+    castep,
+    cp2k,
+    crystals,
+    espresso,
+    gaussian,
+    orca,
+    others,
+    vasp,
+    xtb,
+    xyz,
+)
+from ase_uq.data.codes.endings import CUT_NUMBER, ends_inside_a_number
+from ase_uq.data.codes.steps import NoStepError, Unreadable, head_of, labelled, text_of
+from ase_uq.data.labels import naming
 from ase_uq.data.units import ASSUMED, in_ase_units
 from ase_uq.errors import AseUqError, AseUqWarning, InputError
 from ase_uq.runtime.optional import locate
+from ase_uq.structures.disorder import check_order
 
 SUFFIXES = (".xyz", ".extxyz", ".traj", ".db", ".aselmdb", ".npz", ".pwo")
 # Positions, atomic numbers, energies and forces: MD17 and sGDML, then rMD17.
@@ -34,7 +50,7 @@ SIGNATURES = {
     "cp2k-xyz": rf"\A *\d+ *\n{cp2k.COMMENT.pattern}",
     "xtb-xyz": rf"\A *\d+ *\n{xtb.COMMENT.pattern}",
     "extxyz": r"\A\s*\d+[ \t]*\n.*(?i:Lattice|Properties) *=",
-    "vasp-xml": r"\A<\?xml[^>]*>\s*<modeling>",
+    "vasp-xml": r"\A\s*<\?xml[^>]*>\s*<modeling>",
     "vasp-out": r"\A\s*vasp\.\d(?s:.)*POTCAR:",
     "espresso-out": r"^ +Program PWSCF",
     "gaussian-out": r"^ Entering (Gaussian System|Link 1 =)|Gaussian, Inc\.|^ Gaussian \d\d: ",
@@ -79,10 +95,13 @@ OUTPUTS: dict[str, Callable[[Path], Iterable[Atoms]]] = {
 """The readers of what codes print."""
 _READERS = OUTPUTS | {
     "extxyz": xyz.xyz_frames,
+    "cif": crystals.cif_frames,
     "deepmd": others.deepmd_frames,
     "lammps-dump": others.lammps_dump_frames,
     "lammps-data": others.lammps_data_frames,
 }
+_END_IN_A_TABLE = ("vasp", "gradient", "lammps-data", "lammps-dump")
+"""Formats, besides XYZ, in which nothing need follow the last number."""
 _NPZ_TEXT = ("e_unit", "r_unit", "theory")
 _BINARY = (".traj", ".db", ".aselmdb", ".npz")
 _BY_NAME = {
@@ -191,6 +210,8 @@ def stream_frames(
     count = 0
     try:
         for atoms in _parse(path, energy_unit):
+            with naming(f"{path}, frame {count}"):
+                check_order(atoms)
             yield others.named(atoms, elements, path)
             count += 1
     except NoStepError as error:
@@ -251,6 +272,11 @@ def _parse(path: Path, energy_unit: str | None = None) -> Iterator[Atoms]:
     kind = kind_of(path) or _kind_by_ase(path, name)
     if kind in UNREAD:
         raise _unread(path, kind)
+    if kind in _END_IN_A_TABLE:
+        with text_of(path) as lines:
+            if ends_inside_a_number(deque(lines, maxlen=20)):
+                raise Unreadable(CUT_NUMBER)
+    crystals.check_occupancies(path, kind)
     if kind in _READERS:
         yield from _READERS[kind](path)
     elif kind == "n2p2":

@@ -14,6 +14,7 @@ from ase.calculators.calculator import all_properties
 
 from ase_uq.data.example import ACCEPTED, WEIGHTS
 from ase_uq.data.labels import LABELS, attached_results, checked_labels, is_prediction
+from ase_uq.data.level_names import READ_KEYS
 from ase_uq.data.properties import OWN_PROPERTIES
 from ase_uq.data.theory import MIX_ACCEPTED
 from ase_uq.data.units import stated_units
@@ -106,6 +107,8 @@ def without_labels(atoms: Atoms) -> Atoms:
     stale = {*label_keys(atoms), *all_properties, *OWN_PROPERTIES} - {"charge"}
     stale |= {"trusted", "converged", "energy_unit", "labelled_by_model", ACCEPTED, GUARD_ERROR}
     stale |= {key for key, _ in stated_units(atoms.info).values()} | {*WEIGHTS, "config_weight"}
+    if {"xc_functional", "converged"} <= atoms.info.keys():  # a reader has named the labels' level
+        stale |= set(READ_KEYS)
     for holder in (copy.info, copy.arrays):
         for key in [
             k for k in holder if k in stale or str(k).startswith(("predicted_", "ase_uq_"))

@@ -21,7 +21,7 @@ from ase_uq.data.labels import LABELS, attached_results, check_structure, naming
 from ase_uq.data.slopes import check_slopes
 from ase_uq.data.suspects import listed, refuse, stored_faults
 from ase_uq.data.theory import ANY, accept_mixture, mixture, of_level
-from ase_uq.data.units import ASSUMED, in_ase_units, in_ev, stated_units, unit_by_size
+from ase_uq.data.units import ASSUMED, in_ase_units, in_ev, stated_units, stray_unit, unit_by_size
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.geometry import check_geometry
@@ -224,6 +224,12 @@ def _unit_sizes(
     open_ = [
         i for i, unit in enumerate(stated) if unit in (None, ASSUMED) and "energy" in results[i]
     ]
+    for index in open_:
+        if stray := stray_unit(frames[index].info):
+            raise InputError(
+                f"{prefix}frame {index} names the unit {stray}, but not what is in it; state the "
+                "energy's unit with energy_unit= (--energy-unit)"
+            )
     if open_:
         first = open_[0]
         likely = unit_by_size([results[i]["energy"] for i in open_], [frames[i] for i in open_])

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
+from ase.data import chemical_symbols
 
 from ase_uq.data.composition import unexplained
 from ase_uq.data.example import loss_weights
+from ase_uq.data.level_names import FORMER, HUBBARD, comparable
 from ase_uq.errors import InputError
 from ase_uq.structures.electronic_state import electronic_state
 from ase_uq.structures.neighbors import find_pairs
@@ -22,8 +25,12 @@ THEORY_KEYS = {
     **dict.fromkeys(("level_of_theory", "theory"), "level"),
     **dict.fromkeys(("xc_functional", "xc", "functional"), "functional"),
     **dict.fromkeys(("basis", "basis_set"), "basis"),
+    "dispersion_scheme": "dispersion",
     "head": "head",
 }
+LEVEL_KEYS = (*THEORY_KEYS, HUBBARD, FORMER)
+"""All keys of ``info`` that describe the level."""
+_U_OF = "U of "
 OTHER_ZERO, SMALLEST_GAP = 20.0, 0.05
 """eV for each atom. No chemistry puts a frame the first of these away from a fit by element."""
 BY_CHANCE = 1e-3
@@ -42,18 +49,23 @@ def stated_levels(atoms: Atoms) -> dict[str, str]:
 
 def of_level(frames: Sequence[Atoms], level: str) -> list[Atoms]:
     """Return the frames that state this level, or each part of one like ``PBE/def2-SVP``."""
-    stated = [set(map(str.casefold, stated_levels(atoms).values())) for atoms in frames]
-    whole, pairs = level.casefold(), zip(frames, stated, strict=True)
-    kept = [atoms for atoms, own in pairs if whole in own or own.issuperset(whole.split("/"))]
+    whole = comparable(level)
+    parts = set(map(comparable, level.split("/")))
+    stated = [set(map(comparable, stated_levels(atoms).values())) for atoms in frames]
+    pairs = zip(frames, stated, strict=True)
+    kept = [atoms for atoms, names in pairs if whole in names or names >= parts]
     if not kept:
-        found = ", ".join(sorted(set().union(*stated))) or "none"
+        names = {name for atoms in frames for name in stated_levels(atoms).values()}
+        found = ", ".join(sorted(names)) or "none"
         raise InputError(f"no frame states the level of theory {level!r} (levels found: {found})")
     return kept
 
 
 def mixture(frames: Sequence[Atoms]) -> str | None:
     """Return why frames from `read_dataset` seem to be of two levels, or None if they do not."""
-    return _stated_mixture(frames) or _unstated_mixture(frames)
+    return _stated_mixture(_with_shared_u(list(map(_statement, frames)))) or _unstated_mixture(
+        frames
+    )
 
 
 def accept_mixture(frames: Sequence[Atoms]) -> None:
@@ -72,14 +84,18 @@ def check_one_level(
     ``by_energy`` also refuses a mix that shows only in the energies.
     """
     frames = [atoms for atoms in frames if not atoms.info.get(MIX_ACCEPTED)]
-    level = {key: own for atoms in frames for key, own in stated_levels(atoms).items()}
-    reason = _stated_mixture(frames)
-    for key, value in (known or {}).items():
-        if not reason and level.setdefault(key, value).upper() != value.upper():
+    *statements, model = _with_shared_u([*map(_statement, frames), dict(known or {})])
+    full = list(filter(_is_full, statements))
+    level = {key: value for stated in (*statements, *full) for key, value in stated.items()}
+    reason = _stated_mixture(full) or _stated_mixture(_by_former_names(statements))
+    new, old = _by_former_names([level, model])
+    for key in sorted(new.keys() & old.keys() - {FORMER}, key=str.casefold):
+        if not reason and comparable(new[key]) != comparable(old[key]):
             reason = (
                 f"the frames are from another level of theory than the model's training data (the "
-                f"{key} is {level[key]}, against {value}); use one level, {_REMEDY}"
+                f"{key} is {level[key]}, against {model[key]}); use one level, {_REMEDY}"
             )
+    level = level | model if _is_full(model) and not full else model | level
     if by_energy and all(isinstance(atoms.calc, SinglePointCalculator) for atoms in frames):
         reason = reason or _unstated_mixture(frames)
     if reason:
@@ -87,11 +103,62 @@ def check_one_level(
     return level
 
 
-def _stated_mixture(frames: Sequence[Atoms]) -> str | None:
+def _statement(atoms: Atoms) -> dict[str, str]:
+    """Return the frame's `stated_levels`, with its former name and the U of each element."""
+    stated = stated_levels(atoms)
+    if FORMER in atoms.info:
+        stated[FORMER] = str(atoms.info[FORMER])
+    listed = atoms.info.get(HUBBARD)
+    if isinstance(listed, str) and "functional" in stated:
+        for number in np.unique(atoms.numbers):
+            element = chemical_symbols[number]
+            stated[_U_OF + element] = " and ".join(re.findall(rf"\b{element}:(\S+)", listed)) or "0"
+    return stated
+
+
+def _is_full(stated: Mapping[str, str]) -> bool:
+    """Tell a level that a reader has named in full from one that an earlier release has stored."""
+    return FORMER in stated or any(key.startswith(_U_OF) for key in stated)
+
+
+def _with_shared_u(statements: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Count a frame as +U beside those that are, if it has none of the elements that have a U."""
+    corrected = set()
+    names = {}
+    for stated in statements:
+        if keys := {key for key, u in stated.items() if key.startswith(_U_OF) and u != "0"}:
+            corrected |= keys
+            names[stated["functional"].replace("+U", "")] = stated["functional"]
+    return [
+        {FORMER: stated["functional"]} | stated | {"functional": names[stated["functional"]]}
+        if stated.get("functional") in names and _is_full(stated) and corrected.isdisjoint(stated)
+        else stated
+        for stated in statements
+    ]
+
+
+def _by_former_names(statements: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Call levels by their former names, where a stored model or label still uses those."""
+    stored = {
+        comparable(stated["functional"])
+        for stated in statements
+        if "functional" in stated and not _is_full(stated)
+    }
+    return [
+        stated | {"functional": stated[FORMER]}
+        if FORMER in stated and comparable(stated[FORMER]) in stored
+        else stated
+        for stated in statements
+    ]
+
+
+def _stated_mixture(statements: Sequence[Mapping[str, str]]) -> str | None:
     counts = defaultdict[str, Counter[str]](Counter)
-    for atoms in frames:
-        for key, value in stated_levels(atoms).items():
-            counts[key][value.upper()] += 1
+    spellings: dict[str, str] = {}
+    for stated in statements:
+        for key, value in stated.items():
+            if key != FORMER:
+                counts[key][spellings.setdefault(comparable(value), value)] += 1
     for key, levels in counts.items():
         if len(levels) > 1:
             listed = ", ".join(f"{level} in {count}" for level, count in levels.most_common(5))

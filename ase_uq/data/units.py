@@ -44,6 +44,11 @@ _PRESSURES = {
     "bar": 1e-4,
     "atm": 1.01325e-4,
 }
+_SYSTEMS = {
+    **dict.fromkeys(("metal", "ase"), "eV Å"),
+    **dict.fromkeys(("au", "atomic", "atomic units"), "Hartree Bohr"),
+    "real": "kcal/mol Å",
+}
 _QUANTITIES = {
     "energy": "e|energy|energies",
     "forces": "f|forces?",
@@ -60,7 +65,55 @@ def stated_units(info: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     """Return the key and the unit that a frame states for its energy, forces, stress and length."""
     keys = [key for key in info if "unit" in str(key).lower()]
     found = ((name, key) for key in keys for name, own in _KEYS.items() if own.fullmatch(str(key)))
-    return {name: (key, str(info[key])) for name, key in found}
+    common = {
+        name: (key, unit)
+        for key in keys
+        if str(key).lower() in ("unit", "units")
+        for name, unit in _listed_units(str(key), info[key]).items()
+    }
+    return common | {name: (key, str(info[key])) for name, key in found}
+
+
+def _listed_units(key: str, value: Any) -> dict[str, str]:
+    """Return the unit of each quantity from a key that names none, as in ``units="eV, Å"``."""
+    if isinstance(value, Mapping):
+        stated = stated_units({f"{name}_unit": unit for name, unit in value.items()})
+        return {name: unit for name, (_, unit) in stated.items()}
+    if not isinstance(value, str):
+        return {}
+    text = _SYSTEMS.get(_plain(value), value)
+    found = {}
+    for word in [text] if quantity_of(text) else re.findall(r"[^\s,;]+", text):
+        quantity = quantity_of(word)
+        if quantity == "forces":  # "Hartree/Bohr" may as well name the units of energy and length
+            found["energy"], _, found["length"] = _plain(word).rpartition("/")
+        elif quantity:
+            found[quantity] = word
+        elif key.lower() == "units" and word != "and":
+            return {"energy": value}  # it is refused as unknown, where a label needs it
+    return found
+
+
+def quantity_of(unit: str) -> str | None:
+    """Return what a text is a unit of: "energy", "length", "forces", "stress" or nothing."""
+    if unit == "Au":  # gold
+        return None
+    with suppress(InputError):
+        in_ev(unit)
+        return "energy"
+    for name in ("length", "forces", "stress"):
+        with suppress(InputError):
+            in_ase_units(name, unit)
+            return name
+    return None
+
+
+def stray_unit(info: Mapping[str, Any]) -> str | None:
+    """Return an energy unit other than eV that stands alone, which ASE reads as a true flag."""
+    flags = (str(key).strip("(),;") for key, value in info.items() if value is True)
+    return next(
+        (flag for flag in flags if quantity_of(flag) == "energy" and in_ev(flag) != 1), None
+    )
 
 
 def in_ev(unit: str) -> float:

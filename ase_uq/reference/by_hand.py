@@ -14,7 +14,7 @@ from ase import Atoms
 
 from ase_uq.data.example import ACCEPTED, origin_of
 from ase_uq.data.reading import Source, read_dataset
-from ase_uq.data.theory import MIX_ACCEPTED, THEORY_KEYS
+from ase_uq.data.theory import LEVEL_KEYS, MIX_ACCEPTED
 from ase_uq.errors import AseUqWarning, GeometryError, InputError
 from ase_uq.reference.checks import difference
 from ase_uq.reference.jobs import Job, JobResult, result_of
@@ -24,7 +24,7 @@ from ase_uq.reference.motion import EXACT
 from ase_uq.reference.writing import charge_in
 from ase_uq.structures.electronic_state import charge_and_multiplicity
 
-ABOUT_THE_LABEL = (*THEORY_KEYS, MIX_ACCEPTED, ACCEPTED)
+ABOUT_THE_LABEL = (*LEVEL_KEYS, MIX_ACCEPTED, ACCEPTED)
 """The keys of a result's ``info`` that stay with its label."""
 CONFLICT = 0.005
 """eV for each atom. Two results of one job that differ by more cannot both be right."""

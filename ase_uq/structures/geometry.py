@@ -11,6 +11,7 @@ from ase.calculators.calculator import equal
 from ase.constraints import FixAtoms
 
 from ase_uq.errors import GeometryError
+from ase_uq.structures.disorder import check_order
 
 MAX_COORDINATE = 1e10
 """Å. Beyond this, float64 no longer resolves a bond length well."""
@@ -26,7 +27,11 @@ _ABSENT = np.empty(0)
 
 
 def check_geometry(atoms: Atoms) -> None:
-    """Raise `GeometryError` unless there are atoms, at finite positions, in a usable cell."""
+    """Raise `GeometryError` unless there are atoms, at finite positions, in a usable cell.
+
+    A disordered structure raises `InputError`.
+    """
+    check_order(atoms)
     if not len(atoms):
         raise GeometryError("the structure has no atoms")
     usable = (np.abs(atoms.positions) < MAX_COORDINATE).all(axis=1)

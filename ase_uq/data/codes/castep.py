@@ -14,13 +14,17 @@ from ase.constraints import FixAtoms, FixCartesian
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from ase_uq.data.codes.steps import (
+    first_shown,
     frame_of,
+    last_found,
+    level_keys,
     parts_from,
     refuse_signs,
     stated,
     whole_steps,
     whole_text,
 )
+from ase_uq.data.level_names import Level
 
 _NUMBER = r"-?\d+\.\d+(?:E[-+]\d+)?"
 _ENERGIES = {
@@ -39,6 +43,8 @@ _BLOCKS = re.compile(
             r"(?P<end>x +(?:Reactant|Product) +x *\n[^\n]*\n[^\n]*)",
             r"Fractional coordinates of atoms" + _ROWS % ("fractions", "x"),
             r"Coordinates: Fractional components" + _ROWS % ("saddle", r"\+"),
+            r"Forces: Cartesian components" + _ROWS % ("path_forces", r"\+"),
+            rf"^ *Energy(?: of (?:[LQ]ST maximum|transition state))?: +(?P<reported>{_NUMBER})",
             r"\* (?:(?:Symmetrised|Unconstrained|Constrained) )*Forces \*+ *\n"
             + _ROWS % ("forces", r"\*"),
             r"\* (?:\w+ )?Stress Tensor \*+ *\n(?:[^\n]*\n){1,8}?"
@@ -54,12 +60,19 @@ _REFUSED = {
     r"|^ *\+* *TDDFT excitation",
     "displaced geometries that it does not print": r"^ *type of calculation +:"
     r".*(?:phonon|thermodyn|elastic)",
+    "sites that elements share (a mixture)": r"^ *x +Mixture +Fractional coord",
     "path integrals": r"^ *path integral MD +: +ON",
     "units other than eV, Å and GPa": r"^ *output +(?:length unit +: (?!A\b)"
     r"|energy unit +: (?!eV)|force unit +: (?!eV/A)|pressure unit +: (?!GPa))",
     "": r"^ *(?!Dispersion corrected final (?:free )?energy"
     r"|NB dispersion corr|Total energy corrected for finite basis set)"
     r"(?:[A-Z][\w -]* )?correct\w* [\w -]*energy[^=\n]*(?== *-?\d)",
+}
+_DISPERSION = {
+    "D2": r"^ *SEDC with +: G06",
+    "D3(BJ)": r"^ *SEDC with +: D3.?BJ",
+    **{name: rf"^ *SEDC with +: {name}\b" for name in ("D3", "D4", "TS", "MBD", "OBS", "XDM")},
+    "vdW": r"^ *(?:DFT\+D: .*: on|Dispersion corrected final)",
 }
 
 
@@ -75,8 +88,18 @@ def castep_frames(path: Path) -> Iterator[Atoms]:
             cut_short = True
             run.steps = [step for step in run.steps if step is not run.open]
         failed += run.failed
-        frames += [step.frame(state) for step in run.steps]
+        level = level_keys(path, _level(part))
+        frames += [step.frame(level | state) for step in run.steps]
     return whole_steps(path, frames, cut_short, failed)
+
+
+def _level(run: str) -> Level:
+    has_u = "Hubbard U values" in run
+    return Level(
+        last_found(r"^ *using functional +:(.*)", run),
+        dispersion=first_shown(run, _DISPERSION),
+        hubbard=None if has_u else (),
+    )
 
 
 @dataclass(eq=False)
@@ -86,15 +109,23 @@ class _Step:
     converged: bool
     results: dict[str, Any] = field(default_factory=dict)
 
-    def frame(self, state: dict[str, float]) -> Atoms:
+    def frame(self, state: dict[str, Any]) -> Atoms:
+        return frame_of(self.atoms, self.totals() | self.results, converged=self.converged, **state)
+
+    def totals(self) -> dict[str, float]:
+        """Return the energy and the free energy, with their corrections."""
         own, plain = self.energies, self.energies["plain"]
         free = own.get("free", plain)
         added = own.get("dispersion", plain) - plain
         if "basis" in own:  # the stress includes it. It is given as a sum with one of the others
             sums = np.array([plain, free, plain + added, free + added])
             added += own["basis"] - sums[abs(sums - own["basis"]).argmin()]
-        energies = {"energy": own.get("cold", plain) + added, "free_energy": free + added}
-        return frame_of(self.atoms, energies | self.results, converged=self.converged, **state)
+        return {"energy": own.get("cold", plain) + added, "free_energy": free + added}
+
+    def has_energy(self, value: float) -> bool:
+        """Tell whether one of its energies is this one, which is given to five decimals."""
+        printed = (*self.energies.values(), *self.totals().values())
+        return any(abs(energy - value) < 1e-4 for energy in printed)
 
 
 @dataclass
@@ -105,8 +136,11 @@ class _Run:
     """None while the present geometry is not known."""
     open: _Step | None = None
     """The step that further results belong to."""
-    unplaced: dict[str, float] = field(default_factory=dict)
-    """The latest energies at a geometry that was not printed."""
+    unplaced: list[_Step] = field(default_factory=list)
+    """The energies since the last geometry. A transition-state search prints theirs afterwards."""
+    reported: float | None = None
+    """The energy that such a search reports for the geometry that it prints next."""
+    is_search: bool = False
     failed: int = 0
 
     def take(self, block: re.Match[str]) -> None:
@@ -115,34 +149,52 @@ class _Run:
             self.cell = _numbers(text)[:, :3]
         elif kind in ("moves", "end"):
             self.atoms = self.open = None
-        elif kind in ("fractions", "saddle"):
-            self._move_to(text, is_saddle=kind == "saddle")
+        elif kind == "fractions":
+            self._move_to(text)
+        elif kind == "saddle":
+            self._move_to(text)
+            self._place_energy()
+        elif kind == "reported":
+            self.reported = float(text)
         elif kind == "failed":
             self.failed += 1
         elif kind in _ENERGIES:
             self._take_energy(kind, float(text))
         elif kind == "stress" and self.open:
             self.open.results["stress"] = full_3x3_to_voigt_6_stress(_numbers(text)) * units.GPa
-        elif kind == "forces" and self.open:
+        elif kind in ("forces", "path_forces") and self.open:
             # The raw forces come first, if they are printed.
             self.open.results.setdefault("forces", _numbers(text))
             self.open.atoms.constraints = _constraints(text) or self.open.atoms.constraints
 
-    def _move_to(self, rows: str, is_saddle: bool) -> None:
+    def _move_to(self, rows: str) -> None:
         symbols = re.findall(r"(?m)^ *[x+] *([A-Z][a-z]?)", rows)
         self.atoms = Atoms(symbols, cell=self.cell, pbc=True, scaled_positions=_numbers(rows))
         # A relaxation ends by printing one of its steps again, with the forces.
         self.open = next((own for own in self.steps[:-20:-1] if own.atoms == self.atoms), None)
-        if is_saddle and self.unplaced:
-            self.steps.append(_Step(self.atoms, self.unplaced, True))
-            self.open = self.steps[-1]
+
+    def _place_energy(self) -> None:
+        """Give the geometry that a search has just printed the energy that came before it."""
+        fitting = [
+            step
+            for step in self.unplaced
+            if self.reported is None or step.has_energy(self.reported)
+        ]
+        if fitting and self.atoms:
+            self.open = fitting[-1]
+            self.open.atoms = self.atoms
+            self.steps.append(self.open)
+        self.unplaced = []
+        self.reported = None
+        self.is_search = True
 
     def _take_energy(self, kind: str, value: float) -> None:
         if kind != "plain":
-            (self.open.energies if self.open else self.unplaced)[kind] = value
+            for step in [self.open] if self.open else self.unplaced[-1:]:
+                step.energies[kind] = value
             return
         converged, self.failed = not self.failed, 0
-        if self.open and self.open.results:
+        if self.is_search or (self.open and self.open.results):
             self.open = self.atoms = None  # it has moved on without saying where
         if self.open:  # a higher cutoff, for the finite basis set
             self.open.energies, self.open.converged = {kind: value}, converged
@@ -150,7 +202,7 @@ class _Run:
             self.steps.append(_Step(self.atoms, {kind: value}, converged))
             self.open = self.steps[-1]
         else:
-            self.unplaced = {kind: value}
+            self.unplaced.append(_Step(Atoms(), {kind: value}, converged))
 
 
 def _numbers(rows: str) -> np.ndarray:

@@ -17,7 +17,10 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from ase_uq.data.codes.steps import (
     NoStepError,
     Unreadable,
+    first_shown,
     frame_of,
+    last_found,
+    level_keys,
     logs_beside,
     refuse_signs,
     stated,
@@ -26,6 +29,7 @@ from ase_uq.data.codes.steps import (
     whole_text,
 )
 from ase_uq.data.codes.xyz import CutShort, frame_texts
+from ase_uq.data.level_names import Level, hybrid_name, usual_name
 from ase_uq.data.units import in_ase_units, in_ev
 from ase_uq.errors import InputError
 
@@ -55,6 +59,15 @@ _REFUSED = {
     "ghost atoms": r"^ +The atoms of this atomic kind are GHOST atoms",
     "a biasing potential": r"^ METADYN|^ +META\| |^ +Number of restraints: +[1-9]",
 }
+_DISPERSION = {
+    "D3(BJ)": r"^ vdW POTENTIAL\| +BJ Damping",
+    **{name: rf"^ vdW POTENTIAL\| +DFT-?{name}" for name in ("D2", "D3", "D4")},
+    "nonlocal": r"^ vdW POTENTIAL\| +Non-local",
+    "vdW": r"^ vdW POTENTIAL\|",
+}
+_PARAMETERS = {"PBEsol": r"^ FUNCTIONAL\| PBEsol", "revPBE": r"^ FUNCTIONAL\| revPBE"}
+_WITHOUT_FUNCTIONAL = {"GFN1-xTB": r"^ (?:xTB\||QS\| Method: +xTB)", "DFTB": r"^ DFTB\|"}
+_CORRELATED = {"RPA": r"^ RI-RPA\|", "MP2": r"^ (?:RI-)?MP2\|"}
 
 
 def cp2k_output_frames(path: Path) -> Iterator[Atoms]:
@@ -81,8 +94,8 @@ def cp2k_output_frames(path: Path) -> Iterator[Atoms]:
             results["stress"] = -full_3x3_to_voigt_6_stress(_table(rows)) * in_ase_units(
                 "stress", unit
             )
-        converged = "SCF run NOT converged" not in run.rpartition("SCF run converged")[2]
-        frames.append(frame_of(atoms, results, converged=converged, **_state(run)))
+        state = level_keys(path, _level(run)) | _state(run)
+        frames.append(frame_of(atoms, results, converged=_has_converged(run), **state))
     return whole_steps(path, frames, cut_short, failed)
 
 
@@ -104,7 +117,10 @@ def cp2k_frames(path: Path) -> Iterator[Atoms]:
                     own[int(step)] = float(energy), _rows(text)
             except (CutShort, EOFError):
                 cut_short = True
-    log = _log(path)
+    logs = _logs(path)
+    # A restarted run leaves several logs, which agree.
+    log = logs[0] if len({frozenset(_SETUP.findall(text)) for text in logs}) == 1 else ""
+    unconverged = {energy for text in logs for energy in _unconverged_energies(text)}
     cells, frames = _cells(path, log), []
     pbc, first = _periodic(log), _atoms(log)
     if not cells and any(pbc):
@@ -113,7 +129,7 @@ def cp2k_frames(path: Path) -> Iterator[Atoms]:
             ".cell or .restart file, beside it"
         )
     refuse_signs(path, log, _REFUSED)
-    state = _state(log)
+    state = level_keys(path, _level(log)) | _state(log)
     for step, (energy, (kinds, positions)) in steps[0].items():
         known = first is not None and len(first) == len(kinds)
         atoms = Atoms(first.numbers if first and known else list(map(_element, kinds)), positions)
@@ -125,19 +141,67 @@ def cp2k_frames(path: Path) -> Iterator[Atoms]:
             results["forces"] = steps[1][step][1][1] * units.Hartree / units.Bohr
         if cells:
             atoms.cell, atoms.pbc = cells.get(step, cells.get(None)), pbc
-        frames.append(frame_of(atoms, results, step=step, **state))
+        converged = round(energy, 10) not in unconverged
+        frames.append(frame_of(atoms, results, converged=converged, step=step, **state))
     return whole_steps(path, frames, cut_short)
 
 
-def _log(path: Path) -> str:
-    """Return the log of the run that wrote this trajectory, or "" if none is surely its own."""
+def _logs(path: Path) -> list[str]:
+    """Return the logs of the project that wrote this trajectory."""
     project, logs = path.name.partition("-pos-")[0], []
     for log in logs_beside(path, LOG):
         names = re.findall(r"GLOBAL\| Project name +(\S+)", log)
         logs += [log] * all(Path(own).name == project for own in names)
-    # A restarted run leaves several logs, which agree.
-    setups = {frozenset(_SETUP.findall(log)) for log in logs}
-    return logs[0] if len(setups) == 1 else ""
+    return logs
+
+
+def _has_converged(log: str) -> bool:
+    """Tell whether the last SCF in this part of a log has converged."""
+    return "SCF run NOT converged" not in log.rpartition("SCF run converged")[2]
+
+
+def _unconverged_energies(log: str) -> Iterator[float]:
+    """Yield them in Hartree, to the ten decimals by which a trajectory's frames are known."""
+    start = 0
+    for energy in _ENERGY.finditer(log):
+        if not _has_converged(log[start : energy.start()]):
+            yield round(float(energy[2]), 10)
+        start = energy.end()
+
+
+def _level(log: str) -> Level:
+    parts = dict.fromkeys(re.findall(r"(?m)^ FUNCTIONAL\| (\w+): *$", log))
+    # Exchange is named before correlation, whatever their order in the input.
+    method = usual_name(" ".join(sorted(parts, key=lambda part: ("_C_" in part, part))))
+    if method in ("PBE", "PBE XWPBE"):
+        method = first_shown(log, _PARAMETERS) or "PBE"
+    share = float(last_found(r"HFX_INFO\| FRACTION: +(\S+)", log) or 0)
+    if "BECKE88 LYP VWN" in method and share == 0.2:
+        method = "B3LYP"
+    elif share and not any(part.startswith("HYB_") for part in parts):
+        screening = float(last_found(r"HFX_INFO\| Omega: +(\S+)", log) or 0) / units.Bohr
+        method = hybrid_name(method, share, screening) if method else "HF"
+    if correlated := first_shown(log, _CORRELATED):
+        method = correlated if method == "HF" else f"{correlated}@{method}"
+    return Level(
+        method or first_shown(log, _WITHOUT_FUNCTIONAL),
+        dispersion=first_shown(log, _DISPERSION) if method else "",
+        hubbard=_hubbard(log),
+    )
+
+
+def _hubbard(log: str) -> list[tuple[str, float]] | None:
+    if " DFT+U|" not in log:
+        return []
+    table = _COORDINATES.search(log)
+    elements = {row.split()[1]: row.split()[2] for row in table[1].splitlines()} if table else {}
+    kinds = re.split(r"(?m)^ +(\d+)\. Atomic kind:", log)
+    values = [
+        (elements.get(number, ""), float(u))
+        for number, text in zip(kinds[1::2], kinds[2::2], strict=True)
+        for u in re.findall(r"\(U - J\) value in \[eV\]: +(\S+)", text)
+    ]
+    return values if values and elements else None
 
 
 def _cells(path: Path, log: str) -> dict[int | None, np.ndarray]:

@@ -9,7 +9,11 @@ from pathlib import Path
 from ase import Atoms
 
 from ase_uq.data.codes.steps import (
+    first_shown,
     labelled,
+    last_found,
+    level_keys,
+    not_self_consistent,
     parsed,
     parts_from,
     refuse_signs,
@@ -17,6 +21,7 @@ from ase_uq.data.codes.steps import (
     whole_steps,
     whole_text,
 )
+from ase_uq.data.level_names import Level, hybrid_name
 
 _ENERGY = re.compile(r"(?m)^!+ +total energy.*\n")
 # Remarks that name the card, and bands and dipoles, which ASE often cannot read.
@@ -32,24 +37,79 @@ _REFUSED = {
 }
 _VALENCE = re.compile(r"(?m)^ +([A-Z][a-z]?)\S* +(\d+\.\d\d) +\d+\.\d{5} +[A-Z]")
 _FAILED = "convergence NOT achieved"
+_BY_INDICES = {
+    "1 1": "LDA",
+    "1 4": "LDA",
+    "1 4 3 4": "PBE",
+    "1 4 10 8": "PBEsol",
+    "1 4 2 2": "PW91",
+    "6 4 8 4": "PBE0",
+    "1 4 12 4": "HSE06",
+}
+"""The numbers that pw.x prints for a functional, without the zeros at their end."""
+_SCREENING = {"PBE0": 0.0, "HSE06": 0.2}
+_DISPERSION = {
+    "D3": r"^ +DFT-D3 Dispersion",
+    "XDM": r"^ +Dispersion XDM Correction",
+    "MBD": r"^ +(?:Many-Body Dispersion|MBD Correction)",
+    "TS": r"^ +(?:TS-vdW|Dispersion T-S Correction)",
+    "D2": r"^ +(?:Parameters for Dispersion|Dispersion Correction +=)",
+}
+_HUBBARD = re.compile(r"^ +(?:Hubbard (?:energy|param|proj)|\w+ (?:LDA|DFT)\+U calculation)", re.M)
 
 
 def espresso_frames(path: Path) -> Iterator[Atoms]:
     refuse_signs(path, text := whole_text(path), _REFUSED)
     runs = parts_from("Program PWSCF", _MISLEADING.sub("", text))[1:]
     cut_short, failed = any("JOB DONE" not in run or "Maximum CPU time" in run for run in runs), 0
+    if "Band Structure Calculation" in text and not _ENERGY.search(text):
+        raise not_self_consistent(path, "calculation = 'nscf' or 'bands'")
     frames = []
     for run in runs:
+        level = level_keys(path, _level(run))
+        threshold = stated(run, ry=r"(?m)^ +(?:scf )?convergence threshold += +([-+.\dE]+)")
         steps = parts_from("ATOMIC_POSITIONS", run)
         failed += sum(_FAILED in step for step in steps)
         if "JOB DONE" not in run and not _is_whole(steps[-1]):
             steps.pop()
-        for atoms in (
-            parsed("".join(map(_with_last_energy, steps)), "espresso-out") if steps else ()
-        ):
-            if "energy" in atoms.calc.results:
-                frames.append(labelled(atoms, **_charge(steps[0], atoms)))
+        steps = list(map(_with_last_energy, steps))
+        finished = list(filter(_ENERGY.search, steps))
+        if not finished:
+            continue
+        images = parsed("".join(steps), "espresso-out")
+        images = [atoms for atoms in images if "energy" in atoms.calc.results]
+        for atoms, step in zip(images, finished, strict=True):
+            converged = _has_converged(step, threshold.get("ry"))
+            frames.append(labelled(atoms, converged=converged, **level, **_charge(steps[0], atoms)))
     return whole_steps(path, frames, cut_short, failed)
+
+
+def _has_converged(step: str, threshold: float | None) -> bool:
+    """With scf_must_converge off, pw.x reports convergence whatever accuracy it has reached."""
+    error = last_found(r"(?:estimated scf accuracy +<|exchange err \(dexx\) +=) +([-+.\dE]+)", step)
+    # The threshold is printed with two digits, and the accuracy with eight decimals.
+    return not error or threshold is None or float(error) <= 1.05 * threshold + 5e-9
+
+
+def _level(run: str) -> Level:
+    method = last_found(r"^ +Exchange-correlation *= *([^(\n]+)", run)
+    indices = last_found(r"^ +Exchange-correlation *=[^(\n]+\s*\(([ \d]+)\)", run)
+    if not method.startswith("XC-"):  # those are libxc's numbers
+        method = _BY_INDICES.get(re.sub("( 0)+$", "", " ".join(indices.split())), method)
+    share = last_found(r"^ +EXX-fraction += +([\d.]+)", run)
+    if share and method in _SCREENING:
+        method = hybrid_name("PBE", float(share), _SCREENING[method])
+    return Level(method, dispersion=first_shown(run, _DISPERSION), hubbard=_hubbard(run))
+
+
+def _hubbard(run: str) -> list[tuple[str, float]] | None:
+    if not _HUBBARD.search(run):
+        return []
+    rows = re.findall(r"(?m)^ +U\(([A-Z][a-z]?)\w*-\d[spdf]\) *= *(-?[\d.]+)", run)
+    # Before version 7.1, it is a table.
+    table = last_found(r"atomic species +L +U +alpha.*\n((?: +[A-Z].*\n)+)", run)
+    rows += re.findall(r"(?m)^ *([A-Z][a-z]?)\S* +\d +(-?[\d.]+)", table)
+    return [(element, float(u)) for element, u in rows] or None
 
 
 def _is_whole(step: str) -> bool:

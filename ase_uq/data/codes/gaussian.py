@@ -14,11 +14,13 @@ from ase import Atoms, units
 from ase_uq.data.codes.steps import (
     Unreadable,
     frame_of,
+    last_found,
     parts_from,
     refuse_signs,
     whole_steps,
     whole_text,
 )
+from ase_uq.data.level_names import Level, usual_name
 from ase_uq.errors import AseUqWarning
 
 _NUMBER = r" *(-?\d+\.\d+(?:[DE][-+]\d+)?)"
@@ -47,11 +49,12 @@ _REFUSED = {
     "a composite method": r"^ (?:G[1-4](?:MP2|B3|MP2B3)?|CBS-\w+|W1\w*) ?\(0 K\)",
     "state-specific solvation": r"^ After PCM corrections, the energy is",
     "SAC-CI": r"^ #.*\bSAC-?CI",
-    "CIS(D)": r"^ #.*\bCIS\(D\)",
+    "CIS(D)": r"^ #.*\bCIS(?:=?\((?:[^)]*,)? *|=)D\b|E\(CIS\(D\)\)",
     "ADMP": r"^ #.*\bADMP\b",
     "background charges": r"^ Point Charges:|^ Background charge distribution",
     "": r"^ Total Energy, E\((?!TD|CIS/|CIS\)|EOM)[^=]*",
 }
+_DISPERSION = {"GD2": "D2", "GD3": "D3", "GD3BJ": "D3(BJ)"}
 _STATE = r"Charge = *(-?\d+) Multiplicity = *(\d+)(?! in fragment)"
 _FORCES = "Forces (Hartrees/Bohr)"
 _ELSEWHERE = re.compile(
@@ -64,13 +67,18 @@ DUMMY, LATTICE_VECTOR = -1, -2
 def gaussian_frames(path: Path) -> Iterator[Atoms]:
     text, frames, state, turned = whole_text(path), [], {}, False
     refuse_signs(path, text, _REFUSED)
+    route = ""
     for job in re.split(r"(?<=Normal termination)", text):
+        # A job that Gaussian adds itself, as Freq after Opt, does not repeat all keywords.
+        if "genchk" not in _route(job).lower():
+            route = _route(job)
         own_axes = bool(re.search("(Input|Z-Matrix) orientation:", job))
         steps = parts_from(f"{'(?:Input|Z-Matrix)' if own_axes else 'Standard'} orientation:", job)
         if found := re.search(_STATE, job):  # of several layers, the first is the real system
             state = {"charge": int(found[1]), "multiplicity": int(found[2])}
         if " termination" not in job and "Cartesian Forces:" not in steps[-1]:
             steps.pop()
+        job_basis = last_found(r"^ Standard basis: (\S+)", job)
         whole = next((own for sign, own in _OF_THE_WHOLE.items() if re.search(sign, job, re.M)), "")
         for step in _joined(steps[1:], whole) if whole else map(_at_one_geometry, steps[1:]):
             energies = list(re.compile(whole, re.M).finditer(step) if whole else _energies(step))
@@ -83,7 +91,8 @@ def gaussian_frames(path: Path) -> Iterator[Atoms]:
                 results |= {"forces": _forces(rest, len(atoms))} if own_axes else {}
             last_scf = step[max(step.rfind("SCF Done") - 200, 0) :]
             doubt = re.search(r"criterion not met\.\s+SCF Done|Convergence failure", last_scf)
-            frames.append(frame_of(atoms, results, converged=not doubt, **state))
+            level = _level(job_basis, route, step, energy[0]).info()
+            frames.append(frame_of(atoms, results, converged=not doubt, **level, **state))
     if turned:
         warnings.warn(
             f"{path}: its forces are left out. They are in the input orientation, which the file "
@@ -92,6 +101,40 @@ def gaussian_frames(path: Path) -> Iterator[Atoms]:
             stacklevel=2,
         )
     return whole_steps(path, frames, " termination" not in text[-2000:])
+
+
+def _route(job: str) -> str:
+    """Return the keywords of a job. They are broken into lines anywhere, also inside a word."""
+    found = re.search(r"(?m)^ #.*\n(?: (?!--).*\n){0,9}(?= --)|^ #.*", job)
+    return "".join(line[1:71] for line in found[0].splitlines()) if found else ""
+
+
+def _level(basis: str, route: str, step: str, energy: str) -> Level:
+    """``energy`` is the text by which the step prints its label."""
+    if "ONIOM" in energy:
+        return Level(last_found(r"(?i)ONIOM\(\S+\)", route) or "ONIOM")
+    if "Counterpoise" in energy:
+        energy = "".join(found[0] for found in list(_ENERGY.finditer(step))[-1:])
+    scheme = last_found(r"(?i)\bEm\w*[=(]+(GD2|GD3BJ|GD3|PFD)\b", route).upper()
+    return Level(
+        _method(route, step, energy),
+        basis=basis,
+        dispersion=_DISPERSION.get(scheme, scheme),
+        solvent=last_found(r"^ Solvent +: ([^,\n]+)", step),
+    )
+
+
+def _method(route: str, step: str, energy: str) -> str:
+    """Restricted and unrestricted runs are one level, as for a molecule and its radicals."""
+    scf = usual_name(last_found(r"^ SCF Done: +E\((?:RO(?!3?LYP)|R|U)?(\S+)\)", step))
+    if "SCF Done" in energy or ("NIter" in step and energy.startswith(" Energy=")):
+        return scf
+    if "E(TD" in energy or "E(CIS" in energy:
+        return "CIS" if scf == "HF" and "E(CIS" in energy else f"TD-{scf}"
+    if re.search(r"E\((?:CORR|Corr|CI)\)", energy):
+        named = last_found(r"(?i)\b(?:RO|R|U)?(CCS?D|QCISD|CIS?D|BD)\b", route)
+        return named.upper() or "correlated"
+    return last_found(r"(MP\d(?:\(\w+\))?|\w+\(T\)|(?<=E\()[\w-]+)", energy)
 
 
 def _energies(step: str) -> Iterator[re.Match[str]]:

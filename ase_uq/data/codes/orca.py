@@ -14,13 +14,17 @@ from ase.data import atomic_numbers
 from ase_uq.data.codes.steps import (
     NoStepError,
     Unreadable,
+    first_shown,
     frame_of,
+    last_found,
+    not_self_consistent,
     parts_from,
     refuse_signs,
     stated,
     whole_steps,
     whole_text,
 )
+from ase_uq.data.level_names import Level, hybrid_name, usual_name
 
 _STATE = {
     "charge": r"Total Charge +Charge +\.+ +(-?\d+)",
@@ -40,16 +44,31 @@ _REFUSED = {
     "a search for a crossing of two states": r"^\| *\d+> *!.*\b(?:SurfCrossOpt|MECP-OPT|CI-OPT)",
     "ghost atoms": r"^ +\d+ (?!(?:-|DA|XX?) )[A-Z][a-z]? +0\.0000\*? +\d+ +\d+\.\d{3} +-?\d",
 }
+_METHOD = re.compile(
+    r"(?:RI-|[RU](?=HF|MP2))?("
+    r"[\w-]*(?:MP[23]|CCSD|QCISD|CEPA|NEVPT2|CASSCF|LYP|PBE|TPSS|SCAN|B97|PW91|PW6B95|XTB)[\w()/-]*"
+    r"|HF(?:-3c)?|BP(?:86)?|LDA|M06[\w-]*|B3P[\w-]*|AM1|PM3)",
+    re.I,
+)
+_DISPERSION = {
+    "D4": r"(?<!\S)D4\b|^ +DFTD4 V",
+    "D3": r"(?<!\S)D3ZERO\b|DFTD3 V.*\n.*zero damping",
+    "D3(BJ)": r"(?<!\S)D3(?:BJ)?\b|^ +DFTD3 V",
+    "D2": r"(?<!\S)D2\b",
+    "nonlocal": r"(?<!\S)(?:SC)?NL\b",
+}
 
 
 def orca_frames(path: Path) -> Iterator[Atoms]:
     text, frames, state, failed = whole_text(path), [], dict[str, float](), 0
     refuse_signs(path, text, _REFUSED)
+    if last_found(r"(?i)^\| *\d+> *![^#\n]*\b(NoIter)\b", text):
+        raise not_self_consistent(path, "NoIter")
     steps = parts_from(r"CARTESIAN COORDINATES \(ANGSTROEM\)", text)[1:]
     if not steps and _ENERGY.search(text):
         raise NoStepError(f"{path} prints no coordinates; run it without MiniPrint")
     cut_short = "ORCA TERMINATED NORMALLY" not in text[-2000:]
-    for step in steps:
+    for step, level in zip(steps, _levels(text), strict=True):
         state |= {name: int(value) for name, value in stated(step, **_STATE).items()}
         unfinished = cut_short and step is steps[-1] and "RMS gradient" not in step
         if unfinished or not (energies := list(map(float, _ENERGY.findall(step)))):
@@ -62,8 +81,50 @@ def orca_frames(path: Path) -> Iterator[Atoms]:
         if gradients := list(_GRADIENT.finditer(step)):
             results["forces"] = _forces(step, gradients[-1], real)
         converged = not re.search("Wavefunction not fully converged|SCF NOT CONVERGED", step)
-        frames.append(frame_of(atoms, results, converged=converged, **state))
+        frames.append(frame_of(atoms, results, converged=converged, **level, **state))
     return whole_steps(path, frames, cut_short, failed)
+
+
+def _levels(text: str) -> Iterator[dict[str, str]]:
+    """Yield the keys of the level for each set of coordinates. An input may hold several jobs."""
+    for run in parts_from(r"\* O   R   C   A \*", text):
+        echo = "\n".join(re.findall(r"(?m)^\| *\d+>([^#\n]*)", run))
+        inputs = re.split(r"(?i)\$new_job", echo)
+        for job in parts_from(r"\$ +(?:COMPOUND +)?JOB +(?:NUMBER +)?\d", run):
+            number = int(last_found(r"\$ +JOB NUMBER +(\d+)", job) or 1)
+            is_known = number <= len(inputs) and "%compound" not in echo.lower()
+            keywords = re.findall(r"(?m)^ *!(.*)", inputs[number - 1]) if is_known else []
+            level = _level(" ".join(keywords), job, run if len(inputs) == 1 else job).info()
+            yield from (level for _ in re.finditer(r"CARTESIAN COORDINATES \(ANGSTROEM\)", job))
+
+
+def _level(keywords: str, job: str, heading: str) -> Level:
+    """The keywords name a method best. Without them, it is put together from its printed parts."""
+    named = [found[1] for found in map(_METHOD.fullmatch, keywords.split()) if found]
+    # A basis set may have a method in its name.
+    named = [name for name in named if not re.match(r"(?i)(?:aug-)?cc-|def2|NO", name)]
+    method = " ".join(named) or _printed_method(job)
+    scheme = first_shown(keywords, _DISPERSION)
+    if not named:
+        scheme = scheme or first_shown("\n".join(re.findall(r".*DFTD.*\n.*", job)), _DISPERSION)
+    if method and re.search(r"(?m)^ *DE\(CIS\) +=", job):
+        method = f"TD-{usual_name(method)}"
+    return Level(
+        method,
+        basis=last_found(r"^Your calculation utilizes the basis: (\S+)", heading),
+        dispersion=scheme,
+        solvent=last_found(r"(?i)\b(?:CPCMC?|SMD|ALPB)\(([^)]+)\)", keywords),
+    )
+
+
+def _printed_method(job: str) -> str:
+    exchange = last_found(r"^ Exchange Functional +Exchange +\.+ (\S+)", job)
+    correlation = last_found(r"^ Correlation Functional +Correlation +\.+ (\S+)", job)
+    share = float(last_found(r"^ +Fraction HF Exchange +ScalHFX +\.+ +(\S+)", job) or 0)
+    method = exchange if exchange == correlation else f"{exchange} {correlation}"
+    if method == "B88 LYP" and share in (0, 0.2):
+        return "B3LYP" if share else "BLYP"
+    return hybrid_name(method, share) if method and share else method
 
 
 def _atoms(step: str) -> tuple[Atoms, np.ndarray]:

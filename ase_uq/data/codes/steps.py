@@ -16,10 +16,12 @@ from ase.calculators.calculator import all_properties
 from ase.io.formats import open_with_compression
 
 from ase_uq.data.labels import with_results
+from ase_uq.data.level_names import Level
 from ase_uq.errors import AseUqWarning, InputError
 
 HEAD = 30_000
 """Characters at the start of a file that tell its format, whatever its name."""
+_BARE_POINT = re.compile(r"\.(?<![\w.]\.)(?=\d)")
 
 
 class NoStepError(InputError):
@@ -41,6 +43,38 @@ def refuse_signs(path: Path, text: str, signs: Mapping[str, str]) -> None:
             )
 
 
+def not_self_consistent(path: Path, sign: str) -> NoStepError:
+    return NoStepError(
+        f"{path} is not self-consistent ({sign}), as in a run for bands or a density of states, "
+        "so it gives no label"
+    )
+
+
+def level_keys(path: Path, level: Level) -> dict[str, str]:
+    """Return the keys of ``info`` that state the level of a run, if that level has an energy."""
+    if not level.has_energy:
+        raise NoStepError(
+            f"{path} uses {level.method}, a potential with no energy functional, so it gives no "
+            "label"
+        )
+    return level.info()
+
+
+def last_found(pattern: str, text: str) -> str:
+    """Return the group of the last match, or "" if there is none. ``^`` matches at each line."""
+    return str(["", *re.findall(pattern, text, re.M)][-1]).strip()
+
+
+def first_shown(text: str, signs: Mapping[str, str]) -> str:
+    """Return the name of the first pattern that the text shows in any case, or ""."""
+    return next((name for name, sign in signs.items() if re.search(sign, text, re.M | re.I)), "")
+
+
+def with_leading_zeros(text: str) -> str:
+    """Write .5 and -.5, as some Fortran compilers print them, as 0.5 and -0.5."""
+    return _BARE_POINT.sub("0.", text)
+
+
 def logs_beside(path: Path, signature: str) -> Iterator[str]:
     """Yield the text of each file in the same folder that begins with this signature."""
     for source in sorted(own for own in path.parent.iterdir() if own.is_file()):
@@ -51,7 +85,7 @@ def logs_beside(path: Path, signature: str) -> Iterator[str]:
 def head_of(path: Path) -> str:
     try:
         with text_of(path) as stream:
-            return stream.read(HEAD)
+            return with_leading_zeros(stream.read(HEAD))
     except (OSError, EOFError):  # if it is one of ours, reading it will say why
         return ""
 
@@ -63,8 +97,9 @@ def text_of(path: Path) -> io.TextIOWrapper:
 
 
 def whole_text(path: Path) -> str:
+    """Return the text of a file, with a line end added and a digit before each decimal point."""
     with text_of(path) as stream:
-        return stream.read() + "\n"
+        return with_leading_zeros(stream.read()) + "\n"
 
 
 def parts_from(marker: str, text: str) -> list[str]:

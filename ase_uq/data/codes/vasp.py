@@ -1,82 +1,162 @@
-"""VASP. ASE leaves out the functional and which steps converged, and stumbles over some OUTCARs."""
+"""VASP. ASE parses a copy that holds only what belongs to the labels, in the usual order."""
 
 from __future__ import annotations
 
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import ase.io
 from ase import Atoms
+from ase.data import atomic_numbers
 
-from ase_uq.data.codes.steps import labelled, refuse_signs, text_of, whole_steps
+from ase_uq.data.codes.steps import (
+    labelled,
+    level_keys,
+    not_self_consistent,
+    refuse_signs,
+    text_of,
+    whole_steps,
+)
+from ase_uq.data.codes.vasp_settings import VaspSettings
 
-_TAG = re.compile(r'\b([A-Z_]+)\s*=\s*([^\s;"]+)|name="(\w+)">\s*([^\s<]+)')
-_POTENTIAL = re.compile(r"\b(PAW\w*) [A-Z][a-z]?[\w.]* \d\d[A-Z][a-z]{2}\d{4}")
 _ELECTRONIC_STEP = re.compile(r"<scstep>|--- Iteration +\d+\( *\d+\)")
-_IONIC_STEP_ENDS = re.compile("</calculation>|FREE ENERGIE OF THE ION-ELECTRON SYSTEM")
-_BY_POTENTIAL = {"PAW_PBE": "PE", "PAW_GGA": "91", "PAW": "CA"}
-_FUNCTIONALS = {"PE": "PBE", "RP": "RPBE", "PS": "PBEsol", "91": "PW91", "CA": "LDA", "PZ": "LDA"}
-_BEYOND_DFT = re.compile("ACFDT|RPA|(EV|QP|SC)?G0?W|BSE|CHI|MP2|CRPA")
-_OF_THE_CHARGE = re.compile(r"ZVAL|ions per type|<rc><c>|^( +\d+\.\d\d)+ *$")
-_OFF = ("--", "F", "FALSE", "NONE", "0")
+_ENERGY = "FREE ENERGIE OF THE ION-ELECTRON SYSTEM"
 _VDW_COLUMN = re.compile(r"( +eV)? +w/o vdW *= *\S+")
 _OF_A_STEP = re.compile("Iteration|POSITION|FREE ENERGIE|in kB|TOTEN|without entropy|aborting loop")
+_ATOM = re.compile(r"<rc><c>[^<]*</c><c> *(\d+) *</c></rc>")
+_SPECIES = re.compile(r"<rc><c>[ \d]+</c><c>([^<]*)</c>(?:<c>[^<]*</c>){2}<c>([^<]*)</c>")
 
 
 def vasprun_frames(path: Path) -> Iterator[Atoms]:
-    return _frames(path, path, "vasp-xml")
+    return _frames(path, "vasp-xml", lambda lines: _ground_state(_whole_symbols(lines)))
 
 
 def outcar_frames(path: Path) -> Iterator[Atoms]:
-    with tempfile.TemporaryDirectory() as folder, text_of(path) as lines:
-        with (mended := Path(folder, "OUTCAR")).open("w", encoding="utf-8") as stream:
-            stream.writelines(_dft_steps(_energy_last(_ended(lines))))
-        for name in ("CONTCAR", "POSCAR"):  # where ASE looks for the constraints
+    return _frames(path, "vasp-out", lambda lines: _dft_steps(_energy_last(_ended(lines))))
+
+
+def _frames(
+    path: Path, kind: str, mend: Callable[[Iterator[str]], Iterator[str]]
+) -> Iterator[Atoms]:
+    with tempfile.TemporaryDirectory() as folder:
+        mended = Path(folder, "mended")
+        with text_of(path) as lines, mended.open("w", encoding="utf-8") as stream:
+            stream.writelines(mend(lines))
+        for name in ("CONTCAR", "POSCAR"):  # where ASE looks for an OUTCAR's constraints
             if path.with_name(name).is_file():
                 shutil.copy(path.with_name(name), folder)
-        yield from _frames(path, mended, "vasp-out")
+        with text_of(mended) as lines:
+            run = VaspRun.of(lines)
+        refuse_signs(path, run.settings.beyond_dft, {"": ".+"})
+        if run.settings.not_self_consistent:
+            raise not_self_consistent(path, run.settings.not_self_consistent)
+        frames = ase.io.iread(str(mended), ":", format=kind, do_not_split_by_at_sign=True)
+        yield from whole_steps(path, _labelled_steps(path, run, frames), run.cut_short)
 
 
-def _frames(path: Path, source: Path, kind: str) -> Iterator[Atoms]:
-    with text_of(source) as lines:
-        run = VaspRun.of(lines)
-    if run.beyond_dft:
-        refuse_signs(path, run.beyond_dft, {"": ".+"})
-    frames = ase.io.iread(str(source.absolute()), ":", format=kind, do_not_split_by_at_sign=True)
-    steps = zip(run.converged, frames, strict=False)
-    state = {"xc_functional": run.functional} | run.charge
-    own = (labelled(atoms, converged=done, **state) for done, atoms in steps)
-    return whole_steps(path, own, run.cut_short)
+def _labelled_steps(path: Path, run: VaspRun, frames: Iterable[Atoms]) -> Iterator[Atoms]:
+    state: dict[str, str | float] = {}
+    for converged, atoms in zip(run.converged, frames, strict=False):
+        if not state:
+            state |= level_keys(path, run.settings.level(atoms.get_chemical_symbols()))
+            former = run.settings.former_name()
+            if state and state["xc_functional"] not in former.values():
+                state |= former
+            state |= run.settings.charge()
+        yield labelled(atoms, converged=converged, **state)
+
+
+def _whole_symbols(lines: Iterator[str]) -> Iterator[str]:
+    """Name the atoms after their pseudopotentials. VASP writes X for Xe, and r for Zr."""
+    heading = []
+    for line in lines:
+        heading.append(line)
+        if "</atominfo>" in line:
+            break
+    text = "".join(heading).lstrip()
+    symbols = []
+    for written, potential in _SPECIES.findall(text):
+        named = re.match(r"\s*\S+ +([A-Z][a-z]?)(?![a-z])", potential)
+        symbols.append(named[1] if named and named[1] in atomic_numbers else written)
+    if symbols:
+        text = _ATOM.sub(
+            lambda row: f"<rc><c>{symbols[int(row[1]) - 1]}</c><c>{row[1]}</c></rc>", text
+        )
+    yield from text.splitlines(keepends=True)
+    yield from lines
+
+
+def _ground_state(lines: Iterator[str]) -> Iterator[str]:
+    """Leave out the electronic steps of a response, which follow the ground state's unmarked."""
+    settings = VaspSettings()
+    for line in lines:
+        yield line
+        if "<calculation>" in line:
+            break
+        settings.note(line)
+    if not settings.has_response:
+        yield from lines
+        return
+    # The first steps keep the density fixed, so their energy may settle too.
+    delay = abs(settings.number("NELMDL", 0))
+    tolerance = max(settings.number("EDIFF", 1e-4), 1e-8)
+    energies: list[float] = []
+    settled = skipping = False
+    for line in lines:
+        if "<calculation>" in line:
+            energies = []
+            settled = False
+        if "<scstep>" in line:
+            skipping = settled
+        if not skipping:
+            yield line
+        if "</scstep>" in line:
+            skipping = False
+        if not settled and (found := re.search(r'"e_fr_energy"> *(-?[\d.]+)', line)):
+            energies.append(float(found[1]))
+            settled = len(energies) > delay + 1 and abs(energies[-1] - energies[-2]) < tolerance
 
 
 def _ended(lines: Iterator[str]) -> Iterator[str]:
     """Give the last line its end, if it is a whole energy line or a rule."""
     for line in lines:
-        whole = re.search(r"sigma->0\) = +-?\d+\.(\d{6}|\d{8})$|^ -{83}$", line)
-        yield line + "\n" * bool(whole and not line.endswith("\n"))
+        if line.endswith("\n"):
+            yield line
+        elif re.search(r"sigma->0\) = +-?\d*\.(\d{6}|\d{8}) *$|^ -{83} *$", line):
+            yield line + "\n"
+        else:
+            yield line
 
 
 def _energy_last(lines: Iterator[str]) -> Iterator[str]:
-    """VASP 4 prints a step's energy before its stress and forces, and later versions after."""
-    first = next(lines, "")
-    yield first
-    held, rules = list[str](), None
+    """Put a step's energy after its stress and forces. Up to version 5.2, VASP prints it before."""
+    held: list[str] = []
+    has_forces = False
+    rules_to_come = 0
     for line in lines:
-        if "vasp.4" not in first:
-            yield line
-        elif "FREE ENERGIE OF THE ION-ELECTRON SYSTEM" in line:
-            held = [line, *islice(lines, 4)]
-        else:
-            yield line
-            rules = 0 if "TOTAL-FORCE" in line else rules
-            if rules is not None and (rules := rules + line.startswith(" ---")) == 2:
+        if _ENERGY in line or _ELECTRONIC_STEP.search(line):
+            yield from held  # its step has printed no forces
+            held = []
+            is_early = _ENERGY in line and "ML FREE" not in line and not has_forces
+            has_forces = False
+            if is_early:
+                held = [line, *islice(lines, 4)]
+                continue
+        yield line
+        if "TOTAL-FORCE" in line and "(ML)" not in line:
+            has_forces = True
+            rules_to_come = 2
+        elif rules_to_come and line.startswith(" ---"):
+            rules_to_come -= 1
+            if held and not rules_to_come and line.endswith("\n"):
                 yield from held
-                held, rules = [], None
+                held = []
+                has_forces = False
 
 
 def _dft_steps(lines: Iterator[str]) -> Iterator[str]:
@@ -84,7 +164,7 @@ def _dft_steps(lines: Iterator[str]) -> Iterator[str]:
     step: list[str] = []
     for line in lines:
         step.append(line)
-        if "FREE ENERGIE OF THE ION-ELECTRON SYSTEM" not in line:
+        if _ENERGY not in line:
             continue
         ending = [_VDW_COLUMN.sub("", own) for own in islice(lines, 4)]
         if len(ending) < 4 or not ending[-1].endswith("\n"):
@@ -103,74 +183,36 @@ def _dft_steps(lines: Iterator[str]) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class VaspRun:
-    """``converged`` has one entry for each ionic step that ended."""
+    """What ASE leaves out of a run."""
 
-    functional: str
+    settings: VaspSettings
     converged: list[bool]
+    """One entry for each ionic step that ended."""
     cut_short: bool
-    """Whether another step was begun."""
-    charge: dict[str, float]
-    """Empty if the file does not state the electrons and the valences."""
-    beyond_dft: str
-    """The setting, if any, by which its energy is not that of the ionic steps."""
+    """Whether another step was begun, and the job did not end."""
 
     @classmethod
     def of(cls, lines: Iterable[str]) -> VaspRun:
         """A step has not converged if it used all NELM iterations and VASP does not say it did."""
-        tags: dict[str, str] = {}
+        settings = VaspSettings()
         converged: list[bool] = []
-        iterations, reached, heading = 0, False, list[str]()
+        iterations = 0
+        verdict = ""  # the line that ends the ground state's loop; a response's loops may follow
         for line in lines:
             if _ELECTRONIC_STEP.search(line):
-                iterations += 1
-            elif _IONIC_STEP_ENDS.search(line):
-                limit = tags.get("NELM", "")
-                converged.append(reached or iterations < (int(limit) if limit.isdigit() else 60))
-                iterations, reached = 0, False
-            elif iterations:
-                reached |= "aborting loop because EDIFF is reached" in line and _explicit(tags)
-            elif not converged:
-                _note_settings(line, tags)
-                heading += [line] * bool(_OF_THE_CHARGE.search(line))
-        beyond = f"ALGO = {tags['ALGO']}" if _BEYOND_DFT.match(tags.get("ALGO", "")) else ""
-        return cls(
-            _functional(tags), converged, iterations > 0, _charge("".join(heading), tags), beyond
-        )
-
-
-def _explicit(tags: dict[str, str]) -> bool:
-    """Before version 6, VASP says that EDIFF is reached even when it gives up."""
-    return tags.get("version", "") >= "vasp.6"
-
-
-def _note_settings(line: str, tags: dict[str, str]) -> None:
-    if line.startswith(" vasp."):
-        tags["version"] = line.split()[0]
-    if potential := _POTENTIAL.search(line):
-        tags["potential"] = potential[1]
-    for name, value, xml_name, xml_value in _TAG.findall(line):
-        if xml_name:  # later sections reuse names, NELM among them
-            tags.setdefault(xml_name, xml_value.upper())
-        else:  # an OUTCAR first repeats the INCAR, comments included, and then what applies
-            tags[name] = value.strip(".").upper()
-
-
-def _charge(heading: str, tags: dict[str, str]) -> dict[str, float]:
-    """Return the valence electrons of the atoms less those of the cell."""
-    kinds = re.findall(r"<rc><c> *(\d+)</c><c>[^<]*</c><c>[^<]*</c><c> *([\d.]+)</c>", heading)
-    if counts := re.search(r"ions per type =([ \d]+)", heading):
-        sizes, listed = counts[1].split(), re.search(r"(?m)^ +ZVAL += +([\d.\s]+)", heading)
-        valences = re.findall(r"ZVAL += +([\d.]+) +mass and valenz", heading)
-        if len(valences) != len(sizes) and listed:
-            valences = listed[1].split()[: len(sizes)]
-        kinds = list(zip(sizes, valences, strict=True)) if len(valences) == len(sizes) else []
-    if not kinds or not re.fullmatch(r"[\d.]+", electrons := tags.get("NELECT", "")):
-        return {}
-    return {"charge": round(sum(int(n) * float(z) for n, z in kinds) - float(electrons), 2) + 0.0}
-
-
-def _functional(tags: dict[str, str]) -> str:
-    used = {name: value for name, value in tags.items() if value not in _OFF}
-    base = used.get("GGA") or _BY_POTENTIAL.get(tags.get("potential", ""), "unknown")
-    name = used.get("METAGGA") or _FUNCTIONALS.get(base, base)
-    return name + "+HF" * ("LHFCALC" in used) + "+vdW" * ("IVDW" in used or "LUSE_VDW" in used)
+                iterations += not verdict
+            elif _ENERGY in line or "</calculation>" in line:
+                # Before version 6, VASP says that EDIFF is reached even when it gives up.
+                reached = "EDIFF is reached" in verdict and settings.used("version") >= "vasp.6"
+                converged.append(reached or iterations < settings.number("NELM", 60))
+                iterations = 0
+                verdict = ""
+            elif "General timing and accounting" in line:
+                iterations = 0
+            elif iterations and "aborting loop" in line:
+                verdict = verdict or line
+            elif iterations or converged:
+                settings.note_late(line)
+            else:
+                settings.note(line)
+        return cls(settings, converged, iterations > 0)

@@ -11,11 +11,10 @@ from pathlib import Path
 from ase import Atoms, units
 from ase.io.extxyz import read_xyz
 
+from ase_uq.data.codes.comments import mended_comment
+from ase_uq.data.codes.endings import CUT_NUMBER, ends_inside_a_number
 from ase_uq.data.codes.steps import Unreadable, text_of
 
-_KEYS = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
-_ANY_CASE = re.compile(rf""""[^"]*"|(?<!\S)({"|".join(_KEYS)})(?= *=)""", re.I)
-_VOIGT = re.compile(r"""(?<!\S)(stress|virial)(?= *= *"\s*(\S+\s+){5}[^\s"]+\s*")""")
 _ISOTOPES = {"D": 2.01410178, "T": 3.01604928}
 _ISOTOPE = re.compile(r"^[ \t]*([DT])(?=[ \t])", re.M)
 
@@ -31,8 +30,7 @@ def xyz_frames(path: Path) -> Iterator[Atoms]:
 
 def _frame(text: str) -> Atoms:
     count, comment, body = text.split("\n", 2)
-    comment = _ANY_CASE.sub(lambda own: _KEYS[own[1].lower()] if own[1] else own[0], comment)
-    comment = _VOIGT.sub(lambda own: own[1].title(), comment)  # ASE wants nine under the plain name
+    comment = mended_comment(comment)
     heavy = {body.count("\n", 0, own.start()): own[1] for own in _ISOTOPE.finditer(body)}
     if re.search(r"Properties *= *\"?(?!species)\w", comment):
         heavy = {}  # the first column is something else
@@ -68,5 +66,7 @@ def frame_texts(lines: Iterator[str]) -> Iterator[str]:
         frame = [line, *islice(lines, int(line) + 1)]
         if len(frame) < int(line) + 2:
             raise CutShort(f"the file ends inside a frame of {int(line)} atoms")
+        if ends_inside_a_number(frame[2:]):
+            raise CutShort(CUT_NUMBER)
     if frame:
         yield "".join(frame)

@@ -116,7 +116,16 @@ def test_doubts_are_said(cases, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["OUTCAR.sparse-forces", "gaussian-two-jobs.log", "qe-hybrid.pwo", "aluminium.castep"]
+    "name",
+    [
+        "OUTCAR.sparse-forces",
+        "OUTCAR.version-5.2",
+        "gaussian-two-jobs.log",
+        "qe-hybrid.pwo",
+        "aluminium.castep",
+        "castep-lst.castep",
+        "aims-md.out",
+    ],
 )
 def test_a_file_cut_anywhere_gives_only_whole_steps(cases, name, tmp_path):
     text, whole = (cases / name).read_text(), read_dataset(cases / name)
@@ -126,6 +135,7 @@ def test_a_file_cut_anywhere_gives_only_whole_steps(cases, name, tmp_path):
             frames = read_dataset(tmp_path / name, on_error=lambda *_: None)
         for own, expected in zip(frames, whole, strict=False):
             assert own.get_potential_energy() == expected.get_potential_energy()
+            np.testing.assert_array_equal(own.positions, expected.positions)
             np.testing.assert_array_equal(own.get_forces(), expected.get_forces())
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from ase import units
 
-from ase_uq import GMPPotential, InputError, read_dataset
+from ase_uq import AseUqWarning, GMPPotential, InputError, read_dataset
 
 HA, AU = units.Hartree, units.Hartree / units.Bohr
 ON_F, ON_FE, IRON_OXIDE = (1.02844, 0, 0), (0.51422, 0, 0), -3809.594
@@ -51,6 +51,22 @@ ROWS = {
     },
     "qe-units-set-to-alat.pwo": {"energies": [-136.0569], "z forces": [0.025711]},
     "qe-makov-payne.pwo": {"energies": [-136.0569]},
+    "energy-then-hartree.xyz": {"energies": [-31.8373]},
+    "energy-then-mev.xyz": {"energies": [-1.17]},
+    "units-key.xyz": {"energies": [-31.8373]},
+    "aims-md.out": {"energies": [-31.6, -31.65, -31.62], "all z": [0.7, 0.74, 0.8]},
+    "castep-lst.castep": {
+        "energies": [-210, -210.2, -209.4, -209.5],
+        "all z": [2.2, 2.8, 2.45, 2.5],
+        "z forces": [0.03, -0.02, 0.1, 0.001],
+    },
+    "vasprun-xenon.xml": {"formula": "Xe2"},
+    "vasprun-zirconium.xml": {"formula": "Zr2", "energies": [-14]},
+    "vasprun-born-charges.xml": {"energies": [-10.85]},
+    "gaussian-no-leading-zero.log": {"energies": [-100.4 * HA], "force": ON_F, "formula": "FH"},
+    "OUTCAR.version-5.2": {"energies": [-6], "force": (0.01, 0.02, 0.03)},
+    "OUTCAR.scan": {"xc_functional": "SCAN"},
+    "OUTCAR.d3-stated-late": {"xc_functional": "PBE+vdW"},
 }
 REFUSED = {
     "n2p2-argon": "Give energy_unit=",
@@ -58,41 +74,15 @@ REFUSED = {
     "orca-miniprint.out": "prints no coordinates",
     "abinit": "ABINIT.*Convert",
     "other-code.out": "not recognised.*VASP.*ORCA",
+    "aims-scgw.out": "self-consistent GW",
+    "gaussian-cis-d.log": r"CIS\(D\)",
+    "vasprun-mbj.xml": "MBJ, a potential with no energy functional",
+    "static-and-bands/bands/vasprun.xml": r"not self-consistent \(ICHARG = 11",
+    "shared-site.cif": "Cu 0.75 and Au 0.25.*Order it",
+    "part-filled-site.cif": "H1 has H 0.05",
+    "gaussian-two-methods": "more than one level.*B3LYP.*HF",
+    "qe-two-functionals": "more than one level.*PBE .*PBEsol",
 }
-AS_SAVED = {
-    "plain": lambda text: text,
-    "windows": lambda text: text.replace(b"\n", b"\r\n"),
-    "marked": lambda text: b"\xef\xbb\xbf" + text,
-    "padded": lambda text: text.replace(b"\n", b"  \n"),
-    "unended": lambda text: text.rstrip(b"\n"),
-}
-
-
-@pytest.fixture(params=AS_SAVED)
-def saved(request, data, tmp_path):
-    """Gives a copy of a case. A single file gets a name that says nothing."""
-
-    def copy(name):
-        source, target = data / "cases" / name, tmp_path / "job.out"
-        for file in source.iterdir() if source.is_dir() else [source]:
-            path = tmp_path / file.name if source.is_dir() else target
-            path.write_bytes(AS_SAVED[request.param](file.read_bytes()))
-        return tmp_path if source.is_dir() else target
-
-    return copy
-
-
-@pytest.fixture
-def changed(data, tmp_path):
-    def read(name, *pairs, **options):
-        text = (data / "cases" / name).read_text()
-        for old, new in zip(pairs[::2], pairs[1::2], strict=True):
-            assert re.search(old, text)
-            text = re.sub(old, new, text)
-        (tmp_path / "job").write_text(text)
-        return read_dataset(tmp_path / "job", **options)
-
-    return read
 
 
 def facts(frames):
@@ -103,6 +93,7 @@ def facts(frames):
         "periodic": first.pbc.all(),
         "volume": first.cell.volume,
     }
+    found["all z"] = [atoms[1].z for atoms in frames]
     if "forces" in results:
         found["z forces"] = [atoms.calc.results["forces"][0, 2] for atoms in frames]
     return found | first.info | results | {"force": results.get("forces", [None])[0]}
@@ -127,6 +118,47 @@ def test_the_given_unit_settles_a_file_without_bonds(saved):
         (atoms,) = read_dataset(saved("n2p2-argon"), energy_unit=unit)
         assert (atoms.get_potential_energy(), atoms.cell[0, 0]) == pytest.approx((energy, length))
         assert atoms.get_forces()[0, 0] == pytest.approx(-0.012 * (1 if unit == "eV" else AU))
+
+
+def test_a_run_for_bands_is_left_out_of_a_folder(saved):
+    with pytest.warns(AseUqWarning, match="ICHARG = 11"):
+        (atoms,) = read_dataset(saved("static-and-bands"))
+    assert atoms.get_potential_energy() == pytest.approx(-10.85)
+
+
+@pytest.mark.parametrize(
+    ("name", "pairs", "converged"),
+    [
+        ("qe-need-not-converge.pwo", (), [False]),
+        ("qe-need-not-converge.pwo", ("0.25000000", "0.00000009"), [True]),
+        ("vasprun-born-charges.xml", ('NELM"> 20', 'NELM"> 6'), [False]),
+        (
+            "castep-lst.castep",
+            ("(?=Final energy =  -209.40)", " max. SCF cycles performed\n"),
+            [True, True, False, True],
+        ),
+    ],
+)
+def test_each_step_says_whether_it_converged(changed, name, pairs, converged):
+    frames = changed(name, *pairs, accept_labels=True)
+    assert [atoms.info["converged"] for atoms in frames] == converged
+
+
+def test_cp2ks_log_tells_which_steps_of_a_trajectory_converged(cases, tmp_path):
+    folder = shutil.copytree(cases / "cp2k-md-cell-in-log", tmp_path / "run")
+    energy = " ENERGY| Total FORCE_EVAL ( QS ) energy [a.u.]:  {:.15f}\n"
+    with (folder / "run.out").open("a") as log:
+        log.write(
+            energy.format(-140) + " *** SCF run NOT converged ***\n" + energy.format(-139.999)
+        )
+    with pytest.warns(AseUqWarning, match="frame 1 did not converge"):
+        (atoms,) = read_dataset(folder)
+    assert atoms.get_potential_energy() == pytest.approx(IRON_OXIDE)
+
+
+def test_a_search_gives_a_geometry_the_energy_that_it_reports(changed):
+    later = "(?<=-209.4000000000     eV\n)", "Final energy =  -209.4100000000     eV\n"
+    assert changed("castep-lst.castep", *later)[2].get_potential_energy() == -209.4
 
 
 def test_mixed_charges_are_refused(data):
@@ -161,6 +193,13 @@ def test_other_versions_and_methods(changed, name, pairs, hartrees):
         ("castep-dispersion.castep", "Dispersion corrected", "Solvent corrected", "Solvent corr"),
         ("qe-makov-payne.pwo", r"Total\+Makov-Payne", "Total+Martyna", "Martyna"),
         ("cp2k-stress.out", r"\( QS \)", "( QMMM )", "QMMM"),
+        ("OUTCAR.neutral", "   ISPIN", "   ICHARG =  12\n   ISPIN", "not self-consistent"),
+        ("OUTCAR.neutral", "   ISPIN", "   IALGO  =  2\n   ISPIN", "not self-consistent"),
+        ("OUTCAR.scan", "SCAN", "MBJ", "no energy functional"),
+        ("qe-two-functionals/pbe.pwo", "= PBE", "= TB09", "no energy functional"),
+        ("qe-two-functionals/pbe.pwo", "!.*", "  Band Structure Calculation", "not self-cons"),
+        ("aims-md.out", "xc pbe", "xc libxc MGGA_X_TB09+LDA_C_PW", "no energy functional"),
+        ("orca-constraint.out", r"A \*\n", "A *\n|  1> ! PBE NoIter\n", "not self-consistent"),
         ("OUTCAR.neutral", "   ISPIN", "   ALGO = ACFDT\n   ISPIN", "ACFDT"),
     ],
 )

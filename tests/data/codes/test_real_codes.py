@@ -90,6 +90,24 @@ def test_espresso_is_read_as_its_xml_has_it(run, kind, more):
             )
 
 
+@pytest.mark.parametrize(
+    ("more", "card", "level"),
+    [
+        ("input_dft='sla+pw+pbx+pbc'", "", "PBE"),
+        ("input_dft='pbe', vdw_corr='dft-d3'", "", "PBE+vdW"),
+        ("input_dft='pbesol'", "HUBBARD atomic\nU H-1s 2.0\n", "PBEsol+U"),
+    ],
+)
+def test_espresso_names_its_level_and_bands_are_no_label(run, more, card, level):
+    run("ld1.x", HYDROGEN, "ld1.txt")
+    for kind in ("scf", "bands"):
+        Path("in").write_text(ESPRESSO.format(kind, more) + card)
+        run("pw.x -in in", output=f"{kind}.out")
+    assert read_dataset("scf.out")[0].info["xc_functional"] == level
+    with pytest.raises(InputError, match="not self-consistent"):
+        read_dataset("bands.out")
+
+
 CP2K = """&GLOBAL
  PROJECT run
  RUN_TYPE {kind}
@@ -194,7 +212,7 @@ def test_xtbs_gradient_is_what_it_prints(run):
     )
     assert atoms.get_forces().ravel() == pytest.approx(-np.array(printed[2:8], dtype=float) * AU)
     assert atoms.positions == pytest.approx(molecule("OH").positions, abs=1e-6)
-    assert atoms.info["charge"] == -1
+    assert (atoms.info["charge"], atoms.info["xc_functional"]) == (-1, "GFN2-xTB")
     with pytest.raises(InputError, match="prints no coordinates"):
         read_dataset("job.out")
 
