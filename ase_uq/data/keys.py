@@ -107,14 +107,20 @@ def without_labels(atoms: Atoms) -> Atoms:
     stale = {*label_keys(atoms), *all_properties, *OWN_PROPERTIES} - {"charge"}
     stale |= {"trusted", "converged", "energy_unit", "labelled_by_model", ACCEPTED, GUARD_ERROR}
     stale |= {key for key, _ in stated_units(atoms.info).values()} | {*WEIGHTS, "config_weight"}
-    if {"xc_functional", "converged"} <= atoms.info.keys():  # a reader has named the labels' level
-        stale |= set(READ_KEYS)
+    stale |= level_as_read(atoms).keys()
     for holder in (copy.info, copy.arrays):
         for key in [
             k for k in holder if k in stale or str(k).startswith(("predicted_", "ase_uq_"))
         ]:
             del holder[key]
     return copy
+
+
+def level_as_read(atoms: Atoms) -> dict[str, Any]:
+    """Return the keys by which the reader of a code has named the level of this frame's labels."""
+    if not {"xc_functional", "converged"} <= atoms.info.keys():
+        return {}
+    return {key: atoms.info[key] for key in READ_KEYS if key in atoms.info}
 
 
 def unused_vectors(atoms: Atoms) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import re
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,7 +46,7 @@ def _fill_sites(block: CIFBlock, atoms: Atoms) -> None:
     kinds = atoms.arrays.get("spacegroup_kinds", np.arange(len(atoms)))
     fractions = atoms.get_scaled_positions()
     names = defaultdict[int, list[str]](list)
-    sites = defaultdict[int, dict[str, float]](Counter)
+    sites = defaultdict[int, dict[str, float]](lambda: defaultdict(float))
     for row, position in enumerate(rows.get_scaled_positions()):
         offsets = fractions - position
         offsets -= np.rint(offsets) * atoms.pbc

@@ -75,6 +75,11 @@ def with_leading_zeros(text: str) -> str:
     return _BARE_POINT.sub("0.", text)
 
 
+def _plain(text: str) -> str:
+    """A text that was copied from a web page or a mail may have spaces that do not break."""
+    return with_leading_zeros(text.replace("\N{NO-BREAK SPACE}", " "))
+
+
 def logs_beside(path: Path, signature: str) -> Iterator[str]:
     """Yield the text of each file in the same folder that begins with this signature."""
     for source in sorted(own for own in path.parent.iterdir() if own.is_file()):
@@ -85,7 +90,7 @@ def logs_beside(path: Path, signature: str) -> Iterator[str]:
 def head_of(path: Path) -> str:
     try:
         with text_of(path) as stream:
-            return with_leading_zeros(stream.read(HEAD))
+            return _plain(stream.read(HEAD))
     except (OSError, EOFError):  # if it is one of ours, reading it will say why
         return ""
 
@@ -99,7 +104,7 @@ def text_of(path: Path) -> io.TextIOWrapper:
 def whole_text(path: Path) -> str:
     """Return the text of a file, with a line end added and a digit before each decimal point."""
     with text_of(path) as stream:
-        return with_leading_zeros(stream.read()) + "\n"
+        return _plain(stream.read()) + "\n"
 
 
 def parts_from(marker: str, text: str) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.keys import without_labels
+from ase_uq.data.keys import level_as_read, without_labels
 from ase_uq.data.labels import (
     attached_results,
     check_structure,
@@ -150,6 +150,7 @@ class Pool:
         """Return what to label. A large structure gives its worst place to train on."""
         atoms, run = without_labels(self.frames[index]), self.run
         if self.labelled:
+            atoms.info |= level_as_read(self.frames[index])
             return Job(with_results(atoms, attached_results(self.frames[index])))
         if role == TRAINING and run.model.calibrated:
             return cells_at_worst(run.model, atoms, run.max_atoms, 1)[0]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.keys import without_labels
+from ase_uq.data.keys import level_as_read, without_labels
 from ase_uq.data.labels import attached_results, naming, with_results
 from ase_uq.data.suspects import listed
 from ase_uq.learning.screening.candidates import Quantity, value_of
@@ -127,6 +127,7 @@ class ScreeningRounds:
         atoms = without_labels(self.frames[index])
         if not self.bring_labels:
             return Job(atoms, role=role)
+        atoms.info |= level_as_read(self.frames[index])
         labelled = with_results(atoms, attached_results(self.frames[index]))
         return Job(labelled, repeat=self._copies(index).index(index), role=role)
 
