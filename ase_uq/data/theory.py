@@ -55,7 +55,7 @@ def of_level(frames: Sequence[Atoms], level: str) -> list[Atoms]:
     pairs = zip(frames, stated, strict=True)
     kept = [atoms for atoms, names in pairs if whole in names or names >= parts]
     if not kept:
-        names = {name for atoms in frames for name in stated_levels(atoms).values()}
+        names = {name.lower() for atoms in frames for name in stated_levels(atoms).values()}
         found = ", ".join(sorted(names)) or "none"
         raise InputError(f"no frame states the level of theory {level!r} (levels found: {found})")
     return kept

@@ -98,6 +98,7 @@ def test_espresso_is_read_as_its_xml_has_it(run, kind, more):
         ("input_dft='pbesol'", "HUBBARD atomic\nU H-1s 2.0\n", "PBEsol+U"),
     ],
 )
+@pytest.mark.exhaustive
 def test_espresso_names_its_level_and_bands_are_no_label(run, more, card, level):
     run("ld1.x", HYDROGEN, "ld1.txt")
     for kind in ("scf", "bands"):
