@@ -16,6 +16,7 @@ from ase import Atoms
 
 from ase_uq.errors import InputError
 from ase_uq.gmp.descriptor import GMPDescriptor
+from ase_uq.potentials.pulay import PulayStress
 from ase_uq.storage.files import PathLike
 from ase_uq.structures.geometry import fixed_atoms
 from ase_uq.structures.neighbors import Pairs
@@ -197,6 +198,8 @@ class Potential(ABC):
     """What its training frames stated, if known."""
     held_out: HeldOut | None = None
     """If it was cross-validated. It can then be calibrated on its own training set."""
+    pulay: PulayStress = PulayStress()
+    """The part of its stress that is not the slope of its energy, as in its labels."""
     brief_retraining: Mapping[str, Any] = MappingProxyType({})
     """Options of `retrain` for the many small rounds of learning during MD."""
 

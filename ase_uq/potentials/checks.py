@@ -178,9 +178,10 @@ def _units(potential: Potential, atoms: Atoms, first: Prediction) -> Iterator[st
             yield f"the forces reach {abs(first.forces).max():.0f}, too much for eV/Å"
     if first.stress is not None and potential.conservative:
         expected = slope(np.zeros((len(atoms), 3)), np.eye(3)) / atoms.cell.volume
-        if max(abs(expected), abs(first.stress[:3].sum())) > 5e-3:
+        trace = (first.stress - potential.pulay.of(atoms))[:3].sum()
+        if max(abs(expected), abs(trace)) > 5e-3:
             yield from _ratio(
-                first.stress[:3].sum() / (expected or np.nan),
+                trace / (expected or np.nan),
                 "the stress is",
                 "the energy's strain derivative",
                 0.1,

@@ -162,6 +162,7 @@ def _concluded(
         posterior=Posterior.of(potential, latents.rows, *pairs),
         teacher=teacher,
         runs=0 if runs is None else int(runs.max()) + 1,
+        pulay=potential.pulay,
     )
     calibration.check(potential, settings)
     return calibration

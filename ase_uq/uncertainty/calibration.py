@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from ase_uq.errors import InputError, ModelFileError
 from ase_uq.potentials.base import Potential, State, Supplied
 from ase_uq.potentials.probes import Probes
+from ase_uq.potentials.pulay import PulayStress
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.uncertainty.conformal.quantile import conformal_quantile, scores_needed
 from ase_uq.uncertainty.conformal.quantiles import Quantiles
@@ -62,6 +63,8 @@ class Calibration:
     """How many runs its structures come from, or zero if each stands by itself."""
     shipped_for: str | None = None
     """The level of theory of its labels, if it came with the package and not from the user's."""
+    pulay: PulayStress = field(default_factory=PulayStress)
+    """That of the potential, which stores it."""
 
     @property
     def method(self) -> str:
@@ -70,7 +73,7 @@ class Calibration:
 
     @property
     def caveats(self) -> list[str]:
-        """Why these bars are only an estimate, even for structures like the data, in sentences."""
+        """Why these bars are only an estimate, and any Pulay stress of the labels, in sentences."""
         caveats = []
         if self.shipped_for:
             caveats.append(
@@ -84,7 +87,7 @@ class Calibration:
                 f"the calibration frames come from {self.runs} of the {needed} independent runs "
                 "that are needed, so blocks of time stand in, and the bars are an estimate"
             )
-        return caveats + ([teacher_note(self.teacher)] if self.teacher else [])
+        return caveats + ([teacher_note(self.teacher)] if self.teacher else []) + self.pulay.notes
 
     def error_at(self, counts: np.ndarray) -> float:
         """Return the energy bar in eV that the structures of this very composition give alone.

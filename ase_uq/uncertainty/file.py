@@ -22,7 +22,7 @@ from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.settings import Settings
 from ase_uq.uncertainty.upgrade import upgraded
 
-MODEL = Archive("ase-uq model", version=3)
+MODEL = Archive("ase-uq model", version=4)
 
 
 def write_model(path: PathLike, model: CalibratedModel) -> None:
@@ -88,6 +88,7 @@ def _unpack(
         )
         if calibration.training.fingerprint != potential.fingerprint:
             raise ValueError("its calibration belongs to other weights")
+        calibration = replace(calibration, pulay=potential.pulay)
     model = CalibratedModel(potential, settings, calibration)
     if calibration and not model.changed_setting:
         calibration.check(potential, settings)

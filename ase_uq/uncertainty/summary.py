@@ -21,7 +21,8 @@ def summarise_model(model: CalibratedModel) -> dict[str, Any]:
         **vars(model.settings),
     }
     if not model.calibrated:
-        return summary
+        notes = model.potential.pulay.notes
+        return summary | {"note": notes} if notes else summary
     calibration = model.calibration
     summary |= {
         "scale": calibration.method,

@@ -94,7 +94,10 @@ KINDS[StandIn.kind] = StandIn
 
 
 def upgraded(header: dict[str, Any], arrays: Arrays) -> State:
-    """Return the header and the arrays as the present format has them."""
+    """Return the header and the arrays as the present format has them.
+
+    Format 4 only adds a potential's Pulay stress, and a file without that array has none.
+    """
     if header["format_version"] < 3:
         header, arrays = _in_format_3(header, arrays)
     return header, _with_local_corrections(header, arrays)

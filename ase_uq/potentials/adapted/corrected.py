@@ -29,6 +29,7 @@ from ase_uq.potentials.adapted.tuned import TunedPotential
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied, bypasses_predict
 from ase_uq.potentials.chunks import finite, shown
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
+from ase_uq.potentials.pulay import PulayStress
 from ase_uq.potentials.registry import packed, rebuilt, unpacked
 from ase_uq.runtime.interrupts import Interruption
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
@@ -196,6 +197,7 @@ class CorrectedPotential(AdaptedPotential):
     def _adopt(self, correction: Correction) -> None:
         self._correction = correction
         self._last = None
+        self.pulay = PulayStress.total([self.base.pulay, correction.network.pulay])
         self.pair_range = correction.network.pair_range
         vars(self).update({name: getattr(correction.network, name) for name in _OF_THE_NETWORK})
         self._digest = f"{correction.network.fingerprint} {correction.form}"

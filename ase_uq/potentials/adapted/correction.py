@@ -102,10 +102,15 @@ class Correction:
         return replace(term, energies=None, least_bar=spread)
 
     def added(self, atoms: Atoms, base: Prediction, term: Prediction) -> Prediction:
-        """Return the sum of the base's prediction, the structure's `term` and its offsets."""
+        """Return the sum of the base's prediction, the structure's `term` and its offsets.
+
+        Like the offsets, the labels' Pulay stress neither fades nor depends on the strength.
+        """
         energy = base.energy + term.energy + float(self.offsets[atoms.numbers].sum())
         forces = None if base.forces is None else base.forces + term.forces
-        stress = None if base.stress is None else base.stress + term.stress
+        stress = None
+        if base.stress is not None:
+            stress = base.stress + term.stress + self.network.pulay.of(atoms)
         return replace(term, energy=energy, forces=forces, stress=stress)
 
     def applied(self, atoms: Atoms, base: Prediction) -> Prediction:

@@ -18,6 +18,7 @@ from ase_uq.errors import InputError, ModelFileError
 from ase_uq.potentials.adapted.base import AdaptedPotential, fitted, stored_base, stored_held_out
 from ase_uq.potentials.adapted.tuner import Options, Tuner
 from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied, bypasses_predict
+from ase_uq.potentials.pulay import PulayStress
 from ase_uq.potentials.training.network import Network
 from ase_uq.runtime.interrupts import Interruption
 from ase_uq.storage.arrays import checked, prefixed
@@ -114,7 +115,7 @@ class TunedPotential(AdaptedPotential):
                 "level_of_theory": self.level_of_theory,
             }
             arrays |= prefixed("weights", self._network.weights())
-            arrays |= self._held_out_arrays()
+            arrays |= self._held_out_arrays() | self.pulay.arrays()
             arrays["training_keys"] = np.asarray(self.training_keys)
         return settings, arrays
 
@@ -133,6 +134,7 @@ class TunedPotential(AdaptedPotential):
                 for name, values in network.weights().items()
             }
             network.load(weights)
+            network.pulay = PulayStress.from_arrays(arrays)
             facts = {name: settings[name] for name in ("electronic_state", "level_of_theory")}
             facts["elements"] = frozenset(map(int, settings["elements"]))
             facts["training_keys"] = checked(arrays, "training_keys", (None,), "i")
@@ -169,9 +171,10 @@ class TunedPotential(AdaptedPotential):
         self, network: Network, held_out: HeldOut | None, ratio: float, facts: Mapping[str, Any]
     ) -> None:
         digest = hashlib.sha256(self.base.fingerprint.encode())
-        for values in network.weights().values():
+        for values in (network.weights() | network.pulay.arrays()).values():
             digest.update(values.tobytes())
         self._network = network
+        self.pulay = network.pulay
         self.fingerprint = digest.hexdigest()
         self.held_out = held_out
         self._ratio = ratio

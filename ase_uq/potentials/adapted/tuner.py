@@ -25,9 +25,11 @@ from ase_uq.potentials.adapted.cross_validation import (
 from ase_uq.potentials.adapted.replay import replay_share, variations
 from ase_uq.potentials.base import HeldOut, Potential, Prediction
 from ase_uq.potentials.chunks import finite
+from ase_uq.potentials.pulay import PulayStress
 from ase_uq.potentials.training.batches import endless_draws
 from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.potentials.training.network import Network
+from ase_uq.potentials.training.pulay_fit import PulayFit
 from ase_uq.potentials.training.tuning import WEIGHTS, Target, fine_tune
 from ase_uq.runtime.interrupts import Interruption
 from ase_uq.structures.identity import structure_keys
@@ -106,7 +108,7 @@ class Tuner:
     def continued(self, start: Network, emphasis: Sequence[int]) -> Network:
         """Return a copy of ``start`` that was tuned on all examples."""
         network, rows = start.copy(), range(len(self.examples))
-        self._refit_offsets(network, self._sample)
+        self._prepare(network, start, self._sample)
         self._tune(network, rows, emphasis, 1.0, self._left(len(self._sample)), "")
         self._refit_offsets(network, self._sample)
         return network
@@ -128,27 +130,26 @@ class Tuner:
             network.load(start.weights())
             sample = [row for row in self._sample if folds[row] != fold]
             sample = sample or [row for row in self._with_energy if folds[row] != fold][:1]
-            shift = self._shift(self.original, sample)
-            self._refit_offsets(network, sample, shift if start is self.original else None)
+            self._prepare(network, start, sample)
             note, share = f"trial {number} of {len(trials)}", TRIAL_SHARE / len(trials)
             if not self._interruption.happened:
                 self._tune(network, rows.tolist(), (), share, seconds / len(trials), note)
                 weights.append(network.weights())
-            found |= {row: self._residual(network, row) for row in tested}
-            plain |= {row: self._residual(self.original, row, shift) for row in tested}
+            found |= {row: self._residual(self._predict(network, row), row) for row in tested}
+            plain |= self._untuned_residuals(sample, tested)
         ratio = np.nan
         if scored:  # the small term keeps the ratio defined where the base is exact
             ratio = (mean_error(found.values()) + 1e-12) / (mean_error(plain.values()) + 1e-12)
-        if ratio >= 1:  # the labels have nothing to teach but their energy zero
+        if ratio >= 1:  # the labels have nothing to teach but their energy zero and Pulay stress
             network.load(self.original.weights())
             found, ratio = plain, 1.0
-            self._refit_offsets(network, self._sample, self._shift(self.original, self._sample))
+            self._prepare(network, self.original, self._sample)
         else:
             if weights and start is self.original:
                 network.load({name: np.mean([w[name] for w in weights], 0) for name in weights[0]})
             else:
                 network.load(self.original.weights())
-            self._refit_offsets(network, self._sample)
+            self._prepare(network, network, self._sample)
             rows, seconds = np.arange(len(keys)), self._left(len(self._sample))
             if not self._interruption.happened:
                 self._tune_on_all(network, rows.tolist(), seconds)
@@ -174,7 +175,7 @@ class Tuner:
 
     def _sample_error(self, network: Network) -> float:
         rows = self._sample[:ENOUGH_SCORED]
-        return mean_error(self._residual(network, row) for row in rows)
+        return mean_error(self._residual(self._predict(network, row), row) for row in rows)
 
     def _first_sample(self) -> list[int]:
         """Return the examples that offsets are fitted to, and measure the seconds for each."""
@@ -231,7 +232,8 @@ class Tuner:
     def _batches(self, rows: Sequence[int], emphasis: Sequence[int]) -> Iterator[list[Target]]:
         draws = endless_draws(rows, emphasis, min(self.options.batch_size, len(rows)), self.rng)
         unlike = variations([self.examples[row].atoms for row in rows], self.rng)
-        shift = self._shift(self.original, [r for r in self._sample if r in rows] or self._sample)
+        sample = [row for row in self._sample if row in rows] or self._sample
+        shift = self._shift(self._predictions(self.original, sample))
         scored = [self.examples[row] for row in self._with_energy]
         share = replay_share([own.atoms for own in scored], np.array([o.energy for o in scored]))
         for step in count(1):
@@ -272,24 +274,56 @@ class Tuner:
             self._before[row] = replace(own, latents=None)
         return own
 
-    def _shift(self, network: Network, rows: Sequence[int]) -> np.ndarray:
-        """Return what the network's energies lack, (119,) in eV for each atom."""
-        left = [self.examples[row].energy - self._predict(network, row).energy for row in rows]
-        numbers = [self.examples[row].atoms.numbers for row in rows]
+    def _predictions(self, network: Network, rows: Sequence[int]) -> dict[int, Prediction]:
+        return {row: self._predict(network, row) for row in rows}
+
+    def _shift(self, predictions: Mapping[int, Prediction]) -> np.ndarray:
+        """Return what the predicted energies lack, (119,) in eV for each atom."""
+        left = [self.examples[row].energy - answer.energy for row, answer in predictions.items()]
+        numbers = [self.examples[row].atoms.numbers for row in predictions]
         return energies_by_element(numbers, np.array(left))
 
-    def _refit_offsets(
-        self, network: Network, rows: Sequence[int], shift: np.ndarray | None = None
-    ) -> None:
-        network.offsets = network.offsets + (self._shift(network, rows) if shift is None else shift)
+    def _pulay(self, predictions: Mapping[int, Prediction], present: PulayStress) -> PulayStress:
+        """Return the labels' Pulay stress, from the predictions of a network with ``present``."""
+        rows = [row for row, answer in predictions.items() if answer.stress is not None]
+        fit = PulayFit({row: self.examples[row] for row in rows})
+        if not (fit.rows and self.options.stress_weight):
+            return present
+        residuals = [self._residual(predictions[row], row) for row in fit.rows]
+        energies = np.array([residual.energy for residual in residuals])
+        stresses = np.array([residual.stress[:3].mean() for residual in residuals])
+        return fit.revised(present, energies, stresses, earlier=present)
 
-    def _residual(self, network: Network, row: int, shift: np.ndarray | None = None) -> Residual:
-        """Return the network's residual on one example, with ``shift`` (119,) in eV per atom."""
+    def _prepare(self, network: Network, twin: Network, rows: Sequence[int]) -> None:
+        """Fit the offsets and the Pulay stress of a network that has the weights of ``twin``."""
+        predictions = self._predictions(twin, rows)
+        network.offsets = twin.offsets + self._shift(predictions)
+        network.pulay = self._pulay(predictions, twin.pulay)
+
+    def _refit_offsets(self, network: Network, rows: Sequence[int]) -> None:
+        """The Pulay stress stays, since the weights were tuned together with it."""
+        network.offsets = network.offsets + self._shift(self._predictions(network, rows))
+
+    def _untuned_residuals(
+        self, sample: Sequence[int], tested: Sequence[int]
+    ) -> dict[int, Residual]:
+        """Return the base's residuals, with the offsets and the Pulay stress of ``sample``."""
+        base = self.original
+        seen = self._predictions(base, sample)
+        shift = self._shift(seen)
+        pulay = self._pulay(seen, base.pulay)
+        residuals = {}
+        for row, prediction in self._predictions(base, tested).items():
+            atoms = self.examples[row].atoms
+            energy, forces, stress = self._residual(prediction, row)
+            energy += shift[atoms.numbers].sum()
+            residuals[row] = Residual(
+                energy, forces, stress + pulay.of(atoms) - base.pulay.of(atoms)
+            )
+        return residuals
+
+    def _residual(self, prediction: Prediction, row: int) -> Residual:
         label = self.examples[row]
-        prediction = self._predict(network, row)
-        if shift is not None:
-            offset = shift[label.atoms.numbers].sum()
-            prediction = replace(prediction, energy=prediction.energy + offset)
         residual = Residual.between(prediction, label, len(label.atoms))
         residual.forces[~self.base.judged_atoms(label.atoms)] = np.nan
         return residual

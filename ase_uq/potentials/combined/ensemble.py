@@ -23,6 +23,7 @@ from ase_uq.potentials.base import (
     disagreement,
 )
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
+from ase_uq.potentials.pulay import PulayStress
 from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.storage.arrays import prefixed, under
 
@@ -85,6 +86,10 @@ class EnsemblePotential(Potential):
     @property
     def level_of_theory(self) -> dict[str, str] | None:  # type: ignore[override]
         return next((m.level_of_theory for m in self.members if m.level_of_theory), None)
+
+    @property
+    def pulay(self) -> PulayStress:  # type: ignore[override]
+        return PulayStress.total([member.pulay for member in self.members], 1 / len(self.members))
 
     @property
     def revision(self) -> object:  # type: ignore[override]

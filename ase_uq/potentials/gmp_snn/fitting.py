@@ -5,7 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from ase import units
@@ -13,7 +14,9 @@ from ase import units
 from ase_uq.errors import AseUqWarning
 from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
 from ase_uq.potentials.gmp_snn.model import GMPModel
-from ase_uq.potentials.training.batches import Batch, joined_batches
+from ase_uq.potentials.gmp_snn.pulay_tracker import PulayTracker, residuals
+from ase_uq.potentials.pulay import PulayStress
+from ase_uq.potentials.training.batches import Batch
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.potentials.training.trainer import Schedule, Trainer
 
@@ -23,6 +26,8 @@ FEWEST_STEPS = 300
 """After a shorter fit, errors fall with more steps whatever the labels are, so no trial is run."""
 ENERGY_GAIN, FORCE_GAIN, LEAST_CONFLICT = 1.6, 1.3, 0.4
 """A conflict: the trial divides an error by one of the first two, and is this many GPa off."""
+CONFLICT_SHARE = 0.5
+"""It is also off by this share of the labels' size, as a wrong sign or unit always is."""
 SAMPLE = 150
 
 
@@ -34,7 +39,7 @@ class _Errors(NamedTuple):
     force: float
     """eV/Å."""
     stress: float
-    """GPa, in the worst component."""
+    """GPa, in the worst component. A constant pressure, as of a Pulay stress, does not count."""
 
     def is_far_under(self, other: _Errors) -> bool:
         by_energy = other.energy > ENERGY_GAIN * self.energy + 1e-4
@@ -56,15 +61,21 @@ class Fitting:
 
     @property
     def model(self) -> GMPModel:
-        return self._kept.best if self._kept else self.start
+        model = self._kept.best if self._kept else self.start
+        return replace(model, pulay=PulayStress()) if self.dropped_stress else model
 
     @property
     def history(self) -> list[dict[str, float]]:
         return self._kept.history if self._kept else []
 
-    def run(self, schedule: Schedule) -> None:
-        """Train on from the best weights."""
-        self._kept = self._trainer(schedule)
+    def run(self, schedule: Schedule, tracker: PulayTracker | None, trained: bool) -> None:
+        """Train from the start, which may be ``trained`` already."""
+        network = ModelInTraining(self.start, self.dropout, self.device, self.seed)
+        self._kept = Trainer(
+            network, schedule, partial(tracker.after_checkpoint, network) if tracker else None
+        )
+        if tracker and trained:
+            tracker.revise(network)
         self._kept.run(self.batches, self.validation)
 
     def try_without_stress(
@@ -72,8 +83,8 @@ class Fitting:
     ) -> None:
         """Train on briefly without the stress, and keep to that if the other labels gain much.
 
-        Stress labels may contradict the slope of the energies, through too small a basis set, a
-        unit or a sign. There are more of them, so a fit follows them, and spoils the energies.
+        Stress labels may contradict the slope of the energies, through a unit or a sign. There are
+        more of them, so a fit follows them, and spoils the energies.
         """
         steps = int(self.history[-1]["step"])
         if steps < FEWEST_STEPS:
@@ -88,7 +99,9 @@ class Fitting:
         trial.run(self.batches, [])
         sample = structures[:: 1 + len(structures) // SAMPLE]
         before, after = _errors(self.model, sample), _errors(trial.best, sample)
-        if not after.is_far_under(before) or after.stress < LEAST_CONFLICT:
+        labels = np.concatenate([structure.virials / structure.volumes for structure in sample])
+        least_conflict = max(LEAST_CONFLICT, CONFLICT_SHARE * _varying_size(labels))
+        if not after.is_far_under(before) or after.stress < least_conflict:
             return
         # The errors of a few structures fall with any further steps, so the stress gets as many.
         budget = Budget(int(trial.history[-1]["step"]), None, schedule.budget.progress)
@@ -108,7 +121,7 @@ class Fitting:
             f"the stress labels disagree with the slope of the energies by about "
             f"{after.stress:.2g} GPa, so they were left out of training. That took the energy "
             f"error from {1e3 * before.energy:.2g} to {1e3 * after.energy:.2g} meV/atom. Check "
-            "their unit and sign, and that the basis set is converged (Pulay stress)",
+            "their unit and sign",
             AseUqWarning,
             stacklevel=3,
         )
@@ -119,17 +132,19 @@ class Fitting:
 
 
 def _errors(model: GMPModel, structures: Sequence[Batch]) -> _Errors:
-    network, energies, forces, stresses = ModelInTraining(model, 0.0, "cpu", 0), [], [], []
-    for batch in joined_batches(structures):
-        outputs: Any = network.outputs(batch, derivatives=True, training=False)
-        own, by_atom, virials = (model.weights.unit * values for values in outputs)
-        totals = batch.totals(own + model.baseline[batch.numbers])
-        energies.append((totals - batch.energies) / batch.sizes)
-        forces.append(np.nan_to_num(by_atom - batch.forces))
-        stresses.append(abs(virials - batch.virials).max(axis=(1, 2)) / batch.volumes / units.GPa)
-    energy, stress = np.concatenate(energies), np.concatenate(stresses)
+    energies, forces, stresses = residuals(ModelInTraining(model, 0.0, "cpu", 0), structures)
+    energies /= [len(structure.numbers) for structure in structures]
     return _Errors(
-        float(abs(energy - np.median(energy)).mean()),
-        float(abs(np.concatenate(forces)).mean()),
-        float(np.nanmean(stress)) if np.isfinite(stress).any() else 0.0,
+        float(abs(energies - np.median(energies)).mean()),
+        float(abs(np.nan_to_num(forces)).mean()),
+        _varying_size(stresses),
     )
+
+
+def _varying_size(stresses: np.ndarray) -> float:
+    """Return the mean worst component in GPa of stresses (S, 3, 3), less their common pressure."""
+    stresses = stresses[np.isfinite(stresses[:, 0, 0])]
+    if not len(stresses):
+        return 0.0
+    common = np.median(np.trace(stresses, axis1=1, axis2=2)) / 3
+    return float(abs(stresses - common * np.eye(3)).max(axis=(1, 2)).mean() / units.GPa)

@@ -41,6 +41,7 @@ class ModelInTraining:
         self._model, self._dropout, self._masks = model, dropout, np.random.default_rng([seed, 1])
         self._on, inputs, weights = Arrays(device), model.inputs, model.weights
         self.unit, self.baseline, size = weights.unit, model.baseline, inputs.size
+        self.pulay = model.pulay
         first, *rest = weights.layers
         first = np.vstack([first[:-1], weights.embedding[model.elements], first[-1]])
         matrices = [np.c_[first, np.pad(weights.linear, (0, len(first) - size))], *rest]
@@ -101,7 +102,11 @@ class ModelInTraining:
         self._back = self._backward(on.put(np.ones((len(energies), 1))))
         by_pair = self._expansion.pair_gradients(self._by_features(self._back[0][0]))
         forces, virials = forces_and_virials(*batch.pairs, by_pair, len(energies))
-        return energies, forces, batch.totals(virials)
+        virials = batch.totals(virials)
+        if self.pulay:
+            added = np.nan_to_num(self.pulay.virial(batch.sizes, batch.volumes)) / self.unit
+            virials += added[:, None, None] * np.eye(3)
+        return energies, forces, virials
 
     def gradients(self, by: Outputs) -> list[Any]:
         """Turn a loss's derivatives by the last `outputs` into those by the parameters."""
@@ -144,7 +149,7 @@ class ModelInTraining:
             self._follow_weights()
             inputs = replace(inputs, weights=RadialWeights(*map(np.copy, self._radial)))
         weights = Weights(tuple(layers), embedding, linear, self.unit)
-        return replace(model, inputs=inputs, weights=weights)
+        return replace(model, inputs=inputs, weights=weights, pulay=self.pulay)
 
     def _backward(self, seeds: Any, bent: Sequence[Any] = ()) -> list[tuple[Any, Any]]:
         """Return, for each matrix, the derivatives by its outputs and by their activations."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -25,6 +25,7 @@ from ase_uq.potentials.gmp_snn.network import (
     saturated,
 )
 from ase_uq.potentials.lone_atoms import LEAST_ONSET, LoneAtoms, neighbor_densities
+from ase_uq.potentials.pulay import PulayStress
 from ase_uq.potentials.repulsion import Contacts, core_radii, shortest_distances
 from ase_uq.potentials.training.batches import NO_PAIRS, Batch, joined_batches
 from ase_uq.storage.arrays import ELEMENTS, checked
@@ -50,6 +51,8 @@ class GMPModel:
     """(119, 119): the shortest distances in training, in Å."""
     lone: LoneAtoms | None = None
     """If reference energies were given."""
+    pulay: PulayStress = field(default_factory=PulayStress)
+    """It belongs to a whole cell, so the atoms' virials leave it out."""
     dtype: type = np.float64
     """The precision of the network and of learned inputs. It is not saved."""
 
@@ -205,6 +208,7 @@ class GMPModel:
             "ranges": self.ranges,
             "shortest": self.shortest,
             **({"lone_atoms": np.array(self.lone)} if self.lone else {}),
+            **self.pulay.arrays(),
         }
 
     @classmethod
@@ -240,6 +244,7 @@ class GMPModel:
             LoneAtoms(*checked(arrays, "lone_atoms", (2, ELEMENTS)))
             if "lone_atoms" in arrays
             else None,
+            PulayStress.from_arrays(arrays),
         )
 
     def _room(self, count: int) -> tuple[np.ndarray, np.ndarray]:

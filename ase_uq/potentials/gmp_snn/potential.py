@@ -27,6 +27,7 @@ from ase_uq.potentials.gmp_snn.gradients import with_features
 from ase_uq.potentials.gmp_snn.inputs import InputMap
 from ase_uq.potentials.gmp_snn.learned_inputs import SHAPES, Shape
 from ase_uq.potentials.gmp_snn.model import GMPModel
+from ase_uq.potentials.gmp_snn.pulay_tracker import PulayTracker
 from ase_uq.potentials.training.batches import Batch, endless_draws, hold_out
 from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.potentials.training.trainer import Schedule
@@ -170,8 +171,9 @@ class GMPPotential(Potential):
         batch_size
             Structures a step. The default is about 128 atoms, or 32 structures without forces.
         energy_weight, force_weight, stress_weight
-            Weights in the loss. Zero ignores the forces or the stress. Stress labels that
-            contradict the energies are left out, with a warning.
+            Weights in the loss. Zero ignores the forces or the stress. A constant gap between the
+            stress labels and the slope of the energies is fitted, as ``pulay``. Stress labels that
+            contradict the energies in another way are left out, with a warning.
         warm_start
             Go on from the present weights. Pass the old frames too, or they are forgotten.
         emphasis
@@ -223,8 +225,9 @@ class GMPPotential(Potential):
             stress_weight = 0.0
         with_stress = stress_weight > 0 and any(example.stress is not None for example in examples)
 
-        if warm_start and self._model is not None:
-            start = self._model.extended(training, given)
+        continues = warm_start and self._model is not None
+        if continues:
+            start = self.model.extended(training, given)
         else:
             start = GMPModel.untrained(
                 self.descriptor, self._shape, self.hidden, training, given, with_forces, rng
@@ -259,7 +262,8 @@ class GMPPotential(Potential):
         schedule = Schedule(budget, learning_rate, weight_decay, *weights)
         try:
             with interruptible():
-                fitting.run(schedule)
+                tracker = PulayTracker(examples, structures, start.pulay) if with_stress else None
+                fitting.run(schedule, tracker, continues)
                 if with_stress:
                     fitting.try_without_stress(schedule, training, seconds(1))
         except KeyboardInterrupt:
@@ -363,6 +367,7 @@ class GMPPotential(Potential):
     def _adopt(self, model: GMPModel) -> None:
         self._model, self.elements = model, frozenset(model.elements.tolist())
         self.held_out = None
+        self.pulay = model.pulay
         digest = hashlib.sha256()
         for values in self._arrays().values():
             digest.update(values.tobytes())
@@ -431,7 +436,12 @@ def predictions(
     """Evaluate structures whose ``pairs`` number the atoms through all of them."""
     numbers = np.concatenate([atoms.numbers for atoms in frames])
     reusable = pairs if len(frames) == 1 and model.inputs.descriptor.cutoff >= REACH else None
-    return _by_frame(frames, *model.evaluate(numbers, pairs, device), reusable)
+    results = _by_frame(frames, *model.evaluate(numbers, pairs, device), reusable)
+    if model.pulay:
+        for atoms, result in zip(frames, results, strict=True):
+            if result.stress is not None:
+                result.stress[:] += model.pulay.of(atoms)
+    return results
 
 
 def _by_frame(frames: Sequence[Atoms], *values: Any) -> list[Prediction]:

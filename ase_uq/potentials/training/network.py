@@ -11,6 +11,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.potentials.base import Prediction
+from ase_uq.potentials.pulay import PulayStress
 from ase_uq.runtime.threads import lock_of
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.geometry import has_stress
@@ -42,6 +43,8 @@ class Network(ABC):
     def __init__(self, module: Any) -> None:
         self.module, self.offsets = module, np.zeros(ELEMENTS)
         """eV for each atom, by atomic number, which `predictions` adds to `forward`'s energy."""
+        self.pulay = PulayStress()
+        """What `predictions` adds to the stress."""
 
     @abstractmethod
     def graph(self, atoms: Atoms) -> Any:
@@ -101,7 +104,7 @@ class Network(ABC):
                 rows = slice(stop, stop := stop + len(atoms))
                 stress = None
                 if virials is not None and has_stress(atoms):
-                    stress = voigt(virials[index]) / atoms.cell.volume
+                    stress = voigt(virials[index]) / atoms.cell.volume + self.pulay.of(atoms)
                 offsets = self.offsets[atoms.numbers]
                 each = None if atom_energies is None else atom_energies[rows] + offsets
                 own = float(energies[index] + offsets.sum()), latents[rows], forces[rows]  # type: ignore[index]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -56,9 +56,18 @@ class Schedule:
 
 
 class Trainer:
-    """Runs one fit. ``best`` holds the latest weights that the validation set does not reject."""
+    """Runs one fit. ``best`` holds the latest weights that the validation set does not reject.
 
-    def __init__(self, network: Differentiable, schedule: Schedule) -> None:
+    ``after_checkpoint`` is called with the number of each checkpoint and with its step.
+    """
+
+    def __init__(
+        self,
+        network: Differentiable,
+        schedule: Schedule,
+        after_checkpoint: Callable[[int, int], None] | None = None,
+    ) -> None:
+        self._after_checkpoint = after_checkpoint
         self.network, self.schedule, self.best = network, schedule, network.weights()
         self.history: list[dict[str, float]] = []
         self._steps = 0
@@ -85,6 +94,8 @@ class Trainer:
             self._steps = step
             if checkpoint:
                 self._checkpoint(step, validation)
+                if self._after_checkpoint:
+                    self._after_checkpoint(len(self.history), step)
 
     def _checkpoint(self, step: int, validation: list[Batch]) -> None:
         record = {"step": float(step)}

@@ -9,6 +9,7 @@ import numpy as np
 
 from ase_uq.data.example import Example, loss_weights
 from ase_uq.errors import AseUqError
+from ase_uq.potentials.pulay import DIAGONAL
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.potentials.training.network import Network, Outputs, voigt
 
@@ -33,6 +34,8 @@ class Target(NamedTuple):
     """(N, 3) in eV/Å, with NaN where there is no label."""
     virial: np.ndarray | None
     """Voigt (6,) in eV."""
+    volume: float
+    """Å³."""
     weights: np.ndarray
     """(3,): of the energy, the forces and the virial."""
 
@@ -46,6 +49,7 @@ class Target(NamedTuple):
             example.energy,
             np.where(judged[:, None], forces, np.full(3, np.nan)),
             None if example.stress is None else example.stress * atoms.cell.volume,
+            atoms.cell.volume,
             loss_weights(atoms) * weights,
         )
 
@@ -72,7 +76,7 @@ def fine_tune(
         for step, rate, _ in budget.steps(warm_up=10):
             targets = next(batches)
             outputs = network.forward([own.graph for own in targets], training=True)
-            if not (loss := _loss(outputs, targets, network.offsets)).isfinite():
+            if not (loss := _loss(outputs, targets, network)).isfinite():
                 raise AseUqError(f"training diverged at step {step}; lower learning_rate")
             for group in optimiser.param_groups:
                 group["lr"] = group["share"] * rate * learning_rate
@@ -85,7 +89,7 @@ def fine_tune(
     return step
 
 
-def _loss(outputs: Outputs, targets: Sequence[Target], offsets: np.ndarray) -> Any:
+def _loss(outputs: Outputs, targets: Sequence[Target], network: Network) -> Any:
     """Return the structures' mean of the weighted sizes of their errors."""
 
     def size(errors: Any) -> Any:
@@ -94,11 +98,12 @@ def _loss(outputs: Outputs, targets: Sequence[Target], offsets: np.ndarray) -> A
     loss, counts = 0, [len(own.numbers) for own in targets]
     for index, (own, forces) in enumerate(zip(targets, outputs.forces.split(counts), strict=True)):
         weights, count = (own.weights * UNITS).tolist(), counts[index]
-        energy = outputs.energies[index, None] - (own.energy - offsets[own.numbers].sum())
+        energy = outputs.energies[index, None] - (own.energy - network.offsets[own.numbers].sum())
         loss += weights[0] * size(energy / count**0.5)
         if (known := ~np.isnan(own.forces[:, 0])).any():
             loss += weights[1] * size(forces[known] - forces.new_tensor(own.forces[known]))
         if own.virial is not None and outputs.virials is not None:
-            virial = voigt(outputs.virials[index]) - forces.new_tensor(own.virial)
+            slope = own.virial - DIAGONAL * network.pulay.virial(count, own.volume)
+            virial = voigt(outputs.virials[index]) - forces.new_tensor(slope)
             loss += weights[2] * size(virial / count)
     return loss / len(targets)

@@ -1,0 +1,72 @@
+"""Measuring the Pulay stress of the labels while a GMP model trains on them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ase_uq.data.example import Example
+from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
+from ase_uq.potentials.pulay import PulayStress
+from ase_uq.potentials.training.batches import Batch, joined_batches
+from ase_uq.potentials.training.budget import CHECKPOINTS
+from ase_uq.potentials.training.pulay_fit import PulayFit
+
+
+@dataclass(frozen=True)
+class Timing:
+    """When a fit measures the Pulay stress."""
+
+    checkpoints: tuple[int, ...] = (3, 6, 9, 12)
+    """A bent network hides a part of it, so the measurement is repeated as the bend relaxes."""
+    steps_before: int = 40
+    """Before so many steps, the errors of a new network say nothing."""
+    steps_after: int = 60
+    """The network needs so many steps to follow a new value."""
+
+
+TIMING = Timing()
+
+
+class PulayTracker:
+    """Keeps a network's Pulay stress at that of its labels. ``earlier`` is what it began with."""
+
+    def __init__(
+        self, examples: Sequence[Example], structures: Sequence[Batch], earlier: PulayStress
+    ) -> None:
+        self._fit = PulayFit(dict(enumerate(examples)))
+        self._structures = [structures[row] for row in self._fit.rows]
+        self._earlier = earlier
+
+    def after_checkpoint(self, network: ModelInTraining, number: int, step: int) -> None:
+        """Revise the network's value if this checkpoint is one for that."""
+        steps_left = step * (CHECKPOINTS / number - 1)
+        in_time = step >= TIMING.steps_before and steps_left >= TIMING.steps_after
+        if number in TIMING.checkpoints and in_time:
+            self.revise(network)
+
+    def revise(self, network: ModelInTraining) -> None:
+        """Give the network the value that its present errors show."""
+        if self._structures:
+            energies, _, stresses = residuals(network, self._structures)
+            mean_stresses = np.trace(stresses, axis1=1, axis2=2) / 3
+            network.pulay = self._fit.revised(network.pulay, energies, mean_stresses, self._earlier)
+
+
+def residuals(
+    network: ModelInTraining, structures: Sequence[Batch]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return prediction less label, with NaN where there is no label.
+
+    They are the energies (S,) in eV, the forces (A, 3) in eV/Å and the stresses (S, 3, 3) in eV/Å³.
+    """
+    energies, forces, stresses = [], [], []
+    for batch in joined_batches(structures):
+        outputs = network.outputs(batch, derivatives=True, training=False)
+        by_atom, on_atoms, virials = (network.unit * np.asarray(part, float) for part in outputs)
+        energies.append(batch.totals(by_atom + network.baseline[batch.numbers]) - batch.energies)
+        forces.append(on_atoms - batch.forces)
+        stresses.append((virials - batch.virials) / batch.volumes[:, None, None])
+    return np.concatenate(energies), np.concatenate(forces), np.concatenate(stresses)
