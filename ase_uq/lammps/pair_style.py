@@ -20,6 +20,7 @@ from ase_uq.lammps.bars import DividedCell
 from ase_uq.lammps.cell import Piece, absent_atoms, check_no_pair_is_hidden, per_atom
 from ase_uq.lammps.domain import Domain
 from ase_uq.lammps.ranks import OnAllRanks, communicator
+from ase_uq.lammps.virial import PulayVirial
 from ase_uq.lammps.watch import FILES, Watch
 from ase_uq.potentials.base import REACH
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
@@ -128,6 +129,9 @@ class PairStyle:
         """What ended the last run, of which LAMMPS itself reports only that something did."""
         self._last = -2, 0
         self._take(*watch.healing.latest() if watch and watch.healing else (calculator, 0))
+        # A model that learns may come to have a Pulay stress in the middle of a run.
+        needs_virial = self._model.pulay or (watch and watch.healing)
+        self._pulay_virial = PulayVirial(lmp) if needs_virial else None
 
     @property
     def outcome(self) -> Outcome | None:
@@ -168,6 +172,8 @@ class PairStyle:
         is_new = begins or count != last_count or self.outcome is not None
         due = self.every is not None and (is_new or step % self.every == 0)
         energies, gradients = self._evaluated(domain, step, due, accepted)
+        if self._pulay_virial:
+            self._pulay_virial.set(self._model.pulay)
         energies = energies[: domain.count]
         if (stored := self._calculator.model.stored) is not None:
             energies = energies + stored.training.offsets[domain.numbers[: domain.count]]

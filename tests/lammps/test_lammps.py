@@ -74,6 +74,17 @@ def test_it_gives_what_ase_gives(run, calc, build, ranks):
     np.testing.assert_allclose(columns, expected, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.parametrize(("ranks", "build"), [(1, alloy), (2, awkward)])
+def test_the_pressure_has_the_models_pulay_stress(run, ranks, build):
+    shutil.copy(FIXTURES / "models-4" / "pulay.uq", "model.uq")
+    calc = UncertainCalculator.load("model.uq")
+    assert calc.potential.pulay.stress > units.GPa
+    found = case(run, "single", ranks, atoms := build())
+    assert found["energy"] == pytest.approx(calc.get_potential_energy(atoms))
+    stress = -np.array(found["pressure"])[[0, 1, 2, 5, 4, 3]] * units.bar
+    np.testing.assert_allclose(stress, calc.get_stress(atoms), rtol=1e-5, atol=1e-9)
+
+
 def test_single_precision_keeps_forces_bars_and_conservation(run, calc):
     case(run, "single", 2, atoms := alloy(), "float32")
     own, columns = next(calc.predict([atoms])), np.loadtxt("out.dump", skiprows=9)[:, 2:]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ase import Atoms, units
+from ase import Atoms
 from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces
@@ -10,7 +10,7 @@ from helpers import SEED, energy_mae, labelled
 from samples import rattled
 
 from ase_uq import AseUqWarning, GMPDescriptor, GMPPotential, InputError, UncertainCalculator
-from ase_uq.data.labels import as_example
+from ase_uq.data.labels import accepted, as_example
 from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
 from ase_uq.potentials.training.batches import Batch
 from ase_uq.runtime import threads
@@ -88,12 +88,14 @@ def test_stress_with_the_other_sign_is_refused(strained):
         GMPPotential().fit(frames, max_steps=1)
 
 
-def test_stress_that_contradicts_the_energies_is_named_and_left_out(strained, tmp_path):
-    pulay = 3 * units.GPa * np.r_[1, 1, 1, 0, 0, 0]
-    frames = [labelled(atoms, EMT(), stress=atoms.get_stress() + pulay) for atoms in strained[:60]]
+@pytest.mark.parametrize("factor", [-1, pytest.param(1 / 29.4, marks=pytest.mark.slow)])
+def test_stress_that_contradicts_the_energies_is_named_and_left_out(strained, tmp_path, factor):
+    frames = [labelled(atoms, EMT(), stress=factor * atoms.get_stress()) for atoms in strained[:60]]
+    frames = accepted(frames)
     with pytest.warns(AseUqWarning, match=r"stress labels disagree .* by about \d.* GPa"):
         potential = GMPPotential(seed=SEED).fit(frames, max_steps=400, batch_size=4)
     assert energy_mae(potential, strained[60:]) < 0.008
+    assert not potential.pulay
     UncertainCalculator(potential).save(tmp_path / "model.uq")
     again = UncertainCalculator.load(tmp_path / "model.uq").potential
     again.retrain(frames, [0], max_steps=100, batch_size=4)
@@ -101,9 +103,9 @@ def test_stress_that_contradicts_the_energies_is_named_and_left_out(strained, tm
 
 
 def test_stress_that_agrees_is_kept(strained):
-    assert (
-        not GMPPotential(seed=SEED).fit(strained[:60], max_steps=400, batch_size=4).ignores_stress
-    )
+    potential = GMPPotential(seed=SEED).fit(strained[:60], max_steps=400, batch_size=4)
+    assert not potential.ignores_stress
+    assert potential.pulay.stress == 0
 
 
 def test_the_stress_of_a_few_structures_of_one_volume_is_kept():

@@ -46,3 +46,12 @@ def large(size=(3, 3, 3), a=3.8):
     atoms = bulk("Cu", a=a, cubic=True).repeat(size)
     atoms.rattle(0.06, seed=SEED)
     return atoms
+
+
+def breathing_copper(count, seed, oracle, spread=0.015):
+    """Cells of 8 atoms whose lattice constants vary by this share, with the oracle's labels."""
+
+    def build(rng):
+        return bulk("Cu", a=3.6 * (1 + spread * rng.uniform(-1, 1)), cubic=True).repeat((2, 1, 1))
+
+    return [labelled(atoms, oracle()) for atoms in rattled(build, count, seed, 0.1)]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from ase import units
+from scipy.special import stdtrit
 
 from ase_uq.errors import AseUqWarning
 from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
@@ -26,8 +27,8 @@ FEWEST_STEPS = 300
 """After a shorter fit, errors fall with more steps whatever the labels are, so no trial is run."""
 ENERGY_GAIN, FORCE_GAIN, LEAST_CONFLICT = 1.6, 1.3, 0.4
 """A conflict: the trial divides an error by one of the first two, and is this many GPa off."""
-CONFLICT_SHARE = 0.5
-"""It is also off by this share of the labels' size, as a wrong sign or unit always is."""
+CONFLICT_SHARE, CHANCE = 0.3, 1e-3
+"""Its stress errors are also this share of the labels, with at most these odds of chance."""
 SAMPLE = 150
 
 
@@ -39,7 +40,7 @@ class _Errors(NamedTuple):
     force: float
     """eV/Å."""
     stress: float
-    """GPa, in the worst component. A constant pressure, as of a Pulay stress, does not count."""
+    """GPa in the worst component, if the errors are those of a wrong sign or unit."""
 
     def is_far_under(self, other: _Errors) -> bool:
         by_energy = other.energy > ENERGY_GAIN * self.energy + 1e-4
@@ -99,9 +100,7 @@ class Fitting:
         trial.run(self.batches, [])
         sample = structures[:: 1 + len(structures) // SAMPLE]
         before, after = _errors(self.model, sample), _errors(trial.best, sample)
-        labels = np.concatenate([structure.virials / structure.volumes for structure in sample])
-        least_conflict = max(LEAST_CONFLICT, CONFLICT_SHARE * _varying_size(labels))
-        if not after.is_far_under(before) or after.stress < least_conflict:
+        if not after.is_far_under(before) or after.stress < LEAST_CONFLICT:
             return
         # The errors of a few structures fall with any further steps, so the stress gets as many.
         budget = Budget(int(trial.history[-1]["step"]), None, schedule.budget.progress)
@@ -112,6 +111,7 @@ class Fitting:
         if not after.is_far_under(_errors(control.best, sample)):
             return
         self._kept, self.dropped_stress = trial, True
+        conflict = after.stress
         if seconds is None:  # weights that followed wrong labels are a poor start
             anew = self._trainer(further(np.clip(2000 / steps, 0.5, 1), 1.0, None), self.start)
             anew.run(self.batches, self.validation)
@@ -119,7 +119,7 @@ class Fitting:
                 self._kept, after = anew, own
         warnings.warn(
             f"the stress labels disagree with the slope of the energies by about "
-            f"{after.stress:.2g} GPa, so they were left out of training. That took the energy "
+            f"{conflict:.2g} GPa, so they were left out of training. That took the energy "
             f"error from {1e3 * before.energy:.2g} to {1e3 * after.energy:.2g} meV/atom. Check "
             "their unit and sign",
             AseUqWarning,
@@ -134,17 +134,32 @@ class Fitting:
 def _errors(model: GMPModel, structures: Sequence[Batch]) -> _Errors:
     energies, forces, stresses = residuals(ModelInTraining(model, 0.0, "cpu", 0), structures)
     energies /= [len(structure.numbers) for structure in structures]
+    labels = np.concatenate([structure.virials / structure.volumes for structure in structures])
+    known = np.isfinite(labels[:, 0, 0])
     return _Errors(
         float(abs(energies - np.median(energies)).mean()),
         float(abs(np.nan_to_num(forces)).mean()),
-        _varying_size(stresses),
+        _conflict(stresses[known].reshape(-1, 9), labels[known].reshape(-1, 9)),
     )
 
 
-def _varying_size(stresses: np.ndarray) -> float:
-    """Return the mean worst component in GPa of stresses (S, 3, 3), less their common pressure."""
-    stresses = stresses[np.isfinite(stresses[:, 0, 0])]
-    if not len(stresses):
+def _conflict(errors: np.ndarray, labels: np.ndarray) -> float:
+    """Return the GPa of the stress errors (S, 9) if they go with the labels (S, 9), or else zero.
+
+    A wrong sign or unit gives errors in proportion to the labels. A Pulay stress gives a constant,
+    and a network that has followed the noise of a few energies gives errors at random.
+    """
+    if len(labels) < 3:
         return 0.0
-    common = np.median(np.trace(stresses, axis1=1, axis2=2)) / 3
-    return float(abs(stresses - common * np.eye(3)).max(axis=(1, 2)).mean() / units.GPa)
+    errors = errors - errors.mean(axis=0)
+    labels = labels - labels.mean(axis=0)
+    size = float(abs(errors).max(axis=1).mean() / units.GPa)
+    if not labels.any():  # zeros that stand for no stress
+        return size
+    squares = (labels**2).sum(axis=1)
+    products = (errors * labels).sum(axis=1)
+    share = products.sum() / squares.sum()
+    spare = len(labels) - 2
+    deviation = np.std(products - share * squares) / squares.mean() / np.sqrt(spare)
+    doubt = stdtrit(spare, 1 - CHANCE / 2) * deviation
+    return size if abs(share) > max(CONFLICT_SHARE, doubt) else 0.0
