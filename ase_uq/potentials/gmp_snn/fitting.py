@@ -5,15 +5,19 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from ase import units
+from scipy.special import stdtrit
 
 from ase_uq.errors import AseUqWarning
 from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
 from ase_uq.potentials.gmp_snn.model import GMPModel
-from ase_uq.potentials.training.batches import Batch, joined_batches
+from ase_uq.potentials.gmp_snn.pulay_tracker import PulayTracker, residuals
+from ase_uq.potentials.pulay import PulayStress
+from ase_uq.potentials.training.batches import Batch
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.potentials.training.trainer import Schedule, Trainer
 
@@ -23,6 +27,8 @@ FEWEST_STEPS = 300
 """After a shorter fit, errors fall with more steps whatever the labels are, so no trial is run."""
 ENERGY_GAIN, FORCE_GAIN, LEAST_CONFLICT = 1.6, 1.3, 0.4
 """A conflict: the trial divides an error by one of the first two, and is this many GPa off."""
+CONFLICT_SHARE, CHANCE = 0.3, 1e-3
+"""Its stress errors are also this share of the labels, with at most these odds of chance."""
 SAMPLE = 150
 
 
@@ -34,7 +40,7 @@ class _Errors(NamedTuple):
     force: float
     """eV/Å."""
     stress: float
-    """GPa, in the worst component."""
+    """GPa in the worst component, if the errors are those of a wrong sign or unit."""
 
     def is_far_under(self, other: _Errors) -> bool:
         by_energy = other.energy > ENERGY_GAIN * self.energy + 1e-4
@@ -56,15 +62,21 @@ class Fitting:
 
     @property
     def model(self) -> GMPModel:
-        return self._kept.best if self._kept else self.start
+        model = self._kept.best if self._kept else self.start
+        return replace(model, pulay=PulayStress()) if self.dropped_stress else model
 
     @property
     def history(self) -> list[dict[str, float]]:
         return self._kept.history if self._kept else []
 
-    def run(self, schedule: Schedule) -> None:
-        """Train on from the best weights."""
-        self._kept = self._trainer(schedule)
+    def run(self, schedule: Schedule, tracker: PulayTracker | None, trained: bool) -> None:
+        """Train from the start, which may be ``trained`` already."""
+        network = ModelInTraining(self.start, self.dropout, self.device, self.seed)
+        self._kept = Trainer(
+            network, schedule, partial(tracker.after_checkpoint, network) if tracker else None
+        )
+        if tracker and trained:
+            tracker.revise(network)
         self._kept.run(self.batches, self.validation)
 
     def try_without_stress(
@@ -72,8 +84,8 @@ class Fitting:
     ) -> None:
         """Train on briefly without the stress, and keep to that if the other labels gain much.
 
-        Stress labels may contradict the slope of the energies, through too small a basis set, a
-        unit or a sign. There are more of them, so a fit follows them, and spoils the energies.
+        Stress labels may contradict the slope of the energies, through a unit or a sign. There are
+        more of them, so a fit follows them, and spoils the energies.
         """
         steps = int(self.history[-1]["step"])
         if steps < FEWEST_STEPS:
@@ -99,6 +111,7 @@ class Fitting:
         if not after.is_far_under(_errors(control.best, sample)):
             return
         self._kept, self.dropped_stress = trial, True
+        conflict = after.stress
         if seconds is None:  # weights that followed wrong labels are a poor start
             anew = self._trainer(further(np.clip(2000 / steps, 0.5, 1), 1.0, None), self.start)
             anew.run(self.batches, self.validation)
@@ -106,9 +119,9 @@ class Fitting:
                 self._kept, after = anew, own
         warnings.warn(
             f"the stress labels disagree with the slope of the energies by about "
-            f"{after.stress:.2g} GPa, so they were left out of training. That took the energy "
+            f"{conflict:.2g} GPa, so they were left out of training. That took the energy "
             f"error from {1e3 * before.energy:.2g} to {1e3 * after.energy:.2g} meV/atom. Check "
-            "their unit and sign, and that the basis set is converged (Pulay stress)",
+            "their unit and sign",
             AseUqWarning,
             stacklevel=3,
         )
@@ -119,17 +132,34 @@ class Fitting:
 
 
 def _errors(model: GMPModel, structures: Sequence[Batch]) -> _Errors:
-    network, energies, forces, stresses = ModelInTraining(model, 0.0, "cpu", 0), [], [], []
-    for batch in joined_batches(structures):
-        outputs: Any = network.outputs(batch, derivatives=True, training=False)
-        own, by_atom, virials = (model.weights.unit * values for values in outputs)
-        totals = batch.totals(own + model.baseline[batch.numbers])
-        energies.append((totals - batch.energies) / batch.sizes)
-        forces.append(np.nan_to_num(by_atom - batch.forces))
-        stresses.append(abs(virials - batch.virials).max(axis=(1, 2)) / batch.volumes / units.GPa)
-    energy, stress = np.concatenate(energies), np.concatenate(stresses)
+    energies, forces, stresses = residuals(ModelInTraining(model, 0.0, "cpu", 0), structures)
+    energies /= [len(structure.numbers) for structure in structures]
+    labels = np.concatenate([structure.virials / structure.volumes for structure in structures])
+    known = np.isfinite(labels[:, 0, 0])
     return _Errors(
-        float(abs(energy - np.median(energy)).mean()),
-        float(abs(np.concatenate(forces)).mean()),
-        float(np.nanmean(stress)) if np.isfinite(stress).any() else 0.0,
+        float(abs(energies - np.median(energies)).mean()),
+        float(abs(np.nan_to_num(forces)).mean()),
+        _conflict(stresses[known].reshape(-1, 9), labels[known].reshape(-1, 9)),
     )
+
+
+def _conflict(errors: np.ndarray, labels: np.ndarray) -> float:
+    """Return the GPa of the stress errors (S, 9) if they go with the labels (S, 9), or else zero.
+
+    A wrong sign or unit gives errors in proportion to the labels. A Pulay stress gives a constant,
+    and a network that has followed the noise of a few energies gives errors at random.
+    """
+    if len(labels) < 3:
+        return 0.0
+    errors = errors - errors.mean(axis=0)
+    labels = labels - labels.mean(axis=0)
+    size = float(abs(errors).max(axis=1).mean() / units.GPa)
+    if not labels.any():  # zeros that stand for no stress
+        return size
+    squares = (labels**2).sum(axis=1)
+    products = (errors * labels).sum(axis=1)
+    share = products.sum() / squares.sum()
+    spare = len(labels) - 2
+    deviation = np.std(products - share * squares) / squares.mean() / np.sqrt(spare)
+    doubt = stdtrit(spare, 1 - CHANCE / 2) * deviation
+    return size if abs(share) > max(CONFLICT_SHARE, doubt) else 0.0
