@@ -43,6 +43,7 @@ class Remembered(Potential):
     def __init__(self, potential: Potential, known: dict[Any, Prediction]) -> None:
         self._potential = potential
         self._known = known
+        self.pulay = potential.pulay
 
     def predict(self, atoms: Atoms) -> Prediction:
         key = kind_of(atoms), geometry_bytes(atoms)

@@ -31,6 +31,7 @@ from ase_uq.learning.searching.bonds import Bonds
 from ase_uq.learning.searching.flaws import Flaws, energy_flaws, force_noise
 from ase_uq.learning.searching.matern import Matern
 from ase_uq.potentials.base import Potential
+from ase_uq.potentials.pulay import DIAGONAL
 
 MOST_ROWS = 4000
 """Energies and force components that are fitted. The labels that come first count."""
@@ -38,8 +39,6 @@ NOISE = 1e-3
 """eV and eV/Å."""
 ROUNDING = 1e-13
 """The share of the largest variance that is added to all."""
-DIAGONAL = np.array([1.0, 1.0, 1.0, 0.0, 0.0, 0.0])
-"""A pressure, as a Voigt stress."""
 MISSED, STRAY = 0.01, 0.7
 """Positions count once the pairs miss a force by so many eV/Å. That force lasts for so many Å."""
 POWERS = np.array([0.5, 1, 1.5, 2, 3])
@@ -216,7 +215,10 @@ class Surrogate(Calculator):
             return energy, *self._bonds.forces_and_virial(vectors, slopes)
         own = (self._prior.with_further if self._bonds.cell else self._prior.predict)(atoms)
         stress = own.stress if self._bonds.cell else None
-        return own.energy, own.forces, 0.0 if stress is None else stress * atoms.cell.volume
+        if stress is None:
+            return own.energy, own.forces, 0.0
+        # The model's Pulay stress is that of its labels, which need not be this reference's.
+        return own.energy, own.forces, (stress - self._prior.pulay.of(atoms)) * atoms.cell.volume
 
     def _unexplained(self, labels: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
         energies, gradients = [], []
