@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,6 @@ from ase_uq.reference.motion import TOLERANCE, Motion, Shape, find_motion
 
 RANKS = 6
 """How many of a structure's sorted environments go into its fingerprint."""
-NEAREST = 8
-"""The jobs that are looked up in the tree, before all others are sorted."""
 
 
 class Match(NamedTuple):
@@ -46,17 +44,8 @@ class Matcher:
             self._indices[formula] = _Index(self._jobs[formula])
         index = self._indices[formula]
         result = Shape(atoms)
-        matches = []
-        limit = np.inf
-        for distance, row in index.by_distance(result):
-            if distance > limit:
-                break
-            motion = find_motion(index.shapes[row], result)
-            if motion:
-                matches.append(Match(index.jobs[row], motion))
-                # Jobs that are the same by symmetry have the same fingerprint.
-                limit = min(limit, 2 * distance + 1e-7)
-        return matches
+        matches = index.matches(result, index.nearest(result))
+        return matches or index.matches(result, index.possible(result))
 
 
 class _Index:
@@ -69,20 +58,42 @@ class _Index:
         self._scale = fingerprints.mean(axis=0) + 1.0
         self._tree = KDTree(fingerprints / self._scale)
 
-    def by_distance(self, result: Shape) -> Iterator[tuple[float, int]]:
-        """Yield the distance and the row of each job that the result can be, the nearest first."""
-        point = _fingerprint(result.environments) / self._scale
-        distances, rows = self._tree.query(point, range(1, min(NEAREST, len(self.jobs)) + 1))
-        yield from zip(distances, rows, strict=True)
+    def matches(self, result: Shape, rows: Sequence[int]) -> list[Match]:
+        """Return the jobs among these rows that fit the result, the nearest first."""
+        distances = np.linalg.norm(self._tree.data[rows] - self._point(result), axis=1)
+        matches = []
+        limit = np.inf
+        for distance, row in sorted(zip(distances, rows, strict=True)):
+            if distance > limit:
+                break
+            motion = find_motion(self.shapes[row], result)
+            if motion:
+                matches.append(Match(self.jobs[row], motion))
+                limit = min(limit, _as_near_as(distance))
+        return matches
+
+    def nearest(self, result: Shape) -> list[int]:
+        """Return the rows of the nearest job, and of any that are the same by symmetry."""
+        point = self._point(result)
+        distance, _ = self._tree.query(point)
+        return self._tree.query_ball_point(point, _as_near_as(distance))
+
+    def possible(self, result: Shape) -> list[int]:
+        """Return the rows of all jobs that the result can be."""
         # No distance of a true match is off by more than this, which bounds its fingerprint.
         slack = 6 * TOLERANCE
         lowest = _fingerprint(result.environments_at(slack)) / self._scale
         highest = _fingerprint(result.environments_at(-slack)) / self._scale
         points = self._tree.data
-        possible = ((points >= lowest) & (points <= highest)).all(axis=1)
-        others = np.setdiff1d(np.flatnonzero(possible), rows)
-        distances = np.linalg.norm(points[others] - point, axis=1)
-        yield from sorted(zip(distances, others, strict=True))
+        return np.flatnonzero(((points >= lowest) & (points <= highest)).all(axis=1)).tolist()
+
+    def _point(self, result: Shape) -> np.ndarray:
+        return _fingerprint(result.environments) / self._scale
+
+
+def _as_near_as(distance: float) -> float:
+    """Jobs that are the same by symmetry have the same fingerprint, but for rounding."""
+    return 2 * distance + 1e-7
 
 
 def _fingerprint(environments: np.ndarray) -> np.ndarray:
