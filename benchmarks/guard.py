@@ -93,7 +93,7 @@ def squeezed(system: System, seed: int, stress: bool, rate: float) -> tuple[int,
         dynamics.externalstress = -rate * dynamics.nsteps * units.GPa
 
     dynamics.attach(follow)
-    outcome = Guard().run(dynamics, 1000)
+    outcome = Guard(strain_tolerance=STRAIN).run(dynamics, 1000)
     return outcome.step, max(errors[: outcome.step], default=0.0) / units.GPa
 
 

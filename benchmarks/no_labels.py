@@ -1,10 +1,12 @@
 """The shipped bars, on chemical systems that had no part in making them.
 
-Run it with ``coverage``, ``md`` or ``cost`` (on an idle machine), and then any model's name.
+Run it with ``coverage``, ``md``, ``pressure``, ``strain`` or ``cost`` (on an idle machine), and
+then any model's name.
 """
 
 import sys
 import warnings
+from functools import partial
 
 import numpy as np
 from ase import Atoms, units
@@ -17,9 +19,18 @@ from universal_data import FITTED, crystals, is_held_out, remember, system
 from ase_uq import AseUqWarning, Guard, UncertainCalculator, read_dataset
 from ase_uq.data.composition import element_counts
 from ase_uq.dynamics import Thermostat
+from ase_uq.guard.stiffness import stiffness_of, strain_error
+from ase_uq.guard.tolerance import (
+    FORCE_TOLERANCE,
+    NO_LABEL_STRAIN_TOLERANCE,
+    STRAIN_TOLERANCE,
+    force_errors,
+)
 from ase_uq.potentials.pretrained.presets import PACKAGED
 
 SAMPLE, STEPS = 40, 200
+CRYSTALS = 300
+SMALL_CRYSTAL = 12
 
 
 def show(calculator: UncertainCalculator, name: str, frames: list[Atoms], shift: bool) -> None:
@@ -105,16 +116,60 @@ def ordinary_crystals() -> list[Atoms]:
     return [*elements, *hexagonal, *compounds, bulk("AlN", "wurtzite", a=3.13, c=5.02), perovskite]
 
 
-def md(calculator: UncertainCalculator) -> None:
+def md(calculator: UncertainCalculator, pressure: float | None = None) -> None:
     finished = []
     for seed, atoms in enumerate(ordinary_crystals()):
         while len(atoms) < 16:
             atoms = atoms.repeat(1 + np.eye(3, dtype=int)[atoms.cell.lengths().argmin()])
         atoms.calc = calculator
-        outcome = Guard().run(Thermostat(300)(atoms, np.random.default_rng(seed)), STEPS)
+        dynamics = Thermostat(300, pressure=pressure)(atoms, np.random.default_rng(seed))
+        outcome = Guard().run(dynamics, STEPS)
         finished.append(not outcome.stopped)
         print(f"  {atoms.get_chemical_formula()}: {outcome}", flush=True)
-    print(f"  {sum(finished)} of {len(finished)} runs finish (target 90%)")
+    target = "90%" if pressure is None else "80%"
+    print(f"  {sum(finished)} of {len(finished)} runs finish (target {target})")
+
+
+def strains(calculator: UncertainCalculator, frames: list[Atoms]) -> np.ndarray:
+    """Return (3, S) for the relaxed crystals that the force guard trusts.
+
+    The rows are the guard's strain, and the true ones from the mean and the largest stress error.
+    A crystal with no stress label was relaxed, so its stress is taken as zero.
+    """
+    rows = []
+    for atoms in frames:
+        results = calculator.results_of(atoms)
+        if force_errors(results.bars).max() > FORCE_TOLERANCE or results.bars.unknown[0]:
+            continue
+        error = (results.get("stress") - atoms.calc.results.get("stress", 0.0)) / units.GPa
+        true = np.array([abs(error[:3].mean()), abs(error).max()]) / stiffness_of(results.bars)
+        rows.append([strain_error(results.bars)[0], *true])
+    return np.transpose(rows)
+
+
+def strain(calculator: UncertainCalculator) -> None:
+    """Find the guard's limit on the strain, and judge it on other chemical systems."""
+    small = [atoms for atoms in crystals("alexandria") if len(atoms) <= SMALL_CRYSTAL]
+    fitted = [atoms for atoms in small if not is_held_out(atoms)]
+    expected, true, _ = strains(calculator, fitted[:CRYSTALS])
+    limits = np.arange(1, 21) / 100
+    good = [np.quantile(true[expected <= limit], 0.9) <= STRAIN_TOLERANCE for limit in limits[1:]]
+    widest = limits[np.argmin([*good, False])]
+    print(f"  nine in ten of the crystals that pass are within 1% up to a limit of {widest:.0%}")
+    seen = set(map(system, fitted))
+    new = [a for a in crystals("wbm") if len(a) <= SMALL_CRYSTAL and system(a) not in seen]
+    for name, frames in (("alexandria", list(filter(is_held_out, small))), ("wbm", new)):
+        expected, true, largest = strains(calculator, frames[: CRYSTALS // 2])
+        passes = expected <= NO_LABEL_STRAIN_TOLERANCE
+        print(
+            f"  {name} ({len(true)}): the guard's median strain is {np.median(expected):.2%}, and "
+            f"the true one {np.median(true):.2%} ({np.median(largest):.2%} by the largest "
+            f"component). {np.mean(expected <= STRAIN_TOLERANCE):.0%} would pass at 1%. "
+            f"{passes.mean():.0%} pass, of which {np.mean(true[passes] <= STRAIN_TOLERANCE):.0%} "
+            f"are within 1% ({np.mean(largest[passes] <= STRAIN_TOLERANCE):.0%}); of the others, "
+            f"{np.mean(true[~passes] <= STRAIN_TOLERANCE):.0%} are",
+            flush=True,
+        )
 
 
 def timing(calculator: UncertainCalculator) -> None:
@@ -125,6 +180,13 @@ def timing(calculator: UncertainCalculator) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore", AseUqWarning)
     part, *names = sys.argv[1:] or ["coverage"]
+    parts = {
+        "coverage": coverage,
+        "md": md,
+        "pressure": partial(md, pressure=0),
+        "strain": strain,
+        "cost": timing,
+    }
     for name in names or PACKAGED:
         print(name)
-        {"coverage": coverage, "md": md, "cost": timing}[part](UncertainCalculator.pretrained(name))
+        parts[part](UncertainCalculator.pretrained(name))

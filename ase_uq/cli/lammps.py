@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ase_uq.workflows.lammps import Learning
 
 STOPPED = 3
-GUARD_FLAGS = ("--tolerance", "--max-uncertainty", "--max-force-uncertainty", "--max-novelty")
+GUARD_FLAGS = ("--tolerance", *(f"--{name}".replace("_", "-") for name in md.FURTHER_LIMITS))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

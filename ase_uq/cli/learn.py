@@ -35,7 +35,7 @@ POOL_DEFAULTS: dict[str, Any] = {
     "force_tolerance": None,
 }
 MD_FLAGS = (
-    *(f"--{name}".replace("_", "-") for name in (*md.DYNAMICS, *md.MAX_LIMITS)),
+    *(f"--{name}".replace("_", "-") for name in (*md.DYNAMICS, *md.FURTHER_LIMITS)),
     *("--guard-tolerance", "--walkers", "--bias", "--audit-rate", "--max-labels"),
 )
 SEARCH_FLAGS = ("--fmax", "--max-labels")
@@ -239,6 +239,7 @@ def _learn(learner: ActiveLearner, arguments: argparse.Namespace, structures: li
         name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None
     }
     settings = settings_for(folder, given | md.given_settings(arguments), structures)
+    settings.check_all_are_used(md.given_settings(arguments))
     earlier_walkers = folder.section("md").get("walkers", 0) // len(structures)
     return learner.learn_from_md(
         settings.make_thermostat(),

@@ -8,7 +8,7 @@ examples:
   ase-uq md model.uq start.xyz --temperature 300 --steps 100000 -o md.extxyz
   ase-uq md model.uq start.xyz --temperature 600 --tolerance 0.3
   ase-uq md model.uq warm.extxyz --thermostat nve
-  ase-uq md model.uq crystal.xyz --pressure 0 --temperature 300 --final-temperature 1800
+  ase-uq md model.uq crystal.cif --repeat 3 --pressure 0 --final-temperature 1800
   ase-uq md model.uq start.xyz --steps 200000 -o md.extxyz --resume
 """
 
@@ -28,10 +28,11 @@ DYNAMICS = (
     "final_temperature",
     "ramp_steps",
     "pressure",
+    "cell_shape",
     "timestep",
     "friction",
 )
-MAX_LIMITS = ("max_uncertainty", "max_force_uncertainty", "max_novelty")
+FURTHER_LIMITS = ("strain_tolerance", "max_uncertainty", "max_force_uncertainty", "max_novelty")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--continue",
         action="store_true",
         help="go on from the output's last frame, with its settings; name the --oracle again",
+    )
+    parser.add_argument(
+        "--repeat",
+        nargs="+",
+        type=options.count,
+        metavar="N",
+        help="make a supercell: N times along each periodic axis, or A B C times",
     )
     add_dynamics(parser)
     parser.add_argument("--seed", type=options.seed, help="for the thermostat (0)")
@@ -72,6 +80,11 @@ def add_dynamics(parser: argparse.ArgumentParser, tolerance: str = "--tolerance"
         "--pressure", type=options.finite, help="keep this pressure, in GPa (the cell is fixed)"
     )
     group.add_argument(
+        "--cell-shape",
+        choices=("auto", "free", "fixed"),
+        help="at that pressure; with auto (the default), a solid's is free and a liquid's is held",
+    )
+    group.add_argument(
         "--timestep", type=options.positive, help="in fs (0.5 with hydrogen, otherwise 2)"
     )
     group.add_argument(
@@ -89,6 +102,12 @@ def add_guard(parser: argparse.ArgumentParser, tolerance: str = "--tolerance") -
         metavar="ERROR",
         help="stop before an atom's true force error passes this, in eV/Å",
     )
+    group.add_argument(
+        "--strain-tolerance",
+        type=options.positive,
+        metavar="SHARE",
+        help="on the error of a moving cell's lengths (0.01, or 0.07 for bars with no labels)",
+    )
     group.add_argument("--max-uncertainty", type=options.positive, help="on the energy bar, in eV")
     group.add_argument("--max-force-uncertainty", type=options.positive, help="in eV/Å")
     group.add_argument("--max-novelty", type=options.positive, help="1 is the edge of the data")
@@ -96,7 +115,7 @@ def add_guard(parser: argparse.ArgumentParser, tolerance: str = "--tolerance") -
 
 def guard_limits(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the flags of `add_guard`, as `Guard` takes them."""
-    limits = {name: getattr(arguments, name) for name in MAX_LIMITS}
+    limits = {name: getattr(arguments, name) for name in FURTHER_LIMITS}
     return limits | {"tolerance": arguments.guard_tolerance}
 
 
@@ -135,6 +154,7 @@ def run(arguments: argparse.Namespace) -> None:
                 resume=arguments.resume,
                 force=arguments.force,
                 interval=arguments.interval,
+                repeat=arguments.repeat,
                 seed=arguments.seed,
                 max_labels=arguments.max_labels,
                 directory=arguments.directory,

@@ -12,7 +12,7 @@ NEXT_STEPS = (
     "To go on, learn there (learn_from_md, or ase-uq learn --md), or measure the true error with a "
     "few labels (audit, or ase-uq audit) and use the model that it returns"
 )
-FIXED_CELL = "keep the cell fixed, or give the guard only a limit such as max_force_uncertainty"
+FIXED_CELL = "keep the cell fixed, or accept a larger strain (--strain-tolerance)"
 BETTER_MODEL = (
     "Train it further (learn_from_md, or ase-uq learn --md), correct it with labels "
     "(CorrectedPotential, or ase-uq train --base)"

@@ -16,7 +16,7 @@ from ase_uq.errors import InputError
 from ase_uq.guard.limits import WORDS, Objection, Outcome, model_of, objection
 from ase_uq.guard.observer import Observer, moving_images
 from ase_uq.guard.pilots import run_maximum
-from ase_uq.guard.tolerance import FORCE_TOLERANCE, PRESSURE_TOLERANCE
+from ase_uq.guard.tolerance import FORCE_TOLERANCE, NO_LABEL_STRAIN_TOLERANCE, STRAIN_TOLERANCE
 from ase_uq.guard.trajectories import check_is_trajectory, ends_at_start
 from ase_uq.storage.files import PathLike
 from ase_uq.uncertainty.conformal.quantile import conformal_quantile, scores_needed
@@ -41,9 +41,11 @@ class Guard:
     max_novelty
         On the largest novelty. A tenth of good atoms are over 1, so set it well above that.
     tolerance
-        Aim to stop before the true error of any atom's force passes this, in eV/Å. If the cell
-        moves, also stop at a pressure error of 1 GPa. A relaxation or a band is held to it at its
-        end, and is stopped on the way only if it gets much worse.
+        Aim to stop before the true error of any atom's force passes this, in eV/Å. A relaxation or
+        a band is held to it at its end, and is stopped on the way only if it gets much worse.
+    strain_tolerance
+        If the cell moves, stop before the error of the stress changes a length by this share,
+        through the model's own stiffness. It is 0.01, or 0.07 for bars that need no labels.
     """
 
     def __init__(
@@ -53,14 +55,18 @@ class Guard:
         max_novelty: float | None = None,
         *,
         tolerance: float | None = None,
+        strain_tolerance: float | None = None,
     ) -> None:
         self.max_uncertainty = max_uncertainty
         self.max_force_uncertainty = max_force_uncertainty
         self.max_novelty = max_novelty
         self.tolerance = tolerance
+        self.strain_tolerance = strain_tolerance
         for name, limit in vars(self).items():
             if limit is not None and not limit >= 0:
                 raise InputError(f"{name} must not be negative or NaN, and is {limit}")
+        if strain_tolerance is not None and 1 <= strain_tolerance < np.inf:
+            raise InputError(f"strain_tolerance is a share, so 1% is 0.01; not {strain_tolerance}")
 
     @classmethod
     def from_pilot_runs(
@@ -125,9 +131,12 @@ class Guard:
 
     def cell_limits(self, calculator: UncertainCalculator) -> dict[str, float]:
         """Return the further limits for a cell that moves."""
+        if self.strain_tolerance is not None:
+            return {"strain_error": self.strain_tolerance}
         if self.given_limits and self.tolerance is None:
             return {}
-        return {"pressure_error": PRESSURE_TOLERANCE}
+        has_no_labels = calculator.calibration.shipped_for
+        return {"strain_error": NO_LABEL_STRAIN_TOLERANCE if has_no_labels else STRAIN_TOLERANCE}
 
     def run(
         self,

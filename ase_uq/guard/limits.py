@@ -21,6 +21,7 @@ from ase_uq.guard.causes import (
     unfamiliar,
     unfamiliar_cell,
 )
+from ase_uq.guard.stiffness import stiffness_of, strain_error
 from ase_uq.guard.tolerance import FORCE_TOLERANCE, TAIL, force_errors, pressure_error
 from ase_uq.potentials.pretrained.hooks import parts
 from ase_uq.uncertainty.bars import Bars
@@ -33,12 +34,9 @@ WORDS = {
     "force_uncertainty": ("the force uncertainty of {atom}", " eV/Å"),
     "novelty": ("the novelty of {atom}", ""),
 }
-ERRORS = {"force_error": force_errors, "pressure_error": pressure_error}
-_ERROR_WORDS = {
-    "force_error": ("the force error of {atom}", " eV/Å"),
-    "pressure_error": ("the pressure error", " GPa"),
-}
-_BLAMED_BY = {"uncertainty": "novelty", "pressure_error": "force_error"}
+ERRORS = {"force_error": force_errors, "strain_error": strain_error}
+_ERROR_WORDS = {"force_error": ("the force error of {atom}", " eV/Å")}
+_BLAMED_BY = {"uncertainty": "novelty"}
 """What names the worst atom, for a limit on the whole structure."""
 UNKNOWN = "unknown"
 """Stands for the limit that always holds: nothing may be new to the model that it cannot bound."""
@@ -117,15 +115,20 @@ def objection(atoms: Atoms, limits: Limits) -> Objection | None:
     passed = exceeded(bars, limits)
     if passed == UNKNOWN:
         return _unknown(bars)
+    if passed == "strain_error":
+        return _over_in_strain(bars, limits[passed])
     return _over(bars, passed, limits[passed]) if passed else None
 
 
-def too_rough(model: CalibratedModel, limits: Limits) -> Objection | None:
+def too_rough(
+    model: CalibratedModel, limits: Limits, start: Bars | None = None
+) -> Objection | None:
     """Return why a model is too poor for these tolerances, whatever a structure's bars are.
 
     A symmetric start has small errors under any model. A tolerance tighter than the default is
     left to the bars, since a calm run may meet what the whole calibration set does not. So is a
-    shipped calibration, whose set goes far beyond any one run.
+    shipped calibration, whose set goes far beyond any one run. A limit on the strain needs the
+    ``start``, for its stiffness.
     """
     if model.calibration.shipped_for:
         return None
@@ -136,9 +139,14 @@ def too_rough(model: CalibratedModel, limits: Limits) -> Objection | None:
         tolerance = f"{limits['force_error']:.3g} eV/Å"
         usual = f"force errors over {force:.3g} eV/Å"
         otherwise = "or accept such errors with a larger tolerance (--tolerance)"
-    elif TAIL * stress > limits.get("pressure_error", math.inf):
-        tolerance = f"{limits['pressure_error']:.3g} GPa"
-        usual = f"stress errors over {stress:.3g} GPa"
+    elif (
+        start is not None
+        and "strain_error" in limits
+        and TAIL * stress > limits["strain_error"] * stiffness_of(start)
+    ):
+        tolerance = f"{_percent(limits['strain_error'])} on the strain"
+        strain = _percent(stress / stiffness_of(start))
+        usual = f"stress errors over {stress:.3g} GPa, which would strain this cell by {strain}"
         otherwise = FIXED_CELL
     else:
         return None
@@ -181,19 +189,34 @@ def _over(bars: Bars, name: str, limit: float) -> Objection:
     atom = int(measured(bars, _BLAMED_BY.get(name, name)).argmax())
     what, unit = (WORDS | _ERROR_WORDS)[name]
     what = what.format(atom=named(atoms, atom))
-    if name == "pressure_error" and np.isinf(value):
-        cause = "its data have one volume and no stress. Add stress labels, or keep the cell fixed"
-        return Objection(f"the model cannot know the pressure: {cause}")
     if name == "uncertainty" and bars.cause(0):
         return Objection(f"the energy uncertainty is infinite: {bars.cause(0)}")
     if not np.isfinite(value):
         return Objection(f"{what} is not finite", atom)
     if name not in ERRORS:
         return Objection(f"{what} is {value:.3g}{unit}, over the limit of {limit:.3g}{unit}", atom)
-    cause, advice = unfamiliar(bars, atom), NEXT_STEPS
-    if name == "pressure_error":
-        cause = unfamiliar_cell(bars) or f"Look at {named(atoms, atom)}. {cause}"
-        cause += ". The model was calibrated without stress" * (not bars.pooled.has_stress)
-        advice += f". Or {FIXED_CELL}"
     size = f"may be {value:.3g}{unit}, over the tolerance of {limit:.3g}{unit}"
-    return Objection(f"{what} {size}. {cause}", atom, advice)
+    return Objection(f"{what} {size}. {unfamiliar(bars, atom)}", atom, NEXT_STEPS)
+
+
+def _over_in_strain(bars: Bars, limit: float) -> Objection:
+    pressure = pressure_error(bars)[0]
+    atom = int(force_errors(bars).argmax())
+    if np.isinf(pressure):
+        cause = "its data have one volume and no stress. Add stress labels, or keep the cell fixed"
+        return Objection(f"the model cannot know the pressure: {cause}")
+    if np.isnan(pressure):
+        return Objection("the pressure error is not finite", atom)
+    sentences = [
+        f"the pressure error may be {pressure:.3g} GPa, which would strain the cell by "
+        f"{_percent(strain_error(bars)[0])}, over the tolerance of {_percent(limit)}",
+        unfamiliar_cell(bars)
+        or f"Look at {named(bars.signals.frames[0], atom)}. {unfamiliar(bars, atom)}",
+    ]
+    if not bars.pooled.has_stress:
+        sentences.append("The model was calibrated without stress")
+    return Objection(". ".join(sentences), atom, f"{NEXT_STEPS}. Or {FIXED_CELL}")
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 from ase import Atoms
@@ -23,13 +24,14 @@ from ase_uq.guard.limits import (
     objection,
     too_rough,
 )
+from ase_uq.guard.stiffness import KnownStiffness, stiffness_of
 from ase_uq.runtime.interrupts import interruptible
 from ase_uq.structures.geometry import changes_between
 
 GROSS, WORSE = 5.0, 2.0
 """On its way, an optimiser may pass a tolerance this many times, or its start that many."""
 BAROSTATS = ("pfactor_given", "barostat_mass", "pressure", "_pressure_au")
-"""Attributes of ASE's dynamics that tell, before any step, that the cell will move."""
+"""Attributes of ASE's dynamics and of ours that tell, before any step, that the cell will move."""
 
 
 class Judge(Protocol):
@@ -49,13 +51,27 @@ class CellLimits:
     """The guard's further limits, which hold for a structure whose cell moves."""
 
     def __init__(self, guard: Judge, dynamics: Any, atoms: Atoms) -> None:
-        self._guard, self._atoms, self._start = guard, atoms, atoms.cell.array.tobytes()
-        self._has_barostat = any(getattr(dynamics, name, None) is not None for name in BAROSTATS)
+        self._guard = guard
+        self._atoms = atoms
+        self._start = atoms.cell.array.tobytes()
+        has_barostat = any(getattr(dynamics, name, None) is not None for name in BAROSTATS)
+        self._will_move = has_barostat or isinstance(dynamics.atoms, UnitCellFilter | StrainFilter)
+        self._stiffness = KnownStiffness()
 
-    def now(self) -> Limits:
-        if self._has_barostat or self._atoms.cell.array.tobytes() != self._start:
+    def in_force(self) -> Limits:
+        """Return them if the cell has moved or is about to."""
+        if self._will_move or self._atoms.cell.array.tobytes() != self._start:
             return self._guard.cell_limits(model_of(self._atoms))
         return {}
+
+    def now(self) -> Limits:
+        """Return those that the structure exceeds. At most steps, this needs no new stiffness."""
+        limits = self.in_force()
+        if not limits:
+            return {}
+        bars = model_of(self._atoms).results_of(self._atoms).bars
+        measure = partial(stiffness_of, bars)
+        return {} if self._stiffness.keeps_within(bars, limits["strain_error"], measure) else limits
 
 
 class Observer:
@@ -136,7 +152,7 @@ class Observer:
         if first and not self._going_on:
             self._check_the_models()
         if first and self._on_the_way:
-            self._gross = list(map(self._gross_limits, self.images))
+            self._gross = list(map(self._gross_limits, self.images, self._cells))
         for index, atoms in enumerate([] if first and self._trust_start else self.images):
             if found := self._guard.objection(atoms) or self._of_the_cell(index):
                 if not self._on_the_way or self._at_the_end():
@@ -170,21 +186,20 @@ class Observer:
 
     def _check_the_models(self) -> None:
         for atoms, cell in zip(self.images, self._cells, strict=True):
-            if exceeded(model_of(atoms).results_of(atoms).bars, {}):  # an unknown element says more
+            bars = model_of(atoms).results_of(atoms).bars
+            if exceeded(bars, {}):  # an unknown element says more
                 continue
-            if found := too_rough(model_of(atoms).model, {**self._limits(atoms), **cell.now()}):
+            if found := too_rough(model_of(atoms).model, self._limits(atoms, cell), bars):
                 start = _stamped(model_of(atoms).snapshot(atoms), self._step, False)
                 stop = Outcome(True, self._step, found.cause, start, None, advice=found.advice)
                 raise UncertaintyExceeded(stop)
 
-    def _limits(self, atoms: Atoms) -> Limits:
-        limits = dict(self._guard.limits(model_of(atoms)))
-        if isinstance(self.dynamics.atoms, UnitCellFilter | StrainFilter):
-            limits |= self._guard.cell_limits(model_of(atoms))
-        return limits
+    def _limits(self, atoms: Atoms, cell: CellLimits) -> Limits:
+        return {**self._guard.limits(model_of(atoms)), **cell.in_force()}
 
-    def _gross_limits(self, atoms: Atoms) -> Limits:
-        limits, bars = self._limits(atoms), model_of(atoms).results_of(atoms).bars
+    def _gross_limits(self, atoms: Atoms, cell: CellLimits) -> Limits:
+        limits = self._limits(atoms, cell)
+        bars = model_of(atoms).results_of(atoms).bars
         starts = {name: measured(bars, name).max() for name in limits}
         wide = {name: max(GROSS * limits[name], WORSE * starts[name]) for name in limits}
         return {**wide, **self._guard.given_limits}

@@ -11,8 +11,13 @@ from ase import units
 
 from ase_uq.uncertainty.bars import Bars
 
-FORCE_TOLERANCE, PRESSURE_TOLERANCE = 1.0, 1.0
-"""eV/Å and GPa, for every model."""
+FORCE_TOLERANCE = 1.0
+"""eV/Å, for every model."""
+STRAIN_TOLERANCE = 0.01
+"""A share of the cell's length. Two good functionals differ by about that in a lattice constant."""
+NO_LABEL_STRAIN_TOLERANCE = 0.07
+"""The same for shipped bars, which are too wide to show that any crystal is within 1%. Nine in ten
+of the crystals that pass this limit are within it. ``benchmarks/no_labels.py strain`` finds it."""
 TAIL = 1.5
 """Multiplies an atom's 90% bar."""
 LEVER = 3.0

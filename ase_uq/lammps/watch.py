@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ase_uq.data.writing import frame_writer
 from ase_uq.errors import AseUqError
 from ase_uq.guard.guard import Guard
 from ase_uq.guard.limits import Objection, Outcome, exceeded, objection
+from ase_uq.guard.stiffness import KnownStiffness, stiffness
 from ase_uq.lammps.cell import Piece
 from ase_uq.lammps.healing import Healing
 from ase_uq.lammps.ranks import on_first_rank
@@ -42,6 +44,7 @@ class Watch:
     stops: int = field(default=0, init=False)
     _stopped: float = field(default=0.0, init=False)
     _trusted: Piece | None = field(default=None, init=False)
+    _stiffness: KnownStiffness = field(default_factory=KnownStiffness, init=False)
 
     def limits(self, calculator: UncertainCalculator, piece: Piece) -> dict[str, float]:
         limits, now = self.guard.limits(calculator), piece.atoms
@@ -51,7 +54,12 @@ class Watch:
         return limits
 
     def passes(self, calculator: UncertainCalculator, piece: Piece, bars: Bars) -> bool:
-        if exceeded(bars, self.limits(calculator, piece)):
+        limits = self.limits(calculator, piece)
+        strain = limits.pop("strain_error", None)
+        if exceeded(bars, limits):
+            return False
+        measure = partial(self._measured_stiffness, calculator, piece)
+        if strain is not None and not self._stiffness.keeps_within(bars, strain, measure):
             return False
         self._trusted, self.outcome = piece, None
         if self.healing:
@@ -66,6 +74,11 @@ class Watch:
         limits, self.stops = self.limits(calculator, piece), self.stops + 1
         frames = [own and own.whole(self.ranks) for own in (piece, self._trusted)]
         self.outcome = on_first_rank(self.ranks, lambda: self._told(calculator, frames, limits))
+
+    def _measured_stiffness(self, calculator: UncertainCalculator, piece: Piece) -> float:
+        """Gather the cell on the first rank, which measures its stiffness for all."""
+        atoms: Any = piece.whole(self.ranks)
+        return on_first_rank(self.ranks, lambda: stiffness(calculator.potential, atoms))
 
     def _told(
         self, model: UncertainCalculator, frames: list[Any], limits: dict[str, float]

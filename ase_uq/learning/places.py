@@ -7,7 +7,8 @@ from ase import Atoms
 from ase.geometry import find_mic
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.guard.tolerance import PRESSURE_TOLERANCE, force_errors, pressure_error
+from ase_uq.guard.stiffness import strain_error
+from ase_uq.guard.tolerance import STRAIN_TOLERANCE, force_errors
 from ase_uq.learning.pool.selection import NEAR_DUPLICATE
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.cutting.cutter import Cutter
@@ -64,11 +65,14 @@ def random_cell(atoms: Atoms, max_atoms: int | None, rng: np.random.Generator) -
     return Job(*Cutter(atoms, max_atoms).around(int(rng.integers(len(atoms)))))
 
 
-def has_moved_on(calculator: UncertainCalculator, atoms: Atoms) -> bool:
+def has_moved_on(
+    calculator: UncertainCalculator, atoms: Atoms, strain_tolerance: float | None
+) -> bool:
     """Tell whether a structure has left the calibration data, and is not just odd in one place."""
     bars = calculator.results_of(atoms).bars
-    by_pressure = pressure_error(bars)[0] > 0.9 * PRESSURE_TOLERANCE
-    return bool(by_pressure or bars.estimates.worst.max() > 0.7 * force_errors(bars).max())
+    if bars.estimates.worst.max() > 0.7 * force_errors(bars).max():
+        return True
+    return bool(strain_error(bars)[0] > 0.9 * (strain_tolerance or STRAIN_TOLERANCE))
 
 
 def heat_ahead(calculator: UncertainCalculator, atoms: Atoms) -> float:

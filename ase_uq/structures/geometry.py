@@ -68,6 +68,13 @@ def has_stress(atoms: Atoms) -> bool:
     return any(atoms.pbc.tolist()) and bool(atoms.cell.rank == 3)
 
 
+def widest_gaps(atoms: Atoms) -> np.ndarray:
+    """Return (3,) in Å: across each axis of the cell, the thickest layer that holds no atom."""
+    fractions = np.sort(atoms.get_scaled_positions(), axis=0)
+    gaps = np.diff(fractions, axis=0, append=fractions[:1] + 1).max(axis=0)
+    return gaps / atoms.cell.complete().reciprocal().lengths()
+
+
 def fixed_atoms(atoms: Atoms) -> np.ndarray:
     """Return the mask (N,) of the atoms that `FixAtoms` holds."""
     mask = np.zeros(len(atoms), dtype=bool)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -34,6 +34,7 @@ from ase_uq.reference.labelling import Labelling
 from ase_uq.reference.oracles import Oracle
 from ase_uq.reference.writing import write_input
 from ase_uq.storage.files import PathLike, free_name
+from ase_uq.structures.supercells import repeat_counts, supercell
 
 MAX_ATOMS = 200
 """What DFT can afford, unless the user says otherwise."""
@@ -79,13 +80,16 @@ def run_md(
     resume: bool = False,
     force: bool = False,
     interval: int | None = None,
+    repeat: int | Sequence[int] | None = None,
     thermostat: str | None = None,
     timestep: float | None = None,
     friction: float | None = None,
     pressure: float | None = None,
+    cell_shape: str | None = None,
     final_temperature: float | None = None,
     ramp_steps: int | None = None,
     tolerance: float | None = None,
+    strain_tolerance: float | None = None,
     max_uncertainty: float | None = None,
     max_force_uncertainty: float | None = None,
     max_novelty: float | None = None,
@@ -114,6 +118,9 @@ def run_md(
     ----------
     atoms
         The start, with its momenta if it has any.
+    repeat
+        Makes a supercell of the start, with new momenta: so many times along each axis that is
+        periodic and has no vacuum, or by three counts.
     steps
         The last step, counted from the start of the run (10,000).
     output, interval
@@ -121,10 +128,10 @@ def run_md(
     resume, force
         Go on from the last frame of an existing output, or replace it. A resume may change the
         budgets ``steps`` and ``max_labels``, and refuses any other setting that differs.
-    temperature, thermostat, timestep, friction, pressure, final_temperature, ramp_steps
+    temperature, thermostat, timestep, friction, pressure, cell_shape, final_temperature, ramp_steps
         As for `dynamics.Thermostat`, in K (300), fs, 1/fs and GPa. A ramp takes all the steps,
         unless ``ramp_steps`` says otherwise.
-    tolerance, max_uncertainty, max_force_uncertainty, max_novelty
+    tolerance, strain_tolerance, max_uncertainty, max_force_uncertainty, max_novelty
         The limits of the `Guard`. With none of them, the tolerance is 1 eV/Å.
     alpha, force_coverage
         For the bars. By default they are those of ``calc``.
@@ -146,13 +153,16 @@ def run_md(
         temperature=temperature,
         steps=steps,
         interval=interval,
+        repeat=None if repeat is None else repeat_counts(atoms, repeat),
         thermostat=thermostat,
         timestep=timestep,
         friction=friction,
         pressure=pressure,
+        cell_shape=cell_shape,
         final_temperature=final_temperature,
         ramp_steps=ramp_steps,
         tolerance=tolerance,
+        strain_tolerance=strain_tolerance,
         max_uncertainty=max_uncertainty,
         max_force_uncertainty=max_force_uncertainty,
         max_novelty=max_novelty,
@@ -177,7 +187,6 @@ def run_md(
     labelling = Labelling(oracle, executor, time_limit, max_atoms, format, write_options)
     trajectory = Output(output, resume, force)
     with trajectory.held():
-        trajectory.check_it_is_of(atoms)
         labelling = labelling.after(trajectory.labelling)
         if oracle is None:
             return _guarded(calc, atoms, given, trajectory, labelling)
@@ -224,6 +233,7 @@ def _guarded(
     _check_no_oracle_is_lacking(calc, output)
     stored = of_frame(output.last) if output.last else {}
     settings = _resolved(calc, start, given, continued(given, stored, output.path))
+    start = _checked_start(start, settings, output)
     calculator = _with_settings(calc, settings)
     if output.last and output.last.info.get(MODEL_ID, model_id(calc)) != model_id(calc):
         output.drop_offender()  # another model may get past it
@@ -279,9 +289,9 @@ def _learning(
     values = continued(given, of_frame(output.last) if output.last else {}, output.path, changeable)
     values = continued(values, folder.section("md"), folder.path, changeable)
     settings = _resolved(first.calc, start, given, values)
+    start = _checked_start(start, settings, output)
     calculator = _with_settings(first.calc, settings)
     check_it_can_start(calculator, settings.max_labels)
-    settings.make_thermostat()(_with_calculator(start, calculator))  # refuses what cannot run
     stated = settings.for_frames() | output.for_frames(folder.store.labelling, folder.path)
     atoms = _stating(start, stated)
     _give_notes(atoms, output)
@@ -324,21 +334,23 @@ def _resolved(
     settings = MDSettings.resolved(values, [start], FORCE_TOLERANCE)
     if settings.thermostat is None:
         raise InputError("that folder holds a run of other dynamics; use a new one")
-    if settings.thermostat == "nve" and "friction" in given:
-        raise InputError("nve has no thermostat, so leave out the friction (--friction)")
+    settings.check_all_are_used(given)
     return settings
+
+
+def _checked_start(given: Atoms, settings: MDSettings, output: Output) -> Atoms:
+    """Return the start as the run repeats it. A resume may also be given the supercell itself."""
+    is_repeated = output.last is not None and len(output.last) == len(given)
+    start = given if is_repeated else supercell(given, settings.repeat)
+    output.check_it_is_of(start)
+    settings.check_can_run(start)
+    return start
 
 
 def _with_settings(calc: UncertainCalculator, settings: MDSettings) -> UncertainCalculator:
     calculator = UncertainCalculator.of(calc.model)
     calculator.set(alpha=settings.alpha, force_coverage=settings.force_coverage)
     return calculator
-
-
-def _with_calculator(atoms: Atoms, calculator: UncertainCalculator) -> Atoms:
-    copy = atoms.copy()
-    copy.calc = calculator
-    return copy
 
 
 def _stating(start: Atoms, stated: Mapping[str, Any]) -> Atoms:

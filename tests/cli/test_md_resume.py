@@ -46,7 +46,8 @@ def md(model_path, copper, tmp_path, monkeypatch):
         (
             "--thermostat langevin --temperature 200 --final-temperature 250 --friction 0.02 "
             "--timestep 1 --pressure 0 --tolerance 0.9 --max-uncertainty 9 --seed 7 --alpha 0.2 "
-            "--max-force-uncertainty 8 --force-coverage structure",
+            "--max-force-uncertainty 8 --force-coverage structure --cell-shape free --repeat 1 2 1 "
+            "--strain-tolerance 0.2",
             {"thermostat": "langevin", "ramp_steps": 4, "guard_tolerance": 0.9},
         ),
     ],
@@ -78,6 +79,27 @@ def test_a_run_killed_after_its_first_frame_does_not_repeat_it(md, suffix):
     ase.io.read(f"md.{suffix}", 0).write(f"md.{suffix}")
     assert md(f"-o md.{suffix} --steps 2 --resume") == 0
     assert [atoms.info["step"] for atoms in read_dataset(f"md.{suffix}")] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("stated", [{}, {"thermostat": "bussi", "guard_tolerance": 1.0}])
+def test_an_older_trajectory_at_constant_pressure_keeps_its_shape(md, copper, stated):
+    copper.info = {"step": 4, "timestep_fs": 1.0, "barostat_GPa": 1.0}
+    if stated:
+        copper.info |= stated | {"frame_interval": 1, "thermostat_seed": 0}
+    copper.copy().write("md.extxyz")
+    assert md("--resume --steps 9 --cell-shape auto") == 1
+    assert md("--resume --steps 9") == 0
+    last = ase.io.read("md.extxyz")
+    stretch = last.cell[0, 0] / copper.cell[0, 0]
+    assert (last.info["step"], last.info["barostat_shape"]) == (9, "fixed")
+    assert stretch != pytest.approx(1)
+    assert last.cell.array == pytest.approx(stretch * copper.cell.array, abs=1e-9)
+
+
+@pytest.mark.parametrize("flag", ["--cell-shape free", "--strain-tolerance 0.1"])
+def test_a_fixed_cell_takes_no_flag_of_a_moving_one(md, flag, capsys):
+    assert md(flag) == 1
+    assert "needs --pressure" in capsys.readouterr().err
 
 
 def test_an_older_trajectory_goes_on_with_langevin(md, copper):

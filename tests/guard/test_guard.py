@@ -312,7 +312,9 @@ def test_the_message_says_what_is_unfamiliar(copper, calc):
     assert (f"coordination number is {count:.1f}," if count < 10 else "volume is 28.") in message
 
 
-def test_a_moving_cell_is_stopped_before_its_pressure_is_wrong(copper):
+@pytest.mark.parametrize(("strain", "gigapascals"), [(0.002, 2), (None, 6)])
+def test_a_moving_cell_is_stopped_before_its_pressure_is_wrong(copper, strain, gigapascals):
+    """Squeezed copper takes about 6 GPa for each 1% of its length."""
     options = {
         "T_tau": 50,
         "P_tau": 3000,
@@ -322,11 +324,11 @@ def test_a_moving_cell_is_stopped_before_its_pressure_is_wrong(copper):
         "P_mass": 4e7,
     }
     dynamics = LangevinBAOAB(copper, 2 * units.fs, externalstress=-150 * units.GPa, **options)
-    outcome = Guard(tolerance=100).run(dynamics, 3000)
+    outcome = Guard(tolerance=100, strain_tolerance=strain).run(dynamics, 3000)
     assert "pressure error" in outcome.reason
     assert "Å³ an atom" in outcome.reason
     error = (outcome.last_trusted.get_stress() - EMT().get_stress(outcome.last_trusted))[:3].mean()
-    assert abs(error) < 2 * units.GPa
+    assert abs(error) < gigapascals * units.GPa
 
 
 @pytest.mark.parametrize("optimiser", [BFGS, SciPyFminCG])

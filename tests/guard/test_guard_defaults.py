@@ -49,14 +49,14 @@ def test_a_poor_model_is_stopped_at_the_start_and_told_what_to_do(make):
     atoms = crystal()
     atoms.calc = calc = UncertainCalculator(potential).calibrate(rattled_crystals(30, 0.08, 0))
     assert Guard().limits(calc) == {"force_error": 1}
-    assert Guard().cell_limits(calc) == {"pressure_error": 1}
+    assert Guard().cell_limits(calc) == {"strain_error": 0.01}
     outcome = Guard().run(make(atoms), 100)
     assert (outcome.stopped, outcome.step, outcome.last_trusted) == (True, 0, None)
     assert "cannot meet the tolerance of 1 eV/Å" in outcome.reason
     assert "ase-uq train --base" in outcome.reason
     assert not Guard(tolerance=1e3).run(make(atoms), 2).stopped
     squeezed = Guard(tolerance=1e3).run(Thermostat(300, pressure=0)(atoms), 2)
-    assert "cannot meet the tolerance of 1 GPa" in squeezed.reason
+    assert "cannot meet the tolerance of 1% on the strain" in squeezed.reason
 
 
 def test_learning_gets_going_from_a_model_that_the_guard_refuses(tmp_path):

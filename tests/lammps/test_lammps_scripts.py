@@ -144,6 +144,17 @@ def test_a_shrink_wrapped_face_is_no_barostat(run):
     assert run(f"boundary p p s\n{text}", "--tolerance", "50")[::2] == (0, 40)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_barostat_is_held_to_the_strain_tolerance(run, capfd, ranks):
+    text = (
+        f"{BOX}{PAIR}velocity all create 300 1\nfix md all npt temp 300 300 0.1 iso 0 0 1\nrun 30"
+    )
+    flags = ["--tolerance", "3", "--strain-tolerance"]
+    assert run(text, *flags, "0.03", ranks=ranks)[::2] == (0, 30)
+    assert run(text, *flags, "0.00001", ranks=ranks)[::2] == (3, 10)
+    assert "over the tolerance of 0.001%" in capfd.readouterr().err
+
+
 def test_an_old_lammps_is_refused(calc, monkeypatch):
     lmp = lammps.lammps(cmdargs=["-screen", "none", "-log", "none"])
     monkeypatch.setattr(lmp, "version", lambda: 20230802)

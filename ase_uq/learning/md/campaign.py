@@ -64,6 +64,8 @@ def learn_a_model(
     """Do `ActiveLearner.learn_from_md`. ``options`` are further fields of the `MDSettings`."""
     given = {**of_dynamics(make_dynamics), **of_guard(guard), **options}
     settings = settings_for(work.folder, given, starts)
+    for start in starts:
+        settings.check_can_run(start)
     if isinstance(make_dynamics, Thermostat):
         make_dynamics = settings.make_thermostat()
     work.store.labelling.need_oracle("learning from MD")

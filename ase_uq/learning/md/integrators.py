@@ -17,6 +17,7 @@ from ase import Atoms, units
 from ase.io.trajectory import TrajectoryWriter
 
 from ase_uq.dynamics import DynamicsState, Thermostat
+from ase_uq.dynamics.barostat import Barostat, CellState
 from ase_uq.errors import AseUqError, InputError
 from ase_uq.learning.storage.records import Walker
 
@@ -25,6 +26,8 @@ STATE = (
     *("_p_eps", "_p_g", "_p_c", "p_eps", "eta", "eta_past", "zeta", "zeta_past"),
 )
 """The variables of ASE's thermostats and barostats."""
+CELL = "cell"
+"""The key of a walker's state that holds the `CellState` of a `Barostat`."""
 LONGEST_STEP = 0.5
 """Å. No atom of a sound run moves this far in one step."""
 
@@ -45,7 +48,7 @@ def dynamics_at(
     ``file`` is the trajectory that the factory opened last time, which is kept.
     """
     if isinstance(factory, Thermostat):
-        return factory(atoms, rng, DynamicsState(walker.step, walker.state.get("p_eps", 0.0)))
+        return factory(atoms, rng, DynamicsState(walker.step, _cell_state(walker.state)))
     momenta = atoms.get_momenta()
     with _kept(file):
         dynamics = factory(atoms)
@@ -82,6 +85,8 @@ def silence(dynamics: Any) -> None:
 
 def state_reader(dynamics: Any) -> Callable[[], dict[str, Any]]:
     """Return a function that gives the present `STATE`, as JSON types."""
+    if isinstance(dynamics, Barostat):
+        return lambda: {CELL: dynamics.state.todict()}
     places = dict(_places(dynamics))
     return lambda: {name: np.asarray(getattr(*own)).tolist() for name, own in places.items()}
 
@@ -103,6 +108,9 @@ def blow_up(dynamics: Any, what: str = "an atom moves over 0.5 Å in one step") 
 def _go_on(dynamics: Any, atoms: Atoms, momenta: np.ndarray, state: Mapping[str, Any]) -> None:
     """Give new dynamics the momenta and the state of those before. A factory may draw others."""
     atoms.set_momenta(momenta, apply_constraint=False)
+    if isinstance(dynamics, Barostat):
+        # A walker that has moved and has no such state began when every cell kept its shape.
+        dynamics.state = _cell_state(state) or dynamics.state.with_fixed_shape()
     if hasattr(dynamics, "_p"):
         dynamics._p = momenta.copy()
     for name, place in _places(dynamics):
@@ -110,6 +118,10 @@ def _go_on(dynamics: Any, atoms: Atoms, momenta: np.ndarray, state: Mapping[str,
             setattr(*place, np.array(state[name]) if np.ndim(state[name]) else state[name])
     if hasattr(dynamics, "force_eps"):
         dynamics._update_force_eps()
+
+
+def _cell_state(state: Mapping[str, Any]) -> CellState | None:
+    return CellState.fromdict(state[CELL]) if CELL in state else None
 
 
 def _places(dynamics: Any) -> Iterator[tuple[str, tuple[Any, str]]]:

@@ -279,7 +279,8 @@ class Rounds:
         for share, cell in zip(shares, cycle([*others, first]), strict=False):
             ahead = squeezed(shaken(cell.atoms, batch.rng, heat, share * strain), batch.rng)
             batch.add(replace(cell, atoms=ahead), TRAINING, "scout")
-        renewed = len(DRAWS) * has_moved_on(calculator, offender)
+        strain_tolerance = self.run.folder.section("md").get("strain_tolerance")
+        renewed = len(DRAWS) * has_moved_on(calculator, offender, strain_tolerance)
         for share in islice(cycle(DRAWS), max(renewed, lacking)):
             cell = random_cell(offender, batch.max_atoms, batch.rng)
             ahead = shaken(cell.atoms, batch.rng, share * heat, share * strain)

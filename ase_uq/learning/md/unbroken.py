@@ -107,6 +107,7 @@ class Unbroken:
         with self.work.on("md"):
             self.work.folder.agree("md", {"engine": engine})
             self.work.folder.remember("md", {"max_labels": self._rounds.max_labels})
+            self.work.folder.remember("md", {"strain_tolerance": self._guard.strain_tolerance})
             self._follow(lambda: None)
 
     def learn_at(self, atoms: Atoms, limits: dict[str, float], frames: TrustedFrames) -> None:

@@ -34,6 +34,7 @@ from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.learning.storage.records import MDPlan, Walker
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.identity import kind_of
+from ase_uq.structures.supercells import check_large_enough
 
 SEGMENT_STEPS = 5000
 """Progress is committed at least this often."""
@@ -155,6 +156,8 @@ class Walkers:
         dynamics = dynamics_at(self.make_dynamics, atoms, walker, rng, self._file())
         self._own_file = trajectory_file(dynamics)
         moving_images(dynamics)  # refuses what a guard could not watch
+        if self.settings.thermostat is None and hasattr(dynamics, "dt"):
+            check_large_enough(atoms)
         if self.settings.bias and not hasattr(dynamics, "dt"):
             raise InputError("bias is for MD with a thermostat, not for an optimiser")
         # Not the temperature: a factory may well raise it from call to call.

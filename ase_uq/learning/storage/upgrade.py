@@ -73,7 +73,10 @@ def upgraded_frame_settings(stated: Mapping[str, Any], info: Mapping[str, Any]) 
 
     In ``stated``, None stands for a key that the frame lacks. A present frame means by that a
     setting that is not in use. The first releases ran only Langevin dynamics, and stated less.
+    Until a frame stated the cell's shape, that was always fixed.
     """
+    if stated["pressure"] is not None and stated["cell_shape"] is None:
+        stated = {**stated, "cell_shape": "fixed"}
     if stated["thermostat"] is not None:
         return dict(stated)
     known = {name: value for name, value in stated.items() if value is not None}
@@ -129,6 +132,10 @@ def _upgraded_md(old: Mapping[str, Any]) -> dict[str, Any]:
     """Old folders had limits as text, "none" for what was not in use, and no resolved defaults."""
     settings = dict(old)
     settings |= {name: None for name, value in old.items() if value in ("none", "None")}
+    if settings.get("pressure") is not None:
+        settings["cell_shape"] = "fixed"
+    if settings.get("dynamics") in ("LangevinBAOAB", "BussiAtPressure"):
+        del settings["dynamics"]  # the same maker may now give another class
     if "friction" in settings:
         settings.setdefault("thermostat", "langevin")
         if settings.get("timestep") is None:
