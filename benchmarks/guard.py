@@ -19,6 +19,8 @@ from ase_uq import Guard, UncertainCalculator
 SYSTEMS, TOLERANCES = (MOLECULE, FLEXIBLE, COPPER, ALLOY), (0.3, 1.0)
 HEATED, STEADY, STEPS = 4, 3, 1500
 """Runs for each training run, and the steps of a steady one. A fourth, of 500 atoms, has 300."""
+STRAIN = 0.0025
+"""It takes 1 GPa in copper."""
 
 
 class Record(NamedTuple):

@@ -82,7 +82,7 @@ class KnownStiffness:
         self._volume = 1.0
 
     def keeps_within(self, bars: Bars, tolerance: float, measure: Callable[[], float]) -> bool:
-        """Tell whether the `strain_error` is within the tolerance. ``measure`` gives a stiffness."""
+        """Tell whether the `strain_error` is within the tolerance, if need be by a new measure."""
         error = pressure_error(bars)[0]
         if error <= tolerance * SETTINGS.least:
             return True

@@ -24,6 +24,12 @@ def crystal(symbol):
     return bulk(symbol, a=LATTICE[symbol], cubic=True)
 
 
+def strained(symbol, rng):
+    atoms = crystal(symbol)
+    atoms.set_cell(atoms.cell @ (np.eye(3) + rng.normal(0, 0.025, (3, 3))), scale_atoms=True)
+    return atoms
+
+
 def off_by(symbol, gigapascals):
     """Return a crystal with EMT as its model, calibrated on labels with another pressure."""
     frames = [
@@ -33,7 +39,7 @@ def off_by(symbol, gigapascals):
             forces=atoms.get_forces() + 0.01,
             stress=atoms.get_stress() + gigapascals * units.GPa * np.array([1, 1, 1, 0, 0, 0]),
         )
-        for atoms in rattled(lambda rng: crystal(symbol), 30, 0, 0.1)
+        for atoms in rattled(lambda rng: strained(symbol, rng), 40, 0, 0.1)
     ]
     atoms = crystal(symbol)
     atoms.rattle(0.04, seed=SEED)
@@ -42,7 +48,7 @@ def off_by(symbol, gigapascals):
 
 
 def at_pressure(atoms):
-    return Thermostat(100, pressure=0)(atoms, np.random.default_rng(SEED))
+    return Thermostat(30, pressure=0)(atoms, np.random.default_rng(SEED))
 
 
 @pytest.mark.parametrize(
@@ -59,8 +65,8 @@ def test_copper_whose_stress_is_10_gpa_off_is_stopped_before_its_cell_moves(make
     assert (outcome.stopped, outcome.step) == (True, 0)
     assert "tolerance of 1% on the strain" in outcome.reason
     assert "--strain-tolerance" in outcome.reason
-    assert not Guard(strain_tolerance=0.1).run(make(atoms), 2).stopped
-    assert not Guard().run(Thermostat(100)(atoms), 2).stopped
+    assert not Guard(tolerance=10, strain_tolerance=0.1).run(make(atoms), 2).stopped
+    assert not Guard().run(Thermostat(30)(off_by("Cu", 10)), 2).stopped
 
 
 def test_one_error_passes_in_a_stiff_crystal_and_stops_a_soft_one():

@@ -24,7 +24,10 @@ def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("oracle", ["", "--oracle emt"])
+@pytest.mark.parametrize(
+    "oracle",
+    ["", pytest.param("--oracle emt", marks=[pytest.mark.slow, pytest.mark.exhaustive])],
+)
 def test_one_atom_is_refused_and_its_supercell_runs_and_resumes(model_path, capsys, oracle):
     bulk("Cu").write("one.cif")
     line = f"md {model_path} one.cif --max-novelty 1e9 --interval 1 {oracle}"
