@@ -148,7 +148,7 @@ def strains(calculator: UncertainCalculator, frames: list[Atoms]) -> np.ndarray:
 
 
 def strain(calculator: UncertainCalculator) -> None:
-    """Find the guard's limit on the strain, and judge it on other chemical systems."""
+    """Measure the true strain errors of the crystals that the guard lets pass."""
     small = [atoms for atoms in crystals("alexandria") if len(atoms) <= SMALL_CRYSTAL]
     fitted = [atoms for atoms in small if not is_held_out(atoms)]
     expected, true, _ = strains(calculator, fitted[:CRYSTALS])

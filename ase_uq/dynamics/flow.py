@@ -72,8 +72,8 @@ class Pattern:
 
     @property
     def flows(self) -> bool:
-        """One lost pattern is not enough, since a crystal may just have changed its phase."""
-        return self.doubts == 2
+        """Whether it has lost its pattern lately, and before. A crystal may change phase once."""
+        return self.doubts == 2 and self.age < SETTINGS.least_wait
 
     def after(self, time: float, atoms: Atoms) -> Pattern:
         """Return the pattern ``time`` fs later, or a new one if the atoms have lost it."""

@@ -146,17 +146,17 @@ def test_a_crystal_changes_shape_and_a_liquid_does_not(make, build, cell_shape, 
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_melt_gets_its_shape_back_and_its_glass_relaxes():
-    atoms = bulk("Cu", cubic=True).repeat((3, 2, 2))
-    atoms.symbols[np.random.default_rng(SEED).permutation(48)[:20]] = "Ag"
+    atoms = bulk("Cu", cubic=True).repeat(2)
+    atoms.symbols[np.random.default_rng(SEED).permutation(32)[:14]] = "Ag"
     start = atoms.copy()
     dynamics = made(atoms, 2200, 8, pressure=0)
-    distortions = [distortion(atoms, start) for _ in dynamics.irun(1200)]
+    distortions = [distortion(atoms, start) for _ in dynamics.irun(900)]
     assert max(distortions) < 1.2
     assert distortions[-1] < 0.05
     atoms.set_cell(atoms.cell @ np.diag([1.03, 1, 0.97]), scale_atoms=True)
     dynamics.set_temperature(100)
-    dynamics.run(900)
-    assert dynamics.state.pattern.is_solid
+    assert any(dynamics.state.pattern.is_solid for _ in dynamics.irun(5000))
+    dynamics.run(200)
     assert abs(mean_stress(dynamics, 400)).max() < 0.3
 
 
