@@ -41,10 +41,8 @@ def stiffness(potential: Potential, atoms: Atoms) -> float:
     does not shrink by its covalent bonds. Nothing relaxes, so a liquid or an open framework is
     softer than this says.
     """
-    if not has_stress(atoms) or "stress" not in potential.properties:
-        return SETTINGS.least
     filled = filled_axes(atoms)
-    if not filled.any():
+    if not has_stress(atoms) or not filled.any():
         return SETTINGS.least
     arms = _from_the_centres(atoms)
     squeezed = atoms.copy()
@@ -53,7 +51,9 @@ def stiffness(potential: Potential, atoms: Atoms) -> float:
 
     def stress_between_molecules(frame: Atoms) -> np.ndarray:
         prediction = potential.with_further(frame)
-        within = arms.T @ np.asarray(prediction.forces) / frame.cell.volume
+        if prediction.stress is None or prediction.forces is None:
+            return np.zeros((3, 3))
+        within = arms.T @ prediction.forces / frame.cell.volume
         return voigt_6_to_full_3x3_stress(prediction.stress) + (within + within.T) / 2
 
     change = stress_between_molecules(atoms) - stress_between_molecules(squeezed)

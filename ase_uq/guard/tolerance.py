@@ -16,8 +16,8 @@ FORCE_TOLERANCE = 1.0
 STRAIN_TOLERANCE = 0.01
 """A share of the cell's length. Two good functionals differ by about that in a lattice constant."""
 NO_LABEL_STRAIN_TOLERANCE = 0.07
-"""The same for shipped bars, which are too wide to show that any crystal is within 1%. They are about
-ten times the usual error. ``benchmarks/no_labels.py strain`` measures what this limit lets pass."""
+"""The same for shipped bars, which are too wide to show that any crystal is within 1%.
+``benchmarks/no_labels.py strain`` measures what this limit lets pass."""
 TAIL = 1.5
 """Multiplies an atom's 90% bar."""
 LEVER = 3.0
