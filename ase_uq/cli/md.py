@@ -147,7 +147,7 @@ def run(arguments: argparse.Namespace) -> None:
         except (OSError, sqlite3.Error) as error:
             raise OSError(f"cannot write {output} ({error}); see --resume") from error
     results, lines = _of_learning(outcome) if outcome.learning else _of_the_guard(outcome)
-    notes = models.notes(calculator)
+    notes = [f"Note that {note}." for note in outcome.notes]
     results |= {"time_fs": outcome.time, "trajectory": str(output), "notes": notes}
     lines += [note for note in notes if note[:-1] not in lines[0]]
     options.report(

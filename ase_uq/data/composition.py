@@ -78,3 +78,13 @@ def representative(
             chosen.append(index)
             seen.update(numbers[index].tolist())
     return chosen
+
+
+def spanning(numbers: Sequence[np.ndarray], order: Sequence[int]) -> list[int]:
+    """Return the first structures in this order whose element counts span those of all in it."""
+    left, chosen = element_counts([numbers[row] for row in order]), []
+    while (lengths := np.linalg.norm(left, axis=1)).max() > 1e-6:
+        first = int(np.argmax(lengths > 1e-6))
+        left -= np.outer(left @ left[first], left[first]) / lengths[first] ** 2
+        chosen.append(order[first])
+    return chosen

@@ -11,12 +11,16 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
+from ase.data import chemical_symbols
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.example import without_fixed_zeros
 from ase_uq.data.labels import accepted, as_example, as_examples
 from ase_uq.errors import AseUqError, NearCopiesWarning, TeacherWarning
-from ase_uq.learning.storage.folder import CALIBRATION, TRAINING, RunFolder
+from ase_uq.learning.recall.memory import Memory
+from ase_uq.learning.recall.search import recalled
+from ase_uq.learning.recall.settings import RECALL
+from ase_uq.learning.storage.folder import CALIBRATION, RECALLED, TRAINING, RunFolder
 from ase_uq.learning.storage.records import AmendPlan, MDPlan, Plan, Record, Retraining
 from ase_uq.potentials.adapted.corrected import CorrectedPotential
 from ase_uq.potentials.base import Potential, Supplied, Trainable
@@ -36,7 +40,7 @@ LAST_RESTART = 256
 """A model that began with no data starts anew whenever its training set doubles, up to this size.
 
 Its input scaling is fitted once for each start, and a few structures give a poor one. So do cool
-ones for hot, so any model starts anew when its cut cells double.
+ones for hot, so any model whose data are at hand starts anew when its cut cells double.
 """
 TEST_TASKS = ("audit", "screen")
 """Their labels test a model or a selection, so no model learns them unless it asks for them too."""
@@ -69,6 +73,7 @@ class Run:
         self.folder, self.callback, self._supplied = folder, callback, supplied
         self._judge: tuple[UncertainCalculator, Judge] | None = None
         self._loaded: tuple[object, UncertainCalculator] | None = None
+        self._memory: Memory | None = None
 
     def load(self, number: int | None = None) -> UncertainCalculator:
         """Open the model after this round, or after the last finished one, as a copy of its own."""
@@ -92,9 +97,48 @@ class Run:
         """What checks the labels that the model is about to learn."""
         model = self.model
         if self._judge is None or self._judge[0] is not model:
-            # Until it is tuned, a pretrained model may have another energy zero than the labels.
-            self._judge = model, Judge(model, same_reference=not becomes_a_base(model.potential))
+            self._judge = model, Judge(model, same_reference=not self.may_have_another_zero)
         return self._judge[1]
+
+    @property
+    def may_have_another_zero(self) -> bool:
+        """Whether the model has yet to meet the oracle: it is pretrained, or came without data."""
+        potential = self.model.potential
+        is_first = potential.fingerprint == self.first.potential.fingerprint
+        return becomes_a_base(potential) or (is_first and self.lacks_its_data)
+
+    @property
+    def lacks_its_data(self) -> bool:
+        """Whether the first model was trained on the user's labels, and came without them."""
+        was_trained = self.first.calibrated and not self.first.potential.needs_offsets
+        return was_trained and not self.folder.initial[TRAINING]
+
+    @property
+    def memory(self) -> Memory | None:
+        """What stands in for the first model's data, from the first retraining on."""
+        if self._memory is None and self.folder.section(RECALLED):
+            self._memory = Memory(self.first.model, self.folder.recalled())
+        return self._memory
+
+    @property
+    def forgotten(self) -> list[str]:
+        """What the model could not keep of the first one, in clauses that follow "note that"."""
+        if self.memory is None:
+            return []
+        if self.memory.is_of_another_reference(self.usable):
+            return [
+                "the oracle's forces contradict those of the first model, so the model now knows "
+                "only what this run has labelled"
+            ]
+        kept = {number for atoms in self.memory.frames for number in atoms.numbers.tolist()}
+        lost = sorted(self.first.calibration.training.space.elements - kept)
+        if not lost:
+            return []
+        symbols = ", ".join(chemical_symbols[number] for number in lost)
+        return [
+            f"no structure like the first model's data on {symbols} was found, so the model may "
+            "have lost accuracy there. Pass those data as training= (--training) to keep it"
+        ]
 
     @property
     def needed(self) -> int:
@@ -110,11 +154,12 @@ class Run:
     def initial_keys(self) -> np.ndarray:
         """`structure_keys` of all that the run began with, or that its first model had seen."""
         keys = structure_keys(self.folder.initial[TRAINING] + self.folder.initial[CALIBRATION])
-        seen = self._first.potential.training_keys
+        seen = self.first.potential.training_keys
         return keys if seen is None else np.union1d(keys, seen)
 
     @cached_property
-    def _first(self) -> UncertainCalculator:
+    def first(self) -> UncertainCalculator:
+        """The model that the run began with. It is shared, so do not change it."""
         return self.load(0)
 
     @property
@@ -173,7 +218,7 @@ class Run:
         rule = self.folder.section("groups").get("rule")
         if rule is None and not pool:
             return None
-        first = self._first
+        first = self.first
         by_elements = ByElements(
             frozenset(z for a in self.folder.initial[TRAINING] for z in a.numbers.tolist())
         )
@@ -244,16 +289,23 @@ class Run:
         possible = training or (untuned and len(calibration) >= self.needed + 2)
         if (fresh or trains or drops_labels) and possible and not path.exists():
             settings = vars(model.settings.changed({"neighbors": neighbors} if neighbors else {}))
-            potential = rebuilt(model.potential)
-            if trains := trains and bool(training):
+            trains = trains and bool(training)
+            # Without its data, the first model is the only way back from a spoilt label.
+            goes_back = trains and drops_labels and self.lacks_its_data
+            potential = rebuilt(self.first.potential if goes_back else model.potential)
+            if trains:
                 potential = learning_form(potential, self.settings["seed"])
+            stand_ins = accepted(self._stand_ins(learned))
             improved = UncertainCalculator(potential, **settings)
             # Each label was checked when it came in, and a run must not stall on it later.
             training, calibration = accepted(training), accepted(calibration)
             try:
                 if trains:
-                    self._retrain(improved.potential, learned, added, effort, drops_labels)
-                self._calibrate(improved, training, calibration, grouping)
+                    if self.lacks_its_data:
+                        self._train_on(improved.potential, stand_ins, training, added, effort)
+                    else:
+                        self._retrain(improved.potential, learned, added, effort, drops_labels)
+                self._calibrate(improved, stand_ins + training, calibration, grouping)
             except AseUqError:
                 path.with_name(TRAINING_FAILED).touch()
                 raise
@@ -302,6 +354,38 @@ class Run:
         last = next((own for own in reversed(plans) if isinstance(own, MDPlan)), None)
         return last.jobs if last and last.stage == "check" else []
 
+    def _stand_ins(self, retired: Sequence[int]) -> list[Atoms]:
+        """Return the recalled structures to train on. The first call searches for them."""
+        jobs = self._training_jobs(retired)
+        if self.lacks_its_data and jobs and self.memory is None:
+            # The first round has the offending structure first, and the trusted ones last.
+            examples = [jobs[0].atoms, self.usable[-1].atoms]
+            self.folder.store_recalled(recalled(self.first.model, examples, self.settings["seed"]))
+        return self.memory.training(self.usable, jobs) if self.memory else []
+
+    def _train_on(
+        self,
+        potential: Potential,
+        stand_ins: list[Atoms],
+        training: list[Atoms],
+        added: list[Job],
+        effort: str,
+    ) -> None:
+        """Retrain a model that lacks its data. It never starts anew, as its weights hold them."""
+        options = self.settings["fit_options"]
+        if effort == "brief" and not options.keys() & {"max_steps", "max_seconds"}:
+            times = RECALL.effort
+            if any(job.is_small_cell for job in added):
+                cut = sum(job.is_small_cell for job in self.bought(TRAINING))
+                times = int(np.clip(cut // 3, *CUT_EFFORT))
+            brief = {name: times * own for name, own in potential.brief_retraining.items()}
+            options = brief | options
+        # A few labels are repeated, or the stand-ins would take nearly all of the steps.
+        repeats = sum(map(len, stand_ins)) // sum(map(len, training))
+        frames = stand_ins + training * int(np.clip(repeats, 1, RECALL.repeats))
+        new = range(len(frames) - min(len(training), max(len(added), 8)), len(frames))
+        potential.retrain(frames, new, restart=False, **options)
+
     def _retrain(
         self,
         potential: Potential,
@@ -325,7 +409,7 @@ class Run:
         else:
             restart = not initial and (doubled or effort == "full")
             restart |= cut.bit_length() > cut_before.bit_length() and count <= LAST_RESTART
-            restart |= not potential.trained or (spoilt and not self._first.potential.needs_offsets)
+            restart |= not potential.trained or (spoilt and not self.first.potential.needs_offsets)
         # Without an older set to balance, it is the last few labels that need the emphasis.
         new = range(initial or max(0, count - max(len(added), 8) * (effort != "full")), count)
         options = self.settings["fit_options"]

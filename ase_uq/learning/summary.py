@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ase import Atoms
 
@@ -44,7 +45,14 @@ class Summary:
     check: Check | None = field(default=None, repr=False)
     """All that the final check measured."""
     remark: str = ""
-    """What the final check showed, or why there was none."""
+    """What the final check showed, or why there was none, and then the ``notes``."""
+    notes: list[str] = field(default_factory=list)
+    """What a reader of the latest model's energies and bars should know."""
+    reference: str | None = None
+    """After MD: what the latest model's bars bound the gap to."""
+    zero_changes: list[dict[str, Any]] = field(default_factory=list)
+    """Where the model took the oracle's energy zero: the ``walker``, the last ``step`` on the old
+    zero, and the jump of the ``energy`` in eV."""
 
     def __str__(self) -> str:
         text = f"{self.reason}: {self.labels} labels in {self.rounds} rounds"

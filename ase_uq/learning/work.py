@@ -48,7 +48,7 @@ class Start:
     calibration_share: float | None = None
     seed: int | None = None
     needs_data: bool = True
-    """Whether a model must come with its labelled structures, so that it does not forget them."""
+    """Whether a model must come with its labelled structures, and may not recall them instead."""
 
     def __post_init__(self) -> None:
         if self.calc is not None and not isinstance(self.calc, UncertainCalculator):
@@ -190,9 +190,10 @@ class Work:
 
     def summary(self, reason: str, finished: bool = True, **md: Any) -> Summary:
         """Say where the run stands. ``md`` are the fields that are particular to MD."""
+        notes = list(md.pop("notes", ()))
         if self.has_model and self.run.model.calibrated:
-            remarks = [md.get("remark"), *self.run.model.calibration.caveats]
-            md["remark"] = ". Note that ".join(filter(None, remarks))
+            notes += self.run.model.calibration.caveats
+        sentences = [md.pop("remark", ""), *(f"Note that {note}" for note in notes)]
         return Summary(
             reason,
             finished,
@@ -200,6 +201,8 @@ class Work:
             labels=len(self.store.labels),
             failed=len(self.store.failures),
             held_back=len(self.store.held_back),
+            remark=". ".join(filter(None, sentences)),
+            notes=notes,
             **md,
         )
 

@@ -22,6 +22,7 @@ from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.guard.limits import Outcome
 from ase_uq.guard.tolerance import FORCE_TOLERANCE
 from ase_uq.guard.trajectories import MODEL_ID, model_id
+from ase_uq.learning.md.energy_zero import LEAST_JUMP
 from ase_uq.learning.md.output import FOLDER_KEY, Output, move_to
 from ase_uq.learning.md.settings import MDSettings, changeable_in, continued, of_frame
 from ase_uq.learning.md.tracks import OneTrajectory
@@ -56,6 +57,8 @@ class MDOutcome(Outcome):
     """Without an oracle: the structures that a stop has written out."""
     note: str = ""
     """What those are, or why there are none."""
+    notes: list[str] = field(default_factory=list)
+    """What a reader of the trajectory's energies and of the latest model's bars should know."""
 
     @property
     def labels(self) -> int:
@@ -231,6 +234,7 @@ def _guarded(
     atoms.info[MODEL_ID] = model_id(calculator)
     atoms.calc = calculator
     _give_notes(atoms, output)
+    notes = [*_jump_at_resume(calculator, output), *calculator.calibration.caveats]
     first_step = 0
     if output.last:
         first_step = int(output.last.info["step"])
@@ -260,6 +264,7 @@ def _guarded(
         calculator=calculator,
         to_label=files,
         note=note,
+        notes=notes,
     )
 
 
@@ -291,6 +296,8 @@ def _learning(
         settings.store(folder)
     output.announce(folder.path)
     output.drop_offender()
+    # Later models of this folder have their changes in its records.
+    notes = [] if folder.records else _jump_at_resume(work.run.load(), output)
     policy = Unbroken(work, settings.make_guard(), settings.max_labels)
     with _progress(settings, int(output.last.info["step"]) if output.last else 0) as show:
         track = OneTrajectory(output, settings, stated, show)
@@ -308,6 +315,7 @@ def _learning(
         time=summary.steps * (settings.timestep or 0),
         calculator=work.run.load(),
         learning=summary,
+        notes=[*notes, *summary.notes],
         figures=policy.figures(summary, stopped),
     )
 
@@ -356,6 +364,20 @@ def _give_notes(atoms: Atoms, output: Output) -> None:
     if lost and output.path.suffix.endswith("xyz"):
         message = f"{output.path} cannot hold the constraint {lost[0]}; a .traj can"
         warnings.warn(message, AseUqWarning, stacklevel=4)
+
+
+def _jump_at_resume(calc: UncertainCalculator, output: Output) -> list[str]:
+    """Say by how much the energy jumps, if another model than the last frame's goes on."""
+    last = output.last
+    if last is None or last.info.get(MODEL_ID, model_id(calc)) == model_id(calc):
+        return []
+    jump = calc.get_potential_energy(without_labels(last)) - last.get_potential_energy()
+    if abs(jump) <= LEAST_JUMP * len(last):
+        return []
+    return [
+        f"another model goes on after step {last.info['step']}, so the energy jumps there by "
+        f"{jump:+.4g} eV"
+    ]
 
 
 def _check_no_oracle_is_lacking(calc: UncertainCalculator, output: Output) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ase_uq.learning.md.energy_zero import notes_on, reference_of, zero_changes
 from ase_uq.learning.md.rounds import Rounds
 from ase_uq.learning.storage.records import Check
 from ase_uq.learning.summary import Summary
@@ -27,12 +28,16 @@ def md_summary(
     elif check and check.broke_off:
         reason += ", but fresh runs of the model broke down, so the bars hold only until then"
     records = rounds.records
+    changes = zero_changes(records)
     return work.summary(
         reason,
         finished=reached is not None and not has_failed,
         retrainings=sum(bool(record.plan.reasons and record.plan.jobs) for record in records),
         audit_coverage=records[-1].audit_coverage if records else None,
         check=check,
+        reference=reference_of(work.run),
+        zero_changes=changes,
+        notes=notes_on(work.run, changes, len(fields.get("walkers", ()))),
         **{name: getattr(check, name, None) for name in MEASURED},
         **fields,
     )

@@ -36,6 +36,8 @@ def figures(summary: Summary, stopped: bool, folder: Path, model: Path) -> dict[
         "stopped": stopped,
         "retrainings": summary.retrainings,
         "promise": summary.promise,
+        "reference": summary.reference,
+        "zero_changes": summary.zero_changes,
         "model": str(model),
         "picture": str(folder / PICTURE),
         "audit": summary.check.todict() if summary.check else None,

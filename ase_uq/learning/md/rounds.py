@@ -14,6 +14,7 @@ from ase import Atoms
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import AseUqError
 from ase_uq.learning.checking import Sample
+from ase_uq.learning.md.energy_zero import energy_jumps
 from ase_uq.learning.measuring import true_errors, true_shares
 from ase_uq.learning.places import (
     cells_at_worst,
@@ -38,7 +39,7 @@ NEIGHBORS = 3
 """Labels from stops are far apart. Averaged over ten neighbours, a frame would stay novel after
 its label was learned, and more would be bought right beside it."""
 PATIENCE = 30
-"""A run does not get on if so many labels have not won it as many steps."""
+"""A walker does not get on if so many of its own labels have not won it as many steps."""
 AHEAD, FIRST_AHEAD, DRAWS = (0.0, 1.0), (0.5, 0.0), (0.0, 0.8)
 """At a stop of a large structure: how far ahead of the run its other places are taken, more of
 them at the first stop, and the random ones that renew the calibration."""
@@ -133,16 +134,17 @@ class Rounds:
     @property
     def stall(self) -> str | None:
         """Why more labels would not help, if the `latest` rounds show that."""
-        labels, plans = 0, [record.plan for record in self.latest]
-        for before, plan in reversed(list(pairwise(plans))):
-            labels += sum(kind != "step" for kind in plan.kinds) * bool(plan.reasons)
-            if (steps := abs(plans[-1].step - before.step)) >= max(labels, PATIENCE):
-                return None
-            if labels >= PATIENCE:
-                cause = next(own.reasons[0] for own in reversed(plans) if own.reasons)
+        plans = [record.plan for record in self.latest]
+        plans = [plan for plan in plans if plan.stage is None and "zero" not in plan.kinds]
+        histories = list(zip(*(plan.walkers for plan in plans), strict=True))
+        for index, history in enumerate(histories):
+            if (spent := _in_vain(history)) is not None:
+                labels, steps = spent
+                whose = f" of walker {index}" if len(histories) > 1 else ""
                 return (
-                    f"it does not get on: the last {labels} labels won {steps} steps. The guard "
-                    f"still finds that {cause}. Give it a wider limit, or train for more steps"
+                    f"it does not get on: the last {labels} labels{whose} won {steps} steps. The "
+                    f"guard still finds that {history[-1].reason}. Give it a wider limit, or train "
+                    "for more steps"
                 )
         return None
 
@@ -197,6 +199,21 @@ class Rounds:
         for role, kind in ((TRAINING, "scout"), (CALIBRATION, "draw")):
             batch.add(Job(shaken(atoms, batch.rng)), role, kind)
 
+    def begin_with_recalled(self, room: int) -> MDPlan | None:
+        """Begin a round that labels recalled structures, if the oracle's energy zero is open."""
+        run = self.run
+        if run.memory is None or not self.records:
+            return None
+        batch = self.new_batch(room)
+        for atoms in run.memory.to_label(run.usable):
+            if not is_too_large(atoms, batch.max_atoms):
+                batch.add(Job(atoms), TRAINING, "zero")
+        if not batch.jobs:
+            return None
+        last = self.records[-1].plan
+        walkers = [walker.for_next_round() for walker in last.walkers]
+        return self.commit(batch, walkers, run.folder.walkers(last))
+
     def commit(
         self, batch: Batch, walkers: Sequence[Walker], states: Sequence[Atoms], **fields: Any
     ) -> MDPlan:
@@ -237,6 +254,7 @@ class Rounds:
         at_stops = [true_errors(run.model, job) for job in stops]
         shares = true_shares(run.model, stops)
         retire = self._due_to_retire(plan) if retire is None else retire
+        zero_was_open = run.may_have_another_zero or "zero" in plan.kinds
         learned = run.learn(plan, retire, NEIGHBORS, effort, guard_factor)
         record = MDRecord(
             **vars(learned),
@@ -247,10 +265,22 @@ class Rounds:
             stop_errors=[errors.largest_force for errors in at_stops if len(errors.forces)],
             harmless=harmless,
             check=check,
+            energy_jumps=self._energy_jumps(plan) if zero_was_open else None,
         )
         run.close(record)
         if plan.jobs:
             self._check_labels_arrive(plan)
+
+    def _energy_jumps(self, plan: MDPlan) -> list[float] | None:
+        """Return how the round's model changes the walkers' energies, if its zero is new."""
+        run = self.run
+        keeps_zero = run.lacks_its_data and not (
+            run.memory and run.memory.has_another_zero(run.usable)
+        )
+        if keeps_zero or not (run.folder.round_path(plan.round) / "model.uq").exists():
+            return None
+        before = run.load(plan.round - 1)
+        return energy_jumps(before, run.load(plan.round), run.folder.walkers(plan))
 
     def _labels(self, plan: MDPlan, kind: str) -> list[Job]:
         """Return the usable labels of a round that were chosen for this reason."""
@@ -303,3 +333,17 @@ class Rounds:
         bought = self.kinds + plan.kinds
         due = (bought.count("draw") + bought.count("audit")) // 2 - len(run.retired)
         return list(frames)[: max(0, min(due, len(frames) - 2 * run.needed))]
+
+
+def _in_vain(history: Sequence[Walker]) -> tuple[int, int] | None:
+    """Return the labels and steps of a walker's last rounds, if it is stopped and out of patience."""
+    last = history[-1]
+    labels = 0
+    for before, walker in reversed(list(pairwise(history))) if last.reason else ():
+        labels += walker.labels
+        steps = abs(last.step - before.step)
+        if steps >= max(labels, PATIENCE):
+            return None
+        if labels >= PATIENCE:
+            return labels, steps
+    return None

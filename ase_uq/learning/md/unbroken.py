@@ -74,7 +74,7 @@ class Unbroken:
 
     def begin_round(self) -> MDPlan | None:
         """Commit the next plan, or return None if there is nothing to learn for now."""
-        return self._next_round()
+        return self._rounds.begin_with_recalled(self._room) or self._next_round()
 
     def finish_round(self, plan: MDPlan) -> None:
         """Close a round whose jobs are done."""
@@ -97,6 +97,7 @@ class Unbroken:
 
         with self.work.on("md"):
             self.work.folder.agree("md", {"engine": "ase"})
+            walkers.check_dynamics()
             walkers.store_settings()
             self._follow(move_on)
             frames = self._frames_of(track)
@@ -128,7 +129,10 @@ class Unbroken:
             self._rounds.add_lacking(batch, atoms.copy())
             if not batch.jobs:  # the label of the structure itself was not enough
                 self._rounds.add_around(batch, atoms)
-            return self._rounds.commit(batch, [Walker(atoms.info["step"])], [])
+            walker = Walker(atoms.info["step"], reason=cause, labels=len(batch.jobs))
+            # The engine keeps its own state. A large cell is stored only to measure a new zero on.
+            states = [atoms.copy()] if self._run.may_have_another_zero else []
+            return self._rounds.commit(batch, [walker], states)
 
         with self.work.on("md"):
             self._follow(label_it)
@@ -229,7 +233,7 @@ class Unbroken:
 
     def _why_no_promise(self, sample: Sample) -> list[str]:
         reasons = sample.why_no_promise(self._run.settings["alpha"])
-        first = self._run.load(0)
+        first = self._run.first
         if model_id(first) != model_id(self._run.model):
             reasons.append("the model learned from the run")
         elif first.calibration.shipped_for:

@@ -24,6 +24,7 @@ from ase_uq.learning.md.integrators import (
     state_reader,
     trajectory_file,
 )
+from ase_uq.learning.md.restraints import check_bias_is_static, unchanging_bias
 from ase_uq.learning.md.rounds import Batch, Rounds
 from ase_uq.learning.md.segment import Segment
 from ase_uq.learning.md.settings import MDSettings, blow_up_marker
@@ -69,7 +70,7 @@ class Walkers:
         states = [without_labels(atoms) for atoms in self.starts]
         if records := self.rounds.records:
             # They are copies, since a round moves them on.
-            walkers = [replace(walker) for walker in records[-1].plan.walkers]
+            walkers = [walker.for_next_round() for walker in records[-1].plan.walkers]
             stored = self.run.folder.walkers(records[-1].plan)
             for atoms, start in zip(stored, states, strict=True):
                 atoms.constraints = start.constraints  # a file holds only ASE's own kinds
@@ -93,6 +94,16 @@ class Walkers:
                 "moments. Resume it with the same ones, or use a new folder"
             )
         self.settings.store(folder)
+
+    def check_dynamics(self) -> None:
+        """Refuse dynamics whose bias could not be carried through a stop."""
+        rng = np.random.default_rng(0)
+
+        def make(calculator: UncertainCalculator, atoms: Atoms) -> Any:
+            return self.side_run(calculator, rng, atoms)
+
+        for atoms in self.starts:
+            check_bias_is_static(make, atoms, min(self.settings.steps, SEGMENT_STEPS))
 
     def commit(self, batch: Batch, **fields: Any) -> MDPlan:
         """Begin a round in which the walkers stay where they are."""
@@ -130,7 +141,12 @@ class Walkers:
                 self.rounds.add_lacking(batch, states[index])
             elif not batch.full:
                 states[index] = self._one_step(calculator, walker, states[index], batch, rng)
-        if batch.room and not batch.jobs and walkers == before and not self.finished:
+        if (
+            batch.room
+            and not batch.jobs
+            and [walker.for_next_round() for walker in walkers] == before
+            and not self.finished
+        ):
             raise AseUqError(
                 "MD cannot go on: there is no model, and the start is in the calibration set. "
                 "Pass training structures, or start from another"
@@ -213,12 +229,13 @@ class Walkers:
             if self.settings.bias
             else calculator
         )
+        earlier_jobs = len(batch.jobs)
         trust_start = walker.step > 0 or batch.holds(atoms)
         dynamics, start = self._dynamics(moving, walker, atoms, rng), walker.step
         audits = [] if batch.full else self._audit_steps(index, start)
         last = min(self.settings.steps, start + SEGMENT_STEPS, *audits[AUDITS_PER_SEGMENT - 1 :])
         segment = Segment(self.guard, atoms, dynamics, set(audits), self.run.needed, rng)
-        with self.track.writing(index, walker) as on_step:
+        with unchanging_bias(atoms, dynamics), self.track.writing(index, walker) as on_step:
             segment.run(last - start, on_step, trust_start)
         walker.step, walker.done, walker.state = segment.step, segment.converged, segment.state
         state, large = segment.trusted, is_too_large(atoms, batch.max_atoms)
@@ -245,6 +262,9 @@ class Walkers:
             )
             for frame in samples[:1]:
                 batch.add(Job(frame), CALIBRATION, "draw")
+        if offender is not None:
+            walker.reason = segment.reason
+            walker.labels = len(batch.jobs) - earlier_jobs
         return state
 
     @property

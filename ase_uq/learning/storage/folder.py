@@ -31,6 +31,7 @@ FORMAT = "ase-uq run"
 FORMAT_VERSION = 4
 TRAINING = "training"
 CALIBRATION = "calibration"
+RECALLED = "recalled"
 AnyPlan = TypeVar("AnyPlan", bound=Plan)
 PlanOrRecord = TypeVar("PlanOrRecord", Plan, Record)
 
@@ -124,6 +125,18 @@ class RunFolder:
         """Those structures, by their role."""
         roles = (TRAINING, CALIBRATION)
         return {role: read_frames(self.path / f"initial-{role}.traj") for role in roles}
+
+    def store_recalled(self, frames: Sequence[Atoms]) -> None:
+        """Keep the structures that stand in for training data which were not given."""
+        self.store_initial(RECALLED, frames)
+        self.remember(RECALLED, {"count": len(frames)})
+
+    def recalled(self) -> list[Atoms]:
+        """Return those structures."""
+        path = self.path / f"initial-{RECALLED}.traj"
+        if self.section(RECALLED).get("count") and not path.exists():
+            raise RunFolderError(f"{path} is missing, and the run would forget. Put it back")
+        return read_frames(path)
 
     # Rounds: a plan, then labels, then a model, then a record
 

@@ -8,7 +8,7 @@ also gets a subclass of `Record` and a line in `RECORDS`. The names of the field
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 
@@ -81,12 +81,20 @@ class Walker:
     trajectory_bytes: int = 0
     state: dict[str, Any] = field(default_factory=dict)
     """That of the thermostat and the barostat."""
+    reason: str = ""
+    """Why the guard stopped it in this round, if it did."""
+    labels: int = 0
+    """The jobs that this stop has cost."""
+
+    def for_next_round(self) -> Walker:
+        """Return a copy that stands in the same place, and has not been stopped."""
+        return replace(self, reason="", labels=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MDPlan(Plan):
     kinds: list[str]
-    """Why each job was chosen: "step", "stop", "scout", "audit", "draw" or "check"."""
+    """Why each job was chosen: "step", "stop", "scout", "audit", "draw", "zero" or "check"."""
     reasons: list[str]
     """Why the guard stopped each walker that it did."""
     walkers: Sequence[Walker]
@@ -186,6 +194,8 @@ class MDRecord(Record):
     harmless: bool | None = None
     """For a rehearsal: whether the guard objected only to small errors."""
     check: Check | None = None
+    energy_jumps: list[float] | None = None
+    """If the model took the oracle's energy zero: by how many eV each walker's energy changed."""
 
     def todict(self) -> dict[str, Any]:
         return super().todict() | ({"check": self.check.todict()} if self.check else {})

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.composition import element_counts, energies_by_element, representative
+from ase_uq.data.composition import energies_by_element, representative, spanning
 from ase_uq.data.example import Example, loss_weights
 from ase_uq.data.labels import naming
 from ase_uq.errors import AseUqWarning, InputError
@@ -180,7 +180,7 @@ class Tuner:
         """Return the examples that offsets are fitted to, and measure the seconds for each."""
         numbers = [self.examples[row].atoms.numbers for row in self._with_energy]
         order = representative(numbers, SAMPLE, self.rng)
-        needed, sample, times = _spanning(numbers, order), [], []
+        needed, sample, times = spanning(numbers, order), [], []
         for place in dict.fromkeys([*needed, *order]):
             spent = time.monotonic() - self._began
             if place not in needed and self.seconds and spent > SAMPLE_SHARE * self.seconds:
@@ -198,7 +198,7 @@ class Tuner:
         # A label that alone fixes an element's energy has an error of no use to the bars.
         numbers = [self.examples[row].atoms.numbers for row in self._with_energy]
         rows = sorted(range(len(numbers)), key=lambda row: keys[self._with_energy[row]] in usable)
-        kept = set(keys[self._with_energy][_spanning(numbers, rows)].tolist())
+        kept = set(keys[self._with_energy][spanning(numbers, rows)].tolist())
         spare = [key for key in order if key not in kept]
         if len(kept) > 1 and len(spare) >= FEWEST_SCORED:
             order = spare
@@ -309,13 +309,3 @@ class Tuner:
                 AseUqWarning,
                 stacklevel=4,
             )
-
-
-def _spanning(numbers: Sequence[np.ndarray], order: Sequence[int]) -> list[int]:
-    """Return the first structures in this order whose element counts span those of all in it."""
-    left, chosen = element_counts([numbers[row] for row in order]), []
-    while (lengths := np.linalg.norm(left, axis=1)).max() > 1e-6:
-        first = int(np.argmax(lengths > 1e-6))
-        left -= np.outer(left @ left[first], left[first]) / lengths[first] ** 2
-        chosen.append(order[first])
-    return chosen

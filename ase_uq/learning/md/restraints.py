@@ -1,0 +1,196 @@
+"""Refusing a bias that would not be that of one unbroken run.
+
+Learning makes the dynamics anew after each stop, goes back to the last trusted step, and makes side
+runs. A restraint that depends only on the structure comes through that unchanged. A bias with a
+history, as in metadynamics, would lose it or gain from the side runs, and so would its files.
+"""
+
+from __future__ import annotations
+
+import inspect
+import io
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.plumed import Plumed
+from ase.optimize.optimize import Dynamics
+
+from ase_uq.calculator import UncertainCalculator
+from ase_uq.errors import InputError, NotCalibratedError
+from ase_uq.guard.limits import model_of
+from ase_uq.potentials.base import Potential, Prediction
+from ase_uq.structures.perturb import shaken
+
+PLUMED_HISTORY = re.compile(
+    r"\b(\w*METAD\w*|OPES\w*|VES_\w+|ABMD|MOVINGRESTRAINT|EXTENDED_LAGRANGIAN|EDS|MAXENT|DRR|FISST"
+    r"|METAINFERENCE|CALIBER|TIME|AVERAGE|ACCUMULATE|HISTOGRAM|MAZE_\w+|PRINT\w*|DUMP\w+|COMMITTOR"
+    r"|INCLUDE|LOAD)(?=\s|$)|\b(PACE|\w*WFILE|OFILE)="
+)
+"""PLUMED's actions and keywords that keep a history, write a file, or bring in unseen input."""
+SAME = 1e-5
+"""eV and eV/Å by which a restraint may differ between two calls."""
+DEPTH = 6
+"""How many objects deep a bias is looked into."""
+
+
+class _Flat(Potential):
+    """Stands in for the model, so that only the bias acts. There may be no model yet."""
+
+    properties = ("energy", "forces", "stress")
+    fingerprint = "flat"
+
+    def predict(self, atoms: Atoms) -> Prediction:
+        count = len(atoms)
+        return Prediction(0.0, np.zeros((count, 1)), np.zeros((count, 3)), stress=np.zeros(6))
+
+
+def check_bias_is_static(
+    make: Callable[[UncertainCalculator, Atoms], Any], start: Atoms, steps: int
+) -> None:
+    """Refuse dynamics whose bias changes within so many calls, or keeps files.
+
+    ``make`` attaches a calculator to a copy of the start, and returns its dynamics.
+    """
+    atoms = start.copy()
+    flat = UncertainCalculator(_Flat())
+    with suppress(NotCalibratedError):  # the user's code has asked for bars
+        dynamics = make(flat, atoms)
+        constraints = _users_constraints(atoms)
+        if atoms.calc is flat and not constraints:
+            return
+        parts = list(_reachable([atoms.calc, *constraints], DEPTH, set()))
+        _check_plumed(parts)
+        files = _files(parts)
+        frames = _test_frames(start)
+        before = [_energy_and_forces(atoms, frame) for frame in frames]
+        for step in range(steps):
+            _energy_and_forces(atoms, frames[step % len(frames)])
+        dynamics.call_observers()  # as at the start of every run
+        after = [_energy_and_forces(atoms, frame) for frame in frames]
+        if not np.allclose(before, after, rtol=0, atol=SAME):
+            _refuse("its force on one structure changes from call to call")
+        written = [name for name, state in _files(parts).items() if files.get(name) != state]
+        streams = [str(getattr(part, "name", "")) for part in parts if _is_open_file(part)]
+        if written or streams:
+            _refuse(f"it writes {(written + streams)[0]}")
+
+
+@contextmanager
+def unchanging_bias(atoms: Atoms, dynamics: Any) -> Iterator[None]:
+    """Refuse a bias that a stretch of the real run changes, as a late observer may."""
+    model = model_of(atoms)
+    if atoms.calc is model and not _users_constraints(atoms):
+        yield
+        return
+    frames = _test_frames(atoms)
+    step = dynamics.nsteps
+
+    def energies() -> list[float]:
+        # A bias may follow the dynamics' count of steps, since that goes on after a stop.
+        present = dynamics.nsteps
+        dynamics.nsteps = step
+        found = [_energy(atoms, frame) - model.get_potential_energy(frame) for frame in frames]
+        dynamics.nsteps = present
+        return found
+
+    before = energies()
+    yield
+    if not np.allclose(before, energies(), rtol=SAME, atol=SAME):
+        _refuse(f"its energy for one structure has changed by step {dynamics.nsteps}")
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise InputError(
+        f"these dynamics have a bias with a history or with files ({cause}). Learning makes the "
+        "dynamics anew after each stop and also makes side runs, so it would not be the bias of "
+        "one unbroken run. Learn with static restraints that write nothing, such as umbrella "
+        "windows along the same coordinate. Then run this bias with the final model under a Guard"
+    )
+
+
+def _test_frames(atoms: Atoms) -> list[Atoms]:
+    """Return two structures near this one, so that no call is answered from a cache."""
+    bare = atoms.copy()
+    bare.constraints = []
+    rng = np.random.default_rng(0)
+    return [shaken(bare, rng, heat=0.2), shaken(bare, rng)]
+
+
+def _users_constraints(atoms: Atoms) -> list[Any]:
+    """Return those that add an energy and are not ASE's, whose constraints have no history."""
+    return [
+        constraint
+        for constraint in atoms.constraints
+        if hasattr(constraint, "adjust_potential_energy")
+        and not type(constraint).__module__.startswith("ase.")
+    ]
+
+
+def _energy(atoms: Atoms, frame: Atoms) -> float:
+    """Return the energy of a frame under the calculator and the restraints of the atoms."""
+    added = (part.adjust_potential_energy(frame) for part in _users_constraints(atoms))
+    return atoms.calc.get_potential_energy(frame) + sum(added)
+
+
+def _energy_and_forces(atoms: Atoms, frame: Atoms) -> np.ndarray:
+    forces = np.array(atoms.calc.get_forces(frame))
+    for constraint in _users_constraints(atoms):
+        constraint.adjust_forces(frame, forces)
+    return np.append(forces, _energy(atoms, frame))
+
+
+def _check_plumed(parts: list[Any]) -> None:
+    calculators = [part for part in parts if isinstance(part, Plumed)]
+    for line in (line for calculator in calculators for line in calculator.input):
+        if found := PLUMED_HISTORY.search(line.partition("#")[0]):
+            _refuse(f"PLUMED's {found.group().rstrip('=')}")
+    kernels = [part for part in parts if type(part).__module__.partition(".")[0] == "plumed"]
+    if len(kernels) > len(calculators):
+        _refuse("PLUMED, with an input that cannot be seen")
+
+
+def _files(parts: list[Any]) -> dict[str, tuple[int, int]]:
+    """Return the size and the time of each file that a part names."""
+    names = [os.fspath(part) for part in parts if isinstance(part, str | Path)]
+    states = {name: os.stat(name) for name in names if os.path.isfile(name)}
+    return {name: (state.st_size, state.st_mtime_ns) for name, state in states.items()}
+
+
+def _is_open_file(part: Any) -> bool:
+    is_stream = isinstance(part, io.IOBase) and part not in (sys.stdout, sys.stderr)
+    is_named = is_stream and os.path.isfile(str(getattr(part, "name", "")))
+    return is_named and not part.closed and part.writable()
+
+
+def _reachable(holder: Any, depth: int, seen: set[int]) -> Iterator[Any]:
+    """Yield an object and all that it holds, apart from the model and the dynamics."""
+    is_foreign = isinstance(holder, UncertainCalculator | Dynamics | Atoms | ModuleType | type)
+    if is_foreign or id(holder) in seen:
+        return
+    seen.add(id(holder))
+    yield holder
+    for part in _held_by(holder) if depth else ():
+        yield from _reachable(part, depth - 1, seen)
+
+
+def _held_by(holder: Any) -> list[Any]:
+    if isinstance(holder, Mapping):
+        return list(holder.values())
+    if isinstance(holder, list | tuple | set):
+        return list(holder)
+    if isinstance(holder, partial):
+        return [holder.func, *holder.args, *holder.keywords.values()]
+    if isinstance(holder, MethodType):
+        return [holder.__self__]
+    if isinstance(holder, FunctionType):
+        return list(inspect.getclosurevars(holder).nonlocals.values())
+    return list(getattr(holder, "__dict__", {}).values())
