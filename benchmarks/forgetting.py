@@ -4,8 +4,8 @@
 
 Each case has a model, fresh structures like its data, and a run that leaves them. With ``data``
 the run is given the training set, which is the best that it could do. With ``shifted`` the
-oracle's energies are 3 eV lower for each atom. Targets: errors on the old structures near those with the
-data, finite bars that cover 90% of them, and about as many labels.
+oracle's energies are 3 eV lower for each atom. Targets: errors on the old structures near those
+with the data, finite bars that cover 90% of them, and about as many labels.
 """
 
 import sys
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
-from ase.build import bulk, fcc111
+from ase.build import bulk, fcc111, molecule
 from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
 from ase.cluster import Icosahedron
@@ -57,7 +57,7 @@ CASES = {
     "melt": Case([(copper, 300)], copper, 2500),
     "gold": Case([(copper_gold, 600)], copper, 1200),
     "surface": Case([(nickel, 600), (nickel_surface, 600)], partial(cluster, "Ni"), 900),
-    "molecule": Case([(fluoroethanol, 300)], fluoroethanol, 1500, xtb, 1.0),
+    "molecule": Case([(fluoroethanol, 300)], partial(molecule, "CH3CH2OH"), 400, xtb, 1.0),
 }
 
 
@@ -129,7 +129,8 @@ def measure(name: str, with_data: bool, shifted: bool) -> None:
         )
     print(f"{name}: {outcome.labels} labels to step {outcome.step}", end="")
     print(f", {time.process_time() - began:.0f} s\n  before: {scores(calc, test)}")
-    print(f"  after:  {scores(outcome.calculator, test, SHIFT * shifted)}", flush=True)
+    print(f"  after:  {scores(outcome.calculator, test, SHIFT * shifted)}")
+    print("".join(f"  Note that {note}.\n" for note in outcome.notes), end="", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.data import chemical_symbols
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.example import without_fixed_zeros
@@ -115,30 +114,15 @@ class Run:
 
     @property
     def memory(self) -> Memory | None:
-        """What stands in for the first model's data, from the first retraining on."""
-        if self._memory is None and self.folder.section(RECALLED):
-            self._memory = Memory(self.first.model, self.folder.recalled())
+        """What stands in for the first model's data. It is made once there is a label to learn."""
+        if self._memory is None and self.lacks_its_data and self.bought(TRAINING):
+            first = self.first.model
+            if not self.folder.section(RECALLED):
+                # A round has its offending structure first, and the trusted ones last.
+                examples = [self.usable[0].atoms, self.usable[-1].atoms]
+                self.folder.store_recalled(recalled(first, examples, self.settings["seed"]))
+            self._memory = Memory(first, self.folder.recalled())
         return self._memory
-
-    @property
-    def forgotten(self) -> list[str]:
-        """What the model could not keep of the first one, in clauses that follow "note that"."""
-        if self.memory is None:
-            return []
-        if self.memory.is_of_another_reference(self.usable):
-            return [
-                "the oracle's forces contradict those of the first model, so the model now knows "
-                "only what this run has labelled"
-            ]
-        kept = {number for atoms in self.memory.frames for number in atoms.numbers.tolist()}
-        lost = sorted(self.first.calibration.training.space.elements - kept)
-        if not lost:
-            return []
-        symbols = ", ".join(chemical_symbols[number] for number in lost)
-        return [
-            f"no structure like the first model's data on {symbols} was found, so the model may "
-            "have lost accuracy there. Pass those data as training= (--training) to keep it"
-        ]
 
     @property
     def needed(self) -> int:
@@ -355,13 +339,9 @@ class Run:
         return last.jobs if last and last.stage == "check" else []
 
     def _stand_ins(self, retired: Sequence[int]) -> list[Atoms]:
-        """Return the recalled structures to train on. The first call searches for them."""
-        jobs = self._training_jobs(retired)
-        if self.lacks_its_data and jobs and self.memory is None:
-            # The first round has the offending structure first, and the trusted ones last.
-            examples = [jobs[0].atoms, self.usable[-1].atoms]
-            self.folder.store_recalled(recalled(self.first.model, examples, self.settings["seed"]))
-        return self.memory.training(self.usable, jobs) if self.memory else []
+        """Return the recalled structures to train on."""
+        memory = self.memory
+        return memory.training(self.usable, self._training_jobs(retired)) if memory else []
 
     def _train_on(
         self,

@@ -296,8 +296,11 @@ def _learning(
         settings.store(folder)
     output.announce(folder.path)
     output.drop_offender()
-    # Later models of this folder have their changes in its records.
-    notes = [] if folder.records else _jump_at_resume(work.run.load(), output)
+    # The folder's later models have their jumps in its records.
+    jump = [] if folder.records else _jump_at_resume(work.run.load(), output)
+    if jump:
+        with folder.open():
+            folder.remember("trajectory", {"notes": jump})
     policy = Unbroken(work, settings.make_guard(), settings.max_labels)
     with _progress(settings, int(output.last.info["step"]) if output.last else 0) as show:
         track = OneTrajectory(output, settings, stated, show)
@@ -315,7 +318,7 @@ def _learning(
         time=summary.steps * (settings.timestep or 0),
         calculator=work.run.load(),
         learning=summary,
-        notes=[*notes, *summary.notes],
+        notes=[*folder.section("trajectory").get("notes", ()), *summary.notes],
         figures=policy.figures(summary, stopped),
     )
 

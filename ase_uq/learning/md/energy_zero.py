@@ -57,11 +57,10 @@ def notes_on(run: Run, changes: Sequence[dict[str, Any]], walkers: int) -> list[
             + (f" of walker {change['walker']}" if walkers > 1 else "")
             for change in changes
         ]
-        notes.append(
-            f"the energy zero changed to the oracle's, so the energy jumps by {', and by '.join(places)}"
-        )
+        jumps = ", and by ".join(places)
+        notes.append(f"the energy zero changed to the oracle's, so the energy jumps by {jumps}")
     first = run.first
     reference = reference_of(run)
     if first.calibrated and first.calibration.shipped_for not in (None, reference):
         notes.append(f"the bars now bound the gap to {reference}")
-    return notes + run.forgotten
+    return notes + (run.memory.notes(run.usable) if run.memory else [])

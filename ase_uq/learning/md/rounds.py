@@ -26,7 +26,7 @@ from ase_uq.learning.places import (
 )
 from ase_uq.learning.run import Run
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
-from ase_uq.learning.storage.records import Check, MDPlan, MDRecord, Walker
+from ase_uq.learning.storage.records import Check, MDPlan, MDRecord, Record, Walker
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.identity import shape_key, structure_keys
 from ase_uq.structures.perturb import shaken, squeezed
@@ -164,7 +164,8 @@ class Rounds:
 
     def new_batch(self, room: int) -> Batch:
         run = self.run
-        taken = {key for plan in run.folder.plans for key in plan.keys}
+        plans = filter(None, (*run.folder.plans, run.folder.open_plan()))
+        taken = {key for plan in plans for key in plan.keys}
         rng = np.random.default_rng([run.settings["seed"], 2**30, len(run.folder.records)])
         return Batch(room, taken.union(run.initial_keys.tolist()), run.max_atoms, rng)
 
@@ -199,20 +200,14 @@ class Rounds:
         for role, kind in ((TRAINING, "scout"), (CALIBRATION, "draw")):
             batch.add(Job(shaken(atoms, batch.rng)), role, kind)
 
-    def begin_with_recalled(self, room: int) -> MDPlan | None:
-        """Begin a round that labels recalled structures, if the oracle's energy zero is open."""
+    def recalled_to_label(self, room: int) -> Batch:
+        """Return the recalled structures whose labels must tell the oracle's energy zero."""
         run = self.run
-        if run.memory is None or not self.records:
-            return None
         batch = self.new_batch(room)
-        for atoms in run.memory.to_label(run.usable):
+        for atoms in run.memory.to_label(run.usable) if run.memory else ():
             if not is_too_large(atoms, batch.max_atoms):
                 batch.add(Job(atoms), TRAINING, "zero")
-        if not batch.jobs:
-            return None
-        last = self.records[-1].plan
-        walkers = [walker.for_next_round() for walker in last.walkers]
-        return self.commit(batch, walkers, run.folder.walkers(last))
+        return batch
 
     def commit(
         self, batch: Batch, walkers: Sequence[Walker], states: Sequence[Atoms], **fields: Any
@@ -238,8 +233,12 @@ class Rounds:
         guard_factor: float = 1.0,
         harmless: bool | None = None,
         check: Check | None = None,
+        waits: bool = False,
     ) -> None:
-        """Learn from the audits and the other labels of a round. See `Run.learn` and `MDRecord`."""
+        """Learn from the audits and the other labels of a round. See `Run.learn` and `MDRecord`.
+
+        If it ``waits``, the labels are left for the next round to learn.
+        """
         run = self.run
         alpha = self.alpha
         covered = []
@@ -255,7 +254,9 @@ class Rounds:
         shares = true_shares(run.model, stops)
         retire = self._due_to_retire(plan) if retire is None else retire
         zero_was_open = run.may_have_another_zero or "zero" in plan.kinds
-        learned = run.learn(plan, retire, NEIGHBORS, effort, guard_factor)
+        learned = Record(plan=plan)
+        if not waits:
+            learned = run.learn(plan, retire, NEIGHBORS, effort, guard_factor)
         record = MDRecord(
             **vars(learned),
             audits=covered,
@@ -336,7 +337,7 @@ class Rounds:
 
 
 def _in_vain(history: Sequence[Walker]) -> tuple[int, int] | None:
-    """Return the labels and steps of a walker's last rounds, if it is stopped and out of patience."""
+    """Return the labels and steps of a stopped walker's last rounds, if it is out of patience."""
     last = history[-1]
     labels = 0
     for before, walker in reversed(list(pairwise(history))) if last.reason else ():

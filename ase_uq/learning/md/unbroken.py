@@ -74,14 +74,21 @@ class Unbroken:
 
     def begin_round(self) -> MDPlan | None:
         """Commit the next plan, or return None if there is nothing to learn for now."""
-        return self._rounds.begin_with_recalled(self._room) or self._next_round()
+        batch = self._rounds.recalled_to_label(self._room)
+        if not batch.jobs:
+            return self._next_round()
+        last = self._rounds.records[-1].plan
+        walkers = [walker.for_next_round() for walker in last.walkers]
+        return self._rounds.commit(batch, walkers, self._run.folder.walkers(last))
 
     def finish_round(self, plan: MDPlan) -> None:
         """Close a round whose jobs are done."""
         if plan.stage == AUDIT:
             self._finish_audit(plan)
         else:
-            self._rounds.finish(plan)
+            # Training on two energy zeros would spoil what the model knows.
+            room = self._room - len(plan.jobs)
+            self._rounds.finish(plan, waits=bool(self._rounds.recalled_to_label(room).jobs))
 
     def run_in_ase(self, settings: MDSettings, atoms: Atoms, track: OneTrajectory) -> Summary:
         """Run to the last step, or as far as the budget allows."""

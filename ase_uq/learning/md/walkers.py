@@ -17,6 +17,7 @@ from ase_uq.guard.observer import moving_images
 from ase_uq.learning.md.bias import BiasedCalculator
 from ase_uq.learning.md.integrators import (
     TimeStepError,
+    append_to,
     blow_up,
     dynamics_at,
     has_blown_up,
@@ -123,6 +124,8 @@ class Walkers:
         """Return dynamics from step 0, which leave no trace in the user's own files."""
         atoms.calc = calculator
         dynamics = dynamics_at(self.make_dynamics, atoms, Walker(), rng, self._file())
+        if self._file() is None:  # or closing its writer later would empty the real run's file
+            append_to(trajectory_file(dynamics), dynamics)
         silence(dynamics)
         return dynamics
 

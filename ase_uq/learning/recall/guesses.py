@@ -13,18 +13,17 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms, units
 from ase.build import bulk, surface
-from ase.collections import g2
 from ase.data import covalent_radii
 
 from ase_uq.data.composition import representative
 from ase_uq.dynamics import usual_timestep
 from ase_uq.errors import InputError
 from ase_uq.learning.distillation.cells import repeated
+from ase_uq.learning.recall.molecules import isomers, molecules_in
 from ase_uq.learning.recall.settings import RECALL
 from ase_uq.potentials.base import Potential
 from ase_uq.structures import perturb
 from ase_uq.structures.cutting.cutter import Cutter
-from ase_uq.structures.cutting.units import units_of
 from ase_uq.structures.neighbors import find_pairs
 from ase_uq.uncertainty.calibration import Calibration
 
@@ -61,16 +60,20 @@ def formulas_of(calibration: Calibration, rng: np.random.Generator) -> list[Form
 
 
 def first_guesses(
-    calibration: Calibration, examples: Sequence[Atoms], rng: np.random.Generator
+    calibration: Calibration, examples: Sequence[Atoms], chains: int, rng: np.random.Generator
 ) -> Iterator[Atoms]:
-    """Yield structures at rest: the run's ``examples``, and common ones with the old formulas."""
+    """Yield the run's ``examples``, and common structures with the old formulas.
+
+    Up to ``chains`` of them are random molecules.
+    """
     examples = [_small(atoms, rng) for atoms in examples]
     yield from examples
-    yield from _molecules(examples)
+    yield from molecules_in(examples)
     volumes = calibration.training.references["cells"].volumes
-    for formula in formulas_of(calibration, rng):
+    formulas = formulas_of(calibration, rng)
+    for formula in formulas:
         if not formula.periodic:
-            yield from _known_molecules(formula.numbers)
+            yield from isomers(formula.numbers, chains // len(formulas), rng)
         if formula.periodic and examples[0].pbc.all():
             yield from _at_volumes(_occupied(examples[0], formula.numbers, rng), volumes)
         for unit in (*map(_lattice, LATTICES), *_compounds(formula.numbers)):
@@ -139,25 +142,6 @@ def _small(atoms: Atoms, rng: np.random.Generator) -> Atoms:
         with suppress(InputError):
             return Cutter(bare, RECALL.atoms).around(int(rng.integers(len(bare)))).atoms
     return bare
-
-
-def _molecules(examples: Sequence[Atoms]) -> Iterator[Atoms]:
-    """Yield one lone molecule of each formula that the structures hold."""
-    found = {}
-    for atoms in examples:
-        with suppress(InputError):
-            owners, positions, _ = units_of(atoms, RECALL.atoms)
-            for owner in np.flatnonzero(np.bincount(owners) > 1):
-                molecule = Atoms(atoms.numbers[owners == owner], positions[owners == owner])
-                found[molecule.get_chemical_formula()] = molecule
-    yield from found.values()
-
-
-def _known_molecules(numbers: np.ndarray) -> Iterator[Atoms]:
-    """Yield the isomers of a formula from ASE's collection of small molecules."""
-    for molecule in g2:
-        if sorted(molecule.numbers) == sorted(numbers):
-            yield Atoms(molecule.numbers, molecule.positions)
 
 
 def _built_from(

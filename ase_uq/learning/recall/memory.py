@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
+from ase.data import chemical_symbols
 
 from ase_uq.data.composition import element_counts, energies_by_element, spanning
 from ase_uq.data.keys import without_labels
@@ -89,6 +90,40 @@ class Memory:
         limit = RECALL.well_known * np.median(self._bars[rows]) + RECALL.least_energy
         is_confirmed = any(comparison.bar <= limit for comparison in self._best_known(labels))
         return [] if is_confirmed else frames[:1]
+
+    def notes(self, labels: Sequence[Job]) -> list[str]:
+        """Say what the model could not keep of the first one, in clauses after "note that"."""
+        if self.is_of_another_reference(labels):
+            return [
+                "the oracle's forces contradict those of the first model, so the model now knows "
+                "only what this run has labelled"
+            ]
+        missed = ", ".join(chemical_symbols[number] for number in self._missed_elements)
+        if not missed:
+            return []
+        return [
+            f"part of the first model's data on {missed} could not be recalled, so the model may "
+            "have lost accuracy there. To keep it, pass those data as training= (--training)"
+        ]
+
+    @cached_property
+    def _missed_elements(self) -> list[int]:
+        """Those with many training atoms that are like no recalled atom."""
+        from scipy.spatial.distance import cdist
+
+        space = self._first.calibration.training.space
+        if not self.frames:
+            return sorted(space.elements)
+        signals = self._first.predict(self.frames).bars.signals
+        edges = self._first.quantiles().atom_distance
+        missed = []
+        for number in sorted(space.elements):
+            stored = space.arrays["atom_points"][space.arrays["atom_numbers"] == number]
+            gaps = cdist(stored, signals.atom_points[signals.numbers == number])
+            is_far = gaps.min(axis=1, initial=np.inf) > RECALL.far * edges[number]
+            if is_far.mean() > RECALL.missed:
+                missed.append(number)
+        return missed
 
     @cached_property
     def _bars(self) -> np.ndarray:

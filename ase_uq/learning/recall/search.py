@@ -47,7 +47,7 @@ def recalled(model: CalibratedModel, examples: Sequence[Atoms], seed: int) -> li
     is_cheap = isinstance(model.potential, GMPPotential)
     trials = RECALL.trials if is_cheap else RECALL.costly_trials
     elements = sorted(model.calibration.training.space.elements)
-    for atoms in first_guesses(model.calibration, examples, rng):
+    for atoms in first_guesses(model.calibration, examples, trials // 2, rng):
         search.offer(rattled(atoms, rng))
     for _ in range(trials if search.candidates else 0):
         parent = search.parent()

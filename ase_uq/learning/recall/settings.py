@@ -43,8 +43,14 @@ class RecallSettings:
     """Of a slab, in bond lengths. Its middle is then much like the crystal."""
     roomy: float = 1.3
     """Data with so many times a crystal's volume for each atom may have held surfaces."""
+    directions: int = 300
+    """That are tried for a new bond of a random molecule. The best is within some degrees."""
     trust: float = 3.0
     """A structure is kept if the error to expect is within so many of the model's usual ones."""
+    far: float = 1.5
+    """A training atom was not recalled if no recalled atom is within this novelty of it."""
+    missed: float = 0.1
+    """The user is told if more than this share of an element's training atoms were not."""
     agreement: float = 3.0
     """A label agrees with the first model within so many of its bars."""
     least_energy: float = 1e-3

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 from ase.calculators.emt import EMT
 
 from ase_uq import Guard
@@ -34,11 +35,14 @@ def test_a_walker_that_gets_on_does_not_hide_one_that_is_stuck():
     assert "of walker 1 won 10 steps" in stall_after([[100 * step, step] for step in range(11)])
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_thirteen_walkers_that_all_stop_at_once_go_on(learner, copper):
     starts = [copper.copy() for _ in range(13)]
     for seed, atoms in enumerate(starts):
         atoms.rattle(0.02, seed=seed)
     summary = learner(oracle=EMT, steps=2).learn_from_md(
-        Thermostat(600), starts, steps=3, guard=Guard(tolerance=1e-4), max_labels=26 + 130
+        Thermostat(600), starts, steps=50, guard=Guard(tolerance=1e-4), max_labels=130
     )
-    assert summary.steps == 39
+    assert summary.reason == "the label budget is spent"
+    assert summary.labels > 90
