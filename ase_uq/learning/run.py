@@ -125,6 +125,12 @@ class Run:
         return self._memory
 
     @property
+    def forgotten(self) -> list[str]:
+        """What the model could not keep of the first one, in clauses that follow "note that"."""
+        learned = self._training_jobs(self._learned)
+        return self.memory.notes(self.usable, learned) if self.memory else []
+
+    @property
     def needed(self) -> int:
         """The fewest calibration structures that give a bar."""
         return scores_needed(self.settings["alpha"])
@@ -279,7 +285,7 @@ class Run:
             potential = rebuilt(self.first.potential if goes_back else model.potential)
             if trains:
                 potential = learning_form(potential, self.settings["seed"])
-            stand_ins = accepted(self._stand_ins(learned))
+            stand_ins, vouched_for = self._stand_ins(learned)
             improved = UncertainCalculator(potential, **settings)
             # Each label was checked when it came in, and a run must not stall on it later.
             training, calibration = accepted(training), accepted(calibration)
@@ -289,7 +295,7 @@ class Run:
                         self._train_on(improved.potential, stand_ins, training, added, effort)
                     else:
                         self._retrain(improved.potential, learned, added, effort, drops_labels)
-                self._calibrate(improved, stand_ins + training, calibration, grouping)
+                self._calibrate(improved, vouched_for + training, calibration, grouping)
             except AseUqError:
                 path.with_name(TRAINING_FAILED).touch()
                 raise
@@ -338,10 +344,13 @@ class Run:
         last = next((own for own in reversed(plans) if isinstance(own, MDPlan)), None)
         return last.jobs if last and last.stage == "check" else []
 
-    def _stand_ins(self, retired: Sequence[int]) -> list[Atoms]:
-        """Return the recalled structures to train on."""
-        memory = self.memory
-        return memory.training(self.usable, self._training_jobs(retired)) if memory else []
+    def _stand_ins(self, retired: Sequence[int]) -> tuple[list[Atoms], list[Atoms]]:
+        """Return the recalled structures to train on, and those that the bars count as known."""
+        if self.memory is None:
+            return [], []
+        labels = self.usable, self._training_jobs(retired)
+        frames = accepted(self.memory.training(*labels))
+        return frames, [] if self.memory.zero_is_open(*labels) else frames
 
     def _train_on(
         self,

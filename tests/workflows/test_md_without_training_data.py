@@ -73,8 +73,20 @@ def test_it_moves_what_it_knew_to_the_oracles_energy_zero(calc, alloy_sets):
     assert_it_still_knows(calc, outcome.calculator, alloy_sets[2][:40], shift_of)
 
 
+def test_without_a_label_for_the_zero_no_wrong_energy_has_a_small_bar(calc, alloy_sets):
+    outcome = on_a_copper_cluster(calc, Shifted, max_labels=10, fit_options={"max_steps": 30})
+    assert "no label ties" in str(outcome)
+    frames = alloy_sets[2][:20]
+    pairs = zip(frames, outcome.calculator.predict(frames), strict=True)
+    covered = [
+        abs(result.energy - atoms.get_potential_energy() - shift_of(atoms)) <= result.uncertainty
+        for atoms, result in pairs
+    ]
+    assert np.mean(covered) > 0.75
+
+
 def test_the_result_names_the_step_and_the_size_of_the_jump_also_after_a_resume(calc, copper):
-    options = {"temperature": 3000, "tolerance": 0.15, "interval": 1, "max_labels": 18}
+    options = {"temperature": 8000, "tolerance": 0.15, "interval": 1, "max_labels": 18}
     options |= {"oracle": Shifted, "fit_options": {"max_steps": 20}, "seed": SEED}
     outcome = run_md(calc, copper, steps=40, **options)
     (change,) = outcome.learning.zero_changes

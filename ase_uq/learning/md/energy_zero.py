@@ -63,4 +63,4 @@ def notes_on(run: Run, changes: Sequence[dict[str, Any]], walkers: int) -> list[
     reference = reference_of(run)
     if first.calibrated and first.calibration.shipped_for not in (None, reference):
         notes.append(f"the bars now bound the gap to {reference}")
-    return notes + (run.memory.notes(run.usable) if run.memory else [])
+    return notes + run.forgotten

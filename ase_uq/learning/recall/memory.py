@@ -50,18 +50,27 @@ class Memory:
 
     def training(self, labels: Sequence[Job], learned: Sequence[Job]) -> list[Atoms]:
         """Return the frames to train on. Only the ``learned`` labels may set their energy zero."""
-        if self.is_of_another_reference(labels):
+        if not self.frames or self.is_of_another_reference(labels):
             return []
         is_labelled = np.isin(structure_keys(self.frames), structure_keys(j.atoms for j in labels))
         frames = [atoms for atoms, done in zip(self.frames, is_labelled, strict=True) if not done]
+        if self.zero_is_open(labels, learned):
+            return [_without_energy(atoms) for atoms in frames]
         if not self.has_another_zero(labels):
             return frames
-        known = self._best_known(learned)
+        known = self._well_known(learned)
         numbers = [comparison.job.atoms.numbers for comparison in known]
         gaps = np.array([comparison.gap * len(comparison.job.atoms) for comparison in known])
         shift = energies_by_element(numbers, gaps)
         spanned = Compositions.spanning(element_counts(numbers), ())
         return [_shifted(atoms, shift, spanned) for atoms in frames]
+
+    def zero_is_open(self, labels: Sequence[Job], learned: Sequence[Job]) -> bool:
+        """Tell whether the oracle seems to have another energy zero, which no label fixes."""
+        if self.has_another_zero(labels):
+            return not self._well_known(learned)
+        gaps = [abs(comparison.gap) for comparison in self._comparisons(labels)]
+        return not self._well_known(labels) and max(gaps, default=0.0) > RECALL.suspect_energy
 
     def has_another_zero(self, labels: Sequence[Job]) -> bool:
         """Tell whether the oracle's energies are off where the first model is surest."""
@@ -87,16 +96,19 @@ class Memory:
         frames = [without_labels(self.frames[row]) for row in rows]
         if self.has_another_zero(labels):
             return [frames[row] for row in spanning([a.numbers for a in frames], range(len(rows)))]
-        limit = RECALL.well_known * np.median(self._bars[rows]) + RECALL.least_energy
-        is_confirmed = any(comparison.bar <= limit for comparison in self._best_known(labels))
-        return [] if is_confirmed else frames[:1]
+        return [] if self._well_known(labels) else frames[:1]
 
-    def notes(self, labels: Sequence[Job]) -> list[str]:
+    def notes(self, labels: Sequence[Job], learned: Sequence[Job]) -> list[str]:
         """Say what the model could not keep of the first one, in clauses after "note that"."""
         if self.is_of_another_reference(labels):
             return [
                 "the oracle's forces contradict those of the first model, so the model now knows "
                 "only what this run has labelled"
+            ]
+        if self.frames and self.zero_is_open(labels, learned):
+            return [
+                "no label ties the first model's energies to the oracle's zero, so its old kind of "
+                "data keep only their forces, and have wide bars"
             ]
         missed = ", ".join(chemical_symbols[number] for number in self._missed_elements)
         if not missed:
@@ -133,12 +145,22 @@ class Memory:
 
     def _best_known(self, labels: Sequence[Job]) -> list[_Comparison]:
         """Return the labels with the narrowest bars that span the compositions of all with any."""
-        elements = self._first.calibration.training.space.elements
-        jobs = [job for job in labels if elements.issuperset(job.atoms.numbers.tolist())]
-        bounded = [found for found in map(self._comparison, jobs) if np.isfinite(found.bar)]
+        bounded = [found for found in self._comparisons(labels) if np.isfinite(found.bar)]
         bounded.sort(key=lambda comparison: comparison.bar)
         numbers = [comparison.job.atoms.numbers for comparison in bounded]
         return [bounded[row] for row in spanning(numbers, range(len(bounded)))] if bounded else []
+
+    def _well_known(self, labels: Sequence[Job]) -> list[_Comparison]:
+        """Return those of the `_best_known` labels that the first model knows about as its data."""
+        bars = self._bars[np.isfinite(self._bars)]
+        limit = RECALL.well_known * np.median(bars) + RECALL.least_energy if len(bars) else 0.0
+        return [comparison for comparison in self._best_known(labels) if comparison.bar <= limit]
+
+    def _comparisons(self, labels: Sequence[Job]) -> list[_Comparison]:
+        """Compare the labels that hold only elements of the first model."""
+        elements = self._first.calibration.training.space.elements
+        jobs = [job for job in labels if elements.issuperset(job.atoms.numbers.tolist())]
+        return [self._comparison(job) for job in jobs]
 
     def _comparison(self, job: Job) -> _Comparison:
         if job.number not in self._compared:
@@ -162,6 +184,11 @@ def _shifted(atoms: Atoms, shift: np.ndarray, spanned: Compositions) -> Atoms:
     frame = with_results(
         atoms, results | {"energy": results["energy"] + shift[atoms.numbers].sum()}
     )
-    if spanned.undetermined(element_counts([atoms.numbers])).any():
-        frame.info["config_energy_weight"] = 0.0
+    is_outside = spanned.undetermined(element_counts([atoms.numbers])).any()
+    return _without_energy(frame) if is_outside else frame
+
+
+def _without_energy(atoms: Atoms) -> Atoms:
+    frame = with_results(atoms, attached_results(atoms))
+    frame.info["config_energy_weight"] = 0.0
     return frame

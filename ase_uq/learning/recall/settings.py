@@ -59,6 +59,8 @@ class RecallSettings:
     """The same in eV/Å."""
     well_known: float = 10.0
     """A label shows the energy zero if its bar is within so many of a recalled structure's."""
+    suspect_energy: float = 0.3
+    """eV for each atom. Without such a label, a larger gap may well be another zero."""
     repeats: int = 8
     """The most times that a label counts, to weigh as much as the recalled structures."""
     effort: int = 2
