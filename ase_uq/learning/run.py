@@ -374,6 +374,13 @@ class Run:
         frames = stand_ins + training * int(np.clip(repeats, 1, RECALL.repeats))
         new = range(len(frames) - min(len(training), max(len(added), 8)), len(frames))
         potential.retrain(frames, new, restart=False, **options)
+        first = self.first.potential
+        if (
+            stand_ins
+            and type(potential) is CorrectedPotential
+            and type(first) is CorrectedPotential
+        ):
+            potential.keep_reach_of(first)  # the stand-ins spread less than the data did
 
     def _retrain(
         self,

@@ -44,14 +44,15 @@ def recalled(model: CalibratedModel, examples: Sequence[Atoms], seed: int) -> li
     """
     rng = np.random.default_rng([seed, 2**28])
     search = _Search(model, examples[0], rng)
+    trials = RECALL.tuned_trials if model.potential.tunable() else RECALL.trials
     is_cheap = isinstance(model.potential, GMPPotential)
-    trials = RECALL.trials if is_cheap else RECALL.costly_trials
+    run_share = RECALL.run_share if is_cheap else RECALL.costly_run_share
     elements = sorted(model.calibration.training.space.elements)
     for atoms in first_guesses(model.calibration, examples, trials // 2, rng):
         search.offer(rattled(atoms, rng))
     for _ in range(trials if search.candidates else 0):
         parent = search.parent()
-        if is_cheap and rng.random() < RECALL.run_share:
+        if rng.random() < run_share:
             search.follow(along_a_run(parent, model.potential, rng), len(parent))
         elif rng.integers(2):
             search.offer(rattled(parent, rng))
@@ -96,7 +97,7 @@ class _Search:
             gaps = np.linalg.norm(self._targets - point, axis=1) / bars.pooled.distance
             excess = self._excess(bars)
             # A mean latent can match while the atoms do not.
-            costs = gaps + bars.novelty.mean() + np.log(max(excess, 1.0))
+            costs = RECALL.match * gaps + bars.novelty.mean() + np.log(max(excess, 1.0))
             if np.isfinite(costs).all():
                 self.candidates.append(_Candidate(atoms, point[0], costs, excess <= RECALL.trust))
 
@@ -121,11 +122,13 @@ class _Search:
         return float(np.median(gaps.min(axis=1, where=gaps > 0, initial=gaps.max())))
 
     def _excess(self, bars: Bars) -> float:
-        """Return the largest force error to expect, in the model's usual ones."""
+        """Return the largest error to expect, of a force or the energy, in the usual ones."""
         if not bars.has_forces:
             return float(bars.novelty.max())
         usual = TAIL * bars.pooled.usual_force_error * bars.calibration.guard_factor
-        return float(force_errors(bars).max() / (usual + 1e-12))
+        usual_energy = bars.calibration.rule.usual[bars.signals.numbers, 0].sum()
+        of_energy = bars.bounded_energy_bars()[0] / (RECALL.energy_room * usual_energy + 1e-12)
+        return float(max(force_errors(bars).max() / (usual + 1e-12), of_energy))
 
     def _give_state(self, atoms: Atoms) -> None:
         """One model knows one charge and spin, so a candidate has those of the run."""

@@ -14,11 +14,13 @@ class RecallSettings:
     atoms: int = 64
     """The most in a first guess. A local potential learns no more from a larger cell."""
     trials: int = 800
-    """Variations that are tried with the built-in potential, which takes seconds for them."""
-    costly_trials: int = 150
-    """The same with any other potential, which may take a second for each."""
+    """Variations that are tried. The built-in potential takes seconds for them."""
+    tuned_trials: int = 150
+    """The same for a tuned network, which may take a second for each, and forgets less."""
     formulas: int = 6
     """Of the calibration structures, to make first guesses for."""
+    match: float = 2.0
+    """The weight of a target's latent beside novelty. With less, the easiest structures win."""
     parents: int = 3
     """A variation starts from any of so many best matches, so that the results differ."""
     rattles: tuple[float, float] = (0.004, 0.06)
@@ -35,6 +37,8 @@ class RecallSettings:
     """A run ends when its frames hold so many atoms, so a molecule has time to change shape."""
     run_share: float = 0.06
     """Of the variations with the built-in potential are runs, which take most of the time."""
+    costly_run_share: float = 0.01
+    """The same with any other potential, whose steps are far dearer."""
     apart: float = 0.4
     """Two recalled structures differ by this share of the usual gap between training structures."""
     gap: float = 8.0
@@ -47,6 +51,8 @@ class RecallSettings:
     """That are tried for a new bond of a random molecule. The best is within some degrees."""
     trust: float = 3.0
     """A structure is kept if the error to expect is within so many of the model's usual ones."""
+    energy_room: float = 2.0
+    """Its energy bar may be so many times wider again, since those of similar data vary more."""
     far: float = 1.5
     """A training atom was not recalled if no recalled atom is within this novelty of it."""
     missed: float = 0.1

@@ -138,6 +138,11 @@ class CorrectedPotential(AdaptedPotential):
         self._adopt(kind.fitted(samples, train, strength, error_ratio))
         self.held_out = None
 
+    def keep_reach_of(self, earlier: CorrectedPotential) -> None:
+        """Fade nowhere that the potential which this one was retrained from did not."""
+        fading = self.correction.fading.including(earlier.correction.fading)
+        self._adopt(replace(self.correction, fading=fading))
+
     def predict(self, atoms: Atoms) -> Prediction:
         parts = self._parts(atoms)
         return self.correction.added(atoms, parts.base, parts.term)

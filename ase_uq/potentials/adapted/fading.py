@@ -71,6 +71,21 @@ class Fading(NamedArrays):
     def steepness_for(error_ratio: float) -> float:
         return RISE * max(error_ratio, 0.1)
 
+    def including(self, earlier: Fading) -> Fading:
+        """Return a copy that also reaches as far as an earlier one of the same network did."""
+        centres = self.centres.copy()
+        whitening = self.whitening.copy()
+        is_in_both = (self.groups < len(centres) - 1) & (earlier.groups < len(earlier.centres) - 1)
+        for row, old in zip(self.groups[is_in_both], earlier.groups[is_in_both], strict=True):
+            root = np.linalg.inv(whitening[row])
+            old_root = np.linalg.inv(earlier.whitening[old]) * earlier.atom_edge / self.atom_edge
+            gap = earlier.centres[old] - centres[row]
+            # The sum of the two ellipsoids and of the way between them holds both.
+            covariance = root @ root.T + old_root @ old_root.T + np.outer(gap, gap)
+            centres[row] += gap / 2
+            whitening[row] = np.linalg.inv(np.linalg.cholesky(covariance))
+        return replace(self, centres=centres, whitening=whitening)
+
     def switched_off(self) -> Fading:
         """Return a copy that gives every atom the share 1, however far it is from the labels."""
         return replace(self, steepness=np.array(0.0))
