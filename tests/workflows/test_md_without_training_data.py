@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -11,6 +12,7 @@ from ase.calculators.emt import EMT
 from ase.calculators.lj import LennardJones
 from ase.cluster import Icosahedron
 from helpers import SEED, force_mae
+from samples import rattled
 
 from ase_uq import CalculatorPotential, CorrectedPotential, UncertainCalculator, run_md
 from ase_uq.cli import main
@@ -18,6 +20,7 @@ from ase_uq.learning.recall import search
 from ase_uq.learning.recall.settings import RecallSettings
 from ase_uq.structures.identity import structure_keys
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHIFTS = {29: -3.0, 47: 2.0}
 """eV for each atom of copper and of silver."""
 
@@ -128,6 +131,32 @@ def test_a_corrected_model_keeps_what_it_knew(alloy_sets):
     potential.retrain(training, [], max_steps=200)
     calc = UncertainCalculator(potential).calibrate(alloy_sets[1][:20], training)
     assert_it_still_knows(calc, on_a_copper_cluster(calc, EMT).calculator, alloy_sets[2][:40])
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_tuned_model_keeps_an_element_that_the_run_lacks():
+    pytest.importorskip("chgnet")
+    frames = rattled(
+        lambda rng: bulk("AlAg", "cesiumchloride", a=rng.uniform(3.2, 3.3)), 32, 0, 0.2
+    )
+    potential = CorrectedPotential(CalculatorPotential("chgnet"), seed=SEED)
+    potential.retrain(frames[:10], [], max_steps=60)
+    calc = UncertainCalculator(potential).calibrate(frames[10:22], frames[:10])
+    start = bulk("Al", a=4.0).repeat((2, 1, 1))
+    outcome = run_md(calc, start, oracle=EMT, steps=2, max_labels=13, tolerance=0.01, seed=SEED)
+    latest = outcome.calculator
+    assert outcome.learning.retrainings
+    assert latest.potential.elements == potential.elements
+    assert force_mae(latest.potential, frames[22:]) < 3 * force_mae(potential, frames[22:])
+    assert np.isfinite([result.uncertainty for result in latest.predict(frames[22:])]).all()
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_the_data_of_a_released_model_file_are_recalled(version):
+    calc = UncertainCalculator.load(FIXTURES / f"models-{version}" / "learned.uq")
+    frames = search.recalled(calc.model, [Icosahedron("Cu", 2)], SEED)
+    assert {z for atoms in frames for z in atoms.numbers} == calc.potential.elements
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import inspect
 import io
+import logging
 import os
 import re
 import sys
@@ -40,6 +41,8 @@ SAME = 1e-5
 """eV and eV/Å by which a restraint may differ between two calls."""
 DEPTH = 6
 """How many objects deep a bias is looked into."""
+NO_PARTS = (UncertainCalculator, Dynamics, Atoms, ModuleType, type, logging.Logger)
+"""What a bias may refer to, without that being a part of it."""
 
 
 class _Flat(Potential):
@@ -172,9 +175,8 @@ def _is_open_file(part: Any) -> bool:
 
 
 def _reachable(holder: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    """Yield an object and all that it holds, apart from the model and the dynamics."""
-    is_foreign = isinstance(holder, UncertainCalculator | Dynamics | Atoms | ModuleType | type)
-    if is_foreign or id(holder) in seen:
+    """Yield an object and all that it holds, apart from the `NO_PARTS`."""
+    if isinstance(holder, NO_PARTS) or id(holder) in seen:
         return
     seen.add(id(holder))
     yield holder

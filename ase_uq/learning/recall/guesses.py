@@ -56,6 +56,9 @@ def formulas_of(calibration: Calibration, rng: np.random.Generator) -> list[Form
         mixed = np.append(_in_proportion(trained, size - 1), number)
         formulas.append(formulas[0]._replace(numbers=mixed))
         formulas.append(formulas[0]._replace(numbers=np.full(size, number)))
+    if np.isnan(calibration.training.references["cells"].volumes).any():
+        # A file of the first format does not tell whether its structures were periodic.
+        formulas += [formula._replace(periodic=True) for formula in formulas]
     return formulas
 
 
@@ -220,10 +223,9 @@ def _with_usual_bonds(crystal: Atoms) -> Atoms:
 def _at_volumes(crystal: Atoms, volumes: np.ndarray) -> Iterator[Atoms]:
     """Yield it with usual bonds, and within the ``volumes`` (2,) in Å³, which may hold vacuum."""
     usual = _with_usual_bonds(crystal)
-    if np.isnan(volumes).any():
-        yield usual
-        return
     volume = usual.cell.volume / len(usual)
+    if np.isnan(volumes).any():
+        volumes = volume * np.array(RECALL.volumes)
     for wanted in np.unique([np.clip(volume, *volumes), volumes[0], volumes.mean()]):
         yield _at_volume(usual, wanted)
 

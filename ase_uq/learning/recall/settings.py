@@ -45,6 +45,8 @@ class RecallSettings:
     """Å of vacuum in a cleft, which is beyond the reach of a local potential."""
     thickness: float = 3.5
     """Of a slab, in bond lengths. Its middle is then much like the crystal."""
+    volumes: tuple[float, float] = (0.85, 1.0)
+    """Shares of the volume by covalent radii, which is often too large, if a file states none."""
     roomy: float = 1.3
     """Data with so many times a crystal's volume for each atom may have held surfaces."""
     directions: int = 300

@@ -86,6 +86,11 @@ class Walker:
     labels: int = 0
     """The jobs that this stop has cost."""
 
+    def todict(self) -> dict[str, Any]:
+        """Leave out the two fields on a stop, if there was none."""
+        left_out = () if self.reason else ("reason", "labels")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
+
     def for_next_round(self) -> Walker:
         """Return a copy that stands in the same place, and has not been stopped."""
         return replace(self, reason="", labels=0)
@@ -109,7 +114,7 @@ class MDPlan(Plan):
     """For a check: how often the guard objected to the fresh runs, and whether one ended early."""
 
     def todict(self) -> dict[str, Any]:
-        return super().todict() | {"walkers": [vars(walker) for walker in self.walkers]}
+        return super().todict() | {"walkers": [walker.todict() for walker in self.walkers]}
 
     @classmethod
     def fromdict(cls, content: Mapping[str, Any]) -> Self:
