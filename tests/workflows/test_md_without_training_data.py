@@ -71,11 +71,14 @@ def test_it_keeps_its_accuracy_its_elements_and_its_bars(calc, alloy_sets):
     assert outcome.calculator.calibration.teacher is None
 
 
+@pytest.mark.slow
 def test_it_moves_what_it_knew_to_the_oracles_energy_zero(calc, alloy_sets):
     outcome = on_a_copper_cluster(calc, Shifted)
     assert_it_still_knows(calc, outcome.calculator, alloy_sets[2][:40], shift_of)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_without_a_label_for_the_zero_no_wrong_energy_has_a_small_bar(calc, alloy_sets):
     outcome = on_a_copper_cluster(calc, Shifted, max_labels=10, fit_options={"max_steps": 30})
     assert "no label ties" in str(outcome)
@@ -112,6 +115,7 @@ def test_a_resume_with_a_model_of_another_zero_says_so(calc, copper, alloy_sets)
     assert float(note.split()[-2]) == pytest.approx(shift_of(copper), abs=0.1)
 
 
+@pytest.mark.slow
 def test_it_does_not_pass_off_the_old_reference_as_a_contradicting_oracle(calc, alloy_sets):
     oracle = partial(LennardJones, sigma=2.3, epsilon=0.6, rc=5.0, smooth=True)
     outcome = on_a_copper_cluster(calc, oracle, fit_options={"max_steps": 30})

@@ -125,10 +125,13 @@ class _Search:
         """Return the largest error to expect, of a force or the energy, in the usual ones."""
         if not bars.has_forces:
             return float(bars.novelty.max())
-        usual = TAIL * bars.pooled.usual_force_error * bars.calibration.guard_factor
-        usual_energy = bars.calibration.rule.usual[bars.signals.numbers, 0].sum()
-        of_energy = bars.bounded_energy_bars()[0] / (RECALL.energy_room * usual_energy + 1e-12)
-        return float(max(force_errors(bars).max() / (usual + 1e-12), of_energy))
+        calibration = bars.calibration
+        usual_energies, usual_forces, _ = calibration.rule.usual[bars.signals.numbers].T
+        # A rare element may have far larger errors than the rest, even in the data.
+        usual_forces = np.maximum(usual_forces, bars.pooled.usual_force_error)
+        of_forces = force_errors(bars) / (TAIL * calibration.guard_factor * usual_forces + 1e-12)
+        allowed = RECALL.energy_room * usual_energies.sum() + 1e-12
+        return float(max(of_forces.max(), bars.bounded_energy_bars()[0] / allowed))
 
     def _give_state(self, atoms: Atoms) -> None:
         """One model knows one charge and spin, so a candidate has those of the run."""
