@@ -74,7 +74,6 @@ def learn_a_model(
     with work.on("md"):
         rounds = Rounds(work.run, settings.max_labels)
         campaign = Campaign(Walkers(rounds, make_dynamics, starts, settings, track))
-        campaign.walkers.check_dynamics()
         campaign.walkers.store_settings()
         first_model = work.model_path
         for before in work.rounds(campaign):

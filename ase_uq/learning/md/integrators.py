@@ -51,7 +51,9 @@ def dynamics_at(
         dynamics = factory(atoms)
     if hasattr(dynamics.atoms, "images"):
         raise InputError("learn_from_md runs one structure; for a band, use ActiveLearner.neb")
-    append_to(file, dynamics)
+    if file and isinstance(writer := _trajectory(dynamics), TrajectoryWriter):
+        writer.close()
+        writer.__init__(file, "a", writer.atoms, writer.properties)  # type: ignore[misc]
     if hasattr(dynamics, "rng"):
         # A fixed seed would replay the same kicks after each stop; none would spoil a resume.
         dynamics.rng = rng
@@ -59,13 +61,6 @@ def dynamics_at(
         _go_on(dynamics, atoms, momenta, walker.state)
     dynamics.nsteps = walker.step
     return dynamics
-
-
-def append_to(file: str | None, dynamics: Any) -> None:
-    """Make a trajectory that the factory has opened add to this file, and never empty it."""
-    if file and isinstance(writer := _trajectory(dynamics), TrajectoryWriter):
-        writer.close()
-        writer.__init__(file, "a", writer.atoms, writer.properties)  # type: ignore[misc]
 
 
 def trajectory_file(dynamics: Any) -> str | None:

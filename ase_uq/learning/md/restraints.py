@@ -56,6 +56,11 @@ class _Flat(Potential):
         return Prediction(0.0, np.zeros((count, 1)), np.zeros((count, 3)), stress=np.zeros(6))
 
 
+def has_bias(atoms: Atoms) -> bool:
+    """Tell whether the user's code adds an energy to the model's."""
+    return not isinstance(atoms.calc, UncertainCalculator) or bool(_users_constraints(atoms))
+
+
 def check_bias_is_static(
     make: Callable[[UncertainCalculator, Atoms], Any], start: Atoms, steps: int
 ) -> None:
@@ -67,10 +72,9 @@ def check_bias_is_static(
     flat = UncertainCalculator(_Flat())
     with suppress(NotCalibratedError):  # the user's code has asked for bars
         dynamics = make(flat, atoms)
-        constraints = _users_constraints(atoms)
-        if atoms.calc is flat and not constraints:
+        if not has_bias(atoms):
             return
-        parts = list(_reachable([atoms.calc, *constraints], DEPTH, set()))
+        parts = list(_reachable([atoms.calc, *_users_constraints(atoms)], DEPTH, set()))
         _check_plumed(parts)
         files = _files(parts)
         frames = _test_frames(start)
@@ -90,10 +94,10 @@ def check_bias_is_static(
 @contextmanager
 def unchanging_bias(atoms: Atoms, dynamics: Any) -> Iterator[None]:
     """Refuse a bias that a stretch of the real run changes, as a late observer may."""
-    model = model_of(atoms)
-    if atoms.calc is model and not _users_constraints(atoms):
+    if not has_bias(atoms):
         yield
         return
+    model = model_of(atoms)
     frames = _test_frames(atoms)
     step = dynamics.nsteps
 

@@ -104,7 +104,6 @@ class Unbroken:
 
         with self.work.on("md"):
             self.work.folder.agree("md", {"engine": "ase"})
-            walkers.check_dynamics()
             walkers.store_settings()
             self._follow(move_on)
             frames = self._frames_of(track)

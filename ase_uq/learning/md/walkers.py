@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +16,6 @@ from ase_uq.guard.observer import moving_images
 from ase_uq.learning.md.bias import BiasedCalculator
 from ase_uq.learning.md.integrators import (
     TimeStepError,
-    append_to,
     blow_up,
     dynamics_at,
     has_blown_up,
@@ -25,7 +23,7 @@ from ase_uq.learning.md.integrators import (
     state_reader,
     trajectory_file,
 )
-from ase_uq.learning.md.restraints import check_bias_is_static, unchanging_bias
+from ase_uq.learning.md.restraints import check_bias_is_static, has_bias, unchanging_bias
 from ase_uq.learning.md.rounds import Batch, Rounds
 from ase_uq.learning.md.segment import Segment
 from ase_uq.learning.md.settings import MDSettings, blow_up_marker
@@ -57,6 +55,7 @@ class Walkers:
     track: Track
     _own_file: str | None = field(default=None, init=False)
     """The trajectory that the user's dynamics write."""
+    _bias_is_checked: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         self.run = self.rounds.run
@@ -96,16 +95,6 @@ class Walkers:
             )
         self.settings.store(folder)
 
-    def check_dynamics(self) -> None:
-        """Refuse dynamics whose bias could not be carried through a stop."""
-        rng = np.random.default_rng(0)
-
-        def make(calculator: UncertainCalculator, atoms: Atoms) -> Any:
-            return self.side_run(calculator, rng, atoms)
-
-        for atoms in self.starts:
-            check_bias_is_static(make, atoms, min(self.settings.steps, SEGMENT_STEPS))
-
     def commit(self, batch: Batch, **fields: Any) -> MDPlan:
         """Begin a round in which the walkers stay where they are."""
         return self.rounds.commit(batch, *self.where(), own_file=self._file(), **fields)
@@ -124,8 +113,6 @@ class Walkers:
         """Return dynamics from step 0, which leave no trace in the user's own files."""
         atoms.calc = calculator
         dynamics = dynamics_at(self.make_dynamics, atoms, Walker(), rng, self._file())
-        if self._file() is None:  # or closing its writer later would empty the real run's file
-            append_to(trajectory_file(dynamics), dynamics)
         silence(dynamics)
         return dynamics
 
@@ -174,6 +161,8 @@ class Walkers:
         dynamics = dynamics_at(self.make_dynamics, atoms, walker, rng, self._file())
         self._own_file = trajectory_file(dynamics)
         moving_images(dynamics)  # refuses what a guard could not watch
+        if has_bias(atoms):
+            self._check_bias()
         if self.settings.bias and not hasattr(dynamics, "dt"):
             raise InputError("bias is for MD with a thermostat, not for an optimiser")
         # Not the temperature: a factory may well raise it from call to call.
@@ -184,6 +173,19 @@ class Walkers:
             free = list(found)
         folder.agree("md", found, free)
         return dynamics
+
+    def _check_bias(self) -> None:
+        """Refuse dynamics whose bias could not be carried through a stop, from any start."""
+        if self._bias_is_checked:
+            return
+        rng = np.random.default_rng(0)
+
+        def make(calculator: UncertainCalculator, atoms: Atoms) -> Any:
+            return self.side_run(calculator, rng, atoms)
+
+        for atoms in self.starts:
+            check_bias_is_static(make, atoms, min(self.settings.steps, SEGMENT_STEPS))
+        self._bias_is_checked = True
 
     def _one_step(
         self,
@@ -205,8 +207,10 @@ class Walkers:
             walker.step += 1
             walker.state = state_reader(dynamics)()
         else:
-            with suppress(NotFittedError):  # dynamics that cannot work must cost no label
+            try:  # dynamics that cannot work must cost no label
                 self._dynamics(calculator, walker, atoms.copy(), rng)
+            except NotFittedError:  # they have asked for forces before they could be looked at
+                self._check_bias()
         training = len(self.run.training()) + batch.count(TRAINING)
         calibration = len(self.run.calibration(None)) + batch.count(CALIBRATION)
         role = (

@@ -100,6 +100,18 @@ def test_it_is_refused_before_the_first_label(make, has_model, learner, copper):
     assert not run.labelled
 
 
+def test_it_is_refused_if_the_dynamics_ask_for_forces_before_there_is_a_model(copper):
+    def make(atoms):
+        dynamics = by_its_calls(atoms)
+        atoms.get_forces()
+        return dynamics
+
+    run = ActiveLearner(oracle=EMT, directory="run")
+    with pytest.raises(InputError, match=REFUSAL):
+        run.learn_from_md(make, copper, steps=200)
+    assert not run.labelled
+
+
 def test_an_observer_that_begins_late_is_found_before_its_hills_are_lost(learner, copper):
     run = learner(oracle=EMT)
     with pytest.raises(InputError, match=REFUSAL):
