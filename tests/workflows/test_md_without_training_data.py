@@ -12,13 +12,19 @@ from ase.calculators.emt import EMT
 from ase.calculators.lj import LennardJones
 from ase.cluster import Icosahedron
 from helpers import SEED, force_mae
-from samples import rattled
+from samples import large, rattled
 
-from ase_uq import CalculatorPotential, CorrectedPotential, UncertainCalculator, run_md
+from ase_uq import CalculatorPotential, CorrectedPotential, Guard, UncertainCalculator, run_md
 from ase_uq.cli import main
+from ase_uq.learning.md.reservoir import Reservoir
+from ase_uq.learning.md.unbroken import TrustedFrames, Unbroken
 from ase_uq.learning.recall import search
 from ase_uq.learning.recall.settings import RecallSettings
+from ase_uq.learning.storage.folder import RunFolder
+from ase_uq.learning.work import Start
+from ase_uq.reference.labelling import Labelling
 from ase_uq.structures.identity import structure_keys
+from ase_uq.workflows.md import work_for_one_run
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHIFTS = {29: -3.0, 47: 2.0}
@@ -103,6 +109,20 @@ def test_the_result_names_the_step_and_the_size_of_the_jump_also_after_a_resume(
     resumed = run_md(calc, copper, resume=True, oracle=Shifted)
     assert f"{change['energy']:+.4g} eV after step {change['step']}" in str(resumed)
     assert resumed.figures["zero_changes"] == [change]
+
+
+def test_another_engine_is_told_of_the_jump_in_its_whole_cell(calc):
+    folder = RunFolder("labels", Labelling(Shifted, max_atoms=16))
+    first = Start(calc, fit_options={"max_steps": 20}, seed=SEED, needs_data=False)
+    policy = Unbroken(work_for_one_run(folder, first, None), Guard(), max_labels=16)
+    policy.begin_in("lammps")
+    atoms = large(a=3.65)
+    atoms.info["step"] = 70
+    frames = TrustedFrames(Reservoir(9, np.random.default_rng(SEED)))
+    policy.learn_at(atoms, {"force_error": 1e-3}, frames)
+    (change,) = policy.conclude(frames, 70, finished=False).zero_changes
+    assert change["step"] == 70
+    assert change["energy"] == pytest.approx(shift_of(atoms), rel=0.02)
 
 
 def test_a_resume_with_a_model_of_another_zero_says_so(calc, copper, alloy_sets):
