@@ -74,14 +74,21 @@ class Unbroken:
 
     def begin_round(self) -> MDPlan | None:
         """Commit the next plan, or return None if there is nothing to learn for now."""
-        return self._next_round()
+        batch = self._rounds.recalled_to_label(self._room)
+        if not batch.jobs:
+            return self._next_round()
+        last = self._rounds.records[-1].plan
+        walkers = [walker.for_next_round() for walker in last.walkers]
+        return self._rounds.commit(batch, walkers, self._run.folder.walkers(last))
 
     def finish_round(self, plan: MDPlan) -> None:
         """Close a round whose jobs are done."""
         if plan.stage == AUDIT:
             self._finish_audit(plan)
         else:
-            self._rounds.finish(plan)
+            # Training on two energy zeros would spoil what the model knows.
+            room = self._room - len(plan.jobs)
+            self._rounds.finish(plan, waits=bool(self._rounds.recalled_to_label(room).jobs))
 
     def run_in_ase(self, settings: MDSettings, atoms: Atoms, track: OneTrajectory) -> Summary:
         """Run to the last step, or as far as the budget allows."""
@@ -129,7 +136,10 @@ class Unbroken:
             self._rounds.add_lacking(batch, atoms.copy())
             if not batch.jobs:  # the label of the structure itself was not enough
                 self._rounds.add_around(batch, atoms)
-            return self._rounds.commit(batch, [Walker(atoms.info["step"])], [])
+            walker = Walker(atoms.info["step"], reason=cause, labels=len(batch.jobs))
+            # The engine keeps its own state. A large cell is stored only to measure a new zero on.
+            states = [atoms.copy()] if self._run.may_have_another_zero else []
+            return self._rounds.commit(batch, [walker], states)
 
         with self.work.on("md"):
             self._follow(label_it)
@@ -230,7 +240,7 @@ class Unbroken:
 
     def _why_no_promise(self, sample: Sample) -> list[str]:
         reasons = sample.why_no_promise(self._run.settings["alpha"])
-        first = self._run.load(0)
+        first = self._run.first
         if model_id(first) != model_id(self._run.model):
             reasons.append("the model learned from the run")
         elif first.calibration.shipped_for:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +23,7 @@ from ase_uq.learning.md.integrators import (
     state_reader,
     trajectory_file,
 )
+from ase_uq.learning.md.restraints import check_bias_is_static, has_bias, unchanging_bias
 from ase_uq.learning.md.rounds import Batch, Rounds
 from ase_uq.learning.md.segment import Segment
 from ase_uq.learning.md.settings import MDSettings, blow_up_marker
@@ -56,6 +56,7 @@ class Walkers:
     track: Track
     _own_file: str | None = field(default=None, init=False)
     """The trajectory that the user's dynamics write."""
+    _bias_is_checked: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         self.run = self.rounds.run
@@ -70,7 +71,7 @@ class Walkers:
         states = [without_labels(atoms) for atoms in self.starts]
         if records := self.rounds.records:
             # They are copies, since a round moves them on.
-            walkers = [replace(walker) for walker in records[-1].plan.walkers]
+            walkers = [walker.for_next_round() for walker in records[-1].plan.walkers]
             stored = self.run.folder.walkers(records[-1].plan)
             for atoms, start in zip(stored, states, strict=True):
                 atoms.constraints = start.constraints  # a file holds only ASE's own kinds
@@ -131,7 +132,12 @@ class Walkers:
                 self.rounds.add_lacking(batch, states[index])
             elif not batch.full:
                 states[index] = self._one_step(calculator, walker, states[index], batch, rng)
-        if batch.room and not batch.jobs and walkers == before and not self.finished:
+        if (
+            batch.room
+            and not batch.jobs
+            and [walker.for_next_round() for walker in walkers] == before
+            and not self.finished
+        ):
             raise AseUqError(
                 "MD cannot go on: there is no model, and the start is in the calibration set. "
                 "Pass training structures, or start from another"
@@ -158,6 +164,8 @@ class Walkers:
         moving_images(dynamics)  # refuses what a guard could not watch
         if self.settings.thermostat is None and hasattr(dynamics, "dt"):
             check_large_enough(atoms)
+        if has_bias(atoms):
+            self._check_bias()
         if self.settings.bias and not hasattr(dynamics, "dt"):
             raise InputError("bias is for MD with a thermostat, not for an optimiser")
         # Not the temperature: a factory may well raise it from call to call.
@@ -168,6 +176,19 @@ class Walkers:
             free = list(found)
         folder.agree("md", found, free)
         return dynamics
+
+    def _check_bias(self) -> None:
+        """Refuse dynamics whose bias could not be carried through a stop, from any start."""
+        if self._bias_is_checked:
+            return
+        rng = np.random.default_rng(0)
+
+        def make(calculator: UncertainCalculator, atoms: Atoms) -> Any:
+            return self.side_run(calculator, rng, atoms)
+
+        for atoms in self.starts:
+            check_bias_is_static(make, atoms, min(self.settings.steps, SEGMENT_STEPS))
+        self._bias_is_checked = True
 
     def _one_step(
         self,
@@ -189,8 +210,10 @@ class Walkers:
             walker.step += 1
             walker.state = state_reader(dynamics)()
         else:
-            with suppress(NotFittedError):  # dynamics that cannot work must cost no label
+            try:  # dynamics that cannot work must cost no label
                 self._dynamics(calculator, walker, atoms.copy(), rng)
+            except NotFittedError:  # they have asked for forces before they could be looked at
+                self._check_bias()
         training = len(self.run.training()) + batch.count(TRAINING)
         calibration = len(self.run.calibration(None)) + batch.count(CALIBRATION)
         role = (
@@ -216,12 +239,13 @@ class Walkers:
             if self.settings.bias
             else calculator
         )
+        earlier_jobs = len(batch.jobs)
         trust_start = walker.step > 0 or batch.holds(atoms)
         dynamics, start = self._dynamics(moving, walker, atoms, rng), walker.step
         audits = [] if batch.full else self._audit_steps(index, start)
         last = min(self.settings.steps, start + SEGMENT_STEPS, *audits[AUDITS_PER_SEGMENT - 1 :])
         segment = Segment(self.guard, atoms, dynamics, set(audits), self.run.needed, rng)
-        with self.track.writing(index, walker) as on_step:
+        with unchanging_bias(atoms, dynamics), self.track.writing(index, walker) as on_step:
             segment.run(last - start, on_step, trust_start)
         walker.step, walker.done, walker.state = segment.step, segment.converged, segment.state
         state, large = segment.trusted, is_too_large(atoms, batch.max_atoms)
@@ -248,6 +272,9 @@ class Walkers:
             )
             for frame in samples[:1]:
                 batch.add(Job(frame), CALIBRATION, "draw")
+        if offender is not None:
+            walker.reason = segment.reason
+            walker.labels = len(batch.jobs) - earlier_jobs
         return state
 
     @property
