@@ -16,7 +16,7 @@ from ase.build import bulk, surface
 from ase.data import covalent_radii
 
 from ase_uq.data.composition import representative
-from ase_uq.dynamics import usual_timestep
+from ase_uq.dynamics.thermostat import usual_timestep
 from ase_uq.errors import InputError
 from ase_uq.learning.distillation.cells import repeated
 from ase_uq.learning.recall.molecules import isomers, molecules_in
