@@ -8,15 +8,16 @@ label are then given errors of that size, to see what those would do to the resu
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
-from scipy.spatial.distance import cdist
 
 from ase_uq.data.labels import Example
+from ase_uq.learning.searching.coverage import Cloud, clouds_of
+from ase_uq.learning.searching.descent import move_between
 from ase_uq.learning.searching.patched import EXACT, Patched
 from ase_uq.learning.searching.search import gap, largest
 from ase_uq.learning.searching.witness import Path, Witness
@@ -40,6 +41,8 @@ class TrialSettings:
     """eV/Å. An optimiser's end whose forces were off by more confirms nothing."""
     largest_move: float = 0.1
     """Å. Nor does one that has then moved further than this from its label."""
+    way_spacing: float = 0.5
+    """Å. All of an optimiser's way lies this near a label, or the model may have led it astray."""
     draws: int = 6
     """Runs of the function with random errors."""
     spreads: float = 2.0
@@ -66,6 +69,27 @@ class Answer(NamedTuple):
         """The other structures that have none."""
         return [atoms for atoms in self.witness.points if not self.model.label_of(atoms)]
 
+    def open_clouds(self) -> Iterator[tuple[Cloud, list[Atoms]]]:
+        """Yield each cloud of points that are not all labelled, with those that are not."""
+        for cloud in clouds_of(self.witness.points):
+            frames = [atoms for atoms in cloud.frames if not self.model.label_of(atoms)]
+            if frames:
+                yield cloud, frames
+
+    def labelled_like(self, atoms: Atoms) -> list[Atoms]:
+        """Return the labelled structures that differ from this one only in their geometry."""
+        return [label.atoms for label in self.model.labels_like(atoms)]
+
+    def unchecked_steps(self, planned: Sequence[Atoms] = ()) -> list[Atoms]:
+        """Return steps of the optimisers that are far from all labels, and from the ``planned``."""
+        found: list[Atoms] = []
+        for atoms in (step for path in self.witness.paths for step in path.steps):
+            known = [other for other in (*planned, *found) if kind_of(other) == kind_of(atoms)]
+            known += reversed(self.labelled_like(atoms))
+            if all(move_between(other, atoms) > SETTINGS.way_spacing for other in known):
+                found.append(atoms)
+        return found
+
 
 class Errors(NamedTuple):
     """Sizes of errors, in eV, eV/Å and eV/Å³."""
@@ -83,12 +107,11 @@ def structures_to_test(answer: Answer) -> tuple[list[Path], list[Atoms]]:
             paths.append(path)
     ends = [path.end for path in paths]
     points: list[Atoms] = []
-    all_points = _by_kind(answer.witness.points)
-    for kind, frames in _by_kind(answer.open_points).items():
-        known = [label.atoms for label in answer.model.labels_like(frames[0])]
-        known += [atoms for atoms in ends if kind_of(atoms) == kind]
-        count = max(SETTINGS.fewest_points, round(SETTINGS.share * len(all_points[kind])))
-        for atoms in _least_known(frames, known, count):
+    for cloud, frames in answer.open_clouds():
+        known = answer.labelled_like(frames[0])
+        known += [atoms for atoms in ends if kind_of(atoms) == kind_of(frames[0])]
+        count = max(SETTINGS.fewest_points, round(SETTINGS.share * len(cloud.frames)))
+        for atoms in cloud.least_known(frames, known, count):
             if not any(_are_the_same(atoms, other) for other in (*ends, *points)):
                 points.append(atoms)
     return paths, points
@@ -133,6 +156,9 @@ class Trial:
         tested = self.errors()
         if any(kind_of(atoms) not in tested for atoms in after.open_points):
             return False
+        for cloud, frames in after.open_clouds():
+            if not cloud.is_spanned(frames, after.labelled_like(frames[0])):
+                return False
         limit = SETTINGS.largest_force
         if any(self._force_error(path, label) > max(limit, path.fmax) for path, label in self.ends):
             return False
@@ -180,33 +206,6 @@ def with_errors(model: Patched, errors: dict[Any, Errors], rng: np.random.Genera
         return results | {"free_energy": results["energy"]}
 
     return answer
-
-
-def _least_known(frames: Sequence[Atoms], known: Sequence[Atoms], count: int) -> list[Atoms]:
-    """Choose frames one by one, each where a smooth function would be least known so far.
-
-    So finite differences get a label along each direction before any gets a second one.
-    """
-    points = np.array([np.append(atoms.positions, atoms.cell.array) for atoms in (*known, *frames)])
-    radius = np.linalg.norm(points[len(known) :] - points[len(known) :].mean(axis=0), axis=1).max()
-    covariance = np.exp(-cdist(points, points, "sqeuclidean") / (2 * radius + EXACT) ** 2)
-    chosen: list[int] = []
-    for step in range(len(known) + min(count, len(frames))):
-        row = step
-        if step >= len(known):
-            variances = np.diag(covariance)[len(known) :].copy()
-            variances[chosen] = -np.inf
-            chosen.append(int(variances.round(9).argmax()))  # rounding must not break a tie
-            row = len(known) + chosen[-1]
-        covariance -= np.outer(covariance[row], covariance[row]) / (covariance[row, row] + 1e-6)
-    return [frames[index] for index in chosen]
-
-
-def _by_kind(frames: Sequence[Atoms]) -> dict[Any, list[Atoms]]:
-    kinds = defaultdict(list)
-    for atoms in frames:
-        kinds[kind_of(atoms)].append(atoms)
-    return kinds
 
 
 def _are_the_same(one: Atoms, other: Atoms) -> bool:

@@ -117,6 +117,8 @@ class Property(Search):
         """Set the bar, and tell whether it is within the tolerance."""
         self._rests_on_labels_alone = not (answer.open_paths or answer.open_points)
         self._bar = np.array(np.inf)
+        if answer.unchecked_steps():
+            return False
         if self._rests_on_labels_alone:
             self._bar = np.array(0.0)
         elif trial:
@@ -165,10 +167,11 @@ class Property(Search):
     def _trial(self, answer: Answer) -> Trial | None:
         """Label what tests the answer. Only a round that has failed nowhere can confirm it."""
         paths, points = structures_to_test(answer)
-        labels = self._label([*(path.end for path in paths), *points])
+        tested = [*(path.end for path in paths), *points]
+        labels = self._label([*tested, *answer.unchecked_steps(tested)])
         if not all(labels):
             return None
-        found = list(filter(None, labels))
+        found = list(filter(None, labels))[: len(tested)]
         return Trial(answer, list(zip(paths, found, strict=False)), found[len(paths) :])
 
     def _prior(self, atoms: Atoms) -> Potential | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -38,6 +38,8 @@ class Path:
     end: Atoms
     last_step: float = 0.0
     """Å."""
+    steps: list[Atoms] = field(default_factory=list)
+    """The structures that one of ASE's optimisers has passed. SciPy's jump about, and have none."""
 
     @property
     def fmax(self) -> float:
@@ -129,6 +131,10 @@ class Witness(BaseCalculator):
             if atoms is not path.end:
                 path.last_step = gap(atoms, path.end)
                 path.end = atoms
+            if isinstance(optimiser, Dynamics) and not any(
+                atoms is last for last in path.steps[-1:]
+            ):
+                path.steps.append(atoms)
         if key not in self._seen:
             self._seen[key] = atoms, self._answer(atoms, path)
 

@@ -9,6 +9,7 @@ from ase import Atoms, units
 from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
 from ase.optimize import BFGS
+from ase.stress import voigt_6_to_full_3x3_strain
 from ase.vibrations import Vibrations
 from helpers import SEED
 from scipy.optimize import brentq
@@ -113,3 +114,38 @@ def test_steps_that_no_reference_can_resolve_are_refused(calc, tmp_path):
 
     with pytest.raises(InputError, match="no reference tells such structures apart"):
         ActiveLearner(calc, oracle="emt", directory=tmp_path).learn_property(curvature, tolerance=9)
+
+
+def test_a_stretch_tests_no_shear_constant(tmp_path):
+    def diagonal(calculator):
+        stresses = []
+        for strain in 0.003 * np.vstack([np.eye(6), -np.eye(6)]):
+            atoms = bulk("Cu", a=3.59, cubic=True)
+            atoms.set_cell(atoms.cell @ voigt_6_to_full_3x3_strain(strain), scale_atoms=True)
+            stresses.append(calculator.get_stress(atoms))
+        return np.diag(np.subtract(stresses[:6], stresses[6:])) / (0.006 * units.GPa)
+
+    found = ActiveLearner(oracle="emt", directory=tmp_path).learn_property(diagonal, tolerance=3)
+    assert found.converged
+    np.testing.assert_allclose(found.value, diagonal(EMT()), atol=3)
+
+
+def test_each_conformer_stays_in_its_own_valley_with_no_model(tmp_path):
+    tblite = pytest.importorskip("tblite.ase")
+    trans = molecule("HCOOH")
+    cis = trans.copy()
+    cis.rotate_dihedral(2, 1, 0, 3, 170, indices=[3])
+
+    def difference(calculator):
+        energies = []
+        for start in (cis, trans):
+            atoms = start.copy()
+            atoms.calc = calculator
+            BFGS(atoms, logfile=None).run(0.003)
+            energies.append(atoms.get_potential_energy())
+        return energies[0] - energies[1]
+
+    learner = ActiveLearner(oracle="xtb", directory=tmp_path)
+    found = learner.learn_property(difference, tolerance=0.005)
+    assert found.converged
+    assert found.value == pytest.approx(difference(tblite.TBLite(verbosity=0)), abs=0.005)
