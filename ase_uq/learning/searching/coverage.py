@@ -53,7 +53,7 @@ class Cloud:
     def least_known(
         self, frames: Sequence[Atoms], labelled: Sequence[Atoms], count: int
     ) -> list[Atoms]:
-        """Choose some of its frames: first along new directions, and then the furthest from labels."""
+        """Choose some of its frames: first along new directions, then the furthest from labels."""
         left = list(frames)
         known = list(labelled)
         chosen = []
