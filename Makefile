@@ -22,6 +22,7 @@ test-exhaustive: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/python .ci/plain_code.py ase_uq benchmarks examples tests .ci
 	$(BIN)/mypy
 
 # The tested torch where it has a wheel, and otherwise the newest that has.

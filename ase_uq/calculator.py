@@ -159,9 +159,11 @@ class UncertainCalculator(Calculator):
 
     @model.setter
     def model(self, model: CalibratedModel) -> None:
-        own, with_stress = model.potential, model.calibrated and model.quantiles().has_stress
+        own = model.potential
+        with_stress = model.calibrated and model.quantiles().has_stress
         names = *own.properties, "free_energy", *BARS, *own.deviation_properties
-        self._model, self.implemented_properties = model, [*names, *[STRESS_BAR] * with_stress]
+        self._model = model
+        self.implemented_properties = [*names, *[STRESS_BAR] * with_stress]
 
     @property
     def potential(self) -> Potential:
@@ -260,7 +262,8 @@ class UncertainCalculator(Calculator):
     def results_of(self, atoms: Atoms | None = None) -> Results:
         """Return all that the model says of one structure. Later calls do not change it."""
         atoms = self._resolve(atoms)
-        cached, key = self._cached, self._key(atoms)
+        cached = self._cached
+        key = self._key(atoms)
         if cached is None or not self._stands(cached, key, atoms):
             cached = _Cached(key, self._predict(atoms))
         self._keep(cached)
@@ -341,7 +344,8 @@ class UncertainCalculator(Calculator):
         return bool(self.check_state(atoms)) or not ready.issuperset(properties)
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
-        cached, key = self._cached, self._key(atoms)
+        cached = self._cached
+        key = self._key(atoms)
         if cached is None or self.atoms is None or cached.key[0] != key[0]:
             return list(all_changes)
         changes = changes_between(cached.results.frames[0], atoms, self.potential.geometry_only)
@@ -379,7 +383,8 @@ class UncertainCalculator(Calculator):
 
     def _keep(self, cached: _Cached) -> None:
         self._cached = cached
-        self.atoms, self.results = cached.results.frames[0], cached.results.values[0]
+        self.atoms = cached.results.frames[0]
+        self.results = cached.results.values[0]
 
     def _predict(self, atoms: Atoms) -> Results:
         potential = self.model.potential

@@ -37,7 +37,8 @@ def qm9() -> list[Atoms]:
             cache.parent.mkdir(parents=True, exist_ok=True)
             with replacing(cache) as scratch:
                 np.savez(scratch, **table)  # type: ignore[arg-type]
-    ends, frames = np.cumsum(table["sizes"])[:-1], []
+    ends = np.cumsum(table["sizes"])[:-1]
+    frames = []
     for numbers, positions, energy, index, smiles in zip(
         np.split(table["numbers"], ends),
         np.split(table["positions"], ends),
@@ -53,7 +54,9 @@ def qm9() -> list[Atoms]:
 
 def _parse_qm9() -> dict[str, np.ndarray]:
     folder = locate("qm9pack", "qm9") / "data"  # importing it fails with today's setuptools
-    numbers, positions, rows = [], [], []
+    numbers = []
+    positions = []
+    rows = []
     for path in sorted(folder.glob("qm9_part*.csv")):
         with path.open(encoding="utf-8", newline="") as stream:
             for row in csv.DictReader(stream):

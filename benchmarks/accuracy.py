@@ -26,12 +26,15 @@ def energy_errors(potential: GMPPotential, frames: list[Atoms]) -> np.ndarray:
 
 def described(name: str, potential: GMPPotential, test: list[Atoms], targets: tuple = ()) -> str:
     """Return the energy and force errors, each with its target."""
-    energies, forces = energy_errors(potential, test), force_errors(potential, test)
+    energies = energy_errors(potential, test)
+    forces = force_errors(potential, test)
     if test[0].pbc.any():
         energies /= [len(atoms) for atoms in test]
-        kind, errors = "RMSE, per atom", [np.sqrt(np.mean(e**2)) for e in (energies, forces)]
+        kind = "RMSE, per atom"
+        errors = [np.sqrt(np.mean(e**2)) for e in (energies, forces)]
     else:
-        kind, errors = "MAE", [np.mean(abs(e)) for e in (energies, forces)]
+        kind = "MAE"
+        errors = [np.mean(abs(e)) for e in (energies, forces)]
     targets = targets or TARGETS[name]
     return (
         f"{1e3 * errors[0]:.1f} meV ({targets[0]}), {1e3 * errors[1]:.1f} meV/Å ({targets[1]}) "
@@ -52,7 +55,8 @@ def beyond_300_kelvin(potential: GMPPotential) -> None:
 def fluorine(seed: int) -> None:
     """Train on 20,000 QM9 molecules without fluorine, and look for the others by distance alone."""
     minus, fluorinated = shuffled_molecules(seed)
-    (calculator, seconds), test = first_model(seed), minus[21_000:24_000]
+    (calculator, seconds) = first_model(seed)
+    test = minus[21_000:24_000]
     calculator.set(unseen_elements="distance")
     shares = [
         np.mean([own.out_of_distribution for own in calculator.predict(frames)])

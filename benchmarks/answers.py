@@ -116,10 +116,14 @@ def one_question(seed: int, number: int) -> Result:
     is_plain = rng.random() < 0.5
     if kind == TABLES:
         subject: Any = alloy(rng)
-        title, reference, asking = subject.get_chemical_formula(), EMT, ask_for_a_table
+        title = subject.get_chemical_formula()
+        reference = EMT
+        asking = ask_for_a_table
     else:
         subject = KINDS[kind][rng.integers(len(KINDS[kind]))](rng)
-        title, reference, asking = subject.title, subject.reference, ask
+        title = subject.title
+        reference = subject.reference
+        asking = ask
     oracle = UnkindOracle(reference)
     if not is_plain:
         oracle = UnkindOracle.drawn(int(rng.integers(2**31)), reference)

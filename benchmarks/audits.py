@@ -14,7 +14,8 @@ from ase_uq import UncertainCalculator, audit
 from ase_uq.data.labels import as_example
 from ase_uq.dynamics import langevin
 
-DRAWS, FRAMES = 20, 200
+DRAWS = 20
+FRAMES = 200
 RUNS = {
     "Cu": ("108 atoms at 1000 K", lambda: copper(3), EMT, 1000),
     "CuAu": ("1200 K", copper_gold, EMT, 1200),
@@ -39,14 +40,16 @@ def main() -> None:
         atoms.calc = calculator = calculator_of(name, "good")
         dynamics = langevin(atoms, kelvin, rng=np.random.default_rng(0))
         frames = [atoms.copy() for _ in range(FRAMES) if dynamics.run(10)]
-        truth, after = labelled([own.copy() for own in frames], reference), []
+        truth = labelled([own.copy() for own in frames], reference)
+        after = []
         for seed in range(DRAWS):
             with tempfile.TemporaryDirectory() as folder:
                 found = audit(calculator, frames, reference, seed=seed, directory=folder)
             drawn = {own.info["frame"] for own in found.labelled}
             rest = [own for index, own in enumerate(truth) if index not in drawn]
             after.append(coverage(found.calculator, rest))
-        before, after = 100 * coverage(calculator, truth), 100 * np.mean(after, axis=0)
+        before = 100 * coverage(calculator, truth)
+        after = 100 * np.mean(after, axis=0)
         print(
             f"{name}, {what}: energies and forces covered {before.round(1)} before, and "
             f"{after.round(1)} after (target 90 ± 4)",

@@ -19,7 +19,9 @@ from properties import crystal
 from ase_uq import GMPPotential, UncertainCalculator, thermal_average
 from ase_uq.dynamics import langevin
 
-KELVIN, MODELS, DRAWS = 600, 5, 4
+KELVIN = 600
+MODELS = 5
+DRAWS = 4
 
 
 def observable(atoms: Atoms) -> list[float]:
@@ -40,7 +42,8 @@ def skewed() -> SumCalculator:
 
 def main() -> None:
     frames = cached("averages-reference", lambda: labelled(run(EMT(), 2000, 99), EMT))
-    truth, rows = np.mean(list(map(observable, frames)), axis=0), []
+    truth = np.mean(list(map(observable, frames)), axis=0)
+    rows = []
     for seed in range(MODELS):
         own = cached(
             f"averages-{seed}", lambda s=seed: labelled([a.copy() for a in frames[s::25]], skewed)

@@ -30,7 +30,8 @@ SYSTEMS = (
 
 
 def left_over(atoms: Atoms, rough: RoughModel) -> Atoms:
-    label, prediction = as_example(atoms), rough.predict(atoms)
+    label = as_example(atoms)
+    prediction = rough.predict(atoms)
     names = [name for name in ("energy", "forces", "stress") if getattr(label, name) is not None]
     return with_results(atoms, {n: getattr(label, n) - getattr(prediction, n) for n in names})
 

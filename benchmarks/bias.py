@@ -20,7 +20,8 @@ KINDS = {"biased, 300 K": (300, 0.3), "plain, 300 K": (300, 0.0), "plain, 1000 K
 def measure(seed: int) -> dict[str, float]:
     frames = read_dataset(DATA / "molecules/acac_test_dihedral.extxyz.gz")
     scan = labelled([atoms.copy() for atoms in frames], xtb)
-    truth, results = np.array([atoms.get_potential_energy() for atoms in scan]), {}
+    truth = np.array([atoms.get_potential_energy() for atoms in scan])
+    results = {}
     for name, (kelvin, bias) in KINDS.items():
         with tempfile.TemporaryDirectory() as folder:
             learner = ActiveLearner(oracle=xtb, directory=folder, seed=seed)

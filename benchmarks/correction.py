@@ -33,7 +33,9 @@ from ase_uq.data.composition import energies_by_element
 from ase_uq.dynamics import Thermostat
 
 DATA_SETS = {"Li3PS4": "li3ps4", "Si": "silicon", "Mo": "molybdenum"}
-LABELS, TESTS, TESTS_OF_A_GROUP = 30, 40, 6
+LABELS = 30
+TESTS = 40
+TESTS_OF_A_GROUP = 6
 wrapped = cache(CalculatorPotential)
 
 
@@ -59,7 +61,8 @@ def errors(results: Sequence, frames: list[Atoms], offsets: np.ndarray | None = 
 
 
 def tuned(title: str, frames: list[Atoms], arguments: argparse.Namespace) -> UncertainCalculator:
-    base, start = wrapped(arguments.base), time.process_time()
+    base = wrapped(arguments.base)
+    start = time.process_time()
     potential = CorrectedPotential(base, seed=arguments.seed).fit(frames)
     calculator = UncertainCalculator(potential).calibrate(frames)
     print(
@@ -78,7 +81,8 @@ def compare(
     calculator: UncertainCalculator, frames: list[Atoms], tests: dict, others: dict
 ) -> list[bool]:
     """Print the errors on each test set, and return which energies the bars covered."""
-    base, covered = calculator.potential.base, []
+    base = calculator.potential.base
+    covered = []
     gaps = energy_errors(base.predict_all(frames), frames)
     offsets = energies_by_element([atoms.numbers for atoms in frames], gaps)
     for name, test in tests.items():
@@ -104,7 +108,8 @@ def accuracy(arguments: argparse.Namespace) -> None:
     """Targets: a force error under both others, and at most 100 meV/Å for Li3PS4."""
     for name in arguments.systems or DATA_SETS:
         training, test = load(DATA_SETS[name])
-        frames, test = drawn(training, LABELS, LABELS + arguments.seed), drawn(test, TESTS, 0)
+        frames = drawn(training, LABELS, LABELS + arguments.seed)
+        test = drawn(test, TESTS, 0)
         calculator = tuned(name, frames, arguments)
         if arguments.keep:
             write(arguments.keep / f"{name}-test.traj", test)

@@ -10,7 +10,8 @@ from timed import seconds
 
 from ase_uq import UncertainCalculator, energy_difference
 
-SPLITS, PAIRS = 20, 50
+SPLITS = 20
+PAIRS = 50
 
 
 def errors_and_bars(
@@ -26,7 +27,9 @@ def errors_and_bars(
 
 
 def acetylacetone() -> None:
-    case, rng, covered = case_of("acetylacetone"), np.random.default_rng(0), []
+    case = case_of("acetylacetone")
+    rng = np.random.default_rng(0)
+    covered = []
     calculator = calculator_of("acetylacetone", "good")
     for name in ("torsion", "H transfer"):
         lowest = min(scan := case.shifted[name], key=Atoms.get_potential_energy)
@@ -49,7 +52,8 @@ def acetylacetone() -> None:
 
 
 def vacancy() -> None:
-    calculator, bars = model("copper", 0), []
+    calculator = model("copper", 0)
+    bars = []
     for size in (3, 5):
         final, initial = sides = differences("copper", calculator, size)["vacancy"]
         bars.append(energy_difference(calculator, *sides).uncertainty)

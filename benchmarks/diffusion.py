@@ -19,7 +19,8 @@ from systems import sampled
 from ase_uq import GMPPotential, UncertainCalculator
 from ase_uq.dynamics import Thermostat
 
-STEPS, EVERY = 600, 10
+STEPS = 600
+EVERY = 10
 LAGS = (6, 18)
 """In frames. The slope between them leaves out the free flight at the start."""
 
@@ -28,14 +29,16 @@ class Argon(BaseCalculator):
     """Lennard-Jones forces between nearest images in a cubic cell, many times faster than ASE's."""
 
     implemented_properties = ("forces",)
-    SIGMA, EPSILON = 3.405, 119.8 * units.kB
+    SIGMA = 3.405
+    EPSILON = 119.8 * units.kB
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
         same = self.atoms is not None and np.array_equal(self.atoms.positions, atoms.positions)
         return [] if same else ["positions"]
 
     def calculate(self, atoms: Atoms, *_: Any) -> None:
-        side, along = atoms.cell[0, 0], atoms.positions.T.copy()
+        side = atoms.cell[0, 0]
+        along = atoms.positions.T.copy()
         vectors = along[:, :, None] - along[:, None]
         vectors -= side * np.rint(vectors / side)
         squares = np.einsum("kij,kij->ij", vectors, vectors)
@@ -72,7 +75,9 @@ class Run(NamedTuple):
 
 def diffusion(atoms: Atoms, thermostat: Thermostat, rng: np.random.Generator) -> Run:
     """Move the atoms on, and return their diffusion constant and mean temperature."""
-    dynamics, positions, kelvins = thermostat(atoms, rng), [], []
+    dynamics = thermostat(atoms, rng)
+    positions = []
+    kelvins = []
     motions = 3 * len(atoms) - 3 * (thermostat.kind != "langevin")
     for _ in dynamics.irun(STEPS):
         if dynamics.nsteps % EVERY == 0:
@@ -95,7 +100,8 @@ def at_temperature(runs: list[Run], kelvin: float) -> tuple[float, float]:
 
 
 def compare(name: str, chain: Atoms, kelvin: float, timestep: float, runs: int) -> None:
-    rng, langevin = np.random.default_rng(0), Thermostat(kelvin, timestep, kind="langevin")
+    rng = np.random.default_rng(0)
+    langevin = Thermostat(kelvin, timestep, kind="langevin")
     langevin(chain, rng).run(STEPS)
     found: dict[str, list[Run]] = {"nve": [], "default": [], "langevin": []}
     for _ in range(runs):

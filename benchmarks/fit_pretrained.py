@@ -38,7 +38,10 @@ STOPPED_SHARE = 0.95
 
 def divided(frames: list[Atoms]) -> tuple[list[Atoms], list[Atoms]]:
     """Return a random reference, which holds every element, and the other structures."""
-    reference, others, elements, count = [], [], set(), 0
+    reference = []
+    others = []
+    elements = set()
+    count = 0
     _, distinct = np.unique(structure_keys(frames), return_index=True)
     for index in np.random.default_rng(0).permutation(distinct):
         atoms = frames[index]

@@ -26,7 +26,9 @@ from ase_uq.uncertainty.rule import OUTPUTS, SIZES, Formula
 
 RULE = Path(__file__).parents[1] / "ase_uq" / "uncertainty" / "rule.json"
 ENERGY_ERROR, FORCE_ERROR, MEAN, FORCE = SIZES
-FAR, NEAR, STEEP = (0.98, "root"), (0.8, "root"), (0.98, "square")
+FAR = (0.98, "root")
+NEAR = (0.8, "root")
+STEEP = (0.98, "square")
 """A near edge only widens a few atoms' force bars. It would widen too many energy bars."""
 NEW_SIZE = [("larger_cell", MEAN), ("other_molecule", MEAN)]
 
@@ -123,14 +125,16 @@ def runs_in(corpus: Models, families: Sequence[str]) -> list[tuple[str, Watched]
 
 
 def fitted(kind: str, corpus: Models, families: Sequence[str]) -> Formula:
-    formula, (caution, narrow) = FORMS[kind], CAUTION[kind]
+    formula = FORMS[kind]
+    (caution, narrow) = CAUTION[kind]
     terms = {
         output: fitted_terms(
             formula, output, sets_of(corpus, output, families), level + caution, narrow
         )
         for output, level in LEVELS.items()
     }
-    sets, runs = sets_of(corpus, "forces", families), runs_in(corpus, families)
+    sets = sets_of(corpus, "forces", families)
+    runs = runs_in(corpus, families)
     return replace(formula, terms=terms | {"worst": fitted_guard(formula, runs, sets)})
 
 
@@ -165,7 +169,8 @@ def judge(kind: str, corpus: Models) -> dict[str, np.ndarray]:
         rises = [rise(rows, judged(rules[family], output, rows)) for family, _, rows in inside]
         points, ratio = np.mean(rises, axis=0)
         print(f"  {output} in distribution: {points:+.1f} points, {ratio:.2f} of the pinball loss")
-    reached, finished = {}, {}
+    reached = {}
+    finished = {}
     for family, rule in rules.items():
         if runs := [run for _, run in runs_in(corpus, [family])]:
             reached[family], finished[family] = guarded(rule, runs)
@@ -183,7 +188,8 @@ def judge(kind: str, corpus: Models) -> dict[str, np.ndarray]:
 
 def draw(reached: dict[str, np.ndarray]) -> None:
     figure = Figure(figsize=(7, 2.8), layout="constrained")
-    panel, rng = figure.subplots(), np.random.default_rng(0)
+    panel = figure.subplots()
+    rng = np.random.default_rng(0)
     for row, errors in enumerate(reached.values()):
         panel.plot(errors, row + rng.uniform(-0.2, 0.2, len(errors)), "o", color="C0", alpha=0.6)
     panel.axvline(TOLERANCE, color="C3", ls="--", lw=1)

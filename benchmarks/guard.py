@@ -16,8 +16,11 @@ from systems import ALLOY, COPPER, FLEXIBLE, MOLECULE, System
 
 from ase_uq import Guard, UncertainCalculator
 
-SYSTEMS, TOLERANCES = (MOLECULE, FLEXIBLE, COPPER, ALLOY), (0.3, 1.0)
-HEATED, STEADY, STEPS = 4, 3, 1500
+SYSTEMS = (MOLECULE, FLEXIBLE, COPPER, ALLOY)
+TOLERANCES = (0.3, 1.0)
+HEATED = 4
+STEADY = 3
+STEPS = 1500
 """Runs for each training run, and the steps of a steady one. A fourth, of 500 atoms, has 300."""
 STRAIN = 0.0025
 """It takes 1 GPa in copper."""
@@ -42,7 +45,10 @@ def record(
     atoms = system.build(5) if large else system.sample(40, 101)[-1 - run].copy()
     if not atoms.pbc.any():  # another run may be in a conformer that the model has never seen
         atoms = system.sample(system.training_frames // 5, 101 + 2 * seed)[-1 - run].copy()
-    atoms.calc, reference, frames, errors = calculator, system.reference(), [], [0.0]
+    atoms.calc = calculator
+    reference = system.reference()
+    frames = []
+    errors = [0.0]
     start = system.run_temperature * (1 if heated or large else 1 + run / 3)
     dynamics = system.langevin(atoms, start, 5000 + 100 * heated + run)
     for step, _ in enumerate(dynamics.irun(20_000 if heated else 300 if large else STEPS)):
@@ -59,14 +65,16 @@ def record(
 
 
 def records(system: System, seed: int) -> tuple[list[Record], list[Record]]:
-    calculator, solid = system.calculator(seed), system.build().pbc.any()
+    calculator = system.calculator(seed)
+    solid = system.build().pbc.any()
     heated = [record(system, seed, calculator, run, True) for run in range(HEATED)]
     return heated, [record(system, seed, calculator, run, False) for run in range(STEADY + solid)]
 
 
 def stops(calculator: UncertainCalculator, run: Record) -> list[int]:
     """Return how many frames each tolerance trusts."""
-    trusted, step = [], 0
+    trusted = []
+    step = 0
     for tolerance in TOLERANCES:
         while step < len(run.frames):
             (atoms := run.frames[step]).calc = calculator
@@ -79,7 +87,9 @@ def stops(calculator: UncertainCalculator, run: Record) -> list[int]:
 
 def squeezed(system: System, seed: int, stress: bool, rate: float) -> tuple[int, float]:
     """Change the pressure by ``rate`` GPa a step. Return the stop and the worst error so far."""
-    atoms, reference, errors = system.sample(40, 101)[-1].copy(), system.reference(), []
+    atoms = system.sample(40, 101)[-1].copy()
+    reference = system.reference()
+    errors = []
     atoms.calc = system.calculator(seed, stress)
     options = {
         "hydrostatic": True,
@@ -101,7 +111,8 @@ def squeezed(system: System, seed: int, stress: bool, rate: float) -> tuple[int,
 
 def main(seeds: list[int]) -> None:
     for system in SYSTEMS:
-        heated, steady = [], []
+        heated = []
+        steady = []
         for seed in seeds:
             both = cached(f"guard-{system.name}-{seed}", partial(records, system, seed))
             calculator = system.calculator(seed)

@@ -23,7 +23,8 @@ STAND_IN = DATA / "climate/ncep_iberia_winter.npz"
 def predictions(path: Path, month: int, seed: int) -> dict[str, tuple[np.ndarray, ...]]:
     """Return truth, mean and deviation, for that month and for the last fifth of the other days."""
     with np.load(path) as data:
-        x, y = data["temperature"], data["pressure"]
+        x = data["temperature"]
+        y = data["pressure"]
         held = data["date"].astype("datetime64[M]").astype(int) % 12 + 1 == month
     if not held.any():
         raise SystemExit(f"{path} has no days in month {month}")
@@ -33,7 +34,8 @@ def predictions(path: Path, month: int, seed: int) -> dict[str, tuple[np.ndarray
         IBUQDeepONet(harmonics=5, max_steps=1000, seed=seed).fit(x[training], y[training]).save(
             saved
         )
-    model, parts = IBUQDeepONet.load(saved), {"other months": usual, "held-out month": held}
+    model = IBUQDeepONet.load(saved)
+    parts = {"other months": usual, "held-out month": held}
     return {
         name: (y[days], *model.predict(x[days], return_std=True)) for name, days in parts.items()
     }
@@ -59,7 +61,8 @@ def picture(path: Path, month: int, output: Path) -> None:
             (row[:2], {"pressure": truth, "predicted": mean}, "viridis"),
             (row[2:], {"absolute error": abs(mean - truth), "2σ": 2 * deviation}, "magma"),
         ):
-            low, high = np.min(list(shown.values())), np.max(list(shown.values()))
+            low = np.min(list(shown.values()))
+            high = np.max(list(shown.values()))
             for panel, (title, field) in zip(panels, shown.items(), strict=True):
                 image = panel.imshow(field, cmap=colours, vmin=low, vmax=high, origin="lower")
                 panel.set(title=title, xticks=[], yticks=[])

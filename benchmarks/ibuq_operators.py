@@ -13,7 +13,9 @@ from pdes import GRID, advection, diffusion_reaction, random_functions, speeds
 
 from ase_uq.ibuq import IBUQDeepONet
 
-TRAINING, TEST, NOISE = 10_000, 1_000, 0.01
+TRAINING = 10_000
+TEST = 1_000
+NOISE = 0.01
 LENGTHS = {"diffusion-reaction": np.arange(1, 11) / 10, "advection": np.array([0.2, 0.5, 0.8])}
 
 
@@ -37,7 +39,9 @@ def model(name: str, seed: int) -> IBUQDeepONet:
 
 
 def measure(name: str, seed: int) -> dict[str, float]:
-    fitted, rng, results = model(name, seed), np.random.default_rng(100 + seed), {}
+    fitted = model(name, seed)
+    rng = np.random.default_rng(100 + seed)
+    results = {}
     for length in LENGTHS[name]:
         x, y = draw(name, TEST, length, rng)
         mean, deviation = fitted.predict(x, return_std=True)

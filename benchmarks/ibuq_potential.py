@@ -18,7 +18,8 @@ from ase_uq import IBUQPotential, UncertainCalculator, read_dataset
 
 def bars(name: str, seed: int) -> dict[str, float]:
     training, test = load(name)
-    potential, plain = bottleneck(name, seed), network(name, seed=seed)
+    potential = bottleneck(name, seed)
+    plain = network(name, seed=seed)
     errors = [abs(force_errors(own, test)).mean() for own in (potential, plain)]
     figures = {"force MAE over GMP's (target 1.25)": errors[0] / errors[1]}
     # Of silicon's 25 test frames, 19 give a quantile whose expected coverage is exactly 90%.

@@ -26,7 +26,8 @@ Band = tuple[np.ndarray, np.ndarray]
 
 
 def step_function(x: np.ndarray) -> np.ndarray:
-    left, right = np.sin(2 * np.pi * x) ** 3 - 1, np.sin(3 * np.pi * x) ** 3 + 1
+    left = np.sin(2 * np.pi * x) ** 3 - 1
+    right = np.sin(3 * np.pi * x) ** 3 + 1
     return np.where(x < 0, left, right)[:, 0] / 2
 
 
@@ -107,7 +108,8 @@ def housing_blocks(seed: int) -> list[Band]:
     def run() -> list[Band]:
         table = np.genfromtxt(DATA / "tabular/california_housing.csv.gz", delimiter=",", names=True)
         x = np.column_stack([table[name] for name in table.dtype.names if name != "MedHouseVal"])
-        y, rng = table["MedHouseVal"], np.random.default_rng(seed)
+        y = table["MedHouseVal"]
+        rng = np.random.default_rng(seed)
         factor = -LocalOutlierFactor().fit((x - x.mean(0)) / x.std(0)).negative_outlier_factor_
         blocks = [np.flatnonzero(np.digitize(factor, [1.2, 1.5, 2]) == i) for i in range(4)]
         if [len(rows) for rows in blocks] != [18_090, 2_192, 305, 53]:
@@ -133,7 +135,8 @@ def draw() -> None:
     figure = Figure(figsize=(11, 6), layout="constrained")
     panels = figure.subplot_mosaic([[*list(METHODS)[:2], "h"], [*list(METHODS)[2:], "h"]])
     for name in METHODS:
-        (mean, deviation), panel = band(name, 0), panels[name]
+        (mean, deviation) = band(name, 0)
+        panel = panels[name]
         panel.fill_between(LINE[:, 0], mean - 2 * deviation, mean + 2 * deviation, alpha=0.25)
         panel.plot(LINE, mean, label="mean ± 2σ")
         panel.plot(LINE, step_function(LINE), "k--", lw=1, label="truth")

@@ -70,7 +70,8 @@ def measure(folder: str | None) -> dict[str, float]:
             cases[f"{name}, bars"] = (lmp := crystal()), 10
             attach(lmp, model, ["Mo"], guard=Guard(tolerance=1e3), single_precision=single)
     if folder:
-        snap, ace = crystal(), crystal("fcc 3.61", 14)
+        snap = crystal()
+        ace = crystal("fcc 3.61", 14)
         snap.commands_list(snap_commands(folder))
         ace.commands_list(["pair_style pace", f"pair_coeff * * {folder}/Cu-PBE-core-rep.ace Cu"])
         cases |= {"SNAP": (snap, 1), "ACE": (ace, 1)}
@@ -82,7 +83,8 @@ def measure(folder: str | None) -> dict[str, float]:
 
 def snap_error(folder: str, test: list[Atoms]) -> float:
     """Return SNAP's force RMSE in eV/Å."""
-    commands, errors = snap_commands(folder), []
+    commands = snap_commands(folder)
+    errors = []
     for atoms in test:
         with LAMMPSlib(lmpcmds=commands, atom_types={"Mo": 1}, keep_alive=True) as snap:
             errors.append(snap.get_forces(atoms.copy()) - atoms.get_forces())
@@ -91,7 +93,8 @@ def snap_error(folder: str, test: list[Atoms]) -> float:
 
 def drift(single: bool) -> float:
     """Return that of 250 atoms in meV/atom/ps, over 10,000 steps of 2 fs."""
-    lmp, energies = crystal(cells=5), []
+    lmp = crystal(cells=5)
+    energies = []
     attach(lmp, MODELS[5.5], ["Mo"], every=None, single_precision=single)
     lmp.commands_list(["velocity all create 2000 1", "timestep 0.002", "run 500 post no"])
     for _ in range(100):

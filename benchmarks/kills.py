@@ -55,7 +55,9 @@ def measure(suffix: str, kills: int, rng: np.random.Generator) -> None:
     md(Path(f"warm.{suffix}"), 2)
     start = time.perf_counter()
     md(Path(f"timed.{suffix}"), 20)
-    span, resumed, begun = 2 * (time.perf_counter() - start), 0, 0
+    span = 2 * (time.perf_counter() - start)
+    resumed = 0
+    begun = 0
     for index in range(kills):
         output = Path(f"{index}.{suffix}")
         kill(output, rng.uniform(0, span), (signal.SIGTERM, signal.SIGKILL)[index % 2])

@@ -19,13 +19,15 @@ from systems import copper
 from ase_uq import Guard
 from ase_uq.lammps import attach
 
-RUNS, STEPS = 5, 20
+RUNS = 5
+STEPS = 20
 
 
 def medians() -> list[float]:
     """Return the µs for an atom and step, without bars and with them."""
     model = cool_model("Cu", copper, EMT)
-    plain, guarded = crystal("fcc 3.61", 13), crystal("fcc 3.61", 13)
+    plain = crystal("fcc 3.61", 13)
+    guarded = crystal("fcc 3.61", 13)
     attach(plain, model, ["Cu"], every=None)
     attach(guarded, model, ["Cu"], guard=Guard(tolerance=1e3))
     for lmp in plain, guarded:

@@ -34,8 +34,11 @@ def first_model(seed: int) -> tuple[UncertainCalculator, float]:
 
 def measure(seed: int) -> dict[str, float]:
     minus, plus = shuffled_molecules(seed)
-    training, calibration, old_test = minus[:20_000], minus[20_000:21_000], minus[21_000:24_000]
-    new_test, new_pool = plus[:900], plus[900:]
+    training = minus[:20_000]
+    calibration = minus[20_000:21_000]
+    old_test = minus[21_000:24_000]
+    new_test = plus[:900]
+    new_pool = plus[900:]
     mixed_pool = minus[24_000:43_700] + new_pool[:300]
     base, seconds = first_model(seed)
 

@@ -29,13 +29,15 @@ SYSTEMS = {
     "copper-gold-held": (lambda: [copper_gold()], EMT, RAMP, 6000, 150),
 }
 """The starts, the reference, the dynamics, the steps and the budget."""
-RUNS, FRAMES = 4, 40
+RUNS = 4
+FRAMES = 40
 
 
 def fresh_run(name: str, start: Atoms, calculator: UncertainCalculator, seed: int) -> tuple:
     """Return whether `Guard()` lets it finish, and evenly spaced frames up to its end."""
     _, _, thermostat, steps, _ = SYSTEMS[name]
-    atoms, frames = start.copy(), []
+    atoms = start.copy()
+    frames = []
     atoms.calc = calculator
     dynamics = thermostat(atoms, np.random.default_rng(seed))
     dynamics.attach(lambda: frames.append(atoms.copy()), interval=steps // FRAMES)
@@ -52,7 +54,8 @@ def large_melt(melt: Atoms, calculator: UncertainCalculator) -> bool:
 def measure(name: str, seed: int) -> dict[str, float]:
     build, reference, thermostat, steps, budget = SYSTEMS[name]
     shutil.rmtree(folder := CACHE / f"run-{name}-{seed}", ignore_errors=True)
-    starts, learner = build(), ActiveLearner(oracle=reference, directory=folder, seed=seed)
+    starts = build()
+    learner = ActiveLearner(oracle=reference, directory=folder, seed=seed)
     seconds = -time.process_time()
     summary = learner.learn_from_md(thermostat, starts, steps=steps, max_labels=budget)
     seconds += time.process_time()

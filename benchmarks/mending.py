@@ -30,7 +30,11 @@ from ase_uq import GMPPotential, UncertainCalculator
 from ase_uq.dynamics import Thermostat
 from ase_uq.potentials.pretrained.presets import packaged_calculator
 
-TOLERANCE, HOT, RAMP, STEPS, TIMESTEP = 0.5, 1900, 1200, 2400, 5
+TOLERANCE = 0.5
+HOT = 1900
+RAMP = 1200
+STEPS = 2400
+TIMESTEP = 5
 METALS = {"Cu": copper, "CuAu": copper_gold}
 
 
@@ -39,7 +43,8 @@ def cool_model(
 ) -> Path:
     if not (path := CACHE / f"cool-{name}.uq").exists():
         data = cached(f"cool-{name}", lambda: sampled(build(), reference, 300, frames, 0))
-        training, calibration = data[: -frames // 3], data[-frames // 3 :]
+        training = data[: -frames // 3]
+        calibration = data[-frames // 3 :]
         potential = GMPPotential().fit(training, max_steps=600)
         UncertainCalculator(potential).calibrate(calibration, training).save(path)
     return path
@@ -64,7 +69,8 @@ def report(title: str, found: dict, frames: list[Atoms], reference: Callable) ->
 
 
 def mended(title: str, model: Path, start: Atoms, *options: object) -> tuple[dict, list[Atoms]]:
-    folder, began = fresh_folder(title), time.monotonic()
+    folder = fresh_folder(title)
+    began = time.monotonic()
     ase.io.write(folder / "start.traj", start)
     line = ["md", model, "start.traj", "--tolerance", TOLERANCE, "--json", *options]
     command = [sys.executable, "-m", "ase_uq", *map(str, line)]
@@ -79,7 +85,8 @@ def melt(names: list[str]) -> None:
             options = ["--final-temperature", HOT, "--ramp-steps", RAMP, "--pressure", 0]
             options += ["--steps", STEPS, "--timestep", TIMESTEP, "--seed", seed]
             options += ["--oracle", "emt", "--max-atoms", 128, "--max-labels", 60]
-            model, title = cool_model(name, METALS[name], EMT), f"{name}-{seed}"
+            model = cool_model(name, METALS[name], EMT)
+            title = f"{name}-{seed}"
             report(title, *mended(title, model, METALS[name](5), *options), EMT)
 
 
@@ -88,7 +95,9 @@ def liquid(_: list[str]) -> None:
     folder = CACHE / "mending-Cu-0"
     model = sorted(folder.glob("md-labels/rounds/*/model.uq"))[-1]
     for name, calculator in (("model", UncertainCalculator.load(model)), ("EMT", EMT())):
-        atoms, places, volumes = ase.io.read(folder / "md.extxyz").copy(), [], []
+        atoms = ase.io.read(folder / "md.extxyz").copy()
+        places = []
+        volumes = []
         atoms.calc = calculator
         dynamics = Thermostat(HOT, TIMESTEP, pressure=0)(atoms, np.random.default_rng(0))
         dynamics.run(100)
@@ -150,8 +159,11 @@ run 1000
 
 def lammps(names: list[str]) -> None:
     for name in names or METALS:
-        folder, atoms, began = fresh_folder(f"lammps-{name}"), METALS[name](14), time.monotonic()
-        elements, model = sorted(set(atoms.symbols)), cool_model(name, METALS[name], EMT)
+        folder = fresh_folder(f"lammps-{name}")
+        atoms = METALS[name](14)
+        began = time.monotonic()
+        elements = sorted(set(atoms.symbols))
+        model = cool_model(name, METALS[name], EMT)
         ase.io.write(folder / "start.data", atoms, "lammps-data", specorder=elements, masses=True)
         script = SCRIPT.format(model=model, elements=" ".join(elements), hot=HOT)
         (folder / "in.melt").write_text(script)

@@ -28,7 +28,8 @@ from ase_uq.guard.tolerance import (
 )
 from ase_uq.potentials.pretrained.presets import PACKAGED
 
-SAMPLE, STEPS = 40, 200
+SAMPLE = 40
+STEPS = 200
 CRYSTALS = 300
 SMALL_CRYSTAL = 12
 

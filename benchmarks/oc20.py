@@ -21,7 +21,8 @@ from ase_uq import (
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from small_gemnet import SMALL, make_checkpoint
 
-TRAINING, HELD_OUT = 300, 400
+TRAINING = 300
+HELD_OUT = 400
 
 
 def gemnet(training: list[Atoms]) -> Potential:

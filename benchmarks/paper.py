@@ -18,7 +18,8 @@ from ase_uq import Potential, UncertainCalculator
 SETS = ("md17-5000", "qm9-20000", "qm9-50000", "qm9-120000")
 WITH_BASELINES = SETS[:2]
 LEVELS = (0.5, 0.68, 0.8, 0.9, 0.95, 0.99)
-NEIGHBORS, SHARES = (2, 5, 10, 30, 100, 300), (0.05, 0.1, 0.2, 0.3)
+NEIGHBORS = (2, 5, 10, 30, 100, 300)
+SHARES = (0.05, 0.1, 0.2, 0.3)
 SCALES = ("latent", "feature", "nll-latent", "nll-feature", "mahalanobis", "learned", "constant")
 
 

@@ -8,7 +8,8 @@ from scipy.integrate import cumulative_trapezoid
 from scipy.interpolate import CubicSpline
 
 GRID = np.linspace(0, 1, 101)
-DIFFUSION, REACTION = 0.01, 0.5
+DIFFUSION = 0.01
+REACTION = 0.5
 
 
 def random_functions(count: int, length: float, rng: np.random.Generator) -> np.ndarray:
@@ -26,14 +27,17 @@ def diffusion_reaction(
     ``refine`` times finer than that of the result. A solution that blows up is held at 1,000.
     """
     x = np.linspace(0, 1, 100 * refine + 1)
-    step, size = x[1], len(x) - 2
+    step = x[1]
+    size = len(x) - 2
     u = CubicSpline(GRID, sources, axis=1)(x[1:-1])
     half = DIFFUSION / (2 * step) * (np.eye(size, k=1) + np.eye(size, k=-1) - 2 * np.eye(size))
     implicit = np.linalg.inv(np.eye(size) - half)
     explicit = (np.eye(size) + half) @ implicit
-    s, solution = np.zeros_like(u), np.zeros((len(u), len(GRID), len(GRID)))
+    s = np.zeros_like(u)
+    solution = np.zeros((len(u), len(GRID), len(GRID)))
     for count in range(1, len(x)):
-        carried, rate = s @ explicit, reaction * s**2 + u
+        carried = s @ explicit
+        rate = reaction * s**2 + u
         guess = carried + step * rate @ implicit
         s = np.minimum(carried + step * (rate + reaction * guess**2 + u) / 2 @ implicit, 1e3)
         if count % refine == 0:

@@ -6,7 +6,10 @@ from systems import MOLECULE
 
 from ase_uq import Guard
 
-PILOTS, FRESH, STEPS, RATE = 59, 200, 500, 0.1
+PILOTS = 59
+FRESH = 200
+STEPS = 500
+RATE = 0.1
 
 
 def measure() -> tuple[Guard, int]:

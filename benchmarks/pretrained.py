@@ -51,7 +51,9 @@ def guard(symbol: str) -> None:
 
 def cost(name: str, calculator: UncertainCalculator, atoms: Atoms) -> None:
     """Time the wrapped calculator's own calls inside each step, so that noise cancels."""
-    wrapped, own, total = calculator.potential.calculator, [], []
+    wrapped = calculator.potential.calculator
+    own = []
+    total = []
     calculate = wrapped.calculate
 
     def timed(*arguments: object, **options: object) -> None:
@@ -59,14 +61,16 @@ def cost(name: str, calculator: UncertainCalculator, atoms: Atoms) -> None:
         calculate(*arguments, **options)
         own.append(time.perf_counter() - start)
 
-    wrapped.calculate, atoms.calc = timed, calculator
+    wrapped.calculate = timed
+    atoms.calc = calculator
     for step in range(22):
         atoms.rattle(0.005, seed=step)
         start = time.perf_counter()
         for property_name in ("forces", "energy", *BARS):
             calculator.get_property(property_name)
         total.append(time.perf_counter() - start)
-    own_time, extra = np.median(own[2:]), np.median(np.subtract(total, own)[2:])
+    own_time = np.median(own[2:])
+    extra = np.median(np.subtract(total, own)[2:])
     print(
         f"{name}: {1e3 * own_time:.1f} ms; "
         f"wrapping and all bars add {extra / own_time:.1%} (target 10%)"

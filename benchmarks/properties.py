@@ -18,7 +18,8 @@ from systems import sampled, xtb
 
 from ase_uq import GMPPotential, UncertainCalculator, energy_difference, propagate
 
-A, STEPS = 3.59, 500
+A = 3.59
+STEPS = 500
 
 
 def crystal(size: int = 2, scale: float = 1.0) -> Atoms:
@@ -31,16 +32,19 @@ def slab() -> Atoms:
 
 def hop(share: float, size: int = 2) -> Atoms:
     """Return a vacancy, with a neighbour that has come this share of the way into it."""
-    whole, atoms = crystal(size), crystal(size)[1:]
+    whole = crystal(size)
+    atoms = crystal(size)[1:]
     atoms.positions[0] += share * (whole.positions[0] - whole.positions[1])
     return atoms
 
 
 def copper_frames(seed: int) -> list[Atoms]:
     """Rattled crystals at several volumes, vacancies, hops and slabs."""
-    rng, frames = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    frames = []
     for index in range(120):
-        scale, share = rng.uniform(0.97, 1.03), rng.uniform(0, 0.5) * (index % 8 == 2)
+        scale = rng.uniform(0.97, 1.03)
+        share = rng.uniform(0, 0.5) * (index % 8 == 2)
         atoms = [crystal(scale=scale), crystal(scale=scale), hop(share), slab()][index % 4]
         atoms.rattle(rng.uniform(0.02, 0.1), rng=rng)
         frames.append(atoms)
@@ -92,7 +96,8 @@ def lattice(calculator: object) -> list[float]:
 
 def highest_frequency(start: Atoms, calculator: object) -> float:
     """In 1/cm."""
-    atoms, rows = relaxed(start, calculator), []
+    atoms = relaxed(start, calculator)
+    rows = []
     for step in 0.005 * np.eye(3 * len(atoms)).reshape(-1, len(atoms), 3):
         moved = [Atoms(atoms.numbers, atoms.positions + sign * step) for sign in (-1, 1)]
         rows.append(np.subtract(*map(calculator.get_forces, moved)).ravel() / 0.01)
@@ -104,7 +109,8 @@ def highest_frequency(start: Atoms, calculator: object) -> float:
 def differences(name: str, calculator: object, size: int = 2) -> dict[str, tuple]:
     if name == "ethanol":
         return {"conformers": tuple(relaxed(ethanol(own), calculator) for own in (60, 180))}
-    vacancy, whole = relaxed(hop(0, size), calculator), crystal(size)
+    vacancy = relaxed(hop(0, size), calculator)
+    whole = crystal(size)
     return {
         "vacancy": (vacancy, [(len(vacancy) / len(whole), whole)]),
         "barrier": (relaxed(hop(0.5, size), calculator), vacancy),
@@ -128,7 +134,8 @@ def exact(name: str) -> dict[str, float]:
 
 def measure(name: str, seed: int) -> dict[str, tuple[float, float]]:
     """Return each quantity's error and bar."""
-    calculator, found = model(name, seed), {}
+    calculator = model(name, seed)
+    found = {}
     for kind, sides in differences(name, calculator).items():
         own = energy_difference(calculator, *sides)
         found[kind] = own.value, own.uncertainty

@@ -30,7 +30,8 @@ def cost(name: str, copies: int) -> tuple[int, float, float]:
         tracemalloc.start()
         began = time.process_time()
         count = len(read_dataset(path))
-        seconds, peak = time.process_time() - began, tracemalloc.get_traced_memory()[1]
+        seconds = time.process_time() - began
+        peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     return count, seconds, peak
 

@@ -36,7 +36,8 @@ def screened(
 def below(
     title: str, calculator, frames, quantity, threshold: float, labels: int, draws: int = DRAWS
 ) -> None:
-    true, rows = np.array(list(map(quantity, frames))) < threshold, []
+    true = np.array(list(map(quantity, frames))) < threshold
+    rows = []
     for seed in range(draws):
         found = screened(
             calculator, frames, quantity, below=threshold, max_labels=labels, seed=seed
@@ -53,7 +54,8 @@ def below(
 
 
 def lowest(title: str, calculator: UncertainCalculator, frames: list[Atoms]) -> None:
-    best, rows = set(np.argsort([a.get_potential_energy() for a in frames])[:5].tolist()), []
+    best = set(np.argsort([a.get_potential_energy() for a in frames])[:5].tolist())
+    rows = []
     for seed in range(DRAWS // 2):
         found = screened(calculator, frames, lowest=5, max_labels=len(frames) // 3, seed=seed)
         rows.append((set(found.selected) == best, found.labels, "too few" not in found.basis))
@@ -70,7 +72,8 @@ def energy(atoms: Atoms) -> float:
 
 
 def wbm() -> None:
-    frames, calculator = crystals("wbm"), UncertainCalculator.pretrained("sevennet")
+    frames = crystals("wbm")
+    calculator = UncertainCalculator.pretrained("sevennet")
     remember(calculator.potential, "wbm-all", frames)
     elements = {
         a.info["material_id"]: energy(a) / len(a) - a.info["formation_energy_per_atom"]
@@ -84,7 +87,8 @@ def wbm() -> None:
 
 
 def orderings(count: int, seed: int) -> list[Atoms]:
-    rng, frames = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    frames = []
     for _ in range(count):
         frames.append(bulk("Cu", a=3.86, cubic=True).repeat(2))
         frames[-1].symbols = rng.permutation(["Cu", "Au"] * 16)
@@ -120,7 +124,8 @@ def conformers() -> None:
 
 
 def many() -> None:
-    rng, frames = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    frames = []
     for _ in range(100_000):
         frames.append(bulk("Cu", a=rng.uniform(3.5, 4.1), cubic=True))
         frames[-1].symbols = rng.choice(["Cu", "Au", "Ni"], 4)

@@ -27,13 +27,15 @@ def slab(
     """The upper two layers are free."""
     atoms = build(metal, size, vacuum=7)
     add_adsorbate(atoms, adsorbate, height, site)
-    atoms.constraints, atoms.info = [FixAtoms(mask=atoms.get_tags() > 2)], {}
+    atoms.constraints = [FixAtoms(mask=atoms.get_tags() > 2)]
+    atoms.info = {}
     return atoms
 
 
 def relaxations(seed: int) -> dict[str, Start]:
     rng = np.random.default_rng(seed)
-    cluster, alloy = Icosahedron("Cu", 2, 3.85), bulk("Ni", a=3.7, cubic=True).repeat(2)
+    cluster = Icosahedron("Cu", 2, 3.85)
+    alloy = bulk("Ni", a=3.7, cubic=True).repeat(2)
     cluster.symbols[rng.permutation(13)[:6]] = "Au"
     alloy.symbols[rng.permutation(32)[:14]] = "Pt"
     step = fcc211("Ag", (3, 3, 3), vacuum=7)
@@ -85,7 +87,8 @@ def substitution() -> tuple[Atoms, Atoms]:
 
 
 def ammonia() -> tuple[Atoms, Atoms]:
-    first, last = molecule("NH3"), molecule("NH3")
+    first = molecule("NH3")
+    last = molecule("NH3")
     last.positions[:, 2] *= -1
     return first, last
 
@@ -100,7 +103,8 @@ def adatom() -> tuple[Atoms, Atoms]:
 def vacancy() -> tuple[Atoms, Atoms]:
     whole = bulk("Ni", a=3.55, cubic=True).repeat(2)
     whole.symbols[[2, 7, 13, 22]] = "Pt"
-    first, last = whole[1:], whole[1:]
+    first = whole[1:]
+    last = whole[1:]
     last.positions[0] = whole.positions[0]
     return first, last
 

@@ -32,7 +32,8 @@ def counting(reference: Callable, seen: set[bytes]) -> object:
 
 
 def plain_relaxation(start: Atoms, reference: Callable, kind: type) -> tuple[int, float]:
-    atoms, seen = start.copy(), set()
+    atoms = start.copy()
+    seen = set()
     atoms.calc = counting(reference, seen)
     kind(atoms, logfile=None).run(fmax=0.05, steps=200)
     return len(seen), atoms.get_potential_energy()
@@ -42,7 +43,8 @@ def plain_band(images: list[Atoms], reference: Callable) -> tuple[int, float]:
     """Return the calls and the barrier of the better of two optimisers."""
     found = []
     for kind in (FIRE, BFGS):
-        band, seen = [atoms.copy() for atoms in images], set()
+        band = [atoms.copy() for atoms in images]
+        seen = set()
         for atoms in band:
             atoms.calc = counting(reference, seen)
         if kind(NEB(band, climb=True, method="improvedtangent"), logfile=None).run(0.05, 150):

@@ -18,12 +18,14 @@ from ase_uq.data.labels import as_example
 from ase_uq.evaluation.metrics import pinball_loss
 
 MODELS = [(name, effort) for name in UNSEEN for effort in ("rough", "best")]
-SPLITS, CALIBRATION = 20, 80
+SPLITS = 20
+CALIBRATION = 80
 
 
 def judged(calculator: UncertainCalculator, frames: list[Atoms]) -> tuple[Judged, Judged]:
     """Return the errors of the energies and of the forces, with their bars."""
-    energies, forces = [], []
+    energies = []
+    forces = []
     for label, result in zip(map(as_example, frames), calculator.predict(frames), strict=True):
         energies.append([abs(result.energy - label.energy), result.uncertainty])
         errors = np.linalg.norm(result.forces - label.forces, axis=1)
@@ -33,7 +35,9 @@ def judged(calculator: UncertainCalculator, frames: list[Atoms]) -> tuple[Judged
 
 def shifted_sets(calculator: UncertainCalculator, name: str) -> tuple[list, list, int]:
     """Return the sets of energies and of forces, and how many energies had an infinite bar."""
-    energies, forces, infinite = [], [], 0
+    energies = []
+    forces = []
+    infinite = 0
     for frames in case_of(name).shifted.values():
         (errors, bars), of_forces = judged(calculator, frames)
         infinite += np.isinf(bars).sum()
@@ -46,7 +50,9 @@ def shifted_sets(calculator: UncertainCalculator, name: str) -> tuple[list, list
 
 def guard_results(calculator: UncertainCalculator, name: str, effort: str) -> tuple[list, list]:
     """Return which heated runs are stopped in time, and which good runs finish."""
-    in_time, finished, guard = [], [], Guard(tolerance=TOLERANCE)
+    in_time = []
+    finished = []
+    guard = Guard(tolerance=TOLERANCE)
     for run in runs_of(name, effort):
         trusted = 0
         for atoms in run.frames:
@@ -63,7 +69,10 @@ def guard_results(calculator: UncertainCalculator, name: str, effort: str) -> tu
 
 def outside() -> None:
     print("sets with 80% covered (85%), over 5 bars (1%), median bar over median error (5)")
-    energies, forces, in_time, finished = [], [], [], []
+    energies = []
+    forces = []
+    in_time = []
+    finished = []
     for name, effort in MODELS:
         calculator = calculator_of(name, effort)
         *sets, infinite = shifted_sets(calculator, name)
@@ -73,8 +82,10 @@ def outside() -> None:
             f"forces {figures(sets[1])}",
             flush=True,
         )
-        energies, forces = energies + sets[0], forces + sets[1]
-        in_time, finished = in_time + stops, finished + ends
+        energies = energies + sets[0]
+        forces = forces + sets[1]
+        in_time = in_time + stops
+        finished = finished + ends
     print(f"energies: {figures(energies)}\nforces: {figures(forces)}")
     print(f"guard: {sum(in_time)} of {len(in_time)} heated runs stop in time (90%)")
     print(f"guard: {sum(finished)} of {len(finished)} good runs finish (90%)")
@@ -95,7 +106,8 @@ def inside() -> None:
     print("coverage (88 to 92%) and pinball loss in meV and meV/Å, of energies and of forces")
     rng = np.random.default_rng(0)
     for name, effort in MODELS:
-        frames, rows = case_of(name).held_out, []
+        frames = case_of(name).held_out
+        rows = []
         calculator = calculator_of(name, effort)
         size = min(CALIBRATION, 2 * len(frames) // 3)
         for _ in range(SPLITS):

@@ -28,7 +28,8 @@ def pairs() -> LennardJones:
 
 
 def crystals(count: int, seed: int) -> list[Atoms]:
-    rng, frames = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    frames = []
     for _ in range(count):
         atoms = bulk("Cu", cubic=True, a=rng.uniform(3.55, 3.67)) * 2
         atoms.rattle(rng.uniform(0.02, 0.1), rng=rng)
@@ -39,7 +40,8 @@ def crystals(count: int, seed: int) -> list[Atoms]:
 
 
 def measure(title: str, calculator: BaseCalculator) -> None:
-    energy, found = calculator.get_potential_energy, []
+    energy = calculator.get_potential_energy
+    found = []
     for layers in LAYERS:
         slab = fcc111("Cu", (1, 1, layers), a=3.6, vacuum=8)
         excess = energy(slab) - layers * energy(bulk("Cu", a=3.6))

@@ -38,7 +38,8 @@ class Study:
     ) -> None:
         if training is not None:
             calculator.calibrate(frames[:: 1 + len(frames) // 200], training=training)
-        self.calculator, self.count = calculator, len(frames)
+        self.calculator = calculator
+        self.count = len(frames)
         self._examples = as_examples([*frames, *shifted], "held-out")
         # A learned scale is fitted anew for each split, on predictions that are made only once.
         atoms = [own.atoms for own in self._examples]
@@ -57,7 +58,8 @@ class Study:
     def with_neighbors(self, neighbors: int) -> "Study":
         """Return the same predictions, with distances to another number of neighbours."""
         other = copy.copy(self)
-        other._neighbors, other._fixed = neighbors, {}
+        other._neighbors = neighbors
+        other._fixed = {}
         other._signals = other._observe(self._examples)[0]
         return other
 
@@ -72,8 +74,10 @@ class Study:
         **changes: object,
     ) -> dict[str, Figures]:
         """Calibrate on ``size`` frames or groups; return mean figures in %, meV and meV/Å."""
-        rules, rng = replace(self.calculator.quantiles.rules, **changes), np.random.default_rng(0)
-        kind, trusted = SCALES[method].quantiles, self.calculator.quantiles.trusted
+        rules = replace(self.calculator.quantiles.rules, **changes)
+        rng = np.random.default_rng(0)
+        kind = SCALES[method].quantiles
+        trusted = self.calculator.quantiles.trusted
         groups = np.arange(self.count) if groups is None else groups
         rows = defaultdict(lambda: defaultdict(list))
         for _ in range(splits):
@@ -139,7 +143,8 @@ def _drawn(groups: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarra
 
 def _figures(trial: Trial) -> Figures:
     finite = np.isfinite(trial.bars)
-    errors, bars = trial.errors[finite], trial.bars[finite]
+    errors = trial.errors[finite]
+    bars = trial.bars[finite]
     figures = {
         "coverage": 100 * trial.coverage().coverage,
         "width": 1e3 * bars.mean(),

@@ -28,7 +28,9 @@ from ase_uq import GMPPotential, UncertainCalculator, read_dataset
 from ase_uq.cli import main
 from ase_uq.structures.identity import structure_keys
 
-LABELS, NEAR, IN_A_GROUP = 30, 40, 6
+LABELS = 30
+NEAR = 40
+IN_A_GROUP = 6
 
 
 def wrong_emt() -> LinearCombinationCalculator:
@@ -58,7 +60,8 @@ def figures(results: list, frames: list[Atoms]) -> tuple[np.ndarray, np.ndarray]
 
 
 def compare(title: str, frames: list[Atoms], student: UncertainCalculator, others: dict) -> None:
-    sizes, results = np.array(list(map(len, frames))), list(student.predict(frames))
+    sizes = np.array(list(map(len, frames)))
+    results = list(student.predict(frames))
     found = {"student": results} | {name: own.predict_all(frames) for name, own in others.items()}
     parts = []
     for name, own in found.items():
@@ -82,19 +85,23 @@ def run(name: str, arguments: argparse.Namespace) -> None:
         labels, near, far = copper()
     else:
         case = case_of(name)
-        labels, near, far = case.training[:LABELS], case.held_out, case.shifted
+        labels = case.training[:LABELS]
+        near = case.held_out
+        far = case.shifted
     given = arguments.teachers and arguments.teachers / f"{name}.uq"
     if given:
         parts = (given.with_name(f"{name}-{part}.traj") for part in ("labels", "test"))
         labels, near = map(read_dataset, parts)
     known = structure_keys(labels)
     CACHE.mkdir(exist_ok=True)
-    data, output = CACHE / f"student-{name}.traj", CACHE / f"student-{name}.uq"
+    data = CACHE / f"student-{name}.traj"
+    output = CACHE / f"student-{name}.uq"
     ase.io.write(data, labels)
     base = given or ("student:wrong_emt" if name == "Cu" else "sevennet")
     line = ["train", data, "--base", base, "--student", "-o", output, "--force"]
     line += ["--max-seconds", arguments.seconds] if arguments.seconds else []
-    wall, cpu = time.monotonic(), time.process_time()
+    wall = time.monotonic()
+    cpu = time.process_time()
     assert main(list(map(str, line))) == 0
     print(f"{name}: {time.monotonic() - wall:.0f} s, {time.process_time() - cpu:.0f} s of CPU")
     teacher = UncertainCalculator.load(

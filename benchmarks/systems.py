@@ -61,7 +61,8 @@ def sampled(
 ) -> list[Atoms]:
     """Return labelled frames of a run with the reference, 40 fs apart or 15 with hydrogen."""
     light = atoms.get_masses().min() < 4
-    atoms.calc, timestep = reference(), 1.0 if light else 5.0
+    atoms.calc = reference()
+    timestep = 1.0 if light else 5.0
     atoms.set_momenta(np.zeros((len(atoms), 3)))
     dynamics = langevin(atoms, kelvin, timestep, 0.02, np.random.default_rng(seed))
     dynamics.run(100 if light else 30)
@@ -93,7 +94,8 @@ class System:
             atoms.set_masses(atoms.get_masses())  # the dynamics keep them when sites are dealt anew
             dynamics = self.langevin(atoms, self.training_temperature, seed)
             dynamics.run(500)
-            frames, rng = [], np.random.default_rng(seed)
+            frames = []
+            rng = np.random.default_rng(seed)
             for index in range(count):
                 if atoms.pbc.any() and index % 10 == 9:  # an alloy's sites are dealt anew
                     atoms.numbers = rng.permutation(atoms.numbers)

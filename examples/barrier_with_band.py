@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 
 from ase_uq import GMPPotential, UncertainCalculator, energy_difference, read_dataset, split
 
-crystal, rng = bulk("Cu", a=3.59, cubic=True).repeat(2), np.random.default_rng(0)
+crystal = bulk("Cu", a=3.59, cubic=True).repeat(2)
+rng = np.random.default_rng(0)
 
 
 def hop(share):

@@ -14,7 +14,8 @@ from ase.optimize import BFGS
 
 from ase_uq import GMPPotential, UncertainCalculator, evaluate, read_dataset, split
 
-rng, structures = np.random.default_rng(0), []
+rng = np.random.default_rng(0)
+structures = []
 for _ in range(200):
     atoms = bulk("Cu", a=rng.uniform(3.5, 3.75), cubic=True).repeat((2, 2, 1))
     atoms.rattle(rng.uniform(0.01, 0.18), rng=rng)
@@ -35,9 +36,7 @@ BFGS(FrechetCellFilter(atoms), logfile=None).run(fmax=0.001)
 print(f"\nRelaxed lattice constant: {atoms.cell[0, 0]:.3f} Å")
 print(f"Energy: {atoms.get_potential_energy():.4f} ± {calc.get_property('uncertainty'):.4f} eV")
 print(f"EMT:    {EMT().get_potential_energy(atoms):.4f} eV")
-force, bar = (
-    np.linalg.norm(atoms.get_forces(), axis=1),
-    calc.get_property("force_uncertainty", atoms),
-)
+force = np.linalg.norm(atoms.get_forces(), axis=1)
+bar = calc.get_property("force_uncertainty", atoms)
 print(f"Largest force: {force.max():.3f} ± {bar.max():.3f} eV/Å (bars are for 90% coverage)")
 print(f"Out of distribution: {calc.get_property('out_of_distribution')}")

@@ -6,7 +6,8 @@ from scipy.ndimage import gaussian_filter1d
 
 from ase_uq.ibuq import IBUQDeepONet
 
-rng, grid = np.random.default_rng(0), np.linspace(0, 1, 50)
+rng = np.random.default_rng(0)
+grid = np.linspace(0, 1, 50)
 
 
 def functions(count, smoothing):
@@ -14,7 +15,8 @@ def functions(count, smoothing):
     return (u := u / u.std()), cumulative_trapezoid(u, grid, initial=0)
 
 
-model, deviations = IBUQDeepONet(max_steps=1000, seed=0).fit(*functions(1000, 15)), {}
+model = IBUQDeepONet(max_steps=1000, seed=0).fit(*functions(1000, 15))
+deviations = {}
 for name, smoothing in (("smooth", 15), ("rough", 2)):
     u, truth = functions(100, smoothing)
     mean, deviation = model.predict(u, return_std=True)

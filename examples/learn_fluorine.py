@@ -18,8 +18,11 @@ molecules = qm9()
 molecules = [molecules[index] for index in np.random.default_rng(0).permutation(len(molecules))]
 without = [atoms for atoms in molecules if "F" not in atoms.symbols]
 with_fluorine = [atoms for atoms in molecules if "F" in atoms.symbols]
-training, calibration, old_test = without[:4000], without[4000:4500], without[4500:5000]
-pool, new_test = without[5000:8000] + with_fluorine[:300], with_fluorine[300:800]
+training = without[:4000]
+calibration = without[4000:4500]
+old_test = without[4500:5000]
+pool = without[5000:8000] + with_fluorine[:300]
+new_test = with_fluorine[300:800]
 
 potential = GMPPotential(seed=0).fit(training, max_steps=steps)
 calc = UncertainCalculator(potential).calibrate(calibration, training=training)

@@ -33,9 +33,11 @@ def lattice_constant(calculator):
 
 def elastic_constants(calculator):
     """C11, C12 and C44 in GPa."""
-    crystal, stresses = bulk("Mo", a=lattice_constant(calculator), cubic=True), []
+    crystal = bulk("Mo", a=lattice_constant(calculator), cubic=True)
+    stresses = []
     for step in (0.005, -0.005):
-        atoms, strain = crystal.copy(), step * np.array([[1, 0, 0], [0, 0, 0.5], [0, 0.5, 0]])
+        atoms = crystal.copy()
+        strain = step * np.array([[1, 0, 0], [0, 0, 0.5], [0, 0.5, 0]])
         atoms.set_cell(atoms.cell @ (np.eye(3) + strain), scale_atoms=True)
         stresses.append(calculator.get_stress(atoms)[[0, 1, 3]])
     return (stresses[0] - stresses[1]) / 0.01 / units.GPa

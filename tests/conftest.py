@@ -161,7 +161,8 @@ def pool(gold_pool):
 def frames(copper, tmp_path, monkeypatch):
     """Rattled copper, also saved as md.extxyz in an empty working folder."""
     monkeypatch.chdir(tmp_path)
-    rng, run = np.random.default_rng(SEED), [copper.copy() for _ in range(30)]
+    rng = np.random.default_rng(SEED)
+    run = [copper.copy() for _ in range(30)]
     for atoms in run:
         atoms.rattle(0.05, rng=rng)
     ase.io.write("md.extxyz", run)
@@ -172,7 +173,8 @@ def frames(copper, tmp_path, monkeypatch):
 def copper_by_emt():
     """From ASE's own builders."""
     a, modulus = lattice_and_stiffness(EMT())
-    slab, one = fcc111("Cu", (1, 1, 7), a=a, vacuum=6), EMT().get_potential_energy(bulk("Cu", a=a))
+    slab = fcc111("Cu", (1, 1, 7), a=a, vacuum=6)
+    one = EMT().get_potential_energy(bulk("Cu", a=a))
     slab.calc = EMT()
     BFGS(slab, logfile=None).run(0.005)
     surface = (slab.get_potential_energy() - 7 * one) / (2 * slab.cell.area(2)) * 16.02177

@@ -65,7 +65,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.output:
         check_writable(arguments.output)
-    quantity, calculator = _quantity(arguments), models.load_or_wrap(arguments.model, arguments)
+    quantity = _quantity(arguments)
+    calculator = models.load_or_wrap(arguments.model, arguments)
     with (
         labelling.as_keywords(arguments) as keywords,
         labelling.resumable("the same command resumes the screening"),

@@ -58,14 +58,17 @@ def work(learner: ActiveLearner, arguments: argparse.Namespace, frames: list[Ato
     found: Any
     if arguments.neb:
         found = learner.neb(frames, **limits, batch_size=arguments.workers)
-        name, frames, results = "band", found.images, {"barrier": found.barrier}
+        name = "band"
+        frames = found.images
+        results = {"barrier": found.barrier}
         results["frequency"] = found.frequency
     else:
         start: Any = frames[0]
         if arguments.pressure is not None:
             start = FrechetCellFilter(start, scalar_pressure=arguments.pressure * units.GPa)
         found = learner.relax(start, **limits, cell=arguments.cell)
-        name, frames = "relaxed", [found.atoms]
+        name = "relaxed"
+        frames = [found.atoms]
         energy = found.atoms.calc and found.atoms.get_potential_energy()
         results = {"energy": energy, "fmax": found.fmax}
     results |= {key: getattr(found, key) for key in ("converged", "labels", "reason")}

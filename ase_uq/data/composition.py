@@ -37,7 +37,8 @@ def energies_by_element(
     if len(free):
         # Weighted, so that each structure counts by the error expected of its size.
         weights = counts.sum(axis=1) ** -0.5
-        design, left = counts[:, free] * weights[:, None], (energies - counts @ table) * weights
+        design = counts[:, free] * weights[:, None]
+        left = (energies - counts @ table) * weights
         common = np.linalg.lstsq(design.sum(axis=1, keepdims=True), left, rcond=None)[0][0]
         left -= common * design.sum(axis=1)
         table[free] = common + np.linalg.lstsq(design, left, rcond=1e-9)[0]
@@ -72,7 +73,8 @@ def representative(
     numbers: Sequence[np.ndarray], count: int, rng: np.random.Generator
 ) -> list[int]:
     """Return the indices of ``count`` random structures, and of more to hold every element."""
-    chosen, seen = list[int](), set[int]()
+    chosen = list[int]()
+    seen = set[int]()
     for index in rng.permutation(len(numbers)).tolist():
         if len(chosen) < count or not seen.issuperset(numbers[index].tolist()):
             chosen.append(index)
@@ -82,7 +84,8 @@ def representative(
 
 def spanning(numbers: Sequence[np.ndarray], order: Sequence[int]) -> list[int]:
     """Return the first structures in this order whose element counts span those of all in it."""
-    left, chosen = element_counts([numbers[row] for row in order]), []
+    left = element_counts([numbers[row] for row in order])
+    chosen = []
     while (lengths := np.linalg.norm(left, axis=1)).max() > 1e-6:
         first = int(np.argmax(lengths > 1e-6))
         left -= np.outer(left @ left[first], left[first]) / lengths[first] ** 2

@@ -47,7 +47,8 @@ def origin_of(atoms: Atoms) -> tuple[str, int] | None:
 
 def without_fixed_zeros(example: Example) -> Example:
     """Return the example without the forces that a constraint has set to zero."""
-    atoms, forces = example.atoms, example.forces
+    atoms = example.atoms
+    forces = example.forces
     if forces is None or not atoms.constraints or len(atoms) == 1:
         return example
     zeroed = fixed_atoms(atoms)

@@ -127,7 +127,8 @@ def files_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     kinds = {file: kind for file in sorted(_walk(path, set())) if (kind := kind_of(file))}
-    plain, present = set(map(_plain, kinds)), {(file.parent, kind) for file, kind in kinds.items()}
+    plain = set(map(_plain, kinds))
+    present = {(file.parent, kind) for file, kind in kinds.items()}
 
     def repeats_another(file: Path, kind: str) -> bool:
         if kind == "vasp-out":  # it has fewer digits than the vasprun.xml of the same ending

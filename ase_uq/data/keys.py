@@ -56,7 +56,9 @@ def find_labels(atoms: Atoms, keys: LabelKeys) -> tuple[dict[str, Any], dict[str
     if is_prediction(atoms, attached.get("energy")) and label_keys(atoms):
         attached = {}  # a model's output, to which labels were added
     stored = {str(key): value for key, value in {**atoms.arrays, **atoms.info, **attached}.items()}
-    spelled, found, sources = _spelled(stored), {}, dict[str, str]()
+    spelled = _spelled(stored)
+    found = {}
+    sources = dict[str, str]()
     for name in _WORDS:
         if given := getattr(keys, name):
             candidates = [given] * (given in stored)
@@ -72,7 +74,8 @@ def find_labels(atoms: Atoms, keys: LabelKeys) -> tuple[dict[str, Any], dict[str
                 f"choose with {name}_key= (--{name}-key)"
             )
         if candidates:
-            found[name], sources[name] = values[0], candidates[0]
+            found[name] = values[0]
+            sources[name] = candidates[0]
     if key := _free_energy_key(sources.get("energy", keys.energy or "energy"), stored):
         found["free_energy"] = _label("energy", key, stored[key], atoms)
         sources["free_energy"] = key
@@ -136,7 +139,8 @@ def _spelled(stored: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     found: dict[str, dict[str, str]] = {name: {} for name in _WORDS}
     for key, value in stored.items():
         if (parsed := _parsed(key)) and value is not None:
-            name, values = parsed[0], np.asarray(value)
+            name = parsed[0]
+            values = np.asarray(value)
             fits = {"energy": values.size == 1, "stress": values.size in (6, 9)}
             if key == name or (values.dtype.kind in "fiu" and fits.get(name, values.ndim == 2)):
                 found[name][key] = parsed[1]
@@ -173,7 +177,8 @@ def _is_stray(
 
     Where they may belong to either, they are refused until the user names them.
     """
-    energies, chosen = spelled["energy"], sources.get("energy", "")
+    energies = spelled["energy"]
+    chosen = sources.get("energy", "")
     plain = [own for own, word in energies.items() if not word]
     if (spelled["forces"] | spelled["stress"]).get(key, "energy") or not energies.get(chosen):
         return False
@@ -192,7 +197,8 @@ def _is_stray(
 
 
 def _free_energy_key(energy_key: str, stored: Mapping[str, Any]) -> str | None:
-    names, energy = {key.lower(): key for key in stored}, energy_key.lower()
+    names = {key.lower(): key for key in stored}
+    energy = energy_key.lower()
     spellings = [energy.replace("energy", "free_energy"), f"free_{energy}"]
     rivals = _spelled(stored)["energy"] if "free_energy" in names else {}
     if "energy" not in names and (rivals.get(energy_key) == "" or rivals.keys() <= {energy_key}):

@@ -28,7 +28,8 @@ def drop_output_keys(atoms: Atoms) -> None:
 
 def beside_labels(predicted: Atoms, original: Atoms) -> Atoms:
     """Return the original with bars and ``predicted_`` keys, and the results if it had none."""
-    results, own = predicted.calc.results, original.calc.results if original.calc else {}
+    results = predicted.calc.results
+    own = original.calc.results if original.calc else {}
     frame = with_results(original, {} if is_prediction(original, own.get("energy")) else own)
     drop_output_keys(frame)
     taken = {*frame.info, *frame.arrays}

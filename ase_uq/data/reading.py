@@ -84,7 +84,10 @@ def read_dataset(
     used: set[str] = set()
     checks = require_labels and not accept_labels
     for prefix, batch in _batches(source, on_error, elements, energy_unit, checks):
-        raw, results, origins, places = [], [], [], []
+        raw = []
+        results = []
+        origins = []
+        places = []
         for atoms in batch if accept_labels else ():
             atoms.info[ACCEPTED] = True
         failed = {i for i, atoms in enumerate(batch) if require_labels and is_left_out(atoms)}
@@ -243,7 +246,8 @@ def _unit_sizes(
 
 
 def _labelled(atoms: Atoms, results: dict[str, Any], sources: dict[str, str], unit: float) -> Atoms:
-    sizes, stated = _sizes(atoms, unit, sources), stated_units(atoms.info)
+    sizes = _sizes(atoms, unit, sources)
+    stated = stated_units(atoms.info)
     converted = {name: results[name] * sizes[name] for name in LABELS if name in results}
     frame = with_results(atoms, results | converted)
     # A label moves out of its old key. Left there, it would stay in the old unit, and ASE cannot

@@ -15,7 +15,9 @@ BOND, REACH, RADIAL_FUNCTIONS = 3.2, 5.0, 12
 """Å, for a nearest neighbour and for the pair potential; and the terms of that potential."""
 STRETCH = 0.4
 """Å beyond the covalent radii, at about which a bond pulls hardest."""
-FEWEST_BONDS, MANY_BONDS, FEWEST_ENERGIES = 10, 30, 6
+FEWEST_BONDS = 10
+MANY_BONDS = 30
+FEWEST_ENERGIES = 6
 WRONG_WAY, CLEARLY, BEYOND_CHANCE = -0.25, 0.6, 4.5
 """Two correlations, and a number of standard errors."""
 MOST_KINDS, MOST_ATOMS = 40, 5000
@@ -55,9 +57,11 @@ def bond_correlation(examples: Sequence[Example]) -> tuple[float, int]:
 
 def _bonds(example: Example) -> np.ndarray:
     """Return (3, B): each atom's nearest pair's elements, length, and force apart."""
-    atoms, forces = example.atoms, np.asarray(example.forces)
+    atoms = example.atoms
+    forces = np.asarray(example.forces)
     ends, vectors = pairs = find_pairs(atoms, BOND)
-    lengths, shortest = pairs.distances(), np.full(len(atoms), np.inf)
+    lengths = pairs.distances()
+    shortest = np.full(len(atoms), np.inf)
     np.minimum.at(shortest, ends, lengths[:, None])
     rows = (lengths[:, None] == shortest[ends]).any(axis=1)
     rows &= lengths < covalent_radii[atoms.numbers[ends]].sum(axis=1) + STRETCH
@@ -87,10 +91,13 @@ def _energy_correlation(examples: Sequence[Example]) -> float:
         return 0.0
     shortest = np.concatenate([found.distances() for found in pairs]).min()
     centres, width = np.linspace(shortest, REACH, RADIAL_FUNCTIONS, retstep=True)
-    energy_terms, force_terms = [], []
+    energy_terms = []
+    force_terms = []
     for own, found, kind in zip(numbers, pairs, kinds, strict=True):
-        lengths, columns = found.distances()[:, None], np.searchsorted(known, kind)
-        bells, fade = np.exp(-0.5 * ((lengths - centres) / width) ** 2), 1 - lengths / REACH
+        lengths = found.distances()[:, None]
+        columns = np.searchsorted(known, kind)
+        bells = np.exp(-0.5 * ((lengths - centres) / width) ** 2)
+        fade = 1 - lengths / REACH
         slopes = bells * fade * ((centres - lengths) / width**2 * fade - 2 / REACH)
         pulls = (found.vectors / lengths)[:, :, None] * slopes[:, None, :]
         energy = np.zeros((len(known), RADIAL_FUNCTIONS))

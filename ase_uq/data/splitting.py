@@ -61,7 +61,8 @@ def split(
     for atoms in frames if group_by not in (None, TIME_BLOCKS) else ():
         atoms.info[RUN_KEYS[0]] = f"{group_by}={atoms.info[group_by]}"
     totals = np.cumsum([0, *map(len, groups)])
-    parts, start = [], 0
+    parts = []
+    start = 0
     for share, target in zip(shares, np.cumsum(shares) * len(frames), strict=True):
         stop = start
         if share:

@@ -113,7 +113,8 @@ def stored_examples(frames: Sequence[Atoms]) -> dict[int, Example]:
     """Return the labels of frames from `read_dataset`. A missing energy is NaN."""
     examples = {}
     for index, atoms in enumerate(frames):
-        results, weights = atoms.calc.results if atoms.calc else {}, loss_weights(atoms)
+        results = atoms.calc.results if atoms.calc else {}
+        weights = loss_weights(atoms)
         examples[index] = Example(
             atoms,
             results.get("free_energy", results.get("energy", np.nan)),
@@ -208,7 +209,8 @@ def _huge_stresses(examples: Examples) -> list[int]:
 
 
 def _is_crushed(example: Example) -> bool:
-    atoms, volume = example.atoms, example.atoms.cell.volume
+    atoms = example.atoms
+    volume = example.atoms.cell.volume
     spheres = 4 / 3 * np.pi * np.sum(covalent_radii[atoms.numbers] ** 3)
     dense = spheres > CRUSHED_PACKING * volume or len(atoms) > CRUSHED_DENSITY * volume
     return bool(dense or _largest_force(example) > CRUSHING_FORCE)

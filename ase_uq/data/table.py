@@ -31,7 +31,8 @@ class Table:
     """Turns frames into lines. A key that appears later adds a column on the right."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._columns = path, list[str]()
+        self._path = path
+        self._columns = list[str]()
         if path.exists():
             with path.open(encoding="utf-8", newline="") as stream:
                 self._columns = next(csv.reader(stream), [])

@@ -38,7 +38,9 @@ BY_CHANCE = 1e-3
 COLLISION_FORCE = 50.0
 """eV/Å. Atoms that are pressed together so hard can have any energy, as in a dimer scan."""
 _REMEDY = "or accept the mix with theory='any' in read_dataset (--theory any)"
-_FEWEST, _SAMPLE, _REACH = 3, 30, 4.0
+_FEWEST = 3
+_SAMPLE = 30
+_REACH = 4.0
 
 
 def stated_levels(atoms: Atoms) -> dict[str, str]:
@@ -195,7 +197,8 @@ def _other_zero(frames: Sequence[Atoms], indices: list[int]) -> str | None:
     indices = indices[:: 1 + len(indices) // 5000]
     if len(indices) < 2 * _FEWEST:
         return None
-    numbers, energies = [frames[index].numbers for index in indices], _energies(frames, indices)
+    numbers = [frames[index].numbers for index in indices]
+    energies = _energies(frames, indices)
     left = unexplained(numbers, energies) / [len(own) for own in numbers]
     gaps = abs(left - np.median(left))
     if np.sum(gaps > OTHER_ZERO) < _FEWEST:
@@ -215,7 +218,8 @@ def _two_ladders(frames: Sequence[Atoms], indices: list[int]) -> str | None:
         order = np.array(members)[np.argsort(energies)]
         energies.sort()
         cut = _FEWEST + int(np.diff(energies)[_FEWEST - 1 : 1 - _FEWEST].argmax())
-        gap, parts = energies[cut] - energies[cut - 1], np.split(order, [cut])
+        gap = energies[cut] - energies[cut - 1]
+        parts = np.split(order, [cut])
         if gap < max(SMALLEST_GAP, 8 * energies[:cut].std(), 8 * energies[cut:].std()):
             continue
         # A few evenly drawn energies leave a gap of this share of their range so often.

@@ -130,7 +130,8 @@ def in_ase_units(name: str, unit: str) -> float:
     >>> round(in_ase_units("forces", "Ry/a.u."), 4), round(in_ase_units("stress", "kbar"), 6)
     (25.711, 0.000624)
     """
-    text, power = _plain(unit), 3 if name == "stress" else 1
+    text = _plain(unit)
+    power = 3 if name == "stress" else 1
     if name == "length" and text.removesuffix("s") in _LENGTHS:
         return _LENGTHS[text.removesuffix("s")]
     if name == "stress" and text in _PRESSURES:

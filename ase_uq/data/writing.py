@@ -89,7 +89,8 @@ def _appending(path: Path, live: bool) -> Iterator[Writer]:
 
 def _write_whole(stream: io.FileIO, text: str) -> None:
     """Append all of the text or none, so that neither Ctrl-C nor a full disk leaves half of it."""
-    size, content = stream.seek(0, os.SEEK_END), text.encode(errors="replace")
+    size = stream.seek(0, os.SEEK_END)
+    content = text.encode(errors="replace")
     try:
         while content:
             content = content[stream.write(content) :]
@@ -194,7 +195,8 @@ def before_torn_frame(path: Path) -> WholePart | None:
             frame = [line, *islice(stream, int(line) + 1)]
             if len(frame) < int(line) + 2 or not frame[-1].endswith(b"\n"):
                 return WholePart(frames, size)
-            frames, size = frames + 1, size + sum(map(len, frame))
+            frames = frames + 1
+            size = size + sum(map(len, frame))
     return None
 
 
@@ -223,7 +225,8 @@ def drop_last_frame(path: Path) -> None:
         with path.open("rb") as stream:
             left = size = 0
             for line in stream:
-                left, size = size, size + sum(map(len, [line, *islice(stream, int(line) + 1)]))
+                left = size
+                size = size + sum(map(len, [line, *islice(stream, int(line) + 1)]))
         os.truncate(path, left)
     if not left:
         path.unlink()

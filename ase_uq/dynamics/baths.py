@@ -81,7 +81,8 @@ class Bussi(ConstantEnergy):
         self, atoms: Atoms, timestep: float, bath: HeatBath, rng: np.random.Generator
     ) -> None:
         super().__init__(atoms, timestep)
-        self.bath, self.rng = bath, rng
+        self.bath = bath
+        self.rng = rng
 
     def set_temperature(self, temperature_K: float) -> None:
         self.bath.temperature = temperature_K

@@ -15,8 +15,8 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.discord import check_against_model
 from ase_uq.data.example import Example
+from ase_uq.data.label_outliers import check_against_model
 from ase_uq.data.labels import as_examples, as_frames, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.data.writing import check_writable
@@ -105,7 +105,8 @@ def evaluate(
         The training frames, to show their error beside the test error. At most 1,000 are scored.
     """
     frames = as_frames(frames, "test")
-    examples, names = as_examples(frames, "test"), np.array(names_of(frames))
+    examples = as_examples(frames, "test")
+    names = np.array(names_of(frames))
     group_by, labels = grouped(frames, group_by)
     calibration = calculator.calibration
     check_one_level([own.atoms for own in examples], calibration.training.level_of_theory)
@@ -161,7 +162,8 @@ class _Tested(NamedTuple):
 def _score(
     calculator: UncertainCalculator, examples: list[Example], rows: np.ndarray, role: str
 ) -> _Tested:
-    calibration, settings = calculator.calibration, calculator.settings
+    calibration = calculator.calibration
+    settings = calculator.settings
     constant = replace(
         calibration,
         scale=ConstantScale(),
@@ -171,7 +173,8 @@ def _score(
     )
     baseline = CalibratedModel(calculator.potential, constant.settings, constant)
     tries = [_trier(model) for model in (calculator.model, baseline)]
-    scorer, parts = Scorer(calculator.potential, calibration.training, settings.neighbors, role), []
+    scorer = Scorer(calculator.potential, calibration.training, settings.neighbors, role)
+    parts = []
     for signals, residuals in scorer.in_chunks([examples[row] for row in rows], rows):
         errors = scored(calibration.scale, signals, residuals)
         (flagged, energy, forces), (_, *constants) = (trier(signals, errors) for trier in tries)
@@ -202,7 +205,8 @@ def _trier(model: CalibratedModel) -> Callable[..., tuple[np.ndarray, Tried, Tri
 
 def _seen(calculator: UncertainCalculator, examples: list[Example]) -> np.ndarray:
     """Mark (S,) the structures that the model has seen, or that stand earlier in the list."""
-    keys, calibration = structure_keys(own.atoms for own in examples), calculator.calibration
+    keys = structure_keys(own.atoms for own in examples)
+    calibration = calculator.calibration
     known = calibration.keys, calibration.training.keys, calculator.potential.training_keys
     seen = np.isin(keys, np.concatenate([own for own in known if own is not None]))
     return seen | ~np.isin(np.arange(len(keys)), np.unique(keys, return_index=True)[1])
@@ -215,21 +219,26 @@ def _measure(
     names: list[str],
     kinds: np.ndarray,
 ) -> Evaluation:
-    calibration, settings = calculator.calibration, calculator.settings
-    structures, pooled = [example.atoms for example in examples], calculator.quantiles
-    scores, errors = tested.errors, tested.residuals
+    calibration = calculator.calibration
+    settings = calculator.settings
+    structures = [example.atoms for example in examples]
+    pooled = calculator.quantiles
+    scores = tested.errors
+    errors = tested.residuals
 
     def trials(own: Tried, constant: Tried, forces: bool) -> tuple[Trial, Trial]:
         return Trial(scores, own, pooled.rules, forces), Trial(
             scores, constant, pooled.rules, forces
         )
 
-    energy, forces = trials(tested.energy, tested.constant_energy, forces=False), None
+    energy = trials(tested.energy, tested.constant_energy, forces=False)
+    forces = None
     labelled = errors.forces[~np.isnan(errors.forces)]
     if pooled.has_forces and len(labelled):
         forces = trials(tested.forces, tested.constant_forces, forces=True)
     labels = np.array([example.energy for example in examples])
-    periodic, accuracy = any(a.pbc.any() for a in structures), Accuracy(errors, scores.sizes)
+    periodic = any(a.pbc.any() for a in structures)
+    accuracy = Accuracy(errors, scores.sizes)
     judged = {"energy": energy[0]} | ({"force": forces[0]} if forces else {})
     force_labels = [
         np.full((len(own.atoms), 3), np.nan) if own.forces is None else own.forces
@@ -291,7 +300,8 @@ def _quantity(errors: np.ndarray, own: Trial, constant: Trial, per_atom: bool = 
             if mask.any()
         }
 
-    scores, elements = own.scores, {}
+    scores = own.scores
+    elements = {}
     for number in np.unique(scores.numbers):
         atoms = scores.numbers == number  # for energies, the structures that hold the element
         holders = np.isin(own.rows, scores.owners[atoms])

@@ -26,13 +26,16 @@ class Coverage:
     @classmethod
     def of(cls, covered: np.ndarray, owners: np.ndarray) -> Coverage:
         """Return Wilson's interval, with structures (``owners``) as the independent units."""
-        sizes, hits, share = np.bincount(owners), np.bincount(owners, covered), covered.mean()
+        sizes = np.bincount(owners)
+        hits = np.bincount(owners, covered)
+        share = covered.mean()
         count = float(np.count_nonzero(sizes))
         if count > 1 and 0 < share < 1:
             variance = np.sum((hits - share * sizes) ** 2) / len(covered) ** 2 * count / (count - 1)
             count = float(np.clip(share * (1 - share) / max(variance, 1e-300), count, len(covered)))
         room = 1.959964**2 / count
-        centre, half = share + room / 2, np.sqrt(room * share * (1 - share) + room**2 / 4)
+        centre = share + room / 2
+        half = np.sqrt(room * share * (1 - share) + room**2 / 4)
         low, high = np.clip(np.array([centre - half, centre + half]) / (1 + room), 0, 1).tolist()
         return cls(float(share), low, high, len(covered), count)
 
@@ -41,7 +44,8 @@ class Coverage:
 
         ``calibration_ratio`` is the size of the calibration set over that of the test set.
         """
-        count, scores = round(self.effective_count), self.effective_count * calibration_ratio + 1
+        count = round(self.effective_count)
+        scores = self.effective_count * calibration_ratio + 1
         hits = round(self.coverage * count)
         return float(stats.betabinom.cdf(hits, count, (1 - alpha) * scores, alpha * scores))
 
@@ -60,7 +64,8 @@ def rank_correlation(errors: np.ndarray, bars: np.ndarray) -> float:
 
 def miscalibration_area(stated: np.ndarray, observed: np.ndarray) -> float:
     """Return the area between the diagonal and the line through these points."""
-    before, after = (observed - stated)[:-1], (observed - stated)[1:]
+    before = (observed - stated)[:-1]
+    after = (observed - stated)[1:]
     spans = abs(before) + abs(after)
     # Where the line crosses the diagonal, there are two triangles.
     crossed = (before**2 + after**2) / np.maximum(spans, 1e-300)

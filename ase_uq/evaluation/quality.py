@@ -91,8 +91,10 @@ class Trial:
         return Coverage.of(*self._counted(covered[chosen], self.owners[chosen]))
 
     def quality(self, per_atom: bool = False) -> BarQuality:
-        finite, counts = np.isfinite(self.bars), self.scores.sizes[self.owners] if per_atom else 1
-        errors, bars = (self.errors / counts)[finite], (self.bars / counts)[finite]
+        finite = np.isfinite(self.bars)
+        counts = self.scores.sizes[self.owners] if per_atom else 1
+        errors = (self.errors / counts)[finite]
+        bars = (self.bars / counts)[finite]
         sizes = [np.inf] * 4 + [0.0]
         if finite.any():
             sizes = [bars.mean(), np.median(bars), np.sqrt(np.mean(bars**2))]

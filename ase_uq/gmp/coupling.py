@@ -19,7 +19,9 @@ def coupling_table(paths: Sequence[Path], copies: int) -> tuple[np.ndarray, np.n
     A factor is ``row · copies + copy``, with the row of `solid_harmonics`, or -1 for none. The
     coefficients are the integrals of the harmonics' product over the sphere, scaled to unit length.
     """
-    starts, factors, coefficients = [0], [], []
+    starts = [0]
+    factors = []
+    coefficients = []
     for path in paths:
         orders, own = np.array(path).T
         integrals = _integrals(tuple(orders.tolist()))

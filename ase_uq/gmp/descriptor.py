@@ -19,7 +19,9 @@ from ase_uq.gmp.moments import MAX_ORDER
 from ase_uq.structures.neighbors import find_pairs, forces_and_virials
 
 FORMS = ("products", "norm", "squared")
-MAX_WIDTHS, MAX_CUTOFF, MAX_FEATURES = 64, 20.0, 5000
+MAX_WIDTHS = 64
+MAX_CUTOFF = 20.0
+MAX_FEATURES = 5000
 DEFAULT_SIGMAS = (0.35, 0.5, 0.65, 0.8, 1.0, 1.25, 1.55, 1.9)
 
 
@@ -58,7 +60,8 @@ class GMPDescriptor:
         smooth: bool = True,
         densities: DensitySource = None,
     ) -> None:
-        self.sigmas, orders = tuple(float(sigma) for sigma in sigmas), tuple(orders)
+        self.sigmas = tuple(float(sigma) for sigma in sigmas)
+        orders = tuple(orders)
         if not 0 < len(self.sigmas) <= MAX_WIDTHS or not all(1e-3 <= s <= 100 for s in self.sigmas):
             raise InputError(f"sigmas must be 1 to {MAX_WIDTHS} widths from 0.001 to 100 Å")
         if not 0 < len(orders) <= MAX_ORDER + 1 or any(
@@ -69,8 +72,10 @@ class GMPDescriptor:
             raise InputError(f"cutoff must be above 0 and at most {MAX_CUTOFF:g} Å, not {cutoff}")
         if form not in FORMS:
             raise InputError(f"form must be one of {', '.join(FORMS)}, not {form!r}")
-        self.orders, self.cutoff = tuple(int(order) for order in orders), float(cutoff)
-        self.form, self.smooth = form, bool(smooth)
+        self.orders = tuple(int(order) for order in orders)
+        self.cutoff = float(cutoff)
+        self.form = form
+        self.smooth = bool(smooth)
         if self.size > MAX_FEATURES:
             raise InputError(
                 f"these widths and orders give {self.size:,} features, over the limit of "
@@ -134,7 +139,8 @@ class GMPDescriptor:
         # Features differ by many powers of ten, so ε follows the size of one neighbour's term.
         distances = np.linspace(0.2 * self.cutoff, self.cutoff, 32)
         radial = np.median([np.abs(self.radial(z, distances)) for z in self.densities.numbers], 0)
-        orders, widths = self.terms[:, 0], self.terms[:, 1]
+        orders = self.terms[:, 0]
+        widths = self.terms[:, 1]
         return 0.02 * (radial[:, orders, widths] * distances[:, None] ** orders).max(axis=0)
 
     def todict(self) -> dict[str, Any]:

@@ -46,7 +46,8 @@ class RadialTable:
         spacing: float,
         dtype: Any = np.float64,
     ) -> None:
-        self.radial, self.dtype = radial, np.dtype(dtype)
+        self.radial = radial
+        self.dtype = np.dtype(dtype)
         self.intervals = math.ceil(cutoff / spacing)
         self.spacing = cutoff / self.intervals
         # One attribute, so that threads never see rows that belong to another table.
@@ -67,7 +68,8 @@ class RadialTable:
 
     def _tabulate(self, number: int) -> np.ndarray:
         distances = (np.arange(self.intervals)[:, None] + _NODES) * self.spacing
-        values, lanes = self.radial(number, distances.ravel()), BYTES // self.dtype.itemsize
+        values = self.radial(number, distances.ravel())
+        lanes = BYTES // self.dtype.itemsize
         values = np.pad(values, [(0, 0), (0, 0), (0, -values.shape[2] % lanes)])
         values = values.reshape(*distances.shape, values.shape[1], -1, lanes)
         return np.linalg.inv(np.vander(_NODES, increasing=True)) @ np.moveaxis(values, 1, 3)
@@ -80,9 +82,11 @@ class Moments:
     """
 
     def __init__(self, pairs: Pairs, kinds: np.ndarray, table: np.ndarray, spacing: float) -> None:
-        self._pairs, self._tables = pairs, (kinds, table, spacing)
+        self._pairs = pairs
+        self._tables = (kinds, table, spacing)
         _, _, orders, blocks, _, lanes = table.shape
-        self._shape, self._scratch = (len(kinds), orders**2, blocks * lanes), (orders**2, 4, lanes)
+        self._shape = (len(kinds), orders**2, blocks * lanes)
+        self._scratch = (orders**2, 4, lanes)
         self.dtype = table.dtype
         self.values = self.changes(None)
 
@@ -93,7 +97,8 @@ class Moments:
         """
 
         def add(at: slice) -> np.ndarray:
-            out, scratch = zeros(self._shape, self.dtype), np.empty(self._scratch, self.dtype)
+            out = zeros(self._shape, self.dtype)
+            scratch = np.empty(self._scratch, self.dtype)
             own = None if shifts is None else shifts[at]
             moments.moments(*self._pairs.part(at), *self._tables, own, scratch, out)
             return out
@@ -142,7 +147,10 @@ class Expansion:
     def __init__(
         self, pairs: Pairs, moments: Moments, count: int, invariants: Callable[[slice], Invariants]
     ) -> None:
-        self.pairs, self.moments, self._count, self._invariants = pairs, moments, count, invariants
+        self.pairs = pairs
+        self.moments = moments
+        self._count = count
+        self._invariants = invariants
 
     @cached_property
     def whole(self) -> Any:
@@ -200,7 +208,10 @@ class Basis:
         rounding: np.ndarray | None,
         self_term: bool = True,
     ) -> None:
-        self.table, self.terms, self.rounding, self.self_term = table, terms, rounding, self_term
+        self.table = table
+        self.terms = terms
+        self.rounding = rounding
+        self.self_term = self_term
 
     def expand(self, numbers: np.ndarray, pairs: Pairs) -> Expansion:
         """Compute the features of atoms with these atomic numbers (N,) and these pairs."""
@@ -215,8 +226,10 @@ class _Fixed:
     """The `Invariants` of a `Basis`."""
 
     def __init__(self, basis: Basis, values: np.ndarray, rows: slice) -> None:
-        self._terms, self._rounding = basis.terms, basis.rounding
-        self._values, self._rows = values[rows], rows
+        self._terms = basis.terms
+        self._rounding = basis.rounding
+        self._values = values[rows]
+        self._rows = rows
         self.features = np.empty((len(self._values), len(self._terms)))
         invariants.invariants(self._values, self._terms, self.features)
         if self._rounding is not None:

@@ -37,13 +37,17 @@ def valence_density(symbol: str) -> tuple[np.ndarray, int]:
         atom=symbol, basis={symbol: basis}, pseudo="gth-pbe", spin=sum(electrons) % 2, verbose=0
     )
     solver = dft.rks.RKS(atom, xc="pbe")
-    solver.grids.atom_grid, solver.grids.prune = (90, 50), None
-    core, overlap = solver.get_hcore(), solver.get_ovlp()
+    solver.grids.atom_grid = (90, 50)
+    solver.grids.prune = None
+    core = solver.get_hcore()
+    overlap = solver.get_ovlp()
 
     def spherical_density_matrix(fock: np.ndarray) -> np.ndarray:
-        matrix, start = np.zeros_like(fock), 0
+        matrix = np.zeros_like(fock)
+        start = 0
         for order in occupied:
-            width, size = 2 * order + 1, SHELLS[order][1]
+            width = 2 * order + 1
+            size = SHELLS[order][1]
             block = slice(start, start + width * size)
             radial = slice(block.start, block.stop, width)
             orbitals = eigh(fock[radial, radial], overlap[radial, radial])[1]

@@ -18,7 +18,9 @@ def invariants(moments: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
     for atom in range(len(moments)):
         own = moments[atom]
         for term in range(len(terms)):
-            order, a, b = terms[term, 0], np.uintp(terms[term, 1]), np.uintp(terms[term, 2])
+            order = terms[term, 0]
+            a = np.uintp(terms[term, 1])
+            b = np.uintp(terms[term, 2])
             if terms[term, 2] == LINEAR:
                 out[atom, term] = own[0, a]
                 continue
@@ -33,9 +35,12 @@ def invariant_changes(moments: np.ndarray, terms: np.ndarray, changes: np.ndarra
     """Return the first-order change (N, F) of the terms for a change of the moments."""
     out = np.empty((len(moments), len(terms)))
     for atom in range(len(moments)):
-        own, change = moments[atom], changes[atom]
+        own = moments[atom]
+        change = changes[atom]
         for term in range(len(terms)):
-            order, a, b = terms[term, 0], np.uintp(terms[term, 1]), np.uintp(terms[term, 2])
+            order = terms[term, 0]
+            a = np.uintp(terms[term, 1])
+            b = np.uintp(terms[term, 2])
             if terms[term, 2] == LINEAR:
                 out[atom, term] = change[0, a]
                 continue
@@ -53,10 +58,13 @@ def moment_gradients(
 ) -> None:
     """Turn ∂E/∂term, shape (N, F), into ∂E/∂M in ``result``, which may be ``moments``."""
     for atom in range(len(moments)):
-        own, out = moments[atom].copy(), result[atom]
+        own = moments[atom].copy()
+        out = result[atom]
         out[:] = 0
         for term in range(len(terms)):
-            order, a, b = terms[term, 0], np.uintp(terms[term, 1]), np.uintp(terms[term, 2])
+            order = terms[term, 0]
+            a = np.uintp(terms[term, 1])
+            b = np.uintp(terms[term, 2])
             weight = gradient[atom, term]
             if terms[term, 2] == LINEAR:
                 out[0, a] += weight

@@ -43,7 +43,9 @@ class LearnedBasis:
         paths: Sequence[Path],
         sizes: np.ndarray,
     ) -> None:
-        self.table, self.weights_of, self.channels = table, weights_of, mixing.shape[1]
+        self.table = table
+        self.weights_of = weights_of
+        self.channels = mixing.shape[1]
         self.mixed_channels = mixing.shape[2]
         starts, factors, coefficients = coupling_table(paths, mixing.shape[2] // self.channels)
         coefficients = coefficients * np.repeat(sizes, np.diff(starts))
@@ -59,7 +61,8 @@ class LearnedBasis:
         """Compute the features of atoms with these atomic numbers (N,) and these pairs."""
         places, elements, weights = self._known
         if places[numbers].min() < 0:
-            places, elements = np.full(119, -1), np.union1d(elements, numbers)
+            places = np.full(119, -1)
+            elements = np.union1d(elements, numbers)
             places[elements] = np.arange(len(elements))
             both = np.repeat(elements, len(elements)), np.tile(elements, len(elements))
             weights = self._both_ways(self.weights_of(*both))
@@ -95,9 +98,12 @@ class LearnedInvariants:
         weights: tuple[np.ndarray, np.ndarray],
         elements: np.ndarray,
     ) -> None:
-        self._basis, self._slots, self.elements = basis, (starts, matrices), elements
+        self._basis = basis
+        self._slots = (starts, matrices)
+        self.elements = elements
         self._there, self._back = zip(weights, basis.mixing, strict=True)
-        self._count, self._dtype = len(starts) - 1, values.dtype
+        self._count = len(starts) - 1
+        self._dtype = values.dtype
         self._forward, self.features = self._mixed(values, None)
 
     def pull(self, gradient: np.ndarray, by_moment: np.ndarray) -> None:
@@ -121,14 +127,16 @@ class LearnedInvariants:
             zeros((count, orders, inner, panels * step), self._dtype)
             for count, orders, panels, inner, step in (own.shape for own in self._there)
         )
-        atoms, (starts, matrices) = np.arange(self._count), self._slots
+        atoms = np.arange(self._count)
+        (starts, matrices) = self._slots
         for (b, a, _), (by_a, by_m) in both:
             _add_outer(b, by_a, np.repeat(atoms, np.diff(starts)), matrices, by_w)
             _add_outer(a, by_m, atoms, 0 * atoms, by_u)
         return by_w, by_u[0]
 
     def _mixed(self, b: np.ndarray, around: np.ndarray | None) -> tuple[Any, np.ndarray]:
-        basis, (a, m) = self._basis, self._room(self._count, b.shape[1])
+        basis = self._basis
+        (a, m) = self._room(self._count, b.shape[1])
         features = aligned((self._count, (len(basis.terms[0]) - 1) * basis.channels), self._dtype)
         _forward(b, around, *self._slots, *self._there, basis.terms, a, m, features)
         return (b, a, m), features
@@ -170,13 +178,15 @@ def _forward(
 
     Each atom goes all the way before the next, so that its numbers stay in the cache.
     """
-    orders, rows = w.shape[1], a.shape[1]
+    orders = w.shape[1]
+    rows = a.shape[1]
     counts = 2 * np.arange(orders) + 1
     for atom in range(len(a)):
         if slots[atom] == slots[atom + 1]:
             a[atom] = 0
         for slot in range(slots[atom], slots[atom + 1]):
-            which, add = matrices[slot] * orders, slot > slots[atom]
+            which = matrices[slot] * orders
+            add = slot > slots[atom]
             multiply(b, slot * rows, w, which, counts, a, atom * rows, add)
         multiply(a, atom * rows, u, np.int64(0), counts, m, atom * rows, np.bool_(False))
         if around is None:
@@ -204,8 +214,11 @@ def _backward(
 
     If ``by_m`` and ``by_a`` have room for one atom only, all use that.
     """
-    orders, rows, add = w.shape[1], m.shape[1], np.bool_(False)
-    counts, size = 2 * np.arange(orders) + 1, rows * m.shape[2]
+    orders = w.shape[1]
+    rows = m.shape[1]
+    add = np.bool_(False)
+    counts = 2 * np.arange(orders) + 1
+    size = rows * m.shape[2]
     for atom in range(len(m)):
         row = atom % len(by_m)
         for at in range(row * size, (row + 1) * size, lanes(m)):
@@ -224,23 +237,28 @@ def _slots(ends: np.ndarray, kinds: np.ndarray, count: int) -> Any:
     """Return the pairs' slots (P, 2), each atom's first slot, and each slot's atom and matrix."""
     places = np.zeros((len(kinds), count), np.int32)
     for pair in range(len(ends)):
-        i, j = ends[pair, 0], ends[pair, 1]
+        i = ends[pair, 0]
+        j = ends[pair, 1]
         places[i, kinds[j]] = places[j, kinds[i]] = 1
     used = places.sum()
     starts = np.zeros(len(kinds) + 1, np.int64)
-    owners, matrices = np.empty(used, np.int64), np.empty(used, np.int64)
+    owners = np.empty(used, np.int64)
+    matrices = np.empty(used, np.int64)
     used = 0
     for atom in range(len(kinds)):
         for kind in range(count):
             if places[atom, kind]:
-                places[atom, kind], owners[used] = used, atom
+                places[atom, kind] = used
+                owners[used] = atom
                 matrices[used] = kinds[atom] * count + kind
                 used += 1
         starts[atom + 1] = used
     slots = np.empty_like(ends)
     for pair in range(len(ends)):
-        i, j = ends[pair, 0], ends[pair, 1]
-        slots[pair, 0], slots[pair, 1] = places[i, kinds[j]], places[j, kinds[i]]
+        i = ends[pair, 0]
+        j = ends[pair, 1]
+        slots[pair, 0] = places[i, kinds[j]]
+        slots[pair, 1] = places[j, kinds[i]]
     return slots, starts, owners, matrices
 
 
@@ -253,21 +271,26 @@ def _add_outer(
     out: np.ndarray,
 ) -> None:
     """Add the derivative of ``values[item] @ matrices[which]``, order by order, by the matrices."""
-    (_, orders, inner, outer), step = out.shape, lanes(out)
+    (_, orders, inner, outer) = out.shape
+    step = lanes(out)
     for item in range(len(values)):
         for n in range(orders):
             for column in range(0, outer, step):
                 for start in range(0, inner, 4):
                     to = ((which[item] * orders + n) * inner + start) * outer + column
-                    s0, s1 = load(out, to), load(out, to + outer)
-                    s2, s3 = load(out, to + 2 * outer), load(out, to + 3 * outer)
+                    s0 = load(out, to)
+                    s1 = load(out, to + outer)
+                    s2 = load(out, to + 2 * outer)
+                    s3 = load(out, to + 3 * outer)
                     for row in range(n * n, (n + 1) * (n + 1)):
                         at = (item * orders * orders + row) * inner + start
                         own = load(
                             gradients, (targets[item] * orders * orders + row) * outer + column
                         )
-                        s0, s1 = s0 + own * one(values, at), s1 + own * one(values, at + 1)
-                        s2, s3 = s2 + own * one(values, at + 2), s3 + own * one(values, at + 3)
+                        s0 = s0 + own * one(values, at)
+                        s1 = s1 + own * one(values, at + 1)
+                        s2 = s2 + own * one(values, at + 2)
+                        s3 = s3 + own * one(values, at + 3)
                     store(out, to, s0)
                     store(out, to + outer, s1)
                     store(out, to + 2 * outer, s2)

@@ -17,7 +17,8 @@ from ase_uq.runtime.compiling import in_place, inlined
 
 def in_panels(matrices: np.ndarray, dtype: Any) -> np.ndarray:
     """Lay (..., inner, outer) out as (..., panels, inner, lanes), with columns of zeros to fill."""
-    step, (*stack, inner, outer) = BYTES // np.dtype(dtype).itemsize, matrices.shape
+    step = BYTES // np.dtype(dtype).itemsize
+    (*stack, inner, outer) = matrices.shape
     if outer % step:
         matrices = np.concatenate([matrices, np.zeros((*stack, inner, -outer % step))], axis=-1)
     panels = matrices.reshape(*stack, inner, -1, step).swapaxes(-2, -3)
@@ -38,8 +39,11 @@ def _tile(
     add: bool,
 ) -> None:
     """``rows`` is a constant up to six, so that all sums stay in the 16 registers of AVX2."""
-    step, panels, inner = lanes(out), matrices.shape[-3], matrices.shape[-2]
-    across, down = values.shape[-1], out.shape[-1]
+    step = lanes(out)
+    panels = matrices.shape[-3]
+    inner = matrices.shape[-2]
+    across = values.shape[-1]
+    down = out.shape[-1]
     at *= across
     for panel in range(panels):
         s0 = s1 = s2 = s3 = s4 = s5 = filled(out, 0.0)
@@ -97,4 +101,6 @@ def multiply(
             else:
                 rows = 1
                 _tile(1, values, at, matrices, which + index, out, to, add)
-            left, at, to = left - rows, at + rows, to + rows
+            left = left - rows
+            at = at + rows
+            to = to + rows

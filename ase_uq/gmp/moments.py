@@ -18,11 +18,13 @@ import numpy as np
 from ase_uq.gmp.simd import filled, lanes, load, one, store, total
 from ase_uq.runtime.compiling import Kernel, in_place, inlined
 
-COEFFICIENTS, MAX_ORDER = 6, 12
+COEFFICIENTS = 6
+MAX_ORDER = 12
 _N, _M = np.ogrid[:MAX_ORDER, :MAX_ORDER]
 _NORMS = np.sqrt(np.maximum((_N + _M + 1) * (_N - _M + 1), 1))
 # Y[n + 1, m] = _FROM_HERE[n, m] z Y[n, m] - _FROM_BELOW[n, m] r² Y[n - 1, m]
-_FROM_HERE, _FROM_BELOW = (2 * _N + 1) / _NORMS, np.sqrt(np.maximum(_N**2 - _M**2, 0)) / _NORMS
+_FROM_HERE = (2 * _N + 1) / _NORMS
+_FROM_BELOW = np.sqrt(np.maximum(_N**2 - _M**2, 0)) / _NORMS
 
 
 @inlined
@@ -39,7 +41,8 @@ def _get(harmonics: np.ndarray, row: int) -> Any:
 
 @inlined
 def _put(into: tuple[np.ndarray, bool], row: int, value: Any, dx: Any, dy: Any, dz: Any) -> None:
-    (harmonics, gradients), step = into, lanes(into[0])
+    (harmonics, gradients) = into
+    step = lanes(into[0])
     at = row * 4 * step
     store(harmonics, at, value)
     if gradients:
@@ -60,17 +63,23 @@ def solid_harmonics(
     for lane in range(lanes(out)):
         for axis in range(3):
             out[0, axis, lane] = vectors[min(start + lane, len(vectors) - 1), axis]
-    (x, y, z, _), into = _get(out, 0), (out, gradients)
-    zero, unit, r2 = filled(out, 0.0), filled(out, 1.0), x * x + y * y + z * z
+    (x, y, z, _) = _get(out, 0)
+    into = (out, gradients)
+    zero = filled(out, 0.0)
+    unit = filled(out, 1.0)
+    r2 = x * x + y * y + z * z
     _put(into, 0, unit, zero, zero, zero)
     if orders > 1:
         _put(into, 1, z, zero, zero, unit)
         _put(into, 2, x, unit, zero, zero)
         _put(into, 3, y, zero, unit, zero)
     for n in range(1, orders - 1):
-        below, here, above = (n - 1) * (n - 1), n * n, (n + 1) * (n + 1)
+        below = (n - 1) * (n - 1)
+        here = n * n
+        above = (n + 1) * (n + 1)
         for k in range(2 * n + 1):
-            a, b = _FROM_HERE[n, (k + 1) // 2], _FROM_BELOW[n, (k + 1) // 2]
+            a = _FROM_HERE[n, (k + 1) // 2]
+            b = _FROM_BELOW[n, (k + 1) // 2]
             p, px, py, pz = _get(out, here + k)
             q, qx, qy, qz = _get(out, below + k)  # at m = n, b is 0 and any filled row will do
             _put(
@@ -84,7 +93,9 @@ def solid_harmonics(
         c, cx, cy, _ = _get(out, above - 2)
         s, sx, sy, _ = _get(out, above - 1)
         a = math.sqrt((2 * n + 1) / (2 * n + 2))
-        u, v, row = a * x, a * y, above + 2 * n + 1
+        u = a * x
+        v = a * y
+        row = above + 2 * n + 1
         _put(into, row, u * c - v * s, a * c + u * cx - v * sx, u * cy - v * sy - a * s, zero)
         _put(into, row + 1, v * c + u * s, a * s + v * cx + u * sx, a * c + v * cy + u * sy, zero)
 
@@ -136,21 +147,26 @@ def _over_orders(one_order: Kernel) -> Kernel:
 @inlined
 def _add_moments(n: int, shift: Any, fixed: Any) -> Any:
     table, piece_i, piece_j, blocks, t, harmonics, lane, out, i, j = fixed
-    step, sign = lanes(table), 1.0 - 2.0 * (n % 2)
+    step = lanes(table)
+    sign = 1.0 - 2.0 * (n % 2)
     of_j, slope_j = of_i, slope_i = _radial(table, piece_j + n * blocks, t)
     if piece_i != piece_j:
         of_i, slope_i = _radial(table, piece_i + n * blocks, t)
-    of_i, slope_i = of_i * sign, slope_i * sign
+    of_i = of_i * sign
+    slope_i = slope_i * sign
     for row in range(n * n, (n + 1) * (n + 1)):
         at = row * 4 * step + lane
         value = one(harmonics, at)
         if shift is None:
-            to_i, to_j = of_j * value, of_i * value
+            to_i = of_j * value
+            to_j = of_i * value
         else:
             x, y, z, outward = shift
             change = x * one(harmonics, at + step) + y * one(harmonics, at + 2 * step)
-            change, value_rate = change + z * one(harmonics, at + 3 * step), outward * value
-            to_i, to_j = of_j * change + slope_j * value_rate, of_i * change + slope_i * value_rate
+            change = change + z * one(harmonics, at + 3 * step)
+            value_rate = outward * value
+            to_i = of_j * change + slope_j * value_rate
+            to_j = of_i * change + slope_i * value_rate
         at = row * blocks * step
         store(out, i + at, load(out, i + at) + to_i)
         store(out, j + at, load(out, j + at) + to_j)
@@ -161,15 +177,18 @@ def _add_moments(n: int, shift: Any, fixed: Any) -> Any:
 @inlined
 def _add_gradients(n: int, sums: Any, fixed: Any) -> Any:
     table, piece, blocks, t, harmonics, lane, sensitivity, i, j, for_i, for_j = fixed
-    step, sign = lanes(table), 1.0 - 2.0 * (n % 2)
+    step = lanes(table)
+    sign = 1.0 - 2.0 * (n % 2)
     s = sx = sy = sz = filled(table, -0.0)
     for row in range(n * n, (n + 1) * (n + 1)):
         at = row * blocks * step
         by = load(sensitivity, i + at) if for_i else filled(table, -0.0)
         by = by + load(sensitivity, j + at) * filled(table, sign) if for_j else by
         at = row * 4 * step + lane
-        s, sx = s + by * one(harmonics, at), sx + by * one(harmonics, at + step)
-        sy, sz = sy + by * one(harmonics, at + 2 * step), sz + by * one(harmonics, at + 3 * step)
+        s = s + by * one(harmonics, at)
+        sx = sx + by * one(harmonics, at + step)
+        sy = sy + by * one(harmonics, at + 2 * step)
+        sz = sz + by * one(harmonics, at + 3 * step)
     value, slope = _radial(table, piece + n * blocks, t)
     return sums[0] + sx * value, sums[1] + sy * value, sums[2] + sz * value, sums[3] + s * slope
 
@@ -196,7 +215,8 @@ def moments(
         lane = pair % step
         if lane == 0:
             solid_harmonics(vectors, pair, orders, harmonics, shifts is not None)
-        i, j = ends[pair, 0], ends[pair, 1]
+        i = ends[pair, 0]
+        j = ends[pair, 1]
         interval, place, rate = _locate(vectors, pair, spacing, intervals)
         t = filled(table, place)
         piece_i = (one(kinds, i) * intervals + interval) * orders * blocks
@@ -207,7 +227,9 @@ def moments(
             if shifts is None:
                 _add_moments(orders, None, fixed)
             else:
-                x, y, z = shifts[pair, 0], shifts[pair, 1], shifts[pair, 2]
+                x = shifts[pair, 0]
+                y = shifts[pair, 1]
+                z = shifts[pair, 2]
                 along = rate * (vectors[pair, 0] * x + vectors[pair, 1] * y + vectors[pair, 2] * z)
                 shift = filled(table, x), filled(table, y), filled(table, z), filled(table, along)
                 _add_moments(orders, shift, fixed)
@@ -232,7 +254,8 @@ def pair_gradients(
         lane = pair % step
         if lane == 0:
             solid_harmonics(vectors, pair, orders, harmonics, True)
-        i, j = ends[pair, 0], ends[pair, 1]
+        i = ends[pair, 0]
+        j = ends[pair, 1]
         interval, place, rate = _locate(vectors, pair, spacing, intervals)
         t = filled(table, place)
         piece_i = (one(kinds, i) * intervals + interval) * orders * blocks

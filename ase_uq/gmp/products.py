@@ -33,7 +33,8 @@ def _over_paths(one_path: Kernel) -> Kernel:
         starts, factors, coefficients = terms
         channels = width // (len(starts) - 1)
         for channel in range(0, channels, lanes(m)):
-            at, feature = atom * m.shape[1] * m.shape[2] + channel, atom * width + channel
+            at = atom * m.shape[1] * m.shape[2] + channel
+            feature = atom * width + channel
             for path in range(len(starts) - 1):
                 span = one(starts, path), one(starts, path + 1)
                 own = m, at, feature + path * channels, span, factors, coefficients, *arrays
@@ -99,14 +100,19 @@ def product_gradients(
     if earlier is not None:
         h = load(earlier, feature)
     for term in range(span[0], span[1]):
-        p, q, r = one(factors, 3 * term), one(factors, 3 * term + 1), one(factors, 3 * term + 2)
+        p = one(factors, 3 * term)
+        q = one(factors, 3 * term + 1)
+        r = one(factors, 3 * term + 2)
         a, b, c = _values(m, at, factors, term, count, filled(m, 1.0))
         own = g * one(coefficients, term)
-        to_a, to_b, to_c = own * c * b, own * c * a, own * a * b
+        to_a = own * c * b
+        to_b = own * c * a
+        to_c = own * a * b
         if change is not None:
             da, db, dc = _values(change, at, factors, term, count, filled(m, 0.0))
             own = h * one(coefficients, term)
-            to_a, to_b = to_a + own * (db * c + b * dc), to_b + own * (da * c + a * dc)
+            to_a = to_a + own * (db * c + b * dc)
+            to_b = to_b + own * (da * c + a * dc)
             to_c = to_c + own * (da * b + a * db)
         _add(out, to + p, to_a)
         if count > 1:

@@ -25,7 +25,8 @@ _INDEX = ir.IntType(32)
 class _LanesType(types.Type):
     def __init__(self, dtype: Any) -> None:
         super().__init__(name=f"Lanes({dtype})")
-        self.dtype, self.count = dtype, 8 * BYTES // dtype.bitwidth
+        self.dtype = dtype
+        self.count = 8 * BYTES // dtype.bitwidth
 
     @property
     def vector(self) -> Any:
@@ -116,7 +117,8 @@ def total(typing: Any, value: Any) -> Any:
     """Add up the lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector, stride = arguments[0], value.count
+        vector = arguments[0]
+        stride = value.count
         while stride := stride // 2:
             partner = _shuffle(builder, vector, [lane ^ stride for lane in range(value.count)])
             vector = builder.fadd(vector, partner)

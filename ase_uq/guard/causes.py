@@ -35,19 +35,24 @@ def unfamiliar(bars: Bars, atom: int) -> str:
         return sentence
     if not bars.estimates.worst[atom]:
         return "It is like the calibration data, where the model's errors are that large too"
-    rule, signals = bars.calibration.rule, bars.signals
-    measured, edges = rule.formula.measured(signals)[atom, :-1], rule.edges[signals.numbers[atom]]
+    rule = bars.calibration.rule
+    signals = bars.signals
+    measured = rule.formula.measured(signals)[atom, :-1]
+    edges = rule.edges[signals.numbers[atom]]
     times = max((measured / (edges + 1e-12))[~rule.formula.squared].max(), 1.0)
     return f"Its surroundings lie {times:.1f} times as far from the training data as is usual"
 
 
 def _unfamiliar_neighbors(bars: Bars, atom: int) -> str | None:
-    atoms, around = bars.signals.frames[0], bars.signals.training.references.get("surroundings")
+    atoms = bars.signals.frames[0]
+    around = bars.signals.training.references.get("surroundings")
     if around is None:
         return None
-    pairs, numbers = bars.signals.part.pairs, atoms.numbers
+    pairs = bars.signals.part.pairs
+    numbers = atoms.numbers
     own = np.flatnonzero((pairs.ends == atom).any(axis=1))
-    others, lengths = pairs.ends[own].sum(axis=1) - atom, pairs.distances()[own]
+    others = pairs.ends[own].sum(axis=1) - atom
+    lengths = pairs.distances()[own]
     shortest = around.shortest[numbers[atom], numbers[others]]
     margins = lengths / np.minimum(shortest, around.reach)
     if len(own) and margins[row := margins.argmin()] < 0.98:
@@ -69,9 +74,11 @@ def _unfamiliar_neighbors(bars: Bars, atom: int) -> str | None:
 
 def unfamiliar_cell(bars: Bars) -> str | None:
     """Return a sentence on the density or the size, if the training set has none like it."""
-    signals, cells = bars.signals, bars.signals.training.references["cells"]
+    signals = bars.signals
+    cells = bars.signals.training.references["cells"]
     count = len(signals.numbers)
-    volume, (low, high) = signals.volumes[0] / count, cells.volumes
+    volume = signals.volumes[0] / count
+    (low, high) = cells.volumes
     if volume < 0.995 * low or volume > 1.005 * high:
         span = " to ".join(dict.fromkeys(f"{end:.1f}" for end in (low, high)))
         return f"The volume is {volume:.1f} Å³ an atom, and in the training data it is {span}"

@@ -169,7 +169,8 @@ class Guard:
             drop_torn_frame(path)
         going_on = append and dynamics.nsteps > 0
         written = going_on or (append and ends_at_start(path, moving_images(dynamics)[-1]))
-        repeated, waiting = [dynamics.nsteps] * written, False
+        repeated = [dynamics.nsteps] * written
+        waiting = False
 
         def on_step(step: int) -> None:
             nonlocal waiting
@@ -179,7 +180,8 @@ class Guard:
 
         def flush() -> None:
             nonlocal waiting
-            frames, waiting = observer.latest_frames() if waiting else [], False
+            frames = observer.latest_frames() if waiting else []
+            waiting = False
             for atoms in frames:
                 write(atoms)
 

@@ -103,8 +103,10 @@ def model_of(atoms: Atoms) -> UncertainCalculator:
 
 def objection(atoms: Atoms, limits: Limits) -> Objection | None:
     """Return what its calculator has against a structure, or None if it is trusted."""
-    results, momenta = model_of(atoms).results_of(atoms), atoms.arrays.get("momenta")
-    known, bars = results.values[0], results.bars
+    results = model_of(atoms).results_of(atoms)
+    momenta = atoms.arrays.get("momenta")
+    known = results.values[0]
+    bars = results.bars
     for name, values in (("forces", known.get("forces")), ("momenta", momenta)):
         if values is not None and not math.isfinite(np.vdot(values, values)):
             atom = int(np.nan_to_num(abs(values), nan=np.inf).max(axis=1).argmax())
@@ -185,7 +187,8 @@ def _unknown(bars: Bars) -> Objection:
 
 
 def _over(bars: Bars, name: str, limit: float) -> Objection:
-    atoms, value = bars.signals.frames[0], measured(bars, name).max()
+    atoms = bars.signals.frames[0]
+    value = measured(bars, name).max()
     atom = int(measured(bars, _BLAMED_BY.get(name, name)).argmax())
     what, unit = (WORDS | _ERROR_WORDS)[name]
     what = what.format(atom=named(atoms, atom))

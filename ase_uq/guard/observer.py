@@ -94,9 +94,12 @@ class Observer:
         strict: bool = False,
         every: int = 1,
     ) -> None:
-        self.dynamics, self.images = dynamics, moving_images(dynamics)
-        self._guard, self._on_step = guard, on_step
-        self._going_on, self._trust_start = going_on, trust_start
+        self.dynamics = dynamics
+        self.images = moving_images(dynamics)
+        self._guard = guard
+        self._on_step = on_step
+        self._going_on = going_on
+        self._trust_start = trust_start
         self._on_the_way = hasattr(dynamics, "fmax") and not strict
         self._cells = [CellLimits(guard, dynamics, atoms) for atoms in self.images]
         self._every = every
@@ -104,7 +107,8 @@ class Observer:
         self._gross: list[Limits] = []
         self._trusted: list[Callable[[], Atoms]] = []
         self._latest = self._trusted
-        self._step, self._skip_repeat = -1, False
+        self._step = -1
+        self._skip_repeat = False
         self.trusted_step = self.latest_step = -1
         """The last step that passed, and the last that the run went on from."""
         self.broken: GeometryError | None = None
@@ -113,7 +117,8 @@ class Observer:
     @interruptible()
     def run(self, steps: int, **options: Any) -> Outcome:
         """Take up to ``steps`` steps. ``options`` go to ``dynamics.run``."""
-        dynamics, start = self.dynamics, self.dynamics.nsteps
+        dynamics = self.dynamics
+        start = self.dynamics.nsteps
         self._last_step = start + steps
         dynamics.attach(self)
         attached = dynamics.observers[-1]
@@ -136,7 +141,8 @@ class Observer:
             return Outcome(True, dynamics.nsteps + 1, reason, broken, self._last_trusted(0))
         finally:
             dynamics.observers.remove(attached)
-        optimising, final = hasattr(dynamics, "fmax") and steps > 0, self.trusted_frames()[0]
+        optimising = hasattr(dynamics, "fmax") and steps > 0
+        final = self.trusted_frames()[0]
         ending = ("converged" if converged else "not converged") if optimising else "finished"
         reason = f"{ending} at step {self._step}, within the limits"
         converged = optimising and bool(converged)
@@ -145,10 +151,13 @@ class Observer:
     def __call__(self) -> None:
         if self.dynamics.nsteps % self._every and self.dynamics.nsteps != self._last_step:
             return
-        repeat, self._skip_repeat = self._skip_repeat and self._step == self.dynamics.nsteps, False
+        repeat = self._skip_repeat and self._step == self.dynamics.nsteps
+        self._skip_repeat = False
         if repeat:
             return
-        first, self._step, trusted = self._step < 0, self.dynamics.nsteps, True
+        first = self._step < 0
+        self._step = self.dynamics.nsteps
+        trusted = True
         if first and not self._going_on:
             self._check_the_models()
         if first and self._on_the_way:
@@ -212,7 +221,8 @@ class Observer:
         return 0 <= self.latest_step < dynamics.nsteps == dynamics.max_steps or dynamics.converged()
 
     def _stop(self, image: int, found: Objection, first: bool) -> Outcome:
-        atoms, advice = self.images[image], [found.advice]
+        atoms = self.images[image]
+        advice = [found.advice]
         cause = f"in moving image {image + 1}, " * (len(self.images) > 1) + found.cause
         if first and not self._going_on:
             to_do = remedy(model_of(atoms).results_of(atoms).bars)

@@ -50,7 +50,7 @@ def stiffness(potential: Potential, atoms: Atoms) -> float:
     squeezed.positions = atoms.positions - SETTINGS.squeeze * (atoms.positions - arms)
 
     def stress_between_molecules(frame: Atoms) -> np.ndarray:
-        prediction = potential.with_further(frame)
+        prediction = potential.predict_with_stress(frame)
         if prediction.stress is None or prediction.forces is None:
             return np.zeros((3, 3))
         within = arms.T @ prediction.forces / frame.cell.volume

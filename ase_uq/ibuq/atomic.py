@@ -18,7 +18,8 @@ from ase_uq.ibuq.bottleneck import Bottleneck
 from ase_uq.ibuq.density import WideDensity
 from ase_uq.ibuq.nets import gaussian_nll, perceptron
 
-WIDTH, DRAWS = 32, 16
+WIDTH = 32
+DRAWS = 16
 LARGEST_CODE = 6.0
 Forces = Callable[[Tensor], Tensor]
 """From weights w (N,) to the forces (N, 3) of the energy Σ wᵢ Eᵢ, with w held fixed."""

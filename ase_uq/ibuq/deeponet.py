@@ -91,11 +91,20 @@ class IBUQDeepONet(Estimator):
         seed: int = 0,
         random_state: Any = None,
     ) -> None:
-        self.beta, self.tau, self.latent_size, self.width = beta, tau, latent_size, width
-        self.basis_size, self.harmonics, self.couplings = basis_size, harmonics, couplings
-        self.mixup, self.max_steps, self.learning_rate = mixup, max_steps, learning_rate
-        self.batch_size, self.batch_points = batch_size, batch_points
-        self.seed, self.random_state = seed, random_state
+        self.beta = beta
+        self.tau = tau
+        self.latent_size = latent_size
+        self.width = width
+        self.basis_size = basis_size
+        self.harmonics = harmonics
+        self.couplings = couplings
+        self.mixup = mixup
+        self.max_steps = max_steps
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
+        self.batch_points = batch_points
+        self.seed = seed
+        self.random_state = random_state
 
     def fit(self, x: Any, y: Any, points: Any = None) -> Self:
         """Train on input functions (n, sensors) and output functions (n, ...).
@@ -124,7 +133,8 @@ class IBUQDeepONet(Estimator):
         Both are shaped like y, or are (n, P) at other ``points`` (P, D).
         """
         inputs = self._inputs(x)
-        decoder, shape = _decoder(self.model_), self.shapes_["outputs"]
+        decoder = _decoder(self.model_)
+        shape = self.shapes_["outputs"]
         where = decoder.points
         if points is not None:
             where = torch.tensor(_checked_points(points))
@@ -143,7 +153,8 @@ class IBUQDeepONet(Estimator):
         return Archive("ase-uq IBUQDeepONet", version=1, suffix=".ibuq")
 
     def _inputs(self, x: Any) -> Tensor:
-        inputs, grid = super()._inputs(_flat(x)), self.shapes_["grid"]
+        inputs = super()._inputs(_flat(x))
+        grid = self.shapes_["grid"]
         if len(grid) > 1 and np.ndim(x) > 2 and list(np.shape(x)[1:]) != grid:
             raise InputError(f"each input must have the shape {tuple(grid)}, not {np.shape(x)[1:]}")
         return inputs
@@ -160,7 +171,8 @@ class IBUQDeepONet(Estimator):
         return model.inputs.fit(x), model.outputs.fit(y, axis=None)
 
     def _batch(self, model: Model, y: Tensor, rows: Tensor) -> tuple[Tensor, Decoder]:
-        decoder, columns = _decoder(model), torch.randint(y.shape[1], (self.batch_points,))
+        decoder = _decoder(model)
+        columns = torch.randint(y.shape[1], (self.batch_points,))
         return y[rows[:, None], columns], decoder.at(decoder.unit(decoder.points[columns]).float())
 
 

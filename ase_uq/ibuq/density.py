@@ -15,7 +15,9 @@ from ase_uq.ibuq.nets import minimise
 
 SMALLEST_AXIS = 0.01
 """Of the longest. Directions in which the data hardly vary are whitened as if they did so much."""
-FLOW_STEPS, FLOW_BATCH, FLOW_RATE = 500, 256, 3e-3
+FLOW_STEPS = 500
+FLOW_BATCH = 256
+FLOW_RATE = 3e-3
 
 
 class WideDensity(nn.Module):
@@ -35,7 +37,8 @@ class WideDensity(nn.Module):
 
     def __init__(self, size: int, tau: float, couplings: int) -> None:
         super().__init__()
-        self.tau, self.flow = tau, None
+        self.tau = tau
+        self.flow = None
         if couplings and size > 1:
             self.flow = zuko.flows.NICE(
                 size,

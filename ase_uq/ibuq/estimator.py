@@ -60,7 +60,8 @@ class Scaling(nn.Module):
 
     def fit(self, values: np.ndarray, axis: int | None = 0) -> Tensor:
         """Measure the values (n, size), or with no ``axis`` all as one; return them as float32."""
-        mean, scale = values.mean(axis=axis), values.std(axis=axis)
+        mean = values.mean(axis=axis)
+        scale = values.std(axis=axis)
         self.mean[:] = torch.tensor(mean)
         self.scale[:] = torch.tensor(np.where(scale > 1e-12 * abs(mean), scale, 1.0))
         return self(values).float()
@@ -75,8 +76,10 @@ class Model(nn.Module):
 
     def __init__(self, encoder: Encoder, decoder: nn.Module, outputs: int) -> None:
         super().__init__()
-        self.encoder, self.decoder = encoder, decoder
-        self.inputs, self.outputs = Scaling(encoder.anchors.shape[1]), Scaling(outputs)
+        self.encoder = encoder
+        self.decoder = decoder
+        self.inputs = Scaling(encoder.anchors.shape[1])
+        self.outputs = Scaling(outputs)
 
 
 @contextmanager
@@ -127,13 +130,16 @@ class Estimator(BaseEstimator):
 
         def build(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
             estimator = cls(**header["settings"])
-            settings, shapes = estimator._settings(), header["shapes"]
+            settings = estimator._settings()
+            shapes = header["shapes"]
             if len(arrays["inputs.mean"]) != shapes["inputs"] or shapes["inputs"] > MAX_INPUTS:
                 raise ValueError("its shapes disagree")
             with seeded(0):
                 model = estimator._build(shapes).double()
             restore(model, arrays)
-            estimator.model_, estimator.shapes_, estimator._fitted_with = model, shapes, settings
+            estimator.model_ = model
+            estimator.shapes_ = shapes
+            estimator._fitted_with = settings
             estimator.n_features_in_ = shapes["inputs"]
             if header["feature_names"] is not None:
                 estimator.feature_names_in_ = np.array(header["feature_names"], dtype=object)
@@ -199,7 +205,9 @@ class Estimator(BaseEstimator):
 
             minimise(model, loss, np.arange(self.max_steps) / self.max_steps, self.learning_rate)
         validate_data(self, x, dtype=np.float64)  # records the columns
-        self.model_, self.shapes_, self._fitted_with = model.double(), shapes, settings
+        self.model_ = model.double()
+        self.shapes_ = shapes
+        self._fitted_with = settings
 
     def _require_fit(self) -> None:
         if not self.__sklearn_is_fitted__():
@@ -212,7 +220,8 @@ class Estimator(BaseEstimator):
 
     def _moments(self, inputs: Tensor, decoder: Decoder, outputs: int) -> list[np.ndarray]:
         """Return the mean and the deviation (n, outputs) in the units of y."""
-        encoder, scaling = self.model_.encoder, self.model_.outputs
+        encoder = self.model_.encoder
+        scaling = self.model_.outputs
         rows = max(1, _VALUES_AT_ONCE // (len(encoder.bottleneck.noise) * max(outputs, 64)))
         with torch.no_grad(), one_torch_thread():
             parts = [encoder.moments(part, decoder) for part in inputs.split(rows)]

@@ -72,10 +72,17 @@ class IBUQRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         seed: int = 0,
         random_state: Any = None,
     ) -> None:
-        self.beta, self.tau, self.latent_size, self.width = beta, tau, latent_size, width
-        self.couplings, self.mixup, self.max_steps = couplings, mixup, max_steps
-        self.batch_size, self.learning_rate = batch_size, learning_rate
-        self.seed, self.random_state = seed, random_state
+        self.beta = beta
+        self.tau = tau
+        self.latent_size = latent_size
+        self.width = width
+        self.couplings = couplings
+        self.mixup = mixup
+        self.max_steps = max_steps
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.seed = seed
+        self.random_state = random_state
 
     def fit(self, x: Any, y: Any) -> Self:
         """Train on inputs (n, features) and targets (n,) or (n, outputs)."""

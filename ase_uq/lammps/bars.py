@@ -43,13 +43,17 @@ class DividedCell(Signals):
         latents: np.ndarray,
         gradients: np.ndarray,
     ) -> None:
-        self._ranks, self._domain, self._ids = ranks, domain, ids
-        self._pairs, rows = domain.with_ghosts(), max(len(ids), 1)
+        self._ranks = ranks
+        self._domain = domain
+        self._ids = ids
+        self._pairs = domain.with_ghosts()
+        rows = max(len(ids), 1)
         self._halo = Halo(ranks, ids, domain.at_the_border(self._pairs))
         # LAMMPS adds up the forces on ghosts only after the pair style has returned.
         forces = forces_and_virials(*self._pairs, gradients, rows)[0][: len(ids)]
         predictions = [Prediction(0.0, latents, self.joined(self._halo.summed(forces)))]
-        training, neighbors = model.calibration.training, model.settings.neighbors
+        training = model.calibration.training
+        neighbors = model.settings.neighbors
         super().__init__(model.potential, training, neighbors, [atoms], predictions)
         self.sizes = self.summed(np.array([domain.count]))
 
@@ -92,11 +96,13 @@ class DividedCell(Signals):
 
     def _fragments(self, ends: np.ndarray) -> np.ndarray:
         """Return for each atom the lowest ID that the links (P, 2) join it to, on any rank."""
-        pieces, labels = first_linked(ends, len(self._ids)), self._ids.astype(np.int64)
+        pieces = first_linked(ends, len(self._ids))
+        labels = self._ids.astype(np.int64)
         while True:
             lowest = labels.copy()
             np.minimum.at(lowest, pieces, labels)
-            before, labels = labels, self._halo.lowest(lowest[pieces])
+            before = labels
+            labels = self._halo.lowest(lowest[pieces])
             if self._is_whole(self.joined(labels)) or not self.anywhere(labels != before):
                 return self.joined(labels)
 

@@ -86,7 +86,8 @@ def check_no_pair_is_hidden(
     lmp: Any, ranks: Any, domain: Domain, absent: np.ndarray, cutoff: float
 ) -> None:
     """Raise an error if LAMMPS lists fewer pairs than there are."""
-    ids, gone = per_atom(lmp, "id", domain.total), np.zeros(domain.total, dtype=int)
+    ids = per_atom(lmp, "id", domain.total)
+    gone = np.zeros(domain.total, dtype=int)
     gone[: domain.count] = absent
     here = Halo(ranks, ids, np.ones(len(ids), dtype=bool)).summed(gone) == 0
     positions = per_atom(lmp, "x", domain.total).reshape(-1, 3)

@@ -18,20 +18,25 @@ class Domain:
     """
 
     def __init__(self, data: Any, elements: np.ndarray) -> None:
-        self.count, self.listed = data.nlocal, data.npairs
+        self.count = data.nlocal
+        self.listed = data.npairs
         self.total = data.ntotal if self.count else 0
         kinds = np.asarray(data.elems)[: data.ntotal] if self.count else np.empty(0, np.int32)
         self.numbers = np.append(elements[kinds[: self.count]], elements)
-        self._elements, self._kinds = elements, kinds
+        self._elements = elements
+        self._kinds = kinds
         self.own = 1.0 * (np.arange(len(self.numbers)) < self.count)
-        first, second, vectors = np.empty(0, np.int32), np.empty(0, np.int32), np.empty((0, 3))
+        first = np.empty(0, np.int32)
+        second = np.empty(0, np.int32)
+        vectors = np.empty((0, 3))
         if self.listed:
             first, second, vectors = (
                 np.asarray(own)[: self.listed] for own in (data.pair_i, data.pair_j, data.rij)
             )
         self.rows, ends, vectors, self.lone = _halved(first, second, vectors, kinds, self.count)
         """The row of LAMMPS's list that each pair has, and the atoms (count,) that are in none."""
-        self.pairs, self._second = Pairs(ends, vectors), second
+        self.pairs = Pairs(ends, vectors)
+        self._second = second
 
     @property
     def all_numbers(self) -> np.ndarray:
@@ -57,11 +62,17 @@ class Domain:
 def _halved(
     first: np.ndarray, second: np.ndarray, vectors: np.ndarray, kinds: np.ndarray, count: int
 ) -> tuple[np.ndarray, ...]:
-    rows, ends = np.empty(len(first), np.int64), np.empty((len(first), 2), np.int32)
-    kept, used, lone = np.empty((len(first), 3)), 0, np.ones(count, np.bool_)
+    rows = np.empty(len(first), np.int64)
+    ends = np.empty((len(first), 2), np.int32)
+    kept = np.empty((len(first), 3))
+    used = 0
+    lone = np.ones(count, np.bool_)
     for row in range(len(first)):
-        i, j = first[row], second[row]
-        rows[used], ends[used, 0], ends[used, 1] = row, i, j if j < count else count + kinds[j]
+        i = first[row]
+        j = second[row]
+        rows[used] = row
+        ends[used, 0] = i
+        ends[used, 1] = j if j < count else count + kinds[j]
         for axis in range(3):
             kept[used, axis] = vectors[row, axis]
         used += j > i

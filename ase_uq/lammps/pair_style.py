@@ -95,7 +95,8 @@ def attach_watched(
             f"this LAMMPS has ML-IAP without its Python coupling; {INSTALL}"
         ) from error
     lmp.commands_list([f"variable ase_uq_{name} internal 0" for name in ("stop", "model")])
-    distinct, dtype = list(dict.fromkeys(elements)), np.float32 if single_precision else np.float64
+    distinct = list(dict.fromkeys(elements))
+    dtype = np.float32 if single_precision else np.float64
     style = PairStyle(lmp, calculator, distinct, watch, every, dtype)
     coupling.load_unified(style)
     lmp.commands_list(["pair_style mliap unified EXISTS 0", f"pair_coeff * * {' '.join(elements)}"])
@@ -110,7 +111,9 @@ def attach_watched(
 class PairStyle:
     """What LAMMPS calls. It has the attributes and methods of ``MLIAPUnified``."""
 
-    interface, ndescriptors, nparams = None, 1, 1
+    interface = None
+    ndescriptors = 1
+    nparams = 1
 
     def __init__(
         self,
@@ -121,8 +124,12 @@ class PairStyle:
         every: int | None,
         dtype: type,
     ) -> None:
-        self._lmp, self._ranks, self._watch, self._dtype = lmp, communicator(lmp), watch, dtype
-        self.element_types, self.rcutfac = elements, calculator.potential.pair_range / 2
+        self._lmp = lmp
+        self._ranks = communicator(lmp)
+        self._watch = watch
+        self._dtype = dtype
+        self.element_types = elements
+        self.rcutfac = calculator.potential.pair_range / 2
         self._numbers = np.array([atomic_numbers[symbol] for symbol in elements])
         self.every = every if calculator.calibrated else None
         self.uncertainty: float | None = None
@@ -131,9 +138,9 @@ class PairStyle:
         """What ended the last run, of which LAMMPS itself reports only that something did."""
         self._last = -2, 0
         self._may_overflow = lmp.version() < MENDED[0]
-        self._take(*watch.healing.latest() if watch and watch.healing else (calculator, 0))
+        self._take(*watch.learning.latest() if watch and watch.learning else (calculator, 0))
         # A model that learns may come to have a Pulay stress in the middle of a run.
-        needs_virial = self._model.pulay or (watch and watch.healing)
+        needs_virial = self._model.pulay or (watch and watch.learning)
         self._pulay_virial = PulayVirial(lmp) if needs_virial else None
 
     @property
@@ -165,9 +172,13 @@ class PairStyle:
         self._lmp.set_internal_variable("ase_uq_model", float(number))
 
     def _compute(self, data: Any) -> None:
-        lmp, domain, cutoff = self._lmp, Domain(data, self._numbers), 2 * self.rcutfac
-        step, count = lmp.extract_global("ntimestep"), lmp.get_natoms()
-        (last_step, last_count), self._last = self._last, (step, count)
+        lmp = self._lmp
+        domain = Domain(data, self._numbers)
+        cutoff = 2 * self.rcutfac
+        step = lmp.extract_global("ntimestep")
+        count = lmp.get_natoms()
+        (last_step, last_count) = self._last
+        self._last = (step, count)
         begins = step - last_step not in (0, 1) or not lmp.get_thermo("elapsed")
         absent = absent_atoms(lmp, domain, cutoff)
         if begins:
@@ -198,17 +209,18 @@ class PairStyle:
         )
         if not with_bars:
             return energies, gradients
-        piece, watch = Piece.of(self._lmp, domain, step), self._watch
+        piece = Piece.of(self._lmp, domain, step)
+        watch = self._watch
         piece.atoms.info = self._state(domain)
         bars = self._bars(domain, piece, latents[: domain.count], gradients)
         if not (watch and judged):
             return energies, gradients
         passes = watch.passes(self._calculator, piece, bars)
-        if not passes and watch.healing and may_learn:
+        if not passes and watch.learning and may_learn:
             limits = watch.limits(self._calculator, piece)
             # With a margin, since the bars here differ from ASE's by rounding.
-            watch.healing.mend(piece, {name: 0.999 * limit for name, limit in limits.items()})
-            if (latest := watch.healing.latest())[0].calibrated:
+            watch.learning.mend(piece, {name: 0.999 * limit for name, limit in limits.items()})
+            if (latest := watch.learning.latest())[0].calibrated:
                 self._take(*latest)
             return self._evaluated(domain, step, True, True, may_learn=False)
         self._lmp.set_internal_variable("ase_uq_stop", float(not passes))
@@ -231,7 +243,8 @@ class PairStyle:
         self, domain: Domain, piece: Piece, latents: np.ndarray, gradients: np.ndarray
     ) -> Bars:
         """Take the bars, and put them where a dump finds them."""
-        model, ids = self._calculator.model, per_atom(self._lmp, "id", domain.total)
+        model = self._calculator.model
+        ids = per_atom(self._lmp, "id", domain.total)
         cell = DividedCell(self._ranks, domain, ids, piece.atoms, model, latents, gradients)
         bars = model.bars_of(cell)
         self.uncertainty = bars.uncertainty.item()

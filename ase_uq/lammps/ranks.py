@@ -30,7 +30,8 @@ def on_first_rank(ranks: Any, work: Callable[[], Result]) -> Result:
     if ranks is None:
         with _alone():
             return work()
-    result, failure = None, None
+    result = None
+    failure = None
     if ranks.rank == 0:
         try:
             with _alone():
@@ -50,7 +51,8 @@ def on_first_rank(ranks: Any, work: Callable[[], Result]) -> Result:
 def _alone() -> Iterator[None]:
     """ASE's files would wait for all ranks, and a program that a job starts would try to join."""
     world = vars(ase.parallel.world)  # reading its attribute would make ASE join the ranks
-    before, world["comm"] = world["comm"], ase.parallel.DummyMPI()
+    before = world["comm"]
+    world["comm"] = ase.parallel.DummyMPI()
     names = [name for name in os.environ if name.startswith(OF_THE_LAUNCHER)]
     hidden = {name: os.environ.pop(name) for name in names}
     try:

@@ -23,8 +23,10 @@ LINES = re.compile(
     rf'""".*?"""|^[ \t]*(?:{COMMAND}(?P<words>{REST})|(?P<branch>if\b{REST}))', re.M | re.S
 )
 QUOTED = re.compile(rf"""(?P<quote>["'])[ \t]*{COMMAND}(?P<words>.*?)(?P=quote)""")
-HOOK, ANSWER = "ase_uq_line", "ase_uq_next"
-NOTHING, FAILURE = "variable ase_uq_words delete", "ase-uq-has-failed"
+HOOK = "ase_uq_line"
+ANSWER = "ase_uq_next"
+NOTHING = "variable ase_uq_words delete"
+FAILURE = "ase-uq-has-failed"
 
 
 def check_script(path: Path) -> None:
@@ -53,7 +55,9 @@ def run_script(lmp: Any, path: Path, attach: Callable[[str, list[str]], None]) -
 
 class _Script:
     def __init__(self, lmp: Any, folder: Path, attach: Callable[[str, list[str]], None]) -> None:
-        self._lmp, self._folder, self._attach = lmp, folder, attach
+        self._lmp = lmp
+        self._folder = folder
+        self._attach = attach
         self._commands: list[tuple[str, str]] = []
         self._copies: dict[str, Path] = {}
         self._is_ours = False
@@ -70,7 +74,8 @@ class _Script:
         try:
             command = self._in_place_of(*self._commands[number])
         except BaseException as error:
-            self.error, command = error, FAILURE
+            self.error = error
+            command = FAILURE
         self._lmp.command(f'variable {ANSWER} string """ {command} """')
 
     def _in_place_of(self, name: str, text: str) -> str:

@@ -19,7 +19,7 @@ from ase_uq.guard.guard import Guard
 from ase_uq.guard.limits import Objection, Outcome, exceeded, objection
 from ase_uq.guard.stiffness import KnownStiffness, stiffness
 from ase_uq.lammps.cell import Piece
-from ase_uq.lammps.healing import Healing
+from ase_uq.lammps.on_the_fly import OnTheFlyLearning
 from ase_uq.lammps.ranks import on_first_rank
 from ase_uq.storage.files import numbered, replacing
 from ase_uq.uncertainty.bars import Bars
@@ -36,7 +36,7 @@ class Watch:
     directory: Path
     ends_all_runs: bool = False
     """Otherwise a ``fix halt`` ends the present one."""
-    healing: Healing | None = None
+    learning: OnTheFlyLearning | None = None
     """Gets the run past an objection."""
     on_stop: Callable[[UncertainCalculator, Outcome], str] | None = None
     """Runs on the first rank, and returns more to print."""
@@ -47,7 +47,8 @@ class Watch:
     _stiffness: KnownStiffness = field(default_factory=KnownStiffness, init=False)
 
     def limits(self, calculator: UncertainCalculator, piece: Piece) -> dict[str, float]:
-        limits, now = self.guard.limits(calculator), piece.atoms
+        limits = self.guard.limits(calculator)
+        now = piece.atoms
         # A shrink-wrapped face only follows the atoms.
         if self._trusted and (self._trusted.atoms.cell[now.pbc] != now.cell[now.pbc]).any():
             limits |= self.guard.cell_limits(calculator)
@@ -61,17 +62,20 @@ class Watch:
         measure = partial(self._measured_stiffness, calculator, piece)
         if strain is not None and not self._stiffness.keeps_within(bars, strain, measure):
             return False
-        self._trusted, self.outcome = piece, None
-        if self.healing:
-            self.healing.trusted(piece, bars, calculator)
+        self._trusted = piece
+        self.outcome = None
+        if self.learning:
+            self.learning.trusted(piece, bars, calculator)
         return True
 
     def stop(self, calculator: UncertainCalculator, piece: Piece) -> None:
         """Say why, and write the structures with their bars. That is worth a whole call in ASE."""
-        before, self._stopped = self._stopped, piece.checksum(self.ranks)
+        before = self._stopped
+        self._stopped = piece.checksum(self.ranks)
         if self.outcome and self.outcome.step == piece.step and abs(self._stopped - before) < 1e-6:
             return  # another run has begun where the last one stopped
-        limits, self.stops = self.limits(calculator, piece), self.stops + 1
+        limits = self.limits(calculator, piece)
+        self.stops = self.stops + 1
         frames = [own and own.whole(self.ranks) for own in (piece, self._trusted)]
         self.outcome = on_first_rank(self.ranks, lambda: self._told(calculator, frames, limits))
 
@@ -89,7 +93,8 @@ class Watch:
             found = objection(atoms, limits) or Objection("a bar is at its limit")
             frames = [own and calculator.snapshot(own) for own in frames]
         except AseUqError as error:
-            found, atoms.calc = Objection(str(error)), None
+            found = Objection(str(error))
+            atoms.calc = None
         paths = _claim_files(self.directory)
         for path, own, trusted in zip(paths, frames, (False, True), strict=True):
             if own:

@@ -250,7 +250,8 @@ def _divided(calc: UncertainCalculator, sample: list[Atoms]) -> tuple[list[Atoms
 
 def _check_sample(calc: UncertainCalculator, sample: list[Atoms], tune: bool) -> None:
     """Refuse a sample that would give no bars, before any of it is paid for."""
-    alpha, (aside, scored) = calc.settings.alpha, _divided(calc, sample)
+    alpha = calc.settings.alpha
+    (aside, scored) = _divided(calc, sample)
     if len(scored) < (needed := scores_needed(alpha)):
         raise InputError(
             f"an audit of a pretrained model needs {needed + FEWEST_ASIDE} labels (--labels) and "

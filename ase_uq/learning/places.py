@@ -36,7 +36,8 @@ def check_can_be_labelled(atoms: Atoms, max_atoms: int | None) -> None:
 def worst_places(calculator: UncertainCalculator, atoms: Atoms, count: int = PLACES) -> list[int]:
     """Return up to ``count`` atoms with the largest errors to expect, unlike each other."""
     bars = calculator.results_of(atoms).bars
-    points, distances = bars.signals.atom_points, bars.signals.atom_nearest
+    points = bars.signals.atom_points
+    distances = bars.signals.atom_nearest
     order = np.lexsort([-distances, -force_errors(bars), ~bars.unseen])[:CANDIDATES]
     places = list[int]()
     while len(order) and len(places) < count:
@@ -77,7 +78,8 @@ def has_moved_on(
 
 def heat_ahead(calculator: UncertainCalculator, atoms: Atoms) -> float:
     """Return how hard to shake. A run that starts from rest has its first heat still ahead."""
-    signals, rule = calculator.results_of(atoms).bars.signals, calculator.calibration.rule
+    signals = calculator.results_of(atoms).bars.signals
+    rule = calculator.calibration.rule
     return 2.0 if np.median(signals.nearby_force / rule.usual[atoms.numbers, 2]) < 0.5 else 1.0
 
 

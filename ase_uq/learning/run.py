@@ -69,7 +69,9 @@ class Run:
     def __init__(
         self, folder: RunFolder, callback: Callable[[Record], None], supplied: Supplied
     ) -> None:
-        self.folder, self.callback, self._supplied = folder, callback, supplied
+        self.folder = folder
+        self.callback = callback
+        self._supplied = supplied
         self._judge: tuple[UncertainCalculator, Judge] | None = None
         self._loaded: tuple[object, UncertainCalculator] | None = None
         self._memory: Memory | None = None
@@ -223,13 +225,15 @@ class Run:
             )
             return self.grouping()
         if rule == "first model":
-            space, cutoff = first.calibration.training.space, first.quantiles.distance
+            space = first.calibration.training.space
+            cutoff = first.quantiles.distance
             return ByFirstModel(first.potential, space, first.settings.neighbors, cutoff)
         return by_elements if rule == "elements" else None
 
     def calibration_by_job(self) -> dict[int, Atoms]:
         """Return the calibration structures that have not `retired`, the oldest first."""
-        initial, retired = self.folder.initial[CALIBRATION], set(self.retired)
+        initial = self.folder.initial[CALIBRATION]
+        retired = set(self.retired)
         frames = dict(enumerate(initial, -len(initial)))
         frames |= {job.number: job.atoms for job in self.bought(CALIBRATION)}
         return {job: atoms for job, atoms in frames.items() if job not in retired}
@@ -259,7 +263,8 @@ class Run:
         ``effort`` is ``"brief"``, ``"usual"`` or ``"full"``, which trains even with no new label.
         ``guard_factor`` goes to the calibration.
         """
-        folder, model = self.folder, self.model
+        folder = self.folder
+        model = self.model
         used = {number for record in folder.records for number in record.labelled}
         untuned = becomes_a_base(model.potential)
         folder.store.examine(
@@ -271,7 +276,8 @@ class Run:
         trains = bool(added) or effort == "full"
         retired = sorted({*self.retired, *(retire if trains else ())})
         learned = retired if trains else self._learned
-        training, grouping = self.training(learned), self.grouping()
+        training = self.training(learned)
+        grouping = self.grouping()
         calibration = self.calibration(grouping, retired)
         path = folder.round_path(plan.round) / "model.uq"
         drops_labels = isinstance(plan, AmendPlan) and plan.dropped is not None
@@ -288,7 +294,8 @@ class Run:
             stand_ins, vouched_for = self._stand_ins(learned)
             improved = UncertainCalculator(potential, **settings)
             # Each label was checked when it came in, and a run must not stall on it later.
-            training, calibration = accepted(training), accepted(calibration)
+            training = accepted(training)
+            calibration = accepted(calibration)
             try:
                 if trains:
                     if self.lacks_its_data:
@@ -323,7 +330,8 @@ class Run:
 
     def close(self, record: Record) -> None:
         """Finish a round: add where the run now stands to its record, and write that."""
-        folder, number = self.folder, record.plan.round
+        folder = self.folder
+        number = record.plan.round
         record = replace(record, labels=len(folder.store.labels), failed=len(folder.store.failures))
         if (path := folder.round_path(number) / "model.uq").exists():
             self._loaded = path, (model := self.load(number))
@@ -391,7 +399,8 @@ class Run:
         spoilt: bool,
     ) -> None:
         training = accepted(self.training(retired))
-        count, before = len(training), len(self.training()) - len(added)
+        count = len(training)
+        before = len(self.training()) - len(added)
         initial = int(np.isin(structure_keys(training), self.initial_keys).sum())
         initial *= bool(self.folder.initial[TRAINING])
         doubled = count.bit_length() > before.bit_length() and count <= LAST_RESTART
@@ -423,7 +432,8 @@ class Run:
         calibration: list[Atoms],
         grouping: Grouping | None,
     ) -> None:
-        known, usable = model.potential.elements, calibration
+        known = model.potential.elements
+        usable = calibration
         if known is not None and model.settings.unseen_elements == "infinite":
             usable = [atoms for atoms in calibration if known.issuperset(atoms.numbers.tolist())]
         if first_copies(as_examples(usable, "calibration") if usable else []).sum() >= self.needed:
@@ -451,7 +461,8 @@ def _errors(
     """Return the energy MAE (eV) and force MAE (eV/Å) of the model on labelled frames."""
     if not frames or not model.potential.trained:
         return None, None
-    energies, forces = [], []
+    energies = []
+    forces = []
     examples = [without_fixed_zeros(as_example(atoms)) for atoms in frames]
     for example, prediction in zip(examples, model.potential.predict_all(frames), strict=True):
         energies.append(abs(prediction.energy - example.energy))

@@ -27,7 +27,9 @@ from ase_uq.reference.oracles import Oracle
 from ase_uq.uncertainty.conformal.series import independent_count
 from ase_uq.uncertainty.estimate import Estimate, as_numbers
 
-FEWEST_FRAMES, MEMBERS, MEMBER_FRAMES = 20, 32, 16
+FEWEST_FRAMES = 20
+MEMBERS = 32
+MEMBER_FRAMES = 16
 OVERLAP = 1.0
 """The variance of βΔ from which the expansion does not hold, and the bar is infinite."""
 Observable = Callable[[Atoms], Any]
@@ -54,7 +56,8 @@ def thermal_average(
     and the bar is on that. The labels are those of `audit`, which also takes ``auditing``, such as
     ``directory`` and ``executor``. No bar covers states that the run never visited.
     """
-    model, alpha = model_of(calc), calc.settings.alpha
+    model = model_of(calc)
+    alpha = calc.settings.alpha
     if not 0 < temperature < np.inf:
         raise InputError(f"temperature must be above zero, not {temperature}")
     if (oracle is None) != (not labels):
@@ -75,8 +78,10 @@ def thermal_average(
     series, energies = map(
         np.array, zip(*(_observed(observable, a, own) for a in run), strict=True)
     )
-    shape, series = series.shape[1:], series.reshape(len(run), -1)
-    beta, value = 1 / (units.kB * temperature), series.mean(axis=0)
+    shape = series.shape[1:]
+    series = series.reshape(len(run), -1)
+    beta = 1 / (units.kB * temperature)
+    value = series.mean(axis=0)
     if drawn:
         error, overlap = _model_error(drawn, run, observable, series, beta)
         reason = "the posterior's spread, and the scatter of the run"
@@ -98,13 +103,15 @@ def thermal_average(
     # The second order, ½⟨δa δ(βΔ)²⟩, is at most this if the energy errors are Gaussian.
     error = error + series.std(axis=0) * overlap / np.sqrt(2)
     if overlap > OVERLAP:
-        value, error = series.mean(axis=0), np.full_like(error, np.inf)
+        value = series.mean(axis=0)
+        error = np.full_like(error, np.inf)
         reason = (
             f"the energy errors scatter by {np.sqrt(overlap):.2g} kT, so the reference would visit "
             "other states. Improve the model, or use a smaller cell"
         )
     sampling = np.maximum(sampling_error(series, alpha), _unseen_events(series, energies, alpha))
-    error, sampling = error.reshape(shape), sampling.reshape(shape)
+    error = error.reshape(shape)
+    sampling = sampling.reshape(shape)
     return Estimate(
         value.reshape(shape), np.hypot(error, sampling), reason, alpha, unit, error, sampling
     )
@@ -149,7 +156,9 @@ def _model_error(
     drawn: Members, run: Sequence[Atoms], observable: Observable, series: np.ndarray, beta: float
 ) -> tuple[np.ndarray, float]:
     """Return the bar (K,), and the members' variance of βΔ."""
-    means, unfamiliar, undetermined = [], [], []
+    means = []
+    unfamiliar = []
+    undetermined = []
     for start, chunk in in_chunks(run):
         bars = drawn.model.predict(chunk).bars
         means.append(bars.signals.means)
@@ -189,7 +198,9 @@ def _corrected(
 
     Both are regressed on the model's values, whose mean and variance the whole run gives.
     """
-    mean, variance, own = series.mean(axis=0), series.var(axis=0), series[rows]
+    mean = series.mean(axis=0)
+    variance = series.var(axis=0)
+    own = series[rows]
 
     def estimate(kept: np.ndarray) -> np.ndarray:
         x, y, gap = (values[kept] - values[kept].mean(axis=0) for values in (own, exact, gaps))

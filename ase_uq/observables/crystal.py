@@ -87,7 +87,8 @@ class Crystal:
         atoms = self.atoms.copy()
         atoms.calc = calculator
         cell = FrechetCellFilter(atoms, exp_cell_factor=len(atoms) ** 0.5)
-        optimiser, first_force = BFGS(cell, logfile=None), abs(cell.get_forces()).max()
+        optimiser = BFGS(cell, logfile=None)
+        first_force = abs(cell.get_forces()).max()
         optimiser.run(FMAX / 5, STEPS)
         # A model that differs only a little starts under that limit, and must move all the same.
         optimiser.run(first_force / 10, FURTHER_STEPS)
@@ -112,7 +113,8 @@ class Crystal:
 
     def elastic(self, calculator: Any) -> np.ndarray:
         """Return the values of the `elastic_names` in GPa, with the atoms relaxed."""
-        places, stresses = self._elastic_places(), {}
+        places = self._elastic_places()
+        stresses = {}
         # The matrix is symmetric, and one strain gives a whole row of it.
         for row, sign in product({row for row, _ in places}, (1, -1)):
             atoms = self.atoms.copy()
@@ -187,7 +189,8 @@ class Crystal:
     @cached_property
     def _symmetric_matrices(self) -> np.ndarray:
         """(21, 6, 6): random Voigt matrices with the crystal's symmetry, which span all such."""
-        rng, cell = np.random.default_rng(0), self.atoms.cell.array
+        rng = np.random.default_rng(0)
+        cell = self.atoms.cell.array
         turns = cell.T @ _symmetry(self.atoms).rotations @ np.linalg.inv(cell.T)
         strains = np.array([voigt_6_to_full_3x3_stress(row) for row in np.eye(6)])
         turned = np.einsum("gia,kab,gjb->gkij", turns, strains, turns)
@@ -200,7 +203,8 @@ class Crystal:
     def _elastic_places(self) -> list[tuple[int, int]]:
         """Return the entries of the Voigt matrix that fix all others."""
         samples = self._symmetric_matrices
-        places, kept = [], list[np.ndarray]()
+        places = []
+        kept = list[np.ndarray]()
         for row, column in zip(*np.triu_indices(6), strict=True):
             if np.linalg.matrix_rank([*kept, samples[:, row, column]], 0.05) > len(kept):
                 places.append((int(row), int(column)))

@@ -42,9 +42,12 @@ def energy_difference(calc: UncertainCalculator, final: Side, initial: Side) -> 
     terms = [*_terms(final, "final"), *((-c, atoms) for c, atoms in _terms(initial, "initial"))]
     if not (terms := [term for term in terms if term[0]]):
         raise InputError("there is no structure on either side")
-    weights, results = np.array([c for c, _ in terms]), model.predict([a for _, a in terms])
-    value, bars = weights @ [own["energy"] for own in results.values], results.bars
-    posterior, alpha = model.calibration.posterior, model.settings.alpha
+    weights = np.array([c for c, _ in terms])
+    results = model.predict([a for _, a in terms])
+    value = weights @ [own["energy"] for own in results.values]
+    bars = results.bars
+    posterior = model.calibration.posterior
+    alpha = model.settings.alpha
     if bars.unknown.any():
         return Estimate(value, np.inf, bars.cause(int(bars.unknown.argmax())), alpha, "eV")
     left_open = bars.undetermined.of_sum(weights)
@@ -55,9 +58,11 @@ def energy_difference(calc: UncertainCalculator, final: Side, initial: Side) -> 
         reason = f"the sum of the structures' own bars, since {why_no_posterior(model)}"
         return Estimate(value, bar, reason, alpha, "eV")
     parts = spread(model, results, weights)
-    bar, reason = np.hypot(*parts), "from the posterior, calibrated on pairs of structures"
+    bar = np.hypot(*parts)
+    reason = "from the posterior, calibrated on pairs of structures"
     if left_open.size > bar:
-        bar, reason = left_open.size, "the data bound the composition or the fragments only loosely"
+        bar = left_open.size
+        reason = "the data bound the composition or the fragments only loosely"
     elif parts.unfamiliar > parts.posterior:
         reason = "some atoms are unlike the calibration data, and set the bar"
     return Estimate(value, bar, reason, alpha, "eV")
@@ -65,7 +70,8 @@ def energy_difference(calc: UncertainCalculator, final: Side, initial: Side) -> 
 
 def spread(model: CalibratedModel, results: Results, weights: np.ndarray) -> Spread:
     """Return the bars of the sum of some structures' energies with these ``weights`` (S,)."""
-    posterior, bars = model.calibration.posterior, results.bars
+    posterior = model.calibration.posterior
+    bars = results.bars
     assert posterior is not None
     with one_blas_thread:
         rows = posterior.loadings(model.potential, results.frames, bars.signals.means)
@@ -99,9 +105,11 @@ def _unfamiliar(bars: Bars, weights: np.ndarray) -> float:
         return 0.0
     numbers = signals.numbers[rows]
     if around := signals.training.references.get("surroundings"):
-        points, name = around.whitened(signals.numbers, signals.part.pairs, rows), "surroundings"
+        points = around.whitened(signals.numbers, signals.part.pairs, rows)
+        name = "surroundings"
     else:
-        points, name = signals.atom_points[rows], "atom_nearest"
+        points = signals.atom_points[rows]
+        name = "atom_nearest"
     # Far from the data, it takes a larger step to make an atom's error another one.
     lengths = np.linalg.norm(points, axis=1) + 1e-12
     points *= (np.arcsinh(lengths / bars.calibration.rule.edge(name)[numbers]) / lengths)[:, None]

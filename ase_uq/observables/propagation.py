@@ -22,15 +22,16 @@ UNMOVED = 0.1
 """If more of the members give just the model's result, a threshold hides how far it could move."""
 
 
-class _Witness(UncertainCalculator):
+class _SamplingCalculator(UncertainCalculator):
     """Keeps evenly spaced structures of those that it sees, and the last of each formula."""
 
     def start(self) -> None:
         self.spaced: list[Atoms] = []
         self.last: dict[str, Atoms] = {}
-        self._count, self._stride = 0, 1
+        self._count = 0
+        self._stride = 1
 
-    def __deepcopy__(self, memo: Any) -> _Witness:
+    def __deepcopy__(self, memo: Any) -> _SamplingCalculator:
         return self  # so that copies report here too
 
     def _predict(self, atoms: Atoms) -> Results:
@@ -64,19 +65,21 @@ def propagate(
         return as_numbers(function(calculator), "the function")
 
     drawn = Members(calc, members, seed)
-    (witness := _Witness.of(drawn.model)).start()
+    (witness := _SamplingCalculator.of(drawn.model)).start()
     value = measure(witness)
     if not (frames := [*witness.spaced, *witness.last.values()]):
         raise InputError("the function never used the calculator that it was given")
     answers = list(map(measure, drawn.calculators))
     if any(answer.shape != value.shape for answer in answers):
         raise InputError("the function must return the same shape for every calculator")
-    results, alpha = drawn.model.predict(frames), drawn.model.settings.alpha
+    results = drawn.model.predict(frames)
+    alpha = drawn.model.settings.alpha
     causes = [results.bars.cause(index) for index in range(len(frames))]
     if results.bars.unknown.any():
         cause = causes[results.bars.unknown.argmax()]
         return Estimate(value, np.full(value.shape, np.inf), cause, alpha, unit)
-    changes, growth = np.array(answers) - value, growth_on(drawn.model, results)
+    changes = np.array(answers) - value
+    growth = growth_on(drawn.model, results)
     bar = growth * drawn.factor * np.sqrt(np.mean(changes**2, axis=0))
     reason = f"the spread of {len(answers)} members, calibrated on pairs of structures"
     reason += f", and widened {growth:.2g} times for unfamiliar structures" * (growth > 1.05)
@@ -84,7 +87,8 @@ def propagate(
         bar = np.where(unmoved, np.inf, bar)
         reason = "the result is the very same for other potentials; converge it more tightly"
     if any(causes) and (moved := rests_on_open_energy(drawn.model, measure, value, bar)).any():
-        bar, reason = np.where(moved, np.inf, bar), next(filter(None, causes))
+        bar = np.where(moved, np.inf, bar)
+        reason = next(filter(None, causes))
     return Estimate(value, bar, reason, alpha, unit)
 
 
@@ -95,8 +99,10 @@ def growth_on(model: CalibratedModel, results: Results) -> float:
     by itself.
     """
     frames = results.frames
-    estimates, sizes = results.bars.estimates, results.bars.signals.sizes
-    base, found = np.argmin(estimates.energies / sizes), []
+    estimates = results.bars.estimates
+    sizes = results.bars.signals.sizes
+    base = np.argmin(estimates.energies / sizes)
+    found = []
     for index in range(len(frames)):
         weights = np.zeros(len(frames))
         weights[index] += 1

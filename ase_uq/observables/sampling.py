@@ -31,11 +31,15 @@ class Member(Potential):
     def __init__(
         self, potential: Any, by_latent: np.ndarray | None, by_element: np.ndarray
     ) -> None:
-        self._potential, self._by_latent, self._by_element = potential, by_latent, by_element
-        self.properties, self.geometry_only = potential.properties, potential.geometry_only
+        self._potential = potential
+        self._by_latent = by_latent
+        self._by_element = by_element
+        self.properties = potential.properties
+        self.geometry_only = potential.geometry_only
 
     def predict(self, atoms: Atoms) -> Prediction:
-        own, offsets = self._potential.with_further(atoms), self._by_element[atoms.numbers]
+        own = self._potential.predict_with_stress(atoms)
+        offsets = self._by_element[atoms.numbers]
         parts = [own, Prediction(offsets.sum(), None, energies=offsets)]
         if self._by_latent is not None:
             parts.append(
@@ -50,13 +54,16 @@ class Shifted(Potential):
     """A model, plus an arbitrary energy of about 1 eV wherever its data leave one open."""
 
     def __init__(self, model: CalibratedModel) -> None:
-        self._model, potential = model, model.potential
-        self.properties, self.geometry_only = potential.properties, potential.geometry_only
+        self._model = model
+        potential = model.potential
+        self.properties = potential.properties
+        self.geometry_only = potential.geometry_only
 
     def predict(self, atoms: Atoms) -> Prediction:
-        prediction = self._model.potential.with_further(atoms)
+        prediction = self._model.potential.predict_with_stress(atoms)
         results = self._model.results([atoms], [prediction])
-        signals, energy = results.bars.signals, results.values[0]["energy"]
+        signals = results.bars.signals
+        energy = results.values[0]["energy"]
         if self._model.settings.unseen_elements == "infinite":
             compositions = signals.training.references["compositions"]
             energy += compositions.undetermined(signals.counts[0]) @ _ARBITRARY
@@ -83,7 +90,8 @@ class Members:
         check_counts(members=count, most=MOST_MEMBERS)
         self.model = model = model_of(calc)
         self.posterior = posterior = posterior_of(model)
-        factor, offsets = posterior.factor(model.settings.alpha), model.calibration.training.offsets
+        factor = posterior.factor(model.settings.alpha)
+        offsets = model.calibration.training.offsets
         if not posterior.root.size:
             potentials = [Member(own, None, offsets) for own in model.potential.members]  # type: ignore[attr-defined]
             size = len(potentials)
@@ -96,7 +104,8 @@ class Members:
             self._draws = (
                 factor / self.factor * np.stack([half, -half], 1).reshape(-1, half.shape[1])
             )
-            potentials, width = [], len(posterior.root) - len(posterior.elements)
+            potentials = []
+            width = len(posterior.root) - len(posterior.elements)
             for delta in self._draws @ posterior.root.T:
                 by_element = np.zeros(ELEMENTS)
                 by_element[posterior.elements] = delta[width:]

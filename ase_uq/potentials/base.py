@@ -63,7 +63,7 @@ class Prediction:
     """eV that the potential knows its energy may be off by. The default 90% bar is no narrower."""
 
 
-class HeldOut(NamedTuple):
+class CrossValidationResiduals(NamedTuple):
     """The errors on S training structures of potentials that were each fitted without a fold."""
 
     keys: np.ndarray
@@ -83,7 +83,7 @@ class HeldOut(NamedTuple):
         return self._asdict()
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> HeldOut:
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> CrossValidationResiduals:
         return cls(*(arrays[name] for name in cls._fields))
 
 
@@ -162,7 +162,7 @@ class Potential(ABC):
     """The base class of all backends.
 
     A backend predicts through three methods. Only `predict` is required. `predict_all` may be a
-    faster way for batches, and `further` may give costly properties on demand. `with_further` and
+    faster way for batches, and `extra_property` may give costly properties on demand. `predict_with_stress` and
     `complete_all` only combine those three for callers, and a backend does not write them.
     """
 
@@ -196,7 +196,7 @@ class Potential(ABC):
     """Å. `Prediction.pairs`, where it gives them, holds all pairs within this."""
     level_of_theory: dict[str, str] | None = None
     """What its training frames stated, if known."""
-    held_out: HeldOut | None = None
+    held_out: CrossValidationResiduals | None = None
     """If it was cross-validated. It can then be calibrated on its own training set."""
     pulay: PulayStress = PulayStress()
     """The part of its stress that is not the slope of its energy, as in its labels."""
@@ -232,7 +232,7 @@ class Potential(ABC):
             raise InputError(f"{type(self).__name__} gives no latents")
         return latents
 
-    def further(self, name: str, atoms: Atoms) -> Any:
+    def extra_property(self, name: str, atoms: Atoms) -> Any:
         """Return a listed property that `predict` left out to save time, or None."""
         return None
 
@@ -249,21 +249,23 @@ class Potential(ABC):
         return [self.predict(atoms) for atoms in frames]
 
     def has_complete_batches(self) -> bool:
-        """Tell whether `predict_all` leaves nothing for `with_further` to add."""
+        """Tell whether `predict_all` leaves nothing for `predict_with_stress` to add."""
         return type(self).further is Potential.further
 
     @final
     def complete_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
-        """Return `with_further` for several structures, in a batch where that is the same."""
+        """Return `predict_with_stress` for several structures, in a batch where that is the same."""
         if self.has_complete_batches():
             return self.predict_all(frames, device)
-        return [self.with_further(atoms) for atoms in frames]
+        return [self.predict_with_stress(atoms) for atoms in frames]
 
-    def with_further(self, atoms: Atoms) -> Prediction:
-        """Return `predict` with the stress and the atoms' energies, where `further` has them."""
+    def predict_with_stress(self, atoms: Atoms) -> Prediction:
+        """Return `predict` with the stress and the atoms' energies, where `extra_property` has them."""
         result = self.predict(atoms)
         lacking = [name for name in ("stress", "energies") if getattr(result, name) is None]
-        extra = {name: self.further(name, atoms) for name in lacking if name in self.properties}
+        extra = {
+            name: self.extra_property(name, atoms) for name in lacking if name in self.properties
+        }
         return replace(result, **extra)
 
     def check_latents(self, frames: Sequence[Atoms]) -> None:  # noqa: B027

@@ -56,7 +56,7 @@ def check_potential(
 
 
 def _complete(potential: Potential, atoms: Atoms) -> Prediction:
-    result = potential.with_further(atoms)
+    result = potential.predict_with_stress(atoms)
     return (
         result if result.latents is not None else replace(result, latents=potential.latents(atoms))
     )
@@ -66,7 +66,8 @@ def _batches(potential: Potential, atoms: Atoms, tolerance: float) -> Iterator[s
     other = atoms.repeat((2, 1, 1)) if atoms.pbc[0] else atoms[::-1]
     other.rattle(0.02, seed=1)
     frames = [atoms, other]
-    batch, latents = potential.complete_all(frames), potential.all_latents(frames)
+    batch = potential.complete_all(frames)
+    latents = potential.all_latents(frames)
     if len(batch) != 2 or len(latents) != 2:
         yield "predict_all and all_latents must give one result for each structure"
         return
@@ -96,7 +97,8 @@ def _saving(
 def _differences(expected: Prediction, found: Prediction, tolerance: float) -> list[str]:
     names = []
     for name in ("energy", "forces", "stress", "energies", "latents"):
-        one, other = getattr(expected, name), getattr(found, name)
+        one = getattr(expected, name)
+        other = getattr(found, name)
         if one is None:
             continue
         size = 0.1 * len(np.asarray(expected.latents)) if name == "energy" else abs(one).max()
@@ -180,7 +182,8 @@ def _units(potential: Potential, atoms: Atoms, first: Prediction) -> Iterator[st
     def slope(displacement: np.ndarray, strain: np.ndarray) -> float:
         energies = []
         for step in (STEP, -STEP):
-            moved, stretch = atoms.copy(), np.eye(3) + step * strain
+            moved = atoms.copy()
+            stretch = np.eye(3) + step * strain
             moved.positions = (atoms.positions + step * displacement) @ stretch
             moved.cell = atoms.cell @ stretch
             energies.append(potential.predict(moved).energy)

@@ -39,11 +39,13 @@ class LoneAtoms(NamedTuple):
         own: np.ndarray | None,
     ) -> np.ndarray | float:
         """Return the step's energies (N,), and add its part to ∂E/∂d (P, 3), weighed by ``own``."""
-        gaps, onsets = self.gaps[numbers] * (1 if own is None else own), self.onsets[numbers]
+        gaps = self.gaps[numbers] * (1 if own is None else own)
+        onsets = self.onsets[numbers]
         t = np.minimum(neighbor_densities(pairs, len(numbers), cutoff) / onsets, 1)
         if t.min() == 1:
             return 0.0
-        slopes, r = -30 * (t * (1 - t)) ** 2 * gaps / onsets, pairs.distances()
+        slopes = -30 * (t * (1 - t)) ** 2 * gaps / onsets
+        r = pairs.distances()
         along = slopes[pairs.ends].sum(axis=1) * -3 * (1 - r / cutoff) ** 2 / cutoff
         pair_gradients += (along / r)[:, None] * pairs.vectors
         return gaps * (1 - t**3 * (10 - 15 * t + 6 * t**2))

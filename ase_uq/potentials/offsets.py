@@ -25,7 +25,8 @@ def labelled_sample(frames: Sequence[Atoms]) -> list[Example]:
         energy = atoms.calc.results.get("energy") if stored else None
         if energy is not None and not is_prediction(atoms, energy) and loss_weights(atoms)[0]:
             rows.append(index)
-    numbers, examples = [frames[row].numbers for row in rows], []
+    numbers = [frames[row].numbers for row in rows]
+    examples = []
     for place in representative(numbers, OFFSET_SAMPLE, np.random.default_rng(0)):
         with naming(f"reference frame {rows[place]}"):
             examples.append(as_example(frames[rows[place]]))

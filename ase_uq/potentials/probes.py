@@ -47,13 +47,15 @@ class Probes:
         """Choose among the frames, and record what the potential gives."""
         chosen = representative([a.numbers for a in frames], COUNT, np.random.default_rng(0))
         own = [_storable(frames[index]) for index in chosen[:MOST]]
-        first, second = _results(potential, own), _results(potential, own, backwards=True)
+        first = _results(potential, own)
+        second = _results(potential, own, backwards=True)
         noise = np.array([abs(a - b).max() for a, b in zip(first, second, strict=True)])
         return cls(own, *first, noise, (_version(potential), None))
 
     def mismatch(self, potential: Potential) -> str | None:
         """Return how the potential differs from the recorded one, or None if it does not."""
-        version, verdict = _version(potential), self._verdict
+        version = _version(potential)
+        verdict = self._verdict
         if verdict is None or verdict[0] != version:
             verdict = self._verdict = version, self.difference(potential)
         return verdict[1]
@@ -78,7 +80,8 @@ class Probes:
         sizes = np.array([len(atoms) for atoms in self.frames])
         energy_room = 10 * self.noise[0] + ENERGY_ROOM * sizes + 5e-7 * abs(self.energies)
         force_room = 10 * self.noise[1] + FORCE_ROOM * max(1, 0.1 * abs(self.forces).max())
-        energy_gaps, force_gap = abs(energies - self.energies), abs(forces - self.forces).max()
+        energy_gaps = abs(energies - self.energies)
+        force_gap = abs(forces - self.forces).max()
         if (energy_gaps <= energy_room).all() and force_gap <= force_room:
             return None
         return (
@@ -131,8 +134,10 @@ def _results(
 
 def _storable(atoms: Atoms) -> Atoms:
     """Return the structure as a model file gives it back: with the ``info`` that JSON can hold."""
-    own, fixed = without_labels(atoms), fixed_atoms(atoms)
-    own.constraints, own.info = [FixAtoms(mask=fixed)] * bool(fixed.any()), {}
+    own = without_labels(atoms)
+    fixed = fixed_atoms(atoms)
+    own.constraints = [FixAtoms(mask=fixed)] * bool(fixed.any())
+    own.info = {}
     for key, value in without_labels(atoms).info.items():
         with suppress(TypeError, ValueError):
             own.info |= jsonio.decode(jsonio.encode({key: value}))

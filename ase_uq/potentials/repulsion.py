@@ -13,7 +13,8 @@ from ase.data import covalent_radii
 
 from ase_uq.structures.neighbors import Pairs, check_separation
 
-OUTER, INNER = 0.85, 0.65
+OUTER = 0.85
+INNER = 0.65
 COINCIDENT = 0.01
 """Å. Closer than this, the direction of the force means nothing."""
 _ZBL_HEIGHTS = np.array([0.18175, 0.50986, 0.28022, 0.02817])
@@ -43,9 +44,12 @@ class Contacts:
         self._rows = rows
         close = Pairs(pairs.ends[self._rows], pairs.vectors[self._rows])
         check_separation(close, COINCIDENT)
-        self._ends, elements, r = close.ends, numbers[close.ends], close.distances()
+        self._ends = close.ends
+        elements = numbers[close.ends]
+        r = close.distances()
         radius = radii[elements[:, 0], elements[:, 1]]
-        self._directions, width = close.vectors / r[:, None], radius * (1 - INNER)
+        self._directions = close.vectors / r[:, None]
+        width = radius * (1 - INNER)
         t = np.clip((r - INNER * radius) / width, 0, 1)
         self._open = np.maximum(t**3 * (10 - 15 * t + 6 * t**2), 1e-30)
         self._opening = 30 * (t * (1 - t)) ** 2 / width

@@ -17,8 +17,14 @@ from ase import units
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.composition import element_counts
-from ase_uq.data.discord import FEWEST_ALIKE, LEAST_FORCE, MIRRORED, explained_by_slopes, mirrored
 from ase_uq.data.example import Example, without_fixed_zeros
+from ase_uq.data.label_outliers import (
+    FEWEST_ALIKE,
+    LEAST_FORCE,
+    MIRRORED,
+    explained_by_slopes,
+    mirrored,
+)
 from ase_uq.data.labels import as_example
 from ase_uq.data.suspects import FEWEST_PEERS, LEAST_GAP, REVERSED, faults
 from ase_uq.errors import InputError
@@ -118,7 +124,7 @@ class Judge:
             if model.calibrated:
                 predicted = next(model.predict([atoms]))
             else:
-                predicted = model.potential.with_further(atoms)
+                predicted = model.potential.predict_with_stress(atoms)
         except InputError:  # the model cannot take this structure, which says nothing of its label
             return None
         forces = _less(predicted.forces, label.forces, (len(atoms), 3))

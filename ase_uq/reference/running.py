@@ -156,7 +156,9 @@ def _run_in_child(calculate: Callable[[bool], None], folder: Path, limit: float)
         child = os.fork()
     if child == 0:
         _be_the_child(calculate, folder, limit)
-    deadline, status, ended = time.monotonic() + limit + _GRACE, 0, 0
+    deadline = time.monotonic() + limit + _GRACE
+    status = 0
+    ended = 0
     try:
         while not ended and time.monotonic() < deadline:
             time.sleep(0.005)

@@ -26,7 +26,8 @@ class _Pool(ThreadPoolExecutor):
     def __init__(self, workers: int) -> None:
         super().__init__(workers)
         self._idle: SimpleQueue[ProcessPoolExecutor] = SimpleQueue()
-        self._threads_each, self._closing = max(1, usable_cores() // workers), False
+        self._threads_each = max(1, usable_cores() // workers)
+        self._closing = False
         for _ in range(workers):
             self._idle.put(self._process())
 

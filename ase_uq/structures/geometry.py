@@ -110,7 +110,8 @@ def geometry_bytes(atoms: Atoms) -> tuple[bytes, ...]:
 
 def charge_and_spin(atoms: Atoms) -> dict[str, float | str]:
     """Return what the structure states of its total charge and its spin, by quantity."""
-    stated, arrays = {}, atoms.arrays
+    stated = {}
+    arrays = atoms.arrays
     if "initial_charges" in arrays and (charge := _rounded(arrays["initial_charges"])):
         stated["total charge"] = charge
     # In a solid the initial moments are only a guess; in a molecule they set the state.

@@ -47,7 +47,8 @@ def shape_key(atoms: Atoms) -> bytes:
 
     Unlike `structure_keys`, it sees only atoms within 5 Å of each other, and a molecule's extent.
     """
-    pairs, orders = find_pairs(atoms, 5.0), np.arange(2, 6)
+    pairs = find_pairs(atoms, 5.0)
+    orders = np.arange(2, 6)
     weights = np.sqrt(atoms.numbers[pairs.ends].prod(axis=1)) / len(atoms)
     sums = weights @ (1 - pairs.distances()[:, None] / 5.0) ** orders
     extent = 0.0 if atoms.pbc.any() else atoms.positions.var(axis=0).sum()

@@ -28,14 +28,16 @@ def may_be_ions(fragments: Sequence[np.ndarray]) -> bool:
     False
     """
     formulas = {tuple(sorted(z for z in own.tolist() if z not in NOBLE_GASES)) for own in fragments}
-    cations, anions = set(filter(may_be_cation, formulas)), set(filter(_may_be_anion, formulas))
+    cations = set(filter(may_be_cation, formulas))
+    anions = set(filter(_may_be_anion, formulas))
     paired = bool(cations and anions and len(cations | anions) > 1)
     return paired or any(map(_is_oxoanion, formulas))
 
 
 def may_be_cation(numbers: tuple[int, ...]) -> bool:
     """Tell whether a fragment with these atomic numbers may have given up an electron."""
-    metals, odd = sum(number not in VALENCES for number in numbers), sum(numbers) % 2 == 1
+    metals = sum(number not in VALENCES for number in numbers)
+    odd = sum(numbers) % 2 == 1
     if metals > MOST_IN_A_COMPLEX:  # a salt that has lost an anion
         return odd and 3 * metals <= 2 * len(numbers) and not ELECTROPOSITIVE.isdisjoint(numbers)
     onium = odd and numbers.count(1) >= 3 and not PROTON_ACCEPTORS.isdisjoint(numbers)

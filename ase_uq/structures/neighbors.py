@@ -58,17 +58,21 @@ class NeighborList:
     """
 
     def __init__(self, cutoff: float, skin: float = 0.6) -> None:
-        self.cutoff, self.skin = cutoff, skin
+        self.cutoff = cutoff
+        self.skin = skin
         self.builds = 0
         self._candidates: _Candidates | None = None
 
     def pairs(self, atoms: Atoms) -> Pairs:
         """Return the pairs closer than the cutoff."""
-        positions, cell = np.ascontiguousarray(atoms.positions), atoms.cell.array
+        positions = np.ascontiguousarray(atoms.positions)
+        cell = atoms.cell.array
         if (last := self._candidates) is None or not self._covers(last, atoms):
             last = self._candidates = self._build(atoms)
-        candidates, cell = last.rows, np.ascontiguousarray(cell)
-        ends, vectors = np.empty((len(candidates), 2), np.int32), np.empty((len(candidates), 3))
+        candidates = last.rows
+        cell = np.ascontiguousarray(cell)
+        ends = np.empty((len(candidates), 2), np.int32)
+        vectors = np.empty((len(candidates), 3))
 
         def keep(at: slice) -> tuple[int, int]:
             found = _within(candidates[at], positions, cell, self.cutoff, ends[at], vectors[at])
@@ -85,7 +89,8 @@ class NeighborList:
     def _covers(self, last: _Candidates, atoms: Atoms) -> bool:
         if len(atoms) != len(last.positions) or (atoms.pbc != last.pbc).any():
             return False
-        carried, reach = last.positions, self.cutoff + self.skin
+        carried = last.positions
+        reach = self.cutoff + self.skin
         if last.pbc.any() and (atoms.cell.array != last.cell).any():
             if not np.isfinite(atoms.cell.array).all():
                 return False
@@ -98,7 +103,8 @@ class NeighborList:
     def _build(self, atoms: Atoms) -> _Candidates:
         check_geometry(atoms)
         reach = self.cutoff + self.skin
-        lattice, inverse = atoms.cell.array * atoms.pbc[:, None], inverse_lattice(atoms)
+        lattice = atoms.cell.array * atoms.pbc[:, None]
+        inverse = inverse_lattice(atoms)
         margins = reach * np.linalg.norm(inverse, axis=0)
         most = min(MAX_IMAGES, 50 + MAX_COPIES // len(atoms))
         if np.prod(1 + 2 * margins) > most:
@@ -159,7 +165,8 @@ def closer_than(
     ends: np.ndarray, vectors: np.ndarray, numbers: np.ndarray, radii: np.ndarray
 ) -> np.ndarray:
     """Return the rows of the pairs that are closer than ``radii`` (119, 119) says for them."""
-    rows, count = np.empty(len(ends), np.int32), 0
+    rows = np.empty(len(ends), np.int32)
+    count = 0
     for pair in range(len(ends)):
         squared = vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2
         if squared < radii[numbers[ends[pair, 0]], numbers[ends[pair, 1]]] ** 2:
@@ -173,7 +180,8 @@ def _in_molecules(
     positions: np.ndarray, sizes: np.ndarray, cutoff: float
 ) -> tuple[np.ndarray, np.ndarray]:
     most = np.sum(sizes * (sizes - 1) // 2)
-    ends, vectors = np.empty((most, 2), np.int32), np.empty((most, 3))
+    ends = np.empty((most, 2), np.int32)
+    vectors = np.empty((most, 3))
     kept = stop = 0
     for size in sizes:
         stop += size
@@ -183,7 +191,8 @@ def _in_molecules(
                 for axis in range(3):
                     vectors[kept, axis] = positions[j, axis] - positions[i, axis]
                     squared += vectors[kept, axis] ** 2
-                ends[kept, 0], ends[kept, 1] = i, j
+                ends[kept, 0] = i
+                ends[kept, 1] = j
                 kept += squared < cutoff * cutoff
     return ends[:kept], vectors[:kept]
 
@@ -196,12 +205,14 @@ def _images(fractions: np.ndarray, margins: np.ndarray) -> np.ndarray:
     for atom in range(len(fractions)):
         copies = 1
         for axis in range(3):
-            fraction, margin = fractions[atom, axis], margins[axis]
+            fraction = fractions[atom, axis]
+            margin = margins[axis]
             low = high = 0
             if margin > 0:
                 low = int(np.ceil(-margin - 1e-6 - fraction))
                 high = int(np.floor(1 + margin + 1e-6 - fraction))
-            bounds[atom, axis, 0], bounds[atom, axis, 1] = low, high + 1
+            bounds[atom, axis, 0] = low
+            bounds[atom, axis, 1] = high + 1
             bounds[atom, axis, 2] = -int(np.floor(fraction))
             copies *= high + 1 - low
         count += copies
@@ -213,7 +224,10 @@ def _images(fractions: np.ndarray, margins: np.ndarray) -> np.ndarray:
             for b in range(own[1, 0], own[1, 1]):
                 for c in range(own[2, 0], own[2, 1]):
                     row = images[count]
-                    row[0], row[1], row[2], row[3] = atom, a, b, c
+                    row[0] = atom
+                    row[1] = a
+                    row[2] = b
+                    row[3] = c
                     row[4] = a == own[0, 2] and b == own[1, 2] and c == own[2, 2]
                     count += 1
     return images
@@ -233,16 +247,20 @@ def _boxed(
     Boxes are hashed, not laid out on a grid, so empty space costs nothing.
     """
     count = len(images)
-    points, boxes = np.empty((count, 3)), np.empty((count, 3), np.int64)
-    first, following = np.full(2 * count + 1, -1), np.empty(count, np.int64)
+    points = np.empty((count, 3))
+    boxes = np.empty((count, 3), np.int64)
+    first = np.full(2 * count + 1, -1)
+    following = np.empty(count, np.int64)
     for image in range(count):
         for axis in range(3):
             value = positions[images[image, 0], axis]
             for vector in range(3):
                 value += images[image, 1 + vector] * lattice[vector, axis]
-            points[image, axis], boxes[image, axis] = value, int(np.floor(value / reach))
+            points[image, axis] = value
+            boxes[image, axis] = int(np.floor(value / reach))
         bucket = _bucket(boxes[image, 0], boxes[image, 1], boxes[image, 2], len(first))
-        following[image], first[bucket] = first[bucket], image
+        following[image] = first[bucket]
+        first[bucket] = image
     return points, boxes, first, following
 
 
@@ -257,12 +275,14 @@ def _search(
     reach: float,
 ) -> tuple[np.ndarray, int]:
     """Return rows (i, j, three translations), and the first overcrowded atom or -1."""
-    rows, used = np.empty(5 * 64 * len(homes), np.int64), 0
+    rows = np.empty(5 * 64 * len(homes), np.int64)
+    used = 0
     found = np.empty(MAX_NEIGHBORS, np.int64)
     for home in homes:
         near = 0
         for side in range(27):
-            a, b = boxes[home, 0] + side // 9 - 1, boxes[home, 1] + side // 3 % 3 - 1
+            a = boxes[home, 0] + side // 9 - 1
+            b = boxes[home, 1] + side // 3 % 3 - 1
             c = boxes[home, 2] + side % 3 - 1
             other = first[_bucket(a, b, c, len(first))]
             # Chains run from high to low, and a pair belongs to its lower image.
@@ -287,7 +307,8 @@ def _search(
                 grown[slot] = rows[slot]
             rows = grown
         for other in found[:near]:
-            rows[used], rows[used + 1] = images[home, 0], images[other, 0]
+            rows[used] = images[home, 0]
+            rows[used + 1] = images[other, 0]
             for vector in range(1, 4):
                 rows[used + 1 + vector] = images[other, vector] - images[home, vector]
             used += 5
@@ -306,7 +327,8 @@ def _within(
     """Fill the start of ``ends`` and ``vectors`` with the pairs inside, and return their count."""
     kept = 0
     for row in range(len(candidates)):
-        i, j = candidates[row, 0], candidates[row, 1]
+        i = candidates[row, 0]
+        j = candidates[row, 1]
         squared = 0.0
         for axis in range(3):
             value = positions[j, axis] - positions[i, axis]
@@ -314,7 +336,8 @@ def _within(
                 value += candidates[row, 2 + vector] * cell[vector, axis]
             vectors[kept, axis] = value
             squared += value * value
-        ends[kept, 0], ends[kept, 1] = i, j
+        ends[kept, 0] = i
+        ends[kept, 1] = j
         kept += squared < cutoff * cutoff
     return kept
 
@@ -338,9 +361,11 @@ def forces_and_virials(
 def _scatter(
     ends: np.ndarray, vectors: np.ndarray, gradients: np.ndarray, atom_count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    forces, virials = np.zeros((atom_count, 3)), np.zeros((atom_count, 3, 3))
+    forces = np.zeros((atom_count, 3))
+    virials = np.zeros((atom_count, 3, 3))
     for pair in range(len(ends)):
-        i, j = ends[pair, 0], ends[pair, 1]
+        i = ends[pair, 0]
+        j = ends[pair, 1]
         for axis in range(3):
             gradient = gradients[pair, axis]
             forces[i, axis] += gradient
@@ -357,7 +382,8 @@ def pair_shifts(
     """The transpose of `forces_and_virials`: weights on its outputs become weights on ∂E/∂d."""
     shifts = np.empty((len(ends), 3))
     for pair in range(len(ends)):
-        i, j = ends[pair, 0], ends[pair, 1]
+        i = ends[pair, 0]
+        j = ends[pair, 1]
         for axis in range(3):
             value = by_force[i, axis] - by_force[j, axis]
             for other in range(3):

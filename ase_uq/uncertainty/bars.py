@@ -31,8 +31,11 @@ class Bars:
         settings: Settings,
         quantiles: GroupQuantiles,
     ) -> None:
-        self.signals, self.calibration = signals, calibration
-        self._settings, self._quantiles, self.pooled = settings, quantiles, quantiles[None]
+        self.signals = signals
+        self.calibration = calibration
+        self._settings = settings
+        self._quantiles = quantiles
+        self.pooled = quantiles[None]
 
     # The bars, under the names that the calculator gives them
 
@@ -75,7 +78,8 @@ class Bars:
             return self.open_parts.get(index, Open()).cause
         if index in self.foreign:
             return self.foreign[index]
-        atoms, start = self.signals.frames[index], self.signals.sizes[:index].sum()
+        atoms = self.signals.frames[index]
+        start = self.signals.sizes[:index].sum()
         atom = int(self.unseen[start : start + len(atoms)].argmax())
         return (
             f"atom {atom} ({atoms.symbols[atom]}) is of an element that was never trained on, or "
@@ -101,7 +105,8 @@ class Bars:
     def bounded_energy_bars(self, quantiles: GroupQuantiles | None = None) -> np.ndarray:
         """Return them without the `open_parts`, which may cancel in a difference."""
         quantiles = quantiles or self._quantiles
-        scales, sizes = self.energy_scales, self.signals.sizes
+        scales = self.energy_scales
+        sizes = self.signals.sizes
         bars = self._by_group(quantiles, lambda q: q.energy_bars(scales, sizes))
         bars = self._widened(bars, "energies", quantiles[None])
         bars[self.unknown] = np.inf
@@ -109,7 +114,8 @@ class Bars:
 
     def force_bars(self, quantiles: GroupQuantiles) -> np.ndarray:
         """Return (A,) in eV/Å."""
-        scales, numbers = self.force_scales, self.signals.numbers
+        scales = self.force_scales
+        numbers = self.signals.numbers
         bars = self._by_group(quantiles, lambda q: q.force_bars(scales, numbers))
         bars = self._widened(bars, "forces", quantiles[None])
         if self.foreign:

@@ -11,8 +11,8 @@ from itertools import compress
 import numpy as np
 from ase import Atoms
 
-from ase_uq.data.discord import check_against_model
 from ase_uq.data.example import is_left_out
+from ase_uq.data.label_outliers import check_against_model
 from ase_uq.data.labels import TEACHER, Example, as_examples, as_frames, rows_with_energy
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqWarning, InputError, NearCopiesWarning, TeacherWarning
@@ -68,7 +68,8 @@ def calibrate(
     known = [] if training is None else as_frames(training, "training")
     known = [atoms for atoms in known if not is_left_out(atoms)]
     level = check_alike(potential, training=known, calibration=structures)
-    keys, left = structure_keys(structures), first_copies(examples)
+    keys = structure_keys(structures)
+    left = first_copies(examples)
     if potential.held_out and rows_of(potential.held_out, as_fitted) is not None:
         return _cross_calibrated(potential, settings, as_fitted, level)
     _refuse_shared(keys, potential.training_keys)
@@ -250,7 +251,8 @@ def _training_latents(
     earlier: TrainingLatents | None,
 ) -> TrainingLatents:
     """Return what distances are measured from. Examples that it uses up leave the mask ``left``."""
-    with_features, aside = _needs(settings) == "features", np.zeros_like(left)
+    with_features = _needs(settings) == "features"
+    aside = np.zeros_like(left)
     embedded = partial(_embedded, potential, settings)
 
     def set_aside(share: float, purpose: str, avoidable: bool = True) -> list[Example]:

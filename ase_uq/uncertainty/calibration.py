@@ -95,7 +95,8 @@ class Calibration:
         It holds whatever the training set left open, as after an audit. With too few such
         structures, it is infinite. ``counts`` (119,) are the atoms of each element.
         """
-        errors, alpha = self.errors, self.settings.alpha
+        errors = self.errors
+        alpha = self.settings.alpha
         alike = abs(self._compositions - counts / counts.sum()).max(axis=1) < 1e-9
         if alike.sum() < scores_needed(alpha):
             return np.inf
@@ -174,10 +175,12 @@ class Calibration:
         method = header["method"]
         if method not in SCALES:
             raise ModelFileError(f"needs the error scale {method!r:.60}; import its module first")
-        errors, grouping = CalibrationErrors.from_arrays(under("scores", arrays)), None
+        errors = CalibrationErrors.from_arrays(under("scores", arrays))
+        grouping = None
         if "grouping" in header:
             grouping = grouping_from_state(header["grouping"], under("grouping", arrays), supplied)
-        probes, posterior = None, under("posterior", arrays)
+        probes = None
+        posterior = under("posterior", arrays)
         if "probes" in header:
             probes = Probes.from_state(header["probes"], under("probes", arrays))
         return cls(

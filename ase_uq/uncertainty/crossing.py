@@ -12,7 +12,7 @@ from itertools import compress
 import numpy as np
 from ase import Atoms
 
-from ase_uq.potentials.base import HeldOut, Potential
+from ase_uq.potentials.base import CrossValidationResiduals, Potential
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.scales import Scale
 from ase_uq.uncertainty.scoring import Residuals, Scored, joined
@@ -20,7 +20,7 @@ from ase_uq.uncertainty.signals import Signals
 from ase_uq.uncertainty.training_set import TrainingLatents
 
 
-def rows_of(held: HeldOut | None, frames: Sequence[Atoms]) -> np.ndarray | None:
+def rows_of(held: CrossValidationResiduals | None, frames: Sequence[Atoms]) -> np.ndarray | None:
     """Return each frame's row, if the frames are all that the potential was cross-validated on."""
     keys = structure_keys(frames).tolist()
     if held is None or set(keys) != set(held.keys.tolist()):
@@ -36,10 +36,13 @@ def crossed(
     embedded: Callable[[list[Atoms]], TrainingLatents],
 ) -> tuple[Scored, list[Atoms]]:
     """Score each fold, with distances from the other folds. Also return the frames scored."""
-    held, rows = potential.held_out, rows_of(potential.held_out, frames)
+    held = potential.held_out
+    rows = rows_of(potential.held_out, frames)
     assert held is not None
     assert rows is not None
-    forces, parts, order = np.split(held.forces, np.cumsum(held.sizes)[:-1]), [], []
+    forces = np.split(held.forces, np.cumsum(held.sizes)[:-1])
+    parts = []
+    order = []
     for fold in np.unique(held.folds[held.folds >= 0]):
         inside = held.folds[rows] == fold
         tested, others = (list(compress(frames, mask)) for mask in (inside, ~inside))

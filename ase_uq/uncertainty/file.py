@@ -81,7 +81,8 @@ def _unpack(
     header: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
 ) -> CalibratedModel:
     potential = unpacked(header["potential"], under("potential", arrays), supplied)
-    settings, calibration = Settings(**header["settings"]), None
+    settings = Settings(**header["settings"])
+    calibration = None
     if header["calibration"] is not None:
         calibration = Calibration.from_state(
             header["calibration"], under("calibration", arrays), supplied

@@ -47,10 +47,12 @@ class CalibratedModel:
         self, frames: Sequence[Atoms], predictions: Sequence[Prediction], device: str = "cpu"
     ) -> Results:
         """Add the energy offsets and the bars to predictions of this potential."""
-        calibration, bars = self.own_calibration(), None
+        calibration = self.own_calibration()
+        bars = None
         refusal = self._refusal(calibration)
         if calibration and not refusal:
-            training, neighbors = calibration.training, self.settings.neighbors
+            training = calibration.training
+            neighbors = self.settings.neighbors
             signals = Signals(self.potential, training, neighbors, frames, predictions, device)
             bars = self.bars_of(signals)
         offsets = self._offsets if calibration else None
@@ -78,7 +80,8 @@ class CalibratedModel:
         **changes: Any,
     ) -> CalibratedModel:
         """Return the model with a new calibration, under settings with these ``changes``."""
-        own, settings = self.own_calibration(), self.settings.changed(changes)
+        own = self.own_calibration()
+        settings = self.settings.changed(changes)
         # A shipped reference holds every element, and has no offsets for the user's energy zero.
         earlier = own.training if own and not own.shipped_for else None
         made = calibrate(self.potential, settings, frames, training, earlier, grouping)
@@ -143,7 +146,8 @@ class CalibratedModel:
     def changed_setting(self) -> str | None:
         """The setting, if any, that differs from the one that the stored scores were made with."""
         assert self.stored is not None
-        now, then = vars(self.settings), vars(self.stored.settings)
+        now = vars(self.settings)
+        then = vars(self.stored.settings)
         return next((name for name in NEED_RECALIBRATION if now[name] != then[name]), None)
 
 

@@ -44,7 +44,8 @@ class TrainingRows(NamedArrays):
     def of(cls, potential: Potential, frames: Sequence[Atoms], means: np.ndarray) -> TrainingRows:
         """``means`` (S, D) are the frames' mean latents."""
         elements = np.unique(np.concatenate([atoms.numbers for atoms in frames]))
-        sizes, rng = np.array([len(atoms) for atoms in frames]), np.random.default_rng(0)
+        sizes = np.array([len(atoms) for atoms in frames])
+        rng = np.random.default_rng(0)
         rows = summed(elements, frames, means) / np.sqrt(sizes)[:, None]
         count = int(np.clip(PROBE_ATOMS / sizes.mean(), 2 * means.shape[1], PROBES))
         chosen = np.resize(rng.permutation(len(frames)), count)

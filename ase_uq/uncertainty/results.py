@@ -80,8 +80,12 @@ class Results:
         bars: Bars | None,
         refusal: str | None,
     ) -> None:
-        self.potential, self.frames, self.predictions = potential, frames, predictions
-        self._offsets, self._bars, self._refusal = offsets, bars, refusal
+        self.potential = potential
+        self.frames = frames
+        self.predictions = predictions
+        self._offsets = offsets
+        self._bars = bars
+        self._refusal = refusal
         self.values = list(map(self._under_ase_names, frames, predictions))
         """For each structure, ASE's ``results``."""
 
@@ -102,8 +106,9 @@ class Results:
             if name not in PER_ATOM:
                 return values[row].item()
             return values if len(self.frames) == 1 else values[self._spans[row]]
-        known, atoms = self.values[row], self.frames[row]
-        if name not in known and (value := self.potential.further(name, atoms)) is not None:
+        known = self.values[row]
+        atoms = self.frames[row]
+        if name not in known and (value := self.potential.extra_property(name, atoms)) is not None:
             shifted = name == "energies" and self._offsets is not None
             known[name] = value + self._offsets[atoms.numbers] if shifted else value  # type: ignore[index]
         return known.get(name)
@@ -142,7 +147,8 @@ class Results:
         return dict(zip(DEVIATIONS, deviations, strict=True))
 
     def _under_ase_names(self, atoms: Atoms, prediction: Prediction) -> dict[str, Any]:
-        energy, energies = prediction.energy, prediction.energies
+        energy = prediction.energy
+        energies = prediction.energies
         if self._offsets is not None:
             offsets = self._offsets[atoms.numbers]
             energy += float(offsets.sum())

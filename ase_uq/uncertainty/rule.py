@@ -163,7 +163,8 @@ def by_element(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
 
 def edge_of(values: np.ndarray, errors: CalibrationErrors, share: float) -> np.ndarray:
     """Return the edge (119,) of a signal with these values (A,) in the calibration structures."""
-    starts, levels = np.cumsum(errors.sizes) - errors.sizes, np.ones(ELEMENTS)
+    starts = np.cumsum(errors.sizes) - errors.sizes
+    levels = np.ones(ELEMENTS)
     if not np.array_equal(values, values[starts][errors.owners]):  # it differs between atoms
         levels = by_element(values, errors.numbers) + 1e-9
     worst = np.fmax.reduceat(values / levels[errors.numbers], starts)
@@ -191,22 +192,24 @@ def _factors(
     squared: np.ndarray,
     usual: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    excesses, sizes = np.zeros((len(numbers), len(squared))), np.empty((len(numbers), len(SIZES)))
+    excesses = np.zeros((len(numbers), len(squared)))
+    sizes = np.empty((len(numbers), len(SIZES)))
     for atom, number in enumerate(numbers):
         for column in range(len(squared)):
-            value, edge = measured[atom, column], edges[number, column]
+            value = measured[atom, column]
+            edge = edges[number, column]
             if not value <= edge:  # which lets NaN through
                 excess = (value - edge) ** 2 if squared[column] else np.sqrt(value / edge) - 1
                 excesses[atom, column] = excess
-        energy_error, force_error, usual_force = (
-            usual[number, 0],
-            usual[number, 1],
-            usual[number, 2],
-        )
+        energy_error = usual[number, 0]
+        force_error = usual[number, 1]
+        usual_force = usual[number, 2]
         # The forces vanish in a relaxed structure, and its errors do not.
         force = np.sqrt(measured[atom, -1] ** 2 + usual_force**2)
-        sizes[atom, 0], sizes[atom, 1] = energy_error, force_error
-        sizes[atom, 2], sizes[atom, 3] = np.sqrt(force_error * force), force
+        sizes[atom, 0] = energy_error
+        sizes[atom, 1] = force_error
+        sizes[atom, 2] = np.sqrt(force_error * force)
+        sizes[atom, 3] = force
     return excesses, sizes
 
 

@@ -27,7 +27,8 @@ def independent_units(runs: np.ndarray, residuals: np.ndarray, alpha: float) -> 
     """
     if runs.max() + 1 >= (needed := scores_needed(alpha)):
         return runs
-    units, first = np.empty_like(runs), 0
+    units = np.empty_like(runs)
+    first = 0
     for run in range(runs.max() + 1):
         rows = np.flatnonzero(runs == run)
         fewest = np.ceil(needed * len(rows) / len(runs))

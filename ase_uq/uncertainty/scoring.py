@@ -87,7 +87,9 @@ class Scorer:
 
     def _observe(self, examples: Sequence[Example]) -> tuple[Signals, Residuals]:
         frames = [example.atoms for example in examples]
-        predictions, energies, forces = self._predict(examples), [], []
+        predictions = self._predict(examples)
+        energies = []
+        forces = []
         for example, prediction in zip(examples, predictions, strict=True):
             offset = self.training.offsets[example.atoms.numbers].sum()
             energies.append(prediction.energy + offset - example.energy)

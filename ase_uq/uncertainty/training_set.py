@@ -87,13 +87,15 @@ class TrainingLatents:
         means: list[np.ndarray] = []
 
         def space(rows: Iterable[np.ndarray]) -> LatentSpace:
-            numbers, latents = [atoms.numbers for atoms in frames], []
+            numbers = [atoms.numbers for atoms in frames]
+            latents = []
             for own in rows:
                 means.append(own.mean(axis=0))
                 latents.append(own.astype(np.float32))
             return LatentSpace.from_latents(latents, numbers, explained_variance)
 
-        latent, features = space(checked_latents(potential, frames, "training")), None
+        latent = space(checked_latents(potential, frames, "training"))
+        features = None
         rows = (
             TrainingRows.of(potential, frames, np.array(means))
             if has_last_layer(potential)
@@ -154,7 +156,8 @@ def surroundings_reach(potential: Potential) -> float:
 
 def label_noise(potential: Potential, examples: Sequence[Example]) -> float:
     """Return the root mean square of the force labels on atoms whose predicted force vanishes."""
-    labelled, found = [own for own in examples if own.forces is not None], [np.empty((0, 3))]
+    labelled = [own for own in examples if own.forces is not None]
+    found = [np.empty((0, 3))]
     for start, chunk in in_chunks(own.atoms for own in labelled):
         for own, result in zip(labelled[start:], potential.predict_all(chunk), strict=False):
             if result.forces is not None and own.forces is not None:

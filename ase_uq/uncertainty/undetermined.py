@@ -40,13 +40,15 @@ class Undetermined:
     """For S structures. Without ``by_composition``, every composition counts as known."""
 
     def __init__(self, signals: Signals, calibration: Calibration, by_composition: bool) -> None:
-        self._signals, self._calibration = signals, calibration
+        self._signals = signals
+        self._calibration = calibration
         self._compositions = calibration.training.references["compositions"]
         self._by_composition = by_composition
 
     def of_structures(self) -> dict[int, Open]:
         """Return the open parts that are not zero, by the structure's index."""
-        signals, parts = self._signals, self._of_lone_atoms()
+        signals = self._signals
+        parts = self._of_lone_atoms()
         for index in self._compositions.unlike_bonded(signals.counts) * self._by_composition:
             part = self._of_composition(signals.counts[[index]], np.ones(1), [index])
             parts[index] = parts.get(index, Open()) | part
@@ -56,7 +58,8 @@ class Undetermined:
 
     def of_sum(self, weights: np.ndarray) -> Open:
         """Return the open part of the sum of the energies with these weights (S,)."""
-        signals, total = self._signals, Open()
+        signals = self._signals
+        total = Open()
         if self._by_composition:
             total = self._of_composition(signals.counts, weights, range(len(weights)))
         lone = Counter[int]()
@@ -101,9 +104,11 @@ class Undetermined:
 
     def _of_composition(self, counts: np.ndarray, weights: np.ndarray, rows: Sequence[int]) -> Open:
         """For the sum of the structures in these rows, which have these counts (rows, 119)."""
-        spanned, net = self._compositions, weights @ counts
+        spanned = self._compositions
+        net = weights @ counts
         if not spanned.undetermined(net).any():
-            frames, sizes = self._signals.frames, self._signals.sizes
+            frames = self._signals.frames
+            sizes = self._signals.sizes
             bonded = weights * [sizes[row] > 1 or not is_free_atom(frames[row]) for row in rows]
             return Open(BOND_ENERGY * float(spanned.only_by_lone_atoms(bonded @ counts)))
         outside = spanned.undetermined(counts).any(axis=1) & (weights != 0)

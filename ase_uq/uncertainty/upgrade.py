@@ -109,10 +109,12 @@ def _in_format_3(header: dict[str, Any], arrays: Arrays) -> State:
     header["settings"].pop("search", None)
     if header["calibration"] is None:
         return header, arrays
-    calibration, stored = header["calibration"], under("calibration", arrays)
+    calibration = header["calibration"]
+    stored = under("calibration", arrays)
     calibration["settings"].pop("search", None)
     calibration["guard_factor"] = calibration.pop("caution", 1.0)
-    calibration["runs"], stored["scores/units"] = 0, np.full(len(stored["scores/sizes"]), -1)
+    calibration["runs"] = 0
+    stored["scores/units"] = np.full(len(stored["scores/sizes"]), -1)
     _add_what_format_1_lacks(calibration, stored, header["potential"])
     _add_the_rule(calibration, stored, header["potential"])
     return header, arrays | prefixed("calibration", stored)
@@ -122,7 +124,8 @@ def rule_without_structures(
     formula: Formula, space: LatentSpace, errors: CalibrationErrors, edges: Mapping[str, np.ndarray]
 ) -> Rule:
     """Return the rule from what every old file holds, and from these further edges (119,)."""
-    points, numbers = space.arrays["atom_points"], space.arrays["atom_numbers"]
+    points = space.arrays["atom_points"]
+    numbers = space.arrays["atom_numbers"]
     measured = {"nearest": errors.distances[errors.owners], "atom_nearest": errors.atom_distances}
     table = np.zeros((ELEMENTS, len(formula.signals)))  # no calibration structure has a new size
     for column, (name, (share, _)) in enumerate(formula.signals.items()):
@@ -140,7 +143,8 @@ def rule_without_structures(
 
 def _left_out_distances(points: np.ndarray) -> np.ndarray:
     """Return the Mahalanobis distance of each training latent from those of the other folds."""
-    folds, distances = np.arange(len(points)) % FOLDS, [np.ones(1)]
+    folds = np.arange(len(points)) % FOLDS
+    distances = [np.ones(1)]
     for fold in np.unique(folds) if len(points) > 1 else ():
         left_out = points[folds == fold]
         spread = Mahalanobis([points[folds != fold]])
@@ -239,16 +243,19 @@ def _add_what_format_1_lacks(calibration: dict[str, Any], stored: Arrays, potent
 
 
 def _add_the_rule(calibration: dict[str, Any], stored: Arrays, potential: Any) -> None:
-    errors, growth = CalibrationErrors.from_arrays(under("scores", stored)), under("growth", stored)
+    errors = CalibrationErrors.from_arrays(under("scores", stored))
+    growth = under("growth", stored)
     stored |= prefixed("compositions", _compositions(stored, errors, potential).arrays())
     stored |= prefixed("cells", _cells(growth, errors).arrays())
     stored |= prefixed("interactions", Interactions.none().arrays())
-    calibration["references"], edges = ["compositions", "cells"], {}
+    calibration["references"] = ["compositions", "cells"]
+    edges = {}
     if growth:
         calibration["references"].append("surroundings")
         edges["surroundings"] = ROOM * growth["limits"][0] * growth["edges"][:, 1]
         edges["drift"] = np.full(ELEMENTS, ROOM * growth["limits"][1])
-    formula, space = best_formula(calibration["references"]), LatentSpace(under("space", stored))
+    formula = best_formula(calibration["references"])
+    space = LatentSpace(under("space", stored))
     calibration["rule"], rule = rule_without_structures(formula, space, errors, edges).state()
     stored |= prefixed("rule", rule)
 
@@ -271,5 +278,6 @@ def _cells(growth: Arrays, errors: CalibrationErrors) -> Cells:
         recurring, narrowness = map(np.array, growth["size_risks"])
         return Cells(growth["sizes"], recurring, narrowness, growth["volumes"])
     sizes = np.unique(errors.sizes)
-    few_sizes, narrow = RECURRING * len(sizes) <= len(errors), sizes[-1] < NARROW_ATOMS
+    few_sizes = RECURRING * len(sizes) <= len(errors)
+    narrow = sizes[-1] < NARROW_ATOMS
     return Cells(sizes, np.array(float(few_sizes)), np.array(float(narrow)), np.full(2, np.nan))

@@ -32,7 +32,8 @@ def label_copper(runs: int, frames_per_run: int, rng: np.random.Generator) -> li
     frames = []
     for run in range(runs):
         atoms = bulk("Cu", cubic=True).repeat(2)
-        atoms.calc, atoms.info["run"] = EMT(), run
+        atoms.calc = EMT()
+        atoms.info["run"] = run
         dynamics = langevin(atoms, TRAINING_TEMPERATURE, TIMESTEP, 0.02, rng)
         dynamics.run(40)
         for _ in range(frames_per_run):
@@ -56,7 +57,9 @@ def heat(
     """Heat the crystal until the guard stops it, checking against EMT on the way."""
     atoms = bulk("Cu", cubic=True).repeat(2)
     atoms.rattle(0.05, rng=rng)
-    atoms.calc, guard, rows = calculator, Guard(tolerance=TOLERANCE), []
+    atoms.calc = calculator
+    guard = Guard(tolerance=TOLERANCE)
+    rows = []
     dynamics = langevin(atoms, FIRST_TEMPERATURE, TIMESTEP, 0.02, rng)
 
     def setting() -> float:

@@ -12,7 +12,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError, MissingPackageError
 from ase_uq.guard.guard import Guard
 from ase_uq.guard.limits import Outcome
-from ase_uq.lammps.healing import Healing
+from ase_uq.lammps.on_the_fly import OnTheFlyLearning
 from ase_uq.lammps.pair_style import (
     INSTALL,
     attach_watched,
@@ -24,7 +24,7 @@ from ase_uq.lammps.pair_style import (
 from ase_uq.lammps.ranks import communicator
 from ase_uq.lammps.script import check_script, run_script
 from ase_uq.lammps.watch import Watch
-from ase_uq.learning.md.unbroken import Unbroken, check_it_can_start
+from ase_uq.learning.md.unbroken import TrajectoryPolicy, check_it_can_start
 from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.learning.summary import Summary
 from ase_uq.learning.work import Callback, Start
@@ -126,7 +126,9 @@ class _PairStyles:
         if watch and run.learning:
             if calculator.potential.fingerprint != self._first_model:
                 raise InputError("with --oracle, all pair_coeff lines must name the same model")
-            watch.healing = watch.healing or Healing(watch.ranks, lambda: self._policy(calculator))
+            watch.learning = watch.learning or OnTheFlyLearning(
+                watch.ranks, lambda: self._policy(calculator)
+            )
         else:
             check_accuracy(calculator, run.guard)
         options = run.every, run.single_precision
@@ -137,12 +139,12 @@ class _PairStyles:
         if not self.latest:
             raise InputError(f"{self._run.script} never came to 'pair_style ase_uq'")
         summary = None
-        if self._watch and self._watch.healing:
-            summary = self._watch.healing.conclude(finished=not self.stopped)
+        if self._watch and self._watch.learning:
+            summary = self._watch.learning.conclude(finished=not self.stopped)
         is_first_rank = self._lmp.extract_setting("world_rank") == 0
         return LammpsOutcome(self.stopped, summary if is_first_rank else None)
 
-    def _policy(self, calculator: UncertainCalculator) -> Unbroken:
+    def _policy(self, calculator: UncertainCalculator) -> TrajectoryPolicy:
         assert self._run.learning is not None
         assert self._run.guard is not None
         learning = self._stack.enter_context(self._run.learning())
@@ -151,7 +153,7 @@ class _PairStyles:
         check_it_can_start(calculator, max_labels)
         first = replace(learning.first, calc=calculator, needs_data=False)
         work = work_for_one_run(folder, first, learning.callback)
-        return Unbroken(work, self._run.guard, max_labels)
+        return TrajectoryPolicy(work, self._run.guard, max_labels)
 
     def _on_stop(self, calculator: UncertainCalculator, outcome: Outcome) -> str:
         return write_to_label(calculator, outcome.atoms, Path("stopped"), self._run.to_label)[1]

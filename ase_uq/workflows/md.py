@@ -26,7 +26,7 @@ from ase_uq.learning.md.energy_zero import LEAST_JUMP
 from ase_uq.learning.md.output import FOLDER_KEY, Output, move_to
 from ase_uq.learning.md.settings import MDSettings, changeable_in, continued, of_frame
 from ase_uq.learning.md.tracks import OneTrajectory
-from ase_uq.learning.md.unbroken import Unbroken, check_it_can_start
+from ase_uq.learning.md.unbroken import TrajectoryPolicy, check_it_can_start
 from ase_uq.learning.places import cells_at_worst
 from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.learning.summary import Summary
@@ -311,7 +311,7 @@ def _learning(
     if jump:
         with folder.open():
             folder.remember("trajectory", {"notes": jump})
-    policy = Unbroken(work, settings.make_guard(), settings.max_labels)
+    policy = TrajectoryPolicy(work, settings.make_guard(), settings.max_labels)
     with _progress(settings, int(output.last.info["step"]) if output.last else 0) as show:
         track = OneTrajectory(output, settings, stated, show)
         summary = policy.run_in_ase(settings, atoms, track)

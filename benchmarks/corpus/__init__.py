@@ -44,7 +44,8 @@ def training_of(name: str, effort: str) -> list:
 
 
 def potential_of(name: str, effort: str) -> GMPPotential:
-    frames, steps = training_of(name, effort), EFFORTS[effort][1]
+    frames = training_of(name, effort)
+    steps = EFFORTS[effort][1]
     return trained(f"corpus-{name}-{effort}", GMPPotential(), frames, max_steps=steps)[0]
 
 

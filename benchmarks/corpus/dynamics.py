@@ -18,7 +18,9 @@ from corpus import case_of, potential_of
 
 TOLERANCE = 1.0
 """eV/Å. A run ends once an atom's force is this far off."""
-HEATED_RUNS, HEATED_STEPS, STEADY_STEPS = 2, 3000, 600
+HEATED_RUNS = 2
+HEATED_STEPS = 3000
+STEADY_STEPS = 600
 STEADY_WARMTH = (1.0, 1.3)
 """Times the temperature of the training runs."""
 
@@ -44,11 +46,14 @@ def runs_of(name: str, effort: str) -> list[Run]:
 def _run(name: str, effort: str, seed: int, warmth: float, heated: bool) -> Run:
     """A solid is heated by 5 K a step and a molecule by 2, with the true error at every step."""
     case = case_of(name)
-    atoms, reference = case.held_out[-1 - seed].copy(), case.reference()
+    atoms = case.held_out[-1 - seed].copy()
+    reference = case.reference()
     atoms.calc = UncertainCalculator(potential_of(name, effort))
     timestep, rate = (4.0, 5) if atoms.pbc.any() else (0.5, 2)
     dynamics = langevin(atoms, warmth * case.kelvin, timestep, 0.02, np.random.default_rng(seed))
-    frames, errors, error = [], [], 0.0
+    frames = []
+    errors = []
+    error = 0.0
     for step, _ in enumerate(dynamics.irun(HEATED_STEPS if heated else STEADY_STEPS)):
         if heated or step % 10 == 0:
             try:

@@ -22,7 +22,8 @@ Sets = list[tuple[str, str, Rows]]
 Terms = list[tuple[str, str, float]]
 TOLERANCES = np.array([0.25, 0.35, 0.5, 0.7, 1.0])
 """eV/Å. A guard should be in time for each."""
-GUARD_LEVEL, FALSE_ALARM = 0.985, 0.1
+GUARD_LEVEL = 0.985
+FALSE_ALARM = 0.1
 """Of the guard's pinball loss; and the cost of an alarm in a good run, where being late costs 1."""
 GUARD_MARGIN = 1.5
 """For the sudden errors of two atoms that collide, which nothing announces a step ahead."""
@@ -31,7 +32,8 @@ GUARD_MARGIN = 1.5
 def pinball(misses: np.ndarray, over: np.ndarray, under: np.ndarray) -> tuple[np.ndarray, ...]:
     """Return the loss and its slope, at these costs of an error over and under its bar."""
     rounded = np.hypot(misses, 0.05)
-    mean, half_gap = (over + under) / 2, (over - under) / 2
+    mean = (over + under) / 2
+    half_gap = (over - under) / 2
     return mean * rounded + half_gap * misses, mean * misses / rounded + half_gap
 
 
@@ -99,7 +101,8 @@ def fitted_guard(formula: Formula, runs: list[tuple[str, Watched]], sets: Sets) 
         for _, r in runs
     ]
     for _, _, rows in sets:
-        floor, error = TAIL * rows.conformal.max(keepdims=True), rows.errors.max(keepdims=True)
+        floor = TAIL * rows.conformal.max(keepdims=True)
+        error = rows.errors.max(keepdims=True)
         design = rows.terms[None, :, signals, sizes]
         watches.append(_Watch.of(design, floor, error, error[0] > TOLERANCE))
     shares = np.r_[_shares([own[0] for own in runs]), _shares([own[0] for own in sets]) / 4]
@@ -116,7 +119,9 @@ def guarded(formula: Formula, runs: list[Watched]) -> tuple[np.ndarray, np.ndarr
 
     A start that is refused for no true reason counts as infinitely late.
     """
-    reached, finished, weights = [], [], formula.weights[OUTPUTS.index("worst")]
+    reached = []
+    finished = []
+    weights = formula.weights[OUTPUTS.index("worst")]
     for run in runs:
         estimates = np.einsum("tnk,tns,ks->tn", run.excesses, run.sizes, weights).max(axis=1)
         objects = np.maximum(run.conformal, estimates) > TOLERANCE

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-COVERED, FAR_OFF = 0.8, 5.0
+COVERED = 0.8
+FAR_OFF = 5.0
 
 
 class Judged(NamedTuple):

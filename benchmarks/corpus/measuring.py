@@ -60,7 +60,8 @@ def measured(name: str, effort: str, formulas: list[Formula]) -> list[Measured]:
 
 
 def _measure(name: str, effort: str, formulas: list[Formula]) -> list[Measured]:
-    case, model = case_of(name), calculator_of(name, effort).model
+    case = case_of(name)
+    model = calculator_of(name, effort).model
     calibration = model.calibration
     scorer = Scorer(model.potential, calibration.training, model.settings.neighbors, name)
 
@@ -91,7 +92,8 @@ def _measure(name: str, effort: str, formulas: list[Formula]) -> list[Measured]:
                     sets[label, "shares"] = differences
     for run in runs_of(name, effort):
         every = 1 if run.heated else 3
-        bars, shape = model.predict(run.frames[::every]).bars, (-1, len(run.frames[0]))
+        bars = model.predict(run.frames[::every]).bars
+        shape = (-1, len(run.frames[0]))
         conformal = TAIL * bars.usual_force_errors.reshape(shape).max(axis=1)
         for rule, (_, runs) in zip(rules, found, strict=True):
             factors = (own.reshape(*shape, own.shape[1]) for own in _factors(rule, bars))
@@ -106,7 +108,8 @@ def _factors(rule: Rule, bars: Bars) -> list[np.ndarray]:
 
 def _differences(rule: Rule, bars: Bars, residuals: np.ndarray) -> Rows:
     """Each energy less that of the last structure, atom for atom, as in a formation energy."""
-    signals, posterior = bars.signals, bars.calibration.posterior
+    signals = bars.signals
+    posterior = bars.calibration.posterior
     weights = np.c_[np.eye(len(residuals) - 1), -signals.sizes[:-1] / signals.sizes[-1]]
     weights = weights[[not bars.undetermined.of_sum(row).cause for row in weights]]
     weights = weights[abs(weights @ residuals) > 1e-9]
@@ -117,7 +120,8 @@ def _differences(rule: Rule, bars: Bars, residuals: np.ndarray) -> Rows:
 
 
 def _rows(rule: Rule, bars: Bars, errors: tuple) -> dict[str, Rows]:
-    signals, quantiles = bars.signals, bars.pooled
+    signals = bars.signals
+    quantiles = bars.pooled
     terms = np.einsum("ak,as->aks", *_factors(rule, bars))
     totals = signals.totals(terms)
     determined = np.array([not bars.cause(index) for index in range(len(totals))])

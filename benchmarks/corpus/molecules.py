@@ -32,7 +32,8 @@ def bonds_of(atoms: Atoms) -> np.ndarray:
 def side_of(atoms: Atoms, bond: tuple[int, int]) -> np.ndarray:
     """Return the atoms (N,) that go with the second of a bond when it is cut."""
     bonds = bonds_of(atoms)
-    bonds[bond], bonds[bond[::-1]] = False, False
+    bonds[bond] = False
+    bonds[bond[::-1]] = False
     groups = connected_components(bonds)[1]
     return groups == groups[bond[1]]
 
@@ -45,10 +46,12 @@ def pulled(atoms: Atoms, bond: tuple[int, int], extras: np.ndarray) -> list[Atom
 
 
 def turned(atoms: Atoms, bond: tuple[int, int]) -> list[Atoms]:
-    frames, side = [], side_of(atoms, bond)
+    frames = []
+    side = side_of(atoms, bond)
     origin, tip = atoms.positions[list(bond)]
     for angle in range(15, 190, 15):
-        frame, part = atoms.copy(), atoms[side]
+        frame = atoms.copy()
+        part = atoms[side]
         part.rotate(angle, tip - origin, center=tip)
         frame.positions[side] = part.positions
         frames.append(frame)
@@ -94,7 +97,8 @@ def ring(name: str, count: int) -> Atoms:
 
 def spread_out(atoms: Atoms, size: int, extra: float) -> Atoms:
     """Move each molecule of ``size`` atoms this many Å away from the centre."""
-    copy, molecules = atoms.copy(), atoms.positions.reshape(-1, size, 3)
+    copy = atoms.copy()
+    molecules = atoms.positions.reshape(-1, size, 3)
     outward = molecules.mean(axis=1, keepdims=True) - atoms.positions.mean(axis=0)
     outward /= np.linalg.norm(outward, axis=2, keepdims=True)
     copy.positions = (molecules + extra * outward).reshape(-1, 3)

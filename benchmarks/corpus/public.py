@@ -57,5 +57,7 @@ def by_extremes(name: str, training: int, held_out: int) -> Case:
     return Case(known[:training], known[training:][:held_out], shifted)
 
 
-silicon, molybdenum = partial(mlearn, "silicon"), partial(mlearn, "molybdenum")
-li3ps4, water = partial(by_extremes, "li3ps4", 90, 90), partial(by_extremes, "water", 30, 60)
+silicon = partial(mlearn, "silicon")
+molybdenum = partial(mlearn, "molybdenum")
+li3ps4 = partial(by_extremes, "li3ps4", 90, 90)
+water = partial(by_extremes, "water", 30, 60)

@@ -28,7 +28,8 @@ class RoughModel(Potential):
 
     def __init__(self, frames: Sequence[Atoms]) -> None:
         self._elements = np.unique(np.concatenate([atoms.numbers for atoms in frames]))
-        rows, targets = [], []
+        rows = []
+        targets = []
         for atoms in frames[:: 1 + len(frames) // 20]:
             _, forces, virials = self._basis(atoms)
             rows.append(forces.reshape(len(forces), -1).T)
@@ -52,13 +53,13 @@ class RoughModel(Potential):
 
     def _basis(self, atoms: Atoms) -> tuple[np.ndarray, ...]:
         """Return each term's atomic energies (K, N), forces (K, N, 3) and virial (K, 3, 3)."""
-        pairs, count = find_pairs(atoms, CUTOFF), len(atoms)
-        r, ends = pairs.distances(), np.sort(atoms.numbers[pairs.ends], axis=1)
+        pairs = find_pairs(atoms, CUTOFF)
+        count = len(atoms)
+        r = pairs.distances()
+        ends = np.sort(atoms.numbers[pairs.ends], axis=1)
         length = covalent_radii[ends].sum(axis=1)
-        envelope, falling = (
-            (1 - (r / CUTOFF) ** 4) ** 2,
-            -8 * r**3 / CUTOFF**4 * (1 - (r / CUTOFF) ** 4),
-        )
+        envelope = (1 - (r / CUTOFF) ** 4) ** 2
+        falling = -8 * r**3 / CUTOFF**4 * (1 - (r / CUTOFF) ** 4)
 
         def decay(rate: float) -> tuple[np.ndarray, np.ndarray]:
             values = np.exp(-rate * (r / length - 1))

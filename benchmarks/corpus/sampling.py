@@ -37,7 +37,8 @@ def labelled(frames: Iterable[Atoms], reference: Reference) -> list[Atoms]:
     """Return copies with the reference's results, but for those on which it fails."""
     kept = []
     for atoms in frames:
-        calculator, names = reference(), ("energy", "forces", *["stress"] * bool(atoms.pbc.all()))
+        calculator = reference()
+        names = ("energy", "forces", *["stress"] * bool(atoms.pbc.all()))
         try:
             results = {name: calculator.get_property(name, atoms) for name in names}
         except CalculationFailed:
@@ -70,6 +71,7 @@ def rattled(build: Callable[[int], Atoms], size: float, seeds: range) -> list[At
 
 def strained(atoms: Atoms, strain: float | np.ndarray) -> Atoms:
     """Return a copy under a uniform strain, or under one (3, 3)."""
-    copy, matrix = atoms.copy(), strain * np.eye(3) if np.ndim(strain) == 0 else strain
+    copy = atoms.copy()
+    matrix = strain * np.eye(3) if np.ndim(strain) == 0 else strain
     copy.set_cell(atoms.cell @ (np.eye(3) + matrix), scale_atoms=True)
     return copy

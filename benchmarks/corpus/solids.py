@@ -42,7 +42,8 @@ def as_slab(atoms: Atoms) -> Atoms:
 
 def swapped(atoms: Atoms) -> Atoms:
     """Exchange the first atom with one of another element."""
-    copy, other = atoms.copy(), int(np.flatnonzero(atoms.numbers != atoms.numbers[0])[-1])
+    copy = atoms.copy()
+    other = int(np.flatnonzero(atoms.numbers != atoms.numbers[0])[-1])
     copy.numbers[[0, other]] = atoms.numbers[[other, 0]]
     return copy
 
@@ -149,12 +150,14 @@ def broad(symbols: tuple[str, ...], a: float, repeat: tuple, size: float, spread
     host = cubic(symbols[0], "fcc", a)
 
     def cell(seed: int, repeat: tuple = repeat) -> Atoms:
-        rng, atoms = np.random.default_rng(seed), host.repeat(repeat)
+        rng = np.random.default_rng(seed)
+        atoms = host.repeat(repeat)
         for guest in symbols[1:]:
             atoms.symbols[rng.permutation(len(atoms))[: rng.integers(len(atoms) // 3)]] = guest
         return strained(atoms, rng.normal(0, spread, (3, 3)))
 
-    seeds, shifts = range(500, 510), changes(cell, partial(cell, repeat=(3, 3, 2)))
+    seeds = range(500, 510)
+    shifts = changes(cell, partial(cell, repeat=(3, 3, 2)))
     shifted = {name: labelled(rattled(build, size, seeds), EMT) for name, build in shifts.items()}
     shifted["twice the moves"] = labelled(rattled(cell, 2 * size, seeds), EMT)
     shifted |= at_rest(host.repeat(2), EMT)

@@ -46,7 +46,8 @@ def model_file(name: str, kind: str = "gmp") -> Path:
     path = CACHE / f"timed-{name}-{kind}.uq"
     if not path.exists():
         if name == "copper":
-            training, held_out = COPPER.sample(200, 100), COPPER.sample(300, 333)
+            training = COPPER.sample(200, 100)
+            held_out = COPPER.sample(300, 333)
             potential = COPPER.calculator(0).potential
         else:
             training, held_out = load(name)

@@ -11,7 +11,8 @@ PROPERTIES = ("energy", "forces", "uncertainty", "out_of_distribution", "novelty
 
 
 def main() -> None:
-    calculator, frames = UncertainCalculator.load(model_file("qm9-20000")), load("qm9-20000")[1]
+    calculator = UncertainCalculator.load(model_file("qm9-20000"))
+    frames = load("qm9-20000")[1]
     batched = len(frames) / seconds(lambda: deque(calculator.predict(frames), 0), 4)
     single = 1000 / seconds(
         lambda: [calculator.get_property(name, a) for a in frames[:1000] for name in PROPERTIES], 3

@@ -24,7 +24,8 @@ JOBS = ("reading", "training", "calibration", "prediction")
 def data_file(count: int) -> Path:
     path = CACHE / f"aspirin-{count}.extxyz.gz"
     if not path.exists():
-        source, rng = load("aspirin")[0], np.random.default_rng(count)
+        source = load("aspirin")[0]
+        rng = np.random.default_rng(count)
         with gzip.open(path, "wt", compresslevel=1) as stream:
             for index in range(count):
                 atoms = source[index % len(source)].copy()
@@ -36,7 +37,8 @@ def data_file(count: int) -> Path:
 
 def measure(job: str, count: int) -> tuple[float, float]:
     """Return seconds and peak MB. Training is one pass over the forces; reading counts in MB."""
-    path, model = data_file(count), model_file("aspirin")
+    path = data_file(count)
+    model = model_file("aspirin")
     if job == "reading":
         task = partial(read_dataset, path)
     elif job == "prediction":

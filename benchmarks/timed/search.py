@@ -14,7 +14,9 @@ from ase_uq.potentials.chunks import checked_latents
 from ase_uq.uncertainty.latent.search import NeighborSearch
 from timed import seconds
 
-POINTS, QUERIES, NEIGHBORS = 1_000_000, 1000, 10
+POINTS = 1_000_000
+QUERIES = 1000
+NEIGHBORS = 10
 
 
 def latents(width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -57,9 +59,11 @@ def compare(width: int) -> None:
     print(f"{width} dimensions: s to build; ms a query alone and in a batch; distances over ours")
     for name, make in makers.items():
         build = seconds(lambda n=name, make=make: built.setdefault(n, make())(queries[:1]))
-        search, count = built.pop(name), 50 if name == "faiss flat" else 300
+        search = built.pop(name)
+        count = 50 if name == "faiss flat" else 300
         single = seconds(lambda s=search, n=count: list(map(s, queries[:n, None])), 2) / count
-        batch, found = seconds(partial(search, queries), 2) / QUERIES, search(queries)
+        batch = seconds(partial(search, queries), 2) / QUERIES
+        found = search(queries)
         ratios = found / built.setdefault("ours", found)
         print(
             f"  {name}: {build:.1f}; {1e3 * single:.3g}, {1e3 * batch:.3g}; "
@@ -72,7 +76,8 @@ def narrow() -> None:
     """Where the tree wins: the basis of `TREE_DIMENSIONS`."""
     points, queries = latents(64)
     for width in (2, 4, 6, 8, 16):
-        search, own = NeighborSearch(points[:100_000, :width]), queries[:, :width].astype(float)
+        search = NeighborSearch(points[:100_000, :width])
+        own = queries[:, :width].astype(float)
         tree, bounds = (
             seconds(partial(find, own, NEIGHBORS), 4) for find in (search.by_tree, search.by_bounds)
         )

@@ -16,7 +16,8 @@ from ase_uq.dynamics import langevin
 from ase_uq.potentials.pretrained.presets import packaged_calculator
 from timed import model_file, seconds
 
-STEPS, ROUNDS = 100, 15
+STEPS = 100
+ROUNDS = 15
 """Cases take turns, and the quickest round counts, since a shared machine only adds time."""
 
 

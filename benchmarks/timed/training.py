@@ -13,10 +13,12 @@ from timed import seconds
 
 def main() -> None:
     for name in ("acetylacetone", "aspirin", "silicon"):
-        (training, test), potential = load(name), GMPPotential()
+        (training, test) = load(name)
+        potential = GMPPotential()
         spent = seconds(partial(potential.fit, training, max_seconds=55))
         print(f"{name}, {spent:.0f} s (target 60): {described(name, potential, test)}", flush=True)
-    potential, test = network("qm9-120000"), load("qm9-120000")[1]
+    potential = network("qm9-120000")
+    test = load("qm9-120000")[1]
     errors = [potential.predict(atoms).energy - atoms.get_potential_energy() for atoms in test]
     print(
         f"QM9, 120,000 molecules: {1e3 * np.mean(np.abs(errors)):.1f} meV (target 25) "

@@ -86,7 +86,8 @@ def test_a_wrong_argument_is_one_line(capsys):
 
 @pytest.mark.parametrize("torn", [4, 300])
 def test_md_resumes_before_a_torn_frame_and_keeps_its_time_step(model_path, tmp_path, torn):
-    line, path = ["md", str(model_path), "start.xyz", "--resume"], tmp_path / "md.extxyz"
+    line = ["md", str(model_path), "start.xyz", "--resume"]
+    path = tmp_path / "md.extxyz"
     path.touch()
     assert main([*line, "--steps", "20"]) == 0
     path.write_bytes(path.read_bytes()[:-torn])

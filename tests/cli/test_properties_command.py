@@ -22,7 +22,8 @@ def test_the_command_with_and_without_an_oracle(
         assert ("round 1: " in printed.err and "vacancy: " in printed.err) == bool(options)
         return json.loads(printed.out)["properties"]
 
-    own, learned = table(), table("--oracle emt --max-atoms 40")
+    own = table()
+    learned = table("--oracle emt --max-atoms 40")
     assert list(own) == list(learned)
     assert abs(own["a"]["value"] - copper_by_emt["a"]) < 3 * own["a"]["uncertainty"]
     assert all(row["converged"] for row in learned.values())

@@ -96,7 +96,8 @@ def test_a_shift_of_like_structures_is_a_mix_and_two_phases_are_not():
 
 
 def test_a_gap_by_chance_among_many_small_groups_is_no_mix():
-    rng, frames = np.random.default_rng(SEED), []
+    rng = np.random.default_rng(SEED)
+    frames = []
     for pair in itertools.combinations(range(21, 51), 2):
         atoms = Atoms(pair, [(0, 0, 0), (0, 0, 2.4)])
         frames += [with_labels(atoms, energy=energy) for energy in rng.uniform(0, 1, 6)]

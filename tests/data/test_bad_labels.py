@@ -93,7 +93,8 @@ def test_isolated_atoms_may_differ_by_state_alone():
     lone = [with_labels(Atoms("O"), energy=energy) for energy in (-3.0, -1.0)]
     with pytest.raises(InputError, match="isolated O atoms disagree"):
         split_isolated_atoms(lone)
-    lone[0].info["multiplicity"], lone[1].info["multiplicity"] = 3, 1
+    lone[0].info["multiplicity"] = 3
+    lone[1].info["multiplicity"] = 1
     assert split_isolated_atoms(lone)[1] == {"O": -3.0}
 
 
@@ -132,7 +133,8 @@ def test_unconverged_labels_change_nothing(sound, calc, alloy_sets):
 
 @pytest.mark.parametrize("constraint", [FixAtoms(range(4)), FixCartesian(range(4), (0, 0, 1))])
 def test_zeros_on_fixed_atoms_are_left_out(constraint, calc):
-    raw, zeroed = alloys(10, 40), []
+    raw = alloys(10, 40)
+    zeroed = []
     for atoms in raw:
         atoms.set_constraint(constraint)
         zeroed.append(labelled(atoms, EMT(), forces=atoms.get_forces()))
@@ -165,7 +167,8 @@ def test_wild_but_true_labels_pass(sound, calc):
     read_dataset([labelled(atoms, morse) for atoms in tail])
     read_dataset([labelled(atoms, EMT()) for atoms in torn])
     evaluate(calc, sound + [labelled(atoms, EMT()) for atoms in wild])
-    frames, rng = alloys(60, 41), np.random.default_rng(SEED)
+    frames = alloys(60, 41)
+    rng = np.random.default_rng(SEED)
     for count in rng.integers(1, 12, 60):
         as_examples([frames[row] for row in rng.permutation(60)[:count]], "training")
 
@@ -190,7 +193,8 @@ class Gradients(EMT):
 
 
 def test_a_stray_label_of_an_oracle_is_held_back_until_it_is_accepted(learner):
-    run, pool = learner(oracle=jumpy), alloys(20, 42)
+    run = learner(oracle=jumpy)
+    pool = alloys(20, 42)
 
     def used():
         return sorted(job for record in run._folder.records for job in record.labelled)

@@ -20,7 +20,8 @@ def test_two_levels_of_theory_are_refused_wherever_they_meet(water_frames, tmp_p
     frames = [labelled(atoms, EMT()) for atoms in water_frames]
     for index, atoms in enumerate(frames):
         atoms.info["xc"] = "PBE" if index < 30 else "HSE06"
-    pbe, hse = frames[:30], frames[30:]
+    pbe = frames[:30]
+    hse = frames[30:]
     UncertainCalculator(GMPPotential().fit(pbe, max_steps=2)).save(tmp_path / "pbe.uq")
     calc = UncertainCalculator.load(tmp_path / "pbe.uq")
     shifted = [

@@ -7,7 +7,9 @@ from ase_uq import AseUqWarning, InputError, split
 
 
 def walk(count):
-    rng, atoms, frames = np.random.default_rng(SEED), molecule("CH4"), []
+    rng = np.random.default_rng(SEED)
+    atoms = molecule("CH4")
+    frames = []
     for index in range(count):
         atoms.rattle(0.01, rng=rng)
         atoms.info = {"index": index, "run": f"run {index // 10}"}

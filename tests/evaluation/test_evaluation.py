@@ -36,7 +36,8 @@ def test_an_evaluation_agrees_with_the_calculators_own_answers(calc, alloy_sets)
     energies, bars = np.array(
         [[calc.get_property(name, a) for name in ("energy", "uncertainty")] for a in test]
     ).T
-    errors, found = abs(energies - labels), evaluate(calc, test).energy
+    errors = abs(energies - labels)
+    found = evaluate(calc, test).energy
     peer = prediction_error_metrics(energies, labels)
     assert (found.mae, found.rmse) == pytest.approx((peer["mae"], peer["rmse"]))
     assert found.bar.sharpness == pytest.approx(metrics_calibration.sharpness(bars))
@@ -55,7 +56,8 @@ def test_the_sampling_interval_counts_structures_and_not_atoms():
 
 
 def test_the_verdict_on_known_errors_gives_the_factor_that_the_bars_lack(known_errors, alloy_sets):
-    calc, test = known_errors([0.01] * 40), alloy_sets[2][:40]
+    calc = known_errors([0.01] * 40)
+    test = alloy_sets[2][:40]
     assert evaluate(calc, off_by(test, 0.009)).verdict.startswith("The bars hold on these data")
     verdict = evaluate(calc, off_by(test, 0.03)).verdict
     assert verdict.startswith("Do not trust the energy and force bars")
@@ -76,7 +78,8 @@ def test_the_verdict_names_small_unfamiliar_and_used_test_sets(calc, alloy_sets)
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags = []
+        self.text = ""
         self.feed(path.read_text("utf-8"))
 
     def handle_starttag(self, tag, attributes):
@@ -87,7 +90,8 @@ class Page(HTMLParser):
 
 
 def test_the_page_needs_nothing_else_and_keeps_names_as_text(calc, alloy_sets, tmp_path):
-    evaluation, title = evaluate(calc, alloy_sets[2][:40]), '</title><script>"a" & $x^$</script>'
+    evaluation = evaluate(calc, alloy_sets[2][:40])
+    title = '</title><script>"a" & $x^$</script>'
     evaluation.save(tmp_path / "report.html", title)
     page = Page(tmp_path / "report.html")
     assert title in page.text
@@ -114,7 +118,8 @@ def test_odd_test_sets_give_every_kind_of_report(calc, alloy_sets, gold_pool, tm
 
 
 def test_errors_per_atom_and_in_gigapascal_agree_with_single_calls(calc, alloy_sets):
-    test, training = alloy_sets[2][:30], alloy_sets[0][:20]
+    test = alloy_sets[2][:30]
+    training = alloy_sets[0][:20]
     found = evaluate(calc, test, training=training).errors
     for name, frames in (("test", test), ("training", training)):
         energies = [

@@ -48,14 +48,16 @@ def test_published_forms_match_every_reference_case(data):
 )
 def test_products_match_the_plain_formulas(atoms):
     descriptor = GMPDescriptor(np.linspace(0.3, 1.6, 10), (0, 1, 2, 5), 4.5)
-    positions, cell = torch.tensor(atoms.positions), torch.tensor(atoms.cell.array)
+    positions = torch.tensor(atoms.positions)
+    cell = torch.tensor(atoms.cell.array)
     expected = plain.product_features(descriptor, atoms, positions, cell).numpy()
     np.testing.assert_allclose(descriptor.features(atoms), expected, 1e-8, 1e-8)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_features_ignore_rotation_order_wrapping_and_replication(form):
-    descriptor, atoms = GMPDescriptor(form=form), triclinic()
+    descriptor = GMPDescriptor(form=form)
+    atoms = triclinic()
     moved = atoms[[2, 0, 1]]
     moved.positions += [[3, 4, -5]] + np.array([[7, 0, -2], [0, 0, 0], [-40, 3, 1]]) @ moved.cell
     moved.set_cell(moved.cell @ -Rotation.random(random_state=1).as_matrix(), scale_atoms=True)
@@ -65,9 +67,11 @@ def test_features_ignore_rotation_order_wrapping_and_replication(form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_gradient_matches_finite_differences(form):
-    descriptor, atoms = GMPDescriptor(form=form), triclinic()
+    descriptor = GMPDescriptor(form=form)
+    atoms = triclinic()
     rng = np.random.default_rng(SEED)
-    weights, direction = rng.normal(size=(3, descriptor.size)), rng.normal(size=(3, 3))
+    weights = rng.normal(size=(3, descriptor.size))
+    direction = rng.normal(size=(3, 3))
 
     def value(step):
         moved = atoms.copy()

@@ -21,8 +21,10 @@ def alloy():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-13), (np.float32, 1e-5)])
 def test_products_of_any_row_count_are_numpys(dtype, tolerance):
-    rng, counts = np.random.default_rng(SEED), np.arange(15)
-    matrices, values = rng.normal(size=(15, 7, 19)), rng.normal(size=(105, 7)).astype(dtype)
+    rng = np.random.default_rng(SEED)
+    counts = np.arange(15)
+    matrices = rng.normal(size=(15, 7, 19))
+    values = rng.normal(size=(105, 7)).astype(dtype)
     panels = in_panels(matrices, dtype)
     out = np.ones((106, panels.shape[1] * panels.shape[3]), dtype)
     multiply(values, 0, panels, 0, counts, out, 0, True)
@@ -34,7 +36,8 @@ def test_products_of_any_row_count_are_numpys(dtype, tolerance):
 @pytest.mark.parametrize("hidden", [(1,), (13, 30), (64, 64, 64)])
 @pytest.mark.parametrize("size", [1, 300])  # the larger goes far into both tails of SiLU
 def test_the_network_is_torchs(calc, hidden, size):
-    inputs, (numbers, pairs) = calc.potential.model.inputs, alloy()
+    inputs = calc.potential.model.inputs
+    (numbers, pairs) = alloy()
     weights = initial_weights(inputs, hidden, 1.0, rng := np.random.default_rng(SEED))
     network = Network(inputs, replace(weights, linear=rng.normal(size=inputs.size)))
     features = size * inputs.expand(numbers, pairs).features

@@ -170,10 +170,8 @@ def test_a_stop_at_step_zero_is_explained(copper, tmp_path):
 
 @pytest.mark.parametrize("field", ["energy", "forces", "latents"])
 def test_non_finite_results_stop_it(copper, calc, monkeypatch, field):
-    dynamics, predict = (
-        langevin(copper, 100, rng=np.random.default_rng(SEED)),
-        calc.potential.predict,
-    )
+    dynamics = langevin(copper, 100, rng=np.random.default_rng(SEED))
+    predict = calc.potential.predict
 
     def failing(atoms):
         prediction = predict(atoms)
@@ -278,14 +276,16 @@ def test_a_tolerance_does_not_depend_on_alpha(copper, calc):
 
 def test_ctrl_c_inside_compiled_code_keeps_the_last_frame(copper, tmp_path):
     send = ctypes.CDLL(None)["raise"]
-    send.argtypes, send.restype = [ctypes.c_int], ctypes.c_int
+    send.argtypes = [ctypes.c_int]
+    send.restype = ctypes.c_int
 
     @numba.njit
     def kernel(number):
         send(number)
         return np.ones(2), np.ones(2)
 
-    dynamics, path = VelocityVerlet(copper, units.fs), tmp_path / "md.extxyz"
+    dynamics = VelocityVerlet(copper, units.fs)
+    path = tmp_path / "md.extxyz"
     dynamics.attach(kernel, -7, int(signal.SIGINT))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -301,7 +301,8 @@ def test_the_message_says_what_is_unfamiliar(copper, calc):
         atoms.calc = calc
         return Guard(tolerance=0.05).objection(atoms)[0]
 
-    close, slab = copper.copy(), copper.copy()
+    close = copper.copy()
+    slab = copper.copy()
     close.set_distance(0, 1, 1.5)
     slab.center(6, axis=0)
     assert "It is 1.50 Å from atom" in reason(close)
@@ -334,7 +335,8 @@ def test_a_moving_cell_is_stopped_before_its_pressure_is_wrong(copper, strain, g
 @pytest.mark.parametrize("optimiser", [BFGS, SciPyFminCG])
 def test_a_poor_first_guess_does_not_end_a_relaxation(copper, optimiser, tmp_path):
     copper.set_distance(0, 1, 1.4)
-    attached, short = copy.deepcopy(copper), copy.deepcopy(copper)
+    attached = copy.deepcopy(copper)
+    short = copy.deepcopy(copper)
     assert Guard().objection(copper)
     outcome = Guard().run(optimiser(copper, logfile=None), 200, tmp_path / "opt.traj", fmax=0.05)
     assert (outcome.stopped, outcome.converged) == (False, True)

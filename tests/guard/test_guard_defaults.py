@@ -60,7 +60,8 @@ def test_a_poor_model_is_stopped_at_the_start_and_told_what_to_do(make):
 
 
 def test_learning_gets_going_from_a_model_that_the_guard_refuses(tmp_path):
-    training, calibration = rattled_crystals(3, 0.01, 100), rattled_crystals(12, 0.25, 200)
+    training = rattled_crystals(3, 0.01, 100)
+    calibration = rattled_crystals(12, 0.25, 200)
     poor = UncertainCalculator(GMPPotential(seed=SEED).fit(training, max_steps=1))
     atoms = crystal()
     atoms.calc = poor.calibrate(calibration, training=training)
@@ -134,7 +135,8 @@ def test_a_torn_end_is_dropped(copper, tmp_path, suffix, append, count):
 
 
 def test_an_interrupt_anywhere_in_a_traj_frame_leaves_none_of_it(copper, tmp_path, monkeypatch):
-    frame, path = Guard().run(moving(copper), 1).atoms, tmp_path / "md.traj"
+    frame = Guard().run(moving(copper), 1).atoms
+    path = tmp_path / "md.traj"
     calls_left = [np.inf]
 
     def interrupting(function):
@@ -163,7 +165,8 @@ def test_an_interrupt_anywhere_in_a_traj_frame_leaves_none_of_it(copper, tmp_pat
 
 
 def test_lammps_does_not_start_with_a_model_that_cannot_meet_the_tolerance(calc):
-    rng, noisy = np.random.default_rng(SEED), []
+    rng = np.random.default_rng(SEED)
+    noisy = []
     for atoms in alloys(20, 50):
         forces = atoms.get_forces() + rng.normal(0, 0.5, (len(atoms), 3))
         noisy.append(with_labels(atoms, energy=atoms.get_potential_energy(), forces=forces))

@@ -29,10 +29,8 @@ def wave(count, seed):
 
 
 def antiderivatives(count, seed, frequencies=(1, 2, 3)):
-    weights, k = (
-        np.random.default_rng(SEED + seed).normal(size=(count, 3)),
-        np.c_[list(frequencies)],
-    )
+    weights = np.random.default_rng(SEED + seed).normal(size=(count, 3))
+    k = np.c_[list(frequencies)]
     return weights @ np.cos(k * GRID), weights @ (np.sin(k * GRID) / k)
 
 
@@ -85,7 +83,8 @@ def test_the_penalty_is_the_gaussian_divergence_when_the_marginal_is_normal():
     with seeded(SEED):
         options = {"couplings": 0, "draws": 8, "first_logit": 0.0}
         bottleneck = Bottleneck([WideDensity(1, 4.0, 0)], 2, 4, **options)
-        code, confidence = torch.tensor([1.5, -0.5]), torch.tensor([0.9, 0.3])
+        code = torch.tensor([1.5, -0.5])
+        confidence = torch.tensor([0.9, 0.3])
         penalty = bottleneck.penalty(code.expand(50_000, 2), confidence.expand(50_000, 2))
     normal = torch.distributions.Normal
     exact = torch.distributions.kl_divergence(
@@ -119,14 +118,16 @@ def test_it_keeps_the_conventions_of_scikit_learn():
 @pytest.mark.parametrize("kind", [IBUQRegressor, IBUQDeepONet])
 class TestBoth:
     def test_a_seed_repeats_and_leaves_global_state_alone(self, kind):
-        (x, y), state = antiderivatives(30, 0), torch.get_rng_state()
+        (x, y) = antiderivatives(30, 0)
+        state = torch.get_rng_state()
         first, again, other = (kind(max_steps=5, seed=s).fit(x, y).predict(x) for s in (1, 1, 2))
         np.testing.assert_array_equal(first, again)
         assert not np.allclose(first, other)
         assert torch.equal(state, torch.get_rng_state())
 
     def test_a_saved_model_predicts_the_same(self, kind, tmp_path):
-        (x, y), path = antiderivatives(30, 0), tmp_path / "model.uq"
+        (x, y) = antiderivatives(30, 0)
+        path = tmp_path / "model.uq"
         (model := kind(max_steps=5).fit(x, y)).save(path)
         np.testing.assert_array_equal(kind.load(path).predict(x, True), model.predict(x, True))
         with pytest.raises(ModelFileError, match="holds 'ase-uq IBUQ"):

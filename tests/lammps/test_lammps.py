@@ -55,7 +55,8 @@ def awkward():
     """A close contact across the boundary, a lone atom, and half of the cell empty."""
     atoms = alloy()[:12]
     atoms.cell[0, 0] = 60
-    atoms.positions[0], atoms.positions[-1] = atoms.positions[3] - (1.2, 0, 0), (22, 1, 1)
+    atoms.positions[0] = atoms.positions[3] - (1.2, 0, 0)
+    atoms.positions[-1] = (22, 1, 1)
     atoms.positions += (8, 0, 0.1 - atoms.positions[3, 2])
     atoms.positions[0, 2] -= 0.4
     atoms.positions[-1, 0] = 24
@@ -65,7 +66,8 @@ def awkward():
 @pytest.mark.parametrize("build", [alloy, awkward])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_it_gives_what_ase_gives(run, calc, build, ranks):
-    found, own = case(run, "single", ranks, atoms := build()), next(calc.predict([atoms]))
+    found = case(run, "single", ranks, atoms := build())
+    own = next(calc.predict([atoms]))
     assert (found["energy"], found["uncertainty"]) == pytest.approx((own.energy, own.uncertainty))
     stress = -np.array(found["pressure"])[[0, 1, 2, 5, 4, 3]] * units.bar
     np.testing.assert_allclose(stress, own.stress, rtol=1e-5, atol=1e-9)
@@ -87,7 +89,8 @@ def test_the_pressure_has_the_models_pulay_stress(run, ranks, build):
 
 def test_single_precision_keeps_forces_bars_and_conservation(run, calc):
     case(run, "single", 2, atoms := alloy(), "float32")
-    own, columns = next(calc.predict([atoms])), np.loadtxt("out.dump", skiprows=9)[:, 2:]
+    own = next(calc.predict([atoms]))
+    columns = np.loadtxt("out.dump", skiprows=9)[:, 2:]
     expected = np.c_[own.force_uncertainty, own.novelty, own.forces]
     assert 1e-8 < abs(columns - expected).max() < 1e-4
     assert abs(np.diff(case(run, "dynamics", 2, atoms, "float32")["energies"])) < 32 * 2e-4

@@ -24,7 +24,9 @@ def hot_run(copper, tmp_path, monkeypatch):
 
 
 def test_the_new_bars_cover_the_rest_of_the_run(calc, hot_run):
-    frames, before, coverage = ase.io.read(hot_run, ":"), calc.model, []
+    frames = ase.io.read(hot_run, ":")
+    before = calc.model
+    coverage = []
     truth = [labelled(atoms, EMT()) for atoms in frames]
     for atoms in truth:
         del atoms.info["predicted_energy"]

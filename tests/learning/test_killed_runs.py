@@ -43,7 +43,8 @@ def test_a_second_process_is_refused_and_a_killed_driver_loses_no_running_job(
     learner, gold_pool, tmp_path
 ):
     ase.io.write(tmp_path / "pool.traj", gold_pool[:60])
-    folder, log = learner().directory, tmp_path / "log"
+    folder = learner().directory
+    log = tmp_path / "log"
     command = [sys.executable, "-m", "ase_uq", "learn", folder, "--pool", tmp_path / "pool.traj"]
     command += ["--rounds", "1", "--batch-size", "12", "--oracle", "oracles:slow_emt"]
     place = {"cwd": SUPPORT, "env": os.environ | {"ORACLE_LOG": str(log)}}

@@ -34,7 +34,8 @@ def test_learn_refuses_a_huge_size_at_once(size, capsys):
 
 
 def test_python_refuses_huge_sizes(calc, frames):
-    learner, endless = ActiveLearner(oracle=EMT), itertools.repeat(frames[0])
+    learner = ActiveLearner(oracle=EMT)
+    endless = itertools.repeat(frames[0])
     for call in (
         lambda: learner.learn_from_md(Thermostat(300), endless, steps=10),
         lambda: learner.neb(endless),

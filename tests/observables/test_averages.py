@@ -51,13 +51,15 @@ class Springs(Calculator):
 
     def calculate(self, atoms=None, properties=None, system_changes=None):
         super().calculate(atoms)
-        moves, stiffness = atoms.positions - self.sites, self.parameters.stiffness
+        moves = atoms.positions - self.sites
+        stiffness = self.parameters.stiffness
         self.results = {"energy": stiffness / 2 * np.sum(moves**2), "forces": -stiffness * moves}
 
 
 @pytest.mark.parametrize(("repeat", "stiffness", "holds"), [(1, 3.6, True), (2, 7.0, False)])
 def test_an_average_holds_the_terms_left_out_or_is_unbounded(repeat, stiffness, holds, tmp_path):
-    sites, rng = bulk("Cu", cubic=True).repeat(repeat), np.random.default_rng(SEED)
+    sites = bulk("Cu", cubic=True).repeat(repeat)
+    rng = np.random.default_rng(SEED)
     heat = units.kB * 500
 
     def exact_run(count):

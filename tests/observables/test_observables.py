@@ -124,7 +124,8 @@ def test_an_ensemble_uses_its_members(calc, alloy_sets, tmp_path):
     others = [GMPPotential(seed=SEED + seed).fit(alloy_sets[0], max_steps=60) for seed in (1, 2)]
     own = UncertainCalculator(EnsemblePotential([calc.potential, *others]))
     own.calibrate(alloy_sets[1], alloy_sets[0]).save(tmp_path / "all.uq")
-    own, (a, b) = UncertainCalculator.load(tmp_path / "all.uq"), alloy_sets[2][:2]
+    own = UncertainCalculator.load(tmp_path / "all.uq")
+    (a, b) = alloy_sets[2][:2]
     share, differences = covered(own, alloy_sets[2])
     assert share >= least_coverage(own.quantiles.count // 2, len(differences))
     spread = np.std([atoms.get_potential_energy() for atoms in alloy_sets[2]])
@@ -195,7 +196,8 @@ def test_differences_from_the_shell(calc, model_path, alloy_sets, tmp_path, caps
     ase.io.write(path := tmp_path / "some.traj", frames := alloy_sets[2][:3])
     line = f"predict {model_path} {path} --relative-to"
     assert main(f"{line} 1 --json".split()) == 0
-    rows, own = json.loads(capsys.readouterr().out)["frames"], energy_difference(calc, *frames[:2])
+    rows = json.loads(capsys.readouterr().out)["frames"]
+    own = energy_difference(calc, *frames[:2])
     assert (rows[0]["difference"], rows[0]["difference_uncertainty"]) == pytest.approx(
         (own.value, own.uncertainty)
     )

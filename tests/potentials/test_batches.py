@@ -17,7 +17,8 @@ def potential(request):
 
 
 def test_a_batch_gives_what_single_calls_do(potential, monkeypatch):
-    fingerprint, frames = potential.fingerprint, mixed_structures()
+    fingerprint = potential.fingerprint
+    frames = mixed_structures()
     assert_batches_match(potential, frames)
     monkeypatch.setattr(potential.tunable(), "batch_sizes", {"cpu": 50})
     assert_batches_match(potential, frames[:4])
@@ -28,7 +29,8 @@ def test_a_batch_gives_what_single_calls_do(potential, monkeypatch):
 
 
 def test_other_latents_and_changed_calculators_keep_their_results(potential):
-    atoms, calculator = mixed_structures()[3], potential.calculator
+    atoms = mixed_structures()[3]
+    calculator = potential.calculator
     plain = CalculatorPotential(calculator, layer="gmp")
     assert plain.predict_all([atoms])[0].latents is None
     assert plain.all_latents([atoms])[0].shape == (2, 32)
@@ -45,7 +47,8 @@ def test_other_latents_and_changed_calculators_keep_their_results(potential):
 
 
 def test_the_convolution_and_its_derivatives_are_those_of_e3nn():
-    o3, torch = pytest.importorskip("e3nn.o3"), pytest.importorskip("torch")
+    o3 = pytest.importorskip("e3nn.o3")
+    torch = pytest.importorskip("torch")
     from ase_uq.potentials.pretrained.networks.convolution import Convolution
 
     paths = [(0, 1, 0), (1, 0, 1), (1, 1, 2), (1, 1, 3)]

@@ -48,7 +48,8 @@ def corrected(alloy_sets):
 
 
 def test_a_few_labels_correct_it_and_calibrate_it(corrected, alloy_sets):
-    potential, test = corrected.potential, alloy_sets[2][:100]
+    potential = corrected.potential
+    test = alloy_sets[2][:100]
     assert force_mae(potential, test) < 0.2 * force_mae(potential.base, test)
     found = evaluate(corrected, test)
     assert min(found.energy.bar.coverage, found.forces.bar.coverage) >= least_coverage(24, 100)
@@ -65,7 +66,8 @@ def test_a_few_labels_correct_it_and_calibrate_it(corrected, alloy_sets):
 
 @pytest.mark.parametrize("scale", [1.0, 0.88])
 def test_it_is_conservative_also_where_it_fades(corrected, alloy_sets, scale):
-    atoms, own = alloy_sets[2][0].copy(), corrected.potential.correction
+    atoms = alloy_sets[2][0].copy()
+    own = corrected.potential.correction
     atoms.set_cell(scale * atoms.cell, scale_atoms=True)
     shares = own.fading.faded(own.network, atoms, own.offsets)[1]
     assert shares.min() == 1 if scale == 1 else 0.01 < shares.min() < min(0.9, shares.max())
@@ -80,7 +82,8 @@ def test_it_is_conservative_also_where_it_fades(corrected, alloy_sets, scale):
 
 
 def test_where_it_fades_the_bar_holds_the_gap_between_base_and_network(corrected, alloy_sets):
-    atoms, potential = alloy_sets[2][0].copy(), corrected.potential
+    atoms = alloy_sets[2][0].copy()
+    potential = corrected.potential
     assert potential.predict(atoms).least_bar == 0
     atoms.set_cell(0.88 * atoms.cell, scale_atoms=True)
     own = potential.predict(atoms)
@@ -90,7 +93,8 @@ def test_where_it_fades_the_bar_holds_the_gap_between_base_and_network(corrected
 
 
 def copper(count, seed):
-    rng, frames = np.random.default_rng(SEED + seed), []
+    rng = np.random.default_rng(SEED + seed)
+    frames = []
     for _ in range(count):
         atoms = bulk("Cu", cubic=True, a=rng.uniform(3.55, 3.67)) * 2
         atoms.rattle(rng.uniform(0.02, 0.1), rng=rng)
@@ -116,7 +120,8 @@ def test_a_surface_energy_settles_as_the_slab_grows(from_pairs):
     thin, thick = (surface_energy(from_pairs, layers) for layers in (32, 64))
     assert thin == pytest.approx(thick, abs=1e-6)
     assert thick == pytest.approx(surface_energy(EMT(), 64), abs=0.4)
-    test, potential = copper(5, 1), from_pairs.potential
+    test = copper(5, 1)
+    potential = from_pairs.potential
     assert force_mae(potential, test) < 0.2 * force_mae(potential.base, test)
 
 
@@ -131,9 +136,11 @@ def test_the_energy_bars_cover_vacancies_and_surfaces(from_pairs):
 def test_parts_beyond_the_cutoff_add_up(water_frames):
     base = CalculatorPotential(LennardJones(sigma=0.85, epsilon=0.1, rc=3, smooth=True))
     potential = CorrectedPotential(base, seed=SEED).fit(water_frames[:8], max_steps=20)
-    near, far = water_frames[10].copy(), molecule("H2O2")
+    near = water_frames[10].copy()
+    far = molecule("H2O2")
     far.translate([9, 0, 0])
-    own, parts = potential.correction, [potential.predict(atoms) for atoms in (near, far)]
+    own = potential.correction
+    parts = [potential.predict(atoms) for atoms in (near, far)]
     shares = own.fading.faded(own.network, near + far, own.offsets)[1]
     assert own.strength * (shares[:3].min() - shares[3:].max()) > 0
     both = potential.predict(near + far)
@@ -170,10 +177,8 @@ def test_a_placeholder_energy_sets_no_offset_and_is_not_scored(alloy_sets):
 
 def test_it_is_a_full_backend(corrected, alloy_sets, tmp_path):
     corrected.save(tmp_path / "corrected.uq")
-    calc, (a, b) = (
-        UncertainCalculator.load(tmp_path / "corrected.uq", calculator=rough()),
-        alloy_sets[2][:2],
-    )
+    calc = UncertainCalculator.load(tmp_path / "corrected.uq", calculator=rough())
+    (a, b) = alloy_sets[2][:2]
     assert calc.get_property("uncertainty", a) == pytest.approx(
         corrected.get_property("uncertainty", a)
     )
@@ -216,7 +221,8 @@ def test_a_model_file_is_an_oracle_whose_bars_name_the_teacher(
     )
     summary = learner.learn_from_pool([atoms.copy() for atoms in gold_pool[1:80:2]], 1, 24)
     assert oracles._model.cache_info().misses == 1
-    teacher, first = UncertainCalculator.load(model_path), learner.labelled[0]
+    teacher = UncertainCalculator.load(model_path)
+    first = learner.labelled[0]
     np.testing.assert_allclose(first.get_forces(), teacher.get_forces(first))
     assert "only the gap to that teacher" in str(summary)
     with pytest.warns(AseUqWarning, match=r"labels of a model \(alloy.uq\)"):

@@ -39,7 +39,8 @@ def test_recalibrated_deviations_cover(rough, alloy_sets):
 
 def test_every_property_survives_saving_and_batching(rough, alloy_sets, tmp_path):
     rough.save(tmp_path / "model.uq")
-    loaded, frames = UncertainCalculator.load(tmp_path / "model.uq"), alloy_sets[2][:3]
+    loaded = UncertainCalculator.load(tmp_path / "model.uq")
+    frames = alloy_sets[2][:3]
     assert type(loaded.potential) is type(rough.potential)
     for atoms, result in zip(frames, loaded.predict(frames), strict=True):
         for name in rough.implemented_properties:
@@ -52,7 +53,8 @@ def test_deviations_are_invariant_and_extensive(rough, alloy_sets):
     atoms = alloy_sets[2][0]
     double = atoms.repeat((1, 2, 1))[::-1]
     double.rotate(50, (1, 2, 3), rotate_cell=True)
-    one, two = rough.potential.deviations(atoms), rough.potential.deviations(double)
+    one = rough.potential.deviations(atoms)
+    two = rough.potential.deviations(double)
     np.testing.assert_allclose(two.energy, 2 * one.energy, 1e-6)
     np.testing.assert_allclose(two.forces[::-1], np.tile(one.forces, 2), 1e-6)
 

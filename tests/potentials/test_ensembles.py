@@ -24,7 +24,8 @@ def test_an_ensemble_takes_back_its_wrapped_members(calc, alloy_sets, tmp_path):
         return [Hidden(1.0), lennard_jones(), Hidden(1.2)]
 
     members = [calc.potential, *map(CalculatorPotential, inner())]
-    ensemble, atoms = UncertainCalculator(EnsemblePotential(members)), alloy_sets[2][0]
+    ensemble = UncertainCalculator(EnsemblePotential(members))
+    atoms = alloy_sets[2][0]
     ensemble.calibrate(alloy_sets[1][:12], alloy_sets[0][:12]).save(path := tmp_path / "all.uq")
     loaded = UncertainCalculator.load(path, calculator=inner())
     assert loaded.get_property("uncertainty", atoms) == ensemble.get_property("uncertainty", atoms)
@@ -43,7 +44,8 @@ def test_batches_give_stress_and_run_each_member_once(alloy_sets):
             super().calculate(*arguments)
 
     members = [CalculatorPotential(Counted(sigma=2.3, epsilon=own)) for own in (0.1, 0.2)]
-    calc, frames = UncertainCalculator(EnsemblePotential(members)), alloy_sets[2][:5]
+    calc = UncertainCalculator(EnsemblePotential(members))
+    frames = alloy_sets[2][:5]
     calc.calibrate(alloy_sets[1][:12], alloy_sets[0][:12])
     Counted.calls = 0
     results = list(calc.predict(frames))
@@ -55,7 +57,8 @@ def test_batches_give_stress_and_run_each_member_once(alloy_sets):
 
 @pytest.mark.parametrize("share", [0.4, 0.9])
 def test_noise_on_symmetric_cells_does_not_blow_up_the_bars(share):
-    rng, frames = np.random.default_rng(SEED), []
+    rng = np.random.default_rng(SEED)
+    frames = []
     for _ in range(140):
         atoms = bulk("Cu", cubic=True)
         atoms.set_cell(atoms.cell @ (np.eye(3) + rng.normal(0, 0.02, (3, 3))), scale_atoms=True)

@@ -50,7 +50,8 @@ pytestmark = [
 
 
 def slabs(count, seed, metal="Cu"):
-    rng, frames = np.random.default_rng(SEED + seed), []
+    rng = np.random.default_rng(SEED + seed)
+    frames = []
     for _ in range(count):
         atoms = fcc111(metal, (2, 2, 2), vacuum=6, periodic=True)
         add_adsorbate(atoms, "O", 1.4, "fcc")
@@ -100,7 +101,8 @@ def test_it_equals_ocp_calculator_alone_and_in_batches(checkpoint, sets):
     with undisturbed():
         theirs = OCPCalculator(checkpoint_path=checkpoint)
     ethanol = molecule("CH3CH2OH", tags=[1] * 9)
-    frames, passes = [*sets[2][:3], ethanol, sets[2][3]], []
+    frames = [*sets[2][:3], ethanol, sets[2][3]]
+    passes = []
     potential.network.int_blocks[-1].register_forward_hook(lambda *a: passes.append(a[2][0]))
     for atoms, batched in zip(frames, potential.predict_all(frames), strict=True):
         passes.clear()
@@ -258,7 +260,8 @@ def test_the_file_finds_its_weights_and_refuses_others(checkpoint, sets, tmp_pat
 
 @pytest.mark.exhaustive
 def test_active_learning_fine_tunes_it(calc, sets, tmp_path):
-    pool, test = slabs(40, 3, "Ni"), slabs(10, 4, "Ni")
+    pool = slabs(40, 3, "Ni")
+    test = slabs(10, 4, "Ni")
     options = {"max_steps": 40, "learning_rate": 3e-3}
     learner = ActiveLearner(
         calc, calibration=sets[1][:30], directory=tmp_path, fit_options=options, seed=SEED
@@ -276,7 +279,9 @@ def test_active_learning_fine_tunes_it(calc, sets, tmp_path):
 
 
 def test_a_corrected_potential_tunes_a_copy_of_it(calc, tmp_path):
-    frames, test, base = slabs(12, 3, "Ni"), slabs(10, 4, "Ni"), calc.potential
+    frames = slabs(12, 3, "Ni")
+    test = slabs(10, 4, "Ni")
+    base = calc.potential
     before = force_mae(base, test)
     potential = CorrectedPotential(base, seed=SEED).fit(frames, max_steps=120, learning_rate=3e-3)
     assert force_mae(potential, test) < before == pytest.approx(force_mae(base, test))
@@ -346,10 +351,8 @@ def test_a_gpu_is_used_when_told_or_its_absence_named(checkpoint, calc, sets):
 
 def test_the_plain_torch_operations_match_loops():
     rng = np.random.default_rng(SEED)
-    values, index = (
-        torch.tensor(rng.normal(size=(20, 3))),
-        torch.tensor(np.sort(rng.choice([0, 1, 3], 20))),
-    )
+    values = torch.tensor(rng.normal(size=(20, 3)))
+    index = torch.tensor(np.sort(rng.choice([0, 1, 3], 20)))
     sums = torch.stack([values[index == row].sum(0) for row in range(5)])
     counts = torch.bincount(index, minlength=5)
     torch.testing.assert_close(extensions.segment_coo(values, index, dim_size=5), sums)
@@ -360,7 +363,9 @@ def test_the_plain_torch_operations_match_loops():
     torch.testing.assert_close(
         extensions.segment_csr(values, torch.cat([counts[:1] * 0, counts.cumsum(0)])), sums
     )
-    rows, columns, wanted = rng.integers(5, size=30), rng.integers(4, size=30), [3, 0, 3, 5]
+    rows = rng.integers(5, size=30)
+    columns = rng.integers(4, size=30)
+    wanted = [3, 0, 3, 5]
     matrix = extensions.SparseTensor(
         torch.tensor(rows), torch.tensor(columns), torch.arange(30), (6, 4)
     )
@@ -377,7 +382,8 @@ def test_the_installed_extensions_and_the_plain_operations_agree(calc, sets, mon
     import_fairchem()
     if sys.modules["torch_scatter"].scatter is extensions.scatter:
         pytest.skip("torch_scatter is not installed, so there is nothing to compare with")
-    compiled, replaced = calc.potential.predict_all(sets[2][:6]), 0
+    compiled = calc.potential.predict_all(sets[2][:6])
+    replaced = 0
     for module in [
         module for name, module in sys.modules.items() if name.startswith("fairchem.core")
     ]:

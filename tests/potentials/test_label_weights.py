@@ -16,11 +16,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*keep it, not")
 
 
 def test_weights_are_followed(cases):
-    frames, test = (
-        read_dataset(cases / "zero-weight.extxyz"),
-        read_dataset(cases / "copper-test.extxyz"),
-    )
-    frames[0].calc.results["energy"], frames[0].info["config_energy_weight"] = 500.0, 0
+    frames = read_dataset(cases / "zero-weight.extxyz")
+    test = read_dataset(cases / "copper-test.extxyz")
+    frames[0].calc.results["energy"] = 500.0
+    frames[0].info["config_energy_weight"] = 0
     potential = GMPPotential(seed=SEED).fit(frames, max_steps=100, batch_size=8)
     assert force_mae(potential, test) < 0.03
     assert energy_mae(potential, test) < 0.02

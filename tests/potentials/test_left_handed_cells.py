@@ -37,7 +37,7 @@ def test_a_wrapped_calculator_and_an_oracle_give_the_energys_slope(plain, tmp_pa
     atoms.calc = EMT()
     slope = calculate_numerical_stress(atoms, 1e-5)
     assert abs(slope).max() > 0.01
-    wrapped = CalculatorPotential(SumCalculator([SignedEMT()])).with_further(atoms)
+    wrapped = CalculatorPotential(SumCalculator([SignedEMT()])).predict_with_stress(atoms)
     labels = run_job(SignedEMT, atoms, tmp_path, None).labels
     for found in (vars(wrapped), labels):
         np.testing.assert_allclose(found["stress"], slope, atol=1e-6)
@@ -52,7 +52,8 @@ def test_check_potential_finds_a_signed_volume():
         def predict(self, atoms):
             atoms = atoms.copy()
             atoms.calc = SignedEMT()
-            energy, stress = atoms.get_potential_energy(), atoms.get_stress()
+            energy = atoms.get_potential_energy()
+            stress = atoms.get_stress()
             return Prediction(energy, np.ones((len(atoms), 1)), atoms.get_forces(), stress=stress)
 
     (fault,) = check_potential(Signed())
@@ -67,10 +68,11 @@ def test_packaged_models_and_their_training_take_either_hand(name):
     salt.rattle(0.05)
     salt.calc = packaged_calculator(name)
     expected = salt.get_stress()
-    potential, atoms = CalculatorPotential(name), left_handed(salt)
+    potential = CalculatorPotential(name)
+    atoms = left_handed(salt)
     network = potential.tunable()
     trained_on = network.forward([network.graph(atoms)], training=True).virials[0].detach()
     np.testing.assert_allclose(trained_on.diag() / salt.cell.volume, expected[:3], atol=1e-4)
-    for found in (potential.with_further(atoms), *potential.complete_all([atoms])):
+    for found in (potential.predict_with_stress(atoms), *potential.complete_all([atoms])):
         np.testing.assert_allclose(found.stress, expected, atol=1e-4)
     assert expected[0] < -0.01

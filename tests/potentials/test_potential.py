@@ -128,7 +128,8 @@ def test_free_energy_is_the_label_where_there_is_one(water_frames):
 
 
 def test_a_seed_repeats_exactly_and_leaves_global_state_alone(water_frames, capsys):
-    threads, state = torch.get_num_threads(), torch.get_rng_state()
+    threads = torch.get_num_threads()
+    state = torch.get_rng_state()
     prints = [GMPPotential(seed=s).fit(water_frames, max_steps=20).fingerprint for s in (1, 1, 2)]
     assert prints[0] == prints[1] != prints[2]
     assert torch.get_num_threads() == threads
@@ -144,7 +145,8 @@ def test_a_time_budget_ends_training_and_progress_can_be_shown(water_frames, cap
 
 
 def test_the_best_weights_are_kept(water_frames, monkeypatch):
-    checkpoint, seen = Trainer._checkpoint, []
+    checkpoint = Trainer._checkpoint
+    seen = []
 
     def spoil_the_end(trainer, step, *rest):
         if step == 100:
@@ -172,7 +174,8 @@ def test_interrupted_training_keeps_its_best_weights(water_frames, monkeypatch):
 
 @pytest.mark.slow
 def test_a_warm_start_learns_a_new_element_and_keeps_the_old(calc, alloy_sets):
-    rng, gold = np.random.default_rng(SEED), []
+    rng = np.random.default_rng(SEED)
+    gold = []
     for atoms in alloy_sets[1][:40]:
         atoms = atoms.copy()
         atoms.symbols[rng.integers(8)] = "Au"

@@ -58,7 +58,8 @@ def uma(folder, seed):
     )
     from omegaconf import OmegaConf
 
-    models, units = "fairchem.core.models", "fairchem.core.units.mlip_unit.mlip_unit"
+    models = "fairchem.core.models"
+    units = "fairchem.core.units.mlip_unit.mlip_unit"
     backbone = {"model": f"{models}.uma.escn_moe.eSCNMDMoeBackbone", "num_experts": 2}
     backbone |= dict.fromkeys(
         ("sphere_channels", "edge_channels", "hidden_channels", "num_distance_basis"), 8
@@ -151,5 +152,6 @@ def test_mace_runs_in_batches(tmp_path):
 
 
 def test_mace_is_tuned(alloy_sets, tmp_path):
-    base, loading = CalculatorPotential(mace(tmp_path, 0)), {"calculator": mace(tmp_path, 0)}
+    base = CalculatorPotential(mace(tmp_path, 0))
+    loading = {"calculator": mace(tmp_path, 0)}
     assert_it_tunes(base, alloy_sets[0][:12], alloy_sets[2][:6], tmp_path, 150, **loading)

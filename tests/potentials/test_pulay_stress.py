@@ -50,7 +50,7 @@ def gap_in_gpa(potential, atoms):
 
 def pressure_error(potential, frames):
     """Return the mean absolute error in GPa."""
-    errors = [potential.with_further(atoms).stress - atoms.get_stress() for atoms in frames]
+    errors = [potential.predict_with_stress(atoms).stress - atoms.get_stress() for atoms in frames]
     return abs(np.mean(errors, where=np.arange(6) < 3, axis=1)).mean() / units.GPa
 
 

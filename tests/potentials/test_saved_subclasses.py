@@ -30,7 +30,9 @@ class Softened(Softening, GMPPotential):
 
 
 def test_a_subclass_is_calibrated_saved_and_learned_as_itself(water_frames, tmp_path, monkeypatch):
-    training, calibration, atoms = water_frames[:25], water_frames[25:45], water_frames[45]
+    training = water_frames[:25]
+    calibration = water_frames[25:45]
+    atoms = water_frames[45]
     calc = UncertainCalculator(Softened(seed=SEED).fit(training, max_steps=100))
     calc.calibrate(calibration, training).save(path := tmp_path / "soft.uq")
     lengths = np.linalg.norm([own.get_forces() for own in calibration], axis=2)

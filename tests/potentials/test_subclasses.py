@@ -50,7 +50,7 @@ def test_batches_and_stress_go_through_the_overridden_predict(name, alloy_sets):
     atoms = alloy_sets[2][0]
     expected = super(Halving, potential).predict(atoms).forces / 2
     assert abs(expected).max() > 0
-    completed = [potential.with_further(atoms), *potential.complete_all([atoms])]
+    completed = [potential.predict_with_stress(atoms), *potential.complete_all([atoms])]
     for prediction in [*potential.predict_all([atoms]), *completed]:
         np.testing.assert_allclose(prediction.forces, expected)
     assert [prediction.stress.shape for prediction in completed] == [(6,), (6,)]

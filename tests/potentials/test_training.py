@@ -22,7 +22,8 @@ from ase_uq.runtime import threads
 )
 def test_gradients_by_the_weights_match_finite_differences(alloy_sets, options, with_forces):
     """Training runs in float32; the differences are of the float64 model that predicts."""
-    frames, rng = alloy_sets[0][:3], np.random.default_rng(SEED)
+    frames = alloy_sets[0][:3]
+    rng = np.random.default_rng(SEED)
     potential = GMPPotential(**options, seed=SEED).fit(
         alloy_sets[0][:20], max_steps=60, validation_fraction=0
     )
@@ -39,7 +40,8 @@ def test_gradients_by_the_weights_match_finite_differences(alloy_sets, options, 
         return sum([np.vdot(*own) for own in terms][: 3 if with_forces else 1]) / network.unit
 
     for parameter, gradient in zip(network.parameters, gradients, strict=True):
-        start, values = parameter.values.copy(), []
+        start = parameter.values.copy()
+        values = []
         direction = rng.normal(size=start.shape) + gradient / gradient.std()
         direction /= np.linalg.norm(direction)
         for step in (1e-3, -1e-3):
@@ -64,7 +66,8 @@ def test_the_weights_do_not_grow_with_the_elements():
         atoms.numbers = 20 + np.arange(48) % count
         atoms.rattle(0.05)
         frame = labelled(bulk("Cu", cubic=True).repeat((3, 2, 2)), EMT())
-        frame.numbers, frame.positions = atoms.numbers, atoms.positions
+        frame.numbers = atoms.numbers
+        frame.positions = atoms.positions
         frame.calc.atoms = frame.copy()
         arrays = GMPPotential().fit([frame], max_steps=1).state()[1]
         return sum(values.size for values in arrays.values())

@@ -42,7 +42,8 @@ def cells(number, seed):
     """Two atoms of aluminium, pressed so hard that EMT differs clearly from any base."""
 
     def pressed(rng):
-        atoms, way = bulk("Al", a=rng.uniform(3.55, 3.65)).repeat((2, 1, 1)), rng.normal(size=3)
+        atoms = bulk("Al", a=rng.uniform(3.55, 3.65)).repeat((2, 1, 1))
+        way = rng.normal(size=3)
         atoms.positions[0] += 0.3 * way / np.linalg.norm(way)
         return atoms
 
@@ -63,7 +64,8 @@ def base():
 
 @pytest.fixture(scope="module")
 def tuned(base, tmp_path_factory):
-    folder, loading = tmp_path_factory.mktemp("tuned"), {"calculator": base.calculator}
+    folder = tmp_path_factory.mktemp("tuned")
+    loading = {"calculator": base.calculator}
     return assert_it_tunes(base, cells(9, 0), cells(4, 1), folder, 80, **loading)
 
 
@@ -74,14 +76,17 @@ def test_it_takes_the_energy_zero_of_the_labels_and_is_a_sound_potential(tuned):
 
 
 def test_distant_parts_add_up(tuned):
-    one, other = Atoms("Al2", [[0, 0, 0], [2.6, 0, 0]]), Atoms("Al3", molecule("H2O").positions * 3)
+    one = Atoms("Al2", [[0, 0, 0], [2.6, 0, 0]])
+    other = Atoms("Al3", molecule("H2O").positions * 3)
     other.translate([0, 0, 15])
     apart = sum(map(tuned.get_potential_energy, (one, other)))
     assert tuned.get_potential_energy(one + other) == pytest.approx(apart, abs=1e-3)
 
 
 def test_no_scored_label_is_seen_by_the_network_that_it_scores(base, monkeypatch):
-    frames, seen, loop = cells(6, 3), [], tuner.fine_tune
+    frames = cells(6, 3)
+    seen = []
+    loop = tuner.fine_tune
 
     def spying(network, batches, *rest):
         seen.append({own.energy for batch in islice(batches, 12) for own in batch})
@@ -130,7 +135,8 @@ def test_what_it_cannot_do_is_refused(base):
 
 
 def test_replayed_structures_differ_and_never_collide():
-    source, rng = bulk("Al", cubic=True).repeat((2, 1, 1)), np.random.default_rng(SEED)
+    source = bulk("Al", cubic=True).repeat((2, 1, 1))
+    rng = np.random.default_rng(SEED)
     frames = list(islice(variations([source], rng), 12))
     assert {len(atoms) for atoms in frames} == {7, 8}
     assert max(atoms.cell.volume for atoms in frames) > 1.9 * source.cell.volume
@@ -140,7 +146,8 @@ def test_replayed_structures_differ_and_never_collide():
 def test_a_pretrained_model_is_tuned_in_learning_and_goes_on_from_its_weights(
     shipped, tmp_path, monkeypatch
 ):
-    starts, continued = [], tuner.Tuner.continued
+    starts = []
+    continued = tuner.Tuner.continued
 
     def spying(self, start, emphasis):
         starts.append(start is self.original)
@@ -167,7 +174,8 @@ def test_an_audit_tunes_a_pretrained_model_on_labels_that_do_not_calibrate_it(sh
 
 
 def test_an_audit_that_cannot_succeed_pays_for_nothing(shipped, tuned, tmp_path):
-    frames, oracle = [atoms.copy() for atoms in cells(12, 7)], partial(Logged, tmp_path / "log")
+    frames = [atoms.copy() for atoms in cells(12, 7)]
+    oracle = partial(Logged, tmp_path / "log")
     foreign = [Atoms("Og2", a.positions, cell=a.cell, pbc=True) for a in frames]
     copper = [Atoms("Cu2", a.positions, cell=a.cell, pbc=True) for a in frames]
     for calc, run, options, cause in (
@@ -187,7 +195,8 @@ def test_a_tuned_model_learns_on_and_is_audited(tuned, tmp_path):
     start = {"training": cells(9, 0), "calibration": cells(9, 8), "fit_options": {"max_steps": 8}}
     learner = ActiveLearner(tuned, oracle="emt", directory=tmp_path / "run", **start)
     learner.learn_from_pool(pool := cells(12, 9), 1, 4)
-    new, test = learner.calculator, cells(4, 1)
+    new = learner.calculator
+    test = cells(4, 1)
     assert new.calibrated
     assert new.potential.fingerprint != tuned.potential.fingerprint
     assert force_mae(new.potential, test) < force_mae(tuned.potential.base, test)
@@ -242,7 +251,8 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
 def test_sevennet_is_tuned_and_its_surface_energy_settles(tmp_path):
     pytest.importorskip("sevenn")
     calc = assert_it_tunes(CalculatorPotential("sevennet"), cells(9, 0), cells(4, 1), tmp_path, 80)
-    each, surfaces = calc.get_potential_energy(bulk("Al", a=4.05)), []
+    each = calc.get_potential_energy(bulk("Al", a=4.05))
+    surfaces = []
     for layers in (32, 64):
         slab = fcc111("Al", (1, 1, layers), a=4.05, vacuum=8)
         excess = calc.get_potential_energy(slab) - layers * each

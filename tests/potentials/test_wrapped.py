@@ -64,7 +64,8 @@ class Tiny(Calculator):
 def test_any_calculator_gets_bars_from_gmp_features(alloy_sets):
     calc = UncertainCalculator(CalculatorPotential(rough_emt()))
     assert calc.calibrate(alloy_sets[1]).quantiles.count == 75
-    evaluation, atoms = evaluate(calc, alloy_sets[2][:120]), alloy_sets[2][0]
+    evaluation = evaluate(calc, alloy_sets[2][:120])
+    atoms = alloy_sets[2][0]
     assert_fits(evaluation.forces.bar, 75, 120, widest=2)
     assert_fits(evaluation.energy.bar, 75, 120)
     assert evaluation.energy.mae < 0.2 * abs(
@@ -113,7 +114,8 @@ def test_info_reaches_the_calculator_past_its_cache(copper):
             super().calculate(atoms, *arguments)
             self.results["free_energy"] += atoms.info["shift"]
 
-    copper.calc, energies = UncertainCalculator(CalculatorPotential(Shifted())), []
+    copper.calc = UncertainCalculator(CalculatorPotential(Shifted()))
+    energies = []
     for shift in (0, 1):
         copper.info["shift"] = shift
         energies.append(copper.get_potential_energy())
@@ -121,7 +123,8 @@ def test_info_reaches_the_calculator_past_its_cache(copper):
 
 
 def test_a_layer_by_object_or_path_even_in_a_sum_and_from_a_cache(water_frames):
-    tiny, atoms = Tiny(), water_frames[0]
+    tiny = Tiny()
+    atoms = water_frames[0]
     density = torch.tensor(np.exp(-(atoms.get_all_distances() ** 2)).sum(1, keepdims=True))
     expected = tiny.model[:2](density).detach().numpy()
     for potential in (
@@ -140,7 +143,9 @@ def test_a_layer_by_object_or_path_even_in_a_sum_and_from_a_cache(water_frames):
 
 
 def test_the_file_takes_back_its_calculator_and_no_other(water_frames, tmp_path):
-    tiny, path, atoms = Tiny(), tmp_path / "tiny.uq", water_frames[50]
+    tiny = Tiny()
+    path = tmp_path / "tiny.uq"
+    atoms = water_frames[50]
     calc = UncertainCalculator(CalculatorPotential(tiny, layer=tiny.model[1]))
     calc.calibrate(water_frames[:20], training=water_frames[20:40]).save(path)
     loaded = UncertainCalculator.load(path, calculator=Tiny())
@@ -189,10 +194,8 @@ def test_pca_keeps_the_variance_asked_for():
 @pytest.mark.parametrize(("name", "width"), [("chgnet", 64), ("sevennet", 128)])
 @pytest.mark.slow
 def test_packaged_models_need_no_settings(name, width, tmp_path, monkeypatch, capsys):
-    plain, frames = (
-        packaged_calculator(name),
-        rattled(lambda rng: bulk("Cu", cubic=True), 19, 0, 0.1),
-    )
+    plain = packaged_calculator(name)
+    frames = rattled(lambda rng: bulk("Cu", cubic=True), 19, 0, 0.1)
     potential = CalculatorPotential(plain)
     assert check_potential(potential, frames[0].copy(), tolerance=5e-3) == []
     assert potential.predict(molecule("H2O")).latents.shape == (3, width)
@@ -242,7 +245,8 @@ class Spoiled(Potential):
     properties = ("energy", "forces", "stress")
 
     def __init__(self, potential, spoil):
-        self.potential, self.spoil = potential, spoil
+        self.potential = potential
+        self.spoil = spoil
 
     def predict(self, atoms):
         result = self.potential.predict(atoms)
@@ -288,7 +292,8 @@ def test_forces_that_are_no_gradient_are_noticed(alloy_sets):
     class Direct(EMT):
         def __init__(self, factor):
             super().__init__()
-            self.network, self.factor = torch.nn.Linear(1, 1), factor
+            self.network = torch.nn.Linear(1, 1)
+            self.factor = factor
 
         def calculate(self, *arguments):
             super().calculate(*arguments)

@@ -39,7 +39,8 @@ def test_a_noisy_calculator_is_still_itself(alloy_sets, tmp_path):
     ],
 )
 def test_such_a_change_in_place_gives_new_forces_and_no_bars(alloy_sets, change):
-    calc, atoms = wrapped(inner := Hidden(), alloy_sets), alloy_sets[2][0]
+    calc = wrapped(inner := Hidden(), alloy_sets)
+    atoms = alloy_sets[2][0]
     before = calc.get_forces(atoms)
     change(inner)
     np.testing.assert_allclose(calc.get_forces(atoms), 1.2 * before, 1e-6)
@@ -48,14 +49,16 @@ def test_such_a_change_in_place_gives_new_forces_and_no_bars(alloy_sets, change)
 
 
 def test_new_parameters_give_new_forces(alloy_sets):
-    calc, atoms = wrapped(inner := lennard_jones(), alloy_sets), alloy_sets[2][0]
+    calc = wrapped(inner := lennard_jones(), alloy_sets)
+    atoms = alloy_sets[2][0]
     before = calc.get_forces(atoms)
     inner.set(epsilon=0.8)
     np.testing.assert_allclose(calc.get_forces(atoms), 4 * before)
 
 
 def test_offsets_outlive_a_setting_that_voids_the_bars(alloy_sets, tmp_path):
-    calc, atoms = wrapped(lennard_jones(), alloy_sets), alloy_sets[2][0]
+    calc = wrapped(lennard_jones(), alloy_sets)
+    atoms = alloy_sets[2][0]
     energy, bar = (calc.get_property(name, atoms) for name in ("energy", "uncertainty"))
     calc.set(neighbors=5)
     with pytest.warns(AseUqWarning, match="without error bars"):

@@ -29,7 +29,8 @@ def test_the_fluorine_loop(run_example):
 def test_learning_on_the_fly(run_example):
     results = run_example("learn_on_the_fly.py", "18")
     assert (results["summary"].labels, results["summary"].finished) == (18, False)
-    calc, last = results["learner"].calculator, results["summary"].walkers[0]
+    calc = results["learner"].calculator
+    last = results["summary"].walkers[0]
     assert 0 < calc.get_property("force_uncertainty", last).max() < np.inf
 
 

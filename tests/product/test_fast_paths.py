@@ -98,7 +98,8 @@ def test_the_search_is_exact(kind, width):
 @pytest.mark.slow
 def test_it_runs_where_the_install_cannot_be_written(tmp_path, home):
     """Files stand where the cache folders would go, which stops root too."""
-    source, skipped = Path(ase_uq.__file__).parent, shutil.ignore_patterns("__pycache__")
+    source = Path(ase_uq.__file__).parent
+    skipped = shutil.ignore_patterns("__pycache__")
     package = shutil.copytree(source, tmp_path / "ase_uq", ignore=skipped)
     for place in (package / "structures/__pycache__", tmp_path / "blocked"):
         place.touch()
@@ -163,7 +164,8 @@ def test_threads_that_share_a_calculator_get_their_own_results(model_paths, allo
         names = ("energy", "stress", "uncertainty", "force_uncertainty")
         return np.hstack([calc.get_property(name, atoms) for name in names])
 
-    expected, interval = list(map(ask, frames)), sys.getswitchinterval()
+    expected = list(map(ask, frames))
+    interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
         with ThreadPoolExecutor(4) as pool:

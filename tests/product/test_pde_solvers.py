@@ -7,7 +7,8 @@ import numpy as np
 from helpers import ROOT, SEED
 
 pdes = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks/pdes.py")))
-X, T = pdes.GRID[:, None], pdes.GRID
+X = pdes.GRID[:, None]
+T = pdes.GRID
 
 
 def test_diffusion_of_one_mode_is_exact():
@@ -31,7 +32,8 @@ def test_diffusion_reaction_agrees_with_a_finer_grid():
 
 
 def test_advection_at_a_linear_speed_is_exact():
-    entered, start = T - np.log1p(X), (1 + X) * np.exp(-T) - 1
+    entered = T - np.log1p(X)
+    start = (1 + X) * np.exp(-T) - 1
     exact = np.where(entered > 0, np.sin(np.pi * entered / 2), np.sin(np.pi * start))
     np.testing.assert_allclose(pdes.advection(1 + X.T)[0], exact, atol=1e-5)
 

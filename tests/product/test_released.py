@@ -36,7 +36,8 @@ def assert_predicts(calc, frames, expected, version):
 
 
 def assert_bar_stands(bars, name, before, version):
-    signals, quantiles = bars.signals, bars.pooled
+    signals = bars.signals
+    quantiles = bars.pooled
     if name == "uncertainty":
         conformal = quantiles.energy_bars(bars.energy_scales, signals.sizes)
     elif name == "force_uncertainty":
@@ -75,7 +76,8 @@ def test_a_correction_that_faded_as_one_opens_without_its_size_error(kept, tmp_p
     """The stored correction has strength 0, so a copy of the file gets the full one."""
     folder, frames, _ = stored(2)
     header, arrays = MODEL.read(folder / "corrected.uq", lambda *contents: contents)
-    header["potential"]["settings"]["form"], header["calibration"] = [kept, 1.0, 0.5], None
+    header["potential"]["settings"]["form"] = [kept, 1.0, 0.5]
+    header["calibration"] = None
     replace(MODEL, version=2).write(tmp_path / "old.uq", header, arrays)
     with nullcontext() if kept else pytest.warns(AseUqWarning, match="Fit it again"):
         potential = UncertainCalculator.load(tmp_path / "old.uq").potential
@@ -87,8 +89,10 @@ def test_a_correction_that_faded_as_one_opens_without_its_size_error(kept, tmp_p
     slabs = [fcc111("Cu", (1, 1, layers), a=3.6, vacuum=8) for layers in (32, 64)]
     thin, thick = (potential.predict(slab).energy - len(slab) * inside for slab in slabs)
     assert thin == pytest.approx(thick, abs=1e-6)
-    near, far = frames[0].copy(), molecule("CO")
-    near.pbc, far.symbols = False, "Cu2"
+    near = frames[0].copy()
+    far = molecule("CO")
+    near.pbc = False
+    far.symbols = "Cu2"
     far.translate(near.positions.max(axis=0) + 10)
     apart = potential.predict(near).energy + potential.predict(far).energy
     assert potential.predict(near + far).energy == pytest.approx(apart, abs=1e-9)
@@ -159,7 +163,8 @@ def test_an_md_run_of_format_2_opens_whole_and_goes_on(tmp_path):
 
 def test_an_md_run_of_format_3_opens_whole_and_goes_on(tmp_path):
     folder = shutil.copytree(FIXTURES / "run-md-3", tmp_path / "run")
-    learner, start = ActiveLearner(directory=folder, oracle="emt"), bulk("Cu", cubic=True).repeat(2)
+    learner = ActiveLearner(directory=folder, oracle="emt")
+    start = bulk("Cu", cubic=True).repeat(2)
     expected = json.loads((FIXTURES / "run-md-3.json").read_bytes())
     assert learner.calculator.get_potential_energy(start) == pytest.approx(expected["energy"])
     assert [len(atoms) for atoms in learner.labelled] == expected["sizes"]

@@ -42,7 +42,8 @@ def cells():
 @pytest.fixture
 def bought(monkeypatch):
     """The energy of each calculation that EMT makes from now on."""
-    energies, calculate = [], EMT.calculate
+    energies = []
+    calculate = EMT.calculate
 
     def noted(self, *arguments, **options):
         calculate(self, *arguments, **options)
@@ -95,7 +96,8 @@ def test_a_screening_selects_the_same_again(copy_of, model, cells, bought):
 def test_a_relaxation_ends_in_the_same_minimum(copy_of, cells, bought):
     learner = ActiveLearner(oracle="emt", directory=copy_of("search-3"))
     assert_begins_with_released_labels(learner.labelled, "search")
-    found, expected = learner.relax(cells[0], fmax=0.02), RELEASED["search"]
+    found = learner.relax(cells[0], fmax=0.02)
+    expected = RELEASED["search"]
     assert new_among(bought, "search") == 0
     assert found.converged
     assert found.atoms.get_potential_energy() == pytest.approx(expected["energy"], abs=1e-9)

@@ -69,11 +69,13 @@ def test_what_real_codes_do_in_a_job(pool, tmp_path):
             return self.absent if name == "stress" else super().get_property(name, *rest, **more)
 
     class EnergyOnly(FileIOCalculator):
-        implemented_properties, runs = ("energy", "forces", "stress"), []
+        implemented_properties = ("energy", "forces", "stress")
+        runs = []
 
         def calculate(self, atoms, *_):
             self.runs.append(Path(self.directory))
-            self.atoms, self.results = atoms.copy(), {"energy": 1.0}
+            self.atoms = atoms.copy()
+            self.results = {"energy": 1.0}
 
     job("rooted", Rooted)
     assert (tmp_path / "rooted/made-here").exists()

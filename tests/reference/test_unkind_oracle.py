@@ -45,7 +45,8 @@ def test_with_no_habit_it_is_the_wrapped_calculator_and_counts_one_call(alloy):
 
 
 def test_the_noise_has_the_stated_size():
-    frames, calc = alloys(100, 61), unkind(energy_noise=0.01, force_noise=0.03)()
+    frames = alloys(100, 61)
+    calc = unkind(energy_noise=0.01, force_noise=0.03)()
     energies = [calc.get_potential_energy(a) - a.get_potential_energy() for a in frames]
     forces = [calc.get_forces(a) - a.get_forces() for a in frames]
     assert stats.kstest(energies, stats.norm(0, 0.01).cdf).pvalue > RISK
@@ -53,7 +54,8 @@ def test_the_noise_has_the_stated_size():
 
 
 def test_an_answer_depends_on_the_seed_and_not_on_the_order_of_calls():
-    frames, oracle = alloys(8, 62), unkind(energy_noise=0.01, unconverged=0.3, far_off=0.3)
+    frames = alloys(8, 62)
+    oracle = unkind(energy_noise=0.01, unconverged=0.3, far_off=0.3)
     forwards = list(map(oracle().get_potential_energy, frames))
     backwards = list(map(oracle().get_potential_energy, frames[::-1]))
     reseeded = list(map(replace(oracle, seed=SEED + 1)().get_potential_energy, frames))
@@ -79,7 +81,8 @@ def test_the_energy_jumps_only_where_the_mesh_changes():
 
 
 def test_a_passing_failure_passes_and_a_lasting_one_lasts(alloy):
-    passing, lasting = unkind(passing_failure=True), unkind(lasting_failure=True)
+    passing = unkind(passing_failure=True)
+    lasting = unkind(lasting_failure=True)
     for oracle in (passing, lasting, lasting):
         with pytest.raises(CalculationFailed):
             oracle().get_forces(alloy)
@@ -88,7 +91,8 @@ def test_a_passing_failure_passes_and_a_lasting_one_lasts(alloy):
 
 
 def test_an_unconverged_label_says_so_and_one_far_off_does_not(alloy):
-    rough, stray = unkind(unconverged=True)(), unkind(far_off=True, far_off_by=-7)()
+    rough = unkind(unconverged=True)()
+    stray = unkind(far_off=True, far_off_by=-7)()
     assert abs(rough.get_forces(alloy) - EMT().get_forces(alloy)).max() > 0.05
     assert stray.get_potential_energy(alloy) == pytest.approx(EMT().get_potential_energy(alloy) - 7)
     assert (rough.converged, stray.converged) == (False, True)
@@ -103,7 +107,8 @@ def test_a_rate_is_a_share_of_the_structures(fate):
 
 @pytest.mark.parametrize("habit", ["sort", "wrap", "turn"])
 def test_rearranged_atoms_come_back_with_their_own_labels(alloy, habit):
-    oracle, before = unkind(**{habit: True}), alloy.copy()
+    oracle = unkind(**{habit: True})
+    before = alloy.copy()
     results = labelled(alloy, calc := oracle()).calc.results
     assert alloy == before != calc.atoms
     assert_labels_are_emts(calc.atoms, results)

@@ -16,7 +16,9 @@ def md(model_path, copper, tmp_path, monkeypatch):
 
 
 def test_the_lock_is_closed_before_it_is_deleted(md, monkeypatch):
-    connections, connect, unlink = [], sqlite3.connect, Path.unlink
+    connections = []
+    connect = sqlite3.connect
+    unlink = Path.unlink
 
     def recording(*arguments, **options):
         connections.append(connect(*arguments, **options))

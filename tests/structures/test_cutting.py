@@ -21,7 +21,8 @@ def shaken(atoms, size=0.08):
 
 def packed(parts, length, closest):
     """A liquid: each part turned and put at random, no nearer to the others than ``closest``."""
-    rng, atoms = np.random.default_rng(SEED), Atoms(cell=[length] * 3, pbc=True)
+    rng = np.random.default_rng(SEED)
+    atoms = Atoms(cell=[length] * 3, pbc=True)
     for part in parts:
         while True:
             own = part.copy()

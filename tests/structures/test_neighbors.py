@@ -35,7 +35,8 @@ def test_a_slab_needs_no_third_cell_vector():
 
 
 def test_the_list_is_reused_while_atoms_and_cell_move_and_changes_no_bit():
-    rng, atoms = np.random.default_rng(SEED), bulk("Cu", cubic=True).repeat((2, 1, 1))
+    rng = np.random.default_rng(SEED)
+    atoms = bulk("Cu", cubic=True).repeat((2, 1, 1))
     neighbors = NeighborList(5.0)
     for _ in range(60):
         atoms.rattle(0.02, rng=rng)

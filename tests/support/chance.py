@@ -31,7 +31,8 @@ def assert_mean_coverage(shares, scores, tests, alpha=0.1):
     """Judge the coverages of many random splits, one in each row, from both sides."""
     variance = alpha * (1 - alpha) * (1 / scores + 1 / tests) / len(shares)
     margin = stats.norm.isf(RISK) * math.sqrt(variance)
-    least, most = 1 - alpha - margin, 1 - alpha + 1 / (scores + 1) + margin
+    least = 1 - alpha - margin
+    most = 1 - alpha + 1 / (scores + 1) + margin
     assert most < 1, "so few splits would let infinite bars pass"
     means = np.mean(shares, axis=0)
     assert np.all((least < means) & (means < most)), f"{means} not in ({least:.3f}, {most:.3f})"

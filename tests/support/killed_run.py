@@ -24,7 +24,8 @@ PLACES = {
 
 
 def die_in(owner, name, call):
-    original, count = getattr(owner, name), []
+    original = getattr(owner, name)
+    count = []
 
     def dying(*arguments, **options):
         count.append(1)

@@ -28,9 +28,10 @@ def mixed_structures():
 
 def assert_batches_match(potential, frames):
     assert potential.tunable()
-    batch, latents = potential.complete_all(frames), potential.all_latents(frames)
+    batch = potential.complete_all(frames)
+    latents = potential.all_latents(frames)
     for atoms, found, rows in zip(frames, batch, latents, strict=True):
-        single = potential.with_further(atoms)
+        single = potential.predict_with_stress(atoms)
         np.testing.assert_allclose(rows, single.latents, atol=2e-4)
         for name in ("energy", "forces", "stress", "energies", "latents"):
             if (expected := getattr(single, name)) is None:
@@ -42,7 +43,8 @@ def assert_batches_match(potential, frames):
 
 def assert_it_tunes(base, frames, test, tmp_path, steps, **loading):
     """Return the calibrated model, after checking all that holds for any network."""
-    before, old = base.fingerprint, base.predict(test[0])
+    before = base.fingerprint
+    old = base.predict(test[0])
     potential = CorrectedPotential(base, seed=SEED).fit(frames, max_steps=steps)
     assert isinstance(potential, TunedPotential)
     assert isinstance(potential, CorrectedPotential)

@@ -25,7 +25,8 @@ class Logged(EMT):
 
     def __init__(self, log):
         super().__init__()
-        self.log, self.lock = Path(log), threading.Lock()
+        self.log = Path(log)
+        self.lock = threading.Lock()
 
     def before(self, atoms):
         pass

@@ -10,7 +10,8 @@ from scipy.integrate import lebedev_rule
 
 def legendre(order, dots, squares):
     """Return |u|^l |v|^l P_l(cos θ) from u·v and |u|²|v|²."""
-    previous, current = torch.zeros_like(dots), torch.ones_like(dots)
+    previous = torch.zeros_like(dots)
+    current = torch.ones_like(dots)
     for n in range(order):
         previous, current = (
             current,
@@ -35,10 +36,13 @@ def product_features(descriptor, atoms, positions, cell, mix=None):
     vectors = (
         positions[second] - positions[first] + torch.tensor(shifts, dtype=torch.float64) @ cell
     )
-    upper, rows = np.triu_indices(len(descriptor.sigmas)), []
+    upper = np.triu_indices(len(descriptor.sigmas))
+    rows = []
     for atom in range(len(atoms)):
-        own, numbers = vectors[first == atom], atoms.numbers[second[first == atom]]
-        squares, row = (own**2).sum(1), []
+        own = vectors[first == atom]
+        numbers = atoms.numbers[second[first == atom]]
+        squares = (own**2).sum(1)
+        row = []
         for order in descriptor.orders:
             values = [
                 radial(descriptor, z, order, s) for z, s in zip(numbers, squares, strict=True)
@@ -55,7 +59,8 @@ def product_features(descriptor, atoms, positions, cell, mix=None):
 def harmonics(order, vectors):
     """Return the real solid harmonics (n, 2l + 1) in Racah's normalisation: m = 0, cos, sin, ..."""
     x, y, z = vectors.T
-    squares, columns = (vectors**2).sum(1), []
+    squares = (vectors**2).sum(1)
+    columns = []
     for m in range(order + 1):
         series = np.polynomial.Legendre.basis(order).deriv(m).convert(kind=np.polynomial.Polynomial)
         powers = range(order - m, -1, -2)
@@ -79,13 +84,17 @@ def sphere_integrals(orders):
 
 def learned_features(inputs, atoms, positions, cell, mix):
     """Give every ordered pair its own radial functions, and multiply the moments out in full."""
-    descriptor, shape = inputs.descriptor, inputs.shape
+    descriptor = inputs.descriptor
+    shape = inputs.shape
     first, second, shifts = neighbor_list("ijS", atoms, descriptor.cutoff)
     vectors = positions[second] - positions[first] + torch.tensor(shifts).double() @ cell
     codes, core, mixing = (torch.tensor(own).double() for own in inputs.weights)
-    central, neighbour = codes[0, atoms.numbers[first]], codes[1, atoms.numbers[second]]
-    r, copies = vectors.norm(dim=1, keepdim=True), []
-    x, waves = r / descriptor.cutoff, torch.arange(inputs.amplitudes.shape[1])
+    central = codes[0, atoms.numbers[first]]
+    neighbour = codes[1, atoms.numbers[second]]
+    r = vectors.norm(dim=1, keepdim=True)
+    copies = []
+    x = r / descriptor.cutoff
+    waves = torch.arange(inputs.amplitudes.shape[1])
     for order in range(len(core)):
         ends = zip(atoms.numbers[second], r**2, strict=True)
         gmp = torch.stack([mix(z, order, radial(descriptor, z, order, s)) for z, s in ends])
@@ -116,7 +125,9 @@ def predict(potential, atoms):
     from ase_uq.potentials.gmp_snn.inputs import CHARGE_POWERS
     from ase_uq.potentials.gmp_snn.network import LINEAR_SHARE
 
-    model, descriptor, fixed = potential.model, potential.descriptor, potential.fixed_features
+    model = potential.model
+    descriptor = potential.descriptor
+    fixed = potential.fixed_features
     powers = torch.tensor(np.resize(CHARGE_POWERS, len(descriptor.sigmas)))
     whitening = model.inputs.mixing if fixed else model.inputs.whitening
 

@@ -7,7 +7,8 @@ from helpers import SEED, labelled, with_labels
 
 
 def rattled(build, count, seed, size):
-    rng, frames = np.random.default_rng(SEED + seed), []
+    rng = np.random.default_rng(SEED + seed)
+    frames = []
     for _ in range(count):
         atoms = build(rng)
         atoms.rattle(size * rng.uniform(0.3, 1), rng=rng)

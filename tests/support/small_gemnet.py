@@ -120,6 +120,7 @@ def make_checkpoint(folder, frames, model, epochs, seed=0):
             if isinstance(module, ScaleFactor):
                 module.set_(1.0 if model is SMALL else 0.1)
         trainer.train(disable_eval_tqdm=True)
-        trainer.is_debug, trainer.config["cmd"]["checkpoint_dir"] = False, str(folder)
+        trainer.is_debug = False
+        trainer.config["cmd"]["checkpoint_dir"] = str(folder)
         trainer.save(checkpoint_file="gemnet.pt", training_state=True)
     return folder / "gemnet.pt"

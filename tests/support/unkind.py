@@ -109,7 +109,8 @@ class UnkindOracle:
     @classmethod
     def drawn(cls, seed, inner=EMT, **fixed):
         """Return an oracle that has each habit with even odds, but for those that are given."""
-        rng, habits = _rng(seed, "mix"), {}
+        rng = _rng(seed, "mix")
+        habits = {}
         for habit, limits in RANGES.items():
             habits[habit] = float(np.exp(rng.uniform(*np.log(limits))) * rng.integers(2))
         habits["mesh_length"] = rng.uniform(20, 40)
@@ -166,7 +167,9 @@ class Unkind(Calculator):
 
     def __init__(self, oracle):
         super().__init__()
-        self.oracle, self.given, self.converged = oracle, None, True
+        self.oracle = oracle
+        self.given = None
+        self.converged = True
         # Held as in ASE's sums, so that a job's folder, charge and spin reach it.
         self.mixer = Mixer([oracle.inner()], [1.0])
         known = {"energy", "forces", "stress"}.intersection(self.mixer.implemented_properties)
@@ -177,8 +180,10 @@ class Unkind(Calculator):
         return compare_atoms(self.given, atoms, tol)
 
     def calculate(self, atoms=None, properties=None, system_changes=all_changes):
-        oracle, self.given = self.oracle, (self.given if atoms is None else atoms).copy()
-        atoms, job = self.given, Path(self.directory).name
+        oracle = self.oracle
+        self.given = (self.given if atoms is None else atoms).copy()
+        atoms = self.given
+        job = Path(self.directory).name
         fate = (job.isdigit() and oracle.jobs.get(int(job))) or oracle.fate(atoms)
         first = oracle._note_call(atoms)
         if fate == "lasting_failure":
@@ -200,7 +205,8 @@ class Unkind(Calculator):
         return {name: inner.get_property(name, atoms) for name in (*names, "forces", "energy")}
 
     def _spoilt(self, atoms, exact, fate):
-        oracle, shape = self.oracle, (len(atoms), 3)
+        oracle = self.oracle
+        shape = (len(atoms), 3)
         energy = exact["energy"] + oracle._draws("energy", atoms).normal(0, oracle.energy_noise)
         forces = exact["forces"] + oracle._draws("forces", atoms).normal(
             0, oracle.force_noise, shape
@@ -222,7 +228,8 @@ class Unkind(Calculator):
 
 def _rearranged(atoms, results, rng, sort, wrap, turn):
     """Return copies of the atoms and their results that say the same in another way."""
-    atoms, results = atoms.copy(), dict(results)
+    atoms = atoms.copy()
+    results = dict(results)
     if sort or turn:
         atoms.constraints = []  # they would name other atoms and directions
     if sort:
@@ -266,7 +273,8 @@ def hand_in(
     A share ``late`` comes in the second batch, and a share ``repeated`` comes once more in the
     last. Shares are rounded up, but one result at least is on time.
     """
-    rng, printed = _rng(seed, "hand-in"), []
+    rng = _rng(seed, "hand-in")
+    printed = []
     for given in results:
         atoms, labels = _rearranged(given, given.calc.results, rng, sort, wrap, turn)
         printed.append((_anonymous(atoms) if anonymous else atoms, labels))

@@ -23,9 +23,11 @@ class Hidden(Calculator):
 
     def __init__(self, weight=1.1, head="a", noise=0.0):
         super().__init__()
-        self.predictor, self.head = SimpleNamespace(model=torch.nn.Linear(1, 1)), head
+        self.predictor = SimpleNamespace(model=torch.nn.Linear(1, 1))
+        self.head = head
         torch.nn.init.constant_(self.predictor.model.weight, weight)
-        self.noise, self.rng = noise, np.random.default_rng(int(1e6 * noise))
+        self.noise = noise
+        self.rng = np.random.default_rng(int(1e6 * noise))
 
     def calculate(self, atoms, *arguments):
         super().calculate(atoms, *arguments)

@@ -18,7 +18,8 @@ BARS = ("uncertainty", "force_uncertainty", "latent_distance", "out_of_distribut
 
 def covered(calc, frames):
     """Return whether each energy, and each atom's force, lies inside its bar."""
-    energies, forces = [], []
+    energies = []
+    forces = []
     for atoms in frames:
         error = abs(calc.get_potential_energy(atoms) - atoms.get_potential_energy())
         energies.append(error <= calc.get_property("uncertainty", atoms) * (1 + 1e-9))
@@ -50,12 +51,14 @@ def test_known_errors_give_the_bar_of_their_conformal_rank(known_errors, alloy_s
 )
 def test_bars_cover_new_structures_for_each_element(calc, alloy_sets, scale):
     calc.calibrate(alloy_sets[1], scale=scale)
-    shares, silver_shares = [], []
+    shares = []
+    silver_shares = []
     for copy, test in recalibrated(calc, alloy_sets[1] + alloy_sets[2], 8):
         found = evaluate(copy, test)
         shares.append([found.energy.bar.coverage, found.forces.by_element["Cu"].bar.coverage])
         silver_shares.append(found.forces.by_element["Ag"].bar.coverage)
-    scores, with_silver = copy.quantiles.count, 2 / 3
+    scores = copy.quantiles.count
+    with_silver = 2 / 3
     assert_mean_coverage(shares, scores, len(test))
     assert_mean_coverage(silver_shares, with_silver * scores, with_silver * len(test))
     energies, forces = covered(copy, test)
@@ -136,7 +139,8 @@ def test_alpha_acts_at_once_and_an_impossible_one_changes_nothing(calc, copper):
 
 
 def test_bars_are_computed_only_when_asked_for_and_only_once(calc, copper, monkeypatch):
-    calls, search = [], LatentSpace.atom_distances
+    calls = []
+    search = LatentSpace.atom_distances
     monkeypatch.setattr(LatentSpace, "atom_distances", lambda *a: calls.append(1) or search(*a))
     copper.get_forces()
     calc.get_property("latent_distance")

@@ -70,15 +70,18 @@ def test_distance_is_the_papers_on_standardised_mean_latents():
 
 
 def test_identical_references_give_no_zero_distance():
-    latents, numbers = np.ones((2, 12)), np.array([1, 8])
+    latents = np.ones((2, 12))
+    numbers = np.array([1, 8])
     space = LatentSpace.from_latents([latents] * 20, [numbers] * 20)
     assert 0 < space.structure_distances(latents[:1], 10)[0] < 1
     assert (space.atom_distances(latents, numbers, 10) > 0).all()
 
 
 def test_clumped_atoms_do_not_get_vanishing_distances():
-    rng, numbers = np.random.default_rng(SEED), np.ones(10, int)
-    relaxed, others = rng.normal(size=(10, 20)), rng.normal(size=(20, 10, 20))
+    rng = np.random.default_rng(SEED)
+    numbers = np.ones(10, int)
+    relaxed = rng.normal(size=(10, 20))
+    others = rng.normal(size=(20, 10, 20))
     latents = [*(relaxed + 1e-3 * rng.normal(size=(60, 10, 20))), *others]
     space = LatentSpace.from_latents(latents, [numbers] * 80)
     inside, outside = (

@@ -14,11 +14,13 @@ from ase_uq.structures.electronic_state import distinct_states, foreign_state
 
 @pytest.fixture(scope="module", params=["own", "wrapped"])
 def water_model(request, water_frames, tmp_path_factory):
-    training, given = water_frames[:30], {}
+    training = water_frames[:30]
+    given = {}
     if request.param == "own":
         potential = GMPPotential().fit(training, max_steps=30)
     else:
-        potential, given = CalculatorPotential(EMT()), {"calculator": EMT()}
+        potential = CalculatorPotential(EMT())
+        given = {"calculator": EMT()}
     path = tmp_path_factory.mktemp("water") / "water.uq"
     UncertainCalculator(potential).calibrate(water_frames[30:55], training).save(path)
     return UncertainCalculator.load(path, **given)

@@ -41,7 +41,9 @@ def test_near_copies_get_a_warning(calc, alloy_sets, make, words):
 
 @pytest.mark.parametrize("count", [9, 14, 20])
 def test_force_quantiles_cover_when_the_atoms_of_a_structure_err_together(count):
-    rng, owners, covered = np.random.default_rng(SEED + count), np.repeat(np.arange(count), 30), []
+    rng = np.random.default_rng(SEED + count)
+    owners = np.repeat(np.arange(count), 30)
+    covered = []
     for _ in range(10_000):
         scores = rng.lognormal(size=(count + 1, 1)) * rng.uniform(0.9, 1.1, (count + 1, 30))
         covered.append(
@@ -58,21 +60,25 @@ def test_with_nine_structures_a_force_bar_covers_their_worst_atom(calc, alloy_se
 
 def test_nine_in_ten_atoms_are_covered_whatever_the_sizes_of_the_cells():
     """One cell in ten is large, and its errors are three times as large."""
-    rng, covered, atoms = np.random.default_rng(SEED), 0, 0
+    rng = np.random.default_rng(SEED)
+    covered = 0
+    atoms = 0
     for _ in range(400):
         large = rng.random(140) < 0.1
         owners = np.repeat(np.arange(140), np.where(large, 108, 4))
         scores = rng.lognormal(size=len(owners)) * np.where(large, 3, 1)[owners]
         known = owners < 80
         bar = hierarchical_quantile(scores[known], owners[known], 0.1)
-        covered, atoms = covered + np.sum(scores[~known] <= bar), atoms + np.sum(~known)
+        covered = covered + np.sum(scores[~known] <= bar)
+        atoms = atoms + np.sum(~known)
     assert 0.9 < covered / atoms < 0.99
 
 
 def force_factors(scores, numbers):
     """Return the factors by element, for scores and atomic numbers (runs, frames, atoms)."""
     runs, frames, atoms = scores.shape
-    of_structures, of_atoms = np.ones(runs * frames), np.ones(scores.size)
+    of_structures = np.ones(runs * frames)
+    of_atoms = np.ones(scores.size)
     errors = CalibrationErrors(
         sizes=np.full(runs * frames, atoms),
         energy_errors=of_structures,
@@ -92,7 +98,8 @@ def force_factors(scores, numbers):
 @pytest.mark.parametrize("runs_with_gold", [1, 3, 10])
 def test_an_element_of_few_runs_is_covered_in_a_new_run(runs_with_gold):
     """The errors of a run are alike, and the eleventh run is the new one."""
-    rng, covered = np.random.default_rng(SEED + runs_with_gold), []
+    rng = np.random.default_rng(SEED + runs_with_gold)
+    covered = []
     numbers = np.full((10, 12, 4), 29)
     numbers[:runs_with_gold, :, 0] = 79
     for _ in range(800):

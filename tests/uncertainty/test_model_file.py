@@ -123,7 +123,9 @@ def test_a_file_that_unpacks_to_a_huge_size_is_refused(model_path, tmp_path):
 
 
 def test_damage_gives_only_the_model_file_error(model_path, tmp_path, copper):
-    rng, content, path = np.random.default_rng(SEED), model_path.read_bytes(), tmp_path / "bad.uq"
+    rng = np.random.default_rng(SEED)
+    content = model_path.read_bytes()
+    path = tmp_path / "bad.uq"
     for length in (0, 3, *rng.integers(len(content), size=10)):
         path.write_bytes(content[:length])
         with pytest.raises(ModelFileError, match=r"bad\.uq is damaged"):

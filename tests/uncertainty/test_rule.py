@@ -27,7 +27,8 @@ def strange():
 
 def test_the_estimate_is_the_formula_of_the_manual(calc):
     bars = calc.results_of(strange()).bars
-    signals, own = bars.signals, calc.calibration.rule
+    signals = bars.signals
+    own = calc.calibration.rule
     energy_error, force_error, usual_force = own.usual[signals.numbers].T
     force = np.hypot(signals.nearby_force, usual_force)
     sizes = {"energy error": energy_error, "force error": force_error, "force": force}
@@ -36,7 +37,8 @@ def test_the_estimate_is_the_formula_of_the_manual(calc):
     def total(output):
         terms = []
         for name, size, weight in own.formula.terms[output]:
-            value, edge = getattr(signals, name), own.edge(name)[signals.numbers]
+            value = getattr(signals, name)
+            edge = own.edge(name)[signals.numbers]
             if own.formula.signals[name][1] == "square":
                 terms.append(weight * sizes[size] * np.maximum(value - edge, 0) ** 2)
             else:
@@ -51,7 +53,8 @@ def test_the_estimate_is_the_formula_of_the_manual(calc):
 
 def test_a_saved_model_keeps_its_rule_when_the_package_gets_another(calc, tmp_path, monkeypatch):
     calc.save(tmp_path / "model.uq")
-    bar, (formula, *_) = calc.get_property("uncertainty", strange()), rule.shipped_formulas()
+    bar = calc.get_property("uncertainty", strange())
+    (formula, *_) = rule.shipped_formulas()
     doubled = {k: [(*term[:2], 2 * term[2]) for term in v] for k, v in formula.terms.items()}
     monkeypatch.setattr(rule, "shipped_formulas", lambda: [replace(formula, terms=doubled)])
     loaded = UncertainCalculator.load(tmp_path / "model.uq")

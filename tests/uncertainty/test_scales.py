@@ -48,8 +48,10 @@ def test_each_scale_covers_and_survives_saving(scaled, alloy_sets, tmp_path):
 @seeded
 @given(seed=st.integers(0, 299), copies=st.integers(1, 3))
 def test_bars_ignore_rotation_translation_order_and_replication(scaled, alloy_sets, seed, copies):
-    rng, atoms = np.random.default_rng(SEED + seed), alloy_sets[2][seed]
-    order, turn = rng.permutation(8 * copies), Rotation.from_rotvec(rng.normal(size=3)).as_matrix()
+    rng = np.random.default_rng(SEED + seed)
+    atoms = alloy_sets[2][seed]
+    order = rng.permutation(8 * copies)
+    turn = Rotation.from_rotvec(rng.normal(size=3)).as_matrix()
     other = atoms.repeat((1, copies, 1))[order]
     other.positions, other.cell = other.positions @ turn + rng.normal(0, 9, 3), other.cell @ turn
     for name in BARS:
@@ -67,10 +69,12 @@ def test_the_papers_intervals_agree_with_crepes(calc, alloy_sets, alpha):
     def column(name, frames):
         return np.array([calc.get_property(name, atoms) for atoms in frames])
 
-    frames, test = alloy_sets[1], alloy_sets[2][:20]
+    frames = alloy_sets[1]
+    test = alloy_sets[2][:20]
     residuals = [atoms.get_potential_energy() for atoms in frames] - column("energy", frames)
     peer = ConformalRegressor().fit(residuals, sigmas=column("latent_distance", frames))
-    energies, bars = column("energy", test), column("uncertainty", test)
+    energies = column("energy", test)
+    bars = column("uncertainty", test)
     expected = peer.predict_int(energies, column("latent_distance", test), confidence=1 - alpha)
     np.testing.assert_allclose(np.c_[energies - bars, energies + bars], expected, atol=1e-10)
 
@@ -86,7 +90,8 @@ def test_the_default_is_learned_only_with_enough_data_and_is_then_sharper(calc, 
 
 def test_the_learned_scale_never_sees_the_structures_that_set_its_quantile(calc, alloy_sets):
     scored = calc.calibration.errors.energy_errors
-    before, frames = calc.calibration.scale.arrays(), []
+    before = calc.calibration.scale.arrays()
+    frames = []
     for atoms in alloy_sets[1]:
         label = atoms.get_potential_energy()
         is_scored = abs(abs(calc.get_potential_energy(atoms) - label) - scored).min() < 1e-12
@@ -101,7 +106,8 @@ def test_the_learned_scale_never_sees_the_structures_that_set_its_quantile(calc,
 @seeded
 @given(seed=st.integers(0, 1000), trend=st.floats(-2, 2))
 def test_a_learned_law_never_shrinks_with_distance_whatever_it_was_shown(seed, trend):
-    rng, groups = np.random.default_rng(SEED + seed), np.zeros(200, int)
+    rng = np.random.default_rng(SEED + seed)
+    groups = np.zeros(200, int)
     distances = rng.lognormal(0, 0.4, (200, 3))
     errors = rng.exponential(size=200) * distances[:, 0] ** trend
     law = PowerLaw.fitted(distances, groups, np.eye(119)[groups], errors)
@@ -114,7 +120,8 @@ def test_a_learned_law_never_shrinks_with_distance_whatever_it_was_shown(seed, t
 
 
 def test_a_learned_law_finds_known_powers():
-    rng, groups = np.random.default_rng(SEED), np.zeros(100_000, int)
+    rng = np.random.default_rng(SEED)
+    groups = np.zeros(100_000, int)
     distances = rng.lognormal(0, 0.4, (100_000, 3))
     errors = rng.exponential(size=100_000) * distances[:, 1] ** 1.5 * distances[:, 2] ** 0.5
     law = PowerLaw.fitted(distances, groups, np.eye(119)[groups], errors)
@@ -131,7 +138,8 @@ def test_the_likelihood_fit_finds_a_known_variance():
 def test_the_mahalanobis_distance_agrees_with_scipy():
     rng = np.random.default_rng(SEED)
     points = rng.normal(size=(5000, 6)) @ (np.eye(6) + 0.3 * rng.normal(size=(6, 6)))
-    queries, inverse = 3 * rng.normal(size=(9, 6)), np.linalg.inv(np.cov(points.T))
+    queries = 3 * rng.normal(size=(9, 6))
+    inverse = np.linalg.inv(np.cov(points.T))
     expected = cdist(queries, [points.mean(axis=0)], "mahalanobis", VI=inverse)[:, 0]
     found = Mahalanobis([points])(queries, np.zeros(9, int))
     np.testing.assert_allclose(found, np.hypot(expected, 1), rtol=2e-3)

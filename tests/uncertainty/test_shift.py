@@ -27,7 +27,8 @@ from ase_uq import (
 
 
 def thermal(atoms, count, seed):
-    rng, frames = np.random.default_rng(SEED + seed), []
+    rng = np.random.default_rng(SEED + seed)
+    frames = []
     for _ in range(count):
         own = atoms.copy()
         own.rattle(0.06, rng=rng)
@@ -42,7 +43,8 @@ def nickel(size=2, scale=1.0):
 @pytest.fixture(scope="module")
 def narrow():
     """Nickel in one cell, which the rule of the bars was not fitted on."""
-    training, calibration = thermal(nickel(), 40, 0), thermal(nickel(), 30, 1)
+    training = thermal(nickel(), 40, 0)
+    calibration = thermal(nickel(), 30, 1)
     return GMPPotential(seed=SEED).fit(training, max_steps=400), training, calibration
 
 
@@ -108,7 +110,8 @@ def test_inside_the_data_they_stay_conformal_and_sharp(metal):
 
 
 def test_a_defect_is_not_diluted_by_its_cell(metal):
-    crystal, added = thermal(nickel(), 1, 4)[0], []
+    crystal = thermal(nickel(), 1, 4)[0]
+    added = []
     for size in (2, 4):
         whole = crystal.repeat(size)
         bars = [metal.results_of(atoms).bars.estimates.shares.sum() for atoms in (whole, whole[1:])]
@@ -121,7 +124,8 @@ def test_a_defect_is_not_diluted_by_its_cell(metal):
 
 def test_bars_do_not_depend_on_how_a_structure_is_written(metal, tmp_path):
     atoms = thermal(SHIFTS["vacancy"], 1, 5)[0].copy()
-    order, other = np.random.default_rng(SEED).permutation(len(atoms)), atoms.copy()
+    order = np.random.default_rng(SEED).permutation(len(atoms))
+    other = atoms.copy()
     other.set_cell(Rotation.random(rng=0).apply(np.array(atoms.cell)), scale_atoms=True)
     other = other[order]
     metal.save(tmp_path / "metal.uq")
@@ -148,7 +152,8 @@ def test_a_dimer_that_is_pulled_apart_does_not_fall_silent():
         second.translate((gap, 0, 0))
         return molecule("N2") + second
 
-    training, calibration = thermal(dimer(2.2), 60, 0), thermal(dimer(2.2), 20, 1)
+    training = thermal(dimer(2.2), 60, 0)
+    calibration = thermal(dimer(2.2), 20, 1)
     calc = UncertainCalculator(GMPPotential(seed=SEED).fit(training, max_steps=300))
     calc.calibrate(calibration, training)
     assert calc.get_property("uncertainty", dimer(8)) == np.inf
@@ -189,7 +194,8 @@ def test_without_stress_or_other_volumes_the_cell_may_not_move(narrow):
 
 @pytest.mark.parametrize("name", ["vacancy", "slab"])
 def test_a_difference_grows_where_the_structure_is_unfamiliar(metal, name):
-    atoms, share = SHIFTS[name], len(SHIFTS[name]) / 32
+    atoms = SHIFTS[name]
+    share = len(SHIFTS[name]) / 32
     found = energy_difference(metal, atoms, [(share, nickel())])
     truth = EMT().get_potential_energy(atoms) - share * EMT().get_potential_energy(nickel())
     familiar = energy_difference(metal, *thermal(nickel(), 2, 7))
@@ -207,7 +213,8 @@ def test_the_bar_of_a_slab_is_put_down_to_its_unfamiliar_atoms():
     training = rattled(lambda rng: nickel(), 40, 0, 0.2)
     calibration = rattled(lambda rng: nickel(), 30, 1, 0.2)
     calc = UncertainCalculator(GMPPotential(seed=SEED).fit(training, max_steps=400))
-    slab, share = SHIFTS["slab"], len(SHIFTS["slab"]) / 32
+    slab = SHIFTS["slab"]
+    share = len(SHIFTS["slab"]) / 32
     found = energy_difference(calc.calibrate(calibration, training), slab, [(share, nickel())])
     truth = EMT().get_potential_energy(slab) - share * EMT().get_potential_energy(nickel())
     assert abs(found.value - truth) < found.uncertainty < 4 * truth

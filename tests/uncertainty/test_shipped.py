@@ -39,8 +39,10 @@ def salt(rattle=0.05):
 
 
 def test_it_gives_the_models_own_results_with_finite_bars(name, shipped):
-    atoms, plain = salt(), salt()
-    atoms.calc, plain.calc = shipped, packaged_calculator(name)
+    atoms = salt()
+    plain = salt()
+    atoms.calc = shipped
+    plain.calc = packaged_calculator(name)
     assert atoms.get_potential_energy() == pytest.approx(plain.get_potential_energy(), abs=1e-4)
     assert atoms.get_forces() == pytest.approx(plain.get_forces(), abs=1e-4)
     for bar in ("uncertainty", "force_uncertainty", "stress_uncertainty"):
@@ -121,7 +123,8 @@ def test_asymmetry_vanishes_only_where_symmetry_allows_no_force(calc):
 
 
 def test_a_known_law_is_found_and_relaxed_labels_do_not_teach_a_bar_that_vanishes():
-    rng, count = np.random.default_rng(SEED), 6000
+    rng = np.random.default_rng(SEED)
+    count = 6000
     strangeness, asymmetry, force = np.exp(rng.normal([0, -2, 0], 0.7, (count, 3))).T
     relaxed = np.arange(count) % 2 == 0
     force[relaxed] = 0

@@ -59,7 +59,8 @@ def test_a_signal_that_remembers_the_training_set_needs_no_edit_elsewhere(
 
 
 def test_a_signal_is_measured_once_and_only_when_it_is_read(calc, copper, monkeypatch):
-    walks, walk = [], SIGNALS["neighborhood"]
+    walks = []
+    walk = SIGNALS["neighborhood"]
     monkeypatch.setitem(SIGNALS, "neighborhood", lambda signals: walks.append(1) or walk(signals))
     copper.get_forces()
     assert not walks
@@ -81,7 +82,8 @@ def test_the_mean_over_a_neighborhood_is_that_of_ases_pairs(calc, copper):
 def test_an_evaluation_judges_the_bars_that_the_calculator_gives(calc, alloy_sets, alpha):
     calc.set(alpha=alpha)
     frames = alloy_sets[2][:30]
-    details, results = evaluate(calc, frames).details, list(calc.predict(frames))
+    details = evaluate(calc, frames).details
+    results = list(calc.predict(frames))
     np.testing.assert_allclose(details.energy["bars"], [r.uncertainty for r in results])
     forces = np.concatenate([result.force_uncertainty for result in results])
     np.testing.assert_allclose(details.forces["bars"], forces)

@@ -113,7 +113,9 @@ def test_calibrating_on_the_other_composition_bounds_it(network):
 
 def test_a_function_is_unbounded_only_where_it_rests_on_the_open_energy(network):
     calc = UncertainCalculator(network).calibrate(halves(20, 100), halves(30, 0))
-    first, second, half = alloy(3, 200), alloy(3, 201), alloy(4, 202)
+    first = alloy(3, 200)
+    second = alloy(3, 201)
+    half = alloy(4, 202)
 
     def function(calculator):
         energies = list(map(calculator.get_potential_energy, (first, second, half)))
@@ -176,7 +178,8 @@ class Pair(Calculator):
         super().calculate(atoms)
         vector = atoms.get_distance(0, 1, vector=True)
         length = np.linalg.norm(vector)
-        r, coulomb = min(length, self.parameters.reach), 14.4 * self.parameters.charges
+        r = min(length, self.parameters.reach)
+        coulomb = 14.4 * self.parameters.charges
         slope = (-1200 / 0.32 * np.exp(-r / 0.32) + coulomb / r**2) * (r == length)
         forces = np.outer([1, -1], slope * vector / length)
         self.results = {"energy": 1200 * np.exp(-r / 0.32) - coulomb / r, "forces": forces}
@@ -198,7 +201,8 @@ def short_sighted(charges, farthest):
 
 @pytest.mark.parametrize("farthest", [5, 7])
 def test_ions_beyond_the_data_are_unbounded_and_stop_a_guard(farthest):
-    calc, far = short_sighted(1, farthest), salt(30)
+    calc = short_sighted(1, farthest)
+    far = salt(30)
     far.calc = calc
     assert calc.get_property("uncertainty", far) == np.inf
     assert "may be charged" in calc.get_property("uncertainty_cause", far)
@@ -218,7 +222,8 @@ def test_gaps_that_calibration_has_seen_get_a_bar_that_covers():
 
 
 def test_data_that_show_no_interaction_bound_any_gap():
-    calc, far = short_sighted(0, 9), salt(30)
+    calc = short_sighted(0, 9)
+    far = salt(30)
     far.calc = calc
     assert calc.get_property("uncertainty", far) < 0.01
     assert Guard().objection(far) is None
@@ -233,7 +238,8 @@ def test_a_desorbing_molecule_and_a_slabs_images_do_not_stop_a_guard():
 
     frames = [labelled(covered(2.0, seed), EMT()) for seed in range(24)]
     calc = UncertainCalculator(CalculatorPotential(EMT(asap_cutoff=True))).calibrate(frames)
-    bound, gone = covered(2.0, 50), covered(9.0, 50)
+    bound = covered(2.0, 50)
+    gone = covered(9.0, 50)
     assert np.isfinite(calc.get_property("uncertainty", bound))
     assert calc.get_property("uncertainty", gone) == np.inf
     for atoms in (bound, gone):
@@ -269,7 +275,8 @@ def test_neutral_fragments_cancel_but_for_their_dipoles(calc):
 
 
 def test_a_cohesive_energy_is_covered_without_an_isolated_atom(calc):
-    atom, crystal = Atoms("Cu"), bulk("Cu", a=3.62)
+    atom = Atoms("Cu")
+    crystal = bulk("Cu", a=3.62)
     found = energy_difference(calc, atom, crystal)
     truth = EMT().get_potential_energy(atom) - EMT().get_potential_energy(crystal)
     assert abs(found.value - truth) < found.uncertainty < np.inf

@@ -202,7 +202,8 @@ class Spoilt(EMT):
 
     def __init__(self, factor, everywhere):
         super().__init__()
-        self.factor, self.everywhere = factor, everywhere
+        self.factor = factor
+        self.everywhere = everywhere
 
     def calculate(self, atoms, *arguments):
         super().calculate(atoms, *arguments)

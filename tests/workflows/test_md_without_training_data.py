@@ -17,7 +17,7 @@ from samples import large, rattled
 from ase_uq import CalculatorPotential, CorrectedPotential, Guard, UncertainCalculator, run_md
 from ase_uq.cli import main
 from ase_uq.learning.md.reservoir import Reservoir
-from ase_uq.learning.md.unbroken import TrustedFrames, Unbroken
+from ase_uq.learning.md.unbroken import TrajectoryPolicy, TrustedFrames
 from ase_uq.learning.recall import search
 from ase_uq.learning.recall.settings import RecallSettings
 from ase_uq.learning.storage.folder import RunFolder
@@ -114,7 +114,7 @@ def test_the_result_names_the_step_and_the_size_of_the_jump_also_after_a_resume(
 def test_another_engine_is_told_of_the_jump_in_its_whole_cell(calc):
     folder = RunFolder("labels", Labelling(Shifted, max_atoms=16))
     first = Start(calc, fit_options={"max_steps": 20}, seed=SEED, needs_data=False)
-    policy = Unbroken(work_for_one_run(folder, first, None), Guard(), max_labels=16)
+    policy = TrajectoryPolicy(work_for_one_run(folder, first, None), Guard(), max_labels=16)
     policy.begin_in("lammps")
     atoms = large(a=3.65)
     atoms.info["step"] = 70

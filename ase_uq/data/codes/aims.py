@@ -44,7 +44,8 @@ _GEOMETRY = re.compile("Updated atomic structure|Atomic structure .* the precedi
 def aims_frames(path: Path) -> Iterator[Atoms]:
     from ase.io.aims import get_aims_out_chunks, get_header_chunk
 
-    text, frames = whole_text(path), list[Atoms]()
+    text = whole_text(path)
+    frames = list[Atoms]()
     refuse_signs(path, text, _REFUSED)
     # Under this heading, ASE would miss the geometry of the last step of MD.
     text = text.replace("Final atomic structure (and velo", "Atomic structure (and velo")

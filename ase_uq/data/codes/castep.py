@@ -79,9 +79,12 @@ _DISPERSION = {
 def castep_frames(path: Path) -> Iterator[Atoms]:
     """CASTEP appends each new run to the file."""
     refuse_signs(path, text := whole_text(path), _REFUSED)
-    frames, cut_short, failed = [], False, 0
+    frames = []
+    cut_short = False
+    failed = 0
     for part in parts_from("Welcome to .*CASTEP", text):
-        run, state = _Run(), stated(part, charge=r"net charge of system +: +(\S+)")
+        run = _Run()
+        state = stated(part, charge=r"net charge of system +: +(\S+)")
         for block in _BLOCKS.finditer(part):
             run.take(block)
         if "Total time" not in part and (run.steps or run.cell is not None):
@@ -114,7 +117,8 @@ class _Step:
 
     def totals(self) -> dict[str, float]:
         """Return the energy and the free energy, with their corrections."""
-        own, plain = self.energies, self.energies["plain"]
+        own = self.energies
+        plain = self.energies["plain"]
         free = own.get("free", plain)
         added = own.get("dispersion", plain) - plain
         if "basis" in own:  # the stress includes it. It is given as a sum with one of the others
@@ -144,7 +148,8 @@ class _Run:
     failed: int = 0
 
     def take(self, block: re.Match[str]) -> None:
-        kind, text = str(block.lastgroup), block[str(block.lastgroup)]
+        kind = str(block.lastgroup)
+        text = block[str(block.lastgroup)]
         if kind == "cell":
             self.cell = _numbers(text)[:, :3]
         elif kind in ("moves", "end"):
@@ -193,11 +198,13 @@ class _Run:
             for step in [self.open] if self.open else self.unplaced[-1:]:
                 step.energies[kind] = value
             return
-        converged, self.failed = not self.failed, 0
+        converged = not self.failed
+        self.failed = 0
         if self.is_search or (self.open and self.open.results):
             self.open = self.atoms = None  # it has moved on without saying where
         if self.open:  # a higher cutoff, for the finite basis set
-            self.open.energies, self.open.converged = {kind: value}, converged
+            self.open.energies = {kind: value}
+            self.open.converged = converged
         elif self.atoms:
             self.steps.append(_Step(self.atoms, {kind: value}, converged))
             self.open = self.steps[-1]

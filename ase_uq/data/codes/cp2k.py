@@ -73,7 +73,9 @@ _CORRELATED = {"RPA": r"^ RI-RPA\|", "MP2": r"^ (?:RI-)?MP2\|"}
 def cp2k_output_frames(path: Path) -> Iterator[Atoms]:
     """CP2K appends each new run to the file."""
     refuse_signs(path, text := whole_text(path), _REFUSED)
-    frames, cut_short, failed = [], False, 0
+    frames = []
+    cut_short = False
+    failed = 0
     for run in re.split(f"(?m){LOG}", text)[1:]:
         if (kind := re.search(r"Run type +(\w+)", run)) and not re.search(SINGLE_POINT, run):
             raise NoStepError(
@@ -86,7 +88,8 @@ def cp2k_output_frames(path: Path) -> Iterator[Atoms]:
             continue
         if (atoms := _atoms(run)) is None or not _cells_of_log(run):
             raise Unreadable("it prints no coordinates or no cell; run it with PRINT_LEVEL MEDIUM")
-        atoms.cell, atoms.pbc = _cells_of_log(run)[None], _periodic(run)
+        atoms.cell = _cells_of_log(run)[None]
+        atoms.pbc = _periodic(run)
         results: dict[str, Any] = {"energy": float(energies[-1][1]) * in_ev(energies[-1][0])}
         for unit, rows in _FORCES.findall(run)[-1:]:
             results["forces"] = _table(rows) * in_ase_units("forces", unit)
@@ -105,7 +108,8 @@ def cp2k_frames(path: Path) -> Iterator[Atoms]:
         raise InputError(
             f"{path} holds CP2K's forces; name the -pos- file beside it, or the folder"
         )
-    forces_path, cut_short = path.with_name(path.name.replace("-pos-", "-frc-")), False
+    forces_path = path.with_name(path.name.replace("-pos-", "-frc-"))
+    cut_short = False
     steps: list[dict[int, tuple[float, Any]]] = [{}, {}]
     for own, source in zip(steps, dict.fromkeys([path, forces_path]), strict=False):
         with text_of(source) if source.exists() else io.StringIO() as lines:
@@ -121,8 +125,10 @@ def cp2k_frames(path: Path) -> Iterator[Atoms]:
     # A restarted run leaves several logs, which agree.
     log = logs[0] if len({frozenset(_SETUP.findall(text)) for text in logs}) == 1 else ""
     unconverged = {energy for text in logs for energy in _unconverged_energies(text)}
-    cells, frames = _cells(path, log), []
-    pbc, first = _periodic(log), _atoms(log)
+    cells = _cells(path, log)
+    frames = []
+    pbc = _periodic(log)
+    first = _atoms(log)
     if not cells and any(pbc):
         raise InputError(
             f"{path}: nothing states its cell, or that it has none. Put the run's log, or its "
@@ -140,7 +146,8 @@ def cp2k_frames(path: Path) -> Iterator[Atoms]:
         if steps[1]:
             results["forces"] = steps[1][step][1][1] * units.Hartree / units.Bohr
         if cells:
-            atoms.cell, atoms.pbc = cells.get(step, cells.get(None)), pbc
+            atoms.cell = cells.get(step, cells.get(None))
+            atoms.pbc = pbc
         converged = round(energy, 10) not in unconverged
         frames.append(frame_of(atoms, results, converged=converged, step=step, **state))
     return whole_steps(path, frames, cut_short)
@@ -148,7 +155,8 @@ def cp2k_frames(path: Path) -> Iterator[Atoms]:
 
 def _logs(path: Path) -> list[str]:
     """Return the logs of the project that wrote this trajectory."""
-    project, logs = path.name.partition("-pos-")[0], []
+    project = path.name.partition("-pos-")[0]
+    logs = []
     for log in logs_beside(path, LOG):
         names = re.findall(r"GLOBAL\| Project name +(\S+)", log)
         logs += [log] * all(Path(own).name == project for own in names)

@@ -61,7 +61,8 @@ _HUBBARD = re.compile(r"^ +(?:Hubbard (?:energy|param|proj)|\w+ (?:LDA|DFT)\+U c
 def espresso_frames(path: Path) -> Iterator[Atoms]:
     refuse_signs(path, text := whole_text(path), _REFUSED)
     runs = parts_from("Program PWSCF", _MISLEADING.sub("", text))[1:]
-    cut_short, failed = any("JOB DONE" not in run or "Maximum CPU time" in run for run in runs), 0
+    cut_short = any("JOB DONE" not in run or "Maximum CPU time" in run for run in runs)
+    failed = 0
     if "Band Structure Calculation" in text and not _ENERGY.search(text):
         raise not_self_consistent(path, "calculation = 'nscf' or 'bands'")
     frames = []

@@ -61,11 +61,15 @@ _ELSEWHERE = re.compile(
     r"^ (?:Numerically differentiating|Original coordinates restored|1[\\|]1[\\|])", re.M
 )
 """What follows is of displaced geometries that are not printed, or is the archive."""
-DUMMY, LATTICE_VECTOR = -1, -2
+DUMMY = -1
+LATTICE_VECTOR = -2
 
 
 def gaussian_frames(path: Path) -> Iterator[Atoms]:
-    text, frames, state, turned = whole_text(path), [], {}, False
+    text = whole_text(path)
+    frames = []
+    state = {}
+    turned = False
     refuse_signs(path, text, _REFUSED)
     route = ""
     for job in re.split(r"(?<=Normal termination)", text):
@@ -84,7 +88,8 @@ def gaussian_frames(path: Path) -> Iterator[Atoms]:
             energies = list(re.compile(whole, re.M).finditer(step) if whole else _energies(step))
             if not energies:
                 continue
-            energy, atoms = energies[-1], _atoms(step)
+            energy = energies[-1]
+            atoms = _atoms(step)
             results: dict[str, Any] = {"energy": float(energy[1].replace("D", "E")) * units.Hartree}
             if _FORCES in (rest := step[energy.end() :]):
                 turned |= not own_axes
@@ -175,7 +180,8 @@ def _atoms(step: str) -> Atoms:
         raise Unreadable("it has ghost atoms (Bq), so its energy is not that of the atoms alone")
     atoms = Atoms(numbers[numbers > 0], positions[numbers > 0])
     vectors = positions[numbers == LATTICE_VECTOR]
-    atoms.cell[: len(vectors)], atoms.pbc[: len(vectors)] = vectors, True
+    atoms.cell[: len(vectors)] = vectors
+    atoms.pbc[: len(vectors)] = True
     return atoms
 
 

@@ -60,7 +60,10 @@ _DISPERSION = {
 
 
 def orca_frames(path: Path) -> Iterator[Atoms]:
-    text, frames, state, failed = whole_text(path), [], dict[str, float](), 0
+    text = whole_text(path)
+    frames = []
+    state = dict[str, float]()
+    failed = 0
     refuse_signs(path, text, _REFUSED)
     if last_found(r"(?i)^\| *\d+> *![^#\n]*\b(NoIter)\b", text):
         raise not_self_consistent(path, "NoIter")

@@ -38,7 +38,8 @@ def lammps_dump_frames(path: Path) -> Iterator[Atoms]:
         columns = next(line for line in stream if line.startswith("ITEM: ATOMS")).split()
         stream.seek(0)
         for atoms in ase.io.iread(stream, ":", format="lammps-dump-text"):
-            atoms.calc, atoms.info[UNNAMED] = None, not {"element", "mass"} & set(columns)
+            atoms.calc = None
+            atoms.info[UNNAMED] = not {"element", "mass"} & set(columns)
             if atoms.info[UNNAMED] and not atoms.has("type"):
                 atoms.new_array("type", atoms.numbers)
             yield atoms
@@ -103,7 +104,8 @@ def n2p2_frames(path: Path, energy_unit: str | None = None) -> Iterator[Atoms]:
 
 def _stretch(atoms: Atoms) -> float:
     """Return the usual distance to the nearest atom, in bond lengths. A noble gas has no bonds."""
-    pairs, nearest = find_pairs(atoms, 4.0), np.full(len(atoms), np.inf)
+    pairs = find_pairs(atoms, 4.0)
+    nearest = np.full(len(atoms), np.inf)
     lengths = pairs.in_bonds(atoms.numbers)
     np.minimum.at(nearest, pairs.ends, lengths[:, None])
     bonding = ~np.isin(atoms.numbers, list(NOBLE_GASES))

@@ -112,7 +112,8 @@ class VaspSettings:
 
     def charge(self) -> dict[str, float]:
         """Return the valence electrons of the atoms less those of the cell, if both are stated."""
-        heading, sizes = "".join(self.heading), self._sizes()
+        heading = "".join(self.heading)
+        sizes = self._sizes()
         valences = re.findall(r"<rc><c> *\d+</c>(?:<c>[^<]*</c>){2}<c> *([\d.]+)</c>", heading)
         valences = valences or re.findall(r"ZVAL += +([\d.]+) +mass and valenz", heading)
         listed = re.search(r"(?m)^ +ZVAL += +([\d.\s]+)", heading)
@@ -170,7 +171,8 @@ class VaspSettings:
     def _hubbard(self, symbols: Sequence[str]) -> list[tuple[str, float]] | None:
         if not self.used("LDAU"):
             return []
-        sizes, values = self._sizes(), self.by_species.get("LDAUU", [])
+        sizes = self._sizes()
+        values = self.by_species.get("LDAUU", [])
         if len(values) < len(sizes) or sum(sizes) != len(symbols):
             return None
         exchange = self.by_species.get("LDAUJ", []) + [0.0] * len(sizes)

@@ -57,7 +57,8 @@ def xtb_xyz_frames(path: Path) -> Iterator[Atoms]:
 
 def gradient_frames(path: Path) -> Iterator[Atoms]:
     """The file ``gradient``, in Turbomole's form."""
-    control, state = path.with_name("control"), _state(path)
+    control = path.with_name("control")
+    state = _state(path)
     if path.with_name("gradlatt").exists() or (
         control.exists() and "$periodic" in whole_text(control)
     ):

@@ -13,7 +13,9 @@ from ase_uq.data.composition import unexplained
 from ase_uq.evaluation.metrics import LEVELS
 from ase_uq.evaluation.records import Details, Figures
 
-MOST_POINTS, MOST_BARS, MOST_COLOURS = 4000, 150, 10
+MOST_POINTS = 4000
+MOST_BARS = 150
+MOST_COLOURS = 10
 INSIDE, OUTSIDE, PLAIN = "#1f77b4", "#d95f02", "#666666"
 
 
@@ -63,8 +65,10 @@ def _calibration_curve(panel: Axes, name: str, arrays: dict[str, np.ndarray]) ->
 def _residuals(
     panel: Axes, name: str, arrays: dict[str, np.ndarray], errors: np.ndarray, unit: str
 ) -> None:
-    distances, signed = arrays["distances"], name == "energy"
-    shown, covered = _sample(len(errors), MOST_POINTS), arrays["errors"] <= arrays["bars"]
+    distances = arrays["distances"]
+    signed = name == "energy"
+    shown = _sample(len(errors), MOST_POINTS)
+    covered = arrays["errors"] <= arrays["bars"]
     for mask, colour, label in ((covered, INSIDE, "inside"), (~covered, OUTSIDE, "outside")):
         rows = shown[mask[shown]]
         label = f"{label} its bar"
@@ -93,7 +97,8 @@ def _parity(panel: Axes, details: Details, counts: np.ndarray, unit: str) -> Non
     rows = _sample(len(details.labels), MOST_BARS)
     rows = rows[np.isfinite(details.energy["bars"][rows])]
     x = (unexplained(details.numbers, details.labels) / counts)[rows]
-    bars, residuals = (details.energy["bars"] / counts)[rows], (details.residuals / counts)[rows]
+    bars = (details.energy["bars"] / counts)[rows]
+    residuals = (details.residuals / counts)[rows]
     for mask, colour in ((abs(residuals) <= bars, INSIDE), (abs(residuals) > bars, OUTSIDE)):
         y = (x + residuals)[mask]
         panel.errorbar(x[mask], y, bars[mask], fmt="o", ms=2.5, lw=0.7, color=colour)
@@ -107,7 +112,8 @@ def _parity(panel: Axes, details: Details, counts: np.ndarray, unit: str) -> Non
 
 def _force_parity(panel: Axes, details: Details) -> None:
     known = ~np.isnan(details.force_residuals)
-    labels, residuals = details.force_labels[known], details.force_residuals[known]
+    labels = details.force_labels[known]
+    residuals = details.force_residuals[known]
     groups = np.repeat(details.groups, details.sizes)[np.nonzero(known)[0]]
     # A sample alone would hide the few points that people look for.
     rows = np.union1d(_sample(len(labels), MOST_POINTS), np.argsort(abs(residuals))[-MOST_BARS:])
@@ -129,7 +135,8 @@ def _force_parity(panel: Axes, details: Details) -> None:
 
 
 def _histogram(panel: Axes, details: Details) -> None:
-    test, calibration = details.energy["distances"], details.calibration_distances
+    test = details.energy["distances"]
+    calibration = details.calibration_distances
     both = np.r_[test, calibration]
     edges = np.geomspace(0.95 * both.min(), 1.05 * both.max(), 35).tolist()
     for values, label, style in (

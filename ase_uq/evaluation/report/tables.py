@@ -14,7 +14,8 @@ Table = list[list[str]]
 """The first row is the heading, whose cells may have a second line."""
 
 
-MOST_ROWS, MOST_FILES = 30, 6
+MOST_ROWS = 30
+MOST_FILES = 6
 
 
 def introduction(evaluation: Figures) -> str:
@@ -126,7 +127,8 @@ def _groups(evaluation: Figures) -> list[Table]:
         size = evaluation.size("energy", evaluation.groups[key].errors)
         return size.rmse if size else 0.0
 
-    keys, rows = sorted(evaluation.groups, key=error, reverse=True), {}
+    keys = sorted(evaluation.groups, key=error, reverse=True)
+    rows = {}
     for key in keys[:MOST_ROWS]:
         group = evaluation.groups[key]
         covered = {f"{name}\ncoverage": f"{c.coverage:.0%}" for name, c in group.coverage.items()}

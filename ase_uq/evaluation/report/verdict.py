@@ -58,11 +58,13 @@ def milli(value: float) -> str:
 
 def _uselessness(evaluation: Figures) -> str | None:
     """Bars that are wide enough cover any error, so coverage alone would praise such a model."""
-    labels, errors = evaluation.details.force_labels, evaluation.details.force_residuals
+    labels = evaluation.details.force_labels
+    errors = evaluation.details.force_residuals
     judged = np.isfinite(errors)
     if not judged.any():
         return None
-    error, force = abs(errors[judged]).mean(), abs(labels[judged]).mean()
+    error = abs(errors[judged]).mean()
+    force = abs(labels[judged]).mean()
     if error < max(USELESS * force, LEAST_ERROR):
         return None
     return (
@@ -85,7 +87,8 @@ def _grade(evaluation: Figures, own: Coverage, unlikely: float = UNLIKELY) -> st
 
 
 def _headline(evaluation: Figures, grades: dict[str, str]) -> Iterator[str]:
-    quantities, target = evaluation.quantities, f"{100 * (1 - evaluation.alpha):g}%"
+    quantities = evaluation.quantities
+    target = f"{100 * (1 - evaluation.alpha):g}%"
 
     def graded(grade: str) -> tuple[str, str, str]:
         bars = {name: quantities[name].bar for name in grades if grades[name] == grade}
@@ -131,7 +134,8 @@ def _headline(evaluation: Figures, grades: dict[str, str]) -> Iterator[str]:
 
 def _weak_parts(evaluation: Figures, name: str) -> list[str]:
     """Return the groups and subsets in which the bars fail, the worst first."""
-    own, groups = evaluation.quantities[name], evaluation.groups
+    own = evaluation.quantities[name]
+    groups = evaluation.groups
     parts = {
         **{
             f"for {key}": part.coverage[name]
@@ -198,7 +202,8 @@ def _circumstances(evaluation: Figures) -> Iterator[str]:
             "composition that was never trained on, or fragments far apart; their energy bars are "
             "infinite, and count as covering."
         )
-    expected, flagged = 1 - evaluation.ood_quantile, evaluation.out_of_distribution
+    expected = 1 - evaluation.ood_quantile
+    flagged = evaluation.out_of_distribution
     counts = evaluation.structures, evaluation.calibration_structures
     noise = (expected * (1 - expected) * sum(1 / count for count in counts)) ** 0.5
     if flagged > expected + max(3 * noise, 0.05):

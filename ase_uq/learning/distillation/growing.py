@@ -40,7 +40,9 @@ class Grower:
 
     def __init__(self, frames: Sequence[Atoms], mover: Potential, rng: np.random.Generator) -> None:
         """``mover`` is a quick potential that moves the atoms, and may improve between draws."""
-        self._frames, self._mover, self._rng = list(map(_bare, frames)), mover, rng
+        self._frames = list(map(_bare, frames))
+        self._mover = mover
+        self._rng = rng
         lengths, shares = np.concatenate([_nearest(atoms) for atoms in frames], axis=1)
         bonded = np.isfinite(lengths)
         self._bond = float(np.median(lengths[bonded])) if bonded.any() else REACH
@@ -86,8 +88,10 @@ class Grower:
         if kind == "further" and self._earlier:
             ancestor, atoms = self._earlier[rng.integers(len(self._earlier))]
             return ancestor, atoms.copy()
-        ancestor, size = int(rng.integers(len(self._frames))), rng.uniform(*SIZES)
-        atoms, unit = self._frames[ancestor], self._units[ancestor]
+        ancestor = int(rng.integers(len(self._frames)))
+        size = rng.uniform(*SIZES)
+        atoms = self._frames[ancestor]
+        unit = self._units[ancestor]
         strain = STRAIN * rng.random() * (0.2 if kind == "alike" else 1)
         if unit is None or (kind == "alike" and rng.random() < WHOLE):
             atoms = atoms.copy()
@@ -147,7 +151,8 @@ def _bare(atoms: Atoms) -> Atoms:
 
 def _nearest(atoms: Atoms) -> np.ndarray:
     """Return (2, N): each atom's shortest distance in Å, and as a share of the covalent bond."""
-    pairs, found = find_pairs(atoms, REACH), np.full((2, len(atoms)), np.inf)
+    pairs = find_pairs(atoms, REACH)
+    found = np.full((2, len(atoms)), np.inf)
     lengths = pairs.distances()
     shares = pairs.in_bonds(atoms.numbers)
     for row, values in zip(found, (lengths, shares), strict=True):

@@ -21,13 +21,15 @@ from ase_uq.potentials.adapted.cross_validation import (
     assign_folds,
     residuals_of,
 )
-from ase_uq.potentials.base import HeldOut, Prediction
+from ase_uq.potentials.base import CrossValidationResiduals, Prediction
 
 SCORES, SHARE = 12, 0.4
 """So many structures are scored if the teacher allows, and a fold holds at most this share."""
 
 
-def chosen_folds(of_teacher: HeldOut, needed: int, rng: np.random.Generator) -> np.ndarray:
+def chosen_folds(
+    of_teacher: CrossValidationResiduals, needed: int, rng: np.random.Generator
+) -> np.ndarray:
     """Return the student's fold (S,) of each structure, or -1 for one that it never leaves out.
 
     Each fold costs a fit, so there are as few as give the ``needed`` scores; mostly one.
@@ -40,10 +42,10 @@ def chosen_folds(of_teacher: HeldOut, needed: int, rng: np.random.Generator) -> 
 
 
 def held_out_errors(
-    of_teacher: HeldOut,
+    of_teacher: CrossValidationResiduals,
     folds: np.ndarray,
     found: Mapping[int, tuple[Example, Prediction, Prediction]],
-) -> HeldOut:
+) -> CrossValidationResiduals:
     """Return the student's cross-validation residuals, in the order of the teacher's.
 
     ``found`` maps the key of each scored structure to its label, the prediction of the student

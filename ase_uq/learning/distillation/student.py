@@ -68,15 +68,18 @@ def teach(
     """
     check_positive(max_steps=max_steps, max_seconds=max_seconds)
     examples = list(training_examples(frames).values())
-    real, held = [example.atoms for example in examples], teacher.held_out
+    real = [example.atoms for example in examples]
+    held = teacher.held_out
     if held is None or (rows := rows_of(held, real)) is None:
         raise InputError("the teacher has no held-out errors for these very structures")
     seconds = max_seconds or (None if max_steps else SECONDS)
     steps = max_steps or round(STEPS * max((seconds or 0) / SECONDS, 1))
     rng = np.random.default_rng(student.seed)
     by_row = chosen_folds(held, scores, rng)
-    folds, mover = by_row[rows], cast(GMPPotential, rebuilt(student))
-    shown, layout = options.get("progress"), "{l_bar}{bar}| {elapsed}"
+    folds = by_row[rows]
+    mover = cast(GMPPotential, rebuilt(student))
+    shown = options.get("progress")
+    layout = "{l_bar}{bar}| {elapsed}"
     quiet = None if shown is None else not shown
     with tqdm(desc="student", total=1.0, disable=quiet, leave=False, bar_format=layout) as bar:
         course = _Course(teacher, steps, seconds, options, bar)
@@ -139,7 +142,8 @@ class _Course:
     ) -> None:
         """Train on the real structures in the mask ``used``, and on all that grew from those."""
         used = np.ones(len(real), dtype=bool) if used is None else used
-        real, grown = list(compress(real, used)), list(compress(self.grown, used[self.ancestors]))
+        real = list(compress(real, used))
+        grown = list(compress(self.grown, used[self.ancestors]))
         steps = max(round(self.steps * share / LAST * (1 if grown else 0.25)), min(self.steps, 30))
         options: dict[str, Any] = self.options | {
             "max_steps": steps,
@@ -167,11 +171,15 @@ class _Course:
 
     def label(self, grower: Grower, share: float) -> None:
         """Grow structures and have them labelled, for this share of the budget."""
-        seconds, started = self._begin("labelling", share), time.monotonic()
+        seconds = self._begin("labelling", share)
+        started = time.monotonic()
         most = ATOMS_PER_STEP * self.steps * share / sum(ROUNDS)
-        left, last = most, 0.0
+        left = most
+        last = 0.0
         while left > 0 and (not seconds or not last or time.monotonic() - started + last < seconds):
-            before, drawn, size = time.monotonic(), [], 0
+            before = time.monotonic()
+            drawn = []
+            size = 0
             while size < min(BATCH_ATOMS, left):
                 drawn += [own] if (own := grower.draw()) else []
                 size += len(own[1]) if own else 1
@@ -180,7 +188,8 @@ class _Course:
                 if np.isfinite(answer.energy) and forces.max() < grower.largest_force:
                     self.grown.append(_labelled(atoms, answer, type(self.teacher).__name__))
                     self.ancestors.append(ancestor)
-            left, last = left - size, time.monotonic() - before
+            left = left - size
+            last = time.monotonic() - before
             done = max(1 - left / most, (time.monotonic() - started) / (seconds or np.inf))
             self._show(share * max(1 - done, 0), f"{len(self.grown)} structures labelled")
 
@@ -197,7 +206,8 @@ class _Course:
     def _begin(self, stage: str, share: float) -> float | None:
         """Return the seconds of a stage. Time that earlier ones saved or lost is shared out."""
         self._show(0.0, stage)
-        rest, self._spent = 1 - self._spent, self._spent + share
+        rest = 1 - self._spent
+        self._spent = self._spent + share
         if self.seconds is None:
             return None
         return max(self._start + self.seconds - time.monotonic(), 1e-3) * share / rest

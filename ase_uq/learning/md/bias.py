@@ -47,7 +47,8 @@ class BiasedCalculator(UncertainCalculator):
         return value + self._latest[1][name]
 
     def _pull(self, results: Results) -> dict[str, Any]:
-        atoms, signals = results.frames[0], results.bars.signals
+        atoms = results.frames[0]
+        signals = results.bars.signals
         slopes = signals.training.space.atom_slopes(signals.latents, atoms.numbers)
         own: Prediction = differentiable(self.potential).along_latents(atoms, -slopes)
         heavy = (atoms.numbers > 1) | (atoms.numbers.max() == 1)

@@ -38,7 +38,9 @@ LEARNING_TOLERANCE = 0.7
 """eV/Å. It is tighter than that of ``Guard()``, so that the finished model runs inside that."""
 CHECK_LABELS = 29
 """With this many scores, a 90% bar covers 90% on average, give or take 5 points."""
-MOST_OFFENDERS, MOST_REHEARSALS, MOST_CHECKS = 8, 6, 3
+MOST_OFFENDERS = 8
+MOST_REHEARSALS = 6
+MOST_CHECKS = 3
 STOPS, MARGIN, LEAST_CAUTION = 19, 1.25, 0.5
 """A new stop has a larger share than all of so many in one case of twenty."""
 HARMLESS = 0.5
@@ -75,7 +77,7 @@ def learn_a_model(
     track = WalkerFiles(work.folder.path, settings.interval)
     with work.on("md"):
         rounds = Rounds(work.run, settings.max_labels)
-        campaign = Campaign(Walkers(rounds, make_dynamics, starts, settings, track))
+        campaign = ModelPolicy(Walkers(rounds, make_dynamics, starts, settings, track))
         campaign.walkers.store_settings()
         first_model = work.model_path
         for before in work.rounds(campaign):
@@ -85,7 +87,7 @@ def learn_a_model(
 
 
 @dataclass
-class Campaign:
+class ModelPolicy:
     """Chooses each round from the records alone, so a resumed run makes the same choices.
 
     A round's ``stage`` is None while the walkers explore. Then comes a ``"polish"``, which trains

@@ -80,7 +80,8 @@ class FreshRuns:
         """Go on until there are so many runs, or until they have found ``most_offenders``."""
         while len(self._drawn) < count and len(self.offenders) < most_offenders:
             atoms = self.starts[len(self._drawn) % len(self.starts)].copy()
-            atoms.info["run"], drawn = len(self._drawn), Reservoir[Atoms](self.size, self.rng)
+            atoms.info["run"] = len(self._drawn)
+            drawn = Reservoir[Atoms](self.size, self.rng)
             dynamics = self.make(atoms)
             with suppress(_EndOfRun):
                 self._follow(atoms, dynamics, drawn, most_offenders)

@@ -14,7 +14,10 @@ class Reservoir(Generic[Item]):
     """Each item that was offered is as likely as any other to be at each place of ``items``."""
 
     def __init__(self, size: int, rng: np.random.Generator) -> None:
-        self.items, self._size, self._rng, self._seen = list[Item](), size, rng, 0
+        self.items = list[Item]()
+        self._size = size
+        self._rng = rng
+        self._seen = 0
 
     def offer(self, make: Callable[[], Item]) -> None:
         """``make`` is called only if the item is taken."""

@@ -89,7 +89,7 @@ class Batch:
 
 
 class Policy(Protocol):
-    """Decides the rounds of MD: `Campaign` if the goal is a model, `Unbroken` if a trajectory."""
+    """Decides the rounds of MD: `ModelPolicy` if the goal is a model, `TrajectoryPolicy` if a trajectory."""
 
     def begin_round(self) -> MDPlan | None:
         """Commit the next plan, or return None at the end."""
@@ -302,7 +302,8 @@ class Rounds:
     def _add_places(self, batch: Batch, calculator: UncertainCalculator, offender: Atoms) -> None:
         """Add the worst place as it is. Other cells go ahead of the run, so that it stops less."""
         first, *others = cells_at_worst(calculator, offender, batch.max_atoms)
-        heat, strain = heat_ahead(calculator, offender), strain_ahead(calculator, offender)
+        heat = heat_ahead(calculator, offender)
+        strain = strain_ahead(calculator, offender)
         lacking = self._lacking(batch, large=True)
         spare = batch.room - len(batch.jobs) - lacking
         batch.add(first, TRAINING, "stop")

@@ -34,8 +34,11 @@ class Segment:
         samples: int,
         rng: np.random.Generator,
     ) -> None:
-        self._guard, self._atoms, self._dynamics = guard, atoms, dynamics
-        self._audits, self._start = audits, dynamics.nsteps
+        self._guard = guard
+        self._atoms = atoms
+        self._dynamics = dynamics
+        self._audits = audits
+        self._start = dynamics.nsteps
         self._drawn = Reservoir[Atoms](samples, rng)
         self.trusted, self.step = atoms.copy(), dynamics.nsteps
         """The last trusted frame, and its step."""
@@ -43,7 +46,8 @@ class Segment:
         self.samples = self._drawn.items
         """Some of the trusted frames, each as likely as any other."""
         self.audited: list[Atoms] = []
-        self.converged, self.reason = False, ""
+        self.converged = False
+        self.reason = ""
         self.moved = True
         """False if the start itself was not trusted."""
         self._read_state = state_reader(dynamics)
@@ -67,7 +71,8 @@ class Segment:
         if has_blown_up(self._atoms, self._dynamics):
             raise blow_up(self._dynamics)
         self.offender = self._atoms.copy() if outcome.stopped else None
-        self.converged, self.reason = outcome.converged, outcome.cause
+        self.converged = outcome.converged
+        self.reason = outcome.cause
         self.moved = outcome.step > self._start
 
     def scout(self) -> list[Atoms]:
@@ -75,7 +80,8 @@ class Segment:
 
         These steps are not trusted and do not count. They end early where forces grow wild.
         """
-        dynamics, frames = self._dynamics, list[Atoms]()
+        dynamics = self._dynamics
+        frames = list[Atoms]()
         dynamics.observers.clear()
         wild = WILD_FORCE + abs(self._atoms.get_forces()).max()
         with suppress(GeometryError):

@@ -48,7 +48,8 @@ class WalkerFiles:
 
     @contextmanager
     def writing(self, index: int, walker: Walker) -> Iterator[OnStep]:
-        path, start = self.folder / f"walker-{index}.extxyz", walker.step
+        path = self.folder / f"walker-{index}.extxyz"
+        start = walker.step
 
         def on_step(atoms: Atoms, step: int) -> None:
             if step > start and step % self.interval == 0:

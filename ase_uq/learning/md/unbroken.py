@@ -62,7 +62,7 @@ def check_it_can_start(calc: UncertainCalculator, max_labels: int | None) -> Non
         )
 
 
-class Unbroken:
+class TrajectoryPolicy:
     """Chooses the rounds of one trajectory. Every model is kept, since the frames name them."""
 
     def __init__(self, work: Work, guard: Guard, max_labels: int | None) -> None:

@@ -118,7 +118,8 @@ class Walkers:
         return dynamics
 
     def _begin_round(self, batch: Batch) -> MDPlan:
-        run, folder = self.run, self.run.folder
+        run = self.run
+        folder = self.run.folder
         calculator = self.rounds.working_model()
         walkers, states = self.where()
         before = [replace(walker) for walker in walkers]
@@ -241,14 +242,18 @@ class Walkers:
         )
         earlier_jobs = len(batch.jobs)
         trust_start = walker.step > 0 or batch.holds(atoms)
-        dynamics, start = self._dynamics(moving, walker, atoms, rng), walker.step
+        dynamics = self._dynamics(moving, walker, atoms, rng)
+        start = walker.step
         audits = [] if batch.full else self._audit_steps(index, start)
         last = min(self.settings.steps, start + SEGMENT_STEPS, *audits[AUDITS_PER_SEGMENT - 1 :])
         segment = Segment(self.guard, atoms, dynamics, set(audits), self.run.needed, rng)
         with unchanging_bias(atoms, dynamics), self.track.writing(index, walker) as on_step:
             segment.run(last - start, on_step, trust_start)
-        walker.step, walker.done, walker.state = segment.step, segment.converged, segment.state
-        state, large = segment.trusted, is_too_large(atoms, batch.max_atoms)
+        walker.step = segment.step
+        walker.done = segment.converged
+        walker.state = segment.state
+        state = segment.trusted
+        large = is_too_large(atoms, batch.max_atoms)
         if (offender := segment.offender) is not None:
             self.rounds.add_stop(
                 batch, calculator, offender, [] if self.settings.bias else segment.samples
@@ -257,7 +262,8 @@ class Walkers:
         if offender is not None and segment.moved and not large:
             if segment.step == start and batch.holds(offender):
                 # Not one step was trusted. Take the labelled one, or the run would stand still.
-                walker.step, state = start + 1, offender
+                walker.step = start + 1
+                state = offender
                 walker.state = state_reader(dynamics)()
             self._add_scouted(batch, calculator, segment, stalled=segment.step - start < STALLED)
         for frame in segment.audited:

@@ -61,7 +61,8 @@ class Pool:
         self, task: str, size: int, strategy: str, request: list[Any] | None = None
     ) -> PoolPlan | None:
         """Choose up to ``size`` structures and commit them as a plan; None if none are left."""
-        run, folder = self.run, self.run.folder
+        run = self.run
+        folder = self.run.folder
         distinct = np.zeros(len(self.frames), dtype=bool)
         distinct[np.unique(self.keys, return_index=True)[1]] = True
         distinct &= ~np.isin(self.keys, run.initial_keys)
@@ -70,8 +71,10 @@ class Pool:
         if not free.any():
             return None
 
-        share, seed = run.settings["calibration_share"], run.settings["seed"]
-        ranks, groups = selection.lottery(self.keys, seed), np.where(distinct, self.groups(), -1)
+        share = run.settings["calibration_share"]
+        seed = run.settings["seed"]
+        ranks = selection.lottery(self.keys, seed)
+        groups = np.where(distinct, self.groups(), -1)
         reserves = selection.reserved_for_calibration(ranks, groups, share, run.needed)
         candidates = np.setdiff1d(np.flatnonzero(free), np.concatenate(reserves))
         reserves = [reserve[free[reserve]] for reserve in reserves]
@@ -119,7 +122,8 @@ class Pool:
         self, candidates: np.ndarray, count: int, strategy: str, free: np.ndarray
     ) -> tuple[list[int], float | None]:
         """Return the structures to train on, and the flagged share of those not yet labelled."""
-        run, model = self.run, self.run.model
+        run = self.run
+        model = self.run.model
         reference = None if strategy == "random" else run.reference()
         if reference is None:
             rng = np.random.default_rng([run.settings["seed"], len(run.folder.records)])
@@ -132,7 +136,8 @@ class Pool:
             own = model.potential, reference.space, model.settings.neighbors
             points, distances = selection.locate_pool(*own, self.frames, self.executor)
             widths = distances
-        unseen, flagged = np.zeros(len(distances), dtype=bool), np.ones(len(distances), dtype=bool)
+        unseen = np.zeros(len(distances), dtype=bool)
+        flagged = np.ones(len(distances), dtype=bool)
         if model.calibrated:
             trusted = model.quantiles.trusted
             unseen = np.array([not trusted[atoms.numbers].all() for atoms in self.frames])
@@ -148,7 +153,8 @@ class Pool:
 
     def _job(self, index: int, role: str) -> Job:
         """Return what to label. A large structure gives its worst place to train on."""
-        atoms, run = without_labels(self.frames[index]), self.run
+        atoms = without_labels(self.frames[index])
+        run = self.run
         if self.labelled:
             atoms.info |= level_as_read(self.frames[index])
             return Job(with_results(atoms, attached_results(self.frames[index])))

@@ -67,7 +67,8 @@ def _locate(
 def _judge(model: CalibratedModel, start: int, frames: Sequence[Atoms]) -> tuple[np.ndarray, ...]:
     def measures(chunk: Sequence[Atoms]) -> tuple[np.ndarray, ...]:
         bars = model.predict(chunk).bars
-        signals, sizes = bars.signals, bars.signals.sizes
+        signals = bars.signals
+        sizes = bars.signals.sizes
         if bars.pooled.has_forces:
             widths = np.maximum.reduceat(
                 bars.of_judged("force_uncertainty"), sizes.cumsum() - sizes
@@ -115,7 +116,9 @@ def draw(
     A group with too few for any bar goes on drawing, up to ``most``. No label is spent on a group
     that already has over four times what the other can get.
     """
-    queues, counts, drawn = [list(reserve) for reserve in reserves], list(counts), list[int]()
+    queues = [list(reserve) for reserve in reserves]
+    counts = list(counts)
+    drawn = list[int]()
     while open_groups := [group for group in GROUPS if queues[group]]:
         group = min(open_groups, key=lambda g: (counts[g], -g))
         if len(drawn) >= (max(most, quota) if counts[group] < needed else quota):

@@ -64,7 +64,10 @@ class Candidates:
     ) -> Candidates:
         counts = element_counts([atoms.numbers for atoms in frames])
         elements = np.flatnonzero(counts.any(axis=0))
-        codes, predicted, latents, distances = _codes(elements), [], [], []
+        codes = _codes(elements)
+        predicted = []
+        latents = []
+        distances = []
         for start, chunk in in_chunks(shown(frames, "screening")):
             bare = list(map(without_labels, chunk))
             predictions = naming_frames(
@@ -101,9 +104,12 @@ def _codes(elements: np.ndarray) -> np.ndarray:
 
 def _distances(frames: Sequence[Atoms], codes: np.ndarray) -> np.ndarray:
     """Return (S, width): a smooth histogram of the distances, for each atom of a structure."""
-    sizes, pairs = np.array(list(map(len, frames))), all_pairs(frames, REACH)
-    numbers, lengths = np.concatenate([atoms.numbers for atoms in frames]), pairs.distances()
-    owners, bins = np.repeat(np.arange(len(sizes)), sizes)[pairs.ends[:, 0]], round(REACH / SPACING)
+    sizes = np.array(list(map(len, frames)))
+    pairs = all_pairs(frames, REACH)
+    numbers = np.concatenate([atoms.numbers for atoms in frames])
+    lengths = pairs.distances()
+    owners = np.repeat(np.arange(len(sizes)), sizes)[pairs.ends[:, 0]]
+    bins = round(REACH / SPACING)
     lower, above = np.divmod(lengths / SPACING, 1)
     places = owners * (bins + 1) + lower.astype(int)
     weights = codes[*numbers[pairs.ends].T].T * (1 - (lengths / REACH) ** 2) ** 2 / sizes[owners]

@@ -37,7 +37,8 @@ class Belief(NamedTuple):
 
 class Regression:
     def __init__(self, candidates: Candidates) -> None:
-        self._predicted, self._features = candidates.predicted, {}
+        self._predicted = candidates.predicted
+        self._features = {}
         for name, values in candidates.features.items():
             centred = values - values.mean(axis=0)
             if (size := np.sqrt(np.mean(centred**2) * values.shape[1])) > 1e-6 * abs(values).max():
@@ -45,15 +46,18 @@ class Regression:
 
     def belief(self, truths: Mapping[int, float]) -> Belief:
         """Return what to expect of each candidate, given the true values of some by their index."""
-        means, deviations = self._predicted.copy(), np.full(len(self._predicted), np.inf)
+        means = self._predicted.copy()
+        deviations = np.full(len(self._predicted), np.inf)
         rows = np.array(list(truths), dtype=int)[-MOST_LABELS:]
         left = np.array([truths[row] for row in rows]) - means[rows]
         if len(rows) > 2:
             unit = left.std() + 1e-9
-            parts, targets = self._parts(rows, rows), (left - left.mean()) / unit
+            parts = self._parts(rows, rows)
+            targets = (left - left.mean()) / unit
             weights = _weights(parts, targets)
             factor = cho_factor(_covariance(parts, weights))
-            inverse, fitted = cho_solve(factor, np.eye(len(rows))), cho_solve(factor, targets)
+            inverse = cho_solve(factor, np.eye(len(rows)))
+            fitted = cho_solve(factor, targets)
             # Each label is left out in turn. Errors larger than expected widen all deviations.
             stretch = max(np.sqrt(np.mean(fitted**2 / np.diag(inverse))), 1.0)
             for start in range(0, len(means), CHUNK):
@@ -63,14 +67,16 @@ class Regression:
                 variances = np.maximum(prior - np.sum(cross @ inverse * cross, axis=1), weights[-1])
                 means[some] += left.mean() + unit * cross @ fitted
                 deviations[some] = unit * stretch * np.sqrt(variances)
-        means[list(truths)], deviations[list(truths)] = list(truths.values()), 0
+        means[list(truths)] = list(truths.values())
+        deviations[list(truths)] = 0
         return Belief(means, deviations)
 
     def _parts(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return the parts of the kernel, (K, rows, columns)."""
         parts = []
         for name, values in self._features.items():
-            one, other = values[rows].astype(float), values[columns].astype(float)
+            one = values[rows].astype(float)
+            other = values[columns].astype(float)
             parts.append(products := one @ other.T)
             squares = np.sum(one**2, axis=1)[:, None] + np.sum(other**2, axis=1) - 2 * products
             for length in LENGTHS if name in CURVED else ():
@@ -97,7 +103,8 @@ def _weights(parts: np.ndarray, targets: np.ndarray) -> np.ndarray:
     usual = np.full(len(parts) + 1, -np.log(len(parts) + 1))
 
     def misfit(logarithms: np.ndarray) -> tuple[float, np.ndarray]:
-        weights, pull = np.exp(logarithms), (logarithms - usual) / VAGUENESS**2
+        weights = np.exp(logarithms)
+        pull = (logarithms - usual) / VAGUENESS**2
         factor = cho_factor(_covariance(parts, weights))
         inverse = cho_solve(factor, np.eye(len(targets)))
         slopes = inverse - np.outer(fitted := inverse @ targets, fitted)

@@ -69,7 +69,8 @@ class Strategy:
 
     def lowest(self, count: int) -> Selection:
         """Label by the lower bound, until no other candidate is likely to be among the lowest."""
-        labels, chance = self.labels, np.inf
+        labels = self.labels
+        chance = np.inf
         self._begin(max(2 * count, self._size))
         while True:
             belief = self.belief
@@ -175,14 +176,17 @@ class Strategy:
     def _shortlist(self, chances: np.ndarray, hits: int) -> tuple[list[int], float]:
         """Return the list that should give the most true picks, and how many it should give."""
         order = np.lexsort([self.belief.means, -chances])
-        order, room = order[~np.isin(order, self.labels.tried)], self.labels.room
+        order = order[~np.isin(order, self.labels.tried)]
+        room = self.labels.room
         true = np.cumsum(chances[order])
         if len(order) <= room or not room:
             return order[:room].tolist(), hits + (true[-1] if room and len(order) else 0)
         best = true[room - 1], room
         for length in np.unique(np.geomspace(room + 1, len(order), LENGTHS).astype(int)):
-            drawn, picks = room / length, np.arange(1, length + 1)
-            known, false = hits + drawn * true[length - 1], picks - true[:length]
+            drawn = room / length
+            picks = np.arange(1, length + 1)
+            known = hits + drawn * true[length - 1]
+            false = picks - true[:length]
             bound = (1 + drawn * false) * (length - room) / (room + 1)
             passing = np.flatnonzero(bound <= self.alpha * (known + (1 - drawn) * picks))
             found = known - hits + (1 - drawn) * (true[passing[-1]] if len(passing) else 0)
@@ -196,7 +200,8 @@ def _passing(shortlist: list[int], drawn: list[int], hits: set[int], alpha: floa
     The ``shortlist`` is in the order of the score. A drawn one that is not among the ``hits`` is
     false, or its job failed. The hits are selected too, and so count towards the share.
     """
-    order, is_drawn = np.array(shortlist, dtype=int), np.isin(shortlist, drawn)
+    order = np.array(shortlist, dtype=int)
+    is_drawn = np.isin(shortlist, drawn)
     false = np.cumsum(is_drawn & ~np.isin(order, list(hits)))
     expected = (1 + false) / (len(drawn) + 1) * np.sum(~is_drawn)
     passing = np.flatnonzero(expected <= alpha * (len(hits) + np.cumsum(~is_drawn)))

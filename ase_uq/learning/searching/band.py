@@ -54,7 +54,8 @@ class Pathway:
     """Of the saddle's unstable mode, in cm⁻¹ and without its i."""
 
     def __str__(self) -> str:
-        text, about = f"{self.reason}: {self.labels} labels", "" if self.converged else "roughly "
+        text = f"{self.reason}: {self.labels} labels"
+        about = "" if self.converged else "roughly "
         text += f", and a barrier of {about}{self.barrier:.3f} eV" * bool(np.isfinite(self.barrier))
         return text + (f" with a mode of {self.frequency:.0f}i cm⁻¹" if self.frequency else "")
 
@@ -79,9 +80,11 @@ class Band(SearchFromStarts):
                     f"image {index} repeats the one before; interpolate the band first"
                 )
             atoms.positions = before.positions + way
-            atoms.constraints, atoms.cell = band[0].copy().constraints, band[0].cell
+            atoms.constraints = band[0].copy().constraints
+            atoms.cell = band[0].cell
         super().__init__(run, band, fmax)
-        self._batch_size, self._band = batch_size, _copies(band)
+        self._batch_size = batch_size
+        self._band = _copies(band)
         self._ends: list[Example] = []
         self._best: tuple[list[Atoms], int, Example] | None = None
         """A band, the place of its top, and the label that is nearest to a saddle."""
@@ -101,7 +104,8 @@ class Band(SearchFromStarts):
         if not self._best or len(self._ends) < 2:
             return Pathway(_copies(self._band), np.nan, False, self.labels, self.reason)
         band, place, top = self._best
-        surrogate, images = surrogate_around(self, top.atoms, band), []
+        surrogate = surrogate_around(self, top.atoms, band)
+        images = []
         for index, atoms in enumerate(_copies(band)):
             if own := {0: self._ends[0], place: top, len(band) - 1: self._ends[1]}.get(index):
                 images.append(with_results(own.atoms, own.atoms.calc.results))
@@ -133,7 +137,9 @@ class Band(SearchFromStarts):
 
     def _to_near_the_top(self) -> tuple[list[Atoms], int, Example]:
         """Move the band and label its top, until a climb can begin there."""
-        best, idle, move = None, 0, LONGEST_MOVE
+        best = None
+        idle = 0
+        move = LONGEST_MOVE
         while True:
             energies, deviations = self._relaxed(move)
             top = int(energies.argmax())
@@ -143,11 +149,14 @@ class Band(SearchFromStarts):
             order = [top, *others][: self._batch_size if energies[top] > self._floor else None]
             label = self.label([self._band[1 + index] for index in order])[0]
             if best and (not label or total_energy(label) > total_energy(best[2]) + ASTRAY):
-                self._band, move, idle = _copies(best[0]), move / 2, idle + 1
+                self._band = _copies(best[0])
+                move = move / 2
+                idle = idle + 1
             elif label and total_energy(label) > self._floor:
                 better = not best or _force(label) < _force(best[2])
                 best = (_copies(self._band), 1 + top, label) if better else best
-                idle, self._best = 0 if better else idle + 1, self._best if self._saddle else best
+                idle = 0 if better else idle + 1
+                self._best = self._best if self._saddle else best
             elif label and any(
                 gap(label.atoms, own.atoms) < 1e-4 for own in self.known[: -len(order)]
             ):
@@ -157,7 +166,8 @@ class Band(SearchFromStarts):
 
     def _is_the_top(self, saddle: Saddle, place: int) -> bool:
         """Lay the band through the saddle, and see that it leads to both ends, and is the top."""
-        height, band = total_energy(saddle.label), self._band
+        height = total_energy(saddle.label)
+        band = self._band
         move = saddle.label.atoms.positions - band[place].positions
         for index, atoms in enumerate(band):
             atoms.positions += np.interp(index, (0, place, len(band) - 1), (0, 1, 0)) * move

@@ -26,12 +26,14 @@ class Bonds:
     """
 
     def __init__(self, frames: Sequence[Atoms], cell: bool) -> None:
-        first, self.cell = frames[0], cell
+        first = frames[0]
+        self.cell = cell
         self.free = ~fixed_atoms(first)
         radii = covalent_radii[first.numbers]
         rows = np.unique(np.concatenate([_near(atoms, radii) for atoms in frames]), axis=0)
         rows = rows if cell else rows[self.free[rows[:, :2]].any(axis=1)]
-        self.ends, self._shifts = rows[:, :2], rows[:, 2:].astype(float)
+        self.ends = rows[:, :2]
+        self._shifts = rows[:, 2:].astype(float)
         self.lengths = radii[self.ends].sum(axis=1)
         """(P,): the usual bond length in Å."""
         softness = (np.maximum(self.lengths, 0.9 * SHORT_BOND) / SHORT_BOND) ** STIFFNESS_POWER
@@ -60,7 +62,8 @@ class Bonds:
 
     def jacobian(self, vectors: np.ndarray) -> sparse.csr_array:
         """Return the derivatives (P, D) of the closeness."""
-        slopes, incidence = self._slopes(vectors), self._incidence[self.free].T
+        slopes = self._slopes(vectors)
+        incidence = self._incidence[self.free].T
         blocks = [sparse.diags(slopes[:, axis]) @ incidence for axis in range(3)]
         if self.cell:
             blocks.append(np.column_stack([slopes[:, a] * vectors[:, b] for a, b in VOIGT]))

@@ -41,11 +41,14 @@ def climb(
 
     ``uphill`` (N, 3) is about its direction. It must lie over the energy ``floor``.
     """
-    here, limit, first = start, FIRST_MOVE, len(search.known)
+    here = start
+    limit = FIRST_MOVE
+    first = len(search.known)
     while len(search.known) - first < MOST_LABELS:
         if not floor < total_energy(here) < total_energy(start) + HIGHEST_RISE:
             return None
-        motions, surrogate = Motions(here.atoms), surrogate_around(search, here.atoms, [])
+        motions = Motions(here.atoms)
+        surrogate = surrogate_around(search, here.atoms, [])
         if largest(here.atoms.get_forces()) < search.fmax:
             found = curvature_at(search, here, motions, surrogate, wanted=1)
             if not len(found.unstable):
@@ -55,10 +58,8 @@ def climb(
                 return Saddle(here, motions.in_space(found.unstable[0]), -found.frequency)
             # A hilltop. The way down is across the path, and not along a line of symmetry.
             aside = (along[1::-1] * [1, -1] + 0.5 * along[:2]) @ found.unstable[:2]
-            atoms, first = (
-                motions.moved(KICK * aside / largest(motions.in_space(aside))),
-                len(search.known),
-            )
+            atoms = motions.moved(KICK * aside / largest(motions.in_space(aside)))
+            first = len(search.known)
         else:
             atoms, uphill = _step(motions, surrogate, uphill, limit, search.fmax / 10)
         if gap(atoms, here.atoms) < 1e-4:
@@ -69,7 +70,8 @@ def climb(
             continue
         miss = np.linalg.norm(motions.gradient(new.atoms) - expected)
         good = miss < np.linalg.norm(motions.gradient(here.atoms)).clip(0.5)
-        here, limit = new, min(1.4 * limit, LONGEST_MOVE) if good else max(0.6 * limit, 0.05)
+        here = new
+        limit = min(1.4 * limit, LONGEST_MOVE) if good else max(0.6 * limit, 0.05)
     return None
 
 
@@ -88,7 +90,8 @@ def _step(
     values, modes = np.linalg.eigh(
         across @ hessian @ across + np.outer(mode, mode) * (mode @ hessian @ mode)
     )
-    inverse, way = (modes / np.maximum(abs(values), SOFTEST)) @ modes.T, np.zeros(len(mode))
+    inverse = (modes / np.maximum(abs(values), SOFTEST)) @ modes.T
+    way = np.zeros(len(mode))
     for _ in range(STEPS):
         gradient = motions.gradient(motions.moved(way), surrogate)
         if largest(motions.in_space(gradient)) < fmax or largest(motions.in_space(way)) > limit:

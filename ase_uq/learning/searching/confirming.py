@@ -16,11 +16,11 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.data.labels import Example
+from ase_uq.learning.searching.corrected_model import EXACT, GPCorrectedModel
 from ase_uq.learning.searching.coverage import Cloud, clouds_of
 from ase_uq.learning.searching.descent import move_between
-from ase_uq.learning.searching.patched import EXACT, Patched
+from ase_uq.learning.searching.recording import Path, RecordingCalculator
 from ase_uq.learning.searching.search import gap, largest
-from ase_uq.learning.searching.witness import Path, Witness
 from ase_uq.structures.identity import kind_of
 
 
@@ -56,8 +56,8 @@ class Answer(NamedTuple):
     """One run of the function."""
 
     value: np.ndarray
-    witness: Witness
-    model: Patched
+    witness: RecordingCalculator
+    model: GPCorrectedModel
 
     @property
     def open_paths(self) -> list[Path]:
@@ -182,8 +182,10 @@ class Trial:
         return max(largest(forces), abs(stress).max() * label.atoms.cell.volume / len(label.atoms))
 
 
-def with_errors(model: Patched, errors: dict[Any, Errors], rng: np.random.Generator) -> Any:
-    """Return what answers a `Witness` as the model does, but with random errors.
+def with_errors(
+    model: GPCorrectedModel, errors: dict[Any, Errors], rng: np.random.Generator
+) -> Any:
+    """Return what answers a `RecordingCalculator` as the model does, but with random errors.
 
     A point without a label gets the ``errors`` of its kind, and every point the reference's noise.
     An optimiser needs a smooth surface, so all its steps share one error of the energy.
@@ -212,5 +214,5 @@ def _are_the_same(one: Atoms, other: Atoms) -> bool:
     return kind_of(one) == kind_of(other) and gap(one, other) < EXACT
 
 
-def _gap_to_labels(atoms: Atoms, model: Patched) -> float:
+def _gap_to_labels(atoms: Atoms, model: GPCorrectedModel) -> float:
     return min((gap(label.atoms, atoms) for label in model.labels_like(atoms)), default=np.inf)

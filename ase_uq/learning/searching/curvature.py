@@ -43,7 +43,9 @@ def curvature_at(
     """Label steps from a point, until it is clear whether just ``wanted`` modes are unstable."""
     if not (size := motions.basis.shape[1]):
         return Curvature(np.empty((0, 0)), np.inf, np.nan)
-    guess, steps, misses = motions.hessian(surrogate), np.empty((0, size)), np.empty((0, size))
+    guess = motions.hessian(surrogate)
+    steps = np.empty((0, size))
+    misses = np.empty((0, size))
     at_rest = motions.gradient(label.atoms) - motions.gradient(label.atoms, surrogate)
     hidden = _hidden_by_symmetry(guess, [motions.way_to(own.atoms) for own in search.known])
     for _ in range(MOST_PROBES + 1):

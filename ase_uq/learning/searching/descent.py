@@ -38,7 +38,8 @@ class Descent:
 
     def to_rest(self, labels: list[Example], fmax: float) -> Example:
         """Go on from the lowest of these labels, and add to them, until forces are under fmax."""
-        limit, failures = FIRST_MOVE, 0
+        limit = FIRST_MOVE
+        failures = 0
         while not (found := self.at_rest(labels, fmax)):
             best = min(labels, key=self.enthalpy)
             atoms = self._step(best, limit)

@@ -22,13 +22,16 @@ class Matern:
         scales: np.ndarray,
         variance: float,
     ) -> None:
-        self.variance, self._scales, self._points = variance, scales, points * scales
+        self.variance = variance
+        self._scales = scales
+        self._points = points * scales
         self._jacobians = jacobians
         self._stacked = sparse.csr_array(sparse.diags(scales) @ sparse.hstack(jacobians))
 
     def covariance(self) -> np.ndarray:
         """Return (R, R)."""
-        points, count = self._points, len(self._points)
+        points = self._points
+        count = len(self._points)
         value, first, second = _kernel(np.linalg.norm(points[:, None] - points, axis=2))
         # along[a, b] is the Jacobian of label a, applied to the way from b to a.
         along = (points @ self._stacked).reshape(count, count, -1).swapaxes(0, 1)

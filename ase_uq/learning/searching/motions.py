@@ -25,7 +25,8 @@ class Motions:
     """
 
     def __init__(self, atoms: Atoms, cell: Mapping[str, Any] | None = None) -> None:
-        self._origin, self._cell = atoms.copy(), cell
+        self._origin = atoms.copy()
+        self._cell = cell
         self._start = self._movable(self._origin).get_positions()
         self.basis, rigid = _of_atoms(self._origin)
         """(3 N, D), or (3 N + 9, D) with the cell."""
@@ -63,7 +64,8 @@ class Motions:
 
     def hessian(self, calculator: Any) -> np.ndarray:
         """Return (D, D) in eV/Å²."""
-        steps, here = TINY * np.eye(self.basis.shape[1]), self.gradient(self._origin, calculator)
+        steps = TINY * np.eye(self.basis.shape[1])
+        here = self.gradient(self._origin, calculator)
         rows = np.array([self.gradient(self.moved(step), calculator) - here for step in steps])
         return (rows + rows.T).reshape(steps.shape) / (2 * TINY)
 

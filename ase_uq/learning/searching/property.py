@@ -20,9 +20,14 @@ from ase_uq.learning.searching.confirming import (
     structures_to_test,
     with_errors,
 )
-from ase_uq.learning.searching.patched import EXACT, NeedsLabel, Patched, Remembered
+from ase_uq.learning.searching.corrected_model import (
+    EXACT,
+    GPCorrectedModel,
+    NeedsLabel,
+    Remembered,
+)
+from ase_uq.learning.searching.recording import RecordingCalculator
 from ase_uq.learning.searching.search import Ended, Search, gap
-from ase_uq.learning.searching.witness import Witness
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.structures.identity import kind_of
 from ase_uq.uncertainty.estimate import Estimate, as_numbers
@@ -157,7 +162,7 @@ class Property(Search):
         changes = []
         for _ in range(SETTINGS.draws):
             try:
-                value = self._function(Witness(with_errors(answer.model, errors, rng)))
+                value = self._function(RecordingCalculator(with_errors(answer.model, errors, rng)))
             except (NeedsLabel, ArithmeticError, RuntimeError, ValueError):
                 return np.inf  # such errors derail the function, as when a fit finds no minimum
             changes.append(as_numbers(value, "the function") - answer.value)
@@ -179,8 +184,8 @@ class Property(Search):
         return prior and Remembered(prior, self._computed)
 
     def _answer(self) -> Answer:
-        model = Patched([*self._earlier, *self.known], self._frames, self._prior)
-        witness = Witness(model)
+        model = GPCorrectedModel([*self._earlier, *self.known], self._frames, self._prior)
+        witness = RecordingCalculator(model)
         try:
             value = as_numbers(self._function(witness), "the function")
         finally:
@@ -208,7 +213,7 @@ class Property(Search):
             return
         if is_first and not np.isfinite(answer.value).all():
             raise InputError(f"on the model, the function gives {answer.value}")
-        again = as_numbers(self._function(Witness(answer.model)), "the function")
+        again = as_numbers(self._function(RecordingCalculator(answer.model)), "the function")
         if (abs(answer.value - again) > self._tolerance / 4).any():
             raise InputError(
                 "the function gives other results from call to call, so no label can confirm one. "

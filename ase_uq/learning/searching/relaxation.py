@@ -100,8 +100,6 @@ class Relaxation(SearchFromStarts):
         if not self.known:
             return Relaxed(self.starts[0].copy(), False, self.labels, np.nan, self.reason)
         best = self._minimum or min(self.known, key=self._descent.enthalpy)
-        atoms, force = (
-            with_results(best.atoms, best.atoms.calc.results),
-            self._descent.force(best.atoms),
-        )
+        atoms = with_results(best.atoms, best.atoms.calc.results)
+        force = self._descent.force(best.atoms)
         return Relaxed(atoms, self.converged, self.labels, force, self.with_notes(self.reason))

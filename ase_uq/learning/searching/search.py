@@ -241,7 +241,9 @@ class SearchFromStarts(Search):
         for index, atoms in enumerate(starts):
             with naming(f"image {index}" if starts[1:] else "the start"):
                 self.check_can_be_labelled(atoms)
-        self.starts, self.fmax, first = starts, fmax, starts[0]
+        self.starts = starts
+        self.fmax = fmax
+        first = starts[0]
         held = [(type(own).__name__, _settings(own)) for own in first.constraints]
         state = first.get_initial_magnetic_moments().tolist(), first.get_initial_charges().tolist()
         rest = held, charge_and_spin(first), state, first.numbers.tolist(), options

@@ -84,7 +84,8 @@ class Surrogate(Calculator):
         labels = labels[: max(MOST_ROWS // (3 * bonds.free.sum() + 7), 3)]
         vectors = [bonds.vectors(own.atoms) for own in labels]
         closeness = np.array(list(map(bonds.closeness, vectors)))
-        self._terms, self._springs = _Terms(bonds, closeness[0]), kernel.springs
+        self._terms = _Terms(bonds, closeness[0])
+        self._springs = kernel.springs
         energies, gradients = self._take_prior(prior, labels, always_prior)
 
         length = kernel.length * (max(bonds.free.sum(), 1) / 10) ** 0.3
@@ -181,7 +182,8 @@ class Surrogate(Calculator):
     def _on_positions(self, labels: Sequence[Example], force: float) -> Matern:
         """Return a kernel on the positions, for forces of about so many eV/Å."""
         points = np.array([self._positions(own.atoms) for own in labels])
-        size, length = points.shape[1], STRAY * np.sqrt(self._bonds.free.sum())
+        size = points.shape[1]
+        length = STRAY * np.sqrt(self._bonds.free.sum())
         jacobians = [sparse.csr_array(sparse.identity(size))] * len(labels)
         return Matern(points, jacobians, np.full(size, 1 / length), (force * length) ** 2)
 
@@ -189,7 +191,8 @@ class Surrogate(Calculator):
         self, prior: Potential | None, labels: Sequence[Example], always: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """Use the model unless it would mislead, and return what is left to fit."""
-        self._prior, self._share = None, 1.0
+        self._prior = None
+        self._share = 1.0
         alone = self._unexplained(labels)
         if prior is None:
             return alone
@@ -207,13 +210,14 @@ class Surrogate(Calculator):
     def _of_prior(self, atoms: Atoms) -> tuple[Any, Any, Any]:
         """Return an energy, forces, and the stress times the volume."""
         if self._prior is None:
-            vectors, squares = self._bonds.vectors(atoms), self._bonds.sizes**2
+            vectors = self._bonds.vectors(atoms)
+            squares = self._bonds.sizes**2
             c = self._bonds.closeness(vectors)
             stretch = c - self._terms.origin
             energy = squares @ (REPULSION * c**4 + self._springs * stretch**2 / 2)
             slopes = squares * (4 * REPULSION * c**3 + self._springs * stretch)
             return energy, *self._bonds.forces_and_virial(vectors, slopes)
-        own = (self._prior.with_further if self._bonds.cell else self._prior.predict)(atoms)
+        own = (self._prior.predict_with_stress if self._bonds.cell else self._prior.predict)(atoms)
         stress = own.stress if self._bonds.cell else None
         if stress is None:
             return own.energy, own.forces, 0.0
@@ -221,7 +225,8 @@ class Surrogate(Calculator):
         return own.energy, own.forces, (stress - self._prior.pulay.of(atoms)) * atoms.cell.volume
 
     def _unexplained(self, labels: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
-        energies, gradients = [], []
+        energies = []
+        gradients = []
         for own in labels:
             energy, forces, virial = self._of_prior(own.atoms)
             if self._bonds.cell:
@@ -235,7 +240,8 @@ class _Terms:
     """The polynomials' F terms, in eV for a weight of 1. They are zero at the ``origin``."""
 
     def __init__(self, bonds: Bonds, origin: np.ndarray) -> None:
-        self.origin, sizes = origin, bonds.sizes
+        self.origin = origin
+        sizes = bonds.sizes
         by_kind = sparse.csr_array((sizes**2, (bonds.kinds, np.arange(len(origin)))))
         own = [sparse.diags(size * sizes**power) for power, size in enumerate(OWN, 1)]
         self._matrix = sparse.csr_array(sparse.block_diag([*(s * by_kind for s in SHARED), *own]))
@@ -243,7 +249,8 @@ class _Terms:
 
     def basis(self, c: np.ndarray) -> np.ndarray:
         """Return each pair's B functions of its closeness, and their slopes: (2, B, P)."""
-        powers, change = c ** POWERS[:, None], c - self.origin
+        powers = c ** POWERS[:, None]
+        change = c - self.origin
         values = [*(powers - self._zero), change, change**2]
         return np.array([values, [*(POWERS[:, None] * powers / c), np.ones_like(c), 2 * change]])
 

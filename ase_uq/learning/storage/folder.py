@@ -9,7 +9,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from ase import Atoms
 from ase.io import jsonio
 
 from ase_uq.errors import RunFolderError
+from ase_uq.learning.storage.choices import StoredChoices
 from ase_uq.learning.storage.records import Plan, Record, as_plan, as_record
 from ase_uq.learning.storage.upgrade import upgrade_files, upgraded_settings
 from ase_uq.reference.jobs import Job
@@ -33,6 +34,7 @@ TRAINING = "training"
 CALIBRATION = "calibration"
 RECALLED = "recalled"
 AnyPlan = TypeVar("AnyPlan", bound=Plan)
+Choices = TypeVar("Choices", bound=StoredChoices)
 PlanOrRecord = TypeVar("PlanOrRecord", Plan, Record)
 
 
@@ -47,6 +49,7 @@ class RunFolder:
         labelling = (labelling or Labelling()).after(self.section("labelling"))
         self.store = LabelStore(self.path, labelling)
         self._records: list[Record] = []
+        self._choices: dict[str, Any] = {}
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -114,6 +117,13 @@ class RunFolder:
         if after != before:
             self._write_settings(after)
 
+    def choices(self, kind: type[Choices]) -> Choices:
+        """Return an algorithm's settings as this run began with them. Each round stores them."""
+        name = kind.__name__
+        if name not in self._choices:
+            self._choices[name] = kind.from_stored(self.section("choices").get(name, {}))
+        return self._choices[name]
+
     # The data that the run started from
 
     def store_initial(self, role: str, frames: Sequence[Atoms]) -> None:
@@ -177,6 +187,7 @@ class RunFolder:
 
         ``after_failure``, a structure whose job has failed gets a new job.
         """
+        self._store_choices()
         number = len(self.records) + 1
         stored = self.store.register([replace(job, round=number) for job in jobs], after_failure)
         plan = replace(
@@ -202,7 +213,11 @@ class RunFolder:
 
     def finish(self, record: Record) -> None:
         """Commit the end of a round."""
+        self._store_choices()
         write_json(self.round_path(record.plan.round) / "record.json", record.todict())
+
+    def _store_choices(self) -> None:
+        self.remember("choices", {name: asdict(found) for name, found in self._choices.items()})
 
     def _header(self) -> dict[str, Any]:
         header = read_json(self.path / "run.json")

@@ -40,7 +40,8 @@ def draw_learning_curve(records: Sequence[Record], path: Path) -> None:
 
     rounds = [row_of(record) for record in records]
     table = {name: np.array([row[name] for row in rounds], dtype=float) for name in COLUMNS[2:-2]}
-    batch, held_out = "each new batch, before training on it", "calibration set, after training"
+    batch = "each new batch, before training on it"
+    held_out = "calibration set, after training"
     panels = {
         "energy MAE (meV)": (1e3, {batch: "batch_energy_mae", held_out: "calibration_energy_mae"}),
         "force error (meV/Å)": (

@@ -108,7 +108,7 @@ class MDPlan(Plan):
     own_file: str | None
     """The trajectory that the user's dynamics write."""
     stage: str | None = None
-    """See `Campaign`. An `Unbroken` run ends with an ``"audit"``."""
+    """See `ModelPolicy`. An `TrajectoryPolicy` run ends with an ``"audit"``."""
     objections: int | None = None
     broke_off: bool | None = None
     """For a check: how often the guard objected to the fresh runs, and whether one ended early."""

@@ -10,7 +10,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.errors import InputError, NotFittedError
-from ase_uq.potentials.base import HeldOut, Potential, State, Supplied
+from ase_uq.potentials.base import CrossValidationResiduals, Potential, State, Supplied
 from ase_uq.potentials.registry import packed, unpacked
 from ase_uq.storage.arrays import prefixed, under
 
@@ -74,10 +74,10 @@ def stored_base(
     return unpacked(settings["base"], under("base", arrays), supplied)
 
 
-def stored_held_out(arrays: dict[str, np.ndarray]) -> HeldOut | None:
+def stored_held_out(arrays: dict[str, np.ndarray]) -> CrossValidationResiduals | None:
     """Return the cross-validation residuals in the state of an adapted potential, if it has any."""
     stored = under("held_out", arrays)
-    return HeldOut.from_arrays(stored) if stored else None
+    return CrossValidationResiduals.from_arrays(stored) if stored else None
 
 
 def fitted(part: Part | None) -> Part:

@@ -148,13 +148,13 @@ class CorrectedPotential(AdaptedPotential):
         parts = self._parts(atoms)
         return self.correction.added(atoms, parts.base, parts.term)
 
-    def further(self, name: str, atoms: Atoms) -> Any:
+    def extra_property(self, name: str, atoms: Atoms) -> Any:
         if name != "stress":
             return None
         parts = self._last
         if parts is None or parts.key != self._key(atoms):
             parts = self._parts(atoms)
-        base = replace(parts.base, stress=self.base.further(name, atoms))
+        base = replace(parts.base, stress=self.base.extra_property(name, atoms))
         return self.correction.added(atoms, base, parts.term).stress
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
@@ -223,12 +223,12 @@ class CorrectedPotential(AdaptedPotential):
         """Return the base's results. They are remembered for structures that carry labels."""
         base = self.base
         if not isinstance(atoms.calc, SinglePointCalculator):
-            return base.with_further(atoms)
+            return base.predict_with_stress(atoms)
         known = _BASE_RESULTS.setdefault(next(iter(base.supplied().calculators), base), {})
         if (key := self._key(atoms)) not in known:
             if len(known) >= REMEMBERED:
                 del known[next(iter(known))]
-            own = base.with_further(atoms)
+            own = base.predict_with_stress(atoms)
             finite(own.energy, "energy")
             known[key] = replace(own, latents=None, pairs=None)
         return known[key]

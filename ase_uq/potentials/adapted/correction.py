@@ -24,14 +24,15 @@ from ase_uq.potentials.adapted.cross_validation import (
     mean_error,
 )
 from ase_uq.potentials.adapted.fading import Fading
-from ase_uq.potentials.base import HeldOut, Potential, Prediction
+from ase_uq.potentials.base import CrossValidationResiduals, Potential, Prediction
 from ase_uq.potentials.chunks import shown
 from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures import perturb
 from ase_uq.structures.identity import structure_keys
 
-FOLDS, FOLD_STEPS = 5, 500
+FOLDS = 5
+FOLD_STEPS = 500
 STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 LEAST_GAIN = 0.02
 """The share of the base's error that a correction must remove to be used at all."""
@@ -140,7 +141,9 @@ def surrounded(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sa
     forces, errors = (sum(np.nansum(own[column] ** 2) for own in both) for column in (0, 1))
     if errors <= POOR**2 * forces:
         return list(samples)
-    rng, count, found = np.random.default_rng(seed), min(COPIES, MOST_COPIES // len(samples)), []
+    rng = np.random.default_rng(seed)
+    count = min(COPIES, MOST_COPIES // len(samples))
+    found = []
     for sample in shown(samples, "base"):
         copies = [sample.label.atoms.copy() for _ in range(count * (len(sample.label.atoms) > 1))]
         answered = []
@@ -148,7 +151,7 @@ def surrounded(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sa
             atoms.constraints = []
             perturb.rattle(atoms, rng.uniform(*RATTLES), rng)
             with suppress(CalculatorError):  # as when it does not converge
-                own = base.with_further(atoms)
+                own = base.predict_with_stress(atoms)
                 if np.isfinite(own.energy):
                     answered.append((atoms, replace(own, latents=None, pairs=None)))
         found.append(sample._replace(copies=answered))
@@ -161,7 +164,7 @@ def cross_validated(
     options: Mapping[str, Any],
     by_fold: list[Correction] | None = None,
     cut_short: bool = False,
-) -> tuple[float, float, HeldOut]:
+) -> tuple[float, float, CrossValidationResiduals]:
     """Return the best ``strength``, its ``error_ratio``, and the residuals that they rest on.
 
     Each fold's correction is added to ``by_fold`` once it is fitted. With ``cut_short``, the folds
@@ -171,7 +174,8 @@ def cross_validated(
     untrained = range(len(by_fold), FOLDS) if cut_short else ()
     if cut_short:
         options = {**options, "max_steps": 1}  # only the energy offsets of these folds are used
-    count, frames = len(samples), [sample.label.atoms for sample in samples]
+    count = len(samples)
+    frames = [sample.label.atoms for sample in samples]
     keys = structure_keys(frames)
     distinct = np.unique(keys)
     shuffled = np.random.default_rng(seed).permutation(len(distinct))

@@ -17,7 +17,7 @@ from ase_uq.potentials.adapted.correction import (
     surrounded,
 )
 from ase_uq.potentials.adapted.fading import Fading
-from ase_uq.potentials.base import HeldOut, Potential
+from ase_uq.potentials.base import CrossValidationResiduals, Potential
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 
 
@@ -31,13 +31,13 @@ class CorrectionFit:
         self._by_fold: list[Correction] = []
         self._final_networks: list[GMPPotential] = []
 
-    def run(self, base: Potential) -> tuple[Correction, HeldOut]:
+    def run(self, base: Potential) -> tuple[Correction, CrossValidationResiduals]:
         """Return the correction and its held-out errors."""
         self._samples = surrounded(self._samples, base, self._seed)
         *form, held_out = cross_validated(self._samples, self._seed, self._options, self._by_fold)
         return Correction.fitted(self._samples, self._train_final, *form), held_out
 
-    def best_so_far(self) -> tuple[Correction, HeldOut]:
+    def best_so_far(self) -> tuple[Correction, CrossValidationResiduals]:
         """Return the correction that fits the labels best, after `run` was interrupted.
 
         The candidates are those of the finished folds, and the unfinished one on all labels.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ase_uq.data.example import Example
-from ase_uq.potentials.base import HeldOut, Prediction
+from ase_uq.potentials.base import CrossValidationResiduals, Prediction
 
 
 class Residual(NamedTuple):
@@ -66,9 +66,11 @@ def mean_error(residuals: Iterable[Residual]) -> float:
     return float(np.mean(np.sqrt(squares)))
 
 
-def as_held_out(keys: np.ndarray, folds: np.ndarray, residuals: Sequence[Residual]) -> HeldOut:
+def as_held_out(
+    keys: np.ndarray, folds: np.ndarray, residuals: Sequence[Residual]
+) -> CrossValidationResiduals:
     """Join the residuals of S structures, with their keys (S,) and folds (S,), into one record."""
-    return HeldOut(
+    return CrossValidationResiduals(
         keys=keys,
         folds=folds,
         energies=np.array([residual.energy for residual in residuals]),
@@ -78,7 +80,7 @@ def as_held_out(keys: np.ndarray, folds: np.ndarray, residuals: Sequence[Residua
     )
 
 
-def residuals_of(held_out: HeldOut) -> list[Residual]:
+def residuals_of(held_out: CrossValidationResiduals) -> list[Residual]:
     """Split a record into the residual of each structure."""
     forces = np.split(held_out.forces, np.cumsum(held_out.sizes)[:-1])
     return list(map(Residual, held_out.energies, forces, held_out.stresses))

@@ -99,7 +99,8 @@ class Fading(NamedArrays):
         """
         found = self.distances(network, atoms)
         x = self.steepness * np.maximum(found.around / self.atom_edge - 1, 0)
-        shares, pairs = 1 / (1 + x * x), found.expansion.pairs
+        shares = 1 / (1 + x * x)
+        pairs = found.expansion.pairs
         energies, latents, gradients = network.model.pair_gradients(
             atoms.numbers, pairs, own=shares
         )
@@ -129,7 +130,8 @@ class Fading(NamedArrays):
                 slopes[groups == group] = offsets[groups == group] @ own.T @ own
         squares = (offsets * slopes).sum(axis=1) + 1e-12
         inside = 1 - (pairs.distances() / cutoff) ** 2
-        weights, falls = inside**3, -6 * inside**2 / cutoff**2
+        weights = inside**3
+        falls = -6 * inside**2 / cutoff**2
         counts = _with_neighbors(np.ones(len(atoms)), pairs, weights)
         around = np.sqrt(_with_neighbors(squares, pairs, weights) / counts)
         return Distances(expansion, squares, 2 * slopes, weights, falls, counts, around)
@@ -163,7 +165,8 @@ class Distances(NamedTuple):
 
     def pair_gradients(self, by_around: np.ndarray) -> np.ndarray:
         """Turn ∂E/∂around (N,) into ∂E/∂d for each pair vector d, shape (P, 3)."""
-        pairs, by_sum = self.expansion.pairs, by_around / (2 * self.around * self.counts)
+        pairs = self.expansion.pairs
+        by_sum = by_around / (2 * self.around * self.counts)
         by_square = _with_neighbors(by_sum, pairs, self.weights)
         by_feature = np.zeros(self.expansion.features.shape)
         by_feature[:, :WIDTH] = by_square[:, None] * self.slopes
@@ -179,7 +182,8 @@ def _spread(numbers: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.nda
     groups = np.full(ELEMENTS, len(elements))
     groups[elements] = np.arange(len(elements))
     parts = [*(values[own == group] for group in range(len(elements))), values]
-    centres, whitening = np.array([part.mean(axis=0) for part in parts]), []
+    centres = np.array([part.mean(axis=0) for part in parts])
+    whitening = []
     for part, centre in zip(parts, centres, strict=True):
         covariance = (part - centre).T @ (part - centre) / len(part)
         ridge = (RIDGE + 1 / len(part)) * np.trace(covariance) / len(centre) + 1e-8

@@ -17,7 +17,14 @@ from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, ModelFileError
 from ase_uq.potentials.adapted.base import AdaptedPotential, fitted, stored_base, stored_held_out
 from ase_uq.potentials.adapted.tuner import Options, Tuner
-from ase_uq.potentials.base import HeldOut, Potential, Prediction, State, Supplied, bypasses_predict
+from ase_uq.potentials.base import (
+    CrossValidationResiduals,
+    Potential,
+    Prediction,
+    State,
+    Supplied,
+    bypasses_predict,
+)
 from ase_uq.potentials.pulay import PulayStress
 from ase_uq.potentials.training.network import Network
 from ase_uq.runtime.interrupts import Interruption
@@ -63,7 +70,8 @@ class TunedPotential(AdaptedPotential):
         ``batch_size``, ``learning_rate``, ``progress`` and the weights of `GMPPotential.fit`.
         If tuning is interrupted, the potential keeps the best weights so far.
         """
-        settings, usable = self._options(options), training_examples(frames)
+        settings = self._options(options)
+        usable = training_examples(frames)
         facts = self._facts(usable, by_energy=True)
         if len(keys := np.unique(structure_keys(own.atoms for own in usable.values()))) < FEWEST:
             raise InputError(f"tuning needs at least {FEWEST} different labelled structures")
@@ -168,7 +176,11 @@ class TunedPotential(AdaptedPotential):
         }
 
     def _take(
-        self, network: Network, held_out: HeldOut | None, ratio: float, facts: Mapping[str, Any]
+        self,
+        network: Network,
+        held_out: CrossValidationResiduals | None,
+        ratio: float,
+        facts: Mapping[str, Any],
     ) -> None:
         digest = hashlib.sha256(self.base.fingerprint.encode())
         for values in (network.weights() | network.pulay.arrays()).values():

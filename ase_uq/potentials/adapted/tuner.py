@@ -23,7 +23,7 @@ from ase_uq.potentials.adapted.cross_validation import (
     mean_error,
 )
 from ase_uq.potentials.adapted.replay import replay_share, variations
-from ase_uq.potentials.base import HeldOut, Potential, Prediction
+from ase_uq.potentials.base import CrossValidationResiduals, Potential, Prediction
 from ase_uq.potentials.chunks import finite
 from ase_uq.potentials.pulay import PulayStress
 from ase_uq.potentials.training.batches import endless_draws
@@ -67,7 +67,7 @@ class Options:
 
 class Outcome(NamedTuple):
     network: Network
-    held_out: HeldOut
+    held_out: CrossValidationResiduals
     error_ratio: float
     """The held-out force error over the base's."""
 
@@ -89,25 +89,32 @@ class Tuner:
     ) -> None:
         self._interruption = interruption or Interruption(hold=False)
         self._began = time.monotonic()
-        self.base, self.options, self.rng = base, options, np.random.default_rng(seed)
-        self.places, self.examples = list(examples), list(examples.values())
+        self.base = base
+        self.options = options
+        self.rng = np.random.default_rng(seed)
+        self.places = list(examples)
+        self.examples = list(examples.values())
         self.original: Network = base.tunable()
         if options.device and options.device.partition(":")[0] != self.original.device.type:
             raise InputError(
                 f"a network is tuned where it is, so load the base on {options.device!r} too"
             )
-        self.steps, self.seconds = options.max_steps, options.max_seconds
+        self.steps = options.max_steps
+        self.seconds = options.max_seconds
         if not (self.steps or self.seconds):
-            self.steps, self.seconds = min(PASSES * len(examples), MOST_STEPS), SECONDS
+            self.steps = min(PASSES * len(examples), MOST_STEPS)
+            self.seconds = SECONDS
         self._with_energy = [i for i, own in enumerate(self.examples) if loss_weights(own.atoms)[0]]
         self._targets: dict[int, Target] = {}
         self._before: dict[int, Prediction] = {}
-        self._taken, self._pace = 0, 0.0
+        self._taken = 0
+        self._pace = 0.0
         self._sample = self._first_sample()
 
     def continued(self, start: Network, emphasis: Sequence[int]) -> Network:
         """Return a copy of ``start`` that was tuned on all examples."""
-        network, rows = start.copy(), range(len(self.examples))
+        network = start.copy()
+        rows = range(len(self.examples))
         self._prepare(network, start, self._sample)
         self._tune(network, rows, emphasis, 1.0, self._left(len(self._sample)), "")
         self._refit_offsets(network, self._sample)
@@ -119,19 +126,24 @@ class Tuner:
         The trials start from ``unbiased``: the base, or what that was tuned from.
         """
         keys = structure_keys(own.atoms for own in self.examples)
-        folds, start = self._folds(keys, unbiased.training_keys), unbiased.tunable()
-        trials, scored = np.unique(folds[folds >= 0]), np.flatnonzero(folds >= 0).tolist()
-        network, weights = start.copy(), []
+        folds = self._folds(keys, unbiased.training_keys)
+        start = unbiased.tunable()
+        trials = np.unique(folds[folds >= 0])
+        scored = np.flatnonzero(folds >= 0).tolist()
+        network = start.copy()
+        weights = []
         found: dict[int, Residual] = {}
         plain: dict[int, Residual] = {}
         seconds = self._left(2 * len(scored) + 2 * len(self._sample)) * TRIAL_SHARE
         for number, fold in enumerate(trials, 1):
-            rows, tested = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold).tolist()
+            rows = np.flatnonzero(folds != fold)
+            tested = np.flatnonzero(folds == fold).tolist()
             network.load(start.weights())
             sample = [row for row in self._sample if folds[row] != fold]
             sample = sample or [row for row in self._with_energy if folds[row] != fold][:1]
             self._prepare(network, start, sample)
-            note, share = f"trial {number} of {len(trials)}", TRIAL_SHARE / len(trials)
+            note = f"trial {number} of {len(trials)}"
+            share = TRIAL_SHARE / len(trials)
             if not self._interruption.happened:
                 self._tune(network, rows.tolist(), (), share, seconds / len(trials), note)
                 weights.append(network.weights())
@@ -142,7 +154,8 @@ class Tuner:
             ratio = (mean_error(found.values()) + 1e-12) / (mean_error(plain.values()) + 1e-12)
         if ratio >= 1:  # the labels have nothing to teach but their energy zero and Pulay stress
             network.load(self.original.weights())
-            found, ratio = plain, 1.0
+            found = plain
+            ratio = 1.0
             self._prepare(network, self.original, self._sample)
         else:
             if weights and start is self.original:
@@ -150,7 +163,8 @@ class Tuner:
             else:
                 network.load(self.original.weights())
             self._prepare(network, network, self._sample)
-            rows, seconds = np.arange(len(keys)), self._left(len(self._sample))
+            rows = np.arange(len(keys))
+            seconds = self._left(len(self._sample))
             if not self._interruption.happened:
                 self._tune_on_all(network, rows.tolist(), seconds)
         residuals = [
@@ -181,7 +195,9 @@ class Tuner:
         """Return the examples that offsets are fitted to, and measure the seconds for each."""
         numbers = [self.examples[row].atoms.numbers for row in self._with_energy]
         order = representative(numbers, SAMPLE, self.rng)
-        needed, sample, times = spanning(numbers, order), [], []
+        needed = spanning(numbers, order)
+        sample = []
+        times = []
         for place in dict.fromkeys([*needed, *order]):
             spent = time.monotonic() - self._began
             if place not in needed and self.seconds and spent > SAMPLE_SHARE * self.seconds:
@@ -223,7 +239,8 @@ class Tuner:
     ) -> None:
         steps = self.steps and max(1, round(share * self.steps))
         budget = Budget(steps, seconds if self.seconds else None, self.options.progress)
-        budget.note, rate = note, self.options.learning_rate or network.learning_rate
+        budget.note = note
+        rate = self.options.learning_rate or network.learning_rate
         with self._interruption.held():
             self._taken += fine_tune(
                 network, self._batches(rows, emphasis), budget, rate, self.original
@@ -244,7 +261,8 @@ class Tuner:
 
     def _target(self, row: int) -> Target:
         if row not in self._targets:
-            own, options = self.examples[row], self.options
+            own = self.examples[row]
+            options = self.options
             weights = options.energy_weight, options.force_weight, options.stress_weight
             with naming(f"training frame {self.places[row]}"):
                 judged = self.base.judged_atoms(own.atoms)

@@ -130,10 +130,10 @@ class EnsemblePotential(Potential):
             return False
         return all(member.has_complete_batches() for member in self.members)
 
-    def further(self, name: str, atoms: Atoms) -> Any:
+    def extra_property(self, name: str, atoms: Atoms) -> Any:
         values = []
         for member in self.members:
-            own = member.further(name, atoms)
+            own = member.extra_property(name, atoms)
             values.append(getattr(member.predict(atoms), name) if own is None else own)
         return None if any(value is None for value in values) else np.mean(values, axis=0)
 
@@ -155,7 +155,8 @@ class EnsemblePotential(Potential):
         return Supplied(calculator=calculators, device=max(p.device or "" for p in parts) or None)
 
     def state(self) -> State:
-        headers, arrays = [], dict[str, np.ndarray]()
+        headers = []
+        arrays = dict[str, np.ndarray]()
         for index, (header, own) in enumerate(map(packed, self.members)):
             headers.append(header)
             arrays |= prefixed(str(index), own)

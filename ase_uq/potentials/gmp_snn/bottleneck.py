@@ -21,8 +21,10 @@ from ase_uq.potentials.training.budget import Budget
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.neighbors import Pairs, forces_and_virials, pair_shifts
 
-RATE, WARM_UP = 5e-3, 0.2
-ATOMS_PER_STEP, WIDE_ATOMS = 128, 64
+RATE = 5e-3
+WARM_UP = 0.2
+ATOMS_PER_STEP = 128
+WIDE_ATOMS = 64
 POOLED_SHARE = 0.05
 """Of the training atoms are judged by the density of all elements, so that it is trained too."""
 JUDGED_FEATURES = 112
@@ -34,7 +36,8 @@ class TrainedBottleneck:
     """The bottleneck of one model. It is kept in float64, so that bars are invariant."""
 
     def __init__(self, model: GMPModel, latent_size: int, tau: float, seed: int) -> None:
-        self._seed, self._pooled = seed, len(model.elements)
+        self._seed = seed
+        self._pooled = len(model.elements)
         self._groups = np.full(ELEMENTS, self._pooled)
         self._groups[model.elements] = np.arange(self._pooled)
         self._numbers = np.append(model.elements, model.elements[0])
@@ -47,7 +50,9 @@ class TrainedBottleneck:
         numbers = [structure.numbers for structure in structures]
         count = math.ceil(SAMPLE_ATOMS / np.mean([len(own) for own in numbers]))
         chosen = representative(numbers, count, np.random.default_rng(self._seed))
-        parts, energy_errors, force_errors = [], [], []
+        parts = []
+        energy_errors = []
+        force_errors = []
         for batch in joined_batches([structures[index] for index in chosen]):
             view = _View(model, batch.numbers, batch.pairs, self._groups[batch.numbers])
             parts.append(view.atoms)
@@ -67,7 +72,8 @@ class TrainedBottleneck:
         self, model: GMPModel, structures: Sequence[Batch], beta: float, budget: Budget
     ) -> None:
         """Minimise the variational objective. The network itself stays as it is."""
-        rng, net = np.random.default_rng(self._seed), self._net
+        rng = np.random.default_rng(self._seed)
+        net = self._net
         size = math.ceil(ATOMS_PER_STEP / np.mean([len(own.numbers) for own in structures]))
         batches = map(Batch.join, endless_draws(structures, [], max(size, 2), rng))
 
@@ -116,7 +122,8 @@ class _View:
     def __init__(
         self, model: GMPModel, numbers: np.ndarray, pairs: Pairs, groups: np.ndarray
     ) -> None:
-        self._model, self._numbers = model, numbers
+        self._model = model
+        self._numbers = numbers
         self.expansion = model.inputs.expand(numbers, pairs)
         output = model.network(numbers, self.expansion.features, gradient=True)
         self.gradient = output.gradient
@@ -142,7 +149,9 @@ class Derivatives(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, gradient: torch.Tensor, expansion: Expansion, batch: Batch) -> Any:
-        context.expansion, context.batch, context.like = expansion, batch, gradient.new_empty(0)
+        context.expansion = expansion
+        context.batch = batch
+        context.like = gradient.new_empty(0)
         by_pair = expansion.pair_gradients(gradient.detach().cpu().numpy())
         forces, virials = forces_and_virials(*batch.pairs, by_pair, len(gradient))
         return tuple(torch.from_numpy(v).to(gradient) for v in (forces, batch.totals(virials)))

@@ -51,7 +51,8 @@ class DropoutPotential(GMPPotential):
         )
         if not 0 < rate < 1 or samples not in range(2, 1001):
             raise InputError("rate must lie between 0 and 1, and samples from 2 to 1000")
-        self._dropout, self.samples = float(rate), int(samples)
+        self._dropout = float(rate)
+        self.samples = int(samples)
 
     def deviations(self, atoms: Atoms) -> Deviations:
         if not self.trained:

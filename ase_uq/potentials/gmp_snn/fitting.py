@@ -91,7 +91,7 @@ class Fitting:
         if steps < FEWEST_STEPS:
             return
 
-        def further(share: float, rate: float, limit: float | None) -> Schedule:
+        def extra_property(share: float, rate: float, limit: float | None) -> Schedule:
             budget = Budget(max(int(share * steps), TRIAL_STEPS), limit, schedule.budget.progress)
             rate *= schedule.learning_rate
             return replace(schedule, budget=budget, learning_rate=rate, stress_weight=0.0)
@@ -99,7 +99,8 @@ class Fitting:
         trial = self._trainer(without := further(TRIAL_SHARE, 0.2, seconds))
         trial.run(self.batches, [])
         sample = structures[:: 1 + len(structures) // SAMPLE]
-        before, after = _errors(self.model, sample), _errors(trial.best, sample)
+        before = _errors(self.model, sample)
+        after = _errors(trial.best, sample)
         if not after.is_far_under(before) or after.stress < LEAST_CONFLICT:
             return
         # The errors of a few structures fall with any further steps, so the stress gets as many.
@@ -110,13 +111,15 @@ class Fitting:
         control.run(self.batches, [])
         if not after.is_far_under(_errors(control.best, sample)):
             return
-        self._kept, self.dropped_stress = trial, True
+        self._kept = trial
+        self.dropped_stress = True
         conflict = after.stress
         if seconds is None:  # weights that followed wrong labels are a poor start
             anew = self._trainer(further(np.clip(2000 / steps, 0.5, 1), 1.0, None), self.start)
             anew.run(self.batches, self.validation)
             if (own := _errors(anew.best, sample)).energy < after.energy:
-                self._kept, after = anew, own
+                self._kept = anew
+                after = own
         warnings.warn(
             f"the stress labels disagree with the slope of the energies by about "
             f"{conflict:.2g} GPa, so they were left out of training. That took the energy "

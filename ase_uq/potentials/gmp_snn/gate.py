@@ -23,7 +23,9 @@ class Gate:
     """The standard deviations that a bottleneck gives for one model."""
 
     def __init__(self, model: GMPModel, arrays: Mapping[str, np.ndarray]) -> None:
-        self._model, self.arrays, count = model, dict(arrays), len(model.elements) + 1
+        self._model = model
+        self.arrays = dict(arrays)
+        count = len(model.elements) + 1
         self._groups = np.full(ELEMENTS, count - 1)
         self._groups[model.elements] = np.arange(count - 1)
         width = len(checked(arrays, "bottleneck.densities.0.mean", (None,)))
@@ -47,7 +49,8 @@ class Gate:
 
         Atoms share each draw and their σ add up, so a k-fold cell has k times the energy deviation.
         """
-        groups, expansion = self._groups[numbers], self._model.inputs.expand(numbers, pairs)
+        groups = self._groups[numbers]
+        expansion = self._model.inputs.expand(numbers, pairs)
         output = self._model.network(numbers, expansion.features, True)
         mean, spread = self._levels[groups].T
         with one_blas_thread:
@@ -61,7 +64,8 @@ class Gate:
                 + (1 - confidence) * self._noise[:, None]
             )
             sigmas = np.exp(3 * np.tanh(self._decoder(z.reshape(-1, z.shape[2])) / 3)) * self._usual
-        sigmas, shifts = sigmas.reshape(*z.shape[:2], 2), (z[..., 0] - code[:, 0]) @ spread
+        sigmas = sigmas.reshape(*z.shape[:2], 2)
+        shifts = (z[..., 0] - code[:, 0]) @ spread
         energy = np.mean(shifts**2 + sigmas[..., 0].sum(axis=1) ** 2, keepdims=True)
         gradients = expansion.pair_gradients((1 - confidence[:, :1]) * output.gradient)
         lost = forces_and_virials(*pairs, gradients, len(numbers))[0]

@@ -38,9 +38,15 @@ class ModelInTraining:
     """
 
     def __init__(self, model: GMPModel, dropout: float, device: str, seed: int) -> None:
-        self._model, self._dropout, self._masks = model, dropout, np.random.default_rng([seed, 1])
-        self._on, inputs, weights = Arrays(device), model.inputs, model.weights
-        self.unit, self.baseline, size = weights.unit, model.baseline, inputs.size
+        self._model = model
+        self._dropout = dropout
+        self._masks = np.random.default_rng([seed, 1])
+        self._on = Arrays(device)
+        inputs = model.inputs
+        weights = model.weights
+        self.unit = weights.unit
+        self.baseline = model.baseline
+        size = inputs.size
         self.pulay = model.pulay
         first, *rest = weights.layers
         first = np.vstack([first[:-1], weights.embedding[model.elements], first[-1]])
@@ -55,7 +61,8 @@ class ModelInTraining:
         self._labels = np.c_[np.eye(len(self.baseline))[:, model.elements], np.ones(119)]
         self._basis: Any = inputs.basis
         if isinstance(inputs, LearnedInputs):
-            host, (codes, core, mixing) = Arrays("cpu"), inputs.weights
+            host = Arrays("cpu")
+            (codes, core, mixing) = inputs.weights
             self.parameters += [
                 Parameter(codes[:, model.elements], 0.0, host, CODE_RATE),
                 Parameter(core, LEARNED_DECAY, host, RADIAL_RATE),
@@ -63,13 +70,16 @@ class ModelInTraining:
             ]
             rest = [parameter.values for parameter in self.parameters[-2:]]
             self._radial = RadialWeights(codes.astype(np.float32), *rest)
-            self._basis, self._projection = inputs.basis_of(self._radial, np.float32), None
+            self._basis = inputs.basis_of(self._radial, np.float32)
+            self._projection = None
         else:
             self._projection = inputs.projection.astype(np.float32)
 
     def outputs(self, batch: Batch, derivatives: bool, training: bool) -> Outputs:
         """Run forward and, for forces and virials, back. `gradients` goes on from here."""
-        on, self._batch, self._back = self._on, batch, []
+        on = self._on
+        self._batch = batch
+        self._back = []
         features = batch.features
         if features is None:
             self._follow_weights()
@@ -78,20 +88,26 @@ class ModelInTraining:
         inputs = np.concatenate(
             [self._projected(features), self._labels[batch.numbers]], 1, dtype="f"
         )
-        self._hidden, self._slopes, self._bends = [on.put(inputs)], [], []
+        self._hidden = [on.put(inputs)]
+        self._slopes = []
+        self._bends = []
         self._layers[0][self._model.inputs.size :, -1] = 0  # the linear path has no bias
         first = self._hidden[0] @ self._layers[0]
-        sums, linear = first[:, :-1], first[:, -1]
+        sums = first[:, :-1]
+        linear = first[:, -1]
         for layer in self._layers[1:]:
             logistic = 0.5 * on.library.tanh(0.5 * sums) + 0.5
-            hidden, rest = sums * logistic, 1 - logistic
+            hidden = sums * logistic
+            rest = 1 - logistic
             slope = hidden * rest + logistic
             bend = rest * (slope + logistic) - hidden * rest * logistic if derivatives else 0
             if training and self._dropout:
                 kept = on.put(
                     (self._masks.random(sums.shape) >= self._dropout) / (1 - self._dropout)
                 )
-                hidden, slope, bend = hidden * kept, slope * kept, bend * kept
+                hidden = hidden * kept
+                slope = slope * kept
+                bend = bend * kept
             self._hidden.append(hidden)
             self._slopes.append(slope)
             self._bends.append(bend)
@@ -110,9 +126,12 @@ class ModelInTraining:
 
     def gradients(self, by: Outputs) -> list[Any]:
         """Turn a loss's derivatives by the last `outputs` into those by the parameters."""
-        on, batch, size = self._on, self._batch, self._model.inputs.size
+        on = self._on
+        batch = self._batch
+        size = self._model.inputs.size
         by_energy, by_force, by_virial = by
-        changes, bent = [], []
+        changes = []
+        bent = []
         if by_force is not None and by_virial is not None:
             shifts = pair_shifts(*batch.pairs, by_force, by_virial[batch.owners])
             changes = [on.put(self._projected(self._expansion.feature_changes(shifts)))]
@@ -121,7 +140,8 @@ class ModelInTraining:
                 bent.append(sums * self._bends[depth] * self._back[depth][1])
                 changes.append(sums * self._slopes[depth])
                 sums = changes[-1] @ layer[:-1]
-        back, gradients = self._backward(on.put(by_energy[:, None]), bent), []
+        back = self._backward(on.put(by_energy[:, None]), bent)
+        gradients = []
         for depth, hidden in enumerate(self._hidden):
             gradient = hidden.T @ back[depth][0]
             if changes:
@@ -139,9 +159,11 @@ class ModelInTraining:
 
     def weights(self) -> GMPModel:
         """Return the model with a copy of the present weights."""
-        model, size = self._model, self._model.inputs.size
+        model = self._model
+        size = self._model.inputs.size
         first, *rest = (self._on.get(layer).copy() for layer in self._layers)
-        embedding, linear = model.weights.embedding.copy(), first[:size, -1].copy()
+        embedding = model.weights.embedding.copy()
+        linear = first[:size, -1].copy()
         embedding[model.elements] = first[size:-1, :-1]
         layers = [np.vstack([first[:size, :-1], first[-1, :-1]]), *rest]
         inputs = model.inputs

@@ -70,12 +70,15 @@ class IBUQPotential(GMPPotential):
                 raise InputError(f"{name} must be a number from {least} to 1e6, not {value!r}")
         if latent_size not in range(2, 257):
             raise InputError(f"latent_size must be a whole number from 2 to 256, not {latent_size}")
-        self.beta, self.tau, self.latent_size = float(beta), float(tau), int(latent_size)
+        self.beta = float(beta)
+        self.tau = float(tau)
+        self.latent_size = int(latent_size)
 
     @classmethod
     def from_gmp(cls, potential: GMPPotential, training: Iterable[Atoms], **settings: Any) -> Self:
         """Add a bottleneck to a trained potential, given the frames that it was trained on."""
-        model, cutoff = potential.model, potential.descriptor.cutoff
+        model = potential.model
+        cutoff = potential.descriptor.cutoff
         own = GMPPotential._arguments(potential)
         own["descriptor"] = potential.descriptor
         new = cls(**own | settings)

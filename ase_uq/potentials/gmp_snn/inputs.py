@@ -22,8 +22,11 @@ CHARGE_POWERS = (0.0, 1.0, 0.5)
 # Chosen on validation frames, on frames hotter than the training data, and on MD runs.
 PRIOR_REACH = 0.9
 WHITENING_FLOOR = 3e-3
-SCALAR_DAMPING, ORDER_DAMPING, CHANNEL_DAMPING = 0.8, 0.75, 0.9
-INPUT_SIZE, SPREAD_FLOOR = 0.5, 0.1
+SCALAR_DAMPING = 0.8
+ORDER_DAMPING = 0.75
+CHANNEL_DAMPING = 0.9
+INPUT_SIZE = 0.5
+SPREAD_FLOOR = 0.1
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ class InputMap:
     @classmethod
     def fitted(cls, descriptor: GMPDescriptor, numbers: np.ndarray, pairs: Pairs) -> InputMap:
         """Fit the map to a sample of training atoms."""
-        size, mixing = descriptor.size, fitted_mixing(descriptor, numbers, pairs)
+        size = descriptor.size
+        mixing = fitted_mixing(descriptor, numbers, pairs)
         inputs = cls(descriptor, mixing, np.zeros((ELEMENTS, size)), np.eye(size))
         features = inputs.expand(numbers, pairs).features
         centres = centres_of(numbers, features)
@@ -74,7 +78,8 @@ class InputMap:
 
     @classmethod
     def from_arrays(cls, descriptor: GMPDescriptor, arrays: Mapping[str, np.ndarray]) -> InputMap:
-        size, widths = descriptor.size, len(descriptor.sigmas)
+        size = descriptor.size
+        widths = len(descriptor.sigmas)
         return cls(
             descriptor,
             checked(arrays, "mixing", (max(descriptor.orders) + 1, widths, widths)),
@@ -149,13 +154,16 @@ def fitted_mixing(descriptor: GMPDescriptor, numbers: np.ndarray, pairs: Pairs) 
     neighbour at all distances from just under the shortest seen to the cutoff. Higher orders and
     finer combinations are then damped, so that weight decay prefers the smooth explanation.
     """
-    orders, widths = max(descriptor.orders) + 1, len(descriptor.sigmas)
+    orders = max(descriptor.orders) + 1
+    widths = len(descriptor.sigmas)
     radial = MixedRadial(descriptor, np.tile(np.eye(widths), (orders, 1, 1)))
     if descriptor.form != "products":
         return radial.mixing
     table = RadialTable(radial, descriptor.cutoff, SPACING)
     moments = Moments(pairs, *table.lookup(numbers), table.spacing).values[:, :, :widths]
-    distances, ends, single = pairs.distances(), numbers[pairs.ends], []
+    distances = pairs.distances()
+    ends = numbers[pairs.ends]
+    single = []
     for number in np.unique(numbers):
         moments[numbers == number, 0] -= moments[numbers == number, 0].mean(axis=0)
         shortest = distances[(ends == number).any(axis=1)].min(initial=2 * covalent_radii[number])

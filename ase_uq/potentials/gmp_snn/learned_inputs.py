@@ -24,7 +24,11 @@ WAVES, WARP = 8, 0.8
 These two and `SHAPES` are part of the meaning of a saved model."""
 
 # Where training starts. Chosen on validation frames of two molecules and four solids.
-GMP_SIZE, WAVE_SIZE, WAVE_DAMPING, PAIR_SIZE, FEATURE_SIZE = 2.5, 0.6, 0.85, 0.5, 0.3
+GMP_SIZE = 2.5
+WAVE_SIZE = 0.6
+WAVE_DAMPING = 0.85
+PAIR_SIZE = 0.5
+FEATURE_SIZE = 0.3
 
 
 class Shape(NamedTuple):
@@ -89,8 +93,11 @@ class RadialWeights(NamedTuple):
 
     def gradients(self, elements: np.ndarray, by_pair: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Turn ∂loss/∂W, for all ordered pairs of the elements, into that by codes and core."""
-        count, width, by_codes = len(elements), self.codes.shape[2], self._by_codes()
-        by_pair, (central, neighbour) = by_pair.reshape(count**2, -1), self.codes[:, elements]
+        count = len(elements)
+        width = self.codes.shape[2]
+        by_codes = self._by_codes()
+        by_pair = by_pair.reshape(count**2, -1)
+        (central, neighbour) = self.codes[:, elements]
         products = self._code_products(np.repeat(elements, count), np.tile(elements, count))
         core = (products.T @ by_pair).reshape(width, width, *by_codes.shape[1:])
         both = (by_pair @ by_codes.reshape(width**2, -1).T).reshape(count, count, width, width)
@@ -105,7 +112,8 @@ class RadialWeights(NamedTuple):
 
     def _by_codes(self) -> np.ndarray:
         """Return the core as ((a, b), orders, functions, channels)."""
-        (orders, rows, _), width = self.core.shape, self.codes.shape[2]
+        (orders, rows, _) = self.core.shape
+        width = self.codes.shape[2]
         core = self.core.reshape(orders, width, rows // width, width, -1).transpose(3, 1, 0, 2, 4)
         return core.reshape(width**2, *core.shape[2:])
 
@@ -135,9 +143,11 @@ class LearnedInputs:
         rng: np.random.Generator,
     ) -> LearnedInputs:
         """Fit the scalings to a sample of training atoms, and draw the first weights."""
-        orders, (widths, waves) = max(descriptor.orders) + 1, _function_counts(descriptor)
+        orders = max(descriptor.orders) + 1
+        (widths, waves) = _function_counts(descriptor)
         weights = _first_weights(shape, orders, widths + waves, np.unique(numbers), rng)
-        paths, whitening = shape.paths(orders), GMP_SIZE * fitted_mixing(descriptor, numbers, pairs)
+        paths = shape.paths(orders)
+        whitening = GMP_SIZE * fitted_mixing(descriptor, numbers, pairs)
         ones = np.ones((orders, waves)), np.ones(len(paths)), np.empty(0)
         inputs = cls(descriptor, shape, whitening, *ones, weights)
 
@@ -200,8 +210,11 @@ class LearnedInputs:
     def from_arrays(
         cls, descriptor: GMPDescriptor, shape: Shape, arrays: Mapping[str, np.ndarray]
     ) -> LearnedInputs:
-        orders, (widths, waves) = max(descriptor.orders) + 1, _function_counts(descriptor)
-        paths, channels, width = len(shape.paths(orders)), shape.channels, shape.embedding
+        orders = max(descriptor.orders) + 1
+        (widths, waves) = _function_counts(descriptor)
+        paths = len(shape.paths(orders))
+        channels = shape.channels
+        width = shape.embedding
         weights = RadialWeights(
             checked(arrays, "codes", (2, ELEMENTS, width)),
             checked(arrays, "core", (orders, width * (widths + waves), width * channels)),
@@ -227,7 +240,8 @@ def _function_counts(descriptor: GMPDescriptor) -> tuple[int, int]:
 def _first_weights(
     shape: Shape, orders: int, functions: int, elements: np.ndarray, rng: np.random.Generator
 ) -> RadialWeights:
-    width, channels = shape.embedding, shape.channels
+    width = shape.embedding
+    channels = shape.channels
     codes = rng.normal(size=(2, ELEMENTS, width))
     codes /= np.linalg.norm(codes, axis=2, keepdims=True)
     for side in codes:  # the elements at hand start as far apart as they can

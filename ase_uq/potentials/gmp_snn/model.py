@@ -108,7 +108,9 @@ class GMPModel:
 
     def bounded(self, structures: Sequence[Batch]) -> GMPModel:
         """Set the safety limits just outside these structures."""
-        low, high, shortest = np.full(ELEMENTS, np.inf), np.full(ELEMENTS, -np.inf), self.shortest
+        low = np.full(ELEMENTS, np.inf)
+        high = np.full(ELEMENTS, -np.inf)
+        shortest = self.shortest
         for chunk in joined_batches(structures):
             energies = self.forward(chunk.numbers, chunk.pairs).energies
             np.minimum.at(low, chunk.numbers, energies)
@@ -121,13 +123,15 @@ class GMPModel:
         """Give lone atoms the ``given`` energies, and leave these structures' as they are."""
         if not given:
             return replace(self, lone=None)
-        lowest, cutoff = np.full(ELEMENTS, np.inf), self.inputs.descriptor.cutoff
+        lowest = np.full(ELEMENTS, np.inf)
+        cutoff = self.inputs.descriptor.cutoff
         for chunk in joined_batches(structures):
             densities = neighbor_densities(chunk.pairs, len(chunk.numbers), cutoff)
             np.minimum.at(lowest, chunk.numbers, np.where(densities > 0, densities, np.inf))
         lowest[np.isinf(lowest)] = min(lowest.min(), 1.0)
         numbers = np.intersect1d(list(given), self.inputs.descriptor.densities.numbers)
-        gaps, plain = np.zeros(ELEMENTS), replace(self, lone=None)
+        gaps = np.zeros(ELEMENTS)
+        plain = replace(self, lone=None)
         if len(numbers):
             gaps[numbers] = [given[z] for z in numbers] - plain.evaluate(numbers, NO_PAIRS)[0]
         return replace(self, lone=LoneAtoms(gaps, np.maximum(lowest / 2, LEAST_ONSET)))

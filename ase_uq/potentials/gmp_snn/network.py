@@ -21,7 +21,8 @@ from ase_uq.runtime.devices import torch_device
 Inputs = InputMap | LearnedInputs
 LINEAR_SHARE = 0.1
 """Scales the linear path, so that one learning rate suits it and the layers."""
-_ROOM_BELOW, _ROOM_ABOVE = 1.0, 5.0
+_ROOM_BELOW = 1.0
+_ROOM_ABOVE = 5.0
 _TAYLOR = np.array([1 / math.factorial(power) for power in range(13, 0, -1)])
 
 
@@ -68,7 +69,8 @@ class _Layer:
     """``values @ matrix + bias``, where a bias with more than one row goes by atomic number."""
 
     def __init__(self, matrix: np.ndarray, bias: np.ndarray, dtype: Any) -> None:
-        self.matrix, self.bias = matrix, np.atleast_2d(bias)
+        self.matrix = matrix
+        self.bias = np.atleast_2d(bias)
         self._panels = in_panels(matrix, dtype)
         self._bias = np.zeros((len(self.bias), self._panels[:, 0].size), dtype)
         self._bias[:, : matrix.shape[1]] = bias
@@ -152,7 +154,8 @@ class Network:
 def _affine(
     numbers: np.ndarray, values: np.ndarray, panels: np.ndarray, bias: np.ndarray
 ) -> np.ndarray:
-    out, first = np.empty((len(values), bias.shape[1]), bias.dtype), np.int64(0)
+    out = np.empty((len(values), bias.shape[1]), bias.dtype)
+    first = np.int64(0)
     for atom in range(len(out)):
         row = min(numbers[atom], len(bias) - 1)
         for k in range(out.shape[1]):
@@ -180,11 +183,13 @@ def _activate(sums: np.ndarray) -> np.ndarray:
     The library's exponential is not vectorised, so e⁻ˣ - 1 is a series for -x/64, whose argument
     is then doubled six times.
     """
-    values, slopes = sums.reshape(-1), np.empty(sums.size, sums.dtype)
+    values = sums.reshape(-1)
+    slopes = np.empty(sums.size, sums.dtype)
     real = sums.dtype.type
     for index in range(len(values)):
         x = values[index]
-        small, rise = min(max(x, real(-40)), real(40)) * real(-1 / 64), real(0)
+        small = min(max(x, real(-40)), real(40)) * real(-1 / 64)
+        rise = real(0)
         for term in range(0 if lanes(sums) == 8 else 6, len(_TAYLOR)):
             rise = (rise + real(_TAYLOR[term])) * small
         for _ in range(6):

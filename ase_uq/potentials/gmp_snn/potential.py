@@ -41,7 +41,8 @@ from ase_uq.structures.neighbors import NeighborList, Pairs, all_pairs
 MOST_LAYERS, MOST_UNITS, MOST_WEIGHTS = 16, 4096, 2**22
 """Hidden layers, units in one, and weights between them all."""
 ATOMS_PER_BATCH = 128
-DEFAULT_EPOCHS, DEFAULT_STEPS = 200, (1500, 15_000)
+DEFAULT_EPOCHS = 200
+DEFAULT_STEPS = (1500, 15_000)
 SOLID_SHARE = 0.15
 """Of a molecule's passes over the data. With more, a fit learns what k-points and distant atoms add
 to the labels, and the validation error of each solid that was tried rose by a sixth."""
@@ -106,14 +107,16 @@ class GMPPotential(Potential):
     ) -> None:
         if size not in SHAPES:
             raise InputError(f"size must be {' or '.join(map(repr, SHAPES))}, not {size!r}")
-        self.descriptor, self.size = descriptor or default_descriptor(size, fixed_features), size
+        self.descriptor = descriptor or default_descriptor(size, fixed_features)
+        self.size = size
         published = self.descriptor.form != "products" or not self.descriptor.smooth
         self.fixed_features = bool(fixed_features) or published
         if self.fixed_features and size != "standard":
             raise InputError(f"size={size!r} needs learned features, and these are fixed")
         self._shape = None if self.fixed_features else SHAPES[size]
         _check_hidden(hidden)
-        self.hidden, self.seed = tuple(int(width) for width in hidden), int(seed)
+        self.hidden = tuple(int(width) for width in hidden)
+        self.seed = int(seed)
         self._given = {symbol: float(value) for symbol, value in (reference_energies or {}).items()}
         for symbol, energy in self._given.items():
             if symbol not in atomic_numbers or not np.isfinite(energy):
@@ -196,7 +199,8 @@ class GMPPotential(Potential):
         ):
             raise InputError("validation_fraction must be in [0, 1), and no weight negative")
         usable = training_examples(frames)
-        examples, emphasised = list(usable.values()), rows_among(usable, emphasis)
+        examples = list(usable.values())
+        emphasised = rows_among(usable, emphasis)
         given = {atomic_numbers[symbol]: energy for symbol, energy in self._given.items()}
         _check_isolated_atoms([examples[i] for i in rows_with_energy(examples, "training")], given)
         known = self.electronic_state if warm_start else None
@@ -251,8 +255,10 @@ class GMPPotential(Potential):
             return max_seconds and share * max(deadline - time.monotonic(), 1e-3)
 
         def conclude(rest: Budget) -> None:
-            self.history, self.electronic_state = fitting.history, state
-            self.training_keys, self.level_of_theory = np.unique(keys), level
+            self.history = fitting.history
+            self.electronic_state = state
+            self.training_keys = np.unique(keys)
+            self.level_of_theory = level
             self.ignores_stress = fitting.dropped_stress or (warm_start and self.ignores_stress)
             model = fitting.model.bounded(structures).with_lone_atoms(structures, given)
             self._conclude(model, structures, rest)
@@ -365,7 +371,8 @@ class GMPPotential(Potential):
         self._adopt(model)
 
     def _adopt(self, model: GMPModel) -> None:
-        self._model, self.elements = model, frozenset(model.elements.tolist())
+        self._model = model
+        self.elements = frozenset(model.elements.tolist())
         self.held_out = None
         self.pulay = model.pulay
         digest = hashlib.sha256()

@@ -62,7 +62,9 @@ def residuals(
 
     They are the energies (S,) in eV, the forces (A, 3) in eV/Å and the stresses (S, 3, 3) in eV/Å³.
     """
-    energies, forces, stresses = [], [], []
+    energies = []
+    forces = []
+    stresses = []
     for batch in joined_batches(structures):
         outputs = network.outputs(batch, derivatives=True, training=False)
         by_atom, on_atoms, virials = (network.unit * np.asarray(part, float) for part in outputs)

@@ -75,13 +75,18 @@ class CalculatorPotential(Potential):
             )
         if side not in (None, "input", "output"):
             raise InputError(f"side must be 'input' or 'output', not {side!r}")
-        self.calculator, self.free_atoms_only = calculator, free_atoms_only
+        self.calculator = calculator
+        self.free_atoms_only = free_atoms_only
         self.preset = next((name for name in PRESETS if PRESETS[name].fits(calculator)), None)
         if self.preset and layer in (None, self.preset):
-            layer, side = PRESETS[self.preset].layer, side or PRESETS[self.preset].side
-        self.side, self.descriptor, self._layer = side or "output", None, None
+            layer = PRESETS[self.preset].layer
+            side = side or PRESETS[self.preset].side
+        self.side = side or "output"
+        self.descriptor = None
+        self._layer = None
         if layer in (None, GMP):
-            self.layer, self.descriptor = GMP, descriptor or GMPDescriptor(form="norm")
+            self.layer = GMP
+            self.descriptor = descriptor or GMPDescriptor(form="norm")
         else:
             self._layer = hooks.layer_at(calculator, layer) if isinstance(layer, str) else layer
             self.layer = hooks.path_of(calculator, self._layer) or ""
@@ -99,7 +104,8 @@ class CalculatorPotential(Potential):
             self._layer is not None
         )
         if networks != self._tensors[0]:
-            self._tensors, self._hashed = (networks, hooks.tensors(networks)), (None, "")
+            self._tensors = (networks, hooks.tensors(networks))
+            self._hashed = (None, "")
         tensors = self._tensors[1]
         marks = hooks.settings_text(self.calculator), sum(t._version for t in tensors.values())
         if marks != self._hashed[0]:
@@ -184,7 +190,7 @@ class CalculatorPotential(Potential):
             energy = self._ask("energy", own)
         return float(self.calculator.results.get("free_energy", energy)), forces, seen
 
-    def further(self, name: str, atoms: Atoms) -> Any:
+    def extra_property(self, name: str, atoms: Atoms) -> Any:
         if name == "stress" and not has_stress(atoms):
             return None
         try:
@@ -203,7 +209,8 @@ class CalculatorPotential(Potential):
             self.conservative = self._forces_are_a_gradient(frames[0])
         if self._layer is None:
             return
-        before, after = [], []
+        before = []
+        after = []
         for index, atoms in enumerate(frames):
             turned = atoms.copy()
             turned.rattle(0.05, seed=index)  # in a perfect crystal, every vector is zero
@@ -222,7 +229,9 @@ class CalculatorPotential(Potential):
 
     def _forces_are_a_gradient(self, start: Atoms) -> bool:
         """Some networks give forces as a direct output. The step suits an energy in float32."""
-        atoms, rng, gaps = start.copy(), np.random.default_rng(0), []
+        atoms = start.copy()
+        rng = np.random.default_rng(0)
+        gaps = []
         atoms.positions += rng.normal(0, 0.03, atoms.positions.shape)
         own = self.predict(atoms)
         for way in rng.normal(size=(3, len(atoms), 3)):
@@ -263,7 +272,8 @@ class CalculatorPotential(Potential):
     def from_state(
         cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Self:
-        kind, preset = settings["calculator"], settings["preset"]
+        kind = settings["calculator"]
+        preset = settings["preset"]
         hand_back = "pass it as load(path, calculator=...) (--calculator)"
         descriptor = settings["descriptor"] and GMPDescriptor.fromdict(settings["descriptor"])
         alike = [own for own in supplied.calculators if type(own).__name__ == kind]
@@ -291,7 +301,8 @@ class CalculatorPotential(Potential):
 
         ASE's cache sees no tags, ``info`` or parameters, and a cached result passes no layer.
         """
-        version, last = (self.fingerprint, self.revision), self._last
+        version = (self.fingerprint, self.revision)
+        last = self._last
         own = atoms.copy()
         pass_state(self.calculator, own)
         changes = changes_between(last[1], own, False) if last else []
@@ -309,6 +320,7 @@ class CalculatorPotential(Potential):
 
 
 def _forget(calculator: Any) -> None:
-    calculator.atoms, calculator.results = None, {}
+    calculator.atoms = None
+    calculator.results = {}
     for part in hooks.parts(calculator):
         _forget(part)

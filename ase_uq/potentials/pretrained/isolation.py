@@ -17,7 +17,8 @@ def undisturbed() -> Iterator[None]:
     """Silence the block, and restore logging, warning filters and all random states after it."""
     import torch
 
-    root, cudnn = logging.getLogger(), torch.backends.cudnn
+    root = logging.getLogger()
+    cudnn = torch.backends.cudnn
     logs = root.level, root.handlers[:], root.manager.disable
     states = random.getstate(), np.random.get_state(), cudnn.deterministic, cudnn.benchmark  # noqa: NPY002
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()

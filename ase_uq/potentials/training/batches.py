@@ -84,7 +84,8 @@ def joined_batches(structures: Sequence[Batch], atoms: int = 2000) -> Iterator[B
         gathered += len(structure.numbers)
         if gathered >= atoms or stop == len(structures):
             yield Batch.join(structures[start:stop])
-            start, gathered = stop, 0
+            start = stop
+            gathered = 0
 
 
 def hold_out(

@@ -27,7 +27,8 @@ class Budget:
         self, max_steps: int | None, max_seconds: float | None, progress: bool | None
     ) -> None:
         check_positive(max_steps=max_steps, max_seconds=max_seconds)
-        self.max_steps, self.progress = max_steps, progress
+        self.max_steps = max_steps
+        self.progress = progress
         self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
         self.note = ""
         """Shown beside the bar."""
@@ -47,10 +48,13 @@ class Budget:
 
     def _ticks(self) -> Iterator[tuple[float, bool]]:
         layout = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        started, done, quiet = 0.0, 0.0, None if self.progress is None else not self.progress
+        started = 0.0
+        done = 0.0
+        quiet = None if self.progress is None else not self.progress
         with tqdm(total=100, disable=quiet, bar_format=layout, leave=False) as bar:
             for step in count(1):
-                before, done = done, step / (self.max_steps or math.inf)
+                before = done
+                done = step / (self.max_steps or math.inf)
                 if self._deadline is not None and started:
                     span = self._deadline - started
                     done = max(done, (time.monotonic() - started) / span if span > 0 else 1.0)

@@ -113,11 +113,13 @@ class Network(ABC):
 
     def _batches(self, frames: Sequence[Atoms]) -> Iterator[list[Any]]:
         most = self.batch_sizes.get(self.device.type, self.batch_sizes["cpu"])
-        batch, total = list[Any](), 0
+        batch = list[Any]()
+        total = 0
         for graph in map(self.graph, frames):
             if batch and total + self.size(graph) > most:
                 yield batch
-                batch, total = [], 0
+                batch = []
+                total = 0
             batch.append(graph)
             total += self.size(graph)
         if batch:
@@ -126,5 +128,6 @@ class Network(ABC):
 
 def voigt(tensors: Any) -> Any:
     """Return the symmetric part (..., 6) of arrays or tensors (..., 3, 3)."""
-    rows, columns = [0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]
+    rows = [0, 1, 2, 1, 0, 0]
+    columns = [0, 1, 2, 2, 2, 1]
     return (tensors[..., rows, columns] + tensors[..., columns, rows]) / 2

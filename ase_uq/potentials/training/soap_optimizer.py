@@ -18,7 +18,9 @@ import numpy as np
 from ase_uq.runtime.devices import Arrays
 from ase_uq.runtime.threads import in_background
 
-MOMENTUM, MEMORY, SHAPE_MEMORY = 0.95, 0.99, 0.995
+MOMENTUM = 0.95
+MEMORY = 0.99
+SHAPE_MEMORY = 0.995
 LONGEST_INTERVAL = 100
 """Steps between two eigenbases. Early on there are fewer."""
 SAMPLES = 25
@@ -32,8 +34,10 @@ class Parameter:
     """
 
     def __init__(self, values: np.ndarray, decay: Any, on: Arrays, rate: float = 1.0) -> None:
-        self.values, self.decay = on.put(np.array(values)), on.put(np.array(decay))
-        self.on, self.rate = on, rate
+        self.values = on.put(np.array(values))
+        self.decay = on.put(np.array(decay))
+        self.on = on
+        self.rate = rate
         self.mean, self.square = 0 * self.values, 0 * self.values
         self.bases = [on.put(np.eye(size)) for size in values.shape[-2:]]
         self.covariances: list[Any] = [0.0, 0.0]
@@ -44,8 +48,11 @@ class SoapOptimizer:
     """Updates parameters in place, with decoupled weight decay."""
 
     def __init__(self, parameters: Sequence[Parameter], weight_decay: float) -> None:
-        self._parameters, self._decay = parameters, weight_decay
-        self._steps, self._due, self._interval = 0, 1, 1
+        self._parameters = parameters
+        self._decay = weight_decay
+        self._steps = 0
+        self._due = 1
+        self._interval = 1
         self._pending: Callable[[], list[Any]] | None = None
 
     def step(self, gradients: Sequence[Any], rate: float) -> None:
@@ -71,7 +78,8 @@ class SoapOptimizer:
     def _refresh(self) -> None:
         """Take over the bases that were begun an interval ago, and begin the next."""
         self._adopt()
-        memory, recent = SHAPE_MEMORY**self._interval, [own.recent for own in self._parameters]
+        memory = SHAPE_MEMORY**self._interval
+        recent = [own.recent for own in self._parameters]
         for own in self._parameters:
             own.recent = []
         self._pending = in_background(partial(_new_bases, self._parameters, recent, memory))
@@ -82,7 +90,8 @@ class SoapOptimizer:
 
     def _adopt(self) -> None:
         """Move to new eigenbases, and carry Adam's averages along."""
-        found, self._pending = self._pending() if self._pending else [], None
+        found = self._pending() if self._pending else []
+        self._pending = None
         for own, (bases, (left, right)) in zip(self._parameters, found, strict=False):
             own.bases, own.mean = bases, left @ own.mean @ _turned(right)
             own.square = (left * left) @ own.square @ _turned(right * right)
@@ -92,7 +101,8 @@ def _new_bases(parameters: Sequence[Parameter], recent: list[Any], memory: float
     """Return each parameter's two eigenbases, and the turns to them from its present ones."""
     found = []
     for own, gradients in zip(parameters, recent, strict=True):
-        library, bases = own.on.library, []
+        library = own.on.library
+        bases = []
         for side, parts in enumerate((gradients, list(map(_turned, gradients)))):
             wide = library.concatenate(parts, -1)
             covariance = wide @ _turned(wide) * ((1 - memory) / len(parts))

@@ -68,7 +68,9 @@ class Trainer:
         after_checkpoint: Callable[[int, int], None] | None = None,
     ) -> None:
         self._after_checkpoint = after_checkpoint
-        self.network, self.schedule, self.best = network, schedule, network.weights()
+        self.network = network
+        self.schedule = schedule
+        self.best = network.weights()
         self.history: list[dict[str, float]] = []
         self._steps = 0
 
@@ -84,7 +86,8 @@ class Trainer:
                 raise
 
     def _descend(self, batches: Iterator[Batch], validation: list[Batch]) -> None:
-        schedule, network = self.schedule, self.network
+        schedule = self.schedule
+        network = self.network
         optimiser = SoapOptimizer(network.parameters, schedule.weight_decay)
         for step, rate, checkpoint in schedule.budget.steps(WARM_UP_STEPS):
             loss, slopes = self._loss(next(batches), training=True)
@@ -112,7 +115,8 @@ class Trainer:
 
     def _loss(self, batch: Batch, training: bool) -> tuple[float, Outputs]:
         """Return the loss and its derivatives by the outputs. Errors are in the network's unit."""
-        schedule, unit = self.schedule, self.network.unit
+        schedule = self.schedule
+        unit = self.network.unit
         with_forces = ~np.isnan(batch.forces[:, 0]) & (schedule.force_weight > 0)
         with_stress = ~np.isnan(batch.virials[:, 0, 0]) & (schedule.stress_weight > 0)
         derivatives = bool(with_forces.any() or with_stress.any())

@@ -42,7 +42,8 @@ class Target(NamedTuple):
     @classmethod
     def of(cls, network: Network, example: Example, judged: np.ndarray, weights: Any) -> Target:
         """Only the forces of the ``judged`` atoms (N,) count."""
-        atoms, forces = example.atoms, np.nan if example.forces is None else example.forces
+        atoms = example.atoms
+        forces = np.nan if example.forces is None else example.forces
         return cls(
             network.graph(atoms),
             atoms.numbers,
@@ -68,7 +69,8 @@ def fine_tune(
     import torch
 
     tuned = network.tuned()
-    weights, step = list(tuned.values()), 0
+    weights = list(tuned.values())
+    step = 0
     origins = [own.detach() for own in anchor.tuned().values()] if anchor else []
     groups = [{"params": [own], "share": network.rate_of(name)} for name, own in tuned.items()]
     optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99))
@@ -95,9 +97,11 @@ def _loss(outputs: Outputs, targets: Sequence[Target], network: Network) -> Any:
     def size(errors: Any) -> Any:
         return (errors.square().sum(dim=-1) + SMOOTH**2).sqrt().mean()
 
-    loss, counts = 0, [len(own.numbers) for own in targets]
+    loss = 0
+    counts = [len(own.numbers) for own in targets]
     for index, (own, forces) in enumerate(zip(targets, outputs.forces.split(counts), strict=True)):
-        weights, count = (own.weights * UNITS).tolist(), counts[index]
+        weights = (own.weights * UNITS).tolist()
+        count = counts[index]
         energy = outputs.energies[index, None] - (own.energy - network.offsets[own.numbers].sum())
         loss += weights[0] * size(energy / count**0.5)
         if (known := ~np.isnan(own.forces[:, 0])).any():

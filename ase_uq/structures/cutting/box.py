@@ -46,12 +46,14 @@ def _lattice_vectors(
     positions: np.ndarray, kinds: np.ndarray, plane: np.ndarray, shortest: float
 ) -> np.ndarray:
     """Return the translations (V, 3) within the span of ``plane`` that the atoms repeat under."""
-    tree, probes = KDTree(positions), min(PROBES, len(positions))
+    tree = KDTree(positions)
+    probes = min(PROBES, len(positions))
     like = positions[kinds == kinds[probes // 2]]
     if len(like) < 2:
         return np.empty((0, 3))
     spacing = np.median(KDTree(like).query(like[:PROBES], 2)[0][:, 1])
-    onto, near = np.linalg.pinv(plane) @ plane, SAME_SITE * min(spacing, 3.0)
+    onto = np.linalg.pinv(plane) @ plane
+    near = SAME_SITE * min(spacing, 3.0)
     vectors = like - positions[probes // 2]  # the atom at the origin may be the odd one
     lengths = np.linalg.norm(vectors, axis=1)
     usable = (lengths > shortest) & (lengths < 1.4 * np.linalg.norm(plane, axis=1).max())

@@ -68,7 +68,8 @@ class Cutter:
                 f"these {len(atoms)} atoms cannot be cut to {max_atoms}: {error}. To label the "
                 "whole structure, raise max_atoms (--max-atoms)"
             ) from None
-        self._atoms, self._most = atoms, max_atoms
+        self._atoms = atoms
+        self._most = max_atoms
         self._sizes = np.bincount(self._owners)
         self._members = np.split(np.argsort(self._owners, kind="stable"), self._sizes.cumsum()[:-1])
         self._centres = np.zeros((len(self._sizes), 3))
@@ -107,7 +108,8 @@ class Cutter:
 
     def _nearby(self, atom: int, reach: float | None) -> _Nearby:
         """Return all images within ``reach`` (Å), or else the nearest image of each unit."""
-        atoms, own = self._atoms, self._owners[atom]
+        atoms = self._atoms
+        own = self._owners[atom]
         repeats = atoms.pbc & ~self._empty
         fractions = (self._centres - self._positions[atom]) @ np.linalg.inv(self._axes)
         home = -(np.rint(fractions) * repeats) @ self._axes - self._positions[atom]
@@ -115,13 +117,15 @@ class Cutter:
             home -= (_whole_slab(fractions, own) * across) @ self._axes
         home[own] = -self._positions[atom]
         counts = (np.floor((reach or 0) / widths(self._axes) + 0.5) * repeats).astype(int)
-        units, shifts = [], []
+        units = []
+        shifts = []
         for image in product(*(range(-count, count + 1) for count in counts)):
             moved = home + np.array(image) @ self._axes
             distances = np.linalg.norm(self._centres + moved, axis=1)
             units.append(np.flatnonzero(distances < (reach or np.inf)))
             shifts.append(moved[units[-1]])
-        found, shift = np.concatenate(units), np.concatenate(shifts)
+        found = np.concatenate(units)
+        shift = np.concatenate(shifts)
         centres = self._centres[found] + shift
         is_own = (found == own) & (abs(shift - home[own]).max(axis=1) < 1e-6)
         order = np.argsort(np.linalg.norm(centres, axis=1) * ~is_own - is_own, kind="stable")
@@ -149,12 +153,15 @@ class Cutter:
             return None
         rows = np.concatenate([self._members[unit] for unit in near.units])
         positions = self._positions[rows] + np.repeat(near.shifts, self._sizes[near.units], axis=0)
-        owners, order = self._owners[rows], np.argsort(np.linalg.norm(positions, axis=1))
+        owners = self._owners[rows]
+        order = np.argsort(np.linalg.norm(positions, axis=1))
         # In an alloy any atom may stand for any other, and in a salt any cation.
         kinds = np.where(self._sizes[owners] > 1, self._atoms.numbers[rows] + 2, 0)
         kinds = kinds + np.sign(self._charges[owners].round(1))
-        boxes, found = commensurate(box, closed, seams, positions[order], kinds[order]), None
-        volumes, room = abs(np.linalg.det(boxes)), 1.001 * abs(np.linalg.det(box))
+        boxes = commensurate(box, closed, seams, positions[order], kinds[order])
+        found = None
+        volumes = abs(np.linalg.det(boxes))
+        room = 1.001 * abs(np.linalg.det(box))
         for _ in range(3):  # each box that is tried shows the density better
             if not len(fitting := np.flatnonzero(volumes <= room)):
                 break
@@ -171,7 +178,9 @@ class Cutter:
         rows = rows[np.argsort(np.maximum(beyond[rows], 0).max(axis=1), kind="stable")]
         steps = product(*((-1, 0, 1) if own else (0,) for own in closed))
         images = np.array([step for step in steps if any(step)]) @ box
-        taken, others, numbers = list[int](), np.empty((0, len(images), 3)), np.empty(0, int)
+        taken = list[int]()
+        others = np.empty((0, len(images), 3))
+        numbers = np.empty(0, int)
         for row in dict.fromkeys([0, *rows]):
             members = self._members[near.units[row]]
             own = self._positions[members] + near.shifts[row]
@@ -181,7 +190,8 @@ class Cutter:
             usual = self._contacts[np.ix_(self._atoms.numbers[members], elements)]
             if not taken or (len(elements) <= most and (gaps.min(-1) > HOPELESS * usual).all()):
                 taken.append(row)
-                others, numbers = placed, elements
+                others = placed
+                numbers = elements
         return np.array(taken)
 
     def _neutral(self, near: _Nearby, rows: np.ndarray) -> np.ndarray:

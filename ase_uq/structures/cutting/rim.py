@@ -10,14 +10,17 @@ from ase_uq.structures.neighbors import Pairs, find_pairs
 
 REACH, CLOSE_SHARE = 3.6, 0.1
 """Å within which contacts are measured, and the share of atoms with a closer one than usual."""
-STEPS, RATE = 80, 0.4
+STEPS = 80
+RATE = 0.4
 
 
 def usual_contacts(atoms: Atoms, owners: np.ndarray) -> np.ndarray:
     """Return (119, 119) in Å: how close two elements of different units come in this structure."""
     pairs = _between_units(find_pairs(atoms, REACH), owners)
-    lengths, numbers = pairs.distances(), atoms.numbers
-    elements, table = np.unique(numbers), np.full((ELEMENTS, ELEMENTS), REACH)
+    lengths = pairs.distances()
+    numbers = atoms.numbers
+    elements = np.unique(numbers)
+    table = np.full((ELEMENTS, ELEMENTS), REACH)
     for other in elements:
         nearest = np.full(len(atoms), REACH)
         for side in (0, 1):
@@ -37,7 +40,8 @@ def eased(
     it crosses a face of the axes (3,) with ``seams``, so the positions must not be wrapped.
     Return each atom's closest contact (N,), as a share of what is allowed.
     """
-    before, sizes = cell.positions.copy(), np.bincount(owners)
+    before = cell.positions.copy()
+    sizes = np.bincount(owners)
     for step in range(STEPS + 1):
         ends, vectors = pairs = find_pairs(cell, contacts.max())
         inside = cell.positions[ends[:, 1]] - cell.positions[ends[:, 0]]
@@ -49,7 +53,8 @@ def eased(
         overlaps = np.maximum(allowed - lengths, 0)
         if step == STEPS or overlaps.max(initial=0) < 0.02:
             break
-        pushes, moves = vectors * (overlaps / lengths)[:, None], np.zeros((len(sizes), 3))
+        pushes = vectors * (overlaps / lengths)[:, None]
+        moves = np.zeros((len(sizes), 3))
         np.add.at(moves, owners[ends[:, 1]], pushes)
         np.subtract.at(moves, owners[ends[:, 0]], pushes)
         cell.positions += (RATE * moves * (~held / np.sqrt(sizes))[:, None])[owners]

@@ -43,7 +43,8 @@ def units_of(atoms: Atoms, most: int) -> Units:
 
     A molecule of over ``most`` atoms is refused, since its cut ends would be radicals.
     """
-    numbers, bonds = atoms.numbers, _bonds(atoms)
+    numbers = atoms.numbers
+    bonds = _bonds(atoms)
     owners, positions, endless = _joined(atoms, bonds)
     network = (endless | (np.bincount(owners) > most))[owners]
     with_hydrogen = numbers[bonds.ends].min(axis=1) == 1
@@ -65,7 +66,8 @@ def _bonds(atoms: Atoms) -> Pairs:
     radii = np.where(np.isin(atoms.numbers, list(VALENCES)), covalent_radii[atoms.numbers], np.nan)
     pairs = find_pairs(atoms, 2 * BOND * np.nanmax(radii, initial=0.5))
     stretch = pairs.distances() / radii[pairs.ends].sum(axis=1)
-    of_hydrogen, least = atoms.numbers[pairs.ends] == 1, np.full(len(atoms), np.inf)
+    of_hydrogen = atoms.numbers[pairs.ends] == 1
+    least = np.full(len(atoms), np.inf)
     np.fmin.at(least, pairs.ends, stretch[:, None])
     shortest = (~of_hydrogen | (least[pairs.ends] == stretch[:, None])).all(axis=1)
     # A bond to hydrogen vibrates further than the others.
@@ -75,13 +77,16 @@ def _bonds(atoms: Atoms) -> Pairs:
 
 def _joined(atoms: Atoms, bonds: Pairs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the owners (N,), whole positions (N, 3), and which units (U,) meet their images."""
-    (first, second), count = bonds.ends.T, len(atoms)
+    (first, second) = bonds.ends.T
+    count = len(atoms)
     graph = sparse.coo_array((np.ones(len(first)), (first, second)), shape=(count, count))
     units, owners = connected_components(graph, directed=False)
-    positions, placed = atoms.positions.copy(), np.zeros(count, dtype=bool)
+    positions = atoms.positions.copy()
+    placed = np.zeros(count, dtype=bool)
     placed[np.unique(owners, return_index=True)[1]] = True
     while (growing := placed[first] != placed[second]).any():
-        forward, backward = growing & placed[first], growing & placed[second]
+        forward = growing & placed[first]
+        backward = growing & placed[second]
         positions[second[forward]] = positions[first[forward]] + bonds.vectors[forward]
         positions[first[backward]] = positions[second[backward]] - bonds.vectors[backward]
         placed[bonds.ends[growing]] = True
@@ -97,7 +102,8 @@ def _charges(numbers: np.ndarray, owners: np.ndarray) -> np.ndarray:
     ]
     known = {formula: _charge(formula) for formula in set(formulas)}
     charges = np.array([known[formula] for formula in formulas])
-    variable, left = np.isnan(charges), -np.nansum(charges)
+    variable = np.isnan(charges)
+    left = -np.nansum(charges)
     if not (charges < 0).any():
         return np.zeros(len(charges))
     if variable.any():

@@ -23,7 +23,8 @@ class RawQuantiles(Quantiles):
         """Of the 1 - α interval and ball of a standard normal, in one and in three dimensions."""
         from scipy.special import chdtri
 
-        alpha, scores = self.rules.alpha, self._scores
+        alpha = self.rules.alpha
+        scores = self._scores
         # For all atoms at once, they are taken as independent, in a structure of the usual size.
         atoms = scores.sizes.mean() if self.rules.force_coverage == "structure" else 1
         return np.sqrt(chdtri([1, 3], [alpha, 1 - (1 - alpha) ** (1 / atoms)]))
@@ -42,13 +43,15 @@ class LikelihoodQuantiles(RawQuantiles):
 
     @cached_property
     def _energy_variance(self) -> tuple[float, float]:
-        scores, kept = self._scores, self._structures
+        scores = self._scores
+        kept = self._structures
         errors = scores.energy_errors / self.energy_sizes(scores.sizes)
         return variance_law(errors[kept] ** 2, scores.energy_scales[kept])
 
     @cached_property
     def _force_variance(self) -> tuple[float, float]:
-        scores, kept = self._scores, self._labelled_atoms()
+        scores = self._scores
+        kept = self._labelled_atoms()
         return variance_law(scores.force_errors[kept] ** 2 / 3, scores.force_scales[kept])
 
 

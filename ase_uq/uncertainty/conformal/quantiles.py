@@ -36,7 +36,9 @@ class Quantiles:
     """
 
     def __init__(self, scores: CalibrationErrors, rules: Rules, trusted: np.ndarray) -> None:
-        self._scores, self.rules, self.trusted = scores, rules, trusted
+        self._scores = scores
+        self.rules = rules
+        self.trusted = trusted
         self._atoms = trusted[scores.numbers]
         self._structures = np.bincount(scores.owners, ~self._atoms, len(scores)) == 0
 
@@ -164,7 +166,8 @@ class Quantiles:
         """The latent distance at which an atom's novelty is 1; (119,) by atomic number."""
         judged = ~np.isnan(self._scores.atom_distances)
         usable = judged & self._atoms if (judged & self._atoms).any() else judged
-        distances, alpha = self._scores.atom_distances, 1 - self.rules.ood_quantile
+        distances = self._scores.atom_distances
+        alpha = 1 - self.rules.ood_quantile
         return self._by_element(
             lambda own: _quantile_or_largest(distances[own], alpha), usable, alpha
         )
@@ -202,7 +205,8 @@ class Quantiles:
         self, quantile: Callable[[np.ndarray], float], usable: np.ndarray, alpha: float
     ) -> np.ndarray:
         """Return each element's quantile, or the pooled one if too few structures hold it."""
-        scores, table = self._scores, np.full(ELEMENTS, quantile(usable))
+        scores = self._scores
+        table = np.full(ELEMENTS, quantile(usable))
         for number in np.unique(scores.numbers[usable]):
             own = usable & (scores.numbers == number)
             if len(np.unique(scores.owners[own])) >= scores_needed(alpha):

@@ -13,7 +13,8 @@ def independent_count(series: np.ndarray) -> np.ndarray:
     >>> independent_count(np.repeat([0.0, 1, 0, 1], 25)[:, None]).round()
     array([7.])
     """
-    count, centred = len(series), series - series.mean(axis=0)
+    count = len(series)
+    centred = series - series.mean(axis=0)
     power = abs(np.fft.rfft(centred, 2 * count, axis=0)) ** 2
     covariances = np.fft.irfft(power, axis=0) / count
     whole_pairs = covariances[: count // 2 * 2]

@@ -54,7 +54,8 @@ class NeighborSearch:
     """
 
     def __init__(self, points: np.ndarray, groups: np.ndarray | None = None) -> None:
-        self.points, self.groups = np.ascontiguousarray(points, dtype=np.float32), groups
+        self.points = np.ascontiguousarray(points, dtype=np.float32)
+        self.groups = groups
 
     def __getstate__(self) -> dict[str, Any]:
         return {"points": self.points, "groups": self.groups}  # a KDTree cannot be pickled
@@ -82,7 +83,8 @@ class NeighborSearch:
     def by_bounds(
         self, queries: np.ndarray, neighbors: int, groups: np.ndarray | None = None
     ) -> np.ndarray:
-        index, means = self._index, np.empty(len(queries))
+        index = self._index
+        means = np.empty(len(queries))
         own = np.zeros(len(queries), np.int64) if groups is None else groups
         in_parts(
             lambda at: _search(queries[at], own[at], self.points, *index, neighbors, means[at]),
@@ -97,12 +99,14 @@ class NeighborSearch:
         """Measure every point in float64, which suits a GPU."""
         import torch
 
-        where, means = torch_device(device), np.empty(len(queries))
+        where = torch_device(device)
+        means = np.empty(len(queries))
         for group in [0] if groups is None else np.unique(groups).tolist():
             if (device, group) not in self._moved:
                 own = self.points if self.groups is None else self.points[self.groups == group]
                 self._moved[device, group] = torch.tensor(own, dtype=torch.float64, device=where)
-            points, found = self._moved[device, group], []
+            points = self._moved[device, group]
+            found = []
             rows = slice(None) if groups is None else groups == group
             for block in torch.tensor(queries[rows], device=where).split(1 + 2**24 // len(points)):
                 count = min(neighbors, len(points))
@@ -131,7 +135,8 @@ class NeighborSearch:
                 for group in range(groups.max() + 1)
             ]
         centres, axes, rows, heads = zip(*parts, strict=True)
-        starts, packed = np.cumsum([0, *map(len, rows)]), np.concatenate(heads)
+        starts = np.cumsum([0, *map(len, rows)])
+        packed = np.concatenate(heads)
         corners = packed[:, :_BOX_AXES].min(axis=2).T, packed[:, :_BOX_AXES].max(axis=2).T
         boxes = np.array(corners, order="C")
         return _Index(np.array(centres), np.array(axes), starts, np.vstack(rows), packed, boxes)
@@ -140,11 +145,13 @@ class NeighborSearch:
 def _leaves(points: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, ...]:
     """Return the centre, axes, rows and heads of one group."""
     sample = points[members[:: 1 + len(members) // _SAMPLE]].astype(float)
-    centre, axes = sample.mean(axis=0), np.zeros((HEAD - 1, points.shape[1]))
+    centre = sample.mean(axis=0)
+    axes = np.zeros((HEAD - 1, points.shape[1]))
     leading = np.linalg.eigh((sample - centre).T @ (sample - centre))[1].T[::-1][: HEAD - 1]
     axes[: len(leading)] = leading
     heads = _heads(points, members, centre, axes)
-    order, pending = np.arange(len(members)), [(0, len(members))]
+    order = np.arange(len(members))
+    pending = [(0, len(members))]
     while pending:
         start, stop = pending.pop()
         if stop - start > LEAF:
@@ -184,7 +191,8 @@ def _project(
 def _heads(
     points: np.ndarray, members: np.ndarray, centre: np.ndarray, axes: np.ndarray
 ) -> np.ndarray:
-    heads, rest = np.empty((len(members), HEAD), np.float32), np.empty(len(centre))
+    heads = np.empty((len(members), HEAD), np.float32)
+    rest = np.empty(len(centre))
     for slot in range(len(members)):
         _project(points[members[slot]], centre, axes, rest, heads[slot])
     return heads
@@ -195,10 +203,13 @@ def _box_gaps(head: np.ndarray, boxes: np.ndarray, start: int, gaps: np.ndarray)
     """Fill ``gaps`` with the squared distances to the boxes from ``start`` on."""
     gaps[:] = 0
     for axis in range(_BOX_AXES):
-        value, stop = head[axis], start + len(gaps)
-        lows, highs = boxes[0, axis, start:stop], boxes[1, axis, start:stop]
+        value = head[axis]
+        stop = start + len(gaps)
+        lows = boxes[0, axis, start:stop]
+        highs = boxes[1, axis, start:stop]
         for leaf in range(len(gaps)):
-            below, above = lows[leaf] - value, value - highs[leaf]
+            below = lows[leaf] - value
+            above = value - highs[leaf]
             gap = below if below > above else above
             gap = gap if gap > 0 else np.float32(0)
             gaps[leaf] += gap * gap
@@ -218,8 +229,10 @@ def _visit(
     limit: float,
 ) -> float:
     """Merge a leaf into the sorted squares ``nearest``; return the new limit on a bound."""
-    keys, ordered = scratch[0], scratch[1]
-    hopeful, narrow = 0, np.float32(limit).view(np.int32) | _SLOTS
+    keys = scratch[0]
+    ordered = scratch[1]
+    hopeful = 0
+    narrow = np.float32(limit).view(np.int32) | _SLOTS
     for slot in range(LEAF):
         bound = np.float32(0)
         for axis in range(HEAD):
@@ -236,7 +249,8 @@ def _visit(
         scratch[2, hopeful] = keys[slot]
         hopeful += int(keys[slot] <= narrow)
     for place in range(hopeful):
-        key, rank = scratch[2, place], np.int32(0)
+        key = scratch[2, place]
+        rank = np.int32(0)
         for slot in range(LEAF):
             rank = np.int32(rank + (keys[slot] < key))
         ordered[rank] = key
@@ -275,11 +289,14 @@ def _search(
     count: int,
     means: np.ndarray,
 ) -> None:
-    nearest, rest = np.empty(count), np.empty(queries.shape[1])
-    head, scratch = np.empty(HEAD, np.float32), np.empty((3, LEAF), np.int32)
+    nearest = np.empty(count)
+    rest = np.empty(queries.shape[1])
+    head = np.empty(HEAD, np.float32)
+    scratch = np.empty((3, LEAF), np.int32)
     room = np.empty(len(rows), np.float32)
     for row in range(len(queries)):
-        query, group = queries[row], groups[row]
+        query = queries[row]
+        group = groups[row]
         length = _project(query, centres[group], axes[group], rest, head)
         if not length < 1e15:  # NaN, or so far that float32 squares would overflow
             means[row] = length
@@ -290,10 +307,12 @@ def _search(
         nearest[:] = limit = np.inf
         # The closest boxes go first, and give a limit that rules out most of the others.
         for _ in range(min(_FIRST_LEAVES, len(gaps))):
-            leaf, least = 0, np.float32(np.inf)
+            leaf = 0
+            least = np.float32(np.inf)
             for other in range(len(gaps)):
                 if gaps[other] < least:
-                    leaf, least = other, gaps[other]
+                    leaf = other
+                    least = gaps[other]
             if least <= limit:
                 limit = _visit(
                     query, head, length, points, rows, heads, start + leaf, scratch, nearest, limit
@@ -304,8 +323,10 @@ def _search(
                 limit = _visit(
                     query, head, length, points, rows, heads, start + leaf, scratch, nearest, limit
                 )
-        total, found = 0.0, 0
+        total = 0.0
+        found = 0
         for squared in nearest:
             if squared < np.inf:
-                total, found = total + np.sqrt(squared), found + 1
+                total = total + np.sqrt(squared)
+                found = found + 1
         means[row] = total / found

@@ -121,7 +121,8 @@ class LatentSpace:
         if groups.max(initial=0) < len(self.elements):
             distances = self._atoms.mean_distance(points, neighbors, groups, device)
         else:
-            known, distances = groups < len(self.elements), np.empty(len(points))
+            known = groups < len(self.elements)
+            distances = np.empty(len(points))
             distances[known] = self._atoms.mean_distance(points[known], neighbors, groups[known])
             distances[~known] = self._pooled.mean_distance(points[~known], neighbors)
         return np.maximum(distances, self.arrays["atom_floor"])
@@ -142,7 +143,8 @@ class LatentSpace:
 
     @cached_property
     def _atom_spread(self) -> Mahalanobis:
-        points, numbers = self.arrays["atom_points"], self.arrays["atom_numbers"]
+        points = self.arrays["atom_points"]
+        numbers = self.arrays["atom_numbers"]
         return Mahalanobis([*(points[numbers == z] for z in sorted(self.elements)), points])
 
     @cached_property
@@ -160,7 +162,8 @@ def _standardised(
     scale = np.maximum(spread, 1e-3 * spread.mean())
     if spread.max() <= 1e-6 * abs(mean).max():
         scale = np.ones_like(spread)
-    scaled, axes = centred / scale.astype(points.dtype), np.empty((len(mean), 0))
+    scaled = centred / scale.astype(points.dtype)
+    axes = np.empty((len(mean), 0))
     if explained_variance is not None:
         variances, vectors = np.linalg.eigh((scaled.T @ scaled).astype(float))
         shares = np.cumsum(variances[::-1].clip(0))
@@ -193,7 +196,8 @@ class Mahalanobis:
 
     def __call__(self, queries: np.ndarray, sets: np.ndarray) -> np.ndarray:
         """Return the distance (q,) of each query from its set; it is softened to be at least 1."""
-        out, queries = np.empty(len(queries)), np.ascontiguousarray(queries, dtype=float)
+        out = np.empty(len(queries))
+        queries = np.ascontiguousarray(queries, dtype=float)
         in_parts(
             lambda at: _distances(queries[at], sets[at], self._centres, self._factors, out[at]),
             len(queries),
@@ -229,7 +233,9 @@ def _distances(
 ) -> None:
     offset = np.empty(queries.shape[1])
     for row in range(len(queries)):
-        centre, factor, squared = centres[sets[row]], factors[sets[row]], 1.0
+        centre = centres[sets[row]]
+        factor = factors[sets[row]]
+        squared = 1.0
         for axis in range(len(offset)):
             offset[axis] = queries[row, axis] - centre[axis]
         for axis in range(len(offset)):

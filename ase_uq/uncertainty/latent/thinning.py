@@ -8,7 +8,8 @@ import numpy as np
 
 from ase_uq.runtime.compiling import vectorised
 
-_THINNING_DIMENSIONS, _THINNING_PART = 16, 8192
+_THINNING_DIMENSIONS = 16
+_THINNING_PART = 8192
 
 
 def thinned(points: np.ndarray, count: int) -> np.ndarray:
@@ -27,14 +28,16 @@ def thinned(points: np.ndarray, count: int) -> np.ndarray:
         each = min(math.ceil(2 * count / parts), len(points) // parts)
         shares = [np.arange(part, len(points), parts) for part in range(parts)]
         kept = np.concatenate([share[_farthest(reduced[share].T.copy(), each)] for share in shares])
-        points, reduced = points[kept], reduced[kept]
+        points = points[kept]
+        reduced = reduced[kept]
     return points[_farthest(reduced.T.copy(), count)]
 
 
 @vectorised
 def _farthest(columns: np.ndarray, count: int) -> np.ndarray:
     size = columns.shape[1]
-    chosen, gaps = np.zeros(count, np.int64), np.full(size, np.inf, np.float32)
+    chosen = np.zeros(count, np.int64)
+    gaps = np.full(size, np.inf, np.float32)
     squared = np.empty(size, np.float32)
     for pick in range(1, count):
         squared[:] = 0
@@ -48,5 +51,6 @@ def _farthest(columns: np.ndarray, count: int) -> np.ndarray:
         widest = np.float32(-1)
         for point in range(size):
             if gaps[point] > widest:
-                widest, chosen[pick] = gaps[point], point
+                widest = gaps[point]
+                chosen[pick] = point
     return chosen

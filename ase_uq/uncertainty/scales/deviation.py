@@ -22,7 +22,8 @@ FLOOR_SHARE = 0.2
 class RawDeviationScale(Scale):
     """The deviation in eV for one atom and in eV/Å, taken as a Gaussian's."""
 
-    name, needs = "raw-deviation", "deviations"
+    name = "raw-deviation"
+    needs = "deviations"
     quantiles: ClassVar[type[Quantiles]] = RawQuantiles
 
     def energy(self, signals: Signals) -> np.ndarray:
@@ -39,7 +40,8 @@ class DeviationScale(RawDeviationScale):
     would be huge, and set the quantile for all.
     """
 
-    name, quantiles = "deviation", Quantiles
+    name = "deviation"
+    quantiles = Quantiles
 
     def __init__(self, floors: np.ndarray | None = None) -> None:
         self.floors = np.zeros(2) if floors is None else floors

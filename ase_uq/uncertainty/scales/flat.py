@@ -12,7 +12,8 @@ from ase_uq.uncertainty.scales.deviation import DeviationScale
 from ase_uq.uncertainty.scales.simple import LatentScale
 from ase_uq.uncertainty.signals import Signals
 
-FLAT, POWER = "-forces", 0.15
+FLAT = "-forces"
+POWER = 0.15
 
 
 class LatentForces(LatentScale):

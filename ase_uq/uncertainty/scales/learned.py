@@ -27,7 +27,9 @@ _FORCE_RANGE, _ENERGY_RANGE = (0.01, 0.9, 0.99), (0.01, 0.99, 0.99)
 """The quantiles of a distance that are its lowest value, the knee, and its highest value."""
 _FEWEST = 20
 """Rows of one element that give it its own range."""
-_POWER_PRIOR, _LEVEL_PRIOR, _HIGHEST_POWER = 5.0, 0.5, 3.0
+_POWER_PRIOR = 5.0
+_LEVEL_PRIOR = 0.5
+_HIGHEST_POWER = 3.0
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,13 @@ class PowerLaw:
                 np.log(rows), _FORCE_RANGE if counts is None else _ENERGY_RANGE, axis=0
             )
 
-        width, known = distances.shape[1], ~np.isnan(errors)
+        width = distances.shape[1]
+        known = ~np.isnan(errors)
         ranges = np.tile(spans(distances), (ELEMENTS, 1, 1))
         for group in np.flatnonzero(np.bincount(groups) >= _FEWEST):
             ranges[group] = spans(distances[groups == group])
-        present, levels = np.flatnonzero(shares[known].any(axis=0)), np.zeros(ELEMENTS)
+        present = np.flatnonzero(shares[known].any(axis=0))
+        levels = np.zeros(ELEMENTS)
         prior = np.r_[np.full(width, 0.25), np.zeros(len(present) + 1)]
         if not known.any():
             return cls(prior[:width], ranges, levels)
@@ -82,10 +86,12 @@ class PowerLaw:
         stiffness = np.r_[np.full(width, _POWER_PRIOR), np.full(len(present), _LEVEL_PRIOR), 0]
 
         def misfit(values: np.ndarray) -> tuple[float, np.ndarray]:
-            logs, pull = design @ values, stiffness * (values - prior)
+            logs = design @ values
+            pull = stiffness * (values - prior)
             ratios = sizes * np.exp(-logs)
             if counts is None:
-                value, slopes = np.sum(logs + ratios), 1 - ratios
+                value = np.sum(logs + ratios)
+                slopes = 1 - ratios
             else:
                 bars = counts[known] * np.exp(logs + terms[:, width])
                 value = len(logs) * np.log(bars.sum() * ratios.sum())
@@ -109,10 +115,12 @@ class PowerLaw:
 class LearnedScale(Scale):
     """One law for energies and one for forces."""
 
-    name, needs = "learned", "labels"
+    name = "learned"
+    needs = "labels"
 
     def __init__(self, energy: PowerLaw, forces: PowerLaw) -> None:
-        self._energy, self._forces = energy, forces
+        self._energy = energy
+        self._forces = forces
 
     def energy(self, signals: Signals) -> np.ndarray:
         levels = signals.averages(self._energy.levels[signals.numbers])
@@ -124,8 +132,10 @@ class LearnedScale(Scale):
 
     @classmethod
     def fitted(cls, signals: Signals, energy_errors: np.ndarray, force_errors: np.ndarray) -> Self:
-        elements, groups = signals.numbers[:, None] == np.arange(ELEMENTS), signals.numbers
-        sizes, shares = signals.sizes, signals.averages(elements)
+        elements = signals.numbers[:, None] == np.arange(ELEMENTS)
+        groups = signals.numbers
+        sizes = signals.sizes
+        shares = signals.averages(elements)
         return cls(
             PowerLaw.fitted(
                 _of_structures(signals),
@@ -151,7 +161,8 @@ class LearnedScale(Scale):
 def _of_structures(signals: Signals) -> np.ndarray:
     """Return (S, 2): the paper's d, and the Mahalanobis distance."""
     both = np.empty((len(signals.sizes), 2))
-    both[:, 0], both[:, 1] = signals.nearest, signals.mahalanobis
+    both[:, 0] = signals.nearest
+    both[:, 1] = signals.mahalanobis
     return both
 
 
@@ -159,8 +170,10 @@ def _of_atoms(signals: Signals) -> np.ndarray:
     """Return (A, 4): the root mean squares of the latent and the Mahalanobis distance over each
     atom and those near it, and then the two themselves."""
     distances = np.empty((len(signals.numbers), 4))
-    distances[:, 0], distances[:, 1] = signals.nearby_nearest, signals.nearby_mahalanobis
-    distances[:, 2], distances[:, 3] = signals.atom_nearest, signals.atom_mahalanobis
+    distances[:, 0] = signals.nearby_nearest
+    distances[:, 1] = signals.nearby_mahalanobis
+    distances[:, 2] = signals.atom_nearest
+    distances[:, 3] = signals.atom_mahalanobis
     return distances
 
 

@@ -25,7 +25,8 @@ class LatentScale(Scale):
 class FeatureScale(Scale):
     """The same distance among GMP features."""
 
-    name, needs = "feature", "features"
+    name = "feature"
+    needs = "features"
 
     def energy(self, signals: Signals) -> np.ndarray:
         return signals.in_features.nearest
@@ -61,12 +62,15 @@ class ElementScale(Scale):
 class ConstantScale(ElementScale):
     """The same bar everywhere: the baseline that any other scale has to beat."""
 
-    name, quantiles = "constant", PooledQuantiles
+    name = "constant"
+    quantiles = PooledQuantiles
 
 
 class LatentLikelihood(LatentScale):
-    name, quantiles = "nll-latent", LikelihoodQuantiles
+    name = "nll-latent"
+    quantiles = LikelihoodQuantiles
 
 
 class FeatureLikelihood(FeatureScale):
-    name, quantiles = "nll-feature", LikelihoodQuantiles
+    name = "nll-feature"
+    quantiles = LikelihoodQuantiles

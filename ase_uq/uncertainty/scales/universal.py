@@ -37,7 +37,9 @@ class PowerLawScale(Scale):
     carry over to chemical systems that it never saw.
     """
 
-    name, needs, quantiles = "power-law", "labels", PooledQuantiles
+    name = "power-law"
+    needs = "labels"
+    quantiles = PooledQuantiles
 
     energy_powers: np.ndarray
     """(2,): asymmetry makes no energy error vanish."""
@@ -59,7 +61,8 @@ class PowerLawScale(Scale):
         # Where the labels are relaxed, the predicted force is its own error. That would teach a
         # bar that vanishes wherever the model has relaxed, so the fit does not see those forces.
         force = np.where(_is_relaxed(signals, force_errors), 0.0, signals.nearby_force)
-        structures, per_atom = _of_structures(signals), energy_errors / signals.sizes
+        structures = _of_structures(signals)
+        per_atom = energy_errors / signals.sizes
         return cls(
             _fit(lambda powers: np.exp(structures @ powers), [POWER] * 2, per_atom),
             _fit(lambda law: _force_scale(law, force, signals), [POWER] * 5 + [ANY], force_errors),
@@ -75,7 +78,8 @@ class PowerLawScale(Scale):
 
 def _force_scale(law: np.ndarray, force: np.ndarray, signals: Signals) -> np.ndarray:
     """Return it (A,), given the size (A,) of the forces around each atom in eV/Å."""
-    strangeness, asymmetry = signals.strangeness, signals.asymmetry + LEAST_ASYMMETRY
+    strangeness = signals.strangeness
+    asymmetry = signals.asymmetry + LEAST_ASYMMETRY
     crowding = signals.neighbor_weight + LEAST_NEIGHBORS
     share = np.hypot(force, SOFT_FORCE) ** (law[0] - 1) * strangeness ** law[1]
     at_rest = asymmetry ** law[2] * strangeness ** law[3] * crowding ** law[4] * np.exp(law[5])

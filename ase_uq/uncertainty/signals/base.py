@@ -51,9 +51,12 @@ class Signals:
         predictions: Sequence[Prediction],
         device: str = "cpu",
     ) -> None:
-        self.potential, self.training = potential, training
-        self.frames, self.predictions = frames, predictions
-        self.neighbors, self.device = neighbors, device
+        self.potential = potential
+        self.training = training
+        self.frames = frames
+        self.predictions = predictions
+        self.neighbors = neighbors
+        self.device = device
 
     def __getattr__(self, name: str) -> Any:
         if name not in SIGNALS:
@@ -88,7 +91,8 @@ class Signals:
 
     def find_part(self) -> Part:
         """Return the atoms to measure, with all pairs that their surroundings hold."""
-        reach, pairs = surroundings_reach(self.potential), self.predictions[0].pairs
+        reach = surroundings_reach(self.potential)
+        pairs = self.predictions[0].pairs
         if pairs is None or len(self.frames) > 1 or self.potential.pair_range < reach:
             pairs = all_pairs(self.frames, reach)
         return Part(self.numbers, self.sizes, pairs)
@@ -142,9 +146,11 @@ def part(signals: Signals) -> Part:
 @vectorised
 def _sums(rows: np.ndarray, sizes: np.ndarray, mean: bool) -> np.ndarray:
     """A rank of LAMMPS has fewer rows than its structure has atoms, and gives its part."""
-    sums, stop = np.zeros((len(sizes), rows.shape[1])), 0
+    sums = np.zeros((len(sizes), rows.shape[1]))
+    stop = 0
     for index in range(len(sizes)):
-        start, stop = stop, min(stop + sizes[index], len(rows))
+        start = stop
+        stop = min(stop + sizes[index], len(rows))
         for row in range(start, stop):
             for column in range(rows.shape[1]):
                 sums[index, column] += rows[row, column]

@@ -69,7 +69,8 @@ def _bonding(
 ) -> np.ndarray:
     densities = np.zeros(len(numbers))
     for pair in range(len(ends)):
-        first, second = ends[pair, 0], ends[pair, 1]
+        first = ends[pair, 0]
+        second = ends[pair, 1]
         length = REACH * np.sqrt(1 - closeness[pair])
         stretch = length / (radii[numbers[first]] + radii[numbers[second]]) - 1
         density = closeness[pair] * np.exp(-DECAY * stretch)

@@ -30,7 +30,8 @@ def larger_cell(signals: Signals) -> np.ndarray:
 
     There an atom's far neighbours were images of each other, and never moved apart.
     """
-    cells, stop = signals.training.references["cells"], 0
+    cells = signals.training.references["cells"]
+    stop = 0
     larger = np.zeros(len(signals.frames))
     for index, atoms in enumerate(signals.frames):
         stop += len(atoms)

@@ -34,7 +34,8 @@ class Apart:
     """One structure that has fallen into ``fragments``, each given by the indices of its atoms."""
 
     def __init__(self, atoms: Atoms, fragments: list[np.ndarray]) -> None:
-        self._atoms, self._fragments = atoms, sorted(fragments, key=len)
+        self._atoms = atoms
+        self._fragments = sorted(fragments, key=len)
         stated = charge_and_spin(atoms).get("total charge")
         self.charged = bool(stated) or may_be_ions([atoms.numbers[rows] for rows in fragments])
         """Whether they may be."""
@@ -74,7 +75,8 @@ class Apart:
     @cached_property
     def _gaps(self) -> np.ndarray:
         """(F, F), upper triangular: the Å between fragments. The largest ones count as one."""
-        atoms, parts = self._atoms, self._fragments[:MOST_MEASURED]
+        atoms = self._atoms
+        parts = self._fragments[:MOST_MEASURED]
         parts[-1] = np.concatenate(self._fragments[len(parts) - 1 :])
         gaps = np.zeros((len(parts), len(parts)))
         for i, j in combinations(range(len(parts)), 2):
@@ -109,7 +111,8 @@ def apart(signals: Signals) -> dict[int, Apart]:
     """The structures that have more than one fragment, by their index."""
     if len(signals.frames) == 1 and not np.count_nonzero(signals.fragments):
         return {}
-    found, each = {}, np.split(signals.fragments, np.cumsum(signals.sizes)[:-1])
+    found = {}
+    each = np.split(signals.fragments, np.cumsum(signals.sizes)[:-1])
     for index, (atoms, firsts) in enumerate(zip(signals.frames, each, strict=True)):
         if (firsts != firsts[0]).any():
             order = np.argsort(firsts, kind="stable")
@@ -128,7 +131,8 @@ class Gaps(NamedTuple):
     def of(cls, signals: Signals) -> Gaps:
         gaps = cls(np.zeros(len(signals.frames)), np.zeros(len(signals.frames), dtype=np.int64))
         for index, structure in signals.apart.items():
-            gaps.widths[index], gaps.kinds[index] = structure.gap, structure.kind
+            gaps.widths[index] = structure.gap
+            gaps.kinds[index] = structure.kind
         return gaps
 
 
@@ -149,7 +153,8 @@ class Interactions(NamedArrays):
         bounds = np.full((len(kinds), 3), np.inf)
         for row, kind in zip(bounds, kinds, strict=True):
             chosen = (gaps.widths > 0) & (gaps.kinds == kind)
-            errors, coulombs = residuals[chosen], COULOMB / gaps.widths[chosen]
+            errors = residuals[chosen]
+            coulombs = COULOMB / gaps.widths[chosen]
             row[:2] = gaps.widths[chosen].max(), np.quantile(abs(errors), 0.9, method="higher")
             # The model is flat out there, so any Coulomb energy would show in its errors.
             if len(errors) > 2 and np.ptp(errors) < NO_CHARGE * np.ptp(coulombs):

@@ -47,7 +47,8 @@ def atom_points(signals: Signals) -> np.ndarray:
 @signal
 def atom_nearest(signals: Signals) -> np.ndarray:
     """(A,): the mean distance to the nearest training atoms of the same element."""
-    space, numbers = signals.training.space, signals.numbers
+    space = signals.training.space
+    numbers = signals.numbers
     return space.atom_distances(signals.atom_points, numbers, signals.neighbors, signals.device)
 
 

@@ -41,7 +41,8 @@ def of_all_atoms(
     frames: Sequence[Atoms], measure: Callable[[Neighborhood, np.ndarray], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the atomic numbers (A,), and ``measure(neighborhood, numbers)`` (A, ...)."""
-    all_numbers, values = [], []
+    all_numbers = []
+    values = []
     for _, chunk in in_chunks(frames):
         numbers = np.concatenate([atoms.numbers for atoms in chunk])
         all_numbers.append(numbers)
@@ -62,10 +63,13 @@ def around(signals: Signals, values: np.ndarray) -> np.ndarray:
 @compiled
 def near_pairs(ends: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the fields of a `Neighborhood`."""
-    kept, closeness, count = np.empty_like(ends), np.empty(len(ends)), 0
+    kept = np.empty_like(ends)
+    closeness = np.empty(len(ends))
+    count = 0
     for pair in range(len(ends)):
         squared = vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2
-        kept[count, 0], kept[count, 1] = ends[pair, 0], ends[pair, 1]
+        kept[count, 0] = ends[pair, 0]
+        kept[count, 1] = ends[pair, 1]
         closeness[count] = 1 - squared / REACH**2
         count += squared < REACH**2
     return kept[:count], closeness[:count]
@@ -73,9 +77,12 @@ def near_pairs(ends: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.nd
 
 @compiled
 def _around(ends: np.ndarray, closeness: np.ndarray, squares: np.ndarray) -> np.ndarray:
-    sums, weights = squares.astype(np.float64), np.ones(len(squares))
+    sums = squares.astype(np.float64)
+    weights = np.ones(len(squares))
     for pair in range(len(ends)):
-        first, second, weight = ends[pair, 0], ends[pair, 1], closeness[pair] ** 2
+        first = ends[pair, 0]
+        second = ends[pair, 1]
+        weight = closeness[pair] ** 2
         sums[first] += weight * squares[second]
         sums[second] += weight * squares[first]
         weights[first] += weight
@@ -88,7 +95,8 @@ def first_linked(ends: np.ndarray, count: int) -> np.ndarray:
     """Return for each of ``count`` atoms the first that the links (P, 2) join it to."""
     parents = np.arange(count)
     for pair in range(len(ends)):
-        a, b = parents[ends[pair, 0]], parents[ends[pair, 1]]
+        a = parents[ends[pair, 0]]
+        b = parents[ends[pair, 1]]
         if a != b:
             while parents[a] != a:
                 a = parents[a]

@@ -29,7 +29,8 @@ LEAST_SPREAD = 0.03
 @signal
 def shell_change(signals: Signals) -> np.ndarray:
     """(A,): the most standard deviations by which any k-th neighbour is too far away."""
-    shells, numbers = signals.training.references["shells"], signals.part.numbers
+    shells = signals.training.references["shells"]
+    numbers = signals.part.numbers
     lengths = _ranked(*signals.neighborhood, len(numbers))
     return signals.joined(_largest_change(lengths, numbers, shells.means, shells.spreads))
 
@@ -67,10 +68,12 @@ def _ranked(ends: np.ndarray, closeness: np.ndarray, count: int) -> np.ndarray:
     for pair in range(len(ends)):
         length = REACH * np.sqrt(1 - closeness[pair])
         for side in range(2):
-            atom, carried = ends[pair, side], length
+            atom = ends[pair, side]
+            carried = length
             for rank in range(RANKS):  # without a branch, which would be mispredicted
                 held = lengths[atom, rank]
-                lengths[atom, rank], carried = min(held, carried), max(held, carried)
+                lengths[atom, rank] = min(held, carried)
+                carried = max(held, carried)
     return lengths
 
 

@@ -30,13 +30,15 @@ from ase_uq.uncertainty.training_set import Reference, surroundings_reach
 
 WAVES, CODES, ORDERS, SPACING = 8, 4, 3, 0.1
 """Radial functions, numbers that stand for an element, orders, and Å between knots."""
-RIDGE, MOST_ATOMS = 1e-8, 40_000
+RIDGE = 1e-8
+MOST_ATOMS = 40_000
 
 
 @signal
 def surroundings_pass(signals: Signals) -> tuple[np.ndarray, np.ndarray]:
     """For the `Part`: each atom's distance, and the sums that `drift` is made of."""
-    known, (numbers, sizes, pairs) = signals.training.references["surroundings"], signals.part
+    known = signals.training.references["surroundings"]
+    (numbers, sizes, pairs) = signals.part
     values = known.described(numbers, pairs)
     return _distances(values, known.groups[numbers], sizes, known.centres, known.whitening)
 
@@ -93,8 +95,10 @@ class Surroundings(Reference):
         groups = np.full(ELEMENTS, len(elements))
         groups[elements] = np.arange(len(elements))
         codes = _codes(elements)
-        table, shortest = _radial_table(codes, reach), np.full((ELEMENTS, ELEMENTS), np.inf)
-        every, parts = 1 + sum(map(len, frames)) // MOST_ATOMS, list[tuple[np.ndarray, ...]]()
+        table = _radial_table(codes, reach)
+        shortest = np.full((ELEMENTS, ELEMENTS), np.inf)
+        every = 1 + sum(map(len, frames)) // MOST_ATOMS
+        parts = list[tuple[np.ndarray, ...]]()
         for _, chunk in in_chunks(frames):
             numbers = np.concatenate([atoms.numbers for atoms in chunk])
             pairs = all_pairs(chunk, reach)
@@ -132,7 +136,8 @@ class Surroundings(Reference):
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         codes = checked(arrays, "codes", (ELEMENTS, None))
         groups = checked(arrays, "groups", (ELEMENTS,), "i")
-        count, width = int(groups.max()) + 1, ORDERS * WAVES * codes.shape[1]
+        count = int(groups.max()) + 1
+        width = ORDERS * WAVES * codes.shape[1]
         if groups.min() < 0 or not REACH <= checked(arrays, "reach", ()) <= 20:
             raise ValueError("the surroundings are out of range")
         return cls(
@@ -160,7 +165,8 @@ def _spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # With few atoms for their width, some directions look empty only by chance.
     share = RIDGE + min(0.01 * (width / count) ** 4, 0.1)
     ridge = share * np.trace(covariance) / width + 1e-12
-    covariance, radial = covariance + ridge * np.eye(width), width // ORDERS
+    covariance = covariance + ridge * np.eye(width)
+    radial = width // ORDERS
     whitening = np.tril(np.linalg.inv(np.linalg.cholesky(covariance)))
     variances, axes = np.linalg.eigh(covariance[:radial, :radial])
     whitening[:radial, :radial] = (axes / np.sqrt(variances)).T
@@ -215,17 +221,24 @@ def _distances(
     centres: np.ndarray,
     whitening: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    width, radial, stop = values.shape[1], values.shape[1] // ORDERS, 0
-    distances, totals = np.zeros(len(values)), np.zeros((len(sizes), len(centres), radial + 1))
-    offset, along = np.empty(width), np.empty(width)
+    width = values.shape[1]
+    radial = values.shape[1] // ORDERS
+    stop = 0
+    distances = np.zeros(len(values))
+    totals = np.zeros((len(sizes), len(centres), radial + 1))
+    offset = np.empty(width)
+    along = np.empty(width)
     for index in range(len(sizes)):
         stop += sizes[index]
         for atom in range(stop - sizes[index], stop):
-            group, squared, weight = groups[atom], 1.0, 0.0
+            group = groups[atom]
+            squared = 1.0
+            weight = 0.0
             for k in range(width):
                 offset[k] = values[atom, k] - centres[group, k]
             for axis in range(width):
-                total, row = 0.0, whitening[group, axis]
+                total = 0.0
+                row = whitening[group, axis]
                 for k in range(max(radial, (axis // 8 + 1) * 8)):
                     total += row[k] * offset[k]
                 along[axis] = total
@@ -242,7 +255,8 @@ def _distances(
 @compiled
 def _drift(totals: np.ndarray) -> np.ndarray:
     """``totals`` (S, G, radial + 1) holds weighted sums along each axis, and then the weights."""
-    squares, radial = np.zeros(len(totals)), totals.shape[2] - 1
+    squares = np.zeros(len(totals))
+    radial = totals.shape[2] - 1
     for index in range(len(totals)):
         weights = totals[index, :, radial]
         for group in np.flatnonzero(weights):

@@ -30,14 +30,17 @@ def asymmetry(signals: Signals) -> np.ndarray:
 
 @compiled
 def _asymmetry(ends: np.ndarray, vectors: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    sums, weights = np.zeros((len(numbers), 3, 3)), np.full(len(numbers), 1e-12)
+    sums = np.zeros((len(numbers), 3, 3))
+    weights = np.full(len(numbers), 1e-12)
     for pair in range(len(ends)):
         length = np.sqrt(vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2)
         if not 0 < length < REACH:
             continue
-        weight, wave = (1 - (length / REACH) ** 2) ** 2, np.cos(WAVE_NUMBER * length)
+        weight = (1 - (length / REACH) ** 2) ** 2
+        wave = np.cos(WAVE_NUMBER * length)
         for side in range(2):
-            atom, element = ends[pair, side], np.cos(GOLDEN_ANGLE * numbers[ends[pair, 1 - side]])
+            atom = ends[pair, side]
+            element = np.cos(GOLDEN_ANGLE * numbers[ends[pair, 1 - side]])
             weights[atom] += weight
             for axis in range(3):
                 along = (1 - 2 * side) * weight * vectors[pair, axis] / length

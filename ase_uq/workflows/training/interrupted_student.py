@@ -18,7 +18,7 @@ from ase_uq.data.example import Example
 from ase_uq.data.labels import training_examples
 from ase_uq.errors import AseUqWarning
 from ase_uq.learning.distillation.held_out import chosen_folds, held_out_errors
-from ase_uq.potentials.base import HeldOut, Prediction
+from ase_uq.potentials.base import CrossValidationResiduals, Prediction
 from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.crossing import rows_of
@@ -33,7 +33,7 @@ after SIGTERM."""
 def conclude_student(
     job: TrainingJob,
     student: GMPPotential,
-    teacher_errors: HeldOut,
+    teacher_errors: CrossValidationResiduals,
     frames: Sequence[Atoms],
     scores: int,
 ) -> None:

@@ -14,7 +14,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.example import is_left_out
 from ase_uq.errors import InputError
 from ase_uq.learning.distillation.student import SECONDS, teach
-from ase_uq.potentials.base import HeldOut
+from ase_uq.potentials.base import CrossValidationResiduals
 from ase_uq.runtime.interrupts import interruptible
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
@@ -44,7 +44,7 @@ def train_student(
 
     teacher = _teacher(job, frames, base)
     teaching = teacher.calculator.potential
-    teacher_errors = cast(HeldOut, teaching.held_out)
+    teacher_errors = cast(CrossValidationResiduals, teaching.held_out)
     scored = int((teacher_errors.folds >= 0).sum())
     require_scores(scored, alpha, "structures that the teacher's fit left out")
     if "max_seconds" in job.fit_options:

@@ -11,7 +11,8 @@ from ase import units
 from ase_uq import AseUqWarning, GMPPotential, InputError, read_dataset
 from ase_uq.data.units import in_ase_units
 
-HA, AU = units.Hartree, units.Hartree / units.Bohr
+HA = units.Hartree
+AU = units.Hartree / units.Bohr
 pytestmark = pytest.mark.filterwarnings("ignore:.*keep it, not")
 
 
@@ -128,7 +129,8 @@ def test_doubts_are_said(cases, tmp_path):
     ],
 )
 def test_a_file_cut_anywhere_gives_only_whole_steps(cases, name, tmp_path):
-    text, whole = (cases / name).read_text(), read_dataset(cases / name)
+    text = (cases / name).read_text()
+    whole = read_dataset(cases / name)
     for size in range(200, len(text), 53):
         (tmp_path / name).write_text(text[:size])
         with warnings.catch_warnings(action="ignore"):

@@ -10,8 +10,11 @@ from ase import units
 
 from ase_uq import AseUqWarning, GMPPotential, InputError, read_dataset
 
-HA, AU = units.Hartree, units.Hartree / units.Bohr
-ON_F, ON_FE, IRON_OXIDE = (1.02844, 0, 0), (0.51422, 0, 0), -3809.594
+HA = units.Hartree
+AU = units.Hartree / units.Bohr
+ON_F = (1.02844, 0, 0)
+ON_FE = (0.51422, 0, 0)
+IRON_OXIDE = -3809.594
 STRESS = -np.array([0.006242, 0.012483, 0.018725, 0.003121, 0, 0])
 STEPS = {"energies": [-210, -210.06, -210.07], "z forces": [0.9, 0.3, 0.01]}
 ROWS = {
@@ -86,7 +89,8 @@ REFUSED = {
 
 
 def facts(frames):
-    first, results = frames[0], frames[0].calc.results
+    first = frames[0]
+    results = frames[0].calc.results
     found = {"energies": [atoms.get_potential_energy() for atoms in frames], "z": first[1].z}
     found |= {
         "formula": str(first.symbols),

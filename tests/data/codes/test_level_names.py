@@ -124,7 +124,8 @@ def test_a_level_is_chosen_in_the_files_own_spelling(cases, folder, theory, file
     ],
 )
 def test_levels_that_differ_in_a_detail_are_not_mixed(changed, tmp_path, first, second, cause):
-    one, other = changed(*first), changed(*second)
+    one = changed(*first)
+    other = changed(*second)
     ase.io.write(tmp_path / "both.extxyz", one + other)
     with pytest.raises(InputError, match=cause):
         read_dataset(tmp_path / "both.extxyz")
@@ -135,7 +136,8 @@ def test_levels_that_differ_in_a_detail_are_not_mixed(changed, tmp_path, first, 
 
 
 def test_a_frame_without_the_elements_that_have_a_u_goes_with_them(changed):
-    copper, silicon = changed(*with_u(4.0)), changed(*vasprun())
+    copper = changed(*with_u(4.0))
+    silicon = changed(*vasprun())
     level = check_one_level(read_dataset(copper + silicon))
     assert level["functional"] == "PBE+U"
     assert check_one_level(silicon, level)["functional"] == "PBE+U"

@@ -15,7 +15,8 @@ from espresso import HYDROGEN
 
 from ase_uq import InputError, read_dataset
 
-HA, AU = units.Hartree, units.Hartree / units.Bohr
+HA = units.Hartree
+AU = units.Hartree / units.Bohr
 pytestmark = pytest.mark.slow
 
 
@@ -74,7 +75,8 @@ def test_espresso_is_read_as_its_xml_has_it(run, kind, more):
             .replace("tstress=.true.", "forc_conv_thr=0.02, etot_conv_thr=0.01")
         )
     run("pw.x -in in")
-    frames, root = read_dataset("job.out"), ElementTree.parse("pwscf.xml").getroot()
+    frames = read_dataset("job.out")
+    root = ElementTree.parse("pwscf.xml").getroot()
     assert len(frames) > (kind != "scf")
     assert {atoms.info["charge"] for atoms in frames} == {1}
     for atoms, step in zip(frames, root.findall("step") or root.findall("output"), strict=False):

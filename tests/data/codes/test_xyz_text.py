@@ -76,7 +76,8 @@ def test_a_file_that_is_cut_inside_its_last_number_is_refused(cases):
 def test_only_the_line_end_may_be_missing(tmp_path, style, name, heading):
     start = "H " if name == "a.xyz" else ""
     rows = [f"{start}{0:{style}} {0:{style}} {z:{style}}" for z in (1.5, -0.0125)]
-    text, path = heading + "\n".join(rows), tmp_path / name
+    text = heading + "\n".join(rows)
+    path = tmp_path / name
     path.write_text(text)
     assert read_structures(path)[0][1].z == -0.0125
     for lost in range(1, len(text.split()[-1])):

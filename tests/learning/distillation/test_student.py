@@ -19,7 +19,7 @@ from ase_uq.data.example import Example
 from ase_uq.learning.distillation import cells, student
 from ase_uq.learning.distillation.growing import Grower
 from ase_uq.learning.distillation.held_out import chosen_folds, held_out_errors
-from ase_uq.potentials.base import HeldOut, Prediction
+from ase_uq.potentials.base import CrossValidationResiduals, Prediction
 from ase_uq.structures.identity import structure_keys
 from ase_uq.structures.neighbors import all_pairs
 
@@ -31,7 +31,8 @@ def reference():
 
 
 def rattled(atoms, count, seed, size=0.05):
-    rng, frames = np.random.default_rng(SEED + seed), [atoms.copy() for _ in range(count)]
+    rng = np.random.default_rng(SEED + seed)
+    frames = [atoms.copy() for _ in range(count)]
     for own in frames:
         own.rattle(size, rng=rng)
     return [labelled(own, reference()) for own in frames]
@@ -51,7 +52,8 @@ def few(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_one_command_gives_a_student_that_knows_more_than_its_labels(few, capsys):
     assert main([*LINE, "--base", "emt", "--max-steps", "200"]) == 0
-    results, calc = json.loads(capsys.readouterr().out), UncertainCalculator.load("student.uq")
+    results = json.loads(capsys.readouterr().out)
+    calc = UncertainCalculator.load("student.uq")
     assert type(calc.potential) is GMPPotential  # as LAMMPS needs
     assert results["model_labelled"] > 50
     assert results["reference_structures"] == 24  # grown structures make nothing familiar
@@ -70,16 +72,20 @@ def test_one_command_gives_a_student_that_knows_more_than_its_labels(few, capsys
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_near_its_labels_a_student_is_better_than_a_teacher_that_is_too_soft():
-    frames, test = rattled(CRYSTAL, 15, 0), rattled(CRYSTAL, 10, 1)
+    frames = rattled(CRYSTAL, 15, 0)
+    test = rattled(CRYSTAL, 10, 1)
     teacher = CalculatorPotential(LinearCombinationCalculator([reference()], [0.7]))
     errors = [-0.3 * np.array([a.get_potential_energy() for a in frames])]
     errors += [-0.3 * np.vstack([a.get_forces() for a in frames]), np.full((15, 6), np.nan)]
-    teacher.held_out = HeldOut(structure_keys(frames), np.zeros(15, int), *errors, np.full(15, 8))
+    teacher.held_out = CrossValidationResiduals(
+        structure_keys(frames), np.zeros(15, int), *errors, np.full(15, 8)
+    )
     own = GMPPotential(seed=SEED)
     grown = student.teach(own, teacher, frames, scores=6, max_steps=200)
     assert force_mae(own, test) < 0.5 * force_mae(teacher, test)
     # The finish saw the real structures alone, and must not make the others count as too far out.
-    model, pairs = own.model, all_pairs(grown, own.descriptor.cutoff)
+    model = own.model
+    pairs = all_pairs(grown, own.descriptor.cutoff)
     energies = model.forward(np.concatenate([a.numbers for a in grown]), pairs).energies
     assert energies.max() <= model.ranges[29, 1] + 1e-9
 
@@ -122,14 +128,16 @@ def test_what_cannot_work_is_refused_before_any_fit(few, tmp_path, capsys, more,
 
 def test_a_student_that_copies_its_teacher_has_the_teachers_held_out_error():
     """The teacher has learned the labels by heart, so the student's plain error is zero."""
-    forces, sizes = np.random.default_rng(SEED).normal(size=(60, 3)), np.full(30, 2)
-    held = HeldOut(
+    forces = np.random.default_rng(SEED).normal(size=(60, 3))
+    sizes = np.full(30, 2)
+    held = CrossValidationResiduals(
         np.arange(30), np.arange(30) % 5 - 1, np.ones(30), forces, np.ones((30, 6)), sizes
     )
     folds = chosen_folds(held, 9, np.random.default_rng(SEED))
     assert (folds >= 0).sum() >= 9
     assert (folds[held.folds < 0] < 0).all()
-    label, exact = Example(None, 5.0, np.ones((2, 3)), None), Prediction(5.0, None, np.ones((2, 3)))
+    label = Example(None, 5.0, np.ones((2, 3)), None)
+    exact = Prediction(5.0, None, np.ones((2, 3)))
     first, second = np.flatnonzero(folds >= 0)[:2].tolist()
     cancelling = Prediction(4.0, None, np.ones((2, 3)))
     own = held_out_errors(

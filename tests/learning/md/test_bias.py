@@ -34,7 +34,8 @@ def test_the_bias_climbs_the_distance_and_its_frames_never_calibrate(learner, ca
         spread = np.mean([calc.results_of(a).bars.signals.atom_mahalanobis for a in frames[5:]])
         return spread, {atoms.info["role"] for atoms in run.labelled}
 
-    plain, biased = reached(0), reached(0.6)
+    plain = reached(0)
+    biased = reached(0.6)
     assert biased[0] > plain[0]  # the two runs share their noise
     assert (plain[1], biased[1]) == ({"calibration"}, {"training"})
 

@@ -27,7 +27,9 @@ class Hills(Calculator):
 
     def __init__(self, pace=None, centres=(), log=None):
         super().__init__()
-        self.pace, self.centres, self.log = pace, list(centres), log
+        self.pace = pace
+        self.centres = list(centres)
+        self.log = log
         self.count = 0
 
     def calculate(self, atoms, properties, changes):

@@ -13,7 +13,8 @@ from ase_uq.learning.md import fresh_runs
 
 
 def test_the_final_bars_are_those_of_fresh_runs(learner, copper):
-    run, thermostat = learner(oracle=EMT, steps=30), Thermostat(900, 5, 0.05)
+    run = learner(oracle=EMT, steps=30)
+    thermostat = Thermostat(900, 5, 0.05)
     summary = run.learn_from_md(thermostat, copper, steps=300, max_labels=90)
     assert summary.finished
     assert summary.force_mae < summary.force_error < 0.7
@@ -52,7 +53,8 @@ def test_a_small_budget_says_that_nothing_was_measured(learner, copper):
 
 
 def test_the_final_guard_follows_what_its_stops_showed(learner, copper):
-    run, guard = learner(oracle=EMT), Guard(tolerance=0.45)
+    run = learner(oracle=EMT)
+    guard = Guard(tolerance=0.45)
     run.learn_from_md(Thermostat(2500, 5), copper, steps=400, guard=guard, max_labels=90)
     calc = run.calculator
     copper.calc = calc

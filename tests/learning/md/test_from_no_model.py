@@ -13,7 +13,8 @@ from ase_uq.dynamics import Thermostat
 
 def fresh_frames(calc, start, thermostat, seed):
     """Run under the default guard, and return some frames with EMT's labels."""
-    atoms, frames = start.copy(), []
+    atoms = start.copy()
+    frames = []
     atoms.calc = calc
     dynamics = thermostat(atoms, np.random.default_rng(seed))
     dynamics.attach(lambda: frames.append(labelled(atoms, EMT())), interval=10)
@@ -24,7 +25,8 @@ def fresh_frames(calc, start, thermostat, seed):
 
 @pytest.mark.slow
 def test_the_final_model_agrees_with_emt_on_runs_that_it_never_saw(tmp_path):
-    start, thermostat = bulk("Cu", cubic=True).repeat((2, 1, 1)), Thermostat(400, 5)
+    start = bulk("Cu", cubic=True).repeat((2, 1, 1))
+    thermostat = Thermostat(400, 5)
     run = ActiveLearner(oracle=EMT, directory=tmp_path, fit_options={"max_steps": 40}, seed=SEED)
     summary = run.learn_from_md(thermostat, start, steps=200, max_labels=90)
     assert (summary.finished, summary.steps) == (True, 200), summary

@@ -8,7 +8,7 @@ from scipy.optimize import bisect
 
 from ase_uq import ActiveLearner, Guard, UncertainCalculator
 from ase_uq.dynamics import Thermostat
-from ase_uq.learning.md.campaign import Campaign
+from ase_uq.learning.md.campaign import ModelPolicy
 from ase_uq.learning.md.rounds import Rounds
 from ase_uq.learning.md.settings import MDSettings
 from ase_uq.learning.md.tracks import WalkerFiles
@@ -33,7 +33,7 @@ def campaign(tmp_path):
     rounds = Rounds(learner._run, max_labels=None)
     settings = MDSettings(tolerance=TOLERANCE, steps=1)
     track = WalkerFiles(tmp_path, 1)
-    return Campaign(Walkers(rounds, Thermostat(300), training[:1], settings, track))
+    return ModelPolicy(Walkers(rounds, Thermostat(300), training[:1], settings, track))
 
 
 def expected_error(atoms):
@@ -43,7 +43,8 @@ def expected_error(atoms):
 
 def label_round(campaign, role, kind, errors_of, count, stage=None):
     """Run a round whose labels are the model's own forces, with a known error on one atom."""
-    md, folder = campaign.walkers, campaign.walkers.run.folder
+    md = campaign.walkers
+    folder = campaign.walkers.run.folder
     batch = md.rounds.new_batch(count)
     for index in range(count):
         atoms = md.starts[0].copy()

@@ -22,7 +22,8 @@ def as_a_dft_code_would(atoms):
     atoms = atoms[np.argsort(-atoms.numbers)]
     atoms.translate(0.3)
     atoms.wrap()
-    atoms.positions, atoms.info = atoms.positions.round(5), {}
+    atoms.positions = atoms.positions.round(5)
+    atoms.info = {}
     return labelled(atoms, EMT())
 
 
@@ -53,7 +54,8 @@ def test_results_come_back_in_any_order_some_missing_and_some_late(learner, gold
 
 
 def test_bad_results_are_left_out_and_foreign_ones_refused(learner, gold_pool, tmp_path):
-    run, folder = learner(), tmp_path / "results"
+    run = learner()
+    folder = tmp_path / "results"
     with pytest.raises(InputError, match="nothing has been proposed"):
         run.add_labels(gold_pool[:1])
     results = [as_a_dft_code_would(atoms) for atoms in run.propose(gold_pool[:100], 4)]

@@ -27,7 +27,8 @@ def with_role(learner, role):
 @pytest.mark.parametrize("backend", ["gmp", pytest.param("ibuq", marks=pytest.mark.exhaustive)])
 @pytest.mark.slow
 def test_a_new_element_is_learned_and_calibrated_by_itself(learner, calc, gold_pool, alloy_sets):
-    run, test = learner(steps=300), gold_pool[200::2]
+    run = learner(steps=300)
+    test = gold_pool[200::2]
     before = calc.potential.fingerprint
     summary = run.learn_from_pool(gold_pool[:200], rounds=2, batch_size=40)
     model = run.calculator

@@ -49,7 +49,8 @@ def test_draws_do_not_depend_on_what_selection_takes(learner, gold_pool):
 def test_the_pool_is_ranked_by_its_worst_atom(learner, calc):
     crystal = bulk("Cu", a=3.65, cubic=True).repeat(3)
     crystal.rattle(0.07)
-    flawed, strained = crystal.copy(), crystal.copy()
+    flawed = crystal.copy()
+    strained = crystal.copy()
     flawed.set_distance(0, 1, 1.7)
     strained.set_cell(crystal.cell * 1.05, scale_atoms=True)
     for selection, expected in (("diverse", flawed), ("distance", strained)):

@@ -22,7 +22,8 @@ from ase_uq.learning.screening.strategies import _passing
 
 @pytest.fixture(scope="module")
 def alloys():
-    rng, frames = np.random.default_rng(SEED), []
+    rng = np.random.default_rng(SEED)
+    frames = []
     for _ in range(150):
         atoms = bulk("Cu", a=3.86, cubic=True).repeat((2, 2, 1))
         atoms.symbols = rng.permutation(["Cu", "Au"] * 8)
@@ -51,12 +52,11 @@ def test_the_step_is_benjamini_and_hochbergs():
 
 
 def test_few_picks_are_false_whatever_the_score_is():
-    rng, shares = np.random.default_rng(SEED), []
+    rng = np.random.default_rng(SEED)
+    shares = []
     for _ in range(2000):
-        true, drawn = (
-            rng.random(120) < np.linspace(0.98, 0.5, 120),
-            rng.permutation(120)[:30].tolist(),
-        )
+        true = rng.random(120) < np.linspace(0.98, 0.5, 120)
+        drawn = rng.permutation(120)[:30].tolist()
         hits = {index for index in drawn if true[index]}
         picks = [*hits, *_passing(list(range(120)), drawn, hits, 0.1)]
         shares.append(np.mean(~true[picks]))
@@ -83,7 +83,8 @@ def test_it_resumes_and_goes_on_with_more_labels(poor, alloys, tmp_path, questio
     question = question if "lowest" in question else {"below": np.median(energies)}
     run = partial(screen, poor, frames, oracle=partial(Logged, tmp_path / "log"), **question)
     for budget in (20, 50):
-        first, again = run(max_labels=budget), run(max_labels=budget)
+        first = run(max_labels=budget)
+        again = run(max_labels=budget)
         assert first.selected == again.selected
         assert first.labels == again.labels == len(calls(tmp_path / "log")) <= budget
     if "lowest" in question:
@@ -117,7 +118,8 @@ def test_bad_input_costs_no_label(poor, alloys, tmp_path, options, cause):
 def test_from_the_shell_with_jobs_that_one_runs_oneself(poor, alloys, tmp_path, capsys):
     frames, energies = alloys
     ase.io.write("candidates.traj", [atoms.copy() for atoms in frames[:40]])
-    line, added = "screen emt candidates.traj --lowest 2 --json -o best.extxyz", ""
+    line = "screen emt candidates.traj --lowest 2 --json -o best.extxyz"
+    added = ""
     for _ in range(10):
         assert main((line + added).split()) == 0
         if not (files := (found := json.loads(capsys.readouterr().out))["files"]):

@@ -37,7 +37,8 @@ from ase_uq.reference.oracles import NamedOracle, as_oracle
 def adatom():
     atoms = fcc100("Al", (2, 2, 3), vacuum=5)
     add_adsorbate(atoms, "Au", 1.7, "hollow")
-    atoms.constraints, atoms.info = [FixAtoms(mask=atoms.get_tags() > 1)], {}
+    atoms.constraints = [FixAtoms(mask=atoms.get_tags() > 1)]
+    atoms.info = {}
     return atoms
 
 
@@ -50,7 +51,8 @@ def by_bfgs(atoms, wrap=lambda atoms: atoms, fmax=0.01):
 
 @pytest.fixture(scope="module")
 def hop():
-    first, last = by_bfgs(adatom())[0], adatom()
+    first = by_bfgs(adatom())[0]
+    last = adatom()
     last.positions[-1] += last.cell[0] / 2
     images = [first.copy() for _ in range(4)] + [by_bfgs(last)[0].copy()]
     NEB(images, method="improvedtangent").interpolate()
@@ -108,11 +110,13 @@ def test_a_molecule_relaxes_under_a_torque(tmp_path, degrees):
 def test_a_slab_relaxes_with_fewer_calls_and_resumes(tmp_path):
     start = adatom()
     start.rattle(0.15, seed=SEED + 1)
-    before, oracle = start.positions.copy(), partial(Logged, tmp_path / "log")
+    before = start.positions.copy()
+    oracle = partial(Logged, tmp_path / "log")
     learner = partial(ActiveLearner, oracle=oracle, directory=tmp_path / "run")
     short = learner().relax(start, max_labels=2)
     assert (short.converged, short.labels, short.reason) == (False, 2, "the label budget is spent")
-    found, (plain, steps) = learner().relax(start), by_bfgs(start, fmax=0.05)
+    found = learner().relax(start)
+    (plain, steps) = by_bfgs(start, fmax=0.05)
     assert found.converged
     assert found.labels == len(calls(tmp_path / "log")) <= 0.7 * steps
     assert np.linalg.norm(labelled(found.atoms, EMT()).get_forces(), axis=1).max() < 0.05
@@ -143,7 +147,8 @@ def test_the_cell_relaxes(tmp_path, pressure):
 def test_an_anion_relaxes_as_an_anion_and_keeps_a_fixed_bond(tmp_path):
     start = molecule("CH3COOH")
     del start[3]
-    start.info["charge"], start.constraints = -1, [FixBondLengths([(0, 3)])]
+    start.info["charge"] = -1
+    start.constraints = [FixBondLengths([(0, 3)])]
     found = ActiveLearner(oracle="xtb", directory=tmp_path).relax(start)
     assert found.converged
     assert found.atoms.get_distance(0, 3) == pytest.approx(start.get_distance(0, 3), abs=1e-4)
@@ -224,14 +229,16 @@ def test_from_the_shell(hop, tmp_path, monkeypatch, capsys):
         assert main(f"learn run {line} --oracle emt --json".split()) == 0
         return json.loads(capsys.readouterr().out)
 
-    relaxed, path = run("--relax guess.traj"), run("--neb first.traj last.traj --images 3")
+    relaxed = run("--relax guess.traj")
+    path = run("--neb first.traj last.traj --images 3")
     assert relaxed["energy"] == pytest.approx(EMT().get_potential_energy(hop[0]), abs=0.005)
     assert path["barrier"] == pytest.approx(0.37, abs=0.02)
     assert len(ase.io.read(path["file"], ":")) == 5
 
 
 def test_searches_are_told_apart_by_moments_and_constraints_and_resume(tmp_path):
-    learner, atoms = ActiveLearner(oracle=EMT, directory=tmp_path), bulk("Ni", cubic=True)
+    learner = ActiveLearner(oracle=EMT, directory=tmp_path)
+    atoms = bulk("Ni", cubic=True)
     atoms.rattle(0.03)
     for moments, constraint in (
         ([1, 1, -1, -1], FixCom),
@@ -344,7 +351,8 @@ def test_a_constraint_of_the_users_own_holds_and_resumes(kind, copper, tmp_path)
 
 
 def test_internal_coordinates_go_to_their_stated_values(data, tmp_path):
-    butane, cluster = molecule("trans-butane"), ase.io.read(data / "cases/copper-13.xyz")
+    butane = molecule("trans-butane")
+    cluster = ase.io.read(data / "cases/copper-13.xyz")
     butane.constraints = [FixInternals(dihedrals_deg=[[120, [0, 1, 2, 3]]])]
     found = ActiveLearner(oracle="xtb", directory=tmp_path / "butane").relax(butane)
     assert (found.converged, found.atoms.get_dihedral(0, 1, 2, 3)) == (True, pytest.approx(120))
@@ -365,7 +373,8 @@ def test_the_given_filters_own_forces_are_small(wrap, tmp_path):
 
 
 def test_the_frequency_of_a_molecule_is_that_of_its_whole_hessian(tmp_path):
-    first, last = molecule("NH3"), molecule("NH3")
+    first = molecule("NH3")
+    last = molecule("NH3")
     last.positions[:, 2] *= -1
     images = [first.copy() for _ in range(4)] + [last]
     NEB(images, method="improvedtangent").interpolate()

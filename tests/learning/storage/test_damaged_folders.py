@@ -13,10 +13,8 @@ from ase_uq.dynamics import Thermostat
 def test_lost_files_are_rebuilt_or_named(learner, pool):
     run = learner(oracle=EMT)
     run.learn_from_pool(pool, 1, 4)
-    database, energies = (
-        run.directory / "labels.db",
-        [a.get_potential_energy() for a in run.labelled],
-    )
+    database = run.directory / "labels.db"
+    energies = [a.get_potential_energy() for a in run.labelled]
     for damage in (database.unlink, lambda: os.truncate(database, 5000)):
         damage()
         assert [a.get_potential_energy() for a in learner().labelled] == energies
@@ -41,7 +39,8 @@ def test_a_prediction_is_not_restored_as_a_label(learner, copper):
             raise error
         return EMT()
 
-    run, guard = learner(oracle=oracle), Guard(tolerance=50)
+    run = learner(oracle=oracle)
+    guard = Guard(tolerance=50)
     with pytest.warns(AseUqWarning, match="failed"):
         run.learn_from_md(
             Thermostat(300), copper, steps=12, max_labels=8, audit_rate=0.5, guard=guard

@@ -72,8 +72,12 @@ class SparseTensor:
         self._sizes = int(sparse_sizes[0]), int(sparse_sizes[1])
         if not is_sorted:
             order = torch.argsort(row * self._sizes[1] + col, stable=True)
-            row, col, value = row[order], col[order], value[order]
-        self._row, self._col, self._value = row, col, value
+            row = row[order]
+            col = col[order]
+            value = value[order]
+        self._row = row
+        self._col = col
+        self._value = value
 
     @property
     def storage(self) -> SimpleNamespace:
@@ -94,7 +98,8 @@ class SparseTensor:
     def __getitem__(self, rows: Tensor) -> SparseTensor:
         """Return these rows, in this order."""
         counts = torch.bincount(self._row, minlength=self._sizes[0])
-        starts, taken = (counts.cumsum(0) - counts)[rows], counts[rows]
+        starts = (counts.cumsum(0) - counts)[rows]
+        taken = counts[rows]
         row = torch.repeat_interleave(taken)
         entries = (
             torch.arange(len(row), device=row.device) + (starts - taken.cumsum(0) + taken)[row]

@@ -25,7 +25,9 @@ class GemNet(Network):
 
     def __init__(self, trainer: Any, converter: Any, default_tag: int | None) -> None:
         super().__init__(trainer._unwrapped_model.eval())
-        self.trainer, self._converter, self.default_tag = trainer, converter, default_tag
+        self.trainer = trainer
+        self._converter = converter
+        self.default_tag = default_tag
 
     @property
     def backbone(self) -> Any:
@@ -42,7 +44,8 @@ class GemNet(Network):
 
     def graph(self, atoms: Atoms) -> Any:
         """Return fairchem's form of a structure, after refusing what it would get wrong."""
-        backbone, pairs = self.backbone, find_pairs(atoms, self.backbone.cutoff)
+        backbone = self.backbone
+        pairs = find_pairs(atoms, self.backbone.cutoff)
         check_separation(pairs, 0.01)
         if not len(pairs.ends):
             raise GeometryError(
@@ -71,7 +74,9 @@ class GemNet(Network):
         import torch
         from fairchem.core.datasets import data_list_collater
 
-        energies, forces, latents = [], [], []
+        energies = []
+        forces = []
+        latents = []
         hook = self.backbone.int_blocks[-1].register_forward_hook(
             lambda _, __, output: latents.append(output[0])
         )

@@ -62,7 +62,9 @@ class GemNetOCPotential(Potential):
     ) -> None:
         loading.import_fairchem()
         self.device = torch_device(device)
-        self.ema, self.default_tag, self.seed = bool(ema), default_tag, seed
+        self.ema = bool(ema)
+        self.default_tag = default_tag
+        self.seed = seed
         self.path = loading.find_checkpoint(checkpoint)
         self.name = None if Path(checkpoint).expanduser().is_file() else str(checkpoint)
         self.digest = file_digest(self.path)
@@ -215,7 +217,8 @@ class GemNetOCPotential(Potential):
         digest = hashlib.sha256(f"{self.digest}/{self.default_tag}".encode())
         for values in self._tuned_arrays().values():
             digest.update(values.tobytes())
-        self.fingerprint, self.training_keys = digest.hexdigest(), training_keys
+        self.fingerprint = digest.hexdigest()
+        self.training_keys = training_keys
 
     def _take_averages(self, averages: dict[str, Any] | None, wanted: bool | None) -> None:
         if wanted and not averages:

@@ -46,7 +46,8 @@ class CHGNet(Network):
         return len(graph.atom_graph) + len(graph.bond_graph) + 4 * len(graph.atomic_number)
 
     def forward(self, graphs: Sequence[Any], training: bool = False) -> Outputs:
-        model, seen = self.module.eval(), []
+        model = self.module.eval()
+        seen = []
         hook = model.readout_norm.register_forward_hook(lambda _, __, output: seen.append(output))
         # The package's own call goes backwards twice, and always keeps what training would need.
         with hook, torch.enable_grad():
@@ -64,5 +65,6 @@ class CHGNet(Network):
             energies = (
                 energies + model.composition_model(graphs).double() * results["atoms_per_graph"]
             )
-        forces, virials = -torch.cat(slopes[: len(graphs)]), torch.stack(slopes[len(graphs) :])
+        forces = -torch.cat(slopes[: len(graphs)])
+        virials = torch.stack(slopes[len(graphs) :])
         return Outputs(energies, forces, seen[-1], virials)

@@ -25,11 +25,13 @@ class Convolution:
     """Does what an e3nn ``TensorProduct`` with one ``"uvu"`` path for each output does, summed."""
 
     def __init__(self, product: Any, dtype: torch.dtype) -> None:
-        sources, targets = product.irreps_in1, product.irreps_out
+        sources = product.irreps_in1
+        targets = product.irreps_out
         self._order = _by_component(sources)
         self._back = _by_component(targets).argsort()
         # The coupling coefficients are read off the product itself, whatever its conventions.
-        widest, angular = max(own.ir.dim for own in sources), product.irreps_in2.dim
+        widest = max(own.ir.dim for own in sources)
+        angular = product.irreps_in2.dim
         component = torch.cat([torch.arange(own.ir.dim).repeat(own.mul) for own in sources])
         ones = (component == torch.arange(widest)[:, None]).to(dtype)
         with torch.no_grad():
@@ -38,16 +40,20 @@ class Convolution:
                 torch.eye(angular, dtype=dtype).repeat(widest, 1),
                 torch.ones(widest * angular, product.weight_numel, dtype=dtype),
             ).reshape(widest, angular, -1)
-        terms, couplings, radial = [], [], 0
+        terms = []
+        couplings = []
+        radial = 0
         for path in product.instructions:
-            sent, received = sources.slices()[path.i_in1].start, targets.slices()[path.i_out].start
+            sent = sources.slices()[path.i_in1].start
+            received = targets.slices()[path.i_out].start
             size = sources[path.i_in1].mul
             for a, k in np.ndindex(sources[path.i_in1].ir.dim, targets[path.i_out].ir.dim):
                 if (coupling := response[a, :, received + k]).any():
                     terms.append((size, radial, sent + a * size, received + k * size))
                     couplings.append(coupling)
             radial += size
-        self._terms, self._couplings = np.array(terms, np.uint64), torch.stack(couplings, dim=1)
+        self._terms = np.array(terms, np.uint64)
+        self._couplings = torch.stack(couplings, dim=1)
 
     def __call__(
         self, features: torch.Tensor, harmonics: torch.Tensor, weights: torch.Tensor, ends: Any
@@ -76,7 +82,8 @@ class _Derivative(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, slot: int, layout: Any, *factors: Any) -> torch.Tensor:
-        context.slot, context.layout = slot, layout
+        context.slot = slot
+        context.layout = layout
         context.save_for_backward(*factors)
         ends, terms, shapes = layout
         result = factors[slot - 1].new_zeros(shapes[slot])
@@ -86,7 +93,8 @@ class _Derivative(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *slopes: Any) -> tuple[Any, ...]:
-        factors, found = list(context.saved_tensors), [None] * 4
+        factors = list(context.saved_tensors)
+        found = [None] * 4
         factors[context.slot] = slopes[0]
         for slot in range(4):
             if context.needs_input_grad[2 + slot]:
@@ -108,9 +116,14 @@ def _accumulate(
     """``terms`` (T, 4) holds a count of channels, and their first columns in w, x and g."""
     for p in range(len(ends)):
         for side in range(2):
-            edge, i, j = p + side * len(ends), ends[p, side], ends[p, 1 - side]
+            edge = p + side * len(ends)
+            i = ends[p, side]
+            j = ends[p, 1 - side]
             for term in range(len(terms)):
-                size, a, b, c = terms[term, 0], terms[term, 1], terms[term, 2], terms[term, 3]
+                size = terms[term, 0]
+                a = terms[term, 1]
+                b = terms[term, 2]
+                c = terms[term, 3]
                 factor = m[edge, term]
                 if slot == ANGULAR:
                     for u in range(size):

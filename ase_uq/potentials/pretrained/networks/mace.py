@@ -40,7 +40,9 @@ class Mace(PairedNetwork):
         return {name: own for name, own in named if name.startswith(parts) and own.numel()}
 
     def energies(self, batch: Batch) -> tuple[Any, Any]:
-        like, sizes, seen = batch.vectors, batch.owners.bincount(), []
+        like = batch.vectors
+        sizes = batch.owners.bincount()
+        seen = []
         data = {
             # With all atoms at the origin, the shifts are the vectors of the edges.
             "positions": like.new_zeros(len(batch.kinds), 3),

@@ -40,7 +40,8 @@ class PairedNetwork(Network):
 
     def __init__(self, module: Any, cutoff: float, kinds: Mapping[int, int]) -> None:
         super().__init__(module)
-        self.cutoff, self.kinds = cutoff, kinds
+        self.cutoff = cutoff
+        self.kinds = kinds
 
     @abstractmethod
     def energies(self, batch: Batch) -> tuple[Any, Any]:
@@ -57,7 +58,8 @@ class PairedNetwork(Network):
         return len(graph.pairs.ends) + 4 * len(graph.kinds)
 
     def forward(self, graphs: Sequence[Graph], training: bool = False) -> Outputs:
-        like, sizes = next(self.module.parameters()), [len(graph.kinds) for graph in graphs]
+        like = next(self.module.parameters())
+        sizes = [len(graph.kinds) for graph in graphs]
         starts = np.cumsum([0, *sizes[:-1]])
         ends = [graph.pairs.ends + start for graph, start in zip(graphs, starts, strict=True)]
         kinds, owners, pairs = (

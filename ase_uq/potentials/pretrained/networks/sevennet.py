@@ -12,7 +12,8 @@ from sevenn.nn.convolution import IrrepsConvolution
 from ase_uq.potentials.pretrained.networks.convolution import Convolution
 from ase_uq.potentials.pretrained.networks.paired import Batch, PairedNetwork
 
-READOUT, LAST = "reduce_input_to_hidden", "rescale_atomic_energy"
+READOUT = "reduce_input_to_hidden"
+LAST = "rescale_atomic_energy"
 
 
 class SevenNet(PairedNetwork):
@@ -56,7 +57,8 @@ class SevenNet(PairedNetwork):
         return data[keys.ATOMIC_ENERGY][:, 0], latents
 
     def _convolved(self, name: str, layer: Any, data: dict[str, Any]) -> torch.Tensor:
-        features, count = data[layer.key_x], len(data[keys.EDGE_VEC]) // 2
+        features = data[layer.key_x]
+        count = len(data[keys.EDGE_VEC]) // 2
         if name not in self._convolutions:
             self._convolutions[name] = Convolution(layer.convolution, features.dtype)
         weights = layer.weight_nn(data[layer.key_weight_input][:count])

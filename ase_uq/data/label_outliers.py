@@ -59,7 +59,8 @@ def explained_by_slopes(
 
 def mirrored(examples: Sequence[Example], force_errors: Sequence[np.ndarray]) -> list[int]:
     """Return the examples whose forces are the opposite of the model's, and not by its fault."""
-    places, sizes = [], set()
+    places = []
+    sizes = set()
     for place, (example, errors) in enumerate(zip(examples, force_errors, strict=True)):
         judged = np.isfinite(errors[:, 0])
         if example.forces is None or is_accepted(example.atoms) or not judged.any():

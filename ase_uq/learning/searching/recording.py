@@ -59,7 +59,7 @@ class Path:
         return is_spent and self.last_step > STILL_MOVING
 
 
-class Witness(BaseCalculator):
+class RecordingCalculator(BaseCalculator):
     """A calculator that takes its results from ``answer``, and notes the structures.
 
     Of an optimiser's steps, only the last counts. The way there does not matter to the result.
@@ -76,7 +76,7 @@ class Witness(BaseCalculator):
         self.stressed: set[Any] = set()
         """The `kind_of` each structure whose stress the function has asked for."""
 
-    def __deepcopy__(self, memo: Any) -> Witness:
+    def __deepcopy__(self, memo: Any) -> RecordingCalculator:
         return self  # so that copies report here too
 
     @property

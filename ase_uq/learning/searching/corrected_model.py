@@ -13,9 +13,9 @@ from ase_uq.data.composition import energies_by_element
 from ase_uq.data.labels import Example
 from ase_uq.learning.searching.descent import move_between
 from ase_uq.learning.searching.flaws import Flaws
+from ase_uq.learning.searching.recording import Path
 from ase_uq.learning.searching.search import gap
 from ase_uq.learning.searching.surrogate import VALLEY, Surrogate
-from ase_uq.learning.searching.witness import Path
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.structures.geometry import geometry_bytes, has_stress
 from ase_uq.structures.identity import kind_of
@@ -48,12 +48,12 @@ class Remembered(Potential):
     def predict(self, atoms: Atoms) -> Prediction:
         key = kind_of(atoms), geometry_bytes(atoms)
         if key not in self._known:
-            found = self._potential.with_further(atoms)
+            found = self._potential.predict_with_stress(atoms)
             self._known[key] = Prediction(found.energy, None, found.forces, stress=found.stress)
         return self._known[key]
 
 
-class Patched:
+class GPCorrectedModel:
     """Call it with a structure for ASE's results. ``frames`` show where it will be used."""
 
     def __init__(

@@ -15,17 +15,19 @@ from ase_uq.lammps.cell import Piece
 from ase_uq.lammps.ranks import on_first_rank
 from ase_uq.learning.md.report import FrameBars
 from ase_uq.learning.md.reservoir import Reservoir
-from ase_uq.learning.md.unbroken import TrustedFrames, Unbroken
+from ase_uq.learning.md.unbroken import TrajectoryPolicy, TrustedFrames
 from ase_uq.learning.places import random_cell
 from ase_uq.learning.summary import Summary
 from ase_uq.uncertainty.bars import Bars
 
 
-class Healing:
+class OnTheFlyLearning:
     """All ranks call each method. Only the first has the policy, which ``make`` gives."""
 
-    def __init__(self, ranks: Any, make: Callable[[], Unbroken]) -> None:
-        self._ranks, self._step, self._checked = ranks, 0, False
+    def __init__(self, ranks: Any, make: Callable[[], TrajectoryPolicy]) -> None:
+        self._ranks = ranks
+        self._step = 0
+        self._checked = False
 
         def begin() -> tuple[int, int, int | None]:
             self._policy = make()
@@ -44,7 +46,8 @@ class Healing:
 
     def trusted(self, piece: Piece, bars: Bars, calculator: UncertainCalculator) -> None:
         self._check_start(piece)
-        self._step, maker = piece.step, model_id(calculator)
+        self._step = piece.step
+        maker = model_id(calculator)
         widest = bars.signals.largest(bars.force_uncertainty) if bars.has_forces else np.nan
         expected = bars.signals.largest(force_errors(bars))
         self._frames.bars.append(FrameBars(piece.step, expected, widest, maker))
