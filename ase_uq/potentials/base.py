@@ -250,7 +250,7 @@ class Potential(ABC):
 
     def has_complete_batches(self) -> bool:
         """Tell whether `predict_all` leaves nothing for `predict_with_stress` to add."""
-        return type(self).further is Potential.further
+        return type(self).extra_property is Potential.extra_property
 
     @final
     def complete_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:

@@ -70,7 +70,7 @@ def test_what_real_codes_do_in_a_job(pool, tmp_path):
 
     class EnergyOnly(FileIOCalculator):
         implemented_properties = ("energy", "forces", "stress")
-        runs = []
+        runs = []  # noqa: RUF012
 
         def calculate(self, atoms, *_):
             self.runs.append(Path(self.directory))

@@ -56,7 +56,7 @@ class Cloud:
         """Choose some of its frames: first along new directions, then the furthest from labels."""
         left = list(frames)
         known = list(labelled)
-        chosen = []
+        chosen: list[Atoms] = []
         while left and len(chosen) < count:
             scores = self._novelty(left, known)
             if scores.max() <= SETTINGS.unspanned:

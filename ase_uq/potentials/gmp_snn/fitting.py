@@ -91,7 +91,7 @@ class Fitting:
         if steps < FEWEST_STEPS:
             return
 
-        def extra_property(share: float, rate: float, limit: float | None) -> Schedule:
+        def further(share: float, rate: float, limit: float | None) -> Schedule:
             budget = Budget(max(int(share * steps), TRIAL_STEPS), limit, schedule.budget.progress)
             rate *= schedule.learning_rate
             return replace(schedule, budget=budget, learning_rate=rate, stress_weight=0.0)
