@@ -1,1 +1,1 @@
-"""The statistics of split conformal prediction. Arrays in, arrays out."""
+"""The statistics of split conformal prediction. It works on arrays, and knows no potential."""

@@ -1,4 +1,8 @@
-"""Baselines that assume Gaussian errors. They promise no coverage."""
+"""Error bars that assume Gaussian errors, as baselines for the conformal ones.
+
+They replace the conformal quantile by that of a normal distribution, and promise no coverage. In
+shapes, S counts the structures and A all their atoms.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +12,23 @@ import numpy as np
 
 from ase_uq.uncertainty.conformal.quantiles import Quantiles
 
+LOG_RATIO_BOUNDS = (-15, 15)
+"""The range that is searched for ln(b d² / a) at the median distance d: nearly all a to all b."""
+
 
 class RawQuantiles(Quantiles):
-    """Takes the scale at its word, as a standard deviation."""
+    """Takes the error scale as the standard deviation of a Gaussian, without calibrating it."""
 
     def energy_bars(self, scales: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        return self._radii[0] * scales * sizes
+        """Return the bars (S,) in eV, given the deviations per atom and the atom counts."""
+        return self._gaussian_radii[0] * scales * sizes
 
     def _force_radii(self, scales: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        return self._radii[1] * scales
+        return self._gaussian_radii[1] * scales
 
     @cached_property
-    def _radii(self) -> np.ndarray:
-        """Of the 1 - α interval and ball of a standard normal, in one and in three dimensions."""
+    def _gaussian_radii(self) -> np.ndarray:
+        """The radii (2,) that hold 1 - α of a standard normal in one and in three dimensions."""
         from scipy.special import chdtri
 
         alpha = self.rules.alpha
@@ -31,25 +39,32 @@ class RawQuantiles(Quantiles):
 
 
 class LikelihoodQuantiles(RawQuantiles):
-    """The paper's NLL method: σ² = a + b d², with a and b by maximum likelihood."""
+    """The negative log-likelihood (NLL) method of Hu et al., arXiv:2208.08337.
+
+    The variance of an error is σ² = a + b d², where d is the error scale, a distance from the
+    training data. The numbers a and b are fitted by maximum likelihood.
+    """
 
     def energy_bars(self, scales: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Return the bars (S,) in eV of structures with these distances and atom counts."""
         a, b = self._energy_variance
-        return self._radii[0] * np.sqrt(a + b * scales**2) * self.energy_sizes(sizes)
+        return self._gaussian_radii[0] * np.sqrt(a + b * scales**2) * self.energy_sizes(sizes)
 
     def _force_radii(self, scales: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         a, b = self._force_variance
-        return self._radii[1] * np.sqrt(a + b * scales**2)
+        return self._gaussian_radii[1] * np.sqrt(a + b * scales**2)
 
     @cached_property
     def _energy_variance(self) -> tuple[float, float]:
+        """The coefficients a and b for the energy."""
         scores = self._scores
-        kept = self._structures
+        kept = self._trusted_structures
         errors = scores.energy_errors / self.energy_sizes(scores.sizes)
         return variance_law(errors[kept] ** 2, scores.energy_scales[kept])
 
     @cached_property
     def _force_variance(self) -> tuple[float, float]:
+        """The coefficients a and b for one component of a force."""
         scores = self._scores
         kept = self._labelled_atoms()
         return variance_law(scores.force_errors[kept] ** 2 / 3, scores.force_scales[kept])
@@ -59,14 +74,18 @@ def variance_law(squares: np.ndarray, distances: np.ndarray) -> tuple[float, flo
     """Return the a, b ≥ 0 for which the variance a + b d² makes these squared errors likeliest."""
     from scipy.optimize import minimize_scalar
 
-    usual = np.median(distances) ** 2
+    median_square = np.median(distances) ** 2
 
-    def shape(logit: float) -> np.ndarray:
-        return 1 + np.exp(logit) * distances**2 / usual
+    # For a given ratio b / a, the best a is known in closed form, so only the ratio is searched.
+    def relative_variance(log_ratio: float) -> np.ndarray:
+        return 1 + np.exp(log_ratio) * distances**2 / median_square
 
-    def misfit(logit: float) -> float:
-        return np.log(np.mean(squares / shape(logit)) + 1e-300) + np.mean(np.log(shape(logit)))
+    def negative_log_likelihood(log_ratio: float) -> float:
+        variances = relative_variance(log_ratio)
+        return np.log(np.mean(squares / variances) + 1e-300) + np.mean(np.log(variances))
 
-    logit = minimize_scalar(misfit, bounds=(-15, 15), method="bounded").x
-    a = float(np.mean(squares / shape(logit)))
-    return a, a * np.exp(logit) / usual
+    log_ratio = minimize_scalar(
+        negative_log_likelihood, bounds=LOG_RATIO_BOUNDS, method="bounded"
+    ).x
+    a = float(np.mean(squares / relative_variance(log_ratio)))
+    return a, a * np.exp(log_ratio) / median_square

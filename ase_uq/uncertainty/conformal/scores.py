@@ -1,4 +1,8 @@
-"""The errors and the scales of labelled structures, from which any α takes its quantiles."""
+"""The errors of the calibration structures, each with its error scale.
+
+An error divided by its scale is a conformal score. Both are stored, so that quantiles can be taken
+later for any miscoverage rate α.
+"""
 
 from __future__ import annotations
 
@@ -10,47 +14,50 @@ import numpy as np
 
 from ase_uq.storage.arrays import ELEMENTS, NamedArrays, checked
 
-_OF_STRESS = ("stress_errors", "stress_scales")
 _PER_ATOM = ("numbers", "force_errors", "force_scales", "atom_distances")
+"""The fields with one value for each atom. The others have one for each structure."""
+_INTEGERS = ("sizes", "numbers", "units")
+_MAY_BE_NAN = ("force_errors", "atom_distances", "stress_errors", "stress_scales")
 
 
 @dataclass(frozen=True)
 class CalibrationErrors(NamedArrays):
-    """S calibration structures with A atoms in all. Errors are absolute, in eV and eV/Å."""
+    """The absolute errors and the error scales of S structures with A atoms in all."""
 
     sizes: np.ndarray
+    """The atom counts (S,)."""
     energy_errors: np.ndarray
+    """The errors (S,) of the total energies, in eV."""
     energy_scales: np.ndarray
+    """The error scales (S,) of the energies."""
     distances: np.ndarray
+    """The latent distances (S,) from the training structures."""
     numbers: np.ndarray
-    """(A,), like the rest from here on."""
+    """The atomic numbers (A,)."""
     force_errors: np.ndarray
-    """The length of each error vector; NaN where there is no label."""
+    """The length (A,) of each error vector in eV/Å; NaN where there is no label."""
     force_scales: np.ndarray
+    """The error scales (A,) of the forces."""
     atom_distances: np.ndarray
-    """NaN for atoms that are not judged."""
+    """The latent distances (A,) from the training atoms; NaN for ignored fixed atoms."""
     stress_errors: np.ndarray
-    """(S,): the largest component, in eV/Å³; NaN where there is no label."""
+    """The largest error (S,) of any component in eV/Å³; NaN where there is no label."""
     stress_scales: np.ndarray
-    """(S,); NaN where no stress is defined."""
+    """The error scales (S,) of the stresses; NaN where no stress is defined."""
     units: np.ndarray
-    """(S,): the run or the block of time that a structure shares with others, or -1."""
+    """The MD run or block of time (S,) of each structure, or -1 for an independent one."""
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> CalibrationErrors:
+        """Check the arrays of a model file, and build the record from them."""
         sizes = checked(arrays, "sizes", (None,), "i")
-        return cls(
-            *(
-                checked(
-                    arrays,
-                    name,
-                    (int(sizes.sum()) if name in _PER_ATOM else len(sizes),),
-                    "i" if name in ("sizes", "numbers", "units") else "f",
-                    finite=name not in ("force_errors", "atom_distances", *_OF_STRESS),
-                )
-                for name in (field.name for field in fields(cls))
-            )
-        )
+        columns = []
+        for field in fields(cls):
+            name = field.name
+            length = int(sizes.sum()) if name in _PER_ATOM else len(sizes)
+            kind = "i" if name in _INTEGERS else "f"
+            columns.append(checked(arrays, name, (length,), kind, finite=name not in _MAY_BE_NAN))
+        return cls(*columns)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -66,11 +73,10 @@ class CalibrationErrors(NamedArrays):
         return np.where(self.units < 0, -1 - np.arange(len(self)), self.units)
 
     def counts(self) -> np.ndarray:
-        """Return (S, 119): the atoms of each element."""
-        cells = self.owners * ELEMENTS + self.numbers
-        return (
-            np.bincount(cells, minlength=len(self) * ELEMENTS).reshape(-1, ELEMENTS).astype(float)
-        )
+        """Return each structure's number of atoms of each element, (S, 119) by atomic number."""
+        bins = self.owners * ELEMENTS + self.numbers
+        counts = np.bincount(bins, minlength=len(self) * ELEMENTS)
+        return counts.reshape(-1, ELEMENTS).astype(float)
 
     def unscaled(self) -> CalibrationErrors:
         """Return the same errors as a constant bar would score them."""
@@ -79,7 +85,9 @@ class CalibrationErrors(NamedArrays):
 
     def select(self, chosen: np.ndarray) -> CalibrationErrors:
         """Return the structures where the mask (S,) is true."""
-        atoms = chosen[self.owners]
-        return CalibrationErrors(
-            **{k: v[atoms if k in _PER_ATOM else chosen] for k, v in self.arrays().items()}
-        )
+        chosen_atoms = chosen[self.owners]
+        selected = {
+            name: values[chosen_atoms if name in _PER_ATOM else chosen]
+            for name, values in self.arrays().items()
+        }
+        return CalibrationErrors(**selected)

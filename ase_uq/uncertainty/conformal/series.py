@@ -1,4 +1,4 @@
-"""How much a time series is worth."""
+"""The effective sample size of a correlated time series, such as the frames of an MD run."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import numpy as np
 def independent_count(series: np.ndarray) -> np.ndarray:
     """Return how many independent values (K,) each column of a series (T, K) amounts to.
 
-    Its autocorrelations are summed in pairs up to the first pair that is negative, as Geyer does.
+    This is T divided by the integrated autocorrelation time. The autocorrelations are summed in
+    pairs up to the first pair that is negative, as Geyer does. A constant series counts as T.
 
     >>> independent_count(np.repeat([0.0, 1, 0, 1], 25)[:, None]).round()
     array([7.])
@@ -19,5 +20,8 @@ def independent_count(series: np.ndarray) -> np.ndarray:
     covariances = np.fft.irfft(power, axis=0) / count
     whole_pairs = covariances[: count // 2 * 2]
     pairs = whole_pairs[::2] + whole_pairs[1::2]
-    total = 2 * (pairs * np.cumprod(pairs > 0, axis=0)).sum(axis=0) - covariances[0]
-    return count * (covariances[0] + 1e-300) / (np.maximum(total, covariances[0]) + 1e-300)
+    is_before_first_negative = np.cumprod(pairs > 0, axis=0)
+    variance = covariances[0]
+    integrated = 2 * (pairs * is_before_first_negative).sum(axis=0) - variance
+    tiny = 1e-300  # avoids 0 / 0 for a constant series
+    return count * (variance + tiny) / (np.maximum(integrated, variance) + tiny)

@@ -1,1 +1,1 @@
-"""Distances from the latents of a training set. Arrays in, arrays out."""
+"""Distances from the latent vectors of a training set. It works on arrays alone."""

@@ -1,56 +1,84 @@
-"""Exact distances to the nearest of a set of points.
+"""Exact k-nearest-neighbour distances among latent vectors, fast enough for every MD step.
 
-Real latents spread along a few principal axes. Distance along the leading ones is therefore a tight
-lower bound on the whole distance. Points are packed into leaves by a k-d split of those axes; a
-query skips the leaves whose box is too far, bounds the points of the rest, and measures only the
-few that may be nearest. Nothing is kept from one query to the next.
+Real latents spread along a few principal axes. A point's "head" is its coordinates along the
+leading axes, followed by the length of the rest. The distance between two heads is a tight lower
+bound on the whole distance.
+
+Points are packed into leaves by a k-d split of those axes. A query skips the leaves whose bounding
+box is too far away, bounds the points of the others, and measures only the few that may be nearest.
+Nothing is kept from one query to the next. In shapes, n counts the points, q the queries and D
+their dimensions.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ase_uq.runtime.compiling import vectorised
+from ase_uq.runtime.compiling import inlined, vectorised
 from ase_uq.runtime.devices import torch_device
 from ase_uq.runtime.threads import in_parts, one_blas_thread
 
-TREE_DIMENSIONS = 4
-"""Up to this width, pykdtree wins on a set without groups (benchmarks/timed/search.py)."""
-LEAF = 64
-_SLOTS = LEAF - 1
-HEAD = 16
-"""Coordinates in a bound: the leading principal components, and the length of the rest."""
+
+@dataclass(frozen=True)
+class SearchTuning:
+    """Choices that set the speed and the memory of a search. The result is exact for any."""
+
+    tree_dimensions: int = 4
+    """Up to this many dimensions, pykdtree wins without groups (benchmarks/timed/search.py)."""
+    points_for_axes: int = 50_000
+    """About the most points from which the principal axes are found."""
+    points_for_split: int = 256
+    """About the most points from which the widest axis of a k-d split is found."""
+    queries_per_thread: int = 200
+    """Fewest queries that are worth a thread."""
+    distances_per_block: int = 2**24
+    """About the most distances that torch holds at once."""
+
+
+TUNING = SearchTuning()
+
+# The compiled kernels read the constants below.
+LEAF_SIZE = 64
+"""Points in a leaf. It is a power of two, so that a slot's number fills the low bits of a key."""
+_SLOT_BITS = LEAF_SIZE - 1
+"""The mask of those bits."""
+HEAD_SIZE = 16
+"""Coordinates in a head: the leading principal components, and the length of the rest."""
 _BOX_AXES = 12
+"""Leading axes that a leaf's bounding box spans."""
 _FIRST_LEAVES = 3
-_SAMPLE = 50_000
+"""Leaves that are visited in order of distance, before the others are taken as they come."""
 _ROUNDING = 2e-5
 """Covers the float32 error of a bound, as a share of a query's length plus the distance."""
+_LONGEST_QUERY = 1e15
+"""Beyond this distance from the centre, float32 squares could overflow."""
 
 
 class _Index(NamedTuple):
-    """G groups with L leaves in all."""
+    """The points of G groups, packed into L leaves in all."""
 
     centres: np.ndarray
-    """(G, D)."""
+    """The mean (G, D) of each group."""
     axes: np.ndarray
-    """(G, HEAD - 1, D): orthonormal rows, or zeros beyond D."""
+    """The principal axes (G, HEAD_SIZE - 1, D): orthonormal rows, or zeros beyond D."""
     starts: np.ndarray
-    """(G + 1,): the first leaf of each group."""
+    """The first leaf (G + 1,) of each group, and then L."""
     rows: np.ndarray
-    """(L, LEAF): the index of each point, or -1."""
+    """The index (L, LEAF_SIZE) of the point in each slot, or -1 for an empty slot."""
     heads: np.ndarray
-    """(L, HEAD, LEAF)."""
+    """The head of the point in each slot, (L, HEAD_SIZE, LEAF_SIZE)."""
     boxes: np.ndarray
-    """(2, box axes, L): each leaf's lowest and highest coordinates."""
+    """Each leaf's lowest and highest coordinates, (2, box axes, L)."""
 
 
 class NeighborSearch:
     """Exact Euclidean search among ``points`` (n, D), which are kept as float32.
 
-    With ``groups`` (n,), numbered from 0 with none empty, a query is held against one group only.
+    With ``groups`` (n,), numbered from 0 with none empty, a query searches one group only.
     """
 
     def __init__(self, points: np.ndarray, groups: np.ndarray | None = None) -> None:
@@ -72,43 +100,50 @@ class NeighborSearch:
         neighbors = min(neighbors, len(self.points))
         if device != "cpu":
             return self.by_torch(queries, neighbors, groups, device)
-        if self.groups is None and self.points.shape[1] <= TREE_DIMENSIONS:
+        if self.groups is None and self.points.shape[1] <= TUNING.tree_dimensions:
             return self.by_tree(queries, neighbors)
         return self.by_bounds(queries, neighbors, groups)
 
     def by_tree(self, queries: np.ndarray, neighbors: int) -> np.ndarray:
+        """Return the mean distances (q,) from pykdtree's k-d tree, which ignores groups."""
         found = self._tree.query(queries, k=neighbors)[0].reshape(len(queries), -1).mean(axis=1)
         return np.where(np.isfinite(queries).all(axis=1), found, np.nan)
 
     def by_bounds(
         self, queries: np.ndarray, neighbors: int, groups: np.ndarray | None = None
     ) -> np.ndarray:
+        """Return the mean distances (q,) from the search by lower bounds."""
         index = self._index
         means = np.empty(len(queries))
-        own = np.zeros(len(queries), np.int64) if groups is None else groups
+        query_groups = np.zeros(len(queries), np.int64) if groups is None else groups
         in_parts(
-            lambda at: _search(queries[at], own[at], self.points, *index, neighbors, means[at]),
+            lambda part: _search(
+                queries[part], query_groups[part], self.points, *index, neighbors, means[part]
+            ),
             len(queries),
-            least=200,
+            least=TUNING.queries_per_thread,
         )
         return means
 
     def by_torch(
         self, queries: np.ndarray, neighbors: int, groups: np.ndarray | None, device: str
     ) -> np.ndarray:
-        """Measure every point in float64, which suits a GPU."""
+        """Return the mean distances (q,) by measuring every point in float64, as suits a GPU."""
         import torch
 
-        where = torch_device(device)
+        target = torch_device(device)
         means = np.empty(len(queries))
         for group in [0] if groups is None else np.unique(groups).tolist():
-            if (device, group) not in self._moved:
-                own = self.points if self.groups is None else self.points[self.groups == group]
-                self._moved[device, group] = torch.tensor(own, dtype=torch.float64, device=where)
-            points = self._moved[device, group]
+            if (device, group) not in self._points_on_device:
+                members = self.points if self.groups is None else self.points[self.groups == group]
+                self._points_on_device[device, group] = torch.tensor(
+                    members, dtype=torch.float64, device=target
+                )
+            points = self._points_on_device[device, group]
             found = []
             rows = slice(None) if groups is None else groups == group
-            for block in torch.tensor(queries[rows], device=where).split(1 + 2**24 // len(points)):
+            block_size = 1 + TUNING.distances_per_block // len(points)
+            for block in torch.tensor(queries[rows], device=target).split(block_size):
                 count = min(neighbors, len(points))
                 nearest = torch.cdist(block, points).topk(count, largest=False).indices
                 # cdist expands the square, which loses the digits of a short distance.
@@ -117,7 +152,8 @@ class NeighborSearch:
         return means
 
     @cached_property
-    def _moved(self) -> dict[tuple[str, int], Any]:
+    def _points_on_device(self) -> dict[tuple[str, int], Any]:
+        """The tensors of points that were already copied, by device and group."""
         return {}
 
     @cached_property
@@ -137,70 +173,83 @@ class NeighborSearch:
         centres, axes, rows, heads = zip(*parts, strict=True)
         starts = np.cumsum([0, *map(len, rows)])
         packed = np.concatenate(heads)
-        corners = packed[:, :_BOX_AXES].min(axis=2).T, packed[:, :_BOX_AXES].max(axis=2).T
-        boxes = np.array(corners, order="C")
+        lows = packed[:, :_BOX_AXES].min(axis=2).T
+        highs = packed[:, :_BOX_AXES].max(axis=2).T
+        boxes = np.array((lows, highs), order="C")
         return _Index(np.array(centres), np.array(axes), starts, np.vstack(rows), packed, boxes)
 
 
-def _leaves(points: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Return the centre, axes, rows and heads of one group."""
-    sample = points[members[:: 1 + len(members) // _SAMPLE]].astype(float)
-    centre = sample.mean(axis=0)
-    axes = np.zeros((HEAD - 1, points.shape[1]))
-    leading = np.linalg.eigh((sample - centre).T @ (sample - centre))[1].T[::-1][: HEAD - 1]
-    axes[: len(leading)] = leading
-    heads = _heads(points, members, centre, axes)
-    order = np.arange(len(members))
-    pending = [(0, len(members))]
+def _kd_order(heads: np.ndarray) -> np.ndarray:
+    """Return an order of the points in which each run of `LEAF_SIZE` lies close together."""
+    order = np.arange(len(heads))
+    pending = [(0, len(heads))]
     while pending:
         start, stop = pending.pop()
-        if stop - start > LEAF:
-            own = order[start:stop]
-            widest = heads[own[:: 1 + len(own) // 256], :_BOX_AXES].var(axis=0).argmax()
-            half = LEAF * ((len(own) + 2 * LEAF - 1) // (2 * LEAF))
-            own[:] = own[np.argpartition(heads[own, widest], half)]
+        if stop - start > LEAF_SIZE:
+            branch = order[start:stop]
+            sample = branch[:: 1 + len(branch) // TUNING.points_for_split]
+            widest = heads[sample, :_BOX_AXES].var(axis=0).argmax()
+            # The first half is rounded up to whole leaves, so only the last leaf has empty slots.
+            half = LEAF_SIZE * ((len(branch) + 2 * LEAF_SIZE - 1) // (2 * LEAF_SIZE))
+            branch[:] = branch[np.argpartition(heads[branch, widest], half)]
             pending += [(start, start + half), (start + half, stop)]
+    return order
+
+
+def _leaves(points: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return the centre, axes, rows and heads of an `_Index` for the points of one group."""
+    sample = points[members[:: 1 + len(members) // TUNING.points_for_axes]].astype(float)
+    centre = sample.mean(axis=0)
+    _, eigenvectors = np.linalg.eigh((sample - centre).T @ (sample - centre))
+    leading = eigenvectors.T[::-1][: HEAD_SIZE - 1]
+    axes = np.zeros((HEAD_SIZE - 1, points.shape[1]))
+    axes[: len(leading)] = leading
+    heads = _heads(points, members, centre, axes)
+    order = _kd_order(heads)
     # The last leaf is filled with copies of a point, which keep its box tight and are never taken.
-    spare = (0, -len(order) % LEAF)
-    rows = np.pad(members[order], spare, constant_values=-1).reshape(-1, LEAF)
-    packed = heads[np.pad(order, spare, mode="edge")].reshape(-1, LEAF, HEAD).swapaxes(1, 2)
+    spare = (0, -len(order) % LEAF_SIZE)
+    rows = np.pad(members[order], spare, constant_values=-1).reshape(-1, LEAF_SIZE)
+    packed = (
+        heads[np.pad(order, spare, mode="edge")].reshape(-1, LEAF_SIZE, HEAD_SIZE).swapaxes(1, 2)
+    )
     return centre, axes, rows, np.ascontiguousarray(packed)
 
 
 @vectorised
 def _project(
-    point: np.ndarray, centre: np.ndarray, axes: np.ndarray, rest: np.ndarray, head: np.ndarray
+    point: np.ndarray, centre: np.ndarray, axes: np.ndarray, offset: np.ndarray, head: np.ndarray
 ) -> float:
-    """Fill ``head``, and return the point's distance from the centre. ``rest`` (D,) is scratch."""
-    whole = 0.0
-    for axis in range(len(rest)):
-        rest[axis] = point[axis] - centre[axis]
-        whole += rest[axis] * rest[axis]
-    left = whole
-    for row in range(HEAD - 1):
+    """Fill ``head``, and return the point's distance from the centre. ``offset`` is scratch."""
+    squared_length = 0.0
+    for axis in range(len(offset)):
+        offset[axis] = point[axis] - centre[axis]
+        squared_length += offset[axis] * offset[axis]
+    remainder = squared_length
+    for row in range(HEAD_SIZE - 1):
         along = 0.0
-        for axis in range(len(rest)):
-            along += rest[axis] * axes[row, axis]
+        for axis in range(len(offset)):
+            along += offset[axis] * axes[row, axis]
         head[row] = along
-        left -= along * along
-    head[HEAD - 1] = np.sqrt(max(left, 0.0))
-    return np.sqrt(whole)
+        remainder -= along * along
+    head[HEAD_SIZE - 1] = np.sqrt(max(remainder, 0.0))
+    return np.sqrt(squared_length)
 
 
 @vectorised
 def _heads(
     points: np.ndarray, members: np.ndarray, centre: np.ndarray, axes: np.ndarray
 ) -> np.ndarray:
-    heads = np.empty((len(members), HEAD), np.float32)
-    rest = np.empty(len(centre))
+    """Return the heads (members, HEAD_SIZE) of the points with these indices."""
+    heads = np.empty((len(members), HEAD_SIZE), np.float32)
+    offset = np.empty(len(centre))
     for slot in range(len(members)):
-        _project(points[members[slot]], centre, axes, rest, heads[slot])
+        _project(points[members[slot]], centre, axes, offset, heads[slot])
     return heads
 
 
 @vectorised
 def _box_gaps(head: np.ndarray, boxes: np.ndarray, start: int, gaps: np.ndarray) -> None:
-    """Fill ``gaps`` with the squared distances to the boxes from ``start`` on."""
+    """Fill ``gaps`` with the squared distances from a head to the boxes from ``start`` on."""
     gaps[:] = 0
     for axis in range(_BOX_AXES):
         value = head[axis]
@@ -213,6 +262,49 @@ def _box_gaps(head: np.ndarray, boxes: np.ndarray, start: int, gaps: np.ndarray)
             gap = below if below > above else above
             gap = gap if gap > 0 else np.float32(0)
             gaps[leaf] += gap * gap
+
+
+@inlined
+def _closest_box(gaps: np.ndarray) -> tuple[int, np.float32]:
+    """Return the leaf with the smallest gap that is not NaN, and that gap."""
+    closest = 0
+    least = np.float32(np.inf)
+    for leaf in range(len(gaps)):
+        if gaps[leaf] < least:
+            closest = leaf
+            least = gaps[leaf]
+    return closest, least
+
+
+@inlined
+def _sort_keys_up_to(
+    limit_key: int, keys: np.ndarray, unsorted: np.ndarray, ordered: np.ndarray
+) -> int:
+    """Fill ``ordered`` with the keys up to the limit, in ascending order, and return their number.
+
+    ``unsorted`` is scratch. A key's rank is found by counting, which has no branch to mispredict.
+    """
+    count = 0
+    for slot in range(LEAF_SIZE):
+        unsorted[count] = keys[slot]
+        count += int(keys[slot] <= limit_key)
+    for place in range(count):
+        key = unsorted[place]
+        rank = np.int32(0)
+        for slot in range(LEAF_SIZE):
+            rank = np.int32(rank + (keys[slot] < key))
+        ordered[rank] = key
+    return count
+
+
+@inlined
+def _insert_in_order(value: float, ascending: np.ndarray) -> None:
+    """Insert a value into a sorted array, whose largest entry drops out."""
+    position = len(ascending) - 1
+    while position and ascending[position - 1] > value:
+        ascending[position] = ascending[position - 1]
+        position -= 1
+    ascending[position] = value
 
 
 @vectorised
@@ -228,50 +320,42 @@ def _visit(
     nearest: np.ndarray,
     limit: float,
 ) -> float:
-    """Merge a leaf into the sorted squares ``nearest``; return the new limit on a bound."""
+    """Merge the points of one leaf into ``nearest``, the sorted squared distances so far.
+
+    A point whose squared lower bound exceeds ``limit`` cannot be among the nearest. Return the new
+    limit. ``length`` is the query's distance from the centre, and ``scratch`` (3, LEAF_SIZE) is
+    space for sorting.
+    """
     keys = scratch[0]
     ordered = scratch[1]
-    hopeful = 0
-    narrow = np.float32(limit).view(np.int32) | _SLOTS
-    for slot in range(LEAF):
+    candidates = 0
+    limit_key = np.float32(limit).view(np.int32) | _SLOT_BITS
+    for slot in range(LEAF_SIZE):
         bound = np.float32(0)
-        for axis in range(HEAD):
+        for axis in range(HEAD_SIZE):
             step = heads[leaf, axis, slot] - head[axis]
             bound += step * step
-        # Positive floats sort like their bits. The last few give way to the slot's number.
-        keys[slot] = np.float32(bound).view(np.int32) & ~_SLOTS | slot
-        hopeful += int(keys[slot] <= narrow)
-    if not hopeful:
+        # Positive floats sort like their bits, so a key is the bound with the slot in its low bits.
+        keys[slot] = np.float32(bound).view(np.int32) & ~_SLOT_BITS | slot
+        candidates += int(keys[slot] <= limit_key)
+    if not candidates:
         return limit
-    # Likeliest first, so that few are measured. Ranking by counting has no branch to mispredict.
-    hopeful = 0
-    for slot in range(LEAF):
-        scratch[2, hopeful] = keys[slot]
-        hopeful += int(keys[slot] <= narrow)
-    for place in range(hopeful):
-        key = scratch[2, place]
-        rank = np.int32(0)
-        for slot in range(LEAF):
-            rank = np.int32(rank + (keys[slot] < key))
-        ordered[rank] = key
+    # The likeliest points go first, so that few are measured.
+    candidates = _sort_keys_up_to(limit_key, keys, scratch[2], ordered)
     last = len(nearest) - 1
-    for place in range(hopeful):
-        if ordered[place] > narrow:
+    for place in range(candidates):
+        if ordered[place] > limit_key:
             break
-        row = rows[leaf, ordered[place] & _SLOTS]
+        row = rows[leaf, ordered[place] & _SLOT_BITS]
         if row < 0:
             continue
         squared = 0.0
         for axis in range(len(query)):
             squared += (query[axis] - points[np.uintp(row), axis]) ** 2
         if squared < nearest[last]:
-            at = last
-            while at and nearest[at - 1] > squared:
-                nearest[at] = nearest[at - 1]
-                at -= 1
-            nearest[at] = squared
+            _insert_in_order(squared, nearest)
             limit = (np.sqrt(nearest[last]) * (1 + _ROUNDING) + _ROUNDING * length) ** 2
-            narrow = np.float32(limit).view(np.int32) | _SLOTS
+            limit_key = np.float32(limit).view(np.int32) | _SLOT_BITS
     return limit
 
 
@@ -289,35 +373,35 @@ def _search(
     count: int,
     means: np.ndarray,
 ) -> None:
+    """Fill ``means`` (q,) with each query's mean distance to its ``count`` nearest points.
+
+    The arguments from ``centres`` to ``boxes`` are the fields of an `_Index`.
+    """
     nearest = np.empty(count)
-    rest = np.empty(queries.shape[1])
-    head = np.empty(HEAD, np.float32)
-    scratch = np.empty((3, LEAF), np.int32)
-    room = np.empty(len(rows), np.float32)
+    offset = np.empty(queries.shape[1])
+    head = np.empty(HEAD_SIZE, np.float32)
+    scratch = np.empty((3, LEAF_SIZE), np.int32)
+    all_gaps = np.empty(len(rows), np.float32)
     for row in range(len(queries)):
         query = queries[row]
         group = groups[row]
-        length = _project(query, centres[group], axes[group], rest, head)
-        if not length < 1e15:  # NaN, or so far that float32 squares would overflow
+        length = _project(query, centres[group], axes[group], offset, head)
+        if not length < _LONGEST_QUERY:  # written so that NaN takes this branch too
             means[row] = length
             continue
         start = starts[group]
-        gaps = room[: starts[group + 1] - start]
+        gaps = all_gaps[: starts[group + 1] - start]
         _box_gaps(head, boxes, start, gaps)
-        nearest[:] = limit = np.inf
+        nearest[:] = np.inf
+        limit = np.inf
         # The closest boxes go first, and give a limit that rules out most of the others.
         for _ in range(min(_FIRST_LEAVES, len(gaps))):
-            leaf = 0
-            least = np.float32(np.inf)
-            for other in range(len(gaps)):
-                if gaps[other] < least:
-                    leaf = other
-                    least = gaps[other]
+            leaf, least = _closest_box(gaps)
             if least <= limit:
                 limit = _visit(
                     query, head, length, points, rows, heads, start + leaf, scratch, nearest, limit
                 )
-            gaps[leaf] = np.nan
+            gaps[leaf] = np.nan  # marks the leaf as visited
         for leaf in range(len(gaps)):
             if gaps[leaf] <= limit:
                 limit = _visit(

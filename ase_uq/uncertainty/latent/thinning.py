@@ -1,15 +1,28 @@
-"""Thinning a set of points, so that a search among them has a bounded cost."""
+"""Farthest-point thinning of the training latents, which bounds the cost of a search among them."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from ase_uq.runtime.compiling import vectorised
 
-_THINNING_DIMENSIONS = 16
-_THINNING_PART = 8192
+
+@dataclass(frozen=True)
+class ThinningChoices:
+    """How farthest-point sampling is kept cheap. All were set by hand."""
+
+    dimensions: int = 16
+    """Number of leading principal components along which distances are measured."""
+    points_per_part: int = 8192
+    """A larger set is first thinned in parts of this size, which fit the processor's cache."""
+    oversampling: int = 2
+    """The parts together keep this many times the points that are wanted in the end."""
+
+
+THINNING = ThinningChoices()
 
 
 def thinned(points: np.ndarray, count: int) -> np.ndarray:
@@ -20,21 +33,27 @@ def thinned(points: np.ndarray, count: int) -> np.ndarray:
     if len(points) <= count:
         return points
     centred = points - points.mean(axis=0)
-    axes = np.linalg.eigh(centred.T @ centred)[1][:, -_THINNING_DIMENSIONS:]
+    axes = np.linalg.eigh(centred.T @ centred)[1][:, -THINNING.dimensions :]
     reduced = (centred @ axes).astype(np.float32)
-    # A large set is thinned in parts that fit the cache. What is rare is rare in its part too.
-    parts = math.ceil(len(points) / _THINNING_PART)
+    # A point that is rare in the whole set is rare in its part too, so it survives both rounds.
+    parts = math.ceil(len(points) / THINNING.points_per_part)
     if parts > 1:
-        each = min(math.ceil(2 * count / parts), len(points) // parts)
-        shares = [np.arange(part, len(points), parts) for part in range(parts)]
-        kept = np.concatenate([share[_farthest(reduced[share].T.copy(), each)] for share in shares])
+        per_part = min(math.ceil(THINNING.oversampling * count / parts), len(points) // parts)
+        part_rows = [np.arange(part, len(points), parts) for part in range(parts)]
+        kept = np.concatenate(
+            [rows[_farthest_points(reduced[rows].T.copy(), per_part)] for rows in part_rows]
+        )
         points = points[kept]
         reduced = reduced[kept]
-    return points[_farthest(reduced.T.copy(), count)]
+    return points[_farthest_points(reduced.T.copy(), count)]
 
 
 @vectorised
-def _farthest(columns: np.ndarray, count: int) -> np.ndarray:
+def _farthest_points(columns: np.ndarray, count: int) -> np.ndarray:
+    """Return the indices of ``count`` points, each the farthest from those before it.
+
+    ``columns`` (dimensions, n) holds the points. The first one is always chosen.
+    """
     size = columns.shape[1]
     chosen = np.zeros(count, np.int64)
     gaps = np.full(size, np.inf, np.float32)
