@@ -1,4 +1,8 @@
-"""What calibration needs of an error scale."""
+"""The interface of an error scale, and the registry of all scales.
+
+An error scale guesses the size of an error from a structure's signals, without a label. Calibration
+finds the factor that turns it into a bar. In shapes, S counts the structures and A all their atoms.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,17 @@ SCALES: dict[str, type[Scale]] = {}
 
 
 class Scale(ABC):
-    """Positive numbers that should be large where the error is. Their unit does not matter."""
+    """A guess of the size of an error: positive numbers that are large where the error is.
+
+    Their unit does not matter, since the calibrated factor absorbs it.
+    """
 
     name: ClassVar[str]
-    """In ``scale=`` and in model files."""
+    """The name in ``scale=`` and in model files."""
     needs: ClassVar[str | None] = None
     """What it asks for besides latents: ``"features"``, ``"deviations"`` or ``"labels"``."""
     quantiles: ClassVar[type[Quantiles]] = Quantiles
-    """The way from its scores to bars."""
+    """The class that turns its scores into bars."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -31,7 +38,7 @@ class Scale(ABC):
 
     @abstractmethod
     def energy(self, signals: Signals) -> np.ndarray:
-        """Return the scale (S,) of each structure's energy error, for one of its atoms."""
+        """Return the scale (S,) of each structure's energy error per atom."""
 
     @abstractmethod
     def forces(self, signals: Signals) -> np.ndarray:
@@ -43,16 +50,18 @@ class Scale(ABC):
 
     @classmethod
     def fitted(cls, signals: Signals, energy_errors: np.ndarray, force_errors: np.ndarray) -> Self:
-        """Learn from some calibration structures, and their errors (S,) and (A,).
+        """Fit the scale to some calibration structures and their absolute errors (S,) and (A,).
 
-        Any error may be NaN. All are, unless it needs labels; those structures are then not scored.
+        Any error may be NaN, and all are unless the scale needs labels. Structures whose errors a
+        scale has seen are not scored afterwards.
         """
         return cls()
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Return what was fitted."""
+        """Return the fitted numbers, for a model file."""
         return {}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Rebuild the scale from what `arrays` returned."""
         return cls()

@@ -1,7 +1,8 @@
-"""The default scales where none can be learned. Their energy scale is nearly flat.
+"""Variants of the latent and the deviation scale, which ``scale="auto"`` takes if it learns none.
 
+Their force scale is the plain latent distance or deviation, and their energy scale is nearly flat.
 In distribution, a distance or a deviation tells little of an energy's error, and a bar in
-proportion to it is less sharp than a constant one. Outside, the rule widens the bar.
+proportion to it is less sharp than a constant one. Outside, the extrapolation rule widens the bar.
 """
 
 from __future__ import annotations
@@ -12,19 +13,27 @@ from ase_uq.uncertainty.scales.deviation import DeviationScale
 from ase_uq.uncertainty.scales.simple import LatentScale
 from ase_uq.uncertainty.signals import Signals
 
-FLAT = "-forces"
-POWER = 0.15
+FLAT_ENERGY_SUFFIX = "-forces"
+"""Ends the name of a scale that follows its signal in full only for the forces."""
+ENERGY_POWER = 0.15
+"""The power that flattens the energy scale. It was set by hand, and saved models rely on it."""
 
 
 class LatentForces(LatentScale):
-    name = LatentScale.name + FLAT
+    """The latent distance, flattened for energies."""
+
+    name = LatentScale.name + FLAT_ENERGY_SUFFIX
 
     def energy(self, signals: Signals) -> np.ndarray:
-        return super().energy(signals) ** POWER
+        """Return the flattened latent distance of each structure."""
+        return super().energy(signals) ** ENERGY_POWER
 
 
 class DeviationForces(DeviationScale):
-    name = DeviationScale.name + FLAT
+    """The predicted standard deviation, flattened for energies."""
+
+    name = DeviationScale.name + FLAT_ENERGY_SUFFIX
 
     def energy(self, signals: Signals) -> np.ndarray:
-        return super().energy(signals) ** POWER
+        """Return the flattened deviation of each structure's energy per atom."""
+        return super().energy(signals) ** ENERGY_POWER

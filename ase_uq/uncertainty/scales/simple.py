@@ -1,4 +1,7 @@
-"""The scales that are one distance, or none."""
+"""The error scales that need no fit: one distance from the training data, or a constant.
+
+Each class is a value of ``scale=``. In shapes, S counts the structures and A all their atoms.
+"""
 
 from __future__ import annotations
 
@@ -16,22 +19,26 @@ class LatentScale(Scale):
     name = "latent"
 
     def energy(self, signals: Signals) -> np.ndarray:
+        """Return each structure's latent distance (S,)."""
         return signals.nearest
 
     def forces(self, signals: Signals) -> np.ndarray:
+        """Return each atom's latent distance (A,)."""
         return signals.atom_nearest
 
 
 class FeatureScale(Scale):
-    """The same distance among GMP features."""
+    """The mean distance to the nearest training data among GMP features, the network's inputs."""
 
     name = "feature"
     needs = "features"
 
     def energy(self, signals: Signals) -> np.ndarray:
+        """Return each structure's feature distance (S,)."""
         return signals.in_features.nearest
 
     def forces(self, signals: Signals) -> np.ndarray:
+        """Return each atom's feature distance (A,)."""
         return signals.in_features.atom_nearest
 
 
@@ -41,21 +48,25 @@ class MahalanobisScale(Scale):
     name = "mahalanobis"
 
     def energy(self, signals: Signals) -> np.ndarray:
+        """Return each structure's Mahalanobis distance (S,)."""
         return signals.mahalanobis
 
     def forces(self, signals: Signals) -> np.ndarray:
+        """Return each atom's Mahalanobis distance (A,)."""
         return signals.atom_mahalanobis
 
 
 class ElementScale(Scale):
-    """One bar for all atoms of an element."""
+    """A constant scale, which gives one force bar for all atoms of an element."""
 
     name = "element"
 
     def energy(self, signals: Signals) -> np.ndarray:
+        """Return ones (S,)."""
         return np.ones(len(signals.sizes))
 
     def forces(self, signals: Signals) -> np.ndarray:
+        """Return ones (A,)."""
         return np.ones(len(signals.numbers))
 
 
@@ -67,10 +78,14 @@ class ConstantScale(ElementScale):
 
 
 class LatentLikelihood(LatentScale):
+    """Gaussian bars of variance a + b d² in the latent distance d, with no conformal step."""
+
     name = "nll-latent"
     quantiles = LikelihoodQuantiles
 
 
 class FeatureLikelihood(FeatureScale):
+    """Gaussian bars of variance a + b d² in the feature distance d, with no conformal step."""
+
     name = "nll-feature"
     quantiles = LikelihoodQuantiles

@@ -1,4 +1,9 @@
-"""`Signals`: the second of the three steps from a prediction to its bars."""
+"""The `Signals` of a batch of predicted structures, and the decorator that defines a signal.
+
+A signal is something that can be measured without a label, such as an atom's distance from the
+training data. Measuring them is the second of the three steps prediction, signals, bars. The most
+basic signals are defined here. In shapes, S counts the structures and A all their atoms.
+"""
 
 from __future__ import annotations
 
@@ -16,30 +21,40 @@ from ase_uq.structures.neighbors import Pairs, all_pairs
 from ase_uq.uncertainty.training_set import TrainingLatents, surroundings_reach
 
 SIGNALS: dict[str, Callable[[Signals], Any]] = {}
+"""The function that measures each signal, by the signal's name."""
 Measure = TypeVar("Measure", bound=Callable[..., Any])
 
 
 def signal(measure: Measure) -> Measure:
-    """Make a function of `Signals` one of their attributes, under its own name."""
+    """Register a function of `Signals`, so that its result is an attribute of the same name."""
     SIGNALS[measure.__name__] = measure
     return measure
 
 
 class Part(NamedTuple):
-    """The atoms that this process measures, and then those that are only their neighbours."""
+    """The atoms that this process measures, followed by any that are only their neighbours.
+
+    In ASE these are simply all atoms. In LAMMPS, they are those of one rank with their
+    surroundings.
+    """
 
     numbers: np.ndarray
+    """The atomic numbers of all these atoms."""
     sizes: np.ndarray
-    """(S,): how many atoms of each structure are measured."""
+    """How many atoms (S,) of each structure are measured."""
     pairs: Pairs
+    """The pairs of neighbours among them."""
 
 
 class Signals:
-    """S predicted structures with A atoms in all. Each `signal` is measured when it is first read.
+    """The signals of S predicted structures with A atoms in all.
 
-    ``neighbors`` is how many training latents a distance is averaged over, and ``device`` is where
-    the searches run. In LAMMPS, the A atoms are those of one rank, which overrides the methods
-    from `find_part` on to exchange results with the others.
+    Each function that is marked with `signal` is an attribute, which is measured when it is first
+    read and then kept. ``neighbors`` is how many training latents a distance is averaged over, and
+    ``device`` is where the searches run.
+
+    In LAMMPS, the A atoms are those of one rank. A subclass there overrides the methods from
+    `find_part` on, to exchange results with the other ranks.
     """
 
     def __init__(
@@ -61,23 +76,26 @@ class Signals:
     def __getattr__(self, name: str) -> Any:
         if name not in SIGNALS:
             raise AttributeError(f"there is no signal {name!r}")
-        value = vars(self)[name] = SIGNALS[name](self)
+        value = SIGNALS[name](self)
+        vars(self)[name] = value
         return value
 
     def totals(self, values: np.ndarray) -> np.ndarray:
         """Sum values (A, ...) over the atoms of each structure."""
-        return self._summed(values, mean=False)
+        return self._over_atoms(values, mean=False)
 
     def averages(self, values: np.ndarray) -> np.ndarray:
         """Average values (A, ...) over the atoms of each structure."""
-        return self._summed(values, mean=True)
+        return self._over_atoms(values, mean=True)
 
-    def _summed(self, values: np.ndarray, mean: bool) -> np.ndarray:
+    def _over_atoms(self, values: np.ndarray, mean: bool) -> np.ndarray:
         rows = values.reshape(len(values), math.prod(values.shape[1:]))
-        return self.summed(_sums(rows, self.sizes, mean)).reshape(-1, *values.shape[1:])
+        return self.summed(_sums_by_structure(rows, self.sizes, mean)).reshape(
+            -1, *values.shape[1:]
+        )
 
     def summed(self, value: np.ndarray) -> np.ndarray:
-        """Add up what each process has."""
+        """Return the sum of a value over all processes."""
         first, *others = self.shared(value)
         return sum(others, first)
 
@@ -87,6 +105,7 @@ class Signals:
         return float(np.max([first, *others])) if others else first
 
     def anywhere(self, mask: np.ndarray) -> bool:
+        """Tell whether any entry of a mask is true in any process."""
         return any(self.shared(np.count_nonzero(mask)))
 
     def find_part(self) -> Part:
@@ -106,46 +125,54 @@ class Signals:
         return values
 
     def means_by(self, potential: Potential) -> np.ndarray:
-        """Return (S, D): each structure's mean latent in another model."""
-        return np.array([own.mean(0, dtype=float) for own in potential.all_latents(self.frames)])
+        """Return each structure's mean latent vector (S, D) in another potential."""
+        return np.array(
+            [latents.mean(0, dtype=float) for latents in potential.all_latents(self.frames)]
+        )
 
     def shared(self, value: Any) -> list[Any]:
-        """Return what each process has for this value."""
+        """Return the list of what each process passed for this value. Here there is only one."""
         return [value]
 
 
 @signal
 def sizes(signals: Signals) -> np.ndarray:
-    """(S,) atom counts."""
+    """The number of atoms (S,) in each structure."""
     return np.array([len(atoms) for atoms in signals.frames])
 
 
 @signal
 def numbers(signals: Signals) -> np.ndarray:
-    """(A,) atomic numbers."""
+    """The atomic numbers (A,)."""
     return stacked([atoms.arrays["numbers"] for atoms in signals.frames])
 
 
 @signal
 def judged(signals: Signals) -> np.ndarray:
-    """(A,): false for the fixed atoms of a model that was not trained on them."""
+    """The mask (A,) of atoms whose forces count: all but fixed ones, if the model ignores those."""
     return stacked([signals.potential.judged_atoms(atoms) for atoms in signals.frames])
 
 
 @signal
 def volumes(signals: Signals) -> np.ndarray:
-    """(S,) in Å³; NaN where no stress is defined."""
-    return np.array([a.cell.volume if has_stress(a) else np.nan for a in signals.frames])
+    """The cell volumes (S,) in Å³; NaN where no stress is defined."""
+    return np.array(
+        [atoms.cell.volume if has_stress(atoms) else np.nan for atoms in signals.frames]
+    )
 
 
 @signal
 def part(signals: Signals) -> Part:
+    """The atoms and the pairs that this process measures."""
     return signals.find_part()
 
 
 @vectorised
-def _sums(rows: np.ndarray, sizes: np.ndarray, mean: bool) -> np.ndarray:
-    """A rank of LAMMPS has fewer rows than its structure has atoms, and gives its part."""
+def _sums_by_structure(rows: np.ndarray, sizes: np.ndarray, mean: bool) -> np.ndarray:
+    """Sum or average rows (A, columns) over each structure's atoms.
+
+    A rank of LAMMPS has fewer rows than its structure has atoms, and returns its contribution.
+    """
     sums = np.zeros((len(sizes), rows.shape[1]))
     stop = 0
     for index in range(len(sizes)):
@@ -160,5 +187,5 @@ def _sums(rows: np.ndarray, sizes: np.ndarray, mean: bool) -> np.ndarray:
 
 
 def stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Concatenate, without copying a single array."""
+    """Concatenate arrays. If there is only one, it is returned without a copy."""
     return np.asarray(arrays[0]) if len(arrays) == 1 else np.concatenate(arrays)

@@ -1,4 +1,8 @@
-"""Sizes that the training set did not have, although each atom in them may look familiar."""
+"""Signals for a cell or a molecule of a size that the training set did not have.
+
+Each atom in such a structure may look familiar, so no latent distance notices it. In shapes, S
+counts the structures.
+"""
 
 from __future__ import annotations
 
@@ -16,19 +20,32 @@ from ase_uq.structures.geometry import has_stress, inverse_lattice
 from ase_uq.uncertainty.signals.base import Signals, signal
 from ase_uq.uncertainty.training_set import Reference
 
-LARGER = 1.3
-"""How many times more atoms make a larger cell."""
-NARROW_CELL, WIDE_CELL = 8.0, 10.5
-"""Å. A cell of the second width shows what any larger one is like."""
-RECURRING = 10
-"""Structures of each size, on average, from which the sizes are no accident."""
+
+@dataclass(frozen=True)
+class CellLimits:
+    """When a structure counts as being of a new size. All were set by hand."""
+
+    larger_ratio: float = 1.3
+    """A larger cell has more than this many times the atoms of the largest training structure."""
+    narrow_width: float = 8.0
+    """Å. Training cells up to this width count as fully narrow."""
+    wide_width: float = 10.5
+    """Å. A training cell of this width shows what any larger one is like."""
+    structures_per_size: int = 10
+    """With this many training structures of each size on average, the sizes are no accident."""
+    same_bonding: float = 1e-7
+    """Atoms whose `bonding` differs by no more than this rounding are taken as equivalent."""
+
+
+CELL_LIMITS = CellLimits()
 
 
 @signal
 def larger_cell(signals: Signals) -> np.ndarray:
-    """(S,) from 0 to 1: the cell is larger than those of the training set, which were narrow.
+    """How far (S,), from 0 to 1, a cell is larger than narrow training cells.
 
-    There an atom's far neighbours were images of each other, and never moved apart.
+    In a narrow cell, an atom's far neighbours were periodic images of each other, and never moved
+    apart. The model has then not seen what they do in a larger one.
     """
     cells = signals.training.references["cells"]
     stop = 0
@@ -37,57 +54,68 @@ def larger_cell(signals: Signals) -> np.ndarray:
         stop += len(atoms)
         if (
             cells.narrowness
-            and signals.sizes[index] > LARGER * cells.largest
+            and signals.sizes[index] > CELL_LIMITS.larger_ratio * cells.largest
             and any(atoms.pbc.tolist())
         ):
-            # A cell that is only repeated has no more different atoms than before.
-            own = _different(signals.bonding[stop - len(atoms) : stop])[: cells.largest + 2]
-            different = len(_different(np.concatenate(signals.shared(own))))
-            larger[index] = cells.narrowness * (different > cells.largest + 1)
+            # A cell that is only repeated has no more distinct atoms than before.
+            bonding = signals.bonding[stop - len(atoms) : stop]
+            in_this_process = _distinct(bonding)[: cells.largest + 2]
+            distinct = len(_distinct(np.concatenate(signals.shared(in_this_process))))
+            if distinct > cells.largest + 1:
+                larger[index] = cells.narrowness
     return larger
 
 
 @signal
 def other_molecule(signals: Signals) -> np.ndarray:
-    """(S,): 1 for a molecule or cluster of a new size, if the training set had only a few sizes."""
+    """1 for a molecule or cluster of a new size if the training set had few sizes, else 0; (S,)."""
     cells = signals.training.references["cells"]
-    both = zip(signals.sizes.tolist(), signals.frames, strict=True)
-    new = [size not in cells.counts and not atoms.pbc.any() for size, atoms in both]
-    return np.array(new) * cells.few_sizes
+    sizes_and_frames = zip(signals.sizes.tolist(), signals.frames, strict=True)
+    is_new = [size not in cells.counts and not atoms.pbc.any() for size, atoms in sizes_and_frames]
+    return np.array(is_new) * cells.few_sizes
 
 
 @dataclass(frozen=True)
 class Cells(Reference):
+    """The sizes of the training structures."""
+
     name = "cells"
 
     sizes: np.ndarray
-    """The atom counts that occur, in order."""
+    """The distinct atom counts, in ascending order."""
     few_sizes: np.ndarray
-    """(): 1 if they recur, and else 0."""
+    """A scalar that is 1 if the same few sizes recur, and 0 otherwise."""
     narrowness: np.ndarray
-    """(): from 0 if the widest cell is wide, to 1."""
+    """A scalar from 0, if the widest cell is wide, to 1, if it is narrow."""
     volumes: np.ndarray
-    """(2,): the least and most Å³ an atom; NaN if no stress is defined."""
+    """The least and the most volume per atom (2,) in Å³; NaN if no stress is defined."""
 
     @classmethod
     def of(cls, potential: Potential, frames: Sequence[Atoms]) -> Self:
+        """Measure the sizes of the training structures."""
         sizes = np.unique([len(atoms) for atoms in frames])
-        few_sizes = float(RECURRING * len(sizes) <= len(frames))
-        narrowness = np.interp(max(map(_width, frames)), (NARROW_CELL, WIDE_CELL), (1, 0))
-        volumes = [a.cell.volume / len(a) for a in frames if has_stress(a)] or [np.nan]
+        few_sizes = float(CELL_LIMITS.structures_per_size * len(sizes) <= len(frames))
+        widths = (CELL_LIMITS.narrow_width, CELL_LIMITS.wide_width)
+        narrowness = np.interp(max(map(_width, frames)), widths, (1, 0))
+        volumes = [atoms.cell.volume / len(atoms) for atoms in frames if has_stress(atoms)]
+        if not volumes:
+            volumes = [np.nan]
         extremes = np.array([min(volumes), max(volumes)])
         return cls(sizes, np.array(few_sizes), np.array(narrowness), extremes)
 
     @cached_property
     def counts(self) -> frozenset[int]:
+        """The atom counts that occur, as a set."""
         return frozenset(self.sizes.tolist())
 
     @cached_property
     def largest(self) -> int:
+        """The atom count of the largest training structure."""
         return max(self.counts)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Check the arrays of a model file, and build the reference from them."""
         return cls(
             checked(arrays, "sizes", (None,), "i"),
             checked(arrays, "few_sizes", ()),
@@ -96,9 +124,10 @@ class Cells(Reference):
         )
 
 
-def _different(values: np.ndarray) -> np.ndarray:
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """Return the values in order, without those that repeat another to within rounding."""
     ordered = np.sort(values)
-    return ordered[np.diff(ordered, prepend=-np.inf) > 1e-7]
+    return ordered[np.diff(ordered, prepend=-np.inf) > CELL_LIMITS.same_bonding]
 
 
 def _width(atoms: Atoms) -> float:

@@ -1,4 +1,4 @@
-"""A potential's own standard deviations."""
+"""The standard deviations that a potential itself predicts, as an ensemble or IB-UQ does."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ase_uq.uncertainty.signals.base import Signals, signal, stacked
 
 @signal
 def deviations(signals: Signals) -> Deviations:
+    """The predicted standard deviations of the energies and the forces of the batch."""
     return deviations_of(signals.potential, signals.frames, signals.predictions)
 
 
@@ -20,7 +21,10 @@ def deviations_of(
     potential: Potential, frames: Sequence[Atoms], predictions: Sequence[Prediction]
 ) -> Deviations:
     """Return the standard deviations of predicted structures, which need no calibration."""
-    both = zip(frames, predictions, strict=True)
-    columns = zip(*(p.deviations or potential.deviations(a) for a, p in both), strict=True)
-    joined: list[Any] = [None if column[0] is None else stacked(column) for column in columns]
+    by_structure = [
+        prediction.deviations or potential.deviations(atoms)
+        for atoms, prediction in zip(frames, predictions, strict=True)
+    ]
+    by_field = zip(*by_structure, strict=True)
+    joined: list[Any] = [None if field[0] is None else stacked(field) for field in by_field]
     return Deviations(*joined)

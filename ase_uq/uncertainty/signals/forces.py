@@ -1,4 +1,7 @@
-"""The size of the predicted forces. Far from its data, a model errs by a share of that."""
+"""The size of the predicted forces as a signal.
+
+Far from its training data, a model errs by a share of the forces that it predicts.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,10 @@ from ase_uq.uncertainty.signals.neighborhood import around
 
 @signal
 def nearby_force(signals: Signals) -> np.ndarray:
-    """(A,) in eV/Å: its root mean square around each atom; zero for a model without forces."""
+    """The root mean square force in eV/Å over each atom and its neighbours, (atoms,).
+
+    It is zero for a model that gives no forces.
+    """
     forces = [prediction.forces for prediction in signals.predictions]
     if any(rows is None for rows in forces):
         return np.zeros(len(signals.numbers))

@@ -1,4 +1,9 @@
-"""Fragments that lie beyond each other's reach, so that the model sees no interaction."""
+"""Finding structures that have fallen into fragments, and bounding the fragments' interaction.
+
+A local potential sees no interaction between fragments beyond its cutoff, although ions and polar
+molecules have one. The energy bar of such a structure is infinite unless calibration structures
+with similar fragments bound the error. In shapes, S counts the structures and A all their atoms.
+"""
 
 from __future__ import annotations
 
@@ -21,13 +26,28 @@ from ase_uq.uncertainty.signals.neighborhood import first_linked
 from ase_uq.uncertainty.training_set import surroundings_reach
 
 COULOMB = units.Hartree * units.Bohr
-"""eV Å, between two unit charges."""
-DIPOLE = 0.5
-"""e Å: that of a polar molecule."""
-MOST_MEASURED = 8
-"""Fragments of one structure whose gaps are measured."""
-NO_CHARGE = 0.1
-"""Data show that there is no interaction if they bound the product of the charges by this."""
+"""eV Å. The energy of two unit charges is this divided by their distance."""
+
+
+@dataclass(frozen=True)
+class FragmentChoices:
+    """How the interaction of separated fragments is estimated. All were set by hand."""
+
+    dipole: float = 0.5
+    """e Å. The dipole moment that a neutral fragment is taken to have, that of a polar molecule."""
+    most_measured: int = 8
+    """Gaps are measured among at most this many fragments of one structure."""
+    coulomb_decimals: int = 2
+    """Coulomb energies in eV that agree to this many decimals cancel in a difference."""
+    error_quantile: float = 0.9
+    """The quantile of the calibration errors that bounds the interaction within their gaps."""
+    no_charge: float = 0.1
+    """e². Data show that there is no interaction if they bound the product of charges by this."""
+    fewest_structures: int = 3
+    """Fewest calibration structures that can show that."""
+
+
+CHOICES = FragmentChoices()
 
 
 class Apart:
@@ -36,52 +56,63 @@ class Apart:
     def __init__(self, atoms: Atoms, fragments: list[np.ndarray]) -> None:
         self._atoms = atoms
         self._fragments = sorted(fragments, key=len)
-        stated = charge_and_spin(atoms).get("total charge")
-        self.charged = bool(stated) or may_be_ions([atoms.numbers[rows] for rows in fragments])
-        """Whether they may be."""
+        stated_charge = charge_and_spin(atoms).get("total charge")
+        self.charged = bool(stated_charge) or may_be_ions(
+            [atoms.numbers[rows] for rows in fragments]
+        )
+        """Whether the fragments may be charged."""
         self.loose_atom = int(self._fragments[0][0])
-        """An atom of the smallest."""
+        """The index of an atom in the smallest fragment."""
 
     @cached_property
     def formulas(self) -> list[str]:
+        """The chemical formula of each fragment, the smallest first."""
         return [self._atoms.symbols[rows].get_chemical_formula() for rows in self._fragments]
 
     @property
     def kind(self) -> int:
-        """Data on one kind say nothing of another. All neutral fragments are of one kind."""
+        """A number for the set of charged fragments, or 0 if all are neutral.
+
+        Calibration data on one kind say nothing of another.
+        """
         return zlib.crc32(" ".join(sorted(set(self.formulas))).encode()) if self.charged else 0
 
     @property
     def gap(self) -> float:
-        """The Å that must be bridged to join all fragments."""
+        """The widest gap in Å that must be bridged to join all fragments."""
         from scipy.sparse.csgraph import minimum_spanning_tree
 
         return float(minimum_spanning_tree(self._gaps).max())
 
     @property
     def dipolar_energy(self) -> float:
-        """About the most eV by which neutral fragments attract or repel each other."""
-        return float(2 * COULOMB * DIPOLE**2 * np.sum(self._gaps[self._gaps > 0] ** -3))
+        """A rough upper limit in eV on the dipole-dipole energy of neutral fragments."""
+        return float(2 * COULOMB * CHOICES.dipole**2 * np.sum(self._gaps[self._gaps > 0] ** -3))
 
     def key(self) -> tuple[object, ...]:
-        """Return what structures share whose unknown interaction is the same, or nearly so."""
-        pairs = zip(*np.nonzero(self._gaps), strict=True) if self.charged else ()
-        coulombs = [
-            (*sorted((self.formulas[i], self.formulas[j])), round(COULOMB / self._gaps[i, j], 2))
-            for i, j in pairs
-        ]
+        """Return a key that structures share if their unknown interaction is nearly the same."""
+        coulombs = []
+        if self.charged:
+            for i, j in zip(*np.nonzero(self._gaps), strict=True):
+                energy = round(COULOMB / self._gaps[i, j], CHOICES.coulomb_decimals)
+                coulombs.append((*sorted((self.formulas[i], self.formulas[j])), energy))
         return *sorted(self.formulas), *sorted(coulombs)
 
     @cached_property
     def _gaps(self) -> np.ndarray:
-        """(F, F), upper triangular: the Å between fragments. The largest ones count as one."""
+        """The shortest distances in Å between fragments, as an upper triangular matrix.
+
+        If there are too many fragments, the largest ones count as one.
+        """
         atoms = self._atoms
-        parts = self._fragments[:MOST_MEASURED]
+        parts = self._fragments[: CHOICES.most_measured]
         parts[-1] = np.concatenate(self._fragments[len(parts) - 1 :])
         gaps = np.zeros((len(parts), len(parts)))
         for i, j in combinations(range(len(parts)), 2):
-            ends = atoms.positions[parts[i]], atoms.positions[parts[j]]
-            gaps[i, j] = get_distances(*ends, atoms.cell, atoms.pbc)[1].min()
+            first = atoms.positions[parts[i]]
+            second = atoms.positions[parts[j]]
+            _, distances = get_distances(first, second, atoms.cell, atoms.pbc)
+            gaps[i, j] = distances.min()
         return gaps
 
 
@@ -91,16 +122,16 @@ class Formulas(Apart):
     gap = np.inf
 
     def __init__(self, numbers: list[np.ndarray]) -> None:
-        stops = np.cumsum([len(own) for own in numbers])
+        stops = np.cumsum([len(fragment) for fragment in numbers])
         super().__init__(Atoms(np.concatenate(numbers)), np.split(np.arange(stops[-1]), stops[:-1]))
 
 
 @signal
 def fragments(signals: Signals) -> np.ndarray:
-    """(A,): for each atom, the first one of its fragment."""
-    firsts = first_linked(signals.neighborhood.ends, len(signals.numbers))
-    if len(signals.frames) == 1 and not np.count_nonzero(firsts):
-        return firsts  # the near pairs have joined all atoms
+    """The fragment (A,) of each atom, labelled by the index of its first atom."""
+    labels = first_linked(signals.neighborhood.ends, len(signals.numbers))
+    if len(signals.frames) == 1 and not np.count_nonzero(labels):
+        return labels  # the near pairs have joined all atoms
     pairs = signals.part.pairs
     within = pairs.distances() < surroundings_reach(signals.potential)
     return first_linked(pairs.ends[within], len(signals.numbers))
@@ -112,23 +143,25 @@ def apart(signals: Signals) -> dict[int, Apart]:
     if len(signals.frames) == 1 and not np.count_nonzero(signals.fragments):
         return {}
     found = {}
-    each = np.split(signals.fragments, np.cumsum(signals.sizes)[:-1])
-    for index, (atoms, firsts) in enumerate(zip(signals.frames, each, strict=True)):
-        if (firsts != firsts[0]).any():
-            order = np.argsort(firsts, kind="stable")
-            found[index] = Apart(atoms, np.split(order, np.flatnonzero(np.diff(firsts[order])) + 1))
+    by_structure = np.split(signals.fragments, np.cumsum(signals.sizes)[:-1])
+    for index, (atoms, labels) in enumerate(zip(signals.frames, by_structure, strict=True)):
+        if (labels != labels[0]).any():
+            order = np.argsort(labels, kind="stable")
+            found[index] = Apart(atoms, np.split(order, np.flatnonzero(np.diff(labels[order])) + 1))
     return found
 
 
 class Gaps(NamedTuple):
-    """For S structures."""
+    """How far apart the fragments of each of S structures are."""
 
     widths: np.ndarray
-    """`Apart.gap`, or zero for a structure that is whole."""
+    """`Apart.gap` (S,) in Å, or zero for a structure in one piece."""
     kinds: np.ndarray
+    """`Apart.kind` (S,), or zero for a structure in one piece."""
 
     @classmethod
     def of(cls, signals: Signals) -> Gaps:
+        """Measure the gaps of a batch of structures."""
         gaps = cls(np.zeros(len(signals.frames)), np.zeros(len(signals.frames), dtype=np.int64))
         for index, structure in signals.apart.items():
             gaps.widths[index] = structure.gap
@@ -138,40 +171,50 @@ class Gaps(NamedTuple):
 
 @dataclass(frozen=True)
 class Interactions(NamedArrays):
-    """What calibration showed of far fragments, for each of K kinds."""
+    """Bounds from calibration on the interaction of separated fragments, for K kinds of them."""
 
     kinds: np.ndarray
-    """(K,): `Apart.kind`."""
+    """The `Apart.kind` (K,) of each row."""
     bounds: np.ndarray
-    """(K, 3): the widest gap in Å; the energy error in eV that nine in ten of those structures stay
-    under; and what a wider gap can add to it, which is infinite unless they show no interaction."""
+    """Three numbers (K, 3) for each kind.
+
+    The first is the widest calibrated gap in Å. The second is the energy error in eV that nine in
+    ten of those structures stay under. The third is what a wider gap can add to that error, which
+    is infinite unless the structures show no interaction.
+    """
 
     @classmethod
     def of(cls, gaps: Gaps, residuals: np.ndarray) -> Self:
-        """``residuals`` (S,) are the signed energy errors in eV."""
+        """Find the bounds from calibration structures with signed energy errors (S,) in eV."""
         kinds = np.unique(gaps.kinds[gaps.widths > 0])
         bounds = np.full((len(kinds), 3), np.inf)
         for row, kind in zip(bounds, kinds, strict=True):
             chosen = (gaps.widths > 0) & (gaps.kinds == kind)
             errors = residuals[chosen]
             coulombs = COULOMB / gaps.widths[chosen]
-            row[:2] = gaps.widths[chosen].max(), np.quantile(abs(errors), 0.9, method="higher")
+            row[0] = gaps.widths[chosen].max()
+            row[1] = np.quantile(abs(errors), CHOICES.error_quantile, method="higher")
             # The model is flat out there, so any Coulomb energy would show in its errors.
-            if len(errors) > 2 and np.ptp(errors) < NO_CHARGE * np.ptp(coulombs):
+            has_enough = len(errors) >= CHOICES.fewest_structures
+            if has_enough and np.ptp(errors) < CHOICES.no_charge * np.ptp(coulombs):
                 row[2] = np.ptp(errors) / np.ptp(coulombs) * coulombs.min()
         return cls(kinds, bounds)
 
     @classmethod
     def none(cls) -> Self:
+        """Return the bounds of a calibration without any separated fragments."""
         return cls(np.empty(0, np.int64), np.empty((0, 3)))
 
     def bound(self, structure: Apart) -> float:
-        """Return the eV by which the interaction may put the energy off."""
-        for widest, within, beyond in self.bounds[self.kinds == structure.kind]:
-            return float(within if structure.gap <= widest else within + beyond)
-        return np.inf
+        """Return the most eV by which the interaction may put a structure's energy off."""
+        rows = self.bounds[self.kinds == structure.kind]
+        if not len(rows):
+            return np.inf
+        widest, within, beyond = rows[0]
+        return float(within if structure.gap <= widest else within + beyond)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Check the arrays of a model file, and build the bounds from them."""
         kinds = checked(arrays, "kinds", (None,), "i")
         return cls(kinds, checked(arrays, "bounds", (len(kinds), 3), finite=False))

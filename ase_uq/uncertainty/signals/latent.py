@@ -1,4 +1,8 @@
-"""How far structures and atoms lie from the training set, as the network sees them."""
+"""Signals for how far structures and atoms lie from the training set, as the network sees them.
+
+A latent is the vector with which the potential describes an atom, such as its last hidden layer. In
+shapes, S counts the structures, A all their atoms, and D the dimensions of a latent.
+"""
 
 from __future__ import annotations
 
@@ -13,40 +17,46 @@ from ase_uq.uncertainty.signals.neighborhood import around
 
 @signal
 def latents(signals: Signals) -> np.ndarray:
-    """(A, D)."""
-    both = zip(signals.frames, signals.predictions, strict=True)
+    """The latent vector (A, D) of each atom."""
     potential = signals.potential
-    return stacked([potential.latents(a) if p.latents is None else p.latents for a, p in both])
+    by_structure = [
+        potential.latents(atoms) if prediction.latents is None else prediction.latents
+        for atoms, prediction in zip(signals.frames, signals.predictions, strict=True)
+    ]
+    return stacked(by_structure)
 
 
 @signal
 def means(signals: Signals) -> np.ndarray:
-    """(S, D): each structure's mean latent."""
+    """Each structure's mean latent (S, D)."""
     return signals.averages(signals.latents)
 
 
 @signal
 def nearest(signals: Signals) -> np.ndarray:
-    """(S,): the mean distance to the nearest training structures, the paper's d."""
+    """The mean distance (S,) to the nearest training structures.
+
+    This is the latent distance d of Hu et al., arXiv:2208.08337.
+    """
     space = signals.training.space
     return space.structure_distances(signals.means, signals.neighbors, signals.device)
 
 
 @signal
 def mahalanobis(signals: Signals) -> np.ndarray:
-    """(S,): of the mean latents, from those of the training set."""
+    """The Mahalanobis distance (S,) of each mean latent from those of the training set."""
     return signals.training.space.structure_mahalanobis(signals.means)
 
 
 @signal
 def atom_points(signals: Signals) -> np.ndarray:
-    """The `latents`, in the units that distances are measured in."""
+    """The `latents`, standardised to the units that distances are measured in."""
     return signals.training.space.standardised(signals.latents, "atom")
 
 
 @signal
 def atom_nearest(signals: Signals) -> np.ndarray:
-    """(A,): the mean distance to the nearest training atoms of the same element."""
+    """The mean distance (A,) to the nearest training atoms of the same element."""
     space = signals.training.space
     numbers = signals.numbers
     return space.atom_distances(signals.atom_points, numbers, signals.neighbors, signals.device)
@@ -54,34 +64,34 @@ def atom_nearest(signals: Signals) -> np.ndarray:
 
 @signal
 def atom_mahalanobis(signals: Signals) -> np.ndarray:
-    """(A,): from the training atoms of the same element."""
+    """The Mahalanobis distance (A,) from the training atoms of the same element."""
     return signals.training.space.atom_mahalanobis(signals.atom_points, signals.numbers)
 
 
 @signal
 def nearby_nearest(signals: Signals) -> np.ndarray:
-    """(A,): `atom_nearest` over each atom and its neighbours."""
+    """The root mean square (A,) of `atom_nearest` over each atom and its neighbours."""
     return around(signals, signals.atom_nearest)
 
 
 @signal
 def nearby_mahalanobis(signals: Signals) -> np.ndarray:
-    """(A,): the same of `atom_mahalanobis`."""
+    """The root mean square (A,) of `atom_mahalanobis` over each atom and its neighbours."""
     return around(signals, signals.atom_mahalanobis)
 
 
 @signal
 def strangeness(signals: Signals) -> np.ndarray:
-    """(A,): `nearby_mahalanobis`, but from the training atoms of all elements together."""
+    """Like `nearby_mahalanobis` (A,), but from the training atoms of all elements together."""
     points = signals.atom_points
-    no_element = np.zeros(len(points), dtype=int)
+    no_element = np.zeros(len(points), dtype=int)  # an unknown element is compared with all atoms
     distances = signals.training.space.atom_mahalanobis(points, no_element)
     return around(signals, distances)
 
 
 @signal
 def in_features(signals: Signals) -> Signals:
-    """The same structures, with GMP features in the place of latents."""
+    """The signals of the same structures, with GMP features in the place of latents."""
     assert signals.training.features is not None
     training = replace(signals.training, space=signals.training.features)
     features = signals.potential.all_features(signals.frames)

@@ -1,4 +1,8 @@
-"""Who is near whom. The pairs are walked once, and all else reads the few that are near."""
+"""The near neighbours of each atom, and averages of a signal over them.
+
+The potential's pairs are filtered once to those within `REACH`, a few Å, and the other signals read
+only these. In shapes, A counts all atoms and P the pairs.
+"""
 
 from __future__ import annotations
 
@@ -19,19 +23,23 @@ class Neighborhood(NamedTuple):
     """The P pairs of a `Part` that lie within `REACH`."""
 
     ends: np.ndarray
-    """(P, 2)."""
+    """The indices (P, 2) of the two atoms of each pair."""
     closeness: np.ndarray
-    """(P,): 1 - (r / REACH)²."""
+    """1 - (r / REACH)² for each pair (P,) at the distance r."""
 
 
 @signal
 def neighborhood(signals: Signals) -> Neighborhood:
+    """The pairs within `REACH` among the atoms that this process measures."""
     return Neighborhood(*near_pairs(*signals.part.pairs))
 
 
 @signal
 def neighbor_weight(signals: Signals) -> np.ndarray:
-    """(A,): the neighbours, each counted by the square of its closeness. It grows with pressure."""
+    """The number of neighbours (A,), each weighted by its squared closeness.
+
+    It grows with pressure.
+    """
     ends, closeness = signals.neighborhood
     weights = np.bincount(ends.ravel(), np.repeat(closeness**2, 2), len(signals.part.numbers))
     return signals.joined(weights.astype(float))
@@ -40,7 +48,10 @@ def neighbor_weight(signals: Signals) -> np.ndarray:
 def of_all_atoms(
     frames: Sequence[Atoms], measure: Callable[[Neighborhood, np.ndarray], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the atomic numbers (A,), and ``measure(neighborhood, numbers)`` (A, ...)."""
+    """Measure something on every atom of the frames, a chunk of frames at a time.
+
+    Return the atomic numbers (A,), and the values (A, ...) of ``measure(neighborhood, numbers)``.
+    """
     all_numbers = []
     values = []
     for _, chunk in in_chunks(frames):
@@ -57,12 +68,14 @@ def around(signals: Signals, values: np.ndarray) -> np.ndarray:
     1, and a neighbour the square of its closeness.
     """
     squares = values**2 if values.ndim == 1 else np.einsum("ax,ax->a", values, values)
-    return signals.joined(_around(*signals.neighborhood, signals.with_neighbors(squares)))
+    return signals.joined(
+        _root_mean_squares(*signals.neighborhood, signals.with_neighbors(squares))
+    )
 
 
 @compiled
 def near_pairs(ends: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the fields of a `Neighborhood`."""
+    """Return the fields of a `Neighborhood`, given pairs (P, 2) and their vectors (P, 3) in Å."""
     kept = np.empty_like(ends)
     closeness = np.empty(len(ends))
     count = 0
@@ -71,12 +84,13 @@ def near_pairs(ends: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.nd
         kept[count, 0] = ends[pair, 0]
         kept[count, 1] = ends[pair, 1]
         closeness[count] = 1 - squared / REACH**2
-        count += squared < REACH**2
+        count += squared < REACH**2  # a far pair is overwritten by the next one
     return kept[:count], closeness[:count]
 
 
 @compiled
-def _around(ends: np.ndarray, closeness: np.ndarray, squares: np.ndarray) -> np.ndarray:
+def _root_mean_squares(ends: np.ndarray, closeness: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """Return the root of the weighted mean of ``squares`` over each atom and its neighbours."""
     sums = squares.astype(np.float64)
     weights = np.ones(len(squares))
     for pair in range(len(ends)):
@@ -92,18 +106,24 @@ def _around(ends: np.ndarray, closeness: np.ndarray, squares: np.ndarray) -> np.
 
 @compiled
 def first_linked(ends: np.ndarray, count: int) -> np.ndarray:
-    """Return for each of ``count`` atoms the first that the links (P, 2) join it to."""
+    """Label the connected fragments of ``count`` atoms that the pairs (P, 2) link.
+
+    Each atom gets the lowest index in its fragment. This is the union-find algorithm.
+    """
     parents = np.arange(count)
     for pair in range(len(ends)):
-        a = parents[ends[pair, 0]]
-        b = parents[ends[pair, 1]]
-        if a != b:
-            while parents[a] != a:
-                a = parents[a]
-            while parents[b] != b:
-                b = parents[b]
-            root = min(a, b)
-            parents[a] = parents[b] = parents[ends[pair, 0]] = parents[ends[pair, 1]] = root
+        first = parents[ends[pair, 0]]
+        second = parents[ends[pair, 1]]
+        if first != second:
+            while parents[first] != first:
+                first = parents[first]
+            while parents[second] != second:
+                second = parents[second]
+            root = min(first, second)
+            parents[first] = root
+            parents[second] = root
+            parents[ends[pair, 0]] = root
+            parents[ends[pair, 1]] = root
     for atom in range(count):
         parents[atom] = parents[parents[atom]]
     return parents

@@ -1,4 +1,4 @@
-"""How lopsided an atom's surroundings are.
+"""A signal for how asymmetric an atom's site is.
 
 On a symmetric site, the force vanishes in the model and in the reference alike, and so does its
 error. The predicted force cannot tell this: it also vanishes wherever the model has relaxed.
@@ -13,14 +13,14 @@ from ase_uq.runtime.compiling import compiled
 from ase_uq.uncertainty.signals.base import Signals, signal
 
 GOLDEN_ANGLE = 2.4
-"""Radians from one atomic number to the next, so that no two elements look alike."""
+"""Radians. A neighbour is weighted by cos(this · atomic number), so no two elements are alike."""
 WAVE_NUMBER = 3.0
-"""1/Å. It tells near neighbours from far ones."""
+"""1/Å. A neighbour is weighted by cos(this · distance), which tells near ones from far ones."""
 
 
 @signal
 def asymmetry(signals: Signals) -> np.ndarray:
-    """(A,) from 0 to about 1: the size of the mean direction to the neighbours.
+    """The length of the mean direction from each atom to its neighbours, from 0 to about 1.
 
     Three means count: a plain one, and two that weigh a neighbour by its element and its distance.
     All are zero on a site whose symmetry allows no force.
@@ -30,6 +30,7 @@ def asymmetry(signals: Signals) -> np.ndarray:
 
 @compiled
 def _asymmetry(ends: np.ndarray, vectors: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Return each atom's asymmetry, given pairs (P, 2) and their vectors (P, 3) in Å."""
     sums = np.zeros((len(numbers), 3, 3))
     weights = np.full(len(numbers), 1e-12)
     for pair in range(len(ends)):
@@ -37,14 +38,15 @@ def _asymmetry(ends: np.ndarray, vectors: np.ndarray, numbers: np.ndarray) -> np
         if not 0 < length < REACH:
             continue
         weight = (1 - (length / REACH) ** 2) ** 2
-        wave = np.cos(WAVE_NUMBER * length)
+        by_distance = np.cos(WAVE_NUMBER * length)
         for side in range(2):
             atom = ends[pair, side]
-            element = np.cos(GOLDEN_ANGLE * numbers[ends[pair, 1 - side]])
+            by_element = np.cos(GOLDEN_ANGLE * numbers[ends[pair, 1 - side]])
             weights[atom] += weight
             for axis in range(3):
+                # The vector points the other way for the second atom of a pair.
                 along = (1 - 2 * side) * weight * vectors[pair, axis] / length
                 sums[atom, 0, axis] += along
-                sums[atom, 1, axis] += along * element
-                sums[atom, 2, axis] += along * wave
+                sums[atom, 1, axis] += along * by_element
+                sums[atom, 2, axis] += along * by_distance
     return np.sqrt((sums**2).sum(axis=2).sum(axis=1)) / weights
