@@ -1,1 +1,6 @@
-"""A potential with its calibration. Nothing here needs an ASE calculator."""
+"""Error bars for a potential: their calibration, their computation and the model file.
+
+A bar is made in three steps. The potential predicts a structure (``model.py``), signals are
+measured on that prediction (``signals/``), and the signals are turned into bars (``bars.py``).
+Nothing here needs an ASE calculator.
+"""

@@ -1,6 +1,12 @@
-"""`Bars`: the last of the three steps from a prediction to its bars. All bars are made here.
+"""The error bars of predicted structures, computed from their signals and a calibration.
 
-bar = max(quantile · scale, factor for α · the rule's estimate),    or infinite if unknown
+This is the last of the three steps prediction, signals, bars. All bars are made here:
+
+    bar = max(conformal quantile · error scale, factor for α · extrapolation estimate)
+
+The first term holds for structures like the calibration set. The second, from ``rule.py``, takes
+over outside it. A bar is infinite where nothing bounds the error, as for a new element. In shapes,
+S counts the structures and A all their atoms.
 """
 
 from __future__ import annotations
@@ -18,11 +24,16 @@ from ase_uq.uncertainty.groups import FAMILIAR
 from ase_uq.uncertainty.rule import Estimates
 from ase_uq.uncertainty.settings import Settings
 from ase_uq.uncertainty.signals import Signals
-from ase_uq.uncertainty.undetermined import Open, Undetermined
+from ase_uq.uncertainty.undetermined import Undetermined, UndeterminedEnergy
 
 
 class Bars:
-    """An array (S,) or (A,) for each name in `BARS`. Each reads only the signals that it needs."""
+    """The error bars of S structures with A atoms in all, at the miscoverage rate α.
+
+    Each name in `ase_uq.data.properties.BARS` is an attribute with an array (S,) or (A,). It is
+    computed when it is read, and measures only the signals that it needs. ``pooled`` holds the
+    quantiles of all calibration groups together.
+    """
 
     def __init__(
         self,
@@ -41,15 +52,17 @@ class Bars:
 
     @cached_property
     def uncertainty(self) -> np.ndarray:
+        """The bars (S,) on the total energies, in eV."""
         return self.energy_bars(self._quantiles)
 
     @cached_property
     def force_uncertainty(self) -> np.ndarray:
+        """The bars (A,) on the length of each atom's force error, in eV/Å."""
         return self.force_bars(self._quantiles)
 
     @cached_property
     def stress_uncertainty(self) -> np.ndarray:
-        """NaN where no stress is defined."""
+        """The bars (S,) on all stress components in eV/Å³; NaN where no stress is defined."""
         volumes = self.signals.volumes
         virials = self.pooled.stress * self.stress_scales * volumes
         virials = self._widened(virials, "virials", self.pooled)
@@ -57,10 +70,12 @@ class Bars:
 
     @property
     def latent_distance(self) -> np.ndarray:
+        """The mean distance (S,) of each structure to the nearest training latents."""
         return self.signals.nearest
 
     @property
     def out_of_distribution(self) -> np.ndarray:
+        """The mask (S,) of structures beyond the distance cutoff, or with an infinite bar."""
         near = self._by_group(self._quantiles, lambda q: self.signals.nearest <= q.distance)
         flagged = ~near | self.unknown
         for index, part in self.open_parts.items():
@@ -69,13 +84,14 @@ class Bars:
 
     @cached_property
     def novelty(self) -> np.ndarray:
-        edges = self._by_group(self._quantiles, lambda q: q.atom_distance[self.signals.numbers])
-        return self.signals.atom_nearest / edges
+        """Each atom's latent distance (A,), divided by the cutoff for its element."""
+        cutoffs = self._by_group(self._quantiles, lambda q: q.atom_distance[self.signals.numbers])
+        return self.signals.atom_nearest / cutoffs
 
     def cause(self, index: int) -> str:
         """Return why one structure's energy bar is infinite, or "" if it is not."""
         if not self.unknown[index]:
-            return self.open_parts.get(index, Open()).cause
+            return self.open_parts.get(index, UndeterminedEnergy()).cause
         if index in self.foreign:
             return self.foreign[index]
         atoms = self.signals.frames[index]
@@ -87,23 +103,26 @@ class Bars:
         )
 
     def of_judged(self, name: str) -> np.ndarray:
-        """Return a bar, with zero on the fixed atoms of a model that never learned them."""
+        """Return the bar with this name, with zero for fixed atoms if the model ignores those."""
         values = getattr(self, name)
         if name not in PER_ATOM or not self.signals.potential.free_atoms_only:
             return values
         return np.where(self.signals.judged, values, 0)
 
-    # The formula, for the quantiles of any α
+    # The bars for the quantiles of any α
 
     def energy_bars(self, quantiles: GroupQuantiles) -> np.ndarray:
-        """Return (S,) in eV."""
+        """Return the energy bars (S,) in eV for these quantiles."""
         bars = self.bounded_energy_bars(quantiles)
         for index, part in self.open_parts.items():
             bars[index] = max(bars[index], part.size)
         return bars
 
     def bounded_energy_bars(self, quantiles: GroupQuantiles | None = None) -> np.ndarray:
-        """Return them without the `open_parts`, which may cancel in a difference."""
+        """Return the energy bars (S,) in eV without the `open_parts`.
+
+        Those parts may cancel in an energy difference, so they are added to it separately.
+        """
         quantiles = quantiles or self._quantiles
         scales = self.energy_scales
         sizes = self.signals.sizes
@@ -113,7 +132,7 @@ class Bars:
         return bars
 
     def force_bars(self, quantiles: GroupQuantiles) -> np.ndarray:
-        """Return (A,) in eV/Å."""
+        """Return the force bars (A,) in eV/Å for these quantiles."""
         scales = self.force_scales
         numbers = self.signals.numbers
         bars = self._by_group(quantiles, lambda q: q.force_bars(scales, numbers))
@@ -125,12 +144,12 @@ class Bars:
 
     @property
     def unfamiliar_shares(self) -> np.ndarray:
-        """(A,) in eV: each atom's energy error by the rule, for differences."""
+        """Each atom's share (A,) of the extrapolation error in eV, for energy differences."""
         return self.pooled.alpha_factor * self.estimates.shares
 
     @property
     def usual_force_errors(self) -> np.ndarray:
-        """(A,) in eV/Å: the first half of the formula for 90%, whatever α is."""
+        """The conformal force bars (A,) in eV/Å at 90%, whatever α is; zero if there are none."""
         if not self.has_forces:
             return np.zeros(len(self.signals.numbers))
         numbers = self.signals.numbers
@@ -139,50 +158,61 @@ class Bars:
 
     @property
     def usual_stress_errors(self) -> np.ndarray:
-        """(S,) in eV/Å³: the same for the stress."""
+        """The conformal stress bars (S,) in eV/Å³ at 90%, whatever α is."""
         return self.pooled.usual_stress_factor * self.stress_scales
 
-    # Its parts
+    # The terms that the bars are made of
 
     @cached_property
     def energy_scales(self) -> np.ndarray:
+        """The error scale (S,) of each structure's energy."""
         return self.calibration.scale.energy(self.signals)
 
     @cached_property
     def force_scales(self) -> np.ndarray:
+        """The error scale (A,) of each atom's force."""
         return self.calibration.scale.forces(self.signals)
 
     @cached_property
     def stress_scales(self) -> np.ndarray:
+        """The error scale (S,) of each structure's stress."""
         return self.calibration.scale.stress(self.signals, self.force_scales)
 
     @cached_property
     def estimates(self) -> Estimates:
-        """The errors to be expected outside the calibration data."""
+        """The errors to expect outside the calibration data.
+
+        A prediction may state a lower limit on its energy bar. What the atoms' shares lack of that
+        limit is spread evenly over them.
+        """
         estimates = self.calibration.rule.estimates(self.signals)
-        if not any(least := [prediction.least_bar for prediction in self.signals.predictions]):
+        least_bars = [prediction.least_bar for prediction in self.signals.predictions]
+        if not any(least_bars):
             return estimates
-        lacking = np.maximum(least - self.signals.totals(estimates.shares), 0) / self.signals.sizes
-        shares = estimates.shares + np.repeat(lacking, self.signals.sizes)
-        return estimates._replace(energies=np.maximum(estimates.energies, least), shares=shares)
+        sizes = self.signals.sizes
+        shortfall = np.maximum(least_bars - self.signals.totals(estimates.shares), 0) / sizes
+        shares = estimates.shares + np.repeat(shortfall, sizes)
+        energies = np.maximum(estimates.energies, least_bars)
+        return estimates._replace(energies=energies, shares=shares)
 
     @property
     def undetermined(self) -> Undetermined:
+        """The finder of the parts of these energies that the data do not determine."""
         by_composition = self._settings.unseen_elements == "infinite"
         return Undetermined(self.signals, self.calibration, by_composition)
 
     @cached_property
-    def open_parts(self) -> dict[int, Open]:
-        """What the data leave open of each structure's energy, where they leave anything."""
+    def open_parts(self) -> dict[int, UndeterminedEnergy]:
+        """The undetermined part of each energy that has one, by the structure's index."""
         return self.undetermined.of_structures()
 
     @cached_property
     def groups(self) -> np.ndarray:
-        """(S,): each structure's calibration group."""
+        """The calibration group (S,) of each structure."""
         grouping = self.calibration.grouping
-        return (
-            grouping.of(self.signals) if grouping else np.full(len(self.signals.frames), FAMILIAR)
-        )
+        if grouping:
+            return grouping.of(self.signals)
+        return np.full(len(self.signals.frames), FAMILIAR)
 
     @property
     def has_forces(self) -> bool:
@@ -196,7 +226,7 @@ class Bars:
 
     @cached_property
     def foreign(self) -> dict[int, str]:
-        """The structures whose charge or spin is unlike the model's data, with the cause."""
+        """The cause for each structure whose charge or spin is unlike the data, by its index."""
         causes = [foreign_state(atoms, self.calibration.states) for atoms in self.signals.frames]
         return {index: cause for index, cause in enumerate(causes) if cause}
 
@@ -211,6 +241,7 @@ class Bars:
         return unknown
 
     def _widened(self, bars: np.ndarray, name: str, pooled: Quantiles) -> np.ndarray:
+        """Raise conformal bars to the extrapolation estimate, the field ``name`` of `Estimates`."""
         if self.calibration.settings.scale != "auto":  # a scale that was named is used alone
             return bars
         return np.maximum(bars, pooled.alpha_factor * getattr(self.estimates, name))
@@ -223,8 +254,8 @@ class Bars:
             return compute(quantiles[None])
         values = compute(quantiles[self.groups[0]])
         for group in set(self.groups.tolist()) - {self.groups[0]}:
-            members = self.groups == group
-            if len(values) != len(members):
-                members = np.repeat(members, self.signals.sizes)
-            values = np.where(members, compute(quantiles[group]), values)
+            in_group = self.groups == group
+            if len(values) != len(in_group):  # the values are per atom
+                in_group = np.repeat(in_group, self.signals.sizes)
+            values = np.where(in_group, compute(quantiles[group]), values)
         return values

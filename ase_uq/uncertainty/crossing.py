@@ -1,7 +1,8 @@
-"""Scoring a potential's own training structures, by their errors in cross-validation.
+"""Calibration scores from cross-validation, for a potential with too few labels to split.
 
-The bar is centred on the final fit, and the same errors chose its form. No coverage is proved for
-that, so it is an estimate.
+Each training structure is scored by the error of the fit that left its fold out. The bar is then
+centred on the final fit, and the same errors chose the form of that fit. No coverage is proved for
+this, so such a bar is an estimate.
 """
 
 from __future__ import annotations
@@ -20,39 +21,51 @@ from ase_uq.uncertainty.signals import Signals
 from ase_uq.uncertainty.training_set import TrainingLatents
 
 
-def rows_of(held: CrossValidationResiduals | None, frames: Sequence[Atoms]) -> np.ndarray | None:
-    """Return each frame's row, if the frames are all that the potential was cross-validated on."""
+def rows_of(
+    held_out: CrossValidationResiduals | None, frames: Sequence[Atoms]
+) -> np.ndarray | None:
+    """Return each frame's row in the cross-validation residuals.
+
+    Return None unless the frames are exactly those that the potential was cross-validated on.
+    """
     keys = structure_keys(frames).tolist()
-    if held is None or set(keys) != set(held.keys.tolist()):
+    if held_out is None or set(keys) != set(held_out.keys.tolist()):
         return None
-    return np.array(list(map(held.keys.tolist().index, keys)))
+    return np.array(list(map(held_out.keys.tolist().index, keys)))
 
 
-def crossed(
+def score_folds(
     potential: Potential,
     scale: Scale,
     neighbors: int,
     frames: Sequence[Atoms],
-    embedded: Callable[[list[Atoms]], TrainingLatents],
+    embed: Callable[[list[Atoms]], TrainingLatents],
 ) -> tuple[Scored, list[Atoms]]:
-    """Score each fold, with distances from the other folds. Also return the frames scored."""
-    held = potential.held_out
+    """Score each fold, with latent distances measured from the other folds.
+
+    ``embed`` makes training latents of some frames, and ``neighbors`` is the number of them that a
+    distance is averaged over. Return the scores, and the scored frames in the same order.
+    """
+    held_out = potential.held_out
     rows = rows_of(potential.held_out, frames)
-    assert held is not None
+    assert held_out is not None
     assert rows is not None
-    forces = np.split(held.forces, np.cumsum(held.sizes)[:-1])
-    parts = []
-    order = []
-    for fold in np.unique(held.folds[held.folds >= 0]):
-        inside = held.folds[rows] == fold
-        tested, others = (list(compress(frames, mask)) for mask in (inside, ~inside))
+    forces = np.split(held_out.forces, np.cumsum(held_out.sizes)[:-1])
+    fold_scores = []
+    scored_frames = []
+    for fold in np.unique(held_out.folds[held_out.folds >= 0]):
+        in_fold = held_out.folds[rows] == fold
+        tested = list(compress(frames, in_fold))
+        others = list(compress(frames, ~in_fold))
         predictions = potential.predict_all(tested)
-        signals = Signals(potential, embedded(others), neighbors, tested, predictions)
-        at = rows[inside]
+        signals = Signals(potential, embed(others), neighbors, tested, predictions)
+        fold_rows = rows[in_fold]
         residuals = Residuals(
-            held.energies[at], np.concatenate([forces[i] for i in at]), held.stresses[at]
+            held_out.energies[fold_rows],
+            np.concatenate([forces[row] for row in fold_rows]),
+            held_out.stresses[fold_rows],
         )
         residuals.forces[~signals.judged] = np.nan
-        parts.append(Scored.of(scale, signals, residuals))
-        order += tested
-    return joined(parts), order
+        fold_scores.append(Scored.of(scale, signals, residuals))
+        scored_frames += tested
+    return joined(fold_scores), scored_frames

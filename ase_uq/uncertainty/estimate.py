@@ -1,4 +1,4 @@
-"""`Estimate`: a value with its bar."""
+"""A value with its error bar, as derived quantities return it, and how the two are printed."""
 
 from __future__ import annotations
 
@@ -11,6 +11,11 @@ import numpy as np
 from ase_uq.errors import InputError
 
 ROUNDING = 1e-14
+"""The relative rounding error of a value. No bar is narrower than this."""
+TWO_DIGITS_BELOW = 2.95
+"""A bar is printed with two digits if its leading digits, rounded, are below 3.0."""
+MOST_DECIMALS = 9
+"""A bar that needs more decimals than this is printed with an exponent."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,15 @@ class Estimate:
     """The share of errors that may lie outside the bar, or None if that was never measured."""
     unit: str = ""
     model_error: Any = None
+    """For a thermal average, the part of the bar that comes from the potential."""
     sampling_error: Any = None
-    """For a thermal average, these two are the parts of the bar."""
+    """For a thermal average, the part of the bar that comes from the finite run."""
     kind: Literal["promise", "estimate"] = "estimate"
+    """A "promise" has guaranteed coverage, and an "estimate" does not."""
     labels: int | None = None
+    """For `ActiveLearner.learn_property`, the number of reference calculations."""
     converged: bool | None = None
-    """For `ActiveLearner.learn_property`: the reference's calls, and whether they confirmed it."""
+    """For `ActiveLearner.learn_property`, whether those calculations confirmed the value."""
 
     @property
     def basis(self) -> str:
@@ -43,7 +51,8 @@ class Estimate:
 
     def __post_init__(self) -> None:
         for name in ("value", "uncertainty", "model_error", "sampling_error"):
-            if (values := getattr(self, name)) is None:
+            values = getattr(self, name)
+            if values is None:
                 continue
             if name != "value":  # nothing is known better than its rounding
                 values = np.maximum(values, ROUNDING * np.fmax(np.abs(self.value), 1))
@@ -52,29 +61,38 @@ class Estimate:
     def __str__(self) -> str:
         values, bars = np.broadcast_arrays(self.value, self.uncertainty)
         text = ", ".join(map(rounded, values.ravel(), bars.ravel()))
-        text = f"[{text}]" if values.ndim else text
+        if values.ndim:
+            text = f"[{text}]"
+        text = f"{text} {self.unit}".strip()
         if self.labels is not None:
-            doubt = f"; not converged: {self.reason}" * (not self.converged)
-            return f"{text} {self.unit}".strip() + f", {self.labels} labels{doubt}"
+            text += f", {self.labels} labels"
+            if not self.converged:
+                text += f"; not converged: {self.reason}"
+            return text
         level = "not calibrated" if self.alpha is None else f"{100 * (1 - self.alpha):g}%"
         notes = f"{level}, {self.kind}"
         if self.sampling_error is not None and not values.ndim:
             notes += f"; model ± {self.model_error:.2g}, sampling ± {self.sampling_error:.2g}"
-        return f"{text} {self.unit}".strip() + f" ({notes})"
+        return f"{text} ({notes})"
 
 
 def rounded(value: float, bar: float) -> str:
-    """Give the bar one digit, or two if it begins with 1 or 2, and end the value there."""
+    """Return "value ± bar", with the value rounded to the last digit of the bar.
+
+    The bar gets one significant digit, or two if it begins with 1 or 2.
+    """
     if not 0 < bar < math.inf:
         return f"{value:.6g} ± {bar:g}"
-    decimals = -math.floor(math.log10(bar / 2.95))
-    if decimals > 9:
+    decimals = -math.floor(math.log10(bar / TWO_DIGITS_BELOW))
+    if decimals > MOST_DECIMALS:
         return f"{value:.9g} ± {bar:.1g}"
-    return " ± ".join(f"{round(own, decimals) + 0:.{max(decimals, 0)}f}" for own in (value, bar))
+    places = max(decimals, 0)
+    # Adding zero turns -0.0 into 0.0.
+    return " ± ".join(f"{round(number, decimals) + 0:.{places}f}" for number in (value, bar))
 
 
 def as_numbers(value: Any, source: str) -> np.ndarray:
-    """Return what a user's function gave, as real numbers."""
+    """Return the result of a user's function as real numbers. An error names it ``source``."""
     numbers = np.asarray(value)
     if numbers.dtype.kind == "c" and not numbers.imag.any():
         numbers = numbers.real  # as ASE gives frequencies

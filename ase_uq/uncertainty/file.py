@@ -1,4 +1,8 @@
-"""The model file: a potential, the settings of its bars, and its calibration."""
+"""Reading and writing the model file (``.uq``).
+
+The file is a zip archive of a header and named arrays. It holds a potential, the settings of its
+error bars, and its calibration. ``upgrade.py`` converts the contents of older formats.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +27,13 @@ from ase_uq.uncertainty.settings import Settings
 from ase_uq.uncertainty.upgrade import upgraded
 
 MODEL = Archive("ase-uq model", version=4)
+"""The kind of archive that a model file is, with the present version of its format."""
 
 
 def write_model(path: PathLike, model: CalibratedModel) -> None:
-    """Write the file atomically. A calibration for other weights is left out."""
-    if model.stored and (reason := model.why_no_bars()):
+    """Write a model file atomically. A calibration for other weights is left out."""
+    reason = model.why_no_bars() if model.stored else None
+    if reason:
         message = f"{path} is saved without error bars ({reason}; call calibrate())"
         warnings.warn(message, AseUqWarning, stacklevel=3)
     potential, weights = packed(model.potential)
@@ -37,34 +43,50 @@ def write_model(path: PathLike, model: CalibratedModel) -> None:
         "potential": potential,
     }
     arrays = prefixed("potential", weights)
-    # One that only waits for its settings to come back still holds the energy offsets.
-    own = model.own_calibration()
+    # A calibration whose settings were changed is kept, since it still holds the energy offsets.
+    calibration = model.matching_calibration()
     if not model.potential.stored_whole:
-        faithful_copy(model.potential, own.probes if own else None)
-    if own:
-        header["calibration"], calibration = own.state()
-        arrays |= prefixed("calibration", calibration)
+        # This refuses a potential that would predict otherwise after loading.
+        faithful_copy(model.potential, calibration.probes if calibration else None)
+    if calibration:
+        header["calibration"], calibration_arrays = calibration.state()
+        arrays |= prefixed("calibration", calibration_arrays)
     MODEL.write(path, header, arrays)
 
 
 def read_model(path: PathLike, supplied: Supplied) -> CalibratedModel:
-    """Read a file of this or any earlier format version."""
+    """Read a model file of this or any earlier format version.
+
+    ``supplied`` holds what a file cannot, such as the ASE calculator that a potential wraps.
+    """
     supplied = replace(supplied, folder=Path(path).expanduser().parent)
     model = MODEL.read(path, lambda header, arrays: _unpack(*upgraded(header, arrays), supplied))
+    _refuse_unused_calculators(path, model, supplied)
+    _refuse_other_weights(path, model)
+    return model
+
+
+def _refuse_unused_calculators(path: PathLike, model: CalibratedModel, supplied: Supplied) -> None:
+    """Raise `InputError` if a built-in backend was given a calculator that it does not wrap."""
     used = supplied.taken | set(map(id, model.potential.supplied().calculators))
-    unused = [own for own in supplied.calculators if id(own) not in used]
+    unused = [calculator for calculator in supplied.calculators if id(calculator) not in used]
     if unused and type(model.potential).__module__.startswith("ase_uq."):
         raise InputError(
             f"{path} wraps no {type(unused[0]).__name__}, so leave it out of calculator="
         )
-    probes = model.stored and model.stored.probes
-    if probes and (difference := probes.mismatch(model.potential)):
+
+
+def _refuse_other_weights(path: PathLike, model: CalibratedModel) -> None:
+    """Raise `ModelFileError` if the potential does not repeat the calibration's predictions."""
+    if not model.stored or not model.stored.probes:
+        return
+    difference = model.stored.probes.mismatch(model.potential)
+    if difference:
         fault = (
             f"was calibrated for other weights or settings than this potential has: {difference}"
         )
         advice = "Load it with the same ones, or calibrate anew"
         raise ModelFileError(f"{path} {fault}. {advice}", fault=fault)
-    return model
 
 
 def is_model_file(path: PathLike) -> bool:
@@ -80,6 +102,7 @@ def is_model_file(path: PathLike) -> bool:
 def _unpack(
     header: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
 ) -> CalibratedModel:
+    """Build the model from the contents of a file in the present format."""
     potential = unpacked(header["potential"], under("potential", arrays), supplied)
     settings = Settings(**header["settings"])
     calibration = None

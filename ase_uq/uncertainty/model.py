@@ -1,4 +1,7 @@
-"""`CalibratedModel`: a potential with its calibration."""
+"""A potential together with its calibration: the object that predicts with error bars.
+
+The ASE calculator and the LAMMPS pair style are both adapters around a `CalibratedModel`.
+"""
 
 from __future__ import annotations
 
@@ -27,10 +30,11 @@ from ase_uq.uncertainty.signals import Signals
 
 @dataclass(frozen=True, eq=False)
 class CalibratedModel:
-    """All that a model file holds. It knows no engine, and keeps no state of any one structure.
+    """A potential, the settings of its bars and its calibration: all that a model file holds.
 
-    It never changes, so threads may share it. Its potential can be retrained, though, and the
-    ``stored`` calibration then no longer applies.
+    It knows no simulation engine, and keeps no state of any one structure. It never changes, so
+    threads may share it. Its potential can be retrained, though, and the ``stored`` calibration
+    then no longer applies.
     """
 
     potential: Potential
@@ -47,7 +51,7 @@ class CalibratedModel:
         self, frames: Sequence[Atoms], predictions: Sequence[Prediction], device: str = "cpu"
     ) -> Results:
         """Add the energy offsets and the bars to predictions of this potential."""
-        calibration = self.own_calibration()
+        calibration = self.matching_calibration()
         bars = None
         refusal = self._refusal(calibration)
         if calibration and not refusal:
@@ -69,7 +73,7 @@ class CalibratedModel:
         def records(chunk: Sequence[Atoms]) -> list[Result]:
             return self.results(chunk, self.potential.complete_all(chunk, device), device).records()
 
-        for start, chunk in in_chunks(_steady(frames)):
+        for start, chunk in in_chunks(_unchanging(frames)):
             yield from naming_frames(records, chunk, "", count(start))
 
     def calibrated_on(
@@ -79,39 +83,51 @@ class CalibratedModel:
         grouping: Grouping | None = None,
         **changes: Any,
     ) -> CalibratedModel:
-        """Return the model with a new calibration, under settings with these ``changes``."""
-        own = self.own_calibration()
+        """Return the model calibrated on labelled ``frames``, with these ``changes`` of settings.
+
+        ``training`` holds the structures that latent distances are measured from. Without it, those
+        of the present calibration are used again where they can be.
+        """
+        previous = self.matching_calibration()
         settings = self.settings.changed(changes)
+        earlier = None
         # A shipped reference holds every element, and has no offsets for the user's energy zero.
-        earlier = own.training if own and not own.shipped_for else None
-        made = calibrate(self.potential, settings, frames, training, earlier, grouping)
-        return CalibratedModel(self.potential, settings, made)
+        if previous and not previous.shipped_for:
+            earlier = previous.training
+        calibration = calibrate(self.potential, settings, frames, training, earlier, grouping)
+        return CalibratedModel(self.potential, settings, calibration)
 
     def with_settings(self, **changes: Any) -> CalibratedModel:
-        """Return the model under other settings. An α that the calibration lacks is refused."""
+        """Return the model under other settings. An α with too few scores is refused."""
         changed = replace(self, settings=self.settings.changed(changes))
-        if usable := next((own for own in (changed, self) if own.calibrated), None):
-            usable.calibration.check(self.potential, changed.settings)
+        for model in (changed, self):
+            if model.calibrated:
+                model.calibration.check(self.potential, changed.settings)
+                break
         return changed
 
-    def own_calibration(self) -> Calibration | None:
+    def matching_calibration(self) -> Calibration | None:
         """Return the stored calibration if it was made for the present weights."""
         stored = self.stored
         if stored is None or stored.training.fingerprint != self.potential.fingerprint:
             return None
-        return None if stored.probes and stored.probes.mismatch(self.potential) else stored
+        if stored.probes and stored.probes.mismatch(self.potential):
+            return None
+        return stored
 
     def why_no_bars(self) -> str | None:
         """Return why bars are refused, or None if they are not."""
-        return self._refusal(self.own_calibration())
+        return self._refusal(self.matching_calibration())
 
     @property
     def calibrated(self) -> bool:
+        """Whether the model can give error bars."""
         return self.why_no_bars() is None
 
     def require_calibration(self) -> Calibration:
         """Return the calibration, or raise `NotCalibratedError` if none applies."""
-        if reason := self.why_no_bars():
+        reason = self.why_no_bars()
+        if reason:
             raise NotCalibratedError(f"no error bars: {reason}; call calibrate()")
         assert self.stored is not None
         return self.stored
@@ -130,10 +146,12 @@ class CalibratedModel:
 
     @cached_property
     def _offsets(self) -> np.ndarray | None:
+        """The energy offsets in eV by atomic number, or None if all are zero."""
         assert self.stored is not None
         return self.stored.training.offsets if self.stored.training.offsets.any() else None
 
     def _refusal(self, calibration: Calibration | None) -> str | None:
+        """Return why there are no bars, given the `matching_calibration`, or None if there are."""
         if self.stored is None:
             return "this calculator is not calibrated yet"
         if calibration is None:
@@ -146,17 +164,20 @@ class CalibratedModel:
     def changed_setting(self) -> str | None:
         """The setting, if any, that differs from the one that the stored scores were made with."""
         assert self.stored is not None
-        now = vars(self.settings)
-        then = vars(self.stored.settings)
-        return next((name for name in NEED_RECALIBRATION if now[name] != then[name]), None)
+        present = vars(self.settings)
+        calibrated = vars(self.stored.settings)
+        return next(
+            (name for name in NEED_RECALIBRATION if present[name] != calibrated[name]), None
+        )
 
 
-def _steady(frames: Iterable[Atoms]) -> Iterator[Atoms]:
-    listed = isinstance(frames, Sequence)
+def _unchanging(frames: Iterable[Atoms]) -> Iterator[Atoms]:
+    """Yield the frames, as copies if they come from an iterator that might move them later."""
+    is_sequence = isinstance(frames, Sequence)
     for atoms in frames:
         if not isinstance(atoms, Atoms):
             raise InputError("predict takes a list or an iterator of Atoms, such as ase.io.iread")
-        if listed:
+        if is_sequence:
             yield atoms
         else:  # an iterator may yield one moving Atoms object again and again
             copy = atoms.copy()

@@ -1,4 +1,8 @@
-"""What a model says of some structures: their predictions, and their bars."""
+"""The predictions of a calibrated model for some structures, with their error bars.
+
+`Results` holds a batch, and computes each property when it is first read. `Result` is the plain
+record of one structure that users get from batch prediction.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,10 @@ from ase_uq.uncertainty.signals.deviation import deviations_of
 
 @dataclass(slots=True)
 class Result:
-    """One structure's properties, under the calculator's names. What there is not is None."""
+    """One structure's properties, under the calculator's names and in ASE's units.
+
+    A property that the model does not give is None.
+    """
 
     atoms: Atoms
     energy: float
@@ -53,8 +60,8 @@ class Result:
         """Return a copy of the atoms with the results attached, and bars in info and arrays."""
         values = {name: getattr(self, name) for name in (*ASE_RESULTS, *OWN_PROPERTIES)}
         values = {name: value for name, value in values.items() if value is not None}
-        usual = {name: values.pop(name) for name in ASE_RESULTS if name in values}
-        copy = with_results(without_labels(self.atoms), usual)
+        standard = {name: values.pop(name) for name in ASE_RESULTS if name in values}
+        copy = with_results(without_labels(self.atoms), standard)
         copy.info["predicted_energy"] = self.energy  # so that it is never taken for a label
         for name, value in values.items():
             if name in PER_ATOM:
@@ -65,10 +72,10 @@ class Result:
 
 
 class Results:
-    """Predicted structures, which must not change any more. The rest is computed when it is read.
+    """The predictions for a batch of structures, which must not change while this is in use.
 
-    ``offsets`` (119,) in eV are added to each atom's energy. Without ``bars``, ``refusal`` says why
-    there are none.
+    Bars and further properties are computed when they are read. ``offsets`` (119,) in eV, by atomic
+    number, are added to each atom's energy. If ``bars`` is None, ``refusal`` says why.
     """
 
     def __init__(
@@ -91,6 +98,7 @@ class Results:
 
     @property
     def bars(self) -> Bars:
+        """The error bars. Reading them raises `NotCalibratedError` if there are none."""
         if self._bars is None:
             raise NotCalibratedError(f"no error bars: {self._refusal}; call calibrate()")
         return self._bars
@@ -100,26 +108,32 @@ class Results:
         if name == CAUSE:
             return self.bars.cause(row)
         if name == STRESS_BAR:
-            return None if np.isnan(bar := self.bars.stress_uncertainty[row].item()) else bar
+            bar = self.bars.stress_uncertainty[row].item()
+            return None if np.isnan(bar) else bar
         if name in BARS or name in DEVIATIONS:
             values = getattr(self.bars, name) if name in BARS else self._deviations[name]
             if name not in PER_ATOM:
                 return values[row].item()
-            return values if len(self.frames) == 1 else values[self._spans[row]]
+            return values if len(self.frames) == 1 else values[self._atom_rows[row]]
         known = self.values[row]
         atoms = self.frames[row]
-        if name not in known and (value := self.potential.extra_property(name, atoms)) is not None:
-            shifted = name == "energies" and self._offsets is not None
-            known[name] = value + self._offsets[atoms.numbers] if shifted else value  # type: ignore[index]
+        if name not in known:
+            value = self.potential.extra_property(name, atoms)
+            if value is not None:
+                if name == "energies" and self._offsets is not None:
+                    value = value + self._offsets[atoms.numbers]
+                known[name] = value
         return known.get(name)
 
     def records(self) -> list[Result]:
         """Return every bar of each structure, with the predictions that are at hand."""
-        names = [n for n in BARS if n != "force_uncertainty" or self.bars.has_forces]
+        names = [name for name in BARS if name != "force_uncertainty" or self.bars.has_forces]
         arrays = {name: getattr(self.bars, name) for name in names}
         arrays |= {name: self._deviations[name] for name in self.potential.deviation_properties}
         columns = {
-            name: [values[span] for span in self._spans] if name in PER_ATOM else values.tolist()
+            name: [values[rows] for rows in self._atom_rows]
+            if name in PER_ATOM
+            else values.tolist()
             for name, values in arrays.items()
         }
         columns[CAUSE] = [self.bars.cause(row) or None for row in range(len(self.frames))]
@@ -135,11 +149,13 @@ class Results:
         ]
 
     @cached_property
-    def _spans(self) -> list[slice]:
+    def _atom_rows(self) -> list[slice]:
+        """The rows of each structure in an array over all atoms."""
         return atom_rows(self.frames)
 
     @cached_property
     def _deviations(self) -> dict[str, Any]:
+        """The standard deviations that the potential itself predicts, by property name."""
         if self._bars is None:
             deviations = deviations_of(self.potential, self.frames, self.predictions)
         else:
@@ -147,11 +163,16 @@ class Results:
         return dict(zip(DEVIATIONS, deviations, strict=True))
 
     def _under_ase_names(self, atoms: Atoms, prediction: Prediction) -> dict[str, Any]:
+        """Return a prediction as ASE's ``results``, with the energy offsets added."""
         energy = prediction.energy
         energies = prediction.energies
         if self._offsets is not None:
             offsets = self._offsets[atoms.numbers]
             energy += float(offsets.sum())
             energies = None if energies is None else energies + offsets
-        values = energy, energy, energies, prediction.forces, prediction.stress
-        return {name: v for name, v in zip(ASE_RESULTS, values, strict=True) if v is not None}
+        values = (energy, energy, energies, prediction.forces, prediction.stress)
+        return {
+            name: value
+            for name, value in zip(ASE_RESULTS, values, strict=True)
+            if value is not None
+        }

@@ -1,11 +1,17 @@
-"""The rule that turns signals into the error to expect outside the calibration data.
+"""The rule that estimates a potential's errors outside its calibration data.
+
+Conformal bars hold only for structures like the calibration set. Beyond it, this rule turns
+signals, such as the distance from the training data, into the error to expect:
 
     error of an atom = Σ weight · excess(signal) · size
 
-A signal's excess is zero up to its edge, where the calibration structures end. A size is a usual
-error, a force, or their geometric mean, so that the far bar of a good model does not shrink with
-its error at home. benchmarks/fit_rule.py chooses the weights and writes ``rule.json``. Each model
-file stores its own copy, and docs/error-bars.md lists the terms.
+A signal's excess is zero up to its edge, the value at which the calibration structures end. A size
+is a usual error, a force, or their geometric mean. The force keeps the bar far from the data from
+shrinking just because a model is accurate near them.
+
+benchmarks/fit_rule.py chooses the weights and writes ``rule.json``. Each model file stores a copy,
+and docs/error-bars.md lists the terms. In shapes, S counts structures, A all their atoms, and 119
+is a table by atomic number.
 """
 
 from __future__ import annotations
@@ -27,31 +33,47 @@ from ase_uq.uncertainty.conformal.scores import CalibrationErrors
 from ase_uq.uncertainty.signals.base import SIGNALS, Signals
 
 OUTPUTS = ("forces", "energies", "virials", "shares", "worst")
+"""The errors that the rule estimates. They are the fields of `Estimates`."""
 SIZES = ("energy error", "force error", "mean", "force")
-"""In eV/Å; the first is the usual energy error of one atom over 1 Å."""
-ROOM = 1.05
-"""An edge lies this many times further out than the calibration structures that set it."""
-TAIL_POWER = 1.5
-"""No edge lies further beyond the 90th percentile than this power of its ratio to the median."""
-FEWEST_ATOMS = 10
-"""Of an element, for it to get values of its own."""
-LEVER = 1 / 3
-"""Å. Without force labels, the usual force error is taken as an atom's energy error over this."""
+"""The sizes that a term can be proportional to, all in eV/Å.
+
+They are the usual energy error of one atom divided by 1 Å, the usual force error, the geometric
+mean of that error and the force, and the force around the atom.
+"""
+
+
+@dataclass(frozen=True)
+class EdgeChoices:
+    """How the edges and the usual errors are taken from calibration data. All were set by hand."""
+
+    margin: float = 1.05
+    """An edge lies this many times further out than the calibration structures that set it."""
+    usual_quantile: float = 0.9
+    """A "usual" value is one that this share of the atoms or structures stay under."""
+    tail_power: float = 1.5
+    """No edge exceeds usual · (usual / median) to this power, so outliers cannot blind a signal."""
+    fewest_atoms: int = 10
+    """An element with fewer atoms than this takes the usual values of all atoms together."""
+    energy_to_force_length: float = 1 / 3
+    """Å. Without force labels, the usual force error is the energy error per atom over this."""
+
+
+EDGES = EdgeChoices()
 
 
 class Estimates(NamedTuple):
     """The errors to expect, for S structures with A atoms."""
 
     forces: np.ndarray
-    """(A,) in eV/Å."""
+    """The force errors (A,) in eV/Å."""
     energies: np.ndarray
-    """(S,) in eV."""
+    """The energy errors (S,) in eV."""
     virials: np.ndarray
-    """(S,) in eV: a stress times the volume."""
+    """The stress errors times the volume (S,), in eV."""
     shares: np.ndarray
-    """(A,) in eV: each atom's energy error by the signals that a larger cell does not dilute."""
+    """Each atom's energy error (A,) in eV, from signals that a larger cell does not dilute."""
     worst: np.ndarray
-    """(A,) in eV/Å: its largest value is what a guard takes for the largest force error."""
+    """Force errors (A,) in eV/Å, whose maximum an MD guard takes for the largest one."""
 
 
 @dataclass(frozen=True)
@@ -59,16 +81,19 @@ class Formula:
     """The part of a rule that is the same for all models."""
 
     needs: Sequence[str]
-    """The references that its signals read."""
+    """The names of the training-set references that its signals read."""
     signals: Mapping[str, tuple[float, str]]
-    """For each, the share of the calibration structures that lie wholly inside its edge; and how
-    its excess grows, as the "root" of a ratio or as the "square" of a difference."""
+    """For each signal, where its edge lies and how its excess grows.
+
+    The number is the share of the calibration structures that lie wholly inside the edge. The
+    growth is "root" for √(value / edge) - 1, or "square" for (value - edge)².
+    """
     terms: Mapping[str, Sequence[tuple[str, str, float]]]
-    """For each of the `OUTPUTS`: a signal, one of the `SIZES`, and a weight."""
+    """The terms of each of the `OUTPUTS`. A term is a signal, one of the `SIZES` and a weight."""
 
     @cached_property
     def weights(self) -> np.ndarray:
-        """(outputs, signals, sizes)."""
+        """The weights of the terms as an array (outputs, signals, sizes)."""
         weights = np.zeros((len(OUTPUTS), len(self.signals), len(SIZES)))
         for row, output in enumerate(OUTPUTS):
             for name, size, weight in self.terms[output]:
@@ -77,9 +102,11 @@ class Formula:
 
     @cached_property
     def squared(self) -> np.ndarray:
+        """The mask (signals,) of the signals whose excess grows as a square."""
         return np.array([growth == "square" for _, growth in self.signals.values()])
 
     def todict(self) -> dict[str, Any]:
+        """Return the formula as ``rule.json`` and model files hold it."""
         return {name: getattr(self, name) for name in ("needs", "signals", "terms")}
 
     def measured(self, signals: Signals) -> np.ndarray:
@@ -87,14 +114,14 @@ class Formula:
         values = np.empty((len(signals.numbers), len(self.signals) + 1))
         for column, name in enumerate((*self.signals, "nearby_force")):
             measure = getattr(signals, name)
-            of_structures = 1 < len(measure) < len(values)
-            values[:, column] = np.repeat(measure, signals.sizes) if of_structures else measure
+            is_per_structure = 1 < len(measure) < len(values)
+            values[:, column] = np.repeat(measure, signals.sizes) if is_per_structure else measure
         return values
 
 
 @cache
 def shipped_formulas() -> list[Formula]:
-    """Return those of ``rule.json``, the sharpest first."""
+    """Return the formulas of ``rule.json``, with the one that gives the sharpest bars first."""
     text = files(__package__).joinpath("rule.json").read_text("utf-8")
     return [Formula(**content) for content in json.loads(text)]
 
@@ -106,31 +133,30 @@ def best_formula(references: Collection[str]) -> Formula:
 
 @dataclass(frozen=True)
 class Rule:
-    """A formula, with what is usual for one model. Rows are indexed by atomic number."""
+    """A formula, with the edges and the usual errors of one calibrated model."""
 
     formula: Formula
     edges: np.ndarray
-    """(119, signals)."""
+    """The edge of each signal for each element, (119, signals)."""
     usual: np.ndarray
-    """(119, 3): what nine in ten stay under, of an atom's energy error in eV, and of its force
-    error and its force in eV/Å."""
+    """An atom's usual energy error in eV, force error and force in eV/Å, (119, 3)."""
 
     @classmethod
     def of(cls, formula: Formula, errors: CalibrationErrors, measured: np.ndarray) -> Self:
         """Take the edges from what `Formula.measured` gave for the calibration structures."""
         shares = [share for share, _ in formula.signals.values()]
         edges = [edge_of(measured[:, column], errors, share) for column, share in enumerate(shares)]
-        forces = by_element(measured[:, -1], errors.numbers)
+        forces = usual_by_element(measured[:, -1], errors.numbers)
         return cls(formula, np.column_stack(edges), usual_sizes(errors, forces))
 
     def excesses(self, measured: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the two factors of the terms: excesses (A, signals) and sizes (A, sizes)."""
-        return _factors(measured, numbers, self.edges, self.formula.squared, self.usual)
+        return _excesses_and_sizes(measured, numbers, self.edges, self.formula.squared, self.usual)
 
     def estimates(self, signals: Signals) -> Estimates:
         """Return the errors that are to be expected this far outside the calibration data."""
-        factors = self.excesses(self.formula.measured(signals), signals.numbers)
-        by_atom = _summed(*factors, self.formula.weights)
+        excesses_and_sizes = self.excesses(self.formula.measured(signals), signals.numbers)
+        by_atom = _sum_of_terms(*excesses_and_sizes, self.formula.weights)
         energies, virials = signals.totals(np.ascontiguousarray(by_atom[1:3].T)).T
         return Estimates(by_atom[0], energies, virials, by_atom[3], by_atom[4])
 
@@ -139,12 +165,15 @@ class Rule:
         return self.edges[:, list(self.formula.signals).index(name)]
 
     def state(self) -> State:
+        """Return the header and the arrays that a model file stores."""
         return self.formula.todict(), {"edges": self.edges, "usual": self.usual}
 
     @classmethod
     def from_state(cls, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Self:
+        """Check what `state` returned, and rebuild the rule from it."""
         formula = Formula(**header)
-        if lacking := formula.signals.keys() - SIGNALS.keys():
+        lacking = formula.signals.keys() - SIGNALS.keys()
+        if lacking:
             raise ModelFileError(f"needs the signal {min(lacking)!r:.60}; upgrade ase-uq")
         if not (formula.weights >= 0).all():
             raise ValueError("the rule's weights are out of range")
@@ -152,53 +181,62 @@ class Rule:
         return cls(formula, edges, checked(arrays, "usual", (ELEMENTS, 3)))
 
 
-def by_element(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """Return (119,): the value (A,) that nine in ten atoms of each element stay under."""
-    values, numbers = values[~np.isnan(values)], numbers[~np.isnan(values)]
-    table = np.full(ELEMENTS, np.quantile(values, 0.9))
-    for number in np.flatnonzero(np.bincount(numbers) >= FEWEST_ATOMS):
-        table[number] = np.quantile(values[numbers == number], 0.9)
+def usual_by_element(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Return the usual value (119,) for each element, given values (A,) that may be NaN."""
+    known = ~np.isnan(values)
+    values = values[known]
+    numbers = numbers[known]
+    table = np.full(ELEMENTS, np.quantile(values, EDGES.usual_quantile))
+    for number in np.flatnonzero(np.bincount(numbers) >= EDGES.fewest_atoms):
+        table[number] = np.quantile(values[numbers == number], EDGES.usual_quantile)
     return table
 
 
 def edge_of(values: np.ndarray, errors: CalibrationErrors, share: float) -> np.ndarray:
-    """Return the edge (119,) of a signal with these values (A,) in the calibration structures."""
+    """Return the edge (119,) of a signal with these values (A,) in the calibration structures.
+
+    This ``share`` of the structures have all their atoms inside the edge. A signal that differs
+    between the atoms of a structure is taken relative to the usual value for each element.
+    """
     starts = np.cumsum(errors.sizes) - errors.sizes
     levels = np.ones(ELEMENTS)
     if not np.array_equal(values, values[starts][errors.owners]):  # it differs between atoms
-        levels = by_element(values, errors.numbers) + 1e-9
+        levels = usual_by_element(values, errors.numbers) + 1e-9
     worst = np.fmax.reduceat(values / levels[errors.numbers], starts)
     edge = np.nanquantile(worst, share, method="higher")
-    median, high = np.nanquantile(worst, [0.5, 0.9])
+    median, usual = np.nanquantile(worst, [0.5, EDGES.usual_quantile])
     if median > 0:  # a few outliers must not blind the signal
-        edge = min(edge, high * (high / median) ** TAIL_POWER)
-    return ROOM * levels * edge
+        edge = min(edge, usual * (usual / median) ** EDGES.tail_power)
+    return EDGES.margin * levels * edge
 
 
 def usual_sizes(errors: CalibrationErrors, forces: np.ndarray) -> np.ndarray:
     """Return `Rule.usual`, given the usual forces (119,)."""
-    energy_errors = np.full(ELEMENTS, np.quantile(errors.energy_errors / errors.sizes, 0.9))
-    force_errors = energy_errors / LEVER
+    energy_errors = np.full(
+        ELEMENTS, np.quantile(errors.energy_errors / errors.sizes, EDGES.usual_quantile)
+    )
+    force_errors = energy_errors / EDGES.energy_to_force_length
     if not np.isnan(errors.force_errors).all():
-        force_errors = by_element(errors.force_errors, errors.numbers)
+        force_errors = usual_by_element(errors.force_errors, errors.numbers)
     return np.c_[energy_errors, force_errors, np.maximum(forces, force_errors)]
 
 
 @compiled
-def _factors(
+def _excesses_and_sizes(
     measured: np.ndarray,
     numbers: np.ndarray,
     edges: np.ndarray,
     squared: np.ndarray,
     usual: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Return the excesses (A, signals) and the sizes (A, sizes), as `Rule.excesses` does."""
     excesses = np.zeros((len(numbers), len(squared)))
     sizes = np.empty((len(numbers), len(SIZES)))
     for atom, number in enumerate(numbers):
         for column in range(len(squared)):
             value = measured[atom, column]
             edge = edges[number, column]
-            if not value <= edge:  # which lets NaN through
+            if not value <= edge:  # written so that NaN gives an excess of NaN
                 excess = (value - edge) ** 2 if squared[column] else np.sqrt(value / edge) - 1
                 excesses[atom, column] = excess
         energy_error = usual[number, 0]
@@ -214,7 +252,8 @@ def _factors(
 
 
 @compiled
-def _summed(excesses: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _sum_of_terms(excesses: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return Σ weight · excess · size for each output and atom, (outputs, A)."""
     by_atom = np.zeros((len(weights), len(excesses)))
     for atom in range(len(excesses)):
         for column in range(excesses.shape[1]):

@@ -1,4 +1,8 @@
-"""Which calibration structures are independent of each other. The frames of one run are not."""
+"""Finding which calibration structures are independent of each other.
+
+The frames of one MD run are correlated, so a conformal quantile counts a run only once. With too
+few runs, blocks of time stand in for them. In shapes, S counts the structures.
+"""
 
 from __future__ import annotations
 
@@ -21,18 +25,23 @@ def runs_of(frames: Sequence[Atoms]) -> np.ndarray | None:
 
 
 def independent_units(runs: np.ndarray, residuals: np.ndarray, alpha: float) -> np.ndarray:
-    """Return the runs (S,) themselves, or blocks of time within them if there are too few.
+    """Return a label (S,) that structures share if they are not independent of each other.
 
-    A block is as long as the signed energy errors (S,) of its run stay correlated.
+    The labels are the ``runs`` (S,) themselves, if there are enough for the miscoverage rate α.
+    Otherwise each run is cut into blocks of time. A block is as long as the signed energy errors
+    ``residuals`` (S,) stay correlated, or shorter if α needs more blocks.
     """
-    if runs.max() + 1 >= (needed := scores_needed(alpha)):
+    needed = scores_needed(alpha)
+    run_count = runs.max() + 1
+    if run_count >= needed:
         return runs
     units = np.empty_like(runs)
-    first = 0
-    for run in range(runs.max() + 1):
+    first_unit = 0
+    for run in range(run_count):
         rows = np.flatnonzero(runs == run)
-        fewest = np.ceil(needed * len(rows) / len(runs))
-        count = int(min(max(independent_count(residuals[rows, None])[0], fewest), len(rows)))
-        units[rows] = first + np.arange(len(rows)) * count // len(rows)
-        first += count
+        fewest_blocks = np.ceil(needed * len(rows) / len(runs))
+        uncorrelated = independent_count(residuals[rows, None])[0]
+        blocks = int(min(max(uncorrelated, fewest_blocks), len(rows)))
+        units[rows] = first_unit + np.arange(len(rows)) * blocks // len(rows)
+        first_unit += blocks
     return units

@@ -1,4 +1,8 @@
-"""Holding a potential against labels: its errors, and the error scale beside each."""
+"""Scoring a potential on labelled structures: its errors, and the error scale beside each.
+
+Calibration and evaluation both use this. In shapes, S counts the structures, A all their atoms, and
+D the latents of an atom.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +29,11 @@ class Residuals(NamedTuple):
     """Prediction minus label, for S structures with A atoms in all."""
 
     energies: np.ndarray
-    """(S,) in eV."""
+    """The energy residuals (S,) in eV."""
     forces: np.ndarray
-    """(A, 3) in eV/Å; NaN where there is no label, or the atom is not judged."""
+    """The force residuals (A, 3) in eV/Å; NaN without a label, or for an ignored fixed atom."""
     stresses: np.ndarray
-    """(S, 6) in eV/Å³; NaN where there is no label or no prediction."""
+    """The stress residuals (S, 6) in eV/Å³; NaN without a label or a prediction."""
 
     def sizes(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the absolute energy errors (S,) and the lengths of the force errors (A,)."""
@@ -37,18 +41,20 @@ class Residuals(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """What is kept of S labelled structures once their signals are gone."""
+    """What calibration keeps of S labelled structures, so that their signals can be freed."""
 
     errors: CalibrationErrors
     residuals: Residuals
     means: np.ndarray
     """(S, D): each structure's mean latent."""
     measured: np.ndarray
-    """`Formula.measured`."""
+    """The signals that the extrapolation rule reads, from `Formula.measured`."""
     gaps: Gaps
+    """The distances between the fragments of each structure."""
 
     @classmethod
     def of(cls, scale: Scale, signals: Signals, residuals: Residuals) -> Scored:
+        """Score structures with these signals and residuals under an error scale."""
         measured = best_formula(signals.training.references).measured(signals)
         errors = scored(scale, signals, residuals)
         return cls(errors, residuals, signals.means, measured, Gaps.of(signals))
@@ -56,17 +62,19 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True)
 class Scorer:
-    """Predicts labelled structures. In an error, ``role`` and ``indices`` name the frame."""
+    """Predicts labelled structures, and returns their signals and residuals."""
 
     potential: Potential
     training: TrainingLatents
     neighbors: int
+    """The number of nearest training latents that a distance is averaged over."""
     role: str
+    """What messages call the structures, such as "calibration"."""
 
     def observe(
         self, examples: Sequence[Example], indices: Sequence[int] | np.ndarray
     ) -> tuple[Signals, Residuals]:
-        """Predict the structures all at once."""
+        """Predict the structures all at once. An error message names a frame by ``indices``."""
         return naming_frames(self._observe, examples, self.role, indices)
 
     def in_chunks(
@@ -78,6 +86,7 @@ class Scorer:
             yield self.observe(examples[rows], indices[rows])
 
     def _predict(self, examples: Sequence[Example]) -> list[Prediction]:
+        """Predict the structures, with their stress if any of them has a stress label."""
         frames = [example.atoms for example in examples]
         if any(example.stress is not None for example in examples):
             # Some calculators list a stress that they cannot give in their present mode.
@@ -85,9 +94,10 @@ class Scorer:
                 return self.potential.complete_all(frames)
         return self.potential.predict_all(frames)
 
-    def _observe(self, examples: Sequence[Example]) -> tuple[Signals, Residuals]:
-        frames = [example.atoms for example in examples]
-        predictions = self._predict(examples)
+    def _residuals(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction]
+    ) -> Residuals:
+        """Return prediction minus label, with the energy offsets added to the prediction."""
         energies = []
         forces = []
         for example, prediction in zip(examples, predictions, strict=True):
@@ -101,9 +111,12 @@ class Scorer:
         for row, example, prediction in zip(stresses, examples, predictions, strict=True):
             if example.stress is not None and prediction.stress is not None:
                 row[:] = prediction.stress - example.stress
-        residuals = Residuals(
-            finite(np.array(energies), "energy"), np.concatenate(forces), stresses
-        )
+        return Residuals(finite(np.array(energies), "energy"), np.concatenate(forces), stresses)
+
+    def _observe(self, examples: Sequence[Example]) -> tuple[Signals, Residuals]:
+        frames = [example.atoms for example in examples]
+        predictions = self._predict(examples)
+        residuals = self._residuals(examples, predictions)
         signals = Signals(self.potential, self.training, self.neighbors, frames, predictions)
         finite(signals.latents, "latents")
         residuals.forces[~signals.judged] = np.nan
@@ -111,20 +124,22 @@ class Scorer:
 
 
 def scored(scale: Scale, signals: Signals, residuals: Residuals) -> CalibrationErrors:
-    """Return the errors with the scale of each."""
+    """Return the absolute errors with the scale of each. All structures count as independent."""
     energy_errors, force_errors = residuals.sizes()
+    energy_scales = scale.energy(signals)
+    force_scales = scale.forces(signals)
     return CalibrationErrors(
-        signals.sizes,
-        energy_errors,
-        scale.energy(signals),
-        signals.nearest,
-        signals.numbers,
-        force_errors,
-        force_scales := scale.forces(signals),
-        np.where(signals.judged, signals.atom_nearest, np.nan),
-        abs(residuals.stresses).max(axis=1),
-        scale.stress(signals, force_scales),
-        np.full(len(signals.sizes), -1),
+        sizes=signals.sizes,
+        energy_errors=energy_errors,
+        energy_scales=energy_scales,
+        distances=signals.nearest,
+        numbers=signals.numbers,
+        force_errors=force_errors,
+        force_scales=force_scales,
+        atom_distances=np.where(signals.judged, signals.atom_nearest, np.nan),
+        stress_errors=abs(residuals.stresses).max(axis=1),
+        stress_scales=scale.stress(signals, force_scales),
+        units=np.full(len(signals.sizes), -1),
     )
 
 

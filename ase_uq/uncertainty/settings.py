@@ -1,4 +1,4 @@
-"""The choices that define a bar."""
+"""The user's settings for the error bars, and the checks on their values."""
 
 from __future__ import annotations
 
@@ -11,25 +11,34 @@ from ase_uq.uncertainty.conformal.quantiles import Rules
 from ase_uq.uncertainty.scales import SCALES
 
 NEED_RECALIBRATION = ("neighbors", "scale", "explained_variance")
-"""Changing one of these changes the scores themselves. The rest act on stored scores."""
+"""The settings that change the scores themselves. The others act on stored scores."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """See `UncertainCalculator` for their meaning."""
+    """The settings that define a bar. `UncertainCalculator` gives their defaults."""
 
     alpha: float
+    """The share of errors that may lie outside their bar."""
     ood_quantile: float
+    """The share of calibration structures inside the out-of-distribution cutoff."""
     neighbors: int
+    """The number of nearest training latents that a distance is averaged over."""
     scale: str
+    """The name of the error scale, or "auto"."""
     force_coverage: str
+    """Whether force bars cover each "atom" by itself, or all atoms of a "structure" at once."""
     unseen_elements: str
+    """Whether a new element or composition gets an "infinite" bar, or one by its "distance"."""
     energy_score: str
+    """Whether the energy error is scored "per_atom" or as a "total"."""
     explained_variance: float | None
+    """The share of the latents' variance that PCA keeps, or None for no PCA."""
 
     def changed(self, changes: dict[str, Any]) -> Settings:
         """Return these settings with some of them changed."""
-        if unknown := changes.keys() - vars(self).keys():
+        unknown = changes.keys() - vars(self).keys()
+        if unknown:
             raise InputError(f"unknown setting {min(unknown)!r}; there are {', '.join(vars(self))}")
         return replace(self, **changes)
 
@@ -39,11 +48,10 @@ class Settings:
         return Rules(self.alpha, self.ood_quantile, self.force_coverage, self.energy_score)
 
     def __post_init__(self) -> None:
-        for name in (
-            "alpha",
-            "ood_quantile",
-            *["explained_variance"] * (self.explained_variance is not None),
-        ):
+        fractions = ["alpha", "ood_quantile"]
+        if self.explained_variance is not None:
+            fractions.append("explained_variance")
+        for name in fractions:
             value = getattr(self, name)
             if not isinstance(value, Real) or not 0 < float(value) < 1:
                 raise InputError(f"{name} must lie between 0 and 1, not {value!r}")

@@ -1,4 +1,8 @@
-"""The calibrations that ship in the package. benchmarks/fit_pretrained.py makes them."""
+"""Opening the calibrations that ship with the package.
+
+They give some pretrained potentials error bars without any labels from the user.
+benchmarks/fit_pretrained.py makes them.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +16,16 @@ from ase_uq.uncertainty.file import read_model
 from ase_uq.uncertainty.model import CalibratedModel
 
 FOLDER = Path(__file__).with_name("calibrations")
+"""The folder that holds one model file for each pretrained potential."""
 
 
 def is_shipped(model: PathLike) -> bool:
-    """Tell whether this names a pretrained model with bars, and no file."""
+    """Tell whether this is the name of a shipped model, and not of an existing file."""
     return str(model) in PACKAGED and not Path(model).is_file()
 
 
 def shipped_model(name: str, supplied: Supplied) -> CalibratedModel:
-    """Return a pretrained model with its bars. Other weights than theirs are refused."""
+    """Return a pretrained model with its bars. Weights that were not calibrated are refused."""
     if name not in PACKAGED:
         raise InputError(
             f"bars without labels exist for {' and '.join(map(repr, PACKAGED))}, not for {name!r}. "

@@ -1,4 +1,4 @@
-"""What a model holds: its potential, its elements, and the settings and size of its calibration."""
+"""A short description of a model, as ``ase-uq info`` prints it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ase_uq.uncertainty.model import CalibratedModel
 
 
 def summarise_model(model: CalibratedModel) -> dict[str, Any]:
-    """Describe a model in JSON types."""
+    """Return a model's potential, elements, settings and calibration size, in JSON types."""
     elements = model.potential.elements
     if not elements and model.calibrated:
         elements = model.calibration.training.space.elements

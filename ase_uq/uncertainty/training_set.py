@@ -1,4 +1,9 @@
-"""The training structures as the bars know them."""
+"""What a calibration keeps of the training structures.
+
+The structures themselves are not stored. `TrainingLatents` holds their latent vectors, which
+distances are measured from, and a `Reference` for each signal that compares with the training set.
+A shape of 119 is a table by atomic number.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +24,12 @@ from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.latent.space import LatentSpace
 from ase_uq.uncertainty.posterior import TrainingRows, has_last_layer
 
-WIDEST = 5.5
-"""Å around an atom that count as its surroundings, unless the potential sees less."""
+WIDEST_SURROUNDINGS = 5.5
+"""Å. The radius of an atom's surroundings, unless the potential's cutoff is shorter."""
+VANISHING_FORCE = 1e-4
+"""eV/Å. A predicted force with no larger component is taken to be zero by symmetry."""
 REFERENCES: dict[str, type[Reference]] = {}
+"""Every subclass of `Reference`, by its name."""
 
 
 class Reference(NamedArrays, ABC):
@@ -31,6 +39,7 @@ class Reference(NamedArrays, ABC):
     """
 
     name: ClassVar[str]
+    """The key in `TrainingLatents.references`, and the prefix of its arrays in a model file."""
 
     def __init_subclass__(cls) -> None:
         REFERENCES[cls.name] = cls
@@ -43,7 +52,7 @@ class Reference(NamedArrays, ABC):
     @classmethod
     @abstractmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        """Check the arrays of a file, and take them."""
+        """Check the arrays of a model file, and build the reference from them."""
 
 
 @dataclass(frozen=True)
@@ -56,22 +65,23 @@ class TrainingLatents:
     fingerprint: str
     space: LatentSpace
     features: LatentSpace | None
-    """The same for GMP features, if the scale needs it."""
+    """The same kind of space for GMP features, if the error scale needs it."""
     keys: np.ndarray
     """`structure_keys` of the structures."""
     offsets: np.ndarray
     """(119,) in eV, added to each atom's energy by atomic number."""
     explained_variance: float | None
+    """The share of the variance that PCA kept, or None without PCA."""
     set_aside: bool = False
     """Whether they were taken from calibration data, and not given as the training set."""
     noise: float = 0.0
     """eV/Å: the size of the training labels' force components where symmetry makes them zero."""
     level_of_theory: dict[str, str] | None = None
-    """What the labels stated, on which the offsets were fitted."""
+    """The level of theory of the labels on which the offsets were fitted."""
     references: Mapping[str, Any] = field(default_factory=dict)
     """Each `Reference`, by name."""
     rows: TrainingRows | None = None
-    """For a posterior, if the potential can have one."""
+    """The matrices of the last-layer posterior, if the potential can have one."""
 
     @classmethod
     def of(
@@ -82,35 +92,27 @@ class TrainingLatents:
         with_features: bool = False,
         keys: np.ndarray | None = None,
     ) -> TrainingLatents:
-        """Embed the frames. Their ``keys`` are computed unless they are at hand."""
-
-        means: list[np.ndarray] = []
-
-        def space(rows: Iterable[np.ndarray]) -> LatentSpace:
-            numbers = [atoms.numbers for atoms in frames]
-            latents = []
-            for own in rows:
-                means.append(own.mean(axis=0))
-                latents.append(own.astype(np.float32))
-            return LatentSpace.from_latents(latents, numbers, explained_variance)
-
-        latent = space(checked_latents(potential, frames, "training"))
-        features = None
-        rows = (
-            TrainingRows.of(potential, frames, np.array(means))
-            if has_last_layer(potential)
-            else None
+        """Compute the latents of the frames, and their ``keys`` unless those are given."""
+        space, means = _space_and_means(
+            checked_latents(potential, frames, "training"), frames, explained_variance
         )
+        rows = None
+        if has_last_layer(potential):
+            rows = TrainingRows.of(potential, frames, np.array(means))
+        features = None
         if with_features:
             chunks = in_chunks(frames)
-            features = space(own for _, chunk in chunks for own in potential.all_features(chunk))
-        keys = structure_keys(frames) if keys is None else keys
+            by_frame = (values for _, chunk in chunks for values in potential.all_features(chunk))
+            features, _ = _space_and_means(by_frame, frames, explained_variance)
+        if keys is None:
+            keys = structure_keys(frames)
         offsets = np.zeros(ELEMENTS)
         return cls(
-            potential.fingerprint, latent, features, keys, offsets, explained_variance, rows=rows
+            potential.fingerprint, space, features, keys, offsets, explained_variance, rows=rows
         )
 
     def state(self) -> State:
+        """Return the header and the arrays that a model file stores."""
         arrays = prefixed("space", self.space.arrays) | {"keys": self.keys, "offsets": self.offsets}
         if self.features is not None:
             arrays |= prefixed("features", self.features.arrays)
@@ -131,8 +133,12 @@ class TrainingLatents:
     def from_state(
         cls, header: dict[str, Any], arrays: dict[str, np.ndarray], with_features: bool
     ) -> TrainingLatents:
+        """Rebuild it from a model file, which must hold features if ``with_features`` is set."""
         features = under("features", arrays)
-        if lacking := set(header["references"]) - REFERENCES.keys():
+        rows = under("rows", arrays)
+        names = header["references"]
+        lacking = set(names) - REFERENCES.keys()
+        if lacking:
             raise ModelFileError(f"needs the signal {min(lacking)!r:.60}; import its module first")
         return cls(
             header["fingerprint"],
@@ -144,23 +150,44 @@ class TrainingLatents:
             bool(header["set_aside"]),
             float(header["noise"]),
             dict(header["level_of_theory"] or {}),
-            {n: REFERENCES[n].from_arrays(under(n, arrays)) for n in header["references"]},
-            TrainingRows.from_arrays(rows) if (rows := under("rows", arrays)) else None,
+            {name: REFERENCES[name].from_arrays(under(name, arrays)) for name in names},
+            TrainingRows.from_arrays(rows) if rows else None,
         )
 
 
+def _space_and_means(
+    by_frame: Iterable[np.ndarray], frames: Sequence[Atoms], explained_variance: float | None
+) -> tuple[LatentSpace, list[np.ndarray]]:
+    """Return the space of each frame's vectors (atoms, D), and each frame's mean vector (D,)."""
+    numbers = [atoms.numbers for atoms in frames]
+    means = []
+    vectors = []
+    for values in by_frame:
+        means.append(values.mean(axis=0))
+        vectors.append(values.astype(np.float32))
+    return LatentSpace.from_latents(vectors, numbers, explained_variance), means
+
+
 def surroundings_reach(potential: Potential) -> float:
-    """Return the Å around an atom that count as its surroundings."""
-    return min(potential.pair_range, WIDEST) if potential.pair_range >= REACH else WIDEST
+    """Return the radius in Å around an atom that counts as its surroundings.
+
+    It is never below `REACH`, the radius within which signals are averaged over neighbours.
+    """
+    if potential.pair_range >= REACH:
+        return min(potential.pair_range, WIDEST_SURROUNDINGS)
+    return WIDEST_SURROUNDINGS
 
 
 def label_noise(potential: Potential, examples: Sequence[Example]) -> float:
     """Return the root mean square of the force labels on atoms whose predicted force vanishes."""
-    labelled = [own for own in examples if own.forces is not None]
-    found = [np.empty((0, 3))]
-    for start, chunk in in_chunks(own.atoms for own in labelled):
-        for own, result in zip(labelled[start:], potential.predict_all(chunk), strict=False):
-            if result.forces is not None and own.forces is not None:
-                found.append(own.forces[abs(result.forces).max(axis=1) < 1e-4])
-    forces = np.concatenate(found)
+    labelled = [example for example in examples if example.forces is not None]
+    noise = [np.empty((0, 3))]
+    for start, chunk in in_chunks(example.atoms for example in labelled):
+        for example, prediction in zip(
+            labelled[start:], potential.predict_all(chunk), strict=False
+        ):
+            if prediction.forces is not None and example.forces is not None:
+                vanishes = abs(prediction.forces).max(axis=1) < VANISHING_FORCE
+                noise.append(example.forces[vanishes])
+    forces = np.concatenate(noise)
     return float(np.sqrt(np.mean(forces**2))) if len(forces) else 0.0

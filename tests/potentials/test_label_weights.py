@@ -34,6 +34,6 @@ def test_a_fit_with_a_weightless_energy_is_calibrated_on_its_very_frames(alloy_s
     frames[0].info["config_energy_weight"] = 0
     potential = CorrectedPotential(CalculatorPotential(EMT()), seed=SEED).fit(frames, max_steps=2)
     calibration = UncertainCalculator(potential).calibrate(frames).calibration
-    assert calibration.crossed
+    assert calibration.cross_validated
     assert len(calibration.errors) == 11
     assert calibration.errors.energy_errors.max() < 0.1

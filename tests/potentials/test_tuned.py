@@ -211,7 +211,7 @@ def test_given_labels_tune_a_pretrained_model_before_the_first_round(shipped, tm
     options = {"training": cells(9, 0), "fit_options": {"max_steps": 5}, "oracle": "emt"}
     first = ActiveLearner(shipped, directory=tmp_path, **options).calculator
     assert isinstance(first.potential, TunedPotential)
-    assert first.calibration.crossed
+    assert first.calibration.cross_validated
     again = ActiveLearner(shipped, directory=tmp_path, **options).calculator
     assert again.potential.fingerprint == first.potential.fingerprint
 
