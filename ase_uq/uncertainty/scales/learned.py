@@ -122,9 +122,8 @@ class PowerLaw:
                 bars = counts[known] * np.exp(log_scales + terms[:, width])
                 loss = len(log_scales) * np.log(bars.sum() * scores.sum())
                 slopes = bars / bars.mean() - scores / scores.mean()
-            return loss + prior_gradient @ (
-                parameters - prior
-            ) / 2, slopes @ design + prior_gradient
+            prior_loss = prior_gradient @ (parameters - prior) / 2
+            return loss + prior_loss, slopes @ design + prior_gradient
 
         bounds = [(0, FIT.highest_power)] * width + [FIT.level_bounds] * (len(present) + 1)
         best = minimize(loss_and_gradient, prior, jac=True, method="L-BFGS-B", bounds=bounds).x
