@@ -1,4 +1,9 @@
-"""Conformal error bars on the energies and forces of machine-learned potentials, for ASE."""
+"""Conformal error bars on the energies and forces of machine-learned potentials, for ASE.
+
+This module exports the public names, such as `UncertainCalculator`, `train` and `run_md`. Each is
+imported on first use, so that the command line starts quickly. The imports under
+``TYPE_CHECKING`` repeat the list for type checkers and editors.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -43,8 +48,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# Imported on first use, so that the command line starts quickly.
-_MODULES = {
+_NAMES_BY_MODULE = {
     "calculator": ["UncertainCalculator"],
     "data.reading": ["read_dataset"],
     "data.splitting": ["split", "split_isolated_atoms"],
@@ -75,17 +79,19 @@ _MODULES = {
     "workflows.properties": ["crystal_properties"],
     "workflows.train": ["train"],
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = sorted(_HOMES)
+_MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+__all__ = sorted(_MODULE_BY_NAME)
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name, or a public submodule, when it is first asked for."""
     if name in ("datasets", "ibuq", "lammps"):
         return import_module(f"ase_uq.{name}")
-    if name not in _HOMES:
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'ase_uq' has no attribute {name!r}")
-    return getattr(import_module(f"ase_uq.{_HOMES[name]}"), name)
+    return getattr(import_module(f"ase_uq.{_MODULE_BY_NAME[name]}"), name)
 
 
 def __dir__() -> list[str]:
+    """List the public names too, although they may not have been imported yet."""
     return [*globals(), *__all__]

@@ -1,4 +1,8 @@
-"""`UncertainCalculator`: the ASE face of a potential and its calibration."""
+"""`UncertainCalculator`, the ASE calculator that gives error bars with its energies and forces.
+
+Predictions, calibration and bars are the work of `CalibratedModel`. This module adapts that to
+ASE's calculator protocol, and caches the results of the last structure.
+"""
 
 from __future__ import annotations
 
@@ -36,18 +40,23 @@ from ase_uq.uncertainty.results import Result, Results
 from ase_uq.uncertainty.settings import Settings
 from ase_uq.uncertainty.shipped import shipped_model
 
+SAME_ENERGY_TOLERANCE = 1e-6
+"""eV. If the energy that an earlier prediction left in ``atoms.info`` differs from the new one by
+this much or more, the bars that are stored with it are out of date. Set by hand."""
+
 
 class _Cached(NamedTuple):
     """The last structure's results. It is replaced as a whole, so threads cannot mix two."""
 
     key: tuple[Any, ...]
+    """Identifies the potential and the structure; see `UncertainCalculator._cache_key`."""
     results: Results
 
 
 class UncertainCalculator(Calculator):
     """An ASE calculator with conformal error bars, for any potential (Hu et al., arXiv:2208.08337).
 
-    Besides the potential's own properties, `get_property` gives:
+    Besides the properties of the potential, `get_property` gives:
 
     - ``uncertainty``: half-width in eV of the 1 - α interval on the total energy.
     - ``force_uncertainty``: (N,) radius in eV/Å of the 1 - α ball around each atom's force.
@@ -72,7 +81,7 @@ class UncertainCalculator(Calculator):
     neighbors
         How many nearest training latents a distance is averaged over.
     scale
-        What bars are proportional to. ``"auto"`` is the potential's own ``"deviation"`` if it has
+        What bars are proportional to. ``"auto"`` is the potential's ``"deviation"`` if it has
         one, else ``"learned"`` from 90 calibration structures up, else the paper's ``"latent"``
         distance; and its bars also grow as a structure leaves the calibration data. A scale that
         is named is used alone. The baselines are ``"feature"``, ``"mahalanobis"``, ``"constant"``,
@@ -141,13 +150,13 @@ class UncertainCalculator(Calculator):
         check_scale(potential, settings)
         self.model = CalibratedModel(potential, settings)
         self._cached: _Cached | None = None
-        self._subject: Atoms | None = None
-        self._warned = False
+        self._default_atoms: Atoms | None = None
+        self._warned_of_energy_drift = False
         super().__init__(**vars(settings))
 
     @classmethod
     def of(cls, model: CalibratedModel) -> Self:
-        """Return a new calculator for the `model` of another. They share the potential."""
+        """Return a new calculator around an existing `model`. The potential is not copied."""
         calculator = cls(model.potential, **vars(model.settings))
         calculator.model = model
         return calculator
@@ -159,15 +168,16 @@ class UncertainCalculator(Calculator):
 
     @model.setter
     def model(self, model: CalibratedModel) -> None:
-        own = model.potential
-        with_stress = model.calibrated and model.quantiles().has_stress
-        names = *own.properties, "free_energy", *BARS, *own.deviation_properties
+        potential = model.potential
+        names = [*potential.properties, "free_energy", *BARS, *potential.deviation_properties]
+        if model.calibrated and model.quantiles().has_stress:
+            names.append(STRESS_BAR)
         self._model = model
-        self.implemented_properties = [*names, *[STRESS_BAR] * with_stress]
+        self.implemented_properties = names
 
     @property
     def potential(self) -> Potential:
-        """What gives the energies and forces. One with other weights needs a new calibration."""
+        """The potential that gives energies and forces. New weights need a new calibration."""
         return self.model.potential
 
     @potential.setter
@@ -217,11 +227,15 @@ class UncertainCalculator(Calculator):
         return self.model.quantiles()
 
     def set(self, **changes: Any) -> dict[str, Any]:
-        """Change settings at once. ``neighbors``, ``scale`` and PCA need `calibrate`."""
+        """Change settings of the bars, such as ``alpha``, with immediate effect.
+
+        ``neighbors``, ``scale`` and ``explained_variance`` can change only through `calibrate`.
+        """
         self.model = self.model.with_settings(**changes)
-        if self._cached and self.atoms is not None:  # the prediction stands; its bars do not
+        if self._cached and self.atoms is not None:
+            # The cached prediction is still valid, but its bars must follow the new settings.
             key, old = self._cached
-            self._keep(_Cached(key, self.model.results(old.frames, old.predictions)))
+            self._store(_Cached(key, self.model.results(old.frames, old.predictions)))
         return super().set(**vars(self.settings))
 
     def save(self, path: PathLike) -> None:
@@ -243,30 +257,30 @@ class UncertainCalculator(Calculator):
         them for an ensemble. ``checkpoint`` says where GemNet-OC's weights have moved to, and
         ``device`` where a torch model runs.
         """
-        return cls.of(read_model(path, _supplied(calculator, checkpoint, device)))
+        return cls.of(read_model(path, _loading_options(calculator, checkpoint, device)))
 
     @classmethod
     def pretrained(
         cls, name: str, *, calculator: Any = None, device: str | None = None, **settings: Any
     ) -> Self:
-        """Return ``"sevennet"`` or ``"chgnet"``, with bars that need no labels of your own.
+        """Return ``"sevennet"`` or ``"chgnet"``, with bars that need no labels from you.
 
         The bars bound the gap to PBE with the Materials Project's settings. They were calibrated on
         small inorganic crystals, and are an estimate. ``calculator`` is one that you have loaded
         yourself, and must have the same weights. ``settings``, such as ``alpha``, are as for `set`.
         """
-        own = cls.of(shipped_model(name, _supplied(calculator, None, device)))
-        own.set(**settings)
-        return own
+        pretrained = cls.of(shipped_model(name, _loading_options(calculator, None, device)))
+        pretrained.set(**settings)
+        return pretrained
 
     def results_of(self, atoms: Atoms | None = None) -> Results:
-        """Return all that the model says of one structure. Later calls do not change it."""
-        atoms = self._resolve(atoms)
+        """Return the prediction and the bars of one structure. Later calls do not change them."""
+        atoms = self._atoms_or_default(atoms)
         cached = self._cached
-        key = self._key(atoms)
-        if cached is None or not self._stands(cached, key, atoms):
+        key = self._cache_key(atoms)
+        if cached is None or not self._cache_is_valid(cached, key, atoms):
             cached = _Cached(key, self._predict(atoms))
-        self._keep(cached)
+        self._store(cached)
         return cached.results
 
     def predict(self, frames: Iterable[Atoms], *, device: str = "cpu") -> Iterator[Result]:
@@ -275,7 +289,7 @@ class UncertainCalculator(Calculator):
         ``frames`` may be an iterator of any length. ``device="cuda"`` runs a GMP network and the
         searches on a GPU.
         """
-        self.model.require_calibration()  # now, and not at the first result
+        self.model.require_calibration()  # fail at the call, and not at the first iteration
         if device != "cpu":
             torch_device(device)
         return self.model.stream([frames] if isinstance(frames, Atoms) else frames, device)
@@ -288,20 +302,20 @@ class UncertainCalculator(Calculator):
         return self.deferred_snapshot(atoms)()
 
     def deferred_snapshot(self, atoms: Atoms | None = None) -> Callable[[], Atoms]:
-        """Fix the present state for a later `snapshot`, without computing any more bars yet."""
-        atoms = self._resolve(atoms)
+        """Return a function that gives the `snapshot` of this moment, computing bars only then."""
+        atoms = self._atoms_or_default(atoms)
         self.model.require_calibration()
         results = self.results_of(atoms)
-        # A fifth of the time of atoms.copy(), which a guard would pay at every step.
+        # This takes a fifth of the time of atoms.copy(), which a guard would pay at every step.
         arrays = {name: values.copy() for name, values in atoms.arrays.items()}
-        rest = arrays, dict(atoms.info), list(atoms.constraints)
-        return partial(_annotated, results, rest)
+        return partial(_build_snapshot, results, arrays, dict(atoms.info), list(atoms.constraints))
 
     # ASE's protocol. Bars stay out of ``results`` unless ``calculate`` is asked for them by name,
     # because much of ASE rejects results that it does not know.
 
     def set_atoms(self, atoms: Atoms) -> None:
-        self._subject = atoms
+        """Remember the atoms to which ASE attaches this calculator."""
+        self._default_atoms = atoms
 
     def get_property(
         self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True
@@ -309,13 +323,17 @@ class UncertainCalculator(Calculator):
         """Return one property; without ``atoms``, for the attached atoms as they are now."""
         if name == STRESS_BAR and "stress" in self.implemented_properties:
             self.quantiles.require_stress()
-        if name not in self.implemented_properties and name != CAUSE:  # which is no number
+        # The cause of an infinite bar is text, so it is not listed among ASE's properties.
+        if name not in self.implemented_properties and name != CAUSE:
             raise PropertyNotImplementedError(f"{type(self.potential).__name__} gives no {name}")
-        if not allow_calculation and self.calculation_required(self._resolve(atoms), [name]):
+        if not allow_calculation and self.calculation_required(
+            self._atoms_or_default(atoms), [name]
+        ):
             return None
         if name in BARS and self._model.stored is None:  # before anything is computed
             self._model.require_calibration()
-        if (value := self.results_of(atoms).get(name)) is None:
+        value = self.results_of(atoms).get(name)
+        if value is None:
             raise PropertyNotImplementedError(f"there is no {name} for this structure")
         return value.copy() if isinstance(value, np.ndarray) else value
 
@@ -325,71 +343,88 @@ class UncertainCalculator(Calculator):
         properties: Sequence[str] | None = None,
         system_changes: Sequence[str] = all_changes,
     ) -> None:
-        atoms = self._resolve(atoms)
+        """Compute the named properties, bars included, and put them in ``results``."""
+        atoms = self._atoms_or_default(atoms)
         known = self.results_of(atoms).values[0]
         known.update({name: self.get_property(name, atoms) for name in properties or ()})
 
     def calculate_properties(self, atoms: Atoms, properties: Sequence[str]) -> Any:
-        asked = {name: self.get_property(name, atoms) for name in properties}
-        usual = _exported(self.results_of(atoms).values[0] | asked)
-        bars = {name: value for name, value in asked.items() if name in OWN_PROPERTIES}
-        return {**usual, **bars} if bars else usual
+        """Return ASE's `Properties`, or a plain dict if a bar is among those requested."""
+        requested = {name: self.get_property(name, atoms) for name in properties}
+        standard = _ase_properties(self.results_of(atoms).values[0] | requested)
+        bars = {name: value for name, value in requested.items() if name in OWN_PROPERTIES}
+        return {**standard, **bars} if bars else standard
 
     def export_properties(self) -> Properties:
-        return _exported(self.results)
+        """Return the present results, without the bars, which ASE does not know."""
+        return _ase_properties(self.results)
 
     def calculation_required(self, atoms: Atoms, properties: Sequence[str]) -> bool:
-        bars = (*BARS, STRESS_BAR, CAUSE) * self.calibrated
+        """Tell whether these properties need a new prediction. Bars never need a second one."""
+        bars = (*BARS, STRESS_BAR, CAUSE) if self.calibrated else ()
         ready = {*self.results, *bars, *self.potential.deviation_properties}
         return bool(self.check_state(atoms)) or not ready.issuperset(properties)
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
+        """Return what has changed since the last prediction. ``tol`` is ignored."""
         cached = self._cached
-        key = self._key(atoms)
+        key = self._cache_key(atoms)
         if cached is None or self.atoms is None or cached.key[0] != key[0]:
             return list(all_changes)
         changes = changes_between(cached.results.frames[0], atoms, self.potential.geometry_only)
-        return changes or ["info"] * (cached.key != key)
+        if changes:
+            return changes
+        return ["info"] if cached.key != key else []
 
     def reset(self) -> None:
+        """Forget the last structure and its results."""
         super().reset()
         self._cached = None
 
     def _get_name(self) -> str:
         return "ase_uq"
 
-    def _resolve(self, atoms: Atoms | None) -> Atoms:
-        """Remember whom a bare call is about: the attached atoms, or else the last ones given."""
+    def _atoms_or_default(self, atoms: Atoms | None) -> Atoms:
+        """Return ``atoms``. For None, return the attached atoms, or else the last ones given."""
         if atoms is None:
-            if self._subject is None:
+            if self._default_atoms is None:
                 raise InputError("no atoms: attach the calculator (atoms.calc = calc) or pass them")
-            return self._subject
-        if atoms.calc is self or self._subject is None or self._subject.calc is not self:
-            self._subject = atoms
+            return self._default_atoms
+        if (
+            atoms.calc is self
+            or self._default_atoms is None
+            or self._default_atoms.calc is not self
+        ):
+            self._default_atoms = atoms
         return atoms
 
-    def _key(self, atoms: Atoms) -> tuple[Any, ...]:
-        """Return what the results depend on, quickly; the potential's own part comes first."""
+    def _cache_key(self, atoms: Atoms) -> tuple[Any, ...]:
+        """Return all that the results depend on. The first item identifies the potential."""
         potential = self._model.potential
         fixed = fixed_atoms(atoms).tobytes() if potential.free_atoms_only else None
         version = potential.fingerprint, potential.revision
         return version, geometry_bytes(atoms), charge_and_spin(atoms), fixed
 
-    def _stands(self, cached: _Cached, key: tuple[Any, ...], atoms: Atoms) -> bool:
+    def _cache_is_valid(self, cached: _Cached, key: tuple[Any, ...], atoms: Atoms) -> bool:
+        """Tell whether the cached results are those of ``atoms``, whose cache key is ``key``."""
         if self.atoms is None or cached.key != key:
             return False
-        only = self._model.potential.geometry_only
-        return only or not changes_between(cached.results.frames[0], atoms, only)
+        if self._model.potential.geometry_only:
+            return True
+        # Such a potential may also read what the key leaves out.
+        return not changes_between(cached.results.frames[0], atoms, False)
 
-    def _keep(self, cached: _Cached) -> None:
+    def _store(self, cached: _Cached) -> None:
+        """Cache the results, and expose them as ASE's ``atoms`` and ``results``."""
         self._cached = cached
         self.atoms = cached.results.frames[0]
         self.results = cached.results.values[0]
 
     def _predict(self, atoms: Atoms) -> Results:
+        """Run the model on a structure that is not cached."""
         potential = self.model.potential
-        if not potential.conservative and not self._warned and atoms.has("momenta"):
-            self._warned = True
+        if not potential.conservative and not self._warned_of_energy_drift and atoms.has("momenta"):
+            self._warned_of_energy_drift = True
             warnings.warn(
                 "this model's forces are not the gradient of its energy, so NVE dynamics will not "
                 "conserve energy; use a thermostat",
@@ -398,25 +433,35 @@ class UncertainCalculator(Calculator):
             )
         self.reset()  # if the prediction fails, no older results may stand in for it
         results = self.model.predict([frozen_copy(atoms, potential.geometry_only)])
-        marked = atoms.info.get("predicted_energy") if atoms.calc is self else None
-        if isinstance(marked, float) and not abs(marked - results.values[0]["energy"]) < 1e-6:
-            for own in (atoms, results.frames[0]):
-                drop_output_keys(own)  # ASE's writers would repeat these old bars in every frame
-                own.info.pop("trusted", None)
+        earlier_energy = atoms.info.get("predicted_energy") if atoms.calc is self else None
+        if isinstance(earlier_energy, float):
+            is_current = abs(earlier_energy - results.values[0]["energy"]) < SAME_ENERGY_TOLERANCE
+            if not is_current:
+                # ASE's writers would otherwise repeat the old bars in every frame.
+                for structure in (atoms, results.frames[0]):
+                    drop_output_keys(structure)
+                    structure.info.pop("trusted", None)
         return results
 
 
-def _supplied(calculator: Any, checkpoint: PathLike | None, device: str | None) -> Supplied:
+def _loading_options(calculator: Any, checkpoint: PathLike | None, device: str | None) -> Supplied:
+    """Check the device, and bundle what the user supplies for opening a model file."""
     if device not in (None, "cpu"):
         torch_device(str(device))
     return Supplied(calculator=calculator, checkpoint=checkpoint, device=device)
 
 
-def _exported(values: dict[str, Any]) -> Properties:
+def _ase_properties(values: dict[str, Any]) -> Properties:
+    """Return the values as ASE's `Properties`, without those that this package adds."""
     return Properties({name: value for name, value in values.items() if name not in OWN_PROPERTIES})
 
 
-def _annotated(results: Results, rest: tuple[Any, ...]) -> Atoms:
+def _build_snapshot(
+    results: Results, arrays: dict[str, np.ndarray], info: dict[str, Any], constraints: list[Any]
+) -> Atoms:
+    """Rebuild the atoms that `deferred_snapshot` saw, and attach their results and bars."""
     atoms = results.frames[0].copy()
-    atoms.arrays, atoms.info, atoms.constraints = rest
+    atoms.arrays = arrays
+    atoms.info = info
+    atoms.constraints = constraints
     return replace(results.records()[0], atoms=atoms).snapshot()

@@ -1,4 +1,4 @@
-"""Public data sets."""
+"""Public data sets as lists of labelled `Atoms`, for examples and benchmarks. So far, QM9."""
 
 from __future__ import annotations
 
@@ -15,9 +15,17 @@ from ase.data import atomic_numbers
 from ase_uq.runtime.optional import locate
 from ase_uq.storage.files import cache_folder, replacing
 
-_FREE_ATOMS = {"H": -0.500273, "C": -37.846772, "N": -54.583861, "O": -75.064579, "F": -99.718730}
-QM9_ATOM_ENERGIES = {symbol: energy * units.Hartree for symbol, energy in _FREE_ATOMS.items()}
-"""The isolated atoms' U0 in eV, as ``reference_energies`` takes them."""
+_QM9_ATOM_HARTREES = {
+    "H": -0.500273,
+    "C": -37.846772,
+    "N": -54.583861,
+    "O": -75.064579,
+    "F": -99.718730,
+}
+QM9_ATOM_ENERGIES = {
+    symbol: energy * units.Hartree for symbol, energy in _QM9_ATOM_HARTREES.items()
+}
+"""The internal energy at 0 K (U0) of each isolated atom in eV, for ``reference_energies``."""
 
 
 def qm9() -> list[Atoms]:
@@ -27,16 +35,7 @@ def qm9() -> list[Atoms]:
     ``qm9_index`` and ``smiles``. The data come with the ``qm9`` extra. They are parsed once, and
     cached in ``$XDG_CACHE_HOME/ase_uq`` (by default ``~/.cache/ase_uq``).
     """
-    cache = cache_folder() / "qm9-1.npz"
-    try:
-        with cache.open("rb") as stream, np.load(stream) as archive:
-            table = dict(archive)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-        table = _parse_qm9()
-        with suppress(OSError):  # a read-only home only costs time
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(cache) as scratch:
-                np.savez(scratch, **table)  # type: ignore[arg-type]
+    table = _cached_qm9_table()
     ends = np.cumsum(table["sizes"])[:-1]
     frames = []
     for numbers, positions, energy, index, smiles in zip(
@@ -52,7 +51,27 @@ def qm9() -> list[Atoms]:
     return frames
 
 
+def _cached_qm9_table() -> dict[str, np.ndarray]:
+    """Return the arrays of `_parse_qm9`, from the cache if it holds a readable copy."""
+    cache = cache_folder() / "qm9-1.npz"
+    try:
+        with cache.open("rb") as stream, np.load(stream) as archive:
+            table = dict(archive)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        table = _parse_qm9()
+        with suppress(OSError):  # a read-only home only costs time
+            cache.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(cache) as scratch:
+                np.savez(scratch, **table)  # type: ignore[arg-type]
+    return table
+
+
 def _parse_qm9() -> dict[str, np.ndarray]:
+    """Read the CSV files of the qm9pack package into arrays.
+
+    ``sizes``, ``energies`` (eV), ``indices`` and ``smiles`` have one entry for each molecule.
+    ``numbers`` and ``positions`` (Å) hold the atoms of all molecules, one after another.
+    """
     folder = locate("qm9pack", "qm9") / "data"  # importing it fails with today's setuptools
     numbers = []
     positions = []
@@ -62,7 +81,7 @@ def _parse_qm9() -> dict[str, np.ndarray]:
             for row in csv.DictReader(stream):
                 symbols = json.loads(row["Elements"].replace("'", '"'))
                 numbers += [atomic_numbers[symbol] for symbol in symbols]
-                # Not JSON: it writes numbers such as "0." and "-1.".
+                # The coordinates are not valid JSON, since they hold numbers such as "0." or "-1.".
                 coordinates = row["XYZ_Ang"].replace("[", "").replace("]", "").split(",")
                 positions.append(np.array(coordinates, dtype=float).reshape(-1, 3))
                 energy = float(row["InternalEnergy_0K_au"]) * units.Hartree

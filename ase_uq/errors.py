@@ -1,4 +1,8 @@
-"""The errors and warnings that ase_uq raises on purpose."""
+"""The errors and warnings that ase_uq raises on purpose, and a shared check of whole numbers.
+
+All errors derive from `AseUqError`, which the command line prints without a traceback. All warnings
+derive from `AseUqWarning`, so one filter silences them.
+"""
 
 from numbers import Integral
 
@@ -18,9 +22,9 @@ class GeometryError(InputError):
 class ModelFileError(InputError):
     """A model file is damaged, or was written by a newer version.
 
-    ``fault`` says what is wrong, for a caller that words a message of its own. It is a clause that
-    follows the file's name, such as "wraps a calculator that it cannot rebuild". Give it where the
-    message also holds that name or some advice.
+    ``fault`` says only what is wrong, for a caller that builds a different message around it. It is
+    a clause that follows the file's name, such as "wraps a calculator that it cannot rebuild". Pass
+    it whenever ``message`` also holds the file's name or some advice.
     """
 
     def __init__(self, message: str, *, fault: str | None = None) -> None:
@@ -45,11 +49,11 @@ class RunFolderError(AseUqError, RuntimeError):
 
 
 class OtherOracleError(RunFolderError):
-    """The labels in a run folder are not those that this oracle gives."""
+    """A run folder's labels come from another reference calculator than the one given now."""
 
 
 class AseUqWarning(UserWarning):
-    """The result stands, but means less than it may seem to."""
+    """Base of every warning. The result is usable, but has a caveat that the user should know."""
 
 
 class NearCopiesWarning(AseUqWarning):
@@ -61,7 +65,7 @@ class HeldBackWarning(AseUqWarning):
 
 
 class PulayWarning(AseUqWarning):
-    """The reference's stress is not the slope of its energy."""
+    """The reference's stress differs from the strain derivative of its energy (Pulay stress)."""
 
 
 class TeacherWarning(AseUqWarning):
@@ -69,7 +73,7 @@ class TeacherWarning(AseUqWarning):
 
 
 def check_counts(*, most: int | None = None, **counts: int) -> None:
-    """Refuse any argument that is not a whole number from 1 up, or is over ``most``."""
+    """Raise `InputError` unless each keyword argument is a whole number from 1 to ``most``."""
     for name, value in counts.items():
         if not isinstance(value, Integral) or value < 1:
             raise InputError(f"{name} must be a whole number from 1 up, not {value!r}")

@@ -1,20 +1,22 @@
-"""The ``ase.plugins`` entry point. Importing it also lets ASE find the calculator by name.
+"""Registers `UncertainCalculator` with ASE. This module is the ``ase.plugins`` entry point.
 
-ASE's plugin class is private and may move. Without it, only ``ase info --plugins`` is lost.
+Importing it also lets ASE find the calculator by name. ASE's plugin class is private and may move.
+If it cannot be used, the only loss is the entry in ``ase info --plugins``.
 """
 
 from ase.calculators.calculator import external_calculators, register_calculator_class
 
 from ase_uq.calculator import UncertainCalculator
 
-NAME = "ase_uq"
+CALCULATOR_NAME = "ase_uq"
+"""The name under which ASE lists and finds the calculator."""
 
 try:
     from ase._4.plugins.plugin import CalculatorPlugin
 
     __ase_plugins__ = {
         CalculatorPlugin(
-            NAME,
+            CALCULATOR_NAME,
             citation="Hu, Musielewicz, Ulissi and Medford, arXiv:2208.08337",
             implementation="ase_uq.calculator.UncertainCalculator",
         )
@@ -22,5 +24,5 @@ try:
 except (ImportError, TypeError):
     __ase_plugins__ = set()
 
-if NAME not in external_calculators:
-    register_calculator_class(NAME, UncertainCalculator)
+if CALCULATOR_NAME not in external_calculators:
+    register_calculator_class(CALCULATOR_NAME, UncertainCalculator)

@@ -1,1 +1,1 @@
-"""Compiling, threads, interrupts, devices and optional packages."""
+"""How the code runs: compiling, threads, Ctrl-C, devices, optional packages and size limits."""

@@ -1,4 +1,4 @@
-"""Choosing where arrays are computed."""
+"""Choosing between the CPU and a GPU, and moving arrays to and from the chosen device."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def torch_device(name: str) -> torch.device:
-    """Return the device of this name, or say why it cannot be used."""
+    """Return the torch device "cpu", "cuda" or "cuda:N". Raise `InputError` if it is unusable."""
     import torch
 
     try:
@@ -32,9 +32,10 @@ def torch_device(name: str) -> torch.device:
 
 
 class Arrays:
-    """Where float32 arrays are computed: with NumPy for ``"cpu"``, and otherwise with torch.
+    """Computes float32 arrays on one device: with NumPy for ``"cpu"``, and otherwise with torch.
 
-    ``library`` is that module. Code that keeps to what the two have in common runs on both.
+    ``library`` is the ``numpy`` or the ``torch`` module. Code that uses only the functions that the
+    two have in common runs on either device.
     """
 
     def __init__(self, device: str) -> None:
@@ -42,10 +43,10 @@ class Arrays:
         self.library: Any = np if self._device is None else import_module("torch")
 
     def put(self, values: np.ndarray) -> Any:
-        """Return the values on the device. On the CPU they are not copied if they need not be."""
+        """Return the values as float32 on the device. On the CPU, a copy is made only if needed."""
         values = np.ascontiguousarray(values, np.float32)
         return values if self._device is None else self.library.tensor(values, device=self._device)
 
     def get(self, values: Any) -> np.ndarray:
-        """Undo `put`."""
+        """Return an array that is on the device as a NumPy array."""
         return values if self._device is None else values.cpu().numpy()

@@ -1,4 +1,4 @@
-"""Ctrl-C that arrives inside compiled code, or in the middle of a fit."""
+"""Handling a Ctrl-C that arrives inside compiled code, or in the middle of a fit."""
 
 from __future__ import annotations
 
@@ -8,7 +8,11 @@ from contextlib import contextmanager
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Let Ctrl-C come out as itself. In a kernel that returns arrays, it becomes a SystemError."""
+    """Make a Ctrl-C within the block surface as `KeyboardInterrupt`.
+
+    When it arrives inside a numba kernel that returns arrays, Python reports it as a `SystemError`
+    whose cause is the interrupt. This unwraps it.
+    """
     try:
         yield
     except SystemError as error:
@@ -21,9 +25,11 @@ def interruptible() -> Iterator[None]:
 
 
 class Interruption:
-    """Holds back the first Ctrl-C, so that a fit can conclude with the weights that it has.
+    """Defers the first Ctrl-C, so that a fit can finish with the weights that it has so far.
 
-    A second Ctrl-C passes at once, and so does the first if ``hold`` is false.
+    Run the long part of the fit within `held`, finish up, and then call `release`. ``happened``
+    tells whether a Ctrl-C is waiting. A second Ctrl-C is raised at once, and so is the first if
+    ``hold`` is false.
     """
 
     def __init__(self, hold: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""Packages that only some features need."""
+"""Importing optional dependencies, with an error that says how to install a missing one."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from ase_uq.errors import MissingPackageError
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import a module, or say which extra brings it."""
+    """Import a module. If it is missing, the error names the pip ``extra`` that installs it."""
     locate(module, extra)
     return import_module(module)
 
 
 def locate(module: str, extra: str) -> Path:
-    """Return a package's folder without importing it, or say which extra brings it."""
+    """Return a package's folder without importing it. A missing one fails as in `require`."""
     package = module.partition(".")[0]
     spec = find_spec(package)
     if spec is None or spec.origin is None:

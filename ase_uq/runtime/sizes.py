@@ -1,4 +1,7 @@
-"""The largest sizes that the learner, `audit` and their commands take."""
+"""Limits on the counts that users pass to active learning, audits and their commands.
+
+A count over its limit is refused before any work is done. The limits were set by hand.
+"""
 
 from __future__ import annotations
 
@@ -20,16 +23,21 @@ MOST = {
     "steps": 10**12,
     "interval": 10**12,
 }
-"""By the argument's name. ``images`` counts those between the two ends of a band."""
+"""The largest value of each argument. ``n`` is a number of structures to propose, and ``images``
+counts those between the two ends of a nudged elastic band."""
+
 BUDGET = 200
-"""The labels of learning during MD, unless the user says otherwise."""
-FEWEST_ATOMS = 8
+"""The default ``max_labels``: how many reference calculations learning during MD may run."""
+
+SMALLEST_MAX_ATOMS = 8
+"""The lowest cap that a user may put on the number of atoms in a reference calculation."""
 
 
 def check_max_atoms(max_atoms: int | None) -> None:
+    """Refuse a cap on the atoms of a reference calculation that is out of range. None passes."""
     check_sizes(max_atoms=max_atoms)
-    if max_atoms is not None and max_atoms < FEWEST_ATOMS:
-        raise InputError(f"max_atoms must be at least {FEWEST_ATOMS}, not {max_atoms}")
+    if max_atoms is not None and max_atoms < SMALLEST_MAX_ATOMS:
+        raise InputError(f"max_atoms must be at least {SMALLEST_MAX_ATOMS}, not {max_atoms}")
 
 
 def check_sizes(**sizes: int | None) -> None:

@@ -1,1 +1,1 @@
-"""Atomic writes, and archives of named arrays."""
+"""Safe file handling: atomic writes, locks, trajectories and archives of named arrays."""

@@ -1,4 +1,8 @@
-"""Saved models: a zip of one JSON header and NumPy arrays. Nothing in it is ever run."""
+"""The container format of saved models: a zip file of one JSON header and NumPy arrays.
+
+Nothing is pickled, so opening a file never runs code from it. This module knows only the
+container. Its callers decide what the header and the arrays mean.
+"""
 
 from __future__ import annotations
 
@@ -17,37 +21,57 @@ from ase_uq.errors import InputError, MissingPackageError, ModelFileError
 from ase_uq.storage.files import PathLike, replacing
 
 HEADER = "header.json"
-MAX_BYTES = 8 * 2**30
-MAX_HEADER_BYTES = 2**26
+"""The name of the JSON header within the zip file."""
+
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class UnpackingLimits:
+    """Limits that keep a damaged or hostile file from filling the memory. All were set by hand."""
+
+    total_bytes: int = 8 * 2**30
+    """No archive may unpack to more than this."""
+    compression_ratio: int = 20
+    """Nor may it unpack to more than this many times its file size, plus ``allowance_bytes``."""
+    allowance_bytes: int = 2**26
+    """An archive may unpack to this size however small its file is."""
+    header_bytes: int = 2**26
+    """How much of a header is read to find out what kind of file it belongs to."""
+
+
+LIMITS = UnpackingLimits()
+
+
+@dataclass(frozen=True)
 class Archive:
-    """One kind of file, and the format version that is written today."""
+    """Reads and writes one kind of file, such as a model file."""
 
     kind: str
+    """The name of the format, which is stored in the header."""
     version: int
+    """The format version that is written. Files of this version or an older one can be read."""
     suffix: str = ".uq"
+    """The usual suffix of such a file."""
 
     def check_replaceable(self, path: PathLike) -> None:
         """Raise `InputError` if a file of another kind is at this path."""
         file = Path(path).expanduser()
-        if file.exists() and not (file.is_file() and self._is_own(file)):
+        if file.exists() and not (file.is_file() and self._is_of_this_kind(file)):
             raise InputError(f"{path} exists, and is no {self.kind} file; choose another name")
 
-    def _is_own(self, file: Path) -> bool:
-        """The header tells the kind. Only the name can tell it of a file that is damaged."""
+    def _is_of_this_kind(self, file: Path) -> bool:
+        """Judge by the header. A file without a readable one counts if empty or of this suffix."""
         try:
             with zipfile.ZipFile(file) as archive, archive.open(HEADER) as header:
-                return json.loads(header.read(MAX_HEADER_BYTES))["format"] == self.kind
+                return json.loads(header.read(LIMITS.header_bytes))["format"] == self.kind
         except (zipfile.BadZipFile, KeyError, TypeError, ValueError):
             return file.suffix == self.suffix or not file.stat().st_size
 
     def write(
         self, path: PathLike, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
     ) -> None:
-        """Write the file atomically. It replaces only a file of its own kind."""
+        """Write the file atomically. It replaces only a file of the same kind."""
         self.check_replaceable(path)
         text = json.dumps({"format": self.kind, "format_version": self.version, **header})
         # Stored uncompressed with a fixed date, so that one model always gives the same bytes.
@@ -65,22 +89,24 @@ class Archive:
         with file.open("rb") as stream:
             try:
                 with zipfile.ZipFile(stream) as archive:
-                    return build(*self._contents(archive, file.stat().st_size))
+                    return build(*self._read_contents(archive, file.stat().st_size))
             except ModelFileError as error:
                 raise ModelFileError(f"{path} {error}", fault=error.fault) from None
             except MissingPackageError:
                 raise
             except Exception as error:  # damage can show as any error, in any library
-                plain = isinstance(error, InputError)
-                cause = error if plain else f"{type(error).__name__}: {error}"
+                has_plain_message = isinstance(error, InputError)
+                cause = error if has_plain_message else f"{type(error).__name__}: {error}"
                 fault = f"is damaged, or is not a model file ({cause})"
                 raise ModelFileError(f"{path} {fault}", fault=fault) from error
 
-    def _contents(
+    def _read_contents(
         self, archive: zipfile.ZipFile, file_size: int
     ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Return the header and the arrays, after checking the size, the kind and the version."""
         size = sum(member.file_size for member in archive.infolist())
-        if size > min(MAX_BYTES, 2**26 + 20 * file_size):
+        size_limit = LIMITS.allowance_bytes + LIMITS.compression_ratio * file_size
+        if size > min(LIMITS.total_bytes, size_limit):
             raise ModelFileError(f"would unpack to {size / 2**20:,.0f} MiB, too large for its kind")
         header = json.loads(archive.read(HEADER))
         if header["format"] != self.kind:
@@ -93,10 +119,11 @@ class Archive:
                 f"this one reads up to version {self.version}, so upgrade it"
             )
         names = [name for name in archive.namelist() if name != HEADER]
-        return header, {name.removesuffix(".npy"): _array(archive.read(name)) for name in names}
+        arrays = {name.removesuffix(".npy"): _read_array(archive.read(name)) for name in names}
+        return header, arrays
 
 
-def _array(content: bytes) -> np.ndarray:
+def _read_array(content: bytes) -> np.ndarray:
     """Read one .npy, but only once its stated shape is known to fit its size."""
     stream = io.BytesIO(content)
     np.lib.format.read_magic(stream)

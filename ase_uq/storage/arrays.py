@@ -1,4 +1,8 @@
-"""Named arrays, as model files hold them."""
+"""Helpers for the mappings from names to arrays that model files hold.
+
+Each part of a model stores its arrays under a prefix, as in ``"scale/weights"``, and checks their
+shapes when it reads them back.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,14 @@ from typing import Any
 import numpy as np
 
 ELEMENTS = 119
-"""The length of a table that is indexed by atomic number."""
+"""The length of a table that is indexed by atomic number, from 0 to 118."""
 
 
 class NamedArrays:
-    """For a dataclass whose fields are all arrays."""
+    """A base class for dataclasses whose fields are all arrays, so that they can be stored."""
 
     def arrays(self: Any) -> dict[str, np.ndarray]:
+        """Return each field's array under the field's name."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
@@ -27,9 +32,11 @@ def checked(
     *,
     finite: bool = True,
 ) -> np.ndarray:
-    """Return one array if it has this shape (None is any length) and NumPy dtype kind.
+    """Return ``arrays[name]``, or raise `ValueError` if it is not as expected.
 
-    The compiled kernels check no bounds, so nothing from a file may reach them unchecked.
+    None in ``shape`` stands for any length. ``kind`` is a NumPy dtype kind, such as "f" or "i".
+    With ``finite``, NaN and infinity are refused. The compiled kernels check no bounds, so nothing
+    from a file may reach them unchecked.
     """
     values = arrays[name]
     lengths = zip(values.shape, shape, strict=False)
@@ -41,11 +48,15 @@ def checked(
 
 
 def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Put the arrays under ``prefix/``."""
+    """Return the arrays with ``prefix/`` put before each name."""
     return {f"{prefix}/{name}": values for name, values in arrays.items()}
 
 
 def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Return the arrays under ``prefix/``, without it."""
+    """Return the arrays whose names begin with ``prefix/``, with that prefix removed."""
     start = f"{prefix}/"
-    return {name.removeprefix(start): v for name, v in arrays.items() if name.startswith(start)}
+    return {
+        name.removeprefix(start): values
+        for name, values in arrays.items()
+        if name.startswith(start)
+    }

@@ -1,4 +1,4 @@
-"""Files: atomic writes, hashes and the cache folder."""
+"""Small file utilities: atomic writes, JSON, hashes, unused file names and the cache folder."""
 
 from __future__ import annotations
 
@@ -19,13 +19,18 @@ PathLike = str | os.PathLike[str]
 
 def check_folder(path: PathLike) -> None:
     """Raise `InputError` unless the folder of this output exists."""
-    if not (folder := Path(path).expanduser().parent).is_dir():
+    folder = Path(path).expanduser().parent
+    if not folder.is_dir():
         raise InputError(f"cannot write {path}: the folder {folder} does not exist")
 
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path with the same suffix, which takes the place of ``path`` on success."""
+    """Write a file atomically, so that a crash or a kill never leaves half of it.
+
+    This yields a temporary path with the same suffix, for the caller to write to. If the block
+    succeeds, that file is flushed to disk and renamed to ``path``. Otherwise it is deleted.
+    """
     check_folder(path)
     target = Path(path).expanduser().resolve()
     scratch = target.with_name(f".{secrets.token_hex(4)}.{target.name}")
@@ -40,7 +45,9 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 def json_text(values: object) -> str:
     """Return strict JSON, in which an infinite value or NaN is null."""
-    return json.dumps(json.loads(json.dumps(values), parse_constant=lambda _: None), indent=2)
+    # Python writes NaN and Infinity as bare words, which can be replaced only while reading.
+    finite_values = json.loads(json.dumps(values), parse_constant=lambda _: None)
+    return json.dumps(finite_values, indent=2)
 
 
 def read_json(path: Path) -> Any:
@@ -82,5 +89,5 @@ def free_name(name: PathLike, suffix: str = "") -> Path:
 
 
 def is_among(path: Path, others: Iterable[Path]) -> bool:
-    """Tell whether this file is one of the others, under whatever name."""
+    """Tell whether ``path`` is the same file as one of ``others``, even through a link."""
     return path.exists() and any(other.exists() and path.samefile(other) for other in others)

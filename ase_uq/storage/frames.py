@@ -1,4 +1,4 @@
-"""Whole .traj files, such as those of a run folder."""
+"""Reading and atomically writing whole ASE .traj files, such as those of a run folder."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def read_frames(path: Path) -> list[Atoms]:
 def write_frames(path: Path, frames: Sequence[Atoms]) -> None:
     """Write a .traj atomically. No frames means no file, since ASE cannot read an empty one.
 
-    Constraints that ASE could not read back, such as the user's own kinds, are left out.
+    Constraints that ASE could not read back, such as user-defined classes, are left out.
     """
     if not frames:
         path.unlink(missing_ok=True)
@@ -38,11 +38,12 @@ def write_frames(path: Path, frames: Sequence[Atoms]) -> None:
     with replacing(path) as scratch, Trajectory(scratch, "w") as trajectory:
         for atoms in frames:
             storable = copy.copy(atoms)
-            storable.constraints = list(filter(_comes_back, atoms.constraints))
+            storable.constraints = list(filter(_can_be_read_back, atoms.constraints))
             trajectory.write(storable)
 
 
-def _comes_back(constraint: Any) -> bool:
+def _can_be_read_back(constraint: Any) -> bool:
+    """Tell whether ASE rebuilds a constraint of the same class from its stored form."""
     try:
         rebuilt = dict2constraint(jsonio.decode(jsonio.encode(constraint.todict())))
     except (AttributeError, KeyError, NotImplementedError, TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""A lock between processes and threads that cannot outlive its holder."""
+"""A file lock that keeps two processes or threads from using the same run's files at once."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from pathlib import Path
 
 @contextmanager
 def locked(path: Path, patience: float) -> Iterator[None]:
-    """Hold the lock, or raise `TimeoutError` after ``patience`` seconds.
+    """Hold the lock at ``path``. Raise `TimeoutError` after waiting ``patience`` seconds for it.
 
-    It is an SQLite transaction. The system drops that when the holder is killed and, unlike a
-    ``flock``, forked workers do not inherit it, so an orphan cannot block a resume.
+    The lock is an exclusive SQLite transaction, which the system releases when its holder is
+    killed. Unlike a ``flock``, it is not inherited by forked workers, so a worker that outlives its
+    parent cannot keep the run from resuming.
     """
     with closing(sqlite3.connect(path, timeout=patience, isolation_level=None)) as connection:
         try:
