@@ -1,1 +1,1 @@
-"""Holding a calculator's predictions and bars against labels."""
+"""Testing a calculator on labelled structures: its errors, and how well its bars cover them."""

@@ -1,11 +1,14 @@
-"""`evaluate`: run a calculator on labelled frames, and measure its errors and bars."""
+"""`evaluate`: run a calculator on labelled frames, and measure its errors and its error bars.
+
+The bars are compared with a baseline, the "constant bar", which is calibrated on the same data and
+is the same for every atom. `records` defines the results, and `report` presents them.
+"""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
-from functools import cache
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,10 +38,21 @@ from ase_uq.uncertainty.scales.simple import ConstantScale
 from ase_uq.uncertainty.scoring import Residuals, Scorer, joined, scored
 from ase_uq.uncertainty.signals import Signals
 
-BINS = 4
-MOST_TRAINING = 1000
-REPORTS = {".html": b'class="verdict"', ".json": b'"verdict": ', ".txt": b"Verdict: "}
-"""Each kind of report, and a text that tells it from other files."""
+REPORT_MARKERS = {".html": b'class="verdict"', ".json": b'"verdict": ', ".txt": b"Verdict: "}
+"""The suffix of each kind of report, and a text by which such a report is recognised."""
+
+
+@dataclass(frozen=True)
+class EvaluationSettings:
+    """How finely an evaluation is broken down, and how much it scores. Set by hand."""
+
+    bins: int = 4
+    """Coverage is also given for this many ranges of size and of latent distance."""
+    most_training_structures: int = 1000
+    """The training error is measured on a random sample of at most this many structures."""
+
+
+SETTINGS = EvaluationSettings()
 
 
 class Evaluation(Figures):
@@ -61,10 +75,10 @@ class Evaluation(Figures):
 
     def save(self, path: PathLike, title: str = "Error bars") -> None:
         """Write a self-contained .html page with plots, the figures as .json, or a .txt table."""
-        check_writable(path, REPORTS)
+        check_writable(path, REPORT_MARKERS)
         file = Path(path).expanduser()
         earlier = file.read_bytes() if file.exists() else b""
-        if earlier and REPORTS[file.suffix] not in earlier:
+        if earlier and REPORT_MARKERS[file.suffix] not in earlier:
             raise InputError(f"{path} exists, and is no report; choose another name")
         write_report(self, file, title)
 
@@ -73,13 +87,15 @@ class Evaluation(Figures):
 
 
 def write_report(evaluation: Evaluation, path: Path, title: str) -> None:
-    """Write it in the form that the suffix names, in the place of whatever is there."""
+    """Write a report in the format that the suffix names, replacing any file at ``path``."""
     if path.suffix == ".html":
         from ase_uq.evaluation.report.page import as_html
 
         text = as_html(evaluation, title)
+    elif path.suffix == ".json":
+        text = json_text(evaluation.todict())
     else:
-        text = json_text(evaluation.todict()) if path.suffix == ".json" else str(evaluation)
+        text = str(evaluation)
     with replacing(path) as scratch:
         scratch.write_text(text + "\n", encoding="utf-8", errors="replace")
 
@@ -107,33 +123,28 @@ def evaluate(
     frames = as_frames(frames, "test")
     examples = as_examples(frames, "test")
     names = np.array(names_of(frames))
-    group_by, labels = grouped(frames, group_by)
+    group_by, groups = grouped(frames, group_by)
     calibration = calculator.calibration
-    check_one_level([own.atoms for own in examples], calibration.training.level_of_theory)
+    check_one_level([example.atoms for example in examples], calibration.training.level_of_theory)
     rows = rows_with_energy(examples, "test")
-    tested = _score(calculator, examples, rows, "test")
-    check_against_model(examples, rows, tested.residuals, tested.errors.distances, "test")
-    repeated = _seen(calculator, [examples[row] for row in rows])
-    repeated |= calibration.training.space.copies(tested.means)
-    if repeats := names[rows[repeated]].tolist():
-        fate = "their coverage proves nothing" if repeated.all() else "they are left out"
-        warnings.warn(
-            f"{len(repeats)} of the {len(examples)} test structures were used for calibration or "
-            f"training, or are repeats, so {fate} (the first is {repeats[0]})",
-            AseUqWarning,
-            stacklevel=2,
-        )
+    scored_set = _score(calculator, examples, rows, "test")
+    check_against_model(examples, rows, scored_set.residuals, scored_set.errors.distances, "test")
+    repeated = _already_seen(calculator, [examples[row] for row in rows])
+    repeated |= calibration.training.space.copies(scored_set.mean_latents)
+    repeats = names[rows[repeated]].tolist()
+    if repeats:
+        _warn_of_repeats(repeats, len(examples), bool(repeated.all()))
         if not repeated.all():
             rows = rows[~repeated]
-            tested = _score(calculator, examples, rows, "test")
+            scored_set = _score(calculator, examples, rows, "test")
     kept = [examples[row] for row in rows]
-    evaluation = _measure(calculator, kept, tested, names[rows].tolist(), labels[rows])
+    evaluation = _measure(calculator, kept, scored_set, names[rows].tolist(), groups[rows])
     if training is not None:
-        known = as_examples(training, "training")
-        rows = rows_with_energy(known, "training")
-        rows = np.random.default_rng(0).permutation(rows)[:MOST_TRAINING]
-        tested = _score(calculator, known, rows, "training")
-        evaluation.errors["training"] = Accuracy(tested.residuals, tested.errors.sizes).errors()
+        training_examples = as_examples(training, "training")
+        rows = rows_with_energy(training_examples, "training")
+        sample = np.random.default_rng(0).permutation(rows)[: SETTINGS.most_training_structures]
+        trained = _score(calculator, training_examples, sample, "training")
+        evaluation.errors["training"] = Accuracy(trained.residuals, trained.errors.sizes).errors()
     return replace(
         evaluation,
         reused=len(repeats),
@@ -144,185 +155,271 @@ def evaluate(
     )
 
 
-class _Tested(NamedTuple):
-    """What is kept of S test structures once their signals are gone."""
+def _warn_of_repeats(repeats: list[str], total: int, all_repeated: bool) -> None:
+    consequence = "their coverage proves nothing" if all_repeated else "they are left out"
+    warnings.warn(
+        f"{len(repeats)} of the {total} test structures were used for calibration or "
+        f"training, or are repeats, so {consequence} (the first is {repeats[0]})",
+        AseUqWarning,
+        stacklevel=3,
+    )
+
+
+class _ScoredSet(NamedTuple):
+    """The errors and bars of S labelled structures."""
 
     errors: CalibrationErrors
+    """The absolute errors and the latent distances."""
     residuals: Residuals
-    means: np.ndarray
-    """(S, D): each structure's mean latent."""
-    flagged: np.ndarray
-    """(S,): out of distribution."""
+    """The signed errors."""
+    mean_latents: np.ndarray
+    """(S, D): the mean of each structure's atomic latent vectors."""
+    out_of_distribution: np.ndarray
+    """(S,): whether each structure is flagged."""
     energy: Tried
     constant_energy: Tried
     forces: Tried
     constant_forces: Tried
 
 
+class _ChunkBars(NamedTuple):
+    """One model's flags and bars, for a chunk of structures."""
+
+    out_of_distribution: np.ndarray
+    energy: Tried
+    forces: Tried
+
+
+class _BarTester:
+    """Computes a model's bars at every level of the calibration curve, chunk by chunk."""
+
+    def __init__(self, model: CalibratedModel) -> None:
+        self._model = model
+        self._quantiles_by_alpha: dict[float, GroupQuantiles] = {}
+
+    def test(self, signals: Signals, errors: CalibrationErrors) -> _ChunkBars:
+        """Return the bars for a chunk's signals, and which of its errors they cover."""
+        bars = self._model.bars_of(signals)
+
+        def energy_bars(alpha: float) -> np.ndarray:
+            return bars.energy_bars(self._quantiles(alpha))
+
+        def force_bars(alpha: float) -> np.ndarray:
+            return bars.force_bars(self._quantiles(alpha))
+
+        model_alpha = self._model.settings.alpha
+        energy = Tried.of(errors.energy_errors, energy_bars, model_alpha)
+        forces = Tried(np.empty(0), np.empty(0))
+        if bars.has_forces:
+            forces = Tried.of(errors.force_errors, force_bars, model_alpha)
+        return _ChunkBars(bars.out_of_distribution, energy, forces)
+
+    def _quantiles(self, alpha: float) -> GroupQuantiles:
+        """Return the conformal factors for this α. They are computed once for all chunks."""
+        if alpha not in self._quantiles_by_alpha:
+            model = self._model
+            settings = replace(model.settings, alpha=alpha)
+            quantiles = model.calibration.quantiles_by_group(model.potential, settings)
+            self._quantiles_by_alpha[alpha] = quantiles
+        return self._quantiles_by_alpha[alpha]
+
+
 def _score(
     calculator: UncertainCalculator, examples: list[Example], rows: np.ndarray, role: str
-) -> _Tested:
+) -> _ScoredSet:
+    """Predict the examples in ``rows``, with both kinds of bar. Messages call the set ``role``."""
     calibration = calculator.calibration
-    settings = calculator.settings
+    model_tester = _BarTester(calculator.model)
+    constant_tester = _BarTester(_with_constant_bars(calculator))
+    scorer = Scorer(calculator.potential, calibration.training, calculator.settings.neighbors, role)
+    chunks = []
+    for signals, residuals in scorer.in_chunks([examples[row] for row in rows], rows):
+        errors = scored(calibration.scale, signals, residuals)
+        model_bars = model_tester.test(signals, errors)
+        constant_bars = constant_tester.test(signals, errors)
+        chunks.append(
+            _ScoredSet(
+                errors=errors,
+                residuals=residuals,
+                mean_latents=signals.means,
+                out_of_distribution=model_bars.out_of_distribution,
+                energy=model_bars.energy,
+                constant_energy=constant_bars.energy,
+                forces=model_bars.forces,
+                constant_forces=constant_bars.forces,
+            )
+        )
+    return joined(chunks)
+
+
+def _with_constant_bars(calculator: UncertainCalculator) -> CalibratedModel:
+    """Return the baseline: the same potential and calibration errors, with a constant scale."""
+    calibration = calculator.calibration
     constant = replace(
         calibration,
         scale=ConstantScale(),
         errors=calibration.errors.unscaled(),
-        settings=replace(settings, scale="constant"),
+        settings=replace(calculator.settings, scale="constant"),
         grouping=None,
     )
-    baseline = CalibratedModel(calculator.potential, constant.settings, constant)
-    tries = [_trier(model) for model in (calculator.model, baseline)]
-    scorer = Scorer(calculator.potential, calibration.training, settings.neighbors, role)
-    parts = []
-    for signals, residuals in scorer.in_chunks([examples[row] for row in rows], rows):
-        errors = scored(calibration.scale, signals, residuals)
-        (flagged, energy, forces), (_, *constants) = (trier(signals, errors) for trier in tries)
-        tried = energy, constants[0], forces, constants[1]
-        parts.append(_Tested(errors, residuals, signals.means, flagged, *tried))
-    return joined(parts)
+    return CalibratedModel(calculator.potential, constant.settings, constant)
 
 
-def _trier(model: CalibratedModel) -> Callable[..., tuple[np.ndarray, Tried, Tried]]:
-    """Return what gives a chunk's flags, and tries its energy bars and its force bars."""
-    alpha = model.settings.alpha
-
-    @cache
-    def quantiles(alpha: float) -> GroupQuantiles:
-        settings = replace(model.settings, alpha=alpha)
-        return model.calibration.quantiles_by_group(model.potential, settings)
-
-    def tried(signals: Signals, errors: CalibrationErrors) -> tuple[np.ndarray, Tried, Tried]:
-        bars = model.bars_of(signals)
-        energy = Tried.of(errors.energy_errors, lambda a: bars.energy_bars(quantiles(a)), alpha)
-        forces = Tried(np.empty(0), np.empty(0))
-        if bars.has_forces:
-            forces = Tried.of(errors.force_errors, lambda a: bars.force_bars(quantiles(a)), alpha)
-        return bars.out_of_distribution, energy, forces
-
-    return tried
-
-
-def _seen(calculator: UncertainCalculator, examples: list[Example]) -> np.ndarray:
-    """Mark (S,) the structures that the model has seen, or that stand earlier in the list."""
-    keys = structure_keys(own.atoms for own in examples)
+def _already_seen(calculator: UncertainCalculator, examples: list[Example]) -> np.ndarray:
+    """Return a mask (S,) of the structures that the model has seen, or that repeat earlier ones."""
+    keys = structure_keys(example.atoms for example in examples)
     calibration = calculator.calibration
-    known = calibration.keys, calibration.training.keys, calculator.potential.training_keys
-    seen = np.isin(keys, np.concatenate([own for own in known if own is not None]))
-    return seen | ~np.isin(np.arange(len(keys)), np.unique(keys, return_index=True)[1])
+    key_sets = calibration.keys, calibration.training.keys, calculator.potential.training_keys
+    known_keys = np.concatenate([key_set for key_set in key_sets if key_set is not None])
+    _, first_occurrences = np.unique(keys, return_index=True)
+    is_duplicate = ~np.isin(np.arange(len(keys)), first_occurrences)
+    return np.isin(keys, known_keys) | is_duplicate
+
+
+class _TrialPair(NamedTuple):
+    """The model's bar and the constant bar, compared with the same errors."""
+
+    model: Trial
+    constant: Trial
 
 
 def _measure(
     calculator: UncertainCalculator,
     examples: list[Example],
-    tested: _Tested,
+    scored_set: _ScoredSet,
     names: list[str],
-    kinds: np.ndarray,
+    groups: np.ndarray,
 ) -> Evaluation:
-    calibration = calculator.calibration
+    """Compute all figures of the scored examples, whose names and groups (S,) are given."""
     settings = calculator.settings
-    structures = [example.atoms for example in examples]
-    pooled = calculator.quantiles
-    scores = tested.errors
-    errors = tested.residuals
+    quantiles = calculator.quantiles
+    residuals = scored_set.residuals
+    sizes = scored_set.errors.sizes
 
-    def trials(own: Tried, constant: Tried, forces: bool) -> tuple[Trial, Trial]:
-        return Trial(scores, own, pooled.rules, forces), Trial(
-            scores, constant, pooled.rules, forces
+    def trial_pair(model: Tried, constant: Tried, forces: bool) -> _TrialPair:
+        return _TrialPair(
+            Trial(scored_set.errors, model, quantiles.rules, forces),
+            Trial(scored_set.errors, constant, quantiles.rules, forces),
         )
 
-    energy = trials(tested.energy, tested.constant_energy, forces=False)
+    energy = trial_pair(scored_set.energy, scored_set.constant_energy, forces=False)
+    model_trials = {"energy": energy.model}
     forces = None
-    labelled = errors.forces[~np.isnan(errors.forces)]
-    if pooled.has_forces and len(labelled):
-        forces = trials(tested.forces, tested.constant_forces, forces=True)
-    labels = np.array([example.energy for example in examples])
-    periodic = any(a.pbc.any() for a in structures)
-    accuracy = Accuracy(errors, scores.sizes)
-    judged = {"energy": energy[0]} | ({"force": forces[0]} if forces else {})
-    force_labels = [
-        np.full((len(own.atoms), 3), np.nan) if own.forces is None else own.forces
-        for own in examples
-    ]
+    force_residuals = residuals.forces[~np.isnan(residuals.forces)]
+    if quantiles.has_forces and len(force_residuals):
+        forces = trial_pair(scored_set.forces, scored_set.constant_forces, forces=True)
+        model_trials["force"] = forces.model
+    is_periodic = any(example.atoms.pbc.any() for example in examples)
+    energy_per_atom = None
+    if is_periodic:
+        energy_per_atom = _quantity(residuals.energies / sizes, energy, per_atom=True)
+    accuracy = Accuracy(residuals, sizes)
     return Evaluation(
         structures=len(examples),
         reused=0,
-        calibration_structures=pooled.count,
+        calibration_structures=quantiles.count,
         alpha=settings.alpha,
-        scale=calibration.method,
+        scale=calculator.calibration.method,
         force_coverage=settings.force_coverage,
-        out_of_distribution=float(tested.flagged.mean()),
+        out_of_distribution=float(scored_set.out_of_distribution.mean()),
         ood_quantile=settings.ood_quantile,
-        infinite_bars=int(np.isinf(energy[0].bars).sum()),
-        energy=_quantity(errors.energies, *energy),
-        forces=forces and _quantity(labelled, *forces),
+        infinite_bars=int(np.isinf(energy.model.bars).sum()),
+        energy=_quantity(residuals.energies, energy),
+        forces=None if forces is None else _quantity(force_residuals, forces),
         details=Details(
-            _curves(energy),
-            forces and _curves(forces),
-            labels,
-            errors.energies,
-            scores.sizes,
-            [atoms.numbers for atoms in structures],
-            calibration.errors.distances,
-            pooled.distance,
-            np.concatenate(force_labels),
-            errors.forces,
-            kinds,
+            energy=_plot_arrays(energy),
+            forces=None if forces is None else _plot_arrays(forces),
+            labels=np.array([example.energy for example in examples]),
+            residuals=residuals.energies,
+            sizes=sizes,
+            numbers=[example.atoms.numbers for example in examples],
+            calibration_distances=calculator.calibration.errors.distances,
+            cutoff=quantiles.distance,
+            force_labels=np.concatenate([_force_labels(example) for example in examples]),
+            force_residuals=residuals.forces,
+            groups=groups,
         ),
-        energy_per_atom=_quantity(errors.energies / scores.sizes, *energy, True)
-        if periodic
-        else None,
+        energy_per_atom=energy_per_atom,
         errors={"test": accuracy.errors()},
         groups={
-            kind: _group(kinds == kind, accuracy, judged) for kind in np.unique(kinds).tolist()
+            name: _group(groups == name, accuracy, model_trials)
+            for name in np.unique(groups).tolist()
         },
-        worst=accuracy.worst(names, periodic),
+        worst=accuracy.worst(names, is_periodic),
     )
 
 
+def _force_labels(example: Example) -> np.ndarray:
+    """Return the reference forces (N, 3), or NaN if the example has none."""
+    if example.forces is None:
+        return np.full((len(example.atoms), 3), np.nan)
+    return example.forces
+
+
 def _group(chosen: np.ndarray, accuracy: Accuracy, trials: dict[str, Trial]) -> Group:
+    """Return the errors and the coverage of the structures in the mask ``chosen`` (S,)."""
     masks = {name: chosen[trial.owners] for name, trial in trials.items()}
     coverage = {name: trials[name].coverage(mask) for name, mask in masks.items() if mask.any()}
     return Group(accuracy.errors(chosen), accuracy.errors(~chosen), coverage)
 
 
-def _curves(trials: tuple[Trial, Trial]) -> dict[str, np.ndarray]:
-    own, constant = trials
-    arrays = {name: getattr(own, name) for name in ("errors", "distances", "bars", "curve")}
-    return arrays | {"constant_bars": constant.bars, "constant_curve": constant.curve}
+def _plot_arrays(trials: _TrialPair) -> dict[str, np.ndarray]:
+    return {
+        "errors": trials.model.errors,
+        "distances": trials.model.distances,
+        "bars": trials.model.bars,
+        "curve": trials.model.curve,
+        "constant_bars": trials.constant.bars,
+        "constant_curve": trials.constant.curve,
+    }
 
 
-def _quantity(errors: np.ndarray, own: Trial, constant: Trial, per_atom: bool = False) -> Quantity:
+def _quantity(residuals: np.ndarray, trials: _TrialPair, per_atom: bool = False) -> Quantity:
+    """Return the errors of energies or of forces, and the quality of both kinds of bar."""
+    model, constant = trials
+
     def subsets(masks: dict[str, np.ndarray]) -> dict[str, Subset]:
         return {
-            name: Subset(own.coverage(mask), constant.coverage(mask))
+            name: Subset(model.coverage(mask), constant.coverage(mask))
             for name, mask in masks.items()
             if mask.any()
         }
 
-    scores = own.scores
-    elements = {}
-    for number in np.unique(scores.numbers):
-        atoms = scores.numbers == number  # for energies, the structures that hold the element
-        holders = np.isin(own.rows, scores.owners[atoms])
-        elements[chemical_symbols[number]] = atoms[own.rows] if own.forces else holders
     return Quantity(
-        mae=float(np.mean(abs(errors))),
-        rmse=float(np.sqrt(np.mean(errors**2))),
-        bar=own.quality(per_atom),
+        mae=float(np.mean(abs(residuals))),
+        rmse=float(np.sqrt(np.mean(residuals**2))),
+        bar=model.quality(per_atom),
         constant_bar=constant.quality(per_atom),
-        by_element=subsets(elements),
-        by_size=subsets(_bins(scores.sizes[own.owners], "d")),
-        by_distance=subsets(_bins(own.distances, ".3g")),
+        by_element=subsets(_element_masks(model)),
+        by_size=subsets(_range_masks(model.scores.sizes[model.owners], "d")),
+        by_distance=subsets(_range_masks(model.distances, ".3g")),
     )
 
 
-def _bins(values: np.ndarray, style: str) -> dict[str, np.ndarray]:
+def _element_masks(trial: Trial) -> dict[str, np.ndarray]:
+    """Return masks of the atoms of each element, or for energies of the structures that hold it."""
+    scores = trial.scores
+    masks = {}
+    for number in np.unique(scores.numbers):
+        is_element = scores.numbers == number
+        if trial.forces:
+            mask = is_element[trial.rows]
+        else:
+            mask = np.isin(trial.rows, scores.owners[is_element])
+        masks[chemical_symbols[number]] = mask
+    return masks
+
+
+def _range_masks(values: np.ndarray, number_format: str) -> dict[str, np.ndarray]:
     """Return masks of about equal counts, each named for its range. Equal values stay together."""
-    edges = np.unique(np.quantile(values, np.linspace(0, 1, BINS + 1)[1:], method="lower"))
+    levels = np.linspace(0, 1, SETTINGS.bins + 1)[1:]
+    upper_edges = np.unique(np.quantile(values, levels, method="lower"))
     masks: dict[str, np.ndarray] = {}
-    for low, high in pairwise([-np.inf, *edges]):
+    for low, high in pairwise([-np.inf, *upper_edges]):
         mask = (low < values) & (values <= high)
-        name = " to ".join(dict.fromkeys(format(v, style) for v in (values[mask].min(), high)))
+        first = format(values[mask].min(), number_format)
+        last = format(high, number_format)
+        name = first if first == last else f"{first} to {last}"
+        # Two ranges can round to the same name, and are then merged.
         masks[name] = masks.get(name, False) | mask
     return masks

@@ -1,1 +1,1 @@
-"""An evaluation as text, pictures and a page. These read records only."""
+"""Presenting an evaluation as tables, a verdict, plots and an HTML page. No model is run here."""
