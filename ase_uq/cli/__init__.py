@@ -1,4 +1,9 @@
-"""The ``ase-uq`` command: arguments and printing. Heavy imports wait until a command runs."""
+"""The ``ase-uq`` command: it parses arguments, runs a subcommand, and reports errors in one line.
+
+Each subcommand is a module of this package with the functions ``add_arguments(parser)`` and
+``run(arguments)``. The module's docstring is its help text. Heavy imports wait until a subcommand
+runs, so that ``--help`` is quick.
+"""
 
 from __future__ import annotations
 
@@ -44,15 +49,41 @@ COMMANDS = (
     screen,
     info,
 )
+"""The modules of the subcommands, in the order in which the help lists them."""
+
+EXIT_ERROR = 1
+"""The exit status of a command that failed."""
+EXIT_USAGE = 2
+"""The exit status for arguments that cannot be parsed, as is usual with argparse."""
+EXIT_INTERRUPTED = 130
+"""The exit status after Ctrl-C: 128 + SIGINT, as shells report it."""
+EXIT_BROKEN_PIPE = 141
+"""The exit status when the reader of the output has closed it: 128 + SIGPIPE."""
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that reports a mistake in one line, without the whole usage text."""
+
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        self.exit(EXIT_USAGE, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status."""
+    """Run one command and return its exit status.
+
+    Besides the parsed values, the command's ``arguments`` hold ``given``, the list of flags that
+    the user typed. With ASE_UQ_DEBUG set in the environment, an error shows its traceback.
+    """
+    parser = _build_parser()
+    arguments = parser.parse_args(argv)
+    arguments.given = _given_flags(parser, arguments.command, argv)
+    with warnings.catch_warnings(), _sigterm_as_interrupt():
+        warnings.simplefilter("default", AseUqWarning)
+        warnings.showwarning = _show_warning
+        return _run_command(arguments)
+
+
+def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="ase-uq",
         description="Error bars for machine-learned potentials. Units are eV, Å, fs and K.",
@@ -70,34 +101,39 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run, command=command)
-    arguments = parser.parse_args(argv)
-    arguments.given = _given_flags(parser, arguments.command, argv)
-    with warnings.catch_warnings(), _ending_gently():
-        warnings.simplefilter("default", AseUqWarning)
-        warnings.showwarning = _show_warning
-        try:
-            with interruptible():
-                return arguments.run(arguments) or 0
-        except BrokenPipeError:  # as under "| head"; Python would complain again on leaving
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 141
-        except Exception as error:
-            if os.environ.get("ASE_UQ_DEBUG"):
-                raise
-            text = " ".join(str(error).split())
-            if not isinstance(error, AseUqError | OSError):
-                text = f"{type(error).__name__}: {text} (ASE_UQ_DEBUG=1 shows where)"
-            print(f"ase-uq: error: {text}", file=sys.stderr)
-            return 1
-        except KeyboardInterrupt as interrupt:
-            print("ase-uq: interrupted", *interrupt.args, sep="; ", file=sys.stderr)
-            return 130
+    return parser
+
+
+def _run_command(arguments: argparse.Namespace) -> int:
+    """Run the chosen subcommand, and turn an exception into a message and an exit status."""
+    try:
+        with interruptible():
+            return arguments.run(arguments) or 0
+    except BrokenPipeError:
+        # This happens under "| head". Python would complain again when it flushes stdout at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_BROKEN_PIPE
+    except Exception as error:
+        if os.environ.get("ASE_UQ_DEBUG"):
+            raise
+        text = " ".join(str(error).split())
+        if not isinstance(error, AseUqError | OSError):
+            text = f"{type(error).__name__}: {text} (ASE_UQ_DEBUG=1 shows where)"
+        print(f"ase-uq: error: {text}", file=sys.stderr)
+        return EXIT_ERROR
+    except KeyboardInterrupt as interrupt:
+        print("ase-uq: interrupted", *interrupt.args, sep="; ", file=sys.stderr)
+        return EXIT_INTERRUPTED
 
 
 def _given_flags(
     parser: argparse.ArgumentParser, command: argparse.ArgumentParser, argv: Sequence[str] | None
 ) -> list[str]:
-    """Return the long names of the flags that the user typed, even with their default values."""
+    """Return the long names of the flags that the user typed, even with their default values.
+
+    argparse does not record this. So the defaults are removed from ``command``, and the line is
+    parsed again.
+    """
     flags = [action for action in command._actions if action.option_strings]
     for action in flags:
         action.default = argparse.SUPPRESS
@@ -111,17 +147,19 @@ def _given_flags(
 
 
 @contextmanager
-def _ending_gently() -> Iterator[None]:
-    """Take SIGTERM, which a queue sends at its time limit, as Ctrl-C."""
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Treat SIGTERM, which a batch queue sends at its time limit, like Ctrl-C."""
+    # Only the main thread may set a signal handler.
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    """Print a warning as a one-line note, without its file and line number."""
     print(f"ase-uq: note: {message}", file=sys.stderr)

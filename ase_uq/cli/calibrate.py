@@ -26,10 +26,11 @@ SOURCES_BY_FLAG = {
     "--layer": ("pretrained model", "calculator"),
     "--default-tag": ("GemNet-OC checkpoint",),
 }
-"""The kinds of model that each of these flags acts on."""
+"""The kinds of model that each flag applies to. It is refused for any other kind."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of ``ase-uq calibrate``."""
     parser.add_argument(
         "model",
         type=Path,
@@ -43,19 +44,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="PATH",
-        help="structures to measure distances from (the model's own by default)",
+        help="structures to measure distances from (by default, those the model stores)",
     )
     parser.add_argument("--layer", help="path of the torch layer that gives a calculator's latents")
     parser.add_argument("--default-tag", type=int, help="GemNet-OC's tag for structures with none")
     parser.add_argument(
-        "--explained-variance", type=float, help="reduce the latents by PCA, to 0.9 say"
+        "--explained-variance",
+        type=float,
+        help="reduce the latents by PCA to this share of their variance, such as 0.9",
     )
-    options.add_bars(parser, calibrating=True)
+    options.add_bar_arguments(parser, calibrating=True)
     models.add_arguments(parser)
-    options.add_labels(parser)
+    options.add_label_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Open the model, calibrate it on the data, save it and describe it."""
     inputs = [arguments.model, *arguments.data, *(arguments.training or ())]
     options.check_output(arguments.output, arguments.force, inputs)
 
@@ -63,12 +67,14 @@ def run(arguments: argparse.Namespace) -> None:
     from ase_uq.uncertainty.file import MODEL
 
     MODEL.check_replaceable(arguments.output)
-    calculator = _model(arguments)
+    calculator = _open_model(arguments)
     frames = options.read_labelled(arguments.data, arguments)
     if arguments.training and rows_of(calculator.potential.held_out, frames) is not None:
         reason = "has no use where the data are the very structures that the model was fitted to"
         options.refuse(arguments, ["--training"], reason)
-    training = arguments.training and options.read_labelled(arguments.training, arguments, False)
+    training = None
+    if arguments.training:
+        training = options.read_labelled(arguments.training, arguments, required=False)
     changes = options.bar_settings(arguments)
     if arguments.explained_variance is not None:
         changes["explained_variance"] = arguments.explained_variance
@@ -77,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
     options.report(arguments, results, f"{text}\nSaved {arguments.output}")
 
 
-def _model(arguments: argparse.Namespace) -> UncertainCalculator:
+def _open_model(arguments: argparse.Namespace) -> UncertainCalculator:
     """Open or wrap the model, after refusing the flags that are for another kind of model."""
     from ase_uq.workflows.models import source_of
 

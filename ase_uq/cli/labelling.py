@@ -1,4 +1,9 @@
-"""The arguments of the commands that run reference calculations."""
+"""The flags that are shared by all commands that need reference calculations, such as DFT.
+
+A reference calculation is a "job", and its result is a "label". With ``--oracle``, which names the
+reference calculator, the command runs the jobs itself. Without it, the command writes the
+structures out for the user to run. This module also prints the progress of active learning.
+"""
 
 from __future__ import annotations
 
@@ -16,30 +21,40 @@ from ase_uq.runtime.sizes import BUDGET, check_sizes
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-STAGES = {
+STAGE_DESCRIPTIONS = {
     "polish": "trained at length",
     "rehearsal": "learned where the guard objected to fresh runs",
     "check": "calibrated on fresh runs",
     "audit": "audited",
 }
+"""How a line of progress describes the closing stages of learning during MD."""
 RUNNING_FLAGS = ("--time-limit", "--workers", "--scheduler")
+"""The flags that apply only when an oracle runs the jobs."""
 WRITING_FLAGS = ("--format", "--write-options")
+"""The flags that apply only when the structures are written out."""
 ON_THE_FLY_FLAGS = ("--max-labels", "--max-steps", "--directory", "--training", "--calibration")
+"""The flags that apply only when MD learns on the fly, which needs an oracle."""
 
 
 def add_arguments(
     parser: argparse.ArgumentParser, without_oracle: str, max_atoms: str | None = "no limit"
 ) -> argparse._ArgumentGroup:
+    """Add the flags that say how jobs are run or written out, and return their group.
+
+    For the help text, ``without_oracle`` says what the command does without an ``--oracle``, and
+    ``max_atoms`` is the default of ``--max-atoms``. If that is None, the flag is left out.
+    """
     group = parser.add_argument_group("labelling")
     group.add_argument(
         "--oracle",
-        help=f"emt, xtb, chgnet, a model file or module:function; without it, {without_oracle}",
+        help="the reference calculator: emt, xtb, chgnet, a model file or module:function; "
+        f"without it, {without_oracle}",
     )
     if max_atoms:
         group.add_argument(
             "--max-atoms",
             type=options.count,
-            help=f"for one job; a larger structure gives way to small cells ({max_atoms})",
+            help=f"the most atoms in a job; larger structures are cut into cells ({max_atoms})",
         )
     group.add_argument("--time-limit", type=options.positive, help="seconds for one job")
     where = group.add_mutually_exclusive_group()
@@ -56,13 +71,16 @@ def add_arguments(
 
 
 def add_on_the_fly(parser: argparse.ArgumentParser, directory: str) -> None:
-    """Add the arguments of a run that learns where the guard objects."""
+    """Add the flags of MD that labels and retrains wherever the guard would stop it.
+
+    ``directory`` is the default of ``--directory``, for the help text.
+    """
     group = add_arguments(parser, "a stop writes out what to label", "200")
     files: dict[str, Any] = {"nargs": "+", "type": Path, "metavar": "PATH"}
     group.add_argument("--max-labels", type=options.count, help=f"the budget of jobs ({BUDGET})")
     group.add_argument("--max-steps", type=options.count, help="budget of each retraining")
     group.add_argument("--directory", type=Path, help=f"keeps labels and models ({directory})")
-    group.add_argument("--training", **files, help="the model's own data, so that it keeps them")
+    group.add_argument("--training", **files, help="the model's training data, to retrain on too")
     group.add_argument("--calibration", **files, help="labelled structures that it never saw")
 
 
@@ -85,28 +103,39 @@ def check_on_the_fly(arguments: argparse.Namespace) -> None:
         options.refuse(arguments, options.LABEL_FLAGS, "is for --training and --calibration")
 
 
-def model_data(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return the ``training``, ``calibration`` and ``fit_options`` that the flags name."""
-    files = {"training": arguments.training, "calibration": arguments.calibration}
-    data = {
-        name: paths and options.read_labelled(paths, arguments) for name, paths in files.items()
-    }
-    return data | {"fit_options": arguments.max_steps and {"max_steps": arguments.max_steps}}
+def retraining_inputs(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the ``training`` and ``calibration`` structures and the ``fit_options``.
+
+    Each is None if its flag was not given.
+    """
+    data: dict[str, Any] = {"training": None, "calibration": None, "fit_options": None}
+    if arguments.training:
+        data["training"] = options.read_labelled(arguments.training, arguments)
+    if arguments.calibration:
+        data["calibration"] = options.read_labelled(arguments.calibration, arguments)
+    if arguments.max_steps:
+        data["fit_options"] = {"max_steps": arguments.max_steps}
+    return data
 
 
 @contextmanager
 def as_keywords(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """Yield the flags of `add_arguments` as the package's functions take them."""
+    """Yield the flags of `add_arguments` as keyword arguments for the package's functions.
+
+    The worker processes, or the connection to Dask, stay open until the block ends.
+    """
     names = ("time_limit", "max_atoms", "format", "write_options")
     keywords = {name: getattr(arguments, name) for name in names if name in arguments}
-    keywords["oracle"] = arguments.oracle and models.named_calculator(arguments.oracle)
+    keywords["oracle"] = arguments.oracle
+    if arguments.oracle:
+        keywords["oracle"] = models.named_calculator(arguments.oracle)
     with _executor(arguments) as executor:
         yield keywords | {"executor": executor}
 
 
 @contextmanager
 def resumable(hint: str) -> Iterator[None]:
-    """Let an interrupt say how to go on."""
+    """Attach ``hint``, which says how to resume, to a Ctrl-C within the block."""
     try:
         yield
     except KeyboardInterrupt:
@@ -115,7 +144,7 @@ def resumable(hint: str) -> Iterator[None]:
 
 @contextmanager
 def _executor(arguments: argparse.Namespace) -> Iterator[Executor | None]:
-    """Yield what runs the jobs, or None for this process."""
+    """Yield the executor that runs the jobs, or None if they run in this process."""
     check_sizes(workers=arguments.workers)
     if arguments.scheduler:
         from ase_uq.runtime.optional import require
@@ -132,11 +161,12 @@ def _executor(arguments: argparse.Namespace) -> Iterator[Executor | None]:
 
 
 def show_round(row: dict[str, Any]) -> None:
-    """Print a row of the learner's history."""
+    """Print one line of progress to stderr, from a row of the learner's history."""
     parts = [f"round {row['round']}: {row['labels']} labels"]
     if row["step"] is not None:
-        parts.append(STAGES.get(row["stage"], f"step {row['step']}"))
-    errors = [("batch_energy_mae", "meV"), ("batch_force_mae", "meV/Å")]
-    if known := [f"{1e3 * row[name]:.1f} {unit}" for name, unit in errors if row[name] is not None]:
-        parts.append(f"MAE on the new ones before training {' and '.join(known)}")
+        parts.append(STAGE_DESCRIPTIONS.get(row["stage"], f"step {row['step']}"))
+    units = {"batch_energy_mae": "meV", "batch_force_mae": "meV/Å"}
+    errors = [f"{1e3 * row[key]:.1f} {unit}" for key, unit in units.items() if row[key] is not None]
+    if errors:
+        parts.append(f"MAE on the new ones before training {' and '.join(errors)}")
     print(", ".join(parts), file=sys.stderr, flush=True)

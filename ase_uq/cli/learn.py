@@ -1,4 +1,7 @@
-"""Learn from a pool or during MD, or find a minimum or a barrier. Run it again to resume.
+"""Run active learning on a pool of structures or during MD, or find a minimum or a barrier.
+
+The command chooses the structures that most need a reference calculation, labels them with the
+--oracle, and updates the model. All is kept in the run folder, so running it again resumes.
 
 examples:
   ase-uq learn run/ --model model.uq --training train.xyz --calibration cal.xyz \\
@@ -25,7 +28,8 @@ from ase_uq.errors import InputError
 from ase_uq.runtime.sizes import check_sizes
 
 if TYPE_CHECKING:
-    from ase_uq import ActiveLearner
+    from ase_uq import ActiveLearner, UncertainCalculator
+    from ase_uq.learning.summary import Summary
 
 POOL_DEFAULTS: dict[str, Any] = {
     "rounds": 5,
@@ -34,11 +38,19 @@ POOL_DEFAULTS: dict[str, Any] = {
     "tolerance": None,
     "force_tolerance": None,
 }
+"""The settings of ``--pool`` that apply when neither a flag nor the run folder gives one."""
 MD_FLAGS = (
-    *(f"--{name}".replace("_", "-") for name in (*md.DYNAMICS, *md.FURTHER_LIMITS)),
-    *("--guard-tolerance", "--walkers", "--bias", "--audit-rate", "--max-labels"),
+    *map(options.flag_of, md.DYNAMICS_SETTINGS),
+    *map(options.flag_of, md.OTHER_GUARD_LIMITS),
+    "--guard-tolerance",
+    "--walkers",
+    "--bias",
+    "--audit-rate",
+    "--max-labels",
 )
+"""The flags of learning during MD."""
 SEARCH_FLAGS = ("--fmax", "--max-labels")
+"""The flags that the searches for a minimum and for a barrier share."""
 FLAGS_BY_TASK = {
     "--pool": ("--rounds", "--batch-size", "--selection", "--tolerance", "--force-tolerance"),
     "--propose": ("--selection",),
@@ -46,13 +58,27 @@ FLAGS_BY_TASK = {
     "--relax": (*SEARCH_FLAGS, "--cell", "--pressure"),
     "--neb": (*SEARCH_FLAGS, "--images"),
 }
-"""The flags that only some tasks use."""
-BUYING_TASKS = ("--pool", "--md", "--relax", "--neb", "--retry-failed")
+"""The flags that only some tasks use. A task is named by the flag that selects it."""
+TASKS_THAT_RUN_JOBS = ("--pool", "--md", "--relax", "--neb", "--retry-failed")
+"""The tasks that may run reference calculations."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    files: dict[str, Any] = {"nargs": "+", "type": Path, "metavar": "PATH"}
+    """Add the arguments of ``ase-uq learn``."""
     parser.add_argument("directory", type=Path, help="the run folder, new or to resume")
+    _add_tasks(parser)
+    _add_start_arguments(parser)
+    labelling.add_arguments(parser, "the pool's labels are used, or structures are written out")
+    _add_pool_arguments(parser)
+    searching.add_arguments(parser)
+    _add_md_arguments(parser)
+    models.add_arguments(parser)
+    options.add_label_arguments(parser)
+    options.add_json(parser)
+
+
+def _add_tasks(parser: argparse.ArgumentParser) -> None:
+    files: dict[str, Any] = {"nargs": "+", "type": Path, "metavar": "PATH"}
     task = parser.add_argument_group("what to do").add_mutually_exclusive_group(required=True)
     task.add_argument("--pool", **files, help="learn from these candidate structures")
     task.add_argument("--md", **files, help="learn in MD; each file's last frame starts a walker")
@@ -67,12 +93,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     task.add_argument("--retry-failed", action="store_true", help="run the failed jobs again")
 
-    group = parser.add_argument_group("the start (needed once; with none, a new model is begun)")
+
+def _add_start_arguments(parser: argparse.ArgumentParser) -> None:
+    files: dict[str, Any] = {"nargs": "+", "type": Path, "metavar": "PATH"}
+    group = parser.add_argument_group("the starting model (needed once; by default, a new one)")
     first = group.add_mutually_exclusive_group()
     first.add_argument(
-        "--model", type=Path, help=f"{models.MODEL}; a search also takes a calculator's name"
+        "--model", type=Path, help=f"{models.MODEL_HELP}; a search also takes a calculator's name"
     )
-    first.add_argument("--backend", choices=options.TRAINABLE, help="of a new model (gmp)")
+    first.add_argument("--backend", choices=options.TRAINABLE_BACKENDS, help="of a new model (gmp)")
     group.add_argument("--training", **files, help="the labelled structures that it was trained on")
     group.add_argument(
         "--calibration", **files, help="labelled structures that it was not trained on"
@@ -81,10 +110,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--calibration-share", type=float, help="labels spent on calibration (0.25)")
     group.add_argument("--seed", type=options.seed, help="for all random choices (0)")
 
-    labelling.add_arguments(parser, "a pool's own labels, or files to run yourself")
+
+def _add_pool_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("with --pool")
-    group.add_argument("--rounds", type=options.count, help="in all (5)")
-    group.add_argument("--batch-size", type=options.count, help="labels a round (100)")
+    group.add_argument("--rounds", type=options.count, help="how many rounds in all (5)")
+    group.add_argument("--batch-size", type=options.count, help="labels in each round (100)")
     group.add_argument(
         "--selection",
         choices=("diverse", "distance", "random"),
@@ -100,9 +130,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--propose", type=options.count, metavar="N", help="only write N structures to label"
     )
 
-    searching.add_arguments(parser)
+
+def _add_md_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("with --md")
-    group.add_argument("--walkers", type=options.count, help="for each start (1)")
+    group.add_argument("--walkers", type=options.count, help="MD runs from each start (1)")
     group.add_argument(
         "--max-labels",
         type=options.count,
@@ -111,34 +142,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--bias", type=options.weight, help="pull towards the unknown: try 0.2 (0)")
     group.add_argument("--audit-rate", type=float, help="share of trusted steps to check (0)")
     md.add_dynamics(parser, "--guard-tolerance")
-    models.add_arguments(parser)
-    options.add_labels(parser)
-    options.add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sizes = ("images", "workers", "rounds", "batch_size", "max_labels", "max_steps", "steps")
-    check_sizes(**{name: getattr(arguments, name) for name in sizes})
-    walkers = (arguments.walkers or 1) * len(arguments.md or [None])
-    check_sizes(walkers=walkers, labels=arguments.propose)
-    task = _task(arguments)
-    _refuse_unused(arguments, task)
-    if task == "--md" and not arguments.oracle:
-        raise InputError("--md needs an --oracle to label its frames")
-    if task not in FLAGS_BY_TASK and not (arguments.directory / "run.json").exists():
-        hint = "; begin with --propose" if task == "--add-labels" else ""
-        raise InputError(f"{arguments.directory} is not a run folder{hint}")
+    """Check the arguments, open the run folder, do the chosen task and print its result."""
+    _check_counts(arguments)
+    task = _chosen_task(arguments)
+    _refuse_flags_of_other_tasks(arguments, task)
+    _refuse_unused_job_flags(arguments, task)
+    _refuse_unused_input_flags(arguments, task)
+    _check_prerequisites(arguments, task)
 
-    from ase_uq import ActiveLearner, UncertainCalculator
-    from ase_uq.workflows.models import new_potential
+    from ase_uq import ActiveLearner
 
     is_search = task in ("--relax", "--neb")
-    structures = searching.starts(arguments) if is_search else _structures(arguments, task)
-    load = models.load_or_wrap if is_search else models.load_strictly
-    start = arguments.model and load(arguments.model, arguments)
-    if arguments.backend:
-        start = UncertainCalculator(new_potential(arguments.backend, arguments.seed or 0))
-    data = labelling.model_data(arguments)
+    structures = searching.read_start(arguments) if is_search else _read_structures(arguments, task)
+    start = _starting_model(arguments, is_search)
+    data = labelling.retraining_inputs(arguments)
     with labelling.as_keywords(arguments) as keywords:
         learner = ActiveLearner(
             start,
@@ -151,29 +171,66 @@ def run(arguments: argparse.Namespace) -> None:
         )
         with labelling.resumable("the same command resumes the run"):
             if is_search:
-                searching.work(learner, arguments, structures)
+                searching.search_and_report(learner, arguments, structures)
             elif task == "--propose":
                 _propose(learner, arguments, structures)
             else:
                 _report(learner, arguments, _learn(learner, arguments, structures))
 
 
-def _task(arguments: argparse.Namespace) -> str:
+def _check_counts(arguments: argparse.Namespace) -> None:
+    sizes = ("images", "workers", "rounds", "batch_size", "max_labels", "max_steps", "steps")
+    check_sizes(**{name: getattr(arguments, name) for name in sizes})
+    starts = len(arguments.md) if arguments.md else 1
+    walkers = (arguments.walkers or 1) * starts
+    check_sizes(walkers=walkers, labels=arguments.propose)
+
+
+def _check_prerequisites(arguments: argparse.Namespace, task: str) -> None:
+    """Refuse a task that lacks the oracle or the existing run folder that it needs."""
+    if task == "--md" and not arguments.oracle:
+        raise InputError("--md needs an --oracle to label its frames")
+    can_begin_a_run = task in FLAGS_BY_TASK
+    if not can_begin_a_run and not (arguments.directory / "run.json").exists():
+        hint = "; begin with --propose" if task == "--add-labels" else ""
+        raise InputError(f"{arguments.directory} is not a run folder{hint}")
+
+
+def _starting_model(arguments: argparse.Namespace, is_search: bool) -> UncertainCalculator | None:
+    """Return the model that ``--model`` or ``--backend`` names, or None if neither is given."""
+    from ase_uq import UncertainCalculator
+    from ase_uq.workflows.models import new_potential
+
+    if arguments.backend:
+        return UncertainCalculator(new_potential(arguments.backend, arguments.seed or 0))
+    if not arguments.model:
+        return None
+    if is_search:
+        return models.load_or_wrap(arguments.model, arguments)
+    return models.load_strictly(arguments.model, arguments)
+
+
+def _chosen_task(arguments: argparse.Namespace) -> str:
+    """Return the flag that selects the task. ``--propose`` takes precedence over its ``--pool``."""
     if arguments.propose and not arguments.pool:
         raise InputError("--propose needs a --pool to choose from")
-    tasks = ("--propose", *BUYING_TASKS, "--add-labels", "--drop", "--accept")
+    tasks = ("--propose", *TASKS_THAT_RUN_JOBS, "--add-labels", "--drop", "--accept")
     return next(task for task in tasks if task in arguments.given)
 
 
-def _refuse_unused(arguments: argparse.Namespace, task: str) -> None:
+def _refuse_flags_of_other_tasks(arguments: argparse.Namespace, task: str) -> None:
     if task == "--md":
         reason = "is on the energy MAE of a --pool; the guard's flag is --guard-tolerance"
         options.refuse(arguments, ["--tolerance"], reason)
     for flag in arguments.given:
-        users = [name for name, flags in FLAGS_BY_TASK.items() if flag in flags]
-        if users and task not in users:
-            raise InputError(f"{flag} is for {' and '.join(users)}, and not for {task}")
-    if task not in BUYING_TASKS:
+        tasks_with_flag = [name for name, flags in FLAGS_BY_TASK.items() if flag in flags]
+        if tasks_with_flag and task not in tasks_with_flag:
+            raise InputError(f"{flag} is for {' and '.join(tasks_with_flag)}, and not for {task}")
+
+
+def _refuse_unused_job_flags(arguments: argparse.Namespace, task: str) -> None:
+    """Refuse the flags for running or writing out jobs that this task would ignore."""
+    if task not in TASKS_THAT_RUN_JOBS:
         options.refuse(
             arguments, ["--oracle", "--time-limit"], f"is not for {task}, which runs no job"
         )
@@ -181,12 +238,18 @@ def _refuse_unused(arguments: argparse.Namespace, task: str) -> None:
         options.refuse(
             arguments, labelling.WRITING_FLAGS, f"is not for {task}, which writes no input"
         )
-    if task in ("--pool", "--propose") and not arguments.oracle:  # workers score a large pool too
+    if task in ("--pool", "--propose") and not arguments.oracle:
+        # Workers stay allowed, since they also score a large pool.
         options.refuse(arguments, ["--time-limit"], "needs an --oracle")
-    elif task == "--neb" and not arguments.oracle:  # as many images are written out at once
+    elif task == "--neb" and not arguments.oracle:
+        # --workers stays allowed, since it sets how many images are written out at once.
         options.refuse(arguments, ["--time-limit", "--scheduler"], "needs an --oracle")
     else:
         labelling.refuse_unused(arguments)
+
+
+def _refuse_unused_input_flags(arguments: argparse.Namespace, task: str) -> None:
+    """Refuse the flags for reading labels or opening a model, if the task does neither."""
     reads_labels = task == "--add-labels" or (task == "--pool" and not arguments.oracle)
     if not (reads_labels or arguments.training or arguments.calibration):
         options.refuse(arguments, options.LABEL_FLAGS, "is for labels in files, and none are read")
@@ -194,8 +257,8 @@ def _refuse_unused(arguments: argparse.Namespace, task: str) -> None:
         options.refuse(arguments, models.FLAGS, "needs a --model")
 
 
-def _structures(arguments: argparse.Namespace, task: str) -> list[Any]:
-    """Return the pool, or the start of each file."""
+def _read_structures(arguments: argparse.Namespace, task: str) -> list[Any]:
+    """Return the pool, or else the last frame of each ``--md`` file. Other tasks need none."""
     from ase_uq.data.reading import read_structures
 
     if task == "--pool" and not arguments.oracle:
@@ -206,6 +269,7 @@ def _structures(arguments: argparse.Namespace, task: str) -> list[Any]:
 
 
 def _propose(learner: ActiveLearner, arguments: argparse.Namespace, pool: list[Any]) -> None:
+    """Choose structures from the pool, write them out, and say how to return their labels."""
     frames = learner.propose(pool, arguments.propose, selection=arguments.selection or "diverse")
     files = [atoms.info["file"] for atoms in frames]
     text = (
@@ -217,10 +281,7 @@ def _propose(learner: ActiveLearner, arguments: argparse.Namespace, pool: list[A
 
 
 def _learn(learner: ActiveLearner, arguments: argparse.Namespace, structures: list[Any]) -> Any:
-    """Do the task. A flag that is left out has the value that the folder remembers."""
-    from ase_uq.learning.md.campaign import settings_for
-    from ase_uq.learning.storage.folder import RunFolder
-
+    """Do any task but a search or a proposal, and return the learner's summary."""
     if arguments.add_labels:
         return learner.add_labels(arguments.add_labels, **options.label_options(arguments))
     if arguments.drop:
@@ -229,27 +290,48 @@ def _learn(learner: ActiveLearner, arguments: argparse.Namespace, structures: li
         return learner.accept_labels(arguments.accept)
     if arguments.retry_failed:
         return learner.retry_failed()
-    folder = RunFolder(learner.directory)
     if arguments.pool:
-        earlier = POOL_DEFAULTS | folder.section("pool")
-        keywords = {name: getattr(arguments, name) or earlier[name] for name in POOL_DEFAULTS}
-        return learner.learn_from_pool(structures, **keywords)
+        return _learn_from_pool(learner, arguments, structures)
+    return _learn_from_md(learner, arguments, structures)
+
+
+def _learn_from_pool(
+    learner: ActiveLearner, arguments: argparse.Namespace, pool: list[Any]
+) -> Summary:
+    """Learn from a pool. A flag that is left out has the value that the folder remembers."""
+    from ase_uq.learning.storage.folder import RunFolder
+
+    earlier = POOL_DEFAULTS | RunFolder(learner.directory).section("pool")
+    keywords = {name: getattr(arguments, name) or earlier[name] for name in POOL_DEFAULTS}
+    return learner.learn_from_pool(pool, **keywords)
+
+
+def _learn_from_md(
+    learner: ActiveLearner, arguments: argparse.Namespace, starts: list[Any]
+) -> Summary:
+    """Learn during MD. A flag that is left out has the value that the folder remembers."""
+    from ase_uq.learning.md.campaign import settings_for
+    from ase_uq.learning.storage.folder import RunFolder
+
+    folder = RunFolder(learner.directory)
     names = ("max_labels", "audit_rate", "bias")
-    given = {
-        name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None
-    }
-    settings = settings_for(folder, given | md.given_settings(arguments), structures)
-    settings.check_all_are_used(md.given_settings(arguments))
-    earlier_walkers = folder.section("md").get("walkers", 0) // len(structures)
+    values = {name: getattr(arguments, name) for name in names}
+    for_learning = {name: value for name, value in values.items() if value is not None}
+    for_dynamics = md.given_settings(arguments)
+    settings = settings_for(folder, for_learning | for_dynamics, starts)
+    settings.check_all_are_used(for_dynamics)
+    earlier_walkers = folder.section("md").get("walkers", 0) // len(starts)
+    walkers_per_start = arguments.walkers or earlier_walkers or 1
     return learner.learn_from_md(
         settings.make_thermostat(),
-        structures * (arguments.walkers or earlier_walkers or 1),
+        starts * walkers_per_start,
         guard=settings.make_guard(),
         **{name: getattr(settings, name) for name in (*names, "steps", "interval")},
     )
 
 
 def _report(learner: ActiveLearner, arguments: argparse.Namespace, summary: Any) -> None:
+    """Print the learner's summary, and where its latest model is."""
     results = {field.name: getattr(summary, field.name) for field in fields(summary) if field.repr}
     lines = [f"{'Done' if summary.finished else 'Not finished'}; {summary}."]
     if learner.model_path.exists():  # the folder of an audit or a screening has none

@@ -1,7 +1,8 @@
 """Run MD that stops before the forces are wrong.
 
-A stop is a result, not an error: the exit status is 0, and the last frame is the offending one.
-With --oracle, the run labels and retrains where it would stop, and goes on.
+A guard watches the error bars, and stops the run when they pass its limits. A stop is a result, not
+an error: the exit status is 0, and the last frame is the one that passed a limit. With --oracle,
+the run instead gets reference labels there, retrains and goes on.
 
 examples:
   ase-uq md model.uq large.xyz --temperature 1800 --oracle my_dft:make --max-atoms 128
@@ -21,7 +22,7 @@ from typing import Any
 
 from ase_uq.cli import labelling, models, options
 
-DYNAMICS = (
+DYNAMICS_SETTINGS = (
     "steps",
     "thermostat",
     "temperature",
@@ -32,11 +33,14 @@ DYNAMICS = (
     "timestep",
     "friction",
 )
-FURTHER_LIMITS = ("strain_tolerance", "max_uncertainty", "max_force_uncertainty", "max_novelty")
+"""The flags of `add_dynamics` that describe the dynamics, by their names in `run_md`."""
+OTHER_GUARD_LIMITS = ("strain_tolerance", "max_uncertainty", "max_force_uncertainty", "max_novelty")
+"""The guard's limits besides the tolerance on force errors, whose flag differs between commands."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help=models.MODEL)
+    """Add the arguments of ``ase-uq md``."""
+    parser.add_argument("model", type=Path, help=models.MODEL_HELP)
     parser.add_argument("structure", type=Path, help="a file whose last frame is the start")
     options.add_output(
         parser, "the .extxyz, .traj, .db or .csv trajectory (md.extxyz)", default=Path("md.extxyz")
@@ -58,14 +62,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dynamics(parser)
     parser.add_argument("--seed", type=options.seed, help="for the thermostat (0)")
     labelling.add_on_the_fly(parser, "OUTPUT-labels")
-    options.add_labels(parser)
-    options.add_bars(parser)
+    options.add_label_arguments(parser)
+    options.add_bar_arguments(parser)
     models.add_arguments(parser)
 
 
-def add_dynamics(parser: argparse.ArgumentParser, tolerance: str = "--tolerance") -> None:
+def add_dynamics(parser: argparse.ArgumentParser, tolerance_flag: str = "--tolerance") -> None:
+    """Add the flags for the integrator, thermostat and barostat, and those of `add_guard`."""
     group = parser.add_argument_group("dynamics")
-    group.add_argument("--steps", type=options.count, help="at most (10000)")
+    group.add_argument("--steps", type=options.count, help="the most steps to run (10000)")
     group.add_argument(
         "--thermostat",
         choices=("bussi", "langevin", "nve"),
@@ -77,7 +82,9 @@ def add_dynamics(parser: argparse.ArgumentParser, tolerance: str = "--tolerance"
     )
     group.add_argument("--ramp-steps", type=options.count, help="the ramp's length (all steps)")
     group.add_argument(
-        "--pressure", type=options.finite, help="keep this pressure, in GPa (the cell is fixed)"
+        "--pressure",
+        type=options.finite,
+        help="keep this pressure, in GPa (by default, the cell is fixed)",
     )
     group.add_argument(
         "--cell-shape",
@@ -90,13 +97,14 @@ def add_dynamics(parser: argparse.ArgumentParser, tolerance: str = "--tolerance"
     group.add_argument(
         "--friction", type=options.positive, help="the thermostat's rate, in 1/fs (0.01)"
     )
-    add_guard(parser, tolerance)
+    add_guard(parser, tolerance_flag)
 
 
-def add_guard(parser: argparse.ArgumentParser, tolerance: str = "--tolerance") -> None:
+def add_guard(parser: argparse.ArgumentParser, tolerance_flag: str = "--tolerance") -> None:
+    """Add the flags for the guard's limits. ``tolerance_flag`` spells that on the force error."""
     group = parser.add_argument_group("guard (with none of these, the tolerance is 1 eV/Å)")
     group.add_argument(
-        tolerance,
+        tolerance_flag,
         dest="guard_tolerance",
         type=options.positive,
         metavar="ERROR",
@@ -108,14 +116,24 @@ def add_guard(parser: argparse.ArgumentParser, tolerance: str = "--tolerance") -
         metavar="SHARE",
         help="on the error of a moving cell's lengths (0.01, or 0.07 for bars with no labels)",
     )
-    group.add_argument("--max-uncertainty", type=options.positive, help="on the energy bar, in eV")
-    group.add_argument("--max-force-uncertainty", type=options.positive, help="in eV/Å")
-    group.add_argument("--max-novelty", type=options.positive, help="1 is the edge of the data")
+    group.add_argument(
+        "--max-uncertainty", type=options.positive, help="limit on the energy bar, in eV"
+    )
+    group.add_argument(
+        "--max-force-uncertainty",
+        type=options.positive,
+        help="limit on any atom's force bar, in eV/Å",
+    )
+    group.add_argument(
+        "--max-novelty",
+        type=options.positive,
+        help="limit on any atom's distance from the training data; 1 is their edge",
+    )
 
 
 def guard_limits(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the flags of `add_guard`, as `Guard` takes them."""
-    limits = {name: getattr(arguments, name) for name in FURTHER_LIMITS}
+    limits = {name: getattr(arguments, name) for name in OTHER_GUARD_LIMITS}
     return limits | {"tolerance": arguments.guard_tolerance}
 
 
@@ -123,15 +141,19 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return those of the flags of `add_dynamics` that were given, as `run_md` takes them."""
     if arguments.thermostat == "nve":
         options.refuse(arguments, ["--friction"], "is for a thermostat, and nve has none")
-    settings = {name: getattr(arguments, name) for name in DYNAMICS} | guard_limits(arguments)
+    settings = {name: getattr(arguments, name) for name in DYNAMICS_SETTINGS} | guard_limits(
+        arguments
+    )
     return {name: value for name, value in settings.items() if value is not None}
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Check the arguments, run the dynamics, and print how it ended."""
     labelling.check_on_the_fly(arguments)
     settings = given_settings(arguments)
     inputs = [arguments.model, arguments.structure]
-    inputs += [Path(arguments.oracle)] if arguments.oracle else []
+    if arguments.oracle:
+        inputs.append(Path(arguments.oracle))
     inputs += [*(arguments.training or ()), *(arguments.calibration or ())]
     output = arguments.output
     options.check_output(output, arguments.force or arguments.resume, inputs, " or --resume")
@@ -141,7 +163,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     start = read_structures(arguments.structure, arguments.elements)[-1]
     calculator = models.load_strictly(arguments.model, arguments)
-    data = labelling.model_data(arguments)
+    data = labelling.retraining_inputs(arguments)
     with (
         labelling.as_keywords(arguments) as keywords,
         labelling.resumable(f"--resume goes on from the end of {output}"),
@@ -166,16 +188,24 @@ def run(arguments: argparse.Namespace) -> None:
             )
         except (OSError, sqlite3.Error) as error:
             raise OSError(f"cannot write {output} ({error}); see --resume") from error
-    results, lines = _of_learning(outcome) if outcome.learning else _of_the_guard(outcome)
-    notes = [f"Note that {note}." for note in outcome.notes]
-    results |= {"time_fs": outcome.time, "trajectory": str(output), "notes": notes}
-    lines += [note for note in notes if note[:-1] not in lines[0]]
-    options.report(
-        arguments, results, "\n".join([*lines, f"Saved {outcome.time:g} fs in {output}"])
+    _report(outcome, arguments)
+
+
+def _report(outcome: Any, arguments: argparse.Namespace) -> None:
+    """Print how the run ended, its notes, and where the trajectory is."""
+    results, lines = (
+        _describe_learning_run(outcome) if outcome.learning else _describe_guarded_run(outcome)
     )
+    notes = [f"Note that {note}." for note in outcome.notes]
+    results |= {"time_fs": outcome.time, "trajectory": str(arguments.output), "notes": notes}
+    headline = lines[0]
+    lines += [note for note in notes if note.removesuffix(".") not in headline]
+    lines.append(f"Saved {outcome.time:g} fs in {arguments.output}")
+    options.report(arguments, results, "\n".join(lines))
 
 
-def _of_the_guard(outcome: Any) -> tuple[dict[str, Any], list[str]]:
+def _describe_guarded_run(outcome: Any) -> tuple[dict[str, Any], list[str]]:
+    """Return the results for ``--json`` and the lines of text, for a run without an oracle."""
     results = {name: getattr(outcome, name) for name in ("stopped", "step", "reason", "worst_atom")}
     lines = [f"MD {outcome}."]
     if outcome.note:
@@ -186,7 +216,8 @@ def _of_the_guard(outcome: Any) -> tuple[dict[str, Any], list[str]]:
     return results, lines
 
 
-def _of_learning(outcome: Any) -> tuple[dict[str, Any], list[str]]:
+def _describe_learning_run(outcome: Any) -> tuple[dict[str, Any], list[str]]:
+    """Return the results for ``--json`` and the lines of text, for a run with an oracle."""
     figures = outcome.figures
     files = f"The latest model is {figures['model']}, and {figures['picture']} shows the run."
     lines = [f"{outcome}.", files]

@@ -1,4 +1,7 @@
-"""Opening the model that a command names."""
+"""Opening the model that a command names, and the flags that say how.
+
+These are thin wrappers that pass the parsed flags on to `ase_uq.workflows.models`.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,14 @@ from ase_uq.cli import options
 if TYPE_CHECKING:
     from ase_uq import UncertainCalculator
 
-MODEL = "a model file, sevennet or chgnet"
+MODEL_HELP = "a model file, sevennet or chgnet"
+"""The help text for an argument that names a model."""
 FLAGS = ("--calculator", "--checkpoint", "--device")
 """The flags that say how a model is opened."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for opening a model that wraps an ASE calculator or a pretrained network."""
     group = parser.add_argument_group("models that wrap another program")
     group.add_argument(
         "--calculator",
@@ -28,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--checkpoint", type=Path, help="where GemNet-OC's weights have moved to")
     group.add_argument(
         "--device",
-        help="cpu or cuda, for a pretrained model; in predict, for any",
+        help="cpu or cuda, for a pretrained model; ase-uq predict takes it for any model",
     )
 
 
@@ -48,7 +53,10 @@ def load(path: Path, arguments: argparse.Namespace) -> UncertainCalculator:
 def load_strictly(
     path: Path, arguments: argparse.Namespace, predicts_on_device: bool = False
 ) -> UncertainCalculator:
-    """Open a model as `load` does, and refuse the flags that this model has no use for."""
+    """Open a model as `load` does, and refuse the flags that this model has no use for.
+
+    ``predicts_on_device`` says that the command itself uses ``--device``, whatever the model.
+    """
     from ase_uq.workflows.models import takes_checkpoint, takes_device
 
     calculator = load(path, arguments)
@@ -83,7 +91,7 @@ def load_or_wrap(path: Path, arguments: argparse.Namespace) -> UncertainCalculat
 
 
 def named_calculator(name: str) -> Any:
-    """Return the factory of this name. Modules are also looked for in the present folder."""
+    """Return a factory of the ASE calculator with this name, such as "emt" or "my_dft:make"."""
     from ase_uq.reference.oracles import NamedOracle
 
     look_in_present_folder(name)

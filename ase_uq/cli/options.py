@@ -1,4 +1,8 @@
-"""Arguments that several commands share."""
+"""Command-line arguments that several subcommands share, and the printing of their results.
+
+It holds argparse types that check numbers, functions that add groups of flags to a parser, and
+functions that turn the parsed flags into keyword arguments for the package's functions.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
     from ase import Atoms
 
 BAR_SETTINGS = ("alpha", "force_coverage", "scale")
+"""The settings of the error bars that `add_bar_arguments` offers as flags."""
 LABEL_FLAGS = (
     "--energy-key",
     "--forces-key",
@@ -25,34 +30,45 @@ LABEL_FLAGS = (
     "--accept-labels",
 )
 """The flags that say how labelled files are read."""
-TRAINABLE = ("gmp", "ibuq", "ensemble", "dropout")
+TRAINABLE_BACKENDS = ("gmp", "ibuq", "ensemble", "dropout")
+"""The kinds of potential that can be trained from scratch: the choices of ``--backend``."""
 
 
 def positive(text: str) -> float:
+    """Parse a finite number above zero."""
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be above zero, not {text}")
     return float(text)
 
 
 def finite(text: str) -> float:
+    """Parse any finite number."""
     if not math.isfinite(float(text)):
         raise argparse.ArgumentTypeError(f"must be a number, not {text}")
     return float(text)
 
 
 def weight(text: str) -> float:
+    """Parse a finite number that is zero or above."""
     return 0.0 if float(text) == 0 else positive(text)
 
 
 def count(text: str) -> int:
+    """Parse a whole number from 1 up."""
     positive(text)
     return int(text)
 
 
 def seed(text: str) -> int:
+    """Parse a random seed, which is a whole number from 0 up."""
     if int(text) < 0:
         raise argparse.ArgumentTypeError(f"must not be negative, not {text}")
     return int(text)
+
+
+def flag_of(name: str) -> str:
+    """Return the flag for an argument's name, such as "--max-steps" for "max_steps"."""
+    return "--" + name.replace("_", "-")
 
 
 def refuse(arguments: argparse.Namespace, flags: Collection[str], reason: str) -> None:
@@ -65,8 +81,9 @@ def refuse(arguments: argparse.Namespace, flags: Collection[str], reason: str) -
             raise InputError(f"{flag} {reason}")
 
 
-def add_labels(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("labels (usual spellings are found unaided)")
+def add_label_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say how to read reference energies, forces and stresses from files."""
+    group = parser.add_argument_group("labels (the usual keys are found automatically)")
     for name in ("energy", "forces", "stress"):
         group.add_argument(f"--{name}-key", metavar="KEY", help=f"where the {name} label is")
     group.add_argument(
@@ -84,24 +101,28 @@ def add_labels(parser: argparse.ArgumentParser) -> None:
 
 
 def add_elements(parser: argparse.ArgumentParser) -> None:
+    """Add ``--elements``, which names the atom types of a LAMMPS file."""
     parser.add_argument(
         "--elements", nargs="+", metavar="SYMBOL", help="one for each atom type of a LAMMPS file"
     )
 
 
 def read_labelled(source: Any, arguments: argparse.Namespace, required: bool = True) -> list[Atoms]:
+    """Read structures as the label flags say. If labels are ``required``, each must have one."""
     from ase_uq.data.reading import read_dataset
 
     return read_dataset(source, **label_options(arguments), require_labels=required)
 
 
 def label_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the flags of `add_label_arguments` as keyword arguments of `read_dataset`."""
     names = ("energy_key", "forces_key", "stress_key", "energy_unit", "theory", "accept_labels")
     return {name: getattr(arguments, name) for name in (*names, "elements")}
 
 
-def add_bars(parser: argparse.ArgumentParser, calibrating: bool = False) -> None:
-    group = parser.add_argument_group("error bars (a saved model keeps its own unless told)")
+def add_bar_arguments(parser: argparse.ArgumentParser, calibrating: bool = False) -> None:
+    """Add the flags for the error bars. Only a ``calibrating`` command may choose the scale."""
+    group = parser.add_argument_group("error bars (by default, a saved model keeps its settings)")
     group.add_argument("--alpha", type=float, help="share of errors outside the bars (0.1)")
     group.add_argument(
         "--force-coverage",
@@ -118,12 +139,14 @@ def add_bars(parser: argparse.ArgumentParser, calibrating: bool = False) -> None
 
 
 def bar_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the error-bar flags that were given, as settings of `UncertainCalculator`."""
     given = {name: getattr(arguments, name, None) for name in BAR_SETTINGS}
     return {name: value for name, value in given.items() if value is not None}
 
 
-def add_output(parser: argparse.ArgumentParser, what: str, **options: Any) -> None:
-    parser.add_argument("-o", "--output", type=Path, metavar="PATH", help=what, **options)
+def add_output(parser: argparse.ArgumentParser, help_text: str, **options: Any) -> None:
+    """Add ``--output``, ``--force`` and ``--json``. ``options`` go to argparse for the first."""
+    parser.add_argument("-o", "--output", type=Path, metavar="PATH", help=help_text, **options)
     parser.add_argument("--force", action="store_true", help="replace an existing output")
     add_json(parser)
 
@@ -135,6 +158,7 @@ def refuse_force_without_output(arguments: argparse.Namespace) -> None:
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
+    """Add ``--json``, which makes `report` print JSON in the place of text."""
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 

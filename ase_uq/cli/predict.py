@@ -27,11 +27,16 @@ if TYPE_CHECKING:
     from ase_uq import UncertainCalculator
 
 SHOWN_ROWS = 20
+"""How many structures the printed table shows when all results also go to an ``--output``."""
 HEADING = "frame  formula                 energy (eV)   ± (eV)  largest force bar (eV/Å)"
+"""The first line of the printed table."""
+MOST_BYTES_IN_MEMORY = 2**22
+"""Text that waits to be printed moves to a temporary file once it is longer than this."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help=models.MODEL)
+    """Add the arguments of ``ase-uq predict``."""
+    parser.add_argument("model", type=Path, help=models.MODEL_HELP)
     parser.add_argument("data", nargs="+", type=Path, help="files or folders; labels are optional")
     options.add_output(parser, "an .extxyz, .traj, .db or .csv file for the results")
     parser.add_argument(
@@ -40,11 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also give each energy less that of this frame number, or of a file's last frame",
     )
     options.add_elements(parser)
-    options.add_bars(parser)
+    options.add_bar_arguments(parser)
     models.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Predict every structure, and print a table or JSON once all are done."""
     from ase_uq.data.writing import check_writable
     from ase_uq.workflows.predict import predict_files
 
@@ -63,8 +69,8 @@ def run(arguments: argparse.Namespace) -> None:
         elements=arguments.elements,
         device=arguments.device or "cpu",
     )
-    # Held back on disk, so that an error in a late frame prints no half of a result.
-    with tempfile.SpooledTemporaryFile(2**22, "w+", encoding="utf-8") as text:
+    # The text is buffered, so that an error in a late frame does not leave half a result printed.
+    with tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, "w+", encoding="utf-8") as text:
         if arguments.json:
             _write_json(rows, calculator, text)
         else:
@@ -76,6 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _write_json(
     rows: Iterable[dict[str, Any]], calculator: UncertainCalculator, text: IO[str]
 ) -> None:
+    """Write one JSON object, a row at a time, so that the rows are never all in memory."""
     print(f'{{"alpha": {calculator.settings.alpha}, "frames": [', file=text)
     for index, row in enumerate(rows):
         if index:
@@ -90,11 +97,13 @@ def _write_table(
     arguments: argparse.Namespace,
     text: IO[str],
 ) -> None:
+    """Write a line for each structure, and then how many are out of distribution."""
     print(f"{HEADING}  difference" if arguments.relative_to else HEADING, file=text)
-    count = flagged = 0
+    count = 0
+    flagged = 0
     for row in rows:
         if count < SHOWN_ROWS or not arguments.output:
-            print(_line(row), file=text)
+            print(_table_line(row), file=text)
         count += 1
         flagged += row["out_of_distribution"]
     settings = calculator.settings
@@ -109,16 +118,20 @@ def _write_table(
         print(f"Saved {arguments.output}", file=text)
 
 
-def _line(row: dict[str, Any]) -> str:
+def _table_line(row: dict[str, Any]) -> str:
+    """Return the line of the table for one structure."""
     force = "-" if row["max_force_uncertainty"] is None else f"{row['max_force_uncertainty']:.4f}"
-    relative = ""
+    line = (
+        f"{row['frame']:5}  {row['formula']:18} {row['energy']:16.4f} {row['uncertainty']:8.4f}"
+        f"  {force:>8}"
+    )
     if "difference" in row:
         from ase_uq.uncertainty.estimate import rounded
 
         difference = rounded(row["difference"], row["difference_uncertainty"])
-        relative = f"{'':18}{difference} eV ({row['difference_basis']})"
-    return (
-        f"{row['frame']:5}  {row['formula']:18} {row['energy']:16.4f} {row['uncertainty']:8.4f}"
-        f"  {force:>8}{relative}{'  out of distribution' * row['out_of_distribution']}"
-        + (f": {row['uncertainty_cause']}" if "uncertainty_cause" in row else "")
-    )
+        line += f"{'':18}{difference} eV ({row['difference_basis']})"
+    if row["out_of_distribution"]:
+        line += "  out of distribution"
+    if "uncertainty_cause" in row:
+        line += f": {row['uncertainty_cause']}"
+    return line

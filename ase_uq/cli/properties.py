@@ -1,12 +1,13 @@
 """Print a crystal's lattice, elastic constants, vacancy and surface energies, with bars.
 
-With --oracle, each is brought to the reference's value within a tolerance. Run it again to resume.
+With --oracle, reference calculations refine each property until it is within a tolerance of the
+reference's value. Run the command again to resume.
 
 examples:
   ase-uq properties model.uq crystal.cif
   ase-uq properties sevennet crystal.cif --oracle my_dft:make --workers 4
 
-To run the reference calculations yourself, until none wait:
+To run the reference calculations yourself, repeat the second line until none are left:
   ase-uq properties sevennet crystal.cif --propose --format vasp
   ase-uq properties sevennet crystal.cif --add-labels results/
 """
@@ -21,11 +22,14 @@ from typing import TYPE_CHECKING
 from ase_uq.cli import labelling, models, options
 
 if TYPE_CHECKING:
+    from ase_uq import UncertainCalculator
     from ase_uq.uncertainty.estimate import Estimate
+    from ase_uq.workflows.properties import CrystalTable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help=models.MODEL)
+    """Add the arguments of ``ase-uq properties``."""
+    parser.add_argument("model", type=Path, help=models.MODEL_HELP)
     parser.add_argument("crystal", type=Path, help="a file whose last frame is any cell of it")
     group = labelling.add_arguments(parser, "the values are the model's")
     group.add_argument(
@@ -35,19 +39,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("Å", "GPa", "eV", "J/m²"),
         help="of the lattice, elastic constants, vacancy and surfaces (0.002 3 0.02 0.02)",
     )
-    group.add_argument("--max-labels", type=options.count, help="for all (100)")
+    group.add_argument(
+        "--max-labels", type=options.count, help="the budget of jobs for all properties (100)"
+    )
     group.add_argument("--directory", type=Path, help="keeps the labels (CRYSTAL-properties)")
     group.add_argument("--propose", action="store_true", help="write out the structures to label")
     group.add_argument(
-        "--add-labels", nargs="+", type=Path, metavar="PATH", help="your own single points"
+        "--add-labels",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="the results of reference calculations that you ran",
     )
-    options.add_bars(parser)
+    options.add_bar_arguments(parser)
     models.add_arguments(parser)
-    options.add_labels(parser)
+    options.add_label_arguments(parser)
     options.add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Check the arguments, compute the crystal's properties, and print their table."""
     _refuse_unused(arguments)
 
     from ase_uq import crystal_properties
@@ -56,7 +67,10 @@ def run(arguments: argparse.Namespace) -> None:
     atoms = read_structures(arguments.crystal, arguments.elements)[-1]
     calculator = models.load_strictly(arguments.model, arguments)
     calculator.set(**options.bar_settings(arguments))
-    directory = arguments.directory or Path(f"{arguments.crystal.stem}-properties")
+    directory = None
+    if _uses_reference(arguments):
+        directory = arguments.directory or Path(f"{arguments.crystal.stem}-properties")
+    reading = options.label_options(arguments) if arguments.add_labels else {}
     with (
         labelling.as_keywords(arguments) as keywords,
         labelling.resumable("the same command resumes"),
@@ -66,14 +80,21 @@ def run(arguments: argparse.Namespace) -> None:
             atoms,
             tolerances=arguments.tolerances,
             max_labels=arguments.max_labels,
-            directory=directory if _buys_labels(arguments) else None,
+            directory=directory,
             propose=arguments.propose,
             results=arguments.add_labels,
             callback=labelling.show_round,
             on_row=_show_row,
             **keywords,
-            **(options.label_options(arguments) if arguments.add_labels else {}),
+            **reading,
         )
+    _report(table, calculator, arguments)
+
+
+def _report(
+    table: CrystalTable, calculator: UncertainCalculator, arguments: argparse.Namespace
+) -> None:
+    """Print the table, with a note on where its values come from."""
     labels = f"{table.labels} labels in {table.directory}"
     if table.directory is None:
         notes = models.notes(calculator)
@@ -87,17 +108,19 @@ def run(arguments: argparse.Namespace) -> None:
     options.report(arguments, results, "\n".join([str(table), *notes]))
 
 
-def _buys_labels(arguments: argparse.Namespace) -> bool:
+def _uses_reference(arguments: argparse.Namespace) -> bool:
+    """Tell whether the values are to be refined by reference calculations."""
     return bool(arguments.oracle or arguments.propose or arguments.add_labels)
 
 
 def _refuse_unused(arguments: argparse.Namespace) -> None:
+    """Refuse the flags that this way of running the command would ignore."""
     labelling.refuse_unused(arguments)
     if arguments.oracle:
         options.refuse(arguments, ["--propose"], "writes structures out, so leave out the --oracle")
     if not arguments.add_labels:
         options.refuse(arguments, options.LABEL_FLAGS, "is for the files of --add-labels")
-    if _buys_labels(arguments):
+    if _uses_reference(arguments):
         reason = "is for the model's bars, and the reference's values have tolerances"
         options.refuse(arguments, ["--alpha", "--force-coverage"], reason)
     else:
@@ -107,6 +130,6 @@ def _refuse_unused(arguments: argparse.Namespace) -> None:
 
 def _show_row(name: str, estimate: Estimate) -> None:
     """Print a row as soon as it is known, since the whole table may take hours."""
-    from ase_uq.workflows.properties import in_words
+    from ase_uq.workflows.properties import format_estimate
 
-    print(f"{name}: {in_words(estimate)}", file=sys.stderr, flush=True)
+    print(f"{name}: {format_estimate(estimate)}", file=sys.stderr, flush=True)

@@ -1,12 +1,13 @@
-"""Select the candidates under a threshold, or the lowest, with few reference calls.
+"""Select the candidates under a threshold, or the lowest, with few reference calculations.
 
-Run it again to resume.
+Candidates are compared by their energy, or by a --quantity that you define. The model predicts it
+for all of them, and the reference is run on only some. Run the command again to resume.
 
 examples:
   ase-uq screen model.uq conformers.xyz --lowest 5 --oracle xtb
   ase-uq screen sevennet crystals.extxyz --quantity my_hull:distance --below 0.05 --oracle dft:make
 
-To run the reference calculations yourself, until none wait:
+To run the reference calculations yourself, repeat the second line until none are left:
   ase-uq screen sevennet crystals.extxyz --per-atom --below -5 --format vasp
   ase-uq screen sevennet crystals.extxyz --per-atom --below -5 --add-labels results/
 """
@@ -25,7 +26,8 @@ from ase_uq.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help=f"{models.MODEL}, or a calculator's name")
+    """Add the arguments of ``ase-uq screen``."""
+    parser.add_argument("model", type=Path, help=f"{models.MODEL_HELP}, or a calculator's name")
     parser.add_argument("candidates", nargs="+", type=Path, help="files or folders")
     question = parser.add_mutually_exclusive_group(required=True)
     question.add_argument("--below", type=options.finite, help="select those under this value")
@@ -34,23 +36,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     quantity.add_argument(
         "--quantity", metavar="MODULE:FUNCTION", help="takes Atoms, and gives a number (the energy)"
     )
-    quantity.add_argument("--per-atom", action="store_true", help="the energy for one atom")
+    quantity.add_argument("--per-atom", action="store_true", help="compare energies per atom")
     parser.add_argument("--alpha", type=float, help="the share of false picks to allow (0.1)")
     options.add_output(parser, "a file for the selected structures")
     group = labelling.add_arguments(
-        parser, "the candidates' own labels, or files to run yourself", None
+        parser, "the candidates' labels are used, or structures are written out", max_atoms=None
     )
-    group.add_argument("--max-labels", type=options.count, help="the budget (100)")
+    group.add_argument("--max-labels", type=options.count, help="the budget of jobs (100)")
     group.add_argument("--seed", type=options.seed, help="for the random draws (0)")
     group.add_argument("--directory", type=Path, help="keeps the labels (ase-uq-screen)")
     group.add_argument(
-        "--add-labels", nargs="+", type=Path, metavar="PATH", help="your own single points"
+        "--add-labels",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="the results of reference calculations that you ran",
     )
     models.add_arguments(parser)
-    options.add_labels(parser)
+    options.add_label_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Check the arguments, screen the candidates, and save and print the selection."""
     labelling.refuse_unused(arguments)
     if arguments.oracle and not arguments.add_labels:
         options.refuse(
@@ -61,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
         options.check_output(arguments.output, arguments.force, inputs)
 
     from ase_uq import screen
-    from ase_uq.data.writing import check_writable, write_structures
+    from ase_uq.data.writing import check_writable
 
     if arguments.output:
         check_writable(arguments.output)
@@ -71,7 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
         labelling.as_keywords(arguments) as keywords,
         labelling.resumable("the same command resumes the screening"),
     ):
-        found = screen(
+        result = screen(
             calculator,
             arguments.candidates,
             quantity,
@@ -85,19 +92,30 @@ def run(arguments: argparse.Namespace) -> None:
             **keywords,
             **options.label_options(arguments),
         )
-    text = str(found)
-    if found.waiting:
+    _save_and_report(result, arguments)
+
+
+def _save_and_report(screening: Any, arguments: argparse.Namespace) -> None:
+    """Write the selected structures unless labels are still awaited, and print the result."""
+    from ase_uq.data.writing import write_structures
+
+    text = str(screening)
+    if screening.waiting:
         text += ". Then run this again with --add-labels RESULTS"
     elif arguments.output:
-        write_structures(arguments.output, found.structures)
-        what = "Saved the selected structures" if found.structures else "There are no structures"
+        write_structures(arguments.output, screening.structures)
+        what = (
+            "Saved the selected structures" if screening.structures else "There are no structures"
+        )
         text += f"\n{what} in {arguments.output}"
-    results = {name: getattr(found, name) for name in ("selected", "labels", "basis", "table")}
-    results |= {"directory": str(found.directory), "files": [a.info["file"] for a in found.waiting]}
+    results = {name: getattr(screening, name) for name in ("selected", "labels", "basis", "table")}
+    results["directory"] = str(screening.directory)
+    results["files"] = [atoms.info["file"] for atoms in screening.waiting]
     options.report(arguments, results, text)
 
 
 def _quantity(arguments: argparse.Namespace) -> Any:
+    """Return the function of `Atoms` by which candidates are compared, or None for the energy."""
     from ase_uq.learning.screening.candidates import energy_per_atom
 
     if arguments.per_atom:

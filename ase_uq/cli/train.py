@@ -21,8 +21,9 @@ from ase_uq.errors import AseUqWarning
 if TYPE_CHECKING:
     from ase_uq.workflows.training.result import Training
 
-WEIGHTS = {"energy": 2, "force": 1, "stress": 0.1}
-PASSED_ON = (
+DEFAULT_LOSS_WEIGHTS = {"energy": 2, "force": 1, "stress": 0.1}
+"""The default weight of each term in the loss. These copies serve only the help text."""
+TRAIN_KEYWORDS = (
     "base",
     "student",
     "output",
@@ -46,6 +47,7 @@ PASSED_ON = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of ``ase-uq train``."""
     parser.add_argument("data", nargs="+", type=Path, help="labelled files or folders")
     options.add_output(parser, "the model file (model.uq)", default=Path("model.uq"))
     parser.add_argument(
@@ -63,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--backend",
-        choices=options.TRAINABLE,
+        choices=options.TRAINABLE_BACKENDS,
         help="GMP+SNN (the default), IB-UQ, four networks, or one with dropout",
     )
     parser.add_argument(
@@ -109,15 +111,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write training.traj, calibration.traj and test.traj there, for ase-uq learn",
     )
     group = parser.add_argument_group("weights in the loss (0 ignores the forces or the stress)")
-    for name, default in WEIGHTS.items():
+    for name, default in DEFAULT_LOSS_WEIGHTS.items():
         group.add_argument(
             f"--{name}-weight", type=options.weight, metavar="W", help=f"({default})"
         )
-    options.add_bars(parser, calibrating=True)
-    options.add_labels(parser)
+    options.add_bar_arguments(parser, calibrating=True)
+    options.add_label_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Train a model as the flags say, and print what was trained and how well it does."""
     from ase_uq.workflows.train import train
 
     models.look_in_present_folder(arguments.base)
@@ -125,8 +128,8 @@ def run(arguments: argparse.Namespace) -> None:
     training = train(
         arguments.data,
         force=arguments.force,
-        on_note=_note,
-        **{name: getattr(arguments, name) for name in PASSED_ON},
+        on_note=_show_note,
+        **{name: getattr(arguments, name) for name in TRAIN_KEYWORDS},
         **options.bar_settings(arguments),
         **options.label_options(arguments),
     )
@@ -140,6 +143,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _describe_new(training: Training, arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    """Return the results for ``--json`` and the text, for a potential trained from scratch."""
     frames = training.structures["training"]
     with_forces = sum("forces" in atoms.calc.results for atoms in frames)
     with_stress = sum("stress" in atoms.calc.results for atoms in frames)
@@ -158,6 +162,7 @@ def _describe_new(training: Training, arguments: argparse.Namespace) -> tuple[di
 def _describe_adapted(
     training: Training, arguments: argparse.Namespace
 ) -> tuple[dict[str, Any], str]:
+    """Return the results for ``--json`` and the text, for a tuned or corrected base model."""
     results, text = info.describe_model(training.calculator)
     ratio = training.error_over_base
     if ratio is not None:
@@ -170,14 +175,16 @@ def _describe_adapted(
 def _describe_student(
     training: Training, arguments: argparse.Namespace
 ) -> tuple[dict[str, Any], str]:
+    """Return the results for ``--json`` and the text, for a student and its teacher."""
     teacher = training.teacher
     assert teacher is not None
     results, text = info.describe_model(training.calculator)
-    real = len(training.structures["training"])
-    grown = len(training.structures["model_labelled"])
+    real_count = len(training.structures["training"])
+    model_labelled_count = len(training.structures["model_labelled"])
     results |= {"model": str(arguments.output), "teacher": str(teacher.path)}
-    results["model_labelled"] = grown
-    text += f"\nIt learned from {real} real and {grown} model-labelled structures."
+    results["model_labelled"] = model_labelled_count
+    text += f"\nIt learned from {real_count} real "
+    text += f"and {model_labelled_count} model-labelled structures."
     if training.held_out_force_rmse is not None:
         results["held_out_force_rmse"] = training.held_out_force_rmse
         results["teacher_force_rmse"] = teacher.held_out_force_rmse
@@ -188,5 +195,6 @@ def _describe_student(
     return results, f"{text}\nSaved {arguments.output}; its teacher is {teacher.path}"
 
 
-def _note(message: str) -> None:
+def _show_note(message: str) -> None:
+    """Show a remark on the training as a warning, which the command prints to stderr."""
     warnings.warn(message, AseUqWarning, stacklevel=2)

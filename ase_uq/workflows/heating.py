@@ -1,8 +1,13 @@
-"""The demo's runs on copper, with ASE's EMT in the place of DFT, and their picture."""
+"""The MD runs of the demo, on a 32-atom copper crystal with ASE's EMT in the place of DFT.
+
+`label_copper` makes the training data. `heat` raises the temperature under a trained model until
+the guard, which watches the model's error bars, stops the run. `draw` plots that run.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms, units
@@ -18,13 +23,36 @@ from ase_uq.guard.limits import Outcome
 from ase_uq.guard.tolerance import force_errors
 from ase_uq.storage.files import PathLike
 
-TRAINING_TEMPERATURE = 600.0
-TIMESTEP = 5.0
-FIRST_TEMPERATURE, HEATING_RATE = 300.0, 2.0
-"""K, and K a step."""
-TOLERANCE = 0.1
-"""eV/Å."""
-CHECK_INTERVAL = 2
+
+@dataclass(frozen=True)
+class CopperRunSettings:
+    """The demo's Langevin dynamics. All values were set by hand."""
+
+    timestep: float = 5.0
+    """The time step of all runs, in fs."""
+    friction: float = 0.02
+    """The thermostat's friction in all runs, in 1/fs."""
+    training_temperature: float = 600.0
+    """The temperature of the runs that give the training data, in K."""
+    equilibration_steps: int = 40
+    """The steps that such a run takes before sampling begins."""
+    steps_between_frames: int = 10
+    """The steps between two of its labelled frames."""
+    start_rattle: float = 0.05
+    """The standard deviation of the random displacements before heating, in Å."""
+    start_temperature: float = 300.0
+    """The temperature at which heating begins, in K."""
+    heating_rate: float = 2.0
+    """How fast the thermostat's target rises, in K per step."""
+    max_heating_steps: int = 10_000
+    """Heating ends after this many steps if the guard has not stopped it."""
+    tolerance: float = 0.1
+    """The guard stops the run before any atom's force error passes this, in eV/Å."""
+    check_interval: int = 2
+    """The steps between two comparisons with EMT, and between two saved frames."""
+
+
+SETTINGS = CopperRunSettings()
 
 
 def label_copper(runs: int, frames_per_run: int, rng: np.random.Generator) -> list[Atoms]:
@@ -34,71 +62,93 @@ def label_copper(runs: int, frames_per_run: int, rng: np.random.Generator) -> li
         atoms = bulk("Cu", cubic=True).repeat(2)
         atoms.calc = EMT()
         atoms.info["run"] = run
-        dynamics = langevin(atoms, TRAINING_TEMPERATURE, TIMESTEP, 0.02, rng)
-        dynamics.run(40)
+        dynamics = langevin(
+            atoms, SETTINGS.training_temperature, SETTINGS.timestep, SETTINGS.friction, rng
+        )
+        dynamics.run(SETTINGS.equilibration_steps)
         for _ in range(frames_per_run):
-            dynamics.run(10)
+            dynamics.run(SETTINGS.steps_between_frames)
             frames.append(with_results(atoms, attached_results(atoms)))
     return frames
 
 
+class ForceCheck(NamedTuple):
+    """One comparison with EMT. The last three fields are maxima over the atoms, in eV/Å."""
+
+    time: float
+    """The time since heating began, in ps."""
+    temperature: float
+    """The kinetic temperature, in K."""
+    target_temperature: float
+    """The thermostat's setting, in K."""
+    expected_error: float
+    """The largest force error that the guard expects."""
+    force_bar: float
+    true_error: float
+
+
 @dataclass(frozen=True)
-class Heating:
-    """A guarded run. Each row of ``rows`` is the time (ps), the temperature and the thermostat's
-    setting (K), and the largest guard's estimate, force bar and true error of any atom (eV/Å)."""
+class HeatingRun:
+    """How the guarded run ended, and its comparisons with EMT in the order of time."""
 
     outcome: Outcome
-    rows: np.ndarray
+    checks: list[ForceCheck]
 
 
 def heat(
     calculator: UncertainCalculator, trajectory: PathLike, rng: np.random.Generator
-) -> Heating:
+) -> HeatingRun:
     """Heat the crystal until the guard stops it, checking against EMT on the way."""
     atoms = bulk("Cu", cubic=True).repeat(2)
-    atoms.rattle(0.05, rng=rng)
+    atoms.rattle(SETTINGS.start_rattle, rng=rng)
     atoms.calc = calculator
-    guard = Guard(tolerance=TOLERANCE)
-    rows = []
-    dynamics = langevin(atoms, FIRST_TEMPERATURE, TIMESTEP, 0.02, rng)
+    guard = Guard(tolerance=SETTINGS.tolerance)
+    checks = []
+    dynamics = langevin(
+        atoms, SETTINGS.start_temperature, SETTINGS.timestep, SETTINGS.friction, rng
+    )
 
-    def setting() -> float:
-        return FIRST_TEMPERATURE + HEATING_RATE * dynamics.nsteps
+    def target_temperature() -> float:
+        return SETTINGS.start_temperature + SETTINGS.heating_rate * dynamics.nsteps
 
-    def check() -> None:
+    def check_against_emt() -> None:
         bars = calculator.results_of(atoms).bars
         errors = atoms.get_forces() - EMT().get_forces(atoms)
-        rows.append(
-            (
-                dynamics.get_time() / (1000 * units.fs),
-                atoms.get_temperature(),
-                setting(),
-                force_errors(bars).max(),
-                bars.force_uncertainty.max(),
-                np.linalg.norm(errors, axis=1).max(),
+        checks.append(
+            ForceCheck(
+                time=dynamics.get_time() / (1000 * units.fs),
+                temperature=atoms.get_temperature(),
+                target_temperature=target_temperature(),
+                expected_error=force_errors(bars).max(),
+                force_bar=bars.force_uncertainty.max(),
+                true_error=np.linalg.norm(errors, axis=1).max(),
             )
         )
 
-    dynamics.attach(lambda: dynamics.set_temperature(temperature_K=setting()))
-    dynamics.attach(check, interval=CHECK_INTERVAL)
-    outcome = guard.run(dynamics, 10_000, trajectory, interval=CHECK_INTERVAL)
-    if outcome.step % CHECK_INTERVAL:
-        check()
-    return Heating(outcome, np.array(rows))
+    interval = SETTINGS.check_interval
+    dynamics.attach(lambda: dynamics.set_temperature(temperature_K=target_temperature()))
+    dynamics.attach(check_against_emt, interval=interval)
+    outcome = guard.run(dynamics, SETTINGS.max_heating_steps, trajectory, interval=interval)
+    if outcome.step % interval != 0:  # the last step fell between two checks
+        check_against_emt()
+    return HeatingRun(outcome, checks)
 
 
-def draw(heating: Heating, path: PathLike) -> None:
-    """Draw the true error, what the guard makes of it, and the temperature against time."""
-    time, temperature, _, expected, _, error = heating.rows.T
+def draw(heating: HeatingRun, path: PathLike) -> None:
+    """Plot the true force error, the guard's estimate of it, and the temperature against time."""
+    time, temperature, _, expected, _, error = np.array(heating.checks).T
     figure = Figure(figsize=(7.5, 5), layout="constrained")
-    top, bottom = panels = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    panels = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    top, bottom = panels
     top.fill_between(time, expected, alpha=0.35, lw=0, label="what the guard expects at worst")
     top.plot(time, error, color="black", lw=0.9, label="true error, against EMT")
-    top.axhline(TOLERANCE, color="tab:red", ls="--", lw=1, label="tolerance")
+    top.axhline(SETTINGS.tolerance, color="tab:red", ls="--", lw=1, label="tolerance")
     top.set(ylabel="force, worst atom (eV/Å)", title="Copper, heated until the guard stops it")
-    top.set_ylim(0, 1.35 * TOLERANCE)
+    top.set_ylim(0, 1.35 * SETTINGS.tolerance)
     bottom.plot(time, temperature, color="tab:orange", lw=0.9, label="temperature")
-    bottom.axhline(TRAINING_TEMPERATURE, color="grey", ls="--", lw=1, label="training data")
+    bottom.axhline(
+        SETTINGS.training_temperature, color="grey", ls="--", lw=1, label="training data"
+    )
     bottom.set(xlabel="time (ps)", ylabel="temperature (K)", xlim=(0, 1.03 * time[-1]))
     for panel in panels:
         if heating.outcome.stopped:

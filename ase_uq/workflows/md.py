@@ -1,4 +1,10 @@
-"""`run_md`: guarded molecular dynamics that resumes, and with an oracle learns on the fly."""
+"""`run_md`: molecular dynamics that stops before the forces are wrong, or learns on the fly.
+
+A guard watches the model's error bars. Without an oracle, which is a reference calculator, the run
+stops when they pass the guard's limits, and writes out the structures to label. With an oracle, it
+labels them, retrains and goes on. The settings are stored in the frames of the trajectory, so that
+either kind of run can be resumed.
+"""
 
 from __future__ import annotations
 
@@ -37,8 +43,10 @@ from ase_uq.reference.writing import write_input
 from ase_uq.storage.files import PathLike, free_name
 from ase_uq.structures.supercells import repeat_counts, supercell
 
-MAX_ATOMS = 200
-"""What DFT can afford, unless the user says otherwise."""
+DEFAULT_MAX_ATOMS = 200
+"""The default for the most atoms in one reference calculation: about what DFT can afford."""
+PROGRESS_INTERVAL = 10
+"""The steps between two updates of the progress bar."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +55,7 @@ class MDOutcome(Outcome):
 
     trajectory: Path
     time: float
-    """fs from the start of the run."""
+    """The simulated time since the start of the run, in fs."""
     calculator: UncertainCalculator = field(repr=False)
     """The latest model."""
     learning: Summary | None = None
@@ -57,13 +65,13 @@ class MDOutcome(Outcome):
     to_label: list[Path] = field(default_factory=list)
     """Without an oracle: the structures that a stop has written out."""
     note: str = ""
-    """What those are, or why there are none."""
+    """A sentence that says what those structures are, or why none were written."""
     notes: list[str] = field(default_factory=list)
     """What a reader of the trajectory's energies and of the latest model's bars should know."""
 
     @property
     def labels(self) -> int:
-        """The labels in the run's folder."""
+        """How many reference labels the run's folder holds."""
         return self.learning.labels if self.learning else 0
 
     def __str__(self) -> str:
@@ -152,7 +160,7 @@ def run_md(
         raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
     if not isinstance(atoms, Atoms):
         raise InputError(f"the start must be Atoms, not {type(atoms).__name__}")
-    given = _given(
+    given = _without_none(
         temperature=temperature,
         steps=steps,
         interval=interval,
@@ -174,7 +182,7 @@ def run_md(
         seed=seed,
         max_labels=max_labels,
     )
-    for_learning = _given(
+    for_learning = _without_none(
         max_labels=max_labels,
         directory=directory,
         executor=executor,
@@ -192,19 +200,25 @@ def run_md(
     with trajectory.held():
         labelling = labelling.after(trajectory.labelling)
         if oracle is None:
-            return _guarded(calc, atoms, given, trajectory, labelling)
+            return _run_guarded(calc, atoms, given, trajectory, labelling)
         folder = RunFolder(directory or trajectory.default_folder(), labelling)
-        first = Start(calc, training, calibration, fit_options, needs_data=False)
-        return _learning(first, atoms, given, trajectory, folder, callback)
+        initial = Start(calc, training, calibration, fit_options, needs_data=False)
+        return _run_with_learning(initial, atoms, given, trajectory, folder, callback)
 
 
 def write_to_label(
     calculator: UncertainCalculator, atoms: Atoms, stem: Path, labelling: Labelling
 ) -> tuple[list[Path], str]:
-    """Write what to label of the structure that stopped a run. Return the files and a note."""
+    """Write inputs for reference calculations on the structure that stopped a run.
+
+    A structure that is too large is replaced by small cells around its most uncertain atoms. The
+    files go into a new folder, STEM-to-label. Return them, and a sentence for the user.
+    """
     format = labelling.format or "extxyz"
     try:
-        cells = cells_at_worst(calculator, without_labels(atoms), labelling.max_atoms or MAX_ATOMS)
+        cells = cells_at_worst(
+            calculator, without_labels(atoms), labelling.max_atoms or DEFAULT_MAX_ATOMS
+        )
         folder = free_name(f"{stem}-to-label")
         folder.mkdir()
         files = [folder / f"cell-{index + 1}.{format}" for index in range(len(cells))]
@@ -216,52 +230,47 @@ def write_to_label(
     return files, f"{folder} holds {what}, to label and to add to the training data."
 
 
-def work_for_one_run(folder: RunFolder, first: Start, callback: Callback | None) -> Work:
-    """Set up the folder of a trajectory that learns on the fly, in any engine."""
+def work_for_one_run(folder: RunFolder, initial: Start, callback: Callback | None) -> Work:
+    """Set up the run folder of a trajectory that learns on the fly, in ASE or in LAMMPS.
+
+    ``initial`` holds the model that the run begins with, and its data.
+    """
     if folder.store.labelling.max_atoms is None:
-        folder.store.labelling = replace(folder.store.labelling, max_atoms=MAX_ATOMS)
-    work = Work(folder, first, callback)
+        folder.store.labelling = replace(folder.store.labelling, max_atoms=DEFAULT_MAX_ATOMS)
+    work = Work(folder, initial, callback)
     work.prepare_to_learn()
     return work
 
 
-def _guarded(
+def _run_guarded(
     calc: UncertainCalculator,
     start: Atoms,
     given: dict[str, Any],
     output: Output,
     labelling: Labelling,
 ) -> MDOutcome:
-    """Run until the last step, or until the guard objects."""
-    _check_no_oracle_is_lacking(calc, output)
+    """Run until the last step, or until the guard stops the run.
+
+    ``given`` holds the arguments of `run_md` that the user set. ``output.last`` is the last frame
+    of the run that is resumed, or None for a new run.
+    """
+    _check_can_resume_without_oracle(calc, output)
     stored = of_frame(output.last) if output.last else {}
-    settings = _resolved(calc, start, given, continued(given, stored, output.path))
+    settings = _resolved_settings(calc, start, given, continued(given, stored, output.path))
     start = _checked_start(start, settings, output)
-    calculator = _with_settings(calc, settings)
-    if output.last and output.last.info.get(MODEL_ID, model_id(calc)) != model_id(calc):
-        output.drop_offender()  # another model may get past it
-    atoms = _stating(start, settings.for_frames() | output.for_frames(labelling, None))
+    calculator = _copy_with_bar_settings(calc, settings)
+    if _resumes_with_another_model(calc, output):
+        output.drop_offender()  # the new model may get past the frame that stopped the old one
+    atoms = _copy_with_info(start, settings.for_frames() | output.for_frames(labelling, None))
     atoms.info[MODEL_ID] = model_id(calculator)
     atoms.calc = calculator
-    _give_notes(atoms, output)
-    notes = [*_jump_at_resume(calculator, output), *calculator.calibration.caveats]
+    _warn_about_start(atoms, output)
+    notes = [*_energy_jump_notes(calculator, output), *calculator.calibration.caveats]
     first_step = 0
     if output.last:
         first_step = int(output.last.info["step"])
         move_to(output.last, atoms)
-    rng = np.random.default_rng([settings.seed, first_step])
-    dynamics = settings.make_thermostat()(atoms, rng, DynamicsState(first_step))
-    output.pending.unlink(missing_ok=True)
-    with _progress(settings, first_step) as show:
-        dynamics.attach(lambda: show(dynamics.nsteps), interval=10)
-        outcome = settings.make_guard().run(
-            dynamics,
-            max(settings.steps - first_step, 0),
-            output.path,
-            interval=settings.interval,
-            append=output.last is not None,
-            force=True,  # `Output` has made its own check
-        )
+    outcome, last_step = _integrate(atoms, settings, output, first_step)
     files: list[Path] = []
     note = ""
     if outcome.worst_atom is not None:
@@ -270,7 +279,7 @@ def _guarded(
     return MDOutcome(
         **vars(outcome),
         trajectory=output.path,
-        time=dynamics.nsteps * (settings.timestep or 0),
+        time=last_step * (settings.timestep or 0),
         calculator=calculator,
         to_label=files,
         note=note,
@@ -278,42 +287,59 @@ def _guarded(
     )
 
 
-def _learning(
-    first: Start,
+def _integrate(
+    atoms: Atoms, settings: MDSettings, output: Output, first_step: int
+) -> tuple[Outcome, int]:
+    """Run the dynamics under the guard. Return its outcome, and the step that was reached."""
+    rng = np.random.default_rng([settings.seed, first_step])
+    make_dynamics = settings.make_thermostat()
+    dynamics = make_dynamics(atoms, rng, DynamicsState(first_step))
+    output.pending.unlink(missing_ok=True)
+    with _progress_bar(settings, first_step) as show_step:
+        dynamics.attach(lambda: show_step(dynamics.nsteps), interval=PROGRESS_INTERVAL)
+        outcome = settings.make_guard().run(
+            dynamics,
+            max(settings.steps - first_step, 0),
+            output.path,
+            interval=settings.interval,
+            append=output.last is not None,
+            force=True,  # `Output` has already checked that the file may be written
+        )
+    return outcome, dynamics.nsteps
+
+
+def _run_with_learning(
+    initial: Start,
     start: Atoms,
     given: dict[str, Any],
     output: Output,
     folder: RunFolder,
     callback: Callback | None,
 ) -> MDOutcome:
-    """Run until the last step, and label and retrain where the guard objects."""
-    assert first.calc is not None
+    """Run until the last step. Wherever the guard would stop, label, retrain and go on."""
+    assert initial.calc is not None
     if not output.resume and any(folder.path.glob("rounds/*/walkers.traj")):
         raise InputError(f"{folder.path} holds a run; pass --resume, or another --directory")
-    changeable = changeable_in(folder)
-    values = continued(given, of_frame(output.last) if output.last else {}, output.path, changeable)
-    values = continued(values, folder.section("md"), folder.path, changeable)
-    settings = _resolved(first.calc, start, given, values)
+    values = _merged_with_stored_settings(given, output, folder)
+    settings = _resolved_settings(initial.calc, start, given, values)
     start = _checked_start(start, settings, output)
-    calculator = _with_settings(first.calc, settings)
+    calculator = _copy_with_bar_settings(initial.calc, settings)
     check_it_can_start(calculator, settings.max_labels)
-    stated = settings.for_frames() | output.for_frames(folder.store.labelling, folder.path)
-    atoms = _stating(start, stated)
-    _give_notes(atoms, output)
-    work = work_for_one_run(folder, replace(first, calc=calculator, seed=settings.seed), callback)
+    frame_info = settings.for_frames() | output.for_frames(folder.store.labelling, folder.path)
+    atoms = _copy_with_info(start, frame_info)
+    _warn_about_start(atoms, output)
+    initial = replace(initial, calc=calculator, seed=settings.seed)
+    work = work_for_one_run(folder, initial, callback)
     work.prepare_to_learn([atoms])
     with folder.open():
         settings.store(folder)
     output.announce(folder.path)
     output.drop_offender()
-    # The folder's later models have their jumps in its records.
-    jump = [] if folder.records else _jump_at_resume(work.run.load(), output)
-    if jump:
-        with folder.open():
-            folder.remember("trajectory", {"notes": jump})
+    _remember_energy_jump(work, output, folder)
     policy = TrajectoryPolicy(work, settings.make_guard(), settings.max_labels)
-    with _progress(settings, int(output.last.info["step"]) if output.last else 0) as show:
-        track = OneTrajectory(output, settings, stated, show)
+    first_step = int(output.last.info["step"]) if output.last else 0
+    with _progress_bar(settings, first_step) as show_step:
+        track = OneTrajectory(output, settings, frame_info, show_step)
         summary = policy.run_in_ase(settings, atoms, track)
     if output.last is not None and FOLDER_KEY in output.last.info:
         output.pending.unlink(missing_ok=True)
@@ -333,13 +359,34 @@ def _learning(
     )
 
 
-def _given(**arguments: Any) -> dict[str, Any]:
+def _merged_with_stored_settings(
+    given: dict[str, Any], output: Output, folder: RunFolder
+) -> dict[str, Any]:
+    """Add the settings that the trajectory and the run folder remember, and refuse conflicts."""
+    changeable = changeable_in(folder)
+    stored_in_frame = of_frame(output.last) if output.last else {}
+    values = continued(given, stored_in_frame, output.path, changeable)
+    return continued(values, folder.section("md"), folder.path, changeable)
+
+
+def _remember_energy_jump(work: Work, output: Output, folder: RunFolder) -> None:
+    """Store a note if the folder's first model resumes the trajectory of another model."""
+    if folder.records:  # the jumps of the folder's later models are in those records
+        return
+    notes = _energy_jump_notes(work.run.load(), output)
+    if notes:
+        with folder.open():
+            folder.remember("trajectory", {"notes": notes})
+
+
+def _without_none(**arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-def _resolved(
+def _resolved_settings(
     calc: UncertainCalculator, start: Atoms, given: Mapping[str, Any], values: dict[str, Any]
 ) -> MDSettings:
+    """Complete ``values`` with defaults, and refuse any ``given`` argument that has no effect."""
     for name in ("alpha", "force_coverage"):
         values[name] = values.get(name) or getattr(calc.settings, name)
     settings = MDSettings.resolved(values, [start], FORCE_TOLERANCE)
@@ -350,7 +397,7 @@ def _resolved(
 
 
 def _checked_start(given: Atoms, settings: MDSettings, output: Output) -> Atoms:
-    """Return the start as the run repeats it. A resume may also be given the supercell itself."""
+    """Return the supercell that the run starts from. A resume may be given that cell itself."""
     is_repeated = output.last is not None and len(output.last) == len(given)
     start = given if is_repeated else supercell(given, settings.repeat)
     output.check_it_is_of(start)
@@ -358,20 +405,21 @@ def _checked_start(given: Atoms, settings: MDSettings, output: Output) -> Atoms:
     return start
 
 
-def _with_settings(calc: UncertainCalculator, settings: MDSettings) -> UncertainCalculator:
+def _copy_with_bar_settings(calc: UncertainCalculator, settings: MDSettings) -> UncertainCalculator:
     calculator = UncertainCalculator.of(calc.model)
     calculator.set(alpha=settings.alpha, force_coverage=settings.force_coverage)
     return calculator
 
 
-def _stating(start: Atoms, stated: Mapping[str, Any]) -> Atoms:
-    """Return a copy whose ``info`` has these keys, and lacks those whose value is None."""
+def _copy_with_info(start: Atoms, frame_info: Mapping[str, Any]) -> Atoms:
+    """Return a copy with ``frame_info`` added to its ``info``, and all None values removed."""
     atoms = start.copy()
-    atoms.info = _given(**{**atoms.info, **stated})
+    atoms.info = _without_none(**{**atoms.info, **frame_info})
     return atoms
 
 
-def _give_notes(atoms: Atoms, output: Output) -> None:
+def _warn_about_start(atoms: Atoms, output: Output) -> None:
+    """Warn if the start's momenta are used, or if the output cannot hold its constraints."""
     if atoms.get_momenta().any() and output.last is None:
         message = f"starting with the file's momenta, at {atoms.get_temperature():.0f} K"
         warnings.warn(message, AseUqWarning, stacklevel=4)
@@ -381,10 +429,17 @@ def _give_notes(atoms: Atoms, output: Output) -> None:
         warnings.warn(message, AseUqWarning, stacklevel=4)
 
 
-def _jump_at_resume(calc: UncertainCalculator, output: Output) -> list[str]:
-    """Say by how much the energy jumps, if another model than the last frame's goes on."""
+def _resumes_with_another_model(calc: UncertainCalculator, output: Output) -> bool:
+    """Tell whether the trajectory's last frame names another model than ``calc``."""
+    if not output.last:
+        return False
+    return output.last.info.get(MODEL_ID, model_id(calc)) != model_id(calc)
+
+
+def _energy_jump_notes(calc: UncertainCalculator, output: Output) -> list[str]:
+    """Return a note on the jump in energy when another model resumes a run, unless it is small."""
     last = output.last
-    if last is None or last.info.get(MODEL_ID, model_id(calc)) == model_id(calc):
+    if last is None or not _resumes_with_another_model(calc, output):
         return []
     jump = calc.get_potential_energy(without_labels(last)) - last.get_potential_energy()
     if abs(jump) <= LEAST_JUMP * len(last):
@@ -395,29 +450,33 @@ def _jump_at_resume(calc: UncertainCalculator, output: Output) -> list[str]:
     ]
 
 
-def _check_no_oracle_is_lacking(calc: UncertainCalculator, output: Output) -> None:
-    """Refuse to go on with a model that the run has left behind."""
+def _check_can_resume_without_oracle(calc: UncertainCalculator, output: Output) -> None:
+    """Refuse to resume a run that had an oracle with its outdated first model, or with no frame."""
     folder = output.earlier_folder
     if folder is None:
         return
     models = sorted(folder.glob("rounds/*/model.uq"))
-    is_behind = len(models) > 1 and _first_model(folder) == "#" + calc.potential.fingerprint
-    if is_behind or output.last is None:
-        way_out = (
-            f"pass its latest model, {models[-1]}" if is_behind else f"delete {output.pending}"
-        )
-        raise InputError(
-            f"this run learns from an oracle, in {folder}. Name the oracle again (--oracle). To go "
-            f"on without one, {way_out}"
-        )
+    was_retrained = len(models) > 1
+    if was_retrained and _first_model_id(folder) == "#" + calc.potential.fingerprint:
+        remedy = f"pass its latest model, {models[-1]}"
+    elif output.last is None:
+        remedy = f"delete {output.pending}"
+    else:
+        return
+    raise InputError(
+        f"this run learns from an oracle, in {folder}. Name the oracle again (--oracle). To go "
+        f"on without one, {remedy}"
+    )
 
 
-def _first_model(folder: Path) -> str | None:
+def _first_model_id(folder: Path) -> str | None:
+    """Return "#" and the fingerprint of the model that a run folder began with."""
     return RunFolder(folder).section("learner").get("model")
 
 
 @contextmanager
-def _progress(settings: MDSettings, first_step: int) -> Iterator[Callable[[int], Any]]:
+def _progress_bar(settings: MDSettings, first_step: int) -> Iterator[Callable[[int], Any]]:
+    """Show a progress bar on a terminal, and yield a function that moves it to a step."""
     total = max(settings.steps, first_step)
     with tqdm(total=total, initial=first_step, unit="step", disable=None, leave=False) as bar:
         yield lambda step: bar.update(step - bar.n)

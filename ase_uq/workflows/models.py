@@ -1,4 +1,8 @@
-"""The model that a job starts from: opened from a file, wrapped by its name, or made anew."""
+"""Getting the model that a workflow starts from.
+
+`open_model` reads a model file, `wrap_model` wraps a pretrained network or an ASE calculator by its
+name, and `new_potential` makes an untrained potential. `source_of` tells which a name stands for.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,7 @@ from ase_uq.uncertainty.file import is_model_file
 from ase_uq.uncertainty.shipped import is_shipped
 
 ModelSource = Literal["model file", "GemNet-OC checkpoint", "pretrained model", "calculator"]
+"""The kinds of model that a user can name. Messages quote these words."""
 
 
 def source_of(name: PathLike) -> ModelSource:
@@ -85,6 +90,7 @@ def new_potential(
     descriptor = default_descriptor(size, cutoff=cutoff) if cutoff else None
 
     def network(kind: type[GMPPotential], index: int) -> GMPPotential:
+        """Make member ``index`` of an ensemble. A single network is made like the first member."""
         return kind(
             descriptor,
             hidden=ARCHITECTURES[index] if hidden is None else hidden,
@@ -100,7 +106,10 @@ def new_potential(
 
 def takes_checkpoint(potential: Potential) -> bool:
     """Tell whether the ``checkpoint`` of `open_model` can act on a file with this potential."""
-    return any(part.backend == "gemnet-oc" or _is_foreign(part) for part in _parts(potential))
+    return any(
+        part.backend == "gemnet-oc" or _is_from_another_package(part)
+        for part in _nested_potentials(potential)
+    )
 
 
 def takes_device(potential: Potential, calculator_given: bool) -> bool:
@@ -110,22 +119,24 @@ def takes_device(potential: Potential, calculator_given: bool) -> bool:
     """
     if takes_checkpoint(potential):
         return True
-    wrappers = [part for part in _parts(potential) if isinstance(part, CalculatorPotential)]
+    wrappers = [
+        part for part in _nested_potentials(potential) if isinstance(part, CalculatorPotential)
+    ]
     if calculator_given and len(wrappers) == 1:
         return False
     return any(wrapper.preset in PACKAGED for wrapper in wrappers)
 
 
-def _parts(potential: Potential) -> list[Potential]:
-    """Return the potential with its base or its members, and theirs in turn."""
+def _nested_potentials(potential: Potential) -> list[Potential]:
+    """Return the potential and all that it contains: its base, its members, and theirs in turn."""
     inner = [getattr(potential, "base", None), *getattr(potential, "members", ())]
     parts = [potential]
     for part in inner:
         if isinstance(part, Potential):
-            parts += _parts(part)
+            parts += _nested_potentials(part)
     return parts
 
 
-def _is_foreign(potential: Potential) -> bool:
-    """Tell whether it comes from another package, and so may use whatever it is handed."""
+def _is_from_another_package(potential: Potential) -> bool:
+    """Tell whether another package defines the potential, which may then use any option."""
     return not type(potential).__module__.startswith("ase_uq.")

@@ -1,4 +1,7 @@
-"""Predicting every structure in files of any length, and writing the results as they come."""
+"""Predicting every structure in a set of files. This is the work of ``ase-uq predict``.
+
+Structures are read, predicted and written as a stream, so the files may be of any length.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ def predict_files(
     The ``output`` appears once the last structure is done. ``relative_to`` is a frame number, or a
     file whose last frame is meant, and adds each energy's difference from that structure.
     """
-    origin = _origin(relative_to, paths, elements) if relative_to else None
+    reference = _reference_structure(relative_to, paths, elements) if relative_to else None
     results = calculator.predict(stream_structures(paths, elements), device=device)
     with ExitStack() as stack:
         if output:
@@ -43,8 +46,8 @@ def predict_files(
             write = stack.enter_context(frame_writer(scratch, append=True, live=False))
         for index, result in enumerate(tqdm(results, "predicting", disable=None, leave=False)):
             relative: dict[str, Any] = {}
-            if origin is not None:
-                difference = energy_difference(calculator, result.atoms, origin)
+            if reference is not None:
+                difference = energy_difference(calculator, result.atoms, reference)
                 relative = {
                     "difference": difference.value,
                     "difference_uncertainty": difference.uncertainty,
@@ -54,10 +57,11 @@ def predict_files(
                 frame = beside_labels(result.snapshot(), result.atoms)
                 frame.info |= {f"predicted_{name}": value for name, value in relative.items()}
                 write(frame)
-            yield {"frame": index, **_summary(result), **relative}
+            yield {"frame": index, **_summary_row(result), **relative}
 
 
-def _summary(result: Result) -> dict[str, Any]:
+def _summary_row(result: Result) -> dict[str, Any]:
+    """Return a structure's energy and its bar, and the largest values among its atoms."""
     force_bars = result.force_uncertainty
     summary = {
         "formula": result.atoms.get_chemical_formula(),
@@ -73,10 +77,12 @@ def _summary(result: Result) -> dict[str, Any]:
     return summary
 
 
-def _origin(name: str, paths: Sequence[Path], elements: Sequence[str] | None) -> Atoms:
+def _reference_structure(name: str, paths: Sequence[Path], elements: Sequence[str] | None) -> Atoms:
     """Return the structure that differences are taken from."""
     if not name.isdigit():
         return read_structures(Path(name), elements)[-1]
-    for atoms in islice(stream_structures(paths, elements), int(name), None):
-        return atoms
-    raise InputError(f"--relative-to {name}: there is no such frame; they count from 0")
+    from_that_frame = islice(stream_structures(paths, elements), int(name), None)
+    atoms = next(from_that_frame, None)
+    if atoms is None:
+        raise InputError(f"--relative-to {name}: there is no such frame; they count from 0")
+    return atoms

@@ -1,4 +1,10 @@
-"""`crystal_properties`: a crystal's table, with the model's bars or brought to the reference."""
+"""`crystal_properties`: a crystal's lattice, elastic constants, vacancy and surface energies.
+
+Each property is a row of a `CrystalTable`. Without a reference calculator, a row is the model's
+value with an error bar. With one, active learning adds reference calculations until the row is
+within a tolerance of the reference's value. The properties themselves are defined in
+`ase_uq.observables`.
+"""
 
 from __future__ import annotations
 
@@ -31,47 +37,68 @@ from ase_uq.runtime.sizes import check_sizes
 from ase_uq.storage.files import PathLike
 from ase_uq.uncertainty.estimate import Estimate, rounded
 
-FOLDER = "ase-uq-properties"
-MAX_LABELS = 100
-DEGREES = 50.0
-"""The tolerance of an angle, for each Å of that of a length."""
-MESH_CAUTION = 1.5
-"""A few cells show only a part of what the k-mesh can do to an energy."""
+DEFAULT_FOLDER = "ase-uq-properties"
+"""The run folder that keeps the labels, unless the user names another."""
+CELL_AND_ENERGY_VALUES = 10
+"""How many values `_ReferenceTable._relax_lattice` appends to the lattice parameters: the nine
+components of the cell, and the energy per atom."""
+
+
+@dataclass(frozen=True)
+class CrystalTableSettings:
+    """The choices in refining a table with reference calculations. All were set by hand."""
+
+    default_max_labels: int = 100
+    """The budget of reference calculations for all rows together."""
+    degrees_per_angstrom: float = 50.0
+    """A lattice angle's tolerance in degrees is this times a lattice length's tolerance in Å."""
+    mesh_safety_factor: float = 1.5
+    """The factor on the k-mesh error that is seen in the perfect crystal's energy. A few cells show
+    only a part of what the k-mesh can do to an energy."""
+
+
+SETTINGS = CrystalTableSettings()
 
 
 class Tolerances(NamedTuple):
-    """In Å, GPa, eV and J/m²."""
+    """How close to the reference's value each kind of property must come."""
 
     lattice: float = 0.002
+    """For lattice lengths, in Å."""
     elastic: float = 3.0
+    """For elastic constants, in GPa."""
     vacancy: float = 0.02
+    """For a vacancy's formation energy, in eV."""
     surface: float = 0.02
+    """For surface energies, in J/m²."""
 
 
 @dataclass(frozen=True)
 class CrystalTable(Mapping[str, Estimate]):
-    """A mapping from the name of each row to its `Estimate`."""
+    """A crystal's properties, as a mapping from the name of each row to its `Estimate`."""
 
     rows: dict[str, Estimate]
     formula: str
     space_group: str
     labels: int = 0
-    """The reference's calls, with those for rows that the wanted ones rest on."""
+    """How many reference calculations were used, with those for rows that the wanted ones need."""
     directory: Path | None = None
-    """It holds the labels, and is None if the values are the model's."""
+    """The folder that holds the labels. It is None if the values are the model's."""
     caveats: Sequence[str] = ()
+    """What is wrong with the crystal or the reference, as clauses that `notes` completes."""
 
     @property
     def notes(self) -> list[str]:
         """What a reader must know of the crystal and of the reference, in sentences."""
         notes = [f"Note that {caveat}." for caveat in self.caveats]
         if not self.directory:
-            levels = {estimate.alpha for estimate in self.rows.values()}
-            level = "These bars are rough guides, and their coverage has not been measured."
-            alpha = None if None in levels else levels.pop()
-            if alpha is not None:
-                level = f"Each bar is an estimate, for {100 * (1 - alpha):g}%."
-            notes.insert(0, level)
+            alphas = {estimate.alpha for estimate in self.rows.values()}
+            alpha = None if None in alphas else alphas.pop()
+            if alpha is None:
+                meaning = "These bars are rough guides, and their coverage has not been measured."
+            else:
+                meaning = f"Each bar is an estimate, for {100 * (1 - alpha):g}%."
+            notes.insert(0, meaning)
         return notes
 
     @property
@@ -89,11 +116,11 @@ class CrystalTable(Mapping[str, Estimate]):
         return len(self.rows)
 
     def __str__(self) -> str:
-        lines = [f"  {name:<29}{in_words(estimate)}" for name, estimate in self.rows.items()]
+        lines = [f"  {name:<29}{format_estimate(estimate)}" for name, estimate in self.rows.items()]
         return "\n".join([f"{self.formula}, {self.space_group}", *lines, *self.notes])
 
 
-def in_words(estimate: Estimate) -> str:
+def format_estimate(estimate: Estimate) -> str:
     """Return a row's value and bar, with the reason if it is not to be used."""
     text = f"{rounded(estimate.value, estimate.uncertainty)} {estimate.unit}"
     if estimate.converged is False:
@@ -149,7 +176,7 @@ def crystal_properties(
     propose, format, write_options
         Without an oracle, write out the structures to label, through this writer of ASE.
     results
-        Your own single points of those structures. ``reading`` goes to `read_dataset`.
+        The reference results for those structures. ``reading`` goes to `read_dataset`.
     on_row
         Called with each row's name and estimate, as soon as the reference has given it.
     """
@@ -161,22 +188,24 @@ def crystal_properties(
         raise InputError(f"crystal_properties takes no {min(reading)}, unless it reads results")
     labelling = Labelling(oracle, executor, time_limit, max_atoms, format, write_options)
     crystal = Crystal.of(atoms)
-    wanted = _wanted(crystal, rows)
-    names = crystal.atoms.get_chemical_formula(empirical=True), crystal.symbol
+    wanted = _wanted_names(crystal, rows)
+    formula = crystal.atoms.get_chemical_formula(empirical=True)
     if oracle is None and not propose and results is None:
         if any(value is not None for value in (tolerances, max_labels, directory, format)):
             raise InputError(
                 "tolerances, max_labels, directory and format need an oracle, or propose"
             )
         found = dict(properties.with_bars(calc, crystal, wanted, max_atoms, seed or 0))
-        return CrystalTable(_only(found, rows, wanted), *names, caveats=_caveats(crystal, found))
+        selected = _selected_rows(found, rows, wanted)
+        return CrystalTable(
+            selected, formula, crystal.symbol, caveats=_warn_of_caveats(crystal, found)
+        )
 
-    folder = _folder(calc, crystal, labelling, directory)
-    given: dict[str, Any] = {"tolerances": tolerances, "max_labels": max_labels}
-    limits = folder.section("properties") | {k: v for k, v in given.items() if v is not None}
-    budget = limits.get("max_labels", MAX_LABELS)
+    folder = _run_folder(calc, crystal, labelling, directory)
+    limits = _merged_with_stored_limits(folder, tolerances=tolerances, max_labels=max_labels)
+    budget = limits.get("max_labels", SETTINGS.default_max_labels)
     check_sizes(max_labels=budget)
-    tolerances = _checked(limits.get("tolerances", Tolerances()))
+    tolerances = _checked_tolerances(limits.get("tolerances", Tolerances()))
     if results is not None and not folder.started:
         raise InputError(f"nothing has been proposed in {folder.path}")
     work = Work(folder, Start(calc, seed=seed), callback)
@@ -185,55 +214,69 @@ def crystal_properties(
         folder.remember("properties", limits | {"crystal": digest([crystal.atoms])})
     if results is not None:
         work.add_labels(results, reading)
+    # The labels of a later row may cast doubt on one that an earlier row has used. So the table is
+    # computed again until a whole pass holds back no further label.
     while True:
-        doubted = set(work.store.held_back)
-        table = _LearnedTable(work, tolerances, budget)
-        learned = {}
-        for name, estimate in table.rows(crystal, wanted):
-            learned[name] = estimate
-            if on_row:
-                on_row(name, estimate)
-        # The labels of a later row may cast doubt on one that an earlier row has used.
-        if doubted.issuperset(work.store.held_back):
-            caveats = _caveats(crystal, learned, table.pulay)
-            found = _only(table.held_against_the_mesh(learned), rows, wanted)
-            return CrystalTable(found, *names, table.spent, folder.path, caveats)
+        held_back_before = set(work.store.held_back)
+        table = _ReferenceTable(work, tolerances, budget)
+        learned = table.learn_rows(crystal, wanted, on_row)
+        if held_back_before.issuperset(work.store.held_back):
+            break
+    caveats = _warn_of_caveats(crystal, learned, table.pulay)
+    selected = _selected_rows(table.with_mesh_errors(learned), rows, wanted)
+    return CrystalTable(selected, formula, crystal.symbol, table.labels_used, folder.path, caveats)
+
+
+def _merged_with_stored_limits(folder: RunFolder, **limits: Any) -> dict[str, Any]:
+    """Return the limits that the folder remembers, updated by those that are not None."""
+    given = {name: value for name, value in limits.items() if value is not None}
+    return folder.section("properties") | given
 
 
 @dataclass
-class _LearnedTable:
-    """Brings rows to the reference's values, on one budget."""
+class _ReferenceTable:
+    """Refines the rows to the reference's values, on one shared budget of labels."""
 
     work: Work
     tolerances: Tolerances
     max_labels: int
-    spent: int = 0
+    labels_used: int = 0
     pulay: float = 0.0
-    """The reference's Pulay stress in eV/Å³, as the first row that shows one has it."""
+    """The reference's Pulay stress in eV/Å³, from the first row that shows one."""
     _relaxed: list[Atoms] = field(default_factory=list)
-    """The crystal, as each run of the lattice's function has left it."""
+    """The relaxed crystal from each call of `_relax_lattice`."""
     _bulk_energies: list[float] = field(default_factory=list)
-    """eV for an atom of the perfect crystal, in each cell that a row has used."""
+    """The perfect crystal's energy in eV per atom, in each cell that a row has used."""
     _surface_weights: dict[str, float] = field(default_factory=dict)
-    """By how many J/m² each surface's row changes for one eV in that energy."""
+    """By how many J/m² each surface energy changes if that energy changes by 1 eV per atom."""
 
-    def rows(self, crystal: Crystal, wanted: Collection[str]) -> Iterator[Row]:
-        """Yield the lattice, which all else rests on, and then the wanted rows."""
-        is_angle = np.array([name not in "abc" for name in crystal.lattice_names])
-        count = len(is_angle)
-        limits = np.append(np.where(is_angle, DEGREES, 1), np.full(10, np.inf))
-        lattice = self._learn(partial(self._lattice, crystal), limits * self.tolerances.lattice)
+    def learn_rows(
+        self,
+        crystal: Crystal,
+        wanted: Collection[str],
+        on_row: Callable[[str, Estimate], None] | None,
+    ) -> dict[str, Estimate]:
+        """Return the lattice and the wanted rows. Each goes to ``on_row`` once it is known."""
+        learned = {}
+        for name, estimate in self._rows(crystal, wanted):
+            learned[name] = estimate
+            if on_row:
+                on_row(name, estimate)
+        return learned
+
+    def _rows(self, crystal: Crystal, wanted: Collection[str]) -> Iterator[Row]:
+        """Yield the lattice, which all else depends on, and then the wanted rows."""
+        lattice = self._learn_lattice(crystal)
+        parameters = len(crystal.lattice_names)
         values = np.ravel(lattice.value)
-        if len(values) > count:
+        if len(values) > parameters:
             lattice = replace(
-                lattice, value=values[:count], uncertainty=lattice.uncertainty[:count]
+                lattice, value=values[:parameters], uncertainty=lattice.uncertainty[:parameters]
             )
         yield from properties.lattice_rows(crystal, lattice)
         if not lattice.converged:
             return
-        # The function also runs on variants of the model. The value tells the true run.
-        misses = [abs(atoms.cell.array.ravel() - values[count:-1]).max() for atoms in self._relaxed]
-        relaxed = crystal.at(self._relaxed[int(np.argmin(misses))])
+        relaxed = crystal.at(self._relaxed_with_cell(values[parameters:-1]))
         self._bulk_energies.append(values[-1])
         if properties.wants_elastic(crystal, wanted):
             elastic = self._learn(relaxed.elastic, self.tolerances.elastic)
@@ -242,16 +285,32 @@ class _LearnedTable:
             if defect.name in wanted:
                 yield defect.name, self._learn_defect(defect)
 
-    def held_against_the_mesh(self, rows: Mapping[str, Estimate]) -> dict[str, Estimate]:
-        """Return the rows, without "converged" on any surface that the k-mesh leaves open.
+    def _learn_lattice(self, crystal: Crystal) -> Estimate:
+        """Refine the values of `_relax_lattice`. Only the lengths and angles have a tolerance."""
+        is_angle = np.array([name not in "abc" for name in crystal.lattice_names])
+        factors = np.where(is_angle, SETTINGS.degrees_per_angstrom, 1)
+        factors = np.append(factors, np.full(CELL_AND_ENERGY_VALUES, np.inf))
+        return self._learn(partial(self._relax_lattice, crystal), factors * self.tolerances.lattice)
 
-        A slab cannot have the mesh of its bulk. What that costs shows in the perfect crystal,
-        whose energy for each atom should be the same in every cell.
+    def _relaxed_with_cell(self, cell: np.ndarray) -> Atoms:
+        """Return the relaxed crystal whose cell is nearest to these nine components, in Å.
+
+        The search also relaxes the crystal with variants of the model. The cell that it reports
+        identifies the relaxation that gave the result.
+        """
+        mismatches = [abs(atoms.cell.array.ravel() - cell).max() for atoms in self._relaxed]
+        return self._relaxed[int(np.argmin(mismatches))]
+
+    def with_mesh_errors(self, rows: Mapping[str, Estimate]) -> dict[str, Estimate]:
+        """Return the rows, with a surface marked as not converged if its k-mesh error is too large.
+
+        A slab cannot have the same k-mesh as its bulk. The size of that error shows in the perfect
+        crystal, whose energy per atom should be the same in every cell.
         """
         checked = dict(rows)
         scatter = np.ptp(self._bulk_energies) if self._bulk_energies else 0.0
         for name, weight in self._surface_weights.items():
-            bar = MESH_CAUTION * weight * scatter
+            bar = SETTINGS.mesh_safety_factor * weight * scatter
             if bar > self.tolerances.surface:
                 reason = (
                     f"the perfect crystal's energy differs by {1e3 * scatter:.2g} meV an atom "
@@ -261,9 +320,10 @@ class _LearnedTable:
         return checked
 
     def _learn_defect(self, defect: Defect) -> Estimate:
+        """Refine a vacancy or surface energy, and keep what `with_mesh_errors` needs of it."""
         tolerances = [getattr(self.tolerances, defect.kind), np.inf, np.inf]
-        found = self._learn(partial(_summed, defect.terms), tolerances, defect.unit)
-        if not np.ndim(found.value):
+        found = self._learn(partial(_defect_values, defect.terms), tolerances, defect.unit)
+        if np.ndim(found.value) == 0:  # no values were found, as when the budget is spent
             return found
         value, bulk_energy, weight = found.value
         if found.converged:
@@ -272,37 +332,46 @@ class _LearnedTable:
                 self._surface_weights[defect.name] = weight
         return replace(found, value=value, uncertainty=found.uncertainty[0])
 
-    def _lattice(self, crystal: Crystal, calculator: Any) -> np.ndarray:
-        """Return the free lengths and angles, the cell's nine numbers, and an atom's energy."""
+    def _relax_lattice(self, crystal: Crystal, calculator: Any) -> np.ndarray:
+        """Return the free lengths and angles, the cell's components, and the energy per atom."""
         atoms = crystal.relaxed(calculator)
         self._relaxed.append(atoms.copy())
         energy = atoms.get_potential_energy() / len(atoms)
         return np.array([*crystal.lattice_of(atoms), *atoms.cell.array.ravel(), energy])
 
     def _learn(self, function: Callable[[Any], Any], tolerance: Any, unit: str = "") -> Estimate:
-        room = self.max_labels - self.spent
-        if room < 1:
-            return _unknown("the label budget is spent")
+        """Label structures until ``function(calculator)`` is known within the tolerance."""
+        labels_left = self.max_labels - self.labels_used
+        if labels_left < 1:
+            return _unknown_estimate("the label budget is spent")
         search = Property(self.work.run, function, tolerance, unit)
-        # The table says it once, and not each row.
+        # The table warns of Pulay stress once, so the rows need not.
         with warnings.catch_warnings(action="ignore", category=PulayWarning):
-            found = self.work.search(room, lambda _: search)
-        self.spent += found.labels
+            found = self.work.search(labels_left, lambda _: search)
+        self.labels_used += found.labels
         self.pulay = self.pulay or search.pulay
         return found
 
 
-def _summed(terms_for: Callable[[Any], Terms], calculator: Any) -> list[float]:
-    """Return a row's value, the energy of an atom of its perfect crystal, and that one's weight."""
+def _defect_values(terms_for: Callable[[Any], Terms], calculator: Any) -> list[float]:
+    """Return a defect's energy, and two values for the check of the k-mesh.
+
+    The defect's energy is a weighted sum of total energies, the first of which is that of the
+    perfect crystal. The two values are that crystal's energy in eV per atom, and the size of the
+    derivative of the defect's energy with respect to it.
+    """
     terms = terms_for(calculator)
     weight, perfect = terms[0]
     energy = calculator.get_potential_energy(perfect) / len(perfect)
     return [total(terms, calculator), energy, abs(weight) * len(perfect)]
 
 
-def _caveats(crystal: Crystal, rows: Mapping[str, Estimate], pulay: float = 0.0) -> list[str]:
+def _warn_of_caveats(
+    crystal: Crystal, rows: Mapping[str, Estimate], pulay: float = 0.0
+) -> list[str]:
     """Return what is wrong with the crystal or the reference, and warn of it."""
-    caveats = [pulay_note(pulay)] if pulay_note(pulay) else []
+    note = pulay_note(pulay)
+    caveats = [note] if note else []
     elastic = [rows[name] for name in crystal.elastic_names if name in rows]
     is_known = len(elastic) == len(crystal.elastic_names) and elastic[0].converged is not False
     if is_known and not crystal.is_stable(np.array([row.value for row in elastic])):
@@ -315,11 +384,13 @@ def _caveats(crystal: Crystal, rows: Mapping[str, Estimate], pulay: float = 0.0)
     return caveats
 
 
-def _unknown(reason: str) -> Estimate:
+def _unknown_estimate(reason: str) -> Estimate:
+    """Return the row of a property that could not be computed."""
     return Estimate(np.nan, np.inf, reason, labels=0, converged=False)
 
 
-def _wanted(crystal: Crystal, rows: Iterable[str] | None) -> list[str]:
+def _wanted_names(crystal: Crystal, rows: Iterable[str] | None) -> list[str]:
+    """Return the names in ``rows`` after checking them, or all of the crystal's for None."""
     names = properties.row_names(crystal)
     if rows is None:
         return names
@@ -330,28 +401,32 @@ def _wanted(crystal: Crystal, rows: Iterable[str] | None) -> list[str]:
     return wanted
 
 
-def _only(found: dict[str, Estimate], rows: object, wanted: list[str]) -> dict[str, Estimate]:
+def _selected_rows(
+    found: dict[str, Estimate], rows: object, wanted: list[str]
+) -> dict[str, Estimate]:
     """Return the rows that the user has named, or else all that were found."""
     if rows is None:
         return found
     cause = next((row.reason for row in found.values() if row.converged is False), None)
     lacking = f"the lattice comes first, and {cause}" if cause else "relaxing changed the symmetry"
-    return {name: found.get(name, _unknown(lacking)) for name in wanted}
+    return {name: found.get(name, _unknown_estimate(lacking)) for name in wanted}
 
 
-def _checked(tolerances: Sequence[float]) -> Tolerances:
+def _checked_tolerances(tolerances: Sequence[float]) -> Tolerances:
     if np.shape(tolerances) != (len(Tolerances._fields),) or not np.all(np.greater(tolerances, 0)):
         raise InputError(f"tolerances must be four numbers above zero, not {tolerances!r}")
     return Tolerances(*tolerances)
 
 
-def _folder(
+def _run_folder(
     calc: UncertainCalculator, crystal: Crystal, labelling: Labelling, directory: PathLike | None
 ) -> RunFolder:
+    """Open ``directory``, or else the default folder for this crystal, model and oracle."""
+
     def is_related(folder: RunFolder) -> bool:
         same_model = folder.section("learner").get("model") == "#" + calc.potential.fingerprint
         return same_model and folder.section("properties").get("crystal") == digest([crystal.atoms])
 
     if directory is None:
-        return default_folder(FOLDER, labelling, is_related)
+        return default_folder(DEFAULT_FOLDER, labelling, is_related)
     return RunFolder(directory, labelling)

@@ -1,4 +1,9 @@
-"""`train`: from labelled structures to a calculator with error bars."""
+"""`train`: from labelled structures to a calculator with error bars.
+
+This module checks the arguments and reads the data. The training itself is in
+`ase_uq.workflows.training`, with one module for each of its three kinds: a new potential, a tuned
+or corrected base model, and a fast student of such a model.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +33,7 @@ from ase_uq.workflows.training.result import Training
 from ase_uq.workflows.training.student import train_student
 
 BACKENDS = ("gmp", "ibuq", "ensemble", "dropout")
+"""The kinds of potential that can be trained from scratch."""
 READING_OPTIONS = (
     "energy_key",
     "forces_key",
@@ -37,6 +43,7 @@ READING_OPTIONS = (
     "accept_labels",
     "elements",
 )
+"""The keyword arguments that `train` passes on to `read_dataset`."""
 
 
 def train(
@@ -115,7 +122,7 @@ def train(
     seed
         Fixes the split, the first weights and the order of batches.
     on_note
-        Called with each remark on the course of the job; `print` will do.
+        Called with each remark on the progress of the training; `print` will do.
     **reading
         ``energy_key``, ``forces_key``, ``stress_key``, ``energy_unit``, ``theory``,
         ``accept_labels`` and ``elements`` go to `read_dataset`.
@@ -143,8 +150,8 @@ def train(
     unknown = reading.keys() - READING_OPTIONS
     if unknown:
         raise InputError(f"train takes no argument {min(unknown)!r}")
-    shape = _given(size=size, cutoff=cutoff, hidden=hidden)
-    from_scratch = _given(
+    shape = _without_none(size=size, cutoff=cutoff, hidden=hidden)
+    from_scratch = _without_none(
         backend=backend, fractions=fractions, group_by=group_by, save_split=save_split
     )
     _refuse_unused(base, student, calculator, scale, shape, from_scratch)
@@ -152,10 +159,10 @@ def train(
     check_positive(
         cutoff=cutoff, max_steps=max_steps, max_seconds=max_seconds, energy_weight=energy_weight
     )
-    sources = _listed(data)
+    sources = _as_sequence(data)
     job = TrainingJob(
         seed=seed,
-        fit_options=_given(
+        fit_options=_without_none(
             max_steps=max_steps,
             max_seconds=max_seconds,
             device=device,
@@ -165,13 +172,13 @@ def train(
         ),
         bar_settings={"alpha": alpha, "force_coverage": force_coverage, "scale": scale},
         shape=shape,
-        output=_path(output),
+        output=_optional_path(output),
         force=force,
         inputs=[Path(item).expanduser() for item in (*sources, base) if _is_path(item)],
         note=on_note or (lambda message: None),
         started=started,
     )
-    _check_outputs(job, _path(save_split))
+    _check_outputs(job, _optional_path(save_split))
 
     frames = read_dataset(sources, **reading)
     check_one_state(data=frames)
@@ -184,12 +191,12 @@ def train(
             backend=backend or "gmp",
             fractions=fractions,
             group_by=group_by,
-            save_split=_path(save_split),
+            save_split=_optional_path(save_split),
         )
-    opened = open_base(base, calculator, device)
+    base_model = open_base(base, calculator, device)
     if student:
-        return train_student(job, frames, free_atoms, opened)
-    return train_from_base(job, frames, opened)
+        return train_student(job, frames, free_atoms, base_model)
+    return train_from_base(job, frames, base_model)
 
 
 def _refuse_unused(
@@ -206,18 +213,21 @@ def _refuse_unused(
             flag = "--student" if student else "--calculator"
             raise InputError(f"{flag} needs --base (base=), such as --base sevennet")
         return
-    for name in from_scratch:
-        raise InputError(f"--base takes no {_spelled(name)}, which is for training from scratch")
-    if not student:
-        for name in shape:
-            raise InputError(f"--base takes no {_spelled(name)}, unless a --student follows")
+    if from_scratch:
+        name = next(iter(from_scratch))
+        raise InputError(
+            f"--base takes no {_flag_and_keyword(name)}, which is for training from scratch"
+        )
+    if shape and not student:
+        name = next(iter(shape))
+        raise InputError(f"--base takes no {_flag_and_keyword(name)}, unless a --student follows")
     if calculator is not None and not (_is_path(base) and is_model_file(Path(base).expanduser())):
-        raise InputError(f"{_spelled('calculator')} is for a --base that is a model file")
+        raise InputError(f"{_flag_and_keyword('calculator')} is for a --base that is a model file")
     if scale in SCALES and SCALES[scale].needs in ("labels", "deviations"):
         raise InputError(f"--base takes no --scale {scale} (scale={scale!r})")
 
 
-def _spelled(name: str) -> str:
+def _flag_and_keyword(name: str) -> str:
     """Return an argument's name both as the command and as the function spell it."""
     return f"--{name.replace('_', '-')} ({name}=)"
 
@@ -225,6 +235,7 @@ def _spelled(name: str) -> str:
 def _check_choices(
     backend: str | None, size: str | None, fractions: Sequence[float] | None, seed: int
 ) -> None:
+    """Refuse an unknown backend or size, a wrong number of fractions, and an invalid seed."""
     for name, value, choices in (("backend", backend, BACKENDS), ("size", size, SHAPES)):
         if value is not None and value not in choices:
             raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
@@ -237,6 +248,7 @@ def _check_choices(
 
 
 def _check_outputs(job: TrainingJob, split_folder: Path | None) -> None:
+    """Refuse, before any training, a model file or split files that must not be written."""
     if job.output:
         job.check_output(job.output)
         MODEL.check_replaceable(job.output)
@@ -245,7 +257,7 @@ def _check_outputs(job: TrainingJob, split_folder: Path | None) -> None:
             job.check_output(path)
 
 
-def _listed(data: Source) -> Sequence[Any]:
+def _as_sequence(data: Source) -> Sequence[Any]:
     """Return the paths and structures in ``data``, so that they can be gone through twice."""
     if isinstance(data, str | os.PathLike | Atoms):
         return [data]
@@ -258,7 +270,7 @@ def _listed(data: Source) -> Sequence[Any]:
     ]
 
 
-def _given(**arguments: Any) -> dict[str, Any]:
+def _without_none(**arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
@@ -266,5 +278,5 @@ def _is_path(item: Any) -> bool:
     return isinstance(item, str | os.PathLike)
 
 
-def _path(path: PathLike | None) -> Path | None:
+def _optional_path(path: PathLike | None) -> Path | None:
     return None if path is None else Path(path).expanduser()

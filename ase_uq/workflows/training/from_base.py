@@ -1,4 +1,8 @@
-"""Tuning or correcting a base model on a few labelled structures."""
+"""Adapting an existing model, the "base", to a few labelled structures: ``train(base=...)``.
+
+A pretrained network is fine-tuned, and any other model gets a learned correction. No data are set
+aside, so the error bars are calibrated on cross-validation residuals.
+"""
 
 from __future__ import annotations
 
@@ -30,13 +34,16 @@ class Base:
 
     model: UncertainCalculator
     name: str
-    """What messages call it."""
+    """The name by which messages refer to it."""
     path: Path | None = None
     """Its model file, if it was read from one."""
 
 
 def open_base(base: Any, calculator: Any, device: str) -> Base:
-    """Return the base for a name, a path, a model, a potential or an ASE calculator."""
+    """Return the base for a name, a path, a model, a potential or an ASE calculator.
+
+    ``calculator`` is the ASE calculator that a model file wraps, if the file cannot rebuild it.
+    """
     if isinstance(base, str | os.PathLike):
         path = Path(base).expanduser()
         if source_of(path) == "model file":
@@ -78,5 +85,8 @@ def train_from_base(job: TrainingJob, frames: list[Atoms], base: Base) -> Traini
     # The ratio is NaN where no label could be held out, because the base was trained on them all.
     ratio = cast(CorrectedPotential, calculator.potential).error_ratio
     return Training(
-        calculator, None, {"training": frames}, error_over_base=None if math.isnan(ratio) else ratio
+        calculator,
+        evaluation=None,
+        structures={"training": frames},
+        error_over_base=None if math.isnan(ratio) else ratio,
     )

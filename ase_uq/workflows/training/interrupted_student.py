@@ -1,7 +1,9 @@
-"""Held-out errors for a student that was interrupted before its cross-validation was done.
+"""Held-out errors for a student potential whose training was interrupted.
 
-Potentials that are trained briefly on the real labels alone stand in for it. They have had less
-data and no more steps than the student, so the bars err on the wide side.
+A student is a fast potential that learns from a slower teacher model. Its error bars are calibrated
+on cross-validation residuals, which an early Ctrl-C leaves it without. So for each fold, a stand-in
+potential is trained briefly on the real labels of the other folds. The stand-ins have had less data
+and no more steps than the student, so the bars err on the wide side.
 """
 
 from __future__ import annotations
@@ -25,9 +27,9 @@ from ase_uq.uncertainty.crossing import rows_of
 from ase_uq.workflows.models import new_potential
 from ase_uq.workflows.training.job import TrainingJob
 
-STAND_IN_STEPS = 100
-"""The most steps for one stand-in. All must be done in the half minute that a queue commonly leaves
-after SIGTERM."""
+MAX_STAND_IN_STEPS = 100
+"""The most training steps for one stand-in. All stand-ins must be done in the half minute that a
+batch queue commonly leaves after SIGTERM."""
 
 
 def conclude_student(
@@ -37,38 +39,43 @@ def conclude_student(
     frames: Sequence[Atoms],
     scores: int,
 ) -> None:
-    """Give the student its energy zero, and held-out errors for at least ``scores`` frames."""
+    """Fit the student's energy zero, and set its ``held_out`` errors, so that it can be calibrated.
+
+    ``frames`` are the structures with real labels. ``teacher_errors`` are the teacher's residuals
+    on them, whose folds are reused. Enough folds are run to hold out at least ``scores`` frames.
+    """
     examples = list(training_examples(frames).values())
-    real = [example.atoms for example in examples]
-    keys = structure_keys(real).tolist()
-    recentre(student, real)
-    steps = min(STAND_IN_STEPS, int(student.history[-1]["step"]))
+    structures = [example.atoms for example in examples]
+    keys = structure_keys(structures).tolist()
+    recentre(student, structures)
+    steps = min(MAX_STAND_IN_STEPS, int(student.history[-1]["step"]))
     options: dict[str, Any] = {**job.fit_options, "max_steps": steps, "max_seconds": None}
     folds_by_row = chosen_folds(teacher_errors, scores, np.random.default_rng(job.seed))
-    folds = folds_by_row[cast(np.ndarray, rows_of(teacher_errors, real))]
-    found = {}
+    folds = folds_by_row[cast(np.ndarray, rows_of(teacher_errors, structures))]
+    predictions_by_key = {}
     for fold in range(folds.max() + 1):
         stand_in = new_potential("gmp", job.seed, **job.shape)
+        other_folds = list(compress(structures, folds != fold))
         with warnings.catch_warnings(action="ignore", category=AseUqWarning):
-            stand_in.fit(list(compress(real, folds != fold)), validation_fraction=0.0, **options)
+            stand_in.fit(other_folds, validation_fraction=0.0, **options)
         for index in np.flatnonzero(folds == fold):
             label = examples[index]
             # Weights that were stopped at a high learning rate may miss even the labels they saw.
             worse = _worse_of(label, stand_in.predict(label.atoms), student.predict(label.atoms))
             # The teacher was fitted to this label, so the label serves as the teacher's answer.
-            answer = Prediction(label.energy, None, label.forces, stress=label.stress)
-            found[keys[index]] = (label, worse, answer)
-    student.held_out = held_out_errors(teacher_errors, folds_by_row, found)
+            teacher_answer = Prediction(label.energy, None, label.forces, stress=label.stress)
+            predictions_by_key[keys[index]] = (label, worse, teacher_answer)
+    student.held_out = held_out_errors(teacher_errors, folds_by_row, predictions_by_key)
 
 
 def _worse_of(label: Example, *predictions: Prediction) -> Prediction:
     """Return the energy, the forces and the stress that are each the furthest from the label."""
 
     def furthest(name: str) -> Any:
-        true = getattr(label, name)
+        reference = getattr(label, name)
         values = [getattr(prediction, name) for prediction in predictions]
-        if true is None or values[0] is None:
+        if reference is None or values[0] is None:
             return None
-        return max(values, key=lambda value: float(np.nansum((value - true) ** 2)))
+        return max(values, key=lambda value: float(np.nansum((value - reference) ** 2)))
 
     return Prediction(furthest("energy"), None, furthest("forces"), stress=furthest("stress"))

@@ -1,4 +1,4 @@
-"""The settings that all kinds of training share."""
+"""`TrainingJob`: the settings and the output file that all kinds of `ase_uq.train` share."""
 
 from __future__ import annotations
 
@@ -19,14 +19,17 @@ class TrainingJob:
     fit_options: Mapping[str, Any]
     """The budget, the device and the weights in the loss, as a potential's ``fit`` takes them."""
     bar_settings: Mapping[str, Any]
-    """As `UncertainCalculator` takes them."""
+    """The settings of the error bars, as `UncertainCalculator` takes them."""
     shape: Mapping[str, Any]
     """The ``size``, ``cutoff`` and ``hidden`` of a new potential, where they were given."""
     output: Path | None
+    """The model file to write, if any."""
     force: bool
+    """Whether existing outputs may be replaced."""
     inputs: Sequence[Path]
     """The files and folders that no output may replace."""
     note: Callable[[str], None]
+    """Called with each remark on the progress of the training."""
     started: float
     """When the job began, in the seconds of `time.monotonic`."""
 
@@ -49,7 +52,10 @@ class TrainingJob:
         raise KeyboardInterrupt(f"the best weights so far are in {self.output}") from None
 
     def time_limit(self, default: float | None) -> str:
-        """Return the end of a note that states the limit in seconds, or "" if there is none."""
+        """Return a clause such as ", for up to 600 s" for a note, or "" if time is not limited.
+
+        ``default`` is the limit in seconds that holds when the user has set no budget.
+        """
         if "max_steps" in self.fit_options:
             default = None
         seconds = self.fit_options.get("max_seconds", default)

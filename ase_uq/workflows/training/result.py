@@ -1,4 +1,4 @@
-"""What `ase_uq.train` returns."""
+"""What `ase_uq.train` returns: the trained model, its data and its measured errors."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from ase_uq.evaluation.evaluation import Evaluation
 
 @dataclass(frozen=True)
 class Teacher:
-    """The tuned or corrected model that taught a student."""
+    """The tuned or corrected model that labelled structures for a fast student to learn from."""
 
     calculator: UncertainCalculator
     path: Path | None
     """Its model file, if it has one."""
     held_out_force_rmse: float | None = None
-    """In eV/Å, on the same structures as the student's."""
+    """Its cross-validated force RMSE in eV/Å, on the same structures as the student's."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Training:
     """The ``"training"``, ``"calibration"`` and ``"test"`` sets. With a base there is only the
     first, and a student also has the ``"model_labelled"`` structures from its teacher."""
     error_over_base: float | None = None
-    """The held-out force error of a tuned or corrected model, over that of its base."""
+    """The held-out force error of a tuned or corrected model, divided by that of its base."""
     held_out_force_rmse: float | None = None
     """A student's force error on real labels that it left out, in eV/Å."""
     teacher: Teacher | None = None

@@ -1,10 +1,15 @@
-"""Training a fast student: a teacher is fitted to the labels, and then labels many structures."""
+"""Distilling a model into the fast built-in potential: ``train(base=..., student=True)``.
+
+First the base model is tuned or corrected on the user's few labels, which makes it the teacher. The
+teacher then labels many more structures, and the student is trained on both kinds. The student's
+error bars are calibrated on its cross-validation residuals on the real labels.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -26,8 +31,18 @@ from ase_uq.workflows.training.interrupted_student import conclude_student
 from ase_uq.workflows.training.job import TrainingJob
 from ase_uq.workflows.training.result import Teacher, Training
 
-TEACHER_SHARE = 0.5
-"""The share of ``max_seconds`` that goes to fitting the teacher."""
+
+@dataclass(frozen=True)
+class TimeSharing:
+    """How ``max_seconds`` is divided between the teacher and the student. Set by hand."""
+
+    teacher_share: float = 0.5
+    """The share that goes to fitting the teacher. The student gets all the time that is left."""
+    least_student_seconds: float = 1e-3
+    """The student's budget if no time is left, since a budget must be above zero."""
+
+
+TIME_SHARING = TimeSharing()
 
 
 def train_student(
@@ -39,23 +54,25 @@ def train_student(
     calculator = UncertainCalculator(student, **job.bar_settings)
     alpha = calculator.settings.alpha
     require_scores(len(frames), alpha, "labelled structures")
-    for number in {number for atoms in frames for number in atoms.numbers.tolist()}:
-        student.descriptor.densities[number]  # refuses an element that a student cannot learn
+    elements = {number for atoms in frames for number in atoms.numbers.tolist()}
+    for number in elements:
+        # The look-up raises for an element that the student cannot learn, before any fit is run.
+        student.descriptor.densities[number]
 
-    teacher = _teacher(job, frames, base)
-    teaching = teacher.calculator.potential
-    teacher_errors = cast(CrossValidationResiduals, teaching.held_out)
-    scored = int((teacher_errors.folds >= 0).sum())
-    require_scores(scored, alpha, "structures that the teacher's fit left out")
-    if "max_seconds" in job.fit_options:
-        left = job.started + job.fit_options["max_seconds"] - time.monotonic()
-        job = replace(job, fit_options={**job.fit_options, "max_seconds": max(left, 1e-3)})
+    teacher = _fitted_teacher(job, frames, base)
+    teacher_potential = teacher.calculator.potential
+    teacher_errors = cast(CrossValidationResiduals, teacher_potential.held_out)
+    held_out_count = int((teacher_errors.folds >= 0).sum())  # a negative fold was never held out
+    require_scores(held_out_count, alpha, "structures that the teacher's fit left out")
+    job = _with_remaining_time(job)
     try:
         with interruptible():
             job.note(
                 f"{teacher.path or base.name} now teaches the student{job.time_limit(SECONDS)}"
             )
-            grown = teach(student, teaching, frames, scores=scores_needed(alpha), **job.fit_options)
+            model_labelled = teach(
+                student, teacher_potential, frames, scores=scores_needed(alpha), **job.fit_options
+            )
             job.save(calculator.calibrate(frames))
     except KeyboardInterrupt:
         if job.output and student.trained:
@@ -70,15 +87,28 @@ def train_student(
     atoms_scored = np.repeat(student.held_out.folds >= 0, student.held_out.sizes)
     return Training(
         calculator,
-        None,
-        {"training": frames, "model_labelled": grown},
+        evaluation=None,
+        structures={"training": frames, "model_labelled": model_labelled},
         held_out_force_rmse=_rmse(student.held_out.forces[atoms_scored]),
         teacher=replace(teacher, held_out_force_rmse=_rmse(teacher_errors.forces[atoms_scored])),
     )
 
 
-def _teacher(job: TrainingJob, frames: list[Atoms], base: Base) -> Teacher:
-    """Return a model that was fitted to the frames. A new one is saved at once."""
+def _with_remaining_time(job: TrainingJob) -> TrainingJob:
+    """Return the job with its ``max_seconds`` reduced by the time that has already passed."""
+    if "max_seconds" not in job.fit_options:
+        return job
+    remaining = job.started + job.fit_options["max_seconds"] - time.monotonic()
+    seconds = max(remaining, TIME_SHARING.least_student_seconds)
+    return replace(job, fit_options={**job.fit_options, "max_seconds": seconds})
+
+
+def _fitted_teacher(job: TrainingJob, frames: list[Atoms], base: Base) -> Teacher:
+    """Return a teacher that has held-out errors for these frames.
+
+    A base that was fitted to exactly these frames serves as it is. Any other is tuned or corrected
+    first, and is saved at once as NAME-teacher.uq.
+    """
     potential = base.model.potential
     if rows_of(potential.held_out, frames) is not None:
         return Teacher(base.model, base.path)
@@ -96,7 +126,7 @@ def _teacher(job: TrainingJob, frames: list[Atoms], base: Base) -> Teacher:
         MODEL.check_replaceable(path)
     fit_options = dict(job.fit_options)
     if "max_seconds" in fit_options:
-        fit_options["max_seconds"] *= TEACHER_SHARE
+        fit_options["max_seconds"] *= TIME_SHARING.teacher_share
     fitted = train_from_base(replace(job, output=path, fit_options=fit_options), frames, base)
     return Teacher(fitted.calculator, path)
 
