@@ -1,4 +1,8 @@
-"""Finding the data files of a folder, telling their formats, and turning them into frames."""
+"""Finding the data files in a folder, recognising their formats, and parsing them into frames.
+
+This is the first step of `read_dataset`. A format is recognised by the start of the file where
+possible, and otherwise by its name. The readers for the output of single codes are in ``codes/``.
+"""
 
 from __future__ import annotations
 
@@ -44,8 +48,9 @@ from ase_uq.runtime.optional import locate
 from ase_uq.structures.disorder import check_order
 
 SUFFIXES = (".xyz", ".extxyz", ".traj", ".db", ".aselmdb", ".npz", ".pwo")
-# Positions, atomic numbers, energies and forces: MD17 and sGDML, then rMD17.
+"""The endings of data files that an error message lists."""
 NPZ_LAYOUTS = (("R", "z", "E", "F"), ("coords", "nuclear_charges", "energies", "forces"))
+"""The arrays of positions, atomic numbers, energies and forces, in MD17 or sGDML and in rMD17."""
 SIGNATURES = {
     "cp2k-xyz": rf"\A *\d+ *\n{cp2k.COMMENT.pattern}",
     "xtb-xyz": rf"\A *\d+ *\n{xtb.COMMENT.pattern}",
@@ -69,8 +74,9 @@ SIGNATURES = {
     "ABACUS's log": r"^ +ABACUS v?\d|WELCOME TO ABACUS",
     "ABINIT's output": r"^\.Version \S+ of ABINIT",
 }
-CODES = "VASP, Quantum ESPRESSO (pw.x), CP2K, CASTEP, FHI-aims, Gaussian, ORCA and xtb"
-UNREAD = {
+"""For each format, a pattern that the start of a file shows. The first that matches counts."""
+SUPPORTED_CODES = "VASP, Quantum ESPRESSO (pw.x), CP2K, CASTEP, FHI-aims, Gaussian, ORCA and xtb"
+UNSUPPORTED_FORMATS = {
     "MTP's .cfg": "with MLIP's mlp convert-cfg, or with maml, and then name the elements",
     "pymatgen's JSON": "with pymatgen.io.ase.AseAtomsAdaptor, and attach the labels",
     "ABACUS's log": 'with dpdata.LabeledSystem(folder, "abacus/scf").to_ase_structure()',
@@ -78,7 +84,7 @@ UNREAD = {
     "pacemaker's pickle": "with pandas.read_pickle; see its columns ase_atoms, energy and forces",
 }
 """Formats that are known and not read, each with the way to get ASE's Atoms from it."""
-OUTPUTS: dict[str, Callable[[Path], Iterable[Atoms]]] = {
+OUTPUT_READERS: dict[str, Callable[[Path], Iterable[Atoms]]] = {
     "cp2k-xyz": cp2k.cp2k_frames,
     "vasp-xml": vasp.vasprun_frames,
     "vasp-out": vasp.outcar_frames,
@@ -92,8 +98,8 @@ OUTPUTS: dict[str, Callable[[Path], Iterable[Atoms]]] = {
     "xtb-xyz": xtb.xtb_xyz_frames,
     "gradient": xtb.gradient_frames,
 }
-"""The readers of what codes print."""
-_READERS = OUTPUTS | {
+"""The reader of each format that is the output of an electronic-structure code."""
+_READERS = OUTPUT_READERS | {
     "extxyz": xyz.xyz_frames,
     "cif": crystals.cif_frames,
     "deepmd": others.deepmd_frames,
@@ -102,9 +108,11 @@ _READERS = OUTPUTS | {
 }
 _END_IN_A_TABLE = ("vasp", "gradient", "lammps-data", "lammps-dump")
 """Formats, besides XYZ, in which nothing need follow the last number."""
-_NPZ_TEXT = ("e_unit", "r_unit", "theory")
-_BINARY = (".traj", ".db", ".aselmdb", ".npz")
-_BY_NAME = {
+_TABLE_LINES = 20
+"""How many lines at the end of such a file are compared, to tell whether it was cut short."""
+_NPZ_TEXT_KEYS = ("e_unit", "r_unit", "theory")
+_BINARY_SUFFIXES = (".traj", ".db", ".aselmdb", ".npz")
+_FORMAT_BY_NAME = {
     "*.xyz": "extxyz",
     "*.extxyz": "extxyz",
     "*.npz": "npz",
@@ -118,6 +126,7 @@ _BY_NAME = {
     "type.raw": "deepmd",
     "*.pckl*": "pacemaker's pickle",
 }
+"""The format that a file's name, in lower case, suggests."""
 
 
 def files_in(path: Path) -> list[Path]:
@@ -126,63 +135,91 @@ def files_in(path: Path) -> list[Path]:
         raise InputError(f"{path}: no such file or folder")
     if not path.is_dir():
         return [path]
-    kinds = {file: kind for file in sorted(_walk(path, set())) if (kind := kind_of(file))}
-    plain = set(map(_plain, kinds))
-    present = {(file.parent, kind) for file, kind in kinds.items()}
-
-    def repeats_another(file: Path, kind: str) -> bool:
-        if kind == "vasp-out":  # it has fewer digits than the vasprun.xml of the same ending
-            return _plain(file).with_name(
-                _plain(file).name.replace("OUTCAR", "vasprun.xml")
-            ) in plain - {_plain(file)}
-        if kind == "extxyz" and (file.parent, "orca-output") in present:
-            return "Coordinates from ORCA-job" in head_of(file)
-        if kind == "xtb-log" or (kind == "xtb-xyz" and file.name == "xtbopt.xyz"):
-            has_frames = present & {(file.parent, "xtb-xyz"), (file.parent, "gradient")}
-            return bool(has_frames) if kind == "xtb-log" else file.with_suffix(".log") in kinds
-        if kind == "extxyz" and present & {(file.parent, "xtb-xyz"), (file.parent, "gradient")}:
-            return "energy" not in head_of(file).lower()  # the input
-        if kind == "castep-md":
-            return _plain(file).with_suffix(".castep") in plain
-        if kind == "cp2k-output" and (file.parent, "cp2k-xyz") in present:
-            return not re.search(cp2k.SINGLE_POINT, head_of(file))  # else it is the run's log
-        return kind == "cp2k-xyz" and "-pos-" not in file.name
-
+    formats = {}
+    for file in sorted(_walk(path, set())):
+        kind = format_of(file)
+        if kind:
+            formats[file] = kind
+    folder = _FolderContents(formats)
     # LAMMPS's files hold no results, so they are read only when they are named.
     files = [
-        f for f, kind in kinds.items() if "lammps" not in kind and not repeats_another(f, kind)
+        file
+        for file, kind in formats.items()
+        if "lammps" not in kind and not folder.is_redundant(file)
     ]
-    if unread := [file for file in files if kinds[file] in UNREAD]:
-        if unread == files:
-            raise _unread(unread[0], kinds[unread[0]])
-        message = f"left out {len(unread)} files: {_unread(unread[0], kinds[unread[0]])}"
-        warnings.warn(message, AseUqWarning, stacklevel=2)
+    unsupported = [file for file in files if formats[file] in UNSUPPORTED_FORMATS]
+    if unsupported:
+        error = _unsupported_error(unsupported[0], formats[unsupported[0]])
+        if unsupported == files:
+            raise error
+        warnings.warn(f"left out {len(unsupported)} files: {error}", AseUqWarning, stacklevel=2)
     if not files:
         raise InputError(
             f"{path} holds no {', '.join(SUFFIXES)} files, and no output of a DFT code that is "
-            f"read: {CODES}"
+            f"read: {SUPPORTED_CODES}"
         )
-    return [file for file in files if file not in unread]
+    return [file for file in files if file not in unsupported]
 
 
-def kind_of(path: Path) -> str | None:
-    """Return the format of a file that this package has a reader or a remedy for."""
-    name = Path(_plain(path).name.lower())
-    by_name = next((kind for pattern, kind in _BY_NAME.items() if name.match(pattern)), None)
-    if name.suffix in _BINARY:
+class _FolderContents:
+    """The data files in and below a folder, with their formats.
+
+    Codes write the same steps to several files, of which only one must be read.
+    """
+
+    def __init__(self, formats: dict[Path, str]) -> None:
+        self._formats = formats
+        self._uncompressed_names = set(map(_uncompressed_name, formats))
+        self._formats_by_folder = {(file.parent, kind) for file, kind in formats.items()}
+
+    def is_redundant(self, file: Path) -> bool:
+        """Tell whether the file repeats another beside it, or is read along with that one."""
+        kind = self._formats[file]
+        name = _uncompressed_name(file)
+        if kind == "vasp-out":  # it has fewer digits than the vasprun.xml of the same ending
+            vasprun = name.with_name(name.name.replace("OUTCAR", "vasprun.xml"))
+            return vasprun != name and vasprun in self._uncompressed_names
+        if kind == "extxyz" and self._lies_beside(file, "orca-output"):
+            return "Coordinates from ORCA-job" in head_of(file)
+        if kind == "xtb-log":
+            return self._lies_beside(file, "xtb-xyz", "gradient")
+        if kind == "xtb-xyz" and file.name == "xtbopt.xyz":
+            return file.with_suffix(".log") in self._formats
+        if kind == "extxyz" and self._lies_beside(file, "xtb-xyz", "gradient"):
+            return "energy" not in head_of(file).lower()  # without an energy, it is xtb's input
+        if kind == "castep-md":
+            return name.with_suffix(".castep") in self._uncompressed_names
+        if kind == "cp2k-output" and self._lies_beside(file, "cp2k-xyz"):
+            # Unless it is a single point, it is the log of that trajectory.
+            return not re.search(cp2k.SINGLE_POINT, head_of(file))
+        return kind == "cp2k-xyz" and "-pos-" not in file.name
+
+    def _lies_beside(self, file: Path, *kinds: str) -> bool:
+        """Tell whether the file's folder holds a file of any of these formats."""
+        return any((file.parent, kind) in self._formats_by_folder for kind in kinds)
+
+
+def format_of(path: Path) -> str | None:
+    """Return a file's format, if this package can read it or can say how to convert it."""
+    name = Path(_uncompressed_name(path).name.lower())
+    by_name = next((kind for pattern, kind in _FORMAT_BY_NAME.items() if name.match(pattern)), None)
+    if name.suffix in _BINARY_SUFFIXES:
         return by_name
     head = head_of(path)
     is_xyz = by_name == "extxyz" and re.match(r"\s*\d+\s*\n", head)
-    kinds = ["cp2k-xyz", "xtb-xyz"] if is_xyz else SIGNATURES
-    if (
-        by_name in OUTPUTS and head.count("\n") > 2
-    ):  # a name counts only for a job that died at once
-        by_name = None
-    return next((kind for kind in kinds if re.search(SIGNATURES[kind], head, re.M)), by_name)
+    candidates = ["cp2k-xyz", "xtb-xyz"] if is_xyz else SIGNATURES
+    for kind in candidates:
+        if re.search(SIGNATURES[kind], head, re.M):
+            return kind
+    # The name of a code's output counts only for a job that died before it printed its signature.
+    if by_name in OUTPUT_READERS and head.count("\n") > 2:
+        return None
+    return by_name
 
 
-def _unread(path: Path, kind: str) -> InputError:
-    return InputError(f"{path} is {kind}, which is not read. Convert it {UNREAD[kind]}")
+def _unsupported_error(path: Path, kind: str) -> InputError:
+    advice = UNSUPPORTED_FORMATS[kind]
+    return InputError(f"{path} is {kind}, which is not read. Convert it {advice}")
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -205,15 +242,16 @@ def stream_frames(
 ) -> Iterator[Atoms]:
     """Yield every frame of one file, with its keys and units as they were saved.
 
-    Unless it was named ``alone``, a run without one whole step only gives a warning. ``elements``
-    name LAMMPS's atom types, and ``energy_unit`` settles the units of n2p2's format.
+    ``alone`` says that the user named this file, and not its folder. A run without one whole step
+    is then an error, and otherwise only a warning. ``elements`` name LAMMPS's atom types, and
+    ``energy_unit`` settles the units of n2p2's format.
     """
     count = 0
     try:
         for atoms in _parse(path, energy_unit):
             with naming(f"{path}, frame {count}"):
                 check_order(atoms)
-            yield others.named(atoms, elements, path)
+            yield others.assign_elements(atoms, elements, path)
             count += 1
     except NoStepError as error:
         if alone:
@@ -224,58 +262,68 @@ def stream_frames(
         raise
     except Exception as error:  # ASE's readers raise every kind of error on a damaged file
         where = f" at frame {count}" if count else ""
-        raise InputError(f"{path} cannot be read{where}: {_cause(error)}") from error
+        raise InputError(f"{path} cannot be read{where}: {_explain_failure(error)}") from error
     if not count:
         raise InputError(f"{path} holds no structures")
 
 
-def _cause(error: Exception) -> str:
-    """A parser's own words would tell a user nothing."""
+def _explain_failure(error: Exception) -> str:
+    """Say why a file cannot be read. The message of ASE's parser would tell a user nothing."""
     if isinstance(error, Unreadable):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     if isinstance(error, KeyError) and re.fullmatch("[A-Za-z]{1,2}[0-9]*", str(*error.args[:1])):
         return f"{error.args[0]} is no element"
-    return f"it is damaged, cut short, or in an unknown form. The codes that are read are {CODES}"
+    return (
+        "it is damaged, cut short, or in an unknown form. The codes that are read are "
+        f"{SUPPORTED_CODES}"
+    )
 
 
-def _kind_by_ase(path: Path, name: str) -> str:
-    """ASE takes any .out for pw.x's and any .log for Gaussian's. Theirs are known by content."""
+def _format_by_ase(path: Path, name: str) -> str:
+    """Return the format that ASE guesses, unless that is the output of a code.
+
+    ASE takes any .out for pw.x's and any .log for Gaussian's. A true output has already been
+    recognised by its content.
+    """
     with suppress(UnknownFileTypeError):
-        if (kind := filetype(name)) in ioformats and kind not in OUTPUTS:
+        kind = filetype(name)
+        if kind in ioformats and kind not in OUTPUT_READERS:
             return kind
     if not path.stat().st_size:
         raise InputError(f"{path} is empty")
     raise InputError(
         f"{path} is of a code or a format that is not recognised. The codes that are read are "
-        f"{CODES}; write any other's results to an .extxyz"
+        f"{SUPPORTED_CODES}; write any other's results to an .extxyz"
     )
 
 
-def _plain(path: Path) -> Path:
+def _uncompressed_name(path: Path) -> Path:
+    """Return the path without an ending such as .gz."""
     return Path(get_compression(str(path))[0])
 
 
 def _parse(path: Path, energy_unit: str | None = None) -> Iterator[Atoms]:
-    suffix = _plain(path).suffix.lower()
+    """Yield the frames of a file, from the reader of its format."""
+    suffix = _uncompressed_name(path).suffix.lower()
     if suffix == ".uq":
         raise InputError(f"{path} is a model file, where structures were expected")
     # Absolute, because ASE takes names that start with "postgres" or "mysql" for servers.
     name = str(path.absolute())
-    if suffix in _BINARY and path != _plain(path):
+    if suffix in _BINARY_SUFFIXES and path != _uncompressed_name(path):
         with tempfile.TemporaryDirectory() as folder:
-            unpacked = Path(folder, _plain(path).name)
+            unpacked = Path(folder, _uncompressed_name(path).name)
             with open_with_compression(name, "rb") as source, unpacked.open("wb") as target:
                 shutil.copyfileobj(source, target)
             yield from _parse(unpacked)
         return
-    kind = kind_of(path) or _kind_by_ase(path, name)
-    if kind in UNREAD:
-        raise _unread(path, kind)
+    kind = format_of(path) or _format_by_ase(path, name)
+    if kind in UNSUPPORTED_FORMATS:
+        raise _unsupported_error(path, kind)
     if kind in _END_IN_A_TABLE:
         with text_of(path) as lines:
-            if ends_inside_a_number(deque(lines, maxlen=20)):
+            if ends_inside_a_number(deque(lines, maxlen=_TABLE_LINES)):
                 raise Unreadable(CUT_NUMBER)
     crystals.check_occupancies(path, kind)
     if kind in _READERS:
@@ -287,16 +335,23 @@ def _parse(path: Path, energy_unit: str | None = None) -> Iterator[Atoms]:
     elif kind == "db":
         yield from _parse_database(name, lmdb=suffix == ".aselmdb")
     else:
-        frames = ase.io.iread(name, ":", format=kind, do_not_split_by_at_sign=True)
-        yield from map(labelled, frames) if kind == "castep-md" else frames
+        yield from _parse_with_ase(name, kind)
+
+
+def _parse_with_ase(name: str, kind: str) -> Iterator[Atoms]:
+    frames = ase.io.iread(name, ":", format=kind, do_not_split_by_at_sign=True)
+    return map(labelled, frames) if kind == "castep-md" else frames
 
 
 def _parse_database(name: str, lmdb: bool) -> Iterator[Atoms]:
+    """Yield the rows of an ASE database, with their data and key-value pairs in ``info``."""
     from ase.db import connect
 
+    options = {}
     if lmdb:
         locate("ase_db_backends", "aselmdb")
-    with connect(name, **({"readonly": True} if lmdb else {})) as database:
+        options["readonly"] = True
+    with connect(name, **options) as database:
         for row in database.select():
             atoms = row.toatoms()
             atoms.info.update({**row.data, **row.key_value_pairs})
@@ -304,12 +359,13 @@ def _parse_database(name: str, lmdb: bool) -> Iterator[Atoms]:
 
 
 def _parse_npz(path: Path) -> Iterator[Atoms]:
+    """Yield the frames of an archive in one of the `NPZ_LAYOUTS`."""
     with np.load(path) as archive:
         layout = next((names for names in NPZ_LAYOUTS if set(names[:2]) <= set(archive)), None)
         if layout is None:
             raise Unreadable(f"its arrays ({', '.join(archive)}) are not those of MD17 or rMD17")
         positions, numbers, energies, forces = (archive.get(name) for name in layout)
-        stated = {key: archive[key].astype(str).item() for key in _NPZ_TEXT if key in archive}
+        stated = {key: archive[key].astype(str).item() for key in _NPZ_TEXT_KEYS if key in archive}
     if in_ase_units("length", stated.get("r_unit", "Å")) != 1:
         raise Unreadable(f"its lengths are in {stated['r_unit']}; convert them to Å")
     for index, frame in enumerate(positions):

@@ -1,4 +1,8 @@
-"""FHI-aims. ASE refuses a whole run whose last step is cut off or did not converge."""
+"""The reader of FHI-aims's output.
+
+ASE parses each step. This module picks the complete and converged ones, since ASE refuses a whole
+run whose last step is cut off or did not converge, and adds the level of theory and the charge.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ase import Atoms
 from ase.io import ParseError
@@ -30,40 +35,54 @@ _REFUSED = {
     r"|Galitskii-Migdal Total Energy",
     "a double hybrid": r"^ +xc +(?:xyg|xdh)",
 }
-_ON = r"\b(?! +\.false)"
+"""The kinds of calculation that are not read, each with the pattern that shows it."""
+_NOT_SWITCHED_OFF = r"\b(?! +\.false)"
 _DISPERSION = {
-    "MBD-NL": rf"^ +many_body_dispersion_nl{_ON}",
-    "MBD": rf"^ +many_body_dispersion\w*{_ON}",
-    "TS": rf"^ +(?:vdw_correction_hirshfeld\w*|vdw_ts){_ON}",
+    "MBD-NL": rf"^ +many_body_dispersion_nl{_NOT_SWITCHED_OFF}",
+    "MBD": rf"^ +many_body_dispersion\w*{_NOT_SWITCHED_OFF}",
+    "TS": rf"^ +(?:vdw_correction_hirshfeld\w*|vdw_ts){_NOT_SWITCHED_OFF}",
     "D3(BJ)": r"^ +d3\b",
     "XDM": r"^ +xdm\b",
 }
+"""The pattern that shows each dispersion correction. The first that matches counts."""
 _GEOMETRY = re.compile("Updated atomic structure|Atomic structure .* the preceding time step")
+_TAIL_LENGTH = 5000
+"""Characters at the end of the output in which a finished run prints its farewell."""
 
 
 def aims_frames(path: Path) -> Iterator[Atoms]:
-    from ase.io.aims import get_aims_out_chunks, get_header_chunk
-
+    """Yield a labelled frame for each complete and converged step of an FHI-aims output."""
     text = whole_text(path)
-    frames = list[Atoms]()
     refuse_signs(path, text, _REFUSED)
     # Under this heading, ASE would miss the geometry of the last step of MD.
     text = text.replace("Final atomic structure (and velo", "Atomic structure (and velo")
     level = level_keys(path, _level(text))
     state = stated(text, charge=r"Charged system requested: Charge = *([-+.\dE]*\d)")
-    cut_short = "Have a nice day" not in text[-5000:]
+    cut_short = "Have a nice day" not in text[-_TAIL_LENGTH:]
     failed = text.count("SELF-CONSISTENCY CYCLE DID NOT")
     if "Begin self-consistency" not in text:
-        return whole_steps(path, frames, cut_short)
+        return whole_steps(path, [], cut_short)
     if cut_short:
         text = text[: text.rfind("\n", 0, -1) + 1]  # a line without its end may lack digits
+    frames, cut_short = _converged_frames(text, cut_short, {**level, **state})
+    if cut_short and frames:
+        # The last step may have been cut off before it printed all its results.
+        expected = frames[0].calc.results.keys() if len(frames) > 1 else {"forces"}
+        if not frames[-1].calc.results.keys() >= expected:
+            frames.pop()
+    return whole_steps(path, frames, cut_short, failed)
+
+
+def _converged_frames(text: str, cut_short: bool, info: dict[str, Any]) -> tuple[list[Atoms], bool]:
+    """Return the frame of each converged step, and whether the run is cut short after all."""
+    from ase.io.aims import get_aims_out_chunks, get_header_chunk
+
+    frames = []
     with io.StringIO(text) as stream, warnings.catch_warnings(action="ignore"):
         for index, chunk in enumerate(get_aims_out_chunks(stream, get_header_chunk(stream))):
             lines = "\n".join(chunk.lines)
-            if (
-                "Total energy corrected" not in lines
-                or "Self-consistency cycle converged" not in lines
-            ):
+            has_energy = "Total energy corrected" in lines
+            if not has_energy or "Self-consistency cycle converged" not in lines:
                 continue
             if index and not _GEOMETRY.search(lines):
                 cut_short = True  # MD prints the geometry last, and ASE would take the first one
@@ -74,21 +93,18 @@ def aims_frames(path: Path) -> Iterator[Atoms]:
                 if not cut_short:
                     raise
                 break  # it is cut off inside its results
-            frames.append(labelled(atoms, **level, **state))
-    if cut_short and frames:
-        expected = frames[0].calc.results.keys() if frames[1:] else {"forces"}
-        if not frames[-1].calc.results.keys() >= expected:
-            frames.pop()
-    return whole_steps(path, frames, cut_short, failed)
+            frames.append(labelled(atoms, **info))
+    return frames, cut_short
 
 
 def _level(text: str) -> Level:
-    """The output repeats control.in, unless that is switched off."""
+    """Return the level of theory. The output repeats control.in, unless that is switched off."""
     method = last_found(r"^ +(?:xc +(?:libxc +|dfauto +)?|override_xc +)([^\s#]+)", text)
     method = usual_name(method or last_found(r"^ +XC: Using (?:.* )?(LDA|PBE(?:sol|0)?)[. ]", text))
-    share = last_found(r"^ +hybrid_xc_coeff +([\d.]+)", text)
-    if share and method in ("PBE0", "HSE06"):
-        method = hybrid_name("PBE", float(share), 0.2 if method == "HSE06" else 0.0)
+    exact_exchange = last_found(r"^ +hybrid_xc_coeff +([\d.]+)", text)
+    if exact_exchange and method in ("PBE0", "HSE06"):
+        screening = 0.2 if method == "HSE06" else 0.0  # in 1/Å
+        method = hybrid_name("PBE", float(exact_exchange), screening)
     hubbard = [
         (last_found(r"^ +species +([A-Z][a-z]?)", species), float(u))
         for species in re.split(r"(?m)^(?= +species )", text)[1:]

@@ -1,4 +1,8 @@
-"""Quantum ESPRESSO's pw.x. ASE takes a step's first energy, which is not a hybrid's last."""
+"""The reader of the output of Quantum ESPRESSO's pw.x.
+
+ASE parses a cleaned copy of the text, in which each step has only its last energy. ASE would take
+the first, which for a hybrid functional is not the converged one.
+"""
 
 from __future__ import annotations
 
@@ -24,20 +28,24 @@ from ase_uq.data.codes.steps import (
 from ase_uq.data.level_names import Level, hybrid_name
 
 _ENERGY = re.compile(r"(?m)^!+ +total energy.*\n")
-# Remarks that name the card, and bands and dipoles, which ASE often cannot read.
 _MISLEADING = re.compile(
     r"(?m)^((?! *ATOMIC_POSITIONS *(\(.*)?$).*ATOMIC_POSITIONS"
     r"|.*End of (self-consistent|band structure) calc|.*number of k points=|.*Debye|.*Makov-Payne"
     r"|.*Dipole moments).*\n"
 )
+"""Lines that are removed: remarks that name ATOMIC_POSITIONS, and the headings of bands and
+dipoles, which ASE often cannot read.
+"""
 _REFUSED = {
     "a fixed potential (FCP or GC-SCF)": r"^ +(?:FCP: |.*total charge of GC-SCF"
     r"|Grand-Canonical SCF)",
     "": r"^!+ +(?!total energy|Total\+Makov-Payne)[A-Za-z][^=\n]*energy[^=\n]*(?==)",
 }
+"""The kinds of calculation that are not read. The unnamed one is any unknown final energy."""
 _VALENCE = re.compile(r"(?m)^ +([A-Z][a-z]?)\S* +(\d+\.\d\d) +\d+\.\d{5} +[A-Z]")
+"""A row of the table of species. The groups are the element and its valence electrons."""
 _FAILED = "convergence NOT achieved"
-_BY_INDICES = {
+_FUNCTIONAL_BY_INDICES = {
     "1 1": "LDA",
     "1 4": "LDA",
     "1 4 3 4": "PBE",
@@ -47,7 +55,8 @@ _BY_INDICES = {
     "1 4 12 4": "HSE06",
 }
 """The numbers that pw.x prints for a functional, without the zeros at their end."""
-_SCREENING = {"PBE0": 0.0, "HSE06": 0.2}
+_HYBRID_SCREENING = {"PBE0": 0.0, "HSE06": 0.2}
+"""The screening in 1/Å of the hybrids whose share of exact exchange a run may change."""
 _DISPERSION = {
     "D3": r"^ +DFT-D3 Dispersion",
     "XDM": r"^ +Dispersion XDM Correction",
@@ -55,11 +64,14 @@ _DISPERSION = {
     "TS": r"^ +(?:TS-vdW|Dispersion T-S Correction)",
     "D2": r"^ +(?:Parameters for Dispersion|Dispersion Correction +=)",
 }
+"""The pattern that shows each dispersion correction. The first that matches counts."""
 _HUBBARD = re.compile(r"^ +(?:Hubbard (?:energy|param|proj)|\w+ (?:LDA|DFT)\+U calculation)", re.M)
 
 
 def espresso_frames(path: Path) -> Iterator[Atoms]:
-    refuse_signs(path, text := whole_text(path), _REFUSED)
+    """Yield a labelled frame for each complete step of each run in a pw.x output."""
+    text = whole_text(path)
+    refuse_signs(path, text, _REFUSED)
     runs = parts_from("Program PWSCF", _MISLEADING.sub("", text))[1:]
     cut_short = any("JOB DONE" not in run or "Maximum CPU time" in run for run in runs)
     failed = 0
@@ -86,24 +98,31 @@ def espresso_frames(path: Path) -> Iterator[Atoms]:
 
 
 def _has_converged(step: str, threshold: float | None) -> bool:
-    """With scf_must_converge off, pw.x reports convergence whatever accuracy it has reached."""
+    """Tell whether a step's last SCF error is within the ``threshold`` in Ry.
+
+    With scf_must_converge off, pw.x reports convergence whatever accuracy it has reached.
+    """
     error = last_found(r"(?:estimated scf accuracy +<|exchange err \(dexx\) +=) +([-+.\dE]+)", step)
-    # The threshold is printed with two digits, and the accuracy with eight decimals.
-    return not error or threshold is None or float(error) <= 1.05 * threshold + 5e-9
+    if not error or threshold is None:
+        return True
+    # This allows for rounding: the threshold is printed with two digits, the error to 1e-8.
+    return float(error) <= 1.05 * threshold + 5e-9
 
 
 def _level(run: str) -> Level:
+    """Return the level of theory that a run prints."""
     method = last_found(r"^ +Exchange-correlation *= *([^(\n]+)", run)
     indices = last_found(r"^ +Exchange-correlation *=[^(\n]+\s*\(([ \d]+)\)", run)
     if not method.startswith("XC-"):  # those are libxc's numbers
-        method = _BY_INDICES.get(re.sub("( 0)+$", "", " ".join(indices.split())), method)
-    share = last_found(r"^ +EXX-fraction += +([\d.]+)", run)
-    if share and method in _SCREENING:
-        method = hybrid_name("PBE", float(share), _SCREENING[method])
+        method = _FUNCTIONAL_BY_INDICES.get(re.sub("( 0)+$", "", " ".join(indices.split())), method)
+    exact_exchange = last_found(r"^ +EXX-fraction += +([\d.]+)", run)
+    if exact_exchange and method in _HYBRID_SCREENING:
+        method = hybrid_name("PBE", float(exact_exchange), _HYBRID_SCREENING[method])
     return Level(method, dispersion=first_shown(run, _DISPERSION), hubbard=_hubbard(run))
 
 
 def _hubbard(run: str) -> list[tuple[str, float]] | None:
+    """Return the elements with their U in eV, or None if there is a U of unknown size."""
     if not _HUBBARD.search(run):
         return []
     rows = re.findall(r"(?m)^ +U\(([A-Z][a-z]?)\w*-\d[spdf]\) *= *(-?[\d.]+)", run)
@@ -114,22 +133,28 @@ def _hubbard(run: str) -> list[tuple[str, float]] | None:
 
 
 def _is_whole(step: str) -> bool:
-    torn_stress = len(step.partition("Computing stress")[2].splitlines()) in range(1, 7)
-    return "Total force" in step and not torn_stress
+    """Tell whether a step has printed its forces, and all of its stress if it began that."""
+    stress_lines = step.partition("Computing stress")[2].splitlines()
+    is_stress_cut = 1 <= len(stress_lines) < 7  # the tensor ends on the seventh line
+    return "Total force" in step and not is_stress_cut
 
 
 def _with_last_energy(step: str) -> str:
+    """Return the step's text with only its final energy, or with none if its SCF did not end."""
     energies = _ENERGY.findall(step)
-    unfinished = "EXX" in step and not any(own in step for own in ("!!", "Forces acting"))
-    if not energies or unfinished or _FAILED in step:
+    # A hybrid marks its converged energy with "!!", or goes on to the forces.
+    is_unfinished_hybrid = "EXX" in step and "!!" not in step and "Forces acting" not in step
+    if not energies or is_unfinished_hybrid or _FAILED in step:
         return _ENERGY.sub("", step)
     before, _, after = step.rpartition(energies[-1])
     return _ENERGY.sub("", before) + "!    " + energies[-1].lstrip("! ") + after
 
 
 def _charge(heading: str, atoms: Atoms) -> dict[str, float]:
+    """Return the valence electrons of the atoms less those of the cell, if both are stated."""
     valences = dict(_VALENCE.findall(heading))
-    found = stated(heading, n=r"of electrons += +([\d.]+)")
+    found = stated(heading, electrons=r"of electrons += +([\d.]+)")
     if not found or not valences.keys() >= set(atoms.symbols):
         return {}
-    return {"charge": round(sum(float(valences[s]) for s in atoms.symbols) - found["n"], 2)}
+    neutral = sum(float(valences[symbol]) for symbol in atoms.symbols)
+    return {"charge": round(neutral - found["electrons"], 2)}

@@ -1,4 +1,8 @@
-"""ORCA. Its final single-point energy is the one that it differentiates."""
+"""The reader of ORCA's output.
+
+Each table of coordinates begins a step. Its label is the "FINAL SINGLE POINT ENERGY", which is the
+energy that ORCA differentiates.
+"""
 
 from __future__ import annotations
 
@@ -26,30 +30,32 @@ from ase_uq.data.codes.steps import (
 )
 from ase_uq.data.level_names import Level, hybrid_name, usual_name
 
-_STATE = {
+_CHARGE_AND_MULTIPLICITY = {
     "charge": r"Total Charge +Charge +\.+ +(-?\d+)",
     "multiplicity": r"Multiplicity +Mult +\.+ +(\d+)",
 }
 _ENERGY = re.compile(r"^FINAL SINGLE POINT ENERGY +(-?\d+\.\d+)", re.M)
-_GRADIENT = re.compile(
+_GRADIENT_HEADING = re.compile(
     r"^(CARTESIAN GRADIENT(?: \(NUMERICAL\))?|The final MP2 gradient"
     r"|The cartesian numerical gradient:) *$",
     re.M,
 )
-_ROW = re.compile(r" *\d+ *(?:\S+ *)?: *(-?\d+\.\d+) *(-?\d+\.\d+) *(-?\d+\.\d+) *")
-_DUMMIES = ("-", "DA", "X", "XX")
+_GRADIENT_ROW = re.compile(r" *\d+ *(?:\S+ *)?: *(-?\d+\.\d+) *(-?\d+\.\d+) *(-?\d+\.\d+) *")
+_DUMMY_SYMBOLS = ("-", "DA", "X", "XX")
 _REFUSED = {
     "": r"^FINAL SINGLE POINT ENERGY +\([^)]*\)|^CARTESIAN GRADIENT \((?!NUMERICAL)[^)]*\)",
     "point charges": r"^\| *\d+> *% *pointcharges|^Reading point charges",
     "a search for a crossing of two states": r"^\| *\d+> *!.*\b(?:SurfCrossOpt|MECP-OPT|CI-OPT)",
     "ghost atoms": r"^ +\d+ (?!(?:-|DA|XX?) )[A-Z][a-z]? +0\.0000\*? +\d+ +\d+\.\d{3} +-?\d",
 }
-_METHOD = re.compile(
+"""The calculations that are not read. The unnamed one is any unknown energy or gradient."""
+_METHOD_KEYWORD = re.compile(
     r"(?:RI-|[RU](?=HF|MP2))?("
     r"[\w-]*(?:MP[23]|CCSD|QCISD|CEPA|NEVPT2|CASSCF|LYP|PBE|TPSS|SCAN|B97|PW91|PW6B95|XTB)[\w()/-]*"
     r"|HF(?:-3c)?|BP(?:86)?|LDA|M06[\w-]*|B3P[\w-]*|AM1|PM3)",
     re.I,
 )
+"""A keyword of the input that names a method. The group leaves out a prefix such as RI-."""
 _DISPERSION = {
     "D4": r"(?<!\S)D4\b|^ +DFTD4 V",
     "D3": r"(?<!\S)D3ZERO\b|DFTD3 V.*\n.*zero damping",
@@ -57,9 +63,15 @@ _DISPERSION = {
     "D2": r"(?<!\S)D2\b",
     "nonlocal": r"(?<!\S)(?:SC)?NL\b",
 }
+"""The pattern that shows each dispersion correction. The first that matches counts."""
+_TAIL_LENGTH = 2000
+"""Characters at the end of the output in which a finished run reports its termination."""
+_SAME_ENERGY = 1e-5
+"""Hartree. Final energies of one step that differ by more belong to different calculations."""
 
 
 def orca_frames(path: Path) -> Iterator[Atoms]:
+    """Yield a labelled frame for each complete step of an ORCA output."""
     text = whole_text(path)
     frames = []
     state = dict[str, float]()
@@ -70,19 +82,23 @@ def orca_frames(path: Path) -> Iterator[Atoms]:
     steps = parts_from(r"CARTESIAN COORDINATES \(ANGSTROEM\)", text)[1:]
     if not steps and _ENERGY.search(text):
         raise NoStepError(f"{path} prints no coordinates; run it without MiniPrint")
-    cut_short = "ORCA TERMINATED NORMALLY" not in text[-2000:]
+    cut_short = "ORCA TERMINATED NORMALLY" not in text[-_TAIL_LENGTH:]
     for step, level in zip(steps, _levels(text), strict=True):
-        state |= {name: int(value) for name, value in stated(step, **_STATE).items()}
+        state |= {
+            name: int(value) for name, value in stated(step, **_CHARGE_AND_MULTIPLICITY).items()
+        }
         unfinished = cut_short and step is steps[-1] and "RMS gradient" not in step
-        if unfinished or not (energies := list(map(float, _ENERGY.findall(step)))):
+        energies = [float(energy) for energy in _ENERGY.findall(step)]
+        if unfinished or not energies:
             failed += "SCF NOT CONVERGED" in step
             continue
-        if np.ptp(energies) > 1e-5:
+        if np.ptp(energies) > _SAME_ENERGY:
             raise Unreadable("it prints several final energies after one set of coordinates")
-        atoms, real = _atoms(step)
+        atoms, is_atom = _atoms(step)
         results: dict[str, Any] = {"energy": energies[-1] * units.Hartree}
-        if gradients := list(_GRADIENT.finditer(step)):
-            results["forces"] = _forces(step, gradients[-1], real)
+        headings = list(_GRADIENT_HEADING.finditer(step))
+        if headings:
+            results["forces"] = _forces(step, headings[-1], is_atom)
         converged = not re.search("Wavefunction not fully converged|SCF NOT CONVERGED", step)
         frames.append(frame_of(atoms, results, converged=converged, **level, **state))
     return whole_steps(path, frames, cut_short, failed)
@@ -91,19 +107,24 @@ def orca_frames(path: Path) -> Iterator[Atoms]:
 def _levels(text: str) -> Iterator[dict[str, str]]:
     """Yield the keys of the level for each set of coordinates. An input may hold several jobs."""
     for run in parts_from(r"\* O   R   C   A \*", text):
-        echo = "\n".join(re.findall(r"(?m)^\| *\d+>([^#\n]*)", run))
-        inputs = re.split(r"(?i)\$new_job", echo)
+        echoed_input = "\n".join(re.findall(r"(?m)^\| *\d+>([^#\n]*)", run))
+        inputs = re.split(r"(?i)\$new_job", echoed_input)
         for job in parts_from(r"\$ +(?:COMPOUND +)?JOB +(?:NUMBER +)?\d", run):
             number = int(last_found(r"\$ +JOB NUMBER +(\d+)", job) or 1)
-            is_known = number <= len(inputs) and "%compound" not in echo.lower()
-            keywords = re.findall(r"(?m)^ *!(.*)", inputs[number - 1]) if is_known else []
-            level = _level(" ".join(keywords), job, run if len(inputs) == 1 else job).info()
-            yield from (level for _ in re.finditer(r"CARTESIAN COORDINATES \(ANGSTROEM\)", job))
+            has_keywords = number <= len(inputs) and "%compound" not in echoed_input.lower()
+            keywords = re.findall(r"(?m)^ *!(.*)", inputs[number - 1]) if has_keywords else []
+            heading = run if len(inputs) == 1 else job
+            level = _level(" ".join(keywords), job, heading).info()
+            for _ in re.finditer(r"CARTESIAN COORDINATES \(ANGSTROEM\)", job):
+                yield level
 
 
 def _level(keywords: str, job: str, heading: str) -> Level:
-    """The keywords name a method best. Without them, it is put together from its printed parts."""
-    named = [found[1] for found in map(_METHOD.fullmatch, keywords.split()) if found]
+    """Return a job's level of theory. ``heading`` is the text that names its basis set.
+
+    The keywords of the input name a method best. Without them, it is put together from the output.
+    """
+    named = [found[1] for found in map(_METHOD_KEYWORD.fullmatch, keywords.split()) if found]
     # A basis set may have a method in its name.
     named = [name for name in named if not re.match(r"(?i)(?:aug-)?cc-|def2|NO", name)]
     method = " ".join(named) or _printed_method(job)
@@ -121,42 +142,48 @@ def _level(keywords: str, job: str, heading: str) -> Level:
 
 
 def _printed_method(job: str) -> str:
+    """Return the functional, from the exchange and correlation parts that the job prints."""
     exchange = last_found(r"^ Exchange Functional +Exchange +\.+ (\S+)", job)
     correlation = last_found(r"^ Correlation Functional +Correlation +\.+ (\S+)", job)
-    share = float(last_found(r"^ +Fraction HF Exchange +ScalHFX +\.+ +(\S+)", job) or 0)
+    exact_exchange = float(last_found(r"^ +Fraction HF Exchange +ScalHFX +\.+ +(\S+)", job) or 0)
     method = exchange if exchange == correlation else f"{exchange} {correlation}"
-    if method == "B88 LYP" and share in (0, 0.2):
-        return "B3LYP" if share else "BLYP"
-    return hybrid_name(method, share) if method and share else method
+    if method == "B88 LYP" and exact_exchange in (0, 0.2):
+        return "B3LYP" if exact_exchange else "BLYP"
+    return hybrid_name(method, exact_exchange) if method and exact_exchange else method
 
 
 def _atoms(step: str) -> tuple[Atoms, np.ndarray]:
-    """Return the atoms, and which rows of the table are no dummies."""
+    """Return a step's atoms, and the mask of the table's rows that are not dummy atoms."""
     rows = [row.split() for row in re.split(r"\n\s*\n", step, maxsplit=1)[0].splitlines()[2:]]
-    real = np.array([row[0].upper() not in _DUMMIES for row in rows])
-    rows = [row for row, kept in zip(rows, real, strict=True) if kept]
-    if others := [row[0] for row in rows if row[0].title() not in atomic_numbers]:
+    is_atom = np.array([row[0].upper() not in _DUMMY_SYMBOLS for row in rows])
+    rows = [row for row, kept in zip(rows, is_atom, strict=True) if kept]
+    others = [row[0] for row in rows if row[0].title() not in atomic_numbers]
+    if others:
         raise Unreadable(
             f"it has embedding centres or point charges ({others[0]}), so its energy is not that "
             "of the atoms alone"
         )
     positions = np.array([row[-3:] for row in rows], dtype=float)
-    return Atoms([row[0].title() for row in rows], positions), real
+    return Atoms([row[0].title() for row in rows], positions), is_atom
 
 
-def _forces(step: str, heading: re.Match[str], real: np.ndarray) -> np.ndarray:
-    added = re.findall(r"(?m)^(Dispersion|gCP) correction +-?\d+\.\d*[1-9]", step)
-    if "MP2" in heading[1] and added:
+def _forces(step: str, heading: re.Match[str], is_atom: np.ndarray) -> np.ndarray:
+    """Return the forces (N, 3) in eV/Å, from the gradient that follows this heading."""
+    corrections = re.findall(r"(?m)^(Dispersion|gCP) correction +-?\d+\.\d*[1-9]", step)
+    if "MP2" in heading[1] and corrections:
         raise Unreadable(
-            f"it prints only the MP2 gradient, which may lack the {added[0]} correction"
+            f"it prints only the MP2 gradient, which may lack the {corrections[0]} correction"
         )
     rows = list[tuple[str, ...]]()
     for line in step[heading.end() :].splitlines():
-        if found := _ROW.fullmatch(line):
+        found = _GRADIENT_ROW.fullmatch(line)
+        if found:
             rows.append(found.groups())
         elif rows:
             break
-    if len(rows) not in (len(real), real.sum()):
-        raise Unreadable(f"its gradient has {len(rows)} rows for {real.sum()} atoms")
+    if len(rows) not in (len(is_atom), is_atom.sum()):
+        raise Unreadable(f"its gradient has {len(rows)} rows for {is_atom.sum()} atoms")
     gradient = np.array(rows, dtype=float)
-    return -gradient[real if len(rows) == len(real) else slice(None)] * units.Hartree / units.Bohr
+    if len(rows) == len(is_atom):  # the table has rows for the dummy atoms too
+        gradient = gradient[is_atom]
+    return -gradient * units.Hartree / units.Bohr

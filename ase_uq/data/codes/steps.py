@@ -1,4 +1,8 @@
-"""What the readers of codes share."""
+"""What the readers of all codes share: opening and searching text, and building frames.
+
+A step is one geometry of a run, with its results. A reader finds the steps in an output, makes a
+frame of each with `frame_of`, and passes them through `whole_steps`, which reports missing ones.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from ase_uq.data.labels import with_results
 from ase_uq.data.level_names import Level
 from ase_uq.errors import AseUqWarning, InputError
 
-HEAD = 30_000
+HEAD_LENGTH = 30_000
 """Characters at the start of a file that tell its format, whatever its name."""
 _BARE_POINT = re.compile(r"\.(?<![\w.]\.)(?=\d)")
 
@@ -29,14 +33,20 @@ class NoStepError(InputError):
 
 
 class Unreadable(ValueError):
-    """A reader says why it cannot take a file, in words that follow the file's name."""
+    """A reader cannot take a file. The message says why, in words that follow the file's name."""
 
 
 def refuse_signs(path: Path, text: str, signs: Mapping[str, str]) -> None:
-    """Refuse an output in which a pattern shows what is named. With no name, it names itself."""
-    for name, pattern in signs.items():
-        if found := re.search(pattern, text, re.M | re.I * bool(name)):
-            what = name or repr(" ".join(found[0].split()))
+    """Refuse an output that shows a kind of calculation whose labels cannot be read safely.
+
+    ``signs`` maps a description to a pattern, which matches in any case. If the description is
+    empty, the pattern is case-sensitive and the error quotes the text that matched.
+    """
+    for description, pattern in signs.items():
+        flags = re.M | re.I if description else re.M
+        found = re.search(pattern, text, flags)
+        if found:
+            what = description or repr(" ".join(found[0].split()))
             raise InputError(
                 f"{path} shows {what}. That may change which energy belongs to the forces, so it "
                 "is not read. If you know which it is, write the frames to an .extxyz"
@@ -44,6 +54,7 @@ def refuse_signs(path: Path, text: str, signs: Mapping[str, str]) -> None:
 
 
 def not_self_consistent(path: Path, sign: str) -> NoStepError:
+    """Return the error for a run that is not self-consistent, as the setting ``sign`` shows."""
     return NoStepError(
         f"{path} is not self-consistent ({sign}), as in a run for bands or a density of states, "
         "so it gives no label"
@@ -62,11 +73,12 @@ def level_keys(path: Path, level: Level) -> dict[str, str]:
 
 def last_found(pattern: str, text: str) -> str:
     """Return the group of the last match, or "" if there is none. ``^`` matches at each line."""
-    return str(["", *re.findall(pattern, text, re.M)][-1]).strip()
+    matches = re.findall(pattern, text, re.M)
+    return str(matches[-1]).strip() if matches else ""
 
 
 def first_shown(text: str, signs: Mapping[str, str]) -> str:
-    """Return the name of the first pattern that the text shows in any case, or ""."""
+    """Return the name of the first pattern that matches, ignoring case, or "" if none does."""
     return next((name for name, sign in signs.items() if re.search(sign, text, re.M | re.I)), "")
 
 
@@ -75,23 +87,24 @@ def with_leading_zeros(text: str) -> str:
     return _BARE_POINT.sub("0.", text)
 
 
-def _plain(text: str) -> str:
-    """A text that was copied from a web page or a mail may have spaces that do not break."""
+def _cleaned(text: str) -> str:
+    """Add leading zeros, and replace the no-break spaces of text from a web page or a mail."""
     return with_leading_zeros(text.replace("\N{NO-BREAK SPACE}", " "))
 
 
 def logs_beside(path: Path, signature: str) -> Iterator[str]:
     """Yield the text of each file in the same folder that begins with this signature."""
-    for source in sorted(own for own in path.parent.iterdir() if own.is_file()):
+    for source in sorted(entry for entry in path.parent.iterdir() if entry.is_file()):
         if re.search(signature, head_of(source), re.M):
             yield whole_text(source)
 
 
 def head_of(path: Path) -> str:
+    """Return the start of a file's text, or "" if it cannot be read."""
     try:
         with text_of(path) as stream:
-            return _plain(stream.read(HEAD))
-    except (OSError, EOFError):  # if it is one of ours, reading it will say why
+            return _cleaned(stream.read(HEAD_LENGTH))
+    except (OSError, EOFError):  # if it is a data file, reading it later will say why
         return ""
 
 
@@ -104,7 +117,7 @@ def text_of(path: Path) -> io.TextIOWrapper:
 def whole_text(path: Path) -> str:
     """Return the text of a file, with a line end added and a digit before each decimal point."""
     with text_of(path) as stream:
-        return _plain(stream.read()) + "\n"
+        return _cleaned(stream.read()) + "\n"
 
 
 def parts_from(marker: str, text: str) -> list[str]:
@@ -119,19 +132,19 @@ def parsed(text: str, kind: str, **options: Any) -> list[Atoms]:
 
 
 def stated(text: str, **patterns: str) -> dict[str, float]:
-    """Return the last number that each pattern finds, where it finds one."""
+    """Return, under each pattern's keyword, the last number that it finds, if it finds any."""
     found = {name: re.findall(pattern, text) for name, pattern in patterns.items()}
-    return {name: float(own[-1]) for name, own in found.items() if own}
+    return {name: float(matches[-1]) for name, matches in found.items() if matches}
 
 
 def labelled(atoms: Atoms, /, **info: Any) -> Atoms:
-    """Return a step that ASE has read, with only the results that it knows by name."""
-    results = {name: own for name, own in atoms.calc.results.items() if name in all_properties}
+    """Return the frame of a step that ASE has read, with only ASE's standard results."""
+    results = {name: value for name, value in atoms.calc.results.items() if name in all_properties}
     return frame_of(atoms, results, **info)
 
 
 def frame_of(atoms: Atoms, results: Mapping[str, Any], /, **info: Any) -> Atoms:
-    """Return a step whose ``results`` are in eV and Å."""
+    """Return the frame of a step whose ``results`` are in eV and Å. Keywords go into ``info``."""
     if np.shape(results.get("forces", atoms.positions)) != atoms.positions.shape:
         raise Unreadable("a table of forces has other rows than there are atoms")
     frame = with_results(atoms, results)
@@ -142,7 +155,11 @@ def frame_of(atoms: Atoms, results: Mapping[str, Any], /, **info: Any) -> Atoms:
 def whole_steps(
     path: Path, frames: Iterable[Atoms], cut_short: bool, failed: int = 0
 ) -> Iterator[Atoms]:
-    """Yield the steps, and say what is missing. ``failed`` steps gave no converged energy."""
+    """Yield the complete steps, and warn of missing ones. Raise `NoStepError` if there is none.
+
+    ``cut_short`` says that the run did not end, and ``failed`` counts the steps that gave no
+    converged energy.
+    """
     count = 0
     for atoms in frames:
         yield atoms

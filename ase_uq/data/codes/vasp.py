@@ -1,4 +1,9 @@
-"""VASP. ASE parses a copy that holds only what belongs to the labels, in the usual order."""
+"""The readers of VASP's vasprun.xml and OUTCAR.
+
+ASE does the parsing, but fails on or misreads many real files. So the lines first pass through
+filters that write a temporary copy with only what belongs to the labels, in the usual order.
+`VaspRun` adds what ASE leaves out: the settings, and whether each step converged.
+"""
 
 from __future__ import annotations
 
@@ -25,41 +30,68 @@ from ase_uq.data.codes.steps import (
 from ase_uq.data.codes.vasp_settings import VaspSettings
 
 _ELECTRONIC_STEP = re.compile(r"<scstep>|--- Iteration +\d+\( *\d+\)")
-_ENERGY = "FREE ENERGIE OF THE ION-ELECTRON SYSTEM"
+_ENERGY_HEADING = "FREE ENERGIE OF THE ION-ELECTRON SYSTEM"
+_ENERGY_LINES = 4
+"""The lines that follow that heading in an OUTCAR, up to the last energy."""
+_DEFAULT_EDIFF = 1e-4
+"""eV. VASP's default for the tolerance of the SCF."""
+_SMALLEST_EDIFF = 1e-8
+"""eV. A vasprun.xml prints energies to eight decimals, so no smaller change can be seen."""
+_DEFAULT_NELM = 60
+"""VASP's default for the most electronic steps."""
 _VDW_COLUMN = re.compile(r"( +eV)? +w/o vdW *= *\S+")
-_OF_A_STEP = re.compile("Iteration|POSITION|FREE ENERGIE|in kB|TOTEN|without entropy|aborting loop")
-_ATOM = re.compile(r"<rc><c>[^<]*</c><c> *(\d+) *</c></rc>")
-_SPECIES = re.compile(r"<rc><c>[ \d]+</c><c>([^<]*)</c>(?:<c>[^<]*</c>){2}<c>([^<]*)</c>")
+"""An extra column that some versions print after the energies."""
+_STEP_RESULT = re.compile(
+    "Iteration|POSITION|FREE ENERGIE|in kB|TOTEN|without entropy|aborting loop"
+)
+"""The lines of an OUTCAR by which ASE would recognise a step."""
+_ATOM_ROW = re.compile(r"<rc><c>[^<]*</c><c> *(\d+) *</c></rc>")
+"""An atom in a vasprun.xml. The group is the number of its species."""
+_SPECIES_ROW = re.compile(r"<rc><c>[ \d]+</c><c>([^<]*)</c>(?:<c>[^<]*</c>){2}<c>([^<]*)</c>")
+"""A species in a vasprun.xml. The groups are its symbol and the name of its pseudopotential."""
 
 
 def vasprun_frames(path: Path) -> Iterator[Atoms]:
-    return _frames(path, "vasp-xml", lambda lines: _ground_state(_whole_symbols(lines)))
+    """Yield a labelled frame for each ionic step of a vasprun.xml."""
+
+    def clean(lines: Iterator[str]) -> Iterator[str]:
+        return _without_response_steps(_with_full_symbols(lines))
+
+    return _read_cleaned(path, "vasp-xml", clean)
 
 
 def outcar_frames(path: Path) -> Iterator[Atoms]:
-    return _frames(path, "vasp-out", lambda lines: _dft_steps(_energy_last(_ended(lines))))
+    """Yield a labelled frame for each ionic step of an OUTCAR that DFT computed."""
+
+    def clean(lines: Iterator[str]) -> Iterator[str]:
+        return _only_dft_steps(_with_energy_last(_with_last_line_end(lines)))
+
+    return _read_cleaned(path, "vasp-out", clean)
 
 
-def _frames(
-    path: Path, kind: str, mend: Callable[[Iterator[str]], Iterator[str]]
+def _read_cleaned(
+    path: Path, kind: str, clean: Callable[[Iterator[str]], Iterator[str]]
 ) -> Iterator[Atoms]:
+    """Write the lines that ``clean`` gives to a temporary file, and yield ASE's frames of that."""
     with tempfile.TemporaryDirectory() as folder:
-        mended = Path(folder, "mended")
-        with text_of(path) as lines, mended.open("w", encoding="utf-8") as stream:
-            stream.writelines(mend(lines))
+        cleaned = Path(folder, "cleaned")
+        with text_of(path) as lines, cleaned.open("w", encoding="utf-8") as stream:
+            stream.writelines(clean(lines))
         for name in ("CONTCAR", "POSCAR"):  # where ASE looks for an OUTCAR's constraints
             if path.with_name(name).is_file():
                 shutil.copy(path.with_name(name), folder)
-        with text_of(mended) as lines:
+        with text_of(cleaned) as lines:
             run = VaspRun.of(lines)
+        # Any text in ``beyond_dft`` is refused, and the error quotes it.
         refuse_signs(path, run.settings.beyond_dft, {"": ".+"})
         if run.settings.not_self_consistent:
             raise not_self_consistent(path, run.settings.not_self_consistent)
-        frames = ase.io.iread(str(mended), ":", format=kind, do_not_split_by_at_sign=True)
+        frames = ase.io.iread(str(cleaned), ":", format=kind, do_not_split_by_at_sign=True)
         yield from whole_steps(path, _labelled_steps(path, run, frames), run.cut_short)
 
 
 def _labelled_steps(path: Path, run: VaspRun, frames: Iterable[Atoms]) -> Iterator[Atoms]:
+    """Add the convergence, the level of theory and the charge to each of ASE's frames."""
     state: dict[str, str | float] = {}
     for converged, atoms in zip(run.converged, frames, strict=False):
         if not state:
@@ -71,7 +103,7 @@ def _labelled_steps(path: Path, run: VaspRun, frames: Iterable[Atoms]) -> Iterat
         yield labelled(atoms, converged=converged, **state)
 
 
-def _whole_symbols(lines: Iterator[str]) -> Iterator[str]:
+def _with_full_symbols(lines: Iterator[str]) -> Iterator[str]:
     """Name the atoms after their pseudopotentials. VASP writes X for Xe, and r for Zr."""
     heading = []
     for line in lines:
@@ -80,33 +112,39 @@ def _whole_symbols(lines: Iterator[str]) -> Iterator[str]:
             break
     text = "".join(heading).lstrip()
     symbols = []
-    for written, potential in _SPECIES.findall(text):
+    for written, potential in _SPECIES_ROW.findall(text):
         named = re.match(r"\s*\S+ +([A-Z][a-z]?)(?![a-z])", potential)
         symbols.append(named[1] if named and named[1] in atomic_numbers else written)
     if symbols:
-        text = _ATOM.sub(
+        text = _ATOM_ROW.sub(
             lambda row: f"<rc><c>{symbols[int(row[1]) - 1]}</c><c>{row[1]}</c></rc>", text
         )
     yield from text.splitlines(keepends=True)
     yield from lines
 
 
-def _ground_state(lines: Iterator[str]) -> Iterator[str]:
-    """Leave out the electronic steps of a response, which follow the ground state's unmarked."""
+def _without_response_steps(lines: Iterator[str]) -> Iterator[str]:
+    """Leave out the electronic steps of a linear response, which follow the ground state's."""
     settings = VaspSettings()
     for line in lines:
         yield line
         if "<calculation>" in line:
             break
         settings.note(line)
-    if not settings.has_response:
+    if settings.has_response:
+        yield from _until_scf_converges(lines, settings)
+    else:
         yield from lines
-        return
+
+
+def _until_scf_converges(lines: Iterator[str], settings: VaspSettings) -> Iterator[str]:
+    """Drop each ionic step's electronic steps after its energy settles. Nothing else marks them."""
     # The first steps keep the density fixed, so their energy may settle too.
     delay = abs(settings.number("NELMDL", 0))
-    tolerance = max(settings.number("EDIFF", 1e-4), 1e-8)
+    tolerance = max(settings.number("EDIFF", _DEFAULT_EDIFF), _SMALLEST_EDIFF)
     energies: list[float] = []
-    settled = skipping = False
+    settled = False
+    skipping = False
     for line in lines:
         if "<calculation>" in line:
             energies = []
@@ -117,13 +155,16 @@ def _ground_state(lines: Iterator[str]) -> Iterator[str]:
             yield line
         if "</scstep>" in line:
             skipping = False
-        if not settled and (found := re.search(r'"e_fr_energy"> *(-?[\d.]+)', line)):
+        if settled:
+            continue
+        found = re.search(r'"e_fr_energy"> *(-?[\d.]+)', line)
+        if found:
             energies.append(float(found[1]))
             settled = len(energies) > delay + 1 and abs(energies[-1] - energies[-2]) < tolerance
 
 
-def _ended(lines: Iterator[str]) -> Iterator[str]:
-    """Give the last line its end, if it is a whole energy line or a rule."""
+def _with_last_line_end(lines: Iterator[str]) -> Iterator[str]:
+    """Give the last line its end, if it is a complete line of energies or of dashes."""
     for line in lines:
         if line.endswith("\n"):
             yield line
@@ -133,57 +174,58 @@ def _ended(lines: Iterator[str]) -> Iterator[str]:
             yield line
 
 
-def _energy_last(lines: Iterator[str]) -> Iterator[str]:
+def _with_energy_last(lines: Iterator[str]) -> Iterator[str]:
     """Put a step's energy after its stress and forces. Up to version 5.2, VASP prints it before."""
-    held: list[str] = []
+    delayed: list[str] = []
     has_forces = False
-    rules_to_come = 0
+    dashed_lines_left = 0  # the table of forces lies between two lines of dashes
     for line in lines:
-        if _ENERGY in line or _ELECTRONIC_STEP.search(line):
-            yield from held  # its step has printed no forces
-            held = []
-            is_early = _ENERGY in line and "ML FREE" not in line and not has_forces
+        if _ENERGY_HEADING in line or _ELECTRONIC_STEP.search(line):
+            yield from delayed  # its step has printed no forces
+            delayed = []
+            is_early = _ENERGY_HEADING in line and "ML FREE" not in line and not has_forces
             has_forces = False
             if is_early:
-                held = [line, *islice(lines, 4)]
+                delayed = [line, *islice(lines, _ENERGY_LINES)]
                 continue
         yield line
-        if "TOTAL-FORCE" in line and "(ML)" not in line:
+        if _begins_dft_forces(line):
             has_forces = True
-            rules_to_come = 2
-        elif rules_to_come and line.startswith(" ---"):
-            rules_to_come -= 1
-            if held and not rules_to_come and line.endswith("\n"):
-                yield from held
-                held = []
+            dashed_lines_left = 2
+        elif dashed_lines_left and line.startswith(" ---"):
+            dashed_lines_left -= 1
+            if delayed and not dashed_lines_left and line.endswith("\n"):
+                yield from delayed
+                delayed = []
                 has_forces = False
 
 
-def _dft_steps(lines: Iterator[str]) -> Iterator[str]:
+def _begins_dft_forces(line: str) -> bool:
+    return "TOTAL-FORCE" in line and "(ML)" not in line
+
+
+def _only_dft_steps(lines: Iterator[str]) -> Iterator[str]:
     """Leave out the steps that are machine-learned, print no positions, or are cut off."""
     step: list[str] = []
     for line in lines:
         step.append(line)
-        if _ENERGY not in line:
+        if _ENERGY_HEADING not in line:
             continue
-        ending = [_VDW_COLUMN.sub("", own) for own in islice(lines, 4)]
-        if len(ending) < 4 or not ending[-1].endswith("\n"):
+        energy_lines = [_VDW_COLUMN.sub("", text) for text in islice(lines, _ENERGY_LINES)]
+        if len(energy_lines) < _ENERGY_LINES or not energy_lines[-1].endswith("\n"):
             step.pop()
             break
-        own_forces = any("TOTAL-FORCE" in own and "(ML)" not in own for own in step)
-        kept = own_forces and "ML FREE" not in line
-        yield from (
-            own
-            for own in (*step, *ending)
-            if "(ML)" not in own and (kept or not _OF_A_STEP.search(own))
-        )
+        is_dft_step = any(map(_begins_dft_forces, step)) and "ML FREE" not in line
+        for text in (*step, *energy_lines):
+            if "(ML)" not in text and (is_dft_step or not _STEP_RESULT.search(text)):
+                yield text
         step = []
     yield from step
 
 
 @dataclass(frozen=True)
 class VaspRun:
-    """What ASE leaves out of a run."""
+    """The facts about a run that ASE's readers leave out."""
 
     settings: VaspSettings
     converged: list[bool]
@@ -193,18 +235,22 @@ class VaspRun:
 
     @classmethod
     def of(cls, lines: Iterable[str]) -> VaspRun:
-        """A step has not converged if it used all NELM iterations and VASP does not say it did."""
+        """Read the lines of a vasprun.xml or an OUTCAR.
+
+        A step has not converged if it used all NELM iterations, unless VASP says that it did.
+        """
         settings = VaspSettings()
         converged: list[bool] = []
         iterations = 0
         verdict = ""  # the line that ends the ground state's loop; a response's loops may follow
         for line in lines:
             if _ELECTRONIC_STEP.search(line):
-                iterations += not verdict
-            elif _ENERGY in line or "</calculation>" in line:
+                if not verdict:
+                    iterations += 1
+            elif _ENERGY_HEADING in line or "</calculation>" in line:
                 # Before version 6, VASP says that EDIFF is reached even when it gives up.
                 reached = "EDIFF is reached" in verdict and settings.used("version") >= "vasp.6"
-                converged.append(reached or iterations < settings.number("NELM", 60))
+                converged.append(reached or iterations < settings.number("NELM", _DEFAULT_NELM))
                 iterations = 0
                 verdict = ""
             elif "General timing and accounting" in line:

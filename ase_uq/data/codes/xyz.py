@@ -1,4 +1,8 @@
-"""Extended XYZ as people and other programs write it."""
+"""The reader of extended XYZ files, as people and other programs write them.
+
+ASE parses each frame. This module splits the file into frames, notices one that is cut short, and
+handles what ASE does not: loose comment lines, D and T for hydrogen, and GPUMD's columns.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,13 @@ from pathlib import Path
 from ase import Atoms, units
 from ase.io.extxyz import read_xyz
 
-from ase_uq.data.codes.comments import mended_comment
+from ase_uq.data.codes.comments import normalised_comment
 from ase_uq.data.codes.endings import CUT_NUMBER, ends_inside_a_number
 from ase_uq.data.codes.steps import Unreadable, text_of
 
-_ISOTOPES = {"D": 2.01410178, "T": 3.01604928}
-_ISOTOPE = re.compile(r"^[ \t]*([DT])(?=[ \t])", re.M)
+_ISOTOPE_MASSES = {"D": 2.01410178, "T": 3.01604928}
+"""The masses of deuterium and tritium in amu."""
+_ISOTOPE_SYMBOL = re.compile(r"^[ \t]*([DT])(?=[ \t])", re.M)
 
 
 class CutShort(Unreadable):
@@ -24,21 +29,26 @@ class CutShort(Unreadable):
 
 
 def xyz_frames(path: Path) -> Iterator[Atoms]:
+    """Yield each frame of an extended XYZ file, which may be compressed."""
     with text_of(path) as lines:
-        yield from map(_frame, frame_texts(lines))
+        yield from map(_parse_frame, frame_texts(lines))
 
 
-def _frame(text: str) -> Atoms:
+def _parse_frame(text: str) -> Atoms:
     count, comment, body = text.split("\n", 2)
-    comment = mended_comment(comment)
-    heavy = {body.count("\n", 0, own.start()): own[1] for own in _ISOTOPE.finditer(body)}
+    comment = normalised_comment(comment)
+    # The symbol of each heavy hydrogen, by its row.
+    isotopes = {
+        body.count("\n", 0, found.start()): found[1] for found in _ISOTOPE_SYMBOL.finditer(body)
+    }
     if re.search(r"Properties *= *\"?(?!species)\w", comment):
-        heavy = {}  # the first column is something else
-    body = _ISOTOPE.sub("H", body) if heavy else body
+        isotopes = {}  # the first column is something else
+    if isotopes:
+        body = _ISOTOPE_SYMBOL.sub("H", body)
     atoms = next(read_xyz(io.StringIO(f"{count}\n{comment}\n{body}"), 0))
-    if heavy:
+    if isotopes:
         masses = atoms.get_masses()
-        masses[list(heavy)] = [_ISOTOPES[symbol] for symbol in heavy.values()]
+        masses[list(isotopes)] = [_ISOTOPE_MASSES[symbol] for symbol in isotopes.values()]
         atoms.set_masses(masses)
     # GPUMD's columns, in amu and Å/fs.
     if "mass" in atoms.arrays and not atoms.has("masses"):
@@ -56,7 +66,7 @@ def frame_texts(lines: Iterator[str]) -> Iterator[str]:
     """
     frame: list[str] = []
     for line in filter(str.strip, lines):
-        if line.lstrip().startswith("VEC"):
+        if line.lstrip().startswith("VEC"):  # a cell vector, which follows the atoms of its frame
             frame.append(line)
             continue
         if frame:
