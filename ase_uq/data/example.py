@@ -1,4 +1,8 @@
-"""A labelled structure, and which of its labels count."""
+"""`Example`, a structure with its reference labels, and the rules for which labels count.
+
+A label does not count if its calculation did not converge, if the frame gives it a weight of zero,
+or if it is a force that a constraint has set to zero. Training and calibration share these rules.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from ase_uq.structures.geometry import fixed_atoms
 
 ACCEPTED = "labels_accepted"
 """The key of ``info`` by which a frame remembers that its labels are to be taken as they are."""
-WEIGHTS = {
+WEIGHT_KEYS = {
     "config_energy_weight": 0,
     "config_forces_weight": 1,
     "config_stress_weight": 2,
@@ -38,30 +42,35 @@ class Example:
 
 
 def origin_of(atoms: Atoms) -> tuple[str, int] | None:
-    """Return the file that a frame was read from, and its place there.
+    """Return the file that a frame was read from and its index there, or None if it had no file.
 
-    That stays with the labels and not in ``info``, so that no path is ever written to a file.
+    The origin is kept on the calculator and not in ``info``, so that no path is written to a file.
     """
     return getattr(atoms.calc, "origin", None)
 
 
 def without_fixed_zeros(example: Example) -> Example:
-    """Return the example without the forces that a constraint has set to zero."""
+    """Return the example with NaN for the forces that a constraint has set to zero.
+
+    If there are no such forces, the result is the very same object.
+    """
     atoms = example.atoms
     forces = example.forces
     if forces is None or not atoms.constraints or len(atoms) == 1:
         return example
     zeroed = fixed_atoms(atoms)
+    # If any fixed atom has a force, the file holds the raw forces.
     zeroed &= not forces[zeroed].any()
     for constraint in atoms.constraints:
         if isinstance(constraint, FixCartesian | FixScaled):
-            along = forces[:, constraint.mask]
+            components = forces[:, constraint.mask]
             # In a flat molecule, the forces out of the plane are truly zero.
-            zeroed[constraint.index] |= along.any() and not along[constraint.index].any()
+            zeroed[constraint.index] |= components.any() and not components[constraint.index].any()
     if not zeroed.any():
         return example
-    left = None if zeroed.all() else np.where(zeroed[:, None], np.nan, forces)
-    return replace(example, forces=left)
+    if zeroed.all():
+        return replace(example, forces=None)
+    return replace(example, forces=np.where(zeroed[:, None], np.nan, forces))
 
 
 def has_converged(atoms: Atoms) -> bool:
@@ -83,10 +92,15 @@ def loss_weights(atoms: Atoms) -> np.ndarray:
     """Return the weights (3,) of a structure's energy, forces and stress. Zero means unused."""
     if is_left_out(atoms):
         return np.zeros(3)
-    own = np.full(3, np.nan)
-    for key in (key for key in ("config_weight", *WEIGHTS) if key in atoms.info):
-        if not (isinstance(value := atoms.info[key], Real) and 0 <= float(value) < np.inf):
+    weights = np.full(3, np.nan)
+    for key in ("config_weight", *WEIGHT_KEYS):
+        if key not in atoms.info:
+            continue
+        value = atoms.info[key]
+        if not (isinstance(value, Real) and 0 <= float(value) < np.inf):
             raise InputError(f"its {key} must be a number from 0 up, not {value!r}")
-        if key in WEIGHTS:  # of a stress and a virial, MACE gives the one that is absent no weight
-            own[WEIGHTS[key]] = np.fmax(own[WEIGHTS[key]], float(value))
-    return atoms.info.get("config_weight", 1.0) * np.nan_to_num(own, nan=1.0)
+        if key in WEIGHT_KEYS:
+            # Of a stress and a virial, MACE gives the absent one no weight, so the larger counts.
+            index = WEIGHT_KEYS[key]
+            weights[index] = np.fmax(weights[index], float(value))
+    return atoms.info.get("config_weight", 1.0) * np.nan_to_num(weights, nan=1.0)

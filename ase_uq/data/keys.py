@@ -1,4 +1,9 @@
-"""Finding a frame's labels under the names that people give them."""
+"""Finding a frame's reference labels under the names that people give them.
+
+Files call an energy ``energy``, ``REF_energy``, ``energy_xtb`` or ``TotEnergy``. The word beside
+the quantity, such as "ref" or "xtb", is called the key's qualifier here. `find_labels` chooses
+among such keys for `read_dataset`, and refuses a frame in which the choice is ambiguous.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import all_properties
 
-from ase_uq.data.example import ACCEPTED, WEIGHTS
+from ase_uq.data.example import ACCEPTED, WEIGHT_KEYS
 from ase_uq.data.labels import LABELS, attached_results, checked_labels, is_prediction
 from ase_uq.data.level_names import READ_KEYS
 from ase_uq.data.properties import OWN_PROPERTIES
@@ -20,25 +25,43 @@ from ase_uq.data.theory import MIX_ACCEPTED
 from ase_uq.data.units import stated_units
 from ase_uq.errors import InputError
 
-# The quantity, alone or with one word before or after it: REF_energy, forces_xtb, TotEnergy.
-_WORDS = {
+_QUANTITY_WORDS = {
     "energy": "(?:tot|total_?)?energy",
     "forces": "forces?",
     "stress": "stress(?:es)?|virials?",
 }
-_PATTERNS = {
+_KEY_PATTERNS = {
     name: re.compile(rf"(?:{word})(?:_(?P<after>[^_]+))?|(?P<before>[^_]+)_(?:{word})", re.I)
-    for name, word in _WORDS.items()
+    for name, word in _QUANTITY_WORDS.items()
 }
-_METHODS = re.compile(
+"""A key is the quantity, alone or with one qualifier before or after it."""
+_METHOD_QUALIFIERS = re.compile(
     r"ref(erence)?|dft\w*|g?xtb|gfn\w*|qm|true|target|label|tot(al)?|pot(ential)?|aimd"
     r"|r?pbe\w*|lda|r?2?scan|hse\w*|b3lyp|wb97\w*|mp2|ccsd.*|vasp|castep|qe|cp2k|orca|gpaw|aims",
     re.I,
 )
-"""With any other word, a key is a label only in a pair, like ``my_energy`` and ``my_forces``."""
-_NO_LABELS = ("predicted", "error", "std", "uncertainty")
+"""Qualifiers that mark a label. With any other, a key is a label only in a pair, such as
+``my_energy`` and ``my_forces``.
+"""
+_NON_LABEL_QUALIFIERS = ("predicted", "error", "std", "uncertainty")
+"""Qualifiers that mark a model's output, which is never a label."""
 GUARD_ERROR = "guard_force_error"
 """In ``info``: the largest force error in eV/Å that the guard expected of this frame."""
+
+
+@dataclass(frozen=True)
+class DuplicateTolerances:
+    """How far the values under two keys may differ and still be the same label."""
+
+    absolute: float = 1e-6
+    """In the label's unit. It allows for the digits that a file keeps."""
+    stress_relative: float = 2e-3
+    """A share of the largest component, since a stress and its virial are rounded differently."""
+    stress_absolute: float = 1e-5
+    """In the unit of the stress, for the same reason."""
+
+
+TOLERANCES = DuplicateTolerances()
 
 
 @dataclass(frozen=True)
@@ -56,40 +79,50 @@ def find_labels(atoms: Atoms, keys: LabelKeys) -> tuple[dict[str, Any], dict[str
     if is_prediction(atoms, attached.get("energy")) and label_keys(atoms):
         attached = {}  # a model's output, to which labels were added
     stored = {str(key): value for key, value in {**atoms.arrays, **atoms.info, **attached}.items()}
-    spelled = _spelled(stored)
+    qualified = _qualified_keys(stored)
     found = {}
     sources = dict[str, str]()
-    for name in _WORDS:
-        if given := getattr(keys, name):
-            candidates = [given] * (given in stored)
+    for name in _QUANTITY_WORDS:
+        given = getattr(keys, name)
+        if given:
+            candidates = [given] if given in stored else []
         else:
-            candidates = _beside(sources.get("energy"), spelled[name], spelled["energy"])
-            candidates = [key for key in candidates if not _is_stray(key, sources, spelled, stored)]
-        values = [_label(name, key, stored[key], atoms) for key in candidates]
-        # A stress and its virial are rounded to other digits.
-        room = 1e-6 + (2e-3 * np.abs(values[0]).max() + 1e-5 if values and name == "stress" else 0)
-        if any(not np.allclose(value, values[0], rtol=0, atol=room) for value in values[1:]):
-            raise InputError(
-                f"there is more than one {name} label ({', '.join(candidates)}); "
-                f"choose with {name}_key= (--{name}-key)"
-            )
+            matching = _matching_keys(sources.get("energy"), qualified[name], qualified["energy"])
+            candidates = [
+                key for key in matching if not _is_of_other_energy(key, sources, qualified, stored)
+            ]
         if candidates:
-            found[name] = values[0]
+            found[name] = _common_value(name, candidates, stored, atoms)
             sources[name] = candidates[0]
-    if key := _free_energy_key(sources.get("energy", keys.energy or "energy"), stored):
-        found["free_energy"] = _label("energy", key, stored[key], atoms)
-        sources["free_energy"] = key
+    free_key = _free_energy_key(sources.get("energy", keys.energy or "energy"), stored)
+    if free_key:
+        found["free_energy"] = _label_value("energy", free_key, stored[free_key], atoms)
+        sources["free_energy"] = free_key
         found.setdefault("energy", found["free_energy"])
     others = attached.keys() - {*LABELS, *sources.values()}
     return {name: attached[name] for name in attached if name in others} | found, sources
 
 
+def _common_value(name: str, candidates: list[str], stored: Mapping[str, Any], atoms: Atoms) -> Any:
+    """Return the label that all candidate keys hold, or raise `InputError` if they differ."""
+    first, *others = [_label_value(name, key, stored[key], atoms) for key in candidates]
+    tolerance = TOLERANCES.absolute
+    if name == "stress":
+        tolerance += TOLERANCES.stress_relative * np.abs(first).max() + TOLERANCES.stress_absolute
+    if any(not np.allclose(value, first, rtol=0, atol=tolerance) for value in others):
+        raise InputError(
+            f"there is more than one {name} label ({', '.join(candidates)}); "
+            f"choose with {name}_key= (--{name}-key)"
+        )
+    return first
+
+
 def label_keys(atoms: Atoms) -> list[str]:
     """Return the keys of ``info`` and ``arrays`` that would be taken for labels."""
     stored = {str(key): value for key, value in {**atoms.arrays, **atoms.info}.items()}
-    spelled = _spelled(stored)
-    free = (_free_energy_key(key, stored) for key in ("energy", *spelled["energy"]))
-    return [*(key for own in spelled.values() for key in own), *filter(None, free)]
+    qualified = _qualified_keys(stored)
+    free_energy_keys = (_free_energy_key(key, stored) for key in ("energy", *qualified["energy"]))
+    return [*(key for keys in qualified.values() for key in keys), *filter(None, free_energy_keys)]
 
 
 def stored_keys(atoms: Atoms) -> list[str]:
@@ -100,27 +133,26 @@ def stored_keys(atoms: Atoms) -> list[str]:
 
 
 def is_virial(key: str) -> bool:
-    """Tell an energy from a stress, by its key. A ``virial_stress`` is a stress."""
+    """Tell whether a key names a virial, which is an energy. A ``virial_stress`` is a stress."""
     return "virial" in key.lower() and "stress" not in key.lower()
 
 
 def without_labels(atoms: Atoms) -> Atoms:
-    """Return a copy with nothing that was computed for it, which a move would make wrong."""
+    """Return a copy without any computed result, since moving its atoms would make those wrong."""
     copy = atoms.copy()
     stale = {*label_keys(atoms), *all_properties, *OWN_PROPERTIES} - {"charge"}
     stale |= {"trusted", "converged", "energy_unit", "labelled_by_model", ACCEPTED, GUARD_ERROR}
-    stale |= {key for key, _ in stated_units(atoms.info).values()} | {*WEIGHTS, "config_weight"}
+    stale |= {key for key, _ in stated_units(atoms.info).values()} | {*WEIGHT_KEYS, "config_weight"}
     stale |= level_as_read(atoms).keys()
     for holder in (copy.info, copy.arrays):
-        for key in [
-            k for k in holder if k in stale or str(k).startswith(("predicted_", "ase_uq_"))
-        ]:
-            del holder[key]
+        for key in list(holder):
+            if key in stale or str(key).startswith(("predicted_", "ase_uq_")):
+                del holder[key]
     return copy
 
 
 def level_as_read(atoms: Atoms) -> dict[str, Any]:
-    """Return the keys by which the reader of a code has named the level of this frame's labels."""
+    """Return the entries of ``info`` in which the reader of a code stated the level of theory."""
     if not {"xc_functional", "converged"} <= atoms.info.keys():
         return {}
     return {key: atoms.info[key] for key in READ_KEYS if key in atoms.info}
@@ -134,62 +166,96 @@ def unused_vectors(atoms: Atoms) -> list[str]:
     ]
 
 
-def _spelled(stored: Mapping[str, Any]) -> dict[str, dict[str, str]]:
-    """Return, for each label, the keys that spell it, each with the word beside it or ""."""
-    found: dict[str, dict[str, str]] = {name: {} for name in _WORDS}
+def _qualified_keys(stored: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """Return, for each quantity, the keys that may hold it, each with its qualifier or ""."""
+    found: dict[str, dict[str, str]] = {name: {} for name in _QUANTITY_WORDS}
     for key, value in stored.items():
-        if (parsed := _parsed(key)) and value is not None:
-            name = parsed[0]
-            values = np.asarray(value)
-            fits = {"energy": values.size == 1, "stress": values.size in (6, 9)}
-            if key == name or (values.dtype.kind in "fiu" and fits.get(name, values.ndim == 2)):
-                found[name][key] = parsed[1]
+        parsed = _parse_key(key)
+        if not parsed or value is None:
+            continue
+        name, qualifier = parsed
+        values = np.asarray(value)
+        if key == name or _has_form_of(name, values):
+            found[name][key] = qualifier
     paired = {"", *set(found["energy"].values()).intersection(found["forces"].values())}
     return {
-        name: {key: word for key, word in own.items() if word in paired or _METHODS.fullmatch(word)}
-        for name, own in found.items()
+        name: {
+            key: qualifier
+            for key, qualifier in keys.items()
+            if qualifier in paired or _METHOD_QUALIFIERS.fullmatch(qualifier)
+        }
+        for name, keys in found.items()
     }
 
 
+def _has_form_of(name: str, values: np.ndarray) -> bool:
+    """Tell whether the values are numbers in a shape that this quantity can have."""
+    if values.dtype.kind not in "fiu":
+        return False
+    if name == "energy":
+        return values.size == 1
+    if name == "stress":
+        return values.size in (6, 9)
+    return values.ndim == 2
+
+
 @lru_cache(maxsize=1024)
-def _parsed(key: str) -> tuple[str, str] | None:
-    for name, pattern in _PATTERNS.items():
-        if match := pattern.fullmatch(key):
-            word = (match["before"] or match["after"] or "").lower()
-            return None if word in _NO_LABELS else (name, word)
+def _parse_key(key: str) -> tuple[str, str] | None:
+    """Return the quantity and the qualifier of a key, or None if it names no label."""
+    for name, pattern in _KEY_PATTERNS.items():
+        match = pattern.fullmatch(key)
+        if match:
+            qualifier = (match["before"] or match["after"] or "").lower()
+            return None if qualifier in _NON_LABEL_QUALIFIERS else (name, qualifier)
     return None
 
 
-def _beside(energy_key: str | None, keys: dict[str, str], energies: dict[str, str]) -> list[str]:
-    """Return the keys that can go with this energy: not ``forces_xtb`` if ``energy_xtb`` lost."""
+def _matching_keys(
+    energy_key: str | None, keys: dict[str, str], energies: dict[str, str]
+) -> list[str]:
+    """Return those of the ``keys`` that can go with the chosen energy.
+
+    For example, ``forces_xtb`` cannot if there is an ``energy_xtb`` that was not chosen. Both
+    ``keys`` and ``energies`` map keys to their qualifiers.
+    """
     if energy_key is None:
         return list(keys)
-    word = energies.get(energy_key)
-    if len(energies) > 1 and (same := [key for key in keys if keys[key] == word]):
+    chosen = energies.get(energy_key)
+    same = [key for key, qualifier in keys.items() if qualifier == chosen]
+    if len(energies) > 1 and same:
         return same
-    return [key for key, own in keys.items() if own in ("", word) or own not in energies.values()]
+    return [
+        key
+        for key, qualifier in keys.items()
+        if qualifier in ("", chosen) or qualifier not in energies.values()
+    ]
 
 
-def _is_stray(
-    key: str, sources: dict[str, str], spelled: dict[str, dict[str, str]], stored: Mapping[str, Any]
+def _is_of_other_energy(
+    key: str,
+    sources: dict[str, str],
+    qualified: dict[str, dict[str, str]],
+    stored: Mapping[str, Any],
 ) -> bool:
     """Tell whether plain forces or a plain stress belong to a plain energy that was not chosen.
 
-    Where they may belong to either, they are refused until the user names them.
+    A plain key has no qualifier. ``sources`` holds the keys that were chosen so far. If the key may
+    belong to either energy, it is refused until the user names it.
     """
-    energies = spelled["energy"]
+    energies = qualified["energy"]
     chosen = sources.get("energy", "")
-    plain = [own for own, word in energies.items() if not word]
-    if (spelled["forces"] | spelled["stress"]).get(key, "energy") or not energies.get(chosen):
+    plain = [energy_key for energy_key, qualifier in energies.items() if not qualifier]
+    is_plain_key = (qualified["forces"] | qualified["stress"]).get(key) == ""
+    if not is_plain_key or not energies.get(chosen):
         return False
-    if not plain or np.allclose(stored[plain[0]], stored[chosen], rtol=0, atol=1e-6):
+    if not plain or np.allclose(stored[plain[0]], stored[chosen], rtol=0, atol=TOLERANCES.absolute):
         return False
-    if key in spelled["stress"]:
-        if "forces" in sources and not spelled["forces"].get(sources["forces"], "named"):
+    if key in qualified["stress"]:
+        if "forces" in sources and qualified["forces"].get(sources["forces"]) == "":
             return False  # the user has said that the plain forces go with this energy
-        if "" in spelled["forces"].values():
-            return True  # the plain forces have lost too
-    flag = "forces" if key in spelled["forces"] else "stress"
+        if "" in qualified["forces"].values():
+            return True  # the plain forces were not chosen either
+    flag = "forces" if key in qualified["forces"] else "stress"
     raise InputError(
         f"{key!r} may belong to {plain[0]!r}, and not to {chosen!r}. If it goes with {chosen!r}, "
         f"say so with {flag}_key= (--{flag}-key); if not, remove it"
@@ -197,16 +263,18 @@ def _is_stray(
 
 
 def _free_energy_key(energy_key: str, stored: Mapping[str, Any]) -> str | None:
+    """Return the key of the free energy that goes with this energy, if the frame has one."""
     names = {key.lower(): key for key in stored}
     energy = energy_key.lower()
     spellings = [energy.replace("energy", "free_energy"), f"free_{energy}"]
-    rivals = _spelled(stored)["energy"] if "free_energy" in names else {}
+    rivals = _qualified_keys(stored)["energy"] if "free_energy" in names else {}
     if "energy" not in names and (rivals.get(energy_key) == "" or rivals.keys() <= {energy_key}):
         spellings.append("free_energy")  # otherwise it may belong to another energy
     return next((names[name] for name in spellings if name != energy and name in names), None)
 
 
-def _label(name: str, key: str, value: Any, atoms: Atoms) -> Any:
+def _label_value(name: str, key: str, value: Any, atoms: Atoms) -> Any:
+    """Return a stored value as a checked label. A virial is converted to a stress."""
     label = checked_labels({name: value}, len(atoms))[name]
     if name == "stress" and is_virial(key):
         # A molecule has a virial but no stress; zero stands for it, and is never trained on.

@@ -1,4 +1,9 @@
-"""The reference energy, forces and stress that travel with a structure."""
+"""The labels of a structure: its reference energy, forces and stress.
+
+Labels travel with an `Atoms` object as the results of its calculator. This module attaches them,
+reads them back, and checks them into the `Example` objects that training and calibration use.
+A ``role``, such as "training", names a set of frames in error messages.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +25,13 @@ from ase_uq.structures.geometry import changes_between, check_geometry, has_stre
 from ase_uq.structures.neighbors import check_separation, find_pairs
 
 LABELS = ("energy", "free_energy", "forces", "stress")
+"""The results that count as labels, under ASE's names."""
 TEACHER = "labelled_by_model"
 """The key of ``info`` that names the model, where one stood in for the reference."""
 MIN_SEPARATION = 0.25
 """Å. Closer atoms in reference data are a mistake, such as one atom listed twice."""
+_SAME_ENERGY = 1e-10
+"""eV. An energy that is this near to a stored prediction is that prediction."""
 
 
 @contextmanager
@@ -45,20 +53,29 @@ def with_results(atoms: Atoms, results: Mapping[str, Any]) -> Atoms:
 def attached_results(atoms: Atoms) -> dict[str, Any]:
     """Return what the atoms' calculator holds, with the raw forces on constrained atoms.
 
-    A live calculator is asked, since frames may share one and its stored results be another's.
+    A live calculator is asked anew. Frames may share one, so the results that it has stored may
+    be those of another frame.
     """
     calculator = atoms.calc
     if calculator is None:
         return {}
-    if isinstance(calculator, SinglePointCalculator):
-        # The exact comparison is quick; ASE's own, with its tolerance, decides the rest.
-        changes = set(changes_between(calculator.atoms, atoms, geometry_only=True))
-        if changes and (changes := changes.intersection(calculator.check_state(atoms))):
-            check_geometry(atoms)
-            raise InputError(f"its {' and '.join(sorted(changes))} changed after it was labelled")
-        return {name: own for name, own in calculator.results.items() if name in all_properties}
+    if not isinstance(calculator, SinglePointCalculator):
+        return _ask_calculator(atoms)
+    # The exact comparison is quick; ASE's, with its tolerance, decides the rest.
+    changes = set(changes_between(calculator.atoms, atoms, geometry_only=True))
+    if changes:
+        changes = changes.intersection(calculator.check_state(atoms))
+    if changes:
+        check_geometry(atoms)
+        raise InputError(f"its {' and '.join(sorted(changes))} changed after it was labelled")
+    return {name: value for name, value in calculator.results.items() if name in all_properties}
+
+
+def _ask_calculator(atoms: Atoms) -> dict[str, Any]:
+    """Return the labels that a live calculator can give, with at most one run of a program."""
+    calculator = atoms.calc
     # The costliest first, since a code that is asked for it gives the others in the same run.
-    wanted = ["stress"] * has_stress(atoms) + ["forces", "energy"]
+    wanted = ["stress", "forces", "energy"] if has_stress(atoms) else ["forces", "energy"]
     results = {}
     runs_a_program = isinstance(calculator, FileIOCalculator | GenericFileIOCalculator)
     has_run = False
@@ -66,10 +83,11 @@ def attached_results(atoms: Atoms) -> dict[str, Any]:
         if runs_a_program and has_run and name not in calculator.results:
             continue  # its input does not ask for this, and a second run would not either
         has_run |= name in getattr(calculator, "implemented_properties", ())
-        # GPAW raises the last where its mode has no stress.
-        with suppress(
-            PropertyNotImplementedError, *[NotImplementedError, AttributeError] * (name == "stress")
-        ):
+        unavailable: list[type[Exception]] = [PropertyNotImplementedError]
+        if name == "stress":
+            # GPAW raises AttributeError where its mode has no stress.
+            unavailable += [NotImplementedError, AttributeError]
+        with suppress(*unavailable):
             results[name] = calculator.get_property(name, atoms)
     if "free_energy" in getattr(calculator, "results", {}):
         results["free_energy"] = calculator.results["free_energy"]
@@ -90,11 +108,10 @@ def checked_labels(results: Mapping[str, Any], atom_count: int) -> dict[str, Any
             raise InputError(f"the {name} label is NaN or infinite")
         if name == "forces" and value.shape == (atom_count, 3):
             labels[name] = value
-        elif name == "stress" and value.size in (6, 9):
-            full = value.size == 9
-            labels[name] = (
-                full_3x3_to_voigt_6_stress(value.reshape(3, 3)) if full else value.ravel()
-            )
+        elif name == "stress" and value.size == 6:
+            labels[name] = value.ravel()
+        elif name == "stress" and value.size == 9:
+            labels[name] = full_3x3_to_voigt_6_stress(value.reshape(3, 3))
         elif name.endswith("energy") and value.size == 1:
             labels[name] = value.item()
         else:
@@ -108,7 +125,7 @@ def check_structure(atoms: Atoms) -> None:
 
 
 def as_example(atoms: Atoms) -> Example:
-    """Check one labelled structure."""
+    """Check one labelled structure, and return it with the labels that count."""
     check_structure(atoms)
     labels = checked_labels(attached_results(atoms), len(atoms))
     energy = labels.get("free_energy", labels.get("energy"))
@@ -121,9 +138,11 @@ def as_example(atoms: Atoms) -> Example:
         raise InputError(
             "its energy is a model's own prediction; label it with the reference method"
         )
-    weights = loss_weights(atoms)  # a label without weight is only a placeholder
-    stress = labels.get("stress") if weights[2] and has_stress(atoms) else None
-    return Example(atoms, energy, labels.get("forces") if weights[1] else None, stress)
+    # A label without weight is only a placeholder.
+    _, force_weight, stress_weight = loss_weights(atoms)
+    forces = labels.get("forces") if force_weight else None
+    stress = labels.get("stress") if stress_weight and has_stress(atoms) else None
+    return Example(atoms, energy, forces, stress)
 
 
 def accepted(frames: Iterable[Atoms]) -> list[Atoms]:
@@ -136,7 +155,8 @@ def accepted(frames: Iterable[Atoms]) -> list[Atoms]:
 
 def rows_with_energy(examples: list[Example], role: str) -> np.ndarray:
     """Return the indices of the structures whose energy is no placeholder. There must be one."""
-    if not len(rows := np.flatnonzero([loss_weights(own.atoms)[0] for own in examples])):
+    rows = np.flatnonzero([loss_weights(example.atoms)[0] for example in examples])
+    if not len(rows):
         raise InputError(
             f"every {role} structure gives its energy a weight of zero, or did not converge"
         )
@@ -146,7 +166,9 @@ def rows_with_energy(examples: list[Example], role: str) -> np.ndarray:
 def is_prediction(atoms: Atoms, energy: float | None) -> bool:
     """Tell whether this energy is the one that ase-uq predicted when it wrote the frame."""
     predicted = atoms.info.get("predicted_energy")
-    return energy is not None and isinstance(predicted, float) and abs(predicted - energy) < 1e-10
+    if energy is None or not isinstance(predicted, float):
+        return False
+    return abs(predicted - energy) < _SAME_ENERGY
 
 
 def as_frames(frames: Iterable[Atoms], role: str) -> list[Atoms]:
@@ -175,10 +197,15 @@ def training_examples(frames: Iterable[Atoms]) -> dict[int, Example]:
     """Return the examples that a fit may use, by their place among the frames."""
     examples = as_examples(frames, "training")
     rows_with_energy(examples, "training")
-    return {index: own for index, own in enumerate(examples) if not is_left_out(own.atoms)}
+    return {
+        index: example for index, example in enumerate(examples) if not is_left_out(example.atoms)
+    }
 
 
 def rows_among(usable: Iterable[int], places: Iterable[int]) -> list[int]:
-    """Return where some places among the frames lie among the `training_examples`."""
+    """Convert indices of frames (``places``) to indices into the list of `training_examples`.
+
+    ``usable`` holds the keys of those examples. A frame that is not among them is skipped.
+    """
     wanted = set(places)
     return [row for row, place in enumerate(usable) if place in wanted]

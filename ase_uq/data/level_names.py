@@ -1,4 +1,8 @@
-"""One name for each level of theory, whichever code or person has spelled it."""
+"""One name for each level of theory, whichever code or person has spelled it.
+
+The readers in ``codes/`` describe a run by a `Level`, which becomes keys of the frame's ``info``.
+``theory.py`` compares those keys, to refuse data that mix levels.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,11 @@ _OTHER_SPELLINGS = {
     "optB86b-vdW": "vdW-DF-ob86",
     "rev-vdW-DF2": "vdW-DF2-b86r",
 }
-_POTENTIALS = re.compile(r"(?<![A-Z])(L?MBJ|BJ(06)?|TB09|RPP09|LB94|GLLB\w*)(?![A-Z])|-208L", re.I)
+"""For each usual name, what various codes print for it, separated by commas."""
+_MODEL_POTENTIALS = re.compile(
+    r"(?<![A-Z])(L?MBJ|BJ(06)?|TB09|RPP09|LB94|GLLB\w*)(?![A-Z])|-208L", re.I
+)
+"""Exchange-correlation potentials, such as modified Becke-Johnson, that have no energy."""
 _SCREENED_HYBRIDS = {
     ("PBE", 0.0): "PBE0",
     ("PBE", 0.2): "HSE06",
@@ -45,15 +53,15 @@ _SCREENED_HYBRIDS = {
     ("PBEsol", 0.0): "PBEsol0",
     ("PBEsol", 0.2): "HSEsol",
 }
-"""Those with a quarter of exact exchange, by their functional and their screening in 1/Å."""
+"""The hybrids with a quarter of exact exchange, by their functional and their screening in 1/Å."""
 
 
-def _letters(name: str) -> str:
+def _without_punctuation(name: str) -> str:
     return re.sub(r"[-_+ ]", "", name).casefold()
 
 
-_NAMES = {
-    _letters(spelling): name
+_USUAL_NAMES = {
+    _without_punctuation(spelling): name
     for name, others in _OTHER_SPELLINGS.items()
     for spelling in (name, *others.split(", "))
 }
@@ -65,7 +73,7 @@ def usual_name(method: str) -> str:
     >>> usual_name("SLA  PW   PBX  PBC"), usual_name("r2scan"), usual_name("M06-2X")
     ('PBE', 'R2SCAN', 'M06-2X')
     """
-    return _NAMES.get(_letters(method), " ".join(method.split()))
+    return _USUAL_NAMES.get(_without_punctuation(method), " ".join(method.split()))
 
 
 @lru_cache(maxsize=1024)
@@ -102,11 +110,12 @@ class Level:
     hubbard: Iterable[tuple[str, float]] | None = ()
     """Elements with their U - J in eV. None means that there is a U, whose values are not known."""
     solvent: str = ""
+    """The name or the permittivity of an implicit solvent."""
 
     @property
     def has_energy(self) -> bool:
-        """False for a model potential, which is the derivative of no energy functional."""
-        return not _POTENTIALS.search(self.method)
+        """Whether the method has an energy functional, which a model potential lacks."""
+        return not _MODEL_POTENTIALS.search(self.method)
 
     def info(self) -> dict[str, str]:
         """Return the keys by which a frame states this level.
@@ -125,10 +134,11 @@ class Level:
             parts.append("vdW")
         if self.solvent:
             parts.append(f"solvent({self.solvent.lower()})")
+        hubbard = " ".join(values) or "none"
         keys = {
             "xc_functional": "+".join(parts),
             "basis": self.basis,
             "dispersion_scheme": "" if self.dispersion == "vdW" else self.dispersion,
-            HUBBARD: "" if self.hubbard is None else " ".join(values) or "none",
+            HUBBARD: "" if self.hubbard is None else hubbard,
         }
         return {key: value for key, value in keys.items() if value}

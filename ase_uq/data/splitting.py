@@ -1,10 +1,15 @@
-"""Dividing structures into training, calibration and test sets."""
+"""Dividing structures into training, calibration and test sets.
+
+Error bars hold only if the calibration frames are independent of the training frames. So copies
+of a structure stay together, and a random split of what looks like a trajectory gives a warning.
+"""
 
 from __future__ import annotations
 
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from ase import Atoms
@@ -17,8 +22,26 @@ from ase_uq.structures.electronic_state import is_free_atom
 from ase_uq.structures.identity import structure_keys
 
 TIME_BLOCKS = "time"
+"""The value of ``group_by`` that asks for consecutive blocks of frames."""
 RUN_KEYS = ("split_group", "run")
 """The keys of ``info`` that tell calibration which frames belong to one run."""
+_SUM_TOLERANCE = 1e-6
+"""How far the sum of the fractions may be from 1."""
+
+
+@dataclass(frozen=True)
+class TimeSeriesTest:
+    """How frames are recognised as steps of a trajectory. The values were set by hand."""
+
+    fewest_frames: int = 20
+    """Fewer frames are never taken for a time series."""
+    samples: int = 200
+    """How many frames are compared, each with the next frame and with a random one."""
+    displacement_ratio: float = 0.5
+    """In a time series, the next frame is nearer than this share of the way to a random one."""
+
+
+TIME_SERIES_TEST = TimeSeriesTest()
 
 
 def split(
@@ -41,7 +64,7 @@ def split(
     """
     frames = as_frames(frames, "input")
     shares = np.array(fractions, dtype=float)
-    if shares.ndim != 1 or not (shares >= 0).all() or not abs(shares.sum() - 1) < 1e-6:
+    if shares.ndim != 1 or not (shares >= 0).all() or not abs(shares.sum() - 1) < _SUM_TOLERANCE:
         raise InputError(f"fractions must not be negative and must add up to 1, not {fractions}")
     groups = _groups(frames, group_by)
     if group_by != TIME_BLOCKS:
@@ -54,20 +77,34 @@ def split(
             AseUqWarning,
             stacklevel=2,
         )
-    wanted = np.count_nonzero(shares)
-    if len(groups) < wanted:
-        what = f"values of {group_by!r}" if group_by not in (None, TIME_BLOCKS) else "structures"
-        raise InputError(f"{len(groups)} distinct {what} cannot fill {wanted} sets")
-    for atoms in frames if group_by not in (None, TIME_BLOCKS) else ():
-        atoms.info[RUN_KEYS[0]] = f"{group_by}={atoms.info[group_by]}"
+    is_by_key = group_by not in (None, TIME_BLOCKS)
+    set_count = np.count_nonzero(shares)
+    if len(groups) < set_count:
+        what = f"values of {group_by!r}" if is_by_key else "structures"
+        raise InputError(f"{len(groups)} distinct {what} cannot fill {set_count} sets")
+    if is_by_key:
+        for atoms in frames:
+            atoms.info[RUN_KEYS[0]] = f"{group_by}={atoms.info[group_by]}"
+    return _divide_groups(frames, groups, shares)
+
+
+def _divide_groups(
+    frames: list[Atoms], groups: list[list[int]], shares: np.ndarray
+) -> tuple[list[Atoms], ...]:
+    """Give each set consecutive groups, as near to its share of the frames as possible.
+
+    Each set whose share is not zero gets at least one group.
+    """
+    sets_left = np.count_nonzero(shares)
     totals = np.cumsum([0, *map(len, groups)])
     parts = []
     start = 0
     for share, target in zip(shares, np.cumsum(shares) * len(frames), strict=True):
         stop = start
         if share:
-            wanted -= 1
-            stop = int(np.clip(np.abs(totals - target).argmin(), start + 1, len(groups) - wanted))
+            sets_left -= 1
+            nearest = np.abs(totals - target).argmin()
+            stop = int(np.clip(nearest, start + 1, len(groups) - sets_left))
         parts.append([frames[index] for group in groups[start:stop] for index in group])
         start = stop
     return tuple(parts)
@@ -81,36 +118,42 @@ def split_isolated_atoms(frames: Iterable[Atoms]) -> tuple[list[Atoms], dict[str
     ([], {'H': -13.6})
     """
     frames = as_frames(frames, "input")
-    lone = {
+    isolated = {
         index: as_example(atoms)
         for index, atoms in enumerate(frames)
         if is_free_atom(atoms) and loss_weights(atoms)[0]
     }
-    doubted = {index: own for index, own in lone.items() if not is_accepted(own.atoms)}
-    refuse(isolated_conflicts(doubted), frames)
+    unchecked = {
+        index: example for index, example in isolated.items() if not is_accepted(example.atoms)
+    }
+    refuse(isolated_conflicts(unchecked), frames)
     # Of several states of an atom, the lowest is its ground state.
-    highest_first = sorted(lone.values(), key=lambda own: -own.energy)
-    energies = dict.fromkeys((own.atoms.symbols[0] for own in lone.values()), 0.0)
-    energies |= {own.atoms.symbols[0]: own.energy for own in highest_first}
+    highest_first = sorted(isolated.values(), key=lambda example: -example.energy)
+    energies = dict.fromkeys((example.atoms.symbols[0] for example in isolated.values()), 0.0)
+    energies |= {example.atoms.symbols[0]: example.energy for example in highest_first}
     return [atoms for atoms in frames if not is_free_atom(atoms)], energies
 
 
 def looks_like_time_series(frames: Sequence[Atoms]) -> bool:
     """Tell whether neighbouring frames are much closer to each other than distant ones are."""
-    if len(frames) < 20:
+    if len(frames) < TIME_SERIES_TEST.fewest_frames:
         return False
     rng = np.random.default_rng(0)
-    near: list[float] = []
-    far: list[float] = []
-    for index, other in rng.integers(len(frames) - 1, size=(200, 2)).tolist():
-        here = frames[index]
-        for shifts, there in ((near, frames[index + 1]), (far, frames[other])):
-            alike = np.array_equal(here.numbers, there.numbers)
-            shifts.append(np.median(abs(here.positions - there.positions)) if alike else np.inf)
-    return bool(np.median(near) < 0.5 * np.median(far))
+    samples = rng.integers(len(frames) - 1, size=(TIME_SERIES_TEST.samples, 2)).tolist()
+    to_next = [_median_shift(frames[index], frames[index + 1]) for index, _ in samples]
+    to_random = [_median_shift(frames[index], frames[other]) for index, other in samples]
+    return bool(np.median(to_next) < TIME_SERIES_TEST.displacement_ratio * np.median(to_random))
+
+
+def _median_shift(first: Atoms, second: Atoms) -> float:
+    """Return the median change of a coordinate in Å, or infinity if the atoms are not the same."""
+    if not np.array_equal(first.numbers, second.numbers):
+        return np.inf
+    return float(np.median(abs(first.positions - second.positions)))
 
 
 def _groups(frames: list[Atoms], group_by: str | None) -> list[list[int]]:
+    """Return the indices of the frames that must stay together, in order of first appearance."""
     names: list[Hashable]
     if group_by in (None, TIME_BLOCKS):
         names = structure_keys(frames).tolist()

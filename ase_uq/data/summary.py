@@ -1,9 +1,13 @@
-"""What a data set holds, and which frames deserve a second look."""
+"""A summary of a data set: what it holds, and which frames deserve a second look.
+
+It only reports. The checks that refuse labels are in ``suspects.py``.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,41 +24,59 @@ from ase_uq.errors import InputError
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys
 
-OUTLIER_FACTOR = 10
-"""An outlier lies this many times further from the median than nine frames in ten do."""
+
+@dataclass(frozen=True)
+class OutlierReport:
+    """Which energies and forces the summary lists as outliers. The values were set by hand."""
+
+    factor: float = 10
+    """An outlier lies this many times further from the median than is usual."""
+    usual_quantile: float = 0.9
+    """The quantile of the distances from the median that counts as usual."""
+    margin: float = 1e-3
+    """eV per atom, or eV/Å, that is added to the limit, in case most values are equal."""
+
+
+OUTLIERS = OutlierReport()
 
 
 def summarise(frames: Sequence[Atoms]) -> dict[str, Any]:
     """Describe frames from `read_dataset` in JSON types. Lists of frames are indices from 0."""
     results = [attached_results(atoms) for atoms in frames]
     sizes = np.array([len(atoms) for atoms in frames])
-    first = np.unique(structure_keys(frames), return_index=True)[1]
+    first_copies = np.unique(structure_keys(frames), return_index=True)[1]
     summary: dict[str, Any] = {
         "frames": len(frames),
         "atoms_per_frame": _span(sizes, ""),
         "frames_by_element": dict(
-            Counter(s for atoms in frames for s in sorted(set(atoms.symbols)))
+            Counter(symbol for atoms in frames for symbol in sorted(set(atoms.symbols)))
         ),
         "periodic_frames": sum(bool(atoms.pbc.any()) for atoms in frames),
-        "frames_by_label": {name: sum(name in own for own in results) for name in LABELS},
+        "frames_by_label": {name: sum(name in labels for labels in results) for name in LABELS},
         "other_keys": sorted({key for atoms in frames for key in stored_keys(atoms)} - set(LABELS)),
         "time_series": looks_like_time_series(frames),
-        "duplicate_frames": np.setdiff1d(np.arange(len(frames)), first).tolist(),
+        "duplicate_frames": np.setdiff1d(np.arange(len(frames)), first_copies).tolist(),
         "unconverged_frames": [i for i, atoms in enumerate(frames) if not has_converged(atoms)],
-        "levels_of_theory": sorted({v for atoms in frames for v in stated_levels(atoms).values()}),
+        "levels_of_theory": sorted(
+            {level for atoms in frames for level in stated_levels(atoms).values()}
+        ),
         "mixed_levels": mixture(frames),
     }
-    if having := [index for index, own in enumerate(results) if "energy" in own]:
-        energies = np.array([results[index]["energy"] for index in having])
-        numbers = [frames[index].numbers for index in having]
-        left = unexplained(numbers, energies) / sizes[having]
-        summary["energy_per_atom"] = _span(energies / sizes[having], "eV")
-        summary["energy_outlier_frames"] = _outliers(left, having)
-    if having := [index for index, own in enumerate(results) if "forces" in own]:
-        largest = np.array([np.linalg.norm(results[i]["forces"], axis=1).max() for i in having])
+    with_energy = [index for index, labels in enumerate(results) if "energy" in labels]
+    if with_energy:
+        energies = np.array([results[index]["energy"] for index in with_energy])
+        numbers = [frames[index].numbers for index in with_energy]
+        residuals = unexplained(numbers, energies) / sizes[with_energy]
+        summary["energy_per_atom"] = _span(energies / sizes[with_energy], "eV")
+        summary["energy_outlier_frames"] = _outliers(residuals, with_energy)
+    with_forces = [index for index, labels in enumerate(results) if "forces" in labels]
+    if with_forces:
+        magnitudes = (np.linalg.norm(results[index]["forces"], axis=1) for index in with_forces)
+        largest = np.array([values.max() for values in magnitudes])
         summary["largest_force"] = _span(largest, "eV/Å")
-        summary["force_outlier_frames"] = _outliers(largest, having)
-    if stresses := [abs(own["stress"]).max() for own in results if "stress" in own]:
+        summary["force_outlier_frames"] = _outliers(largest, with_forces)
+    stresses = [abs(labels["stress"]).max() for labels in results if "stress" in labels]
+    if stresses:
         summary["largest_stress"] = _span(np.array(stresses) / units.GPa, "GPa")
     summary["warnings"] = suspects(frames)
     try:
@@ -69,6 +91,8 @@ def _span(values: np.ndarray, unit: str) -> dict[str, Any]:
 
 
 def _outliers(values: np.ndarray, indices: list[int]) -> list[int]:
+    """Return those of the frames' ``indices`` whose values lie far from the median."""
     deviations = abs(values - np.median(values))
-    limit = OUTLIER_FACTOR * np.quantile(deviations, 0.9, method="lower") + 1e-3
+    usual = np.quantile(deviations, OUTLIERS.usual_quantile, method="lower")
+    limit = OUTLIERS.factor * usual + OUTLIERS.margin
     return [index for index, far in zip(indices, deviations > limit, strict=True) if far]

@@ -1,7 +1,9 @@
-"""Labels that cannot be right, told by what any real energies, forces and stresses obey.
+"""Finding labels that cannot be right, by rules that any real energies, forces and stresses obey.
 
-This is the one check for all labels that come in. It needs no model. A false refusal is a fault
-too, so each test leaves alone what a wild but true label could be.
+All labels that come in pass this check, which needs no model. It finds forces or stresses with the
+wrong sign, stresses in the wrong unit, and energies that are far from those of similar structures.
+Refusing a true label is a fault too, so each test leaves alone what an extreme but true label
+could be.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -24,28 +27,82 @@ from ase_uq.data.example import (
     without_fixed_zeros,
 )
 from ase_uq.data.signs import look_reversed
-from ase_uq.data.theory import MIX_ACCEPTED, closeness
+from ase_uq.data.theory import MIX_ACCEPTED, pair_descriptor
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.structures.electronic_state import electronic_state, is_free_atom
 from ase_uq.structures.geometry import charge_and_spin, has_stress
 
-WINDOW, MOST_WINDOWS = 20, 40
-"""Frames whose forces are judged together, and how many such windows are looked at."""
-HIGHEST_STRESS, HIGHEST_MODULUS = 3.0, 3000.0
-"""eV/Å³, which is 480 GPa; and GPa, which is seven times diamond's."""
-CRUSHED_PACKING, CRUSHED_DENSITY, CRUSHING_FORCE = 1.2, 0.22, 20.0
-"""Covalent spheres over the volume, atoms/Å³, and eV/Å, beyond which any stress can be true."""
-FEWEST_PEERS, MOST_PEERS, SPREADS, LEAST_GAP = 6, 30, 10.0, 2.0
-"""A stray energy is this many spreads, and eV, from those of other frames of its formula."""
-RANGES, RELAXATION = 4.0, 0.3
-"""It is also this many times their whole range away, and more than its forces give over these Å."""
+FEWEST_PEERS = 6
+"""The fewest other values against which a label is judged, here and in the checks with a model."""
+LEAST_GAP = 2.0
+"""eV. No check calls an energy an outlier unless it is off by more than this."""
 REVERSED = "the forces seem to have the wrong sign"
 REMEDY = (
     "Mend or remove those frames. If they are right, read them with "
     "read_dataset(..., accept_labels=True) (--accept-labels)"
 )
+_RANGES_SHOWN = 6
+"""The most ranges of frames that a message lists."""
 Examples = Mapping[int, Example]
-"""By the number that names each in a message."""
+"""Examples by the frame number that names each in a message."""
+
+
+@dataclass(frozen=True)
+class PlausibilityLimits:
+    """What true labels stay within. A value without a stated reason was set by hand."""
+
+    # The sign of the forces
+    window_frames: int = 20
+    """Consecutive frames whose forces are judged together."""
+    most_windows: int = 40
+    """The most windows that are looked at, which bounds the cost for a large data set."""
+
+    # The size of the stress
+    highest_stress: float = 3.0
+    """eV/Å³, which is 480 GPa. A larger value is probably in another unit."""
+    crushed_packing: float = 1.2
+    """Volume of the covalent spheres over that of the cell, beyond which any stress can be true."""
+    crushed_density: float = 0.22
+    """Atoms per Å³ beyond which any stress can be true."""
+    crushing_force: float = 20.0
+    """eV/Å of a force component beyond which any stress can be true."""
+
+    # The bulk modulus, from frames of one formula
+    volume_range: float = 0.1
+    """The largest |ln(V / median V)|. Further out a solid breaks, or the cell holds vacuum."""
+    fewest_volumes: int = 8
+    """With fewer frames in that range, no modulus is fitted."""
+    least_volume_spread: float = 0.003
+    """With a smaller standard deviation of ln V, no modulus is fitted."""
+    clear_correlation: float = 0.7
+    """The size of the correlation of stress with ln V from which the modulus is believed."""
+    standard_errors: float = 4
+    """A negative correlation must be this far from zero, since a few frames give one by chance."""
+    highest_modulus: float = 3000.0
+    """GPa, which is seven times diamond's."""
+
+    # Outliers among the energies of one formula
+    outlier_spreads: float = 10.0
+    """An outlier is this many times further from the median energy than is usual."""
+    usual_quantile: float = 0.75
+    """The quantile of the distances from the median energy that counts as usual."""
+    outlier_ranges: float = 4.0
+    """It is also this many times the others' whole range away, unlike the start of a relaxation."""
+    relaxation_distance: float = 0.3
+    """Å. It is also further off than the work of its forces over this distance."""
+    most_peers: int = 30
+    """The most structures that an outlier's geometry is compared with."""
+    spacing_quantile: float = 0.9
+    """The quantile of each peer's distance to its nearest peer that counts as the usual spacing."""
+    spacing_factor: float = 2
+    """An outlier's geometry lies within this many usual spacings of a peer's."""
+    force_factor: float = 2
+    """An outlier's largest force is at most this many times the largest among the peers."""
+    isolated_atom_tolerance: float = 0.01
+    """eV by which two calculations of the same isolated atom may differ."""
+
+
+LIMITS = PlausibilityLimits()
 
 
 class Fault(NamedTuple):
@@ -59,54 +116,71 @@ class Fault(NamedTuple):
 
 
 def screened(examples: Sequence[Example], role: str) -> list[Example]:
-    """Refuse labels that cannot be right, and say which others are left out."""
+    """Refuse labels that cannot be right, and warn of those that are left out.
+
+    Return the examples without the forces that a constraint has set to zero. ``role``, such as
+    "training", names the data in messages.
+    """
     kept = [without_fixed_zeros(example) for example in examples]
     frames = [example.atoms for example in examples]
     refuse(faults(dict(enumerate(kept))), frames, role)
-    if rows := [index for index, atoms in enumerate(frames) if is_left_out(atoms)]:
-        message = f"{role} {listed(rows)} did not converge. Such frames are left out"
+    unconverged = [index for index, atoms in enumerate(frames) if is_left_out(atoms)]
+    if unconverged:
+        message = f"{role} {listed(unconverged)} did not converge. Such frames are left out"
         warnings.warn(message, AseUqWarning, stacklevel=4)
-    zeroed = (index for index, own in enumerate(kept) if own is not examples[index])
-    if rows := [index for index in zeroed if not is_accepted(frames[index])]:
-        warnings.warn(f"{role} labels: {_zeros(rows)}", AseUqWarning, stacklevel=4)
+    zeroed = [
+        index
+        for index, example in enumerate(kept)
+        if example is not examples[index] and not is_accepted(frames[index])
+    ]
+    if zeroed:
+        warnings.warn(f"{role} labels: {_zeroed_forces_fault(zeroed)}", AseUqWarning, stacklevel=4)
     return kept
 
 
 def refuse(found: Iterable[Fault], frames: Sequence[Atoms], role: str = "") -> None:
-    """Raise `InputError` for the first fault. Frames from a file are named by their place there."""
-    for fault in found:
-        place = f"{role} labels: " if role else ""
-        origins = [origin for row in fault.rows if (origin := origin_of(frames[row]))]
-        if len(origins) == len(fault.rows):
-            files = list(dict.fromkeys(path for path, _ in origins))
-            place = files[0] + f" (the first of {len(files)} such files)" * (len(files) > 1) + ": "
-            rows = sorted(row for path, row in origins if path == files[0])
-            fault = Fault(rows, fault.cause)
-        raise InputError(f"{place}{fault}. {REMEDY}")
+    """Raise `InputError` for the first fault. Frames from a file are named by their index there."""
+    fault = next(iter(found), None)
+    if fault is None:
+        return
+    prefix = f"{role} labels: " if role else ""
+    origins = list(filter(None, (origin_of(frames[row]) for row in fault.rows)))
+    if len(origins) == len(fault.rows):
+        files = list(dict.fromkeys(path for path, _ in origins))
+        others = f" (the first of {len(files)} such files)" if len(files) > 1 else ""
+        prefix = f"{files[0]}{others}: "
+        rows = sorted(row for path, row in origins if path == files[0])
+        fault = Fault(rows, fault.cause)
+    raise InputError(f"{prefix}{fault}. {REMEDY}")
 
 
 def faults(examples: Examples) -> Iterator[Fault]:
     """Yield each kind of label that cannot be right, among those that nobody has accepted."""
-    doubted = {
+    judged = {
         index: example
         for index, example in examples.items()
         if not is_accepted(example.atoms) and not is_left_out(example.atoms)
     }
-    found = {
-        f"{REVERSED}, since short bonds pull and long ones push, as with gradients": (
-            _reversed_forces(doubted)
-        ),
+    reversed_forces = Fault(
+        _reversed_forces(judged),
+        f"{REVERSED}, since short bonds pull and long ones push, as with gradients",
+    )
+    stress_in_wrong_unit = Fault(
+        sorted({*_huge_stresses(judged), *_wrong_bulk_modulus(judged, too_stiff=True)}),
         "the stress is too large for eV/Å³; if it is in GPa or kbar, state that with a key such as "
-        "stress_unit=GPa, and mind that VASP's has the other sign": sorted(
-            {*_huge_stresses(doubted), *_by_volume(doubted, too_stiff=True)}
-        ),
+        "stress_unit=GPa, and mind that VASP's has the other sign",
+    )
+    reversed_stress = Fault(
+        _wrong_bulk_modulus(judged, too_stiff=False),
         "the stress seems to have the wrong sign, since the pressure rises with the volume; ASE's "
-        "is negative under compression": _by_volume(doubted, too_stiff=False),
-    }
-    yield from (Fault(rows, cause) for cause, rows in found.items() if rows)
-    weighed = {index: own for index, own in doubted.items() if _has_energy(own)}
-    yield from isolated_conflicts(weighed)
-    yield from _stray_energies(weighed)
+        "is negative under compression",
+    )
+    for fault in (reversed_forces, stress_in_wrong_unit, reversed_stress):
+        if fault.rows:
+            yield fault
+    with_energy = {index: example for index, example in judged.items() if _has_energy(example)}
+    yield from isolated_conflicts(with_energy)
+    yield from _energy_outliers(with_energy)
 
 
 def stored_examples(frames: Sequence[Atoms]) -> dict[int, Example]:
@@ -114,12 +188,12 @@ def stored_examples(frames: Sequence[Atoms]) -> dict[int, Example]:
     examples = {}
     for index, atoms in enumerate(frames):
         results = atoms.calc.results if atoms.calc else {}
-        weights = loss_weights(atoms)
+        _, force_weight, stress_weight = loss_weights(atoms)
         examples[index] = Example(
             atoms,
             results.get("free_energy", results.get("energy", np.nan)),
-            results.get("forces") if weights[1] else None,
-            results.get("stress") if weights[2] and has_stress(atoms) else None,
+            results.get("forces") if force_weight else None,
+            results.get("stress") if stress_weight and has_stress(atoms) else None,
         )
     return examples
 
@@ -127,42 +201,51 @@ def stored_examples(frames: Sequence[Atoms]) -> dict[int, Example]:
 def stored_faults(frames: Sequence[Atoms]) -> Iterator[Fault]:
     """Yield the `faults` of frames from `read_dataset`."""
     examples = stored_examples(frames)
-    return faults({index: without_fixed_zeros(own) for index, own in examples.items()})
+    return faults({index: without_fixed_zeros(example) for index, example in examples.items()})
 
 
 def suspects(frames: Sequence[Atoms]) -> list[str]:
     """Return a sentence for each kind of fault in frames from `read_dataset`, naming the frames."""
     examples = stored_examples(frames)
-    zeroed = [index for index, own in examples.items() if without_fixed_zeros(own) is not own]
-    return [*map(str, stored_faults(frames)), *([str(_zeros(zeroed))] if zeroed else [])]
+    zeroed = [
+        index for index, example in examples.items() if without_fixed_zeros(example) is not example
+    ]
+    found = list(stored_faults(frames))
+    if zeroed:
+        found.append(_zeroed_forces_fault(zeroed))
+    return [str(fault) for fault in found]
 
 
 def listed(indices: Sequence[int]) -> str:
-    """Name some frames.
+    """Name some frames for a message, with consecutive ones as a range.
 
     >>> listed([0, 1, 2, 7])
     'frames 0 to 2, 7'
     """
     runs = np.split(np.array(indices), np.flatnonzero(np.diff(indices) != 1) + 1)
-    words = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    more = f" and more ({len(indices)} in all)" * (len(words) > 6)
-    return f"frame{'s' * (len(indices) > 1)} {', '.join(words[:6])}{more}"
+    ranges = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    noun = "frames" if len(indices) > 1 else "frame"
+    more = f" and more ({len(indices)} in all)" if len(ranges) > _RANGES_SHOWN else ""
+    return f"{noun} {', '.join(ranges[:_RANGES_SHOWN])}{more}"
 
 
 def isolated_conflicts(examples: Examples) -> Iterator[Fault]:
-    """Yield each element whose isolated atoms, in one state, have different energies."""
+    """Yield a fault for each element whose isolated atoms, in one state, differ in energy."""
     found: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
     for index, example in examples.items():
-        if is_free_atom(atoms := example.atoms):
-            state = charge_and_spin(atoms)
-            found[atoms.symbols[0], str(sorted(state.items()))][index] = float(example.energy)
-    for (symbol, _), own in found.items():
-        if (high := max(own.values())) - (low := min(own.values())) > 0.01:
+        atoms = example.atoms
+        if is_free_atom(atoms):
+            state = str(sorted(charge_and_spin(atoms).items()))
+            found[atoms.symbols[0], state][index] = float(example.energy)
+    for (symbol, _), energies in found.items():
+        low = min(energies.values())
+        high = max(energies.values())
+        if high - low > LIMITS.isolated_atom_tolerance:
             cause = f"isolated {symbol} atoms disagree: {low:.6g} and {high:.6g} eV"
-            yield Fault(list(own), cause)
+            yield Fault(list(energies), cause)
 
 
-def _zeros(rows: list[int]) -> Fault:
+def _zeroed_forces_fault(rows: list[int]) -> Fault:
     return Fault(
         rows,
         "fixed atoms have forces of exactly zero, which are left out. To use the raw forces, "
@@ -179,21 +262,23 @@ def _largest_force(example: Example) -> float:
 
 
 def _relaxation_energy(example: Example) -> float:
+    """Return a rough bound in eV on what the structure could gain by relaxing."""
     forces = np.zeros((1, 3)) if example.forces is None else np.nan_to_num(example.forces)
-    return RELAXATION * float(np.linalg.norm(forces, axis=1).sum())
+    return LIMITS.relaxation_distance * float(np.linalg.norm(forces, axis=1).sum())
 
 
 def _reversed_forces(examples: Examples) -> list[int]:
+    """Return the frames of each sampled window whose forces seem to be gradients."""
     rows = [index for index, example in examples.items() if example.forces is not None]
     if not rows:
         return []
-    windows = [own.tolist() for own in np.array_split(rows, max(1, len(rows) // WINDOW))]
-    return [
-        index
-        for window in windows[:: 1 + len(windows) // MOST_WINDOWS]
-        if look_reversed([examples[row] for row in window])
-        for index in window
-    ]
+    windows = np.array_split(rows, max(1, len(rows) // LIMITS.window_frames))
+    stride = 1 + len(windows) // LIMITS.most_windows
+    found = []
+    for window in windows[::stride]:
+        if look_reversed([examples[row] for row in window.tolist()]):
+            found += window.tolist()
+    return found
 
 
 def _huge_stresses(examples: Examples) -> list[int]:
@@ -202,87 +287,115 @@ def _huge_stresses(examples: Examples) -> list[int]:
         index
         for index, example in examples.items()
         if example.stress is not None
-        and abs(example.stress).max() > HIGHEST_STRESS
+        and abs(example.stress).max() > LIMITS.highest_stress
         and "stress_unit" not in example.atoms.info
         and not _is_crushed(example)
     ]
 
 
 def _is_crushed(example: Example) -> bool:
+    """Tell whether the atoms are pressed together so hard that any stress can be true."""
     atoms = example.atoms
-    volume = example.atoms.cell.volume
-    spheres = 4 / 3 * np.pi * np.sum(covalent_radii[atoms.numbers] ** 3)
-    dense = spheres > CRUSHED_PACKING * volume or len(atoms) > CRUSHED_DENSITY * volume
-    return bool(dense or _largest_force(example) > CRUSHING_FORCE)
+    volume = atoms.cell.volume
+    sphere_volume = 4 / 3 * np.pi * np.sum(covalent_radii[atoms.numbers] ** 3)
+    return bool(
+        sphere_volume > LIMITS.crushed_packing * volume
+        or len(atoms) > LIMITS.crushed_density * volume
+        or _largest_force(example) > LIMITS.crushing_force
+    )
 
 
 def _by_formula(examples: Examples) -> Iterable[list[int]]:
+    """Return the frame numbers of each chemical formula."""
     formulas: dict[bytes, list[int]] = defaultdict(list)
     for index, example in examples.items():
         formulas[np.sort(example.atoms.numbers).tobytes()].append(index)
     return formulas.values()
 
 
-def _by_volume(examples: Examples, too_stiff: bool) -> list[int]:
-    """Return the frames of each formula whose bulk modulus is absurdly large, or else negative."""
+def _wrong_bulk_modulus(examples: Examples, too_stiff: bool) -> list[int]:
+    """Return the frames of each formula whose bulk modulus cannot be right.
+
+    With ``too_stiff`` that means absurdly large, and without it negative.
+    """
     solids = {
-        index: own
-        for index, own in examples.items()
-        if own.stress is not None and own.atoms.pbc.all() and not _is_crushed(own)
+        index: example
+        for index, example in examples.items()
+        if example.stress is not None and example.atoms.pbc.all() and not _is_crushed(example)
     }
     found: list[int] = []
     for rows in _by_formula(solids):
-        members = [solids[row] for row in rows]
-        volumes = np.log([own.atoms.cell.volume for own in members])
-        # Far from its usual volume a solid breaks, and a slab's volume is mostly vacuum.
-        near = abs(volumes - np.median(volumes)) < 0.1
-        volumes = volumes[near]
-        tensions = np.array([np.asarray(own.stress)[:3].mean() for own in members])[near]
-        if near.sum() < 8 or volumes.std() < 0.003 or not tensions.std():
-            continue
-        match = np.corrcoef(volumes, tensions)[0, 1]
-        modulus = abs(match) * tensions.std() / volumes.std() / units.GPa
-        if too_stiff:
-            wrong = abs(match) > 0.7 and modulus > HIGHEST_MODULUS
-        else:
-            # Past its greatest tension a solid does soften, while its energy still rises.
-            energies = np.array([own.energy for own in members])[near]
-            torn = tensions.min() > 0 and np.cov(volumes, energies)[0, 1] > 0
-            # Chance gives a few frames a high correlation.
-            wrong = match < -max(0.7, np.tanh(4 / np.sqrt(near.sum() - 3))) and not torn
-        found += rows * bool(wrong)
+        if _has_wrong_modulus([solids[row] for row in rows], too_stiff):
+            found += rows
     return sorted(found)
 
 
-def _stray_energies(examples: Examples) -> Iterator[Fault]:
-    """Yield frames whose energy is far from that of structures which are just like them."""
-    one_level = {i: own for i, own in examples.items() if not own.atoms.info.get(MIX_ACCEPTED)}
-    strays: dict[int, float] = {}
-    for rows in (own for own in _by_formula(one_level) if len(own) > FEWEST_PEERS):
-        gaps = np.array([examples[row].energy for row in rows], dtype=float)
-        gaps -= np.median(gaps)
-        far = abs(gaps) > max(LEAST_GAP, SPREADS * np.quantile(abs(gaps), 0.75, method="lower"))
-        # A relaxation has a tail of high energies, which is not far from the rest for its width.
-        far &= abs(gaps) > RANGES * np.ptp(gaps[~far])
-        if not far.any():
-            continue
-        peers = [examples[row] for row in np.array(rows)[~far].tolist()]
-        peers = peers[:: 1 + len(peers) // MOST_PEERS]
-        shapes = np.array([closeness(peer.atoms) for peer in peers])
-        apart = np.linalg.norm(shapes[:, None] - shapes, axis=2)
-        usual = np.quantile(np.sort(apart, axis=1)[:, 1], 0.9)
-        strongest = max(map(_largest_force, peers))
-        for place in np.flatnonzero(far):
-            own = examples[rows[place]]
-            distances = np.linalg.norm(shapes - closeness(own.atoms), axis=1)
-            twin = peers[distances.argmin()]
-            if (
-                distances.min() <= 2 * usual
-                and _largest_force(own) <= 2 * strongest
-                and abs(gaps[place]) > _relaxation_energy(own)
-                and electronic_state(own.atoms) == electronic_state(twin.atoms)
-            ):
-                strays[rows[place]] = gaps[place]
-    if strays:
-        gap = strays[min(strays)]
-        yield Fault(sorted(strays), f"the energy is {gap:+.3g} eV from that of like structures")
+def _has_wrong_modulus(solids: list[Example], too_stiff: bool) -> bool:
+    """Judge the slope of the mean stress against ln V, for frames of one formula."""
+    log_volumes = np.log([solid.atoms.cell.volume for solid in solids])
+    in_range = abs(log_volumes - np.median(log_volumes)) < LIMITS.volume_range
+    log_volumes = log_volumes[in_range]
+    tensions = np.array([np.asarray(solid.stress)[:3].mean() for solid in solids])[in_range]
+    count = in_range.sum()
+    if count < LIMITS.fewest_volumes:
+        return False
+    if log_volumes.std() < LIMITS.least_volume_spread or not tensions.std():
+        return False
+    correlation = np.corrcoef(log_volumes, tensions)[0, 1]
+    if too_stiff:
+        modulus = abs(correlation) * tensions.std() / log_volumes.std() / units.GPa
+        is_clear = abs(correlation) > LIMITS.clear_correlation
+        return bool(is_clear and modulus > LIMITS.highest_modulus)
+    # Past its greatest tension a solid does soften, while its energy still rises.
+    energies = np.array([solid.energy for solid in solids])[in_range]
+    is_torn = tensions.min() > 0 and np.cov(log_volumes, energies)[0, 1] > 0
+    by_chance = np.tanh(LIMITS.standard_errors / np.sqrt(count - 3))  # Fisher's z-transformation
+    return bool(correlation < -max(LIMITS.clear_correlation, by_chance) and not is_torn)
+
+
+def _energy_outliers(examples: Examples) -> Iterator[Fault]:
+    """Yield one fault for all frames whose energy is far from that of structures just like them."""
+    one_level = {
+        index: example
+        for index, example in examples.items()
+        if not example.atoms.info.get(MIX_ACCEPTED)
+    }
+    outliers: dict[int, float] = {}
+    for rows in _by_formula(one_level):
+        if len(rows) > FEWEST_PEERS:
+            outliers.update(_outliers_of_formula(examples, rows))
+    if outliers:
+        gap = outliers[min(outliers)]
+        yield Fault(sorted(outliers), f"the energy is {gap:+.3g} eV from that of like structures")
+
+
+def _outliers_of_formula(examples: Examples, rows: list[int]) -> Iterator[tuple[int, float]]:
+    """Yield each outlier among these frames of one formula, with its eV above their median.
+
+    A far energy is an outlier only if the geometry, forces, charge and spin do not explain it.
+    """
+    gaps = np.array([examples[row].energy for row in rows], dtype=float)
+    gaps -= np.median(gaps)
+    usual_gap = np.quantile(abs(gaps), LIMITS.usual_quantile, method="lower")
+    is_far = abs(gaps) > max(LEAST_GAP, LIMITS.outlier_spreads * usual_gap)
+    # A relaxation has a tail of high energies, which is not far from the rest for its width.
+    is_far &= abs(gaps) > LIMITS.outlier_ranges * np.ptp(gaps[~is_far])
+    if not is_far.any():
+        return
+    peers = [examples[row] for row in np.array(rows)[~is_far].tolist()]
+    peers = peers[:: 1 + len(peers) // LIMITS.most_peers]
+    descriptors = np.array([pair_descriptor(peer.atoms) for peer in peers])
+    between_peers = np.linalg.norm(descriptors[:, None] - descriptors, axis=2)
+    usual_spacing = np.quantile(np.sort(between_peers, axis=1)[:, 1], LIMITS.spacing_quantile)
+    strongest_force = max(map(_largest_force, peers))
+    for index in np.flatnonzero(is_far):
+        example = examples[rows[index]]
+        distances = np.linalg.norm(descriptors - pair_descriptor(example.atoms), axis=1)
+        nearest_peer = peers[distances.argmin()]
+        if (
+            distances.min() <= LIMITS.spacing_factor * usual_spacing
+            and _largest_force(example) <= LIMITS.force_factor * strongest_force
+            and abs(gaps[index]) > _relaxation_energy(example)
+            and electronic_state(example.atoms) == electronic_state(nearest_peer.atoms)
+        ):
+            yield rows[index], gaps[index]

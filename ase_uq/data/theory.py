@@ -1,10 +1,19 @@
-"""Finding frames from two levels of theory, which no potential can fit together."""
+"""Finding frames from two levels of theory, which no potential can fit together.
+
+A mix shows in one of two ways. The frames may state different levels in their ``info``. Or their
+energies may have different zeros, which shows even if nothing is stated.
+
+A "statement" is what one frame or model says of its level, as a dictionary from an aspect, such as
+"functional", "basis" or "U of Fe", to its value. Earlier releases stored shorter names, without U.
+A statement that a present reader made is called full, and holds that former name if it differs.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from ase import Atoms
@@ -19,6 +28,7 @@ from ase_uq.structures.electronic_state import electronic_state
 from ase_uq.structures.neighbors import find_pairs
 
 ANY = "any"
+"""The value of ``theory=`` that accepts frames of all levels together."""
 MIX_ACCEPTED = "mixed_theory"
 """The ``info`` key by which a frame remembers that it was read with ``theory="any"``."""
 THEORY_KEYS = {
@@ -28,25 +38,53 @@ THEORY_KEYS = {
     "dispersion_scheme": "dispersion",
     "head": "head",
 }
+"""The aspect of the level that each key of ``info``, in lower case, states."""
 LEVEL_KEYS = (*THEORY_KEYS, HUBBARD, FORMER)
 """All keys of ``info`` that describe the level."""
-_U_OF = "U of "
-OTHER_ZERO, SMALLEST_GAP = 20.0, 0.05
-"""eV for each atom. No chemistry puts a frame the first of these away from a fit by element."""
-BY_CHANCE = 1e-3
-"""A gap counts only if the clean frames of all formulas would show one so seldom."""
-COLLISION_FORCE = 50.0
-"""eV/Å. Atoms that are pressed together so hard can have any energy, as in a dimer scan."""
+_U_PREFIX = "U of "
+"""With an element's symbol after it, this names the aspect that holds that element's Hubbard U."""
 _REMEDY = "or accept the mix with theory='any' in read_dataset (--theory any)"
-_FEWEST = 3
-_SAMPLE = 30
-_REACH = 4.0
+_LEVELS_SHOWN = 5
+"""The most levels that a message lists."""
+
+
+@dataclass(frozen=True)
+class MixtureTest:
+    """When energies show two levels of theory. A value without a stated reason was set by hand."""
+
+    collision_force: float = 50.0
+    """eV/Å. Atoms that are pressed together so hard can have any energy, as in a dimer scan."""
+    fewest_frames: int = 3
+    """The fewest frames that make a second level. One or two are outliers."""
+    other_zero: float = 20.0
+    """eV per atom. No chemistry puts a frame this far from a fit of one energy for each element."""
+    most_fitted_frames: int = 5000
+    """The most frames in that fit, which bounds its cost."""
+    smallest_gap: float = 0.05
+    """eV per atom that must lie between two groups of energies of one formula."""
+    gap_deviations: float = 8
+    """The gap must also be this many standard deviations of either group."""
+    significance: float = 1e-3
+    """A gap counts only if clean data would show one in any formula with this probability."""
+    most_compared_frames: int = 30
+    """The most structures of each group whose geometries are compared."""
+    descriptor_cutoff: float = 4.0
+    """Å within which pairs of atoms enter the `pair_descriptor`."""
+    descriptor_pairs_per_atom: int = 6
+    """How many of the closest pairs the descriptor keeps, for each atom."""
+    alike_factor: float = 1.25
+    """Two groups are alike if they lie at most this many times their inner spacing apart."""
+    alike_margin: float = 1e-6
+    """This is added to that distance, so that groups of equal structures are alike."""
+
+
+MIXTURE_TEST = MixtureTest()
 
 
 def stated_levels(atoms: Atoms) -> dict[str, str]:
     """Return what the frame's keys say of its level of theory."""
-    pairs = ((str(key).lower(), value) for key, value in atoms.info.items())
-    return {THEORY_KEYS[key]: str(value).strip() for key, value in pairs if key in THEORY_KEYS}
+    entries = ((str(key).lower(), value) for key, value in atoms.info.items())
+    return {THEORY_KEYS[key]: str(value).strip() for key, value in entries if key in THEORY_KEYS}
 
 
 def of_level(frames: Sequence[Atoms], level: str) -> list[Atoms]:
@@ -65,9 +103,8 @@ def of_level(frames: Sequence[Atoms], level: str) -> list[Atoms]:
 
 def mixture(frames: Sequence[Atoms]) -> str | None:
     """Return why frames from `read_dataset` seem to be of two levels, or None if they do not."""
-    return _stated_mixture(_with_shared_u(list(map(_statement, frames)))) or _unstated_mixture(
-        frames
-    )
+    statements = _with_shared_u([_statement(atoms) for atoms in frames])
+    return _stated_mixture(statements) or _unstated_mixture(frames)
 
 
 def accept_mixture(frames: Sequence[Atoms]) -> None:
@@ -83,26 +120,38 @@ def check_one_level(
 ) -> dict[str, str]:
     """Refuse frames that state two levels, or another than the ``known`` one; return the level.
 
-    ``by_energy`` also refuses a mix that shows only in the energies.
+    ``known`` is the level of a model's training data. ``by_energy`` also refuses a mix that shows
+    only in the energies.
     """
     frames = [atoms for atoms in frames if not atoms.info.get(MIX_ACCEPTED)]
-    *statements, model = _with_shared_u([*map(_statement, frames), dict(known or {})])
+    *statements, model_level = _with_shared_u([*map(_statement, frames), dict(known or {})])
     full = list(filter(_is_full, statements))
-    level = {key: value for stated in (*statements, *full) for key, value in stated.items()}
-    reason = _stated_mixture(full) or _stated_mixture(_by_former_names(statements))
-    new, old = _by_former_names([level, model])
-    for key in sorted(new.keys() & old.keys() - {FORMER}, key=str.casefold):
-        if not reason and comparable(new[key]) != comparable(old[key]):
-            reason = (
-                f"the frames are from another level of theory than the model's training data (the "
-                f"{key} is {level[key]}, against {model[key]}); use one level, {_REMEDY}"
-            )
-    level = level | model if _is_full(model) and not full else model | level
+    # The full statements come last, so that their names are the ones that are kept.
+    data_level = {key: value for stated in (*statements, *full) for key, value in stated.items()}
+    reason = (
+        _stated_mixture(full)
+        or _stated_mixture(_by_former_names(statements))
+        or _conflict_with_model(data_level, model_level)
+    )
     if by_energy and all(isinstance(atoms.calc, SinglePointCalculator) for atoms in frames):
         reason = reason or _unstated_mixture(frames)
     if reason:
         raise InputError(reason)
-    return level
+    if _is_full(model_level) and not full:
+        return data_level | model_level
+    return model_level | data_level
+
+
+def _conflict_with_model(data_level: dict[str, str], model_level: dict[str, str]) -> str | None:
+    """Return how the level of new frames differs from a model's, or None if it does not."""
+    new, old = _by_former_names([data_level, model_level])
+    for key in sorted(new.keys() & old.keys() - {FORMER}, key=str.casefold):
+        if comparable(new[key]) != comparable(old[key]):
+            return (
+                f"the frames are from another level of theory than the model's training data (the "
+                f"{key} is {data_level[key]}, against {model_level[key]}); use one level, {_REMEDY}"
+            )
+    return None
 
 
 def _statement(atoms: Atoms) -> dict[str, str]:
@@ -114,29 +163,37 @@ def _statement(atoms: Atoms) -> dict[str, str]:
     if isinstance(listed, str) and "functional" in stated:
         for number in np.unique(atoms.numbers):
             element = chemical_symbols[number]
-            stated[_U_OF + element] = " and ".join(re.findall(rf"\b{element}:(\S+)", listed)) or "0"
+            values = re.findall(rf"\b{element}:(\S+)", listed)
+            stated[_U_PREFIX + element] = " and ".join(values) or "0"
     return stated
 
 
 def _is_full(stated: Mapping[str, str]) -> bool:
     """Tell a level that a reader has named in full from one that an earlier release has stored."""
-    return FORMER in stated or any(key.startswith(_U_OF) for key in stated)
+    return FORMER in stated or any(key.startswith(_U_PREFIX) for key in stated)
 
 
 def _with_shared_u(statements: list[dict[str, str]]) -> list[dict[str, str]]:
-    """Count a frame as +U beside those that are, if it has none of the elements that have a U."""
-    corrected = set()
-    names = {}
+    """Count a frame as +U beside those that are, if it has none of the elements that have a U.
+
+    A U on iron changes nothing in a frame without iron, so PBE and PBE+U are one level there.
+    """
+    nonzero_u_keys = set()
+    names_with_u = {}
     for stated in statements:
-        if keys := {key for key, u in stated.items() if key.startswith(_U_OF) and u != "0"}:
-            corrected |= keys
-            names[stated["functional"].replace("+U", "")] = stated["functional"]
-    return [
-        {FORMER: stated["functional"]} | stated | {"functional": names[stated["functional"]]}
-        if stated.get("functional") in names and _is_full(stated) and corrected.isdisjoint(stated)
-        else stated
-        for stated in statements
-    ]
+        keys = {key for key, u in stated.items() if key.startswith(_U_PREFIX) and u != "0"}
+        if keys:
+            nonzero_u_keys |= keys
+            names_with_u[stated["functional"].replace("+U", "")] = stated["functional"]
+    renamed = []
+    for stated in statements:
+        has_counterpart = stated.get("functional") in names_with_u
+        if has_counterpart and _is_full(stated) and nonzero_u_keys.isdisjoint(stated):
+            functional = stated["functional"]
+            renamed.append({FORMER: functional} | stated | {"functional": names_with_u[functional]})
+        else:
+            renamed.append(stated)
+    return renamed
 
 
 def _by_former_names(statements: list[dict[str, str]]) -> list[dict[str, str]]:
@@ -155,15 +212,18 @@ def _by_former_names(statements: list[dict[str, str]]) -> list[dict[str, str]]:
 
 
 def _stated_mixture(statements: Sequence[Mapping[str, str]]) -> str | None:
+    """Return a message if the statements give two values for some aspect of the level."""
     counts = defaultdict[str, Counter[str]](Counter)
     spellings: dict[str, str] = {}
     for stated in statements:
         for key, value in stated.items():
             if key != FORMER:
-                counts[key][spellings.setdefault(comparable(value), value)] += 1
+                first_spelling = spellings.setdefault(comparable(value), value)
+                counts[key][first_spelling] += 1
     for key, levels in counts.items():
         if len(levels) > 1:
-            listed = ", ".join(f"{level} in {count}" for level, count in levels.most_common(5))
+            commonest = levels.most_common(_LEVELS_SHOWN)
+            listed = ", ".join(f"{level} in {count}" for level, count in commonest)
             return (
                 f"the frames are from more than one level of theory (the {key} is {listed}); "
                 f"choose one with theory= (--theory), as in PBE or PBE/def2-SVP, {_REMEDY}"
@@ -172,17 +232,19 @@ def _stated_mixture(statements: Sequence[Mapping[str, str]]) -> str | None:
 
 
 def _unstated_mixture(frames: Sequence[Atoms]) -> str | None:
+    """Return a message if the energies alone show two levels of theory or two units."""
     results: list[dict] = [atoms.calc.results if atoms.calc else {} for atoms in frames]
     labelled = [
         index
-        for index, own in enumerate(results)
-        if "energy" in own
+        for index, labels in enumerate(results)
+        if "energy" in labels
         and loss_weights(frames[index])[0]
-        and np.max(np.abs(own.get("forces", 0))) < COLLISION_FORCE
+        and np.max(np.abs(labels.get("forces", 0))) < MIXTURE_TEST.collision_force
     ]
-    if sign := _other_zero(frames, labelled) or _two_ladders(frames, labelled):
+    evidence = _different_energy_zero(frames, labelled) or _two_energy_groups(frames, labelled)
+    if evidence:
         return (
-            f"the frames seem to be from two levels of theory or two units: {sign}. "
+            f"the frames seem to be from two levels of theory or two units: {evidence}. "
             f"Read the two kinds apart, {_REMEDY}"
         )
     return None
@@ -192,63 +254,79 @@ def _energies(frames: Sequence[Atoms], indices: Sequence[int]) -> np.ndarray:
     return np.array([frames[index].calc.results["energy"] for index in indices])
 
 
-def _other_zero(frames: Sequence[Atoms], indices: list[int]) -> str | None:
-    """All-electron beside pseudopotential energies, say. One or two such frames are outliers."""
-    indices = indices[:: 1 + len(indices) // 5000]
-    if len(indices) < 2 * _FEWEST:
+def _different_energy_zero(frames: Sequence[Atoms], indices: list[int]) -> str | None:
+    """Look for frames with another zero of energy, such as all-electron among pseudopotential."""
+    indices = indices[:: 1 + len(indices) // MIXTURE_TEST.most_fitted_frames]
+    if len(indices) < 2 * MIXTURE_TEST.fewest_frames:
         return None
     numbers = [frames[index].numbers for index in indices]
     energies = _energies(frames, indices)
-    left = unexplained(numbers, energies) / [len(own) for own in numbers]
-    gaps = abs(left - np.median(left))
-    if np.sum(gaps > OTHER_ZERO) < _FEWEST:
+    residuals = unexplained(numbers, energies) / [len(elements) for elements in numbers]
+    gaps = abs(residuals - np.median(residuals))
+    if np.sum(gaps > MIXTURE_TEST.other_zero) < MIXTURE_TEST.fewest_frames:
         return None
     worst = gaps.argmax()
     return f"the energy of frame {indices[worst]} is {gaps[worst]:.0f} eV an atom off the others"
 
 
-def _two_ladders(frames: Sequence[Atoms], indices: list[int]) -> str | None:
+def _two_energy_groups(frames: Sequence[Atoms], indices: list[int]) -> str | None:
     """Look for a formula whose energies fall in two far groups, though the structures are alike."""
+    fewest = MIXTURE_TEST.fewest_frames
     formulas = defaultdict(list)
     for index in indices:
         formulas[np.sort(frames[index].numbers).tobytes()].append(index)
-    judged = [own for own in formulas.values() if len(own) >= 2 * _FEWEST]
+    judged = [members for members in formulas.values() if len(members) >= 2 * fewest]
     for members in judged:
         energies = _energies(frames, members) / len(frames[members[0]])
         order = np.array(members)[np.argsort(energies)]
         energies.sort()
-        cut = _FEWEST + int(np.diff(energies)[_FEWEST - 1 : 1 - _FEWEST].argmax())
+        # The widest gap that leaves enough frames on either side divides the two groups.
+        cut = fewest + int(np.diff(energies)[fewest - 1 : 1 - fewest].argmax())
         gap = energies[cut] - energies[cut - 1]
-        parts = np.split(order, [cut])
-        if gap < max(SMALLEST_GAP, 8 * energies[:cut].std(), 8 * energies[cut:].std()):
+        spread = max(energies[:cut].std(), energies[cut:].std())
+        if gap < max(MIXTURE_TEST.smallest_gap, MIXTURE_TEST.gap_deviations * spread):
             continue
-        # A few evenly drawn energies leave a gap of this share of their range so often.
+        # This is the probability that uniformly drawn energies leave such a share of their range.
         chance = (1 - gap / np.ptp(energies)) ** (len(energies) - 2)
-        if chance * len(judged) > BY_CHANCE:
+        if chance * len(judged) > MIXTURE_TEST.significance:
             continue
-        low, high = ([frames[i] for i in part[:: 1 + len(part) // _SAMPLE]] for part in parts)
-        if electronic_state(low[0]) == electronic_state(high[0]) and _alike(low, high):
+        low = _sample(frames, order[:cut])
+        high = _sample(frames, order[cut:])
+        if electronic_state(low[0]) == electronic_state(high[0]) and _are_alike(low, high):
             return (
                 f"{low[0].get_chemical_formula()} has like structures in two groups that lie "
-                f"{gap * len(low[0]):.3g} eV apart (frames {parts[0][0]} and {parts[1][0]}, say)"
+                f"{gap * len(low[0]):.3g} eV apart (frames {order[0]} and {order[cut]}, say)"
             )
     return None
 
 
-def closeness(atoms: Atoms) -> np.ndarray:
-    """Return (6 N,): how close the closest pairs are. Like structures of a formula agree in it."""
-    pairs = find_pairs(atoms, _REACH)
-    terms = np.sqrt(atoms.numbers[pairs.ends].prod(axis=1)) * (_REACH / pairs.distances() - 1)
-    return -np.sort(-np.pad(terms, (0, 6 * len(atoms))))[: 6 * len(atoms)]
+def _sample(frames: Sequence[Atoms], indices: np.ndarray) -> list[Atoms]:
+    """Return a few of the frames with these indices, evenly spaced and starting with the first."""
+    stride = 1 + len(indices) // MIXTURE_TEST.most_compared_frames
+    return [frames[index] for index in indices[::stride]]
 
 
-def _alike(first: list[Atoms], second: list[Atoms]) -> bool:
-    """Tell whether a structure is about as near to the other group as the looser group is wide."""
-    rows = [closeness(atoms) for atoms in (*first, *second)]
-    gaps = np.array([np.linalg.norm(np.array(rows) - row, axis=1) for row in rows])
-    np.fill_diagonal(gaps, np.inf)
-    side = np.arange(len(rows)) < len(first)
-    same = side[:, None] == side
-    own, other = (gaps.min(axis=1, where=mask, initial=np.inf) for mask in (same, ~same))
-    usual = max(np.median(own[side]), np.median(own[~side]))
-    return bool(np.median(other) <= 1.25 * usual + 1e-6)
+def pair_descriptor(atoms: Atoms) -> np.ndarray:
+    """Return a vector in which similar structures of one formula agree, whatever the atom order.
+
+    It holds the largest values of √(Z_i Z_j) (cutoff / r_ij - 1), sorted and padded with zeros.
+    """
+    cutoff = MIXTURE_TEST.descriptor_cutoff
+    length = MIXTURE_TEST.descriptor_pairs_per_atom * len(atoms)
+    pairs = find_pairs(atoms, cutoff)
+    terms = np.sqrt(atoms.numbers[pairs.ends].prod(axis=1)) * (cutoff / pairs.distances() - 1)
+    return -np.sort(-np.pad(terms, (0, length)))[:length]
+
+
+def _are_alike(first: list[Atoms], second: list[Atoms]) -> bool:
+    """Tell whether structures lie about as near to the other group as to others in their group."""
+    descriptors = np.array([pair_descriptor(atoms) for atoms in (*first, *second)])
+    distances = np.array([np.linalg.norm(descriptors - row, axis=1) for row in descriptors])
+    np.fill_diagonal(distances, np.inf)
+    in_first = np.arange(len(descriptors)) < len(first)
+    same_group = in_first[:, None] == in_first
+    within = distances.min(axis=1, where=same_group, initial=np.inf)
+    between = distances.min(axis=1, where=~same_group, initial=np.inf)
+    spacing = max(np.median(within[in_first]), np.median(within[~in_first]))
+    limit = MIXTURE_TEST.alike_factor * spacing + MIXTURE_TEST.alike_margin
+    return bool(np.median(between) <= limit)

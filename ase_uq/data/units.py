@@ -1,4 +1,8 @@
-"""Stated units, and telling from an energy's size that it is not in eV."""
+"""The units of labels: reading those that a frame states, and guessing those that it does not.
+
+Files spell units in many ways, and `read_dataset` converts them all to ASE's eV and Å. Where no
+unit is stated, the size of an energy can still show that it is not in eV.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,19 +28,22 @@ ENERGY_UNITS = {
     "Rydberg": units.Rydberg,
     "Ry": units.Rydberg,
 }
+"""The size in eV of each energy unit that users can name."""
 ASSUMED = "kcal/mol (assumed)"
-"""Of an .npz that states no unit. The size of its energies has to agree."""
+"""The energy unit of an .npz that states none. The size of its energies has to agree with it."""
 
 
-_SPELLINGS = {
+_OTHER_ENERGY_UNITS = {
     "au": units.Hartree,
     "atomic": units.Hartree,
     "eh": units.Hartree,
     "electronvolt": 1.0,
 }
-_LENGTHS = dict.fromkeys(("a", "å", "ang", "angs", "angst", "angstrom", "ångström", "aa"), 1.0)
-_LENGTHS |= dict.fromkeys(("bohr", "a0", "au"), units.Bohr) | {"nm": 10.0}
-_PRESSURES = {
+"""The size in eV of further spellings that occur in files."""
+_LENGTH_UNITS = dict.fromkeys(("a", "å", "ang", "angs", "angst", "angstrom", "ångström", "aa"), 1.0)
+_LENGTH_UNITS |= dict.fromkeys(("bohr", "a0", "au"), units.Bohr) | {"nm": 10.0}
+"""The size of each length unit in Å."""
+_PRESSURE_UNITS = {
     "gpa": 1.0,
     "mpa": 1e-3,
     "pa": 1e-9,
@@ -44,34 +52,59 @@ _PRESSURES = {
     "bar": 1e-4,
     "atm": 1.01325e-4,
 }
-_SYSTEMS = {
+"""The size of each pressure unit in GPa."""
+_UNIT_SYSTEMS = {
     **dict.fromkeys(("metal", "ase"), "eV Å"),
     **dict.fromkeys(("au", "atomic", "atomic units"), "Hartree Bohr"),
     "real": "kcal/mol Å",
 }
-_QUANTITIES = {
+"""The units of energy and length in each system of units, such as LAMMPS's "metal"."""
+_QUANTITY_WORDS = {
     "energy": "e|energy|energies",
     "forces": "f|forces?",
     "stress": "stress(?:es)?",
     "length": "r|length|distance|pos(?:itions?)?",
 }
-_KEYS = {
+_UNIT_KEY_PATTERNS = {
     name: re.compile(rf"(?:{words})[-_]?units?|units?[-_](?:{words})", re.I)
-    for name, words in _QUANTITIES.items()
+    for name, words in _QUANTITY_WORDS.items()
 }
+"""The keys of ``info`` that state a quantity's unit, such as ``energy_unit`` or ``units_f``."""
+
+
+@dataclass(frozen=True)
+class UnitGuess:
+    """When the size of total energies shows their unit. The values were set by hand."""
+
+    heaviest_light_element: int = 4
+    """The guess needs an atom beyond this atomic number, whose core dominates the energy."""
+    hartree_ratio: float = 1.01
+    """An all-electron energy in Hartree is about this many times that of the free atoms."""
+    hartree_tolerance: float = 0.02
+    """How far that ratio may be off, which is the accuracy of the estimate for free atoms."""
+    too_large_factor: float = 2
+    """An energy of more than this many times the free atoms' energy in eV is in a smaller unit."""
+
+
+UNIT_GUESS = UnitGuess()
 
 
 def stated_units(info: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-    """Return the key and the unit that a frame states for its energy, forces, stress and length."""
+    """Return the key and the unit that a frame states for its energy, forces, stress and length.
+
+    A key that names its quantity, such as ``energy_unit``, overrides a general ``units``.
+    """
     keys = [key for key in info if "unit" in str(key).lower()]
-    found = ((name, key) for key in keys for name, own in _KEYS.items() if own.fullmatch(str(key)))
-    common = {
-        name: (key, unit)
-        for key in keys
-        if str(key).lower() in ("unit", "units")
-        for name, unit in _listed_units(str(key), info[key]).items()
-    }
-    return common | {name: (key, str(info[key])) for name, key in found}
+    stated = {}
+    for key in keys:
+        if str(key).lower() in ("unit", "units"):
+            for name, unit in _listed_units(str(key), info[key]).items():
+                stated[name] = (key, unit)
+    for key in keys:
+        for name, pattern in _UNIT_KEY_PATTERNS.items():
+            if pattern.fullmatch(str(key)):
+                stated[name] = (key, str(info[key]))
+    return stated
 
 
 def _listed_units(key: str, value: Any) -> dict[str, str]:
@@ -81,12 +114,13 @@ def _listed_units(key: str, value: Any) -> dict[str, str]:
         return {name: unit for name, (_, unit) in stated.items()}
     if not isinstance(value, str):
         return {}
-    text = _SYSTEMS.get(_plain(value), value)
+    text = _UNIT_SYSTEMS.get(_normalised(value), value)
     found = {}
-    for word in [text] if quantity_of(text) else re.findall(r"[^\s,;]+", text):
+    words = [text] if quantity_of(text) else re.findall(r"[^\s,;]+", text)
+    for word in words:
         quantity = quantity_of(word)
         if quantity == "forces":  # "Hartree/Bohr" may as well name the units of energy and length
-            found["energy"], _, found["length"] = _plain(word).rpartition("/")
+            found["energy"], _, found["length"] = _normalised(word).rpartition("/")
         elif quantity:
             found[quantity] = word
         elif key.lower() == "units" and word != "and":
@@ -118,8 +152,10 @@ def stray_unit(info: Mapping[str, Any]) -> str | None:
 
 def in_ev(unit: str) -> float:
     """Return the size of an energy unit in eV."""
-    sizes = _SPELLINGS | {name.lower(): size for name, size in ENERGY_UNITS.items()}
-    if (size := sizes.get(_plain(unit)) or sizes.get(_plain(unit).removesuffix("s"))) is None:
+    sizes = _OTHER_ENERGY_UNITS | {name.lower(): size for name, size in ENERGY_UNITS.items()}
+    text = _normalised(unit)
+    size = sizes.get(text) or sizes.get(text.removesuffix("s"))
+    if size is None:
         raise InputError(f"unknown energy unit {unit!r}; use one of {', '.join(ENERGY_UNITS)}")
     return size
 
@@ -130,47 +166,58 @@ def in_ase_units(name: str, unit: str) -> float:
     >>> round(in_ase_units("forces", "Ry/a.u."), 4), round(in_ase_units("stress", "kbar"), 6)
     (25.711, 0.000624)
     """
-    text = _plain(unit)
+    text = _normalised(unit)
     power = 3 if name == "stress" else 1
-    if name == "length" and text.removesuffix("s") in _LENGTHS:
-        return _LENGTHS[text.removesuffix("s")]
-    if name == "stress" and text in _PRESSURES:
-        return _PRESSURES[text] * units.GPa
-    energy, _, length = (
-        "au/au" + "3" * (power == 3) if text in ("au", "atomic") else text
-    ).rpartition("/")
+    if name == "length" and text.removesuffix("s") in _LENGTH_UNITS:
+        return _LENGTH_UNITS[text.removesuffix("s")]
+    if name == "stress" and text in _PRESSURE_UNITS:
+        return _PRESSURE_UNITS[text] * units.GPa
+    if text in ("au", "atomic"):
+        text = "au/au3" if name == "stress" else "au/au"
+    energy, _, length = text.rpartition("/")
     if name != "length" and length.endswith("3") == (power == 3):
         with suppress(InputError, KeyError):
-            return in_ev(energy) / _LENGTHS[length.removesuffix("3")] ** power
-    example = {"forces": "eV/Å or Hartree/Bohr", "stress": "GPa, kbar or eV/Å^3", "length": "Å"}[
-        name
-    ]
-    raise InputError(f"unknown unit of the {name}, {unit!r}; write it as {example}, say")
+            return in_ev(energy) / _LENGTH_UNITS[length.removesuffix("3")] ** power
+    examples = {"forces": "eV/Å or Hartree/Bohr", "stress": "GPa, kbar or eV/Å^3", "length": "Å"}
+    raise InputError(f"unknown unit of the {name}, {unit!r}; write it as {examples[name]}, say")
 
 
-def _plain(unit: str) -> str:
+def _normalised(unit: str) -> str:
     """Write "kcal mol-1 Å^-1" and "kcal/(mol*Å)" as "kcal/mol/å"."""
-    text = re.sub(
-        r"\*\*|[.^()]", "", unicodedata.normalize("NFKC", unit).lower().replace("−", "-")
-    ).strip()
-    text = re.sub(r"[ *]+(\w+)-(\d)", lambda own: f"/{own[1]}{own[2] * (own[2] != '1')}", text)
+    text = unicodedata.normalize("NFKC", unit).lower().replace("−", "-")
+    text = re.sub(r"\*\*|[.^()]", "", text).strip()
+    text = re.sub(r"[ *]+(\w+)-(\d)", _as_divisor, text)
     return re.sub(r"[ _]per[ _]|(?<=mol)[ *-]|\s*/\s*", "/", text)
+
+
+def _as_divisor(negative_power: re.Match[str]) -> str:
+    """Write " mol-1" as "/mol", and " å-3" as "/å3"."""
+    unit, power = negative_power.groups()
+    return f"/{unit}" if power == "1" else f"/{unit}{power}"
 
 
 def unit_by_size(energies: Sequence[float], frames: Sequence[Atoms]) -> str | None:
     """Return the unit that the energies' size points to, or None if they can be in eV.
 
-    No total energy lies far below that of the free atoms with all their electrons, for which
-    the Thomas-Fermi expansion with Scott's and Schwinger's terms is good to about 2%.
+    No total energy lies far below that of the free atoms with all their electrons.
     """
     numbers = [atoms.numbers for atoms in frames]
-    hartrees = [np.sum(0.7687 * z ** (7 / 3) - 0.5 * z**2 + 0.2699 * z ** (5 / 3)) for z in numbers]
-    ratios = -np.array(energies) / np.maximum(hartrees, 0.5)
-    has_core = all(z.max() > 4 for z in numbers)
+    hartrees = [_free_atoms_energy(elements) for elements in numbers]
+    ratios = -np.array(energies) / np.maximum(hartrees, 0.5)  # a hydrogen atom has 0.5 Hartree
+    has_core = all(elements.max() > UNIT_GUESS.heaviest_light_element for elements in numbers)
+    fits_hartree = (abs(ratios - UNIT_GUESS.hartree_ratio) < UNIT_GUESS.hartree_tolerance).all()
     # A solid's valence energy in eV can have that size by chance.
-    if has_core and not frames[0].pbc.any() and (abs(ratios - 1.01) < 0.02).all():
+    if has_core and fits_hartree and not frames[0].pbc.any():
         return "Hartree"
-    if np.median(ratios) > 2 * units.Hartree and has_core:
+    if has_core and np.median(ratios) > UNIT_GUESS.too_large_factor * units.Hartree:
         size = units.Hartree / np.median(ratios)
-        return min(("kcal/mol", "kJ/mol", "meV"), key=lambda u: abs(np.log(in_ev(u) / size)))
+        return min(("kcal/mol", "kJ/mol", "meV"), key=lambda unit: abs(np.log(in_ev(unit) / size)))
     return None
+
+
+def _free_atoms_energy(z: np.ndarray) -> float:
+    """Return minus the all-electron energy, in Hartree, of free atoms with these atomic numbers.
+
+    This is the Thomas-Fermi expansion with Scott's and Schwinger's terms, good to about 2%.
+    """
+    return np.sum(0.7687 * z ** (7 / 3) - 0.5 * z**2 + 0.2699 * z ** (5 / 3))

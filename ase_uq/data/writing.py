@@ -1,4 +1,8 @@
-"""Writing structures with their results, so that ASE reads back the error bars too."""
+"""Writing structures with their results, so that ASE reads back the error bars too.
+
+Frames are appended one at a time, in a way that keeps the file readable if a run is interrupted.
+The functions at the end repair a file that was cut inside a frame, so that a run can resume.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +30,11 @@ from ase_uq.errors import InputError
 from ase_uq.storage.files import PathLike, check_folder, replacing
 
 Writer = Callable[[Atoms], None]
+"""A function that appends one frame to a file."""
 SUFFIXES = (".extxyz", ".xyz", ".traj", ".db", ".csv")
+"""The formats that can hold error bars."""
 _ASE_ARRAYS = ("numbers", "positions", "momenta", "masses", "tags")
+"""The per-atom arrays that ASE stores by itself in a .traj or a .db."""
 
 
 def check_writable(path: PathLike, suffixes: Collection[str] = SUFFIXES) -> None:
@@ -47,36 +54,42 @@ def frame_writer(path: PathLike, append: bool = False, live: bool = True) -> Ite
     check_writable(path)
     path = Path(path).expanduser().absolute()
     with ExitStack() as stack:
-        writers = [stack.enter_context(_appending(path, live))] if append else []
+        append_frame = stack.enter_context(_appending(path, live)) if append else None
 
         def write(atoms: Atoms) -> None:
-            if writers:
-                writers[0](atoms)
+            nonlocal append_frame
+            if append_frame is not None:
+                append_frame(atoms)
                 return
             with replacing(path) as scratch:
-                with _appending(scratch, live) as first:
-                    first(atoms)
+                with _appending(scratch, live) as write_first:
+                    write_first(atoms)
                 if path.suffix == ".db":  # SQLite would play a killed run's journal into this file
                     Path(f"{path.resolve()}-journal").unlink(missing_ok=True)
-            writers.append(stack.enter_context(_appending(path, live)))
+            append_frame = stack.enter_context(_appending(path, live))
 
         yield write
 
 
 @contextmanager
 def _appending(path: Path, live: bool) -> Iterator[Writer]:
+    """Open a file in the format of its suffix, and yield a function that appends one frame."""
     from ase.db import connect
 
     if path.suffix == ".traj":
-        # A frame counts once the header says so, which is its last write. ASE's own ``close``
+        # A frame counts once the header says so, which is its last write. ASE's ``close``
         # would count what an interrupt has left of one, so only the file is closed.
         trajectory = Trajectory(path, "a")
         with closing(trajectory.backend.fd):
             yield lambda atoms: trajectory.write(_arrays_in_info(atoms))
     elif path.suffix == ".db":
         database = connect(path, use_lock_file=False)
+
+        def write_row(atoms: Atoms) -> None:
+            database.write(atoms, _searchable(atoms.info), data=_arrays_in_info(atoms).info)
+
         with nullcontext() if live else database:  # one transaction is many times faster
-            yield lambda a: database.write(a, _searchable(a.info), data=_arrays_in_info(a).info)
+            yield write_row
     elif path.suffix == ".csv":
         table = Table(path)
         with path.open("ab", buffering=0) as stream:
@@ -101,11 +114,15 @@ def _write_whole(stream: io.FileIO, text: str) -> None:
 
 def unwritable_constraints(atoms: Atoms) -> list[str]:
     """Return the names of the constraints that an extxyz cannot hold."""
-    return [type(own).__name__ for own in atoms.constraints if _held_axes(own, atoms) is None]
+    return [
+        type(constraint).__name__
+        for constraint in atoms.constraints
+        if _fixed_axes(constraint, atoms) is None
+    ]
 
 
-def _held_axes(constraint: Any, atoms: Atoms) -> np.ndarray | None:
-    """Return the mask (3,) of the Cartesian axes that it fixes, if that is all it does."""
+def _fixed_axes(constraint: Any, atoms: Atoms) -> np.ndarray | None:
+    """Return the mask (3,) of Cartesian axes that a constraint fixes, or None if it does more."""
     if isinstance(constraint, FixAtoms):
         return np.ones(3, dtype=bool)
     if isinstance(constraint, FixScaled):  # a POSCAR's flags are along the cell's vectors
@@ -115,21 +132,25 @@ def _held_axes(constraint: Any, atoms: Atoms) -> np.ndarray | None:
 
 
 def _as_extxyz(atoms: Atoms) -> str:
+    """Return the text of one frame. Constraints that the format cannot hold are left out."""
     frame = copy.copy(atoms)
-    if not all(isinstance(own, FixAtoms) for own in atoms.constraints):
-        held = np.zeros((len(atoms), 3), dtype=bool)
-        for own in atoms.constraints:
-            if (axes := _held_axes(own, atoms)) is not None:
-                held[own.index] |= axes
-        frame.constraints = [FixCartesian(i, held[i]) for i in np.flatnonzero(held.any(axis=1))]
+    if not all(isinstance(constraint, FixAtoms) for constraint in atoms.constraints):
+        fixed = np.zeros((len(atoms), 3), dtype=bool)
+        for constraint in atoms.constraints:
+            axes = _fixed_axes(constraint, atoms)
+            if axes is not None:
+                fixed[constraint.index] |= axes
+        frame.constraints = [FixCartesian(i, fixed[i]) for i in np.flatnonzero(fixed.any(axis=1))]
     frame.info = {
         str(key).replace("=", "\\="): _as_xyz_value(value) for key, value in atoms.info.items()
     }
-    write_extxyz(stream := io.StringIO(), frame)
+    stream = io.StringIO()
+    write_extxyz(stream, frame)
     return stream.getvalue()
 
 
 def _as_xyz_value(value: Any) -> Any:
+    """Return a value of ``info`` in a form that ASE reads back unchanged from an extxyz."""
     if isinstance(value, dict):  # ASE drops one that holds arrays, such as ``adsorbate_info``
         with suppress(TypeError):
             return json.loads(json.dumps(value, default=np.ndarray.tolist))
@@ -138,7 +159,10 @@ def _as_xyz_value(value: Any) -> Any:
 
 @lru_cache(maxsize=1024)
 def _as_xyz_text(text: str) -> str:
-    """ASE reads back "007" as 7, and breaks the file on a line break. It takes JSON instead."""
+    """Return the text itself if ASE would read it back unchanged, and otherwise as JSON.
+
+    For example, ASE reads back "007" as 7, and a line break would break the file.
+    """
     with suppress(ValueError):
         back = key_val_str_to_dict(key_val_dict_to_str({"key": text}))
         if text.isprintable() and isinstance(back["key"], str) and back == {"key": text} and text:
@@ -170,8 +194,12 @@ def write_structures(path: Path, frames: Sequence[Atoms]) -> None:
 
 
 def _arrays_in_info(atoms: Atoms) -> Atoms:
+    """Return a copy with its custom per-atom arrays in ``info``, which a .traj or .db keeps."""
     frame = with_results(atoms, atoms.calc.results if atoms.calc else {})
-    frame.info = {k: v.item() if isinstance(v, np.generic) else v for k, v in frame.info.items()}
+    frame.info = {
+        key: value.item() if isinstance(value, np.generic) else value
+        for key, value in frame.info.items()
+    }
     for name, values in atoms.arrays.items():
         if name not in _ASE_ARRAYS and not name.startswith("initial_"):
             frame.info[name] = values if values.dtype.kind in "biuf" else values.tolist()
@@ -179,34 +207,37 @@ def _arrays_in_info(atoms: Atoms) -> Atoms:
 
 
 class WholePart(NamedTuple):
-    """What a text file holds before a frame that a kill has cut short."""
+    """The complete frames at the start of a text file whose last frame was cut short."""
 
     frames: int
+    """How many there are."""
     size: int
+    """Their length in bytes."""
 
 
 def before_torn_frame(path: Path) -> WholePart | None:
-    """Return the whole part of an extxyz, or None if it does not end inside a frame."""
+    """Return the complete part of an extxyz, or None if the file does not end inside a frame."""
     with path.open("rb") as stream:
-        frames = size = 0
-        for line in stream:
+        size = 0
+        for frames, line in enumerate(stream):
             if not line.strip().isdigit():
                 break  # not what `frame_writer` leaves, so reading it will say what is wrong
             frame = [line, *islice(stream, int(line) + 1)]
             if len(frame) < int(line) + 2 or not frame[-1].endswith(b"\n"):
                 return WholePart(frames, size)
-            frames = frames + 1
-            size = size + sum(map(len, frame))
+            size += sum(map(len, frame))
     return None
 
 
 def drop_torn_frame(path: Path) -> None:
-    """Cut a text file back to its last whole frame. The system may end a long write at a kill."""
+    """Cut a text file back to its last complete frame, since a kill can interrupt a long write."""
     if path.suffix == ".csv":
         rows, ending, _ = path.read_bytes().rpartition(b"\n")
         os.truncate(path, len(rows + ending))
-    elif path.suffix.endswith("xyz") and (whole := before_torn_frame(path)):
-        os.truncate(path, whole.size)
+    elif path.suffix.endswith("xyz"):
+        whole = before_torn_frame(path)
+        if whole is not None:
+            os.truncate(path, whole.size)
 
 
 def drop_last_frame(path: Path) -> None:
@@ -216,17 +247,28 @@ def drop_last_frame(path: Path) -> None:
     if path.suffix == ".db":
         database = connect(path, use_lock_file=False)
         database.delete([next(database.select(sort="-id", limit=1)).id])
-        left = database.count()
+        is_empty = database.count() == 0
     elif path.suffix == ".traj":
         with replacing(path) as scratch, Trajectory(path) as old, Trajectory(scratch, "w") as new:
-            for index in range(left := len(old) - 1):
+            kept_frames = len(old) - 1
+            for index in range(kept_frames):
                 new.write(old[index])
+        is_empty = kept_frames == 0
     else:
-        with path.open("rb") as stream:
-            left = size = 0
-            for line in stream:
-                left = size
-                size = size + sum(map(len, [line, *islice(stream, int(line) + 1)]))
-        os.truncate(path, left)
-    if not left:
+        kept_bytes = _start_of_last_frame(path)
+        os.truncate(path, kept_bytes)
+        is_empty = kept_bytes == 0
+    if is_empty:
         path.unlink()
+
+
+def _start_of_last_frame(path: Path) -> int:
+    """Return the offset in bytes at which the last frame of an extxyz begins."""
+    start = 0
+    end = 0
+    with path.open("rb") as stream:
+        for count_line in stream:
+            start = end
+            frame = [count_line, *islice(stream, int(count_line) + 1)]
+            end += sum(map(len, frame))
+    return start
