@@ -1,1 +1,1 @@
-"""What every part needs of a structure: checks, comparisons and pairs of atoms."""
+"""Tools for atomic structures that all other packages use: checks, comparisons and atom pairs."""

@@ -1,4 +1,11 @@
-"""The total charge and the spin that a structure states."""
+"""The total charge and the spin that a structure states, and comparing them between structures.
+
+A model that sees only the geometry holds for one charge and spin state. So training refuses data
+that mix states, and the error bars flag a structure in a state that the data did not have.
+
+The spin may be stated in three ways: as a "multiplicity", as the "total magnetic moment" of the
+initial moments, or as a "spin", which programs use for 2S + 1, for 2S and for S.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +19,13 @@ from ase_uq.errors import InputError
 from ase_uq.structures.geometry import charge_and_spin
 
 State = dict[str, float | str]
-_SINGLET = {"multiplicity": 1.0, "total magnetic moment": 0.0, "spin": None}
-VACUUM = 4.0
+"""The total charge and the spin by quantity. A value that is not a number is kept as text."""
+_DEFAULT_SPIN = {"multiplicity": 1.0, "total magnetic moment": 0.0, "spin": None}
+"""What a state holds for each way of stating the spin, if the structure says nothing."""
+MOLECULE_VACUUM = 4.0
 """Å. An empty layer this thick across each periodic direction makes a cell a molecule's box."""
+FREE_ATOM_CELL = 7
+"""Å. A single atom counts as isolated if each periodic cell vector is longer than this."""
 
 
 def check_one_state(
@@ -40,7 +51,7 @@ def check_one_state(
 
 def is_free_atom(atoms: Atoms) -> bool:
     """Tell an isolated atom, in a box or not, from a crystal with one atom in its cell."""
-    return len(atoms) == 1 and bool((atoms.cell.lengths()[atoms.pbc] > 7).all())
+    return len(atoms) == 1 and bool((atoms.cell.lengths()[atoms.pbc] > FREE_ATOM_CELL).all())
 
 
 def is_molecule(atoms: Atoms) -> bool:
@@ -50,29 +61,33 @@ def is_molecule(atoms: Atoms) -> bool:
     fractions = np.sort(atoms.get_scaled_positions()[:, atoms.pbc], axis=0)
     gaps = np.diff(fractions, axis=0, append=fractions[:1] + 1).max(axis=0)
     widths = 1 / atoms.cell.reciprocal().lengths()[atoms.pbc]
-    return bool((gaps * widths > VACUUM).all())
+    return bool((gaps * widths > MOLECULE_VACUUM).all())
 
 
 def lowest_multiplicity(atoms: Atoms) -> int:
     """Return 1 for an even number of electrons, and 2 for an odd one."""
     charge = charge_and_spin(atoms).get("total charge")
-    electrons = int(atoms.numbers.sum()) - (round(charge) if isinstance(charge, float) else 0)
+    electrons = int(atoms.numbers.sum())
+    if isinstance(charge, float):
+        electrons -= round(charge)
     return 1 + electrons % 2
 
 
 def electronic_state(atoms: Atoms) -> State:
     """Return the total charge and the spin by quantity. Unless stated, it is a neutral singlet."""
     state: State = {"total charge": 0.0, "multiplicity": 1.0}
-    state |= {} if atoms.pbc.any() else {"total magnetic moment": 0.0}
+    if not atoms.pbc.any():
+        state["total magnetic moment"] = 0.0
     state |= charge_and_spin(atoms)
-    # Free atoms, given for their reference energies, each have their own spin.
+    # Free atoms, given for their reference energies, differ in spin by element.
     return {"total charge": state["total charge"]} if is_free_atom(atoms) else state
 
 
 def charge_and_multiplicity(atoms: Atoms, info_only: bool = False) -> dict[str, float]:
     """Return the ``charge`` and the ``multiplicity``, where the structure states them.
 
-    A ``spin`` is 2S + 1, 2S or S, whichever comes first that the electron count allows.
+    A ``spin`` is 2S + 1, 2S or S, whichever comes first that the electron count allows. With
+    ``info_only``, the initial charges and moments of the atoms are ignored.
     """
     stated = charge_and_spin(Atoms(info=atoms.info) if info_only else atoms)
     stated = {name: value for name, value in stated.items() if isinstance(value, float)}
@@ -81,9 +96,8 @@ def charge_and_multiplicity(atoms: Atoms, info_only: bool = False) -> dict[str, 
         spin: Any = stated["spin"]
         electrons = atoms.numbers.sum() - charge_and_spin(atoms).get("total charge", 0)
         options = (spin, spin + 1, 2 * spin + 1)
-        found["multiplicity"] = next(
-            (m for m in options if m >= 1 and (m + electrons) % 2 == 1), None
-        )
+        allowed = (option for option in options if option >= 1 and (option + electrons) % 2 == 1)
+        found["multiplicity"] = next(allowed, None)
     elif "total magnetic moment" in stated and "multiplicity" not in stated:
         found["multiplicity"] = round(float(stated["total magnetic moment"])) + 1
     numbers = {name: float(value) for name, value in found.items() if value is not None}
@@ -97,7 +111,7 @@ def distinct_states(frames: Iterable[Atoms]) -> list[State]:
 
 
 def foreign_state(atoms: Atoms, known: Sequence[Mapping[str, Any]]) -> str | None:
-    """Return how a structure's charge or spin differs from all ``known`` states.
+    """Say how a structure's charge or spin differs from all ``known`` states, or return None.
 
     A structure that states no charge is neutral. A molecule that states no spin has the lowest that
     its electrons allow. A solid that states none finds its spin by itself, so that is not compared.
@@ -112,7 +126,8 @@ def foreign_state(atoms: Atoms, known: Sequence[Mapping[str, Any]]) -> str | Non
     clashes = [_clashes(atoms, quantities, state) for state in known]
     if not clashes or not all(clashes):
         return None
-    name, value = next(iter(min(clashes, key=len).items()))
+    nearest_clashes = min(clashes, key=len)
+    name, value = next(iter(nearest_clashes.items()))
     found = f"has {name} {value}" if name in stated else f"states no {name}, so that is {value}"
     seen = dict.fromkeys(_described(name, state) for state in known)
     return f"the structure {found}, against {' or '.join(sorted(seen))} in the model's data"
@@ -120,8 +135,9 @@ def foreign_state(atoms: Atoms, known: Sequence[Mapping[str, Any]]) -> str | Non
 
 def spin_info(state: Mapping[str, Any]) -> State:
     """Return the ``info`` by which a structure states the spin of this `electronic_state`."""
-    info = _told_spin(state)
-    if moment := info.pop("total magnetic moment", None):
+    info = _explicit_spin(state)
+    moment = info.pop("total magnetic moment", None)
+    if moment:
         info.setdefault("multiplicity", float(moment) + 1)
     return info
 
@@ -129,7 +145,7 @@ def spin_info(state: Mapping[str, Any]) -> State:
 def _clashes(atoms: Atoms, quantities: State, known: Mapping[str, Any]) -> State:
     """Return those of the structure's quantities that a known state contradicts."""
     clashes = {name: value for name, value in quantities.items() if not _agree(name, value, known)}
-    states_spin = quantities.keys() & _SINGLET.keys()
+    states_spin = quantities.keys() & _DEFAULT_SPIN.keys()
     # Data that state no spin are recorded as singlets, even if they are radicals.
     if states_spin or _agree("multiplicity", 1.0, known) or is_free_atom(atoms):
         return clashes
@@ -141,33 +157,38 @@ def _clashes(atoms: Atoms, quantities: State, known: Mapping[str, Any]) -> State
 
 def _described(name: str, known: Mapping[str, Any]) -> str:
     """Return a known state's value of this quantity, or its spin as the data spelled it."""
-    told = _told_spin(known)
-    if name in _SINGLET and told and name not in told:
-        return " and ".join(f"{spelling} {value}" for spelling, value in told.items())
+    explicit = _explicit_spin(known)
+    if name in _DEFAULT_SPIN and explicit and name not in explicit:
+        return " and ".join(f"{spelling} {value}" for spelling, value in explicit.items())
     return str(known.get(name, "none stated"))
 
 
-def _told_spin(known: Mapping[str, Any]) -> State:
-    """Return the spellings of the spin that differ from what a state holds if nothing was said."""
+def _explicit_spin(known: Mapping[str, Any]) -> State:
+    """Return the entries of a state's spin that differ from the defaults, and so were stated."""
     return {
-        name: known[name] for name, plain in _SINGLET.items() if known.get(name, plain) != plain
+        name: known[name]
+        for name, default in _DEFAULT_SPIN.items()
+        if known.get(name, default) != default
     }
 
 
 def _agree(name: str, value: float | str, known: Mapping[str, Any]) -> bool:
+    """Tell whether a quantity's value fits a known state, however that state spelled its spin."""
     if name == "total charge":
         return value == known.get(name, 0.0)
-    told = _told_spin(known)
-    if told.get("spin") == 1 and name != "spin":  # a singlet, unless they said otherwise too
-        del told["spin"]
-    if name in told:
-        return value == told[name]
-    allowed = [_multiplicities(*pair) for pair in told.items()] or [{1.0}]
+    explicit = _explicit_spin(known)
+    if explicit.get("spin") == 1 and name != "spin":  # read as a singlet, like the default
+        del explicit["spin"]
+    if name in explicit:
+        return value == explicit[name]
+    allowed = [_multiplicities(*pair) for pair in explicit.items()] or [{1.0}]
     return bool(_multiplicities(name, value).intersection(*allowed))
 
 
 def _multiplicities(name: str, value: float | str) -> set[float | str]:
-    """Return what a value may mean. Programs use ``spin`` for 2S + 1, for 2S and for S."""
+    """Return the multiplicities that a value of this quantity may mean."""
     if isinstance(value, str) or name == "multiplicity":
         return {value}
-    return {value, value + 1, 2 * value + 1} if name == "spin" else {value + 1}
+    if name == "spin":
+        return {value, value + 1, 2 * value + 1}
+    return {value + 1}  # a total magnetic moment is 2S

@@ -1,4 +1,7 @@
-"""What a potential reads of a structure: whether it is usable, and whether it has changed."""
+"""Basic facts about a structure: whether it is usable, what it states, and whether it changed.
+
+The calculator calls several of these functions at every step of MD, so they are kept cheap.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +18,17 @@ from ase_uq.structures.disorder import check_order
 
 MAX_COORDINATE = 1e10
 """Å. Beyond this, float64 no longer resolves a bond length well."""
+MIN_CELL_WIDTH = 1e-6
+"""Å. A periodic lattice with a singular value below this has no extent in some direction."""
 STATE_KEYS = {
     **dict.fromkeys(("charge", "total_charge"), "total charge"),
     **dict.fromkeys(("multiplicity", "spin_multiplicity", "mult"), "multiplicity"),
     **dict.fromkeys(("spin", "total_spin"), "spin"),
 }
-"""The keys of ``info``, in any case, that state a charge or a spin."""
-_GEOMETRY = ("cell", "pbc", "positions", "numbers")
-_ELECTRONIC_ARRAYS = ("initial_charges", "initial_magmoms", "tags")
+"""The keys of ``info``, in any case, that state a charge or a spin, each with its quantity."""
+_GEOMETRY_PARTS = ("cell", "pbc", "positions", "numbers")
+_COMPARED_ARRAYS = ("initial_charges", "initial_magmoms", "tags")
+"""The per-atom arrays, besides the geometry, that a potential's prediction may depend on."""
 _ABSENT = np.empty(0)
 
 
@@ -51,14 +57,14 @@ def inverse_lattice(atoms: Atoms) -> np.ndarray:
 
     The cell vectors of open directions may be anything, and are ignored.
     """
-    return _inverse(atoms.cell.array.tobytes(), tuple(atoms.pbc.tolist()))
+    return _cached_inverse(atoms.cell.array.tobytes(), tuple(atoms.pbc.tolist()))
 
 
 @lru_cache(1024)  # for a small cell, this takes longer than finding the pairs
-def _inverse(cell: bytes, periodic: tuple[bool, ...]) -> np.ndarray:
+def _cached_inverse(cell: bytes, periodic: tuple[bool, ...]) -> np.ndarray:
     pbc = np.array(periodic)
     lattice = np.frombuffer(cell).reshape(3, 3) * pbc[:, None]
-    if pbc.any() and np.linalg.svd(lattice[pbc], compute_uv=False)[-1] < 1e-6:
+    if pbc.any() and np.linalg.svd(lattice[pbc], compute_uv=False)[-1] < MIN_CELL_WIDTH:
         raise GeometryError(
             f"the structure is periodic (pbc={pbc.tolist()}) but has no cell along a "
             "periodic direction; give it a cell, or set pbc=False"
@@ -98,7 +104,7 @@ def frozen_copy(atoms: Atoms, geometry_only: bool) -> Atoms:
 
 
 def geometry_bytes(atoms: Atoms) -> tuple[bytes, ...]:
-    """Return the parts of `_GEOMETRY`, in a form that is very quick to compare."""
+    """Return the cell, periodicity, positions and atomic numbers as bytes, for quick comparison."""
     arrays = atoms.arrays
     return (
         atoms.cell.array.tobytes(),
@@ -112,24 +118,32 @@ def charge_and_spin(atoms: Atoms) -> dict[str, float | str]:
     """Return what the structure states of its total charge and its spin, by quantity."""
     stated = {}
     arrays = atoms.arrays
-    if "initial_charges" in arrays and (charge := _rounded(arrays["initial_charges"])):
-        stated["total charge"] = charge
+    if "initial_charges" in arrays:
+        charge = _rounded_total(arrays["initial_charges"])
+        if charge:
+            stated["total charge"] = charge
     # In a solid the initial moments are only a guess; in a molecule they set the state.
     if "initial_magmoms" in arrays and not atoms.pbc.any():
-        total = np.linalg.norm(arrays["initial_magmoms"].sum(axis=0))
-        stated |= {"total magnetic moment": moment} if (moment := _rounded(total)) else {}
+        moment = _rounded_total(np.linalg.norm(arrays["initial_magmoms"].sum(axis=0)))
+        if moment:
+            stated["total magnetic moment"] = moment
     for key, value in atoms.info.items():
-        if quantity := STATE_KEYS.get(str(key).lower()):
-            stated[quantity] = _rounded(value)
+        quantity = STATE_KEYS.get(str(key).lower())
+        if quantity:
+            stated[quantity] = _rounded_total(value)
     return stated
 
 
 def changes_between(old: Atoms, new: Atoms, geometry_only: bool) -> list[str]:
-    """Name what differs. Unlike ASE's comparison, this is quick, and can see tags and ``info``."""
-    parts = zip(_GEOMETRY, geometry_bytes(old), geometry_bytes(new), strict=True)
+    """Return the names of the parts in which two structures differ.
+
+    Unlike ASE's comparison, this is exact and quick. Unless ``geometry_only`` is set, it also sees
+    the initial charges and moments, the tags and ``info``.
+    """
+    parts = zip(_GEOMETRY_PARTS, geometry_bytes(old), geometry_bytes(new), strict=True)
     changes = [name for name, before, after in parts if before != after]
     if not geometry_only:
-        for name in _ELECTRONIC_ARRAYS:
+        for name in _COMPARED_ARRAYS:
             if old.arrays.get(name, _ABSENT).tobytes() != new.arrays.get(name, _ABSENT).tobytes():
                 changes.append(name)
         if not equal(old.info, new.info):
@@ -137,7 +151,8 @@ def changes_between(old: Atoms, new: Atoms, geometry_only: bool) -> list[str]:
     return changes
 
 
-def _rounded(value: object) -> float | str:
+def _rounded_total(value: object) -> float | str:
+    """Return the sum to one decimal, and never as -0.0. Anything but numbers becomes text."""
     try:
         return round(float(np.sum(np.asarray(value, dtype=float))), 1) + 0.0
     except (TypeError, ValueError):

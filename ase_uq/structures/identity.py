@@ -1,10 +1,16 @@
-"""When two frames are the same structure."""
+"""Telling when two frames are the same structure, in several senses of "the same".
+
+`structure_keys` finds exact copies, `shape_key` finds copies that were moved or reordered, and
+`twins` counts near copies. `kind_of` groups structures that differ only in their geometry. These
+keep copies out of both sides of a split, and match labels to the structures they were made for.
+"""
 
 from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,26 +19,53 @@ from ase import Atoms
 from ase_uq.structures.geometry import charge_and_spin
 from ase_uq.structures.neighbors import find_pairs
 
-MOST_COMPARED = 200
+
+@dataclass(frozen=True)
+class IdentityTolerances:
+    """How finely structures are told apart. Model files store keys that depend on these values."""
+
+    grid_points_per_angstrom: float = 1e4
+    """`structure_keys` rounds coordinates to this grid."""
+    grid_offset: float = 0.61803
+    """In grid spacings. An odd value keeps coordinates with few decimals off the grid's edges."""
+    shape_cutoff: float = 5.0
+    """Å within which `shape_key` sees pairs of atoms."""
+    shape_powers: tuple[int, ...] = (2, 3, 4, 5)
+    """The powers of (1 - r / cutoff) that it sums over those pairs."""
+    shape_floor: float = 1e-3
+    """This is added to each sum, so that zero has a logarithm."""
+    shape_decimals: int = 6
+    """The decimals to which those logarithms must agree."""
+    near_copy: float = 0.01
+    """Å. Frames are near copies if all their coordinates agree within this."""
+    most_compared: int = 200
+    """The most frames with the same atoms that `twins` compares, since the cost is quadratic."""
+
+
+TOLERANCES = IdentityTolerances()
 
 
 def structure_keys(frames: Iterable[Atoms]) -> np.ndarray:
-    """Hash elements, positions and cell to 1e-4 Å, whatever the atom order; int64 (frames,)."""
+    """Return an int64 hash of each frame's elements, positions and cell, to 1e-4 Å.
+
+    The order of the atoms does not matter.
+    """
     keys = []
     for atoms in frames:
         lattice = atoms.cell.array * atoms.pbc[:, None]
-        # The odd offset keeps coordinates that were written with few decimals off the edges.
-        rows = np.floor(np.vstack([atoms.positions, lattice]) * 1e4 + 0.61803) + 0.0
-        rows = np.column_stack([np.append(atoms.numbers, [-1, -2, -3]), rows])
+        on_grid = np.vstack([atoms.positions, lattice]) * TOLERANCES.grid_points_per_angstrom
+        rounded = np.floor(on_grid + TOLERANCES.grid_offset) + 0.0  # adding zero removes -0.0
+        # The cell vectors get negative atomic numbers, so that sorting cannot mix them up.
+        rows = np.column_stack([np.append(atoms.numbers, [-1, -2, -3]), rounded])
         digest = hashlib.blake2b(rows[np.lexsort(rows.T)].tobytes(), digest_size=8).digest()
         keys.append(int.from_bytes(digest, "little", signed=True))
     return np.array(keys, dtype=np.int64)
 
 
 def kind_of(atoms: Atoms) -> tuple[Any, ...]:
-    """Return what structures share that differ only in their geometry.
+    """Return a key that is equal for structures which differ only in their geometry.
 
-    That is their elements in order, their periodicity, and their charges, spin and moments.
+    It holds their elements in order, their periodicity, and their charges, spin and moments.
     """
     moments = atoms.get_initial_magnetic_moments().round(6) + 0.0
     charges = atoms.get_initial_charges().round(6) + 0.0
@@ -43,28 +76,36 @@ def kind_of(atoms: Atoms) -> tuple[Any, ...]:
 
 
 def shape_key(atoms: Atoms) -> bytes:
-    """Return a name that a moved, turned, reordered or repeated copy of the structure shares.
+    """Return a key that a translated, rotated, reordered or repeated copy of the structure shares.
 
     Unlike `structure_keys`, it sees only atoms within 5 Å of each other, and a molecule's extent.
     """
-    pairs = find_pairs(atoms, 5.0)
-    orders = np.arange(2, 6)
+    pairs = find_pairs(atoms, TOLERANCES.shape_cutoff)
+    powers = np.array(TOLERANCES.shape_powers)
     weights = np.sqrt(atoms.numbers[pairs.ends].prod(axis=1)) / len(atoms)
-    sums = weights @ (1 - pairs.distances()[:, None] / 5.0) ** orders
+    sums = weights @ (1 - pairs.distances()[:, None] / TOLERANCES.shape_cutoff) ** powers
     extent = 0.0 if atoms.pbc.any() else atoms.positions.var(axis=0).sum()
-    return np.round(np.log(np.r_[sums, np.mean(atoms.numbers**2), extent] + 1e-3), 6).tobytes()
+    invariants = np.r_[sums, np.mean(atoms.numbers**2), extent]
+    logarithms = np.log(invariants + TOLERANCES.shape_floor)
+    return np.round(logarithms, TOLERANCES.shape_decimals).tobytes()
 
 
 def twins(frames: Sequence[Atoms]) -> int:
-    """Count the frames whose atoms all lie within 0.01 Å of another's, if most of them do."""
+    """Estimate how many frames are near copies of another. Return zero unless most of them are."""
     from scipy.spatial.distance import pdist, squareform
 
-    alike = defaultdict(list)
+    by_elements = defaultdict(list)
     for atoms in frames:
-        alike[atoms.numbers.tobytes()].append(np.append(atoms.positions, atoms.cell.array))
-    count = 0
-    for rows in (np.array(own[:MOST_COMPARED]) for own in alike.values() if len(own) > 1):
-        gaps = squareform(pdist(rows, "chebyshev")) + np.eye(len(rows))
-        count += int(np.sum(gaps.min(axis=1) < 0.01))
-    compared = sum(min(len(own), MOST_COMPARED) for own in alike.values())
-    return round(count / compared * len(frames)) if count > 0.5 * compared else 0
+        by_elements[atoms.numbers.tobytes()].append(np.append(atoms.positions, atoms.cell.array))
+    near_copies = 0
+    compared = 0
+    for coordinates in by_elements.values():
+        rows = np.array(coordinates[: TOLERANCES.most_compared])
+        compared += len(rows)
+        if len(rows) > 1:
+            # The identity matrix keeps a frame from counting as a copy of itself.
+            distances = squareform(pdist(rows, "chebyshev")) + np.eye(len(rows))
+            near_copies += int(np.sum(distances.min(axis=1) < TOLERANCES.near_copy))
+    if near_copies <= 0.5 * compared:
+        return 0
+    return round(near_copies / compared * len(frames))

@@ -1,4 +1,9 @@
-"""Whether the fragments of a structure may be ions, judged by their formulas alone."""
+"""Whether the fragments of a structure may be ions, judged by their formulas alone.
+
+A short-ranged potential cannot describe charge that has passed between distant fragments, so the
+error bars ask this of a structure that has come apart. The cutting of small cells uses the same
+tables to keep a cell neutral. A fragment is given by the atomic numbers of its atoms.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +15,13 @@ from ase.symbols import symbols2numbers
 _VALENCES = {"H": 1, "B": 3, "C": 4, "Si": 4, "N": 5, "P": 5, "As": 5, "S": 6, "Se": 6, "Te": 6}
 _VALENCES |= {"Cl": 7, "Br": 7, "I": 7, "O": -2, "F": -1}
 VALENCES = dict(zip(symbols2numbers(list(_VALENCES)), _VALENCES.values(), strict=True))
-"""The highest oxidation number of each non-metal."""
+"""The highest oxidation number of each non-metal, by atomic number. All others count as metals."""
 NOBLE_GASES = frozenset(symbols2numbers("HeNeArKrXeRn"))
 ELECTROPOSITIVE = frozenset(symbols2numbers("LiNaKRbCsMgCaSrBa"))
 ELECTRONEGATIVE = frozenset(symbols2numbers("NOFSClSeBrI"))
 PROTON_ACCEPTORS = frozenset(symbols2numbers("NOPS"))
-MOST_IN_A_COMPLEX = 3
-"""Metal atoms. With more, a fragment is a cluster or a solid."""
+MOST_METALS_IN_A_COMPLEX = 3
+"""A fragment with more metal atoms is a cluster or a solid."""
 
 
 def may_be_ions(fragments: Sequence[np.ndarray]) -> bool:
@@ -27,33 +32,48 @@ def may_be_ions(fragments: Sequence[np.ndarray]) -> bool:
     >>> may_be_ions([np.array([29] * 36), np.array([7, 8])])  # NO that leaves copper
     False
     """
-    formulas = {tuple(sorted(z for z in own.tolist() if z not in NOBLE_GASES)) for own in fragments}
+    formulas = {
+        tuple(sorted(number for number in fragment.tolist() if number not in NOBLE_GASES))
+        for fragment in fragments
+    }
     cations = set(filter(may_be_cation, formulas))
     anions = set(filter(_may_be_anion, formulas))
+    # Fragments of one formula are taken not to pass charge to each other.
     paired = bool(cations and anions and len(cations | anions) > 1)
     return paired or any(map(_is_oxoanion, formulas))
 
 
 def may_be_cation(numbers: tuple[int, ...]) -> bool:
     """Tell whether a fragment with these atomic numbers may have given up an electron."""
-    metals = sum(number not in VALENCES for number in numbers)
-    odd = sum(numbers) % 2 == 1
-    if metals > MOST_IN_A_COMPLEX:  # a salt that has lost an anion
-        return odd and 3 * metals <= 2 * len(numbers) and not ELECTROPOSITIVE.isdisjoint(numbers)
-    onium = odd and numbers.count(1) >= 3 and not PROTON_ACCEPTORS.isdisjoint(numbers)
-    return metals > 0 or onium
+    metals = _metal_count(numbers)
+    has_odd_electrons = sum(numbers) % 2 == 1
+    if metals > MOST_METALS_IN_A_COMPLEX:
+        # It can be a cation only as a salt that has lost an anion.
+        is_salt = not _is_metallic(numbers) and not ELECTROPOSITIVE.isdisjoint(numbers)
+        return has_odd_electrons and is_salt
+    # Onium ions, such as H₃O⁺ and NH₄⁺, have at least three hydrogens on a proton acceptor.
+    is_onium = numbers.count(1) >= 3 and not PROTON_ACCEPTORS.isdisjoint(numbers)
+    return metals > 0 or (has_odd_electrons and is_onium)
 
 
 def _may_be_anion(numbers: tuple[int, ...]) -> bool:
-    """An odd count of electrons would give the ion a closed shell."""
-    metals = sum(number not in VALENCES for number in numbers)
-    if ELECTRONEGATIVE.isdisjoint(numbers) or 3 * metals > 2 * len(numbers):
+    """Tell whether a fragment may have taken up an electron, which would close its shell."""
+    if ELECTRONEGATIVE.isdisjoint(numbers) or _is_metallic(numbers):
         return False
     return sum(numbers) % 2 == 1 or len(numbers) == 1
 
 
+def _metal_count(numbers: tuple[int, ...]) -> int:
+    return sum(number not in VALENCES for number in numbers)
+
+
+def _is_metallic(numbers: tuple[int, ...]) -> bool:
+    """Tell whether more than two thirds of the atoms are metals."""
+    return 3 * _metal_count(numbers) > 2 * len(numbers)
+
+
 def _is_oxoanion(numbers: tuple[int, ...]) -> bool:
-    """Sulfate and carbonate hold more oxygen than their other atoms can satisfy."""
+    """Tell whether a fragment has more oxygen than its other atoms can satisfy, as sulfate has."""
     if len(set(numbers)) < 2 or 1 in numbers or not VALENCES.keys() >= set(numbers):
         return False
     return sum(VALENCES[number] for number in numbers) < 0

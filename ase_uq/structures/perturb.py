@@ -6,22 +6,35 @@ depend on the order in which the random numbers are drawn here.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 from ase import Atoms
 
 from ase_uq.structures.neighbors import find_pairs
 
-SHAKE = 0.025
-"""An atom is shaken by this share of the distance to its nearest neighbour."""
-LONGEST_BOND = 3.5
-"""Å. A longer distance counts as this one."""
-SQUEEZED_CONTACTS = 3
-"""The closest contacts of each pair of elements that are shortened."""
-SQUEEZE = 0.12
-"""The largest share that a contact loses. A long one, as between like ions, is soft and may lose
-twice as much."""
-LONGEST_CONTACT = 4.5
-"""Å."""
+
+@dataclass(frozen=True)
+class Distortions:
+    """How far `shaken` and `squeezed` move atoms. The values were set by hand."""
+
+    shake: float = 0.025
+    """An atom is shaken by this share of the distance to its nearest neighbour."""
+    longest_bond: float = 3.5
+    """Å. If the nearest neighbour is further away, it counts as this far."""
+    longest_contact: float = 4.5
+    """Å. Atoms that are further apart are never squeezed together."""
+    squeezed_contacts: int = 3
+    """How many of the closest contacts of each pair of elements are shortened."""
+    squeeze: float = 0.12
+    """The largest share of its length that a contact loses."""
+    soft_contact: float = 0.9
+    """A contact beyond this share of ``longest_bond``, as between like ions, is soft."""
+    soft_factor: float = 2
+    """A soft contact may lose this many times as much."""
+
+
+DISTORTIONS = Distortions()
 
 
 def rattle(atoms: Atoms, amplitude: float | np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -83,36 +96,39 @@ def strain(
 def shaken(
     atoms: Atoms, rng: np.random.Generator, heat: float = 1.0, stretch: float = 0.0
 ) -> Atoms:
-    """Return a copy that is a little further from rest, as a run may soon be.
+    """Return a copy with small random displacements, like a frame that MD may soon reach.
 
     ``heat`` multiplies the displacements, and ``stretch`` is an isotropic strain.
     """
-    pairs = find_pairs(atoms, LONGEST_BOND)
-    shortest = np.full(len(atoms), LONGEST_BOND)
+    pairs = find_pairs(atoms, DISTORTIONS.longest_bond)
+    shortest = np.full(len(atoms), DISTORTIONS.longest_bond)
     np.minimum.at(shortest, pairs.ends, pairs.distances()[:, None])
     copy = atoms.copy()
-    rattle(copy, heat * SHAKE * shortest[:, None], rng)
+    rattle(copy, heat * DISTORTIONS.shake * shortest[:, None], rng)
     if stretch:
         copy.set_cell(copy.cell * (1 + stretch), scale_atoms=True)
     return copy
 
 
 def squeezed(atoms: Atoms, rng: np.random.Generator) -> Atoms:
-    """Return a copy with harder collisions, as a long run of many atoms has them now and then."""
+    """Return a copy with its closest contacts shortened, like the rare hard collisions of MD."""
     copy = atoms.copy()
-    pairs = find_pairs(atoms, LONGEST_CONTACT)
+    pairs = find_pairs(atoms, DISTORTIONS.longest_contact)
     lengths = pairs.distances()
     order = np.argsort(lengths)
-    is_free = np.ones(len(atoms), dtype=bool)
+    is_unmoved = np.ones(len(atoms), dtype=bool)
+    # One integer names the two elements of each pair.
     element_pairs = np.sort(atoms.numbers[pairs.ends[order]], axis=1) @ [1000, 1]
     for element_pair in np.unique(element_pairs):
-        for pair in order[element_pairs == element_pair][:SQUEEZED_CONTACTS]:
+        for pair in order[element_pairs == element_pair][: DISTORTIONS.squeezed_contacts]:
             ends = pairs.ends[pair]
-            if is_free[ends].all():
-                most = SQUEEZE * (2 if lengths[pair] > 0.9 * LONGEST_BOND else 1)
+            if is_unmoved[ends].all():
+                most = DISTORTIONS.squeeze
+                if lengths[pair] > DISTORTIONS.soft_contact * DISTORTIONS.longest_bond:
+                    most *= DISTORTIONS.soft_factor
                 move = rng.uniform(0, most) / 2 * pairs.vectors[pair]
                 copy.positions[ends] += [move, -move]
-                is_free[ends] = False
+                is_unmoved[ends] = False
     return copy
 
 

@@ -1,4 +1,4 @@
-"""Repeating a cell for MD, and telling one that is too small for it."""
+"""Building a supercell for MD, and refusing or warning of a cell that is too small for MD."""
 
 from __future__ import annotations
 
@@ -16,15 +16,20 @@ from ase_uq.structures.vacuum import filled_axes
 Repeat = tuple[int, ...]
 """How often a cell is repeated along each of its three axes."""
 ONCE: Repeat = (1, 1, 1)
-MOST_ATOMS = 10**7
-FEW_ATOMS = 4
+"""The counts that leave a cell as it is."""
+MOST_SUPERCELL_ATOMS = 10**7
+"""A larger supercell is refused before it is built."""
+FEWEST_ATOMS_FOR_MD = 4
 """A cell with fewer has hardly a wave in which neighbouring atoms move against each other."""
-ENOUGH_WIDTH = 10.0
-"""Å. An atom is then out of the reach of its images, for most models."""
+SUGGESTED_WIDTH = 10.0
+"""Å that a suggested supercell spans. For most models, an atom then does not see its images."""
 
 
 def repeat_counts(atoms: Atoms, repeat: int | Sequence[int]) -> Repeat:
-    """Return three counts. A single one is for each periodic axis that runs through no vacuum."""
+    """Check the user's ``repeat``, and return one count for each axis.
+
+    A single number applies to each periodic axis that runs through no vacuum.
+    """
     counts = np.ravel(repeat).tolist()
     if len(counts) not in (1, 3):
         raise InputError(f"repeat takes one number or three, and not {len(counts)}")
@@ -35,18 +40,19 @@ def repeat_counts(atoms: Atoms, repeat: int | Sequence[int]) -> Repeat:
         counts = np.where(filled if filled.any() else atoms.pbc, counts[0], 1).tolist()
     if not atoms.pbc.any() or (np.greater(counts, 1) & ~atoms.pbc).any():
         raise InputError(f"only a periodic direction can be repeated, and pbc={atoms.pbc.tolist()}")
-    if len(atoms) * math.prod(counts) > MOST_ATOMS:
-        raise InputError(f"that supercell would have over {MOST_ATOMS:,} atoms")
+    if len(atoms) * math.prod(counts) > MOST_SUPERCELL_ATOMS:
+        raise InputError(f"that supercell would have over {MOST_SUPERCELL_ATOMS:,} atoms")
     return tuple(counts)
 
 
 def supercell(atoms: Atoms, repeat: Repeat) -> Atoms:
-    """Return the repeated cell, at rest. Copies with the same momenta would always move as one."""
+    """Return the repeated cell, without momenta, since copies with equal ones would move as one."""
     if repeat == ONCE:
         return atoms
     stated = charge_and_spin(Atoms(info=atoms.info))
     for quantity, value in stated.items():
-        if value != (1 if quantity == "multiplicity" else 0):
+        neutral_singlet_value = 1 if quantity == "multiplicity" else 0
+        if value != neutral_singlet_value:
             raise InputError(
                 f"the cell states a {quantity} of {value}, which may not be that of a supercell. "
                 "Repeat it yourself, and state the supercell's"
@@ -64,7 +70,7 @@ def supercell(atoms: Atoms, repeat: Repeat) -> Atoms:
 
 def check_large_enough(atoms: Atoms) -> None:
     """Refuse MD of a single atom, and warn of a crystal's cell that has hardly more."""
-    if len(atoms) >= FEW_ATOMS:
+    if len(atoms) >= FEWEST_ATOMS_FOR_MD:
         return
     filled = filled_axes(atoms)
     if not filled.any():
@@ -72,7 +78,8 @@ def check_large_enough(atoms: Atoms) -> None:
             raise InputError("a lone atom feels no force at any step, so its MD means nothing")
         return
     widths = 1 / atoms.cell.complete().reciprocal().lengths()
-    counts = np.where(filled, np.maximum(np.ceil(ENOUGH_WIDTH / widths), 2), 1).astype(int).tolist()
+    needed = np.maximum(np.ceil(SUGGESTED_WIDTH / widths), 2)
+    counts = np.where(filled, needed, 1).astype(int).tolist()
     remedy = (
         f"Repeat it, with --repeat {' '.join(map(str, counts))} in ase-uq md, or with "
         f"atoms.repeat({tuple(counts)})"

@@ -1,4 +1,7 @@
-"""Which directions of a cell are filled with matter, and which run through vacuum."""
+"""Which directions of a cell are filled with matter, and which run through vacuum.
+
+This tells a bulk from a slab, a wire or a molecule in a box, whatever its ``pbc`` says.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,8 @@ from ase_uq.structures.neighbors import find_pairs
 
 VACUUM = 6.0
 """Å. An empty layer of this width is wider than any bond, or any gap in a layered crystal."""
+LARGEST_GAS_FRAGMENT = 0.25
+"""In a gas, each fragment holds less than this share of the atoms. It was set by hand."""
 
 
 def filled_axes(atoms: Atoms) -> np.ndarray:
@@ -27,8 +32,8 @@ def filled_axes(atoms: Atoms) -> np.ndarray:
 
 
 def _is_gas(atoms: Atoms) -> bool:
-    """Tell whether no connected piece holds as much as a quarter of the atoms."""
+    """Tell whether vacuum divides the atoms into fragments that are all small."""
     first, second = find_pairs(atoms, VACUUM).ends.T
     links = sparse.coo_array((np.ones(len(first)), (first, second)), shape=(len(atoms),) * 2)
     pieces = connected_components(links, directed=False)[1]
-    return bool(4 * np.bincount(pieces).max() < len(atoms))
+    return bool(np.bincount(pieces).max() < LARGEST_GAS_FRAGMENT * len(atoms))
