@@ -1,8 +1,11 @@
-"""`Guard`: stop any ASE dynamics or optimiser when the error bars grow."""
+"""`Guard`, which stops any ASE dynamics or optimiser when the error bars grow too large.
+
+This file holds the user's limits and writes the trajectory. `observer.py` checks the steps.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +16,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import naming
 from ase_uq.data.writing import check_writable, drop_torn_frame, frame_writer
 from ase_uq.errors import InputError
-from ase_uq.guard.limits import WORDS, Objection, Outcome, model_of, objection
+from ase_uq.guard.limits import BAR_WORDING, Objection, Outcome, model_of, objection
 from ase_uq.guard.observer import Observer, moving_images
 from ase_uq.guard.pilots import run_maximum
 from ase_uq.guard.tolerance import FORCE_TOLERANCE, NO_LABEL_STRAIN_TOLERANCE, STRAIN_TOLERANCE
@@ -22,11 +25,14 @@ from ase_uq.storage.files import PathLike
 from ase_uq.uncertainty.conformal.quantile import conformal_quantile, scores_needed
 
 NOVELTY_WITHOUT_FORCES = 5.0
-"""The limit for a model that was calibrated without forces, and so cannot know their errors."""
+"""The limit on the novelty for a model that was calibrated without forces.
+
+Such a model cannot estimate its force errors. A tenth of familiar atoms have a novelty over 1.
+"""
 
 
 class Guard:
-    """A watch on a run, which aims to stop it before the forces are wrong. It checks every step.
+    """Checks every step of a run, and aims to stop it before the forces are wrong.
 
     ``Guard()`` has a tolerance of 1 eV/Å, and stops a model that cannot meet it at once. With only
     ``max_`` limits, only those apply. Non-finite values, an unknown element, charge or spin, and
@@ -35,17 +41,17 @@ class Guard:
     Parameters
     ----------
     max_uncertainty
-        On the bar of the total energy, in eV.
+        The limit on the bar of the total energy, in eV.
     max_force_uncertainty
-        On the largest force bar, in eV/Å.
+        The limit on the largest force bar, in eV/Å.
     max_novelty
-        On the largest novelty. A tenth of good atoms are over 1, so set it well above that.
+        The limit on the largest novelty. A tenth of good atoms are over 1, so set it well above.
     tolerance
         Aim to stop before the true error of any atom's force passes this, in eV/Å. A relaxation or
         a band is held to it at its end, and is stopped on the way only if it gets much worse.
     strain_tolerance
         If the cell moves, stop before the error of the stress changes a length by this share,
-        through the model's own stiffness. It is 0.01, or 0.07 for bars that need no labels.
+        at the stiffness that the model predicts. It is 0.01, or 0.07 for bars that need no labels.
     """
 
     def __init__(
@@ -89,16 +95,17 @@ class Guard:
             Each is a trajectory file, a list of frames, or dynamics that run for ``steps`` here.
             A rate of 5% needs 19 of them, and 10% needs 9.
         on
-            ``"force_uncertainty"``, ``"novelty"`` or ``"uncertainty"``.
+            The bar to limit: ``"force_uncertainty"``, ``"novelty"`` or ``"uncertainty"``.
         """
         if not isinstance(calculator, UncertainCalculator):
             raise InputError("pass the UncertainCalculator first, and then the pilot runs")
-        if on not in WORDS:
-            raise InputError(f"on must be {' or '.join(map(repr, WORDS))}, not {on!r}")
+        if on not in BAR_WORDING:
+            raise InputError(f"on must be {' or '.join(map(repr, BAR_WORDING))}, not {on!r}")
         if not 0 < false_stop_rate < 1:
             raise InputError(f"false_stop_rate must lie between 0 and 1, not {false_stop_rate}")
         runs = list(runs) if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
-        if len(runs) < (needed := scores_needed(false_stop_rate)):
+        needed = scores_needed(false_stop_rate)
+        if len(runs) < needed:
             raise InputError(
                 f"a false-stop rate of {false_stop_rate:g} needs at least {needed} pilot runs, "
                 f"and there are {len(runs)}"
@@ -116,7 +123,7 @@ class Guard:
     @property
     def given_limits(self) -> dict[str, float]:
         """The ``max_`` limits, by the name of their bar."""
-        given = {name: getattr(self, f"max_{name}") for name in sorted(WORDS)}
+        given = {name: getattr(self, f"max_{name}") for name in sorted(BAR_WORDING)}
         return {name: limit for name, limit in given.items() if limit is not None}
 
     def limits(self, calculator: UncertainCalculator) -> dict[str, float]:
@@ -130,7 +137,7 @@ class Guard:
         return limits | given
 
     def cell_limits(self, calculator: UncertainCalculator) -> dict[str, float]:
-        """Return the further limits for a cell that moves."""
+        """Return the additional limits for a cell that moves."""
         if self.strain_tolerance is not None:
             return {"strain_error": self.strain_tolerance}
         if self.given_limits and self.tolerance is None:
@@ -161,42 +168,19 @@ class Guard:
         self._check_bars_exist(dynamics)
         if trajectory is None:
             return Observer(dynamics, self).run(steps, **options)
-        check_writable(path := Path(trajectory).expanduser())
+        path = Path(trajectory).expanduser()
+        check_writable(path)
         has_frames = path.exists() and path.stat().st_size > 0
         if has_frames and not force:
             check_is_trajectory(path)
-        if append := append and has_frames:
+        append = append and has_frames
+        if append:
             drop_torn_frame(path)
-        going_on = append and dynamics.nsteps > 0
-        written = going_on or (append and ends_at_start(path, moving_images(dynamics)[-1]))
-        repeated = [dynamics.nsteps] * written
-        waiting = False
-
-        def on_step(step: int) -> None:
-            nonlocal waiting
-            waiting = not (repeated and repeated.pop() == step)
-            if step % interval == 0:
-                flush()
-
-        def flush() -> None:
-            nonlocal waiting
-            frames = observer.latest_frames() if waiting else []
-            waiting = False
-            for atoms in frames:
-                write(atoms)
-
-        observer = Observer(dynamics, self, on_step, going_on=going_on)
+        continuing = append and dynamics.nsteps > 0
+        has_start = continuing or (append and ends_at_start(path, moving_images(dynamics)[-1]))
+        recorded = _RecordedRun(dynamics, self, interval, continuing, has_start)
         with frame_writer(path, append) as write:
-            try:
-                outcome = observer.run(steps, **options)
-            except KeyboardInterrupt:
-                flush()
-                raise
-            if outcome.stopped and not observer.broken and outcome.step != observer.latest_step:
-                write(outcome.atoms)
-            else:
-                flush()
-        return outcome
+            return recorded.run(steps, write, options)
 
     def attach(self, dynamics: Any) -> None:
         """Make a plain ``dynamics.run()`` raise `UncertaintyExceeded` where `run` would stop."""
@@ -211,4 +195,46 @@ class Guard:
         for atoms in moving_images(dynamics):
             model_of(atoms).model.require_calibration()
             for name in self.given_limits:
-                model_of(atoms).get_property(name, atoms)
+                model_of(atoms).get_property(name, atoms)  # raises if the model lacks this bar
+
+
+class _RecordedRun:
+    """A guarded run that writes every ``interval``-th frame and its last one.
+
+    ``has_start`` says that the file already ends with the run's first frame.
+    """
+
+    def __init__(
+        self, dynamics: Any, guard: Guard, interval: int, continuing: bool, has_start: bool
+    ) -> None:
+        self._interval = interval
+        self._step_in_file = dynamics.nsteps if has_start else None
+        self._has_unwritten_step = False
+        self._observer = Observer(dynamics, guard, self._on_step, continuing=continuing)
+
+    def run(self, steps: int, write: Callable[[Atoms], Any], options: dict[str, Any]) -> Outcome:
+        """Take up to ``steps`` steps, and pass the frames to ``write``."""
+        self._write = write
+        observer = self._observer
+        try:
+            outcome = observer.run(steps, **options)
+        except KeyboardInterrupt:
+            self._write_latest_step()
+            raise
+        if outcome.stopped and not observer.broken and outcome.step != observer.latest_step:
+            write(outcome.atoms)
+        else:
+            self._write_latest_step()
+        return outcome
+
+    def _on_step(self, step: int) -> None:
+        self._has_unwritten_step = step != self._step_in_file
+        self._step_in_file = None
+        if step % self._interval == 0:
+            self._write_latest_step()
+
+    def _write_latest_step(self) -> None:
+        frames = self._observer.latest_frames() if self._has_unwritten_step else []
+        self._has_unwritten_step = False
+        for atoms in frames:
+            self._write(atoms)

@@ -1,4 +1,9 @@
-"""Holding one structure's bars against limits, and how a guarded run ends."""
+"""The check of one structure's error bars against the guard's limits, and the result of a run.
+
+`exceeded` makes the decision, and `objection` adds the explanation for the user. A limit is either
+on an error bar, by the names in `BAR_WORDING`, or on the largest error to expect, by the names in
+`ERROR_ESTIMATES`.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +18,13 @@ from ase import Atoms, units
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import AseUqError, InputError
 from ase_uq.guard.causes import (
-    BETTER_MODEL,
-    FIXED_CELL,
-    NEXT_STEPS,
-    has_loose_ions,
-    named,
-    unfamiliar,
-    unfamiliar_cell,
+    BETTER_MODEL_ADVICE,
+    FIXED_CELL_ADVICE,
+    LEARN_OR_AUDIT_ADVICE,
+    atom_name,
+    describe_unfamiliar_atom,
+    describe_unfamiliar_cell,
+    has_ions_out_of_range,
 )
 from ase_uq.guard.stiffness import stiffness_of, strain_error
 from ase_uq.guard.tolerance import FORCE_TOLERANCE, TAIL, force_errors, pressure_error
@@ -28,18 +33,20 @@ from ase_uq.uncertainty.bars import Bars
 from ase_uq.uncertainty.model import CalibratedModel
 
 Limits = Mapping[str, float]
-"""The highest trusted value of some bars or `ERRORS`, by name."""
-WORDS = {
+"""The highest trusted value of each checked quantity, by the quantity's name."""
+BAR_WORDING = {
     "uncertainty": ("the energy uncertainty (most novel: {atom})", " eV"),
     "force_uncertainty": ("the force uncertainty of {atom}", " eV/Å"),
     "novelty": ("the novelty of {atom}", ""),
 }
-ERRORS = {"force_error": force_errors, "strain_error": strain_error}
-_ERROR_WORDS = {"force_error": ("the force error of {atom}", " eV/Å")}
+"""The error bars that may have a limit, each with its description and unit for messages."""
+ERROR_ESTIMATES = {"force_error": force_errors, "strain_error": strain_error}
+"""The expected errors that may have a tolerance, each with the function that computes it."""
+_ERROR_WORDING = {"force_error": ("the force error of {atom}", " eV/Å")}
 _BLAMED_BY = {"uncertainty": "novelty"}
-"""What names the worst atom, for a limit on the whole structure."""
+"""For a limit on the whole structure, the per-atom quantity that picks the worst atom."""
 UNKNOWN = "unknown"
-"""Stands for the limit that always holds: nothing may be new to the model that it cannot bound."""
+"""What `exceeded` returns for a structure whose error cannot be bounded, as with a new element."""
 
 
 class Objection(NamedTuple):
@@ -56,12 +63,12 @@ class Outcome:
 
     stopped: bool
     step: int
-    """The dynamics' own step count."""
+    """The step at which it ended, as the dynamics count."""
     cause: str
     atoms: Atoms
     """The offending structure, or the final one if the run was not stopped."""
     last_trusted: Atoms | None
-    """The last structure that passed; None if the first one did not."""
+    """The last structure that was within the limits; None if the first one was not."""
     worst_atom: int | None = None
     converged: bool = False
     """Whether an optimiser reached its ``fmax``."""
@@ -85,52 +92,60 @@ class UncertaintyExceeded(AseUqError, RuntimeError):
 
 
 def model_of(atoms: Atoms) -> UncertainCalculator:
-    """Return the atoms' calculator, or the one with bars under a bias or a restraint."""
-
-    def inside(calculator: Any) -> list[UncertainCalculator]:
-        if isinstance(calculator, UncertainCalculator):
-            return [calculator]
-        wrapped = [getattr(calculator, "calc", None), *parts(calculator)]  # as in ASE's Plumed
-        return [own for part in wrapped if part is not None for own in inside(part)]
-
-    if len(found := inside(atoms.calc)) != 1:
-        has = f", which holds {len(found)}" * bool(found)
-        raise InputError(
-            f"a guard needs an UncertainCalculator, not {type(atoms.calc).__name__}{has}"
-        )
+    """Return the atoms' `UncertainCalculator`, which a bias or a restraint may have wrapped."""
+    found = _uncertain_calculators_in(atoms.calc)
+    if len(found) != 1:
+        message = f"a guard needs an UncertainCalculator, not {type(atoms.calc).__name__}"
+        if found:
+            message += f", which holds {len(found)}"
+        raise InputError(message)
     return found[0]
 
 
+def _uncertain_calculators_in(calculator: Any) -> list[UncertainCalculator]:
+    if isinstance(calculator, UncertainCalculator):
+        return [calculator]
+    wrapped = [getattr(calculator, "calc", None), *parts(calculator)]  # as in ASE's Plumed
+    found = []
+    for part in wrapped:
+        if part is not None:
+            found += _uncertain_calculators_in(part)
+    return found
+
+
 def objection(atoms: Atoms, limits: Limits) -> Objection | None:
-    """Return what its calculator has against a structure, or None if it is trusted."""
+    """Return why a structure is not trusted under these limits, or None if it is trusted."""
     results = model_of(atoms).results_of(atoms)
     momenta = atoms.arrays.get("momenta")
-    known = results.values[0]
+    computed = results.values[0]
     bars = results.bars
-    for name, values in (("forces", known.get("forces")), ("momenta", momenta)):
+    for name, values in (("forces", computed.get("forces")), ("momenta", momenta)):
         if values is not None and not math.isfinite(np.vdot(values, values)):
             atom = int(np.nan_to_num(abs(values), nan=np.inf).max(axis=1).argmax())
-            return Objection(f"the {name} are not finite, first on {named(atoms, atom)}", atom)
+            return Objection(f"the {name} are not finite, first on {atom_name(atoms, atom)}", atom)
     for name in ("energy", "stress"):
-        if name in known and not np.isfinite(known[name]).all():
+        if name in computed and not np.isfinite(computed[name]).all():
             return Objection(f"the {name} is not finite")
-    passed = exceeded(bars, limits)
-    if passed == UNKNOWN:
-        return _unknown(bars)
-    if passed == "strain_error":
-        return _over_in_strain(bars, limits[passed])
-    return _over(bars, passed, limits[passed]) if passed else None
+    exceeded_name = exceeded(bars, limits)
+    if exceeded_name == UNKNOWN:
+        return _objection_to_unknown(bars)
+    if exceeded_name == "strain_error":
+        return _objection_to_strain(bars, limits[exceeded_name])
+    return (
+        _objection_to_value(bars, exceeded_name, limits[exceeded_name]) if exceeded_name else None
+    )
 
 
-def too_rough(
+def objection_to_model(
     model: CalibratedModel, limits: Limits, start: Bars | None = None
 ) -> Objection | None:
-    """Return why a model is too poor for these tolerances, whatever a structure's bars are.
+    """Return why a model is too inaccurate for these tolerances on any structure, or None.
 
-    A symmetric start has small errors under any model. A tolerance tighter than the default is
-    left to the bars, since a calm run may meet what the whole calibration set does not. So is a
-    shipped calibration, whose set goes far beyond any one run. A limit on the strain needs the
-    ``start``, for its stiffness.
+    This looks at the calibration errors, because a symmetric start has small errors under any
+    model. A tolerance tighter than the default is left to the check of each step, since a calm run
+    may meet what the whole calibration set does not. So is a shipped calibration, whose set goes
+    far beyond any one run. A limit on the strain needs the bars of the ``start``, for its
+    stiffness.
     """
     if model.calibration.shipped_for:
         return None
@@ -149,35 +164,36 @@ def too_rough(
         tolerance = f"{_percent(limits['strain_error'])} on the strain"
         strain = _percent(stress / stiffness_of(start))
         usual = f"stress errors over {stress:.3g} GPa, which would strain this cell by {strain}"
-        otherwise = FIXED_CELL
+        otherwise = FIXED_CELL_ADVICE
     else:
         return None
     return Objection(
         f"this model cannot meet the tolerance of {tolerance}: a tenth of its calibration data "
         f"have {usual}",
-        advice=f"{BETTER_MODEL}, {otherwise}",
+        advice=f"{BETTER_MODEL_ADVICE}, {otherwise}",
     )
 
 
 def exceeded(bars: Bars, limits: Limits) -> str | None:
-    """Return the name of the first limit that one structure passes, or `UNKNOWN`, or None.
+    """Return the name of the first limit that one structure exceeds, or `UNKNOWN`, or None.
 
-    This is the one check of limits, in ASE and in LAMMPS.
+    This is the only check of limits, in ASE and in LAMMPS. A value of NaN exceeds every limit.
     """
-    if bars.unknown[0] or has_loose_ions(bars):
+    if bars.unknown[0] or has_ions_out_of_range(bars):
         return UNKNOWN
     for name, limit in limits.items():
-        if not bars.signals.largest(measured(bars, name)) <= limit:
+        if not bars.signals.largest(limited_values(bars, name)) <= limit:
             return name
     return None
 
 
-def measured(bars: Bars, name: str) -> np.ndarray:
-    """Return the values that the limit of this name is on."""
-    return ERRORS[name](bars) if name in ERRORS else bars.of_judged(name)
+def limited_values(bars: Bars, name: str) -> np.ndarray:
+    """Return the per-atom or per-structure values that the limit of this name applies to."""
+    return ERROR_ESTIMATES[name](bars) if name in ERROR_ESTIMATES else bars.of_judged(name)
 
 
-def _unknown(bars: Bars) -> Objection:
+def _objection_to_unknown(bars: Bars) -> Objection:
+    """Explain a stop for a new charge, spin or element, or for ions out of each other's range."""
     if bars.foreign:
         return Objection(bars.foreign[0])
     if bars.unknown[0]:
@@ -186,23 +202,27 @@ def _unknown(bars: Bars) -> Objection:
     return Objection(bars.undetermined.of_fragments(structure).cause, structure.loose_atom)
 
 
-def _over(bars: Bars, name: str, limit: float) -> Objection:
+def _objection_to_value(bars: Bars, name: str, limit: float) -> Objection:
+    """Explain a stop for an error bar or an expected force error that is over its limit."""
     atoms = bars.signals.frames[0]
-    value = measured(bars, name).max()
-    atom = int(measured(bars, _BLAMED_BY.get(name, name)).argmax())
-    what, unit = (WORDS | _ERROR_WORDS)[name]
-    what = what.format(atom=named(atoms, atom))
+    value = limited_values(bars, name).max()
+    atom = int(limited_values(bars, _BLAMED_BY.get(name, name)).argmax())
+    what, unit = (BAR_WORDING | _ERROR_WORDING)[name]
+    what = what.format(atom=atom_name(atoms, atom))
     if name == "uncertainty" and bars.cause(0):
         return Objection(f"the energy uncertainty is infinite: {bars.cause(0)}")
     if not np.isfinite(value):
         return Objection(f"{what} is not finite", atom)
-    if name not in ERRORS:
+    if name not in ERROR_ESTIMATES:
         return Objection(f"{what} is {value:.3g}{unit}, over the limit of {limit:.3g}{unit}", atom)
     size = f"may be {value:.3g}{unit}, over the tolerance of {limit:.3g}{unit}"
-    return Objection(f"{what} {size}. {unfamiliar(bars, atom)}", atom, NEXT_STEPS)
+    return Objection(
+        f"{what} {size}. {describe_unfamiliar_atom(bars, atom)}", atom, LEARN_OR_AUDIT_ADVICE
+    )
 
 
-def _over_in_strain(bars: Bars, limit: float) -> Objection:
+def _objection_to_strain(bars: Bars, limit: float) -> Objection:
+    """Explain a stop for a pressure error that would strain the cell by more than the limit."""
     pressure = pressure_error(bars)[0]
     atom = int(force_errors(bars).argmax())
     if np.isinf(pressure):
@@ -210,15 +230,18 @@ def _over_in_strain(bars: Bars, limit: float) -> Objection:
         return Objection(f"the model cannot know the pressure: {cause}")
     if np.isnan(pressure):
         return Objection("the pressure error is not finite", atom)
-    sentences = [
+    size = (
         f"the pressure error may be {pressure:.3g} GPa, which would strain the cell by "
-        f"{_percent(strain_error(bars)[0])}, over the tolerance of {_percent(limit)}",
-        unfamiliar_cell(bars)
-        or f"Look at {named(bars.signals.frames[0], atom)}. {unfamiliar(bars, atom)}",
-    ]
+        f"{_percent(strain_error(bars)[0])}, over the tolerance of {_percent(limit)}"
+    )
+    explanation = describe_unfamiliar_cell(bars)
+    if not explanation:
+        worst_atom = atom_name(bars.signals.frames[0], atom)
+        explanation = f"Look at {worst_atom}. {describe_unfamiliar_atom(bars, atom)}"
+    sentences = [size, explanation]
     if not bars.pooled.has_stress:
         sentences.append("The model was calibrated without stress")
-    return Objection(". ".join(sentences), atom, f"{NEXT_STEPS}. Or {FIXED_CELL}")
+    return Objection(". ".join(sentences), atom, f"{LEARN_OR_AUDIT_ADVICE}. Or {FIXED_CELL_ADVICE}")
 
 
 def _percent(share: float) -> str:

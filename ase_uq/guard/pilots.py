@@ -1,4 +1,7 @@
-"""The largest error bar of a trusted run, from which a guard takes its limit."""
+"""The largest error bar along a pilot run, from which `Guard.from_pilot_runs` sets its limit.
+
+A pilot run is one that the user trusts, and that is like the runs which are to be guarded.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,11 @@ from ase_uq.guard.observer import moving_images
 
 
 def run_maximum(calculator: UncertainCalculator, run: Any, name: str, steps: int | None) -> float:
-    """Return the largest value of a bar over a trajectory file, some frames, or live dynamics."""
+    """Return the largest value of the bar ``name`` over all frames of a pilot run.
+
+    ``run`` is a trajectory file, a list of frames, or ASE dynamics, which are run here for
+    ``steps``.
+    """
     frames: Iterable[Atoms]
     if hasattr(run, "irun"):
         if not steps:
@@ -28,14 +35,16 @@ def run_maximum(calculator: UncertainCalculator, run: Any, name: str, steps: int
         raise InputError("it is one structure; pass a list of runs, each with all its frames")
     else:
         frames = as_frames(read_structures(run), "pilot")
-        _check_record(frames)
-    largest = np.max([calculator.results_of(own).bars.of_judged(name).max() for own in frames])
+        _check_pilot_is_complete(frames)
+    frame_maxima = [calculator.results_of(frame).bars.of_judged(name).max() for frame in frames]
+    largest = np.max(frame_maxima)
     if not np.isfinite(largest):
         raise InputError(f"its {name} is not finite, so it cannot be trusted")
     return float(largest)
 
 
-def _check_record(frames: list[Atoms]) -> None:
+def _check_pilot_is_complete(frames: list[Atoms]) -> None:
+    """Refuse a trajectory that was stopped or skips steps, since its maximum would be too low."""
     if not frames[-1].info.get("trusted", True):
         raise InputError("a guard stopped it, so its maximum is cut short; run it unguarded")
     steps = [atoms.info.get("step", 0) for atoms in frames]

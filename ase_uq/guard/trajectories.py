@@ -1,4 +1,8 @@
-"""Telling the trajectory of a guarded run, which can be made again, from a file that cannot."""
+"""Recognising the trajectory files that a guarded run has written.
+
+Such a file holds only predictions and can be made again, so `Guard.run` may overwrite or extend it.
+Any other file may hold the user's labels, and is refused.
+"""
 
 from __future__ import annotations
 
@@ -25,13 +29,15 @@ MODEL_ID = "model_id"
 
 
 def model_id(calculator: UncertainCalculator) -> str:
+    """Return a short name for the model's weights, such as ``#3fa9c01b77de``."""
     return "#" + calculator.potential.fingerprint[:12]
 
 
 def check_is_trajectory(path: Path) -> None:
     """Raise `InputError` unless a guard wrote every frame, and none has been labelled since."""
     with suppress(InputError, UnicodeError, csv.Error):
-        if set(_of_rows(path) if path.suffix == ".csv" else _of_frames(path)) == {True}:
+        is_guarded = _guarded_csv_rows(path) if path.suffix == ".csv" else _guarded_frames(path)
+        if set(is_guarded) == {True}:
             return
     raise InputError(
         f"{path} exists, and is not the trajectory of a guarded run; choose another name"
@@ -39,7 +45,7 @@ def check_is_trajectory(path: Path) -> None:
 
 
 def ends_at_start(path: Path, start: Atoms) -> bool:
-    """Tell whether the last frame is step 0 of a run from these atoms, as an early kill leaves."""
+    """Tell whether the file ends with step 0 of a run from these atoms, as after an early kill."""
     if path.suffix == ".csv" or not path.stat().st_size:
         return False
     last = deque(stream_frames(path), maxlen=1)[0]
@@ -48,19 +54,23 @@ def ends_at_start(path: Path, start: Atoms) -> bool:
     return np.allclose(last.positions, start.positions, rtol=0, atol=1e-7)
 
 
-def _of_frames(path: Path) -> Iterator[bool]:
-    whole = before_torn_frame(path) if path.suffix.endswith("xyz") else None
-    return map(_is_guarded, islice(stream_frames(path), whole.frames if whole else None))
+def _guarded_frames(path: Path) -> Iterator[bool]:
+    """Tell for each complete frame whether a guard wrote it. A kill may have torn the last one."""
+    intact_part = before_torn_frame(path) if path.suffix.endswith("xyz") else None
+    frame_count = intact_part.frames if intact_part else None
+    return map(_is_guarded, islice(stream_frames(path), frame_count))
 
 
 def _is_guarded(atoms: Atoms) -> bool:
+    """Tell whether a frame has the guard's mark and a predicted energy, and no label."""
     energy = attached_results(atoms).get("energy")
     broken = energy is not None and not math.isfinite(energy)
     predicted = broken or is_prediction(atoms, energy)
     return "trusted" in atoms.info and predicted and not label_keys(atoms)
 
 
-def _of_rows(path: Path) -> Iterator[bool]:
+def _guarded_csv_rows(path: Path) -> Iterator[bool]:
+    """Tell for each complete row of a table whether a guard wrote it."""
     with path.open(encoding="utf-8", newline="") as stream:
         for row in csv.DictReader(line for line in stream if line.endswith("\n")):
             yield "trusted" in row and row.get("energy", "") == row.get("predicted_energy")

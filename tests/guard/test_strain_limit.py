@@ -103,7 +103,7 @@ def test_a_molecular_crystal_is_not_as_stiff_as_its_bonds():
     atoms = molecule("N2", cell=[3.3, 3.3, 3.3], pbc=True).repeat((3, 1, 1))
     atoms.positions[1::2] = atoms.positions[::2] + 1.1 * np.eye(3)
     bonds = MorsePotential(epsilon=10, r0=1.2, rho0=3, rcut1=1.3, rcut2=1.5)
-    assert stiffness(CalculatorPotential(bonds), atoms) == module.SETTINGS.least
+    assert stiffness(CalculatorPotential(bonds), atoms) == module.SETTINGS.least_stiffness
 
 
 def test_a_calm_run_measures_its_stiffness_seldom(monkeypatch):
