@@ -1,4 +1,4 @@
-"""The molecular dynamics that the commands run."""
+"""The thermostats and the barostat that the commands use for molecular dynamics in ASE."""
 
 from ase_uq.dynamics.thermostat import DynamicsState, Thermostat, langevin
 

@@ -1,4 +1,8 @@
-"""The ways in which a cell at constant pressure may deform."""
+"""The strains by which a cell may deform at constant pressure.
+
+The barostat projects the force on the cell onto these. They depend on the user's choice of cell
+shape, and on whether the cell has a vacuum, as that of a slab or a wire does.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +16,19 @@ from ase_uq.errors import InputError
 from ase_uq.structures.vacuum import filled_axes
 
 CELL_SHAPES = ("auto", "free", "fixed")
-"""The first is the default."""
-NEXT_TO_NONE = 0.01
-"""GPa. Such a pressure leaves a slab as it is, whatever volume it is counted over."""
+"""The choices for the cell's shape, which `Thermostat` describes. The first is the default."""
+NEGLIGIBLE_PRESSURE = 0.01
+"""GPa. The most that a cell with a vacuum may have. It leaves a slab of any width as it is."""
 
 
 @dataclass(frozen=True)
 class Strains:
-    """All symmetric strains within some directions, or only an even stretch of them."""
+    """A space of allowed strains: all symmetric ones in some directions, or an even stretch."""
 
     directions: np.ndarray
-    """(3, 3): the projection onto those directions."""
+    """The projection matrix (3, 3) onto the directions in which the cell may deform."""
     change_shape: bool
+    """If false, all of those directions are stretched by the same factor."""
 
     @classmethod
     def of(cls, atoms: Atoms, pressure: float, cell_shape: str) -> Self:
@@ -44,7 +49,7 @@ class Strains:
         filled = filled_axes(atoms)
         if cell_shape == "fixed" or filled.all():
             return cls(np.eye(3), change_shape=cell_shape != "fixed")
-        if not filled.any() or abs(pressure) > NEXT_TO_NONE:
+        if not filled.any() or abs(pressure) > NEGLIGIBLE_PRESSURE:
             cause = "a pressure would depend on its width" if filled.any() else "no axis can relax"
             raise InputError(
                 f"the cell has a vacuum, and so {cause}. Keep the cell fixed, give a slab or a "
@@ -55,23 +60,24 @@ class Strains:
 
     @property
     def dimensions(self) -> int:
+        """The number of directions in which the cell may deform, from 0 to 3."""
         return round(np.trace(self.directions))
 
-    def of_a_fluid(self) -> Strains:
-        """Return those that are left once the matter flows.
+    def for_fluid(self) -> Strains:
+        """Return the strains that remain once the matter flows, which is a change of volume.
 
         None are left with a vacuum, since surface tension would draw a film into a thread.
         """
         directions = self.directions if self.dimensions == 3 else np.zeros((3, 3))
         return Strains(directions, change_shape=False)
 
-    def part_of(self, tensor: np.ndarray) -> np.ndarray:
+    def project(self, tensor: np.ndarray) -> np.ndarray:
         """Return the orthogonal projection of a tensor (3, 3) onto these strains."""
         within = self.directions @ (tensor + tensor.T) @ self.directions / 2
         if self.change_shape:
             return within
         return self.directions * np.trace(within) / max(self.dimensions, 1)
 
-    def shape_part_of(self, tensor: np.ndarray) -> np.ndarray:
-        """Return the part of that projection which keeps the volume."""
-        return self.part_of(tensor) - Strains(self.directions, False).part_of(tensor)
+    def project_at_fixed_volume(self, tensor: np.ndarray) -> np.ndarray:
+        """Return the part (3, 3) of that projection which changes only the shape."""
+        return self.project(tensor) - Strains(self.directions, False).project(tensor)
