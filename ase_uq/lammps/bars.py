@@ -1,7 +1,9 @@
-"""The signals of a cell that is divided among ranks.
+"""The inputs of the error bars for a cell that LAMMPS has divided among MPI ranks.
 
-Each rank measures its own atoms. The ranks exchange sums, and a few numbers for the atoms at their
-borders. From there on the way is the calculator's, so the bars are those that ASE gives.
+Error bars are computed from `Signals`, which are measures such as an atom's distance from the
+training data. Here each rank measures its local atoms, and the ranks exchange sums and a few
+numbers for the atoms at their borders. The rest is the calculator's code, so the bars are those
+that ASE gives.
 """
 
 from __future__ import annotations
@@ -22,15 +24,16 @@ from ase_uq.uncertainty.signals.fragments import Apart, Formulas
 from ase_uq.uncertainty.signals.neighborhood import first_linked
 from ase_uq.uncertainty.training_set import surroundings_reach
 
-MOST_LISTED = 1000
-"""The atoms of one element that stand for a larger fragment."""
+MOST_ATOMS_PER_ELEMENT = 1000
+"""A larger fragment's formula is scaled down to about this count, so that listing it is cheap."""
 
 
 class DividedCell(Signals):
-    """One rank's ``atoms``, with the ``latents`` (count, D) and pair ``gradients`` (P, 3).
+    """The `Signals` of one rank's ``atoms``, from their ``latents`` and pair ``gradients``.
 
-    ``ids`` are those of its atoms and then its ghosts. Values for atoms are for its own alone, and
-    values for the structure are the same on all ranks. Reading a signal is a collective call.
+    The latents have the shape (count, D) and the gradients ∂E/∂d (P, 3). ``ids`` are those of the
+    local atoms and then the ghosts. Per-atom values cover only the local atoms, and values for the
+    structure are the same on all ranks. Reading a signal is a collective call.
     """
 
     def __init__(
@@ -48,7 +51,7 @@ class DividedCell(Signals):
         self._ids = ids
         self._pairs = domain.with_ghosts()
         rows = max(len(ids), 1)
-        self._halo = Halo(ranks, ids, domain.at_the_border(self._pairs))
+        self._halo = Halo(ranks, ids, domain.border_mask(self._pairs))
         # LAMMPS adds up the forces on ghosts only after the pair style has returned.
         forces = forces_and_virials(*self._pairs, gradients, rows)[0][: len(ids)]
         predictions = [Prediction(0.0, latents, self.joined(self._halo.summed(forces)))]
@@ -58,43 +61,60 @@ class DividedCell(Signals):
         self.sizes = self.summed(np.array([domain.count]))
 
     def find_part(self) -> Part:
+        """Return the local atoms and their ghosts, with the pairs between them."""
+        # The kernels need at least one atom, even on an empty rank.
         numbers = self._domain.all_numbers if len(self._ids) else self._domain.numbers[:1]
-        return Part(numbers, np.array([self._domain.count]), self._pairs)  # kernels need a row
+        return Part(numbers, np.array([self._domain.count]), self._pairs)
 
     def joined(self, values: np.ndarray) -> np.ndarray:
+        """Return the rows of the local atoms, from values for those and the ghosts."""
         return values[: self._domain.count]
 
     def with_neighbors(self, values: np.ndarray) -> np.ndarray:
+        """Extend values for the local atoms by those of the ghosts, which other ranks supply."""
         rows = np.zeros((len(self._ids), *values.shape[1:]))
         rows[: len(values)] = values
         return self._halo.summed(rows)
 
     def shared(self, value: Any) -> list[Any]:
+        """Return the list of every rank's value."""
         return [value] if self._ranks is None else self._ranks.allgather(value)
 
     def means_by(self, potential: Potential) -> np.ndarray:
+        """Return the mean latent vector (1, D) of the whole cell in another model."""
         model = potential.model  # type: ignore[attr-defined]
         latents = model.forward(self._domain.numbers, self._domain.pairs).latents
         return self.averages(self.joined(latents))
 
     @cached_property
     def apart(self) -> dict[int, Apart]:
-        """The gaps between fragments are not measured, and count as wider than any in the data."""
-        if self._is_whole(self._fragments(self.neighborhood.ends)):
+        """The cell's fragments, under the key 0, if some lie beyond the model's range of the rest.
+
+        Only their formulas are found. Their gaps are not measured, and count as wider than any in
+        the training data.
+        """
+        if self._is_one_fragment(self._fragment_labels(self.neighborhood.ends)):
             return {}
         near = self._pairs.distances() < surroundings_reach(self.potential)
-        if self._is_whole(labels := self._fragments(self._pairs.ends[near])):
+        labels = self._fragment_labels(self._pairs.ends[near])
+        if self._is_one_fragment(labels):
             return {}
-        elements = np.flatnonzero(self.counts[0])
-        each = Halo(self._ranks, labels, np.ones(len(labels), dtype=bool))
-        counts = np.unique(each.summed(1 * (self.numbers[:, None] == elements)), axis=0)
-        counts = np.unique(np.concatenate(self.shared(counts)), axis=0)
-        # Smaller counts in the same ratio, which stay odd or even.
-        fewer = np.maximum(counts.max(axis=1, keepdims=True) // MOST_LISTED, 1)
-        counts = -(-(counts // 2) // fewer) * 2 + counts % 2
-        return {0: Formulas([np.repeat(elements, row) for row in counts])}
+        return {0: self._formulas(labels)}
 
-    def _fragments(self, ends: np.ndarray) -> np.ndarray:
+    def _formulas(self, labels: np.ndarray) -> Formulas:
+        """Return the distinct formulas of the fragments that the atoms' labels (count,) define."""
+        elements = np.flatnonzero(self.counts[0])
+        by_fragment = Halo(self._ranks, labels, np.ones(len(labels), dtype=bool))
+        one_hot = (self.numbers[:, None] == elements).astype(int)
+        counts = np.unique(by_fragment.summed(one_hot), axis=0)
+        counts = np.unique(np.concatenate(self.shared(counts)), axis=0)
+        # Large counts are scaled down in the same ratio, and each stays odd or even.
+        divisors = np.maximum(counts.max(axis=1, keepdims=True) // MOST_ATOMS_PER_ELEMENT, 1)
+        halves_rounded_up = -(-(counts // 2) // divisors)
+        counts = halves_rounded_up * 2 + counts % 2
+        return Formulas([np.repeat(elements, row) for row in counts])
+
+    def _fragment_labels(self, ends: np.ndarray) -> np.ndarray:
         """Return for each atom the lowest ID that the links (P, 2) join it to, on any rank."""
         pieces = first_linked(ends, len(self._ids))
         labels = self._ids.astype(np.int64)
@@ -103,9 +123,10 @@ class DividedCell(Signals):
             np.minimum.at(lowest, pieces, labels)
             before = labels
             labels = self._halo.lowest(lowest[pieces])
-            if self._is_whole(self.joined(labels)) or not self.anywhere(labels != before):
+            if self._is_one_fragment(self.joined(labels)) or not self.anywhere(labels != before):
                 return self.joined(labels)
 
-    def _is_whole(self, labels: np.ndarray) -> bool:
+    def _is_one_fragment(self, labels: np.ndarray) -> bool:
+        """Tell whether the atoms of all ranks have the same fragment label."""
         extremes = [labels.min(), labels.max()] if len(labels) else []
-        return len({label for own in self.shared(extremes) for label in own}) < 2
+        return len({label for of_rank in self.shared(extremes) for label in of_rank}) < 2

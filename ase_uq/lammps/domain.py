@@ -1,4 +1,7 @@
-"""One rank's atoms and pairs, in the form that the kernels take."""
+"""One MPI rank's atoms and neighbour list, converted from LAMMPS's form to the potential's.
+
+The pair style makes a `Domain` at every force call, and uses it to hand the gradients back.
+"""
 
 from __future__ import annotations
 
@@ -11,77 +14,101 @@ from ase_uq.structures.neighbors import Pairs
 
 
 class Domain:
-    """The rank's ``count`` atoms, and then one stand-in for all ghosts of each element.
+    """The rank's local atoms, followed by one stand-in atom for all ghosts of each element.
 
-    LAMMPS lists each pair from both ends. The kernels serve both ends at once, so a pair of the
-    rank's own atoms is kept once. A ghost's energy is another rank's, and only its element matters.
+    LAMMPS lists each pair from both ends. The potential's kernels serve both ends at once, so a
+    pair of two local atoms is kept once. A ghost's energy belongs to another rank, and only its
+    element matters here. ``data`` is ML-IAP's ``MLIAPDataPy``, and ``elements`` has the atomic
+    number of each of its element indices.
     """
 
     def __init__(self, data: Any, elements: np.ndarray) -> None:
         self.count = data.nlocal
-        self.listed = data.npairs
+        """The number of local atoms."""
+        self.listed_pairs = data.npairs
+        """The length of LAMMPS's full neighbour list."""
         self.total = data.ntotal if self.count else 0
-        kinds = np.asarray(data.elems)[: data.ntotal] if self.count else np.empty(0, np.int32)
-        self.numbers = np.append(elements[kinds[: self.count]], elements)
+        """The number of local atoms and ghosts."""
+        element_indices = np.empty(0, np.int32)
+        if self.count:
+            element_indices = np.asarray(data.elems)[: data.ntotal]
+        self.numbers = np.append(elements[element_indices[: self.count]], elements)
+        """The atomic numbers of the local atoms, and then of the stand-ins."""
         self._elements = elements
-        self._kinds = kinds
-        self.own = 1.0 * (np.arange(len(self.numbers)) < self.count)
+        self._element_indices = element_indices
+        self.energy_weights = 1.0 * (np.arange(len(self.numbers)) < self.count)
+        """The weight of each of those in the rank's energy: 1 if it is local, and else 0."""
         first = np.empty(0, np.int32)
         second = np.empty(0, np.int32)
         vectors = np.empty((0, 3))
-        if self.listed:
-            first, second, vectors = (
-                np.asarray(own)[: self.listed] for own in (data.pair_i, data.pair_j, data.rij)
-            )
-        self.rows, ends, vectors, self.lone = _halved(first, second, vectors, kinds, self.count)
-        """The row of LAMMPS's list that each pair has, and the atoms (count,) that are in none."""
+        if self.listed_pairs:
+            first = np.asarray(data.pair_i)[: self.listed_pairs]
+            second = np.asarray(data.pair_j)[: self.listed_pairs]
+            vectors = np.asarray(data.rij)[: self.listed_pairs]
+        rows, ends, vectors, unpaired = _half_list(
+            first, second, vectors, element_indices, self.count
+        )
+        self.rows = rows
+        """For each pair that is kept, its row in LAMMPS's list."""
+        self.unpaired = unpaired
+        """The mask (count,) of the local atoms that have no neighbour in the list."""
         self.pairs = Pairs(ends, vectors)
         self._second = second
 
     @property
     def all_numbers(self) -> np.ndarray:
-        """The atomic numbers of the rank's atoms, and then of LAMMPS's own ghosts."""
-        return self._elements[self._kinds]
+        """The atomic numbers of the rank's atoms, and then of the real ghosts."""
+        return self._elements[self._element_indices]
 
-    def at_the_border(self, pairs: Pairs) -> np.ndarray:
+    def border_mask(self, pairs: Pairs) -> np.ndarray:
         """Return the mask of the ghosts, and of the atoms that `with_ghosts` pairs with one."""
         border = np.zeros(self.total, dtype=bool)
         border[pairs.ends[pairs.ends[:, 1] >= self.count]] = True
         return border
 
     def as_listed(self, gradients: np.ndarray) -> np.ndarray:
-        """Return ∂E/∂d (P, 3) for each row of LAMMPS's list."""
-        return _spread(gradients, self.rows, self.listed)
+        """Spread the gradients ∂E/∂d (P, 3) of the kept pairs over the rows of LAMMPS's list."""
+        return _scatter_rows(gradients, self.rows, self.listed_pairs)
 
     def with_ghosts(self) -> Pairs:
-        """Return the same pairs, with LAMMPS's own ghosts in the place of the stand-ins."""
+        """Return the same pairs, with the real ghosts in the place of the stand-ins."""
         return Pairs(np.c_[self.pairs.ends[:, 0], self._second[self.rows]], self.pairs.vectors)
 
 
 @compiled
-def _halved(
-    first: np.ndarray, second: np.ndarray, vectors: np.ndarray, kinds: np.ndarray, count: int
+def _half_list(
+    first: np.ndarray,
+    second: np.ndarray,
+    vectors: np.ndarray,
+    element_indices: np.ndarray,
+    count: int,
 ) -> tuple[np.ndarray, ...]:
+    """Keep each pair once, and replace each ghost by the stand-in of its element.
+
+    Return the rows (P,) that are kept, their atom indices (P, 2) and vectors (P, 3) in Å, and the
+    mask (count,) of the atoms without neighbours.
+    """
     rows = np.empty(len(first), np.int64)
     ends = np.empty((len(first), 2), np.int32)
     kept = np.empty((len(first), 3))
     used = 0
-    lone = np.ones(count, np.bool_)
+    unpaired = np.ones(count, np.bool_)
     for row in range(len(first)):
         i = first[row]
         j = second[row]
         rows[used] = row
         ends[used, 0] = i
-        ends[used, 1] = j if j < count else count + kinds[j]
+        ends[used, 1] = j if j < count else count + element_indices[j]
         for axis in range(3):
             kept[used, axis] = vectors[row, axis]
-        used += j > i
-        lone[i] = False
-    return rows[:used], ends[:used], kept[:used], lone
+        used += j > i  # otherwise the next pair overwrites this one; ghosts always have j > i
+        unpaired[i] = False
+    return rows[:used], ends[:used], kept[:used], unpaired
 
 
 @compiled
-def _spread(gradients: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+def _scatter_rows(gradients: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    """Return an array (count, 3) with the gradients in these rows, and zeros elsewhere."""
     out = np.zeros((count, 3))
     for pair, row in enumerate(rows):
         for axis in range(3):

@@ -1,4 +1,7 @@
-"""Learning on the fly in LAMMPS: the first rank labels and retrains, and all take the new model."""
+"""On-the-fly learning in LAMMPS: the first rank labels and retrains, and all load the new model.
+
+This connects the pair style, which runs on every rank, to the serial `TrajectoryPolicy`.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from ase import Atoms
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.guard.tolerance import force_errors
 from ase_uq.guard.trajectories import MODEL_ID, model_id
-from ase_uq.lammps.cell import Piece
+from ase_uq.lammps.cell import LocalAtoms
 from ase_uq.lammps.ranks import on_first_rank
 from ase_uq.learning.md.report import FrameBars
 from ase_uq.learning.md.reservoir import Reservoir
@@ -22,15 +25,18 @@ from ase_uq.uncertainty.bars import Bars
 
 
 class OnTheFlyLearning:
-    """All ranks call each method. Only the first has the policy, which ``make`` gives."""
+    """The learning of one LAMMPS run. Every rank must call each method.
 
-    def __init__(self, ranks: Any, make: Callable[[], TrajectoryPolicy]) -> None:
+    Only the first rank calls ``make_policy``, and holds the policy and its run folder.
+    """
+
+    def __init__(self, ranks: Any, make_policy: Callable[[], TrajectoryPolicy]) -> None:
         self._ranks = ranks
         self._step = 0
-        self._checked = False
+        self._start_is_checked = False
 
         def begin() -> tuple[int, int, int | None]:
-            self._policy = make()
+            self._policy = make_policy()
             self._policy.begin_in("lammps")
             run = self._policy.work.run
             return run.settings["seed"], run.needed, run.max_atoms
@@ -39,41 +45,48 @@ class OnTheFlyLearning:
         # Every rank draws alike, so that they agree on the few steps at which the cell is gathered.
         self._frames = TrustedFrames(Reservoir(size, np.random.default_rng(seed)))
 
-    def latest(self) -> tuple[UncertainCalculator, int]:
+    def latest_model(self) -> tuple[UncertainCalculator, int]:
         """Return the latest model, and the round that made it."""
         path = on_first_rank(self._ranks, lambda: self._policy.work.model_path)
         return UncertainCalculator.load(path), int(path.parent.name)
 
-    def trusted(self, piece: Piece, bars: Bars, calculator: UncertainCalculator) -> None:
-        self._check_start(piece)
-        self._step = piece.step
-        maker = model_id(calculator)
+    def record_trusted_step(
+        self, local: LocalAtoms, bars: Bars, calculator: UncertainCalculator
+    ) -> None:
+        """Note the bars of a step that the guard trusts, and offer it to the final audit."""
+        self._check_start(local)
+        self._step = local.step
+        model_name = model_id(calculator)
         widest = bars.signals.largest(bars.force_uncertainty) if bars.has_forces else np.nan
         expected = bars.signals.largest(force_errors(bars))
-        self._frames.bars.append(FrameBars(piece.step, expected, widest, maker))
+        self._frames.bars.append(FrameBars(local.step, expected, widest, model_name))
 
-        def cell() -> Any:
-            if (atoms := piece.whole(self._ranks)) is None:
+        def audit_job() -> Any:
+            atoms = local.gathered(self._ranks)
+            if atoms is None:
                 return None
-            atoms.info[MODEL_ID] = maker
-            return random_cell(atoms, self._max_atoms, np.random.default_rng(piece.step))
+            atoms.info[MODEL_ID] = model_name
+            return random_cell(atoms, self._max_atoms, np.random.default_rng(local.step))
 
-        self._frames.drawn.offer(cell)
+        self._frames.drawn.offer(audit_job)
 
-    def mend(self, piece: Piece, limits: dict[str, float]) -> None:
-        self._check_start(piece)
-        atoms: Atoms = piece.whole(self._ranks)  # type: ignore[assignment]
+    def learn_at(self, local: LocalAtoms, limits: dict[str, float]) -> None:
+        """Label and retrain until this structure is within the limits, or no labels are left."""
+        self._check_start(local)
+        atoms: Atoms = local.gathered(self._ranks)  # type: ignore[assignment]
         on_first_rank(self._ranks, lambda: self._policy.learn_at(atoms, limits, self._frames))
 
     def conclude(self, finished: bool) -> Summary:
-        """Audit the run."""
+        """Audit the run and return its summary. ``finished`` is false if the guard stopped it."""
         frames = self._frames
         return on_first_rank(
             self._ranks, lambda: self._policy.conclude(frames, self._step, finished)
         )
 
-    def _check_start(self, piece: Piece) -> None:
-        """What cannot be cut is refused at the first step, and not at the first stop."""
-        if not self._checked:
-            self._checked, atoms = True, piece.whole(self._ranks)
-            on_first_rank(self._ranks, lambda: self._policy.work.prepare_to_learn([atoms]))  # type: ignore[list-item]
+    def _check_start(self, local: LocalAtoms) -> None:
+        """Refuse a cell that cannot be cut for labelling at the first step, not the first stop."""
+        if self._start_is_checked:
+            return
+        self._start_is_checked = True
+        atoms: Any = local.gathered(self._ranks)
+        on_first_rank(self._ranks, lambda: self._policy.work.prepare_to_learn([atoms]))

@@ -16,14 +16,19 @@ import numpy as np
 
 from ase_uq.errors import MissingPackageError
 
-MENDED = 20250722, "22 Jul 2025"
-"""The first version that is known to enlarge the table by itself."""
+FIXED_IN_VERSION = 20250722
+"""The first version of LAMMPS that is known to enlarge the table by itself."""
+FIXED_IN_RELEASE = "22 Jul 2025"
+"""The same version, as LAMMPS prints it."""
 SPARE_ROWS = 1000
-"""For the atoms that enter a rank which is nearly empty."""
+"""Rows beyond twice the rank's atoms and ghosts, for atoms that enter a nearly empty rank."""
 
 
-class _Fields(ctypes.Structure):
-    """The start of LAMMPS's ``MLIAPData`` in a 64-bit build, with its names for what is used."""
+class _MLIAPDataLayout(ctypes.Structure):
+    """The start of LAMMPS's C++ class ``MLIAPData`` in a 64-bit build.
+
+    The members that are used have LAMMPS's names. Those between them are skipped as padding.
+    """
 
     _fields_ = (
         ("_before_ntotal", ctypes.c_char * 0x140),
@@ -40,7 +45,7 @@ class _Fields(ctypes.Structure):
 def add_spare_rows(data: Any) -> None:
     """Give the table of this ``MLIAPDataPy`` a row for each atom that the next step can bring.
 
-    Those atoms are ghosts now. All rows share one place, since this pair style never reads them.
+    Those atoms are ghosts now. All rows share one buffer, since this pair style never reads them.
     """
     fields = _fields_of(data)
     if not fields.lmp_firstneigh:  # there has been no pair yet
@@ -54,17 +59,19 @@ def add_spare_rows(data: Any) -> None:
     fields.lmp_firstneigh = table
 
 
-def _fields_of(data: Any) -> _Fields:
+def _fields_of(data: Any) -> _MLIAPDataLayout:
     """Return the C++ object that ``data`` points to. Any other layout is refused, not guessed."""
     header = object.__basicsize__
     if type(data).__basicsize__ == header + ctypes.sizeof(ctypes.c_void_p):
-        fields = _Fields.from_address(ctypes.c_size_t.from_address(id(data) + header).value)
+        fields = _MLIAPDataLayout.from_address(
+            ctypes.c_size_t.from_address(id(data) + header).value
+        )
         names = "ntotal", "nlistatoms", "nlocal", "npairs"
         if all(getattr(fields, name) == getattr(data, name) for name in names):
             return fields
     raise MissingPackageError(
         "this build of LAMMPS may corrupt its memory when a rank gains atoms; "
-        f"use the version of {MENDED[1]} or a later one"
+        f"use the version of {FIXED_IN_RELEASE} or a later one"
     )
 
 

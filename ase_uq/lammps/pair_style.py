@@ -1,4 +1,8 @@
-"""`attach`: the model as ML-IAP's unified pair style."""
+"""`attach`, which makes a model the pair style of LAMMPS through ML-IAP's unified interface.
+
+LAMMPS calls `PairStyle.compute_forces` on every MPI rank. That evaluates the built-in potential on
+the rank's atoms, computes the error bars every few steps, and passes them to the guard.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +19,20 @@ from ase.data import atomic_numbers
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError, MissingPackageError, check_counts
 from ase_uq.guard.guard import Guard
-from ase_uq.guard.limits import Outcome, too_rough
+from ase_uq.guard.limits import Outcome, objection_to_model
 from ase_uq.lammps.bars import DividedCell
-from ase_uq.lammps.cell import Piece, absent_atoms, check_no_pair_is_hidden, per_atom, total_charge
+from ase_uq.lammps.cell import (
+    LocalAtoms,
+    absent_atoms,
+    check_no_pair_is_hidden,
+    per_atom,
+    total_charge,
+)
 from ase_uq.lammps.domain import Domain
-from ase_uq.lammps.overflow import MENDED, add_spare_rows
-from ase_uq.lammps.ranks import OnAllRanks, communicator
+from ase_uq.lammps.overflow import FIXED_IN_VERSION, add_spare_rows
+from ase_uq.lammps.ranks import CollectiveError, communicator
 from ase_uq.lammps.virial import PulayVirial
-from ase_uq.lammps.watch import FILES, Watch
+from ase_uq.lammps.watch import STOP_FILE_STEMS, Watch
 from ase_uq.potentials.base import REACH
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.storage.files import PathLike, check_folder
@@ -31,10 +41,19 @@ from ase_uq.uncertainty.bars import Bars
 from ase_uq.uncertainty.shipped import is_shipped
 
 INSTALL = "conda-forge's lammps has all that is needed, on Linux"
-STUDENT = "A fast student of it does: ase-uq train my_dft/ --base {base} --student"
-COLUMNS = ("force_uncertainty", "novelty")
-OLDEST = 20240829, "29 Aug 2024"
-MOST_STEPS = 10**12
+"""The advice that ends each message about an unsuitable LAMMPS."""
+STUDENT_ADVICE = "A fast student of it does: ase-uq train my_dft/ --base {base} --student"
+"""The advice that ends each message about a model that does not run in LAMMPS."""
+DUMP_COLUMNS = ("force_uncertainty", "novelty")
+"""The per-atom bars that a dump can write, each as ``c_NAME``."""
+OLDEST_VERSION = 20240829
+"""The oldest version of LAMMPS that is accepted."""
+OLDEST_RELEASE = "29 Aug 2024"
+"""The same version, as LAMMPS prints it."""
+LONGEST_BAR_INTERVAL = 10**12
+"""The largest value of ``every`` that is accepted, in steps."""
+LEARNING_LIMIT_FACTOR = 0.999
+"""Learning aims at this factor times the limits, since ASE's bars differ from these by rounding."""
 
 
 def attach(
@@ -52,7 +71,7 @@ def attach(
     Parameters
     ----------
     model
-        A model file of the own potential, or its calculator.
+        A model file of the built-in potential, or its calculator.
     elements
         One symbol for each atom type.
     guard
@@ -69,7 +88,7 @@ def attach(
     elements = elements.split() if isinstance(elements, str) else list(elements)
     check_model(calculator, elements, guard, every)
     check_accuracy(calculator, guard)
-    check_folder(Path(directory) / FILES[0])
+    check_folder(Path(directory) / STOP_FILE_STEMS[0])
     watch = Watch(guard, communicator(lmp), Path(directory)) if guard else None
     style = attach_watched(lmp, calculator, elements, watch, every, single_precision)
     if guard:
@@ -85,7 +104,7 @@ def attach_watched(
     every: int | None,
     single_precision: bool,
 ) -> PairStyle:
-    """Do the same for a model that has passed `check_model`."""
+    """Do the work of `attach` for a model that has passed `check_model`, with a given `Watch`."""
     _check_lammps(lmp, elements)
     coupling = import_module("lammps.mliap")
     try:
@@ -102,14 +121,19 @@ def attach_watched(
     lmp.commands_list(["pair_style mliap unified EXISTS 0", f"pair_coeff * * {' '.join(elements)}"])
     lmp.command("special_bonds lj/coul 1 1 1")  # by default, LAMMPS hides bonded pairs
     if style.every and not lmp.has_id("fix", "ase_uq_bars"):
-        columns = " ".join(f"d_{name}" for name in COLUMNS)
+        columns = " ".join(f"d_{name}" for name in DUMP_COLUMNS)
         lmp.command(f"fix ase_uq_bars all property/atom {columns} writedata no")
-        lmp.commands_list([f"compute {name} all property/atom d_{name}" for name in COLUMNS])
+        lmp.commands_list([f"compute {name} all property/atom d_{name}" for name in DUMP_COLUMNS])
     return style
 
 
 class PairStyle:
-    """What LAMMPS calls. It has the attributes and methods of ``MLIAPUnified``."""
+    """The object that LAMMPS calls for energies and forces.
+
+    It has the attributes and methods of LAMMPS's ``MLIAPUnified``, which dictates their names. The
+    LAMMPS variable ``ase_uq_stop`` is set to 1 when the guard objects, and ``ase_uq_model`` to the
+    round of learning that made the model in use.
+    """
 
     interface = None
     ndescriptors = 1
@@ -129,16 +153,20 @@ class PairStyle:
         self._watch = watch
         self._dtype = dtype
         self.element_types = elements
-        self.rcutfac = calculator.potential.pair_range / 2
+        self.rcutfac = calculator.potential.pair_range / 2  # ML-IAP's cutoff is twice this
         self._numbers = np.array([atomic_numbers[symbol] for symbol in elements])
         self.every = every if calculator.calibrated else None
         self.uncertainty: float | None = None
         """The energy bar in eV, when bars were last taken."""
         self.error: Exception | None = None
         """What ended the last run, of which LAMMPS itself reports only that something did."""
-        self._last = -2, 0
-        self._may_overflow = lmp.version() < MENDED[0]
-        self._take(*watch.learning.latest() if watch and watch.learning else (calculator, 0))
+        self._previous_step = -2  # so that step 0 does not look like a continuation
+        self._previous_atom_count = 0
+        self._may_overflow = lmp.version() < FIXED_IN_VERSION
+        if watch and watch.learning:
+            self._use_model(*watch.learning.latest_model())
+        else:
+            self._use_model(calculator, round_number=0)
         # A model that learns may come to have a Pulay stress in the middle of a run.
         needs_virial = self._model.pulay or (watch and watch.learning)
         self._pulay_virial = PulayVirial(lmp) if needs_virial else None
@@ -149,106 +177,116 @@ class PairStyle:
         return self._watch.outcome if self._watch else None
 
     def compute_gradients(self, data: Any) -> None:
-        """LAMMPS wants this only for fitting."""
+        """Do nothing. The interface requires this method, which only serves fitting."""
 
     def compute_descriptors(self, data: Any) -> None:
-        """Nor does it need this."""
+        """Do nothing. The interface requires this method, and the forces do not need it."""
 
     def compute_forces(self, data: Any) -> None:
+        """Write this rank's energies and pair forces into ML-IAP's ``data``."""
         try:
             if self._may_overflow:
                 add_spare_rows(data)
             self._compute(data)
         except Exception as error:
             self.error = error
-            if self._ranks is None or isinstance(error, OnAllRanks):
+            if self._ranks is None or isinstance(error, CollectiveError):
                 raise
             traceback.print_exc()  # the other ranks would wait for this one for ever
             self._ranks.Abort(1)
 
-    def _take(self, calculator: UncertainCalculator, number: int) -> None:
+    def _use_model(self, calculator: UncertainCalculator, round_number: int) -> None:
         self._calculator = calculator
         self._model = replace(calculator.potential.model, dtype=self._dtype)  # type: ignore[attr-defined]
-        self._lmp.set_internal_variable("ase_uq_model", float(number))
+        self._lmp.set_internal_variable("ase_uq_model", float(round_number))
 
     def _compute(self, data: Any) -> None:
         lmp = self._lmp
         domain = Domain(data, self._numbers)
         cutoff = 2 * self.rcutfac
         step = lmp.extract_global("ntimestep")
-        count = lmp.get_natoms()
-        (last_step, last_count) = self._last
-        self._last = (step, count)
-        begins = step - last_step not in (0, 1) or not lmp.get_thermo("elapsed")
+        atom_count = lmp.get_natoms()
+        steps_advanced = step - self._previous_step
+        has_other_atoms = atom_count != self._previous_atom_count
+        self._previous_step = step
+        self._previous_atom_count = atom_count
+        begins_run = steps_advanced not in (0, 1) or not lmp.get_thermo("elapsed")
         absent = absent_atoms(lmp, domain, cutoff)
-        if begins:
+        if begins_run:
             check_no_pair_is_hidden(lmp, self._ranks, domain, absent, cutoff)
         # Further calls in one step are trials, of Monte Carlo moves or of a line search.
-        accepted = begins or step > last_step
-        is_new = begins or count != last_count or self.outcome is not None
-        due = self.every is not None and (is_new or step % self.every == 0)
-        energies, gradients = self._evaluated(domain, step, due, accepted)
+        is_real_step = begins_run or steps_advanced > 0
+        needs_bars_now = begins_run or has_other_atoms or self.outcome is not None
+        with_bars = self.every is not None and (needs_bars_now or step % self.every == 0)
+        energies, gradients = self._evaluated(domain, step, with_bars, is_real_step)
         if self._pulay_virial:
             self._pulay_virial.set(self._model.pulay)
         energies = energies[: domain.count]
-        if (stored := self._calculator.model.stored) is not None:
+        stored = self._calculator.model.stored
+        if stored is not None:
             energies = energies + stored.training.offsets[domain.numbers[: domain.count]]
         energies[absent] = 0
         if domain.count and data.eflag:
             data.eatoms = energies
         data.energy = float(energies.sum())
-        if domain.listed:
+        if domain.listed_pairs:
             data.update_pair_forces(domain.as_listed(gradients))
 
     def _evaluated(
-        self, domain: Domain, step: int, with_bars: bool, judged: bool, may_learn: bool = True
+        self, domain: Domain, step: int, with_bars: bool, guarded: bool, may_learn: bool = True
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the atoms' energies and the pair gradients, of a model that the guard trusts."""
+        """Return the atoms' energies in eV and the pair gradients (P, 3) in eV/Å.
+
+        A step that has bars and is ``guarded`` goes before the guard. At an objection, the model
+        learns and the step is evaluated once more, or else the run is stopped.
+        """
         energies, latents, gradients = self._model.pair_gradients(
-            domain.numbers, domain.pairs, own=domain.own
+            domain.numbers, domain.pairs, own=domain.energy_weights
         )
         if not with_bars:
             return energies, gradients
-        piece = Piece.of(self._lmp, domain, step)
+        local = LocalAtoms.of(self._lmp, domain, step)
         watch = self._watch
-        piece.atoms.info = self._state(domain)
-        bars = self._bars(domain, piece, latents[: domain.count], gradients)
-        if not (watch and judged):
+        local.atoms.info = self._electronic_state(domain)
+        bars = self._bars(domain, local, latents[: domain.count], gradients)
+        if not (watch and guarded):
             return energies, gradients
-        passes = watch.passes(self._calculator, piece, bars)
+        passes = watch.passes(self._calculator, local, bars)
         if not passes and watch.learning and may_learn:
-            limits = watch.limits(self._calculator, piece)
-            # With a margin, since the bars here differ from ASE's by rounding.
-            watch.learning.mend(piece, {name: 0.999 * limit for name, limit in limits.items()})
-            if (latest := watch.learning.latest())[0].calibrated:
-                self._take(*latest)
-            return self._evaluated(domain, step, True, True, may_learn=False)
+            limits = watch.limits(self._calculator, local)
+            tighter = {name: LEARNING_LIMIT_FACTOR * limit for name, limit in limits.items()}
+            watch.learning.learn_at(local, tighter)
+            calculator, round_number = watch.learning.latest_model()
+            if calculator.calibrated:
+                self._use_model(calculator, round_number)
+            return self._evaluated(domain, step, with_bars=True, guarded=True, may_learn=False)
         self._lmp.set_internal_variable("ase_uq_stop", float(not passes))
         if not passes:
-            watch.stop(self._calculator, piece)
-        if not passes and watch.ends_all_runs:
-            self._lmp.force_timeout()
+            watch.stop(self._calculator, local)
+            if watch.ends_all_runs:
+                self._lmp.force_timeout()
         return energies, gradients
 
-    def _state(self, domain: Domain) -> State:
+    def _electronic_state(self, domain: Domain) -> State:
         """Return ``info`` with the charge of the cell, and the spin of the model's data."""
         info: State = {}
         for state in self._calculator.calibration.states:
             info |= spin_info(state)
-        if charge := total_charge(self._lmp, self._ranks, domain):
+        charge = total_charge(self._lmp, self._ranks, domain)
+        if charge:
             info["charge"] = charge
         return info
 
     def _bars(
-        self, domain: Domain, piece: Piece, latents: np.ndarray, gradients: np.ndarray
+        self, domain: Domain, local: LocalAtoms, latents: np.ndarray, gradients: np.ndarray
     ) -> Bars:
-        """Take the bars, and put them where a dump finds them."""
+        """Compute the error bars, and store the per-atom ones in LAMMPS for its dumps."""
         model = self._calculator.model
         ids = per_atom(self._lmp, "id", domain.total)
-        cell = DividedCell(self._ranks, domain, ids, piece.atoms, model, latents, gradients)
+        cell = DividedCell(self._ranks, domain, ids, local.atoms, model, latents, gradients)
         bars = model.bars_of(cell)
         self.uncertainty = bars.uncertainty.item()
-        for name in COLUMNS:
+        for name in DUMP_COLUMNS:
             values = getattr(bars, name) if name == "novelty" or bars.has_forces else np.inf
             if domain.count:
                 per_atom(self._lmp, f"d_{name}", domain.count)[:] = values
@@ -256,16 +294,20 @@ class PairStyle:
 
 
 def opened(model: PathLike | UncertainCalculator) -> UncertainCalculator:
+    """Return the calculator of a model file, or the calculator that was given."""
     if isinstance(model, UncertainCalculator):
         return model
     if is_shipped(model):
-        raise InputError(f"{model} does not run in LAMMPS. {STUDENT.format(base=model)}")
+        raise InputError(f"{model} does not run in LAMMPS. {STUDENT_ADVICE.format(base=model)}")
     return UncertainCalculator.load(model)
 
 
 def check_accuracy(calculator: UncertainCalculator, guard: Guard | None) -> None:
     """Refuse a model that cannot meet the guard's tolerance as it is."""
-    if guard and (found := too_rough(calculator.model, guard.limits(calculator))):
+    if not guard:
+        return
+    found = objection_to_model(calculator.model, guard.limits(calculator))
+    if found:
         raise InputError(f"{found.cause}. {found.advice}")
 
 
@@ -277,10 +319,10 @@ def check_model(
     if type(potential) is not GMPPotential:
         raise InputError(
             f"only a GMPPotential runs in LAMMPS, and this is a {type(potential).__name__}. "
-            + STUDENT.format(base="MODEL")
+            + STUDENT_ADVICE.format(base="MODEL")
         )
     if every is not None:
-        check_counts(every=every, most=MOST_STEPS)
+        check_counts(every=every, most=LONGEST_BAR_INTERVAL)
     if guard and every is None:
         raise InputError("a guard needs bars, so every cannot be None")
     if guard:
@@ -295,19 +337,23 @@ def check_model(
 
 
 def check_version(lmp: Any) -> None:
-    if lmp.version() < OLDEST[0]:
-        raise MissingPackageError(f"this needs LAMMPS of {OLDEST[1]} or later; {INSTALL}")
+    """Refuse a LAMMPS that is older than `OLDEST_VERSION`."""
+    if lmp.version() < OLDEST_VERSION:
+        raise MissingPackageError(f"this needs LAMMPS of {OLDEST_RELEASE} or later; {INSTALL}")
 
 
 def _check_lammps(lmp: Any, elements: list[str]) -> None:
+    """Refuse a LAMMPS whose build or present settings do not suit the pair style."""
     check_version(lmp)
     if not lmp.has_package("ML-IAP"):
         raise MissingPackageError(f"this LAMMPS was built without ML-IAP; {INSTALL}")
-    if (own := lmp.extract_global("units")) != "metal":
-        raise InputError(f"the model is in eV and Å, so it needs 'units metal', not {own!r}")
+    unit_style = lmp.extract_global("units")
+    if unit_style != "metal":
+        raise InputError(f"the model is in eV and Å, so it needs 'units metal', not {unit_style!r}")
     if not lmp.extract_setting("box_exist"):
         raise InputError("there is no box yet; attach after read_data or create_box")
-    if (count := lmp.extract_setting("ntypes")) != len(elements):
+    count = lmp.extract_setting("ntypes")
+    if count != len(elements):
         raise InputError(f"there are {count} atom types, and {len(elements)} elements are named")
     if not lmp.extract_setting("newton_pair"):
         raise InputError("the model needs 'newton on'")

@@ -1,4 +1,8 @@
-"""A model's Pulay stress in the pressure of LAMMPS."""
+"""Adding a model's Pulay stress to the pressure that LAMMPS computes.
+
+Plane-wave labels have a nearly constant stress that is not the slope of their energy. A model that
+has learned it keeps it as a separate term, which no force carries.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,8 @@ import numpy as np
 
 from ase_uq.potentials.pulay import DIAGONAL, PulayStress
 
-FIX = "ase_uq_pulay"
+FIX_ID = "ase_uq_pulay"
+"""The ID of the ``fix external`` in LAMMPS."""
 
 
 class PulayVirial:
@@ -17,19 +22,22 @@ class PulayVirial:
     def __init__(self, lmp: Any) -> None:
         self._lmp = lmp
         self._virial = 0.0
-        lmp.command(f"fix {FIX} all external pf/callback 1 1")
-        lmp.set_fix_external_callback(FIX, self._hand_over, lmp)
+        lmp.command(f"fix {FIX_ID} all external pf/callback 1 1")
+        lmp.set_fix_external_callback(FIX_ID, self._fix_callback, lmp)
 
     def set(self, pulay: PulayStress) -> None:
-        """Take the value for the forces that are being computed."""
+        """Store the Pulay virial of the present cell, for the fix to add later in this step."""
         low, high, *_, periodic, _ = self._lmp.extract_box()
         volume = np.prod(np.subtract(high, low))
         # The virial of LAMMPS has the sign of a pressure.
         self._virial = -pulay.virial(self._lmp.get_natoms(), volume) if any(periodic) else 0.0
 
-    def _hand_over(self, lmp: Any, step: int, count: int, ids: Any, x: Any, forces: Any) -> None:
-        """Use the value once, so that none is left when another pair style takes over."""
+    def _fix_callback(self, lmp: Any, step: int, count: int, ids: Any, x: Any, forces: Any) -> None:
+        """Give LAMMPS the virial and no forces.
+
+        The value is used once, so that none is left when another pair style takes over.
+        """
         if count:
             forces[:] = 0.0
-        lmp.fix_external_set_virial_global(FIX, (self._virial * DIAGONAL).tolist())
+        lmp.fix_external_set_virial_global(FIX_ID, (self._virial * DIAGONAL).tolist())
         self._virial = 0.0
