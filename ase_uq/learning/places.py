@@ -1,6 +1,13 @@
-"""Where in a large structure a label teaches most, and the small cells of those places."""
+"""Choosing where to cut small cells out of a structure that is too large to label whole.
+
+A place is the atom that a cell is cut around. The worst places are labelled for training, and
+random ones for calibration. The last functions say how to heat and strain such cells so that they
+anticipate where an MD run is heading.
+"""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import numpy as np
 from ase import Atoms
@@ -10,82 +17,133 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.guard.stiffness import strain_error
 from ase_uq.guard.tolerance import STRAIN_TOLERANCE, force_errors
 from ase_uq.learning.pool.selection import NEAR_DUPLICATE
+from ase_uq.learning.storage.choices import StoredChoices
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.cutting.cutter import Cutter
 from ase_uq.structures.geometry import check_geometry
 
-PLACES = 4
-"""The most cells that are cut at one stop."""
-APART, CANDIDATES = 5.0, 2000
-"""Å between two places, and how many of the worst atoms are looked at."""
-STRAIN = 0.025
-"""About what a crystal expands by until it melts, and again as it does."""
+
+@dataclass(frozen=True)
+class PlaceChoices(StoredChoices):
+    """How the worst places of a large structure are picked. All were set by hand."""
+
+    most_places: int = 4
+    """The most cells that are cut from one structure."""
+    least_distance: float = 5.0
+    """Å between two places, so that their cells differ."""
+    candidate_atoms: int = 2000
+    """Only this many of the worst atoms are considered, which bounds the cost."""
+
+
+@dataclass(frozen=True)
+class LookAheadChoices(StoredChoices):
+    """How cut cells anticipate a run. Values without a reason were set by hand."""
+
+    strain: float = 0.025
+    """About the linear strain by which a crystal expands until it melts, and again as it does."""
+    compressed_volume: float = 0.99
+    """A run under this factor times the smallest training volume is taken to be shrinking."""
+    resting_force_ratio: float = 0.5
+    """A structure is near rest if its median force is under this share of the usual force."""
+    heat_from_rest: float = 2.0
+    """The factor on the rattling of a structure near rest, whose run has yet to warm up."""
+    extrapolation_share: float = 0.7
+    """The calibration is outdated once the error estimate outside it reaches this share of the
+    largest expected force error."""
+    strain_tolerance_share: float = 0.9
+    """It is also outdated once the expected strain error reaches this share of its tolerance."""
 
 
 def is_too_large(atoms: Atoms, max_atoms: int | None) -> bool:
+    """Tell whether a structure has more atoms than the oracle takes. None means no limit."""
     return max_atoms is not None and len(atoms) > max_atoms
 
 
 def check_can_be_labelled(atoms: Atoms, max_atoms: int | None) -> None:
-    """Refuse now what could not be cut later."""
+    """Refuse a structure that is broken, or that is too large and cannot be cut."""
     check_geometry(atoms)
     if max_atoms is not None and len(atoms) > max_atoms:
         Cutter(atoms, max_atoms)
 
 
-def worst_places(calculator: UncertainCalculator, atoms: Atoms, count: int = PLACES) -> list[int]:
-    """Return up to ``count`` atoms with the largest errors to expect, unlike each other."""
+def worst_places(
+    calculator: UncertainCalculator, atoms: Atoms, count: int, choices: PlaceChoices
+) -> list[int]:
+    """Return the indices of up to ``count`` atoms with the largest force errors to expect.
+
+    Atoms of unseen elements come first. Each atom that is picked rules out those that are close to
+    it in space, and those whose latent vectors nearly duplicate its.
+    """
     bars = calculator.results_of(atoms).bars
-    points = bars.signals.atom_points
-    distances = bars.signals.atom_nearest
-    order = np.lexsort([-distances, -force_errors(bars), ~bars.unseen])[:CANDIDATES]
+    latents = bars.signals.atom_points
+    from_training = bars.signals.atom_nearest
+    worst_first = np.lexsort([-from_training, -force_errors(bars), ~bars.unseen])
+    candidates = worst_first[: choices.candidate_atoms]
     places = list[int]()
-    while len(order) and len(places) < count:
-        places.append(atom := int(order[0]))
-        ways = atoms.positions[order] - atoms.positions[atom]
-        apart = find_mic(ways, atoms.cell, atoms.pbc)[1] > APART
-        gaps = np.linalg.norm(points[order] - points[atom], axis=1)
-        order = order[apart & (gaps > NEAR_DUPLICATE * distances[order])]
+    while len(candidates) and len(places) < count:
+        atom = int(candidates[0])
+        places.append(atom)
+        vectors = atoms.positions[candidates] - atoms.positions[atom]
+        is_far = find_mic(vectors, atoms.cell, atoms.pbc)[1] > choices.least_distance
+        latent_distances = np.linalg.norm(latents[candidates] - latents[atom], axis=1)
+        is_different = latent_distances > NEAR_DUPLICATE * from_training[candidates]
+        candidates = candidates[is_far & is_different]
     return places
 
 
 def cells_at_worst(
-    calculator: UncertainCalculator, atoms: Atoms, max_atoms: int | None, count: int = PLACES
+    calculator: UncertainCalculator,
+    atoms: Atoms,
+    max_atoms: int | None,
+    count: int | None = None,
+    choices: PlaceChoices = PlaceChoices(),
 ) -> list[Job]:
-    """Return the job of a small cell for each of the `worst_places`, or else that of the whole."""
+    """Return a labelling job for a small cell around each of the `worst_places`.
+
+    A structure that is small enough gives one job, for the whole. ``count`` replaces the number of
+    places in the ``choices``.
+    """
     if max_atoms is None or len(atoms) <= max_atoms:
         return [Job(atoms.copy())]
     cutter = Cutter(atoms, max_atoms)
-    return [Job(*cutter.around(atom)) for atom in worst_places(calculator, atoms, count)]
+    count = choices.most_places if count is None else count
+    return [Job(*cutter.around(atom)) for atom in worst_places(calculator, atoms, count, choices)]
 
 
 def random_cell(atoms: Atoms, max_atoms: int | None, rng: np.random.Generator) -> Job:
-    """Return the job of a small cell around any atom, or else that of the whole structure."""
+    """Return a labelling job for a cell around a random atom, or for the whole if it is small."""
     if max_atoms is None or len(atoms) <= max_atoms:
         return Job(atoms.copy())
     return Job(*Cutter(atoms, max_atoms).around(int(rng.integers(len(atoms)))))
 
 
-def has_moved_on(
-    calculator: UncertainCalculator, atoms: Atoms, strain_tolerance: float | None
+def has_left_calibration(
+    calculator: UncertainCalculator,
+    atoms: Atoms,
+    strain_tolerance: float | None,
+    choices: LookAheadChoices,
 ) -> bool:
     """Tell whether a structure has left the calibration data, and is not just odd in one place."""
     bars = calculator.results_of(atoms).bars
-    if bars.estimates.worst.max() > 0.7 * force_errors(bars).max():
+    if bars.estimates.worst.max() > choices.extrapolation_share * force_errors(bars).max():
         return True
-    return bool(strain_error(bars)[0] > 0.9 * (strain_tolerance or STRAIN_TOLERANCE))
+    tolerance = strain_tolerance or STRAIN_TOLERANCE
+    return bool(strain_error(bars)[0] > choices.strain_tolerance_share * tolerance)
 
 
-def heat_ahead(calculator: UncertainCalculator, atoms: Atoms) -> float:
-    """Return how hard to shake. A run that starts from rest has its first heat still ahead."""
+def heat_ahead(calculator: UncertainCalculator, atoms: Atoms, choices: LookAheadChoices) -> float:
+    """Return the factor on the rattling of cut cells, which is larger for a run still at rest."""
     signals = calculator.results_of(atoms).bars.signals
-    rule = calculator.calibration.rule
-    return 2.0 if np.median(signals.nearby_force / rule.usual[atoms.numbers, 2]) < 0.5 else 1.0
+    usual_forces = calculator.calibration.rule.usual[atoms.numbers, 2]
+    is_near_rest = np.median(signals.nearby_force / usual_forces) < choices.resting_force_ratio
+    return choices.heat_from_rest if is_near_rest else 1.0
 
 
-def strain_ahead(calculator: UncertainCalculator, atoms: Atoms) -> float:
-    """Return the strain that leads further from the volumes of the model's data."""
-    volumes = calculator.calibration.training.references["cells"].volumes
-    if not atoms.pbc.all() or np.isnan(volumes).any():
+def strain_ahead(calculator: UncertainCalculator, atoms: Atoms, choices: LookAheadChoices) -> float:
+    """Return the isotropic strain that leads further from the volumes of the training data."""
+    volume_range = calculator.calibration.training.references["cells"].volumes
+    if not atoms.pbc.all() or np.isnan(volume_range).any():
         return 0.0
-    return STRAIN if atoms.cell.volume / len(atoms) > 0.99 * volumes[0] else -STRAIN
+    if atoms.cell.volume / len(atoms) > choices.compressed_volume * volume_range[0]:
+        return choices.strain
+    return -choices.strain

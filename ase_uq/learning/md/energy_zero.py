@@ -1,4 +1,9 @@
-"""Where learning has moved a run onto the oracle's energy zero, and what its bars now speak of."""
+"""Reporting the jump in energy when a model takes on the energy zero of the oracle.
+
+A pretrained model, or one that came without its data, may count energies from another zero than the
+reference calculator that labels the run. Retraining then shifts all its energies in the middle of a
+trajectory. The summary tells the user where that happened, and what the bars now refer to.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ from ase_uq.learning.run import Run
 from ase_uq.learning.storage.records import MDRecord
 
 LEAST_JUMP = 1e-3
-"""eV for each atom. Any retraining may change an energy by this much."""
+"""eV per atom. A smaller jump is not reported, since any retraining may cause one."""
 
 
 def energy_jumps(
@@ -27,7 +32,7 @@ def energy_jumps(
 
 
 def zero_changes(records: Sequence[MDRecord]) -> list[dict[str, Any]]:
-    """Return each ``walker``, ``step`` and ``energy`` in eV of a change of the zero."""
+    """Return a dictionary for each jump: its ``walker``, its ``step`` and its ``energy`` in eV."""
     return [
         {"walker": index, "step": record.plan.walkers[index].step, "energy": jump}
         for record in records
@@ -35,8 +40,8 @@ def zero_changes(records: Sequence[MDRecord]) -> list[dict[str, Any]]:
     ]
 
 
-def reference_of(run: Run) -> str:
-    """Return what the latest model's bars bound the gap to."""
+def reference_name(run: Run) -> str:
+    """Return the name of the reference that the latest model's errors are measured against."""
     model = run.model
     if model.calibrated and model.calibration.shipped_for:
         return model.calibration.shipped_for
@@ -48,19 +53,20 @@ def reference_of(run: Run) -> str:
     return ("the oracle" if has_learned else "the model's own data") + stated
 
 
-def notes_on(run: Run, changes: Sequence[dict[str, Any]], walkers: int) -> list[str]:
-    """Say what has changed of the reference, in clauses that follow "note that"."""
+def reference_notes(run: Run, changes: Sequence[dict[str, Any]], walker_count: int) -> list[str]:
+    """Describe the `zero_changes` and any new reference, in clauses that follow "note that"."""
     notes = []
     if changes:
-        places = [
-            f"{change['energy']:+.4g} eV after step {change['step']}"
-            + (f" of walker {change['walker']}" if walkers > 1 else "")
-            for change in changes
-        ]
-        jumps = ", and by ".join(places)
+        descriptions = []
+        for change in changes:
+            description = f"{change['energy']:+.4g} eV after step {change['step']}"
+            if walker_count > 1:
+                description += f" of walker {change['walker']}"
+            descriptions.append(description)
+        jumps = ", and by ".join(descriptions)
         notes.append(f"the energy zero changed to the oracle's, so the energy jumps by {jumps}")
     first = run.first
-    reference = reference_of(run)
+    reference = reference_name(run)
     if first.calibrated and first.calibration.shipped_for not in (None, reference):
         notes.append(f"the bars now bound the gap to {reference}")
     return notes + run.forgotten

@@ -1,4 +1,7 @@
-"""The user's trajectory file: where a resume goes on from, and which folder holds its labels."""
+"""The trajectory file of `run_md`, which also records how to resume the run.
+
+Its last frame gives the state to go on from, and names the run folder that holds the labels.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +29,13 @@ from ase_uq.structures.identity import kind_of
 FOLDER_KEY = "labels_folder"
 """The key of ``info`` by which a frame names its run folder, as seen from the trajectory."""
 LABELLING_KEY = "labelling"
-"""The key under which it states the labelling options that were given, as JSON."""
+"""The key of ``info`` under which a frame states the given labelling options, as JSON."""
+LOCK_WAIT_SECONDS = 0.2
+"""How long to wait for another process to release the file."""
 
 
 class Output:
-    """The trajectory of one run. Use it inside `held`.
+    """The trajectory file of one run. Use it inside `held`, which locks it.
 
     A run with an oracle may buy labels long before it writes a frame. Until then, a hidden
     ``pending`` file beside the trajectory names its folder.
@@ -53,7 +58,7 @@ class Output:
         lock = self.path.with_name(f".{self.path.name}.lock")
         with ExitStack() as stack:
             try:
-                stack.enter_context(locked(lock, patience=0.2))
+                stack.enter_context(locked(lock, patience=LOCK_WAIT_SECONDS))
             except TimeoutError:
                 raise InputError(f"another running process is writing {self.path}") from None
             try:
@@ -96,22 +101,23 @@ class Output:
         return None if name is None else self.path.parent / str(name)
 
     def default_folder(self) -> Path:
-        """Return the folder of the resumed run, or else one that leaves earlier labels alone."""
+        """Return the run folder of the resumed run, or else a new name beside the trajectory."""
         name = f"{self.path.with_suffix('')}-labels"
         earlier = list(takewhile(Path.exists, numbered(name)))
+        # Older releases did not name the folder in the frames, and then it is the latest one.
         is_unnamed = self.last is None or may_have_unnamed_folder(self.last.info)
         latest = earlier[-1] if earlier and self.resume and is_unnamed else None
         return self.earlier_folder or latest or free_name(name)
 
     def for_frames(self, labelling: Labelling, folder: Path | None) -> dict[str, Any]:
-        """Return what each frame states of the run's labels, by its keys in ``info``."""
+        """Return the ``info`` entries that name the run folder and the labelling options."""
         return {
             FOLDER_KEY: os.path.relpath(folder, self.path.parent) if folder else None,
             LABELLING_KEY: json.dumps(labelling.remembered) if labelling.remembered else None,
         }
 
     def announce(self, folder: Path) -> None:
-        """Name the run's folder, until a frame does."""
+        """Write the ``pending`` file, which names the run folder until a frame does."""
         name = os.path.relpath(folder, self.path.parent)
         write_json(self.pending, {"folder": name, "replaces_the_file": self.last is None})
 
@@ -122,12 +128,14 @@ class Output:
             self.last = self._last_frame()
 
     def _last_frame(self) -> Atoms | None:
+        """Return the file's last frame, after removing one that a kill has left half written."""
         if self.path.suffix == ".csv":
             raise InputError(f"cannot resume from {self.path}: a .csv holds no positions")
         if self.path.exists() and self.path.suffix.endswith("xyz"):
             with self.path.open("rb") as stream:
-                is_of_md = b"timestep_fs=" in stream.readline(100) + stream.readline()
-            if is_of_md:
+                atom_count_line = stream.readline(100)  # bounded, since this may be any file
+                comment_line = stream.readline()
+            if b"timestep_fs=" in atom_count_line + comment_line:  # only MD's files are repaired
                 drop_torn_frame(self.path)
         if not self.path.exists() or not self.path.stat().st_size:
             return None

@@ -1,4 +1,4 @@
-"""A fair sample of a stream of unknown length."""
+"""Reservoir sampling, which draws random frames from a run whose length is not known ahead."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ Item = TypeVar("Item")
 
 
 class Reservoir(Generic[Item]):
-    """Each item that was offered is as likely as any other to be at each place of ``items``."""
+    """A uniform random sample of up to ``size`` of the items that are offered, in random order.
+
+    The order is random too, so the first few of ``items`` are also a uniform sample.
+    """
 
     def __init__(self, size: int, rng: np.random.Generator) -> None:
         self.items = list[Item]()
@@ -20,10 +23,12 @@ class Reservoir(Generic[Item]):
         self._seen = 0
 
     def offer(self, make: Callable[[], Item]) -> None:
-        """``make`` is called only if the item is taken."""
+        """Offer the next item. ``make`` builds it, and is called only if the item is taken."""
         self._seen += 1
-        if (place := int(self._rng.integers(self._seen))) < self._size:
-            if len(self.items) < self._size:
-                self.items.insert(place, make())
-            else:
-                self.items[place] = make()
+        position = int(self._rng.integers(self._seen))
+        if position >= self._size:
+            return
+        if len(self.items) < self._size:
+            self.items.insert(position, make())
+        else:
+            self.items[position] = make()

@@ -1,4 +1,4 @@
-"""Refusing a bias that would not be that of one unbroken run.
+"""Refusing a user's bias potential if it has a history, which learning during MD would corrupt.
 
 Learning makes the dynamics anew after each stop, goes back to the last trusted step, and makes side
 runs. A restraint that depends only on the structure comes through that unchanged. A bias with a
@@ -15,6 +15,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
@@ -37,21 +38,33 @@ PLUMED_HISTORY = re.compile(
     r"|INCLUDE|LOAD)(?=\s|$)|\b(PACE|\w*WFILE|OFILE)="
 )
 """PLUMED's actions and keywords that keep a history, write a file, or bring in unseen input."""
-SAME = 1e-5
-"""eV and eV/Å by which a restraint may differ between two calls."""
-DEPTH = 6
-"""How many objects deep a bias is looked into."""
-NO_PARTS = (UncertainCalculator, Dynamics, Atoms, ModuleType, type, logging.Logger)
-"""What a bias may refer to, without that being a part of it."""
+OUTSIDE_THE_BIAS = (UncertainCalculator, Dynamics, Atoms, ModuleType, type, logging.Logger)
+"""The types of objects that a bias may refer to, and that are not searched for its files."""
 
 
-class _Flat(Potential):
+@dataclass(frozen=True)
+class StaticBiasTest:
+    """How a bias is tested for a history. All were set by hand."""
+
+    tolerance: float = 1e-5
+    """eV and eV/Å by which a static bias may differ between two calls, through rounding."""
+    search_depth: int = 6
+    """How many references deep the objects of a bias are searched for PLUMED and for files."""
+    gentle_rattle: float = 0.2
+    """The rattling of the first test structure, relative to that of the second."""
+
+
+BIAS_TEST = StaticBiasTest()
+
+
+class _ZeroPotential(Potential):
     """Stands in for the model, so that only the bias acts. There may be no model yet."""
 
     properties = ("energy", "forces", "stress")
     fingerprint = "flat"
 
     def predict(self, atoms: Atoms) -> Prediction:
+        """Return zero energy, forces and stress."""
         count = len(atoms)
         return Prediction(0.0, np.zeros((count, 1)), np.zeros((count, 3)), stress=np.zeros(6))
 
@@ -62,30 +75,32 @@ def has_bias(atoms: Atoms) -> bool:
 
 
 def check_bias_is_static(
-    make: Callable[[UncertainCalculator, Atoms], Any], start: Atoms, steps: int
+    make_dynamics: Callable[[UncertainCalculator, Atoms], Any], start: Atoms, steps: int
 ) -> None:
-    """Refuse dynamics whose bias changes within so many calls, or keeps files.
+    """Refuse dynamics whose bias changes within ``steps`` force calls, or writes files.
 
-    ``make`` attaches a calculator to a copy of the start, and returns its dynamics.
+    ``make_dynamics`` attaches a calculator to a copy of the start, and returns its dynamics.
     """
     atoms = start.copy()
-    flat = UncertainCalculator(_Flat())
+    flat = UncertainCalculator(_ZeroPotential())
     with suppress(NotCalibratedError):  # the user's code has asked for bars
-        dynamics = make(flat, atoms)
+        dynamics = make_dynamics(flat, atoms)
         if not has_bias(atoms):
             return
-        parts = list(_reachable([atoms.calc, *_users_constraints(atoms)], DEPTH, set()))
+        parts = list(
+            _reachable([atoms.calc, *_users_constraints(atoms)], BIAS_TEST.search_depth, set())
+        )
         _check_plumed(parts)
-        files = _files(parts)
+        files = _file_stamps(parts)
         frames = _test_frames(start)
         before = [_energy_and_forces(atoms, frame) for frame in frames]
         for step in range(steps):
             _energy_and_forces(atoms, frames[step % len(frames)])
         dynamics.call_observers()  # as at the start of every run
         after = [_energy_and_forces(atoms, frame) for frame in frames]
-        if not np.allclose(before, after, rtol=0, atol=SAME):
+        if not np.allclose(before, after, rtol=0, atol=BIAS_TEST.tolerance):
             _refuse("its force on one structure changes from call to call")
-        written = [name for name, state in _files(parts).items() if files.get(name) != state]
+        written = [name for name, state in _file_stamps(parts).items() if files.get(name) != state]
         streams = [str(getattr(part, "name", "")) for part in parts if _is_open_file(part)]
         if written or streams:
             _refuse(f"it writes {(written + streams)[0]}")
@@ -93,7 +108,7 @@ def check_bias_is_static(
 
 @contextmanager
 def unchanging_bias(atoms: Atoms, dynamics: Any) -> Iterator[None]:
-    """Refuse a bias that a stretch of the real run changes, as a late observer may."""
+    """Refuse a bias whose energy changes during the enclosed steps, as an observer may cause."""
     if not has_bias(atoms):
         yield
         return
@@ -101,7 +116,7 @@ def unchanging_bias(atoms: Atoms, dynamics: Any) -> Iterator[None]:
     frames = _test_frames(atoms)
     step = dynamics.nsteps
 
-    def energies() -> list[float]:
+    def bias_energies() -> list[float]:
         # A bias may follow the dynamics' count of steps, since that goes on after a stop.
         present = dynamics.nsteps
         dynamics.nsteps = step
@@ -109,9 +124,9 @@ def unchanging_bias(atoms: Atoms, dynamics: Any) -> Iterator[None]:
         dynamics.nsteps = present
         return found
 
-    before = energies()
+    before = bias_energies()
     yield
-    if not np.allclose(before, energies(), rtol=SAME, atol=SAME):
+    if not np.allclose(before, bias_energies(), rtol=BIAS_TEST.tolerance, atol=BIAS_TEST.tolerance):
         _refuse(f"its energy for one structure has changed by step {dynamics.nsteps}")
 
 
@@ -129,11 +144,11 @@ def _test_frames(atoms: Atoms) -> list[Atoms]:
     bare = atoms.copy()
     bare.constraints = []
     rng = np.random.default_rng(0)
-    return [shaken(bare, rng, heat=0.2), shaken(bare, rng)]
+    return [shaken(bare, rng, heat=BIAS_TEST.gentle_rattle), shaken(bare, rng)]
 
 
 def _users_constraints(atoms: Atoms) -> list[Any]:
-    """Return those that add an energy and are not ASE's, whose constraints have no history."""
+    """Return the constraints that add an energy, except ASE's, which have no history."""
     return [
         constraint
         for constraint in atoms.constraints
@@ -149,6 +164,7 @@ def _energy(atoms: Atoms, frame: Atoms) -> float:
 
 
 def _energy_and_forces(atoms: Atoms, frame: Atoms) -> np.ndarray:
+    """Return the flattened forces of a frame under the atoms' bias, followed by its energy."""
     forces = np.array(atoms.calc.get_forces(frame))
     for constraint in _users_constraints(atoms):
         constraint.adjust_forces(frame, forces)
@@ -156,17 +172,20 @@ def _energy_and_forces(atoms: Atoms, frame: Atoms) -> np.ndarray:
 
 
 def _check_plumed(parts: list[Any]) -> None:
+    """Refuse a PLUMED input that keeps a history or files, or that cannot be read."""
     calculators = [part for part in parts if isinstance(part, Plumed)]
-    for line in (line for calculator in calculators for line in calculator.input):
-        if found := PLUMED_HISTORY.search(line.partition("#")[0]):
-            _refuse(f"PLUMED's {found.group().rstrip('=')}")
+    for calculator in calculators:
+        for line in calculator.input:
+            found = PLUMED_HISTORY.search(line.partition("#")[0])
+            if found:
+                _refuse(f"PLUMED's {found.group().rstrip('=')}")
     kernels = [part for part in parts if type(part).__module__.partition(".")[0] == "plumed"]
     if len(kernels) > len(calculators):
         _refuse("PLUMED, with an input that cannot be seen")
 
 
-def _files(parts: list[Any]) -> dict[str, tuple[int, int]]:
-    """Return the size and the time of each file that a part names."""
+def _file_stamps(parts: list[Any]) -> dict[str, tuple[int, int]]:
+    """Return the size and the modification time of each file that one of the objects names."""
     names = [os.fspath(part) for part in parts if isinstance(part, str | Path)]
     states = {name: os.stat(name) for name in names if os.path.isfile(name)}
     return {name: (state.st_size, state.st_mtime_ns) for name, state in states.items()}
@@ -179,16 +198,18 @@ def _is_open_file(part: Any) -> bool:
 
 
 def _reachable(holder: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    """Yield an object and all that it holds, apart from the `NO_PARTS`."""
-    if isinstance(holder, NO_PARTS) or id(holder) in seen:
+    """Yield an object and those that it refers to, up to ``depth`` references away."""
+    if isinstance(holder, OUTSIDE_THE_BIAS) or id(holder) in seen:
         return
     seen.add(id(holder))
     yield holder
-    for part in _held_by(holder) if depth else ():
-        yield from _reachable(part, depth - 1, seen)
+    if depth:
+        for part in _held_by(holder):
+            yield from _reachable(part, depth - 1, seen)
 
 
 def _held_by(holder: Any) -> list[Any]:
+    """Return the objects that a container, a function or an instance directly refers to."""
     if isinstance(holder, Mapping):
         return list(holder.values())
     if isinstance(holder, list | tuple | set):

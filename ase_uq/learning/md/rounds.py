@@ -1,4 +1,18 @@
-"""The rounds of learning during MD, whichever engine moves the atoms."""
+"""The rounds of learning during MD: which structures to label at a stop, and learning from them.
+
+In a round, a `Batch` of structures is chosen and committed as a plan, the oracle labels it, and the
+model is retrained and calibrated. Nothing here moves atoms, so ASE and LAMMPS share this code.
+
+Each job has a role, training or calibration, and a kind that says why it was chosen:
+
+- "stop": the guard objected to it.
+- "scout": it lies beyond a stop, where the run is likely to go next.
+- "draw": it is a random one, for calibration.
+- "audit": it is a random trusted step, which tests whether the bars held.
+- "step": the model had no bars yet, so every step was labelled.
+- "zero": its label compares the oracle's energy zero with the model's.
+- "check": it is a random frame for the final test.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +31,17 @@ from ase_uq.learning.checking import Sample
 from ase_uq.learning.md.energy_zero import energy_jumps
 from ase_uq.learning.measuring import true_errors, true_shares
 from ase_uq.learning.places import (
+    LookAheadChoices,
+    PlaceChoices,
     cells_at_worst,
-    has_moved_on,
+    has_left_calibration,
     heat_ahead,
     is_too_large,
     random_cell,
     strain_ahead,
 )
 from ase_uq.learning.run import Run
+from ase_uq.learning.storage.choices import StoredChoices
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.learning.storage.records import Check, MDPlan, MDRecord, Record, Walker
 from ase_uq.reference.jobs import Job
@@ -32,39 +49,65 @@ from ase_uq.structures.identity import shape_key, structure_keys
 from ase_uq.structures.perturb import shaken, squeezed
 from ase_uq.uncertainty.groups import GROUPS
 
-ADAPTATION_RATE = 0.02
-"""γ of adaptive conformal inference (Gibbs and Candès, arXiv:2106.00170)."""
 MAX_FAILURES_IN_A_ROW = 5
-NEIGHBORS = 3
-"""Labels from stops are far apart. Averaged over ten neighbours, a frame would stay novel after
-its label was learned, and more would be bought right beside it."""
-PATIENCE = 30
-"""A walker does not get on if so many of its own labels have not won it as many steps."""
-AHEAD, FIRST_AHEAD, DRAWS = (0.0, 1.0), (0.5, 0.0), (0.0, 0.8)
-"""At a stop of a large structure: how far ahead of the run its other places are taken, more of
-them at the first stop, and the random ones that renew the calibration."""
+"""After this many rounds in which no job gave a label, the run ends with an error."""
+BATCH_RANDOM_STREAM = 2**30
+"""Joins the seed of a batch's random numbers, to keep them apart from those of any walker."""
+
+
+@dataclass(frozen=True)
+class MDRoundChoices(StoredChoices):
+    """How rounds of MD choose and learn labels. Values without a reason were set by hand."""
+
+    adaptation_rate: float = 0.02
+    """γ of adaptive conformal inference (Gibbs and Candès, arXiv:2106.00170)."""
+    largest_alpha: float = 0.5
+    """Audits may raise the working α up to this, or up to the user's α if that is larger."""
+    neighbors: int = 3
+    """The training latents that a distance is averaged over. Labels from stops are far apart. With
+    ten neighbours, a frame would stay novel after its label was learned, and more would be bought
+    right beside it."""
+    patience: int = 30
+    """A walker is stuck if this many of its labels have not gained it as many steps."""
+    scout_strains: tuple[float, ...] = (0.0, 1.0)
+    """At a stop of a large structure, one more training cell is cut for each of these shares of the
+    look-ahead strain."""
+    first_scout_strains: tuple[float, ...] = (0.5, 0.0)
+    """More such cells, which are added while the calibration set is too small, as at first."""
+    draw_look_aheads: tuple[float, ...] = (0.0, 0.8)
+    """The shares of the look-ahead heat and strain that random calibration cells get in turn."""
+    draws_per_retirement: int = 2
+    """For this many new calibration structures, the oldest one moves to the training set."""
+    calibration_reserve: int = 2
+    """Retiring leaves at least this factor times the fewest structures that give a bar."""
 
 
 @dataclass
 class Batch:
-    """What is to be labelled in one round. A large structure gives a cell from a random place."""
+    """The structures that are to be labelled in one round."""
 
     room: int
+    """The most jobs that it may hold."""
     taken: set[int]
+    """The `structure_keys` of all structures that the run has, or has asked for."""
     max_atoms: int | None
+    """The most atoms that the oracle takes. A larger structure gives a cell from a random place."""
     rng: np.random.Generator
     jobs: list[Job] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)
+    """The structure key of each job."""
     kinds: list[str] = field(default_factory=list)
+    """Why each job was chosen."""
     reasons: list[str] = field(default_factory=list)
     """Why the guard stopped each walker that it did."""
 
     @property
     def full(self) -> bool:
+        """Whether there is no room for another job."""
         return len(self.jobs) >= self.room
 
     def add(self, job: Job, role: str, kind: str) -> None:
-        """Take a structure, unless the batch is full or the structure has had its turn."""
+        """Add a job, unless the batch is full or the run has asked for this structure before."""
         if self.full:
             return
         if not job.is_small_cell:
@@ -80,7 +123,7 @@ class Batch:
             self.kinds.append(kind)
 
     def holds(self, atoms: Atoms) -> bool:
-        """Tell whether this frame is to be labelled, or has had its turn."""
+        """Tell whether this structure is in the batch, or was known to the run before."""
         return int(structure_keys([atoms])[0]) in self.taken
 
     def count(self, role: str) -> int:
@@ -89,7 +132,7 @@ class Batch:
 
 
 class Policy(Protocol):
-    """Decides the rounds of MD: `ModelPolicy` if the goal is a model, `TrajectoryPolicy` if a trajectory."""
+    """Decides the rounds of MD: `ModelPolicy` for a model, `TrajectoryPolicy` for a trajectory."""
 
     def begin_round(self) -> MDPlan | None:
         """Commit the next plan, or return None at the end."""
@@ -99,25 +142,29 @@ class Policy(Protocol):
 
 
 class Rounds:
-    """Chooses the labels at a stop, and learns from them."""
+    """The MD rounds of one run folder, within a budget of ``max_labels`` jobs."""
 
     def __init__(self, run: Run, max_labels: int | None) -> None:
         self.run = run
         self.max_labels = max_labels
-        self._earlier = len(run.folder.records)
+        self._rounds_before = len(run.folder.records)
+        self.choices = run.folder.choices(MDRoundChoices)
+        self.place_choices = run.folder.choices(PlaceChoices)
+        self._look_ahead = run.folder.choices(LookAheadChoices)
 
     @property
     def records(self) -> list[MDRecord]:
+        """The records of the finished MD rounds."""
         return [record for record in self.run.folder.records if isinstance(record, MDRecord)]
 
     @property
-    def latest(self) -> list[MDRecord]:
-        """The rounds since this object was made."""
-        return [record for record in self.records if record.plan.round > self._earlier]
+    def recent_records(self) -> list[MDRecord]:
+        """The records of the rounds since the run began, or since it was last resumed."""
+        return [record for record in self.records if record.plan.round > self._rounds_before]
 
     @property
     def room(self) -> int:
-        """The jobs that the budget has left."""
+        """The number of jobs that the budget has left."""
         budget = sys.maxsize if self.max_labels is None else self.max_labels
         return max(budget - sum(len(record.plan.jobs) for record in self.records), 0)
 
@@ -128,17 +175,18 @@ class Rounds:
 
     @property
     def alpha(self) -> float:
-        """The α that audits have moved the target to."""
+        """The working miscoverage rate α, which audits have moved away from the user's."""
         return self.records[-1].alpha if self.records else self.run.settings["alpha"]
 
     @property
     def stall(self) -> str | None:
-        """Why more labels would not help, if the `latest` rounds show that."""
-        plans = [record.plan for record in self.latest]
+        """Why more labels would not help, if the `recent_records` show a stuck walker."""
+        plans = [record.plan for record in self.recent_records]
         plans = [plan for plan in plans if plan.stage is None and "zero" not in plan.kinds]
         histories = list(zip(*(plan.walkers for plan in plans), strict=True))
         for index, history in enumerate(histories):
-            if (spent := _in_vain(history)) is not None:
+            spent = _spent_without_progress(history, self.choices.patience)
+            if spent is not None:
                 labels, steps = spent
                 whose = f" of walker {index}" if len(histories) > 1 else ""
                 return (
@@ -153,8 +201,9 @@ class Rounds:
         calculator = UncertainCalculator.of(self.run.model.model)
         if calculator.calibrated:
             fewest = min(calculator.model.quantiles(group).count for group in GROUPS)
-            widest = max(0.5, self.run.settings["alpha"])
-            calculator.set(alpha=float(np.clip(self.alpha, 1 / (fewest + 1), widest)))
+            smallest_alpha = 1 / (fewest + 1)  # a smaller one would give infinite bars
+            largest_alpha = max(self.choices.largest_alpha, self.run.settings["alpha"])
+            calculator.set(alpha=float(np.clip(self.alpha, smallest_alpha, largest_alpha)))
         return calculator
 
     def sample(self, plan: MDPlan) -> Sample:
@@ -163,10 +212,13 @@ class Rounds:
         return Sample([labels[number] for number in plan.jobs if number in labels], len(plan.jobs))
 
     def new_batch(self, room: int) -> Batch:
+        """Return an empty batch for up to ``room`` jobs, with random numbers fixed by the round."""
         run = self.run
         plans = filter(None, (*run.folder.plans, run.folder.open_plan()))
         taken = {key for plan in plans for key in plan.keys}
-        rng = np.random.default_rng([run.settings["seed"], 2**30, len(run.folder.records)])
+        rng = np.random.default_rng(
+            [run.settings["seed"], BATCH_RANDOM_STREAM, len(run.folder.records)]
+        )
         return Batch(room, taken.union(run.initial_keys.tolist()), run.max_atoms, rng)
 
     def add_stop(
@@ -185,26 +237,41 @@ class Rounds:
             batch.add(Job(offender), TRAINING, "stop")
         elif not batch.full:
             self._add_places(batch, calculator, offender)
-        self.add_lacking(batch, offender, trusted)
+        self.add_missing_calibration(batch, offender, trusted)
 
-    def add_lacking(self, batch: Batch, atoms: Atoms, trusted: Sequence[Atoms] = ()) -> None:
-        """Add the draws without which the next model would have no bars."""
+    def add_missing_calibration(
+        self, batch: Batch, atoms: Atoms, trusted: Sequence[Atoms] = ()
+    ) -> None:
+        """Add the calibration structures without which the next model would have no bars.
+
+        They are ``trusted`` frames as far as those go, and then rattled copies or cut cells of
+        ``atoms``.
+        """
         large = is_too_large(atoms, batch.max_atoms)
-        for frame in trusted[: self._lacking(batch, large) * (not large)]:
+        if not large:
+            for frame in trusted[: self._missing_calibration_count(batch, large)]:
+                batch.add(Job(frame), CALIBRATION, "draw")
+        for _ in range(self._missing_calibration_count(batch, large)):
+            # The batch cuts a large structure at a new random place each time.
+            frame = atoms if large else shaken(atoms, batch.rng)
             batch.add(Job(frame), CALIBRATION, "draw")
-        for _ in range(self._lacking(batch, large)):
-            batch.add(Job(atoms if large else shaken(atoms, batch.rng)), CALIBRATION, "draw")
 
-    def add_around(self, batch: Batch, atoms: Atoms) -> None:
-        """Add shaken copies, where a structure's own label did not satisfy the guard."""
+    def add_rattled_copies(self, batch: Batch, atoms: Atoms) -> None:
+        """Add two rattled copies of a structure whose label did not satisfy the guard."""
         for role, kind in ((TRAINING, "scout"), (CALIBRATION, "draw")):
             batch.add(Job(shaken(atoms, batch.rng)), role, kind)
 
-    def recalled_to_label(self, room: int) -> Batch:
-        """Return the recalled structures whose labels must tell the oracle's energy zero."""
+    def energy_zero_batch(self, room: int) -> Batch:
+        """Return a batch of structures whose labels compare the oracle's energy zero with the
+        model's.
+
+        They are among those that stand in for the data of a model that came without any. The batch
+        is empty for any other model, and once the zero is known.
+        """
         run = self.run
         batch = self.new_batch(room)
-        for atoms in run.memory.to_label(run.usable) if run.memory else ():
+        candidates = run.memory.to_label(run.usable) if run.memory else []
+        for atoms in candidates:
             if not is_too_large(atoms, batch.max_atoms):
                 batch.add(Job(atoms), TRAINING, "zero")
         return batch
@@ -212,7 +279,10 @@ class Rounds:
     def commit(
         self, batch: Batch, walkers: Sequence[Walker], states: Sequence[Atoms], **fields: Any
     ) -> MDPlan:
-        """Begin a round with these jobs. ``fields`` are further ones of the plan."""
+        """Begin a round with these jobs, and with the walkers and their atoms as they now stand.
+
+        ``fields`` are further fields of the `MDPlan`.
+        """
         plan = MDPlan(
             task="md",
             keys=batch.keys,
@@ -233,30 +303,25 @@ class Rounds:
         guard_factor: float = 1.0,
         harmless: bool | None = None,
         check: Check | None = None,
-        waits: bool = False,
+        postpones: bool = False,
     ) -> None:
-        """Learn from the audits and the other labels of a round. See `Run.learn` and `MDRecord`.
+        """Measure the old model's errors on a round's labels, retrain, and write the record.
 
-        If it ``waits``, the labels are left for the next round to learn.
+        ``effort``, ``retire`` and ``guard_factor`` go to `Run.learn`, and ``harmless`` and
+        ``check`` to the `MDRecord`. With ``postpones``, the labels are left for the next round to
+        learn.
         """
         run = self.run
-        alpha = self.alpha
-        covered = []
-        audited = self._labels(plan, "audit")
-        working_model = self.working_model() if audited else run.model
-        for job in audited:
-            errors = true_errors(working_model, job)
-            covered.append(errors.share_covered(run.settings["force_coverage"]))
-            alpha += ADAPTATION_RATE * (run.settings["alpha"] - (1 - covered[-1]))
+        covered, alpha = self._score_audits(plan)
         audits = [share for record in self.records for share in record.audits] + covered
-        stops = self._labels(plan, "stop") if run.model.calibrated else []
+        stops = self._labels_of_kind(plan, "stop") if run.model.calibrated else []
         at_stops = [true_errors(run.model, job) for job in stops]
         shares = true_shares(run.model, stops)
         retire = self._due_to_retire(plan) if retire is None else retire
         zero_was_open = run.may_have_another_zero or "zero" in plan.kinds
         learned = Record(plan=plan)
-        if not waits:
-            learned = run.learn(plan, retire, NEIGHBORS, effort, guard_factor)
+        if not postpones:
+            learned = run.learn(plan, retire, self.choices.neighbors, effort, guard_factor)
         record = MDRecord(
             **vars(learned),
             audits=covered,
@@ -272,6 +337,22 @@ class Rounds:
         if plan.jobs:
             self._check_labels_arrive(plan)
 
+    def _score_audits(self, plan: MDPlan) -> tuple[list[float], float]:
+        """Return the share of bars that held at each audit, and the working α after them.
+
+        Each audit makes one update of adaptive conformal inference: α += γ (target - missed).
+        """
+        settings = self.run.settings
+        alpha = self.alpha
+        covered = []
+        audited = self._labels_of_kind(plan, "audit")
+        model = self.working_model() if audited else self.run.model
+        for job in audited:
+            share = true_errors(model, job).share_covered(settings["force_coverage"])
+            covered.append(share)
+            alpha += self.choices.adaptation_rate * (settings["alpha"] - (1 - share))
+        return covered, alpha
+
     def _energy_jumps(self, plan: MDPlan) -> list[float] | None:
         """Return how the round's model changes the walkers' energies, if its zero is new."""
         run = self.run
@@ -283,13 +364,14 @@ class Rounds:
         before = run.load(plan.round - 1)
         return energy_jumps(before, run.load(plan.round), run.folder.walkers(plan))
 
-    def _labels(self, plan: MDPlan, kind: str) -> list[Job]:
+    def _labels_of_kind(self, plan: MDPlan, kind: str) -> list[Job]:
         """Return the usable labels of a round that were chosen for this reason."""
         labels = self.run.folder.store.usable
         pairs = zip(plan.jobs, plan.kinds, strict=True)
         return [labels[number] for number, why in pairs if why == kind and number in labels]
 
     def _check_labels_arrive(self, plan: MDPlan) -> None:
+        """Raise an error if the last few rounds with jobs have all failed to give a label."""
         asked = [record for record in self.records if record.plan.jobs][-MAX_FAILURES_IN_A_ROW:]
         if len(asked) == MAX_FAILURES_IN_A_ROW and not any(record.labelled for record in asked):
             store = self.run.folder.store
@@ -300,33 +382,51 @@ class Rounds:
             )
 
     def _add_places(self, batch: Batch, calculator: UncertainCalculator, offender: Atoms) -> None:
-        """Add the worst place as it is. Other cells go ahead of the run, so that it stops less."""
-        first, *others = cells_at_worst(calculator, offender, batch.max_atoms)
-        heat = heat_ahead(calculator, offender)
-        strain = strain_ahead(calculator, offender)
-        lacking = self._lacking(batch, large=True)
-        spare = batch.room - len(batch.jobs) - lacking
-        batch.add(first, TRAINING, "stop")
-        shares = [*AHEAD, *FIRST_AHEAD * bool(lacking)][: max(spare - 1, 0)]
-        for share, cell in zip(shares, cycle([*others, first]), strict=False):
+        """Add small cells from a large structure that the guard objects to.
+
+        The cell around the worst atom is added as it is. Further cells are heated and strained
+        ahead of the run, so that it will stop less often.
+        """
+        worst, *others = cells_at_worst(
+            calculator, offender, batch.max_atoms, choices=self.place_choices
+        )
+        heat = heat_ahead(calculator, offender, self._look_ahead)
+        strain = strain_ahead(calculator, offender, self._look_ahead)
+        missing = self._missing_calibration_count(batch, large=True)
+        spare = batch.room - len(batch.jobs) - missing
+        batch.add(worst, TRAINING, "stop")
+
+        shares = list(self.choices.scout_strains)
+        if missing:
+            shares += self.choices.first_scout_strains
+        shares = shares[: max(spare - 1, 0)]
+        for share, cell in zip(shares, cycle([*others, worst]), strict=False):
             ahead = squeezed(shaken(cell.atoms, batch.rng, heat, share * strain), batch.rng)
             batch.add(replace(cell, atoms=ahead), TRAINING, "scout")
+
+        draws = missing
         strain_tolerance = self.run.folder.section("md").get("strain_tolerance")
-        renewed = len(DRAWS) * has_moved_on(calculator, offender, strain_tolerance)
-        for share in islice(cycle(DRAWS), max(renewed, lacking)):
+        if has_left_calibration(calculator, offender, strain_tolerance, self._look_ahead):
+            draws = max(len(self.choices.draw_look_aheads), missing)
+        for share in islice(cycle(self.choices.draw_look_aheads), draws):
             cell = random_cell(offender, batch.max_atoms, batch.rng)
             ahead = shaken(cell.atoms, batch.rng, share * heat, share * strain)
             batch.add(replace(cell, atoms=ahead), CALIBRATION, "draw")
 
-    def _lacking(self, batch: Batch, large: bool) -> int:
-        """A large structure's bars are calibrated on its own cells, and not on the first set."""
+    def _missing_calibration_count(self, batch: Batch, large: bool) -> int:
+        """Return how many more calibration structures the next model needs in order to have bars.
+
+        For a large structure only the run's cells count, and not the initial set, whose numbers are
+        negative.
+        """
         kept = [job for job in self.run.calibration_by_job() if job > 0 or not large]
         return max(self.run.needed - len(kept) - batch.count(CALIBRATION), 0)
 
     def _due_to_retire(self, plan: MDPlan) -> list[int]:
-        """The model and its territory move on, so two new draws retire the oldest structure.
+        """Return the oldest calibration jobs, which are now to move to the training set.
 
-        Cut cells are dear and hold many atoms, so only the fewest that give bars are kept.
+        Old structures go out of date as the model and the run move on. Cut cells are expensive and
+        hold many atoms, so of them only the fewest that give bars are kept.
         """
         run = self.run
         frames = run.calibration_by_job()
@@ -334,19 +434,26 @@ class Rounds:
         if any(jobs[number].is_small_cell for number in frames if number > 0):
             return list(frames)[: -run.needed]
         bought = self.kinds + plan.kinds
-        due = (bought.count("draw") + bought.count("audit")) // 2 - len(run.retired)
-        return list(frames)[: max(0, min(due, len(frames) - 2 * run.needed))]
+        draws = bought.count("draw") + bought.count("audit")
+        due = draws // self.choices.draws_per_retirement - len(run.retired)
+        surplus = len(frames) - self.choices.calibration_reserve * run.needed
+        return list(frames)[: max(0, min(due, surplus))]
 
 
-def _in_vain(history: Sequence[Walker]) -> tuple[int, int] | None:
-    """Return the labels and steps of a stopped walker's last rounds, if it is out of patience."""
+def _spent_without_progress(history: Sequence[Walker], patience: int) -> tuple[int, int] | None:
+    """Return the labels and the steps of a walker's last rounds if it is stuck, and else None.
+
+    ``history`` has the walker's state after each round.
+    """
     last = history[-1]
+    if not last.reason:
+        return None
     labels = 0
-    for before, walker in reversed(list(pairwise(history))) if last.reason else ():
+    for before, walker in reversed(list(pairwise(history))):
         labels += walker.labels
         steps = abs(last.step - before.step)
-        if steps >= max(labels, PATIENCE):
+        if steps >= max(labels, patience):
             return None
-        if labels >= PATIENCE:
+        if labels >= patience:
             return labels, steps
     return None

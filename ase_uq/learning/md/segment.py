@@ -1,9 +1,13 @@
-"""One stretch of guarded dynamics between two retrainings."""
+"""One segment of guarded MD, from a walker's last state to a stop or a set number of steps.
+
+`Walkers` runs one segment for each walker in a round, and labels some of the frames collected here.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,69 +17,88 @@ from ase import Atoms
 from ase_uq.errors import GeometryError
 from ase_uq.guard.guard import Guard
 from ase_uq.guard.observer import Observer
-from ase_uq.learning.md.integrators import blow_up, has_blown_up, state_reader
+from ase_uq.learning.md.integrators import blow_up_error, has_blown_up, state_reader
 from ase_uq.learning.md.reservoir import Reservoir
 from ase_uq.learning.md.tracks import OnStep
+from ase_uq.learning.storage.choices import StoredChoices
 
-SCOUT_STEPS = 60
-WILD_FORCE = 8.0
-"""eV/Å above the largest force component at the stop."""
+
+@dataclass(frozen=True)
+class ScoutChoices(StoredChoices):
+    """How far MD goes on beyond a stop, to find more frames to label. All were set by hand."""
+
+    most_steps: int = 60
+    """The most steps that are taken beyond the stop."""
+    wild_force: float = 8.0
+    """eV/Å. Scouting ends where a force component exceeds the largest at the stop by this much."""
+    fewest_frames: int = 4
+    """A shorter path gives no frames, since they would lie right beside the stop."""
 
 
 class Segment:
-    """Runs guarded dynamics, and collects frames to label."""
+    """Runs guarded dynamics, and collects the frames that may be labelled.
+
+    These are the frame that the guard objects to, those at the ``audit_steps``, and a random sample
+    of ``sample_size`` trusted ones.
+    """
 
     def __init__(
         self,
         guard: Guard,
         atoms: Atoms,
         dynamics: Any,
-        audits: Collection[int],
-        samples: int,
+        audit_steps: Collection[int],
+        sample_size: int,
         rng: np.random.Generator,
     ) -> None:
         self._guard = guard
         self._atoms = atoms
         self._dynamics = dynamics
-        self._audits = audits
-        self._start = dynamics.nsteps
-        self._drawn = Reservoir[Atoms](samples, rng)
-        self.trusted, self.step = atoms.copy(), dynamics.nsteps
-        """The last trusted frame, and its step."""
+        self._audit_steps = audit_steps
+        self._first_step = dynamics.nsteps
+        self._drawn = Reservoir[Atoms](sample_size, rng)
+        self.trusted = atoms.copy()
+        """The last trusted frame."""
+        self.step = dynamics.nsteps
+        """The step of that frame."""
         self.offender: Atoms | None = None
+        """The frame that the guard objected to, if it stopped the segment."""
         self.samples = self._drawn.items
         """Some of the trusted frames, each as likely as any other."""
         self.audited: list[Atoms] = []
+        """The trusted frames at the audit steps."""
         self.converged = False
+        """Whether the dynamics are an optimiser that has converged."""
         self.reason = ""
+        """Why the segment ended."""
         self.moved = True
         """False if the start itself was not trusted."""
         self._read_state = state_reader(dynamics)
         self.state = self._read_state()
-        """That of the thermostat and the barostat at the last trusted frame."""
+        """The state of the thermostat and the barostat at the last trusted frame."""
 
     def run(self, steps: int, on_step: OnStep, trust_start: bool) -> None:
-        """Take up to ``steps`` steps."""
+        """Take up to ``steps`` steps. With ``trust_start``, the first structure is not checked."""
         collect = partial(self._collect, on_step)
         observer = Observer(
             self._dynamics,
             self._guard,
             collect,
             trust_start=trust_start,
-            going_on=True,
+            continuing=True,
             strict=True,
         )
         outcome = observer.run(steps)
-        if error := observer.broken:
-            raise blow_up(self._dynamics, str(error)) from error
+        if observer.broken:
+            raise blow_up_error(self._dynamics, str(observer.broken)) from observer.broken
         if has_blown_up(self._atoms, self._dynamics):
-            raise blow_up(self._dynamics)
+            raise blow_up_error(self._dynamics)
         self.offender = self._atoms.copy() if outcome.stopped else None
         self.converged = outcome.converged
         self.reason = outcome.cause
-        self.moved = outcome.step > self._start
+        self.moved = outcome.step > self._first_step
 
-    def scout(self) -> list[Atoms]:
+    def scout(self, choices: ScoutChoices) -> list[Atoms]:
         """After a stop, return up to two frames from further along the path, the farther first.
 
         These steps are not trusted and do not count. They end early where forces grow wild.
@@ -83,22 +106,27 @@ class Segment:
         dynamics = self._dynamics
         frames = list[Atoms]()
         dynamics.observers.clear()
-        wild = WILD_FORCE + abs(self._atoms.get_forces()).max()
+        wild = choices.wild_force + abs(self._atoms.get_forces()).max()
         with suppress(GeometryError):
-            while len(frames) < SCOUT_STEPS and abs(self._atoms.get_forces()).max() < wild:
+            while len(frames) < choices.most_steps and abs(self._atoms.get_forces()).max() < wild:
                 if has_blown_up(self._atoms, dynamics):
                     break
                 frames.append(self._atoms.copy())
                 dynamics.run(steps=1)
-        return [frames[-1], frames[len(frames) // 2]] if len(frames) > 3 else []
+        if len(frames) < choices.fewest_frames:
+            return []
+        return [frames[-1], frames[len(frames) // 2]]
 
     def _collect(self, on_step: OnStep, step: int) -> None:
+        """Remember a step that the guard has trusted, and pass it on to ``on_step``."""
         atoms = self._atoms
-        if step > self._start:
+        if step > self._first_step:
             if has_blown_up(atoms, self._dynamics):
-                raise blow_up(self._dynamics)
-            self.trusted, self.step, self.state = atoms.copy(), step, self._read_state()
+                raise blow_up_error(self._dynamics)
+            self.trusted = atoms.copy()
+            self.step = step
+            self.state = self._read_state()
             self._drawn.offer(lambda: self.trusted)
-            if step in self._audits:
+            if step in self._audit_steps:
                 self.audited.append(self.trusted)
         on_step(atoms, step)

@@ -1,4 +1,8 @@
-"""`MDSettings`: the conditions of an MD run, which are resolved once and kept by every resume."""
+"""`MDSettings`, the user's conditions for an MD run, and the rules for resuming with them.
+
+The settings are stored in the run folder, and in the ``info`` of every frame of a trajectory. A
+resumed run takes them from there, and refuses other values for all but its budgets.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,12 @@ from typing import Any, Self
 from ase import Atoms
 
 from ase_uq.dynamics.strains import CELL_SHAPES, Strains
-from ase_uq.dynamics.thermostat import FRICTION, KINDS, Thermostat, usual_timestep
+from ase_uq.dynamics.thermostat import (
+    DEFAULT_FRICTION,
+    THERMOSTAT_KINDS,
+    Thermostat,
+    usual_timestep,
+)
 from ase_uq.errors import InputError, RunFolderError
 from ase_uq.guard.guard import Guard
 from ase_uq.guard.tolerance import FORCE_TOLERANCE
@@ -21,9 +30,12 @@ from ase_uq.structures.supercells import ONCE, Repeat, check_large_enough
 
 BUDGETS = ("steps", "max_labels")
 """The settings that any resume may change."""
-LIMITS = ("max_uncertainty", "max_force_uncertainty", "max_novelty", "tolerance")
-"""With none of these, a run has the default tolerance."""
-GUARD = (*LIMITS, "strain_tolerance")
+FORCE_AND_BAR_LIMITS = ("max_uncertainty", "max_force_uncertainty", "max_novelty", "tolerance")
+"""The limits that the user can name. With none of them, a run has the default tolerance."""
+GUARD_SETTINGS = (*FORCE_AND_BAR_LIMITS, "strain_tolerance")
+"""The settings that are arguments of the `Guard`."""
+STRONGEST_BIAS = 2
+"""The largest ``bias`` that is accepted, as a multiple of the model's mean force."""
 FRAME_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "thermostat": ("thermostat", str),
     "timestep": ("timestep_fs", float),
@@ -52,52 +64,67 @@ FRAME_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 class MDSettings:
     """Everything that decides a run besides its model and its start. None means "not in use"."""
 
-    thermostat: str | None = KINDS[0]
-    """It is None for dynamics that the user makes, to which the next seven do not apply."""
+    thermostat: str | None = THERMOSTAT_KINDS[0]
+    """The kind of `Thermostat`. With None, the user makes the dynamics, and the fields from here to
+    ``cell_shape`` do not apply."""
     temperature: float = 300.0
     """K."""
     final_temperature: float | None = None
+    """K, at the end of a linear ramp."""
     ramp_steps: int | None = None
+    """The length of that ramp."""
     timestep: float | None = None
     """fs."""
-    friction: float = FRICTION
-    """1/fs."""
+    friction: float = DEFAULT_FRICTION
+    """1/fs. The coupling to the heat bath."""
     pressure: float | None = None
-    """GPa."""
+    """GPa. With None, the cell is fixed."""
     cell_shape: str | None = None
+    """How the cell may deform at constant pressure; see `Thermostat`."""
     tolerance: float | None = None
+    """eV/Å. The guard's tolerance on the force error of any atom."""
     strain_tolerance: float | None = None
+    """The guard's tolerance on the relative error of a cell length. None is the model's default."""
     max_uncertainty: float | None = None
+    """eV. The guard's limit on the energy bar."""
     max_force_uncertainty: float | None = None
+    """eV/Å. The guard's limit on the largest force bar."""
     max_novelty: float | None = None
-    """These five are the limits of the `Guard`. No strain tolerance means the model's default."""
+    """The guard's limit on the largest novelty."""
     alpha: float | None = None
+    """The share of errors that the bars may miss. This and the next two fields are for a single
+    trajectory; walkers take them from their learner."""
     force_coverage: str | None = None
+    """The calculator's setting of that name, which says what the force bars are to cover."""
     seed: int = 0
-    """These three are for a single trajectory. Walkers take them from their learner."""
+    """The seed of the thermostat's random numbers."""
     repeat: Repeat = ONCE
-    """How often `run_md` has repeated the cell that it was given."""
+    """How often `run_md` has repeated the cell that it was given, along each axis."""
     interval: int = 10
     """Steps between two saved frames."""
     steps: int = 10_000
+    """The step at which the run ends."""
     max_labels: int | None = BUDGET
+    """The most reference calculations that learning may ask for."""
     audit_rate: float = 0.0
+    """The chance that a trusted step is labelled, to test whether its bars held."""
     bias: float = 0.0
+    """The size of the pull towards unknown structures, relative to the model's mean force."""
 
     def __post_init__(self) -> None:
         check_sizes(steps=self.steps, interval=self.interval, max_labels=self.max_labels)
         if not 0 <= self.audit_rate <= 1:
             raise InputError(f"audit_rate must be from 0 to 1, not {self.audit_rate}")
-        if not 0 <= self.bias <= 2:
-            raise InputError(f"bias must be from 0 to 2, not {self.bias}")
+        if not 0 <= self.bias <= STRONGEST_BIAS:
+            raise InputError(f"bias must be from 0 to {STRONGEST_BIAS}, not {self.bias}")
 
     @classmethod
     def resolved(
         cls, values: Mapping[str, Any], starts: Collection[Atoms], tolerance: float
     ) -> Self:
         """Fill in the defaults. ``tolerance`` (eV/Å) serves where no limit at all is named."""
-        values = {name: value for name, value in values.items() if name in _names()}
-        if all(values.get(name) is None for name in LIMITS):
+        values = {name: value for name, value in values.items() if name in _setting_names()}
+        if all(values.get(name) is None for name in FORCE_AND_BAR_LIMITS):
             values["tolerance"] = tolerance
         if values.get("thermostat", cls.thermostat) is not None:
             if values.get("timestep") is None:
@@ -127,7 +154,7 @@ class MDSettings:
                 raise InputError(f"{_flag(name)} is for a cell that moves, so it needs --pressure")
 
     def make_thermostat(self) -> Thermostat:
-        """Return the maker of the run's dynamics."""
+        """Return the `Thermostat` that makes the run's dynamics."""
         return Thermostat(
             temperature=self.temperature,
             timestep=self.timestep,
@@ -141,14 +168,14 @@ class MDSettings:
 
     def make_guard(self) -> Guard:
         """Return the run's guard."""
-        return Guard(**{name: getattr(self, name) for name in GUARD})
+        return Guard(**{name: getattr(self, name) for name in GUARD_SETTINGS})
 
     def store(self, folder: RunFolder) -> None:
-        """Keep them in a run folder, which must be open."""
+        """Store the settings in a run folder, which must be open."""
         folder.remember("md", asdict(self))
 
     def for_frames(self) -> dict[str, Any]:
-        """Return them by their keys in a frame's ``info``."""
+        """Return the settings as entries for a frame's ``info``."""
         stated = {key: getattr(self, name) for name, (key, _) in FRAME_KEYS.items()}
         stated["cell_repeats"] = None if self.repeat == ONCE else "x".join(map(str, self.repeat))
         if self.thermostat == "nve":  # the temperature has done its work at the start
@@ -157,7 +184,7 @@ class MDSettings:
 
 
 def of_frame(frame: Atoms) -> dict[str, Any]:
-    """Return the settings that a trajectory's frame holds a resume to."""
+    """Return the settings that a trajectory's frame states, which a resumed run must keep."""
     stated = {
         name: convert(frame.info[key]) if key in frame.info else None
         for name, (key, convert) in FRAME_KEYS.items()
@@ -172,8 +199,8 @@ def of_frame(frame: Atoms) -> dict[str, Any]:
     }
 
 
-def of_dynamics(make_dynamics: Any) -> dict[str, Any]:
-    """Return the settings that a maker of dynamics fixes."""
+def settings_of_dynamics(make_dynamics: Any) -> dict[str, Any]:
+    """Return the settings that a `Thermostat` fixes. Any other factory of dynamics fixes none."""
     if not isinstance(make_dynamics, Thermostat):
         return {"thermostat": None}
     given = asdict(make_dynamics)
@@ -186,11 +213,11 @@ def of_dynamics(make_dynamics: Any) -> dict[str, Any]:
     }
 
 
-def of_guard(guard: Guard | None) -> dict[str, Any]:
+def settings_of_guard(guard: Guard | None) -> dict[str, Any]:
     """Return the settings that a guard fixes."""
     if guard is None:
         return {}
-    limits = {name: getattr(guard, name) for name in GUARD}
+    limits = {name: getattr(guard, name) for name in GUARD_SETTINGS}
     if guard.tolerance is None and not guard.given_limits:
         limits["tolerance"] = FORCE_TOLERANCE
     return limits
@@ -202,11 +229,13 @@ def continued(
     place: object,
     changeable: Collection[str] = BUDGETS,
 ) -> dict[str, Any]:
-    """Return the settings of a resume: the ``stored`` ones of the run in ``place``, and the given.
+    """Merge the ``given`` settings with the ``stored`` ones of the resumed run in ``place``.
 
     A given one that differs is refused, unless it is ``changeable``.
     """
-    for name in (name for name in given if name in stored and name not in changeable):
+    for name in given:
+        if name not in stored or name in changeable:
+            continue
         before = _as_text(stored[name])
         if _as_text(given[name]) == before:
             continue
@@ -216,7 +245,7 @@ def continued(
             f"the run in {place} was started with other settings: {name} ({stored[name]}, not "
             f"{given[name]}). To resume, {remedy}, as before, or start anew"
         )
-    return {name: value for name, value in stored.items() if name in _names()} | dict(given)
+    return {name: value for name, value in stored.items() if name in _setting_names()} | dict(given)
 
 
 def changeable_in(folder: RunFolder) -> list[str]:
@@ -225,11 +254,16 @@ def changeable_in(folder: RunFolder) -> list[str]:
 
 
 def blow_up_marker(folder: RunFolder) -> Path:
-    """Return the file that stands while the dynamics blow up right after the last round."""
-    return folder.path / f".blew-up-{len(list(folder.path.glob('rounds/*/record.json')))}"
+    """Return the path of the file which records that the dynamics blew up after the last round.
+
+    While it exists, a resume may change the time step. Its name holds the number of finished
+    rounds, so it lapses with the next one.
+    """
+    finished_rounds = len(list(folder.path.glob("rounds/*/record.json")))
+    return folder.path / f".blew-up-{finished_rounds}"
 
 
-def _names() -> list[str]:
+def _setting_names() -> list[str]:
     return [entry.name for entry in fields(MDSettings)]
 
 
@@ -238,7 +272,7 @@ def _flag(name: str) -> str:
 
 
 def _as_text(value: Any) -> str:
-    """Files keep eight digits, and a limit of 2 is the same as one of 2.0."""
+    """Return a setting as text for comparison: to the eight digits of a file, with 2.0 as 2."""
     if value is None:
         return "none"
     if isinstance(value, list | tuple):

@@ -1,4 +1,8 @@
-"""Where the trusted frames of learning during MD are written."""
+"""The trajectory files that learning during MD writes its trusted frames to.
+
+A `Track` is the destination. `WalkerFiles` keeps one file for each walker when the goal is a model,
+and `OneTrajectory` extends the user's file when the goal is that trajectory.
+"""
 
 from __future__ import annotations
 
@@ -25,35 +29,42 @@ OnStep = Callable[[Atoms, int], None]
 
 
 class Track(Protocol):
-    whole: bool
+    """The destination of the walkers' trusted frames."""
+
+    guards_every_step: bool
     """Whether every step must be guarded, so that the trajectory has no gap."""
 
     def catch_up(self, walker: Walker, atoms: Atoms) -> Atoms:
-        """Move a walker on to what is written already, and return its atoms."""
+        """Move a walker on to the last frame that is already written, and return its atoms."""
 
     def writing(self, index: int, walker: Walker) -> AbstractContextManager[OnStep]:
-        """Open the file for one segment."""
+        """Open the file of walker ``index`` for one segment of MD, and give the step callback."""
 
 
 @dataclass
 class WalkerFiles:
-    """``walker-N.extxyz`` in the run folder. A killed round is cut off and made again."""
+    """One file ``walker-N.extxyz`` for each walker in the run folder.
+
+    It gets every ``interval``-th frame. The frames of a killed round are cut off and made again.
+    """
 
     folder: Path
     interval: int
-    whole = False
+    guards_every_step = False
 
     def catch_up(self, walker: Walker, atoms: Atoms) -> Atoms:
+        """Return the atoms as they are, since these files never count for more than the records."""
         return atoms
 
     @contextmanager
     def writing(self, index: int, walker: Walker) -> Iterator[OnStep]:
+        """Cut the file back to the walker's recorded length, and append a segment's frames."""
         path = self.folder / f"walker-{index}.extxyz"
         start = walker.step
 
         def on_step(atoms: Atoms, step: int) -> None:
             if step > start and step % self.interval == 0:
-                write(_frame(atoms, step))
+                write(_stamped_snapshot(atoms, step))
 
         if path.exists():
             os.truncate(path, walker.trajectory_bytes)
@@ -64,16 +75,18 @@ class WalkerFiles:
 
 @dataclass
 class OneTrajectory:
-    """The user's own file, as a plain guarded run writes it. It is only ever added to."""
+    """The user's trajectory, in the form that a plain guarded run writes. It is only added to."""
 
     output: Output
     settings: MDSettings
     stated: Mapping[str, Any]
-    """What each frame says of the run in its ``info``, unless that is None."""
+    """The entries that each frame gets in its ``info``, except those that are None."""
     progress: Callable[[int], Any]
-    whole = True
+    """It is called with the number of each step."""
+    guards_every_step = True
 
     def catch_up(self, walker: Walker, atoms: Atoms) -> Atoms:
+        """Move the walker to the file's last frame, if that is later than the last round."""
         last = self.output.last
         if last is not None and last.info["step"] > walker.step:
             walker.step = int(last.info["step"])
@@ -83,6 +96,7 @@ class OneTrajectory:
 
     @contextmanager
     def writing(self, index: int, walker: Walker) -> Iterator[OnStep]:
+        """Append the frames of a segment that are due and that the file does not have yet."""
         start = walker.step
         output = self.output
         guard = self.settings.make_guard()
@@ -92,7 +106,7 @@ class OneTrajectory:
             is_due = step % self.settings.interval == 0 or step == self.settings.steps
             if not is_due or (output.last is not None and step <= output.last.info["step"]):
                 return
-            frame = _frame(atoms, step)
+            frame = _stamped_snapshot(atoms, step)
             frame.info |= {key: value for key, value in self.stated.items() if value is not None}
             # A start that has just been labelled passes unchecked.
             frame.info["trusted"] = step > start or not guard.objection(atoms)
@@ -106,7 +120,9 @@ class OneTrajectory:
             yield on_step
 
 
-def _frame(atoms: Atoms, step: int) -> Atoms:
-    frame = (calculator := model_of(atoms)).snapshot(atoms)
+def _stamped_snapshot(atoms: Atoms, step: int) -> Atoms:
+    """Return a copy of the atoms with their results, their step and the name of their model."""
+    calculator = model_of(atoms)
+    frame = calculator.snapshot(atoms)
     frame.info |= {"step": step, MODEL_ID: model_id(calculator)}
     return frame

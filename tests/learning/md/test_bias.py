@@ -9,7 +9,7 @@ from helpers import SEED
 
 from ase_uq import Guard
 from ase_uq.dynamics import Thermostat
-from ase_uq.learning.md.bias import BiasedCalculator
+from ase_uq.learning.md.bias import BiasedCalculator, UncertaintyBiasChoices
 
 
 def test_the_bias_climbs_the_distance_and_its_frames_never_calibrate(learner, calc, copper):
@@ -42,7 +42,7 @@ def test_the_bias_climbs_the_distance_and_its_frames_never_calibrate(learner, ca
 
 def test_the_bias_has_its_share_of_the_force_and_points_away_from_the_data(calc, copper):
     forces = copper.get_forces()
-    pull = BiasedCalculator.around(calc, 0.6).get_forces(copper) - forces
+    pull = BiasedCalculator.around(calc, 0.6, UncertaintyBiasChoices()).get_forces(copper) - forces
     usual_pull, usual_force = np.linalg.norm([pull, forces], axis=2).mean(axis=1)
     assert usual_pull == pytest.approx(0.6 * usual_force, rel=0.1)
     pulled = copper.copy()

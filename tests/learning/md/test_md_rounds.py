@@ -17,7 +17,7 @@ from ase_uq import ActiveLearner, AseUqError, Guard, InputError
 from ase_uq.cli import main
 from ase_uq.dynamics import Thermostat, langevin
 from ase_uq.errors import RunFolderError
-from ase_uq.learning.md.rounds import ADAPTATION_RATE
+from ase_uq.learning.md.rounds import MDRoundChoices
 from ase_uq.structures.identity import structure_keys
 
 
@@ -64,7 +64,7 @@ def test_audits_measure_the_bars_that_were_shown_and_move_alpha(learner, calc, c
     assert [atoms.info["role"] for atoms in run.labelled] == ["calibration"] * 4
     assert run.history[0]["audit_coverage"] == pytest.approx(np.mean(shares))
     assert run.history[0]["alpha"] == pytest.approx(
-        0.1 + ADAPTATION_RATE * np.sum(np.array(shares) - 0.9)
+        0.1 + MDRoundChoices().adaptation_rate * np.sum(np.array(shares) - 0.9)
     )
     assert run.calculator.settings.alpha == 0.1
 

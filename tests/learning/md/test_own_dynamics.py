@@ -1,5 +1,7 @@
 """The user's own dynamics, restraints and constraints hold through every stop."""
 
+from dataclasses import dataclass
+
 import ase.io
 import numpy as np
 import pytest
@@ -15,7 +17,12 @@ from oracles import Pin, StoredPin
 
 from ase_uq import ActiveLearner, Guard
 from ase_uq.dynamics import Thermostat
-from ase_uq.learning.md import walkers as on_the_fly
+from ase_uq.learning.md import walkers
+
+
+@dataclass(frozen=True)
+class ShortSegments(walkers.WalkerChoices):
+    segment_steps: int = 7
 
 
 @pytest.mark.parametrize("kind", [NoseHooverChainNVT, IsotropicMTKNPT, MTKNPT])
@@ -23,7 +30,7 @@ from ase_uq.learning.md import walkers as on_the_fly
 def test_a_thermostat_and_its_trajectory_go_on_through_each_stop(
     learner, copper, kind, opened, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(on_the_fly, "SEGMENT_STEPS", 7)
+    monkeypatch.setattr(walkers, "WalkerChoices", ShortSegments)
     writers = []
 
     def make(atoms, name="own.traj"):

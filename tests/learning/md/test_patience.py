@@ -13,7 +13,7 @@ from ase_uq.learning.storage.records import MDPlan, MDRecord, Walker
 
 def stall_after(rounds):
     """Each round lists every walker's step, and each stop costs three labels."""
-    folder = SimpleNamespace(records=[])
+    folder = SimpleNamespace(records=[], choices=lambda kind: kind())
     watched = Rounds(SimpleNamespace(folder=folder), None)
     for number, steps in enumerate(rounds, 1):
         walkers = [Walker(step, reason="it is unsure", labels=3) for step in steps]

@@ -1,23 +1,28 @@
-"""How learning during MD ended, under either policy: its `Summary`, and its check in words."""
+"""The `Summary` that learning during MD returns, and the sentence that reports its final check.
+
+Both policies use it: the one that learns a model, and the one that finishes a trajectory.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ase_uq.learning.md.energy_zero import notes_on, reference_of, zero_changes
+from ase_uq.learning.md.energy_zero import reference_name, reference_notes, zero_changes
 from ase_uq.learning.md.rounds import Rounds
 from ase_uq.learning.storage.records import Check
 from ase_uq.learning.summary import Summary
 from ase_uq.learning.work import Work
 
 LAST_STEP = "MD reached its last step"
-MEASURED = ("energy_mae", "force_mae", "force_error", "energy_coverage", "force_coverage")
+"""The reason that a summary gives for a run that came to its end."""
+CHECK_FIELDS = ("energy_mae", "force_mae", "force_error", "energy_coverage", "force_coverage")
+"""The errors and coverages that the summary copies from the final `Check`."""
 
 
 def md_summary(
     work: Work, rounds: Rounds, reached: str | None, check: Check | None, **fields: Any
 ) -> Summary:
-    """Sum up a run. ``reached`` names the end that it came to, or is None if it did not.
+    """Return the summary of a run. ``reached`` names its proper end, or is None if it fell short.
 
     ``fields`` are those of the `Summary` that depend on the policy.
     """
@@ -35,16 +40,19 @@ def md_summary(
         retrainings=sum(bool(record.plan.reasons and record.plan.jobs) for record in records),
         audit_coverage=records[-1].audit_coverage if records else None,
         check=check,
-        reference=reference_of(work.run),
+        reference=reference_name(work.run),
         zero_changes=changes,
-        notes=notes_on(work.run, changes, len(fields.get("walkers", ()))),
-        **{name: getattr(check, name, None) for name in MEASURED},
+        notes=reference_notes(work.run, changes, len(fields.get("walkers", ()))),
+        **{name: getattr(check, name, None) for name in CHECK_FIELDS},
         **fields,
     )
 
 
-def in_words(check: Check, frames: str) -> str:
-    """Say what a check measured. ``frames`` says what its structures are."""
+def describe_check(check: Check, frames: str) -> str:
+    """Return the errors and the coverage that a check measured, as text for the user.
+
+    ``frames`` names the structures that were checked, such as "audited frames".
+    """
     text = f"On {len(check.jobs)} {frames}, the MAE is {1e3 * check.energy_mae:.3g} meV"
     covered = f"{check.energy_coverage:.0%} of the energies"
     if check.force_mae is not None:
