@@ -1,4 +1,9 @@
-"""Results that users computed themselves: which jobs each one answers, and with what label."""
+"""Matching results that users computed themselves to the jobs that a run folder asked for.
+
+A result need not name its job, and may be rotated or have its atoms in another order. It is first
+matched by geometry, and then by charge and spin. Each such match is an "offer" to a job, and every
+job takes the best of its offers. `LabelStore.hand_in` stores what comes out.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +29,10 @@ from ase_uq.reference.motion import EXACT
 from ase_uq.reference.writing import charge_in
 from ase_uq.structures.electronic_state import charge_and_multiplicity
 
-ABOUT_THE_LABEL = (*LEVEL_KEYS, MIX_ACCEPTED, ACCEPTED)
+LABEL_INFO_KEYS = (*LEVEL_KEYS, MIX_ACCEPTED, ACCEPTED)
 """The keys of a result's ``info`` that stay with its label."""
-CONFLICT = 0.005
-"""eV for each atom. Two results of one job that differ by more cannot both be right."""
+MAX_ENERGY_CONFLICT = 0.005
+"""Two results of one job whose energies differ by more eV per atom cannot both be right."""
 
 
 @dataclass(frozen=True)
@@ -38,25 +43,31 @@ class _Offer:
     """What to call the result in a message."""
     match: Match
     result: JobResult
-    """Its labels are in the job's frame."""
+    """The result, with its labels in the job's orientation and order of atoms."""
     is_named: bool
     """Whether the result says that it is of this job."""
 
     @property
     def job(self) -> Job:
+        """The job that the result is offered to."""
         return self.match.job
 
     @property
     def labels(self) -> dict[str, Any]:
+        """The result's labels, which are empty if the calculation failed."""
         return self.result.labels or {}
 
     @property
     def rank(self) -> tuple[Any, ...]:
-        """The best offer has the lowest: the fullest, and then the job's own result."""
+        """A key that is lowest for the best offer.
+
+        The offer with the most kinds of label is best. After that it counts that the result names
+        the job, that it is not rotated, and that it fits closely.
+        """
         motion = self.match.motion
         return -len(self.labels), not self.is_named, motion.turns, motion.deviation
 
-    def repeats(self, labels: Mapping[str, Any]) -> bool:
+    def agrees_with(self, labels: Mapping[str, Any]) -> bool:
         """Tell whether it agrees with these labels of the same structure."""
         return bool(self.labels) and not difference(labels, self.labels, len(self.job.atoms))
 
@@ -73,25 +84,26 @@ def match_results(
     matcher = Matcher(ledger.jobs.values())
     charge = charge_in(write_options)
     offers: dict[int, list[_Offer]] = defaultdict(list)
-    unclear: list[list[_Offer]] = []
-    for name, atoms, result in _read(source, reading):
+    ambiguous: list[list[_Offer]] = []
+    for name, atoms, result in _read_results(source, reading):
         matches = matcher(atoms)
         if not matches and not result.labels:
             continue  # it was left out with its cause already
-        found = _offers(name, atoms, result, _in_its_state(name, atoms, matches, charge))
-        if len({_variant(offer.match) for offer in found}) > 1:
-            unclear.append(found)
+        matches = _with_same_charge_and_spin(name, atoms, matches, charge)
+        candidates = _offers(name, atoms, result, matches)
+        if len({_variant(offer.match) for offer in candidates}) > 1:
+            ambiguous.append(candidates)
             continue
-        for offer in found:
+        for offer in candidates:
             offers[offer.job.number].append(offer)
     labels = ledger.all_labels
-    placed = [_by_elimination(found, offers, labels) for found in unclear]
+    placed = [_place_by_elimination(candidates, offers, labels) for candidates in ambiguous]
     for offer in filter(None, placed):
         offers[offer.job.number].append(offer)
-    return list(_chosen(ledger, offers))
+    return list(_best_offers(ledger, offers))
 
 
-def _read(source: Source, reading: Mapping[str, Any]) -> list[tuple[str, Atoms, JobResult]]:
+def _read_results(source: Source, reading: Mapping[str, Any]) -> list[tuple[str, Atoms, JobResult]]:
     """Return each result's name, structure and labels. Say which ones give no label, and why."""
     rejected: list[tuple[InputError, Atoms | None]] = []
     # Labels that look wrong are read too, so that the store holds them back like an oracle's.
@@ -105,17 +117,17 @@ def _read(source: Source, reading: Mapping[str, Any]) -> list[tuple[str, Atoms, 
         name = f"result {index}" if origin is None else f"result {index} in {origin[0]}"
         result = result_of(atoms)
         if result.cause:
-            _note(f"left out: {name}: {result.cause}")
+            _warn(f"left out: {name}: {result.cause}")
         if atoms.calc is not None:  # a bare structure is an input, and no failure of its job
             results.append((name, atoms, result))
     for error, frame in rejected:
-        _note(f"left out: {error}")
+        _warn(f"left out: {error}")
         if frame is not None and not isinstance(error, GeometryError):
             results.append(("a result", frame, JobResult(cause=str(error))))
     return results
 
 
-def _in_its_state(
+def _with_same_charge_and_spin(
     name: str, atoms: Atoms, matches: Sequence[Match], default_charge: float
 ) -> list[Match]:
     """Return the matches whose charge and spin the result does not contradict."""
@@ -129,7 +141,7 @@ def _in_its_state(
     for quantity, value in charge_and_multiplicity(atoms).items():
         default = default_charge if quantity == "charge" else None
         asked = [charge_and_multiplicity(job.atoms).get(quantity, default) for job, _ in kept]
-        wanted = value if value in asked else None
+        wanted = value if value in asked else None  # a job that states none takes any value
         if wanted not in asked:
             raise InputError(
                 f"{name} states {quantity} {value:g}, but its job {kept[0].job.number} has "
@@ -146,14 +158,17 @@ def _offers(name: str, atoms: Atoms, result: JobResult, matches: list[Match]) ->
     """Return the result's offers to the jobs that it fits best."""
     closest = min(match.motion.deviation for match in matches)
     named = _named_job(atoms)
+    # Fits that are about as good as the best one differ from it only by rounding.
     matches = [match for match in matches if match.motion.deviation <= 2 * closest + EXACT]
-    # Where the jobs differ in more than geometry, the result's own job decides which it is of.
-    own_jobs = [match for match in matches if match.job.number == named]
-    own_jobs = own_jobs or [match for match in matches if not match.motion.turns] or matches
-    variants = {_variant(match) for match in own_jobs}
-    info = {key: value for key, value in atoms.info.items() if str(key).lower() in ABOUT_THE_LABEL}
+    # Where the jobs differ in more than geometry, the likeliest job decides which the result is of.
+    named_matches = [match for match in matches if match.job.number == named]
+    unrotated_matches = [match for match in matches if not match.motion.turns]
+    variants = {_variant(match) for match in named_matches or unrotated_matches or matches}
+    info = {key: value for key, value in atoms.info.items() if str(key).lower() in LABEL_INFO_KEYS}
     offers = []
-    for match in (match for match in matches if _variant(match) in variants):
+    for match in matches:
+        if _variant(match) not in variants:
+            continue
         mapped = result
         if result.labels:
             labels = match.motion.labels_for(match.job.atoms, atoms, result.labels)
@@ -185,70 +200,83 @@ def _variant(match: Match) -> tuple[Any, ...]:
     return tuple((name, str(value)) for name, value in parts.items() if value)
 
 
-def _by_elimination(
-    found: Sequence[_Offer], clear: Mapping[int, list[_Offer]], labels: Mapping[int, Job]
+def _place_by_elimination(
+    candidates: Sequence[_Offer], unambiguous: Mapping[int, list[_Offer]], labels: Mapping[int, Job]
 ) -> _Offer | None:
     """Place a result that does not say which of several states of one geometry it is in.
 
-    It is of the job that states nothing, if all others have results of their own.
+    It belongs to the job that states no charge, spin or settings, if all the other jobs have
+    results already. Otherwise it is left out, with a warning unless it only repeats a known result.
     """
     open_offers = []
-    for offer in found:
-        known = [other.labels for other in clear.get(offer.job.number, ()) if other.labels]
+    for offer in candidates:
+        known = [other.labels for other in unambiguous.get(offer.job.number, ()) if other.labels]
         if offer.job.number in labels:
             known.append(labels[offer.job.number].results)
-        if any(map(offer.repeats, known)):
+        if any(map(offer.agrees_with, known)):
             return None
         if not known:
             open_offers.append(offer)
     if len(open_offers) == 1 and not _variant(open_offers[0].match):
         return open_offers[0]
-    numbers = sorted(offer.job.number for offer in found)
-    _note(
-        f"left out: {found[0].name} fits jobs {numbers}, which differ only in charge, spin, "
+    numbers = sorted(offer.job.number for offer in candidates)
+    _warn(
+        f"left out: {candidates[0].name} fits jobs {numbers}, which differ only in charge, spin, "
         f"moments or settings. State those in it, or put it in a folder named like "
         f"job-{numbers[0]:06d}"
     )
     return None
 
 
-def _chosen(ledger: Ledger, offers: Mapping[int, list[_Offer]]) -> Iterator[tuple[Job, JobResult]]:
-    """Yield the best offer for each job that it has something new for."""
+def _best_offers(
+    ledger: Ledger, offers: Mapping[int, list[_Offer]]
+) -> Iterator[tuple[Job, JobResult]]:
+    """Yield each job with its best result, if that adds something.
+
+    A job that has a label takes only a result with further kinds of label. If its label is held
+    back, it takes one that differs. A result that repeats a dropped label is given to no job.
+    """
     labels = ledger.all_labels
     dropped = ledger.dropped
     held_back = ledger.held_back
     withdrawn = set()
     for number in dropped & offers.keys():
         stored = labels[number].results if number in labels else {}
-        names = {offer.name for offer in offers[number] if offer.repeats(stored)}
+        names = {offer.name for offer in offers[number] if offer.agrees_with(stored)}
         if names:
-            _note(f"left out the result of job {number}, which was dropped")
+            _warn(f"left out the result of job {number}, which was dropped")
         withdrawn |= names
     for number in sorted(offers.keys() - dropped):
         new = [offer for offer in offers[number] if offer.name not in withdrawn]
         if number in held_back:
-            new = [o for o in new if o.labels and not o.repeats(labels[number].results)]
+            doubted = labels[number].results
+            new = [offer for offer in new if offer.labels and not offer.agrees_with(doubted)]
         elif number in labels:
-            has = labels[number].results.keys() | {"free_energy"}
-            new = [offer for offer in new if offer.labels.keys() - has]
+            known_names = labels[number].results.keys() | {"free_energy"}
+            new = [offer for offer in new if offer.labels.keys() - known_names]
         best = min(new, key=lambda offer: offer.rank, default=None)
-        if best and _can_stand(best, new):
+        if best and _is_acceptable(best, new):
             yield best.job, best.result
 
 
-def _can_stand(best: _Offer, offers: Sequence[_Offer]) -> bool:
-    """Tell whether an offer has what its job needs, and no like one contradicts it."""
+def _is_acceptable(best: _Offer, offers: Sequence[_Offer]) -> bool:
+    """Tell whether an offer has what its job needs, and no equally good one contradicts it."""
     if not best.labels:
         return True
     job = best.job
     lacking = sorted(set(job.needs) - best.labels.keys())
     if lacking:
-        _note(f"left out: {best.name} has no {lacking[0]}, which job {job.number} needs")
+        _warn(f"left out: {best.name} has no {lacking[0]}, which job {job.number} needs")
         return False
-    for other in (offer for offer in offers if offer.rank[:2] == best.rank[:2]):
+    rivals = [
+        offer
+        for offer in offers
+        if len(offer.labels) == len(best.labels) and offer.is_named == best.is_named
+    ]
+    for other in rivals:
         gap = abs(other.labels["energy"] - best.labels["energy"])
-        if gap > CONFLICT * len(job.atoms):
-            _note(
+        if gap > MAX_ENERGY_CONFLICT * len(job.atoms):
+            _warn(
                 f"left out: {best.name} and {other.name} are both of job {job.number}, and differ "
                 f"by {gap:.3g} eV. Hand in the right one alone"
             )
@@ -256,5 +284,5 @@ def _can_stand(best: _Offer, offers: Sequence[_Offer]) -> bool:
     return True
 
 
-def _note(message: str) -> None:
+def _warn(message: str) -> None:
     warnings.warn(message, AseUqWarning, stacklevel=2)

@@ -35,41 +35,58 @@ from ase_uq.structures.geometry import charge_and_spin
 
 
 @dataclass(frozen=True)
-class StrayLimits:
-    """How far an energy may be from what is expected of it. It may always be 2 eV off."""
+class LabelCheckLimits:
+    """How far a label may be from what is expected of it. The values were set by hand.
+
+    Whatever the first five say, an energy may always be 2 eV off.
+    """
 
     bars: float = 10.0
-    """In energy bars, from a model that was trained on this reference."""
+    """The allowed error, in energy bars of a model that was trained on this reference."""
     bars_without_forces: float = 30.0
-    """The same for a label without forces, where nothing shows whether the model is lost."""
+    """The same for a label without forces, where nothing shows whether the model is far off."""
     bars_after_shift: float = 2.0
-    """In energy bars, from any other model, whose bars also hold the shift that was taken out."""
+    """The allowed error in energy bars of any other model, after its energy zero is fitted. Such
+    bars also hold the shift that the fit took out."""
     per_atom: float = 0.3
-    """eV for each atom, from a model that has no bars and too few labels to show its errors."""
+    """The allowed error in eV per atom, if the model has no bars and too few labels show its
+    errors."""
     scatters: float = 30.0
-    """In median errors of the model on the other labels, whose tail is long."""
+    """The allowed error in median errors of the model on the other labels, whose tail is long."""
+    fit_iterations: int = 30
+    """The iterations of reweighted least squares in the fit of the energy zero."""
+    fit_smoothing: float = 1e-4
+    """This many eV per atom are added to each residual in that fit, to keep its weight finite."""
+    repeat_energy: float = 1e-3
+    """Two calculations of one structure, as on two machines, may differ by this many eV."""
+    repeat_energy_per_atom: float = 1e-4
+    """They may also differ by this many eV per atom, if that is more."""
+    repeat_force: float = 0.01
+    """A component of their forces may differ by this many eV/Å."""
+    repeat_stress: float = 0.1
+    """A component of their stresses may differ by this many GPa."""
 
 
-LIMITS = StrayLimits()
+LIMITS = LabelCheckLimits()
 
 
-class _Error(NamedTuple):
+class _ModelError(NamedTuple):
     """A model's error on one label of N atoms. NaN stands for what the label or model lacks."""
 
     energy: float
-    """eV, as the label less the model."""
+    """The label's energy minus the model's, in eV."""
     forces: np.ndarray
-    """(N, 3) in eV/Å, as the model less the label."""
+    """(N, 3) in eV/Å: the model's forces minus the label's."""
     stress: np.ndarray
-    """(6,) in eV/Å³, likewise."""
+    """(6,) in eV/Å³: the model's stress minus the label's."""
     explained: float
-    """eV that the errors of its forces and its stress account for."""
+    """The energy error in eV that the errors of the forces and the stress could account for."""
     bar: float | None
-    """eV, if the model is calibrated."""
+    """The model's energy bar in eV, if it is calibrated."""
 
 
 class Judge:
-    """Holds labels against each other, and against a model if there is one.
+    """Finds wrong labels, by comparing them with each other and with a model if there is one.
 
     With ``same_reference``, the model was trained on this reference and has its energy zero.
     Otherwise the zero of each element is fitted to the labels.
@@ -80,7 +97,7 @@ class Judge:
         self.same_reference = same_reference
         self._seen: dict[int, Job] = {}
         self._examples: dict[int, Example] = {}
-        self._errors: dict[int, _Error | None] = {}
+        self._errors: dict[int, _ModelError | None] = {}
 
     def has_seen(self, job: Job) -> bool:
         """Tell whether it has examined this very label."""
@@ -94,24 +111,35 @@ class Judge:
                 self._errors[number] = self._error_on(self._examples[number])
                 self._seen[number] = job
         labels = {number: self._examples[number] for number in jobs}
-        errors = {number: error for number in jobs if (error := self._errors[number])}
-        if self.same_reference:
-            causes = _far_from_the_model(labels, errors)
-        else:
-            causes = _far_from_the_shifted_model(labels, errors)
-        # Where two labels contradict each other, the one that the model hits is the sound one.
-        hit = {number: abs(error.energy) for number, error in errors.items()}
-        causes = {n: cause for n, cause in causes.items() if hit[n] > LEAST_GAP / 2}
-        for number, gap in energy_jumps(labels):
-            if hit.get(number, np.inf) > abs(gap) / 2:
-                cause = f"the energy is {gap:+.3g} eV from that of nearly the same structure"
-                causes.setdefault(number, cause)
+        all_errors = {number: self._errors[number] for number in jobs}
+        errors = {number: error for number, error in all_errors.items() if error is not None}
+        causes = self._wrong_energies(labels, errors)
         causes |= stress_jumps(labels, {number: error.stress for number, error in errors.items()})
         causes |= placeholders(labels)
         causes |= {number: fault.cause for fault in faults(labels) for number in fault.rows}
         return causes | _wrong_forces(labels, errors)
 
-    def _error_on(self, label: Example) -> _Error | None:
+    def _wrong_energies(
+        self, labels: Mapping[int, Example], errors: Mapping[int, _ModelError]
+    ) -> dict[int, str]:
+        """Return the cause for each energy that is far from the model's, or from a near label's."""
+        if self.same_reference:
+            causes = _far_from_the_model(labels, errors)
+        else:
+            causes = _far_from_the_shifted_model(labels, errors)
+        # Where two labels contradict each other, the one that agrees with the model is kept.
+        model_gaps = {number: abs(error.energy) for number, error in errors.items()}
+        causes = {
+            number: cause for number, cause in causes.items() if model_gaps[number] > LEAST_GAP / 2
+        }
+        for number, jump in energy_jumps(labels):
+            if model_gaps.get(number, np.inf) > abs(jump) / 2:
+                cause = f"the energy is {jump:+.3g} eV from that of nearly the same structure"
+                causes.setdefault(number, cause)
+        return causes
+
+    def _error_on(self, label: Example) -> _ModelError | None:
+        """Return the model's errors on a label, or None if no model can predict it."""
         model = self._model
         if model is None or not model.potential.trained:
             return None
@@ -127,19 +155,20 @@ class Judge:
                 predicted = model.potential.predict_with_stress(atoms)
         except InputError:  # the model cannot take this structure, which says nothing of its label
             return None
-        forces = _less(predicted.forces, label.forces, (len(atoms), 3))
-        stress = _less(predicted.stress, label.stress, (6,))
+        forces = _difference_or_nan(predicted.forces, label.forces, (len(atoms), 3))
+        stress = _difference_or_nan(predicted.stress, label.stress, (6,))
         explained = explained_by_slopes(label, forces, stress)
         bar = predicted.uncertainty if model.calibrated else None
-        return _Error(label.energy - predicted.energy, forces, stress, explained, bar)
+        return _ModelError(label.energy - predicted.energy, forces, stress, explained, bar)
 
 
 def difference(stored: Mapping[str, Any], new: Mapping[str, Any], atom_count: int) -> str | None:
-    """Say in what two labels of one structure differ, by more than two machines would."""
+    """Describe how two labels of one structure differ, or return None if it is only noise."""
+    energy_limit = max(LIMITS.repeat_energy, LIMITS.repeat_energy_per_atom * atom_count)
     limits = {
-        "energy": (max(1e-3, 1e-4 * atom_count), 1.0, "eV"),
-        "forces": (0.01, 1.0, "eV/Å"),
-        "stress": (0.1, units.GPa, "GPa"),
+        "energy": (energy_limit, 1.0, "eV"),
+        "forces": (LIMITS.repeat_force, 1.0, "eV/Å"),
+        "stress": (LIMITS.repeat_stress, units.GPa, "GPa"),
     }
     for name, (limit, unit, symbol) in limits.items():
         if name in stored and name in new:
@@ -149,15 +178,16 @@ def difference(stored: Mapping[str, Any], new: Mapping[str, Any], atom_count: in
     return None
 
 
-def _less(first: Any, second: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _difference_or_nan(first: Any, second: Any, shape: tuple[int, ...]) -> np.ndarray:
     if first is None or second is None:
         return np.full(shape, np.nan)
     return first - second
 
 
 def _far_from_the_model(
-    labels: Mapping[int, Example], errors: Mapping[int, _Error]
+    labels: Mapping[int, Example], errors: Mapping[int, _ModelError]
 ) -> dict[int, str]:
+    """Return the cause for each energy that is far outside the bar of a model with its zero."""
     causes = {}
     for number, error in errors.items():
         if error.bar is None:
@@ -172,40 +202,55 @@ def _far_from_the_model(
 
 
 def _far_from_the_shifted_model(
-    labels: Mapping[int, Example], errors: Mapping[int, _Error]
+    labels: Mapping[int, Example], errors: Mapping[int, _ModelError]
 ) -> dict[int, str]:
     """Fit the energy zero for each charge and spin, and return the labels that stay far off."""
-    states = defaultdict(list)
+    by_state = defaultdict(list)
     for number in errors:
         atoms = labels[number].atoms
-        moment = abs(atoms.get_initial_magnetic_moments().sum()) / len(atoms)
-        if not is_free_atom(atoms):  # few models know lone atoms, and no force shows their error
-            states[str(sorted(charge_and_spin(atoms).items())), round(moment, 1)].append(number)
+        if is_free_atom(atoms):  # few models know lone atoms, and no force shows their error
+            continue
+        stated = str(sorted(charge_and_spin(atoms).items()))
+        moment_per_atom = abs(atoms.get_initial_magnetic_moments().sum()) / len(atoms)
+        by_state[stated, round(moment_per_atom, 1)].append(number)
+    causes: dict[int, str] = {}
+    for numbers in by_state.values():
+        causes |= _outliers_of_one_state(numbers, labels, errors)
+    return causes
+
+
+def _outliers_of_one_state(
+    numbers: list[int], labels: Mapping[int, Example], errors: Mapping[int, _ModelError]
+) -> dict[int, str]:
+    """Fit one energy per element to the model's errors on these jobs, and return the outliers.
+
+    Up to the last comparison, all energies are in eV per atom.
+    """
+    counts = element_counts([labels[number].atoms.numbers for number in numbers])
+    sizes = counts.sum(axis=1)
+    shares = counts[:, counts.any(axis=0)] / sizes[:, None]
+    energy_errors = np.array([errors[number].energy for number in numbers]) / sizes
+    residuals = _robust_residuals(shares, energy_errors)
+    explained = np.array([errors[number].explained for number in numbers]) / sizes
+    degrees_of_freedom = len(numbers) - np.linalg.matrix_rank(shares)
+    has_scatter = degrees_of_freedom >= FEWEST_PEERS
+    scatter_limit = LIMITS.scatters * np.median(abs(residuals)) if has_scatter else 0.0
     causes = {}
-    for numbers in states.values():
-        counts = element_counts([labels[number].atoms.numbers for number in numbers])
-        sizes = counts.sum(axis=1)
-        shares = counts[:, counts.any(axis=0)] / sizes[:, None]
-        per_atom = np.array([errors[number].energy for number in numbers]) / sizes
-        gaps = _robust_residuals(shares, per_atom)
-        explained = np.array([errors[number].explained for number in numbers]) / sizes
-        has_scatter = len(numbers) - np.linalg.matrix_rank(shares) >= FEWEST_PEERS
-        scatter = LIMITS.scatters * np.median(abs(gaps)) if has_scatter else 0.0
-        for row, number in enumerate(numbers):
-            bar = errors[number].bar
-            formula_count = np.sum((counts == counts[row]).all(axis=1))
-            if bar is not None:
-                allowed = LIMITS.bars_after_shift * bar / sizes[row]
-            elif has_scatter and formula_count >= FEWEST_ALIKE:
-                allowed = 0.0
-            else:
-                allowed = LIMITS.per_atom
-            allowed = max(allowed, scatter, explained[row] + np.median(explained))
-            gap = gaps[row] * sizes[row]
-            if abs(gap) > max(allowed * sizes[row], LEAST_GAP):
-                causes[number] = (
-                    f"the energy is {gap:+.3g} eV from what the model and the other labels give"
-                )
+    for row, number in enumerate(numbers):
+        bar = errors[number].bar
+        formula_count = np.sum((counts == counts[row]).all(axis=1))
+        if bar is not None:
+            allowed = LIMITS.bars_after_shift * bar / sizes[row]
+        elif has_scatter and formula_count >= FEWEST_ALIKE:
+            allowed = 0.0  # the scatter of the other labels sets the limit
+        else:
+            allowed = LIMITS.per_atom
+        allowed = max(allowed, scatter_limit, explained[row] + np.median(explained))
+        gap = residuals[row] * sizes[row]
+        if abs(gap) > max(allowed * sizes[row], LEAST_GAP):
+            causes[number] = (
+                f"the energy is {gap:+.3g} eV from what the model and the other labels give"
+            )
     return causes
 
 
@@ -215,14 +260,17 @@ def _robust_residuals(design: np.ndarray, values: np.ndarray) -> np.ndarray:
     Where two rows contradict each other and no third decides, each keeps half of the gap.
     """
     weights = np.ones(len(values))
-    for _ in range(30):
+    for _ in range(LIMITS.fit_iterations):
         fitted = np.linalg.lstsq(design * weights[:, None], values * weights, rcond=None)[0]
         residuals = values - design @ fitted
-        weights = 1 / np.sqrt(abs(residuals) + 1e-4)
+        weights = 1 / np.sqrt(abs(residuals) + LIMITS.fit_smoothing)
     return residuals
 
 
-def _wrong_forces(labels: Mapping[int, Example], errors: Mapping[int, _Error]) -> dict[int, str]:
+def _wrong_forces(
+    labels: Mapping[int, Example], errors: Mapping[int, _ModelError]
+) -> dict[int, str]:
+    """Return the cause for each label whose forces have the wrong sign or order of atoms."""
     numbers = list(errors)
     opposite = mirrored([labels[n] for n in numbers], [errors[n].forces for n in numbers])
     causes = {
@@ -245,6 +293,7 @@ def _fits_only_when_unsorted(label: Example, force_errors: np.ndarray) -> bool:
     numbers = label.atoms.numbers
     first_places = [list(numbers).index(number) for number in numbers]
     predicted = forces + force_errors
+    # Codes sort by symbol, by rising or falling atomic number, or by first appearance.
     for key in (label.atoms.get_chemical_symbols(), numbers, -numbers, first_places):
         miss = np.linalg.norm(predicted[np.argsort(key, kind="stable")] - forces)
         if miss < MIRRORED * min(np.linalg.norm(force_errors), np.linalg.norm(forces)):

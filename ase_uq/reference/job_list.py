@@ -1,4 +1,8 @@
-"""The list of all jobs that a folder has asked for, in which no structure stands twice."""
+"""The list of all reference calculations (jobs) that a run folder has asked for.
+
+It can quickly find the jobs that ask for the same calculation as a new one, so that no structure is
+paid for twice.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +20,11 @@ from ase_uq.reference.jobs import Job
 from ase_uq.storage.frames import read_frames, write_frames
 from ase_uq.structures.identity import kind_of
 
-SAME = 1e-5
-"""Å. Structures that differ by less are one, as after the way through a text file."""
-FIELDS = "ase_uq_job"
-"""The key of ``info`` under which a file holds all else about a job."""
+POSITION_TOLERANCE = 1e-5
+"""Structures whose coordinates differ by less than this, in Å, count as the same. A text file may
+round them by that much."""
+JOB_INFO_KEY = "ase_uq_job"
+"""The key of ``atoms.info`` under which a stored structure holds the other fields of its job."""
 
 
 class JobList:
@@ -34,7 +39,7 @@ class JobList:
         """Return the jobs by their numbers, which count from 1."""
         while frames := read_frames(self._file(len(self._jobs) + 1)):
             for atoms in frames:
-                fields = json.loads(atoms.info.pop(FIELDS))
+                fields = json.loads(atoms.info.pop(JOB_INFO_KEY))
                 job = Job(atoms, **fields)
                 self._jobs[job.number] = job
                 self._index.add(job)
@@ -53,8 +58,8 @@ class JobList:
             atoms = job.atoms.copy()
             atoms.calc = job.atoms.calc
             fields = {name: value for name, value in vars(job).items() if name != "atoms"}
-            fields["settings"] = _plain(job.settings)
-            atoms.info[FIELDS] = json.dumps(fields)
+            fields["settings"] = _in_json_types(job.settings)
+            atoms.info[JOB_INFO_KEY] = json.dumps(fields)
             frames.append(atoms)
         self._path.mkdir(exist_ok=True)
         write_frames(self._file(jobs[0].number), frames)
@@ -70,8 +75,8 @@ class JobIndex:
         self._bins: dict[Any, list[Job]] = defaultdict(list)
 
     def add(self, job: Job) -> None:
-        """Make the job one that can be found."""
-        self._bins[_kind(job), _bin(job.atoms)].append(job)
+        """Add a job to the index."""
+        self._bins[_kind(job), _geometry_bin(job.atoms)].append(job)
 
     def like(self, job: Job) -> list[Job]:
         """Return those with this job's structure, settings and repeat, the oldest first."""
@@ -79,11 +84,11 @@ class JobIndex:
 
     def _like(self, job: Job) -> Iterator[Job]:
         kind = _kind(job)
-        centre = _bin(job.atoms)
+        centre = _geometry_bin(job.atoms)
         coordinates = _coordinates(job.atoms)
-        for place in (centre - 1, centre, centre + 1):
-            for other in self._bins.get((kind, place), ()):
-                if abs(_coordinates(other.atoms) - coordinates).max() < SAME:
+        for neighboring_bin in (centre - 1, centre, centre + 1):
+            for other in self._bins.get((kind, neighboring_bin), ()):
+                if abs(_coordinates(other.atoms) - coordinates).max() < POSITION_TOLERANCE:
                     yield other
 
 
@@ -95,10 +100,11 @@ def is_same_job(job: Job, atoms: Atoms) -> bool:
 
 
 def _kind(job: Job) -> tuple[Any, ...]:
-    return kind_of(job.atoms), json.dumps(_plain(job.settings), sort_keys=True), job.repeat
+    """Return all that two jobs must have exactly in common to be the same calculation."""
+    return kind_of(job.atoms), json.dumps(_in_json_types(job.settings), sort_keys=True), job.repeat
 
 
-def _plain(settings: Any) -> Any:
+def _in_json_types(settings: Any) -> Any:
     """Return settings in JSON's types, in which arrays and tuples are lists."""
     return json.loads(json.dumps(dict(settings), default=lambda value: value.tolist()))
 
@@ -107,8 +113,11 @@ def _coordinates(atoms: Atoms) -> np.ndarray:
     return np.append(atoms.positions, atoms.cell.array)
 
 
-def _bin(atoms: Atoms) -> int:
-    """Return a number that differs by one at most between two structures that are the same."""
+def _geometry_bin(atoms: Atoms) -> int:
+    """Return a bin number that differs by one at most between two structures that are the same.
+
+    It is a weighted mean of the coordinates, in units of the tolerance.
+    """
     coordinates = _coordinates(atoms)
     weights = np.sin(np.arange(1.0, len(coordinates) + 1) ** 2)  # uneven, so no symmetry cancels
-    return int(weights @ coordinates / abs(weights).sum() // SAME)
+    return int(weights @ coordinates / abs(weights).sum() // POSITION_TOLERANCE)

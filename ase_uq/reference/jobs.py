@@ -1,4 +1,8 @@
-"""A job, which is one structure for the reference, and what came of it."""
+"""`Job`, which is one single-point calculation of the reference, and its `JobResult`.
+
+Each job runs in a folder of its own, and leaves its result there as a JSON file. A successful
+result is called a label.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +21,15 @@ from ase_uq.potentials.pretrained.hooks import parts
 from ase_uq.storage.files import replacing
 
 RESULT = "ase-uq-result.json"
+"""The name of the file in which a finished job leaves its result."""
 
 
 @dataclass(frozen=True)
 class Job:
-    """A request for one single point. Two jobs with one structure, settings and repeat are one."""
+    """A request for one single point.
+
+    Two jobs are the same if they have the same structure, ``settings`` and ``repeat``.
+    """
 
     atoms: Atoms
     """The structure. Where it carries results, those are its label."""
@@ -29,7 +37,7 @@ class Job:
     """For a small cell that was cut from a large structure: how many of its first atoms have
     their true surroundings. It is None for a whole structure."""
     needs: Sequence[str] = ()
-    """The results besides the energy that the question cannot do without, such as "forces"."""
+    """The results besides the energy that the task cannot do without, such as "forces"."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The calculator's parameters for this job alone, such as ``{"kpts": [4, 4, 4]}``."""
     repeat: int = 0
@@ -37,8 +45,9 @@ class Job:
     number: int = 0
     """Its number in the folder, which the store gives it."""
     round: int = 0
+    """The round of the run that first asked for it."""
     role: str = ""
-    """These two say which round of the folder first asked for it, and what for."""
+    """What that round wanted it for: ``"training"`` or ``"calibration"``."""
 
     @property
     def is_small_cell(self) -> bool:
@@ -53,14 +62,16 @@ class Job:
 
 @dataclass(frozen=True)
 class JobResult:
-    """A job's labels in the job's own frame and under ASE's names, or the cause of its failure."""
+    """What came of a job: its labels, or the cause of its failure."""
 
     labels: dict[str, Any] | None = None
+    """The results under ASE's names, in the job's orientation and order of atoms."""
     cause: str | None = None
+    """Why the job failed, if it did."""
     notes: Sequence[str] = ()
     """What the user should know about the oracle."""
     teacher: str | None = None
-    """The model that stood in for the reference, if one did."""
+    """The name of the machine-learned model that stood in for the reference, if one did."""
     info: Mapping[str, Any] = field(default_factory=dict)
     """What the result says of itself, such as its level of theory."""
 
@@ -93,6 +104,7 @@ def store_result(folder: Path, result: JobResult) -> None:
 
 
 def _has_converged(calculator: Any) -> bool:
+    """Tell whether neither the calculator nor any that it wraps reports a failure to converge."""
     flag = getattr(calculator, "converged", None)
     if callable(flag):
         flag = flag()

@@ -1,4 +1,8 @@
-"""`Labelling`: the user's options for reference calculations, and running jobs under them."""
+"""`Labelling`: the user's options for reference calculations, and running jobs under them.
+
+A job is one single-point calculation. It runs in this process, or on the user's executor. The
+`LabelStore` of a run folder holds one `Labelling`, and hands it the jobs that have no label yet.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,8 @@ from ase_uq.reference.oracles import as_oracle
 from ase_uq.reference.running import forget_start, run_job, was_cut_short
 from ase_uq.runtime.sizes import check_max_atoms
 
-REMEMBERED = ("max_atoms", "format", "write_options")
+REMEMBERED_OPTIONS = ("max_atoms", "format", "write_options")
+"""The options that a run folder stores, so that a later call may leave them out."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +51,14 @@ class Labelling:
     @property
     def remembered(self) -> dict[str, Any]:
         """Those of the options that a run remembers, as far as they are given."""
-        options = {name: getattr(self, name) for name in REMEMBERED}
+        options = {name: getattr(self, name) for name in REMEMBERED_OPTIONS}
         return {name: value for name, value in options.items() if value is not None}
 
     def after(self, earlier: Mapping[str, Any]) -> Labelling:
         """Return it with the `remembered` options of an earlier call in the place of None."""
         options = dict(earlier)
-        if self.format not in (None, options.get("format", self.format)):
+        earlier_format = options.get("format", self.format)
+        if self.format is not None and self.format != earlier_format:
             options["write_options"] = {}  # they were meant for the other format's writer
         return replace(self, **options | self.remembered)
 
@@ -63,21 +69,23 @@ class Labelling:
 
     def run(self, jobs: Sequence[tuple[Job, Path]]) -> Iterator[tuple[Job, JobResult]]:
         """Run each job in its folder, and yield the results as they arrive."""
-        # A job that kills a shared pool takes its neighbours along, so suspects run one by one.
-        suspects = [(job, folder) for job, folder in jobs if was_cut_short(folder)]
+        # A job that kills a shared pool takes its neighbours along. So the jobs that were cut
+        # short before, of which one may have been the cause, run one by one.
+        interrupted = [(job, folder) for job, folder in jobs if was_cut_short(folder)]
         others = [(job, folder) for job, folder in jobs if not was_cut_short(folder)]
         try:
-            yield from self._side_by_side(others)
-            for suspect in suspects:
-                yield from self._side_by_side([suspect])
+            yield from self._run_together(others)
+            for job_and_folder in interrupted:
+                yield from self._run_together([job_and_folder])
         except KeyboardInterrupt:
             for _, folder in jobs:
                 forget_start(folder)
             raise
 
-    def _side_by_side(self, jobs: Sequence[tuple[Job, Path]]) -> Iterator[tuple[Job, JobResult]]:
+    def _run_together(self, jobs: Sequence[tuple[Job, Path]]) -> Iterator[tuple[Job, JobResult]]:
+        """Run jobs at the same time if there is an executor, and else one after another."""
         futures = {}
-        lost: BaseException | None = None
+        executor_error: BaseException | None = None
         try:
             for job, folder in jobs:
                 arguments = self.oracle, job.atoms.copy(), folder, self.time_limit, job.settings
@@ -91,18 +99,18 @@ class Labelling:
             for future in as_completed(futures):
                 try:
                     result = future.result()
-                except (Exception, CancelledError) as error:  # a job's own errors are results
-                    lost = error
+                except (Exception, CancelledError) as error:  # a calculator's error is a result
+                    executor_error = error
                 else:
                     yield futures[future], result
         finally:
             for future in futures:
                 future.cancel()
-        if isinstance(lost, OSError):
-            raise lost
-        if lost is not None:
+        if isinstance(executor_error, OSError):
+            raise executor_error
+        if executor_error is not None:
             raise AseUqError(
-                f"the executor lost a job ({type(lost).__name__}: {lost}). Finished labels are "
-                "kept: run this again to go on. For other processes, the oracle must be a class "
-                "or a function that they can import"
-            ) from lost
+                f"the executor lost a job ({type(executor_error).__name__}: {executor_error}). "
+                "Finished labels are kept: run this again to go on. For other processes, the "
+                "oracle must be a class or a function that they can import"
+            ) from executor_error

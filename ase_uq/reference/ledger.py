@@ -1,4 +1,16 @@
-"""What has come of a folder's jobs: their labels, failures and doubts, as they stand on disk."""
+"""`Ledger`: the files in which a run folder keeps the outcome of its reference calculations.
+
+A job is one such calculation, and its result is a label. The files are:
+
+- ``requests/``: all jobs that were asked for.
+- ``jobs/``: a working folder for each job, in which it leaves its result.
+- ``labels.db``: the labels, as an ASE database.
+- ``failures.json``: the cause of each failed job.
+- ``held-back.json``: why a label looks wrong and is not used, or null once the user accepts it.
+- ``dropped.json``: the jobs whose labels the user has withdrawn.
+
+`LabelStore` builds on this class, and decides which jobs to run.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +31,7 @@ from ase_uq.storage.files import free_name, read_json, replacing, write_json
 
 
 class Ledger:
-    """Reads and writes the files. Whoever changes them holds the folder's lock."""
+    """Reads and writes a run folder's jobs and labels. A writer must hold the folder's lock."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -42,7 +54,7 @@ class Ledger:
 
     @property
     def all_labels(self) -> dict[int, Job]:
-        """The same, with those that were `dropped`."""
+        """All jobs that have a label, by number, even if that was `dropped`."""
         if (self.path / "labels.db").exists():
             jobs = self.jobs
             last_row = max(self._rows.values(), default=0)
@@ -55,20 +67,20 @@ class Ledger:
 
     @property
     def usable(self) -> dict[int, Job]:
-        """The `labels` that a model or an answer may rest on."""
+        """The `labels` that are not held back, and so may be used."""
         held_back = self.held_back
         return {number: job for number, job in self.labels.items() if number not in held_back}
 
     @property
     def failures(self) -> dict[int, str]:
         """The cause of each failed job."""
-        return self._by_number("failures.json")
+        return self._read_by_job("failures.json")
 
     @property
     def held_back(self) -> dict[int, str]:
         """Why each doubtful label is not used, unless the user has accepted or dropped it."""
         dropped = self.dropped
-        causes = self._by_number("held-back.json")
+        causes = self._read_by_job("held-back.json")
         return {
             number: cause for number, cause in causes.items() if cause and number not in dropped
         }
@@ -76,7 +88,9 @@ class Ledger:
     @property
     def accepted(self) -> set[int]:
         """The jobs whose doubtful labels the user has vouched for."""
-        return {number for number, cause in self._by_number("held-back.json").items() if not cause}
+        return {
+            number for number, cause in self._read_by_job("held-back.json").items() if not cause
+        }
 
     @property
     def dropped(self) -> set[int]:
@@ -84,7 +98,7 @@ class Ledger:
         return set(read_json(self.path / "dropped.json"))
 
     def job_path(self, job: Job) -> Path:
-        """Return the folder of a job's own files."""
+        """Return the job's working folder."""
         return self.path / "jobs" / f"{job.number:06d}"
 
     def commit(self, results: Sequence[tuple[Job, JobResult]]) -> None:
@@ -94,23 +108,25 @@ class Ledger:
         path = self.path / "labels.db"
         if labelled and path.exists():
             self._write_rows(path, labelled, replaced)
-        elif labelled:  # making its tables takes several commits
+        elif (
+            labelled
+        ):  # a new database is moved into place whole, as making it takes several commits
             with replacing(path) as scratch:
                 self._write_rows(scratch, labelled, replaced)
         failed = {job.number: result.cause for job, result in results if not result.labels}
-        self._change("failures.json", failed, removed=[job.number for job, _ in labelled])
-        self._change("held-back.json", {}, removed=replaced)
+        self._update_by_job("failures.json", failed, removed=[job.number for job, _ in labelled])
+        self._update_by_job("held-back.json", {}, removed=replaced)
 
     def hold_back(self, causes: Mapping[int, str]) -> None:
         """Keep these jobs' labels from every model and answer."""
-        self._change("held-back.json", causes)
+        self._update_by_job("held-back.json", causes)
 
     def accept(self, numbers: Collection[int]) -> None:
         """Release labels that were held back. No check questions them again."""
-        unknown = set(numbers) - self._by_number("held-back.json").keys()
+        unknown = set(numbers) - self._read_by_job("held-back.json").keys()
         if unknown:
             raise InputError(f"the label of job {min(unknown)} is not held back")
-        self._change("held-back.json", dict.fromkeys(numbers))
+        self._update_by_job("held-back.json", dict.fromkeys(numbers))
 
     def drop(self, numbers: Iterable[int]) -> None:
         """Withdraw these jobs' labels for good."""
@@ -122,7 +138,7 @@ class Ledger:
             if self.job_path(job).exists():
                 shutil.rmtree(self.earlier_try(job), ignore_errors=True)
                 self.job_path(job).rename(self.earlier_try(job))
-        self._change("failures.json", {}, removed=[job.number for job in jobs])
+        self._update_by_job("failures.json", {}, removed=[job.number for job in jobs])
 
     def earlier_try(self, job: Job) -> Path:
         """Return where `set_aside` puts a job's files."""
@@ -154,6 +170,7 @@ class Ledger:
     def _write_rows(
         self, path: Path, labelled: Sequence[tuple[Job, JobResult]], replaced: Sequence[int]
     ) -> None:
+        """Add labels to the database at ``path``, and delete the old rows of ``replaced`` jobs."""
         with self._database(path) as database:
             for job, result in labelled:
                 info = job.atoms.info | dict(result.info)
@@ -168,11 +185,15 @@ class Ledger:
         # ASE's lock file would stay behind after a kill; the folder's own lock does its job.
         return ase.db.connect(path or self.path / "labels.db", use_lock_file=False)
 
-    def _by_number(self, name: str) -> dict[int, Any]:
+    def _read_by_job(self, name: str) -> dict[int, Any]:
+        """Read a JSON file that maps job numbers to values. A missing file counts as empty."""
         return {int(number): value for number, value in read_json(self.path / name).items()}
 
-    def _change(self, name: str, added: Mapping[int, Any], removed: Iterable[int] = ()) -> None:
-        before = self._by_number(name)
+    def _update_by_job(
+        self, name: str, added: Mapping[int, Any], removed: Iterable[int] = ()
+    ) -> None:
+        """Add and remove entries in such a file, and write it only if that changes it."""
+        before = self._read_by_job(name)
         after = before | dict(added)
         for number in removed:
             after.pop(number, None)

@@ -1,9 +1,15 @@
-"""Finding the jobs that a result belongs to, in a time that does not grow with their number."""
+"""Finding the jobs that a result belongs to, when the user has run the calculations by hand.
+
+A result may come back rotated, wrapped, or with its atoms in another order. Each structure gets a
+short fingerprint that none of this changes, and a k-d tree of those gives the likely jobs without
+trying every one. `find_motion` then tests each of these exactly.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +19,24 @@ from scipy.spatial import KDTree
 from ase_uq.reference.jobs import Job
 from ase_uq.reference.motion import TOLERANCE, Motion, Shape, find_motion
 
-RANKS = 6
-"""How many of a structure's sorted environments go into its fingerprint."""
+
+@dataclass(frozen=True)
+class FingerprintSettings:
+    """How fingerprints are made and compared. The values were set by hand."""
+
+    quantile_count: int = 6
+    """A fingerprint holds this many evenly spaced quantiles of the atoms' environments."""
+    distance_slack: int = 6
+    """No distance between two atoms of a true match is off by more than this many times the
+    tolerance on a position. That bounds the fingerprint of a match."""
+    tie_factor: int = 2
+    """Jobs that are the same by symmetry have the same fingerprint, but for rounding. So those up
+    to this many times as far away as the nearest are tried too."""
+    tie_margin: float = 1e-7
+    """This is added to that limit, for a result whose fingerprint is exact."""
+
+
+FINGERPRINTS = FingerprintSettings()
 
 
 class Match(NamedTuple):
@@ -25,9 +47,10 @@ class Match(NamedTuple):
 
 
 class Matcher:
-    """Call it with a result for the jobs of that geometry, whatever their charge and spin.
+    """Finds the jobs that have a result's geometry, whatever their charge and spin.
 
-    Fingerprints only make the shortlist. It is always a `Motion` that decides.
+    Call it with the result's atoms. Fingerprints only make the shortlist, and it is always a
+    `Motion` that decides.
     """
 
     def __init__(self, jobs: Iterable[Job]) -> None:
@@ -69,19 +92,18 @@ class _Index:
             motion = find_motion(self.shapes[row], result)
             if motion:
                 matches.append(Match(self.jobs[row], motion))
-                limit = min(limit, _as_near_as(distance))
+                limit = min(limit, _tie_limit(distance))
         return matches
 
     def nearest(self, result: Shape) -> list[int]:
         """Return the rows of the nearest job, and of any that are the same by symmetry."""
         point = self._point(result)
         distance, _ = self._tree.query(point)
-        return self._tree.query_ball_point(point, _as_near_as(distance))
+        return self._tree.query_ball_point(point, _tie_limit(distance))
 
     def possible(self, result: Shape) -> list[int]:
-        """Return the rows of all jobs that the result can be."""
-        # No distance of a true match is off by more than this, which bounds its fingerprint.
-        slack = 6 * TOLERANCE
+        """Return the rows of all jobs that the result could match within the tolerance."""
+        slack = FINGERPRINTS.distance_slack * TOLERANCE
         lowest = _fingerprint(result.environments_at(slack)) / self._scale
         highest = _fingerprint(result.environments_at(-slack)) / self._scale
         points = self._tree.data
@@ -91,13 +113,13 @@ class _Index:
         return _fingerprint(result.environments) / self._scale
 
 
-def _as_near_as(distance: float) -> float:
-    """Jobs that are the same by symmetry have the same fingerprint, but for rounding."""
-    return 2 * distance + 1e-7
+def _tie_limit(distance: float) -> float:
+    """Return the largest distance between fingerprints that counts as a tie with this one."""
+    return FINGERPRINTS.tie_factor * distance + FINGERPRINTS.tie_margin
 
 
 def _fingerprint(environments: np.ndarray) -> np.ndarray:
     """Return a few numbers for a whole structure, which do not depend on the order of its atoms."""
     ranked = np.sort(environments, axis=0)
-    rows = np.linspace(0, len(ranked) - 1, RANKS).round().astype(int)
+    rows = np.linspace(0, len(ranked) - 1, FINGERPRINTS.quantile_count).round().astype(int)
     return np.append(ranked[rows], ranked.mean(axis=0))

@@ -1,7 +1,12 @@
 """The rigid motion, wrapping and order of atoms that turn a job's structure into its result's.
 
-DFT codes and users' scripts sort atoms, wrap them, turn the cell, choose other cell vectors and
-put molecules in boxes. None of that changes the physics, so the labels can be taken back.
+A job is a structure that was sent to the reference calculation. DFT codes and users' scripts sort
+atoms, wrap them, turn the cell, choose other cell vectors and put molecules in boxes. None of that
+changes the physics, so the forces and the stress can be mapped back to the job.
+
+`find_motion` picks one atom of the job as the anchor, and tries each atom of the result as its
+image. For each, it guesses rotations from two vectors, pairs up all atoms, and refines the rotation
+with Kabsch's algorithm.
 """
 
 from __future__ import annotations
@@ -24,15 +29,43 @@ from ase_uq.structures.geometry import has_stress
 from ase_uq.structures.neighbors import find_pairs
 
 TOLERANCE = 2e-3
-"""Å that an atom or a cell vector may be off by. Three printed decimals give half of that."""
+"""How far in Å an atom or a cell vector may be off. Three printed decimals give half of that."""
 EXACT = 2e-5
-"""Å. A fit this close cannot be bettered, since most codes print five decimals."""
-ROUGH = 0.1
-"""Å that an atom may be off by under a motion that was guessed from two vectors alone."""
-FURTHER_ANCHORS = 3
-"""The atoms that are still tried as the anchor once a motion fits, but not exactly."""
-PROBES = 6
-"""The atoms on which a guessed motion is tried before it is tried on all."""
+"""A fit that is this close, in Å, cannot be bettered, since most codes print five decimals."""
+
+
+@dataclass(frozen=True)
+class MotionSearchSettings:
+    """How a motion is searched for. Where no reason is given, a value was set by hand."""
+
+    rough_tolerance: float = 0.1
+    """How far in Å an atom may be off under a motion that was guessed from two vectors alone."""
+    probe_atoms: int = 6
+    """The number of atoms on which a guessed motion is tried, before it is tried on all."""
+    further_images: int = 3
+    """How many more images of the anchor are tried once a motion fits, but not exactly."""
+    improvement_factor: int = 2
+    """A later motion replaces an earlier, likelier one only if it fits this many times better."""
+    length_tolerance: float = 4 * TOLERANCE
+    """How far in Å the length of one of the two vectors may differ between job and result."""
+    separation_tolerance: float = 8 * TOLERANCE
+    """The same for the distance between the tips of the two vectors."""
+    collinear_tolerance: float = 5 * TOLERANCE
+    """Atoms within this many Å of a line, or of a point, give no further vector."""
+    max_lattice_steps: int = 2
+    """The result's lattice vectors are tried up to this many steps along each reduced axis."""
+    min_rotation: float = 0.01
+    """A rotation matrix whose entries are this close to the identity's may come from rounding."""
+    moment_tolerance: float = 0.01
+    """How far the initial magnetic moments of paired atoms may differ, in Bohr magnetons."""
+    neighbor_cutoff: float = 3.5
+    """The range in Å of an atom's environment. It is short, so that in a box that was added around
+    a molecule no periodic image counts."""
+    cutoff_in_covalent_radii: float = 2.5
+    """The range is at least this many times the largest covalent radius."""
+
+
+MOTION_SEARCH = MotionSearchSettings()
 
 
 @dataclass(frozen=True)
@@ -49,7 +82,7 @@ class Motion:
     @property
     def turns(self) -> bool:
         """Whether it rotates the structure by more than rounding does."""
-        return bool(abs(self.rotation - np.eye(3)).max() > 0.01)
+        return bool(abs(self.rotation - np.eye(3)).max() > MOTION_SEARCH.min_rotation)
 
     def inverse(self) -> Motion:
         """Return the motion that lays the result onto the job."""
@@ -98,13 +131,15 @@ class Shape:
     def environments_at(self, stretch: float) -> np.ndarray:
         """Return the `environments` as if every distance were longer by ``stretch`` (Å).
 
-        Each column sums the one before over an atom's neighbours, and so sees further. The
-        neighbours themselves end at 3.5 Å, so that no image in an added box counts.
+        Each column sums the one before over an atom's neighbours, with weights that fall with the
+        distance. So each sees one shell further. The first starts from the roots of the atomic
+        numbers.
         """
         numbers = self.atoms.numbers
-        reach = max(3.5, 2.5 * covalent_radii[numbers].max())
-        pairs = find_pairs(self.atoms, reach - stretch)
-        weights = 1 - (pairs.distances() + stretch) / reach
+        covalent_cutoff = MOTION_SEARCH.cutoff_in_covalent_radii * covalent_radii[numbers].max()
+        cutoff = max(MOTION_SEARCH.neighbor_cutoff, covalent_cutoff)
+        pairs = find_pairs(self.atoms, cutoff - stretch)
+        weights = 1 - (pairs.distances() + stretch) / cutoff
         first, second = pairs.ends.T
         columns = [np.sqrt(numbers)]
         for _ in range(3):
@@ -114,8 +149,11 @@ class Shape:
         return np.transpose(columns[1:])
 
     def nearest(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the atom (...) beside each point (..., 3), and the way to its nearest image."""
-        indices = self._tree.query(self._folded(points))[1]
+        """Return the atom (...) nearest to each point (..., 3), and the vector to it in Å.
+
+        The vector (..., 3) leads to the atom's nearest periodic image.
+        """
+        indices = self._tree.query(self._tree_coordinates(points))[1]
         fractions = (self.atoms.positions[indices] - points) @ self.inverse
         fractions -= fractions.round() * self.atoms.pbc
         return indices, fractions @ self.basis
@@ -128,17 +166,19 @@ class Shape:
     @cached_property
     def translations(self) -> np.ndarray:
         """(T, 3) in Å: the short lattice vectors, with the zero vector among them."""
-        steps = np.array(list(product(range(-2, 3), repeat=len(self.lattice))))
+        most = MOTION_SEARCH.max_lattice_steps
+        steps = np.array(list(product(range(-most, most + 1), repeat=len(self.lattice))))
         return steps @ self.lattice
 
     @cached_property
     def _tree(self) -> KDTree:
         box = np.linalg.norm(self.basis, axis=1) * self.atoms.pbc
-        return KDTree(self._folded(self.atoms.positions), boxsize=box)
+        return KDTree(self._tree_coordinates(self.atoms.positions), boxsize=box)
 
-    def _folded(self, points: np.ndarray) -> np.ndarray:
+    def _tree_coordinates(self, points: np.ndarray) -> np.ndarray:
+        """Wrap points (..., 3) into the cell, and map that onto the k-d tree's rectangular box."""
         fractions = points @ self.inverse
-        inside = np.minimum(fractions % 1, 1 - 1e-12)
+        inside = np.minimum(fractions % 1, 1 - 1e-12)  # the tree refuses a point on the far face
         return np.where(self.atoms.pbc, inside, fractions) * np.linalg.norm(self.basis, axis=1)
 
 
@@ -153,13 +193,13 @@ def find_motion(job: Shape, result: Shape) -> Motion | None:
     if len(result.lattice) < len(job.lattice):
         backwards = find_motion(result, job)
         return backwards.inverse() if backwards else None
-    anchor = _oddest_atom(job)
+    anchor = _most_distinctive_atom(job)
     best: Motion | None = None
-    tries_left = FURTHER_ANCHORS
+    tries_left = MOTION_SEARCH.further_images
     for image in _possible_images(job, result, anchor):
         for rotation in _possible_rotations(job, result, anchor, image):
-            motion = _fitted(job, result, anchor, image, rotation)
-            if motion and (best is None or motion.deviation < best.deviation / 2):
+            motion = _fitted_motion(job, result, anchor, image, rotation)
+            if motion and _is_clearly_better(motion, best):
                 best = motion
             if best and best.deviation < EXACT:
                 return best
@@ -170,22 +210,26 @@ def find_motion(job: Shape, result: Shape) -> Motion | None:
     return best
 
 
-def _oddest_atom(shape: Shape) -> int:
-    """Return the atom that the fewest others can be taken for."""
+def _is_clearly_better(motion: Motion, best: Motion | None) -> bool:
+    return best is None or motion.deviation < best.deviation / MOTION_SEARCH.improvement_factor
+
+
+def _most_distinctive_atom(shape: Shape) -> int:
+    """Return the atom of the rarest element whose environment is the least typical."""
     numbers = shape.atoms.numbers
     elements, counts = np.unique(numbers, return_counts=True)
     rarest = np.flatnonzero(numbers == elements[counts.argmin()])
     environments = shape.environments[rarest]
-    oddness = np.linalg.norm(environments - np.median(environments, axis=0), axis=1)
-    return int(rarest[oddness.argmax()])
+    distinctiveness = np.linalg.norm(environments - np.median(environments, axis=0), axis=1)
+    return int(rarest[distinctiveness.argmax()])
 
 
 def _possible_images(job: Shape, result: Shape, anchor: int) -> list[int]:
     """Return the result's atoms that the anchor may have become, the likeliest first."""
-    unlikeness = np.linalg.norm(result.environments - job.environments[anchor], axis=1)
-    images = [anchor, *np.argsort(unlikeness, kind="stable").tolist()]
-    in_place, way = result.nearest(job.atoms.positions[anchor])
-    if np.linalg.norm(way) < TOLERANCE:
+    dissimilarity = np.linalg.norm(result.environments - job.environments[anchor], axis=1)
+    images = [anchor, *np.argsort(dissimilarity, kind="stable").tolist()]
+    in_place, offset = result.nearest(job.atoms.positions[anchor])
+    if np.linalg.norm(offset) < TOLERANCE:
         images.insert(0, int(in_place))
     element = job.atoms.numbers[anchor]
     return [image for image in dict.fromkeys(images) if result.atoms.numbers[image] == element]
@@ -193,63 +237,78 @@ def _possible_images(job: Shape, result: Shape, anchor: int) -> list[int]:
 
 def _possible_rotations(job: Shape, result: Shape, anchor: int, image: int) -> Iterator[np.ndarray]:
     """Yield the rotations (3, 3) about the anchor that put a few atoms on atoms of the result."""
-    ways = job.atoms.positions - job.atoms.positions[anchor]
-    probed = np.unique(np.linspace(0, len(ways) - 1, PROBES).astype(int))
-    probes = np.vstack([ways[probed], job.lattice])
+    displacements = job.atoms.positions - job.atoms.positions[anchor]
+    probed = np.unique(
+        np.linspace(0, len(displacements) - 1, MOTION_SEARCH.probe_atoms).astype(int)
+    )
+    probes = np.vstack([displacements[probed], job.lattice])
     elements = np.append(job.atoms.numbers[probed], job.atoms.numbers[[anchor] * len(job.lattice)])
 
-    def passing(rotations: np.ndarray) -> np.ndarray:
+    def plausible(rotations: np.ndarray) -> np.ndarray:
+        """Return those that fit the probes, first the ones that keep the order of atoms."""
         hit, misses = result.nearest(probes @ rotations + result.atoms.positions[image])
-        is_near = np.linalg.norm(misses, axis=-1) < ROUGH
+        is_near = np.linalg.norm(misses, axis=-1) < MOTION_SEARCH.rough_tolerance
         passes = (is_near & (result.atoms.numbers[hit] == elements)).all(axis=1)
         kept_order = (hit[:, : len(probed)] == probed).sum(axis=1)
         ranking = np.argsort(-kept_order, kind="stable")
         return rotations[ranking[passes[ranking]]]
 
-    yield from passing(np.eye(3)[None])
-    yield from passing(_guessed_rotations(job, result, ways, image))
+    yield from plausible(np.eye(3)[None])
+    yield from plausible(_guessed_rotations(job, result, displacements, image))
 
 
-def _guessed_rotations(job: Shape, result: Shape, ways: np.ndarray, image: int) -> np.ndarray:
-    """Return (R, 3, 3): all that take two of the job's vectors to like ones of the result.
+def _guessed_rotations(
+    job: Shape, result: Shape, displacements: np.ndarray, image: int
+) -> np.ndarray:
+    """Return all rotations (R, 3, 3) that take two vectors of the job to like ones of the result.
 
-    The two are cell vectors, or else the ``ways`` (N, 3) from the anchor to far atoms.
+    The two are cell vectors, or else the ``displacements`` (N, 3) from the anchor to far atoms.
     """
     vectors = list(job.lattice[:2])
-    options = [result.translations] * len(vectors)
+    counterparts = [result.translations] * len(vectors)
     while len(vectors) < 2:
-        offsets = np.cross(ways, vectors[0] / np.linalg.norm(vectors[0])) if vectors else ways
+        offsets = displacements
+        if vectors:  # the second vector should be far from the line of the first
+            offsets = np.cross(displacements, vectors[0] / np.linalg.norm(vectors[0]))
         lengths = np.linalg.norm(offsets, axis=1)
-        if lengths.max() < 5 * TOLERANCE:  # a lone atom, or a straight line
+        if lengths.max() < MOTION_SEARCH.collinear_tolerance:  # a lone atom, or a straight line
             break
         far_atom = int(lengths.argmax())
         alike = result.atoms.positions[result.atoms.numbers == job.atoms.numbers[far_atom]]
         fractions = (alike - result.atoms.positions[image]) @ result.inverse
         nearest = (fractions - fractions.round() * result.atoms.pbc) @ result.basis
-        vectors.append(ways[far_atom])
-        options.append((nearest[:, None] + result.translations).reshape(-1, 3))
-    options = [
-        found[abs(np.linalg.norm(found, axis=1) - np.linalg.norm(vector)) < 4 * TOLERANCE]
-        for vector, found in zip(vectors, options, strict=True)
+        vectors.append(displacements[far_atom])
+        counterparts.append((nearest[:, None] + result.translations).reshape(-1, 3))
+    counterparts = [
+        _of_same_length(candidates, vector)
+        for vector, candidates in zip(vectors, counterparts, strict=True)
     ]
     if len(vectors) < 2:
-        ends = options[0] if vectors else np.empty((0, 3))
+        ends = counterparts[0] if vectors else np.empty((0, 3))
         rotations = [_best_rotation(vectors[0][None], end[None], np.eye(3)) for end in ends]
         return np.reshape(rotations, (-1, 3, 3))
-    gaps = np.linalg.norm(options[0][:, None] - options[1], axis=-1)
-    first, second = np.nonzero(abs(gaps - np.linalg.norm(vectors[0] - vectors[1])) < 8 * TOLERANCE)
-    start = _frames(vectors[0][None], vectors[1][None])[0]
-    frames = _frames(options[0][first], options[1][second])
-    if _has_changed_hands(job.atoms, result.atoms):
-        frames = np.concatenate([frames, frames * [[1], [1], [-1]]])
+    gaps = np.linalg.norm(counterparts[0][:, None] - counterparts[1], axis=-1)
+    mismatches = abs(gaps - np.linalg.norm(vectors[0] - vectors[1]))
+    first, second = np.nonzero(mismatches < MOTION_SEARCH.separation_tolerance)
+    start = _orthonormal_axes(vectors[0][None], vectors[1][None])[0]
+    frames = _orthonormal_axes(counterparts[0][first], counterparts[1][second])
+    if _handedness_differs(job.atoms, result.atoms):
+        mirrored = frames * [[1], [1], [-1]]
+        frames = np.concatenate([frames, mirrored])
     return start.T @ frames
 
 
-def _has_changed_hands(job: Atoms, result: Atoms) -> bool:
+def _of_same_length(candidates: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Return those of the candidates (V, 3) that are as long as the vector."""
+    mismatches = abs(np.linalg.norm(candidates, axis=1) - np.linalg.norm(vector))
+    return candidates[mismatches < MOTION_SEARCH.length_tolerance]
+
+
+def _handedness_differs(job: Atoms, result: Atoms) -> bool:
     return bool(job.pbc.all() and job.cell.handedness != result.cell.handedness)
 
 
-def _frames(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _orthonormal_axes(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Return the right-handed unit axes (R, 3, 3) that R pairs of vectors span."""
     normal = np.cross(first, second)
     axes = np.stack([first, np.cross(normal, first), normal], axis=1)
@@ -257,17 +316,22 @@ def _frames(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _best_rotation(starts: np.ndarray, ends: np.ndarray, guess: np.ndarray) -> np.ndarray:
-    """Return Kabsch's rotation of vectors (V, 3). The guess decides what they leave open."""
+    """Return the rotation that best takes the vectors ``starts`` (V, 3) to ``ends`` (Kabsch).
+
+    A tiny weight on the ``guess`` decides what the vectors leave open, as for a linear molecule.
+    """
     left, _, right = np.linalg.svd(starts.T @ ends + 1e-9 * guess)
     if np.linalg.det(left @ right) * np.linalg.det(guess) < 0:
         left[:, -1] *= -1
     return left @ right
 
 
-def _fitted(job: Shape, result: Shape, anchor: int, image: int, guess: np.ndarray) -> Motion | None:
+def _fitted_motion(
+    job: Shape, result: Shape, anchor: int, image: int, guess: np.ndarray
+) -> Motion | None:
     """Pair the atoms under a guessed motion, fit the motion to all of them, and test it."""
-    ways = job.atoms.positions - job.atoms.positions[anchor]
-    order, misses = result.nearest(ways @ guess + result.atoms.positions[image])
+    displacements = job.atoms.positions - job.atoms.positions[anchor]
+    order, misses = result.nearest(displacements @ guess + result.atoms.positions[image])
     if (
         len(np.unique(order)) < len(order)
         or (result.atoms.numbers[order] != job.atoms.numbers).any()
@@ -276,8 +340,8 @@ def _fitted(job: Shape, result: Shape, anchor: int, image: int, guess: np.ndarra
     steps = (job.lattice @ guess @ result.inverse).round() * result.atoms.pbc
     if not _is_primitive(steps) or not _moments_agree(job.atoms, result.atoms, order):
         return None
-    images = ways @ guess + misses
-    starts = np.vstack([ways - ways.mean(axis=0), job.lattice])
+    images = displacements @ guess + misses
+    starts = np.vstack([displacements - displacements.mean(axis=0), job.lattice])
     ends = np.vstack([images - images.mean(axis=0), steps @ result.basis])
     rotation = _best_rotation(starts, ends, guess)
     deviation = float(np.linalg.norm(starts @ rotation - ends, axis=1).max())
@@ -298,4 +362,6 @@ def _moments_agree(job: Atoms, result: Atoms, order: np.ndarray) -> bool:
     given = result.get_initial_magnetic_moments()[order]
     if not asked.any() or not given.any():
         return True
-    return asked.shape == given.shape and np.allclose(asked, given, atol=0.01)
+    return asked.shape == given.shape and np.allclose(
+        asked, given, atol=MOTION_SEARCH.moment_tolerance
+    )

@@ -1,4 +1,8 @@
-"""Reference calculators: by name, and made ready for one job."""
+"""Oracles: the functions that make a new reference calculator for each job.
+
+A job is one single-point calculation. This module turns what a user passes, such as the name
+``"emt"``, into an oracle, and makes a calculator whose files go to the job's folder.
+"""
 
 from __future__ import annotations
 
@@ -23,23 +27,29 @@ from ase_uq.uncertainty.model import CalibratedModel
 
 Oracle = Callable[[], Any]
 """Makes a new ASE calculator."""
-_MAKING = threading.Lock()
+_WORKING_DIRECTORY_LOCK = threading.Lock()
+"""Held while a calculator is made in its job's folder, since threads share a working directory."""
+MAX_PATH_LENGTH = 120
+"""Fortran codes cut long names, so a folder with a longer path is given as a relative one."""
 
 
 @dataclass(frozen=True)
 class NamedOracle:
-    """``"emt"``, ``"xtb"`` (or ``"tblite"``: GFN2-xTB), ``"module:function"``, or a model.
+    """An oracle that is given by its name.
 
-    A model is a file or a pretrained name, and each process loads it once. Only the name travels to
-    a worker.
+    The name is ``"emt"``, ``"xtb"`` or ``"tblite"`` (both GFN2-xTB), ``"module:function"``, a model
+    file, or the name of a pretrained model. Only the name travels to a worker, and each process
+    loads a model once.
     """
 
     name: str
 
     def __post_init__(self) -> None:
-        if Path(self.name).suffix and (path := Path(self.name).expanduser()).is_file():
-            object.__setattr__(self, "name", str(path.absolute()))  # jobs run in other folders
-        self._factory()
+        if Path(self.name).suffix:
+            path = Path(self.name).expanduser()
+            if path.is_file():
+                object.__setattr__(self, "name", str(path.absolute()))  # jobs run in other folders
+        self._factory()  # so that a bad name is refused at once
 
     def __call__(self) -> Any:
         return self._factory()()
@@ -50,10 +60,11 @@ class NamedOracle:
         if self.name.lower() in ("xtb", "tblite"):
             tblite = require("tblite.ase", "xtb")
             return lambda: tblite.TBLite(method="GFN2-xTB", verbosity=0)
-        if (path := Path(self.name)).is_absolute() and path.is_file():
-            return partial(UncertainCalculator.of, _model(self.name, path.stat().st_mtime_ns))
+        path = Path(self.name)
+        if path.is_absolute() and path.is_file():
+            return partial(UncertainCalculator.of, _load_model(self.name, path.stat().st_mtime_ns))
         if self.name in PACKAGED or self.name.startswith("GemNet"):
-            return partial(UncertainCalculator.of, _model(self.name))
+            return partial(UncertainCalculator.of, _load_model(self.name))
         if ":" not in self.name:
             raise InputError(
                 f"a calculator's name must be emt, xtb, {', '.join(PACKAGED)}, a model file or "
@@ -66,7 +77,8 @@ class NamedOracle:
 
 
 @lru_cache(maxsize=2)
-def _model(name: str, version: int = 0) -> CalibratedModel:
+def _load_model(name: str, modified_ns: int = 0) -> CalibratedModel:
+    """Load a model. ``modified_ns`` only keys the cache, so that a changed file is read again."""
     if name in PACKAGED:
         return UncertainCalculator(CalculatorPotential(name)).model
     if is_model_file(name):
@@ -84,7 +96,7 @@ def teacher_name(oracle: Oracle, calculator: Any) -> str | None:
 
 
 def as_oracle(oracle: Oracle | str | None) -> Oracle | None:
-    """Check what a user passed as the oracle."""
+    """Return what a user passed as an oracle, or refuse it. None stays None."""
     if isinstance(oracle, str | os.PathLike):
         return NamedOracle(os.fspath(oracle))
     if isinstance(oracle, UncertainCalculator):
@@ -98,22 +110,29 @@ def as_oracle(oracle: Oracle | str | None) -> Oracle | None:
 
 
 def made_in(oracle: Oracle, folder: Path, will_enter: bool) -> Any:
-    """Return a new calculator whose files go to the folder. Some fix that when they are made."""
-    with _MAKING:
+    """Return a new calculator whose files go to the folder.
+
+    It is made inside the folder, since some calculators fix their directory at that moment.
+    ``will_enter`` says that the folder will also be the working directory during the calculation.
+    """
+    with _WORKING_DIRECTORY_LOCK:
         try:
             with chdir(folder):
                 calculator = oracle()
-        except OSError:  # the factory reads a file by a path from the user's own folder
+        except OSError:  # the oracle reads a file by a path that is relative to the user's folder
             calculator = oracle()
-
-    def send(own: Any) -> None:
-        if hasattr(own, "directory"):
-            # Fortran codes cut long names, and split them at spaces.
-            awkward = type(own).__name__ == "CP2K" or len(str(folder)) > 120 or " " in str(folder)
-            place = Path("..", folder.name) if awkward and will_enter else folder
-            own.directory = type(own.directory or "")(place)
-        for part in parts(own):
-            send(part)
-
-    send(calculator)
+    _set_directory(calculator, folder, will_enter)
     return calculator
+
+
+def _set_directory(calculator: Any, folder: Path, will_enter: bool) -> None:
+    """Point a calculator, and all that it wraps, to the folder."""
+    if hasattr(calculator, "directory"):
+        # Fortran codes cut long names, and split them at spaces.
+        is_awkward_path = len(str(folder)) > MAX_PATH_LENGTH or " " in str(folder)
+        needs_short_path = is_awkward_path or type(calculator).__name__ == "CP2K"
+        directory = Path("..", folder.name) if needs_short_path and will_enter else folder
+        path_type = type(calculator.directory or "")
+        calculator.directory = path_type(directory)
+    for part in parts(calculator):
+        _set_directory(part, folder, will_enter)

@@ -1,4 +1,8 @@
-"""One reference calculation, in its own folder. This is what runs on a worker."""
+"""Running one reference calculation (a job) in a folder of its own. A worker calls `run_job`.
+
+The job leaves its result in that folder, and an error of the calculator becomes a result too. With
+a time limit, the calculation runs in a forked process that can be killed.
+"""
 
 from __future__ import annotations
 
@@ -27,18 +31,25 @@ from ase_uq.reference.motion import Shape, find_motion
 from ase_uq.reference.oracles import Oracle, made_in, teacher_name
 from ase_uq.storage.lock import locked
 
-LOCK = ".ase-uq-lock"
+LOCK_FILE = ".ase-uq-lock"
+"""The file in a job's folder that is locked while the job runs."""
 STARTS = ".ase-uq-starts"
+"""The file in a job's folder that grows by one byte each time the job is started."""
 MAX_STARTS = 5
 """A job that took its process down with it this often is given up."""
 NO_FORCES = (
     "the oracle gives no forces, so its labels are energies only. Ask for them in its input: "
     "tprnfor for Quantum ESPRESSO (and tstress for the stress), or EnGrad for ORCA"
 )
-_PATIENCE = 2e6  # seconds; about the most that SQLite's timeout can hold
-_GRACE = 2.0
-_DISK_FULL = 74
-"""The status with which a forked job says so."""
+"""The note for the user when a result has no forces."""
+_LOCK_PATIENCE = 2e6
+"""Seconds to wait for a job's lock. That is about the most that SQLite's timeout can hold."""
+_GRACE_SECONDS = 2.0
+"""How long after the time limit a forked job may take to end itself, before it is killed."""
+_POLL_SECONDS = 0.005
+"""The pause between two looks at whether a forked job has ended."""
+_DISK_FULL_STATUS = 74
+"""The exit status with which a forked job reports a full disk, where it cannot store a result."""
 
 
 def run_job(
@@ -56,10 +67,11 @@ def run_job(
     folder.mkdir(parents=True, exist_ok=True)
     calculate = partial(_calculate, oracle, atoms, settings or {}, folder)
     if time_limit is None:
-        with locked(folder / LOCK, _PATIENCE):
-            if _start(folder):
+        with locked(folder / LOCK_FILE, _LOCK_PATIENCE):
+            if _register_start(folder):
                 # The working directory belongs to the process, so threads cannot each have one.
-                calculate(threading.current_thread() is threading.main_thread())
+                enter_folder = threading.current_thread() is threading.main_thread()
+                calculate(enter_folder)
     else:
         _run_in_child(calculate, folder, time_limit)
     result = stored_result(folder)
@@ -78,7 +90,7 @@ def was_cut_short(folder: Path) -> bool:
     return (folder / STARTS).exists() and (folder / STARTS).stat().st_size > 0
 
 
-def _start(folder: Path) -> bool:
+def _register_start(folder: Path) -> bool:
     """Count one more start, and return whether the job is to be run."""
     if (folder / RESULT).exists():
         return False
@@ -93,21 +105,25 @@ def _start(folder: Path) -> bool:
 
 
 def _calculate(
-    oracle: Oracle, atoms: Atoms, settings: Mapping[str, Any], folder: Path, enter: bool
+    oracle: Oracle, atoms: Atoms, settings: Mapping[str, Any], folder: Path, enter_folder: bool
 ) -> None:
-    """Store the job's result. With ``enter``, its folder is the working directory meanwhile."""
+    """Run the calculator, and store its result or the cause of its failure.
+
+    With ``enter_folder``, the job's folder is the working directory meanwhile. A full disk is no
+    fault of the job, so that error is raised.
+    """
     try:
         atoms = right_handed(atoms)
         sent = atoms.copy()
-        calculator = made_in(oracle, folder, enter)
+        calculator = made_in(oracle, folder, enter_folder)
         if settings:
             calculator.set(**settings)
         if not isinstance(calculator, UncertainCalculator):  # which sees to the state itself
             pass_state(calculator, sent, must_arrive=True)
-        with chdir(folder) if enter else nullcontext():
+        with chdir(folder) if enter_folder else nullcontext():
             sent.calc = calculator
             result = result_of(sent)
-        result = _in_the_jobs_frame(result, atoms, sent)
+        result = _mapped_back_to_job(result, atoms, sent)
         notes = [NO_FORCES] if result.labels and "forces" not in result.labels else []
         result = replace(result, notes=notes, teacher=teacher_name(oracle, calculator))
     except (Exception, SystemExit) as error:
@@ -119,7 +135,7 @@ def _calculate(
     store_result(folder, result)
 
 
-def _in_the_jobs_frame(result: JobResult, job: Atoms, sent: Atoms) -> JobResult:
+def _mapped_back_to_job(result: JobResult, job: Atoms, sent: Atoms) -> JobResult:
     """Undo any sorting, wrapping or turning by the calculator. Any other move is a failure.
 
     In ASE, a calculator's results belong to the copy of the structure that it holds.
@@ -148,20 +164,23 @@ def _is_untouched(job: Atoms, atoms: Atoms) -> bool:
 
 
 def _run_in_child(calculate: Callable[[bool], None], folder: Path, limit: float) -> None:
-    """Fork, since only a process can be stopped in compiled code, and a fork needs no pickling."""
-    with locked(folder / LOCK, _PATIENCE):
+    """Run the calculation in a forked process, and kill that after ``limit`` seconds.
+
+    Only a process can be stopped in compiled code, and a fork needs no pickling.
+    """
+    with locked(folder / LOCK_FILE, _LOCK_PATIENCE):
         if (folder / RESULT).exists():
             return
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         child = os.fork()
     if child == 0:
-        _be_the_child(calculate, folder, limit)
-    deadline = time.monotonic() + limit + _GRACE
+        _child_main(calculate, folder, limit)
+    deadline = time.monotonic() + limit + _GRACE_SECONDS
     status = 0
     ended = 0
     try:
         while not ended and time.monotonic() < deadline:
-            time.sleep(0.005)
+            time.sleep(_POLL_SECONDS)
             ended, status = os.waitpid(child, os.WNOHANG)
     finally:
         with suppress(ProcessLookupError, PermissionError):
@@ -169,31 +188,31 @@ def _run_in_child(calculate: Callable[[bool], None], folder: Path, limit: float)
         if not ended:
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
-    if ended and os.waitstatus_to_exitcode(status) == _DISK_FULL:
+    if ended and os.waitstatus_to_exitcode(status) == _DISK_FULL_STATUS:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
     if not (folder / RESULT).exists():
         crash = JobResult(cause=f"its process died with status {os.waitstatus_to_exitcode(status)}")
-        store_result(folder, crash if ended else _too_slow(limit))
+        store_result(folder, crash if ended else _timeout_result(limit))
 
 
-def _be_the_child(calculate: Callable[[bool], None], folder: Path, limit: float) -> NoReturn:
-    """Keep to the limit even if the parent is killed."""
+def _child_main(calculate: Callable[[bool], None], folder: Path, limit: float) -> NoReturn:
+    """Do the work of the forked process, which keeps to the limit even if its parent is killed."""
     try:
         os.setsid()
-        with locked(folder / LOCK, _PATIENCE):
-            if _start(folder):
+        with locked(folder / LOCK_FILE, _LOCK_PATIENCE):
+            if _register_start(folder):
                 # In a new thread: OpenMP hangs in a thread that used it before the fork.
                 worker = threading.Thread(target=calculate, args=(True,))
                 worker.start()
                 worker.join(limit)
                 if not (folder / RESULT).exists() and worker.is_alive():
-                    store_result(folder, _too_slow(limit))
+                    store_result(folder, _timeout_result(limit))
                     os.killpg(0, signal.SIGKILL)
                 if not (folder / RESULT).exists():  # any other error leaves its cause there
-                    os._exit(_DISK_FULL)
+                    os._exit(_DISK_FULL_STATUS)
     finally:
         os._exit(0)
 
 
-def _too_slow(limit: float) -> JobResult:
+def _timeout_result(limit: float) -> JobResult:
     return JobResult(cause=f"it passed its time limit of {limit:g} s")

@@ -1,4 +1,8 @@
-"""Keeping a folder to one oracle: one that looks new must give a stored label again."""
+"""Making sure that all labels in a run folder come from one oracle (reference calculator).
+
+``oracle.json`` lists the signatures of the oracles that are known to give the folder's labels. An
+oracle with a new signature must first reproduce a few stored labels.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ def same_oracle(store: LabelStore) -> Iterator[None]:
         yield
         return
     if not is_known(store):
-        jobs = _telling_jobs(store)
+        jobs = _jobs_to_repeat(store)
         for job in jobs:
             _repeat(store, job)
         # With no label to go by, nothing says that the earlier oracles were the same.
@@ -49,20 +53,25 @@ def is_known(store: LabelStore) -> bool:
 
 
 def _add_signature(store: LabelStore, kept: list[dict[str, Any]]) -> None:
+    """Store the present oracle's signature, together with those that are ``kept``."""
     signature = Signature(store.labelling.oracle).todict()
     if signature not in kept:
         write_json(store.path / "oracle.json", {"signatures": [*kept, signature]})
 
 
-def _telling_jobs(store: LabelStore) -> list[Job]:
-    """Return the cheapest labelled jobs that have all elements. Large forces tell the most."""
+def _jobs_to_repeat(store: LabelStore) -> list[Job]:
+    """Return the smallest labelled jobs that together hold all elements.
 
-    def rank(job: Job) -> tuple[int, float]:
+    Among jobs of one size, those with large forces are preferred, since they show a difference
+    best.
+    """
+
+    def preference(job: Job) -> tuple[int, float]:
         return len(job.atoms), -np.abs(job.results.get("forces", 0.0)).max()
 
     chosen = []
     elements: set[int] = set()
-    for job in sorted(store.usable.values(), key=rank):
+    for job in sorted(store.usable.values(), key=preference):
         if not elements.issuperset(job.atoms.numbers):
             elements.update(job.atoms.numbers)
             chosen.append(job)

@@ -1,4 +1,9 @@
-"""Labels that no smooth energy surface can have: jumps between near structures, and bare zeros."""
+"""Finding labels that no smooth energy surface can have.
+
+These are jumps of the energy or the stress between nearly equal structures, and exact zeros that a
+parser gave for results which were never computed. ``checks.py`` uses them to hold such labels back.
+All functions take the labels by the number of their job.
+"""
 
 from __future__ import annotations
 
@@ -16,46 +21,72 @@ from ase_uq.structures.neighbors import find_pairs
 
 @dataclass(frozen=True)
 class SmoothnessLimits:
-    """How far labels of nearly the same structure may differ."""
+    """How far labels of nearly the same structure may differ.
 
-    near: float = 0.5
-    """Å. Two energies are compared only if no atom or cell vector has moved further."""
+    The limits are generous, since a false alarm stops a user's work. Those that give no reason were
+    set by hand.
+    """
+
+    energy_comparison_distance: float = 0.5
+    """Two energies are compared only if no atom or cell vector has moved further, in Å."""
     stiffness: float = 40.0
-    """eV/Å² that the forces between two such structures may change by. A double bond has this."""
+    """The largest spring constant between two such structures, in eV/Å². A double bond has this."""
     energy_jump: float = 0.3
+    """An energy may always jump by this many eV, as a coarse k-mesh lets it."""
     energy_jump_per_atom: float = 0.05
-    """eV that an energy may jump by in any case, and for each atom, as a coarse k-mesh lets it."""
-    very_near: float = 0.08
-    """Å. The same as ``near``, for two stresses."""
+    """It may also jump by this many eV per atom, if that is more."""
+    unknown_stress: float = 100 * units.GPa
+    """The stress in eV/Å³ that is assumed for a label without one: about all that matter bears."""
+    stress_comparison_distance: float = 0.08
+    """Two stresses are compared only if no atom or cell vector has moved further, in Å."""
     stress_jump: float = 1.0 * units.GPa
-    """eV/Å³ that a stress may jump by in any case."""
+    """A stress may always jump by this many eV/Å³."""
     stress_stiffness: float = 1000 * units.GPa
-    """eV/Å³ that it may change by for a move of 1 Å. Diamond's smallest cell has half of this."""
+    """It may also change by this many eV/Å³ for a move of 1 Å. Diamond's smallest cell has half of
+    this."""
     fewest_peers: int = 4
-    scatters: float = 6.0
-    """A model's error on the stress may be this many times as far from the usual as is usual."""
-    reach: float = 3.5
-    """Å within which atoms surely feel each other."""
+    """A stress is compared with a model's only among at least this many near structures."""
+    stress_scatters: float = 6.0
+    """The model's error on one of those may be this many median deviations from the median
+    error."""
+    stress_change_share: float = 0.9
+    """It may also deviate by this share of the change in stress that the model predicts."""
+    reversed_sign_factor: int = 3
+    """The stress has the wrong sign if reversing it fits the model's this many times better."""
+    interaction_range: float = 3.5
+    """The distance in Å within which atoms surely exert forces on each other."""
+    symmetry_tolerance: float = 1e-3
+    """Symmetry explains zero forces if a trial repulsion on each atom sums to less than this, in
+    Å."""
+    dense_pairs_per_atom: int = 2
+    """A cell with this many pairs per atom within that range cannot have a stress of exactly
+    zero."""
 
 
 LIMITS = SmoothnessLimits()
 
 
 def energy_jumps(labels: Mapping[int, Example]) -> Iterator[tuple[int, float]]:
-    """Yield each label that no path joins to any near one, and its energy over theirs in eV."""
+    """Yield each label whose energy jumps from those of all near structures, and the jump in eV.
+
+    Between two structures, the energy can change by the work of the forces along the way. That is
+    bounded by Σ (|F₁| + |F₂|) d + k d² / 2 over the atoms' moves d, with the stiffness k.
+    """
     with_forces = {number: label for number, label in labels.items() if label.forces is not None}
-    for numbers, points in _alike(with_forces):
+    for numbers, points in _comparable_groups(with_forces):
         energies = np.array([labels[number].energy for number in numbers])
         size = len(labels[numbers[0]].atoms)
         jump = max(LIMITS.energy_jump, LIMITS.energy_jump_per_atom * size)
         if np.ptp(energies) < jump:
             continue
-        slopes = np.array([_slopes(labels[number]) for number in numbers])
+        force_sizes = np.array([_force_sizes(labels[number]) for number in numbers])
         for row, number in enumerate(numbers):
             moves = np.linalg.norm(points - points[row], axis=2)
-            near = moves.max(axis=1) < LIMITS.near
+            near = moves.max(axis=1) < LIMITS.energy_comparison_distance
             near[row] = False
-            work = ((slopes + slopes[row]) * moves + LIMITS.stiffness * moves**2 / 2).sum(axis=1)
+            work = ((force_sizes + force_sizes[row]) * moves + LIMITS.stiffness * moves**2 / 2).sum(
+                axis=1
+            )
             gaps = energies[row] - energies
             if near.any() and (abs(gaps) > jump + work)[near].all():
                 yield number, float(gaps[near][0])
@@ -68,57 +99,65 @@ def stress_jumps(labels: Mapping[int, Example], errors: Mapping[int, np.ndarray]
     """
     with_stress = {number: label for number, label in labels.items() if label.stress is not None}
     causes = {}
-    for numbers, points in _alike(with_stress):
+    for numbers, points in _comparable_groups(with_stress):
         stresses = np.array([labels[number].stress for number in numbers])
         predicted = stresses + [errors.get(number, np.full(6, np.nan)) for number in numbers]
         for row, number in enumerate(numbers):
             moves = np.linalg.norm(points - points[row], axis=2).max(axis=1)
-            near = moves < LIMITS.very_near
+            near = moves < LIMITS.stress_comparison_distance
             others = near & (np.arange(len(numbers)) != row)
             gaps = abs(stresses - stresses[row]).max(axis=1)
             is_too_far = gaps > LIMITS.stress_jump + LIMITS.stress_stiffness * moves
-            place = int(near[:row].sum())
+            row_among_near = int(near[:row].sum())
             if others.any() and is_too_far[others].all():
                 size = gaps[others].min() / units.GPa
                 causes[number] = f"the stress is {size:.3g} GPa from that of nearly the same cell"
-            elif cause := _against_the_model(stresses[near], predicted[near], place):
+                continue
+            cause = _stress_fault_by_model(stresses[near], predicted[near], row_among_near)
+            if cause:
                 causes[number] = cause
     return causes
 
 
 def placeholders(labels: Mapping[int, Example]) -> dict[int, str]:
-    """Return the cause for each label with the bare zeros that a parser gives for what it lacks."""
+    """Return the cause for each label whose forces or stress are zeros that stand for no result."""
     causes = {}
     for number, label in labels.items():
         no_forces = label.forces is not None and not np.nan_to_num(label.forces).any()
         no_stress = label.stress is not None and not label.stress.any()
-        if no_forces and _is_lopsided(label.atoms):
+        if no_forces and _lacks_symmetry(label.atoms):
             causes[number] = "all forces are exactly zero, which no symmetry explains"
         elif no_stress and label.atoms.pbc.all() and _is_dense(label.atoms):
             causes[number] = "the stress is exactly zero, as if it had not been computed"
     return causes
 
 
-def _against_the_model(stresses: np.ndarray, predicted: np.ndarray, row: int) -> str | None:
-    """Judge one of the stresses (S, 6) of near structures by how the model's changes among them."""
+def _stress_fault_by_model(stresses: np.ndarray, predicted: np.ndarray, row: int) -> str | None:
+    """Return what is wrong with one of the stresses (S, 6) of near structures, if anything.
+
+    The model's own error is about the same for all of them. So it is the changes from one structure
+    to another that are compared with those of the ``predicted`` stresses (S, 6).
+    """
     if len(stresses) < LIMITS.fewest_peers or np.isnan(predicted).any():
         return None
     change = stresses - np.median(stresses, axis=0)
     expected = predicted - np.median(predicted, axis=0)
     errors = stresses - predicted
-    misses = np.linalg.norm(errors - np.median(errors, axis=0), axis=1)
-    if misses[row] < LIMITS.stress_jump / 2:
+    deviations = np.linalg.norm(errors - np.median(errors, axis=0), axis=1)
+    if deviations[row] < LIMITS.stress_jump / 2:
         return None
-    if np.linalg.norm(change + expected) < np.linalg.norm(change - expected) / 3:
+    misfit = np.linalg.norm(change - expected)
+    misfit_if_reversed = np.linalg.norm(change + expected)
+    if misfit_if_reversed < misfit / LIMITS.reversed_sign_factor:
         return "the stress seems to have the other sign, since it changes opposite to the model's"
-    allowed = max(LIMITS.stress_jump, LIMITS.scatters * np.median(misses))
-    if misses[row] > max(allowed, 0.9 * np.linalg.norm(expected[row])):
-        size = misses[row] / units.GPa
+    allowed = max(LIMITS.stress_jump, LIMITS.stress_scatters * np.median(deviations))
+    if deviations[row] > max(allowed, LIMITS.stress_change_share * np.linalg.norm(expected[row])):
+        size = deviations[row] / units.GPa
         return f"the stress is {size:.3g} GPa from what the model and the near labels give"
     return None
 
 
-def _alike(labels: Mapping[int, Example]) -> Iterator[tuple[list[int], np.ndarray]]:
+def _comparable_groups(labels: Mapping[int, Example]) -> Iterator[tuple[list[int], np.ndarray]]:
     """Yield the S labels of each `kind_of` structure, with their points (S, N + 3, 3) in Å.
 
     The cell vectors count as three more atoms, on which the stress acts.
@@ -131,25 +170,25 @@ def _alike(labels: Mapping[int, Example]) -> Iterator[tuple[list[int], np.ndarra
         yield numbers, np.array([np.vstack([atoms.positions, atoms.cell]) for atoms in frames])
 
 
-def _slopes(label: Example) -> np.ndarray:
+def _force_sizes(label: Example) -> np.ndarray:
     """Return (N + 3,) in eV/Å: the size of the force on each atom and on each cell vector."""
     on_atoms = np.linalg.norm(np.nan_to_num(np.asarray(label.forces)), axis=1)
     if not label.atoms.pbc.any():
         return np.append(on_atoms, np.zeros(3))
-    # A label without a stress may be under any that matter bears.
-    stress = 100 * units.GPa if label.stress is None else np.linalg.norm(label.stress)
+    stress = LIMITS.unknown_stress if label.stress is None else np.linalg.norm(label.stress)
     return np.append(on_atoms, stress * label.atoms.cell.complete().areas())
 
 
-def _is_lopsided(atoms: Atoms) -> bool:
+def _lacks_symmetry(atoms: Atoms) -> bool:
     """Tell whether a plain repulsion would move any atom, which symmetry may forbid."""
-    pairs = find_pairs(atoms, LIMITS.reach)
-    pushes = pairs.vectors * (1 - pairs.distances() / LIMITS.reach)[:, None] ** 2
+    pairs = find_pairs(atoms, LIMITS.interaction_range)
+    pushes = pairs.vectors * (1 - pairs.distances() / LIMITS.interaction_range)[:, None] ** 2
     forces = np.zeros((len(atoms), 3))
     np.add.at(forces, pairs.ends[:, 0], -pushes)
     np.add.at(forces, pairs.ends[:, 1], pushes)
-    return bool(abs(forces).max() > 1e-3)
+    return bool(abs(forces).max() > LIMITS.symmetry_tolerance)
 
 
 def _is_dense(atoms: Atoms) -> bool:
-    return len(find_pairs(atoms, LIMITS.reach).ends) >= 2 * len(atoms)
+    pair_count = len(find_pairs(atoms, LIMITS.interaction_range).ends)
+    return pair_count >= LIMITS.dense_pairs_per_atom * len(atoms)

@@ -1,4 +1,10 @@
-"""`LabelStore`: the one door through which every question of a folder gets its labels."""
+"""`LabelStore`: the one place from which every task in a run folder gets its labels.
+
+A job is one single-point calculation of the reference, and its result is a label. The store numbers
+the jobs, returns the labels that it already holds, and has the others computed: by the oracle (the
+reference calculator), or by the user from input files. Labels that look wrong are "held back" until
+the user accepts or drops them.
+"""
 
 from __future__ import annotations
 
@@ -23,29 +29,30 @@ from ase_uq.reference.labelling import Labelling
 from ase_uq.reference.ledger import Ledger
 from ase_uq.reference.writing import write_input
 
-PEERS = 40
-"""The latest labels that new ones are compared with."""
-WHOLE_BATCH = 4
-"""If this many new labels all fail or are all held back, the oracle itself is in doubt."""
+COMPARED_LABELS = 40
+"""New labels are compared with this many of the latest ones, unless a model has learned those."""
+SUSPICIOUS_BATCH_SIZE = 4
+"""If this many new jobs all fail, or are all held back, the oracle itself is in doubt."""
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """What came of a request."""
+    """The outcome of a request for labels."""
 
     jobs: list[Job]
     """The jobs in the order of the request. Equal structures have the same job."""
     labels: dict[int, Job]
     """By number, those that have a usable label, which their atoms carry."""
     failed: dict[int, str]
+    """The cause of each failed job, by its number."""
     held_back: dict[int, str]
-    """These two give the cause for each job, by its number."""
+    """Why each label that looks wrong is not used, by its job's number."""
     waiting: list[Atoms]
     """The structures that were written out, each with ``job`` and ``file`` in its ``info``."""
 
 
 class LabelStore(Ledger):
-    """The labels of one reference. A label belongs to a structure, and not to a question."""
+    """The labels of one reference. A label belongs to a structure, so any task can reuse it."""
 
     def __init__(self, path: Path, labelling: Labelling) -> None:
         super().__init__(path)
@@ -60,26 +67,26 @@ class LabelStore(Ledger):
         retry: bool = False,
         by_hand: bool = True,
     ) -> Delivery:
-        """Return the jobs' labels, and buy only those that the folder does not hold.
+        """Return the jobs' labels, and compute only those that the folder does not hold.
 
-        Without an oracle, the missing structures are written out, if they may be labelled
-        ``by_hand``. With ``retry``, jobs that failed earlier run again. An ``essential`` request
-        cannot go on if even a lone first job fails.
+        The ``judge`` checks each label. Without an oracle, the missing structures are written out,
+        if they may be labelled ``by_hand``. With ``retry``, jobs that failed earlier run again. For
+        an ``essential`` request, it is an error if even a single first job of the folder fails.
         """
         jobs = self.register(jobs)
         distinct = list({job.number: job for job in jobs}.values())
         if self.labelling.oracle is not None:
             failures = self.failures if retry else {}
             self.set_aside([job for job in distinct if job.number in failures])
-            self._buy(self._unanswered(distinct), essential)
+            self._run_jobs(self._unanswered(distinct), essential)
         waiting = [] if self.labelling.oracle else self._unanswered(distinct, retry)
         if waiting and not by_hand:
             raise InputError(f"round {waiting[0].round} needs the oracle that it was begun with")
         numbers = {job.number for job in jobs} - {job.number for job in waiting}
         self.examine(sorted(numbers), judge)
-        vouched = self.accepted
+        accepted_by_user = self.accepted
         labels = _among(self.usable, numbers)
-        for number in labels.keys() & vouched:
+        for number in labels.keys() & accepted_by_user:
             labels[number] = replace(labels[number], atoms=accepted([labels[number].atoms])[0])
         return Delivery(
             jobs=jobs,
@@ -109,7 +116,7 @@ class LabelStore(Ledger):
             numbers.append(same.number)
         self.job_list.add(new)
         stored = self.jobs
-        self._take_brought(jobs, numbers)
+        self._commit_attached_labels(jobs, numbers)
         return [
             replace(stored[number], needs=job.needs or stored[number].needs)
             for job, number in zip(jobs, numbers, strict=True)
@@ -159,19 +166,22 @@ class LabelStore(Ledger):
     def examine(self, numbers: Sequence[int], judge: Judge) -> None:
         """Hold back those of these jobs' labels that cannot be right, and say so."""
         usable = self.usable
-        vouched = self.accepted
-        vouched |= {number for number, job in usable.items() if is_accepted(job.atoms)}
-        new = [number for number in numbers if number in usable and number not in vouched]
+        accepted_by_user = self.accepted
+        accepted_by_user |= {number for number, job in usable.items() if is_accepted(job.atoms)}
+        new = [number for number in numbers if number in usable and number not in accepted_by_user]
         if all(judge.has_seen(usable[number]) for number in new):
             return
         # A model that has learned the earlier labels stands for them.
-        peers = [] if judge.same_reference else [n for n in usable if n not in vouched][-PEERS:]
+        peers = []
+        if not judge.same_reference:
+            peers = [number for number in usable if number not in accepted_by_user]
+            peers = peers[-COMPARED_LABELS:]
         causes = judge.doubts({number: usable[number] for number in sorted({*new, *peers})})
         if not causes:
             return
         self.hold_back(causes)
         message = held_back_note(causes, self.path)
-        if len(new) >= WHOLE_BATCH and causes.keys() >= set(new):
+        if len(new) >= SUSPICIOUS_BATCH_SIZE and causes.keys() >= set(new):
             raise AseUqError(f"{message}. Check the oracle before it labels more")
         warnings.warn(message, HeldBackWarning, stacklevel=2)
 
@@ -190,7 +200,7 @@ class LabelStore(Ledger):
         atoms.info["file"] = str(path)
         return atoms
 
-    def _take_brought(self, jobs: Sequence[Job], numbers: Sequence[int]) -> None:
+    def _commit_attached_labels(self, jobs: Sequence[Job], numbers: Sequence[int]) -> None:
         """Commit the labels that structures carry. They must agree with any that are stored."""
         labels = self.all_labels
         stored = self.jobs
@@ -200,7 +210,9 @@ class LabelStore(Ledger):
                 continue
             if number not in labels:
                 results[number] = stored[number], result_of(job.atoms)
-            elif gap := difference(labels[number].results, job.results, len(job.atoms)):
+                continue
+            gap = difference(labels[number].results, job.results, len(job.atoms))
+            if gap:
                 raise OtherOracleError(
                     f"{self.path} holds the labels of another reference: on job {number}, these "
                     f"differ by {gap}. Use a new folder"
@@ -210,15 +222,16 @@ class LabelStore(Ledger):
     def _unanswered(self, jobs: Sequence[Job], with_failed: bool = False) -> list[Job]:
         """Return the jobs that have not been tried, or whose label lacks what they need."""
         labels = self.labels
-        settled = self.dropped | (set() if with_failed else self.failures.keys())
-        return [
-            job
-            for job in jobs
-            if job.number not in settled
-            and (job.number not in labels or set(job.needs) - labels[job.number].results.keys())
-        ]
+        settled = self.dropped
+        if not with_failed:
+            settled |= self.failures.keys()
 
-    def _buy(self, jobs: Sequence[Job], essential: bool) -> None:
+        def is_answered(job: Job) -> bool:
+            return job.number in labels and set(job.needs) <= labels[job.number].results.keys()
+
+        return [job for job in jobs if job.number not in settled and not is_answered(job)]
+
+    def _run_jobs(self, jobs: Sequence[Job], essential: bool) -> None:
         """Run the jobs, and commit each result as it arrives."""
         if not jobs:
             return
@@ -236,7 +249,7 @@ class LabelStore(Ledger):
             return
         first = min(failures)
         if len(failures) == len(jobs) and self._looks_broken(jobs, essential):
-            self.set_aside(jobs)  # so that a mended set-up is tried on the same structures
+            self.set_aside(jobs)  # so that a repaired set-up is tried on the same structures
             raise AseUqError(
                 f"all {len(jobs)} jobs of round {jobs[0].round} failed, the first with: "
                 f"{failures[first]}. Mend that, and run this again to retry them"
@@ -249,10 +262,13 @@ class LabelStore(Ledger):
         )
 
     def _looks_broken(self, failed: Sequence[Job], essential: bool) -> bool:
-        """A whole batch failing points to the set-up. A second time, it may be the structures."""
+        """Tell whether the failure of a whole batch points to a faulty set-up of the oracle.
+
+        If the same batch fails a second time, the structures may be the cause instead.
+        """
         if not self.labels:
             return essential or len(failed) > 1
-        return len(failed) >= WHOLE_BATCH and not self.earlier_try(failed[0]).exists()
+        return len(failed) >= SUSPICIOUS_BATCH_SIZE and not self.earlier_try(failed[0]).exists()
 
 
 def held_back_note(causes: Mapping[int, str], folder: Path) -> str:

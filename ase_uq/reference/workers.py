@@ -1,4 +1,8 @@
-"""The local process pool behind ``ase-uq learn --workers``."""
+"""The pool of local processes that runs reference calculations for ``ase-uq learn --workers``.
+
+Unlike Python's own pool, it survives a calculation that kills its process, and its workers end when
+the main process is killed.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +22,14 @@ from typing import Any
 from ase_uq.reference.running import MAX_STARTS
 
 _BUSY = threading.Lock()
+"""A worker process holds this while it runs a job."""
+RESTART_DELAY = 0.2
+"""Seconds to wait before a dead worker is replaced. If Ctrl-C killed it, the pool closes
+meanwhile."""
 
 
 class _Pool(ThreadPoolExecutor):
-    """Each thread drives a process of its own, so a job that kills one harms no other job."""
+    """An executor whose threads each drive a process, so a job that kills one harms no other."""
 
     def __init__(self, workers: int) -> None:
         super().__init__(workers)
@@ -29,34 +37,37 @@ class _Pool(ThreadPoolExecutor):
         self._threads_each = max(1, usable_cores() // workers)
         self._closing = False
         for _ in range(workers):
-            self._idle.put(self._process())
+            self._idle.put(self._new_process())
 
     def submit(self, task: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        """Schedule a task to run in one of the processes."""
         return super().submit(self._run, partial(task, *arguments, **options))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """End the processes. Tasks that have not started are always cancelled."""
         self._closing = True
         super().shutdown(wait, cancel_futures=True)
         while not self._idle.empty():
             self._idle.get().shutdown(wait)
 
-    def _process(self) -> ProcessPoolExecutor:
+    def _new_process(self) -> ProcessPoolExecutor:
         # They are spawned, because OpenMP does not survive a fork.
         context = multiprocessing.get_context("spawn")
-        return ProcessPoolExecutor(1, context, _start, (self._threads_each,))
+        return ProcessPoolExecutor(1, context, _set_up_worker, (self._threads_each,))
 
     def _run(self, task: Callable[[], Any]) -> Any:
+        """Run a task in an idle process, and again in a new one whenever the process dies."""
         process = self._idle.get()
         try:
             for _ in range(MAX_STARTS):  # after that many deaths, a job gives itself up
                 with suppress(BrokenProcessPool):
-                    return process.submit(_work, task).result()
+                    return process.submit(_run_task, task).result()
                 process.shutdown()
-                time.sleep(0.2)  # if it was Ctrl-C, the pool is about to close
+                time.sleep(RESTART_DELAY)
                 if self._closing:
                     raise BrokenProcessPool("the run was interrupted")
-                process = self._process()
-            return process.submit(_work, task).result()
+                process = self._new_process()
+            return process.submit(_run_task, task).result()
         finally:
             self._idle.put(process)
 
@@ -71,18 +82,18 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _start(threads: int) -> None:
+def _set_up_worker(threads: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a worker without a traceback
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _work(task: Callable[[], Any]) -> Any:
+def _run_task(task: Callable[[], Any]) -> Any:
     with _BUSY:
         return task()
 
 
-def _follow_parent() -> None:
+def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

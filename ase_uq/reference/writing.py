@@ -1,4 +1,8 @@
-"""Writing a job's structure as the input of a DFT code, with its charge and spin, for forces."""
+"""Writing a structure as the input of a DFT code, for users who run the reference themselves.
+
+ASE's writers do the work. Each code takes its charge and spin multiplicity in other options, so
+this module puts the structure's there, and asks the code for forces.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +22,10 @@ from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.storage.files import replacing
 from ase_uq.structures.electronic_state import charge_and_multiplicity
 
-HOLD_INFO = ("extxyz", "traj")
-"""The formats that keep a stated charge and spin as they are."""
+FORMATS_WITH_INFO = ("extxyz", "traj")
+"""The formats that store ``atoms.info``, and so keep a stated charge and spin as they are."""
 CHARGE_OPTIONS = ("charge", "tot_charge", "icharg")
+"""The names of the total charge among the options of ASE's writers."""
 
 
 def write_input(path: Path, atoms: Atoms, format: str, options: Mapping[str, Any]) -> None:
@@ -32,7 +37,7 @@ def write_input(path: Path, atoms: Atoms, format: str, options: Mapping[str, Any
         STATE_WRITERS[format](atoms, options, state)
         if format != "espresso-in":
             options.setdefault("properties", ["energy", "forces"])
-    elif format not in HOLD_INFO and _is_unusual(state):
+    elif format not in FORMATS_WITH_INFO and _is_charged_or_open_shell(state):
         words = " and ".join(f"{name} {value:g}" for name, value in state.items())
         message = f"the format {format} holds no charge or spin, so set {words} in your own input"
         warnings.warn(f"{path.name}: {message}", AseUqWarning, stacklevel=2)
@@ -60,12 +65,12 @@ def charge_in(options: Mapping[str, Any]) -> float:
     return 0.0
 
 
-def _is_unusual(state: Mapping[str, float]) -> bool:
+def _is_charged_or_open_shell(state: Mapping[str, float]) -> bool:
     return state.get("charge", 0) != 0 or state.get("multiplicity", 1) != 1
 
 
-def _set(section: Any, name: str, value: float | None) -> None:
-    """Put a stated value among a writer's options."""
+def _set_option(section: Any, name: str, value: float | None) -> None:
+    """Put a value among a writer's options, unless it is None. Refuse a different one there."""
     if value is not None and section.setdefault(name, value) != value:
         raise InputError(
             f"the structure needs {name}={value:g}, but write_options give {section[name]}"
@@ -79,22 +84,22 @@ def _multiplicity(atoms: Atoms, options: Mapping[str, Any], state: Mapping[str, 
 
 
 def _for_gaussian(atoms: Atoms, options: dict[str, Any], state: Mapping[str, float]) -> None:
-    _set(options, "charge", state.get("charge"))
-    _set(options, "mult", state.get("multiplicity"))
+    _set_option(options, "charge", state.get("charge"))
+    _set_option(options, "mult", state.get("multiplicity"))
     options.setdefault("mult", _multiplicity(atoms, options, state))
 
 
 def _for_gamess(atoms: Atoms, options: dict[str, Any], state: Mapping[str, float]) -> None:
     control = options.setdefault("contrl", {})
-    _set(control, "icharg", state.get("charge"))
-    _set(control, "mult", state.get("multiplicity"))
+    _set_option(control, "icharg", state.get("charge"))
+    _set_option(control, "mult", state.get("multiplicity"))
     control.setdefault("mult", _multiplicity(atoms, options, state))
 
 
 def _for_nwchem(atoms: Atoms, options: dict[str, Any], state: Mapping[str, float]) -> None:
-    _set(options, "charge", state.get("charge"))
+    _set_option(options, "charge", state.get("charge"))
     if "mult" in options.get("dft", {}):
-        _set(options["dft"], "mult", state.get("multiplicity"))
+        _set_option(options["dft"], "mult", state.get("multiplicity"))
     if "multiplicity" in state or not atoms.pbc.any():
         # The writer takes the multiplicity of every method from the sum of the moments.
         moments = np.zeros(len(atoms))
@@ -111,13 +116,13 @@ def _for_espresso(atoms: Atoms, options: dict[str, Any], state: Mapping[str, flo
     namelist["control"].setdefault("tstress", options.pop("tstress", bool(atoms.pbc.all())))
     system = namelist["system"]
     if state.get("charge") or "tot_charge" in system:
-        _set(system, "tot_charge", state.get("charge"))
+        _set_option(system, "tot_charge", state.get("charge"))
     unpaired = state.get("multiplicity", 1) - 1
     if "multiplicity" not in state and not atoms.pbc.any() and "tot_magnetization" not in system:
         unpaired = _multiplicity(atoms, system, state) - 1
     if unpaired:
-        _set(system, "nspin", 2)
-        _set(system, "tot_magnetization", unpaired)
+        _set_option(system, "nspin", 2)
+        _set_option(system, "tot_magnetization", unpaired)
     options["input_data"] = namelist
 
 
