@@ -330,15 +330,15 @@ def test_a_teacher_that_is_interrupted_is_saved_under_its_name(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", ["fit without some labels", "last fit"])
 def test_an_interrupted_student_is_saved_with_bars_that_cover(monkeypatch, stage):
-    fit = student._Course.fit
+    fit = student._Distillation.fit
 
-    def interrupted_in_the_stage(course, potential, real, share, name, *rest, **options):
+    def interrupted_in_the_stage(distillation, potential, real, share, name, *rest, **options):
         if name == stage:
-            monkeypatch.setattr(student._Course, "fit", fit)
+            monkeypatch.setattr(student._Distillation, "fit", fit)
             interrupt(monkeypatch, fit=1, step=25)
-        fit(course, potential, real, share, name, *rest, **options)
+        fit(distillation, potential, real, share, name, *rest, **options)
 
-    monkeypatch.setattr(student._Course, "fit", interrupted_in_the_stage)
+    monkeypatch.setattr(student._Distillation, "fit", interrupted_in_the_stage)
     few = unlike_emt(24, 0)
     with pytest.raises(KeyboardInterrupt, match=r"best weights so far are in fast\.uq"):
         train(few, base="emt", student=True, output="fast.uq", max_steps=40, seed=SEED)

@@ -1,1 +1,1 @@
-"""A fast student of a slow model that was fitted to a few labels."""
+"""Distillation: a slow model that was fitted to a few labels teaches a fast student potential."""

@@ -1,4 +1,9 @@
-"""Training the own potential on what a teacher says of many structures, and on the real labels."""
+"""Distillation: training the fast built-in potential (the student) on a slow teacher model.
+
+The teacher was fitted to a few structures with real labels. `teach` grows many more structures from
+those, has the teacher label them, and trains the student on both kinds. It also cross-validates the
+student on the real labels, so that it can get error bars without more of them.
+"""
 
 from __future__ import annotations
 
@@ -31,19 +36,51 @@ from ase_uq.potentials.training.budget import check_positive
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.crossing import rows_of
 
-SECONDS, STEPS = 300.0, 6000
-"""The default budget, and the most steps of its last fit. More seconds allow more steps."""
-ATOMS_PER_STEP, BATCH_ATOMS = 10, 200
-"""The teacher labels at most so many atoms for each step of the last fit, and so many at a time."""
-ROUNDS = (0.08, 0.15, 0.24)
-"""Shares of the time for growing and labelling. A rough student is fitted before each round."""
-ROUGH, FOLDS, LAST = 0.025, 0.17, 0.2
-"""Shares of the time for each of those fits, for all folds, and for the last fit. The rest is left
-for finishing, calibrating and saving."""
-FINISHES, FINISH_RATE, FINISH = (0, 3, 10), 0.003, 0.02
-"""A student ends on the real labels alone, which takes out what its teacher has wrong near them.
-Too much of that makes it forget, so held-out labels choose among these steps for each label. The
-other two are the learning rate, and the largest share of the time for one such fit."""
+
+@dataclass(frozen=True)
+class DistillationSettings:
+    """How the budget of a distillation is spent. The values were set by hand.
+
+    The shares are of the whole time. What they leave is for fine-tuning, calibrating and saving.
+    """
+
+    seconds: float = 300.0
+    """The default budget."""
+    steps: int = 6000
+    """The most steps of the last fit under that budget. More seconds allow more steps."""
+    atoms_per_step: int = 10
+    """The teacher labels at most this many atoms for each step of the last fit."""
+    batch_atoms: int = 200
+    """The teacher gets about this many atoms at a time."""
+    labelling_shares: tuple[float, ...] = (0.08, 0.15, 0.24)
+    """The share of each round of growing and labelling structures."""
+    rough_fit_share: float = 0.025
+    """The share of the fit before each such round, which gives the forces that move the atoms."""
+    cross_validation_share: float = 0.17
+    """The share of the fits of all folds together."""
+    last_fit_share: float = 0.2
+    """The share of the last fit. The other fits get steps in proportion to their shares."""
+    real_only_step_factor: float = 0.25
+    """The factor on the steps of a fit that has only the few real structures."""
+    min_fit_steps: int = 30
+    """No fit has fewer steps, unless the last fit has."""
+    fine_tuning_lengths: tuple[int, ...] = (0, 3, 10)
+    """The steps for each real label, among which cross-validation chooses.
+
+    A student ends with fine-tuning on the real labels alone, which takes out what its teacher has
+    wrong near them. Too much of that makes it forget the rest.
+    """
+    fine_tuning_rate: float = 0.003
+    """The learning rate of fine-tuning."""
+    fine_tuning_share: float = 0.02
+    """The largest share of one fine-tuning."""
+    fine_tuning_step_divisor: int = 4
+    """One fine-tuning takes at most the steps of the last fit divided by this."""
+
+
+DISTILLATION = DistillationSettings()
+SECONDS = DISTILLATION.seconds
+"""The default time limit of `teach`, which the command line shows."""
 
 
 def teach(
@@ -58,78 +95,126 @@ def teach(
 ) -> list[Atoms]:
     """Train a new ``student``, and return the model-labelled structures that it learned from.
 
-    The ``teacher`` was fitted to the labelled ``frames``, and has `held_out` errors for them. The
-    student then has such errors too, so that it can be calibrated on the same frames. Its bars
-    know only those: a structure that just the teacher has labelled is as new to them as any.
+    The ``teacher`` was fitted to the labelled ``frames``, and has cross-validation residuals
+    (``held_out``) for them. The student then has such residuals too, so that it can be calibrated
+    on the same frames. Its bars know only those: a structure that just the teacher has labelled is
+    as new to them as any.
 
-    ``scores`` is how many such errors the bars need.
-    ``max_steps`` are those of the last fit, and set the size of all other work. Given alone, they
-    repeat exactly. ``options`` go to `GMPPotential.fit`.
+    ``scores`` is how many residuals the bars need. ``max_steps`` are those of the last fit, and set
+    the size of all other work. With them and no ``max_seconds``, a run repeats exactly. ``options``
+    go to `GMPPotential.fit`.
     """
     check_positive(max_steps=max_steps, max_seconds=max_seconds)
     examples = list(training_examples(frames).values())
     real = [example.atoms for example in examples]
-    held = teacher.held_out
-    if held is None or (rows := rows_of(held, real)) is None:
+    teacher_residuals = teacher.held_out
+    rows = None if teacher_residuals is None else rows_of(teacher_residuals, real)
+    if teacher_residuals is None or rows is None:
         raise InputError("the teacher has no held-out errors for these very structures")
-    seconds = max_seconds or (None if max_steps else SECONDS)
-    steps = max_steps or round(STEPS * max((seconds or 0) / SECONDS, 1))
+    steps, seconds = _budget(max_steps, max_seconds)
     rng = np.random.default_rng(student.seed)
-    by_row = chosen_folds(held, scores, rng)
-    folds = by_row[rows]
-    mover = cast(GMPPotential, rebuilt(student))
-    shown = options.get("progress")
-    layout = "{l_bar}{bar}| {elapsed}"
-    quiet = None if shown is None else not shown
-    with tqdm(desc="student", total=1.0, disable=quiet, leave=False, bar_format=layout) as bar:
-        course = _Course(teacher, steps, seconds, options, bar)
-        scored = list(compress(real, folds >= 0))
-        said = course.answers(scored)
-        course.fit(mover, real, ROUGH, "first fit")
-        grower = Grower(real, mover, rng)
-        for number, share in enumerate(ROUNDS):
-            if number:
-                course.fit(mover, real, ROUGH, "rough fit", warm=number > 1)
-            course.label(grower, share)
-        if not course.grown:
-            raise AseUqError("the teacher gave no sound label for any structure near the data")
+    folds_in_teacher_order = chosen_folds(teacher_residuals, scores, rng)
+    folds = folds_in_teacher_order[rows]
+    scored_indices = np.flatnonzero(folds >= 0).tolist()
+    scored_frames = [real[index] for index in scored_indices]
 
-        unseen: dict[int, dict[int, Prediction]] = {length: {} for length in FINISHES}
-        for fold in range(count := folds.max() + 1):
-            course.fit(student, real, FOLDS / count, "fit without some labels", folds != fold)
-            for length, own in unseen.items():
-                trial = cast(GMPPotential, rebuilt(student))
-                with warnings.catch_warnings(action="ignore", category=AseUqWarning):
-                    course.finish(trial, list(compress(real, folds != fold)), length)
-                own |= {int(i): trial.predict(real[i]) for i in np.flatnonzero(folds == fold)}
-        best = min(FINISHES, key=lambda length: _error_on(examples, unseen[length]))
-        course.fit(student, real, LAST, "last fit", warm=True)
-        course.finish(student, real, best)
-        reset_limits(student, real + course.grown)
-    keys = structure_keys(scored).tolist()
-    at = np.flatnonzero(folds >= 0).tolist()
-    found: dict[int, tuple[Example, Prediction, Prediction]] = {
-        key: (examples[i], unseen[best][i], answer)
-        for key, i, answer in zip(keys, at, said, strict=True)
+    rough_student = cast(GMPPotential, rebuilt(student))
+    with _progress_bar(options.get("progress")) as bar:
+        distillation = _Distillation(teacher, steps, seconds, options, bar)
+        teacher_predictions = distillation.ask_teacher(scored_frames)
+        _grow_training_set(distillation, rough_student, real, rng)
+        held_out = _cross_validate(distillation, student, real, folds)
+        best_length = min(held_out, key=lambda length: _error_on(examples, held_out[length]))
+        distillation.fit(student, real, DISTILLATION.last_fit_share, "last fit", warm=True)
+        distillation.fine_tune(student, real, best_length)
+        reset_limits(student, real + distillation.grown)
+
+    keys = structure_keys(scored_frames).tolist()
+    scored = {
+        key: (examples[index], held_out[best_length][index], prediction)
+        for key, index, prediction in zip(keys, scored_indices, teacher_predictions, strict=True)
     }
-    student.held_out = held_out_errors(held, by_row, found)
-    return course.grown
+    student.held_out = held_out_errors(teacher_residuals, folds_in_teacher_order, scored)
+    return distillation.grown
+
+
+def _budget(max_steps: int | None, max_seconds: float | None) -> tuple[int, float | None]:
+    """Return the steps of the last fit, and the seconds for everything or None for no limit."""
+    if max_steps:
+        return max_steps, max_seconds
+    seconds = max_seconds or DISTILLATION.seconds
+    return round(DISTILLATION.steps * max(seconds / DISTILLATION.seconds, 1)), seconds
+
+
+def _progress_bar(progress: bool | None) -> tqdm:
+    """Return a bar for the share of the budget that is spent. None shows it only on a terminal."""
+    disable = None if progress is None else not progress
+    layout = "{l_bar}{bar}| {elapsed}"
+    return tqdm(desc="student", total=1.0, disable=disable, leave=False, bar_format=layout)
+
+
+def _grow_training_set(
+    distillation: _Distillation,
+    rough_student: GMPPotential,
+    real: Sequence[Atoms],
+    rng: np.random.Generator,
+) -> None:
+    """Grow and label structures in rounds. The rough student moves the atoms, and improves."""
+    fit_share = DISTILLATION.rough_fit_share
+    distillation.fit(rough_student, real, fit_share, "first fit")
+    grower = Grower(real, rough_student, rng)
+    for number, share in enumerate(DISTILLATION.labelling_shares):
+        if number > 0:
+            distillation.fit(rough_student, real, fit_share, "rough fit", warm=number > 1)
+        distillation.label(grower, share)
+    if not distillation.grown:
+        raise AseUqError("the teacher gave no sound label for any structure near the data")
+
+
+def _cross_validate(
+    distillation: _Distillation, student: GMPPotential, real: Sequence[Atoms], folds: np.ndarray
+) -> dict[int, dict[int, Prediction]]:
+    """Fit the student without each fold, and predict the real structures of that fold.
+
+    The result holds the predictions by the length of fine-tuning, and then by the index in
+    ``real``. The student keeps the weights of its last fold.
+    """
+    predictions: dict[int, dict[int, Prediction]] = {
+        length: {} for length in DISTILLATION.fine_tuning_lengths
+    }
+    fold_count = folds.max() + 1
+    for fold in range(fold_count):
+        share = DISTILLATION.cross_validation_share / fold_count
+        is_used = folds != fold
+        distillation.fit(student, real, share, "fit without some labels", is_used)
+        for length in predictions:
+            trial = cast(GMPPotential, rebuilt(student))
+            with warnings.catch_warnings(action="ignore", category=AseUqWarning):
+                distillation.fine_tune(trial, list(compress(real, is_used)), length)
+            for index in np.flatnonzero(~is_used).tolist():
+                predictions[length][index] = trial.predict(real[index])
+    return predictions
 
 
 @dataclass
-class _Course:
-    """The structures that the teacher has labelled, and the budget."""
+class _Distillation:
+    """One distillation in progress: its budget, and the structures labelled by the teacher."""
 
     teacher: Potential
     steps: int
+    """The steps of the last fit."""
     seconds: float | None
+    """The time limit for all stages together."""
     options: dict[str, Any]
+    """The user's options for `GMPPotential.fit`."""
     bar: tqdm
     grown: list[Atoms] = field(default_factory=list)
+    """The structures that the teacher has labelled."""
     ancestors: list[int] = field(default_factory=list)
     """For each of them, the index of the real structure that it was grown from."""
-    _start: float = field(default_factory=time.monotonic)
-    _spent: float = 0.0
+    _start_time: float = field(default_factory=time.monotonic)
+    _allotted_share: float = 0.0
+    """The share of the budget that the stages so far, with the present one, were given."""
 
     def fit(
         self,
@@ -140,17 +225,23 @@ class _Course:
         used: np.ndarray | None = None,
         warm: bool = False,
     ) -> None:
-        """Train on the real structures in the mask ``used``, and on all that grew from those."""
+        """Train on the real structures in the mask ``used``, and on all that grew from those.
+
+        The fit gets this ``share`` of the budget, and the progress bar shows its ``stage``. With
+        ``warm``, it starts from the potential's present weights.
+        """
         used = np.ones(len(real), dtype=bool) if used is None else used
         real = list(compress(real, used))
         grown = list(compress(self.grown, used[self.ancestors]))
-        steps = max(round(self.steps * share / LAST * (1 if grown else 0.25)), min(self.steps, 30))
+        steps = self.steps * share / DISTILLATION.last_fit_share
+        if not grown:
+            steps *= DISTILLATION.real_only_step_factor
         options: dict[str, Any] = self.options | {
-            "max_steps": steps,
-            "max_seconds": self._begin(stage, share),
+            "max_steps": max(round(steps), min(self.steps, DISTILLATION.min_fit_steps)),
+            "max_seconds": self._begin_stage(stage, share),
         }
         with warnings.catch_warnings():
-            if share != LAST:  # the last fit gives the warnings
+            if share != DISTILLATION.last_fit_share:  # the last fit gives the warnings
                 warnings.simplefilter("ignore", AseUqWarning)
             potential.fit(
                 real + grown,
@@ -161,60 +252,94 @@ class _Course:
             )
         recentre(potential, real)
 
-    def finish(self, potential: GMPPotential, real: Sequence[Atoms], length: int) -> None:
-        """Train on briefly on the real structures alone, with ``length`` steps for each."""
-        if steps := min(length * len(real), self.steps // 4):
-            budget = {"max_steps": steps, "max_seconds": self.seconds and FINISH * self.seconds}
-            options: dict[str, Any] = self.options | budget | {"learning_rate": FINISH_RATE}
-            potential.fit(real, validation_fraction=0.0, warm_start=True, **options)
-            recentre(potential, real)
+    def fine_tune(self, potential: GMPPotential, real: Sequence[Atoms], length: int) -> None:
+        """Train on briefly with the real structures alone, for ``length`` steps per structure."""
+        steps = min(length * len(real), self.steps // DISTILLATION.fine_tuning_step_divisor)
+        if not steps:
+            return
+        seconds = None if self.seconds is None else DISTILLATION.fine_tuning_share * self.seconds
+        options: dict[str, Any] = self.options | {
+            "max_steps": steps,
+            "max_seconds": seconds,
+            "learning_rate": DISTILLATION.fine_tuning_rate,
+        }
+        potential.fit(real, validation_fraction=0.0, warm_start=True, **options)
+        recentre(potential, real)
 
     def label(self, grower: Grower, share: float) -> None:
-        """Grow structures and have them labelled, for this share of the budget."""
-        seconds = self._begin("labelling", share)
+        """Grow structures and have the teacher label them, for this share of the budget."""
+        seconds = self._begin_stage("labelling", share) or np.inf
         started = time.monotonic()
-        most = ATOMS_PER_STEP * self.steps * share / sum(ROUNDS)
-        left = most
-        last = 0.0
-        while left > 0 and (not seconds or not last or time.monotonic() - started + last < seconds):
-            before = time.monotonic()
-            drawn = []
-            size = 0
-            while size < min(BATCH_ATOMS, left):
-                drawn += [own] if (own := grower.draw()) else []
-                size += len(own[1]) if own else 1
-            for ancestor, atoms, answer in self._answered(drawn):
-                forces = np.linalg.norm(np.asarray(answer.forces), axis=1)
-                if np.isfinite(answer.energy) and forces.max() < grower.largest_force:
-                    self.grown.append(_labelled(atoms, answer, type(self.teacher).__name__))
-                    self.ancestors.append(ancestor)
-            left = left - size
-            last = time.monotonic() - before
-            done = max(1 - left / most, (time.monotonic() - started) / (seconds or np.inf))
-            self._show(share * max(1 - done, 0), f"{len(self.grown)} structures labelled")
+        all_atoms = DISTILLATION.atoms_per_step * self.steps
+        atom_budget = all_atoms * share / sum(DISTILLATION.labelling_shares)
+        atoms_left = atom_budget
+        batch_seconds = 0.0
+        while atoms_left > 0:
+            # The first batch always runs, and a later one only if it is likely to end in time.
+            if batch_seconds and time.monotonic() - started + batch_seconds >= seconds:
+                break
+            batch_started = time.monotonic()
+            atoms_left -= self._label_batch(grower, min(DISTILLATION.batch_atoms, atoms_left))
+            batch_seconds = time.monotonic() - batch_started
+            done = max(1 - atoms_left / atom_budget, (time.monotonic() - started) / seconds)
+            self._show_progress(share * max(1 - done, 0), f"{len(self.grown)} structures labelled")
 
-    def answers(self, frames: Sequence[Atoms]) -> list[Prediction]:
+    def ask_teacher(self, frames: Sequence[Atoms]) -> list[Prediction]:
+        """Return the teacher's complete predictions for the structures."""
         return self.teacher.complete_all(frames, self.options.get("device", "cpu"))
 
-    def _answered(self, drawn: list[tuple[int, Atoms]]) -> list[tuple[int, Atoms, Prediction]]:
-        """Leave out those that the teacher fails on, as xTB does where it cannot converge."""
-        with suppress(CalculatorError):
-            answers = self.answers([atoms for _, atoms in drawn]) if drawn else []
-            return [(*own, answer) for own, answer in zip(drawn, answers, strict=True)]
-        return [own for one in drawn for own in self._answered([one])] if drawn[1:] else []
+    def _label_batch(self, grower: Grower, wanted_atoms: float) -> int:
+        """Grow and label one batch, keep the plausible results, and return the atoms spent."""
+        batch = []
+        atom_count = 0
+        while atom_count < wanted_atoms:
+            drawn = grower.draw()
+            if drawn is None:
+                atom_count += 1  # so that the loop ends even if every draw fails
+            else:
+                ancestor, atoms = drawn
+                batch.append((ancestor, atoms))
+                atom_count += len(atoms)
+        for ancestor, atoms, prediction in self._with_predictions(batch):
+            forces = np.linalg.norm(np.asarray(prediction.forces), axis=1)
+            if np.isfinite(prediction.energy) and forces.max() < grower.largest_force:
+                self.grown.append(_labelled(atoms, prediction, type(self.teacher).__name__))
+                self.ancestors.append(ancestor)
+        return atom_count
 
-    def _begin(self, stage: str, share: float) -> float | None:
-        """Return the seconds of a stage. Time that earlier ones saved or lost is shared out."""
-        self._show(0.0, stage)
-        rest = 1 - self._spent
-        self._spent = self._spent + share
+    def _with_predictions(
+        self, batch: list[tuple[int, Atoms]]
+    ) -> list[tuple[int, Atoms, Prediction]]:
+        """Add the teacher's prediction to each pair of an ancestor and a structure.
+
+        Structures that the teacher fails on are left out, as where xTB does not converge. To find
+        them, a batch that fails is tried again one by one.
+        """
+        if not batch:
+            return []
+        with suppress(CalculatorError):
+            predictions = self.ask_teacher([atoms for _, atoms in batch])
+            return [
+                (*pair, prediction) for pair, prediction in zip(batch, predictions, strict=True)
+            ]
+        if len(batch) == 1:
+            return []
+        return [result for pair in batch for result in self._with_predictions([pair])]
+
+    def _begin_stage(self, stage: str, share: float) -> float | None:
+        """Return the seconds for a stage. Time that earlier ones saved or lost is shared out."""
+        self._show_progress(0.0, stage)
+        share_left = 1 - self._allotted_share
+        self._allotted_share += share
         if self.seconds is None:
             return None
-        return max(self._start + self.seconds - time.monotonic(), 1e-3) * share / rest
+        # A time limit must be above zero, even when the budget is overspent.
+        seconds_left = max(self._start_time + self.seconds - time.monotonic(), 1e-3)
+        return seconds_left * share / share_left
 
-    def _show(self, to_come: float, stage: str) -> None:
-        """``to_come`` is the share of the budget that the present stage has not yet used."""
-        self.bar.n = self._spent - to_come
+    def _show_progress(self, unused_share: float, stage: str) -> None:
+        """Update the bar. The present stage has yet to spend ``unused_share`` of the budget."""
+        self.bar.n = self._allotted_share - unused_share
         self.bar.set_description(f"student, {stage}")
 
 
@@ -226,8 +351,11 @@ def _error_on(examples: Sequence[Example], predictions: dict[int, Prediction]) -
     )
 
 
-def _labelled(atoms: Atoms, answer: Prediction, teacher: str) -> Atoms:
-    results = {name: getattr(answer, name) for name in ("energy", "forces", "stress")}
-    own = with_results(atoms, {name: v for name, v in results.items() if v is not None})
-    own.info |= {ACCEPTED: True, TEACHER: teacher}
-    return own
+def _labelled(atoms: Atoms, prediction: Prediction, teacher_name: str) -> Atoms:
+    """Return a copy that carries the teacher's prediction as its label, and is marked as such."""
+    results = {name: getattr(prediction, name) for name in ("energy", "forces", "stress")}
+    frame = with_results(
+        atoms, {name: value for name, value in results.items() if value is not None}
+    )
+    frame.info |= {ACCEPTED: True, TEACHER: teacher_name}
+    return frame

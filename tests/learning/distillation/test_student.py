@@ -95,7 +95,7 @@ def test_the_teacher_outlasts_an_interruption_and_is_not_fitted_again(few, monke
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(student._Course, "label", interrupted)
+        patch.setattr(student._Distillation, "label", interrupted)
         assert main([*LINE, "--base", "emt", "--max-steps", "5"]) == 130
     assert "--base student-teacher.uq" in capsys.readouterr().err
     assert main([*LINE, "--base", "emt"]) == 1
