@@ -29,12 +29,13 @@ from ase_uq.workflows.md import work_for_one_run
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHIFTS = {29: -3.0, 47: 2.0}
 """eV for each atom of copper and of silver."""
+SHORT_SEARCH = RecallSettings(trials=250, md_atom_budget=40)
 
 
 @pytest.fixture(autouse=True)
 def a_short_search_in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(search, "RECALL", RecallSettings(trials=250, run_atoms=40))
+    monkeypatch.setattr(RecallSettings, "from_stored", lambda stored: SHORT_SEARCH)
 
 
 def shift_of(atoms):
@@ -179,7 +180,7 @@ def test_a_tuned_model_keeps_an_element_that_the_run_lacks():
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_data_of_a_released_model_file_are_recalled(version):
     calc = UncertainCalculator.load(FIXTURES / f"models-{version}" / "learned.uq")
-    frames = search.recalled(calc.model, [Icosahedron("Cu", 2)], SEED)
+    frames = search.recalled(calc.model, [Icosahedron("Cu", 2)], SEED, SHORT_SEARCH)
     assert {z for atoms in frames for z in atoms.numbers} == calc.potential.elements
 
 

@@ -1,4 +1,9 @@
-"""Planning a round of learning from a pool."""
+"""Planning one round of active learning from a pool of candidate structures.
+
+A round's batch has two parts. Random draws go to the calibration set, and the structures that the
+model is least sure of go to the training set. Where the run has calibration groups (familiar and
+novel structures), each group gets its share of the draws. The algorithms are in ``selection.py``.
+"""
 
 from __future__ import annotations
 
@@ -27,11 +32,14 @@ from ase_uq.learning.storage.records import PoolPlan
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.identity import structure_keys
-from ase_uq.uncertainty.groups import FAMILIAR, GROUPS, NOVEL, ByFirstModel
+from ase_uq.uncertainty.groups import FAMILIAR, GROUPS, NOVEL, ByFirstModel, Grouping
 
 
 class Pool:
-    """Candidates for labelling, checked and grouped once. With ``labelled``, labels are theirs."""
+    """The S candidates for labelling, which are checked and grouped once.
+
+    With ``labelled``, the frames carry their labels already, and no oracle is needed.
+    """
 
     def __init__(self, run: Run, frames: Sequence[Atoms], labelled: bool) -> None:
         self.run = run
@@ -42,9 +50,7 @@ class Pool:
             with naming(f"pool frame {index}"):
                 check_structure(atoms)
                 check_can_be_labelled(atoms, None if labelled else run.max_atoms)
-                if labelled and (
-                    atoms.calc is None or is_prediction(atoms, atoms.calc.results.get("energy"))
-                ):
+                if labelled and (not _has_label(atoms)):
                     raise InputError(
                         "the energy label is missing, and there is no oracle to give one"
                     )
@@ -55,33 +61,33 @@ class Pool:
             known = [*run.training(), *run.folder.initial[CALIBRATION]]
             check_one_level([*known, *frames], potential.level_of_theory)
         self.keys = structure_keys(frames)
+        """(S,): a hash of each structure, by which copies are recognised."""
         self._groups: np.ndarray | None = None
 
     def begin_round(
         self, task: str, size: int, strategy: str, request: list[Any] | None = None
     ) -> PoolPlan | None:
-        """Choose up to ``size`` structures and commit them as a plan; None if none are left."""
-        run = self.run
+        """Choose up to ``size`` structures and store them as a round's plan; None if none are left.
+
+        ``strategy`` is one of `selection.STRATEGIES`. ``task`` and ``request`` go into the plan.
+        """
         folder = self.run.folder
-        distinct = np.zeros(len(self.frames), dtype=bool)
-        distinct[np.unique(self.keys, return_index=True)[1]] = True
-        distinct &= ~np.isin(self.keys, run.initial_keys)
-        spent = [key for plan in folder.plans for key in plan.keys]
-        free = distinct & ~np.isin(self.keys, np.array(spent, dtype=np.int64))
-        if not free.any():
+        is_distinct = np.zeros(len(self.frames), dtype=bool)
+        is_distinct[np.unique(self.keys, return_index=True)[1]] = True
+        is_distinct &= ~np.isin(self.keys, self.run.initial_keys)
+        used_keys = [key for plan in folder.plans for key in plan.keys]
+        is_available = is_distinct & ~np.isin(self.keys, np.array(used_keys, dtype=np.int64))
+        if not is_available.any():
             return None
 
-        share = run.settings["calibration_share"]
-        seed = run.settings["seed"]
-        ranks = selection.lottery(self.keys, seed)
-        groups = np.where(distinct, self.groups(), -1)
-        reserves = selection.reserved_for_calibration(ranks, groups, share, run.needed)
-        candidates = np.setdiff1d(np.flatnonzero(free), np.concatenate(reserves))
-        reserves = [reserve[free[reserve]] for reserve in reserves]
-        # Counted over all rounds, so that batches too small to divide still give the share.
-        quota = int(share * (len(spent) + size) + 0.5) - int(share * len(spent) + 0.5)
-        drawn = selection.draw(reserves, self._calibration_counts(), quota, size // 2, run.needed)
-        chosen, flagged = self._select(candidates, size - len(drawn), strategy, free)
+        reserves = self._calibration_reserves(is_distinct)
+        candidates = np.setdiff1d(np.flatnonzero(is_available), np.concatenate(reserves))
+        reserves = [reserve[is_available[reserve]] for reserve in reserves]
+        drawn = self._draw_for_calibration(reserves, size, len(used_keys))
+        chosen, flagged_share = self._select_for_training(
+            candidates, size - len(drawn), strategy, is_available
+        )
+        # When the candidates for training run out, the reserves fill up the batch.
         left = [index for reserve in reserves for index in reserve.tolist() if index not in drawn]
         drawn += left[: size - len(drawn) - len(chosen)]
 
@@ -91,68 +97,110 @@ class Pool:
         jobs = [replace(self._job(index, role), role=role) for index, role in pairs]
         keys = self.keys[indices].tolist()
         plan = PoolPlan(
-            task=task, keys=keys, pool_indices=indices, flagged=flagged, request=request
+            task=task, keys=keys, pool_indices=indices, flagged=flagged_share, request=request
         )
         return folder.begin(plan, jobs)
 
     def groups(self) -> np.ndarray:
+        """Return the calibration group (S,) of each structure, which is `FAMILIAR` or `NOVEL`."""
         if self._groups is None:
             grouping = self.run.grouping(self.frames)
-            if isinstance(grouping, ByFirstModel):
-                model = grouping.potential, grouping.space, grouping.neighbors
-                distances = selection.locate_pool(*model, self.frames, self.executor)[1]
+            if isinstance(grouping, ByFirstModel):  # computed in batches, since it is costly
+                _, distances = selection.latents_and_distances(
+                    grouping.potential,
+                    grouping.space,
+                    grouping.neighbors,
+                    self.frames,
+                    self.executor,
+                )
                 self._groups = np.where(distances <= grouping.cutoff, FAMILIAR, NOVEL)
             else:
-                self._groups = np.array(
-                    [grouping(a) if grouping else FAMILIAR for a in self.frames]
-                )
+                self._groups = np.array([_group_of(atoms, grouping) for atoms in self.frames])
         return self._groups
 
-    def _calibration_counts(self) -> list[int]:
-        """Count each group's calibration structures. Only draws count for the novel one."""
-        grouping = self.run.grouping()
-        kept = self.run.calibration_by_job().items()
-        initial, drawn = (
-            [grouping(a) if grouping else FAMILIAR for job, a in kept if (job > 0) == bought]
-            for bought in (False, True)
-        )
-        return [drawn.count(group) + (group == FAMILIAR) * initial.count(group) for group in GROUPS]
+    def _calibration_reserves(self, is_distinct: np.ndarray) -> list[np.ndarray]:
+        """Return, for each group, the indices that are set aside for calibration in all rounds."""
+        settings = self.run.settings
+        ranks = selection.random_ranks(self.keys, settings["seed"])
+        groups = np.where(is_distinct, self.groups(), -1)
+        share = settings["calibration_share"]
+        return selection.reserved_for_calibration(ranks, groups, share, self.run.needed)
 
-    def _select(
-        self, candidates: np.ndarray, count: int, strategy: str, free: np.ndarray
+    def _draw_for_calibration(
+        self, reserves: Sequence[np.ndarray], batch_size: int, used_count: int
+    ) -> list[int]:
+        """Return this batch's calibration structures. Earlier rounds have chosen ``used_count``."""
+        share = self.run.settings["calibration_share"]
+        # Counted over all rounds, so that batches too small to divide still give the share.
+        quota = int(share * (used_count + batch_size) + 0.5) - int(share * used_count + 0.5)
+        return selection.draw_from_reserves(
+            reserves,
+            self._calibration_counts(),
+            quota,
+            most=batch_size // 2,
+            needed=self.run.needed,
+            rules=self.run.folder.choices(selection.PoolSelectionRules),
+        )
+
+    def _calibration_counts(self) -> list[int]:
+        """Count each group's calibration structures. Initial ones count only if familiar."""
+        grouping = self.run.grouping()
+        counted = []
+        for number, atoms in self.run.calibration_by_job().items():
+            group = _group_of(atoms, grouping)
+            was_drawn = number > 0
+            if was_drawn or group == FAMILIAR:
+                counted.append(group)
+        return [counted.count(group) for group in GROUPS]
+
+    def _select_for_training(
+        self, candidates: np.ndarray, count: int, strategy: str, is_available: np.ndarray
     ) -> tuple[list[int], float | None]:
-        """Return the structures to train on, and the flagged share of those not yet labelled."""
+        """Return the indices of ``count`` candidates to train on, and the flagged share.
+
+        That is the share of the available structures which are novel to the model. It is None if
+        the model is not calibrated, or the choice is random.
+        """
         run = self.run
-        model = self.run.model
-        reference = None if strategy == "random" else run.reference()
-        if reference is None:
+        model = run.model
+        latents = None if strategy == "random" else run.training_latents()
+        if latents is None:
             rng = np.random.default_rng([run.settings["seed"], len(run.folder.records)])
             return rng.permutation(candidates)[:count].tolist(), None
         if model.calibrated and strategy == "diverse":
-            points, distances, widths = selection.judge_pool(
+            points, distances, widths = selection.latents_distances_and_bars(
                 model.model, self.frames, self.executor
             )
         else:
-            own = model.potential, reference.space, model.settings.neighbors
-            points, distances = selection.locate_pool(*own, self.frames, self.executor)
+            points, distances = selection.latents_and_distances(
+                model.potential, latents.space, model.settings.neighbors, self.frames, self.executor
+            )
             widths = distances
-        unseen = np.zeros(len(distances), dtype=bool)
-        flagged = np.ones(len(distances), dtype=bool)
+
+        has_new_element = np.zeros(len(distances), dtype=bool)
+        flagged_share = None
         if model.calibrated:
-            trusted = model.quantiles.trusted
-            unseen = np.array([not trusted[atoms.numbers].all() for atoms in self.frames])
-            flagged = unseen | (distances > model.model.quantiles(FAMILIAR).distance)
-        order = candidates[
-            np.lexsort([-own[candidates] for own in (distances, widths, 1 * unseen)])
-        ]
+            is_known = model.quantiles.trusted
+            has_new_element = np.array([not is_known[atoms.numbers].all() for atoms in self.frames])
+            is_far = distances > model.model.quantiles(FAMILIAR).distance
+            flagged_share = float((has_new_element | is_far)[is_available].mean())
+
+        # The last key counts most: new elements come first, then wide bars, then large distances.
+        sort_keys = distances, widths, has_new_element.astype(int)
+        order = candidates[np.lexsort([-key[candidates] for key in sort_keys])]
         chosen = []
         if strategy == "diverse":
-            chosen = selection.without_near_duplicates(order, count, points, distances)
+            rules = run.folder.choices(selection.PoolSelectionRules)
+            chosen = selection.without_near_duplicates(order, count, points, distances, rules)
         chosen += order[~np.isin(order, chosen)][: count - len(chosen)].tolist()
-        return chosen, float(flagged[free].mean()) if model.calibrated else None
+        return chosen, flagged_share
 
     def _job(self, index: int, role: str) -> Job:
-        """Return what to label. A large structure gives its worst place to train on."""
+        """Return the job that labels one structure of the pool.
+
+        If the structure is too large for the oracle, a small cell is cut from it: around its most
+        uncertain atom for training, and otherwise around a random atom.
+        """
         atoms = without_labels(self.frames[index])
         run = self.run
         if self.labelled:
@@ -162,3 +210,12 @@ class Pool:
             return cells_at_worst(run.model, atoms, run.max_atoms, 1)[0]
         rng = np.random.default_rng([run.settings["seed"], index])
         return random_cell(atoms, run.max_atoms, rng)
+
+
+def _has_label(atoms: Atoms) -> bool:
+    """Tell whether the structure carries results, and they are not a model's prediction."""
+    return atoms.calc is not None and not is_prediction(atoms, atoms.calc.results.get("energy"))
+
+
+def _group_of(atoms: Atoms, grouping: Grouping | None) -> int:
+    return grouping(atoms) if grouping else FAMILIAR

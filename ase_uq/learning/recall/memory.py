@@ -1,4 +1,10 @@
-"""`Memory`: recalled structures that stand in for a training set, on the oracle's energy zero."""
+"""`Memory`: recalled structures that stand in for a training set which the user did not give.
+
+The run's first model has labelled these structures (see ``search.py``), so their energies have the
+zero of the reference that it was trained on. The run's oracle may have another zero for each
+element, or be another level of theory altogether. `Memory` finds that out from the oracle's labels,
+and then shifts the recalled energies, uses only the forces, or leaves the structures out.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +19,7 @@ from ase.data import chemical_symbols
 from ase_uq.data.composition import element_counts, energies_by_element, spanning
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import as_example, attached_results, with_results
-from ase_uq.learning.recall.settings import RECALL
+from ase_uq.learning.recall.settings import RecallSettings
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.model import CalibratedModel
@@ -21,40 +27,43 @@ from ase_uq.uncertainty.signals.composition import Compositions
 
 
 class _Comparison(NamedTuple):
-    """A label beside the first model's prediction."""
+    """One of the oracle's labels, compared with the first model's prediction."""
 
     job: Job
     gap: float
-    """eV for each atom, as the label less the model."""
+    """The label's energy minus the model's, in eV per atom."""
     bar: float
-    """eV for each atom."""
+    """The model's energy bar, in eV per atom."""
+    energy_differs: bool
+    """Whether the gap is far outside that bar."""
     forces_differ: bool
     """Whether most atoms' forces are far outside their bars."""
 
-    @property
-    def energy_differs(self) -> bool:
-        return abs(self.gap) > RECALL.agreement * self.bar + RECALL.least_energy
-
 
 class Memory:
-    """The ``frames`` that the ``first`` model has labelled. They train, and never calibrate.
+    """The recalled ``frames``, which the ``first`` model has labelled. They never calibrate.
 
-    Each method takes the run's usable ``labels``, which show how the oracle differs from the
-    reference of the first model.
+    The methods take the run's usable ``labels``, which show how the oracle differs from the
+    reference of the first model. Some also take ``learned``, which are those of the labels that are
+    trained on.
     """
 
-    def __init__(self, first: CalibratedModel, frames: Sequence[Atoms]) -> None:
+    def __init__(
+        self, first: CalibratedModel, frames: Sequence[Atoms], settings: RecallSettings
+    ) -> None:
         self._first = first
         self.frames = frames
+        self._settings = settings
         self._compared: dict[int, _Comparison] = {}
 
     def training(self, labels: Sequence[Job], learned: Sequence[Job]) -> list[Atoms]:
         """Return the frames to train on. Only the ``learned`` labels may set their energy zero."""
         if not self.frames or self.is_of_another_reference(labels):
             return []
-        is_labelled = np.isin(structure_keys(self.frames), structure_keys(j.atoms for j in labels))
-        frames = [atoms for atoms, done in zip(self.frames, is_labelled, strict=True) if not done]
-        if self.zero_is_open(labels, learned):
+        labelled_keys = structure_keys(job.atoms for job in labels)
+        is_labelled = np.isin(structure_keys(self.frames), labelled_keys)
+        frames = [self.frames[row] for row in np.flatnonzero(~is_labelled).tolist()]
+        if self.zero_is_undetermined(labels, learned):
             return [_without_energy(atoms) for atoms in frames]
         if not self.has_another_zero(labels):
             return frames
@@ -62,15 +71,18 @@ class Memory:
         numbers = [comparison.job.atoms.numbers for comparison in known]
         gaps = np.array([comparison.gap * len(comparison.job.atoms) for comparison in known])
         shift = energies_by_element(numbers, gaps)
-        spanned = Compositions.spanning(element_counts(numbers), ())
-        return [_shifted(atoms, shift, spanned) for atoms in frames]
+        compositions = Compositions.spanning(element_counts(numbers), ())
+        return [_shifted(atoms, shift, compositions) for atoms in frames]
 
-    def zero_is_open(self, labels: Sequence[Job], learned: Sequence[Job]) -> bool:
-        """Tell whether the oracle seems to have another energy zero, which no label fixes."""
+    def zero_is_undetermined(self, labels: Sequence[Job], learned: Sequence[Job]) -> bool:
+        """Tell whether the oracle seems to have another energy zero, and no label shows which."""
         if self.has_another_zero(labels):
             return not self._well_known(learned)
         gaps = [abs(comparison.gap) for comparison in self._comparisons(labels)]
-        return not self._well_known(labels) and max(gaps, default=0.0) > RECALL.suspect_energy
+        return (
+            not self._well_known(labels)
+            and max(gaps, default=0.0) > self._settings.suspect_energy_gap
+        )
 
     def has_another_zero(self, labels: Sequence[Job]) -> bool:
         """Tell whether the oracle's energies are off where the first model is surest."""
@@ -83,19 +95,21 @@ class Memory:
         return 2 * sum(self._comparison(job).forces_differ for job in tested) > len(tested)
 
     def to_label(self, labels: Sequence[Job]) -> list[Atoms]:
-        """Return the frames whose labels would tell the oracle's energy zero, if that is open.
+        """Return the frames that the oracle should label to show its energy zero, if any.
 
-        One shows whether the zero is the first model's. If not, each element needs one.
+        One frame shows whether the zero is the first model's. If it is not, enough are needed to
+        fix the zero of each element. The frames with the narrowest energy bars are taken.
         """
-        rows = [row for row in np.argsort(self._bars) if np.isfinite(self._bars[row])]
+        rows = [row for row in np.argsort(self._energy_bars) if np.isfinite(self._energy_bars[row])]
         if not rows or self.is_of_another_reference(labels):
             return []
-        # The oracle is sure to take the elements of the run.
+        # Frames with only the run's elements come first, since the oracle surely takes those.
         in_run = {number for job in labels for number in job.atoms.numbers.tolist()}
         rows.sort(key=lambda row: not in_run.issuperset(self.frames[row].numbers.tolist()))
         frames = [without_labels(self.frames[row]) for row in rows]
         if self.has_another_zero(labels):
-            return [frames[row] for row in spanning([a.numbers for a in frames], range(len(rows)))]
+            numbers = [atoms.numbers for atoms in frames]
+            return [frames[row] for row in spanning(numbers, range(len(frames)))]
         return [] if self._well_known(labels) else frames[:1]
 
     def notes(self, labels: Sequence[Job], learned: Sequence[Job]) -> list[str]:
@@ -105,7 +119,7 @@ class Memory:
                 "the oracle's forces contradict those of the first model, so the model now knows "
                 "only what this run has labelled"
             ]
-        if self.frames and self.zero_is_open(labels, learned):
+        if self.frames and self.zero_is_undetermined(labels, learned):
             return [
                 "no label ties the first model's energies to the oracle's zero, so its old kind of "
                 "data keep only their forces, and have wide bars"
@@ -120,40 +134,52 @@ class Memory:
 
     @cached_property
     def _missed_elements(self) -> list[int]:
-        """Those with many training atoms that are like no recalled atom."""
+        """The elements that have many training atoms which are unlike every recalled atom."""
         from scipy.spatial.distance import cdist
 
         space = self._first.calibration.training.space
         if not self.frames:
             return sorted(space.elements)
         signals = self._first.predict(self.frames).bars.signals
-        edges = self._first.quantiles().atom_distance
+        novelty_limits = self._first.quantiles().atom_distance
         missed = []
         for number in sorted(space.elements):
             stored = space.arrays["atom_points"][space.arrays["atom_numbers"] == number]
             gaps = cdist(stored, signals.atom_points[signals.numbers == number])
-            is_far = gaps.min(axis=1, initial=np.inf) > RECALL.far * edges[number]
-            if is_far.mean() > RECALL.missed:
+            is_far = (
+                gaps.min(axis=1, initial=np.inf)
+                > self._settings.missed_atom_novelty * novelty_limits[number]
+            )
+            if is_far.mean() > self._settings.max_missed_share:
                 missed.append(number)
         return missed
 
     @cached_property
-    def _bars(self) -> np.ndarray:
-        """The first model's energy bar for each frame, in eV for each atom."""
+    def _energy_bars(self) -> np.ndarray:
+        """The first model's energy bar for each frame, in eV per atom."""
         results = self._first.stream(self.frames)
         return np.array([result.uncertainty / len(result.atoms) for result in results])
 
     def _best_known(self, labels: Sequence[Job]) -> list[_Comparison]:
-        """Return the labels with the narrowest bars that span the compositions of all with any."""
-        bounded = [found for found in self._comparisons(labels) if np.isfinite(found.bar)]
+        """Return the few labels that the first model is surest of, and that span the compositions.
+
+        Labels whose energy bar is infinite are left out.
+        """
+        comparisons = self._comparisons(labels)
+        bounded = [comparison for comparison in comparisons if np.isfinite(comparison.bar)]
+        if not bounded:
+            return []
         bounded.sort(key=lambda comparison: comparison.bar)
         numbers = [comparison.job.atoms.numbers for comparison in bounded]
-        return [bounded[row] for row in spanning(numbers, range(len(bounded)))] if bounded else []
+        return [bounded[row] for row in spanning(numbers, range(len(bounded)))]
 
     def _well_known(self, labels: Sequence[Job]) -> list[_Comparison]:
-        """Return those of the `_best_known` labels that the first model knows about as its data."""
-        bars = self._bars[np.isfinite(self._bars)]
-        limit = RECALL.well_known * np.median(bars) + RECALL.least_energy if len(bars) else 0.0
+        """Return the `_best_known` labels whose bars are nearly as narrow as a recalled frame's."""
+        settings = self._settings
+        bars = self._energy_bars[np.isfinite(self._energy_bars)]
+        limit = 0.0
+        if len(bars):
+            limit = settings.well_known_bar_ratio * np.median(bars) + settings.energy_noise
         return [comparison for comparison in self._best_known(labels) if comparison.bar <= limit]
 
     def _comparisons(self, labels: Sequence[Job]) -> list[_Comparison]:
@@ -163,32 +189,42 @@ class Memory:
         return [self._comparison(job) for job in jobs]
 
     def _comparison(self, job: Job) -> _Comparison:
+        """Return the comparison of one label, which is computed only once."""
         if job.number not in self._compared:
-            label = as_example(job.atoms)
-            (result,) = self._first.stream([without_labels(job.atoms)])
-            forces_differ = False
-            if label.forces is not None and result.force_uncertainty is not None:
-                errors = np.linalg.norm(label.forces - result.forces, axis=1)
-                allowed = RECALL.agreement * result.force_uncertainty + RECALL.least_force
-                forces_differ = bool(np.mean(errors > allowed) > 0.5)
-            size = len(job.atoms)
-            gap = (label.energy - result.energy) / size
-            bar = result.uncertainty / size
-            self._compared[job.number] = _Comparison(job, gap, bar, forces_differ)
+            self._compared[job.number] = self._compare(job)
         return self._compared[job.number]
 
+    def _compare(self, job: Job) -> _Comparison:
+        settings = self._settings
+        label = as_example(job.atoms)
+        (result,) = self._first.stream([without_labels(job.atoms)])
+        forces_differ = False
+        if label.forces is not None and result.force_uncertainty is not None:
+            errors = np.linalg.norm(label.forces - result.forces, axis=1)
+            allowed = settings.agreement_bars * result.force_uncertainty + settings.force_noise
+            forces_differ = bool(np.mean(errors > allowed) > 0.5)
+        gap = (label.energy - result.energy) / len(job.atoms)
+        bar = result.uncertainty / len(job.atoms)
+        energy_differs = abs(gap) > settings.agreement_bars * bar + settings.energy_noise
+        return _Comparison(job, gap, bar, energy_differs, forces_differ)
 
-def _shifted(atoms: Atoms, shift: np.ndarray, spanned: Compositions) -> Atoms:
-    """Move a frame's energy by ``shift`` (119,). Outside the span, only its forces count."""
+
+def _shifted(atoms: Atoms, shift: np.ndarray, compositions: Compositions) -> Atoms:
+    """Return a copy whose energy is moved by ``shift``, in eV per atom of each atomic number.
+
+    The shift is known only for combinations of the ``compositions`` that it was fitted to. For any
+    other frame, only the forces count.
+    """
     results = attached_results(atoms)
     frame = with_results(
         atoms, results | {"energy": results["energy"] + shift[atoms.numbers].sum()}
     )
-    is_outside = spanned.undetermined(element_counts([atoms.numbers])).any()
+    is_outside = compositions.undetermined(element_counts([atoms.numbers])).any()
     return _without_energy(frame) if is_outside else frame
 
 
 def _without_energy(atoms: Atoms) -> Atoms:
+    """Return a copy whose energy has no weight in training."""
     frame = with_results(atoms, attached_results(atoms))
     frame.info["config_energy_weight"] = 0.0
     return frame

@@ -94,7 +94,7 @@ def test_it_can_start_from_no_model(tmp_path, alloy_sets):
 
 
 def test_a_large_pool_is_scored_in_chunks_on_the_executor(learner, gold_pool, monkeypatch):
-    monkeypatch.setattr(selection, "CHUNK", 64)
+    monkeypatch.setattr(selection, "CHUNK_SIZE", 64)
     tasks = []
 
     class Counting(ThreadPoolExecutor):
