@@ -1,1 +1,1 @@
-"""Active learning: choosing structures, buying their labels, and retraining."""
+"""Active learning: choosing structures, labelling them with the reference, and retraining."""

@@ -1,4 +1,9 @@
-"""`audit`: label a random sample of a run, to test its bars and to make them a promise."""
+"""`audit`: label a random sample of a run's frames, to test its bars and calibrate new ones.
+
+Bars that are calibrated on a complete random sample are a "promise": the conformal guarantee holds
+for the frames of that run. The labels are kept in a run folder, so an audit can be resumed or
+enlarged.
+"""
 
 from __future__ import annotations
 
@@ -40,23 +45,29 @@ from ase_uq.structures.geometry import check_geometry
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
 
-FOLDER = "ase-uq-audit"
-LABELS = 40
-FEWEST_ASIDE = 2
-"""Labels that fit a pretrained model to the reference, and so cannot calibrate it."""
+DEFAULT_FOLDER = "ase-uq-audit"
+"""The name of the audit's run folder, if the user gives none."""
+DEFAULT_LABEL_COUNT = 40
+"""How many frames are labelled, if the user does not say."""
+FEWEST_FITTING_LABELS = 2
+"""At least this many labels fit a pretrained model to the reference, and so cannot calibrate it."""
 
 
 @dataclass(frozen=True)
 class Audit:
-    """What an audit found. The first two are None until enough structures have a label."""
+    """What an audit found.
+
+    ``evaluation`` and ``calculator`` are None until enough structures have a label.
+    """
 
     evaluation: Evaluation | None
     """The true errors of the sample, beside the bars that the run had."""
     calculator: UncertainCalculator | None
     """The same potential unless it was ``tuned``, with bars calibrated on the sample."""
     labelled: list[Atoms] = field(repr=False)
-    """Each has its place in the run as ``info["frame"]``."""
+    """The labelled frames. Each has its index in the run as ``info["frame"]``."""
     directory: Path
+    """The folder that keeps the labels."""
     waiting: list[Atoms] = field(repr=False)
     """Structures that were written out and have no result yet, each with ``info["file"]``."""
     missing: int = 0
@@ -82,7 +93,8 @@ class Audit:
             parts.append("The new bars are a promise for the frames of this run.")
         elif self.calculator is not None:
             parts.append(f"The new bars are only an estimate, since {' and '.join(self.doubts)}.")
-        if failed := self.missing - len(self.waiting):
+        failed = self.missing - len(self.waiting)
+        if failed:
             parts.append(f"Audit again to retry the {failed} that failed.")
         if self.waiting:
             parts.append(f"{waiting_note(self.waiting)}.")
@@ -145,14 +157,12 @@ def audit(
         raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
     labelling = Labelling(oracle, executor, time_limit, max_atoms, format, write_options)
     folder = None if directory is None else RunFolder(directory, labelling)
-    given = {"labels": labels, "seed": seed, "tune": tune}
-    given_for_bars = {"alpha": alpha, "force_coverage": force_coverage}
-    call = folder.section("audit") if folder else {}
-    call |= {name: value for name, value in (given | given_for_bars).items() if value is not None}
-    labels = LABELS if call.get("labels") is None else call["labels"]
+    bar_settings = {"alpha": alpha, "force_coverage": force_coverage}
+    call = _with_remembered(folder, {"labels": labels, "seed": seed, "tune": tune} | bar_settings)
+    labels = DEFAULT_LABEL_COUNT if call.get("labels") is None else call["labels"]
     seed = call.get("seed", 0)
     calc = UncertainCalculator.of(calc.model)
-    calc.set(**{name: call[name] for name in given_for_bars if name in call})
+    calc.set(**{name: call[name] for name in bar_settings if name in call})
     check_sizes(labels=labels, max_steps=max_steps)
     require_scores(labels, calc.settings.alpha, "labels")
     can_tune = bool(calc.calibration.shipped_for) and becomes_a_base(calc.potential)
@@ -162,52 +172,75 @@ def audit(
     if results is None and reading:
         raise InputError(f"audit takes no {min(reading)}, unless it reads results")
     max_atoms = folder.store.labelling.max_atoms if folder else max_atoms
-    jobs = [_job(atoms, max_atoms, seed) for atoms in _random_frames(calc, frames, labels, seed)]
+    jobs = [
+        _job_for_frame(atoms, max_atoms, seed)
+        for atoms in _random_frames(calc, frames, labels, seed)
+    ]
     _check_sample(calc, [job.atoms for job in jobs], tune)
-    folder = folder or default_folder(FOLDER, labelling, lambda old: holds_any(old, jobs))
+    folder = folder or default_folder(DEFAULT_FOLDER, labelling, lambda old: holds_any(old, jobs))
     if results is not None and not folder.started:
         raise InputError("to add results, name the directory that the structures were written to")
     with asking(folder), same_oracle(folder.store):
         folder.remember("audit", call)
         if results is not None:
             folder.store.hand_in(results, reading | {"accept_labels": accept_labels})
-        delivery = _labels(folder, jobs, Judge(calc), accept_labels)
-    sample = _sample(jobs, delivery)
+        delivery = _request_labels(folder, jobs, Judge(calc), accept_labels)
+    sample = _labelled_sample(jobs, delivery)
     labelled = [job.atoms for job in sample.labelled]
     if accept_labels:
         labelled = accepted(labelled)
-    found = Audit(None, None, labelled, folder.path, delivery.waiting, sample.missing)
-    aside, scored = _divided(calc, sample.as_calibration())
+    without_bars = Audit(
+        evaluation=None,
+        calculator=None,
+        labelled=labelled,
+        directory=folder.path,
+        waiting=delivery.waiting,
+        missing=sample.missing,
+    )
+    fitting, scored = _split_for_fitting(calc, sample.as_calibration())
     if len(scored) < scores_needed(calc.settings.alpha):
         if not delivery.waiting:
             what = f"labels, since {sample.missing} jobs failed (audit again to retry them)"
             require_scores(len(scored), calc.settings.alpha, what)
-        return found
+        return without_bars
     # The promise is for this run, however little it moved.
     with warnings.catch_warnings(action="ignore", category=NearCopiesWarning):
         evaluation = evaluate(calc, labelled)
         if tune:
             budget = {"max_steps": max_steps} if max_steps else {}
-            options: dict[str, Any] = {"seed": seed, "fit_options": budget}
-            audited = first_model(calc.potential, calc.settings, aside, scored, **options)
+            audited = first_model(
+                calc.potential, calc.settings, fitting, scored, seed=seed, fit_options=budget
+            )
         else:
-            audited = UncertainCalculator.of(calc.model.calibrated_on(scored, aside or None))
+            audited = UncertainCalculator.of(calc.model.calibrated_on(scored, fitting or None))
     return replace(
-        found,
+        without_bars,
         evaluation=evaluation,
         calculator=audited,
-        tuned=len(aside) if tune else 0,
+        tuned=len(fitting) if tune else 0,
         doubts=sample.why_no_promise(calc.settings.alpha),
     )
 
 
-def _job(atoms: Atoms, max_atoms: int | None, seed: int) -> Job:
+def _with_remembered(folder: RunFolder | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments, with those of the folder's last audit in the place of None."""
+    remembered = folder.section("audit") if folder else {}
+    return remembered | {name: value for name, value in arguments.items() if value is not None}
+
+
+def _job_for_frame(atoms: Atoms, max_atoms: int | None, seed: int) -> Job:
+    """Return the job for a frame, or for a random small cell of it if it is too large."""
     rng = np.random.default_rng([seed, atoms.info["frame"]])
     return replace(random_cell(atoms, max_atoms, rng), role=CALIBRATION)
 
 
-def _labels(folder: RunFolder, jobs: list[Job], judge: Judge, accept_labels: bool) -> Delivery:
-    """Get the jobs' labels. To leave out a doubtful one could hide the model's worst error."""
+def _request_labels(
+    folder: RunFolder, jobs: list[Job], judge: Judge, accept_labels: bool
+) -> Delivery:
+    """Get the jobs' labels, and stop with an error if one looks wrong and is not accepted.
+
+    Such a label cannot just be left out, since that could hide the model's worst error.
+    """
     store = folder.store
     new = [job for job, stored in zip(jobs, store.find(jobs), strict=True) if stored is None]
     if new:
@@ -223,8 +256,8 @@ def _labels(folder: RunFolder, jobs: list[Job], judge: Judge, accept_labels: boo
     return delivery
 
 
-def _sample(jobs: Sequence[Job], delivery: Delivery) -> Sample:
-    """Return the labels on the frames of this run. Another question may have asked for them."""
+def _labelled_sample(jobs: Sequence[Job], delivery: Delivery) -> Sample:
+    """Put the stored labels on this run's frames. Another task may first have asked for them."""
     labelled = []
     for job, stored in zip(jobs, delivery.jobs, strict=True):
         if stored.number in delivery.labels:
@@ -236,49 +269,58 @@ def _sample(jobs: Sequence[Job], delivery: Delivery) -> Sample:
     return Sample(labelled, len(jobs))
 
 
-def _divided(calc: UncertainCalculator, sample: list[Atoms]) -> tuple[list[Atoms], list[Atoms]]:
-    """Return the frames that serve as a training set, and those that set the quantiles.
+def _split_for_fitting(
+    calc: UncertainCalculator, sample: list[Atoms]
+) -> tuple[list[Atoms], list[Atoms]]:
+    """Split the sample into frames that serve as a training set, and frames that calibrate.
 
-    Only a shipped calibration needs the former: it knows neither the system nor its energy zero.
+    Only a model with a calibration that is shipped with the package needs the former, since that
+    knows neither the user's system nor its energy zero.
     """
     if not calc.calibration.shipped_for:
         return [], sample
     spare = len(sample) - scores_needed(calc.settings.alpha)
-    count = max(min(len(sample) // 2, spare), FEWEST_ASIDE)
+    count = max(min(len(sample) // 2, spare), FEWEST_FITTING_LABELS)
     return sample[:count], sample[count:]
 
 
 def _check_sample(calc: UncertainCalculator, sample: list[Atoms], tune: bool) -> None:
     """Refuse a sample that would give no bars, before any of it is paid for."""
     alpha = calc.settings.alpha
-    (aside, scored) = _divided(calc, sample)
-    if len(scored) < (needed := scores_needed(alpha)):
+    fitting, scored = _split_for_fitting(calc, sample)
+    needed = scores_needed(alpha)
+    if len(scored) < needed:
         raise InputError(
-            f"an audit of a pretrained model needs {needed + FEWEST_ASIDE} labels (--labels) and "
-            f"as many different frames: {needed} for alpha={alpha:g}, and {FEWEST_ASIDE} to fit "
-            f"it to your reference. There are {len(sample)}"
+            f"an audit of a pretrained model needs {needed + FEWEST_FITTING_LABELS} labels "
+            f"(--labels) and as many different frames: {needed} for alpha={alpha:g}, and "
+            f"{FEWEST_FITTING_LABELS} to fit it to your reference. There are {len(sample)}"
         )
-    if network := calc.potential.tunable():
+    network = calc.potential.tunable()
+    if network:
         for atoms in sample:
             with naming(f"frame {atoms.info['frame']}"):
-                network.graph(atoms)
+                network.graph(atoms)  # raises an error if the network cannot take the frame
     if tune or calc.potential.geometry_only or calc.potential.electronic_state:
         check_one_state(calc.potential.electronic_state, audited=sample)
     if calc.settings.unseen_elements == "infinite":
         known = np.flatnonzero(calc.quantiles.trusted)
-        known = np.concatenate([atoms.numbers for atoms in aside]) if aside else known
+        known = np.concatenate([atoms.numbers for atoms in fitting]) if fitting else known
         count = sum(bool(np.isin(atoms.numbers, known).all()) for atoms in scored)
         require_scores(count, alpha, "frames made of elements seen in training")
 
 
 def _random_frames(calc: UncertainCalculator, frames: Source, count: int, seed: int) -> list[Atoms]:
-    """Return the first frames of a random order that ``count`` does not change."""
+    """Draw ``count`` distinct frames that a guard trusted and the model was not trained on.
+
+    Each frame gets a random number, and those with the smallest are taken. So a larger ``count``
+    gives the same frames and some more.
+    """
     trained = calc.calibration.training.keys, calc.potential.training_keys
     seen = {int(key) for keys in trained if keys is not None for key in keys}
     rng = np.random.default_rng(seed)
 
     def candidates() -> Iterator[tuple[float, int, Atoms]]:
-        for index, atoms in enumerate(_streamed(frames)):
+        for index, atoms in enumerate(_stream_frames(frames)):
             key = int(structure_keys([atoms])[0])
             if atoms.info.get("trusted", True) and key not in seen:
                 seen.add(key)
@@ -294,7 +336,10 @@ def _random_frames(calc: UncertainCalculator, frames: Source, count: int, seed: 
     return [atoms for *_, atoms in drawn]
 
 
-def _streamed(source: Source) -> Iterator[Atoms]:
+def _stream_frames(source: Source) -> Iterator[Atoms]:
     items: Iterable[Any] = [source] if isinstance(source, str | os.PathLike | Atoms) else source
     for item in items:
-        yield from [item] if isinstance(item, Atoms) else stream_structures([item])
+        if isinstance(item, Atoms):
+            yield item
+        else:
+            yield from stream_structures([item])

@@ -1,6 +1,8 @@
 """The final check of a run: the labels of random frames, and what they show of the model.
 
-Audits and both kinds of learning during MD end with it, so "promise" has one meaning.
+Error bars are a "promise" for a run if they were calibrated on a complete random sample of its
+frames, since the conformal guarantee then holds. Otherwise they are an estimate. Audits and both
+kinds of learning during MD end with this check, so that they all apply the same conditions.
 """
 
 from __future__ import annotations
@@ -25,9 +27,9 @@ class Sample:
     """Frames that were drawn at random from a run."""
 
     labelled: Sequence[Job]
-    """Those that have a usable label."""
+    """The jobs of the drawn frames that have a usable label."""
     drawn: int
-    """How many were drawn."""
+    """How many frames were drawn."""
 
     @property
     def missing(self) -> int:
@@ -40,7 +42,7 @@ class Sample:
         return any(job.is_small_cell for job in self.labelled)
 
     def why_no_promise(self, alpha: float) -> list[str]:
-        """Return what keeps bars that are calibrated on it from being a promise for the run."""
+        """Return the reasons why bars that are calibrated on this sample are no promise, if any."""
         reasons = []
         if self.has_small_cells:
             reasons.append("the labels are of small cells, and not of the run's frames")
@@ -51,7 +53,11 @@ class Sample:
         return reasons
 
     def as_calibration(self) -> list[Atoms]:
-        """Return copies that each count as one draw, however close they lie in the run."""
+        """Return copies of the frames that each count as an independent draw in a calibration.
+
+        Calibration takes the frames of one run as correlated. These were drawn at random, so each
+        gets a different ``info["run"]``.
+        """
         copies = accepted(job.atoms for job in self.labelled)  # the store has checked them
         for index, atoms in enumerate(copies):
             atoms.info = {key: value for key, value in atoms.info.items() if key not in RUN_KEYS}
@@ -64,7 +70,11 @@ class Sample:
         tolerance: float | None,
         broke_off: bool = False,
     ) -> Check:
-        """Measure each label against the model that made its frame. ``tolerance`` is in eV/Å."""
+        """Compare each label with the model that made its frame, and return the statistics.
+
+        ``models`` has one entry for each labelled job. ``tolerance`` is the largest force error
+        that passes, in eV/Å. ``broke_off`` records that a run behind the sample ended early.
+        """
         pairs = zip(models, self.labelled, strict=True)
         errors = [true_errors(model, job) for model, job in pairs]
         largest = [error.largest_force for error in errors]

@@ -1,4 +1,8 @@
-"""A first model from a base and a few labels, with error bars if the labels allow any."""
+"""Making a first model from a base potential and a few labels, with bars if the labels allow.
+
+The base is a pretrained network or a cheap calculator. A `CorrectedPotential` adapts it to the
+labels. Training from a base, active learning and audits all begin this way.
+"""
 
 from __future__ import annotations
 

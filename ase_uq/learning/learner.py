@@ -1,4 +1,9 @@
-"""`ActiveLearner`: rounds of choosing, labelling and retraining, kept in a run folder."""
+"""`ActiveLearner`, the public interface to active learning.
+
+Each method checks its arguments, and hands over to the code for its task: ``pool/``, ``md/`` or
+``searching/``. A task works in rounds of choosing structures, labelling them with the oracle (the
+reference calculator) and retraining. All of it is kept in a run folder.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +39,9 @@ from ase_uq.reference.oracles import Oracle
 from ase_uq.runtime.sizes import BUDGET, MOST, check_sizes
 from ase_uq.storage.files import PathLike
 from ase_uq.uncertainty.estimate import Estimate
+
+PARALLEL_NEB_BATCH = 3
+"""The default number of NEB images that are labelled at once when there is an executor."""
 
 
 class ActiveLearner:
@@ -99,8 +107,8 @@ class ActiveLearner:
         self._store = self._folder.store
         self._work = Work(self._folder, first, callback)
         self._run = self._work.run
-        self._given = calc
-        self._handed_out: tuple[Path, UncertainCalculator] | None = None
+        self._given_calculator = calc
+        self._latest_calculator: tuple[Path, UncertainCalculator] | None = None
 
     @property
     def directory(self) -> Path:
@@ -115,16 +123,16 @@ class ActiveLearner:
     @property
     def calculator(self) -> UncertainCalculator:
         """The latest model."""
-        if self._given and not self._work.has_model:
-            return UncertainCalculator.of(self._given.model)
+        if self._given_calculator and not self._work.has_model:
+            return UncertainCalculator.of(self._given_calculator.model)
         self._work.need_model()
-        if self._handed_out is None or self._handed_out[0] != self.model_path:
-            self._handed_out = self.model_path, self._run.load()
-        return self._handed_out[1]
+        if self._latest_calculator is None or self._latest_calculator[0] != self.model_path:
+            self._latest_calculator = self.model_path, self._run.load()
+        return self._latest_calculator[1]
 
     @property
     def labelled(self) -> list[Atoms]:
-        """The structures bought, in order, with ``job``, ``round`` and ``role`` in ``info``."""
+        """The labelled structures, in order, with ``job``, ``round`` and ``role`` in ``info``."""
         frames = []
         for job in self._store.labels.values():
             atoms = with_results(job.atoms, job.results)
@@ -155,10 +163,12 @@ class ActiveLearner:
         """Label batches from a pool until the folder has ``rounds`` of them, or none are left.
 
         ``batch_size`` counts every label of a round. ``selection`` is ``"diverse"`` (the widest
-        bars first, without near-duplicates), ``"distance"`` (the farthest) or ``"random"``.
-        With a tolerance
-        on the energy MAE (eV) or force MAE (eV/Å), it also ends when two batches in a row were
-        predicted that well before they were trained on.
+        bars first, without near-duplicates), ``"distance"`` (the farthest from the training set) or
+        ``"random"``.
+
+        With a ``tolerance`` on the energy MAE (eV) or a ``force_tolerance`` on the force MAE
+        (eV/Å), it also ends when two batches in a row were predicted that well before they were
+        trained on.
         """
         check_sizes(rounds=rounds, batch_size=batch_size)
         self._work.prepare_to_learn()
@@ -170,14 +180,16 @@ class ActiveLearner:
                 "selection": selection,
             }
             self._folder.agree("pool", settings)
-            ends = {"rounds": rounds, "tolerance": tolerance, "force_tolerance": force_tolerance}
-            self._folder.remember("pool", ends)
+            limits = {"rounds": rounds, "tolerance": tolerance, "force_tolerance": force_tolerance}
+            self._folder.remember("pool", limits)
             while True:
                 done = [record for record in self._folder.records if record.plan.task == "pool"]
                 plan = self._folder.open_plan()
                 if plan is None and len(done) >= rounds:
                     return self._work.summary("the budget is spent")
-                within = [_within(record, tolerance, force_tolerance) for record in done[-2:]]
+                within = [
+                    _is_within_tolerance(record, tolerance, force_tolerance) for record in done[-2:]
+                ]
                 if plan is None and within == [True, True]:
                     return self._work.summary("two batches in a row were within the tolerance")
                 plan = plan or candidates.begin_round("pool", batch_size, selection)
@@ -210,7 +222,7 @@ class ActiveLearner:
         Every ``interval``-th trusted frame goes to ``walker-N.extxyz`` in the folder.
         """
         given = [atoms] if isinstance(atoms, Atoms) else atoms
-        starts = as_frames(_at_most(given, MOST["walkers"], "walkers"), "starting")
+        starts = as_frames(_limited_list(given, MOST["walkers"], "walkers"), "starting")
         options = {
             "steps": steps,
             "max_labels": max_labels,
@@ -245,10 +257,12 @@ class ActiveLearner:
         mode there is unstable, which leads to both ends. Up to ``batch_size`` images are labelled
         at once: by default 3 on an executor, and else 1.
         """
-        size = (3 if self._store.labelling.executor else 1) if batch_size is None else batch_size
-        check_sizes(batch_size=size)
-        images = _at_most(getattr(images, "images", images), MOST["images"] + 2, "images with ends")
-        return self._work.search(max_labels, Band, images, fmax, size)
+        if batch_size is None:
+            batch_size = PARALLEL_NEB_BATCH if self._store.labelling.executor else 1
+        check_sizes(batch_size=batch_size)
+        images = getattr(images, "images", images)  # ASE's NEB object holds its images there
+        images = _limited_list(images, MOST["images"] + 2, "images with ends")
+        return self._work.search(max_labels, Band, images, fmax, batch_size)
 
     def learn_property(
         self,
@@ -321,24 +335,29 @@ class ActiveLearner:
         return self._work.add_labels(source, reading)
 
     def _pool(self, pool: Source, selection: str, labelled: bool) -> Pool:
+        """Read and check a pool. If it is ``labelled``, its labels take the place of an oracle."""
         if selection not in STRATEGIES:
             raise InputError(f"selection must be one of {', '.join(STRATEGIES)}, not {selection!r}")
         # Without an oracle the labels count, under whatever keys a file has them.
-        frames = as_frames((read_dataset if labelled else read_structures)(pool), "pool")
+        read = read_dataset if labelled else read_structures
+        frames = as_frames(read(pool), "pool")
         return Pool(self._run, frames, labelled)
 
 
-def _at_most(frames: Any, most: int, what: str) -> Any:
-    """List the structures, without reading an endless source to its end."""
+def _limited_list(frames: Any, most: int, what: str) -> Any:
+    """List the structures, and refuse more than ``most``, without reading an endless source."""
     if isinstance(frames, str | Atoms) or not isinstance(frames, Iterable):
         return frames  # `as_frames` says what is wrong with these
-    if len(listed := list(islice(frames, most + 1))) > most:
+    listed = list(islice(frames, most + 1))
+    if len(listed) > most:
         raise InputError(f"there must be at most {most:,} {what}")
     return listed
 
 
-def _within(record: Record, tolerance: float | None, force_tolerance: float | None) -> bool:
-    """Tell whether a batch was predicted within the tolerances, of which there must be one."""
+def _is_within_tolerance(
+    record: Record, tolerance: float | None, force_tolerance: float | None
+) -> bool:
+    """Tell whether a round's batch was predicted within the tolerances; False if there are none."""
     assert record.retraining  # every round of a pool retrains
     pairs = (
         (record.retraining.batch_energy_mae, tolerance),

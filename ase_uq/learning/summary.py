@@ -1,4 +1,4 @@
-"""`Summary`: where a learning run stands, in figures and in words."""
+"""`Summary`: the result that a task of active learning returns, in figures and in words."""
 
 from __future__ import annotations
 
@@ -19,29 +19,35 @@ class Summary:
     finished: bool
     """False if MD did not reach its last step, or the model failed the final check."""
     rounds: int
+    """The finished rounds in the run folder."""
     labels: int
+    """The labels in the run folder."""
     failed: int
+    """The reference calculations that failed."""
     held_back: int = 0
-    """These three count the folder's labels, its failed jobs, and its labels that are in doubt."""
+    """The labels that are not used, because they look wrong."""
     steps: int = 0
-    """MD steps, over all walkers."""
+    """The MD steps, summed over all walkers (the trajectories that run side by side)."""
     retrainings: int = 0
     """The rounds of MD in which the guard objected and the model learned."""
     audit_coverage: float | None = None
     """The share of the audited bars that held."""
     walkers: list[Atoms] = field(default_factory=list, repr=False)
-    """The last trusted state of each."""
+    """The last trusted state of each walker."""
     energy_mae: float | None = None
-    """eV."""
+    """The mean absolute error of the energies, in eV."""
     force_mae: float | None = None
-    """eV/Å."""
+    """The mean absolute error of the force components, in eV/Å."""
     force_error: float | None = None
-    """The largest of any atom, in eV/Å."""
+    """The largest force error of any atom, in eV/Å."""
     energy_coverage: float | None = None
+    """The share of the check's energies that the bars covered, before they were calibrated on
+    it."""
     force_coverage: float | None = None
-    """These two are the shares that the bars covered before they were calibrated on the check."""
+    """The same share for the atoms' forces."""
     promise: bool = False
-    """Whether the latest model's bars are a promise for the frames of the run."""
+    """Whether the bars were calibrated on a complete random sample of the run's frames, so that
+    their coverage is guaranteed for those frames."""
     check: Check | None = field(default=None, repr=False)
     """All that the final check measured."""
     remark: str = ""
@@ -49,7 +55,7 @@ class Summary:
     notes: list[str] = field(default_factory=list)
     """What a reader of the latest model's energies and bars should know."""
     reference: str | None = None
-    """After MD: what the latest model's bars bound the gap to."""
+    """After MD: the name of the reference that the latest model's errors are measured against."""
     zero_changes: list[dict[str, Any]] = field(default_factory=list)
     """Where the model took the oracle's energy zero: the ``walker``, the last ``step`` on the old
     zero, and the jump of the ``energy`` in eV."""

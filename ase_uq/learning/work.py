@@ -1,4 +1,10 @@
-"""What every task of a learner goes through: the folder's lock, its open round, and its records."""
+"""The bookkeeping that every task of active learning shares.
+
+A task is one use of a run folder, such as learning from a pool, learning during MD, or a search.
+`Work` sets up the folder's first model, holds its lock during a task, deals with a round that an
+earlier process left unfinished ("open"), and writes the history. `ActiveLearner` and the workflows
+drive it, and the retraining itself is left to `Run`.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +29,7 @@ from ase_uq.learning.searching.search import Search
 from ase_uq.learning.start import check_fit_options, start, why_it_cannot_learn
 from ase_uq.learning.storage import history
 from ase_uq.learning.storage.folder import RunFolder
-from ase_uq.learning.storage.questions import UNTRAINED_TASKS, unfinished
+from ase_uq.learning.storage.questions import UNTRAINED_TASKS, unfinished_round_error
 from ase_uq.learning.storage.records import AmendPlan, MDPlan, Plan, Record
 from ase_uq.learning.summary import Summary
 from ase_uq.potentials.base import Supplied
@@ -32,14 +38,18 @@ from ase_uq.reference.same_oracle import same_oracle
 from ase_uq.runtime.sizes import check_sizes
 from ase_uq.structures.electronic_state import check_one_state
 
-ROUNDS_PER_PICTURE = 25
-"""MD and searches have many quick rounds, and the picture takes longer than one."""
+ROUNDS_PER_PLOT = 25
+"""MD and searches redraw the learning curve this rarely, since that takes longer than a round."""
 Callback = Callable[[dict[str, Any]], None]
+"""A function that is called with each finished round's row of the history."""
 
 
 @dataclass(frozen=True)
 class Start:
-    """What a run starts from. See `ActiveLearner`; None means what the folder has stored."""
+    """The model, data and settings that a run starts from.
+
+    `ActiveLearner` describes the fields. None stands for the value that the folder has stored.
+    """
 
     calc: UncertainCalculator | None = None
     training: Iterable[Atoms] | None = None
@@ -48,7 +58,8 @@ class Start:
     calibration_share: float | None = None
     seed: int | None = None
     needs_data: bool = True
-    """Whether a model must come with its labelled structures, and may not recall them instead."""
+    """Whether a trained model must come with its labelled structures. If not, structures like them
+    are generated from the model itself; see ``recall/``."""
 
     def __post_init__(self) -> None:
         if self.calc is not None and not isinstance(self.calc, UncertainCalculator):
@@ -63,27 +74,30 @@ class Start:
 
 
 class Work:
-    """The rounds of one run folder. ``callback`` gets each round's row of the history."""
+    """Runs the rounds of any task in one run folder.
+
+    ``first`` is what the run starts from, and ``callback`` gets each round's row of the history.
+    """
 
     def __init__(self, folder: RunFolder, first: Start, callback: Callback | None = None) -> None:
         self.folder = folder
         self.store = folder.store
-        self._first = first
+        self._start_arguments = first
         self._callback = callback
-        self._rounds_drawn = 0
+        self._rounds_plotted = 0
         supplied = first.calc.potential.supplied() if first.calc else Supplied()
         self.run = Run(folder, self._after_round, supplied)
-        self.obstacle: str | None = None
-        """Why the model cannot learn. It can still search."""
+        self.why_it_cannot_learn: str | None = None
+        """The reason why the model cannot be retrained, if any. It can still serve a search."""
         if first.calc and first.needs_data and not first.has_data:
-            self.obstacle = why_it_cannot_learn(first.calc)
-        if not self.obstacle:
+            self.why_it_cannot_learn = why_it_cannot_learn(first.calc)
+        if not self.why_it_cannot_learn:
             check_fit_options(first.fit_options or {}, first.calc)
             check_sizes(max_steps=(first.fit_options or {}).get("max_steps"))
         # The user may only want to amend the labels of an audit, which needs no first model.
         may_only_amend = folder.started and first.calc is None and not first.has_data
-        if self.has_model or not (self.obstacle or may_only_amend):
-            self._start()
+        if self.has_model or not (self.why_it_cannot_learn or may_only_amend):
+            self._set_up_folder()
 
     @property
     def has_model(self) -> bool:
@@ -98,14 +112,14 @@ class Work:
     def need_model(self) -> None:
         """Put the first model into the folder, unless it is there."""
         if not self.has_model:
-            self._start()
+            self._set_up_folder()
 
     def prepare_to_learn(self, starts: Sequence[Atoms] = ()) -> None:
-        """Refuse a model that cannot learn, or starts of MD that could not be labelled."""
-        if self.obstacle:
-            raise InputError(
-                f"{self.obstacle}, in a new folder" if self.has_model else self.obstacle
-            )
+        """Refuse a model that cannot learn, or starting frames of MD that could not be labelled."""
+        if self.why_it_cannot_learn and self.has_model:
+            raise InputError(f"{self.why_it_cannot_learn}, in a new folder")
+        if self.why_it_cannot_learn:
+            raise InputError(self.why_it_cannot_learn)
         self.need_model()
         for index, atoms in enumerate(starts):
             with naming(f"starting frame {index}"):
@@ -116,7 +130,12 @@ class Work:
 
     @contextmanager
     def on(self, task: str, asks_oracle: bool = True) -> Iterator[None]:
-        """Hold the folder for a task. An open round of another task is finished, or refused."""
+        """Lock the folder for a task, and write the history when the task ends.
+
+        An open round that needs no new labels is finished first. An open round of another task of
+        learning is refused. With ``asks_oracle``, the oracle must be the one that gave the folder's
+        labels.
+        """
         with self.folder.open():
             plan = self.folder.open_plan()
             if isinstance(plan, AmendPlan):
@@ -124,31 +143,41 @@ class Work:
             elif plan and plan.task in UNTRAINED_TASKS:
                 self._close_without_learning(plan)
             elif plan and plan.task != task:
-                raise unfinished(plan.round, plan.task)
+                raise unfinished_round_error(plan.round, plan.task)
             try:
                 with same_oracle(self.store) if asks_oracle else nullcontext():
                     yield
             finally:
                 if self.folder.records and self.has_model:
-                    self._write_history(picture=True)
+                    self._write_history(plot=True)
 
     def label(self, plan: Plan) -> None:
-        """Get the labels of a round of learning."""
+        """Have the oracle label the jobs of a round of learning."""
         is_untrained = not self.run.model.potential.trained
         jobs = self.folder.jobs(plan)
         self.store.request(jobs, self.run.judge, essential=is_untrained, by_hand=False)
 
     def rounds(self, policy: Policy) -> Iterator[Path]:
-        """Run rounds of MD, an open one first. After each, yield the model that it began with."""
-        while plan := self.folder.open_plan() or policy.begin_round():
+        """Run the rounds of MD that the policy chooses, beginning with an open one.
+
+        After each round, yield the file of the model that the round began with.
+        """
+        while True:
+            plan = self.folder.open_plan() or policy.begin_round()
+            if not plan:
+                return
             assert isinstance(plan, MDPlan)  # `on` has refused any other
-            before = self.model_path
+            model_before = self.model_path
             self.label(plan)
             policy.finish_round(plan)
-            yield before
+            yield model_before
 
     def search(self, max_labels: int | None, kind: Callable[..., Search], *arguments: Any) -> Any:
-        """Run a search of this kind, or resume it, and return its result."""
+        """Run or resume a search, and return its result.
+
+        ``kind`` is the class of the search, such as `Relaxation`. It gets the run and the
+        ``arguments``.
+        """
         check_sizes(max_labels=max_labels)
         self.need_model()
         search = kind(self.run, *arguments)
@@ -156,7 +185,7 @@ class Work:
             return search.result(sys.maxsize if max_labels is None else max_labels)
 
     def add_labels(self, source: Source, reading: Mapping[str, Any]) -> Summary:
-        """Take results that the user computed, for any question of the folder."""
+        """Store results that the user computed for any task. ``reading`` goes to `read_dataset`."""
         if not self.folder.started:
             raise InputError(f"nothing has been proposed in {self.folder.path}")
         with self.on("manual", asks_oracle=False):
@@ -185,13 +214,17 @@ class Work:
     def amend(
         self, reason: str, dropped: list[int] | None = None, effort: str | None = None
     ) -> Summary:
-        """Make a round that buys nothing, and learns from the labels as they now stand."""
+        """Run a round that asks for no new label, and retrains on the labels as they now stand.
+
+        The labels of the ``dropped`` jobs are withdrawn first. ``effort`` goes to `Run.learn`, and
+        ``reason`` to the summary.
+        """
         plan = AmendPlan(task="amend", keys=[], dropped=dropped, effort=effort)
         self._finish_amending(self.folder.begin(plan, []))
         return self.summary(reason)
 
     def summary(self, reason: str, finished: bool = True, **md: Any) -> Summary:
-        """Say where the run stands. ``md`` are the fields that are particular to MD."""
+        """Return where the run stands. ``md`` holds further fields of `Summary`, mostly for MD."""
         notes = list(md.pop("notes", ()))
         if self.has_model and self.run.model.calibrated:
             notes += self.run.model.calibration.caveats
@@ -208,24 +241,25 @@ class Work:
             **md,
         )
 
-    def _start(self) -> None:
-        first = self._first
+    def _set_up_folder(self) -> None:
+        """Store the first model and its data, or check the arguments against the stored ones."""
+        first = self._start_arguments
         settings: dict[str, Any] = {
             "fit_options": first.fit_options,
             "calibration_share": first.calibration_share,
             "seed": first.seed,
         }
-        if self.obstacle and not self.has_model:
-            settings["cannot_learn"] = self.obstacle
+        if self.why_it_cannot_learn and not self.has_model:
+            settings["cannot_learn"] = self.why_it_cannot_learn
         start(
             self.folder, first.calc, first.training, first.calibration, settings, first.needs_data
         )
-        self.obstacle = self.run.settings.get("cannot_learn")
+        self.why_it_cannot_learn = self.run.settings.get("cannot_learn")
 
     def _finish_amending(self, plan: AmendPlan) -> None:
         if plan.dropped:
             self.store.drop(plan.dropped)
-        if self.obstacle or not self.has_model:
+        if self.why_it_cannot_learn or not self.has_model:
             self._close_without_learning(plan)
         else:
             self.run.close(self.run.learn(plan, effort=plan.effort or "usual"))
@@ -237,14 +271,14 @@ class Work:
             self.folder.finish(Record(plan=plan))
 
     def _after_round(self, record: Record) -> None:
-        is_slow = record.plan.task in ("pool", "manual")
-        self._write_history(picture=is_slow or record.plan.round % ROUNDS_PER_PICTURE == 0)
+        has_slow_rounds = record.plan.task in ("pool", "manual")
+        self._write_history(plot=has_slow_rounds or record.plan.round % ROUNDS_PER_PLOT == 0)
         if self._callback:
             self._callback(history.row_of(record))
 
-    def _write_history(self, picture: bool) -> None:
+    def _write_history(self, plot: bool) -> None:
         records = self.folder.records
         history.write_table(records, self.folder.path / "history.csv")
-        if picture and len(records) != self._rounds_drawn:
+        if plot and len(records) != self._rounds_plotted:
             history.draw_learning_curve(records, self.folder.path / "learning-curve.png")
-            self._rounds_drawn = len(records)
+            self._rounds_plotted = len(records)

@@ -1,1 +1,1 @@
-"""The run folder."""
+"""The run folder, which keeps the settings, rounds and models of an active-learning run."""

@@ -1,4 +1,9 @@
-"""The run folder, which is the whole state of a run. docs/file-formats.md describes it.
+"""The run folder, which holds the whole state of a run. docs/file-formats.md describes it.
+
+``run.json`` has the settings, in one section for each task that has used the folder.
+``initial-*.traj`` are the data that the run began with. Each round has a folder in ``rounds/``,
+which gets a plan (the jobs for the reference), then perhaps a model, and at last a record. A round
+with a plan and no record is "open".
 
 Every step is committed by one atomic write, so a run that is killed anywhere can go on.
 """
@@ -29,10 +34,17 @@ from ase_uq.storage.frames import read_frames, write_frames
 from ase_uq.storage.lock import locked
 
 FORMAT = "ase-uq run"
+"""The name by which ``run.json`` is recognised."""
 FORMAT_VERSION = 4
+"""The version of the folder's layout. ``upgrade.py`` converts older ones."""
 TRAINING = "training"
 CALIBRATION = "calibration"
+"""The two roles of a labelled structure: it trains the model, or it calibrates the bars."""
 RECALLED = "recalled"
+"""The name of the model-labelled structures that stand in for training data which were not
+given."""
+LOCK_PATIENCE = 0.2
+"""Seconds to wait for the folder's lock, before the folder counts as in use."""
 AnyPlan = TypeVar("AnyPlan", bound=Plan)
 Choices = TypeVar("Choices", bound=StoredChoices)
 PlanOrRecord = TypeVar("PlanOrRecord", Plan, Record)
@@ -41,7 +53,7 @@ PlanOrRecord = TypeVar("PlanOrRecord", Plan, Record)
 class RunFolder:
     """Reads and writes one run's files. Changes are made inside `open`, which holds the lock.
 
-    Its ``store`` holds the labels. Its rounds say which question asked for which of them.
+    Its ``store`` holds the jobs and their labels. Its rounds say which task asked for which job.
     """
 
     def __init__(self, path: PathLike, labelling: Labelling | None = None) -> None:
@@ -55,13 +67,13 @@ class RunFolder:
     def open(self) -> Iterator[None]:
         """Hold the lock, and bring the files up to date after a kill or an older release."""
         if not self.started and self.path.is_dir():
-            ours = (".", "initial-", "rounds")
-            if any(not entry.name.startswith(ours) for entry in self.path.iterdir()):
+            run_prefixes = (".", "initial-", "rounds")
+            if any(not entry.name.startswith(run_prefixes) for entry in self.path.iterdir()):
                 raise RunFolderError(f"{self.path} holds other files; give the run a new folder")
         self.path.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             try:
-                stack.enter_context(locked(self.path / ".lock", patience=0.2))
+                stack.enter_context(locked(self.path / ".lock", patience=LOCK_PATIENCE))
             except TimeoutError:
                 raise RunFolderError(f"{self.path} is in use by another running process") from None
             if self.started:
@@ -73,12 +85,12 @@ class RunFolder:
 
     @property
     def started(self) -> bool:
-        """Whether any question has been put to this folder."""
+        """Whether any task has stored its settings in this folder."""
         return (self.path / "run.json").exists()
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The settings of all questions, by their section."""
+        """The settings of all tasks, by the name of their section."""
         if not self.started:
             return {}
         header = self._header()
@@ -91,9 +103,9 @@ class RunFolder:
         return self.settings.get(name, {})
 
     def agree(self, section: str, values: Mapping[str, Any], free: Sequence[str] = ()) -> None:
-        """Store settings, or refuse them if they differ from those stored; None means as stored.
+        """Store settings, and refuse any that differ from those already stored.
 
-        Those named in ``free`` may change.
+        A value of None stands for the stored one. The settings named in ``free`` may change.
         """
         stored = self.section(section)
         given = {name: value for name, value in _as_json(values).items() if value is not None}
@@ -127,12 +139,12 @@ class RunFolder:
     # The data that the run started from
 
     def store_initial(self, role: str, frames: Sequence[Atoms]) -> None:
-        """Keep the labelled structures behind the first model."""
+        """Store the structures of one role that the first model was made from."""
         write_frames(self.path / f"initial-{role}.traj", frames)
 
     @cached_property
     def initial(self) -> dict[str, list[Atoms]]:
-        """Those structures, by their role."""
+        """The structures that the first model was made from, under `TRAINING` and `CALIBRATION`."""
         roles = (TRAINING, CALIBRATION)
         return {role: read_frames(self.path / f"initial-{role}.traj") for role in roles}
 
@@ -142,7 +154,7 @@ class RunFolder:
         self.remember(RECALLED, {"count": len(frames)})
 
     def recalled(self) -> list[Atoms]:
-        """Return those structures."""
+        """Return the structures that `store_recalled` has stored."""
         path = self.path / f"initial-{RECALLED}.traj"
         if self.section(RECALLED).get("count") and not path.exists():
             raise RunFolderError(f"{path} is missing, and the run would forget. Put it back")
@@ -161,14 +173,14 @@ class RunFolder:
 
     @property
     def records(self) -> list[Record]:
-        """One for each finished round, from round 1."""
+        """The records of the finished rounds, from round 1."""
         while (path := self.round_path(len(self._records) + 1) / "record.json").exists():
             self._records.append(_read_round(path, as_record))
         return self._records
 
     @property
     def plans(self) -> list[Plan]:
-        """Those of the finished rounds."""
+        """The plans of the finished rounds, from round 1."""
         return [record.plan for record in self.records]
 
     def open_plan(self) -> Plan | None:
@@ -183,8 +195,9 @@ class RunFolder:
         states: Sequence[Atoms] = (),
         after_failure: bool = False,
     ) -> AnyPlan:
-        """Commit a round's choice of jobs, and the walkers' ``states`` after it.
+        """Open the next round with these jobs, and return its plan with their numbers and roles.
 
+        ``states`` are the atoms of the MD walkers, from which they go on after the round. With
         ``after_failure``, a structure whose job has failed gets a new job.
         """
         self._store_choices()
@@ -208,7 +221,7 @@ class RunFolder:
         return [stored[number] for number in plan.jobs]
 
     def walkers(self, plan: Plan) -> list[Atoms]:
-        """Return the walkers' atoms after a round."""
+        """Return the atoms of the MD walkers that were stored with a round's plan."""
         return read_frames(self.round_path(plan.round) / "walkers.traj")
 
     def finish(self, record: Record) -> None:
@@ -217,7 +230,7 @@ class RunFolder:
         write_json(self.round_path(record.plan.round) / "record.json", record.todict())
 
     def _store_choices(self) -> None:
-        self.remember("choices", {name: asdict(found) for name, found in self._choices.items()})
+        self.remember("choices", {name: asdict(chosen) for name, chosen in self._choices.items()})
 
     def _header(self) -> dict[str, Any]:
         header = read_json(self.path / "run.json")
@@ -238,6 +251,7 @@ class RunFolder:
             self._write_settings(self.settings)
 
     def _restore_labels(self) -> None:
+        """Recover labels from the jobs' folders, and refuse a folder that has lost some."""
         self.store.restore()
         used = {number for record in self.records for number in record.labelled}
         lost = used - self.store.all_labels.keys() - self.store.dropped
@@ -253,17 +267,18 @@ class RunFolder:
 
 def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values as they will come back from the file."""
-    return json.loads(json.dumps(dict(values), default=_plain))
+    return json.loads(json.dumps(dict(values), default=_to_json_type))
 
 
-def _plain(value: Any) -> Any:
+def _to_json_type(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return dict(value) if isinstance(value, Mapping) else jsonio.default(value)
 
 
-def _read_round(path: Path, typed: Callable[[dict[str, Any]], PlanOrRecord]) -> PlanOrRecord:
+def _read_round(path: Path, parse: Callable[[dict[str, Any]], PlanOrRecord]) -> PlanOrRecord:
+    """Read a round's plan or record with ``parse``, and report a damaged file as such."""
     try:
-        return typed(read_json(path))
+        return parse(read_json(path))
     except (KeyError, TypeError) as error:  # a field is missing
         raise RunFolderError(f"{path} is damaged: {error}") from None

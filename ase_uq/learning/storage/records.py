@@ -14,80 +14,101 @@ from typing import Any, Self
 
 @dataclass(frozen=True, kw_only=True)
 class Stored:
-    """Goes to JSON and back. A field that was left at its default is not written."""
+    """A dataclass that goes to JSON and back. A field that is at its default is not written."""
 
     def todict(self) -> dict[str, Any]:
+        """Return the content of the JSON file."""
         defaults = {entry.name: entry.default for entry in fields(self)}
         return {name: value for name, value in vars(self).items() if value is not defaults[name]}
 
     @classmethod
     def fromdict(cls, content: Mapping[str, Any]) -> Self:
+        """Make an instance from the content of a JSON file, and ignore keys that are no fields."""
         names = {entry.name for entry in fields(cls)}
         return cls(**{name: value for name, value in content.items() if name in names})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Stored):
-    """A round's choice of jobs. `RunFolder.begin` fills in the last three fields."""
+    """A round's choice of jobs, which are calculations of the reference.
+
+    `RunFolder.begin` fills in ``round``, ``jobs`` and ``roles``.
+    """
 
     task: str
+    """The kind of round, such as ``"pool"``, ``"md"`` or ``"audit"``."""
     keys: Sequence[int] = ()
     """The `structure_keys` of the jobs, by which no structure is chosen twice."""
     round: int = 0
+    """The round's number, from 1."""
     jobs: Sequence[int] = ()
-    """Their numbers in the folder's store. Several rounds may ask for the same job."""
+    """The jobs' numbers in the folder's store. Several rounds may ask for the same job."""
     roles: Sequence[str] = ()
     """For each job, whether its label trains or calibrates."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PoolPlan(Plan):
+    """The plan of a round that chooses from a pool of candidate structures."""
+
     pool_indices: list[int]
+    """The index in the pool of each job's structure."""
     flagged: float | None
     """The share of the unlabelled pool that is novel to the model, if that is calibrated."""
     request: list[Any] | None = None
-    """The arguments of `ActiveLearner.propose`, by which a repeated call is known."""
+    """The arguments of `ActiveLearner.propose`, by which a repeated call is recognised."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchPlan(Plan):
+    """The plan of a round of a relaxation, a NEB or the search for a property."""
+
     search: str
-    """Tells this search from the others in the folder."""
+    """The name that distinguishes this search from the others in the folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScreenPlan(Plan):
+    """The plan of a round that screens candidate structures."""
+
     question: str
-    """Tells this screening from the others in the folder."""
+    """The name that distinguishes this screening from the others in the folder."""
     indices: list[int]
-    """Of the jobs among the candidates."""
+    """The index of each job's structure among the candidates."""
     shortlist: list[int] | None
-    """What they were drawn from at random, the likeliest first; None in a round of learning."""
+    """The candidates that the jobs were drawn from at random, the most promising first. It is None
+    in a round that chose its jobs to learn from."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AmendPlan(Plan):
+    """The plan of a round that retrains after labels were dropped, accepted or retried."""
+
     dropped: list[int] | None = None
     """The jobs whose labels are withdrawn. It is None when failed jobs are run again."""
     effort: str | None = None
+    """How long to retrain; see `Run.learn`. None stands for ``"usual"``."""
 
 
 @dataclass
 class Walker:
-    """Where one trajectory stands, besides its atoms."""
+    """The state of one MD trajectory (a walker) after a round, apart from its atoms."""
 
     step: int = 0
+    """The steps that it has taken."""
     done: bool = False
+    """Whether its dynamics have converged, as an optimiser's do."""
     trajectory_bytes: int = 0
+    """The length of its trajectory file, to which a resumed run cuts that back."""
     state: dict[str, Any] = field(default_factory=dict)
-    """That of the thermostat and the barostat."""
+    """The internal state of its thermostat and barostat."""
     reason: str = ""
     """Why the guard stopped it in this round, if it did."""
     labels: int = 0
     """The jobs that this stop has cost."""
 
     def todict(self) -> dict[str, Any]:
-        """Leave out the two fields on a stop, if there was none."""
+        """Return the content for the JSON file. Only a stopped walker has the last two fields."""
         left_out = () if self.reason else ("reason", "labels")
         return {name: value for name, value in vars(self).items() if name not in left_out}
 
@@ -98,42 +119,61 @@ class Walker:
 
 @dataclass(frozen=True, kw_only=True)
 class MDPlan(Plan):
+    """The plan of a round of learning during MD, with the state that the walkers go on from."""
+
     kinds: list[str]
-    """Why each job was chosen: "step", "stop", "scout", "audit", "draw", "zero" or "check"."""
+    """Why each job was chosen.
+
+    - ``"step"``: a step of MD, while the model has no bars yet.
+    - ``"stop"``: a frame that the guard objected to.
+    - ``"scout"``: a frame from a copy of the run that went on beyond a stop.
+    - ``"audit"``: a random trusted step, to test its bars.
+    - ``"draw"``: a random frame for calibration.
+    - ``"zero"``: a structure that the first model knows well, to find the oracle's energy zero.
+    - ``"check"``: a random frame of the final check.
+    """
     reasons: list[str]
     """Why the guard stopped each walker that it did."""
     walkers: Sequence[Walker]
+    """The state of each trajectory."""
     step: int
-    """The sum over the walkers."""
+    """The MD steps so far, summed over the walkers."""
     own_file: str | None
-    """The trajectory that the user's dynamics write."""
+    """The trajectory file that the user's dynamics write, if they write one."""
     stage: str | None = None
-    """See `ModelPolicy`. An `TrajectoryPolicy` run ends with an ``"audit"``."""
+    """None while the walkers explore. `ModelPolicy` then has a ``"polish"`` (a long training), any
+    ``"rehearsal"`` (fresh runs that the guard objects to) and a ``"check"`` on random frames.
+    `TrajectoryPolicy` ends with an ``"audit"``."""
     objections: int | None = None
+    """For a check: how often the guard objected to the fresh runs."""
     broke_off: bool | None = None
-    """For a check: how often the guard objected to the fresh runs, and whether one ended early."""
+    """For a check: whether one of the fresh runs ended early."""
 
     def todict(self) -> dict[str, Any]:
+        """Return the content of the JSON file, with the walkers as dictionaries."""
         return super().todict() | {"walkers": [walker.todict() for walker in self.walkers]}
 
     @classmethod
     def fromdict(cls, content: Mapping[str, Any]) -> Self:
+        """Make the plan and its walkers from the content of a JSON file."""
         walkers = [Walker(**walker) for walker in content["walkers"]]
         return super().fromdict({**content, "walkers": walkers})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Retraining(Stored):
-    """The data of the model after a round."""
+    """The data that the model had after a round, and its errors on that round's new labels."""
 
     training: int
+    """The number of training structures."""
     calibration: int
-    """These two count structures."""
+    """The number of calibration structures."""
     batch_energy_mae: float | None
+    """The mean absolute error in eV on the new training structures, before they were learned."""
     batch_force_mae: float | None
-    """The errors on the new training structures before they were learned, in eV and eV/Å."""
+    """The same for their forces, in eV/Å."""
     retired: list[int]
-    """The jobs that no longer calibrate. The first calibration set counts from -n to -1."""
+    """The jobs that no longer calibrate. The n initial calibration structures count as -n to -1."""
     learned: list[int]
     """Those of them that the last training took in. In an older folder, some may be missing."""
 
@@ -147,13 +187,16 @@ class Record(Stored):
     """The jobs whose labels a model first used in this round."""
     retraining: Retraining | None = None
     labels: int | None = None
+    """The number of labels in the whole run so far."""
     failed: int | None = None
-    """These two count the jobs of the whole run so far."""
+    """The number of failed jobs in the whole run so far."""
     calibration_energy_mae: float | None = None
+    """The mean absolute error of the energies of the calibration set, in eV."""
     calibration_force_error: float | None = None
+    """The mean length of the force errors on the calibration set, in eV/Å."""
 
     def todict(self) -> dict[str, Any]:
-        """The file is flat: the fields of the plan and the retraining lie beside the others."""
+        """Return the content of the JSON file, flat with the plan's and retraining's fields."""
         content = super().todict()
         plan = content.pop("plan").todict()
         retraining = content.pop("retraining").todict() if self.retraining else {}
@@ -161,6 +204,7 @@ class Record(Stored):
 
     @classmethod
     def fromdict(cls, content: Mapping[str, Any]) -> Self:
+        """Make the record, its plan and its retraining from the flat content of a JSON file."""
         retraining = Retraining.fromdict(content) if "training" in content else None
         return super().fromdict({**content, "plan": as_plan(content), "retraining": retraining})
 
@@ -170,12 +214,15 @@ class Check(Stored):
     """What was measured on random frames of a run. `Summary` describes the errors and coverages."""
 
     jobs: list[int]
+    """The numbers of the jobs that labelled the frames."""
     largest: list[float]
     """Each job's largest force error, in eV/Å."""
     tolerance: float | None
+    """The largest force error that passes, in eV/Å, if there is such a limit."""
     missed: bool
     """Whether any of those errors is over the tolerance."""
     broke_off: bool
+    """Whether one of the runs that the frames were drawn from ended early."""
     energy_mae: float
     energy_coverage: float
     force_mae: float | None = None
@@ -185,28 +232,40 @@ class Check(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class MDRecord(Record):
+    """A finished round of learning during MD.
+
+    An audit here is a random trusted step that was labelled to test its bars. A stop is a frame
+    that the guard objected to.
+    """
+
     plan: MDPlan
     audits: list[float]
     """For each audit of this round, the share of its bars that held."""
     audit_coverage: float | None
     """The mean of those shares over the whole run."""
     alpha: float
-    """The α that audits have moved the target to."""
+    """The working miscoverage α, which the audits move up or down from the user's."""
     true_shares: list[float]
     """For each stop, the true force error over what the guard expected."""
     stop_errors: list[float]
-    """And that error itself, in eV/Å."""
+    """For each stop, the true force error in eV/Å."""
     harmless: bool | None = None
     """For a rehearsal: whether the guard objected only to small errors."""
     check: Check | None = None
+    """What the final check measured, if this round was one."""
     energy_jumps: list[float] | None = None
     """If the model took the oracle's energy zero: by how many eV each walker's energy changed."""
 
     def todict(self) -> dict[str, Any]:
-        return super().todict() | ({"check": self.check.todict()} if self.check else {})
+        """Return the content of the JSON file, with any check as a dictionary."""
+        content = super().todict()
+        if self.check:
+            content["check"] = self.check.todict()
+        return content
 
     @classmethod
     def fromdict(cls, content: Mapping[str, Any]) -> Self:
+        """Make the record and any check from the content of a JSON file."""
         check = Check.fromdict(content["check"]) if "check" in content else None
         return super().fromdict({**content, "check": check})
 
@@ -221,15 +280,18 @@ PLANS: dict[str, type[Plan]] = {
     "screen": ScreenPlan,
     "amend": AmendPlan,
 }
+"""The class of the plans of each task. A task that is not listed has a plain `Plan`."""
 RECORDS: dict[str, type[Record]] = {"md": MDRecord}
-"""By task. One that is not listed has a plain `Plan` or `Record`."""
+"""The class of the records of each task. A task that is not listed has a plain `Record`."""
 
 
 def as_plan(content: Mapping[str, Any]) -> Plan:
+    """Return the plan that the content of a ``plan.json`` or a ``record.json`` describes."""
     if content["task"] == "manual" and "pool_indices" not in content:
         return Plan.fromdict(content)  # a round for late results chooses nothing from a pool
     return PLANS.get(content["task"], Plan).fromdict(content)
 
 
 def as_record(content: Mapping[str, Any]) -> Record:
+    """Return the record that the content of a ``record.json`` describes."""
     return RECORDS.get(content["task"], Record).fromdict(content)

@@ -1,7 +1,8 @@
-"""All that is known of old run folders, and of the trajectories of old MD runs.
+"""Converting run folders and MD trajectories of earlier releases to the present format.
 
-A folder of versions 1 to 3 is upgraded in place when it is first opened. Each step only adds to
-its files and can be repeated, and the version in ``run.json`` changes last.
+No other module knows the old formats. A folder of versions 1 to 3 is upgraded in place when it is
+first opened. Each step only adds to its files and can be repeated, and the version in ``run.json``
+changes last, so an interrupted upgrade does no harm.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ from ase_uq.reference.ledger import Ledger
 from ase_uq.storage.files import read_json, write_json
 from ase_uq.storage.frames import read_frames
 
-MAX_LIMITS = ("max_uncertainty", "max_force_uncertainty", "max_novelty")
+GUARD_LIMITS = ("max_uncertainty", "max_force_uncertainty", "max_novelty")
+"""The names of a guard's limits in the settings of MD, apart from its tolerance."""
 
 
 def question_name(question: Mapping[str, Any]) -> str:
@@ -69,11 +71,12 @@ def upgrade_files(folder: Path, old_settings: Mapping[str, Any]) -> None:
 
 
 def upgraded_frame_settings(stated: Mapping[str, Any], info: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the `MDSettings` that a frame holds a resume to, from those that it has ``stated``.
+    """Return the `MDSettings` that a run must keep when it resumes from a trajectory's frame.
 
-    In ``stated``, None stands for a key that the frame lacks. A present frame means by that a
-    setting that is not in use. The first releases ran only Langevin dynamics, and stated less.
-    Until a frame stated the cell's shape, that was always fixed.
+    ``stated`` are the settings found in the frame's ``info``, with None for each that it lacks. In
+    a present frame, None means that the setting is not in use. The first releases ran only Langevin
+    dynamics and stated fewer settings, so those that such a frame could not state are left out.
+    Before frames stated the cell's shape, it was always fixed.
     """
     if stated["pressure"] is not None and stated["cell_shape"] is None:
         stated = {**stated, "cell_shape": "fixed"}
@@ -91,11 +94,13 @@ def may_have_unnamed_folder(info: Mapping[str, Any]) -> bool:
 
 
 def _round_files(folder: Path, name: str) -> Iterator[Path]:
+    """Yield the file of this name from each round that has one, in the order of the rounds."""
     paths = (folder / "rounds").glob(f"*/{name}")
     yield from sorted(paths, key=lambda path: int(path.parent.name))
 
 
 def _jobs_of(plan: Mapping[str, Any], path: Path) -> list[Job]:
+    """Return the jobs of an old round, whose structures lay in a file beside its plan."""
     frames = read_frames(path)
     if len(frames) != len(plan["jobs"]):
         raise RunFolderError(f"{path} is missing or damaged; put it back from a backup")
@@ -129,13 +134,17 @@ def _upgraded_round(content: dict[str, Any], settings: Mapping[str, Any]) -> dic
 
 
 def _upgraded_md(old: Mapping[str, Any]) -> dict[str, Any]:
-    """Old folders had limits as text, "none" for what was not in use, and no resolved defaults."""
+    """Return the settings of MD in the present form.
+
+    Old folders stored limits as text, wrote "none" for what was not in use, and did not store the
+    values that defaults stood for.
+    """
     settings = dict(old)
     settings |= {name: None for name, value in old.items() if value in ("none", "None")}
     if settings.get("pressure") is not None:
         settings["cell_shape"] = "fixed"
     if settings.get("dynamics") in ("LangevinBAOAB", "BussiAtPressure"):
-        del settings["dynamics"]  # the same maker may now give another class
+        del settings["dynamics"]  # the same function may now make dynamics of another class
     if "friction" in settings:
         settings.setdefault("thermostat", "langevin")
         if settings.get("timestep") is None:
@@ -143,8 +152,8 @@ def _upgraded_md(old: Mapping[str, Any]) -> dict[str, Any]:
             if "dt" in settings:
                 settings["timestep"] = round(settings["dt"] / units.fs, 9)
     if "atoms" in settings:
-        for name in (*MAX_LIMITS, "tolerance"):
+        for name in (*GUARD_LIMITS, "tolerance"):
             settings[name] = None if settings.get(name) is None else float(settings[name])
-        if all(settings[name] is None for name in (*MAX_LIMITS, "tolerance")):
+        if all(settings[name] is None for name in (*GUARD_LIMITS, "tolerance")):
             settings["tolerance"] = FORCE_TOLERANCE
     return settings
