@@ -84,9 +84,8 @@ def energy_jumps(labels: Mapping[int, Example]) -> Iterator[tuple[int, float]]:
             moves = np.linalg.norm(points - points[row], axis=2)
             near = moves.max(axis=1) < LIMITS.energy_comparison_distance
             near[row] = False
-            work = ((force_sizes + force_sizes[row]) * moves + LIMITS.stiffness * moves**2 / 2).sum(
-                axis=1
-            )
+            forces = force_sizes + force_sizes[row]
+            work = (forces * moves + LIMITS.stiffness * moves**2 / 2).sum(axis=1)
             gaps = energies[row] - energies
             if near.any() and (abs(gaps) > jump + work)[near].all():
                 yield number, float(gaps[near][0])
