@@ -24,7 +24,7 @@ from ase_uq.structures.neighbors import Pairs
 _default_descriptor = cache(GMPDescriptor)
 State = tuple[dict[str, Any], dict[str, np.ndarray]]
 """Settings as JSON types, and named arrays."""
-DEFINED: dict[str, type[Potential]] = {}
+USER_BACKENDS: dict[str, type[Potential]] = {}
 """The potentials from outside this package whose classes have been defined, by backend name."""
 REACH = 4.0
 """Å. An atom's force comes from the energies of the atoms around it, so their novelty counts."""
@@ -208,7 +208,7 @@ class Potential(ABC):
         super().__init_subclass__(**options)
         if cls.__module__.partition(".")[0] != "ase_uq":
             declared = vars(cls)
-            DEFINED[declared.get("backend") or cls.__name__] = cls
+            USER_BACKENDS[declared.get("backend") or cls.__name__] = cls
             cls.stored_whole = declared.get("stored_whole", False)
 
     @property
@@ -290,7 +290,7 @@ class Potential(ABC):
         raise InputError(f"{type(self).__name__} cannot be trained, so it cannot learn")
 
     def tunable(self) -> Any:
-        """Return its `Network`, if it has one that `CorrectedPotential` can tune a copy of."""
+        """Return its `TorchNetwork`, if it has one that `CorrectedPotential` can tune a copy of."""
         return None
 
     def fit_options(self) -> frozenset[str]:

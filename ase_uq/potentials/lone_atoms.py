@@ -12,7 +12,7 @@ import numpy as np
 
 from ase_uq.structures.neighbors import Pairs
 
-LEAST_ONSET = 0.01
+MIN_ONSET_DENSITY = 0.01
 """Keeps the step gentle where the training data hold atoms that are all but alone."""
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ase_uq.errors import InputError, ModelFileError
-from ase_uq.potentials.base import DEFINED, Potential, State, Supplied
+from ase_uq.potentials.base import USER_BACKENDS, Potential, State, Supplied
 
 BUILT_IN = {
     "gmp": ("ase_uq.potentials.gmp_snn.potential", "GMPPotential"),
@@ -48,8 +48,8 @@ def backend(name: str) -> Any:
     if name in BUILT_IN:
         module, attribute = BUILT_IN[name]
         return getattr(import_module(module), attribute)
-    if name in DEFINED:
-        return DEFINED[name]
+    if name in USER_BACKENDS:
+        return USER_BACKENDS[name]
     for entry in entry_points(group=ENTRY_POINTS, name=name):
         return entry.load()
     raise ModelFileError(
@@ -77,5 +77,5 @@ def _name_of(kind: type[Potential]) -> str:
                 "own state and from_state too"
             )
     name = name if name and name not in BUILT_IN else kind.__name__
-    DEFINED[name] = kind  # of two classes with one name, the one in use
+    USER_BACKENDS[name] = kind  # of two classes with one name, the one in use
     return name

@@ -8,7 +8,7 @@ from ase.build import bulk
 from helpers import SEED
 
 from ase_uq.gmp.matrices import in_panels, multiply
-from ase_uq.potentials.gmp_snn.network import Network, initial_weights
+from ase_uq.potentials.gmp_snn.network import CompiledNetwork, initial_weights
 from ase_uq.structures.neighbors import find_pairs
 
 
@@ -39,7 +39,7 @@ def test_the_network_is_torchs(calc, hidden, size):
     inputs = calc.potential.model.inputs
     (numbers, pairs) = alloy()
     weights = initial_weights(inputs, hidden, 1.0, rng := np.random.default_rng(SEED))
-    network = Network(inputs, replace(weights, linear=rng.normal(size=inputs.size)))
+    network = CompiledNetwork(inputs, replace(weights, linear=rng.normal(size=inputs.size)))
     features = size * inputs.expand(numbers, pairs).features
     expected = network.by_torch(numbers, features, True, "cpu")
     for found, own in zip(network(numbers, features, True), expected, strict=True):

@@ -54,7 +54,7 @@ def test_a_subclass_is_calibrated_saved_and_learned_as_itself(water_frames, tmp_
             own.save(path)
     with pytest.raises(InputError, match="loaded again"):
         ActiveLearner(fresh, **data, directory=tmp_path / "other")
-    monkeypatch.delitem(base.DEFINED, "Softened")
+    monkeypatch.delitem(base.USER_BACKENDS, "Softened")
     with pytest.raises(ModelFileError, match=r"backend 'Softened'\. Import"):
         UncertainCalculator.load(path)
 

@@ -30,7 +30,7 @@ from ase_uq.cli import main
 from ase_uq.learning.distillation import student
 from ase_uq.learning.first_model import first_model
 from ase_uq.potentials.training.budget import Budget
-from ase_uq.potentials.training.network import Network
+from ase_uq.potentials.training.torch_network import TorchNetwork
 from ase_uq.runtime.interrupts import Interruption
 
 
@@ -276,13 +276,13 @@ def test_interrupted_tuning_keeps_its_gain(monkeypatch, fit):
 def test_tuning_that_is_interrupted_before_any_step_keeps_the_base(monkeypatch):
     pytest.importorskip("chgnet")
     base = CalculatorPotential("chgnet")
-    predictions = Network.predictions
+    predictions = TorchNetwork.predictions
 
     def interrupted_once(*arguments):
-        monkeypatch.setattr(Network, "predictions", predictions)
+        monkeypatch.setattr(TorchNetwork, "predictions", predictions)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Network, "predictions", interrupted_once)
+    monkeypatch.setattr(TorchNetwork, "predictions", interrupted_once)
     few = pressed_aluminium(10, 0)
     with pytest.raises(KeyboardInterrupt, match="best weights"):
         train(few, base=base, output="model.uq", seed=SEED)

@@ -16,7 +16,7 @@ from ase_uq.data.labels import rows_among, training_examples
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, ModelFileError
 from ase_uq.potentials.adapted.base import AdaptedPotential, fitted, stored_base, stored_held_out
-from ase_uq.potentials.adapted.tuner import Options, Tuner
+from ase_uq.potentials.adapted.tuner import TuningOptions, Tuner
 from ase_uq.potentials.base import (
     CrossValidationResiduals,
     Potential,
@@ -26,7 +26,7 @@ from ase_uq.potentials.base import (
     bypasses_predict,
 )
 from ase_uq.potentials.pulay import PulayStress
-from ase_uq.potentials.training.network import Network
+from ase_uq.potentials.training.torch_network import TorchNetwork
 from ase_uq.runtime.interrupts import Interruption
 from ase_uq.storage.arrays import checked, prefixed
 from ase_uq.structures.electronic_state import check_one_state
@@ -48,11 +48,11 @@ class TunedPotential(AdaptedPotential):
 
     def __init__(self, base: Potential, *, seed: int = 0) -> None:
         super().__init__(base, seed=seed)
-        self._network: Network | None = None
+        self._network: TorchNetwork | None = None
         self._ratio = np.nan
 
     @property
-    def network(self) -> Network:
+    def network(self) -> TorchNetwork:
         return fitted(self._network)
 
     @property
@@ -60,7 +60,7 @@ class TunedPotential(AdaptedPotential):
         """The held-out force error over the base's, or NaN if no label was held out."""
         return self._ratio
 
-    def tunable(self) -> Network | None:
+    def tunable(self) -> TorchNetwork | None:
         return self._network
 
     def fit(self, frames: Iterable[Atoms], **options: Any) -> Self:
@@ -87,7 +87,7 @@ class TunedPotential(AdaptedPotential):
         return self
 
     def fit_options(self) -> frozenset[str]:
-        return frozenset(field.name for field in fields(Options))
+        return frozenset(field.name for field in fields(TuningOptions))
 
     def retrain(
         self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
@@ -153,12 +153,12 @@ class TunedPotential(AdaptedPotential):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_state, (*self.state(), self.supplied())
 
-    def _options(self, options: Mapping[str, Any]) -> Options:
+    def _options(self, options: Mapping[str, Any]) -> TuningOptions:
         if unknown := options.keys() - (allowed := self.fit_options()):
             raise InputError(
                 f"unknown fit option {min(unknown)!r}; there are {', '.join(sorted(allowed))}"
             )
-        return Options(**options)
+        return TuningOptions(**options)
 
     def _facts(
         self, usable: Mapping[int, Example], by_energy: bool, earlier: Potential | None = None
@@ -177,7 +177,7 @@ class TunedPotential(AdaptedPotential):
 
     def _take(
         self,
-        network: Network,
+        network: TorchNetwork,
         held_out: CrossValidationResiduals | None,
         ratio: float,
         facts: Mapping[str, Any],

@@ -28,9 +28,9 @@ from ase_uq.potentials.chunks import finite
 from ase_uq.potentials.pulay import PulayStress
 from ase_uq.potentials.training.batches import endless_draws
 from ase_uq.potentials.training.budget import Budget, check_positive
-from ase_uq.potentials.training.network import Network
+from ase_uq.potentials.training.torch_network import TorchNetwork
 from ase_uq.potentials.training.pulay_fit import PulayFit
-from ase_uq.potentials.training.tuning import WEIGHTS, Target, fine_tune
+from ase_uq.potentials.training.tuning import WEIGHTS, TuningTarget, fine_tune
 from ase_uq.runtime.interrupts import Interruption
 from ase_uq.structures.identity import structure_keys
 
@@ -45,7 +45,7 @@ SAMPLE, SAMPLE_SHARE = 60, 0.05
 
 
 @dataclass(frozen=True)
-class Options:
+class TuningOptions:
     """What `TunedPotential.fit` takes."""
 
     max_steps: int | None = None
@@ -65,8 +65,8 @@ class Options:
             raise InputError("no weight may be negative")
 
 
-class Outcome(NamedTuple):
-    network: Network
+class TuningResult(NamedTuple):
+    network: TorchNetwork
     held_out: CrossValidationResiduals
     error_ratio: float
     """The held-out force error over the base's."""
@@ -83,7 +83,7 @@ class Tuner:
         self,
         base: Potential,
         examples: Mapping[int, Example],
-        options: Options,
+        options: TuningOptions,
         seed: int,
         interruption: Interruption | None = None,
     ) -> None:
@@ -94,7 +94,7 @@ class Tuner:
         self.rng = np.random.default_rng(seed)
         self.places = list(examples)
         self.examples = list(examples.values())
-        self.original: Network = base.tunable()
+        self.original: TorchNetwork = base.tunable()
         if options.device and options.device.partition(":")[0] != self.original.device.type:
             raise InputError(
                 f"a network is tuned where it is, so load the base on {options.device!r} too"
@@ -105,13 +105,13 @@ class Tuner:
             self.steps = min(PASSES * len(examples), MOST_STEPS)
             self.seconds = SECONDS
         self._with_energy = [i for i, own in enumerate(self.examples) if loss_weights(own.atoms)[0]]
-        self._targets: dict[int, Target] = {}
+        self._targets: dict[int, TuningTarget] = {}
         self._before: dict[int, Prediction] = {}
         self._taken = 0
         self._pace = 0.0
         self._sample = self._first_sample()
 
-    def continued(self, start: Network, emphasis: Sequence[int]) -> Network:
+    def continued(self, start: TorchNetwork, emphasis: Sequence[int]) -> TorchNetwork:
         """Return a copy of ``start`` that was tuned on all examples."""
         network = start.copy()
         rows = range(len(self.examples))
@@ -120,7 +120,7 @@ class Tuner:
         self._refit_offsets(network, self._sample)
         return network
 
-    def validated(self, unbiased: Potential) -> Outcome:
+    def validated(self, unbiased: Potential) -> TuningResult:
         """Tune without a fold, score that, and then go on from the trials' mean with all.
 
         The trials start from ``unbiased``: the base, or what that was tuned from.
@@ -171,9 +171,9 @@ class Tuner:
             found.get(row) or Residual.unknown(len(example.atoms))
             for row, example in enumerate(self.examples)
         ]
-        return Outcome(network, as_held_out(keys, folds, residuals), ratio)
+        return TuningResult(network, as_held_out(keys, folds, residuals), ratio)
 
-    def _tune_on_all(self, network: Network, rows: Sequence[int], seconds: float) -> None:
+    def _tune_on_all(self, network: TorchNetwork, rows: Sequence[int], seconds: float) -> None:
         before = network.weights()
         self._tune(network, rows, (), 1 - TRIAL_SHARE, seconds, "all labels")
         self._refit_offsets(network, self._sample)
@@ -187,7 +187,7 @@ class Tuner:
         if stopped_error < self._sample_error(network):
             network.load(stopped)
 
-    def _sample_error(self, network: Network) -> float:
+    def _sample_error(self, network: TorchNetwork) -> float:
         rows = self._sample[:ENOUGH_SCORED]
         return mean_error(self._residual(self._predict(network, row), row) for row in rows)
 
@@ -230,7 +230,7 @@ class Tuner:
 
     def _tune(
         self,
-        network: Network,
+        network: TorchNetwork,
         rows: Sequence[int],
         emphasis: Sequence[int],
         share: float,
@@ -246,7 +246,7 @@ class Tuner:
                 network, self._batches(rows, emphasis), budget, rate, self.original
             )
 
-    def _batches(self, rows: Sequence[int], emphasis: Sequence[int]) -> Iterator[list[Target]]:
+    def _batches(self, rows: Sequence[int], emphasis: Sequence[int]) -> Iterator[list[TuningTarget]]:
         draws = endless_draws(rows, emphasis, min(self.options.batch_size, len(rows)), self.rng)
         unlike = variations([self.examples[row].atoms for row in rows], self.rng)
         sample = [row for row in self._sample if row in rows] or self._sample
@@ -259,32 +259,32 @@ class Tuner:
                 batch += self._replayed(next(unlike), shift)
             yield batch
 
-    def _target(self, row: int) -> Target:
+    def _target(self, row: int) -> TuningTarget:
         if row not in self._targets:
             own = self.examples[row]
             options = self.options
             weights = options.energy_weight, options.force_weight, options.stress_weight
             with naming(f"training frame {self.places[row]}"):
                 judged = self.base.judged_atoms(own.atoms)
-                self._targets[row] = Target.of(self.original, own, judged, weights)
+                self._targets[row] = TuningTarget.of(self.original, own, judged, weights)
         return self._targets[row]
 
-    def _replayed(self, atoms: Atoms, shift: np.ndarray) -> list[Target]:
+    def _replayed(self, atoms: Atoms, shift: np.ndarray) -> list[TuningTarget]:
         try:
             (own,) = self.original.predictions([atoms])
         except InputError:  # as where GemNet-OC's only tagged atom was taken out
             return []
         example = Example(atoms, own.energy + shift[atoms.numbers].sum(), own.forces, None)
-        return [Target.of(self.original, example, self.base.judged_atoms(atoms), WEIGHTS)]
+        return [TuningTarget.of(self.original, example, self.base.judged_atoms(atoms), WEIGHTS)]
 
-    def _predict(self, network: Network, row: int) -> Prediction:
+    def _predict(self, network: TorchNetwork, row: int) -> Prediction:
         if network is self.original and row in self._before:
             return self._before[row]
         with self._interruption.held():
             return self._predict_anew(network, row)
         return self._predict_anew(network, row)
 
-    def _predict_anew(self, network: Network, row: int) -> Prediction:
+    def _predict_anew(self, network: TorchNetwork, row: int) -> Prediction:
         with naming(f"training frame {self.places[row]}"):
             (own,) = network.predictions([self.examples[row].atoms])
             finite(own.energy, "energy")
@@ -292,7 +292,7 @@ class Tuner:
             self._before[row] = replace(own, latents=None)
         return own
 
-    def _predictions(self, network: Network, rows: Sequence[int]) -> dict[int, Prediction]:
+    def _predictions(self, network: TorchNetwork, rows: Sequence[int]) -> dict[int, Prediction]:
         return {row: self._predict(network, row) for row in rows}
 
     def _shift(self, predictions: Mapping[int, Prediction]) -> np.ndarray:
@@ -312,13 +312,13 @@ class Tuner:
         stresses = np.array([residual.stress[:3].mean() for residual in residuals])
         return fit.revised(present, energies, stresses, earlier=present)
 
-    def _prepare(self, network: Network, twin: Network, rows: Sequence[int]) -> None:
+    def _prepare(self, network: TorchNetwork, twin: TorchNetwork, rows: Sequence[int]) -> None:
         """Fit the offsets and the Pulay stress of a network that has the weights of ``twin``."""
         predictions = self._predictions(twin, rows)
         network.offsets = twin.offsets + self._shift(predictions)
         network.pulay = self._pulay(predictions, twin.pulay)
 
-    def _refit_offsets(self, network: Network, rows: Sequence[int]) -> None:
+    def _refit_offsets(self, network: TorchNetwork, rows: Sequence[int]) -> None:
         """The Pulay stress stays, since the weights were tuned together with it."""
         network.offsets = network.offsets + self._shift(self._predictions(network, rows))
 

@@ -16,7 +16,7 @@ from ase_uq.ibuq.atomic import AtomicBottleneck, AtomInputs
 from ase_uq.ibuq.nets import arrays_of, minimise, seeded
 from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs
 from ase_uq.potentials.gmp_snn.model import SAMPLE_ATOMS, GMPModel
-from ase_uq.potentials.training.batches import Batch, endless_draws, joined_batches
+from ase_uq.potentials.training.batches import TrainingBatch, endless_draws, joined_batches
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.neighbors import Pairs, forces_and_virials, pair_shifts
@@ -45,7 +45,7 @@ class TrainedBottleneck:
         with seeded(seed):
             self._net = AtomicBottleneck(self._pooled + 1, *sizes, tau).double()
 
-    def prepare(self, model: GMPModel, structures: Sequence[Batch]) -> None:
+    def prepare(self, model: GMPModel, structures: Sequence[TrainingBatch]) -> None:
         """Fit the densities, and measure the usual errors, on a sample of the structures."""
         numbers = [structure.numbers for structure in structures]
         count = math.ceil(SAMPLE_ATOMS / np.mean([len(own) for own in numbers]))
@@ -69,13 +69,13 @@ class TrainedBottleneck:
             self._net.usual_errors[index] = max(usual, LEAST_ERROR)
 
     def train(
-        self, model: GMPModel, structures: Sequence[Batch], beta: float, budget: Budget
+        self, model: GMPModel, structures: Sequence[TrainingBatch], beta: float, budget: Budget
     ) -> None:
         """Minimise the variational objective. The network itself stays as it is."""
         rng = np.random.default_rng(self._seed)
         net = self._net
         size = math.ceil(ATOMS_PER_STEP / np.mean([len(own.numbers) for own in structures]))
-        batches = map(Batch.join, endless_draws(structures, [], max(size, 2), rng))
+        batches = map(TrainingBatch.join, endless_draws(structures, [], max(size, 2), rng))
 
         def loss(done: float) -> Tensor:
             batch = next(batches)
@@ -135,7 +135,7 @@ class _View:
         gradients = self.expansion.pair_gradients(weights[:, None] * self.gradient)
         return forces_and_virials(*self.expansion.pairs, gradients, len(weights))[0]
 
-    def errors(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    def errors(self, batch: TrainingBatch) -> tuple[np.ndarray, np.ndarray]:
         """Return the errors of the energies (S,), and of the forces (N, 3) or NaN."""
         energies = self.atoms.energies.numpy() + self._model.baseline[self._numbers]
         forces = batch.forces
@@ -148,7 +148,7 @@ class Derivatives(torch.autograd.Function):
     """Forces (N, 3) and virials (S, 3, 3) from ∂E/∂features, by the compiled kernels."""
 
     @staticmethod
-    def forward(context: Any, gradient: torch.Tensor, expansion: Expansion, batch: Batch) -> Any:
+    def forward(context: Any, gradient: torch.Tensor, expansion: Expansion, batch: TrainingBatch) -> Any:
         context.expansion = expansion
         context.batch = batch
         context.like = gradient.new_empty(0)
@@ -159,7 +159,7 @@ class Derivatives(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *weights: torch.Tensor) -> Any:
         by_force, by_virial = (np.ascontiguousarray(w.cpu().numpy(), dtype=float) for w in weights)
-        batch: Batch = context.batch
+        batch: TrainingBatch = context.batch
         shifts = pair_shifts(*batch.pairs, by_force, by_virial[batch.owners])
         changes = torch.from_numpy(context.expansion.feature_changes(shifts))
         return changes.to(context.like), None, None

@@ -14,7 +14,7 @@ from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Deviations, disagreement
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.potential import GMPPotential, predictions
-from ase_uq.potentials.training.batches import Batch
+from ase_uq.potentials.training.batches import TrainingBatch
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.storage.arrays import checked
 
@@ -60,7 +60,7 @@ class DropoutPotential(GMPPotential):
         pairs = self._neighbors.pairs(atoms)
         return disagreement([predictions(model, [atoms], pairs)[0] for model in self._thinned])
 
-    def _conclude(self, model: GMPModel, structures: Sequence[Batch], budget: Budget) -> None:
+    def _conclude(self, model: GMPModel, structures: Sequence[TrainingBatch], budget: Budget) -> None:
         draws = np.random.default_rng(self.seed).random((self.samples, sum(self.hidden)))
         self._restore(model, {"masks": draws >= self._dropout})
 

@@ -17,7 +17,7 @@ from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.pulay_tracker import PulayTracker, residuals
 from ase_uq.potentials.pulay import PulayStress
-from ase_uq.potentials.training.batches import Batch
+from ase_uq.potentials.training.batches import TrainingBatch
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.potentials.training.trainer import Schedule, Trainer
 
@@ -52,8 +52,8 @@ class Fitting:
     """``model`` and ``history`` always show the best weights so far, also after an interrupt."""
 
     start: GMPModel
-    batches: Iterator[Batch]
-    validation: Sequence[Batch]
+    batches: Iterator[TrainingBatch]
+    validation: Sequence[TrainingBatch]
     dropout: float
     device: str
     seed: int
@@ -80,7 +80,7 @@ class Fitting:
         self._kept.run(self.batches, self.validation)
 
     def try_without_stress(
-        self, schedule: Schedule, structures: Sequence[Batch], seconds: float | None
+        self, schedule: Schedule, structures: Sequence[TrainingBatch], seconds: float | None
     ) -> None:
         """Train on briefly without the stress, and keep to that if the other labels gain much.
 
@@ -134,7 +134,7 @@ class Fitting:
         return Trainer(network, schedule)
 
 
-def _errors(model: GMPModel, structures: Sequence[Batch]) -> _Errors:
+def _errors(model: GMPModel, structures: Sequence[TrainingBatch]) -> _Errors:
     energies, forces, stresses = residuals(ModelInTraining(model, 0.0, "cpu", 0), structures)
     energies /= [len(structure.numbers) for structure in structures]
     labels = np.concatenate([structure.virials / structure.volumes for structure in structures])

@@ -17,7 +17,7 @@ from ase_uq.potentials.gmp_snn.inputs import InputMap
 from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs, RadialWeights
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.network import LINEAR_SHARE, Weights
-from ase_uq.potentials.training.batches import Batch, joined_batches
+from ase_uq.potentials.training.batches import TrainingBatch, joined_batches
 from ase_uq.potentials.training.soap_optimizer import Parameter
 from ase_uq.potentials.training.trainer import Outputs
 from ase_uq.runtime.devices import Arrays
@@ -75,7 +75,7 @@ class ModelInTraining:
         else:
             self._projection = inputs.projection.astype(np.float32)
 
-    def outputs(self, batch: Batch, derivatives: bool, training: bool) -> Outputs:
+    def outputs(self, batch: TrainingBatch, derivatives: bool, training: bool) -> Outputs:
         """Run forward and, for forces and virials, back. `gradients` goes on from here."""
         on = self._on
         self._batch = batch
@@ -198,7 +198,7 @@ class ModelInTraining:
             self._basis.reweigh(self._radial.mixing)
 
 
-def with_features(structures: Sequence[Batch], inputs: InputMap) -> Sequence[Batch]:
+def with_features(structures: Sequence[TrainingBatch], inputs: InputMap) -> Sequence[TrainingBatch]:
     """For training on energies alone: compute the features once, if they fit in memory."""
     if 4 * inputs.size * sum(len(s.numbers) for s in structures) > MAX_FEATURE_BYTES:
         return structures

@@ -16,7 +16,7 @@ from ase_uq.potentials.base import Deviations
 from ase_uq.potentials.gmp_snn.gate import Gate
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
-from ase_uq.potentials.training.batches import Batch
+from ase_uq.potentials.training.batches import TrainingBatch
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.storage.arrays import prefixed, under
 
@@ -82,7 +82,7 @@ class IBUQPotential(GMPPotential):
         own = GMPPotential._arguments(potential)
         own["descriptor"] = potential.descriptor
         new = cls(**own | settings)
-        structures = [Batch.of(example, cutoff) for example in training_examples(training).values()]
+        structures = [TrainingBatch.of(example, cutoff) for example in training_examples(training).values()]
         for fact in ("training_keys", "electronic_state", "level_of_theory", "ignores_stress"):
             setattr(new, fact, getattr(potential, fact))
         new._conclude(model, structures, Budget(BOTTLENECK_STEPS, None, None))
@@ -91,7 +91,7 @@ class IBUQPotential(GMPPotential):
     def deviations(self, atoms: Atoms) -> Deviations:
         return self._gate.deviations(atoms.numbers, self._neighbors.pairs(atoms))
 
-    def _conclude(self, model: GMPModel, structures: Sequence[Batch], budget: Budget) -> None:
+    def _conclude(self, model: GMPModel, structures: Sequence[TrainingBatch], budget: Budget) -> None:
         from ase_uq.potentials.gmp_snn.bottleneck import TrainedBottleneck
 
         budget.max_steps = min(budget.max_steps or BOTTLENECK_STEPS, BOTTLENECK_STEPS)

@@ -31,7 +31,7 @@ PAIR_SIZE = 0.5
 FEATURE_SIZE = 0.3
 
 
-class Shape(NamedTuple):
+class InputShape(NamedTuple):
     """How wide the learned inputs are."""
 
     channels: int
@@ -62,8 +62,8 @@ _TRIPLES = (
     *((2, 2, 4), (1, 3, 4), (3, 3, 4), (2, 4, 4)),
 )
 SHAPES = {
-    "standard": Shape(16, 3, 4, _TRIPLES, 5, 200, 2.4e6),
-    "large": Shape(
+    "standard": InputShape(16, 3, 4, _TRIPLES, 5, 200, 2.4e6),
+    "large": InputShape(
         32, 2, 4, (*_TRIPLES, (1, 2, 3), (1, 4, 5), (2, 3, 5), (3, 4, 5)), 6, 500, 3.6e6
     ),
 }
@@ -123,7 +123,7 @@ class LearnedInputs:
     """Maps a structure to inputs ``features - centres[Z]``; see `ase_uq.gmp.learned`."""
 
     descriptor: GMPDescriptor
-    shape: Shape
+    shape: InputShape
     whitening: np.ndarray
     """(orders, widths, widths): recombines the GMP functions, as `InputMap.mixing` does."""
     amplitudes: np.ndarray
@@ -137,7 +137,7 @@ class LearnedInputs:
     def fitted(
         cls,
         descriptor: GMPDescriptor,
-        shape: Shape,
+        shape: InputShape,
         numbers: np.ndarray,
         pairs: Pairs,
         rng: np.random.Generator,
@@ -208,7 +208,7 @@ class LearnedInputs:
 
     @classmethod
     def from_arrays(
-        cls, descriptor: GMPDescriptor, shape: Shape, arrays: Mapping[str, np.ndarray]
+        cls, descriptor: GMPDescriptor, shape: InputShape, arrays: Mapping[str, np.ndarray]
     ) -> LearnedInputs:
         orders = max(descriptor.orders) + 1
         (widths, waves) = _function_counts(descriptor)
@@ -238,7 +238,7 @@ def _function_counts(descriptor: GMPDescriptor) -> tuple[int, int]:
 
 
 def _first_weights(
-    shape: Shape, orders: int, functions: int, elements: np.ndarray, rng: np.random.Generator
+    shape: InputShape, orders: int, functions: int, elements: np.ndarray, rng: np.random.Generator
 ) -> RadialWeights:
     width = shape.embedding
     channels = shape.channels

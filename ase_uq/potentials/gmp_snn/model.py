@@ -15,19 +15,19 @@ from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.gmp.expansion import Basis, Invariants
 from ase_uq.gmp.learned import LearnedBasis
 from ase_uq.potentials.gmp_snn.inputs import InputMap
-from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs, Shape
+from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs, InputShape
 from ase_uq.potentials.gmp_snn.network import (
     Inputs,
-    Network,
+    CompiledNetwork,
     NetworkOutput,
     Weights,
     initial_weights,
     saturated,
 )
-from ase_uq.potentials.lone_atoms import LEAST_ONSET, LoneAtoms, neighbor_densities
+from ase_uq.potentials.lone_atoms import MIN_ONSET_DENSITY, LoneAtoms, neighbor_densities
 from ase_uq.potentials.pulay import PulayStress
 from ase_uq.potentials.repulsion import Contacts, core_radii, shortest_distances
-from ase_uq.potentials.training.batches import NO_PAIRS, Batch, joined_batches
+from ase_uq.potentials.training.batches import NO_PAIRS, TrainingBatch, joined_batches
 from ase_uq.storage.arrays import ELEMENTS, checked
 from ase_uq.structures.neighbors import Pairs, closer_than, forces_and_virials
 
@@ -60,9 +60,9 @@ class GMPModel:
     def untrained(
         cls,
         descriptor: GMPDescriptor,
-        shape: Shape | None,
+        shape: InputShape | None,
         hidden: Sequence[int],
-        structures: Sequence[Batch],
+        structures: Sequence[TrainingBatch],
         given: Mapping[int, float],
         with_forces: bool,
         rng: np.random.Generator,
@@ -82,7 +82,7 @@ class GMPModel:
         if with_forces:
             unit = max(unit, 1.3 * np.nanmean(abs(np.concatenate([s.forces for s in structures]))))
         chosen = representative(numbers, math.ceil(SAMPLE_ATOMS / sizes.mean()), rng)
-        sample = Batch.join([structures[index] for index in chosen])
+        sample = TrainingBatch.join([structures[index] for index in chosen])
         inputs: Inputs = (
             LearnedInputs.fitted(descriptor, shape, sample.numbers, sample.pairs, rng)
             if shape
@@ -93,7 +93,7 @@ class GMPModel:
         unknown = np.zeros((ELEMENTS, 2)), np.full((ELEMENTS, ELEMENTS), np.inf)
         return cls(inputs, weights, np.unique(np.concatenate(numbers)), baseline, *unknown)
 
-    def extended(self, structures: Sequence[Batch], given: Mapping[int, float]) -> GMPModel:
+    def extended(self, structures: Sequence[TrainingBatch], given: Mapping[int, float]) -> GMPModel:
         """Prepare to train on: keep the inputs and weights, and refit the reference energies."""
         numbers = [structure.numbers for structure in structures]
         left = [
@@ -106,7 +106,7 @@ class GMPModel:
         elements = np.union1d(self.elements, np.concatenate(numbers))
         return replace(self, baseline=self.baseline + change, elements=elements)
 
-    def bounded(self, structures: Sequence[Batch]) -> GMPModel:
+    def bounded(self, structures: Sequence[TrainingBatch]) -> GMPModel:
         """Set the safety limits just outside these structures."""
         low = np.full(ELEMENTS, np.inf)
         high = np.full(ELEMENTS, -np.inf)
@@ -119,7 +119,7 @@ class GMPModel:
         ranges = np.where(np.isfinite(low)[:, None], np.c_[low, high], [low.min(), high.max()])
         return replace(self, ranges=ranges, shortest=shortest)
 
-    def with_lone_atoms(self, structures: Sequence[Batch], given: Mapping[int, float]) -> GMPModel:
+    def with_lone_atoms(self, structures: Sequence[TrainingBatch], given: Mapping[int, float]) -> GMPModel:
         """Give lone atoms the ``given`` energies, and leave these structures' as they are."""
         if not given:
             return replace(self, lone=None)
@@ -134,7 +134,7 @@ class GMPModel:
         plain = replace(self, lone=None)
         if len(numbers):
             gaps[numbers] = [given[z] for z in numbers] - plain.evaluate(numbers, NO_PAIRS)[0]
-        return replace(self, lone=LoneAtoms(gaps, np.maximum(lowest / 2, LEAST_ONSET)))
+        return replace(self, lone=LoneAtoms(gaps, np.maximum(lowest / 2, MIN_ONSET_DENSITY)))
 
     def forward(self, numbers: np.ndarray, pairs: Pairs) -> NetworkOutput:
         """Return the network's own energies and latents."""
@@ -219,7 +219,7 @@ class GMPModel:
     def from_arrays(
         cls,
         descriptor: GMPDescriptor,
-        shape: Shape | None,
+        shape: InputShape | None,
         hidden: Sequence[int],
         arrays: Mapping[str, np.ndarray],
     ) -> GMPModel:
@@ -254,13 +254,13 @@ class GMPModel:
     def _room(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         return np.empty(count), np.empty((count, len(self.weights.layers[-1]) - 1))
 
-    def _bounded(self, batch: Batch) -> np.ndarray:
+    def _bounded(self, batch: TrainingBatch) -> np.ndarray:
         energies = self.forward(batch.numbers, batch.pairs).energies
         return saturated(energies, self.ranges[batch.numbers])[0]
 
     @cached_property
-    def network(self) -> Network:
-        return Network(self.inputs, self.weights, self.dtype)
+    def network(self) -> CompiledNetwork:
+        return CompiledNetwork(self.inputs, self.weights, self.dtype)
 
     @cached_property
     def _basis(self) -> Basis | LearnedBasis:

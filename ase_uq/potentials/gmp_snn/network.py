@@ -80,7 +80,7 @@ class _Layer:
         return np.ascontiguousarray(out[:, : self.matrix.shape[1]])
 
 
-class Network:
+class CompiledNetwork:
     """Evaluates `Weights` on raw features, with the centring and projection folded in."""
 
     def __init__(self, inputs: Inputs, weights: Weights, dtype: Any = np.float64) -> None:

@@ -25,10 +25,10 @@ from ase_uq.potentials.chunks import atom_rows
 from ase_uq.potentials.gmp_snn.fitting import TRIAL_SHARE, Fitting
 from ase_uq.potentials.gmp_snn.gradients import with_features
 from ase_uq.potentials.gmp_snn.inputs import InputMap
-from ase_uq.potentials.gmp_snn.learned_inputs import SHAPES, Shape
+from ase_uq.potentials.gmp_snn.learned_inputs import SHAPES, InputShape
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.pulay_tracker import PulayTracker
-from ase_uq.potentials.training.batches import Batch, endless_draws, hold_out
+from ase_uq.potentials.training.batches import TrainingBatch, endless_draws, hold_out
 from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.potentials.training.trainer import Schedule
 from ase_uq.runtime.interrupts import interruptible
@@ -214,7 +214,7 @@ class GMPPotential(Potential):
             with naming(f"training frame {index}"):
                 for number in set(example.atoms.numbers.tolist()):
                     self.descriptor.densities[number]
-                structures.append(Batch.of(example, self.descriptor.cutoff))
+                structures.append(TrainingBatch.of(example, self.descriptor.cutoff))
 
         rng = np.random.default_rng(self.seed)
         training, validation = hold_out(structures, emphasised, validation_fraction, rng)
@@ -236,7 +236,7 @@ class GMPPotential(Potential):
             start = GMPModel.untrained(
                 self.descriptor, self._shape, self.hidden, training, given, with_forces, rng
             )
-        sources: list[Sequence[Batch]] = [training, [structures[i] for i in emphasised]]
+        sources: list[Sequence[TrainingBatch]] = [training, [structures[i] for i in emphasised]]
         # Computing every feature first pays only if the budget passes the data more than once.
         several_passes = (max_steps or np.inf) * size > len(training)
         if (
@@ -245,7 +245,7 @@ class GMPPotential(Potential):
             and isinstance(start.inputs, InputMap)
         ):
             sources = [with_features(source, start.inputs) for source in sources]
-        batches = map(Batch.join, endless_draws(sources[0], sources[1], size, rng))
+        batches = map(TrainingBatch.join, endless_draws(sources[0], sources[1], size, rng))
         fitting = Fitting(start, batches, validation, self._dropout, device, self.seed)
         keys = structure_keys(atoms)
         if warm_start and self.training_keys is not None:
@@ -362,7 +362,7 @@ class GMPPotential(Potential):
         """Return everything that was fitted."""
         return self.model.arrays()
 
-    def _conclude(self, model: GMPModel, structures: Sequence[Batch], budget: Budget) -> None:
+    def _conclude(self, model: GMPModel, structures: Sequence[TrainingBatch], budget: Budget) -> None:
         """Take a network that was just trained on these structures."""
         self._adopt(model)
 
@@ -396,9 +396,9 @@ def reset_limits(potential: GMPPotential, frames: Sequence[Atoms]) -> None:
     potential._adopt(potential.model.bounded(structures).with_lone_atoms(structures, given))
 
 
-def _structures(potential: GMPPotential, frames: Sequence[Atoms]) -> list[Batch]:
+def _structures(potential: GMPPotential, frames: Sequence[Atoms]) -> list[TrainingBatch]:
     cutoff = potential.descriptor.cutoff
-    return [Batch.of(example, cutoff) for example in training_examples(frames).values()]
+    return [TrainingBatch.of(example, cutoff) for example in training_examples(frames).values()]
 
 
 def default_descriptor(size: str, fixed: bool = False, **changes: Any) -> GMPDescriptor:
@@ -426,7 +426,7 @@ def _check_isolated_atoms(examples: Sequence[Example], given: Mapping[int, float
 
 
 def _default_steps(
-    per_epoch: float, atoms_per_step: float, shape: Shape | None, frames: Sequence[Atoms]
+    per_epoch: float, atoms_per_step: float, shape: InputShape | None, frames: Sequence[Atoms]
 ) -> int:
     if shape is None:
         return int(np.clip(DEFAULT_EPOCHS * per_epoch, *DEFAULT_STEPS))

@@ -10,7 +10,7 @@ import numpy as np
 from ase_uq.data.example import Example
 from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
 from ase_uq.potentials.pulay import PulayStress
-from ase_uq.potentials.training.batches import Batch, joined_batches
+from ase_uq.potentials.training.batches import TrainingBatch, joined_batches
 from ase_uq.potentials.training.budget import CHECKPOINTS
 from ase_uq.potentials.training.pulay_fit import PulayFit
 
@@ -34,7 +34,7 @@ class PulayTracker:
     """Keeps a network's Pulay stress at that of its labels. ``earlier`` is what it began with."""
 
     def __init__(
-        self, examples: Sequence[Example], structures: Sequence[Batch], earlier: PulayStress
+        self, examples: Sequence[Example], structures: Sequence[TrainingBatch], earlier: PulayStress
     ) -> None:
         self._fit = PulayFit(dict(enumerate(examples)))
         self._structures = [structures[row] for row in self._fit.rows]
@@ -56,7 +56,7 @@ class PulayTracker:
 
 
 def residuals(
-    network: ModelInTraining, structures: Sequence[Batch]
+    network: ModelInTraining, structures: Sequence[TrainingBatch]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return prediction less label, with NaN where there is no label.
 

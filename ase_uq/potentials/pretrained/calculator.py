@@ -19,7 +19,7 @@ from ase_uq.potentials.pretrained import hooks
 from ase_uq.potentials.pretrained.boxes import boxed, right_handed
 from ase_uq.potentials.pretrained.presets import PACKAGED, PRESETS, packaged_calculator
 from ase_uq.potentials.pretrained.state import pass_state
-from ase_uq.potentials.training.network import Network
+from ase_uq.potentials.training.torch_network import TorchNetwork
 from ase_uq.runtime.threads import lock_of
 from ase_uq.structures.geometry import changes_between, check_geometry, frozen_copy, has_stress
 
@@ -94,7 +94,7 @@ class CalculatorPotential(Potential):
         self._tensors: tuple[list[Any], dict[str, Any]] = [], {}
         self._hashed: tuple[object, str] = None, ""
         self._last: tuple[object, Atoms] | None = None
-        self._network: tuple[object, Network | None] = None, None
+        self._network: tuple[object, TorchNetwork | None] = None, None
         self._deep_tensors = hooks.tensors(hooks.inner_networks(calculator))
 
     @property
@@ -138,7 +138,7 @@ class CalculatorPotential(Potential):
                 )
         return Prediction(energy, latents, forces)
 
-    def tunable(self) -> Network | None:
+    def tunable(self) -> TorchNetwork | None:
         if not self.preset or type(self).predict is not CalculatorPotential.predict:
             return None
         held = list(hooks.networks(self.calculator).values()), hooks.choices(self.calculator)
@@ -157,7 +157,7 @@ class CalculatorPotential(Potential):
         found = None if self.descriptor else self._batched(frames)
         return [np.asarray(own.latents) for own in found] if found else super().all_latents(frames)
 
-    def _batch_network(self) -> Network | None:
+    def _batch_network(self) -> TorchNetwork | None:
         """Return the network, if it can be run without its calculator and give these latents."""
         network = self.tunable()
         if network and (self.descriptor or self._has_preset_layer()):

@@ -10,7 +10,7 @@ from typing import Any
 
 from ase_uq.errors import InputError
 from ase_uq.potentials.pretrained.isolation import undisturbed
-from ase_uq.potentials.training.network import Network
+from ase_uq.potentials.training.torch_network import TorchNetwork
 from ase_uq.runtime.optional import locate
 
 
@@ -34,7 +34,7 @@ class Preset:
         names = {(c.__module__.partition(".")[0], c.__name__) for c in type(calculator).__mro__}
         return (self.package, self.class_name) in names
 
-    def network_of(self, calculator: Any) -> Network | None:
+    def network_of(self, calculator: Any) -> TorchNetwork | None:
         """Return the calculator's network, unless a subclass may have changed its results."""
         own = type(calculator).calculate.__module__.partition(".")[0] == self.package
         if not (self.network and own and type(calculator).__name__ == self.class_name):

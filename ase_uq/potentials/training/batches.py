@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Batch:
+class TrainingBatch:
     """S structures with N atoms in all. Missing forces and virials are NaN."""
 
     numbers: np.ndarray
@@ -40,7 +40,7 @@ class Batch:
     """(N, F), centred and in float32, in the place of the pairs where no derivative is needed."""
 
     @classmethod
-    def of(cls, example: Example, cutoff: float) -> Batch:
+    def of(cls, example: Example, cutoff: float) -> TrainingBatch:
         atoms = example.atoms
         virial = np.full((3, 3), np.nan)
         if example.stress is not None:
@@ -57,7 +57,7 @@ class Batch:
         )
 
     @classmethod
-    def join(cls, batches: Sequence[Batch]) -> Batch:
+    def join(cls, batches: Sequence[TrainingBatch]) -> TrainingBatch:
         def of_all(name: str) -> np.ndarray:
             return np.concatenate([getattr(batch, name) for batch in batches])
 
@@ -77,20 +77,20 @@ class Batch:
         return np.add.reduceat(per_atom, np.cumsum(self.sizes) - self.sizes)
 
 
-def joined_batches(structures: Sequence[Batch], atoms: int = 2000) -> Iterator[Batch]:
+def joined_batches(structures: Sequence[TrainingBatch], atoms: int = 2000) -> Iterator[TrainingBatch]:
     """Yield all structures in order, joined into batches of about this many atoms."""
     start = gathered = 0
     for stop, structure in enumerate(structures, 1):
         gathered += len(structure.numbers)
         if gathered >= atoms or stop == len(structures):
-            yield Batch.join(structures[start:stop])
+            yield TrainingBatch.join(structures[start:stop])
             start = stop
             gathered = 0
 
 
 def hold_out(
-    structures: Sequence[Batch], kept: Sequence[int], fraction: float, rng: np.random.Generator
-) -> tuple[list[Batch], list[Batch]]:
+    structures: Sequence[TrainingBatch], kept: Sequence[int], fraction: float, rng: np.random.Generator
+) -> tuple[list[TrainingBatch], list[TrainingBatch]]:
     """Split into training and validation; ``kept`` indices and every element are trained on."""
     firsts = {
         z: i for i, structure in enumerate(structures) for z in set(structure.numbers.tolist())

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ase_uq.errors import AseUqError
-from ase_uq.potentials.training.batches import Batch, joined_batches
+from ase_uq.potentials.training.batches import TrainingBatch, joined_batches
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.potentials.training.soap_optimizer import Parameter, SoapOptimizer
 from ase_uq.runtime.interrupts import interruptible
@@ -34,7 +34,7 @@ class Differentiable(Protocol):
     """(119,) reference energies in eV, which its outputs leave out."""
     parameters: list[Parameter]
 
-    def outputs(self, batch: Batch, derivatives: bool, training: bool) -> Outputs: ...
+    def outputs(self, batch: TrainingBatch, derivatives: bool, training: bool) -> Outputs: ...
 
     def gradients(self, by: Outputs) -> list[Any]:
         """Turn a loss's derivatives by the last `outputs` into those by the parameters."""
@@ -74,7 +74,7 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         self._steps = 0
 
-    def run(self, batches: Iterator[Batch], validation: Sequence[Batch]) -> None:
+    def run(self, batches: Iterator[TrainingBatch], validation: Sequence[TrainingBatch]) -> None:
         """Train until the budget is spent."""
         with one_blas_thread, np.errstate(all="ignore"):
             try:
@@ -85,7 +85,7 @@ class Trainer:
                     self._checkpoint(self._steps, [])
                 raise
 
-    def _descend(self, batches: Iterator[Batch], validation: list[Batch]) -> None:
+    def _descend(self, batches: Iterator[TrainingBatch], validation: list[TrainingBatch]) -> None:
         schedule = self.schedule
         network = self.network
         optimiser = SoapOptimizer(network.parameters, schedule.weight_decay)
@@ -100,7 +100,7 @@ class Trainer:
                 if self._after_checkpoint:
                     self._after_checkpoint(len(self.history), step)
 
-    def _checkpoint(self, step: int, validation: list[Batch]) -> None:
+    def _checkpoint(self, step: int, validation: list[TrainingBatch]) -> None:
         record = {"step": float(step)}
         if validation:
             losses = [self._loss(batch, training=False)[0] for batch in validation]
@@ -113,7 +113,7 @@ class Trainer:
         if losses[-1] <= OVERFITTED * min(losses):
             self.best = self.network.weights()
 
-    def _loss(self, batch: Batch, training: bool) -> tuple[float, Outputs]:
+    def _loss(self, batch: TrainingBatch, training: bool) -> tuple[float, Outputs]:
         """Return the loss and its derivatives by the outputs. Errors are in the network's unit."""
         schedule = self.schedule
         unit = self.network.unit

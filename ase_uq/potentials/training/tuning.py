@@ -11,7 +11,7 @@ from ase_uq.data.example import Example, loss_weights
 from ase_uq.errors import AseUqError
 from ase_uq.potentials.pulay import DIAGONAL
 from ase_uq.potentials.training.budget import Budget
-from ase_uq.potentials.training.network import Network, Outputs, voigt
+from ase_uq.potentials.training.torch_network import TorchNetwork, TorchOutputs, voigt
 
 WEIGHTS = (2.0, 1.0, 0.1)
 """Of energy, forces and stress, unless the user gives others. They are those of `GMPPotential`."""
@@ -23,7 +23,7 @@ PULL = 0.002
 """The share of the way back to the anchor that the weights go in a step at the full rate."""
 
 
-class Target(NamedTuple):
+class TuningTarget(NamedTuple):
     """A labelled structure of N atoms, as the loop takes it."""
 
     graph: Any
@@ -40,7 +40,7 @@ class Target(NamedTuple):
     """(3,): of the energy, the forces and the virial."""
 
     @classmethod
-    def of(cls, network: Network, example: Example, judged: np.ndarray, weights: Any) -> Target:
+    def of(cls, network: TorchNetwork, example: Example, judged: np.ndarray, weights: Any) -> TuningTarget:
         """Only the forces of the ``judged`` atoms (N,) count."""
         atoms = example.atoms
         forces = np.nan if example.forces is None else example.forces
@@ -56,11 +56,11 @@ class Target(NamedTuple):
 
 
 def fine_tune(
-    network: Network,
-    batches: Iterator[list[Target]],
+    network: TorchNetwork,
+    batches: Iterator[list[TuningTarget]],
     budget: Budget,
     learning_rate: float,
-    anchor: Network | None = None,
+    anchor: TorchNetwork | None = None,
 ) -> int:
     """Change the network's weights in place, and return how many steps the budget allowed.
 
@@ -91,7 +91,7 @@ def fine_tune(
     return step
 
 
-def _loss(outputs: Outputs, targets: Sequence[Target], network: Network) -> Any:
+def _loss(outputs: TorchOutputs, targets: Sequence[TuningTarget], network: TorchNetwork) -> Any:
     """Return the structures' mean of the weighted sizes of their errors."""
 
     def size(errors: Any) -> Any:

@@ -12,12 +12,12 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from ase_uq.errors import GeometryError, InputError
-from ase_uq.potentials.training.network import Network, Outputs
+from ase_uq.potentials.training.torch_network import TorchNetwork, TorchOutputs
 from ase_uq.structures.geometry import fixed_atoms
 from ase_uq.structures.neighbors import check_separation, find_pairs
 
 
-class GemNet(Network):
+class GemNet(TorchNetwork):
     """``converter`` turns a structure into fairchem's form."""
 
     learning_rate = 5e-4
@@ -70,7 +70,7 @@ class GemNet(Network):
             )
         return self._converter.convert(atoms)
 
-    def forward(self, graphs: Sequence[Any], training: bool = False) -> Outputs:
+    def forward(self, graphs: Sequence[Any], training: bool = False) -> TorchOutputs:
         import torch
         from fairchem.core.datasets import data_list_collater
 
@@ -101,4 +101,4 @@ class GemNet(Network):
         finally:
             hook.remove()
             self.module.eval()
-        return Outputs(torch.cat(energies), torch.cat(forces), torch.cat(latents))
+        return TorchOutputs(torch.cat(energies), torch.cat(forces), torch.cat(latents))

@@ -22,7 +22,7 @@ from ase_uq.potentials.pretrained.gemnet import loading
 from ase_uq.potentials.pretrained.gemnet.network import GemNet
 from ase_uq.potentials.training.batches import endless_draws
 from ase_uq.potentials.training.budget import Budget, check_positive
-from ase_uq.potentials.training.tuning import WEIGHTS, Target, fine_tune
+from ase_uq.potentials.training.tuning import WEIGHTS, TuningTarget, fine_tune
 from ase_uq.runtime.devices import torch_device
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed
 from ase_uq.storage.files import PathLike, file_digest
@@ -122,7 +122,7 @@ class GemNetOCPotential(Potential):
         targets = []
         for index, own in usable.items():
             with naming(f"training frame {index}"):
-                targets.append(Target.of(self._network, own, self.judged_atoms(own.atoms), WEIGHTS))
+                targets.append(TuningTarget.of(self._network, own, self.judged_atoms(own.atoms), WEIGHTS))
         self.level_of_theory = level
         keys = structure_keys(example.atoms for example in examples)
         rng = np.random.default_rng(self.seed)

@@ -13,11 +13,11 @@ from pymatgen.core import Structure
 
 from ase_uq.errors import InputError
 from ase_uq.potentials.pretrained.boxes import boxed
-from ase_uq.potentials.training.network import Network, Outputs
+from ase_uq.potentials.training.torch_network import TorchNetwork, TorchOutputs
 from ase_uq.structures.geometry import check_geometry
 
 
-class CHGNet(Network):
+class CHGNet(TorchNetwork):
     learning_rate = 1e-3
     batch_sizes = {"cpu": 6000, "cuda": 150_000}  # noqa: RUF012
 
@@ -45,7 +45,7 @@ class CHGNet(Network):
     def size(self, graph: Any) -> int:
         return len(graph.atom_graph) + len(graph.bond_graph) + 4 * len(graph.atomic_number)
 
-    def forward(self, graphs: Sequence[Any], training: bool = False) -> Outputs:
+    def forward(self, graphs: Sequence[Any], training: bool = False) -> TorchOutputs:
         model = self.module.eval()
         seen = []
         hook = model.readout_norm.register_forward_hook(lambda _, __, output: seen.append(output))
@@ -67,4 +67,4 @@ class CHGNet(Network):
             )
         forces = -torch.cat(slopes[: len(graphs)])
         virials = torch.stack(slopes[len(graphs) :])
-        return Outputs(energies, forces, seen[-1], virials)
+        return TorchOutputs(energies, forces, seen[-1], virials)

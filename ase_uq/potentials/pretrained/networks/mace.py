@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ase_uq.potentials.pretrained.networks.paired import Batch, PairedNetwork
+from ase_uq.potentials.pretrained.networks.pair_network import GraphBatch, PairVectorNetwork
 
 
-class Mace(PairedNetwork):
+class Mace(PairVectorNetwork):
     """``head`` is the place of the level of theory among those that the network has."""
 
     learning_rate = 4e-3
@@ -39,7 +39,7 @@ class Mace(PairedNetwork):
         named = self.module.named_parameters()  # the calculator has frozen them all
         return {name: own for name, own in named if name.startswith(parts) and own.numel()}
 
-    def energies(self, batch: Batch) -> tuple[Any, Any]:
+    def energies(self, batch: GraphBatch) -> tuple[Any, Any]:
         like = batch.vectors
         sizes = batch.owners.bincount()
         seen = []

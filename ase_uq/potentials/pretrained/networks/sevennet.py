@@ -10,13 +10,13 @@ from sevenn import _keys as keys
 from sevenn.nn.convolution import IrrepsConvolution
 
 from ase_uq.potentials.pretrained.networks.convolution import Convolution
-from ase_uq.potentials.pretrained.networks.paired import Batch, PairedNetwork
+from ase_uq.potentials.pretrained.networks.pair_network import GraphBatch, PairVectorNetwork
 
 READOUT = "reduce_input_to_hidden"
 LAST = "rescale_atomic_energy"
 
 
-class SevenNet(PairedNetwork):
+class SevenNet(PairVectorNetwork):
     learning_rate = 3e-3
     batch_sizes = {"cpu": 2500, "cuda": 30_000}  # noqa: RUF012
 
@@ -38,7 +38,7 @@ class SevenNet(PairedNetwork):
     def rate_of(self, name: str) -> float:
         return 0.05 if name.startswith("reduce_") else 1.0  # the readout's weights are that small
 
-    def energies(self, batch: Batch) -> tuple[Any, Any]:
+    def energies(self, batch: GraphBatch) -> tuple[Any, Any]:
         data = {
             keys.NODE_FEATURE: batch.kinds,
             keys.EDGE_IDX: batch.edges,

@@ -17,7 +17,7 @@ from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.geometry import has_stress
 
 
-class Outputs(NamedTuple):
+class TorchOutputs(NamedTuple):
     """Tensors for S structures with A atoms in all."""
 
     energies: Any
@@ -32,7 +32,7 @@ class Outputs(NamedTuple):
     """(A,) in eV, if its calculator gives them."""
 
 
-class Network(ABC):
+class TorchNetwork(ABC):
     """A torch ``module``, with the way from structures to its inputs and from there to results."""
 
     learning_rate: ClassVar[float]
@@ -55,7 +55,7 @@ class Network(ABC):
         """Return what the memory for this graph grows with."""
 
     @abstractmethod
-    def forward(self, graphs: Sequence[Any], training: bool = False) -> Outputs:
+    def forward(self, graphs: Sequence[Any], training: bool = False) -> TorchOutputs:
         """Evaluate a batch. In ``training``, its forces can be differentiated by the weights."""
 
     def copy(self) -> Self:

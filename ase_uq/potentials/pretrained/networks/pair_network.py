@@ -12,7 +12,7 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from ase_uq.errors import InputError
-from ase_uq.potentials.training.network import Network, Outputs
+from ase_uq.potentials.training.torch_network import TorchNetwork, TorchOutputs
 from ase_uq.structures.neighbors import Pairs, check_separation, find_pairs
 
 
@@ -22,7 +22,7 @@ class Graph(NamedTuple):
     pairs: Pairs
 
 
-class Batch(NamedTuple):
+class GraphBatch(NamedTuple):
     """Tensors for A atoms and P pairs. Edge p is pair p, and edge P + p is its reverse."""
 
     kinds: Any
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     """(2P, 3) in Å."""
 
 
-class PairedNetwork(Network):
+class PairVectorNetwork(TorchNetwork):
     """``kinds`` maps an atomic number to its place among the network's elements."""
 
     def __init__(self, module: Any, cutoff: float, kinds: Mapping[int, int]) -> None:
@@ -44,7 +44,7 @@ class PairedNetwork(Network):
         self.kinds = kinds
 
     @abstractmethod
-    def energies(self, batch: Batch) -> tuple[Any, Any]:
+    def energies(self, batch: GraphBatch) -> tuple[Any, Any]:
         """Return the atoms' energies (A,) in eV and their latents (A, D)."""
 
     def graph(self, atoms: Atoms) -> Graph:
@@ -57,7 +57,7 @@ class PairedNetwork(Network):
     def size(self, graph: Graph) -> int:
         return len(graph.pairs.ends) + 4 * len(graph.kinds)
 
-    def forward(self, graphs: Sequence[Graph], training: bool = False) -> Outputs:
+    def forward(self, graphs: Sequence[Graph], training: bool = False) -> TorchOutputs:
         like = next(self.module.parameters())
         sizes = [len(graph.kinds) for graph in graphs]
         starts = np.cumsum([0, *sizes[:-1]])
@@ -73,12 +73,12 @@ class PairedNetwork(Network):
         vectors = like.new_tensor(np.concatenate([graph.pairs.vectors for graph in graphs]))
         with torch.enable_grad():
             both = torch.cat([vectors.requires_grad_(), -vectors])
-            batch = Batch(kinds, owners, torch.cat([pairs, pairs.flip(0)], dim=1), both)
+            batch = GraphBatch(kinds, owners, torch.cat([pairs, pairs.flip(0)], dim=1), both)
             each, latents = self.energies(batch)
             (slopes,) = torch.autograd.grad(each.sum(), vectors, create_graph=training)
         forces = like.new_zeros(len(kinds), 3).index_add(0, pairs[0], slopes)
         virials = vectors.detach()[:, :, None] * slopes[:, None]
-        return Outputs(
+        return TorchOutputs(
             each.new_zeros(len(graphs), dtype=torch.double).index_add(0, owners, each.double()),
             forces.index_add(0, pairs[1], -slopes),
             latents,
