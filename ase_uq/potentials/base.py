@@ -1,4 +1,10 @@
-"""What `UncertainCalculator` needs of a potential."""
+"""The `Potential` interface, and the types of its results.
+
+A potential gives the energy and forces of a structure, and a latent vector for each atom.
+`UncertainCalculator` builds its error bars on those. A backend is a subclass of `Potential`. In
+array shapes, N counts the atoms of one structure, S the structures, A the atoms of all structures,
+and D the components of a latent vector.
+"""
 
 from __future__ import annotations
 
@@ -23,91 +29,99 @@ from ase_uq.structures.neighbors import Pairs
 
 _default_descriptor = cache(GMPDescriptor)
 State = tuple[dict[str, Any], dict[str, np.ndarray]]
-"""Settings as JSON types, and named arrays."""
+"""What a model file holds of an object: its settings as JSON types, and named arrays."""
 USER_BACKENDS: dict[str, type[Potential]] = {}
-"""The potentials from outside this package whose classes have been defined, by backend name."""
+"""The subclasses of `Potential` from outside this package, by backend name."""
 REACH = 4.0
-"""Å. An atom's force comes from the energies of the atoms around it, so their novelty counts."""
+"""Radius in Å of the neighbourhood that the error bars inspect around an atom. An atom's force
+comes from the energies of the atoms around it, so their novelty counts too."""
 
 
 class Deviations(NamedTuple):
-    """A potential's own standard deviations, for S structures with A atoms in all."""
+    """Standard deviations that a potential estimates itself, such as an ensemble's spread."""
 
     energy: np.ndarray
     """(S,) in eV."""
     forces: np.ndarray
     """(A,) in eV/Å, for one component."""
     confidence: np.ndarray | None = None
-    """(A,) from 0 to 1, if the method has one."""
+    """(A,): each atom's confidence from 0 to 1, if the method has one."""
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """One structure's results. Whatever the potential does not give is None."""
+    """The results for one structure of N atoms. Whatever the potential does not give is None."""
 
     energy: float
-    """eV."""
+    """The total energy in eV."""
     latents: np.ndarray | None
     """(N, D), unchanged by rotation and translation. If None, `Potential.latents` gives them."""
     forces: np.ndarray | None = None
     """(N, 3) in eV/Å."""
     energies: np.ndarray | None = None
-    """(N,) in eV."""
+    """(N,): the per-atom energies in eV."""
     stress: np.ndarray | None = None
     """Voigt (6,) in eV/Å³."""
     pairs: Pairs | None = None
-    """All pairs within 4 Å or more, if they are at hand. That saves the bars a neighbour search."""
+    """The neighbour list, if it covers at least `REACH`. It saves the bars a neighbour search."""
     deviations: Deviations | None = None
-    """If they are at hand. Otherwise `Potential.deviations` gives them."""
+    """The standard deviations, if they came for free. Otherwise `Potential.deviations` has them."""
     least_bar: float = 0.0
-    """eV that the potential knows its energy may be off by. The default 90% bar is no narrower."""
+    """An energy error in eV that the potential expects. The default 90% bar is no narrower."""
 
 
 class CrossValidationResiduals(NamedTuple):
-    """The errors on S training structures of potentials that were each fitted without a fold."""
+    """Errors on S training structures, each from a fit that left its fold out."""
 
     keys: np.ndarray
-    """(S,) `structure_keys`."""
+    """(S,): the hash that identifies each structure, from `structure_keys`."""
     folds: np.ndarray
-    """(S,), with -1 for a structure that was never left out."""
+    """(S,): each structure's fold, or -1 if it was never left out."""
     energies: np.ndarray
-    """(S,) in eV: prediction less label, like the rest. NaN stands for no label."""
+    """(S,) in eV. Like the forces and stresses, it is prediction minus label, or NaN if unknown."""
     forces: np.ndarray
-    """(A, 3)."""
+    """(A, 3) in eV/Å."""
     stresses: np.ndarray
-    """(S, 6)."""
+    """Voigt (S, 6) in eV/Å³."""
     sizes: np.ndarray
     """(S,) atom counts."""
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Return the fields by name, for a model file."""
         return self._asdict()
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> CrossValidationResiduals:
+        """Rebuild the residuals from what `arrays` returned."""
         return cls(*(arrays[name] for name in cls._fields))
 
 
-def disagreement(votes: Sequence[Prediction]) -> Deviations:
+def disagreement(predictions: Sequence[Prediction]) -> Deviations:
     """Return the standard deviations among several predictions for one structure."""
-    forces = np.sqrt(np.var([np.asarray(v.forces) for v in votes], axis=0, ddof=1).mean(axis=1))
-    return Deviations(np.std([vote.energy for vote in votes], ddof=1, keepdims=True), forces)
+    energies = [prediction.energy for prediction in predictions]
+    forces = [np.asarray(prediction.forces) for prediction in predictions]
+    force_deviations = np.sqrt(np.var(forces, axis=0, ddof=1).mean(axis=1))
+    return Deviations(np.std(energies, ddof=1, keepdims=True), force_deviations)
 
 
 @dataclass(frozen=True)
 class Supplied:
-    """What the caller of ``load`` hands over, for potentials that a file holds only in part."""
+    """What the caller of ``load`` provides for a potential that a file holds only in part."""
 
     folder: Path = Path()
-    """The model file's own."""
+    """The folder that holds the model file."""
     calculator: Any = None
     """One ASE calculator, or a list with one for each that the file cannot rebuild."""
     checkpoint: PathLike | None = None
+    """The file with the weights of a pretrained model, if it has moved."""
     device: str | None = None
+    """The torch device to load a pretrained model on."""
     taken: set[int] = field(default_factory=set, init=False)
-    """The `id` of each calculator that has gone to a member of an ensemble."""
+    """The `id` of each calculator that has already been given to a member of an ensemble."""
 
     @property
     def calculators(self) -> list[Any]:
+        """The supplied calculators as a list, which may be empty."""
         if isinstance(self.calculator, list | tuple):
             return list(self.calculator)
         return [] if self.calculator is None else [self.calculator]
@@ -123,7 +137,7 @@ class Trainable(Protocol):
     def retrain(
         self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
     ) -> None:
-        """See `Potential.retrain`."""
+        """Train again after new labels have arrived; see `Potential.retrain`."""
 
     def fit_options(self) -> frozenset[str]:
         """Return the names of the options that `retrain` takes."""
@@ -134,7 +148,7 @@ class LastLayer(Protocol):
     """A potential whose latents can be differentiated. Biased MD and posteriors need that."""
 
     def along_latents(self, atoms: Atoms, weights: np.ndarray) -> Prediction:
-        """Return the sum of weights (N, D) times latents as an energy, with its derivatives."""
+        """Treat the sum of ``weights`` (N, D) times latents as an energy, and differentiate it."""
 
 
 def as_trainable(potential: Potential) -> Trainable:
@@ -162,8 +176,9 @@ class Potential(ABC):
     """The base class of all backends.
 
     A backend predicts through three methods. Only `predict` is required. `predict_all` may be a
-    faster way for batches, and `extra_property` may give costly properties on demand. `predict_with_stress` and
-    `complete_all` only combine those three for callers, and a backend does not write them.
+    faster way for batches, and `extra_property` may give costly properties on demand.
+    `predict_with_stress` and `complete_all` only combine those three for callers, and a backend
+    does not write them.
     """
 
     properties: tuple[str, ...] = ("energy", "forces")
@@ -175,11 +190,11 @@ class Potential(ABC):
     free_atoms_only: bool = False
     """True if it was not trained on the forces of fixed atoms."""
     fingerprint: str = ""
-    """Changes whenever the weights do, which voids a calibration."""
+    """A hash that changes whenever the weights do. A change makes a calibration invalid."""
     elements: frozenset[int] | None = None
     """The atomic numbers that it was trained on, if known."""
     lone_elements: frozenset[int] = frozenset()
-    """The atomic numbers whose isolated atoms it was given the energy of."""
+    """The atomic numbers for which it was given the energy of an isolated atom."""
     training_keys: np.ndarray | None = None
     """`structure_keys` of its training set, if known, so that calibration can refuse them."""
     electronic_state: dict[str, Any] | None = None
@@ -189,17 +204,18 @@ class Potential(ABC):
     backend: ClassVar[str | None] = None
     """Its name in model files. A subclass that sets none is stored under the name of its class."""
     stored_whole: bool = False
-    """True if its state and fingerprint fix its results. Others are judged by behaviour too."""
+    """True if `state` and `fingerprint` are known to determine all its results. Other potentials
+    are also compared by their predictions on test structures; see `probes`."""
     revision: object = None
     """Changes when its results may have, although the fingerprint has not. It is never stored."""
     pair_range: float = 0.0
-    """Å. `Prediction.pairs`, where it gives them, holds all pairs within this."""
+    """The cutoff in Å of the neighbour list in `Prediction.pairs`, if it gives one."""
     level_of_theory: dict[str, str] | None = None
-    """What its training frames stated, if known."""
+    """The functional, code and similar settings that its training frames stated, if known."""
     held_out: CrossValidationResiduals | None = None
-    """If it was cross-validated. It can then be calibrated on its own training set."""
+    """Its cross-validation residuals, if any. They let it be calibrated on its training set."""
     pulay: PulayStress = PulayStress()
-    """The part of its stress that is not the slope of its energy, as in its labels."""
+    """The Pulay stress of its labels, which it adds to the strain derivative of its energy."""
     brief_retraining: Mapping[str, Any] = MappingProxyType({})
     """Options of `retrain` for the many small rounds of learning during MD."""
 
@@ -218,7 +234,7 @@ class Potential(ABC):
 
     @property
     def needs_offsets(self) -> bool:
-        """Whether it was trained elsewhere, and so may have another energy zero than the labels."""
+        """Whether it was trained elsewhere, so that its energy zero may differ from the labels'."""
         return self.training_keys is None
 
     @abstractmethod
@@ -254,13 +270,13 @@ class Potential(ABC):
 
     @final
     def complete_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
-        """Return `predict_with_stress` for several structures, in a batch where that is the same."""
+        """Return `predict_with_stress` for each structure, in a batch if that gives the same."""
         if self.has_complete_batches():
             return self.predict_all(frames, device)
         return [self.predict_with_stress(atoms) for atoms in frames]
 
     def predict_with_stress(self, atoms: Atoms) -> Prediction:
-        """Return `predict` with the stress and the atoms' energies, where `extra_property` has them."""
+        """Return `predict`, plus any stress and per-atom energies from `extra_property`."""
         result = self.predict(atoms)
         lacking = [name for name in ("stress", "energies") if getattr(result, name) is None]
         extra = {
@@ -276,7 +292,7 @@ class Potential(ABC):
         return [_default_descriptor().features(atoms) for atoms in frames]
 
     def deviations(self, atoms: Atoms) -> Deviations:
-        """Return its own standard deviations for one structure, if it has any."""
+        """Return the standard deviations for one structure, if this backend estimates any."""
         raise InputError(f"{type(self).__name__} has no standard deviation of its own")
 
     def retrain(
@@ -290,7 +306,7 @@ class Potential(ABC):
         raise InputError(f"{type(self).__name__} cannot be trained, so it cannot learn")
 
     def tunable(self) -> Any:
-        """Return its `TorchNetwork`, if it has one that `CorrectedPotential` can tune a copy of."""
+        """Return its `TorchNetwork` if `CorrectedPotential` can fine-tune a copy, or else None."""
         return None
 
     def fit_options(self) -> frozenset[str]:

@@ -1,6 +1,7 @@
-"""Telling whether a potential is still the same one, by what it predicts.
+"""Detecting that a potential has changed, by its predictions on a few test structures.
 
-A hash misses weights that a calculator keeps out of sight, and choices such as a model's head.
+A calibration is valid for one potential only. A hash of the weights misses those that a calculator
+keeps out of sight, and choices such as a model's head, so recorded predictions are compared too.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import numpy as np
 from ase import Atoms
 from ase.build import bulk
 from ase.constraints import FixAtoms
-from ase.data import chemical_symbols, covalent_radii
+from ase.data import atomic_numbers, chemical_symbols, covalent_radii
 from ase.io import jsonio
 
 from ase_uq.data.composition import representative
@@ -25,47 +26,76 @@ from ase_uq.potentials.registry import rebuilt
 from ase_uq.storage.arrays import checked
 from ase_uq.structures.geometry import fixed_atoms
 
-COUNT, MOST = 3, 8
-"""Structures to probe with; there are more where that is needed to hold every element."""
-ENERGY_ROOM, FORCE_ROOM = 5e-5, 1e-3
-"""eV for each atom, and eV/Å: about what another device or precision changes."""
+
+@dataclass(frozen=True)
+class ProbeSettings:
+    """How many test structures are kept, and how closely their results must repeat."""
+
+    structures: int = 3
+    """The usual number of test structures. More are taken if that is needed for every element."""
+    max_structures: int = 8
+    """The limit on their number, which bounds the cost of a comparison."""
+    energy_tolerance: float = 5e-5
+    """eV per atom: about what another device or precision changes."""
+    relative_energy_tolerance: float = 5e-7
+    """The share of the total energy that is allowed on top, a few roundings in float32."""
+    force_tolerance: float = 1e-3
+    """eV/Å: about what another device or precision changes."""
+    force_tolerance_growth: float = 0.1
+    """Å/eV. That tolerance is multiplied by this times the largest force, if that exceeds 1."""
+    noise_factor: float = 10.0
+    """This many times the measured change between two identical calls is allowed on top."""
+    crystal_lattice_constant: float = 2.75
+    """The fcc lattice constant of the sample crystal in covalent radii, so atoms almost touch."""
+    crystal_rattle: float = 0.08
+    """Standard deviation in Å of its displacements, which give it non-zero forces."""
+    dimer_length: float = 1.1
+    """The bond length of the sample dimer, over the sum of the covalent radii."""
+
+
+PROBING = ProbeSettings()
 
 
 @dataclass
 class Probes:
-    """A few structures, and the energies (P,) in eV and forces (A, 3) in eV/Å that they got."""
+    """S test structures with their recorded energies (S,) in eV and forces (atoms, 3) in eV/Å."""
 
     frames: list[Atoms]
     energies: np.ndarray
     forces: np.ndarray
     noise: np.ndarray
-    """(2,): how far an energy and a force moved when they were simply computed again."""
+    """(2,): the largest change of an energy and of a force when they were simply computed again."""
     _verdict: tuple[object, str | None] | None = None
+    """The `_version` of the potential that was last compared, and the result of `mismatch`."""
 
     @classmethod
     def of(cls, potential: Potential, frames: Sequence[Atoms]) -> Probes:
-        """Choose among the frames, and record what the potential gives."""
-        chosen = representative([a.numbers for a in frames], COUNT, np.random.default_rng(0))
-        own = [_storable(frames[index]) for index in chosen[:MOST]]
-        first = _results(potential, own)
-        second = _results(potential, own, backwards=True)
-        noise = np.array([abs(a - b).max() for a, b in zip(first, second, strict=True)])
-        return cls(own, *first, noise, (_version(potential), None))
+        """Choose test structures among the frames, and record the potential's results."""
+        numbers = [atoms.numbers for atoms in frames]
+        chosen = representative(numbers, PROBING.structures, np.random.default_rng(0))
+        structures = [_storable(frames[index]) for index in chosen[: PROBING.max_structures]]
+        energies, forces = _results(potential, structures)
+        energies_again, forces_again = _results(potential, structures, backwards=True)
+        noise = np.array([abs(energies - energies_again).max(), abs(forces - forces_again).max()])
+        return cls(structures, energies, forces, noise, (_version(potential), None))
 
     def mismatch(self, potential: Potential) -> str | None:
         """Return how the potential differs from the recorded one, or None if it does not."""
         version = _version(potential)
         verdict = self._verdict
         if verdict is None or verdict[0] != version:
-            verdict = self._verdict = version, self.difference(potential)
+            verdict = (version, self.difference(potential))
+            self._verdict = verdict
         return verdict[1]
 
     def state(self) -> State:
+        """Return the header and the arrays that a model file holds of the probes."""
         arrays = {"energies": self.energies, "forces": self.forces, "noise": self.noise}
         return {"frames": jsonio.encode(self.frames)}, arrays
 
     @classmethod
     def from_state(cls, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Probes:
+        """Rebuild the probes from what `state` returned."""
         frames = jsonio.decode(header["frames"])
         return cls(
             frames,
@@ -75,14 +105,19 @@ class Probes:
         )
 
     def difference(self, potential: Potential) -> str | None:
-        """Return `mismatch`, computed anew."""
+        """Compare the potential with the record, like `mismatch` but without its cache."""
         energies, forces = _results(potential, self.frames)
         sizes = np.array([len(atoms) for atoms in self.frames])
-        energy_room = 10 * self.noise[0] + ENERGY_ROOM * sizes + 5e-7 * abs(self.energies)
-        force_room = 10 * self.noise[1] + FORCE_ROOM * max(1, 0.1 * abs(self.forces).max())
+        energy_tolerances = (
+            PROBING.noise_factor * self.noise[0]
+            + PROBING.energy_tolerance * sizes
+            + PROBING.relative_energy_tolerance * abs(self.energies)
+        )
+        growth = max(1, PROBING.force_tolerance_growth * abs(self.forces).max())
+        force_tolerance = PROBING.noise_factor * self.noise[1] + PROBING.force_tolerance * growth
         energy_gaps = abs(energies - self.energies)
         force_gap = abs(forces - self.forces).max()
-        if (energy_gaps <= energy_room).all() and force_gap <= force_room:
+        if (energy_gaps <= energy_tolerances).all() and force_gap <= force_tolerance:
             return None
         return (
             f"on test structures, its energies differ by up to {energy_gaps.max():.3g} eV "
@@ -91,13 +126,15 @@ class Probes:
 
 
 def faithful_copy(potential: Potential, probes: Probes | None = None) -> Potential:
-    """Return `rebuilt`, or raise `InputError` if that would predict something else."""
+    """Return a saved and reloaded copy, or raise `InputError` if it predicts differently."""
     copy = rebuilt(potential)
     if probes is None and potential.elements and not potential.stored_whole:
-        ends = [min(potential.elements), max(potential.elements)]
-        dimer = Atoms(ends, [[0, 0, 0], [0, 0, 1.1 * covalent_radii[ends].sum()]])
+        numbers = [min(potential.elements), max(potential.elements)]
+        length = PROBING.dimer_length * covalent_radii[numbers].sum()
+        dimer = Atoms(numbers, [[0, 0, 0], [0, 0, length]])
         probes = Probes.of(potential, [sample_crystal(potential), dimer])
-    if probes and (difference := probes.difference(copy)):
+    difference = probes.difference(copy) if probes else None
+    if difference:
         raise InputError(
             f"cannot save this {type(potential).__name__}: loaded again, it would be another "
             f"potential ({difference}). Its state must hold all that it depends on"
@@ -106,39 +143,44 @@ def faithful_copy(potential: Potential, probes: Probes | None = None) -> Potenti
 
 
 def sample_crystal(potential: Potential) -> Atoms:
-    """Return a small rattled crystal of an element that the potential knows."""
-    number = max(potential.elements or {29})
-    atoms = bulk(
-        chemical_symbols[number], "fcc", a=2.75 * covalent_radii[number], cubic=True
-    ).repeat((2, 1, 1))
-    atoms.rattle(0.08, seed=0)
-    atoms.set_tags(1)
+    """Return a small rattled crystal of the potential's heaviest element, or else of copper."""
+    number = max(potential.elements or {atomic_numbers["Cu"]})
+    lattice_constant = PROBING.crystal_lattice_constant * covalent_radii[number]
+    atoms = bulk(chemical_symbols[number], "fcc", a=lattice_constant, cubic=True).repeat((2, 1, 1))
+    atoms.rattle(PROBING.crystal_rattle, seed=0)
+    atoms.set_tags(1)  # GemNet-OC refuses a structure without tags
     return atoms
 
 
 def _version(potential: Potential) -> object:
+    """Return a value that changes whenever the potential's results are known to have changed."""
     return id(potential), potential.fingerprint, potential.revision
 
 
 def _results(
     potential: Potential, frames: list[Atoms], backwards: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Return the energies and the joined forces, which are zero if the potential gives none.
+
+    With ``backwards``, the frames are evaluated in reverse, but returned in their usual order.
+    """
     step = -1 if backwards else 1
     results = [potential.predict(atoms) for atoms in frames[::step]][::step]
-    both = zip(frames, results, strict=True)
-    forces = [np.zeros((len(a), 3)) if own.forces is None else own.forces for a, own in both]
-    return np.array([own.energy for own in results], dtype=float), np.concatenate(
-        forces, dtype=float
-    )
+    energies = [result.energy for result in results]
+    forces = [
+        np.zeros((len(atoms), 3)) if result.forces is None else result.forces
+        for atoms, result in zip(frames, results, strict=True)
+    ]
+    return np.array(energies, dtype=float), np.concatenate(forces, dtype=float)
 
 
 def _storable(atoms: Atoms) -> Atoms:
     """Return the structure as a model file gives it back: with the ``info`` that JSON can hold."""
-    own = without_labels(atoms)
+    stored = without_labels(atoms)
     fixed = fixed_atoms(atoms)
-    own.constraints = [FixAtoms(mask=fixed)] * bool(fixed.any())
-    own.info = {}
+    stored.constraints = [FixAtoms(mask=fixed)] if fixed.any() else []
+    stored.info = {}
     for key, value in without_labels(atoms).info.items():
         with suppress(TypeError, ValueError):
-            own.info |= jsonio.decode(jsonio.encode({key: value}))
-    return jsonio.decode(jsonio.encode(own))
+            stored.info |= jsonio.decode(jsonio.encode({key: value}))
+    return jsonio.decode(jsonio.encode(stored))

@@ -1,4 +1,8 @@
-"""Pulay stress: the gap between a code's printed stress and the slope of its printed energy."""
+"""Pulay stress: the gap between a code's printed stress and the strain derivative of its energy.
+
+Plane-wave codes have one when their cutoff is too low. A potential that is trained on such labels
+carries it as a separate constant, which `training.pulay_fit` measures.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ from ase_uq.storage.arrays import checked
 from ase_uq.structures.geometry import has_stress
 
 DIAGONAL = np.array([1.0, 1.0, 1.0, 0.0, 0.0, 0.0])
+"""The unit tensor in Voigt form."""
 
 
 @dataclass(frozen=True)
@@ -21,19 +26,19 @@ class PulayStress:
 
     It comes from the basis set around the atoms, so vacuum has none. In a cell with more room than
     the bulk, such as a slab's, it acts only on the volume that the atoms would fill.
-    It is false if there is none.
+    An instance counts as false if its stress is zero.
     """
 
     stress: float = 0.0
-    """eV/Å³, as the printed stress less the energy's slope. Too low a cutoff makes it positive."""
+    """eV/Å³: the printed stress minus the energy's slope. Too low a cutoff makes it positive."""
     atom_volume: float = 0.0
-    """The most Å³ that one atom fills."""
+    """The largest volume in Å³ that one atom is taken to fill."""
 
     def __bool__(self) -> bool:
         return bool(self.stress)
 
     def virial(self, atom_count: Any, volume: Any) -> Any:
-        """Return the eV on each diagonal component of stress times volume. It takes arrays too."""
+        """Return stress times filled volume, in eV. ``volume`` is in Å³, and arrays work too."""
         return self.stress * np.minimum(volume, atom_count * self.atom_volume)
 
     def of(self, atoms: Atoms) -> np.ndarray:
@@ -45,13 +50,13 @@ class PulayStress:
 
     @classmethod
     def total(cls, parts: list[PulayStress], weight: float = 1.0) -> PulayStress:
-        """Return that of a sum of potentials, each of which has this weight."""
+        """Return the Pulay stress of a sum of potentials, each of which has this weight."""
         stress = weight * sum(part.stress for part in parts)
         return cls(stress, max(part.atom_volume for part in parts))
 
     @property
     def notes(self) -> list[str]:
-        """The sentence that reports it, or nothing if there is none."""
+        """A list with the sentence that tells the user of it, or an empty list if it is zero."""
         if not self:
             return []
         return [
@@ -66,4 +71,8 @@ class PulayStress:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> PulayStress:
-        return cls(*checked(arrays, "pulay", (2,)).tolist()) if "pulay" in arrays else cls()
+        """Rebuild it from the arrays of a model file."""
+        if "pulay" not in arrays:
+            return cls()
+        stress, atom_volume = checked(arrays, "pulay", (2,)).tolist()
+        return cls(stress, atom_volume)

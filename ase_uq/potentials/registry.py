@@ -1,6 +1,7 @@
-"""The potentials that a model file can hold, by name.
+"""Saving and loading potentials by the name of their backend.
 
-Defining a subclass of `Potential` registers it. A package that wants its own found without an
+A model file stores that name beside the potential's state, and this module finds the class again.
+Defining a subclass of `Potential` registers it. A package whose backend should be found without an
 import lists it in the entry-point group ``ase_uq.backends``.
 """
 
@@ -26,8 +27,9 @@ BUILT_IN = {
     "gemnet-oc": ("ase_uq.potentials.pretrained.gemnet.potential", "GemNetOCPotential"),
     "calculator": ("ase_uq.potentials.pretrained.calculator", "CalculatorPotential"),
 }
-"""As (module, class), imported on use."""
+"""The module and the class of each backend in this package. They are imported on first use."""
 ENTRY_POINTS = "ase_uq.backends"
+"""The entry-point group in which other packages list their backends."""
 
 
 def packed(potential: Potential) -> State:
@@ -44,7 +46,7 @@ def unpacked(
 
 
 def backend(name: str) -> Any:
-    """Return the class of this name. A file can make nothing be imported that is not registered."""
+    """Return the class of this name. Only registered modules are imported, whatever a file says."""
     if name in BUILT_IN:
         module, attribute = BUILT_IN[name]
         return getattr(import_module(module), attribute)
@@ -65,6 +67,10 @@ def rebuilt(potential: Potential) -> Potential:
 
 
 def _name_of(kind: type[Potential]) -> str:
+    """Return the backend name to save a class under, and register it if it is the user's.
+
+    A subclass is refused if it has a new constructor but inherits the way that it is saved.
+    """
     name = vars(kind).get("backend")
     if BUILT_IN.get(name or "") == (kind.__module__, kind.__name__):
         return str(name)
@@ -76,6 +82,7 @@ def _name_of(kind: type[Potential]) -> str:
                 f"cannot save a {kind.__name__}: it has an __init__ of its own, so it needs its "
                 "own state and from_state too"
             )
-    name = name if name and name not in BUILT_IN else kind.__name__
-    USER_BACKENDS[name] = kind  # of two classes with one name, the one in use
+    if not name or name in BUILT_IN:
+        name = kind.__name__
+    USER_BACKENDS[name] = kind  # if two classes share a name, the one being saved wins
     return name
