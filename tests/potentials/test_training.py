@@ -27,7 +27,9 @@ def test_gradients_by_the_weights_match_finite_differences(alloy_sets, options, 
     potential = GMPPotential(**options, seed=SEED).fit(
         alloy_sets[0][:20], max_steps=60, validation_fraction=0
     )
-    batch = TrainingBatch.join([TrainingBatch.of(as_example(a), potential.descriptor.cutoff) for a in frames])
+    batch = TrainingBatch.join(
+        [TrainingBatch.of(as_example(a), potential.descriptor.cutoff) for a in frames]
+    )
     by = [rng.normal(size=shape) for shape in (24, (24, 3), (3, 3, 3))]
     network = ModelInTraining(potential.model, 0.0, "cpu", 0)
     network.outputs(batch, with_forces, training=True)

@@ -1,4 +1,7 @@
-"""Labelled structures prepared for training, and batches of them."""
+"""Labelled structures with their neighbour lists, and the ways of batching them for training.
+
+One structure and a batch of many have the same type, `TrainingBatch`.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +16,33 @@ from ase.stress import voigt_6_to_full_3x3_stress
 from ase_uq.data.example import Example, loss_weights
 from ase_uq.structures.neighbors import Pairs, find_pairs, joined_pairs
 
-MAX_VALIDATION = 500
+
+@dataclass(frozen=True)
+class BatchSettings:
+    """How training data are split and drawn. The values were set by hand."""
+
+    max_validation_structures: int = 500
+    """The limit on the validation set, which is evaluated at every checkpoint."""
+    evaluation_atoms: int = 2000
+    """Atoms in a batch that is only evaluated. This bounds the memory."""
+    emphasis_period: int = 4
+    """One in this many drawn structures is an emphasised one, such as a newly labelled frame."""
+
+
+BATCHING = BatchSettings()
 NO_PAIRS = Pairs(np.empty((0, 2), np.int32), np.empty((0, 3)))
+"""An empty neighbour list."""
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class TrainingBatch:
-    """S structures with N atoms in all. Missing forces and virials are NaN."""
+    """S labelled structures with N atoms in all. Missing forces and virials are NaN."""
 
     numbers: np.ndarray
+    """(N,) atomic numbers."""
     pairs: Pairs
+    """The neighbour list, in which the atoms are numbered through all structures."""
     sizes: np.ndarray
     """(S,) atom counts."""
     energies: np.ndarray
@@ -33,14 +52,15 @@ class TrainingBatch:
     virials: np.ndarray
     """(S, 3, 3): stress times volume, in eV."""
     volumes: np.ndarray
-    """(S,) in Å³, where there is a stress."""
+    """(S,) in Å³, or NaN for a structure without a stress label."""
     weights: np.ndarray
-    """(S, 3): of the energy, the forces and the stress in the loss."""
+    """(S, 3): the weights of each structure's energy, forces and stress in the loss."""
     features: np.ndarray | None = None
-    """(N, F), centred and in float32, in the place of the pairs where no derivative is needed."""
+    """(N, F) centred GMP features in float32. They replace the pairs in a fit to energies alone."""
 
     @classmethod
     def of(cls, example: Example, cutoff: float) -> TrainingBatch:
+        """Return a batch of one structure, with its pairs within ``cutoff`` Å."""
         atoms = example.atoms
         virial = np.full((3, 3), np.nan)
         if example.stress is not None:
@@ -58,14 +78,29 @@ class TrainingBatch:
 
     @classmethod
     def join(cls, batches: Sequence[TrainingBatch]) -> TrainingBatch:
-        def of_all(name: str) -> np.ndarray:
+        """Concatenate several batches into one."""
+
+        def joined(name: str) -> np.ndarray:
             return np.concatenate([getattr(batch, name) for batch in batches])
 
-        labels = map(of_all, ("sizes", "energies", "forces", "virials", "volumes", "weights"))
-        if batches[0].features is not None:
-            return cls(of_all("numbers"), NO_PAIRS, *labels, features=of_all("features"))  # type: ignore[misc]
-        pairs = joined_pairs([b.pairs for b in batches], [len(b.numbers) for b in batches])
-        return cls(of_all("numbers"), pairs, *labels)
+        if batches[0].features is None:
+            atom_counts = [len(batch.numbers) for batch in batches]
+            pairs = joined_pairs([batch.pairs for batch in batches], atom_counts)
+            features = None
+        else:
+            pairs = NO_PAIRS
+            features = joined("features")
+        return cls(
+            numbers=joined("numbers"),
+            pairs=pairs,
+            sizes=joined("sizes"),
+            energies=joined("energies"),
+            forces=joined("forces"),
+            virials=joined("virials"),
+            volumes=joined("volumes"),
+            weights=joined("weights"),
+            features=features,
+        )
 
     @property
     def owners(self) -> np.ndarray:
@@ -77,26 +112,35 @@ class TrainingBatch:
         return np.add.reduceat(per_atom, np.cumsum(self.sizes) - self.sizes)
 
 
-def joined_batches(structures: Sequence[TrainingBatch], atoms: int = 2000) -> Iterator[TrainingBatch]:
-    """Yield all structures in order, joined into batches of about this many atoms."""
-    start = gathered = 0
+def joined_batches(structures: Sequence[TrainingBatch]) -> Iterator[TrainingBatch]:
+    """Yield all structures in order, joined into batches of a size that suits evaluation."""
+    start = 0
+    gathered = 0
     for stop, structure in enumerate(structures, 1):
         gathered += len(structure.numbers)
-        if gathered >= atoms or stop == len(structures):
+        if gathered >= BATCHING.evaluation_atoms or stop == len(structures):
             yield TrainingBatch.join(structures[start:stop])
             start = stop
             gathered = 0
 
 
 def hold_out(
-    structures: Sequence[TrainingBatch], kept: Sequence[int], fraction: float, rng: np.random.Generator
+    structures: Sequence[TrainingBatch],
+    kept: Sequence[int],
+    fraction: float,
+    rng: np.random.Generator,
 ) -> tuple[list[TrainingBatch], list[TrainingBatch]]:
-    """Split into training and validation; ``kept`` indices and every element are trained on."""
-    firsts = {
-        z: i for i, structure in enumerate(structures) for z in set(structure.numbers.tolist())
+    """Split the structures into a training set and a validation set of this ``fraction``.
+
+    The ``kept`` indices stay in the training set, and so does one structure with each element.
+    """
+    structure_of_element = {
+        number: index
+        for index, structure in enumerate(structures)
+        for number in set(structure.numbers.tolist())
     }
-    free = np.setdiff1d(np.arange(len(structures)), [*kept, *firsts.values()])
-    size = min(int(fraction * len(structures)), MAX_VALIDATION)
+    free = np.setdiff1d(np.arange(len(structures)), [*kept, *structure_of_element.values()])
+    size = min(int(fraction * len(structures)), BATCHING.max_validation_structures)
     held = set(rng.permutation(free)[:size].tolist())
     training = [structure for index, structure in enumerate(structures) if index not in held]
     return training, [structures[index] for index in sorted(held)]
@@ -105,13 +149,19 @@ def hold_out(
 def endless_draws(
     items: Sequence[T], emphasised: Sequence[T], size: int, rng: np.random.Generator
 ) -> Iterator[list[T]]:
-    """Yield random lists of ``size`` items, every fourth from ``emphasised`` if it has any."""
+    """Yield random lists of ``size`` items for ever, in shuffled passes over the items.
+
+    If ``emphasised`` is not empty, one draw in each ``emphasis_period`` comes from there.
+    """
 
     def shuffled(source: Sequence[T]) -> Iterator[T]:
         while True:
             yield from (source[index] for index in rng.permutation(len(source)))
 
     usual = shuffled(items)
-    sources = [shuffled(emphasised) if emphasised else usual, usual, usual, usual]
+    period = BATCHING.emphasis_period
+    sources = [usual] * period
+    if emphasised:
+        sources[0] = shuffled(emphasised)
     for start in count(0, size):
-        yield [next(sources[slot % 4]) for slot in range(start, start + size)]
+        yield [next(sources[slot % period]) for slot in range(start, start + size)]

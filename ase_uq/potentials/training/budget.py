@@ -1,27 +1,46 @@
-"""A training budget in steps or seconds, with its learning-rate schedule and progress bar."""
+"""A training budget in steps or seconds, with its learning-rate schedule and progress bar.
+
+Every training loop of the package iterates over a `Budget`.
+"""
 
 from __future__ import annotations
 
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import count
 
 from tqdm import tqdm
 
 from ase_uq.errors import InputError
 
-CHECKPOINTS = 20
+
+@dataclass(frozen=True)
+class BudgetSettings:
+    """How a budget is divided. The values were set by hand."""
+
+    checkpoints: int = 20
+    """How many times, at even intervals, a fit is validated and may keep its weights."""
+    decay_share: float = 0.7
+    """The last share of the budget, over which the learning rate falls linearly to zero."""
+
+
+BUDGET = BudgetSettings()
 
 
 def check_positive(**values: float | None) -> None:
+    """Raise `InputError` unless each named value is None, or finite and above zero."""
     for name, value in values.items():
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{name} must be above zero, not {value}")
 
 
 class Budget:
-    """The seconds count from now. ``progress`` None shows a bar on a terminal only."""
+    """A limit on training in steps, in seconds from now, or in whichever runs out first.
+
+    ``progress`` says whether to show a progress bar. None shows one on a terminal only.
+    """
 
     def __init__(
         self, max_steps: int | None, max_seconds: float | None, progress: bool | None
@@ -31,22 +50,25 @@ class Budget:
         self.progress = progress
         self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
         self.note = ""
-        """Shown beside the bar."""
+        """A text that is shown beside the progress bar."""
 
     def steps(self, warm_up: int) -> Iterator[tuple[int, float, bool]]:
         """Yield the step, the share of the full learning rate, and whether a checkpoint is due.
 
-        The rate stays level for the first 30% of the budget and then falls to zero. The last step
-        is always a checkpoint.
+        The rate rises over ``warm_up`` steps, stays level, and then falls to zero. The last step is
+        always a checkpoint.
         """
-        for step, (before, due) in enumerate(self._ticks(), 1):
-            yield step, min(1, step / warm_up) * min(1, (1 - before) / 0.7), due
+        for step, (spent, checkpoint_due) in enumerate(self._ticks(), 1):
+            rise = min(1, step / warm_up)
+            fall = min(1, (1 - spent) / BUDGET.decay_share)
+            yield step, rise * fall, checkpoint_due
 
     def shares(self) -> Iterator[float]:
         """Yield, before each step, the share of the budget that is spent."""
-        return (before for before, _ in self._ticks())
+        return (spent for spent, _ in self._ticks())
 
     def _ticks(self) -> Iterator[tuple[float, bool]]:
+        """Yield the share spent before each step, and whether a checkpoint is due after it."""
         layout = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         started = 0.0
         done = 0.0
@@ -58,7 +80,7 @@ class Budget:
                 if self._deadline is not None and started:
                     span = self._deadline - started
                     done = max(done, (time.monotonic() - started) / span if span > 0 else 1.0)
-                due = int(done * CHECKPOINTS) > int(before * CHECKPOINTS)
+                due = int(done * BUDGET.checkpoints) > int(before * BUDGET.checkpoints)
                 yield before, due
                 started = started or time.monotonic()  # after the first step, which may compile
                 bar.set_postfix_str(self.note, refresh=due)

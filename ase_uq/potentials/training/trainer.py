@@ -1,4 +1,8 @@
-"""Fitting weights to energies, forces and stress."""
+"""The training loop and the loss of the built-in potential.
+
+`Trainer` fits any `Differentiable` model to energies, forces and stresses with the SOAP optimiser,
+and keeps the best weights. Pretrained torch networks are trained by `tuning` instead.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +19,34 @@ from ase_uq.potentials.training.soap_optimizer import Parameter, SoapOptimizer
 from ase_uq.runtime.interrupts import interruptible
 from ase_uq.runtime.threads import one_blas_thread
 
-WARM_UP_STEPS = 50
-OVERFITTED = 1.25
-"""Weights are rejected at this many times the lowest validation loss. A few structures give a noisy
-loss, and its very lowest is often from before the learning rate fell."""
-FORCE_KNEE, ENERGY_KNEE = 0.05, 0.01
-"""Errors under this share of the energy unit count quadratically, larger ones linearly."""
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    """The constants of the training loop and its loss. They were set by hand."""
+
+    warm_up_steps: int = 50
+    """Steps over which the learning rate rises from zero."""
+    max_loss_ratio: float = 1.25
+    """Weights are rejected above this many times the lowest validation loss. A few structures give
+    a noisy loss, and its very lowest is often from before the learning rate fell."""
+    diverged_loss: float = 1e15
+    """A loss this large means that training has diverged."""
+    energy_knee: float = 0.01
+    """In the model's energy unit. Smaller energy errors count quadratically, larger linearly."""
+    force_knee: float = 0.05
+    """The same for errors of forces and virials."""
+    large_cell_atoms: int = 4
+    """Beside forces, the energy error of N atoms is divided by N / √this once N exceeds this, and
+    not by √N. Otherwise the few energies of a batch would swamp the forces with noise."""
+
+
+TRAINING = TrainerSettings()
 Outputs = tuple[np.ndarray, np.ndarray | None, np.ndarray | None]
 """The atoms' energies (N,), and if asked for the forces (N, 3) and the virials (S, 3, 3)."""
 
 
 class Differentiable(Protocol):
-    """What can be trained here."""
+    """A model that `Trainer` can fit: it computes its outputs and their gradients itself."""
 
     unit: float
     """The energy in eV that its outputs are multiples of."""
@@ -34,9 +54,10 @@ class Differentiable(Protocol):
     """(119,) reference energies in eV, which its outputs leave out."""
     parameters: list[Parameter]
 
-    def outputs(self, batch: TrainingBatch, derivatives: bool, training: bool) -> Outputs: ...
+    def outputs(self, batch: TrainingBatch, derivatives: bool, training: bool) -> Outputs:
+        """Evaluate a batch, with forces and virials if ``derivatives`` is true."""
 
-    def gradients(self, by: Outputs) -> list[Any]:
+    def gradients(self, by_outputs: Outputs) -> list[Any]:
         """Turn a loss's derivatives by the last `outputs` into those by the parameters."""
 
     def weights(self) -> Any:
@@ -86,12 +107,13 @@ class Trainer:
                 raise
 
     def _descend(self, batches: Iterator[TrainingBatch], validation: list[TrainingBatch]) -> None:
+        """Take optimiser steps until the budget is spent, with a checkpoint whenever one is due."""
         schedule = self.schedule
         network = self.network
         optimiser = SoapOptimizer(network.parameters, schedule.weight_decay)
-        for step, rate, checkpoint in schedule.budget.steps(WARM_UP_STEPS):
+        for step, rate, checkpoint in schedule.budget.steps(TRAINING.warm_up_steps):
             loss, slopes = self._loss(next(batches), training=True)
-            if not loss < 1e15:
+            if not loss < TRAINING.diverged_loss:  # written so that NaN fails too
                 raise AseUqError(f"training diverged at step {step}; lower learning_rate")
             optimiser.step(network.gradients(slopes), rate * schedule.learning_rate)
             self._steps = step
@@ -101,16 +123,16 @@ class Trainer:
                     self._after_checkpoint(len(self.history), step)
 
     def _checkpoint(self, step: int, validation: list[TrainingBatch]) -> None:
+        """Record the validation loss, and keep the present weights unless it rejects them."""
         record = {"step": float(step)}
         if validation:
             losses = [self._loss(batch, training=False)[0] for batch in validation]
-            record["validation_loss"] = np.average(
-                losses, weights=[len(b.sizes) for b in validation]
-            )
+            structure_counts = [len(batch.sizes) for batch in validation]
+            record["validation_loss"] = np.average(losses, weights=structure_counts)
             self.schedule.budget.note = f"validation loss {record['validation_loss']:.4f}"
         self.history.append(record)
         losses = [past.get("validation_loss", 0.0) for past in self.history]
-        if losses[-1] <= OVERFITTED * min(losses):
+        if losses[-1] <= TRAINING.max_loss_ratio * min(losses):
             self.best = self.network.weights()
 
     def _loss(self, batch: TrainingBatch, training: bool) -> tuple[float, Outputs]:
@@ -121,31 +143,36 @@ class Trainer:
         with_stress = ~np.isnan(batch.virials[:, 0, 0]) & (schedule.stress_weight > 0)
         derivatives = bool(with_forces.any() or with_stress.any())
         energies, forces, virials = self.network.outputs(batch, derivatives, training)
-        errors = batch.totals(energies + self.network.baseline[batch.numbers] / unit)
-        errors = (errors - batch.energies / unit)[:, None]
-        # Beside forces, the few energies of a batch would swamp them with noise in a large cell.
-        sizes = np.maximum(batch.sizes, with_forces.any() * batch.sizes**2 / 4)
-        loss, by_energy = _huber(
-            errors, sizes, schedule.energy_weight * batch.weights[:, 0], ENERGY_KNEE
-        )
-        by_energy = by_energy[batch.owners, 0]
+        sizes = batch.sizes.astype(float)
+        if with_forces.any():
+            sizes = np.maximum(sizes, batch.sizes**2 / TRAINING.large_cell_atoms)
+
+        totals = batch.totals(energies + self.network.baseline[batch.numbers] / unit)
+        errors = (totals - batch.energies / unit)[:, None]
+        weights = schedule.energy_weight * batch.weights[:, 0]
+        energy_loss, by_total = _huber(errors, sizes, weights, TRAINING.energy_knee)
+        by_energy = by_total[batch.owners, 0]
         if forces is None or virials is None:
-            return loss, (by_energy, None, None)
+            return energy_loss, (by_energy, None, None)
+
         errors = np.where(with_forces[:, None], forces - batch.forces / unit, 0)
-        of_forces, by_force = _huber(
-            errors, 1, schedule.force_weight * batch.weights[batch.owners, 1], FORCE_KNEE
-        )
+        weights = schedule.force_weight * batch.weights[batch.owners, 1]
+        force_loss, by_force = _huber(errors, 1, weights, TRAINING.force_knee)
+
         errors = np.where(with_stress[:, None], (virials - batch.virials / unit).reshape(-1, 9), 0)
-        of_stress, by_virial = _huber(
-            errors, sizes, schedule.stress_weight * batch.weights[:, 2], FORCE_KNEE
-        )
-        return loss + of_forces + of_stress, (by_energy, by_force, by_virial.reshape(-1, 3, 3))
+        weights = schedule.stress_weight * batch.weights[:, 2]
+        stress_loss, by_virial = _huber(errors, sizes, weights, TRAINING.force_knee)
+        loss = energy_loss + force_loss + stress_loss
+        return loss, (by_energy, by_force, by_virial.reshape(-1, 3, 3))
 
 
 def _huber(
     errors: np.ndarray, sizes: Any, weight: np.ndarray, knee: float
 ) -> tuple[float, np.ndarray]:
-    """Return the mean smoothed length of the rows of ``errors`` over √sizes, and its derivative."""
+    """Return a pseudo-Huber loss and its derivative by the errors.
+
+    The loss is the mean of weight · (√(|e|² / size + knee²) - knee) over the rows e of ``errors``.
+    """
     roots = np.sqrt(np.einsum("ij,ij->i", errors, errors) / sizes + knee**2)
     slopes = errors * (weight / len(errors) / sizes / roots)[:, None]
     return float(np.mean(weight * (roots - knee))), slopes
