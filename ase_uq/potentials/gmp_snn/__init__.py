@@ -1,1 +1,5 @@
-"""The built-in potential, and its variants with a deviation of their own."""
+"""The built-in potential: Gaussian multipole (GMP) features and a single neural network (SNN).
+
+`potential` has the public class, and `model` its weights and energy. `ibuq` and `dropout` are
+variants that also estimate a standard deviation.
+"""

@@ -1,4 +1,4 @@
-"""`DropoutPotential`: a GMP network whose error scale is its spread over dropout masks."""
+"""`DropoutPotential`: the built-in potential with Monte Carlo dropout as its error scale."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ class DropoutPotential(GMPPotential):
     """A GMP network trained with dropout, with the spread over some masks as the error scale.
 
     Results come from the whole network. The ``samples`` masks are fixed and shared by all atoms, so
-    that the bars are invariant and repeat.
+    that the bars are invariant and repeatable. ``rate`` is the share of the hidden units that a
+    mask drops. The other arguments are those of `GMPPotential`.
     """
 
     backend = "dropout"
@@ -55,24 +56,35 @@ class DropoutPotential(GMPPotential):
         self.samples = int(samples)
 
     def deviations(self, atoms: Atoms) -> Deviations:
+        """Return the standard deviations of the energy and the forces over the masks."""
         if not self.trained:
             raise NotFittedError("this DropoutPotential is not trained yet; call fit first")
         pairs = self._neighbors.pairs(atoms)
-        return disagreement([predictions(model, [atoms], pairs)[0] for model in self._thinned])
+        return disagreement(
+            [predictions(model, [atoms], pairs)[0] for model in self._masked_models]
+        )
 
-    def _conclude(self, model: GMPModel, structures: Sequence[TrainingBatch], budget: Budget) -> None:
+    def _finish_fit(
+        self, model: GMPModel, structures: Sequence[TrainingBatch], budget: Budget
+    ) -> None:
+        """Draw the masks for the network that was just trained."""
         draws = np.random.default_rng(self.seed).random((self.samples, sum(self.hidden)))
         self._restore(model, {"masks": draws >= self._dropout})
 
     def _restore(self, model: GMPModel, arrays: dict[str, np.ndarray]) -> None:
+        """Take a model and its masks, and build one copy of the model for each mask."""
         self._masks = checked(arrays, "masks", (self.samples, sum(self.hidden)), "b")
         first, *later = model.weights.layers
-        self._thinned = []
+        self._masked_models = []
         for mask in self._masks / (1 - self._dropout):
             factors = np.split(mask, np.cumsum(self.hidden)[:-1])
-            layers = [np.r_[f, 1][:, None] * layer for f, layer in zip(factors, later, strict=True)]
+            # Dropping a unit zeroes its row in the next layer. The last row is the bias, and stays.
+            layers = [
+                np.r_[factor, 1][:, None] * layer
+                for factor, layer in zip(factors, later, strict=True)
+            ]
             weights = replace(model.weights, layers=(first, *layers))
-            self._thinned.append(replace(model, weights=weights))
+            self._masked_models.append(replace(model, weights=weights))
         self._adopt(model)
 
     def _arguments(self) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""One fit of a GMP model, with a check that the stress labels do not work against the rest."""
+"""The stages of one fit of the built-in potential, for `GMPPotential.fit`.
+
+The main stage trains on all labels. If they include stresses, a short trial without the stresses
+follows. It detects stress labels that contradict the energies, as a wrong sign or unit does.
+"""
 
 from __future__ import annotations
 
@@ -21,35 +25,67 @@ from ase_uq.potentials.training.batches import TrainingBatch
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.potentials.training.trainer import Schedule, Trainer
 
-TRIAL_SHARE, TRIAL_STEPS = 0.08, 150
-"""The trial without stress takes this share of the budget, and no fewer steps."""
-FEWEST_STEPS = 300
-"""After a shorter fit, errors fall with more steps whatever the labels are, so no trial is run."""
-ENERGY_GAIN, FORCE_GAIN, LEAST_CONFLICT = 1.6, 1.3, 0.4
-"""A conflict: the trial divides an error by one of the first two, and is this many GPa off."""
-CONFLICT_SHARE, CHANCE = 0.3, 1e-3
-"""Its stress errors are also this share of the labels, with at most these odds of chance."""
-SAMPLE = 150
+
+@dataclass(frozen=True)
+class StressTrialSettings:
+    """The trial without stress labels, and when it rejects them. The values were set by hand."""
+
+    budget_share: float = 0.08
+    """The share of the fit's steps or seconds that the trial takes."""
+    min_steps: int = 150
+    """The shortest trial."""
+    rate_factor: float = 0.2
+    """The trial's learning rate, over that of the fit."""
+    min_fit_steps: int = 300
+    """A shorter fit gets no trial, as its errors fall with more steps whatever the labels are."""
+    sample_structures: int = 150
+    """Errors are measured on at most this many training structures."""
+    energy_gain: float = 1.6
+    """The trial is much better if it divides the energy error by this factor."""
+    energy_margin: float = 1e-4
+    """eV per atom that it must gain on top, so that tiny errors decide nothing."""
+    force_gain: float = 1.3
+    """The trial is also much better if it divides the force error by this factor."""
+    force_margin: float = 1e-3
+    """eV/Å that it must gain on top."""
+    min_conflict: float = 0.4
+    """GPa. The stress labels are dropped only if the trial's stress is this far from them."""
+    min_conflict_slope: float = 0.3
+    """The regression of those stress errors on the labels must also have this slope."""
+    false_alarm_rate: float = 1e-3
+    """The significance level at which that slope must differ from zero."""
+    refit_steps: int = 2000
+    """The steps of a new fit without stress, unless the first fit had fewer."""
+    min_refit_share: float = 0.5
+    """That new fit has at least this share of the first fit's steps."""
+
+
+STRESS_TRIAL = StressTrialSettings()
 
 
 class _Errors(NamedTuple):
-    """Mean absolute errors on training structures."""
+    """A model's mean absolute errors on some training structures."""
 
     energy: float
-    """eV for each atom."""
+    """eV per atom."""
     force: float
     """eV/Å."""
-    stress: float
-    """GPa in the worst component, if the errors are those of a wrong sign or unit."""
+    stress_conflict: float
+    """GPa in the worst component if the errors look like a wrong sign or unit, and else zero."""
 
     def is_far_under(self, other: _Errors) -> bool:
-        by_energy = other.energy > ENERGY_GAIN * self.energy + 1e-4
-        return by_energy or other.force > FORCE_GAIN * self.force + 1e-3
+        """Tell whether the energy error or the force error is much lower than the other's."""
+        energy_limit = STRESS_TRIAL.energy_gain * self.energy + STRESS_TRIAL.energy_margin
+        force_limit = STRESS_TRIAL.force_gain * self.force + STRESS_TRIAL.force_margin
+        return other.energy > energy_limit or other.force > force_limit
 
 
 @dataclass
-class Fitting:
-    """``model`` and ``history`` always show the best weights so far, also after an interrupt."""
+class GMPFit:
+    """One fit, from the model ``start``, on an endless stream of ``batches``.
+
+    `model` and `history` always show the best weights so far, also after an interrupt.
+    """
 
     start: GMPModel
     batches: Iterator[TrainingBatch]
@@ -58,26 +94,29 @@ class Fitting:
     device: str
     seed: int
     dropped_stress: bool = False
-    _kept: Trainer | None = field(default=None, init=False)
+    """Whether the trial has rejected the stress labels."""
+    _kept_trainer: Trainer | None = field(default=None, init=False)
+    """The trainer whose weights are the result so far."""
 
     @property
     def model(self) -> GMPModel:
-        model = self._kept.best if self._kept else self.start
+        """The best model so far. It has no Pulay stress if the stress labels were dropped."""
+        model = self._kept_trainer.best if self._kept_trainer else self.start
         return replace(model, pulay=PulayStress()) if self.dropped_stress else model
 
     @property
     def history(self) -> list[dict[str, float]]:
-        return self._kept.history if self._kept else []
+        """The step and the validation loss at each checkpoint of that model's training."""
+        return self._kept_trainer.history if self._kept_trainer else []
 
     def run(self, schedule: Schedule, tracker: PulayTracker | None, trained: bool) -> None:
-        """Train from the start, which may be ``trained`` already."""
+        """Run the main stage. ``trained`` says that the start has been trained before."""
         network = ModelInTraining(self.start, self.dropout, self.device, self.seed)
-        self._kept = Trainer(
-            network, schedule, partial(tracker.after_checkpoint, network) if tracker else None
-        )
+        after_checkpoint = partial(tracker.after_checkpoint, network) if tracker else None
+        self._kept_trainer = Trainer(network, schedule, after_checkpoint)
         if tracker and trained:
             tracker.revise(network)
-        self._kept.run(self.batches, self.validation)
+        self._kept_trainer.run(self.batches, self.validation)
 
     def try_without_stress(
         self, schedule: Schedule, structures: Sequence[TrainingBatch], seconds: float | None
@@ -88,38 +127,40 @@ class Fitting:
         more of them, so a fit follows them, and spoils the energies.
         """
         steps = int(self.history[-1]["step"])
-        if steps < FEWEST_STEPS:
+        if steps < STRESS_TRIAL.min_fit_steps:
             return
-
-        def further(share: float, rate: float, limit: float | None) -> Schedule:
-            budget = Budget(max(int(share * steps), TRIAL_STEPS), limit, schedule.budget.progress)
-            rate *= schedule.learning_rate
-            return replace(schedule, budget=budget, learning_rate=rate, stress_weight=0.0)
-
-        trial = self._trainer(without := further(TRIAL_SHARE, 0.2, seconds))
+        trial_steps = int(STRESS_TRIAL.budget_share * steps)
+        trial_schedule = _without_stress(schedule, trial_steps, STRESS_TRIAL.rate_factor, seconds)
+        trial = self._trainer(trial_schedule)
         trial.run(self.batches, [])
-        sample = structures[:: 1 + len(structures) // SAMPLE]
+        sample = structures[:: 1 + len(structures) // STRESS_TRIAL.sample_structures]
         before = _errors(self.model, sample)
         after = _errors(trial.best, sample)
-        if not after.is_far_under(before) or after.stress < LEAST_CONFLICT:
+        conflict = after.stress_conflict
+        if not after.is_far_under(before) or conflict < STRESS_TRIAL.min_conflict:
             return
-        # The errors of a few structures fall with any further steps, so the stress gets as many.
+
+        # The errors of a few structures fall with any further steps, so a control with the stress
+        # labels gets as many steps as the trial.
         budget = Budget(int(trial.history[-1]["step"]), None, schedule.budget.progress)
         control = self._trainer(
-            replace(without, budget=budget, stress_weight=schedule.stress_weight)
+            replace(trial_schedule, budget=budget, stress_weight=schedule.stress_weight)
         )
         control.run(self.batches, [])
         if not after.is_far_under(_errors(control.best, sample)):
             return
-        self._kept = trial
+
+        self._kept_trainer = trial
         self.dropped_stress = True
-        conflict = after.stress
-        if seconds is None:  # weights that followed wrong labels are a poor start
-            anew = self._trainer(further(np.clip(2000 / steps, 0.5, 1), 1.0, None), self.start)
-            anew.run(self.batches, self.validation)
-            if (own := _errors(anew.best, sample)).energy < after.energy:
-                self._kept = anew
-                after = own
+        if seconds is None:  # weights that followed wrong labels are a poor start, so try anew
+            share = np.clip(STRESS_TRIAL.refit_steps / steps, STRESS_TRIAL.min_refit_share, 1)
+            refit_schedule = _without_stress(schedule, int(share * steps), 1.0, None)
+            refit = self._trainer(refit_schedule, self.start)
+            refit.run(self.batches, self.validation)
+            refit_errors = _errors(refit.best, sample)
+            if refit_errors.energy < after.energy:
+                self._kept_trainer = refit
+                after = refit_errors
         warnings.warn(
             f"the stress labels disagree with the slope of the energies by about "
             f"{conflict:.2g} GPa, so they were left out of training. That took the energy "
@@ -130,11 +171,22 @@ class Fitting:
         )
 
     def _trainer(self, schedule: Schedule, start: GMPModel | None = None) -> Trainer:
+        """Return a trainer that begins at ``start``, or by default at the best model so far."""
         network = ModelInTraining(start or self.model, self.dropout, self.device, self.seed)
         return Trainer(network, schedule)
 
 
+def _without_stress(
+    schedule: Schedule, steps: int, rate_factor: float, seconds: float | None
+) -> Schedule:
+    """Return the schedule with no weight on the stress, a new budget and a scaled rate."""
+    budget = Budget(max(steps, STRESS_TRIAL.min_steps), seconds, schedule.budget.progress)
+    rate = rate_factor * schedule.learning_rate
+    return replace(schedule, budget=budget, learning_rate=rate, stress_weight=0.0)
+
+
 def _errors(model: GMPModel, structures: Sequence[TrainingBatch]) -> _Errors:
+    """Measure the errors. A constant shift of all energies per atom does not count."""
     energies, forces, stresses = residuals(ModelInTraining(model, 0.0, "cpu", 0), structures)
     energies /= [len(structure.numbers) for structure in structures]
     labels = np.concatenate([structure.virials / structure.volumes for structure in structures])
@@ -147,12 +199,12 @@ def _errors(model: GMPModel, structures: Sequence[TrainingBatch]) -> _Errors:
 
 
 def _conflict(errors: np.ndarray, labels: np.ndarray) -> float:
-    """Return the GPa of the stress errors (S, 9) if they go with the labels (S, 9), or else zero.
+    """Return the size in GPa of stress errors (S, 9) that correlate with the labels, or else 0.
 
     A wrong sign or unit gives errors in proportion to the labels. A Pulay stress gives a constant,
     and a network that has followed the noise of a few energies gives errors at random.
     """
-    if len(labels) < 3:
+    if len(labels) < 3:  # a line through two points leaves no scatter to judge it by
         return 0.0
     errors = errors - errors.mean(axis=0)
     labels = labels - labels.mean(axis=0)
@@ -161,8 +213,10 @@ def _conflict(errors: np.ndarray, labels: np.ndarray) -> float:
         return size
     squares = (labels**2).sum(axis=1)
     products = (errors * labels).sum(axis=1)
-    share = products.sum() / squares.sum()
-    spare = len(labels) - 2
-    deviation = np.std(products - share * squares) / squares.mean() / np.sqrt(spare)
-    doubt = stdtrit(spare, 1 - CHANCE / 2) * deviation
-    return size if abs(share) > max(CONFLICT_SHARE, doubt) else 0.0
+    slope = products.sum() / squares.sum()
+    degrees_of_freedom = len(labels) - 2
+    standard_error = (
+        np.std(products - slope * squares) / squares.mean() / np.sqrt(degrees_of_freedom)
+    )
+    margin = stdtrit(degrees_of_freedom, 1 - STRESS_TRIAL.false_alarm_rate / 2) * standard_error
+    return size if abs(slope) > max(STRESS_TRIAL.min_conflict_slope, margin) else 0.0

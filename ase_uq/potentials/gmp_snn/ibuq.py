@@ -1,4 +1,8 @@
-"""`IBUQPotential`: a GMP network whose atoms pass an information bottleneck."""
+"""`IBUQPotential`: the built-in potential with information-bottleneck uncertainty (IB-UQ).
+
+Each atom's code passes a gate that mixes in more noise the less the atom resembles the training
+data. `bottleneck` trains that gate with torch, and `gate` evaluates it with NumPy.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,7 @@ from ase_uq.potentials.training.budget import Budget
 from ase_uq.storage.arrays import prefixed, under
 
 BOTTLENECK_STEPS = 1000
+"""The most steps that the bottleneck is trained for, after the network. It was set by hand."""
 
 
 class IBUQPotential(GMPPotential):
@@ -35,7 +40,7 @@ class IBUQPotential(GMPPotential):
     beta
         The weight of the information penalty.
     tau
-        The penalty acts on features with this many times the variance of an element's own.
+        The penalty acts on features with this many times the variance seen for the element.
     latent_size
         The size of each atom's code.
     """
@@ -65,9 +70,9 @@ class IBUQPotential(GMPPotential):
             size=size,
             fixed_features=fixed_features,
         )
-        for name, value, least in (("beta", beta, 0), ("tau", tau, 1)):
-            if not isinstance(value, Real) or not least <= value <= 1e6:
-                raise InputError(f"{name} must be a number from {least} to 1e6, not {value!r}")
+        for name, value, lowest in (("beta", beta, 0), ("tau", tau, 1)):
+            if not isinstance(value, Real) or not lowest <= value <= 1e6:
+                raise InputError(f"{name} must be a number from {lowest} to 1e6, not {value!r}")
         if latent_size not in range(2, 257):
             raise InputError(f"latent_size must be a whole number from 2 to 256, not {latent_size}")
         self.beta = float(beta)
@@ -79,19 +84,24 @@ class IBUQPotential(GMPPotential):
         """Add a bottleneck to a trained potential, given the frames that it was trained on."""
         model = potential.model
         cutoff = potential.descriptor.cutoff
-        own = GMPPotential._arguments(potential)
-        own["descriptor"] = potential.descriptor
-        new = cls(**own | settings)
-        structures = [TrainingBatch.of(example, cutoff) for example in training_examples(training).values()]
-        for fact in ("training_keys", "electronic_state", "level_of_theory", "ignores_stress"):
-            setattr(new, fact, getattr(potential, fact))
-        new._conclude(model, structures, Budget(BOTTLENECK_STEPS, None, None))
+        arguments = GMPPotential._arguments(potential)
+        arguments["descriptor"] = potential.descriptor
+        new = cls(**(arguments | settings))
+        examples = training_examples(training).values()
+        structures = [TrainingBatch.of(example, cutoff) for example in examples]
+        for name in ("training_keys", "electronic_state", "level_of_theory", "ignores_stress"):
+            setattr(new, name, getattr(potential, name))
+        new._finish_fit(model, structures, Budget(BOTTLENECK_STEPS, None, None))
         return new
 
     def deviations(self, atoms: Atoms) -> Deviations:
+        """Return the bottleneck's standard deviations and confidences for one structure."""
         return self._gate.deviations(atoms.numbers, self._neighbors.pairs(atoms))
 
-    def _conclude(self, model: GMPModel, structures: Sequence[TrainingBatch], budget: Budget) -> None:
+    def _finish_fit(
+        self, model: GMPModel, structures: Sequence[TrainingBatch], budget: Budget
+    ) -> None:
+        """Train the bottleneck on top of the network that was just trained."""
         from ase_uq.potentials.gmp_snn.bottleneck import TrainedBottleneck
 
         budget.max_steps = min(budget.max_steps or BOTTLENECK_STEPS, BOTTLENECK_STEPS)
@@ -99,13 +109,13 @@ class IBUQPotential(GMPPotential):
         bottleneck.prepare(model, structures)
         try:
             bottleneck.train(model, structures, self.beta, budget)
-        finally:  # an interrupted one is rough, but calibration still makes its bars valid
+        finally:  # an interrupted bottleneck is rough, but calibration still makes its bars valid
             self._gate = Gate(model, bottleneck.arrays())
             self._adopt(model)
 
     def _arguments(self) -> dict[str, Any]:
-        own = {"beta": self.beta, "tau": self.tau, "latent_size": self.latent_size}
-        return super()._arguments() | own
+        added = {"beta": self.beta, "tau": self.tau, "latent_size": self.latent_size}
+        return super()._arguments() | added
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return super()._arrays() | prefixed("gate", self._gate.arrays)

@@ -1,4 +1,9 @@
-"""From GMP moments to a network's inputs: decorrelated, centred by element, and scaled."""
+"""Fixed inputs for the built-in network: GMP features, decorrelated, centred and scaled.
+
+Gaussian multipole (GMP) moments describe an atom's neighbour density by angular order and by the
+width of a Gaussian probe. `InputMap` turns them into well-conditioned inputs when the potential has
+``fixed_features``. The default inputs, in `learned_inputs`, start from the same whitening.
+"""
 
 from __future__ import annotations
 
@@ -14,19 +19,43 @@ from ase_uq.gmp.expansion import Basis, Expansion, Moments, RadialTable
 from ase_uq.storage.arrays import ELEMENTS, checked
 from ase_uq.structures.neighbors import Pairs
 
-SPACING = 0.04
+KNOT_SPACING = 0.04
 """Å between the knots of the radial tables."""
 CHARGE_POWERS = (0.0, 1.0, 0.5)
-"""Part of the meaning of a saved model: changing them needs a new format version."""
+"""A neighbour's density is divided by its charge to these powers in turn; see `MixedRadial`.
+They are part of the meaning of a saved model, so changing them needs a new format version."""
 
-# Chosen on validation frames, on frames hotter than the training data, and on MD runs.
-PRIOR_REACH = 0.9
-WHITENING_FLOOR = 3e-3
-SCALAR_DAMPING = 0.8
-ORDER_DAMPING = 0.75
-CHANNEL_DAMPING = 0.9
-INPUT_SIZE = 0.5
-SPREAD_FLOOR = 0.1
+
+@dataclass(frozen=True)
+class WhiteningSettings:
+    """How the moments are decorrelated and scaled before a fit.
+
+    The values were chosen on validation frames, on frames hotter than the training data, and on MD.
+    """
+
+    prior_start: float = 0.9
+    """The single neighbour of `fitted_mixing` starts at this share of the shortest distance."""
+    prior_distances: int = 100
+    """The number of distances at which that neighbour is placed."""
+    floor: float = 3e-3
+    """Directions with less than this share of the largest spread are not scaled up to full size."""
+    variance_floor: float = 1e-6
+    """For the published forms, this share of a feature's mean square is added to its variance."""
+    scalar_damping: float = 0.8
+    """The factor on the whitened moments of order 0."""
+    order_damping: float = 0.75
+    """Moments of order l are multiplied by this to the power l."""
+    channel_damping: float = 0.9
+    """Above order 0, the weaker whitened directions are multiplied by rising powers of this."""
+    max_damping_power: int = 7
+    """The power that the weakest direction gets."""
+    input_size: float = 0.5
+    """The root mean square that the inputs are scaled to."""
+    spread_floor: float = 0.1
+    """Added in quadrature to the features' spread, so that uniform data are not blown up."""
+
+
+WHITENING = WhiteningSettings()
 
 
 @dataclass(frozen=True)
@@ -41,6 +70,7 @@ class InputMap:
     descriptor: GMPDescriptor
     mixing: np.ndarray
     centres: np.ndarray
+    """(119, F): the mean features of each element in training."""
     projection: np.ndarray
 
     @classmethod
@@ -53,12 +83,13 @@ class InputMap:
         centres = centres_of(numbers, features)
         deviations = features - centres[numbers]
         if descriptor.form == "products":
-            projection = np.eye(size) / np.sqrt(np.mean(deviations**2) + SPREAD_FLOOR**2)
+            spread = np.sqrt(np.mean(deviations**2) + WHITENING.spread_floor**2)
+            projection = np.eye(size) / spread
         else:
             covariance = deviations.T @ deviations / len(deviations)
-            floors = 1e-6 * np.mean(features**2, axis=0) + 1e-12
+            floors = WHITENING.variance_floor * np.mean(features**2, axis=0) + 1e-12
             projection = _whitening(covariance + np.diag(floors))
-        return replace(inputs, centres=centres, projection=INPUT_SIZE * projection)
+        return replace(inputs, centres=centres, projection=WHITENING.input_size * projection)
 
     def expand(self, numbers: np.ndarray, pairs: Pairs) -> Expansion:
         """Return the features, before centring and projection."""
@@ -74,10 +105,12 @@ class InputMap:
         return self.projection @ values
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Return the arrays for a model file."""
         return {"mixing": self.mixing, "centres": self.centres, "projection": self.projection}
 
     @classmethod
     def from_arrays(cls, descriptor: GMPDescriptor, arrays: Mapping[str, np.ndarray]) -> InputMap:
+        """Rebuild the map from what `arrays` returned, checking the shapes."""
         size = descriptor.size
         widths = len(descriptor.sigmas)
         return cls(
@@ -89,13 +122,14 @@ class InputMap:
 
     @cached_property
     def basis(self) -> Basis:
+        """The radial table and the invariants from which the kernels compute the features."""
         descriptor = self.descriptor
-        table = RadialTable(MixedRadial(descriptor, self.mixing), descriptor.cutoff, SPACING)
+        table = RadialTable(MixedRadial(descriptor, self.mixing), descriptor.cutoff, KNOT_SPACING)
         return Basis(table, descriptor.terms, descriptor.rounding, descriptor.form != "products")
 
 
 def centres_of(numbers: np.ndarray, features: np.ndarray) -> np.ndarray:
-    """Return each element's mean features (119, F); those of all atoms for an absent one."""
+    """Return each element's mean features (119, F). An absent one gets the mean of all atoms."""
     centres = np.tile(features.mean(axis=0), (ELEMENTS, 1))
     for number in np.unique(numbers):
         centres[number] = features[numbers == number].mean(axis=0)
@@ -103,26 +137,28 @@ def centres_of(numbers: np.ndarray, features: np.ndarray) -> np.ndarray:
 
 
 def element_codes(descriptor: GMPDescriptor) -> np.ndarray:
-    """Return each atom's own GMP term, decorrelated over the density table; (119, widths).
+    """Return the GMP term (119, widths) of each element's central atom, decorrelated.
 
     This constant is how the descriptor tells the central atom's element. It would swamp the
     neighbours' moments, so it enters the network separately.
     """
     numbers = descriptor.densities.numbers
-    own = np.array([descriptor.radial(z, np.zeros(1))[0, 0] for z in numbers])
-    own = np.log(np.abs(own) + 1e-12)
-    own -= own.mean(axis=0)
-    codes = np.zeros((ELEMENTS, own.shape[1]))
-    codes[numbers] = own @ _whitening(own.T @ own / len(own) + 1e-12 * np.eye(own.shape[1]))
+    terms = np.array([descriptor.radial(number, np.zeros(1))[0, 0] for number in numbers])
+    terms = np.log(np.abs(terms) + 1e-12)
+    terms -= terms.mean(axis=0)
+    codes = np.zeros((ELEMENTS, terms.shape[1]))
+    covariance = terms.T @ terms / len(terms) + 1e-12 * np.eye(terms.shape[1])
+    codes[numbers] = terms @ _whitening(covariance)
     return codes
 
 
 @dataclass(frozen=True)
 class MixedRadial:
-    """For the products form, a neighbour's density is divided by a power of its charge.
+    """The GMP radial functions of a neighbour, recombined over the widths by ``mixing``.
 
-    Otherwise a hydrogen atom is lost beside an oxygen atom, and the network describes their bond
-    by the oscillating fine structure of the oxygen's density, which extrapolates badly. The power
+    For the products form, the neighbour's density is first divided by a power of its charge.
+    Otherwise a hydrogen atom is lost beside an oxygen atom, and the network describes their bond by
+    the oscillating fine structure of the oxygen's density, which extrapolates badly. The power
     cycles over the widths, so that a light atom nearby differs from a heavy one further off.
     """
 
@@ -130,6 +166,7 @@ class MixedRadial:
     mixing: np.ndarray
 
     def __call__(self, number: int, distances: np.ndarray) -> np.ndarray:
+        """Return the functions (distances, orders, widths) for this atomic number."""
         radial = self.descriptor.radial(number, distances)
         if self.descriptor.form != "products":
             return radial
@@ -139,43 +176,58 @@ class MixedRadial:
 
 
 def _whitening(covariance: np.ndarray) -> np.ndarray:
-    """Return columns that decorrelate, strongest direction first; weak ones are not blown up."""
+    """Return the columns that whiten data of this covariance, strongest direction first."""
     spread = np.sqrt(np.diag(covariance)) + 1e-150
     values, vectors = np.linalg.eigh(covariance / spread / spread[:, None])
-    scales = np.sqrt(values.clip(0) + WHITENING_FLOOR**2 * max(values[-1], 1.0))
+    scales = np.sqrt(values.clip(0) + WHITENING.floor**2 * max(values[-1], 1.0))
     return (vectors / spread[:, None] / scales)[:, ::-1]
 
 
 def fitted_mixing(descriptor: GMPDescriptor, numbers: np.ndarray, pairs: Pairs) -> np.ndarray:
-    """Whiten each order's moments over the widths, for the products form; (orders, widths, widths).
+    """Return the matrices (orders, widths, widths) that whiten each order's moments.
 
-    Whitened on the data alone, a combination can be tame at every training distance and huge
-    just outside them, which is a hole for MD to fall into. So the covariance also counts a single
-    neighbour at all distances from just under the shortest seen to the cutoff. Higher orders and
-    finer combinations are then damped, so that weight decay prefers the smooth explanation.
+    Only the products form uses them, and the others get identities. Whitened on the data alone, a
+    combination can be tame at every training distance and huge just outside them, which is a hole
+    for MD to fall into. So the covariance also counts a single neighbour at all distances from just
+    under the shortest seen to the cutoff. Higher orders and finer combinations are then damped, so
+    that weight decay prefers the smooth explanation.
     """
     orders = max(descriptor.orders) + 1
     widths = len(descriptor.sigmas)
     radial = MixedRadial(descriptor, np.tile(np.eye(widths), (orders, 1, 1)))
     if descriptor.form != "products":
         return radial.mixing
-    table = RadialTable(radial, descriptor.cutoff, SPACING)
+    table = RadialTable(radial, descriptor.cutoff, KNOT_SPACING)
     moments = Moments(pairs, *table.lookup(numbers), table.spacing).values[:, :, :widths]
-    distances = pairs.distances()
-    ends = numbers[pairs.ends]
-    single = []
     for number in np.unique(numbers):
         moments[numbers == number, 0] -= moments[numbers == number, 0].mean(axis=0)
-        shortest = distances[(ends == number).any(axis=1)].min(initial=2 * covalent_radii[number])
-        r = np.linspace(PRIOR_REACH * min(shortest, descriptor.cutoff), descriptor.cutoff, 100)
-        single.append(radial(number, r) * (r[:, None] ** np.arange(orders))[:, :, None])
-    weight = max(2 * len(distances) / len(numbers), 1)
+    prior_moments = _single_neighbor_moments(radial, numbers, pairs)
+    neighbors_per_atom = max(2 * len(pairs.ends) / len(numbers), 1)
+    powers = np.linspace(0, WHITENING.max_damping_power, widths)
     mixing = []
     for order in range(orders):
+        components = 2 * order + 1
         seen = moments[:, order**2 : (order + 1) ** 2].reshape(-1, widths)
-        prior = np.concatenate(single)[:, order]
-        rows = 2 * order + 1
-        covariance = seen.T @ seen / len(seen) + weight / rows * prior.T @ prior / len(prior)
-        damping = CHANNEL_DAMPING ** np.linspace(0, 7, widths) if order else SCALAR_DAMPING
-        mixing.append(_whitening(covariance) * damping * ORDER_DAMPING**order / rows**0.25)
+        prior = prior_moments[:, order]
+        prior_covariance = neighbors_per_atom / components * prior.T @ prior / len(prior)
+        covariance = seen.T @ seen / len(seen) + prior_covariance
+        damping = WHITENING.channel_damping**powers if order else WHITENING.scalar_damping
+        order_damping = WHITENING.order_damping**order
+        mixing.append(_whitening(covariance) * damping * order_damping / components**0.25)
     return np.array(mixing)
+
+
+def _single_neighbor_moments(radial: MixedRadial, numbers: np.ndarray, pairs: Pairs) -> np.ndarray:
+    """Return the moments (rows, orders, widths) of one neighbour, by element and by distance."""
+    cutoff = radial.descriptor.cutoff
+    orders = np.arange(len(radial.mixing))
+    distances = pairs.distances()
+    pair_elements = numbers[pairs.ends]
+    moments = []
+    for number in np.unique(numbers):
+        involved = (pair_elements == number).any(axis=1)
+        shortest = distances[involved].min(initial=2 * covalent_radii[number])
+        start = WHITENING.prior_start * min(shortest, cutoff)
+        r = np.linspace(start, cutoff, WHITENING.prior_distances)
+        moments.append(radial(number, r) * (r[:, None] ** orders)[:, :, None])
+    return np.concatenate(moments)

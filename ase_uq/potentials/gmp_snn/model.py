@@ -1,4 +1,10 @@
-"""All the numbers of one GMP+SNN model, and the energy that they define."""
+"""`GMPModel`: all fitted numbers of the built-in potential, and the energy that they define.
+
+An atom's energy is its element's reference energy plus the output of a neural network on its
+Gaussian multipole (GMP) features. Three safeguards act only outside the training data: the output
+levels off beyond its training range, a repulsive core takes over at short distances, and an
+isolated atom gets its stated energy. In shapes, N counts atoms, P pairs, and D latent components.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +21,10 @@ from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.gmp.expansion import Basis, Invariants
 from ase_uq.gmp.learned import LearnedBasis
 from ase_uq.potentials.gmp_snn.inputs import InputMap
-from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs, InputShape
+from ase_uq.potentials.gmp_snn.learned_inputs import InputShape, LearnedInputs
 from ase_uq.potentials.gmp_snn.network import (
-    Inputs,
     CompiledNetwork,
+    Inputs,
     NetworkOutput,
     Weights,
     initial_weights,
@@ -31,16 +37,37 @@ from ase_uq.potentials.training.batches import NO_PAIRS, TrainingBatch, joined_b
 from ase_uq.storage.arrays import ELEMENTS, checked
 from ase_uq.structures.neighbors import Pairs, closer_than, forces_and_virials
 
-SAMPLE_ATOMS = 10_000
-"""The inputs' scaling is fitted on about this many atoms."""
+
+@dataclass(frozen=True)
+class ScalingSettings:
+    """How a model's scales are taken from its training data. The values were set by hand."""
+
+    sample_atoms: int = 10_000
+    """The scaling of the inputs is fitted on about this many atoms."""
+    unit_per_force: float = 1.3
+    """Å. The network's energy unit is at least this times the mean absolute force component."""
+    min_unit: float = 0.02
+    """eV. The smallest energy unit, for data whose energies hardly vary."""
+    onset_fraction: float = 0.5
+    """The isolated-atom term begins at this fraction of the lowest neighbour density seen."""
+    max_unseen_density: float = 1.0
+    """An element never seen with a neighbour takes the lowest density of all, up to this."""
+
+
+SCALING = ScalingSettings()
 
 
 @dataclass(frozen=True)
 class GMPModel:
-    """Tables with 119 rows are indexed by atomic number."""
+    """The weights and tables of one model. Tables with 119 rows are indexed by atomic number.
+
+    It is immutable: each stage of a fit returns a changed copy.
+    """
 
     inputs: Inputs
+    """The map from a structure to the network's inputs."""
     weights: Weights
+    """The weights of the network."""
     elements: np.ndarray
     """The atomic numbers that were trained on."""
     baseline: np.ndarray
@@ -50,9 +77,9 @@ class GMPModel:
     shortest: np.ndarray
     """(119, 119): the shortest distances in training, in Å."""
     lone: LoneAtoms | None = None
-    """If reference energies were given."""
+    """The term for isolated atoms, if the user gave their energies."""
     pulay: PulayStress = field(default_factory=PulayStress)
-    """It belongs to a whole cell, so the atoms' virials leave it out."""
+    """The labels' Pulay stress. It belongs to a whole cell, so per-atom virials leave it out."""
     dtype: type = np.float64
     """The precision of the network and of learned inputs. It is not saved."""
 
@@ -67,47 +94,63 @@ class GMPModel:
         with_forces: bool,
         rng: np.random.Generator,
     ) -> GMPModel:
-        """Fit the scalings and the reference energies that are not ``given``; draw the weights.
+        """Return a model with random weights, and scalings that suit these structures.
 
-        Without a ``shape``, the inputs are fixed GMP features.
+        Reference energies that are not ``given`` (eV by atomic number) are fitted. Without a
+        ``shape``, the inputs are fixed GMP features.
         """
         numbers = [structure.numbers for structure in structures]
+        sizes = np.array([len(atomic_numbers) for atomic_numbers in numbers])
         energies = np.concatenate([structure.energies for structure in structures])
-        true = np.flatnonzero([structure.weights[0, 0] for structure in structures])
-        baseline = energies_by_element([numbers[i] for i in true], energies[true], given)
-        sizes = np.array([len(own) for own in numbers])
-        left = energies - [baseline[own].sum() for own in numbers]
-        offset = left[true].sum() / sizes[true].sum()  # what given references leave: the binding
-        unit = np.mean((abs(left - offset * sizes) / np.sqrt(sizes))[true])
+        labelled = _rows_with_energy(structures)
+        baseline = energies_by_element([numbers[i] for i in labelled], energies[labelled], given)
+        remainders = energies - [baseline[atomic_numbers].sum() for atomic_numbers in numbers]
+        # Given reference energies leave the binding energy, which becomes the output's bias.
+        binding = remainders[labelled].sum() / sizes[labelled].sum()
+        unit = np.mean((abs(remainders - binding * sizes) / np.sqrt(sizes))[labelled])
         if with_forces:
-            unit = max(unit, 1.3 * np.nanmean(abs(np.concatenate([s.forces for s in structures]))))
-        chosen = representative(numbers, math.ceil(SAMPLE_ATOMS / sizes.mean()), rng)
+            forces = np.concatenate([structure.forces for structure in structures])
+            unit = max(unit, SCALING.unit_per_force * np.nanmean(abs(forces)))
+
+        chosen = representative(numbers, math.ceil(SCALING.sample_atoms / sizes.mean()), rng)
         sample = TrainingBatch.join([structures[index] for index in chosen])
-        inputs: Inputs = (
-            LearnedInputs.fitted(descriptor, shape, sample.numbers, sample.pairs, rng)
-            if shape
-            else InputMap.fitted(descriptor, sample.numbers, sample.pairs)
+        inputs: Inputs
+        if shape:
+            inputs = LearnedInputs.fitted(descriptor, shape, sample.numbers, sample.pairs, rng)
+        else:
+            inputs = InputMap.fitted(descriptor, sample.numbers, sample.pairs)
+        weights = initial_weights(inputs, hidden, max(float(unit), SCALING.min_unit), rng)
+        weights.layers[-1][-1] = binding / weights.unit
+        return cls(
+            inputs,
+            weights,
+            elements=np.unique(np.concatenate(numbers)),
+            baseline=baseline,
+            ranges=np.zeros((ELEMENTS, 2)),
+            shortest=np.full((ELEMENTS, ELEMENTS), np.inf),
         )
-        weights = initial_weights(inputs, hidden, max(float(unit), 0.02), rng)
-        weights.layers[-1][-1] = offset / weights.unit
-        unknown = np.zeros((ELEMENTS, 2)), np.full((ELEMENTS, ELEMENTS), np.inf)
-        return cls(inputs, weights, np.unique(np.concatenate(numbers)), baseline, *unknown)
 
     def extended(self, structures: Sequence[TrainingBatch], given: Mapping[int, float]) -> GMPModel:
-        """Prepare to train on: keep the inputs and weights, and refit the reference energies."""
+        """Return a copy to train further on these structures, with refitted reference energies.
+
+        The inputs and weights stay, and so do the reference energies of the ``given`` elements.
+        """
         numbers = [structure.numbers for structure in structures]
-        left = [
-            chunk.energies - chunk.totals(self._bounded(chunk) + self.baseline[chunk.numbers])
-            for chunk in joined_batches(structures)
-        ]
-        true = np.flatnonzero([structure.weights[0, 0] for structure in structures])
-        own = [numbers[i] for i in true], np.concatenate(left)[true]
-        change = energies_by_element(*own, dict.fromkeys(given, 0.0))
+        missing = []
+        for chunk in joined_batches(structures):
+            atom_energies = self._saturated_energies(chunk) + self.baseline[chunk.numbers]
+            missing.append(chunk.energies - chunk.totals(atom_energies))
+        labelled = _rows_with_energy(structures)
+        change = energies_by_element(
+            [numbers[i] for i in labelled],
+            np.concatenate(missing)[labelled],
+            dict.fromkeys(given, 0.0),
+        )
         elements = np.union1d(self.elements, np.concatenate(numbers))
         return replace(self, baseline=self.baseline + change, elements=elements)
 
     def bounded(self, structures: Sequence[TrainingBatch]) -> GMPModel:
-        """Set the safety limits just outside these structures."""
+        """Return a copy whose energy limits and repulsive core lie just outside these data."""
         low = np.full(ELEMENTS, np.inf)
         high = np.full(ELEMENTS, -np.inf)
         shortest = self.shortest
@@ -116,11 +159,14 @@ class GMPModel:
             np.minimum.at(low, chunk.numbers, energies)
             np.maximum.at(high, chunk.numbers, energies)
             shortest = np.minimum(shortest, shortest_distances(chunk.numbers, chunk.pairs))
+        # An element that is absent gets the range of all atoms.
         ranges = np.where(np.isfinite(low)[:, None], np.c_[low, high], [low.min(), high.max()])
         return replace(self, ranges=ranges, shortest=shortest)
 
-    def with_lone_atoms(self, structures: Sequence[TrainingBatch], given: Mapping[int, float]) -> GMPModel:
-        """Give lone atoms the ``given`` energies, and leave these structures' as they are."""
+    def with_lone_atoms(
+        self, structures: Sequence[TrainingBatch], given: Mapping[int, float]
+    ) -> GMPModel:
+        """Return a copy that gives isolated atoms the ``given`` energies, in eV by element."""
         if not given:
             return replace(self, lone=None)
         lowest = np.full(ELEMENTS, np.inf)
@@ -128,20 +174,22 @@ class GMPModel:
         for chunk in joined_batches(structures):
             densities = neighbor_densities(chunk.pairs, len(chunk.numbers), cutoff)
             np.minimum.at(lowest, chunk.numbers, np.where(densities > 0, densities, np.inf))
-        lowest[np.isinf(lowest)] = min(lowest.min(), 1.0)
+        lowest[np.isinf(lowest)] = min(lowest.min(), SCALING.max_unseen_density)
         numbers = np.intersect1d(list(given), self.inputs.descriptor.densities.numbers)
         gaps = np.zeros(ELEMENTS)
         plain = replace(self, lone=None)
         if len(numbers):
-            gaps[numbers] = [given[z] for z in numbers] - plain.evaluate(numbers, NO_PAIRS)[0]
-        return replace(self, lone=LoneAtoms(gaps, np.maximum(lowest / 2, MIN_ONSET_DENSITY)))
+            predicted = plain.evaluate(numbers, NO_PAIRS)[0]
+            gaps[numbers] = [given[number] for number in numbers] - predicted
+        onsets = np.maximum(SCALING.onset_fraction * lowest, MIN_ONSET_DENSITY)
+        return replace(self, lone=LoneAtoms(gaps, onsets))
 
     def forward(self, numbers: np.ndarray, pairs: Pairs) -> NetworkOutput:
-        """Return the network's own energies and latents."""
-        energies, latents = self._room(len(numbers))
+        """Return the bare network's energies and latents, without reference or safeguards."""
+        energies, latents = self._empty_outputs(len(numbers))
 
-        def fill(rows: slice, own: Invariants) -> None:
-            energies[rows], latents[rows], _ = self.network(numbers[rows], own.features, False)
+        def fill(rows: slice, block: Invariants) -> None:
+            energies[rows], latents[rows], _ = self.network(numbers[rows], block.features, False)
 
         self.inputs.expand(numbers, pairs).in_blocks(fill)
         return NetworkOutput(energies, latents, latents[:, :0])
@@ -158,50 +206,55 @@ class GMPModel:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the atoms' energies (N,), their latents (N, D), and ∂E/∂d (P, 3).
 
-        E is the sum of the atoms' energies, each times its weight in ``own`` (N,). An atom of
-        another process has weight 0: it is only a neighbour, and its results mean nothing.
+        d are the pair vectors. E is the sum of the atoms' energies, each times its weight in
+        ``own`` (N,). In LAMMPS an atom of another process has weight 0: it is only a neighbour, and
+        its results mean nothing.
         """
-        close = closer_than(*pairs, numbers, self._radii)
-        contacts = Contacts(numbers, pairs, self._radii, close) if len(close) else None
-        energies, latents = self._room(len(numbers))
+        atom_weights = own
+        close = closer_than(*pairs, numbers, self._core_radii)
+        contacts = Contacts(numbers, pairs, self._core_radii, close) if len(close) else None
+        energies, latents = self._empty_outputs(len(numbers))
 
-        def respond(rows: slice, features: np.ndarray) -> np.ndarray:
+        def feature_gradients(rows: slice, features: np.ndarray) -> np.ndarray:
             raw, latents[rows], gradient = self.network(numbers[rows], features, True, device)
             energies[rows], slopes = saturated(raw, self.ranges[numbers[rows]])
-            if own is not None and (own[rows] != 1).any():
-                slopes = slopes * own[rows]
+            if atom_weights is not None and (atom_weights[rows] != 1).any():
+                slopes = slopes * atom_weights[rows]
             if contacts:
                 slopes = slopes * contacts.kept[rows]
             return gradient * slopes[:, None] if isinstance(slopes, np.ndarray) else gradient
 
-        gradients = self._basis.expand(numbers, pairs).swept(respond, whole=device != "cpu")
+        gradients = self._basis.expand(numbers, pairs).swept(
+            feature_gradients, whole=device != "cpu"
+        )
         if contacts:
             # What fades is the energy above the middle of the range, so the core starts level.
             middle = self.ranges[numbers].mean(axis=1)
-            energies = middle + contacts.apply(energies - middle, gradients, own)
+            energies = middle + contacts.apply(energies - middle, gradients, atom_weights)
         if self.lone:
             cutoff = self.inputs.descriptor.cutoff
-            energies += self.lone.energies(numbers, pairs, cutoff, gradients, own)
+            energies += self.lone.energies(numbers, pairs, cutoff, gradients, atom_weights)
         return energies + self.baseline[numbers], latents, gradients
 
     def along_latents(
         self, numbers: np.ndarray, pairs: Pairs, weights: np.ndarray
     ) -> tuple[np.ndarray, ...]:
         """Return what `evaluate` does, for energies that are weights (N, D) times latents."""
-        latents = self._room(len(numbers))[1]
+        latents = self._empty_outputs(len(numbers))[1]
 
-        def respond(rows: slice, features: np.ndarray) -> np.ndarray:
-            own = self.network.along_latents(numbers[rows], features, weights[rows])
-            latents[rows] = own.latents
-            return own.gradient
+        def feature_gradients(rows: slice, features: np.ndarray) -> np.ndarray:
+            output = self.network.along_latents(numbers[rows], features, weights[rows])
+            latents[rows] = output.latents
+            return output.gradient
 
-        gradients = self._basis.expand(numbers, pairs).swept(respond, whole=False)
+        gradients = self._basis.expand(numbers, pairs).swept(feature_gradients, whole=False)
         derivatives = forces_and_virials(*pairs, gradients, len(numbers))
         return (weights * latents).sum(axis=1), latents, *derivatives
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Return the arrays for a model file. Their order enters the fingerprint."""
         weights = self.weights
-        return {
+        arrays = {
             **self.inputs.arrays(),
             **{f"layer{index}": layer for index, layer in enumerate(weights.layers)},
             "embedding": weights.embedding,
@@ -211,9 +264,10 @@ class GMPModel:
             "baseline": self.baseline,
             "ranges": self.ranges,
             "shortest": self.shortest,
-            **({"lone_atoms": np.array(self.lone)} if self.lone else {}),
-            **self.pulay.arrays(),
         }
+        if self.lone:
+            arrays["lone_atoms"] = np.array(self.lone)
+        return arrays | self.pulay.arrays()
 
     @classmethod
     def from_arrays(
@@ -223,52 +277,59 @@ class GMPModel:
         hidden: Sequence[int],
         arrays: Mapping[str, np.ndarray],
     ) -> GMPModel:
-        inputs: Inputs = (
-            LearnedInputs.from_arrays(descriptor, shape, arrays)
-            if shape
-            else InputMap.from_arrays(descriptor, arrays)
+        """Rebuild a model from what `arrays` returned, checking the shape of every array."""
+        inputs: Inputs
+        if shape:
+            inputs = LearnedInputs.from_arrays(descriptor, shape, arrays)
+        else:
+            inputs = InputMap.from_arrays(descriptor, arrays)
+        layers = tuple(
+            checked(arrays, f"layer{index}", (rows + 1, columns))
+            for index, (rows, columns) in enumerate(pairwise([inputs.size, *hidden, 1]))
         )
-        size = inputs.size
-        shapes = enumerate(pairwise([size, *hidden, 1]))
         weights = Weights(
-            tuple(
-                checked(arrays, f"layer{i}", (rows + 1, columns)) for i, (rows, columns) in shapes
-            ),
-            checked(arrays, "embedding", (ELEMENTS, hidden[0])),
-            checked(arrays, "linear", (size,)),
-            float(checked(arrays, "unit", ())),
+            layers,
+            embedding=checked(arrays, "embedding", (ELEMENTS, hidden[0])),
+            linear=checked(arrays, "linear", (inputs.size,)),
+            unit=float(checked(arrays, "unit", ())),
         )
-        return cls(
-            inputs,
-            weights,
-            checked(arrays, "elements", (None,), "i"),
-            checked(arrays, "baseline", (ELEMENTS,)),
-            checked(arrays, "ranges", (ELEMENTS, 2)),
-            checked(arrays, "shortest", (ELEMENTS, ELEMENTS), finite=False),
-            LoneAtoms(*checked(arrays, "lone_atoms", (2, ELEMENTS)))
-            if "lone_atoms" in arrays
-            else None,
-            PulayStress.from_arrays(arrays),
-        )
+        elements = checked(arrays, "elements", (None,), "i")
+        baseline = checked(arrays, "baseline", (ELEMENTS,))
+        ranges = checked(arrays, "ranges", (ELEMENTS, 2))
+        shortest = checked(arrays, "shortest", (ELEMENTS, ELEMENTS), finite=False)
+        lone = None
+        if "lone_atoms" in arrays:
+            lone = LoneAtoms(*checked(arrays, "lone_atoms", (2, ELEMENTS)))
+        pulay = PulayStress.from_arrays(arrays)
+        return cls(inputs, weights, elements, baseline, ranges, shortest, lone, pulay)
 
-    def _room(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def _empty_outputs(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Allocate the energies and the latents of ``count`` atoms."""
         return np.empty(count), np.empty((count, len(self.weights.layers[-1]) - 1))
 
-    def _bounded(self, batch: TrainingBatch) -> np.ndarray:
+    def _saturated_energies(self, batch: TrainingBatch) -> np.ndarray:
+        """Return the network's energies (N,), levelled off outside their training range."""
         energies = self.forward(batch.numbers, batch.pairs).energies
         return saturated(energies, self.ranges[batch.numbers])[0]
 
     @cached_property
     def network(self) -> CompiledNetwork:
+        """The weights in the form that the compiled kernels evaluate."""
         return CompiledNetwork(self.inputs, self.weights, self.dtype)
 
     @cached_property
     def _basis(self) -> Basis | LearnedBasis:
+        """The radial tables and products that give the features, in the precision `dtype`."""
         inputs = self.inputs
         if self.dtype == np.float64 or not isinstance(inputs, LearnedInputs):
             return inputs.basis
         return inputs.basis_of(inputs.weights, self.dtype)
 
     @cached_property
-    def _radii(self) -> np.ndarray:
+    def _core_radii(self) -> np.ndarray:
         return np.minimum(core_radii(self.shortest), self.inputs.descriptor.cutoff)
+
+
+def _rows_with_energy(structures: Sequence[TrainingBatch]) -> np.ndarray:
+    """Return the indices of the structures whose energy has a weight in the loss."""
+    return np.flatnonzero([structure.weights[0, 0] for structure in structures])

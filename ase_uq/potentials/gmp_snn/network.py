@@ -1,4 +1,8 @@
-"""The trained SingleNN on compiled kernels: atom energies, their gradient, and latents."""
+"""The neural network of the built-in potential, on compiled kernels, for prediction.
+
+One network serves all elements, as in SingleNN. It maps an atom's F features to its energy, and
+its last hidden layer gives the D latents. `gradients` has the form that is used in training.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +25,33 @@ from ase_uq.runtime.devices import torch_device
 Inputs = InputMap | LearnedInputs
 LINEAR_SHARE = 0.1
 """Scales the linear path, so that one learning rate suits it and the layers."""
-_ROOM_BELOW = 1.0
-_ROOM_ABOVE = 5.0
 _TAYLOR = np.array([1 / math.factorial(power) for power in range(13, 0, -1)])
+"""The coefficients of the series of eˣ - 1, highest power first, for `_activate`."""
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    """The size of the first weights, and the limits on the output. They were set by hand."""
+
+    weight_gain: float = 0.8
+    """The standard deviation of a layer's first weights, times the root of its input count."""
+    output_gain: float = 0.1
+    """A further factor on the last layer, so that a new network predicts nearly zero."""
+    embedding_gain: float = 0.5
+    """Like ``weight_gain``, for the map from an element's code to the first layer."""
+    margin_below: float = 1.0
+    """eV. An atom's energy is free this far below its training range, and then levels off within
+    the same distance again."""
+    margin_above: float = 5.0
+    """eV. The same above the training range."""
+
+
+NETWORK = NetworkSettings()
 
 
 @dataclass(frozen=True)
 class Weights:
-    """What training changes. With inputs x and SiLU activations, an atom's energy in eV is
+    """The trained weights. With inputs x and SiLU activations, an atom's energy in eV is
 
         unit · (layers(x, Z) + LINEAR_SHARE · x · linear)
 
@@ -45,18 +68,22 @@ class Weights:
 def initial_weights(
     inputs: Inputs, hidden: Sequence[int], unit: float, rng: np.random.Generator
 ) -> Weights:
-    """Return random weights that predict nearly zero."""
-    layers = [
-        np.vstack([rng.normal(0, 0.8 / math.sqrt(rows), (rows, columns)), np.zeros(columns)])
-        for rows, columns in pairwise([inputs.size, *hidden, 1])
-    ]
-    layers[-1] *= 0.1
+    """Return random weights that predict nearly zero. ``unit`` is the energy unit in eV."""
+    layers = []
+    for rows, columns in pairwise([inputs.size, *hidden, 1]):
+        matrix = rng.normal(0, NETWORK.weight_gain / math.sqrt(rows), (rows, columns))
+        layers.append(np.vstack([matrix, np.zeros(columns)]))
+    layers[-1] *= NETWORK.output_gain
     codes = element_codes(inputs.descriptor)
-    embedding = codes @ rng.normal(0, 0.5 / math.sqrt(codes.shape[1]), (codes.shape[1], hidden[0]))
+    code_size = codes.shape[1]
+    scale = NETWORK.embedding_gain / math.sqrt(code_size)
+    embedding = codes @ rng.normal(0, scale, (code_size, hidden[0]))
     return Weights(tuple(layers), embedding, np.zeros(inputs.size), unit)
 
 
 class NetworkOutput(NamedTuple):
+    """The network's results for N atoms."""
+
     energies: np.ndarray
     """(N,) in eV."""
     latents: np.ndarray
@@ -66,7 +93,7 @@ class NetworkOutput(NamedTuple):
 
 
 class _Layer:
-    """``values @ matrix + bias``, where a bias with more than one row goes by atomic number."""
+    """The map ``values @ matrix + bias``. A bias with several rows is indexed by atomic number."""
 
     def __init__(self, matrix: np.ndarray, bias: np.ndarray, dtype: Any) -> None:
         self.matrix = matrix
@@ -91,7 +118,7 @@ class CompiledNetwork:
             *(_Layer(layer[:-1], layer[-1], dtype) for layer in middle),
         ]
         linear = weights.unit * LINEAR_SHARE * inputs.project(np.asarray(weights.linear, float))
-        self._turned = [
+        self._backward_layers = [
             _Layer(matrix.T, linear, dtype),
             *(_Layer(layer[:-1].T, np.zeros(len(layer) - 1), dtype) for layer in middle),
         ]
@@ -102,6 +129,7 @@ class CompiledNetwork:
     def __call__(
         self, numbers: np.ndarray, features: np.ndarray, gradient: bool, device: str = "cpu"
     ) -> NetworkOutput:
+        """Evaluate atoms (N,) with features (N, F), and with ``gradient`` differentiate too."""
         if device != "cpu":
             return self.by_torch(numbers, features, gradient, device)
         return self._run(numbers, features, gradient, None)
@@ -115,24 +143,26 @@ class CompiledNetwork:
     def by_torch(
         self, numbers: np.ndarray, features: np.ndarray, gradient: bool, device: str
     ) -> NetworkOutput:
-        """The same function, in float64 on a torch device."""
+        """Evaluate the same function in float64 on a torch device, such as a GPU."""
         import torch
 
-        move = partial(torch.tensor, dtype=torch.float64, device=torch_device(device))
+        to_tensor = partial(torch.tensor, dtype=torch.float64, device=torch_device(device))
         with torch.set_grad_enabled(gradient):
-            hidden = inputs = move(features, requires_grad=gradient)
+            hidden = inputs = to_tensor(features, requires_grad=gradient)
             for layer in self._layers:
-                bias = move(layer.bias.take(numbers, axis=0, mode="clip"))
-                hidden = torch.nn.functional.silu(hidden @ move(layer.matrix) + bias)
-            energies = hidden @ move(self._output) + inputs @ move(self._linear)
+                bias = to_tensor(layer.bias.take(numbers, axis=0, mode="clip"))
+                hidden = torch.nn.functional.silu(hidden @ to_tensor(layer.matrix) + bias)
+            energies = hidden @ to_tensor(self._output) + inputs @ to_tensor(self._linear)
             back = torch.autograd.grad(energies.sum(), inputs)[0] if gradient else inputs[:, :0]
-        output = energies + move(self._offsets[numbers]), hidden, back
+        output = (energies + to_tensor(self._offsets[numbers]), hidden, back)
         return NetworkOutput(*(values.detach().cpu().numpy() for values in output))
 
     def _run(
         self, numbers: np.ndarray, features: np.ndarray, gradient: bool, weights: np.ndarray | None
     ) -> NetworkOutput:
-        hidden = features = np.ascontiguousarray(features, self._linear.dtype)
+        """Run forward and perhaps back, for the energy or else for ``weights`` · latents."""
+        features = np.ascontiguousarray(features, self._linear.dtype)
+        hidden = features
         slopes = []
         for layer in self._layers:
             hidden = layer(numbers, hidden)
@@ -142,7 +172,7 @@ class CompiledNetwork:
         if not gradient:
             return NetworkOutput(energies, hidden, hidden[:, :0])
         back = self._output if weights is None else weights
-        for layer, slope in zip(self._turned[::-1], slopes[::-1], strict=True):
+        for layer, slope in zip(self._backward_layers[::-1], slopes[::-1], strict=True):
             slope *= back
             back = layer(numbers, slope)
         if weights is not None:  # the last product has added the linear path
@@ -154,6 +184,7 @@ class CompiledNetwork:
 def _affine(
     numbers: np.ndarray, values: np.ndarray, panels: np.ndarray, bias: np.ndarray
 ) -> np.ndarray:
+    """Return ``values @ matrix + bias``, for a matrix that `in_panels` has laid out."""
     out = np.empty((len(values), bias.shape[1]), bias.dtype)
     first = np.int64(0)
     for atom in range(len(out)):
@@ -181,7 +212,8 @@ def _activate(sums: np.ndarray) -> np.ndarray:
     """Apply SiLU in place, and return its slopes.
 
     The library's exponential is not vectorised, so e⁻ˣ - 1 is a series for -x/64, whose argument
-    is then doubled six times.
+    is then doubled six times. Beyond |x| = 40 the logistic function is 0 or 1 to rounding. In
+    float32, the six highest terms of the series are skipped.
     """
     values = sums.reshape(-1)
     slopes = np.empty(sums.size, sums.dtype)
@@ -189,12 +221,12 @@ def _activate(sums: np.ndarray) -> np.ndarray:
     for index in range(len(values)):
         x = values[index]
         small = min(max(x, real(-40)), real(40)) * real(-1 / 64)
-        rise = real(0)
+        expm1 = real(0)
         for term in range(0 if lanes(sums) == 8 else 6, len(_TAYLOR)):
-            rise = (rise + real(_TAYLOR[term])) * small
+            expm1 = (expm1 + real(_TAYLOR[term])) * small
         for _ in range(6):
-            rise = rise * (rise + real(2))
-        logistic = real(1) / (real(2) + rise) if x > real(-40) else real(0)
+            expm1 = expm1 * (expm1 + real(2))
+        logistic = real(1) / (real(2) + expm1) if x > real(-40) else real(0)
         values[index] = x * logistic
         slopes[index] = logistic + x * logistic * (real(1) - logistic)
     return slopes.reshape(sums.shape)
@@ -205,12 +237,12 @@ def saturated(energies: np.ndarray, ranges: np.ndarray) -> tuple[np.ndarray, np.
 
     A hole in the network then has a bottom, a few eV down, instead of feeding an explosion.
     """
-    inside = np.minimum(
-        np.maximum(energies, ranges[:, 0] - _ROOM_BELOW), ranges[:, 1] + _ROOM_ABOVE
-    )
+    lowest = ranges[:, 0] - NETWORK.margin_below
+    highest = ranges[:, 1] + NETWORK.margin_above
+    inside = np.minimum(np.maximum(energies, lowest), highest)
     excess = energies - inside
     if not excess.any():
         return energies, 1.0
-    room = np.where(excess < 0, _ROOM_BELOW, _ROOM_ABOVE)
-    bend = np.tanh(excess / room)
-    return inside + room * bend, 1 - bend**2
+    margin = np.where(excess < 0, NETWORK.margin_below, NETWORK.margin_above)
+    squashed = np.tanh(excess / margin)
+    return inside + margin * squashed, 1 - squashed**2

@@ -1,10 +1,15 @@
-"""`GMPPotential`: GMP features and one network for all elements."""
+"""`GMPPotential`, the built-in potential: Gaussian multipole (GMP) features and one network.
+
+This module holds the public class, which checks the arguments, sets up a fit and saves the result.
+The weights and the energy are in `model`, and the stages of a fit are in `fitting`.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from types import MappingProxyType
 from typing import Any, Self
@@ -22,7 +27,7 @@ from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import REACH, Potential, Prediction, State, Supplied, bypasses_predict
 from ase_uq.potentials.chunks import atom_rows
-from ase_uq.potentials.gmp_snn.fitting import TRIAL_SHARE, Fitting
+from ase_uq.potentials.gmp_snn.fitting import STRESS_TRIAL, GMPFit
 from ase_uq.potentials.gmp_snn.gradients import with_features
 from ase_uq.potentials.gmp_snn.inputs import InputMap
 from ase_uq.potentials.gmp_snn.learned_inputs import SHAPES, InputShape
@@ -38,18 +43,66 @@ from ase_uq.structures.geometry import has_stress
 from ase_uq.structures.identity import structure_keys
 from ase_uq.structures.neighbors import NeighborList, Pairs, all_pairs
 
-MOST_LAYERS, MOST_UNITS, MOST_WEIGHTS = 16, 4096, 2**22
-"""Hidden layers, units in one, and weights between them all."""
-ATOMS_PER_BATCH = 128
-DEFAULT_EPOCHS = 200
-DEFAULT_STEPS = (1500, 15_000)
-SOLID_SHARE = 0.15
-"""Of a molecule's passes over the data. With more, a fit learns what k-points and distant atoms add
-to the labels, and the validation error of each solid that was tried rose by a sixth."""
-RETRAINING_STEPS = (150, 2500)
-RETRAINING_RATES = (0.003, 0.0015)
-"""The second is for large sets, which a short run passes too seldom to restore what it shakes."""
-_OF_THE_DATA = ("electronic_state", "level_of_theory")
+# Limits on ``hidden``, so that neither a typing error nor a model file can exhaust the memory.
+MAX_HIDDEN_LAYERS = 16
+MAX_LAYER_WIDTH = 4096
+MAX_HIDDEN_WEIGHTS = 2**22
+_DATA_ATTRIBUTES = ("electronic_state", "level_of_theory")
+"""The attributes that describe the training data, and are saved with the constructor's."""
+
+
+@dataclass(frozen=True)
+class FitDefaults:
+    """The batch size and budget where the user gives none. The values were set by hand."""
+
+    atoms_per_batch: int = 128
+    """About this many atoms make a batch, if the labels have forces."""
+    min_batch_size: int = 2
+    """The fewest structures in such a batch."""
+    energy_only_batch_size: int = 32
+    """Structures in a batch, if the labels have no forces."""
+    energy_only_cost: float = 0.5
+    """The cost of an atom in a step without forces, relative to one with forces."""
+    min_steps: int = 1500
+    """The shortest default fit."""
+    fixed_feature_epochs: int = 200
+    """Passes over the data with fixed features. `InputShape` has those for learned features."""
+    fixed_feature_max_steps: int = 15_000
+    """The longest default fit with fixed features."""
+    solid_epoch_share: float = 0.15
+    """Solids get this share of the passes that molecules get. With more, a fit learns what k-points
+    and distant atoms add to the labels, and the validation error of each solid tried rose by a
+    sixth."""
+    molecule_step_factor: float = 1.25
+    """Molecules may take this many times the steps of solids, since they have fewer pairs."""
+    seconds_after_interrupt: float = 1.0
+    """The time that a subclass gets to fit its other parts after Ctrl-C."""
+
+
+@dataclass(frozen=True)
+class RetrainingDefaults:
+    """The budget and learning rate of `GMPPotential.retrain`. The values were set by hand."""
+
+    steps_per_frame: int = 5
+    """Steps for each labelled frame, within the next two limits."""
+    min_steps: int = 150
+    """The shortest default retraining."""
+    max_steps: int = 2500
+    """The longest default retraining."""
+    restart_factor: int = 2
+    """A restart from new weights gets this many times the steps."""
+    few_frames: int = 4
+    """With no more frames than this, a restart gets no extra steps."""
+    learning_rate: float = 0.003
+    """The learning rate when going on from the present weights."""
+    large_set_learning_rate: float = 0.0015
+    """The rate for a large set. A short run sees each frame too seldom to undo what it disturbs."""
+    large_set_frames: int = 2000
+    """A set with more frames than this is large."""
+
+
+FIT_DEFAULTS = FitDefaults()
+RETRAINING = RetrainingDefaults()
 
 
 class GMPPotential(Potential):
@@ -92,8 +145,9 @@ class GMPPotential(Potential):
     stored_whole = True
     brief_retraining = MappingProxyType({"max_steps": 100})
     _dropout = 0.0
+    """The share of the hidden units that is dropped in training. `DropoutPotential` sets it."""
     _network_share = 1.0
-    """Of a budget in seconds. The rest is for `_conclude`."""
+    """The share of a time limit that trains the network. The rest is for `_finish_fit`."""
 
     def __init__(
         self,
@@ -117,13 +171,8 @@ class GMPPotential(Potential):
         _check_hidden(hidden)
         self.hidden = tuple(int(width) for width in hidden)
         self.seed = int(seed)
-        self._given = {symbol: float(value) for symbol, value in (reference_energies or {}).items()}
-        for symbol, energy in self._given.items():
-            if symbol not in atomic_numbers or not np.isfinite(energy):
-                raise InputError(
-                    f"reference_energies maps a symbol to eV, not {symbol!r} to {energy}"
-                )
-        self.lone_elements = frozenset(atomic_numbers[symbol] for symbol in self._given)
+        self._given_energies = _checked_reference_energies(reference_energies or {})
+        self.lone_elements = frozenset(atomic_numbers[symbol] for symbol in self._given_energies)
         self.history: list[dict[str, float]] = []
         """The step and validation loss at each checkpoint of the last fit."""
         self.ignores_stress = False
@@ -134,15 +183,19 @@ class GMPPotential(Potential):
 
     @property
     def model(self) -> GMPModel:
+        """The trained weights and tables. Reading it before a fit raises `NotFittedError`."""
         if self._model is None:
             raise NotFittedError(f"this {type(self).__name__} is not trained yet; call fit first")
         return self._model
 
     @property
     def reference_energies(self) -> dict[str, float]:
-        """eV by symbol: those given, and after training those fitted."""
-        fitted = {chemical_symbols[z]: float(self.model.baseline[z]) for z in self.elements or ()}
-        return fitted | self._given
+        """Each element's energy zero in eV, by symbol: as given, or else as fitted."""
+        fitted = {
+            chemical_symbols[number]: float(self.model.baseline[number])
+            for number in self.elements or ()
+        }
+        return fitted | self._given_energies
 
     def fit(
         self,
@@ -188,140 +241,178 @@ class GMPPotential(Potential):
 
         If training is interrupted, the potential keeps the best weights so far.
         """
-        whole = Budget(max_steps, max_seconds, progress)
+        total_budget = Budget(max_steps, max_seconds, progress)
         deadline = time.monotonic() + (max_seconds or 0) * self._network_share
         check_positive(
             batch_size=batch_size, learning_rate=learning_rate, energy_weight=energy_weight
         )
-        if (
-            not 0 <= validation_fraction < 1
-            or not min(weight_decay, force_weight, stress_weight) >= 0
-        ):
-            raise InputError("validation_fraction must be in [0, 1), and no weight negative")
+        _check_fraction_and_weights(validation_fraction, weight_decay, force_weight, stress_weight)
         usable = training_examples(frames)
         examples = list(usable.values())
-        emphasised = rows_among(usable, emphasis)
-        given = {atomic_numbers[symbol]: energy for symbol, energy in self._given.items()}
-        _check_isolated_atoms([examples[i] for i in rows_with_energy(examples, "training")], given)
-        known = self.electronic_state if warm_start else None
         atoms = [example.atoms for example in examples]
-        state = check_one_state(known, training=atoms)
-        # Labels that active learning buys are from one oracle, however wild their energies.
-        before = self.level_of_theory if warm_start else None
-        level = check_one_level(atoms, before, by_energy=not emphasised)
-        structures = []
-        for index, example in usable.items():
-            with naming(f"training frame {index}"):
-                for number in set(example.atoms.numbers.tolist()):
-                    self.descriptor.densities[number]
-                structures.append(TrainingBatch.of(example, self.descriptor.cutoff))
+        emphasised = rows_among(usable, emphasis)
+        state, level = self._check_labels(examples, warm_start, has_emphasis=bool(emphasised))
+        structures = self._training_structures(usable)
 
         rng = np.random.default_rng(self.seed)
         training, validation = hold_out(structures, emphasised, validation_fraction, rng)
-        with_forces = force_weight > 0 and any(example.forces is not None for example in examples)
-        mean_size = np.mean([len(example.atoms) for example in examples])
-        size = batch_size or (max(2, round(ATOMS_PER_BATCH / mean_size)) if with_forces else 32)
-        size = min(size, len(training))
-        if max_steps is None and max_seconds is None:
-            cost = mean_size * size * (1 if with_forces else 0.5)
-            max_steps = _default_steps(len(training) / size, cost, self._shape, atoms)
         if warm_start and self.ignores_stress:
             stress_weight = 0.0
+        with_forces = force_weight > 0 and any(example.forces is not None for example in examples)
         with_stress = stress_weight > 0 and any(example.stress is not None for example in examples)
+        size = min(batch_size or _default_batch_size(atoms, with_forces), len(training))
+        if max_steps is None and max_seconds is None:
+            max_steps = _default_steps(self._shape, atoms, len(training), size, with_forces)
 
         continues = warm_start and self._model is not None
-        if continues:
-            start = self.model.extended(training, given)
-        else:
-            start = GMPModel.untrained(
-                self.descriptor, self._shape, self.hidden, training, given, with_forces, rng
-            )
+        start = self._starting_model(training, continues, with_forces, rng)
         sources: list[Sequence[TrainingBatch]] = [training, [structures[i] for i in emphasised]]
         # Computing every feature first pays only if the budget passes the data more than once.
         several_passes = (max_steps or np.inf) * size > len(training)
-        if (
-            several_passes
-            and not (with_forces or with_stress)
-            and isinstance(start.inputs, InputMap)
-        ):
+        energies_only = not (with_forces or with_stress)
+        if several_passes and energies_only and isinstance(start.inputs, InputMap):
             sources = [with_features(source, start.inputs) for source in sources]
         batches = map(TrainingBatch.join, endless_draws(sources[0], sources[1], size, rng))
-        fitting = Fitting(start, batches, validation, self._dropout, device, self.seed)
+        fitting = GMPFit(start, batches, validation, self._dropout, device, self.seed)
         keys = structure_keys(atoms)
         if warm_start and self.training_keys is not None:
             keys = np.concatenate([keys, self.training_keys])
 
-        def seconds(share: float) -> float | None:
-            return max_seconds and share * max(deadline - time.monotonic(), 1e-3)
-
-        def conclude(rest: Budget) -> None:
+        def keep_result(remaining_budget: Budget) -> None:
             self.history = fitting.history
             self.electronic_state = state
             self.training_keys = np.unique(keys)
             self.level_of_theory = level
             self.ignores_stress = fitting.dropped_stress or (warm_start and self.ignores_stress)
-            model = fitting.model.bounded(structures).with_lone_atoms(structures, given)
-            self._conclude(model, structures, rest)
+            model = self._with_safety_limits(fitting.model, structures)
+            self._finish_fit(model, structures, remaining_budget)
 
-        budget = Budget(max_steps, seconds(1 - TRIAL_SHARE * with_stress), progress)
-        weights = energy_weight, force_weight, stress_weight
-        schedule = Schedule(budget, learning_rate, weight_decay, *weights)
+        main_share = 1 - STRESS_TRIAL.budget_share if with_stress else 1.0
+        budget = Budget(max_steps, _seconds_left(max_seconds, deadline, main_share), progress)
+        schedule = Schedule(
+            budget, learning_rate, weight_decay, energy_weight, force_weight, stress_weight
+        )
         try:
             with interruptible():
                 tracker = PulayTracker(examples, structures, start.pulay) if with_stress else None
                 fitting.run(schedule, tracker, continues)
                 if with_stress:
-                    fitting.try_without_stress(schedule, training, seconds(1))
+                    seconds = _seconds_left(max_seconds, deadline, 1.0)
+                    fitting.try_without_stress(schedule, training, seconds)
         except KeyboardInterrupt:
             if fitting.history or fitting.dropped_stress:
-                conclude(Budget(None, 1.0, progress))
+                keep_result(Budget(None, FIT_DEFAULTS.seconds_after_interrupt, progress))
             raise
-        conclude(whole)
+        keep_result(total_budget)
         return self
+
+    def _given_by_number(self) -> dict[int, float]:
+        """Return the reference energies that the user gave, in eV by atomic number."""
+        return {atomic_numbers[symbol]: energy for symbol, energy in self._given_energies.items()}
+
+    def _check_labels(
+        self, examples: list[Example], warm_start: bool, has_emphasis: bool
+    ) -> tuple[dict[str, Any] | None, dict[str, str] | None]:
+        """Refuse labels that do not belong together; return their electronic state and theory."""
+        with_energy = [examples[row] for row in rows_with_energy(examples, "training")]
+        _check_isolated_atoms(with_energy, self._given_by_number())
+        atoms = [example.atoms for example in examples]
+        state = check_one_state(self.electronic_state if warm_start else None, training=atoms)
+        earlier_level = self.level_of_theory if warm_start else None
+        # Emphasised labels come from active learning, and so from one reference code, however
+        # unusual their energies are.
+        level = check_one_level(atoms, earlier_level, by_energy=not has_emphasis)
+        return state, level
+
+    def _training_structures(self, examples: Mapping[int, Example]) -> list[TrainingBatch]:
+        """Build each example's neighbour list. An error names the frame by its key."""
+        structures = []
+        for index, example in examples.items():
+            with naming(f"training frame {index}"):
+                for number in set(example.atoms.numbers.tolist()):
+                    self.descriptor.densities[number]  # raises if the element has no density
+                structures.append(TrainingBatch.of(example, self.descriptor.cutoff))
+        return structures
+
+    def _starting_model(
+        self,
+        training: Sequence[TrainingBatch],
+        continues: bool,
+        with_forces: bool,
+        rng: np.random.Generator,
+    ) -> GMPModel:
+        """Return the present model if training ``continues``, and else one with random weights."""
+        given = self._given_by_number()
+        if continues:
+            return self.model.extended(training, given)
+        return GMPModel.untrained(
+            self.descriptor, self._shape, self.hidden, training, given, with_forces, rng
+        )
+
+    def _with_safety_limits(self, model: GMPModel, structures: Sequence[TrainingBatch]) -> GMPModel:
+        """Place the energy limits, repulsive core and isolated-atom term outside these data."""
+        return model.bounded(structures).with_lone_atoms(structures, self._given_by_number())
 
     def retrain(
         self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
     ) -> None:
+        """Train briefly on all frames, with emphasis on the ``new``; see `Potential.retrain`."""
         # No validation split: the present weights have seen it, and it lacks the new chemistry.
         defaults: dict[str, Any] = {"validation_fraction": 0.0}
         if "max_seconds" not in options:
-            defaults["max_steps"] = int(np.clip(5 * len(frames), *RETRAINING_STEPS))
+            steps = RETRAINING.steps_per_frame * len(frames)
+            defaults["max_steps"] = int(np.clip(steps, RETRAINING.min_steps, RETRAINING.max_steps))
         options = defaults | options
-        if restart and options.get("max_steps") and len(frames) > 4:
-            options["max_steps"] *= 2
-        elif not restart:
-            options = {"learning_rate": RETRAINING_RATES[len(frames) > 2000]} | options
+        if not restart:
+            is_large = len(frames) > RETRAINING.large_set_frames
+            rate = RETRAINING.large_set_learning_rate if is_large else RETRAINING.learning_rate
+            options.setdefault("learning_rate", rate)
+        elif options.get("max_steps") and len(frames) > RETRAINING.few_frames:
+            options["max_steps"] *= RETRAINING.restart_factor
         self.fit(frames, **options, warm_start=not restart, emphasis=new)
 
     def predict(self, atoms: Atoms) -> Prediction:
+        """Return the energy, forces, stress, per-atom energies and latents of one structure."""
         return predictions(self.model, [atoms], self._neighbors.pairs(atoms))[0]
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        """Evaluate several structures in one batch, with the network on ``device``."""
         if bypasses_predict(self, "predict_all"):
             return super().predict_all(frames, device)
         return predictions(self.model, frames, all_pairs(frames, self.descriptor.cutoff), device)
 
     def along_latents(self, atoms: Atoms, weights: np.ndarray) -> Prediction:
-        values = self.model.along_latents(atoms.numbers, self._neighbors.pairs(atoms), weights)
-        return _by_frame([atoms], *values, None)[0]
+        """Differentiate the sum of ``weights`` (N, D) times latents as if it were an energy."""
+        model = self.model
+        pairs = self._neighbors.pairs(atoms)
+        energies, latents, forces, virials = model.along_latents(atoms.numbers, pairs, weights)
+        return _by_frame([atoms], energies, latents, forces, virials, None)[0]
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
+        """Return each structure's latents (N, D), which are the last hidden activations."""
         if bypasses_predict(self, "all_latents"):
             return super().all_latents(frames)
-        return self._by_structure(frames, lambda *atoms: self.model.forward(*atoms).latents)
+        return self._by_structure(
+            frames, lambda numbers, pairs: self.model.forward(numbers, pairs).latents
+        )
 
     def all_features(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
-        return self._by_structure(frames, lambda *atoms: self.model.inputs.expand(*atoms).features)
+        """Return each structure's features (N, F), from which the network's inputs are made."""
+        return self._by_structure(
+            frames, lambda numbers, pairs: self.model.inputs.expand(numbers, pairs).features
+        )
 
     def _by_structure(
         self, frames: Sequence[Atoms], compute: Callable[[np.ndarray, Pairs], np.ndarray]
     ) -> list[np.ndarray]:
+        """Compute per-atom values for all frames at once, and split them by frame."""
         numbers = np.concatenate([atoms.numbers for atoms in frames])
         values = compute(numbers, all_pairs(frames, self.descriptor.cutoff))
         return [values[rows] for rows in atom_rows(frames)]
 
     def state(self) -> State:
-        settings = self._arguments() | {name: getattr(self, name) for name in _OF_THE_DATA}
+        """Return the settings and, once it is trained, the arrays for a model file."""
+        settings = self._arguments() | {name: getattr(self, name) for name in _DATA_ATTRIBUTES}
         settings["ignores_stress"] = self.ignores_stress
         if self._model is None:
             return settings, {}
@@ -331,28 +422,30 @@ class GMPPotential(Potential):
     def from_state(
         cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Self:
+        """Rebuild the potential from what `state` returned."""
         options = dict(settings)
-        options["descriptor"] = descriptor = GMPDescriptor.fromdict(settings["descriptor"])
-        facts = {name: options.pop(name) for name in _OF_THE_DATA}
+        descriptor = GMPDescriptor.fromdict(settings["descriptor"])
+        options["descriptor"] = descriptor
+        facts = {name: options.pop(name) for name in _DATA_ATTRIBUTES}
         ignores_stress = bool(options.pop("ignores_stress"))
         potential = cls(**options)
         potential.ignores_stress = ignores_stress
         if arrays:
             potential.training_keys = checked(arrays, "training_keys", (None,), "i")
-            vars(potential).update({name: dict(own or {}) for name, own in facts.items()})
-            potential._restore(
-                GMPModel.from_arrays(descriptor, potential._shape, potential.hidden, arrays), arrays
-            )
+            for name, value in facts.items():
+                setattr(potential, name, dict(value or {}))
+            model = GMPModel.from_arrays(descriptor, potential._shape, potential.hidden, arrays)
+            potential._restore(model, arrays)
         return potential
 
-    # A subclass that holds more than the network extends the next four.
+    # A subclass that holds more than the network extends the next four methods.
 
     def _arguments(self) -> dict[str, Any]:
         """Return the arguments of the constructor, as JSON types."""
         return {
             "descriptor": self.descriptor.todict(),
             "hidden": list(self.hidden),
-            "reference_energies": self._given,
+            "reference_energies": self._given_energies,
             "seed": self.seed,
             "size": self.size,
             "fixed_features": self.fixed_features,
@@ -362,8 +455,10 @@ class GMPPotential(Potential):
         """Return everything that was fitted."""
         return self.model.arrays()
 
-    def _conclude(self, model: GMPModel, structures: Sequence[TrainingBatch], budget: Budget) -> None:
-        """Take a network that was just trained on these structures."""
+    def _finish_fit(
+        self, model: GMPModel, structures: Sequence[TrainingBatch], budget: Budget
+    ) -> None:
+        """Take a model that was just trained. A subclass fits its other parts in ``budget``."""
         self._adopt(model)
 
     def _restore(self, model: GMPModel, arrays: dict[str, np.ndarray]) -> None:
@@ -371,6 +466,7 @@ class GMPPotential(Potential):
         self._adopt(model)
 
     def _adopt(self, model: GMPModel) -> None:
+        """Make this the model that predicts, and update the fingerprint and all that follows it."""
         self._model = model
         self.elements = frozenset(model.elements.tolist())
         self.held_out = None
@@ -382,59 +478,115 @@ class GMPPotential(Potential):
 
 
 def recentre(potential: GMPPotential, frames: Sequence[Atoms]) -> None:
-    """Refit the energy of each element to these frames, such as the real ones among its labels."""
+    """Refit each element's reference energy to these frames, except those that the user gave."""
     structures = _structures(potential, frames)
-    potential._adopt(
-        potential.model.extended(structures, dict.fromkeys(potential.lone_elements, 0.0))
-    )
+    unchanged = dict.fromkeys(potential.lone_elements, 0.0)
+    potential._adopt(potential.model.extended(structures, unchanged))
 
 
 def reset_limits(potential: GMPPotential, frames: Sequence[Atoms]) -> None:
-    """Set the safety limits outside all these frames, after a last fit that saw only some."""
+    """Place the energy limits, repulsive core and isolated-atom term outside all these frames.
+
+    That is needed after a last fit which saw only some of them.
+    """
     structures = _structures(potential, frames)
-    given = {atomic_numbers[symbol]: energy for symbol, energy in potential._given.items()}
-    potential._adopt(potential.model.bounded(structures).with_lone_atoms(structures, given))
+    potential._adopt(potential._with_safety_limits(potential.model, structures))
 
 
 def _structures(potential: GMPPotential, frames: Sequence[Atoms]) -> list[TrainingBatch]:
+    """Return the usable labelled frames with their neighbour lists."""
     cutoff = potential.descriptor.cutoff
     return [TrainingBatch.of(example, cutoff) for example in training_examples(frames).values()]
 
 
 def default_descriptor(size: str, fixed: bool = False, **changes: Any) -> GMPDescriptor:
-    """Return the descriptor that a potential of this size has unless it is given one."""
+    """Return the descriptor that a potential of this size has unless it is given one.
+
+    ``fixed`` asks for that of fixed features, and ``changes`` go to `GMPDescriptor`.
+    """
     orders: dict[str, Any] = {} if fixed else {"orders": range(SHAPES[size].orders)}
     return GMPDescriptor(**orders | changes)
 
 
 def _check_hidden(hidden: Sequence[int]) -> None:
-    if len(hidden) > MOST_LAYERS:
-        raise InputError(f"hidden may have {MOST_LAYERS} layers at most, not {len(hidden)}")
-    if not len(hidden) or not all(width in range(1, MOST_UNITS + 1) for width in hidden):
-        raise InputError(f"hidden must be one or more widths from 1 to {MOST_UNITS}, not {hidden}")
-    weights = sum(int(before) * int(after) for before, after in pairwise(hidden))
-    if weights > MOST_WEIGHTS:
+    """Refuse hidden layers that are too many or too wide."""
+    if len(hidden) > MAX_HIDDEN_LAYERS:
+        raise InputError(f"hidden may have {MAX_HIDDEN_LAYERS} layers at most, not {len(hidden)}")
+    if not len(hidden) or not all(width in range(1, MAX_LAYER_WIDTH + 1) for width in hidden):
         raise InputError(
-            f"hidden may have {MOST_WEIGHTS:,} weights between its layers at most, not {weights:,}"
+            f"hidden must be one or more widths from 1 to {MAX_LAYER_WIDTH}, not {hidden}"
+        )
+    weights = sum(int(before) * int(after) for before, after in pairwise(hidden))
+    if weights > MAX_HIDDEN_WEIGHTS:
+        raise InputError(
+            f"hidden may have {MAX_HIDDEN_WEIGHTS:,} weights between its layers at most, "
+            f"not {weights:,}"
         )
 
 
+def _checked_reference_energies(energies: Mapping[str, float]) -> dict[str, float]:
+    """Return the energies as floats, after refusing unknown symbols and non-finite values."""
+    given = {symbol: float(value) for symbol, value in energies.items()}
+    for symbol, energy in given.items():
+        if symbol not in atomic_numbers or not np.isfinite(energy):
+            raise InputError(f"reference_energies maps a symbol to eV, not {symbol!r} to {energy}")
+    return given
+
+
+def _check_fraction_and_weights(validation_fraction: float, *weights: float) -> None:
+    if not (0 <= validation_fraction < 1 and min(weights) >= 0):
+        raise InputError("validation_fraction must be in [0, 1), and no weight negative")
+
+
 def _check_isolated_atoms(examples: Sequence[Example], given: Mapping[int, float]) -> None:
-    lone = {int(own.atoms.numbers[0]): own.energy for own in examples if is_free_atom(own.atoms)}
+    """Refuse isolated-atom energies, labelled or ``given``, with another zero than the data's."""
+    isolated = {
+        int(example.atoms.numbers[0]): example.energy
+        for example in examples
+        if is_free_atom(example.atoms)
+    }
+    numbers = [example.atoms.numbers for example in examples]
     energies = np.array([example.energy for example in examples])
-    check_binding([example.atoms.numbers for example in examples], energies, lone | dict(given))
+    check_binding(numbers, energies, isolated | dict(given))
+
+
+def _seconds_left(max_seconds: float | None, deadline: float, share: float) -> float | None:
+    """Return this share of the time until the deadline, or None if the fit has no time limit."""
+    if max_seconds is None:
+        return None
+    return share * max(deadline - time.monotonic(), 1e-3)  # a `Budget` must be above zero
+
+
+def _default_batch_size(frames: Sequence[Atoms], with_forces: bool) -> int:
+    if not with_forces:
+        return FIT_DEFAULTS.energy_only_batch_size
+    mean_atoms = np.mean([len(atoms) for atoms in frames])
+    return max(FIT_DEFAULTS.min_batch_size, round(FIT_DEFAULTS.atoms_per_batch / mean_atoms))
 
 
 def _default_steps(
-    per_epoch: float, atoms_per_step: float, shape: InputShape | None, frames: Sequence[Atoms]
+    shape: InputShape | None,
+    frames: Sequence[Atoms],
+    training_count: int,
+    batch_size: int,
+    with_forces: bool,
 ) -> int:
+    """Return the default length of a fit. ``shape`` is None for fixed features."""
+    steps_per_epoch = training_count / batch_size
+    min_steps = FIT_DEFAULTS.min_steps
     if shape is None:
-        return int(np.clip(DEFAULT_EPOCHS * per_epoch, *DEFAULT_STEPS))
-    most = shape.atom_steps / max(atoms_per_step, ATOMS_PER_BATCH)
-    solid = any(atoms.pbc.any() for atoms in frames)
-    most *= 1 if solid else 1.25  # molecules have fewer pairs
-    epochs = shape.epochs * (SOLID_SHARE if solid else 1)
-    return int(np.clip(epochs * per_epoch, DEFAULT_STEPS[0], max(most, DEFAULT_STEPS[0])))
+        steps = FIT_DEFAULTS.fixed_feature_epochs * steps_per_epoch
+        return int(np.clip(steps, min_steps, FIT_DEFAULTS.fixed_feature_max_steps))
+    atoms_per_step = float(np.mean([len(atoms) for atoms in frames])) * batch_size
+    if not with_forces:
+        atoms_per_step *= FIT_DEFAULTS.energy_only_cost
+    max_steps = shape.atom_steps / max(atoms_per_step, FIT_DEFAULTS.atoms_per_batch)
+    epochs: float = shape.epochs
+    if any(atoms.pbc.any() for atoms in frames):
+        epochs *= FIT_DEFAULTS.solid_epoch_share
+    else:
+        max_steps *= FIT_DEFAULTS.molecule_step_factor
+    return int(np.clip(epochs * steps_per_epoch, min_steps, max(max_steps, min_steps)))
 
 
 def predictions(
@@ -442,8 +594,10 @@ def predictions(
 ) -> list[Prediction]:
     """Evaluate structures whose ``pairs`` number the atoms through all of them."""
     numbers = np.concatenate([atoms.numbers for atoms in frames])
+    # The error bars can reuse the neighbour list of a single structure, if it reaches far enough.
     reusable = pairs if len(frames) == 1 and model.inputs.descriptor.cutoff >= REACH else None
-    results = _by_frame(frames, *model.evaluate(numbers, pairs, device), reusable)
+    energies, latents, forces, virials = model.evaluate(numbers, pairs, device)
+    results = _by_frame(frames, energies, latents, forces, virials, reusable)
     if model.pulay:
         for atoms, result in zip(frames, results, strict=True):
             if result.stress is not None:
@@ -451,8 +605,15 @@ def predictions(
     return results
 
 
-def _by_frame(frames: Sequence[Atoms], *values: Any) -> list[Prediction]:
-    energies, latents, forces, virials, reusable = values
+def _by_frame(
+    frames: Sequence[Atoms],
+    energies: np.ndarray,
+    latents: np.ndarray,
+    forces: np.ndarray,
+    virials: np.ndarray,
+    pairs: Pairs | None,
+) -> list[Prediction]:
+    """Split per-atom results of several structures into one `Prediction` for each."""
     results = []
     spans = atom_rows(frames)
     totals = np.add.reduceat(energies, [rows.start for rows in spans]).tolist()
@@ -461,6 +622,6 @@ def _by_frame(frames: Sequence[Atoms], *values: Any) -> list[Prediction]:
         if has_stress(atoms):
             stress = full_3x3_to_voigt_6_stress(virials[rows].sum(axis=0)) / atoms.cell.volume
         results.append(
-            Prediction(total, latents[rows], forces[rows], energies[rows], stress, reusable)
+            Prediction(total, latents[rows], forces[rows], energies[rows], stress, pairs)
         )
     return results

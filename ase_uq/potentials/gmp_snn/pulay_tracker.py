@@ -1,4 +1,9 @@
-"""Measuring the Pulay stress of the labels while a GMP model trains on them."""
+"""Measuring the Pulay stress of the labels while the built-in potential trains on them.
+
+The Pulay stress is a constant gap between the stress labels and the strain derivative of the energy
+labels. At a few checkpoints, `PulayFit` estimates it from the network's errors, and the network
+goes on training with the new value.
+"""
 
 from __future__ import annotations
 
@@ -11,27 +16,28 @@ from ase_uq.data.example import Example
 from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
 from ase_uq.potentials.pulay import PulayStress
 from ase_uq.potentials.training.batches import TrainingBatch, joined_batches
-from ase_uq.potentials.training.budget import CHECKPOINTS
+from ase_uq.potentials.training.budget import BUDGET
 from ase_uq.potentials.training.pulay_fit import PulayFit
 
 
 @dataclass(frozen=True)
-class Timing:
+class PulayTiming:
     """When a fit measures the Pulay stress."""
 
     checkpoints: tuple[int, ...] = (3, 6, 9, 12)
-    """A bent network hides a part of it, so the measurement is repeated as the bend relaxes."""
-    steps_before: int = 40
-    """Before so many steps, the errors of a new network say nothing."""
-    steps_after: int = 60
-    """The network needs so many steps to follow a new value."""
+    """The checkpoints that measure it. A network that has bent to fit both kinds of label hides a
+    part of it, so the measurement is repeated as the network relaxes."""
+    min_steps_before: int = 40
+    """Before this many steps, the errors of a new network say nothing."""
+    min_steps_after: int = 60
+    """The network needs this many more steps to adapt to a new value."""
 
 
-TIMING = Timing()
+TIMING = PulayTiming()
 
 
 class PulayTracker:
-    """Keeps a network's Pulay stress at that of its labels. ``earlier`` is what it began with."""
+    """Keeps a network's Pulay stress at that of its labels. ``earlier`` is its value before."""
 
     def __init__(
         self, examples: Sequence[Example], structures: Sequence[TrainingBatch], earlier: PulayStress
@@ -41,14 +47,14 @@ class PulayTracker:
         self._earlier = earlier
 
     def after_checkpoint(self, network: ModelInTraining, number: int, step: int) -> None:
-        """Revise the network's value if this checkpoint is one for that."""
-        steps_left = step * (CHECKPOINTS / number - 1)
-        in_time = step >= TIMING.steps_before and steps_left >= TIMING.steps_after
+        """Revise the Pulay stress if `TIMING` asks for that at checkpoint ``number``."""
+        steps_left = step * (BUDGET.checkpoints / number - 1)
+        in_time = step >= TIMING.min_steps_before and steps_left >= TIMING.min_steps_after
         if number in TIMING.checkpoints and in_time:
             self.revise(network)
 
     def revise(self, network: ModelInTraining) -> None:
-        """Give the network the value that its present errors show."""
+        """Give the network the Pulay stress that its present errors show."""
         if self._structures:
             energies, _, stresses = residuals(network, self._structures)
             mean_stresses = np.trace(stresses, axis1=1, axis2=2) / 3
@@ -58,7 +64,7 @@ class PulayTracker:
 def residuals(
     network: ModelInTraining, structures: Sequence[TrainingBatch]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return prediction less label, with NaN where there is no label.
+    """Return prediction minus label, with NaN where there is no label.
 
     They are the energies (S,) in eV, the forces (A, 3) in eV/Å and the stresses (S, 3, 3) in eV/Å³.
     """
