@@ -1,4 +1,8 @@
-"""`AdaptedPotential`: what tuned and corrected potentials have in common."""
+"""`AdaptedPotential`: the common base class of `TunedPotential` and `CorrectedPotential`.
+
+Both adapt another potential, their "base", to a few labels. The functions here help them to save
+and load that base and their cross-validation residuals.
+"""
 
 from __future__ import annotations
 
@@ -42,10 +46,12 @@ class AdaptedPotential(Potential):
 
     @property
     def revision(self) -> object:  # type: ignore[override]
+        """The base's revision, which changes when its results may have."""
         return self.base.revision
 
     @property
     def conservative(self) -> bool:  # type: ignore[override]
+        """Whether the forces are the gradient of the energy, which depends on the base."""
         return self.base.conservative
 
     @abstractmethod
@@ -53,9 +59,11 @@ class AdaptedPotential(Potential):
         """Return the latents (N, D) of each structure, which come from the fitted network."""
 
     def latents(self, atoms: Atoms) -> np.ndarray:
+        """Return the latents (atoms, components) of one structure."""
         return self.all_latents([atoms])[0]
 
     def supplied(self) -> Supplied:
+        """Return what loading the base needs besides the model file."""
         return self.base.supplied()
 
     def _base_state(self) -> State:
@@ -64,6 +72,7 @@ class AdaptedPotential(Potential):
         return {"base": header, "seed": self.seed}, prefixed("base", arrays)
 
     def _held_out_arrays(self) -> dict[str, np.ndarray]:
+        """Return the cross-validation residuals for a model file, if there are any."""
         return prefixed("held_out", self.held_out.arrays()) if self.held_out else {}
 
 
@@ -80,7 +89,7 @@ def stored_held_out(arrays: dict[str, np.ndarray]) -> CrossValidationResiduals |
     return CrossValidationResiduals.from_arrays(stored) if stored else None
 
 
-def fitted(part: Part | None) -> Part:
+def require_fitted(part: Part | None) -> Part:
     """Return a part that only a fit makes, or raise `NotFittedError`."""
     if part is None:
         raise NotFittedError("this CorrectedPotential is not trained yet; call fit first")

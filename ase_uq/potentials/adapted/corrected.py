@@ -1,4 +1,8 @@
-"""`CorrectedPotential`: a frozen potential, made right for the user's labels."""
+"""`CorrectedPotential`: a fixed base potential plus a learned correction (Δ-learning).
+
+This module holds the potential, its caches and its saved form. The correction's formula and
+cross-validation are in `correction`, and the way that it fades far from the labels is in `fading`.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +19,14 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase_uq.data.example import Example
 from ase_uq.data.labels import rows_among, training_examples
 from ase_uq.errors import InputError
-from ase_uq.potentials.adapted.base import AdaptedPotential, fitted, stored_base, stored_held_out
+from ase_uq.potentials.adapted.base import (
+    AdaptedPotential,
+    require_fitted,
+    stored_base,
+    stored_held_out,
+)
 from ase_uq.potentials.adapted.correction import (
-    FOLDS,
+    CORRECTION,
     KINDS,
     Correction,
     Sample,
@@ -35,10 +44,12 @@ from ase_uq.runtime.interrupts import Interruption
 from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.structures.geometry import charge_and_spin, geometry_bytes
 
-REMEMBERED = 1000
+MAX_CACHED_RESULTS = 1000
+"""The most results that `_BASE_RESULTS` keeps for one base. The oldest is dropped first."""
 _BASE_RESULTS: WeakKeyDictionary[Any, dict[Any, Prediction]] = WeakKeyDictionary()
 """What each base gave for labelled structures, which active learning asks for in every round."""
-_OF_THE_NETWORK = ("elements", "training_keys", "electronic_state", "level_of_theory")
+_DATA_ATTRIBUTES = ("elements", "training_keys", "electronic_state", "level_of_theory")
+"""The attributes that describe the labels, which are copied from the correction's network."""
 
 
 class _Parts(NamedTuple):
@@ -50,7 +61,7 @@ class _Parts(NamedTuple):
 
 
 class CorrectedPotential(AdaptedPotential):
-    """Any potential, made right for a few labelled structures. The ``base`` is not changed.
+    """Any potential, adapted to a few labelled structures. The ``base`` is not changed.
 
     For SevenNet, CHGNet, MACE and GemNet-OC, the constructor returns a `TunedPotential`, which
     tunes a copy of the network. Any other base gets a correction: a small GMP network that learns
@@ -76,16 +87,21 @@ class CorrectedPotential(AdaptedPotential):
 
     @property
     def correction(self) -> Correction:
-        return fitted(self._correction)
+        """The fitted correction. Reading it before a fit raises `NotFittedError`."""
+        return require_fitted(self._correction)
 
     @property
     def error_ratio(self) -> float:
+        """The force error in cross-validation, divided by that of the base."""
         return self.correction.error_ratio
 
     @property
     def fingerprint(self) -> str:  # type: ignore[override]
+        """A hash of the base and the correction, or "" before a fit."""
         both = f"{self.base.fingerprint} {self._digest}"
-        return self._digest and hashlib.sha256(both.encode()).hexdigest()
+        if not self._digest:
+            return ""
+        return hashlib.sha256(both.encode()).hexdigest()
 
     def fit(self, frames: Iterable[Atoms], **options: Any) -> Self:
         """Fit to five or more labelled structures. ``options`` go to `GMPPotential.fit`.
@@ -93,11 +109,12 @@ class CorrectedPotential(AdaptedPotential):
         If the fit is interrupted, the potential keeps the best correction so far.
         """
         samples = self._samples(training_examples(frames))
-        if len({geometry_bytes(own.label.atoms) for own in samples}) < FOLDS:
-            raise InputError(f"a correction needs at least {FOLDS} different labelled structures")
+        needed = CORRECTION.fold_count
+        if len({geometry_bytes(sample.label.atoms) for sample in samples}) < needed:
+            raise InputError(f"a correction needs at least {needed} different labelled structures")
         options = {"validation_fraction": 0.0} | options
-        if seconds := options.get("max_seconds"):
-            options["max_seconds"] = seconds / 8  # that many networks are trained
+        if options.get("max_seconds"):
+            options["max_seconds"] = options["max_seconds"] / CORRECTION.networks_per_fit
         fit = CorrectionFit(samples, self.seed, options)
         interruption = Interruption()
         with interruption.held():
@@ -110,11 +127,16 @@ class CorrectedPotential(AdaptedPotential):
         return self
 
     def fit_options(self) -> frozenset[str]:
+        """Return the names of the training options, which are those of `GMPPotential`."""
         return GMPPotential().fit_options()
 
     def retrain(
         self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
     ) -> None:
+        """Train the correction further on all frames; see `Potential.retrain`.
+
+        Only a restart or a first fit chooses the strength anew, by a brief cross-validation.
+        """
         usable = training_examples(frames)
         samples = self._samples(usable)
         new_rows = rows_among(usable, new)
@@ -122,12 +144,13 @@ class CorrectedPotential(AdaptedPotential):
         kind = type(old) if old else Correction
         strength = old.strength if old else 1.0
         error_ratio = old.error_ratio if old else 1.0
-        if (restart or not old) and len(samples) >= FOLDS:
-            brief = {"validation_fraction": 0.0, "max_steps": 150} | options
+        if (restart or not old) and len(samples) >= CORRECTION.fold_count:
+            steps = CORRECTION.retraining_fold_steps
+            brief = {"validation_fraction": 0.0, "max_steps": steps} | options
             kind = Correction
             strength, error_ratio, _ = cross_validated(samples, self.seed, brief)
         if not strength:  # more labels will teach what a few did not
-            strength = 0.5
+            strength = CORRECTION.retraining_strength
 
         def train(training: list[Atoms]) -> GMPPotential:
             network: Any = (
@@ -140,38 +163,45 @@ class CorrectedPotential(AdaptedPotential):
         self.held_out = None
 
     def keep_reach_of(self, earlier: CorrectedPotential) -> None:
-        """Fade nowhere that the potential which this one was retrained from did not."""
+        """Widen the region of full correction to cover that of an ``earlier`` version."""
         fading = self.correction.fading.including(earlier.correction.fading)
         self._adopt(replace(self.correction, fading=fading))
 
     def predict(self, atoms: Atoms) -> Prediction:
+        """Return the base's prediction plus the correction."""
         parts = self._parts(atoms)
         return self.correction.added(atoms, parts.base, parts.term)
 
     def extra_property(self, name: str, atoms: Atoms) -> Any:
+        """Return the stress, for a base that computes it only on demand."""
         if name != "stress":
             return None
         parts = self._last
-        if parts is None or parts.key != self._key(atoms):
+        if parts is None or parts.key != self._cache_key(atoms):
             parts = self._parts(atoms)
         base = replace(parts.base, stress=self.base.extra_property(name, atoms))
         return self.correction.added(atoms, base, parts.term).stress
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
+        """Evaluate several structures, with cached base results for labelled ones."""
         if bypasses_predict(self, "predict_all"):
             return super().predict_all(frames, device)
-        return [self.correction.applied(atoms, self._of_base(atoms)) for atoms in frames]
+        return [self.correction.applied(atoms, self._base_prediction(atoms)) for atoms in frames]
 
     def has_complete_batches(self) -> bool:
+        """Tell whether `predict_all` includes the stress, as it does unless overridden."""
         return not bypasses_predict(self, "has_complete_batches")
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
+        """Return the latents of the correction's network for each structure."""
         return self.correction.network.all_latents(frames)
 
     def along_latents(self, atoms: Atoms, weights: np.ndarray) -> Prediction:
+        """Differentiate the latents of the correction's network; see `LastLayer`."""
         return self.correction.network.along_latents(atoms, weights)
 
     def state(self) -> State:
+        """Return the base's state and, after a fit, the correction and its residuals."""
         settings, arrays = self._base_state()
         correction = self._correction
         if correction:
@@ -187,6 +217,7 @@ class CorrectedPotential(AdaptedPotential):
     def from_state(
         cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Self:
+        """Rebuild the base and the correction from what `state` returned."""
         base = stored_base(settings, arrays, supplied)
         potential = super().__new__(cls)  # a stored correction stays one, whatever its base allows
         cls.__init__(potential, base, seed=settings["seed"])
@@ -200,40 +231,49 @@ class CorrectedPotential(AdaptedPotential):
         return potential
 
     def _adopt(self, correction: Correction) -> None:
+        """Make this the correction that predicts, and update all that follows from it."""
         self._correction = correction
         self._last = None
         self.pulay = PulayStress.total([self.base.pulay, correction.network.pulay])
         self.pair_range = correction.network.pair_range
-        vars(self).update({name: getattr(correction.network, name) for name in _OF_THE_NETWORK})
+        vars(self).update({name: getattr(correction.network, name) for name in _DATA_ATTRIBUTES})
         self._digest = f"{correction.network.fingerprint} {correction.form}"
 
     def _parts(self, atoms: Atoms) -> _Parts:
         """Evaluate the base and the correction, and remember both."""
         correction = self.correction
         base = self.base.predict(atoms)
-        parts = _Parts(self._key(atoms), base, correction.term(atoms))
+        parts = _Parts(self._cache_key(atoms), base, correction.term(atoms))
         self._last = parts
         return parts
 
     def _samples(self, usable: dict[int, Example]) -> list[Sample]:
+        """Pair each label with the base's prediction."""
         examples = list(usable.values())
-        return [Sample(own, self._of_base(own.atoms)) for own in shown(examples, "base")]
+        return [
+            Sample(example, self._base_prediction(example.atoms))
+            for example in shown(examples, "base")
+        ]
 
-    def _of_base(self, atoms: Atoms) -> Prediction:
-        """Return the base's results. They are remembered for structures that carry labels."""
+    def _base_prediction(self, atoms: Atoms) -> Prediction:
+        """Return the base's results. They are cached for structures that carry labels."""
         base = self.base
         if not isinstance(atoms.calc, SinglePointCalculator):
             return base.predict_with_stress(atoms)
-        known = _BASE_RESULTS.setdefault(next(iter(base.supplied().calculators), base), {})
-        if (key := self._key(atoms)) not in known:
-            if len(known) >= REMEMBERED:
-                del known[next(iter(known))]
-            own = base.predict_with_stress(atoms)
-            finite(own.energy, "energy")
-            known[key] = replace(own, latents=None, pairs=None)
-        return known[key]
+        # A reloaded potential wraps the same calculator, so the cache belongs to that if it can.
+        calculators = base.supplied().calculators
+        cache = _BASE_RESULTS.setdefault(calculators[0] if calculators else base, {})
+        key = self._cache_key(atoms)
+        if key not in cache:
+            if len(cache) >= MAX_CACHED_RESULTS:
+                del cache[next(iter(cache))]
+            prediction = base.predict_with_stress(atoms)
+            finite(prediction.energy, "energy")
+            cache[key] = replace(prediction, latents=None, pairs=None)
+        return cache[key]
 
-    def _key(self, atoms: Atoms) -> tuple[Any, ...]:
+    def _cache_key(self, atoms: Atoms) -> tuple[Any, ...]:
+        """Return all that the base's result for this structure depends on."""
         rest = self.base.revision, charge_and_spin(atoms), atoms.constraints
         return self.base.fingerprint, geometry_bytes(atoms), atoms.get_tags().tobytes(), repr(rest)
 

@@ -1,4 +1,9 @@
-"""One fitted correction, and choosing its strength by cross-validation."""
+"""The correction of a `CorrectedPotential`, and the cross-validation that chooses its strength.
+
+A correction is a small network that learns the labels minus a base potential (Δ-learning). Its
+strength is a factor from 0 to 1 on that network, and its error ratio is its held-out error divided
+by that of the base.
+"""
 
 from __future__ import annotations
 
@@ -31,17 +36,39 @@ from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures import perturb
 from ase_uq.structures.identity import structure_keys
 
-FOLDS = 5
-FOLD_STEPS = 500
-STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
-LEAST_GAIN = 0.02
-"""The share of the base's error that a correction must remove to be used at all."""
-LEAD = 0.92
-"""A strength that is not the full one must have this share of its error."""
-POOR = 0.5
-"""A base is poor if its force errors are more than this share of the labelled forces."""
-COPIES, MOST_COPIES, RATTLES = 8, 400, (0.02, 0.06)
-"""For a poor base: so many copies of each structure and of all, rattled by this range of Å."""
+
+@dataclass(frozen=True)
+class CorrectionSettings:
+    """How a correction is fitted and cross-validated. The values were set by hand."""
+
+    fold_count: int = 5
+    """The number of folds, and so the fewest different structures that a fit needs."""
+    fold_steps: int = 500
+    """The most training steps for the network of one fold."""
+    networks_per_fit: int = 8
+    """A time limit is divided by this, since a fit trains about this many networks."""
+    strengths: tuple[float, ...] = (0.0, 0.25, 0.5, 0.75, 1.0)
+    """The strengths that cross-validation chooses among."""
+    min_gain: float = 0.02
+    """The share of the base's error that a correction must remove to be used at all."""
+    partial_error_ratio: float = 0.92
+    """A partial strength wins only with this share of the full strength's error. The final network
+    has more labels than those of the folds, so a weaker correction must be clearly better."""
+    retraining_fold_steps: int = 150
+    """The steps for one fold, where retraining has to cross-validate."""
+    retraining_strength: float = 0.5
+    """The strength that retraining uses in place of zero."""
+    poor_base_ratio: float = 0.5
+    """A base is poor if its RMS force error exceeds this share of the RMS labelled force."""
+    copies_per_structure: int = 8
+    """For a poor base, each labelled structure gets this many rattled copies."""
+    max_copies: int = 400
+    """The limit on those copies in all, since each costs a call of the base."""
+    rattle_range: tuple[float, float] = (0.02, 0.06)
+    """Å. The size of a copy's random displacements is drawn from this range."""
+
+
+CORRECTION = CorrectionSettings()
 
 
 class Sample(NamedTuple):
@@ -55,10 +82,13 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Correction:
-    """E = base + Σ offset + strength · Σ share · (network - offset), with sums over the atoms.
+    """A fitted correction, which turns the base's energy into
 
-    The network learns what the base lacks. Each term depends only on an atom's surroundings, so
-    the correction of two distant parts is the sum of theirs.
+        E = base + Σ offset + strength · Σ share · (network - offset)
+
+    The sums run over the atoms. The network learns what the base lacks, and an atom's share falls
+    from 1 to 0 far from the labels. Each term depends only on an atom's surroundings, so the
+    correction of two distant parts is the sum of theirs.
     """
 
     kind: ClassVar[float] = 1.0
@@ -66,11 +96,13 @@ class Correction:
 
     network: GMPPotential
     fading: Fading
+    """It gives each atom's share."""
     offsets: np.ndarray
-    """(119,) in eV."""
+    """(119,): each element's energy offset in eV, by atomic number."""
     strength: float = 1.0
+    """The factor from 0 to 1 on the network's term."""
     error_ratio: float = 1.0
-    """The held-out error over the base's."""
+    """The held-out error, divided by that of the base."""
 
     @classmethod
     def fitted(
@@ -82,7 +114,7 @@ class Correction:
     ) -> Self:
         """Fit to the samples. ``train`` returns a network that has learned the frames it gets."""
         frames = [training_frame(_label_minus_base(label, base)) for label, base, _ in samples]
-        copies = _taught_copies(samples, train)
+        copies = _pseudo_labelled_copies(samples, train)
         network = train(frames + copies)
         if copies:
             recentre(network, frames)
@@ -130,32 +162,49 @@ def scaled(prediction: Prediction, factor: float) -> Prediction:
     return replace(prediction, energy=factor * prediction.energy, forces=forces, stress=stress)
 
 
-def surrounded(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sample]:
+def with_rattled_copies(samples: Sequence[Sample], base: Potential, seed: int) -> list[Sample]:
     """Return the samples, with rattled copies if the base is poor.
 
     A poor base's errors are harder to learn than the labels are. But the base can be asked
     anywhere, so its part need not be learned from the few labelled structures alone.
     """
-    pairs = [(own.label.forces, own.base.forces) for own in samples]
-    both = [(label, label - own) for label, own in pairs if label is not None and own is not None]
-    forces, errors = (sum(np.nansum(own[column] ** 2) for own in both) for column in (0, 1))
-    if errors <= POOR**2 * forces:
+    if not _is_base_poor(samples):
         return list(samples)
     rng = np.random.default_rng(seed)
-    count = min(COPIES, MOST_COPIES // len(samples))
-    found = []
-    for sample in shown(samples, "base"):
-        copies = [sample.label.atoms.copy() for _ in range(count * (len(sample.label.atoms) > 1))]
-        answered = []
-        for atoms in copies:
-            atoms.constraints = []
-            perturb.rattle(atoms, rng.uniform(*RATTLES), rng)
-            with suppress(CalculatorError):  # as when it does not converge
-                own = base.predict_with_stress(atoms)
-                if np.isfinite(own.energy):
-                    answered.append((atoms, replace(own, latents=None, pairs=None)))
-        found.append(sample._replace(copies=answered))
-    return found
+    count = min(CORRECTION.copies_per_structure, CORRECTION.max_copies // len(samples))
+    return [
+        sample._replace(copies=_rattled_copies(sample.label.atoms, count, base, rng))
+        for sample in shown(samples, "base")
+    ]
+
+
+def _is_base_poor(samples: Sequence[Sample]) -> bool:
+    """Tell whether the base's force errors are large beside the labelled forces."""
+    squared_forces = 0.0
+    squared_errors = 0.0
+    for label, base, _ in samples:
+        if label.forces is not None and base.forces is not None:
+            squared_forces += np.nansum(label.forces**2)
+            squared_errors += np.nansum((label.forces - base.forces) ** 2)
+    return squared_errors > CORRECTION.poor_base_ratio**2 * squared_forces
+
+
+def _rattled_copies(
+    source: Atoms, count: int, base: Potential, rng: np.random.Generator
+) -> list[tuple[Atoms, Prediction]]:
+    """Return up to ``count`` rattled copies, each with the base's prediction."""
+    if len(source) <= 1:
+        return []
+    copies = []
+    for _ in range(count):
+        atoms = source.copy()
+        atoms.constraints = []
+        perturb.rattle(atoms, rng.uniform(*CORRECTION.rattle_range), rng)
+        with suppress(CalculatorError):  # as when the base does not converge
+            prediction = base.predict_with_stress(atoms)
+            if np.isfinite(prediction.energy):
+                copies.append((atoms, replace(prediction, latents=None, pairs=None)))
+    return copies
 
 
 def cross_validated(
@@ -171,51 +220,83 @@ def cross_validated(
     that this list still lacks are not trained, and are scored by the errors of the base.
     """
     by_fold = [] if by_fold is None else by_fold
-    untrained = range(len(by_fold), FOLDS) if cut_short else ()
-    if cut_short:
-        options = {**options, "max_steps": 1}  # only the energy offsets of these folds are used
-    count = len(samples)
-    frames = [sample.label.atoms for sample in samples]
-    keys = structure_keys(frames)
+    untrained_folds = range(len(by_fold), CORRECTION.fold_count) if cut_short else ()
+    keys = structure_keys([sample.label.atoms for sample in samples])
     distinct = np.unique(keys)
     shuffled = np.random.default_rng(seed).permutation(len(distinct))
-    folds = assign_folds(keys, distinct, shuffled % FOLDS)
-    options = {**options, "max_steps": min(options.get("max_steps") or FOLD_STEPS, FOLD_STEPS)}
-    if options.get("max_seconds") and any(sample.copies for sample in samples):
-        options["max_seconds"] /= 2  # each fold has two networks
-
-    def train(own: list[Atoms]) -> GMPPotential:
-        with warnings.catch_warnings(action="ignore", category=AseUqWarning):  # the final fit warns
-            return GMPPotential(seed=seed).fit(own, **options)
-
-    def without(fold: int) -> Correction:
-        correction = Correction.fitted(list(compress(samples, folds != fold)), train)
-        return replace(correction, fading=correction.fading.switched_off())
-
-    def residuals(models: Sequence[Correction], **changes: Any) -> list[Residual]:
-        changed = [replace(model, **changes) for model in models]
-        for fold in untrained:
-            changed[fold] = replace(changed[fold], strength=0.0)
-        return [_residual(changed[folds[i]], samples[i]) for i in range(count)]
-
+    folds = assign_folds(keys, distinct, shuffled % CORRECTION.fold_count)
+    fold_options = _fold_options(options, samples, cut_short)
     for fold in range(len(by_fold), folds.max() + 1):
-        by_fold.append(without(fold))
-    models = by_fold
-    unchanged = mean_error(residuals(models, strength=0.0)) + 1e-12
-    ratio = min(mean_error(residuals(models)) / unchanged, 1.0)
+        training = list(compress(samples, folds != fold))
+        by_fold.append(_fold_correction(training, seed, fold_options))
+
+    def residuals(corrections: Sequence[Correction], strength: float) -> list[Residual]:
+        """Return each sample's residual under the correction that did not see it."""
+        at_strength = [replace(correction, strength=strength) for correction in corrections]
+        for fold in untrained_folds:
+            at_strength[fold] = replace(at_strength[fold], strength=0.0)
+        return [
+            _residual(at_strength[fold], sample)
+            for fold, sample in zip(folds, samples, strict=True)
+        ]
+
+    # The error ratio is measured without fading, and then decides how steeply a correction fades.
+    base_error = mean_error(residuals(by_fold, 0.0)) + 1e-12
+    ratio = min(mean_error(residuals(by_fold, 1.0)) / base_error, 1.0)
     steepness = np.array(Fading.steepness_for(ratio))
-    models = [replace(own, fading=replace(own.fading, steepness=steepness)) for own in models]
-    # The final network has more labels than these, so a weaker correction must be clearly better.
-    # A tie goes to no change, since a correction that fades on every held-out frame shows no gain.
-    handicaps = {0.0: 1 - LEAST_GAIN, 1.0: 1.0}
-    losses = [
-        mean_error(residuals(models, strength=own)) * handicaps.get(own, 1 / LEAD)
-        for own in STRENGTHS
+    faded = [
+        replace(correction, fading=replace(correction.fading, steepness=steepness))
+        for correction in by_fold
     ]
-    strength = STRENGTHS[int(np.argmin(losses))]
-    ratio = ratio if strength else 1.0
-    scored = np.where(list(map(_has_energy, samples)), folds, -1)
-    return strength, ratio, as_held_out(keys, scored, residuals(models, strength=strength))
+    losses = [
+        mean_error(residuals(faded, strength)) * _handicap(strength)
+        for strength in CORRECTION.strengths
+    ]
+    best_strength = CORRECTION.strengths[int(np.argmin(losses))]
+    if best_strength == 0:
+        ratio = 1.0
+    scored_folds = np.where([_has_energy(sample) for sample in samples], folds, -1)
+    return best_strength, ratio, as_held_out(keys, scored_folds, residuals(faded, best_strength))
+
+
+def _fold_options(
+    options: Mapping[str, Any], samples: Sequence[Sample], cut_short: bool
+) -> dict[str, Any]:
+    """Return the options of `GMPPotential.fit` for the network of one fold."""
+    fold_options = dict(options)
+    if cut_short:
+        fold_options["max_steps"] = 1  # only the energy offsets of these folds are used
+    else:
+        limit = CORRECTION.fold_steps
+        fold_options["max_steps"] = min(options.get("max_steps") or limit, limit)
+    if options.get("max_seconds") and any(sample.copies for sample in samples):
+        fold_options["max_seconds"] /= 2  # each fold has two networks
+    return fold_options
+
+
+def _fold_correction(
+    training: Sequence[Sample], seed: int, options: Mapping[str, Any]
+) -> Correction:
+    """Fit the correction of one fold, at full strength and without fading."""
+
+    def train(frames: list[Atoms]) -> GMPPotential:
+        with warnings.catch_warnings(action="ignore", category=AseUqWarning):  # the final fit warns
+            return GMPPotential(seed=seed).fit(frames, **options)
+
+    correction = Correction.fitted(training, train)
+    return replace(correction, fading=correction.fading.switched_off())
+
+
+def _handicap(strength: float) -> float:
+    """Return the factor on a strength's held-out error when the strengths are compared.
+
+    A tie goes to no change, since a correction that fades on every held-out frame shows no gain.
+    """
+    if strength == 0:
+        return 1 - CORRECTION.min_gain
+    if strength == 1:
+        return 1.0
+    return 1 / CORRECTION.partial_error_ratio
 
 
 def label_error(correction: Correction, samples: Sequence[Sample]) -> float:
@@ -236,28 +317,33 @@ def element_offsets(samples: Sequence[Sample], network: GMPPotential) -> np.ndar
     """
     numbers = [sample.label.atoms.numbers for sample in samples]
     energies = [np.asarray(network.predict(sample.label.atoms).energies) for sample in samples]
-    every = np.concatenate(numbers)
-    sums = np.bincount(every, np.concatenate(energies), ELEMENTS)
-    means = sums / np.maximum(np.bincount(every, minlength=ELEMENTS), 1)
-    true = list(map(_has_energy, samples))
-    left = [
+    all_numbers = np.concatenate(numbers)
+    sums = np.bincount(all_numbers, np.concatenate(energies), ELEMENTS)
+    means = sums / np.maximum(np.bincount(all_numbers, minlength=ELEMENTS), 1)
+    has_energy = list(map(_has_energy, samples))
+    missing = [
         label.energy - base.energy - means[label.atoms.numbers].sum() for label, base, _ in samples
     ]
-    return means + energies_by_element(list(compress(numbers, true)), np.array(left)[true])
+    return means + energies_by_element(
+        list(compress(numbers, has_energy)), np.array(missing)[has_energy]
+    )
 
 
-def _taught_copies(
+def _pseudo_labelled_copies(
     samples: Sequence[Sample], train: Callable[[list[Atoms]], GMPPotential]
 ) -> list[Atoms]:
-    """Return the copies, with what the base lacks by a network that learned the whole labels."""
+    """Return the rattled copies as training frames for the correction.
+
+    A first network learns the labels themselves. Its prediction minus the base's labels each copy.
+    """
     if not any(sample.copies for sample in samples):
         return []
     with warnings.catch_warnings(action="ignore", category=AseUqWarning):  # the next fit warns
-        whole = train([training_frame(sample.label) for sample in samples])
+        teacher = train([training_frame(sample.label) for sample in samples])
     frames = []
     for label, _, copies in samples:
         for atoms, base in copies:
-            prediction = whole.predict(atoms)
+            prediction = teacher.predict(atoms)
             stress = None if label.stress is None else prediction.stress
             example = Example(atoms, prediction.energy, prediction.forces, stress)
             frames.append(training_frame(_label_minus_base(example, base)))

@@ -1,4 +1,8 @@
-"""The stages of fitting a correction, and what is kept of them after Ctrl-C."""
+"""The stages of `CorrectedPotential.fit`, and the result that is kept if Ctrl-C ends it early.
+
+A correction is a small network that learns what a base potential lacks. It is first
+cross-validated, to choose its strength, and then trained on all labels.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from ase_uq.potentials.adapted.correction import (
     Sample,
     cross_validated,
     label_error,
-    surrounded,
+    with_rattled_copies,
 )
 from ase_uq.potentials.adapted.fading import Fading
 from ase_uq.potentials.base import CrossValidationResiduals, Potential
@@ -32,10 +36,13 @@ class CorrectionFit:
         self._final_networks: list[GMPPotential] = []
 
     def run(self, base: Potential) -> tuple[Correction, CrossValidationResiduals]:
-        """Return the correction and its held-out errors."""
-        self._samples = surrounded(self._samples, base, self._seed)
-        *form, held_out = cross_validated(self._samples, self._seed, self._options, self._by_fold)
-        return Correction.fitted(self._samples, self._train_final, *form), held_out
+        """Run all stages, and return the correction with its cross-validation residuals."""
+        self._samples = with_rattled_copies(self._samples, base, self._seed)
+        strength, error_ratio, held_out = cross_validated(
+            self._samples, self._seed, self._options, self._by_fold
+        )
+        correction = Correction.fitted(self._samples, self._train_final, strength, error_ratio)
+        return correction, held_out
 
     def best_so_far(self) -> tuple[Correction, CrossValidationResiduals]:
         """Return the correction that fits the labels best, after `run` was interrupted.
@@ -69,6 +76,7 @@ class CorrectionFit:
         return best, held_out
 
     def _train_final(self, frames: list[Atoms]) -> GMPPotential:
+        """Train a network on all labels. It is recorded first, so that an interrupt keeps it."""
         network = GMPPotential(seed=self._seed)
         self._final_networks.append(network)
         return network.fit(frames, **self._options)

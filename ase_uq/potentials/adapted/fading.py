@@ -1,9 +1,14 @@
-"""How much of a correction applies to each atom: all of it near the labels, and none far off."""
+"""How much of a learned correction applies to each atom: all near the labels, and none far off.
+
+`CorrectedPotential` adds a small network to a base potential. Far from its training data that
+network is worse than no correction, so each atom's term is multiplied by a smooth share. The share
+follows the Mahalanobis distance of the atom's features from those of the labelled atoms.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,13 +23,28 @@ from ase_uq.storage.arrays import ELEMENTS, NamedArrays, checked
 from ase_uq.structures.geometry import has_stress
 from ase_uq.structures.neighbors import Pairs, find_pairs, forces_and_virials
 
-WIDTH, RIDGE = 80, 1e-2
-"""So many of a network's first features describe an atom, with this share of variance added."""
-ROOM, RISE = 1.2, 5.0
-"""The edge lies that far outside the labelled atoms. For each edge's length beyond it, a
-network's error is taken to rise by this many usual errors."""
-LEFT_OUT = 12
-"""At most so many structures are left out in turn, to see how far a new one lies."""
+
+@dataclass(frozen=True)
+class FadingSettings:
+    """Where a correction begins to fade, and how fast. The values were set by hand."""
+
+    feature_count: int = 80
+    """This many of the network's first features describe an atom."""
+    ridge: float = 1e-2
+    """The share of the mean variance that is added to each feature's, to regularise them."""
+    edge_factor: float = 1.2
+    """Fading begins at this many times the largest distance expected among the labelled atoms."""
+    edge_margin: float = 1.0
+    """A Mahalanobis distance that is added to that edge."""
+    error_rise: float = 5.0
+    """At twice the edge, the network's error is taken to have risen by this many usual errors."""
+    min_error_ratio: float = 0.1
+    """The usual error is taken to be at least this share of the base's, so fading never stops."""
+    max_left_out: int = 12
+    """At most this many structures are left out in turn, to see how far out a new one lies."""
+
+
+FADING = FadingSettings()
 
 
 @dataclass(frozen=True)
@@ -37,42 +57,55 @@ class Fading(NamedArrays):
     """
 
     groups: np.ndarray
-    """(119,): each element's row. An element without labels takes the last, which is of all."""
+    """(119,): each element's group. An element without labels takes the last, which pools all."""
     centres: np.ndarray
+    """(groups, features): the mean features of each group."""
     whitening: np.ndarray
+    """(groups, features, features): the inverse Cholesky factor of each group's covariance."""
     atom_edge: np.ndarray
     """The distance up to which an atom's share is 1."""
     steepness: np.ndarray
+    """The factor in x = steepness · (distance / atom_edge - 1). Zero switches fading off."""
 
     @classmethod
     def fitted(cls, network: GMPPotential, frames: Sequence[Atoms], error_ratio: float) -> Fading:
-        """``error_ratio`` is the network's held-out error over the base's."""
-        features = [own[:, :WIDTH].copy() for a in frames for own in network.all_features([a])]
+        """Fit the fading to the frames that the network was trained on.
+
+        ``error_ratio`` is the network's held-out error, divided by that of the base.
+        """
+        features = [
+            network.all_features([atoms])[0][:, : FADING.feature_count].copy() for atoms in frames
+        ]
         steepness = np.array(cls.steepness_for(error_ratio))
 
-        def around(rows: Sequence[int]) -> Fading:
+        def fitted_to(rows: Sequence[int]) -> Fading:
             numbers = np.concatenate([frames[row].numbers for row in rows])
-            spread = _spread(numbers, np.concatenate([features[row] for row in rows]))
-            return cls(*spread, np.array(1.0), steepness)
+            values = np.concatenate([features[row] for row in rows])
+            groups, centres, whitening = _group_statistics(numbers, values)
+            return cls(groups, centres, whitening, np.array(1.0), steepness)
 
-        def furthest(fading: Fading, row: int) -> float:
+        def largest_distance(fading: Fading, row: int) -> float:
             return fading.distances(network, frames[row]).around.max()
 
         rows = range(len(frames))
-        whole = around(rows)
-        inside = [furthest(whole, row) for row in rows]
+        on_all = fitted_to(rows)
+        distances = [largest_distance(on_all, row) for row in rows]
         # With few labels, a new structure of the same kind lies further out than they do.
-        tried = rows[:: 1 + len(frames) // LEFT_OUT] if len(frames) > 1 else ()
-        ratios = [furthest(around([*rows[:i], *rows[i + 1 :]]), i) / inside[i] for i in tried]
-        edge = max(inside) * max(float(np.median(ratios or [1])), 1)
-        return replace(whole, atom_edge=np.array(ROOM * edge + 1))
+        left_out = rows[:: 1 + len(frames) // FADING.max_left_out] if len(frames) > 1 else ()
+        ratios = []
+        for row in left_out:
+            on_others = fitted_to([other for other in rows if other != row])
+            ratios.append(largest_distance(on_others, row) / distances[row])
+        edge = max(distances) * max(float(np.median(ratios or [1])), 1)
+        return replace(on_all, atom_edge=np.array(FADING.edge_factor * edge + FADING.edge_margin))
 
     @staticmethod
     def steepness_for(error_ratio: float) -> float:
-        return RISE * max(error_ratio, 0.1)
+        """Return the steepness for a network with this held-out error over the base's."""
+        return FADING.error_rise * max(error_ratio, FADING.min_error_ratio)
 
     def including(self, earlier: Fading) -> Fading:
-        """Return a copy that also reaches as far as an earlier one of the same network did."""
+        """Return a copy whose unfaded region also covers that of an earlier fit of the network."""
         centres = self.centres.copy()
         whitening = self.whitening.copy()
         is_in_both = (self.groups < len(centres) - 1) & (earlier.groups < len(earlier.centres) - 1)
@@ -97,24 +130,23 @@ class Fading(NamedArrays):
 
         ``zeros`` (119,) are in eV. The prediction's ``energies`` are those without the shares.
         """
-        found = self.distances(network, atoms)
-        x = self.steepness * np.maximum(found.around / self.atom_edge - 1, 0)
+        distances = self.distances(network, atoms)
+        x = self.steepness * np.maximum(distances.around / self.atom_edge - 1, 0)
         shares = 1 / (1 + x * x)
-        pairs = found.expansion.pairs
+        pairs = distances.expansion.pairs
         energies, latents, gradients = network.model.pair_gradients(
-            atoms.numbers, pairs, own=shares
+            atoms.numbers, pairs, "cpu", shares
         )
         energies = energies - zeros[atoms.numbers]
-        if x.any():
+        if x.any():  # the shares depend on the positions too
             slopes = -2 * x * shares**2 * self.steepness / self.atom_edge
-            gradients = gradients + found.pair_gradients(energies * slopes)
+            gradients = gradients + distances.pair_gradients(energies * slopes)
         forces, virials = forces_and_virials(*pairs, gradients, len(atoms))
         stress = None
         if has_stress(atoms):
             stress = full_3x3_to_voigt_6_stress(virials.sum(axis=0)) / atoms.cell.volume
-        return Prediction(
-            float(shares @ energies), latents, forces, energies, stress, pairs
-        ), shares
+        prediction = Prediction(float(shares @ energies), latents, forces, energies, stress, pairs)
+        return prediction, shares
 
     def distances(self, network: GMPPotential, atoms: Atoms) -> Distances:
         """Measure how far the atoms are from the labelled ones."""
@@ -122,74 +154,83 @@ class Fading(NamedArrays):
         pairs = find_pairs(atoms, cutoff)
         expansion = network.model.inputs.expand(atoms.numbers, pairs)
         groups = self.groups[atoms.numbers]
-        offsets = expansion.features[:, :WIDTH] - self.centres[groups]
+        offsets = expansion.features[:, : FADING.feature_count] - self.centres[groups]
         slopes = np.empty(offsets.shape)
         with one_blas_thread:
             for group in np.unique(groups):
-                own = self.whitening[group]
-                slopes[groups == group] = offsets[groups == group] @ own.T @ own
+                whitening = self.whitening[group]
+                slopes[groups == group] = offsets[groups == group] @ whitening.T @ whitening
         squares = (offsets * slopes).sum(axis=1) + 1e-12
         inside = 1 - (pairs.distances() / cutoff) ** 2
         weights = inside**3
-        falls = -6 * inside**2 / cutoff**2
-        counts = _with_neighbors(np.ones(len(atoms)), pairs, weights)
-        around = np.sqrt(_with_neighbors(squares, pairs, weights) / counts)
-        return Distances(expansion, squares, 2 * slopes, weights, falls, counts, around)
+        weight_slopes = -6 * inside**2 / cutoff**2
+        weight_sums = _with_neighbors(np.ones(len(atoms)), pairs, weights)
+        around = np.sqrt(_with_neighbors(squares, pairs, weights) / weight_sums)
+        return Distances(
+            expansion, squares, 2 * slopes, weights, weight_slopes, weight_sums, around
+        )
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Fading:
-        count, width = checked(arrays, "centres", (None, None)).shape
-        shapes = (count, width), (count, width, width), (), ()
-        rest = (
-            checked(arrays, own.name, s) for own, s in zip(fields(cls)[1:], shapes, strict=True)
+        """Rebuild the fading from the arrays of a model file, checking their shapes."""
+        centres = checked(arrays, "centres", (None, None))
+        count, width = centres.shape
+        return cls(
+            groups=checked(arrays, "groups", (ELEMENTS,), "i"),
+            centres=centres,
+            whitening=checked(arrays, "whitening", (count, width, width)),
+            atom_edge=checked(arrays, "atom_edge", ()),
+            steepness=checked(arrays, "steepness", ()),
         )
-        return cls(checked(arrays, "groups", (ELEMENTS,), "i"), *rest)
 
 
 class Distances(NamedTuple):
     """Mahalanobis distances of N atoms with P pairs, and what their derivatives need."""
 
     expansion: Expansion
+    """The network's features, with the pairs that they were computed from."""
     squares: np.ndarray
-    """(N,): each atom's own squared distance."""
+    """(N,): each atom's squared distance, before any averaging."""
     slopes: np.ndarray
-    """(N, WIDTH): its derivatives by the features."""
+    """(N, F): the derivatives of that square by the atom's first F features."""
     weights: np.ndarray
-    """(P,): how much the two atoms count for each other."""
-    falls: np.ndarray
+    """(P,): (1 - r² / cutoff²)³, the weight of each atom of a pair in the other's average."""
+    weight_slopes: np.ndarray
     """(P,) in 1/Å²: times the pair's vector, the gradient of its weight."""
-    counts: np.ndarray
+    weight_sums: np.ndarray
     """(N,): the sum of an atom's weights, with 1 for itself."""
     around: np.ndarray
-    """(N,): the weighted root mean square."""
+    """(N,): the weighted root mean square of the distances of an atom and its neighbours."""
 
     def pair_gradients(self, by_around: np.ndarray) -> np.ndarray:
         """Turn ∂E/∂around (N,) into ∂E/∂d for each pair vector d, shape (P, 3)."""
         pairs = self.expansion.pairs
-        by_sum = by_around / (2 * self.around * self.counts)
+        by_sum = by_around / (2 * self.around * self.weight_sums)
         by_square = _with_neighbors(by_sum, pairs, self.weights)
         by_feature = np.zeros(self.expansion.features.shape)
-        by_feature[:, :WIDTH] = by_square[:, None] * self.slopes
+        by_feature[:, : FADING.feature_count] = by_square[:, None] * self.slopes
         pulls = self.squares[pairs.ends[:, ::-1]] - self.around[pairs.ends] ** 2
         by_weight = (by_sum[pairs.ends] * pulls).sum(axis=1)
-        of_weights = (by_weight * self.falls)[:, None] * pairs.vectors
-        return self.expansion.pair_gradients(by_feature) + of_weights
+        through_weights = (by_weight * self.weight_slopes)[:, None] * pairs.vectors
+        return self.expansion.pair_gradients(by_feature) + through_weights
 
 
-def _spread(numbers: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the groups, centres and whitening of atoms (N,) with these features (N, WIDTH)."""
-    elements, own = np.unique(numbers, return_inverse=True)
+def _group_statistics(
+    numbers: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the groups, centres and whitening of atoms (N,) with these features (N, F)."""
+    elements, atom_groups = np.unique(numbers, return_inverse=True)
     groups = np.full(ELEMENTS, len(elements))
     groups[elements] = np.arange(len(elements))
-    parts = [*(values[own == group] for group in range(len(elements))), values]
+    parts = [values[atom_groups == group] for group in range(len(elements))]
+    parts.append(values)  # the pooled group
     centres = np.array([part.mean(axis=0) for part in parts])
     whitening = []
     for part, centre in zip(parts, centres, strict=True):
         covariance = (part - centre).T @ (part - centre) / len(part)
-        ridge = (RIDGE + 1 / len(part)) * np.trace(covariance) / len(centre) + 1e-8
-        whitening.append(
-            np.linalg.inv(np.linalg.cholesky(covariance + ridge * np.eye(len(centre))))
-        )
+        ridge = (FADING.ridge + 1 / len(part)) * np.trace(covariance) / len(centre) + 1e-8
+        regularised = covariance + ridge * np.eye(len(centre))
+        whitening.append(np.linalg.inv(np.linalg.cholesky(regularised)))
     return groups, centres, np.array(whitening)
 
 

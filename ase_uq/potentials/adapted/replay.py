@@ -1,8 +1,14 @@
-"""Structures unlike the labels, on which a network is held to what it knew before tuning."""
+"""Replay structures, which keep a network from forgetting while it is fine-tuned.
+
+They are disordered, cleaved or defective copies of the labelled structures. The tuner labels them
+with the untuned network and mixes them into its batches, so that the network keeps what it knew
+about structures unlike the labels.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import cycle
 
 import numpy as np
@@ -12,26 +18,52 @@ from ase_uq.data.composition import energies_by_element
 from ase_uq.structures import perturb
 from ase_uq.structures.neighbors import find_pairs
 
-RATTLE, STRAIN, GAP = (0.3, 0.8), 0.05, 8.0
-"""The spread of the moves in Å, that of a change in length, and the width of a cleft in Å."""
-CLOSEST = 0.9
-"""No two atoms come closer than this share of the shortest distance in their source."""
-MOST_STEPS, MELTING = 0.6, 0.25
-"""The largest share of the steps, and the eV that an atom takes to melt, roughly."""
+
+@dataclass(frozen=True)
+class ReplaySettings:
+    """How replay structures are made, and how often they are used. The values were set by hand."""
+
+    rattle_range: tuple[float, float] = (0.3, 0.8)
+    """Å. The size of the random displacements of a disordered copy is drawn from this range."""
+    max_stretch: float = 0.05
+    """The largest relative change of length in a disordered periodic cell."""
+    stretch: float = 0.05 / 2
+    """The usual size of that change."""
+    shear: float = 0.05 / 3
+    """The usual size of its shear strain."""
+    closest_fraction: float = 0.9
+    """No two atoms come closer than this fraction of the shortest distance in their source."""
+    distance_cutoff: float = 4.0
+    """Å within which that shortest distance is sought."""
+    cleft_width: float = 8.0
+    """Å of vacuum that open between the two faces of a cleaved copy."""
+    min_atoms_for_vacancy: int = 8
+    """A smaller structure is disordered instead of losing an atom."""
+    max_step_share: float = 0.6
+    """The share of the training steps that get a replay structure, if all labels are alike."""
+    heat_of_melting: float = 0.25
+    """eV per atom, roughly. Labels whose energies span this much get half of that share."""
+    span_quantiles: tuple[float, float] = (0.1, 0.9)
+    """The quantiles between which that span is measured, so that outliers do not count."""
+
+
+REPLAY = ReplaySettings()
 
 
 def replay_share(frames: Sequence[Atoms], energies: np.ndarray) -> float:
-    """Return the share of the steps that should see a variation, given the labels' energies in eV.
+    """Return the share of the steps that get a replay structure, given the labels in eV.
 
     Labels that span more than the heat of melting show disorder themselves. To hold the network to
     its base there would only fight them.
     """
     numbers = [atoms.numbers for atoms in frames]
-    zero = energies_by_element(numbers, energies)
-    above = [
-        (energy - zero[own].sum()) / len(own) for energy, own in zip(energies, numbers, strict=True)
+    references = energies_by_element(numbers, energies)
+    energies_per_atom = [
+        (energy - references[elements].sum()) / len(elements)
+        for energy, elements in zip(energies, numbers, strict=True)
     ]
-    return MOST_STEPS / (1 + (np.ptp(np.quantile(above, [0.1, 0.9])) / MELTING) ** 2)
+    span = np.ptp(np.quantile(energies_per_atom, REPLAY.span_quantiles))
+    return REPLAY.max_step_share / (1 + (span / REPLAY.heat_of_melting) ** 2)
 
 
 def variations(frames: Sequence[Atoms], rng: np.random.Generator) -> Iterator[Atoms]:
@@ -43,22 +75,31 @@ def variations(frames: Sequence[Atoms], rng: np.random.Generator) -> Iterator[At
 
 
 def _disordered(atoms: Atoms, rng: np.random.Generator) -> Atoms:
-    closest = CLOSEST * find_pairs(atoms, 4.0).distances().min(initial=4.0)
+    distances = find_pairs(atoms, REPLAY.distance_cutoff).distances()
+    closest = REPLAY.closest_fraction * distances.min(initial=REPLAY.distance_cutoff)
     if atoms.pbc.all():
-        perturb.strain(atoms, rng, shear=STRAIN / 3, stretch=STRAIN / 2, largest_stretch=STRAIN)
-    perturb.rattle_without_collisions(atoms, rng.uniform(*RATTLE), rng, closest=closest)
+        perturb.strain(
+            atoms,
+            rng,
+            shear=REPLAY.shear,
+            stretch=REPLAY.stretch,
+            largest_stretch=REPLAY.max_stretch,
+        )
+    perturb.rattle_without_collisions(
+        atoms, rng.uniform(*REPLAY.rattle_range), rng, closest=closest
+    )
     return atoms
 
 
 def _cleaved(atoms: Atoms, rng: np.random.Generator) -> Atoms:
     if not atoms.pbc.all():
         return _disordered(atoms, rng)
-    perturb.cleave(atoms, GAP, rng)
+    perturb.cleave(atoms, REPLAY.cleft_width, rng)
     return atoms
 
 
 def _with_vacancy(atoms: Atoms, rng: np.random.Generator) -> Atoms:
-    if len(atoms) < 8 or not atoms.pbc.any():
+    if len(atoms) < REPLAY.min_atoms_for_vacancy or not atoms.pbc.any():
         return _disordered(atoms, rng)
     perturb.make_vacancy(atoms, rng)
     return atoms
