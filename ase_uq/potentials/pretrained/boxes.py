@@ -6,17 +6,17 @@ import numpy as np
 from ase import Atoms
 
 VACUUM = 8.0
-"""Å on each side."""
+"""Å of vacuum on each side of a non-periodic direction, to keep the periodic images apart."""
 
 
 def boxed(atoms: Atoms) -> Atoms:
     """Return the structure if it is periodic, and else a periodic copy with vacuum around it."""
     if atoms.pbc.all():
         return atoms
-    own = atoms.copy()
-    own.center(VACUUM, axis=np.flatnonzero(~atoms.pbc).tolist())
-    own.pbc = True
-    return own
+    periodic = atoms.copy()
+    periodic.center(VACUUM, axis=np.flatnonzero(~atoms.pbc).tolist())
+    periodic.pbc = True
+    return periodic
 
 
 def right_handed(atoms: Atoms) -> Atoms:

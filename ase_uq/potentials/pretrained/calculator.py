@@ -1,10 +1,14 @@
-"""`CalculatorPotential`: any ASE calculator as a potential."""
+"""`CalculatorPotential`: any ASE calculator as a potential, so that it can get error bars.
+
+The energy and forces come from the calculator. The latents are read from one of its torch layers
+while it runs, or else computed separately as Gaussian multipole (GMP) features.
+"""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -24,10 +28,38 @@ from ase_uq.runtime.threads import lock_of
 from ase_uq.structures.geometry import changes_between, check_geometry, frozen_copy, has_stress
 
 GMP = "gmp"
-INVARIANCE = 0.05
-"""How far a rotation may move the latents, as a share of their spread between atoms."""
-STEP = 0.01
-"""Å, for a finite difference."""
+"""The value of ``layer`` that asks for GMP features as the latents."""
+
+
+@dataclass(frozen=True)
+class WrapperChecks:
+    """The tests of a wrapped model in `check_latents`. The values were set by hand."""
+
+    rotation_degrees: float = 97.0
+    """The angle of the test rotation, which is no symmetry of a crystal."""
+    rotation_axis: tuple[int, int, int] = (1, 2, 3)
+    """Its axis."""
+    rotation_rattle: float = 0.05
+    """Å by which atoms are rattled first, since every vector feature of a perfect crystal is 0."""
+    max_latent_change: float = 0.05
+    """How far the rotation may move the latents, as a share of their spread between atoms."""
+    min_latent_spread: float = 1e-3
+    """That spread counts as at least this share of the largest latent value."""
+    gradient_rattle: float = 0.03
+    """Å by which atoms are rattled before the forces are compared with the energy's gradient."""
+    gradient_directions: int = 3
+    """The number of random directions in that comparison. Their median decides."""
+    gradient_step: float = 0.01
+    """Å. The step of the finite difference, which suits an energy in float32."""
+    force_tolerance: float = 0.005
+    """eV/Å by which a force may differ from the finite difference."""
+    relative_force_tolerance: float = 0.01
+    """The share of the forces' standard deviation that is allowed on top."""
+    energy_rounding: float = 2e-7
+    """The relative rounding error of a float32 energy, whose effect is allowed on top too."""
+
+
+WRAPPER_CHECKS = WrapperChecks()
 
 
 class CalculatorPotential(Potential):
@@ -91,71 +123,93 @@ class CalculatorPotential(Potential):
             self._layer = hooks.layer_at(calculator, layer) if isinstance(layer, str) else layer
             self.layer = hooks.path_of(calculator, self._layer) or ""
         self.properties = tuple(set(calculator.implemented_properties) - {"free_energy"})
-        self._tensors: tuple[list[Any], dict[str, Any]] = [], {}
-        self._hashed: tuple[object, str] = None, ""
+        self._tensors: tuple[list[Any], dict[str, Any]] = ([], {})
+        """The calculator's networks when last looked at, and their tensors."""
+        self._hashed: tuple[object, str] = (None, "")
+        """The cheap marks of change at the last hashing, and the fingerprint that it gave."""
         self._last: tuple[object, Atoms] | None = None
-        self._network: tuple[object, TorchNetwork | None] = None, None
+        """The fingerprint and revision at the calculator's last call, and its structure."""
+        self._network: tuple[object, TorchNetwork | None] = (None, None)
+        """What the calculator held when `tunable` last looked, and the result."""
         self._deep_tensors = hooks.tensors(hooks.inner_networks(calculator))
+        """The tensors of all its networks, including those held through other objects."""
 
     @property
     def fingerprint(self) -> str:  # type: ignore[override]
-        """Follows the calculator: torch counts the in-place changes of each tensor."""
-        networks = list(hooks.networks(self.calculator).values()) or [self._layer] * (
-            self._layer is not None
-        )
+        """A hash of the calculator's present weights and parameters.
+
+        It is computed anew only after a change. torch counts the in-place changes of each tensor.
+        """
+        networks = list(hooks.networks(self.calculator).values())
+        if not networks and self._layer is not None:
+            networks = [self._layer]
         if networks != self._tensors[0]:
             self._tensors = (networks, hooks.tensors(networks))
             self._hashed = (None, "")
         tensors = self._tensors[1]
-        marks = hooks.settings_text(self.calculator), sum(t._version for t in tensors.values())
+        changes = sum(tensor._version for tensor in tensors.values())
+        marks = (hooks.settings_text(self.calculator), changes)
         if marks != self._hashed[0]:
             content = f"{hooks.description(self.calculator)} {hooks.weights_digest(tensors)}"
-            self._hashed = marks, hashlib.sha256(content.encode()).hexdigest()
+            self._hashed = (marks, hashlib.sha256(content.encode()).hexdigest())
         return self._hashed[1]
 
     @property
     def revision(self) -> object:  # type: ignore[override]
-        """Follows what the fingerprint misses: a choice such as ``head``, or a deeper network."""
-        versions = sum(tensor._version for tensor in self._deep_tensors.values())
-        return hooks.choices(self.calculator), versions
+        """A value that follows what the fingerprint misses, such as ``head`` or deeper networks."""
+        changes = sum(tensor._version for tensor in self._deep_tensors.values())
+        return hooks.text_attributes(self.calculator), changes
 
     def predict(self, atoms: Atoms) -> Prediction:
+        """Run the calculator, and read the latents from its layer if one is used."""
         check_geometry(atoms)
         with lock_of(self.calculator):
-            energy, forces, seen = self._watched(atoms)
-            if self._layer is not None and not seen and self.layer:  # it has swapped its network
+            energy, forces, layer_values = self._run_with_hook(atoms)
+            if self._layer is not None and not layer_values and self.layer:
+                # The layer never ran, so the calculator must have replaced its network.
                 self._layer = hooks.layer_at(self.calculator, self.layer)
-                energy, forces, seen = self._watched(atoms)
-        latents = None
-        if self._layer is not None:
-            latents = seen[-1].reshape(len(seen[-1]), -1) if seen and seen[-1].ndim > 1 else None
-            if latents is not None and self.preset == "mace":
-                latents = latents[: len(atoms)]  # a compiled model pads its rows
-            if latents is None or len(latents) != len(atoms):
-                found = f"gave shape {seen[-1].shape}" if seen else "was never run"
-                raise InputError(
-                    f"the layer must give one row for each of {len(atoms)} atoms, but {found}"
-                )
-        return Prediction(energy, latents, forces)
+                energy, forces, layer_values = self._run_with_hook(atoms)
+        if self._layer is None:
+            return Prediction(energy, None, forces)
+        return Prediction(energy, self._as_latents(layer_values, len(atoms)), forces)
+
+    def _as_latents(self, layer_values: list[np.ndarray], atom_count: int) -> np.ndarray:
+        """Return the values of the layer's last call with one row an atom, or raise an error."""
+        if layer_values and layer_values[-1].ndim > 1:
+            latents = layer_values[-1].reshape(len(layer_values[-1]), -1)
+            if self.preset == "mace":
+                latents = latents[:atom_count]  # a compiled model pads its rows
+            if len(latents) == atom_count:
+                return latents
+        found = f"gave shape {layer_values[-1].shape}" if layer_values else "was never run"
+        raise InputError(f"the layer must give one row for each of {atom_count} atoms, but {found}")
 
     def tunable(self) -> TorchNetwork | None:
+        """Return the calculator's network, if it is one that can be run and tuned alone."""
         if not self.preset or type(self).predict is not CalculatorPotential.predict:
             return None
-        held = list(hooks.networks(self.calculator).values()), hooks.choices(self.calculator)
+        held = (
+            list(hooks.networks(self.calculator).values()),
+            hooks.text_attributes(self.calculator),
+        )
         if held != self._network[0]:
             self._network = held, PRESETS[self.preset].network_of(self.calculator)
         return self._network[1]
 
     def predict_all(self, frames: Sequence[Atoms], device: str = "cpu") -> list[Prediction]:
-        """Evaluate structures, in batches where it can, on the calculator's own device."""
+        """Evaluate structures on the calculator's device, in batches where it can."""
         return self._batched(frames) or super().predict_all(frames)
 
     def has_complete_batches(self) -> bool:
+        """Tell whether batches run the network directly, which gives the stress too."""
         return self._batch_network() is not None
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
-        found = None if self.descriptor else self._batched(frames)
-        return [np.asarray(own.latents) for own in found] if found else super().all_latents(frames)
+        """Return the latents of each structure, in batches where it can."""
+        predictions = None if self.descriptor else self._batched(frames)
+        if not predictions:
+            return super().all_latents(frames)
+        return [np.asarray(prediction.latents) for prediction in predictions]
 
     def _batch_network(self) -> TorchNetwork | None:
         """Return the network, if it can be run without its calculator and give these latents."""
@@ -183,144 +237,183 @@ class CalculatorPotential(Potential):
             return [replace(prediction, latents=None) for prediction in predictions]
         return predictions
 
-    def _watched(self, atoms: Atoms) -> tuple[float, Any, list[np.ndarray]]:
-        with hooks.watching(self._layer, self.side) as seen:
-            own = self._shown(atoms, afresh=self._layer is not None)
-            forces = self._ask("forces", own) if "forces" in self.properties else None
-            energy = self._ask("energy", own)
-        return float(self.calculator.results.get("free_energy", energy)), forces, seen
+    def _run_with_hook(self, atoms: Atoms) -> tuple[float, Any, list[np.ndarray]]:
+        """Return the energy, the forces, and what passed through the layer meanwhile."""
+        with hooks.watching(self._layer, self.side) as layer_values:
+            prepared = self._prepare_call(atoms, afresh=self._layer is not None)
+            forces = self._get_property("forces", prepared) if "forces" in self.properties else None
+            energy = self._get_property("energy", prepared)
+        return float(self.calculator.results.get("free_energy", energy)), forces, layer_values
 
     def extra_property(self, name: str, atoms: Atoms) -> Any:
+        """Ask the calculator for a property such as the stress, or return None if it has none."""
         if name == "stress" and not has_stress(atoms):
             return None
         try:
             with lock_of(self.calculator):
-                own = self._shown(atoms)
-                value = self._ask(name, own)
+                prepared = self._prepare_call(atoms)
+                value = self._get_property(name, prepared)
         except PropertyNotImplementedError:  # some list what they give only with other settings
             return None
         if name != "stress":
             return value
         value = full_3x3_to_voigt_6_stress(value) if value.shape == (3, 3) else value
-        return value * own.cell.volume / atoms.cell.volume
+        # The calculator may have seen a larger box than the structure's cell.
+        return value * prepared.cell.volume / atoms.cell.volume
 
     def check_latents(self, frames: Sequence[Atoms]) -> None:
+        """Refuse a layer that is not invariant under rotation.
+
+        For an unknown network, this also finds out whether its forces are `conservative`.
+        """
         if self.preset not in PACKAGED and self._deep_tensors and "forces" in self.properties:
             self.conservative = self._forces_are_a_gradient(frames[0])
         if self._layer is None:
             return
-        before = []
-        after = []
-        for index, atoms in enumerate(frames):
-            turned = atoms.copy()
-            turned.rattle(0.05, seed=index)  # in a perfect crystal, every vector is zero
-            before.append(self.latents(turned))
-            turned.rotate(97, (1, 2, 3), rotate_cell=True)
-            after.append(self.latents(turned))
-        spread = np.concatenate(before).std(axis=0)
-        spread = np.maximum(spread, 1e-3 * abs(np.concatenate(before)).max() + 1e-12)
-        moved = np.sqrt(np.mean(((np.concatenate(after) - np.concatenate(before)) / spread) ** 2))
-        if moved > INVARIANCE:
+        change = self._latent_change_under_rotation(frames)
+        if change > WRAPPER_CHECKS.max_latent_change:
             raise InputError(
                 f"the layer {self.layer!r} is not invariant: a rotation moves its latents "
-                f"by {moved:.0%} of their spread, so bars would depend on the orientation. "
+                f"by {change:.0%} of their spread, so bars would depend on the orientation. "
                 'Choose a layer of scalars, such as the input of the readout, or layer="gmp"'
             )
 
+    def _latent_change_under_rotation(self, frames: Sequence[Atoms]) -> float:
+        """Return the RMS change of the latents, in units of their spread between atoms."""
+        checks = WRAPPER_CHECKS
+        unrotated = []
+        rotated = []
+        for index, frame in enumerate(frames):
+            atoms = frame.copy()
+            atoms.rattle(checks.rotation_rattle, seed=index)
+            unrotated.append(self.latents(atoms))
+            atoms.rotate(checks.rotation_degrees, checks.rotation_axis, rotate_cell=True)
+            rotated.append(self.latents(atoms))
+        before = np.concatenate(unrotated)
+        after = np.concatenate(rotated)
+        min_spread = checks.min_latent_spread * abs(before).max() + 1e-12
+        spread = np.maximum(before.std(axis=0), min_spread)
+        return float(np.sqrt(np.mean(((after - before) / spread) ** 2)))
+
     def _forces_are_a_gradient(self, start: Atoms) -> bool:
-        """Some networks give forces as a direct output. The step suits an energy in float32."""
-        atoms = start.copy()
+        """Compare the forces with finite differences, as some networks predict them directly."""
+        checks = WRAPPER_CHECKS
+        step = checks.gradient_step
         rng = np.random.default_rng(0)
+        atoms = start.copy()
+        atoms.positions += rng.normal(0, checks.gradient_rattle, atoms.positions.shape)
+        prediction = self.predict(atoms)
+        forces = np.asarray(prediction.forces)
         gaps = []
-        atoms.positions += rng.normal(0, 0.03, atoms.positions.shape)
-        own = self.predict(atoms)
-        for way in rng.normal(size=(3, len(atoms), 3)):
-            way *= STEP / np.linalg.norm(way)
-            ends = [atoms.copy(), atoms.copy()]
-            ends[0].positions += way
-            ends[1].positions -= way
-            rise = self.predict(ends[0]).energy - self.predict(ends[1]).energy
-            gaps.append(abs(rise / 2 + np.vdot(np.asarray(own.forces), way)) / STEP)
-        room = 0.005 + 0.01 * np.std(np.asarray(own.forces)) + 2e-7 * abs(own.energy) / STEP
-        return bool(np.median(gaps) <= room)
+        for displacement in rng.normal(size=(checks.gradient_directions, len(atoms), 3)):
+            displacement *= step / np.linalg.norm(displacement)
+            ahead = atoms.copy()
+            ahead.positions += displacement
+            behind = atoms.copy()
+            behind.positions -= displacement
+            rise = self.predict(ahead).energy - self.predict(behind).energy
+            gaps.append(abs(rise / 2 + np.vdot(forces, displacement)) / step)
+        tolerance = (
+            checks.force_tolerance
+            + checks.relative_force_tolerance * np.std(forces)
+            + checks.energy_rounding * abs(prediction.energy) / step
+        )
+        return bool(np.median(gaps) <= tolerance)
 
     def latents(self, atoms: Atoms) -> np.ndarray:
+        """Return the latents (atoms, components). GMP features need no call of the calculator."""
         return self.descriptor.features(atoms) if self.descriptor else super().latents(atoms)
 
     def supplied(self) -> Supplied:
+        """Return the calculator, which a model file does not hold."""
         return Supplied(calculator=self.calculator)
 
     def state(self) -> State:
+        """Return what identifies the calculator. Its weights are not saved."""
         if not self.layer:
             raise InputError(
                 "cannot save: the layer is in no torch module that the calculator holds"
             )
         preset = PRESETS.get(self.preset or "")
-        packaged = preset and preset.weights and f"{preset.package} {preset.weights}"
+        packaged = None
+        if preset and preset.weights:
+            packaged = f"{preset.package} {preset.weights}"
         options = {"layer": self.layer, "side": self.side, "free_atoms_only": self.free_atoms_only}
-        return {
+        settings = {
             "calculator": type(self.calculator).__name__,
             "preset": self.preset,
             "packaged_weights": packaged,
             "sha256": self.fingerprint,
             "options": options,
             "conservative": self.conservative,
-            "descriptor": self.descriptor and self.descriptor.todict(),
-        }, {}
+            "descriptor": self.descriptor.todict() if self.descriptor else None,
+        }
+        return settings, {}
 
     @classmethod
     def from_state(
         cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Self:
-        kind = settings["calculator"]
+        """Wrap the supplied or packaged calculator whose hash is the stored one."""
+        class_name = settings["calculator"]
         preset = settings["preset"]
-        hand_back = "pass it as load(path, calculator=...) (--calculator)"
-        descriptor = settings["descriptor"] and GMPDescriptor.fromdict(settings["descriptor"])
-        alike = [own for own in supplied.calculators if type(own).__name__ == kind]
-        if not alike and preset in PACKAGED:
-            alike = [packaged_calculator(preset, supplied.device)]
+        advice = "pass it as load(path, calculator=...) (--calculator)"
+        descriptor = None
+        if settings["descriptor"]:
+            descriptor = GMPDescriptor.fromdict(settings["descriptor"])
+        candidates = [
+            candidate
+            for candidate in supplied.calculators
+            if type(candidate).__name__ == class_name
+        ]
+        if not candidates and preset in PACKAGED:
+            candidates = [packaged_calculator(preset, supplied.device)]
         # Calculators that the hash cannot tell apart go to an ensemble's members in their order.
-        for calculator in sorted(alike, key=lambda own: id(own) in supplied.taken):
+        for calculator in sorted(candidates, key=lambda candidate: id(candidate) in supplied.taken):
             potential = cls(calculator, descriptor=descriptor, **settings["options"])
             if potential.fingerprint == settings["sha256"]:
                 supplied.taken.add(id(calculator))
                 potential.conservative = bool(settings["conservative"])
                 return potential
-        offered = alike or supplied.calculators
+        offered = candidates or supplied.calculators
         if offered:
             fault = (
-                f"was calibrated for a {kind} with other weights or parameters than this "
+                f"was calibrated for a {class_name} with other weights or parameters than this "
                 f"{type(offered[0]).__name__} (their hash differs)"
             )
         else:
-            fault = f"wraps a {kind} calculator, which it cannot rebuild"
-        raise ModelFileError(f"{fault}; {hand_back}", fault=fault)
+            fault = f"wraps a {class_name} calculator, which it cannot rebuild"
+        raise ModelFileError(f"{fault}; {advice}", fault=fault)
 
-    def _shown(self, atoms: Atoms, afresh: bool = False) -> Atoms:
+    def _prepare_call(self, atoms: Atoms, afresh: bool = False) -> Atoms:
         """Return the copy that the calculator gets, and empty its cache where that would mislead.
 
         ASE's cache sees no tags, ``info`` or parameters, and a cached result passes no layer.
         """
         version = (self.fingerprint, self.revision)
         last = self._last
-        own = atoms.copy()
-        pass_state(self.calculator, own)
-        changes = changes_between(last[1], own, False) if last else []
-        if held := getattr(self.calculator, "atoms", None):  # someone else may have used it
-            changes += changes_between(held, own, False)
-        if afresh or not last or last[0] != version or {"tags", "info"}.intersection(changes):
-            _forget(self.calculator)
-        self._last = version, frozen_copy(own, False)
+        prepared = atoms.copy()
+        pass_state(self.calculator, prepared)
+        changes = changes_between(last[1], prepared, False) if last else []
+        held = getattr(self.calculator, "atoms", None)
+        if held:  # someone else may have used the calculator
+            changes += changes_between(held, prepared, False)
+        has_changed = not last or last[0] != version
+        if afresh or has_changed or {"tags", "info"}.intersection(changes):
+            _clear_cache(self.calculator)
+        self._last = version, frozen_copy(prepared, False)
         if self.preset and PRESETS[self.preset].needs_box:
-            own = boxed(own)
-        return right_handed(own)
+            prepared = boxed(prepared)
+        return right_handed(prepared)
 
-    def _ask(self, name: str, atoms: Atoms) -> Any:
+    def _get_property(self, name: str, atoms: Atoms) -> Any:
+        """Return a float64 copy of one of the calculator's results."""
         return np.array(self.calculator.get_property(name, atoms), dtype=float)[()]
 
 
-def _forget(calculator: Any) -> None:
+def _clear_cache(calculator: Any) -> None:
+    """Make a calculator, and any inside it, forget its last structure and results."""
     calculator.atoms = None
     calculator.results = {}
     for part in hooks.parts(calculator):
-        _forget(part)
+        _clear_cache(part)

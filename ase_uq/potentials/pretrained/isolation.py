@@ -1,4 +1,8 @@
-"""Running other packages' set-up code without letting it change the caller's process."""
+"""Running other packages' set-up code without letting it change the caller's process.
+
+Importing or loading a pretrained model can print, configure logging and seed the global random
+generators. None of that should reach the user's script.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +23,13 @@ def undisturbed() -> Iterator[None]:
 
     root = logging.getLogger()
     cudnn = torch.backends.cudnn
-    logs = root.level, root.handlers[:], root.manager.disable
-    states = random.getstate(), np.random.get_state(), cudnn.deterministic, cudnn.benchmark  # noqa: NPY002
+    log_level = root.level
+    log_handlers = root.handlers[:]
+    disabled_level = root.manager.disable
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()  # noqa: NPY002
+    deterministic = cudnn.deterministic
+    benchmark = cudnn.benchmark
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     logging.disable(logging.CRITICAL)
     try:
@@ -31,9 +40,10 @@ def undisturbed() -> Iterator[None]:
         ):
             yield
     finally:
-        root.setLevel(logs[0])
-        root.handlers[:] = logs[1]
-        logging.disable(logs[2])
-        random.setstate(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002
-        cudnn.deterministic, cudnn.benchmark = states[2:]
+        root.setLevel(log_level)
+        root.handlers[:] = log_handlers
+        logging.disable(disabled_level)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+        cudnn.deterministic = deterministic
+        cudnn.benchmark = benchmark

@@ -1,4 +1,8 @@
-"""Ready settings for pretrained calculators, some of whose packages hold the weights."""
+"""What `CalculatorPotential` knows about CHGNet, SevenNet, MACE and UMA.
+
+A preset recognises the calculator, and says which of its layers gives the latents. For CHGNet and
+SevenNet, whose packages ship their weights, it can also build the calculator.
+"""
 
 from __future__ import annotations
 
@@ -16,40 +20,56 @@ from ase_uq.runtime.optional import locate
 
 @dataclass(frozen=True)
 class Preset:
+    """The settings for one family of pretrained calculators."""
+
     package: str
+    """The top-level package that defines the calculator."""
     class_name: str
+    """The name of the calculator's class."""
     layer: str
-    """The attribute path from the calculator to the layer. A ``*`` is the last part that fits."""
+    """The attribute path from the calculator to the layer of latents. ``*`` takes the last
+    match."""
     side: str
     """Whether the latents are the layer's ``"input"`` or its ``"output"``."""
     weights: str | None = None
     """The packaged weights that ``make`` loads, if there are any."""
     make: Callable[[str, str], Any] | None = None
-    """From the weights' name and a device to a calculator."""
+    """A function that builds the calculator from the name of the weights and a device."""
     needs_box: bool = False
+    """Whether the model takes every structure to be periodic, so that molecules need a box."""
     network: str | None = None
     """The module and class in ``networks/`` that can run its network without the calculator."""
 
     def fits(self, calculator: Any) -> bool:
-        names = {(c.__module__.partition(".")[0], c.__name__) for c in type(calculator).__mro__}
+        """Tell whether the calculator is of this preset's class, or of a subclass."""
+        names = {(_package_of(cls), cls.__name__) for cls in type(calculator).__mro__}
         return (self.package, self.class_name) in names
 
     def network_of(self, calculator: Any) -> TorchNetwork | None:
         """Return the calculator's network, unless a subclass may have changed its results."""
-        own = type(calculator).calculate.__module__.partition(".")[0] == self.package
-        if not (self.network and own and type(calculator).__name__ == self.class_name):
+        cls = type(calculator)
+        is_unchanged = (
+            _package_of(cls.calculate) == self.package and cls.__name__ == self.class_name
+        )
+        if not (self.network and is_unchanged):
             return None
         module, name = self.network.split(".")
-        return getattr(import_module(f"{__package__}.networks.{module}"), name).inside(calculator)
+        network_class = getattr(import_module(f"{__package__}.networks.{module}"), name)
+        return network_class.inside(calculator)
 
 
-def _chgnet(weights: str, device: str) -> Any:
+def _package_of(definition: Any) -> str:
+    """Return the top-level package in which a class or function is defined."""
+    return definition.__module__.partition(".")[0]
+
+
+def _make_chgnet(weights: str, device: str) -> Any:
     from chgnet.model import CHGNet, CHGNetCalculator
 
     return CHGNetCalculator(CHGNet.load(model_name=weights, use_device=device), use_device=device)
 
 
-def _sevennet(weights: str, device: str) -> Any:
+def _make_sevennet(weights: str, device: str) -> Any:
     from sevenn.calculator import SevenNetCalculator
 
     return SevenNetCalculator(weights, device=device)
@@ -57,28 +77,40 @@ def _sevennet(weights: str, device: str) -> Any:
 
 PRESETS = {
     "chgnet": Preset(
-        "chgnet",
-        "CHGNetCalculator",
-        "model.readout_norm",
-        "output",
-        "0.3.0",
-        _chgnet,
+        package="chgnet",
+        class_name="CHGNetCalculator",
+        layer="model.readout_norm",
+        side="output",
+        weights="0.3.0",
+        make=_make_chgnet,
         needs_box=True,
         network="chgnet.CHGNet",
     ),
     "sevennet": Preset(
-        "sevenn",
-        "SevenNetCalculator",
-        "model.reduce_input_to_hidden",
-        "input",
-        "7net-0",
-        _sevennet,
+        package="sevenn",
+        class_name="SevenNetCalculator",
+        layer="model.reduce_input_to_hidden",
+        side="input",
+        weights="7net-0",
+        make=_make_sevennet,
         network="sevennet.SevenNet",
     ),
-    "mace": Preset("mace", "MACECalculator", "models.0.readouts.*", "input", network="mace.Mace"),
-    "uma": Preset("fairchem", "FAIRChemCalculator", "predictor.model.*.energy_block", "input"),
+    "mace": Preset(
+        package="mace",
+        class_name="MACECalculator",
+        layer="models.0.readouts.*",
+        side="input",
+        network="mace.Mace",
+    ),
+    "uma": Preset(
+        package="fairchem",
+        class_name="FAIRChemCalculator",
+        layer="predictor.model.*.energy_block",
+        side="input",
+    ),
 }
 PACKAGED = [name for name, preset in PRESETS.items() if preset.make]
+"""The presets that can be asked for by name alone, since their packages ship the weights."""
 
 
 def packaged_calculator(name: str, device: str | None = None) -> Any:
@@ -87,7 +119,7 @@ def packaged_calculator(name: str, device: str | None = None) -> Any:
     if not (preset.make and preset.weights):
         raise InputError(f"{name} has no packaged weights; pass its calculator")
     locate(preset.package, name)
-    # CHGNet converts its own cell volumes in a way that newer torch remarks on.
+    # CHGNet converts its cell volumes in a way that newer torch warns about.
     warnings.filterwarnings("ignore", "Converting a tensor with requires_grad", module="chgnet")
     with undisturbed():
         return preset.make(preset.weights, device or "cpu")

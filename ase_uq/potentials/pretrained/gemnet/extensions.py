@@ -1,6 +1,7 @@
 """The few operations of torch_scatter and torch_sparse that GemNet-OC uses, in plain torch.
 
-Those two packages need a compiler. Where they are installed, they are used instead.
+Those two packages need a compiler. Where they are installed, they are used instead. The names and
+signatures here are theirs, since fairchem calls them.
 """
 
 from __future__ import annotations
@@ -34,9 +35,10 @@ def scatter(
     """Reduce the values that share an index; where there are none, the result is zero."""
     if out is None:
         shape = list(src.shape)
-        shape[dim] = (
-            int(index.max()) + 1 if dim_size is None and index.numel() else int(dim_size or 0)
-        )
+        if dim_size is None and index.numel():
+            shape[dim] = int(index.max()) + 1
+        else:
+            shape[dim] = int(dim_size or 0)
         out = src.new_zeros(shape)
     if reduce not in ("sum", "add"):
         name = {"mean": "mean", "max": "amax", "min": "amin"}[reduce]
@@ -49,6 +51,7 @@ def scatter(
 def segment_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: Any = None, reduce: str = "sum"
 ) -> Tensor:
+    """Reduce the values that share an index, along the last dimension of ``index``."""
     return scatter(src, index, index.dim() - 1, out, dim_size, reduce)
 
 
@@ -59,7 +62,7 @@ def segment_csr(src: Tensor, indptr: Tensor, reduce: str = "sum") -> Tensor:
 
 
 class SparseTensor:
-    """Entries sorted by row and then column. One place may hold several."""
+    """A sparse matrix with entries sorted by row and column. One position may hold several."""
 
     def __init__(
         self,
@@ -81,17 +84,21 @@ class SparseTensor:
 
     @property
     def storage(self) -> SimpleNamespace:
+        """An object whose methods ``row``, ``col`` and ``value`` return the entries."""
         return SimpleNamespace(
             row=lambda: self._row, col=lambda: self._col, value=lambda: self._value
         )
 
     def coo(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the rows, the columns and the values of the entries."""
         return self._row, self._col, self._value
 
     def sparse_sizes(self) -> tuple[int, int]:
+        """Return the numbers of rows and of columns."""
         return self._sizes
 
     def set_value_(self, value: Tensor, layout: str = "coo") -> SparseTensor:
+        """Replace the values of the entries in place, and return the matrix."""
         self._value = value
         return self
 
@@ -99,11 +106,10 @@ class SparseTensor:
         """Return these rows, in this order."""
         counts = torch.bincount(self._row, minlength=self._sizes[0])
         starts = (counts.cumsum(0) - counts)[rows]
-        taken = counts[rows]
-        row = torch.repeat_interleave(taken)
-        entries = (
-            torch.arange(len(row), device=row.device) + (starts - taken.cumsum(0) + taken)[row]
-        )
+        lengths = counts[rows]
+        row = torch.repeat_interleave(lengths)
+        new_starts = lengths.cumsum(0) - lengths
+        entries = torch.arange(len(row), device=row.device) + (starts - new_starts)[row]
         sizes = len(rows), self._sizes[1]
         return SparseTensor(row, self._col[entries], self._value[entries], sizes, is_sorted=True)
 

@@ -1,4 +1,4 @@
-"""GemNet-OC's network, as fairchem's calculator holds it."""
+"""GemNet-OC's network as a `TorchNetwork`, so that it can be run in batches and fine-tuned."""
 
 from __future__ import annotations
 
@@ -16,9 +16,16 @@ from ase_uq.potentials.training.torch_network import TorchNetwork, TorchOutputs
 from ase_uq.structures.geometry import fixed_atoms
 from ase_uq.structures.neighbors import check_separation, find_pairs
 
+MIN_SEPARATION = 0.01
+"""Å. A structure with closer atoms is refused."""
+
 
 class GemNet(TorchNetwork):
-    """``converter`` turns a structure into fairchem's form."""
+    """The model of a fairchem ``trainer``. Its latents are the last interaction block's output.
+
+    ``converter`` turns a structure into fairchem's form. ``default_tag`` is given to the free atoms
+    of a structure that has no OC20 tags.
+    """
 
     learning_rate = 5e-4
     batch_sizes = {"cpu": 150, "cuda": 1500}  # noqa: RUF012
@@ -31,22 +38,25 @@ class GemNet(TorchNetwork):
 
     @property
     def backbone(self) -> Any:
+        """The GemNet-OC module itself, which newer checkpoints wrap together with their heads."""
         return getattr(self.module, "backbone", self.module)
 
     def copy(self) -> Self:
-        own = super().copy()
-        own.trainer = copy.copy(self.trainer)
-        own.trainer.model = own.module
-        return own
+        """Return a trainable copy, with a trainer that points to the copied weights."""
+        clone = super().copy()
+        clone.trainer = copy.copy(self.trainer)
+        clone.trainer.model = clone.module
+        return clone
 
     def size(self, graph: Any) -> int:
+        """Return the number of atoms in the graph."""
         return int(graph.natoms)
 
     def graph(self, atoms: Atoms) -> Any:
         """Return fairchem's form of a structure, after refusing what it would get wrong."""
         backbone = self.backbone
         pairs = find_pairs(atoms, self.backbone.cutoff)
-        check_separation(pairs, 0.01)
+        check_separation(pairs, MIN_SEPARATION)
         if not len(pairs.ends):
             raise GeometryError(
                 f"GemNet-OC cannot evaluate lone atoms, and no two are within {backbone.cutoff:g} Å"
@@ -71,6 +81,7 @@ class GemNet(TorchNetwork):
         return self._converter.convert(atoms)
 
     def forward(self, graphs: Sequence[Any], training: bool = False) -> TorchOutputs:
+        """Evaluate a batch through fairchem's trainer. GemNet-OC gives no virials."""
         import torch
         from fairchem.core.datasets import data_list_collater
 
@@ -82,6 +93,7 @@ class GemNet(TorchNetwork):
         )
         self.module.train(training)
         try:
+            # One of fairchem's batches must have the same periodic directions throughout.
             for _, alike in groupby(graphs, key=lambda graph: graph.pbc.tolist()):
                 batch = data_list_collater(list(alike), otf_graph=True).to(self.device)
                 with torch.set_grad_enabled(training or not self.backbone.direct_forces):
@@ -91,9 +103,8 @@ class GemNet(TorchNetwork):
                 )
                 forces.append(self.trainer._denorm_preds("forces", outputs["forces"], batch))
         except (RuntimeError, IndexError, AssertionError) as error:
-            if isinstance(error, RuntimeError) and not any(
-                text in str(error) for text in ("0 elements", "numel() == 0")
-            ):
+            is_about_empty_tensor = "0 elements" in str(error) or "numel() == 0" in str(error)
+            if isinstance(error, RuntimeError) and not is_about_empty_tensor:
                 raise
             raise GeometryError(
                 f"GemNet-OC finds too few neighbours here, or none near a tagged atom ({error})"

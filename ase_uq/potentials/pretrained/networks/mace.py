@@ -1,4 +1,4 @@
-"""MACE's network."""
+"""MACE's network as a `TorchNetwork`, so that it can be run in batches and fine-tuned."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from ase_uq.potentials.pretrained.networks.pair_network import GraphBatch, PairV
 
 
 class Mace(PairVectorNetwork):
-    """``head`` is the place of the level of theory among those that the network has."""
+    """The model inside a ``MACECalculator``. Its latents are the input of the last readout.
+
+    ``head`` is the index of the level of theory, among those that the model was trained on.
+    """
 
     learning_rate = 4e-3
     batch_sizes = {"cpu": 1500, "cuda": 20_000}  # noqa: RUF012
@@ -30,30 +33,34 @@ class Mace(PairVectorNetwork):
             and not getattr(calculator, "use_compile", False)
             and calculator.energy_units_to_eV == calculator.length_units_to_A == 1
         )
-        return (
-            cls(model, list(calculator.available_heads).index(calculator.head)) if usable else None
-        )
+        if not usable:
+            return None
+        return cls(model, list(calculator.available_heads).index(calculator.head))
 
     def tuned(self) -> dict[str, Any]:
-        parts = "node_embedding", "interactions", "products", "readouts"
+        """Return the weights of the embedding, the interactions, the products and the readouts."""
+        parts = ("node_embedding", "interactions", "products", "readouts")
         named = self.module.named_parameters()  # the calculator has frozen them all
-        return {name: own for name, own in named if name.startswith(parts) and own.numel()}
+        return {name: tensor for name, tensor in named if name.startswith(parts) and tensor.numel()}
 
     def energies(self, batch: GraphBatch) -> tuple[Any, Any]:
-        like = batch.vectors
+        """Return the per-atom energies (A,) in eV and the latents (A, D) of A atoms."""
+        vectors = batch.vectors
         sizes = batch.owners.bincount()
-        seen = []
+        latents = []
         data = {
             # With all atoms at the origin, the shifts are the vectors of the edges.
-            "positions": like.new_zeros(len(batch.kinds), 3),
-            "shifts": batch.vectors,
-            "cell": like.new_zeros(3 * len(sizes), 3),
+            "positions": vectors.new_zeros(len(batch.kinds), 3),
+            "shifts": vectors,
+            "cell": vectors.new_zeros(3 * len(sizes), 3),
             "edge_index": batch.edges,
-            "node_attrs": torch.nn.functional.one_hot(batch.kinds, len(self.kinds)).to(like.dtype),
+            "node_attrs": torch.nn.functional.one_hot(batch.kinds, len(self.kinds)).to(
+                vectors.dtype
+            ),
             "batch": batch.owners,
             "ptr": torch.nn.functional.pad(sizes.cumsum(0), (1, 0)),
             "head": torch.full_like(sizes, self.head),
         }
         readout = self.module.readouts[-1]
-        with readout.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            return self.module(data, compute_force=False)["node_energy"], seen[-1]
+        with readout.register_forward_pre_hook(lambda _, inputs: latents.append(inputs[0])):
+            return self.module(data, compute_force=False)["node_energy"], latents[-1]
