@@ -1,8 +1,11 @@
-"""Testing a function's result on labels that it has not used, and the bar that follows.
+"""Testing a function's result on labels that it has not used, and the error bar that follows.
 
-A round labels the ends of the function's optimisers, and the least known of its other points. That
-shows how far the result moves, and how wrong the model was there. The points that still have no
-label are then given errors of that size, to see what those would do to the result.
+This is one round of `ActiveLearner.learn_property`. A run of the user's function evaluates two
+sorts of structure: the paths of its optimisers, and points, such as those of a scan.
+
+A round labels the ends of the paths, and the least known of the points. That shows how far the
+result moves, and how wrong the model was there. The points that still have no label are then given
+random errors of that size, to see what those would do to the result.
 """
 
 from __future__ import annotations
@@ -16,102 +19,108 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.data.labels import Example
-from ase_uq.learning.searching.corrected_model import EXACT, GPCorrectedModel
-from ase_uq.learning.searching.coverage import Cloud, clouds_of
+from ase_uq.learning.searching.corrected_model import SAME_STRUCTURE, GPCorrectedModel
+from ase_uq.learning.searching.coverage import (
+    DirectionCoverageSettings,
+    PointCluster,
+    clusters_of,
+)
 from ase_uq.learning.searching.descent import move_between
-from ase_uq.learning.searching.recording import Path, RecordingCalculator
-from ase_uq.learning.searching.search import gap, largest
+from ase_uq.learning.searching.recording import OptimiserPath, RecordingCalculator, ResultSource
+from ase_uq.learning.searching.search import max_displacement, max_norm
+from ase_uq.learning.storage.choices import StoredChoices
 from ase_uq.structures.identity import kind_of
 
 
 @dataclass(frozen=True)
-class TrialSettings:
+class PropertyTrialSettings(StoredChoices):
     """How many labels a test takes, and how cautiously it is read."""
 
-    share: float = 0.2
-    """Of the points of a scan or of finite differences, this share is labelled in a round."""
+    labelled_share: float = 0.2
+    """The share of the points of a scan or of finite differences that one round labels."""
     fewest_points: int = 2
-    """One label could be right by chance."""
+    """A round labels at least this many of them, since one label could be right by chance."""
     at_rest_factor: float = 2.0
     """The result may still move this many times as far as it just did, if the reference's forces
     at the optimisers' ends were as small as the optimisers ask."""
     moving_factor: float = 10.0
     """The same where they were not. The model may be that much too stiff along a soft mode."""
-    largest_force: float = 0.05
+    largest_force_error: float = 0.05
     """eV/Å. An optimiser's end whose forces were off by more confirms nothing."""
     largest_move: float = 0.1
     """Å. Nor does one that has then moved further than this from its label."""
-    way_spacing: float = 0.5
-    """Å. All of an optimiser's way lies this near a label, or the model may have led it astray."""
-    draws: int = 6
-    """Runs of the function with random errors."""
-    spreads: float = 2.0
-    """The bar takes in this many standard deviations of those runs."""
+    path_label_distance: float = 0.5
+    """Å. Every step of an optimiser must lie this near a label, or the model may have led it into
+    the wrong minimum."""
 
 
-SETTINGS = TrialSettings()
-
-
-class Answer(NamedTuple):
-    """One run of the function."""
+class FunctionRun(NamedTuple):
+    """One run of the user's function on the corrected model."""
 
     value: np.ndarray
-    witness: RecordingCalculator
+    """What the function returned."""
+    recorder: RecordingCalculator
+    """The calculator that it was given, which knows the structures that it evaluated."""
     model: GPCorrectedModel
+    """The model behind that calculator."""
+    trial_settings: PropertyTrialSettings
+    coverage_settings: DirectionCoverageSettings
 
     @property
-    def open_paths(self) -> list[Path]:
-        """The optimisers whose ends have no label."""
-        return [path for path in self.witness.paths if not self.model.label_of(path.end)]
+    def unlabelled_paths(self) -> list[OptimiserPath]:
+        """The paths whose ends have no label."""
+        return [path for path in self.recorder.paths if not self.model.label_of(path.end)]
 
     @property
-    def open_points(self) -> list[Atoms]:
-        """The other structures that have none."""
-        return [atoms for atoms in self.witness.points if not self.model.label_of(atoms)]
+    def unlabelled_points(self) -> list[Atoms]:
+        """The points that have no label."""
+        return [atoms for atoms in self.recorder.points if not self.model.label_of(atoms)]
 
-    def open_clouds(self) -> Iterator[tuple[Cloud, list[Atoms]]]:
-        """Yield each cloud of points that are not all labelled, with those that are not."""
-        for cloud in clouds_of(self.witness.points):
-            frames = [atoms for atoms in cloud.frames if not self.model.label_of(atoms)]
+    def unlabelled_by_cluster(self) -> Iterator[tuple[PointCluster, list[Atoms]]]:
+        """Yield each cluster that has points without a label, together with those points."""
+        for cluster in clusters_of(self.recorder.points, self.coverage_settings):
+            frames = [atoms for atoms in cluster.frames if not self.model.label_of(atoms)]
             if frames:
-                yield cloud, frames
+                yield cluster, frames
 
     def labelled_like(self, atoms: Atoms) -> list[Atoms]:
         """Return the labelled structures that differ from this one only in their geometry."""
         return [label.atoms for label in self.model.labels_like(atoms)]
 
     def unchecked_steps(self, planned: Sequence[Atoms] = ()) -> list[Atoms]:
-        """Return steps of the optimisers that are far from all labels, and from the ``planned``."""
-        found: list[Atoms] = []
-        for atoms in (step for path in self.witness.paths for step in path.steps):
-            known = [other for other in (*planned, *found) if kind_of(other) == kind_of(atoms)]
-            known += reversed(self.labelled_like(atoms))
-            if all(move_between(other, atoms) > SETTINGS.way_spacing for other in known):
-                found.append(atoms)
-        return found
+        """Return the optimiser steps that are far from labels, the ``planned`` and each other."""
+        limit = self.trial_settings.path_label_distance
+        unchecked: list[Atoms] = []
+        for path in self.recorder.paths:
+            for step in path.steps:
+                known = _of_same_kind([*planned, *unchecked], step)
+                known += reversed(self.labelled_like(step))
+                if all(move_between(other, step) > limit for other in known):
+                    unchecked.append(step)
+        return unchecked
 
 
-class Errors(NamedTuple):
-    """Sizes of errors, in eV, eV/Å and eV/Å³."""
+class ErrorSizes(NamedTuple):
+    """The sizes of a model's errors, in eV, eV/Å and eV/Å³. The names are ASE's for the results."""
 
     energy: float = 0.0
     forces: float = 0.0
     stress: float = 0.0
 
 
-def structures_to_test(answer: Answer) -> tuple[list[Path], list[Atoms]]:
-    """Return the optimisers whose ends are to be labelled, and the other points that are."""
-    paths: list[Path] = []
-    for path in answer.open_paths:
+def structures_to_test(run: FunctionRun) -> tuple[list[OptimiserPath], list[Atoms]]:
+    """Return the paths whose ends the next round labels, and the points that it labels."""
+    settings = run.trial_settings
+    paths: list[OptimiserPath] = []
+    for path in run.unlabelled_paths:
         if not any(_are_the_same(path.end, other.end) for other in paths):
             paths.append(path)
     ends = [path.end for path in paths]
     points: list[Atoms] = []
-    for cloud, frames in answer.open_clouds():
-        known = answer.labelled_like(frames[0])
-        known += [atoms for atoms in ends if kind_of(atoms) == kind_of(frames[0])]
-        count = max(SETTINGS.fewest_points, round(SETTINGS.share * len(cloud.frames)))
-        for atoms in cloud.least_known(frames, known, count):
+    for cluster, frames in run.unlabelled_by_cluster():
+        known = run.labelled_like(frames[0]) + _of_same_kind(ends, frames[0])
+        count = max(settings.fewest_points, round(settings.labelled_share * len(cluster.frames)))
+        for atoms in cluster.least_known(frames, known, count):
             if not any(_are_the_same(atoms, other) for other in (*ends, *points)):
                 points.append(atoms)
     return paths, points
@@ -119,100 +128,117 @@ def structures_to_test(answer: Answer) -> tuple[list[Path], list[Atoms]]:
 
 @dataclass(frozen=True)
 class Trial:
-    """The labels of one round, held against the answer that came before them."""
+    """The labels of one round, compared with the run of the function that came before them."""
 
-    before: Answer
-    ends: Sequence[tuple[Path, Example]]
+    before: FunctionRun
+    ends: Sequence[tuple[OptimiserPath, Example]]
+    """Each path that was tested, with the label of its end."""
     points: Sequence[Example]
+    """The labels of the points that were tested."""
 
     @property
     def ends_were_at_rest(self) -> bool:
         """Whether the reference's forces would have let every optimiser stop where it did."""
         return all(self._force_error(path, label) <= path.fmax for path, label in self.ends)
 
-    def bar(self, after: Answer) -> np.ndarray:
-        """Return how far the result may still move as its structures get their labels.
+    def bar(self, after: FunctionRun) -> np.ndarray:
+        """Return how far the result may still move when all its structures get their labels.
 
-        That leaves out the errors that differ from point to point; see `with_errors`.
+        ``after`` is the run that has used this round's labels. The bar leaves out the errors that
+        differ from point to point; see `with_random_errors`.
         """
-        moved = abs(after.value - self.before.value)
-        if not self._speaks_for(after):
-            return np.full(moved.shape, np.inf)
-        factor = SETTINGS.at_rest_factor if self.ends_were_at_rest else SETTINGS.moving_factor
-        if self.points:  # the others may move it as much, each in the same direction
-            factor = max(factor, len(after.open_points) / len(self.points))
-        return factor * moved
+        settings = self.before.trial_settings
+        change = abs(after.value - self.before.value)
+        if not self._applies_to(after):
+            return np.full(change.shape, np.inf)
+        factor = settings.at_rest_factor if self.ends_were_at_rest else settings.moving_factor
+        if self.points:  # each unlabelled point may move it as much, and in the same direction
+            factor = max(factor, len(after.unlabelled_points) / len(self.points))
+        return factor * change
 
-    def errors(self) -> dict[Any, Errors]:
-        """Return the model's largest errors on the new labels, by their `kind_of`."""
-        found: dict[Any, Errors] = defaultdict(Errors)
-        for label in (*self.points, *(label for _, label in self.ends)):
+    def largest_errors(self) -> dict[Any, ErrorSizes]:
+        """Return the model's largest errors on the new labels, for each `kind_of` structure."""
+        largest: dict[Any, ErrorSizes] = defaultdict(ErrorSizes)
+        end_labels = [label for _, label in self.ends]
+        for label in (*self.points, *end_labels):
             kind = kind_of(label.atoms)
             sizes = [np.abs(error).max() for error in self._errors_on(label)]
-            found[kind] = Errors(*np.maximum(found[kind], sizes))
-        return dict(found)
+            largest[kind] = ErrorSizes(*np.maximum(largest[kind], sizes))
+        return dict(largest)
 
-    def _speaks_for(self, after: Answer) -> bool:
-        tested = self.errors()
-        if any(kind_of(atoms) not in tested for atoms in after.open_points):
+    def _applies_to(self, after: FunctionRun) -> bool:
+        """Tell whether this round's labels are a fair test of all that a later run has left."""
+        settings = self.before.trial_settings
+        tested_kinds = self.largest_errors().keys()
+        if any(kind_of(atoms) not in tested_kinds for atoms in after.unlabelled_points):
             return False
-        for cloud, frames in after.open_clouds():
-            if not cloud.is_spanned(frames, after.labelled_like(frames[0])):
+        for cluster, frames in after.unlabelled_by_cluster():
+            if not cluster.is_spanned(frames, after.labelled_like(frames[0])):
                 return False
-        limit = SETTINGS.largest_force
-        if any(self._force_error(path, label) > max(limit, path.fmax) for path, label in self.ends):
-            return False
+        for path, label in self.ends:
+            if self._force_error(path, label) > max(settings.largest_force_error, path.fmax):
+                return False
         return all(
-            kind_of(path.end) in tested
-            and _gap_to_labels(path.end, after.model) < SETTINGS.largest_move
-            for path in after.open_paths
+            kind_of(path.end) in tested_kinds
+            and _distance_to_labels(path.end, after.model) < settings.largest_move
+            for path in after.unlabelled_paths
         )
 
     def _errors_on(self, label: Example) -> tuple[Any, Any, Any]:
+        """Return the errors of the energy, forces and stress that the model had before a label."""
         predicted = self.before.model(label.atoms)
         has_both = label.stress is not None and "stress" in predicted
         stress = predicted["stress"] - label.stress if has_both else np.zeros(6)
         return predicted["energy"] - label.energy, predicted["forces"] - label.forces, stress
 
-    def _force_error(self, path: Path, label: Example) -> float:
-        """Return it in eV/Å. The stress counts as in ASE's cell filters, if the cell moves."""
+    def _force_error(self, path: OptimiserPath, label: Example) -> float:
+        """Return the largest force error at a path's end in eV/Å.
+
+        If the cell moves, the error of the stress counts too, as it does in ASE's cell filters.
+        """
         _, forces, stress = self._errors_on(label)
         if not path.moves_the_cell:
-            return largest(forces)
-        return max(largest(forces), abs(stress).max() * label.atoms.cell.volume / len(label.atoms))
+            return max_norm(forces)
+        on_the_cell = abs(stress).max() * label.atoms.cell.volume / len(label.atoms)
+        return max(max_norm(forces), on_the_cell)
 
 
-def with_errors(
-    model: GPCorrectedModel, errors: dict[Any, Errors], rng: np.random.Generator
-) -> Any:
-    """Return what answers a `RecordingCalculator` as the model does, but with random errors.
+def with_random_errors(
+    model: GPCorrectedModel, errors: dict[Any, ErrorSizes], rng: np.random.Generator
+) -> ResultSource:
+    """Return a source for a `RecordingCalculator` that adds random errors to the model's results.
 
     A point without a label gets the ``errors`` of its kind, and every point the reference's noise.
     An optimiser needs a smooth surface, so all its steps share one error of the energy.
     """
-    shared: dict[Any, float] = defaultdict(rng.normal)
+    path_draws: dict[Any, float] = defaultdict(rng.normal)
 
-    def answer(atoms: Atoms, path: Path | None) -> dict[str, Any]:
+    def noisy_results(atoms: Atoms, path: OptimiserPath | None) -> dict[str, Any]:
         results = dict(model(atoms, path))
         kind = kind_of(atoms)
         flaws = model.flaws(kind)
-        sizes = Errors(flaws.energy_noise, flaws.force_noise)
+        sizes = ErrorSizes(flaws.energy_noise, flaws.force_noise)
         if path:
-            results["energy"] += sizes.energy * shared[kind]
+            results["energy"] += sizes.energy * path_draws[kind]
         else:
             if not model.label_of(atoms):
-                sizes = Errors(*np.maximum(sizes, errors.get(kind, Errors())))
+                sizes = ErrorSizes(*np.maximum(sizes, errors.get(kind, ErrorSizes())))
             for name, size in sizes._asdict().items():
                 if name in results:
                     results[name] = results[name] + rng.normal(0, size, np.shape(results[name]))
         return results | {"free_energy": results["energy"]}
 
-    return answer
+    return noisy_results
+
+
+def _of_same_kind(frames: Sequence[Atoms], atoms: Atoms) -> list[Atoms]:
+    return [frame for frame in frames if kind_of(frame) == kind_of(atoms)]
 
 
 def _are_the_same(one: Atoms, other: Atoms) -> bool:
-    return kind_of(one) == kind_of(other) and gap(one, other) < EXACT
+    return kind_of(one) == kind_of(other) and max_displacement(one, other) < SAME_STRUCTURE
 
 
-def _gap_to_labels(atoms: Atoms, model: GPCorrectedModel) -> float:
-    return min((gap(label.atoms, atoms) for label in model.labels_like(atoms)), default=np.inf)
+def _distance_to_labels(atoms: Atoms, model: GPCorrectedModel) -> float:
+    distances = [max_displacement(label.atoms, atoms) for label in model.labels_like(atoms)]
+    return min(distances, default=np.inf)

@@ -1,9 +1,17 @@
-"""A model that is made exact at some labels, with one `Surrogate` for each kind of structure."""
+"""The model on which `ActiveLearner.learn_property` runs a user's function.
+
+It is the learner's potential, corrected by Gaussian processes so that it is exact at the labels.
+A function may evaluate several kinds of structure, such as a crystal and a cell with a vacancy.
+Structures are of one kind if they differ only in their geometry (`kind_of`), and each kind that has
+labels gets one `Surrogate`.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,21 +21,29 @@ from ase_uq.data.composition import energies_by_element
 from ase_uq.data.labels import Example
 from ase_uq.learning.searching.descent import move_between
 from ase_uq.learning.searching.flaws import Flaws
-from ase_uq.learning.searching.recording import Path
-from ase_uq.learning.searching.search import gap
-from ase_uq.learning.searching.surrogate import VALLEY, Surrogate
+from ase_uq.learning.searching.recording import OptimiserPath
+from ase_uq.learning.searching.search import max_displacement
+from ase_uq.learning.searching.surrogate import Surrogate, SurrogateSettings
+from ase_uq.learning.storage.choices import StoredChoices
 from ase_uq.potentials.base import Potential, Prediction
+from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.geometry import geometry_bytes, has_stress
 from ase_uq.structures.identity import kind_of
 
-NOISE = 1e-4
-"""eV and eV/Å that a surrogate may miss the labels of a flawless reference by."""
-SHOWN = 12
-"""How many structures show a surrogate its pairs of atoms."""
-EXACT = 2e-5
-"""Å. A label this close is that of the structure itself, after the way through a text file."""
-RANGE = 0.7
-"""Å, as `move_between` counts them, that an optimiser may go beyond all that is known."""
+SAME_STRUCTURE = 2e-5
+"""Å. A label this close to a structure is its label, with positions rounded by a text file."""
+
+
+@dataclass(frozen=True)
+class PropertyModelSettings(StoredChoices):
+    """How the corrected model is fitted, and how far it is trusted. Set by hand."""
+
+    noise: float = 1e-4
+    """eV and eV/Å by which a surrogate may miss the labels of a reference that has no noise."""
+    frames_for_pairs: int = 12
+    """Up to this many of the function's structures show a surrogate which pairs of atoms count."""
+    trust_radius: float = 0.7
+    """Å, as `move_between` counts them, that an optimiser may go from every known structure."""
 
 
 class NeedsLabel(Exception):
@@ -37,32 +53,41 @@ class NeedsLabel(Exception):
         self.atoms = atoms
 
 
-class Remembered(Potential):
-    """A potential that computes no structure twice. ``known`` holds its results."""
+class CachedPotential(Potential):
+    """A potential that computes no structure twice. The dictionary ``cache`` holds its results."""
 
-    def __init__(self, potential: Potential, known: dict[Any, Prediction]) -> None:
+    def __init__(self, potential: Potential, cache: dict[Any, Prediction]) -> None:
         self._potential = potential
-        self._known = known
+        self._cache = cache
         self.pulay = potential.pulay
 
     def predict(self, atoms: Atoms) -> Prediction:
+        """Return the energy, forces and stress, without latents."""
         key = kind_of(atoms), geometry_bytes(atoms)
-        if key not in self._known:
-            found = self._potential.predict_with_stress(atoms)
-            self._known[key] = Prediction(found.energy, None, found.forces, stress=found.stress)
-        return self._known[key]
+        if key not in self._cache:
+            full = self._potential.predict_with_stress(atoms)
+            self._cache[key] = Prediction(full.energy, None, full.forces, stress=full.stress)
+        return self._cache[key]
 
 
 class GPCorrectedModel:
-    """Call it with a structure for ASE's results. ``frames`` show where it will be used."""
+    """A potential that is corrected to agree with some ``labels``. Calling it gives ASE's results.
+
+    ``frames`` show where it will be used. ``prior_for`` returns the potential to correct for a
+    structure, or None if there is none.
+    """
 
     def __init__(
         self,
         labels: Sequence[Example],
         frames: Sequence[Atoms],
         prior_for: Callable[[Atoms], Potential | None],
+        settings: PropertyModelSettings,
+        surrogate_settings: SurrogateSettings,
     ) -> None:
         self._prior_for = prior_for
+        self._settings = settings
+        self._surrogate_settings = surrogate_settings
         self._labels: dict[Any, list[Example]] = defaultdict(list)
         self._frames: dict[Any, list[Atoms]] = defaultdict(list)
         for label in labels:
@@ -74,12 +99,14 @@ class GPCorrectedModel:
         self._anchor: Atoms | None = None
         """The known structure that an optimiser was last seen near."""
 
-    def __call__(self, atoms: Atoms, path: Path | None = None) -> dict[str, Any]:
-        key = kind_of(atoms), geometry_bytes(atoms)
+    def __call__(self, atoms: Atoms, path: OptimiserPath | None = None) -> dict[str, Any]:
+        """Return a structure's results, or raise `NeedsLabel`. ``path`` is its optimiser's."""
+        kind = kind_of(atoms)
+        key = kind, geometry_bytes(atoms)
         if key not in self._results:
-            if path and self._labels[key[0]]:
+            if path and self._labels[kind]:
                 self._check_it_is_in_range(atoms, path.start)
-            self._results[key] = self._computed(atoms)
+            self._results[key] = self._compute(atoms)
         return self._results[key]
 
     def labels_like(self, atoms: Atoms) -> list[Example]:
@@ -88,13 +115,13 @@ class GPCorrectedModel:
 
     def label_of(self, atoms: Atoms) -> Example | None:
         """Return the label of this very structure, if it has one."""
-        labels = self.labels_like(atoms)
-        if labels and len(atoms) == 1 and not atoms.pbc.any():
-            return labels[0]
-        return next((label for label in labels if gap(label.atoms, atoms) < EXACT), None)
+        for label in self.labels_like(atoms):
+            if _is_isolated_atom(atoms) or max_displacement(label.atoms, atoms) < SAME_STRUCTURE:
+                return label
+        return None
 
     def flaws(self, kind: Any) -> Flaws:
-        """Return what the labels of one `kind_of` structure show of the reference."""
+        """Return the noise and Pulay stress that the labels of one kind of structure show."""
         return self._surrogates[kind].flaws if kind in self._surrogates else Flaws()
 
     @property
@@ -102,74 +129,97 @@ class GPCorrectedModel:
         """The largest Pulay stress that any kind of structure shows, in eV/Å³."""
         return max((self.flaws(kind).pulay for kind in self._surrogates), key=abs, default=0.0)
 
-    def _computed(self, atoms: Atoms) -> dict[str, Any]:
+    def _compute(self, atoms: Atoms) -> dict[str, Any]:
+        """Take the results from a label, or else the surrogate, or else the potential."""
         if not self.labels_like(atoms):
-            return self._of_the_model(atoms)
+            return self._from_the_potential(atoms)
         label = self.label_of(atoms)
-        if label and len(atoms) == 1 and not atoms.pbc.any():
-            return _results(label.energy, np.zeros((1, 3)), None)
-        surrogate = self._surrogate(atoms)
+        if label and _is_isolated_atom(atoms):
+            return _ase_results(label.energy, np.zeros((1, 3)), None)
+        surrogate = self._surrogate_for(atoms)  # also for a label, since the fit finds the flaws
         if label:
-            return _results(label.energy, label.forces, label.stress)
+            return _ase_results(label.energy, label.forces, label.stress)
         surrogate.calculate(atoms)
         return surrogate.results
 
-    def _of_the_model(self, atoms: Atoms) -> dict[str, Any]:
+    def _from_the_potential(self, atoms: Atoms) -> dict[str, Any]:
+        """Return the uncorrected results, with the labels' zero of energy."""
         prior = self._prior_for(atoms)
         if prior is None:
             raise NeedsLabel(atoms)
         predicted = prior.predict(atoms)
-        energy = predicted.energy + self._offsets()[atoms.numbers].sum()
-        return _results(energy, predicted.forces, predicted.stress)
+        energy = predicted.energy + self._element_offsets()[atoms.numbers].sum()
+        return _ase_results(energy, predicted.forces, predicted.stress)
 
-    def _surrogate(self, atoms: Atoms) -> Surrogate:
+    def _surrogate_for(self, atoms: Atoms) -> Surrogate:
+        """Return the surrogate of this kind of structure, which is fitted when first needed."""
         kind = kind_of(atoms)
         if kind in self._surrogates:
             return self._surrogates[kind]
-        frames = self._frames[kind]
-        frames = [atoms, *frames[:: -1 - len(frames) // SHOWN]]
+        all_frames = self._frames[kind]
+        stride = 1 + len(all_frames) // self._settings.frames_for_pairs
+        frames = [atoms, *all_frames[::-stride]]
 
         def distance(label: Example) -> float:
-            return min(gap(label.atoms, frame) for frame in frames)
+            return min(max_displacement(label.atoms, frame) for frame in frames)
 
         labels = sorted(self._labels[kind], key=distance)
-        cell = has_stress(atoms) and all(label.stress is not None for label in labels)
+        fits_stress = has_stress(atoms) and all(label.stress is not None for label in labels)
         prior = self._prior_for(atoms)
-        # A model gives the bonds their stiffness, so the kernel need not.
-        kernel = VALLEY if prior is None else VALLEY._replace(stiffness=0.0, springs=0.0)
-        frames += [label.atoms for label in labels]
-        surrogate = Surrogate(labels, frames, kernel, prior, cell, noise=NOISE, always_prior=True)
-        self._surrogates[kind] = surrogate
-        return surrogate
+        kernel = self._surrogate_settings.fit.minimum_kernel
+        if prior is not None:  # a potential gives the bonds their stiffness, so the kernel need not
+            kernel = kernel._replace(mean_stiffness=0.0, spring_stiffness=0.0)
+        self._surrogates[kind] = Surrogate(
+            labels,
+            [*frames, *(label.atoms for label in labels)],
+            kernel,
+            self._surrogate_settings,
+            prior,
+            cell=fits_stress,
+            noise=self._settings.noise,
+            always_prior=True,
+        )
+        return self._surrogates[kind]
 
     def _check_it_is_in_range(self, atoms: Atoms, start: Atoms) -> None:
         """Stop an optimiser that runs away on the surrogate, and ask for a label at the edge."""
+        radius = self._settings.trust_radius
         kind = kind_of(atoms)
         anchor = self._anchor
-        if anchor is not None and kind_of(anchor) == kind and move_between(anchor, atoms) < RANGE:
+        if anchor is not None and kind_of(anchor) == kind and move_between(anchor, atoms) < radius:
             return
         known = [start, *(label.atoms for label in self._labels[kind]), *self._frames[kind]]
-        moves = [move_between(frame, atoms) for frame in known]
-        self._anchor = anchor = known[int(np.argmin(moves))]
-        if min(moves) >= RANGE:
-            share = RANGE / min(moves)
+        distances = [move_between(frame, atoms) for frame in known]
+        anchor = known[int(np.argmin(distances))]
+        self._anchor = anchor
+        if min(distances) >= radius:
+            share = radius / min(distances)
             edge = atoms.copy()
             edge.positions = anchor.positions + share * (atoms.positions - anchor.positions)
             edge.cell = anchor.cell.array + share * (atoms.cell.array - anchor.cell.array)
             raise NeedsLabel(edge)
 
-    def _offsets(self) -> np.ndarray:
-        """Return (119,) in eV: what takes the model's energy zero to that of the labels."""
+    def _element_offsets(self) -> np.ndarray:
+        """Return the eV, by atomic number, that take the potential's zero to that of the labels."""
         numbers = []
-        gaps = []
-        for label in (label for labels in self._labels.values() for label in labels):
+        differences = []
+        for label in chain.from_iterable(self._labels.values()):
             prior = self._prior_for(label.atoms)
             if prior:
                 numbers.append(label.atoms.numbers)
-                gaps.append(label.energy - prior.predict(label.atoms).energy)
-        return energies_by_element(numbers, np.array(gaps)) if gaps else np.zeros(119)
+                differences.append(label.energy - prior.predict(label.atoms).energy)
+        if not differences:
+            return np.zeros(ELEMENTS)
+        return energies_by_element(numbers, np.array(differences))
 
 
-def _results(energy: float, forces: Any, stress: Any) -> dict[str, Any]:
+def _is_isolated_atom(atoms: Atoms) -> bool:
+    """Tell whether this is one atom in vacuum, whose results are the same at any position."""
+    return len(atoms) == 1 and not atoms.pbc.any()
+
+
+def _ase_results(energy: float, forces: Any, stress: Any) -> dict[str, Any]:
     results = {"energy": energy, "free_energy": energy, "forces": forces}
-    return results | ({} if stress is None else {"stress": stress})
+    if stress is not None:
+        results["stress"] = stress
+    return results

@@ -1,4 +1,8 @@
-"""Going downhill on a surrogate, with one label wherever that comes to rest."""
+"""Relaxing a structure on a search's surrogate, until the reference's forces are small.
+
+Each round fits a surrogate to the labels so far, runs L-BFGS on it from the lowest label within a
+trust radius, and labels where that ends. A relaxation uses this, and so does a band for its ends.
+"""
 
 from __future__ import annotations
 
@@ -13,94 +17,171 @@ from ase.optimize import LBFGS
 
 from ase_uq.data.labels import Example
 from ase_uq.errors import InputError
-from ase_uq.learning.searching.search import Ended, SearchFromStarts, gap, largest, total_energy
-from ase_uq.learning.searching.surrogate import VALLEY, Surrogate
+from ase_uq.learning.searching.search import (
+    NEGLIGIBLE_MOVE,
+    SearchEnded,
+    SearchFromStarts,
+    max_displacement,
+    max_norm,
+    total_energy,
+)
+from ase_uq.learning.searching.surrogate import Surrogate, SurrogateSettings
+from ase_uq.learning.storage.choices import StoredChoices
 
-FIRST_MOVE, LONGEST_MOVE, LARGEST_STRAIN = 0.4, 0.8, 0.15
-"""Å that an atom may move in one round; and the strain that counts as a move of 1 Å."""
-LEVEL = 0.01
-"""eV. A label that lies this much over the best one is no minimum worth having."""
+STRAIN_PER_ANGSTROM = 0.15
+"""The strain that counts as much as a displacement of 1 Å. It defines the unit of `move_between`,
+and was set by hand."""
 CELL_OPTIONS = ("mask", "hydrostatic_strain", "constant_volume", "scalar_pressure")
+"""The attributes of an ASE cell filter that say how the cell may change."""
 STANDS_STILL = "it stands still; are the reference's forces noisier than fmax?"
+"""The reason that a search gives when it comes back to a structure that it has labelled."""
+
+
+@dataclass(frozen=True)
+class DescentSettings(StoredChoices):
+    """How a descent steps. Values with no reason given were set by hand."""
+
+    first_radius: float = 0.4
+    """Å. The first trust radius, which is how far an atom may move in one round."""
+    largest_radius: float = 0.8
+    """Å. The trust radius grows no further."""
+    smallest_radius: float = 0.02
+    """Å. It shrinks no further."""
+    radius_growth: float = 1.3
+    """The factor on the radius after a round that has lowered the energy."""
+    radius_shrinkage: float = 0.6
+    """The factor after a round that has raised it, or whose job has failed."""
+    tolerated_rise: float = 1e-3
+    """eV. A smaller rise still counts as a lowering."""
+    minimum_window: float = 0.01
+    """eV. A label this far above the lowest is not taken as the minimum, whatever its forces."""
+    optimiser_steps: int = 100
+    """The most L-BFGS steps on the surrogate in one round."""
+    longest_optimiser_step: float = 0.1
+    """Å that an atom may move in one of those steps."""
+    steps_per_radius: float = 3.0
+    """The steps are also so short that it takes this many to reach the trust radius."""
+    fmax_divisor: float = 10.0
+    """The steps end when the surrogate's forces are under the search's fmax divided by this."""
 
 
 @dataclass
 class Descent:
-    """``cell_filter`` says how the cell may change, and what counts as its force."""
+    """The way downhill for one search."""
 
     search: SearchFromStarts
     cell_filter: Any = None
+    """An ASE filter that says how the cell may change and what counts as its force. With None, the
+    cell is fixed."""
 
     @property
-    def cell(self) -> dict[str, Any] | None:
-        own = self.cell_filter
-        return None if own is None else {name: getattr(own, name) for name in CELL_OPTIONS}
+    def cell_options(self) -> dict[str, Any] | None:
+        """The options of the cell filter, or None if the cell is fixed."""
+        if self.cell_filter is None:
+            return None
+        return {name: getattr(self.cell_filter, name) for name in CELL_OPTIONS}
 
-    def to_rest(self, labels: list[Example], fmax: float) -> Example:
-        """Go on from the lowest of these labels, and add to them, until forces are under fmax."""
-        limit = FIRST_MOVE
+    def relax(self, labels: list[Example], fmax: float) -> Example:
+        """Descend from the lowest of these labels, and return one with forces under ``fmax``.
+
+        The new labels are appended to ``labels``.
+        """
+        settings = self._settings
+        radius = settings.first_radius
         failures = 0
-        while not (found := self.at_rest(labels, fmax)):
+        while True:
+            relaxed = self._relaxed_among(labels, fmax)
+            if relaxed:
+                return relaxed
             best = min(labels, key=self.enthalpy)
-            atoms = self._step(best, limit)
-            for _ in range(failures):
+            atoms = self._optimise_on_surrogate(best, radius)
+            for _ in range(failures):  # each failed job halves the step
                 atoms.positions = (atoms.positions + best.atoms.positions) / 2
                 atoms.cell = (atoms.cell.array + best.atoms.cell.array) / 2
-            if any(gap(atoms, own.atoms) < 1e-4 for own in labels):
-                raise Ended(STANDS_STILL)
+            if any(max_displacement(atoms, label.atoms) < NEGLIGIBLE_MOVE for label in labels):
+                raise SearchEnded(STANDS_STILL)
+
             (new,) = self.search.label([atoms])
-            if new and self.cell is not None:
-                self.surrogate(new)  # its Pulay stress decides which label is the lower
-            fell = new and self.enthalpy(new) < self.enthalpy(best) + 1e-3
-            limit = min(1.3 * limit, LONGEST_MOVE) if fell else max(0.6 * limit, 0.02)
-            failures = 0 if new else failures + 1
-            labels += filter(None, [new])
-        return found
+            if new and self.cell_filter is not None:
+                self.fit_surrogate(new)  # its Pulay stress decides which label is the lower
+            if new and self.enthalpy(new) < self.enthalpy(best) + settings.tolerated_rise:
+                radius = min(settings.radius_growth * radius, settings.largest_radius)
+            else:
+                radius = max(settings.radius_shrinkage * radius, settings.smallest_radius)
+            if new:
+                labels.append(new)
+                failures = 0
+            else:
+                failures += 1
 
-    def at_rest(self, labels: list[Example], fmax: float) -> Example | None:
-        """Return the lowest label with small forces, unless another lies clearly lower."""
-        ordered = sorted(labels, key=self.enthalpy)
-        low = (own for own in ordered if self.enthalpy(own) < self.enthalpy(ordered[0]) + LEVEL)
-        return next((own for own in low if self.force(own.atoms) < fmax), None)
-
-    def surrogate(self, around: Example) -> Surrogate:
-        labels = sorted(self.search.known, key=lambda own: gap(own.atoms, around.atoms))
-        if self.cell is not None and any(own.stress is None for own in labels):
+    def fit_surrogate(self, around: Example) -> Surrogate:
+        """Fit a surrogate to the labels nearest to one, and update the search's Pulay stress."""
+        search = self.search
+        labels = search.labels_nearest_first(around.atoms)
+        cell_moves = self.cell_filter is not None
+        if cell_moves and any(label.stress is None for label in labels):
             raise InputError("to relax the cell, the oracle must give the stress")
-        found = Surrogate(labels, [around.atoms], VALLEY, self.search.prior, self.cell is not None)
-        self.search.pulay = found.flaws.pulay
-        return found
+        settings = SurrogateSettings.of(search.folder)
+        kernel = settings.fit.minimum_kernel
+        surrogate = Surrogate(labels, [around.atoms], kernel, settings, search.prior, cell_moves)
+        search.pulay = surrogate.flaws.pulay
+        return surrogate
 
-    def force(self, atoms: Atoms) -> float:
-        """Return the largest in eV/Å, as the user's own filter would."""
+    def max_force(self, atoms: Atoms) -> float:
+        """Return the largest force in eV/Å, as an optimiser on the user's cell filter sees it."""
         if self.cell_filter is None:
-            return largest(atoms.get_forces())
+            return max_norm(atoms.get_forces())
         if "stress" not in atoms.calc.results and not isinstance(atoms.calc, Surrogate):
             raise InputError("to relax the cell, the oracle must give the stress")
-        own = copy.copy(self.cell_filter)
-        own.atoms = atoms
-        return largest(own.get_forces())
+        cell_filter = copy.copy(self.cell_filter)
+        cell_filter.atoms = atoms
+        return max_norm(cell_filter.get_forces())
 
     def enthalpy(self, label: Example) -> float:
-        """Return what is lowest where the reference's forces and stress vanish, in eV."""
-        pressure = self.cell["scalar_pressure"] + self.search.pulay if self.cell else 0.0
+        """Return E + pV in eV, which is lowest where the reference's forces and stress balance.
+
+        If the cell moves, p is the applied pressure plus the Pulay stress. Otherwise it is zero.
+        """
+        options = self.cell_options
+        pressure = options["scalar_pressure"] + self.search.pulay if options else 0.0
         return total_energy(label) + pressure * label.atoms.cell.volume
 
-    def _step(self, start: Example, limit: float) -> Atoms:
+    @property
+    def _settings(self) -> DescentSettings:
+        return self.search.folder.choices(DescentSettings)
+
+    def _relaxed_among(self, labels: list[Example], fmax: float) -> Example | None:
+        """Return the lowest label with forces under ``fmax``, unless another lies clearly lower."""
+        ordered = sorted(labels, key=self.enthalpy)
+        ceiling = self.enthalpy(ordered[0]) + self._settings.minimum_window
+        for label in ordered:
+            if self.enthalpy(label) < ceiling and self.max_force(label.atoms) < fmax:
+                return label
+        return None
+
+    def _optimise_on_surrogate(self, start: Example, radius: float) -> Atoms:
+        """Run L-BFGS from a label, until it converges or leaves the trust radius in Å."""
+        settings = self._settings
         atoms = start.atoms.copy()
-        atoms.calc = self.surrogate(start)
-        movable = atoms if self.cell is None else FrechetCellFilter(atoms, **self.cell)
-        for _ in LBFGS(movable, logfile=None, maxstep=min(0.1, limit / 3)).irun(1e-9, steps=100):
-            if (
-                move_between(start.atoms, atoms) > limit
-                or self.force(atoms) < self.search.fmax / 10
-            ):
+        atoms.calc = self.fit_surrogate(start)
+        options = self.cell_options
+        movable = atoms if options is None else FrechetCellFilter(atoms, **options)
+        maxstep = min(settings.longest_optimiser_step, radius / settings.steps_per_radius)
+        fmax = self.search.fmax / settings.fmax_divisor
+        optimiser = LBFGS(movable, logfile=None, maxstep=maxstep)
+        # The optimiser's criterion is out of reach, since the user's filter defines the forces.
+        for _ in optimiser.irun(1e-9, steps=settings.optimiser_steps):
+            if move_between(start.atoms, atoms) > radius or self.max_force(atoms) < fmax:
                 break
         return atoms.copy()
 
 
 def move_between(before: Atoms, after: Atoms) -> float:
-    """Return the longest move of an atom in Å, besides that of the cell, or else the cell's."""
+    """Return the size in Å of a move that may also strain the cell.
+
+    It is the larger of two: the longest displacement of an atom beyond what the strain carries it,
+    and the largest component of the strain in units of `STRAIN_PER_ANGSTROM`.
+    """
     strain = np.linalg.pinv(before.cell.array) @ (after.cell.array - before.cell.array)
-    own = after.positions - before.positions - before.positions @ strain
-    return max(largest(own), abs(strain).max() / LARGEST_STRAIN)
+    displacements = after.positions - before.positions - before.positions @ strain
+    return max(max_norm(displacements), abs(strain).max() / STRAIN_PER_ANGSTROM)

@@ -1,4 +1,11 @@
-"""A Matérn kernel on any coordinates of a structure, with energies and gradients as its data."""
+"""The Matérn 5/2 kernel for a Gaussian process whose data are energies and their gradients.
+
+With d the scaled distance between two points and x = √5 d, the kernel is
+
+    k = variance · (1 + x + x²/3) · exp(−x).
+
+A search's `Surrogate` uses it on the closeness of the pairs of atoms, and on Cartesian positions.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +16,13 @@ from scipy import sparse
 
 
 class Matern:
-    """For L labels at ``points`` (L, P), each with its Jacobian (P, D) by the degrees of freedom.
+    """The kernel for L labelled structures, each described by P coordinates.
 
-    ``scales`` (P,) are the inverse lengths, and ``variance`` is in eV². Its R = L + L D rows are
-    all energies, and then all gradients.
+    ``points`` (L, P) are those coordinates, and ``jacobians`` (L of shape (P, D)) are their
+    derivatives by a structure's D degrees of freedom. ``scales`` (P,) are the inverse length
+    scales, and ``variance`` is in eV².
+
+    The data have R = L + L·D rows: first all energies, and then the gradient of each label.
     """
 
     def __init__(
@@ -26,51 +36,67 @@ class Matern:
         self._scales = scales
         self._points = points * scales
         self._jacobians = jacobians
-        self._stacked = sparse.csr_array(sparse.diags(scales) @ sparse.hstack(jacobians))
+        self._stacked_jacobians = sparse.csr_array(sparse.diags(scales) @ sparse.hstack(jacobians))
+        """(P, L·D): the Jacobians of the scaled coordinates, side by side."""
 
     def covariance(self) -> np.ndarray:
-        """Return (R, R)."""
+        """Return the covariance (R, R) of the rows of the data."""
         points = self._points
-        count = len(self._points)
+        jacobians = self._stacked_jacobians
+        count = len(points)
         value, first, second = _kernel(np.linalg.norm(points[:, None] - points, axis=2))
-        # along[a, b] is the Jacobian of label a, applied to the way from b to a.
-        along = (points @ self._stacked).reshape(count, count, -1).swapaxes(0, 1)
-        along = along[np.arange(count), np.arange(count), None] - along
-        size = along.shape[2]
-        both = (self._stacked.T @ self._stacked).toarray().reshape(count, size, count, size)
-        both *= first[:, None, :, None]
-        both += np.einsum("abi,baj->aibj", second[..., None] * along, along)
-        mixed = (-first[..., None] * along).swapaxes(1, 2).reshape(-1, count)
-        blocks = [[value, mixed.T], [mixed, both.reshape(count * size, -1)]]
+        # projected[a, b] is the vector from point b to point a, times the Jacobian of label a.
+        projected = (points @ jacobians).reshape(count, count, -1).swapaxes(0, 1)
+        projected = projected[np.arange(count), np.arange(count), None] - projected
+        size = projected.shape[2]
+
+        gradient_gradient = (jacobians.T @ jacobians).toarray().reshape(count, size, count, size)
+        gradient_gradient *= first[:, None, :, None]
+        gradient_gradient += np.einsum("abi,baj->aibj", second[..., None] * projected, projected)
+        gradient_energy = (-first[..., None] * projected).swapaxes(1, 2).reshape(-1, count)
+        blocks = [
+            [value, gradient_energy.T],
+            [gradient_energy, gradient_gradient.reshape(count * size, -1)],
+        ]
         return self.variance * np.block(blocks)
 
     def covariance_with(self, point: np.ndarray) -> np.ndarray:
-        """Return that of the energy at a point (P,) with the rows: (R,)."""
-        gaps = point * self._scales - self._points
-        value, first, _ = _kernel(np.linalg.norm(gaps, axis=1))
-        own = np.arange(len(gaps))
-        along = (gaps @ self._stacked).reshape(len(gaps), len(gaps), -1)[own, own]
-        return self.variance * np.append(value, first[:, None] * along)
+        """Return the covariance (R,) of the energy at a point (P,) with the rows of the data."""
+        offsets = point * self._scales - self._points
+        value, first, _ = _kernel(np.linalg.norm(offsets, axis=1))
+        count = len(offsets)
+        diagonal = np.arange(count)
+        projected = (offsets @ self._stacked_jacobians).reshape(count, count, -1)
+        return self.variance * np.append(value, first[:, None] * projected[diagonal, diagonal])
 
-    def take(self, weights: np.ndarray) -> None:
-        """Take the fitted weights (R,) of the rows."""
+    def set_weights(self, weights: np.ndarray) -> None:
+        """Store the fitted weights (R,) of the rows, which `predict` needs."""
         count = len(self._points)
-        self._of_energies = self.variance * weights[:count]
+        self._energy_weights = self.variance * weights[:count]
         by_label = zip(self._jacobians, weights[count:].reshape(count, -1), strict=True)
-        self._of_slopes = self.variance * self._scales * np.array([a @ b for a, b in by_label])
+        in_coordinates = np.array([jacobian @ row for jacobian, row in by_label])
+        self._gradient_weights = self.variance * self._scales * in_coordinates
 
-    def at(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return the fitted energy in eV at a point (P,), and its derivatives (P,)."""
-        gaps = point * self._scales - self._points
-        value, first, second = _kernel(np.linalg.norm(gaps, axis=1))
-        along = np.einsum("np,np->n", gaps, self._of_slopes)
-        inward = first * self._of_energies + second * along
-        energy = self._of_energies @ value + first @ along
-        return energy, self._scales * (first @ self._of_slopes - inward @ gaps)
+    def predict(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the fitted energy in eV at a point (P,), and its derivatives (P,) there."""
+        offsets = point * self._scales - self._points
+        value, first, second = _kernel(np.linalg.norm(offsets, axis=1))
+        projected = np.einsum("np,np->n", offsets, self._gradient_weights)
+        energy = self._energy_weights @ value + first @ projected
+        radial = first * self._energy_weights + second * projected
+        derivatives = self._scales * (first @ self._gradient_weights - radial @ offsets)
+        return energy, derivatives
 
 
 def _kernel(distances: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return k, and the f and g of its derivatives: -f·Δ by one point, f - g·ΔΔ by both."""
+    """Return the kernel k of unit variance, and the factors f and g of its derivatives.
+
+    For two points that differ by Δ, the derivative by the first point is −f Δ, and the mixed second
+    derivative by both is f I − g Δ Δᵀ.
+    """
     x = np.sqrt(5) * distances
-    fall = np.exp(-x)
-    return (1 + x + x * x / 3) * fall, 5 / 3 * (1 + x) * fall, 25 / 3 * fall
+    decay = np.exp(-x)
+    value = (1 + x + x * x / 3) * decay
+    first = 5 / 3 * (1 + x) * decay
+    second = 25 / 3 * decay
+    return value, first, second

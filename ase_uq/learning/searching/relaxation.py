@@ -1,4 +1,8 @@
-"""Finding a minimum: down to a point of rest, and on down wherever that is a saddle."""
+"""The search behind `ActiveLearner.relax`: a local minimum of the reference, from few labels.
+
+It descends to a stationary point (see `descent`), and checks the curvature there (see `curvature`).
+If a mode is unstable, it pushes the structure along that mode and descends again.
+"""
 
 from __future__ import annotations
 
@@ -16,32 +20,42 @@ from ase_uq.errors import InputError
 from ase_uq.learning.run import Run
 from ase_uq.learning.searching.curvature import curvature_at
 from ase_uq.learning.searching.descent import Descent
-from ase_uq.learning.searching.motions import Motions
-from ase_uq.learning.searching.search import Ended, SearchFromStarts, largest
+from ase_uq.learning.searching.motions import Motions, MotionSettings
+from ase_uq.learning.searching.search import SearchEnded, SearchFromStarts, max_norm
+from ase_uq.learning.storage.choices import StoredChoices
 from ase_uq.structures.geometry import has_stress
 
-KICK = 0.3
-"""Å along an unstable mode."""
-SHALLOW = 1e-3
-"""eV. A way down that gains less is as good as flat."""
-TIGHTER = 0.25
-"""A residual force along a bond makes a free turn of that bond look unstable. So a mode that leads
-nowhere is judged again at this share of fmax."""
+
+@dataclass(frozen=True)
+class SaddleEscapeSettings(StoredChoices):
+    """How a relaxation leaves a saddle point. The values were set by hand."""
+
+    kick: float = 0.3
+    """Å that the furthest atom is pushed along an unstable mode."""
+    smallest_gain: float = 1e-3
+    """eV. A descent after that push must gain more than this to count as a lower minimum."""
+    flat_mode_gain: float = 0.01
+    """eV. A mode that leads no lower counts as flat if its curvature promised less than this over
+    the length of the push."""
+    tighter_fmax_share: float = 0.25
+    """A residual force along a bond makes a free rotation of that bond look unstable. So any other
+    mode that leads no lower is judged again after relaxing to this share of fmax."""
 
 
 @dataclass(frozen=True)
 class Relaxed:
-    """How a relaxation ended."""
+    """The result of a relaxation."""
 
     atoms: Atoms
     """The minimum, or else the lowest structure so far. It carries the reference's results."""
     converged: bool
-    """Whether the reference's own forces are under ``fmax``, and no mode leads further down."""
+    """Whether the reference's forces are under ``fmax``, and no mode leads further down."""
     labels: int
     """The reference calls of this relaxation."""
     fmax: float
     """The reference's largest force in eV/Å."""
     reason: str
+    """Why the relaxation ended."""
 
     def __str__(self) -> str:
         if self.atoms.calc is None:
@@ -52,54 +66,86 @@ class Relaxed:
 
 
 class Relaxation(SearchFromStarts):
-    """See `ActiveLearner.relax`."""
+    """The search for a minimum near ``start``, which is `Atoms` or an ASE cell filter.
+
+    ``fmax`` is in eV/Å. With ``cell``, the cell of plain `Atoms` relaxes too.
+    """
 
     task = "relax"
 
     def __init__(self, run: Run, start: Any, fmax: float, cell: bool) -> None:
-        given = copy.copy(start) if isinstance(start, UnitCellFilter) else None
-        start = start.atoms if given else start
+        cell_filter = None
+        if isinstance(start, UnitCellFilter):
+            cell_filter = copy.copy(start)
+            start = start.atoms
         if not isinstance(start, Atoms):
             raise InputError(f"relax takes Atoms or a cell filter, not {type(start).__name__}")
-        if (given or cell) and not has_stress(start):
+        if (cell_filter or cell) and not has_stress(start):
             raise InputError("to relax the cell, the structure must be periodic")
-        self._descent = Descent(self, given or (FrechetCellFilter(start.copy()) if cell else None))
-        options = self._descent.cell if given else {} if cell else None
+        # The options go into the name, so that each way to treat the cell is a separate search.
+        if cell_filter:
+            self._descent = Descent(self, cell_filter)
+            options = self._descent.cell_options
+        elif cell:
+            self._descent = Descent(self, FrechetCellFilter(start.copy()))
+            options = {}
+        else:
+            self._descent = Descent(self)
+            options = None
         super().__init__(run, [without_labels(start)], fmax, options)
         self._minimum: Example | None = None
 
     def needs(self, atoms: Atoms) -> list[str]:
-        return ["forces"] if self._descent.cell is None else ["forces", "stress"]
+        """Ask for the stress too if the cell relaxes."""
+        return ["forces"] if self._descent.cell_filter is None else ["forces", "stress"]
 
     def search(self) -> None:
+        """Descend, and go on descending from every saddle, until no mode leads further down."""
+        settings = self.folder.choices(SaddleEscapeSettings)
         descent = self._descent
         if not self.label(self.starts)[0]:
-            raise Ended("the job of the start failed; mend that, and retry it")
-        rest = descent.to_rest(list(self.known), self.fmax)
+            raise SearchEnded("the job of the start failed; mend that, and retry it")
+        point = descent.relax(list(self.known_labels), self.fmax)
+        tighter_fmax = settings.tighter_fmax_share * self.fmax
         while True:
-            motions = Motions(rest.atoms, descent.cell)
-            found = curvature_at(self, rest, motions, descent.surrogate(rest), wanted=0)
-            if not len(found.unstable):
-                break
-            down = found.unstable[0] * np.sign(
-                -found.unstable[0] @ motions.gradient(rest.atoms) or 1
+            motions = Motions(
+                point.atoms, self.folder.choices(MotionSettings), descent.cell_options
             )
-            kicked = self.label([motions.moved(KICK * down / largest(motions.in_space(down)))])[0]
-            lower = kicked and descent.to_rest([kicked], self.fmax)
-            if lower and descent.enthalpy(lower) < descent.enthalpy(rest) - SHALLOW:
-                rest = lower
-            elif lower and found.lowest * KICK**2 / 2 > -10 * SHALLOW:
+            curvature = curvature_at(self, point, motions, descent.fit_surrogate(point), wanted=0)
+            if not len(curvature.unstable):
                 break
-            elif descent.force(rest.atoms) > TIGHTER * self.fmax:
-                rest = descent.to_rest(list(self.known), TIGHTER * self.fmax)
+            other = self._relax_after_kick(point, motions, curvature.unstable[0], settings.kick)
+            promised_gain = -curvature.lowest * settings.kick**2 / 2
+            if other and descent.enthalpy(other) < descent.enthalpy(point) - settings.smallest_gain:
+                point = other
+            elif other and promised_gain < settings.flat_mode_gain:
+                break
+            elif descent.max_force(point.atoms) > tighter_fmax:
+                point = descent.relax(list(self.known_labels), tighter_fmax)
             else:
-                raise Ended(f"it rests on a saddle, with a mode of {-found.frequency:.0f}i cm⁻¹")
-        self._minimum = rest
+                raise SearchEnded(
+                    f"it rests on a saddle, with a mode of {-curvature.frequency:.0f}i cm⁻¹"
+                )
+        self._minimum = point
 
     def outcome(self) -> Relaxed:
-        if not self.known:
-            return Relaxed(self.starts[0].copy(), False, self.labels, np.nan, self.reason)
-        best = self._minimum or min(self.known, key=self._descent.enthalpy)
+        """Return the minimum, or else the lowest label so far, or else the start."""
+        calls = self.reference_calls
+        if not self.known_labels:
+            return Relaxed(self.starts[0].copy(), False, calls, np.nan, self.reason)
+        best = self._minimum or min(self.known_labels, key=self._descent.enthalpy)
         atoms = with_results(best.atoms, best.atoms.calc.results)
-        force = self._descent.force(best.atoms)
-        return Relaxed(atoms, self.converged, self.labels, force, self.with_notes(self.reason))
+        force = self._descent.max_force(best.atoms)
+        return Relaxed(atoms, self.converged, calls, force, self.with_pulay_note(self.reason))
+
+    def _relax_after_kick(
+        self, saddle: Example, motions: Motions, mode: np.ndarray, kick: float
+    ) -> Example | None:
+        """Push a saddle downhill along a mode and relax it. Return None if the first job fails."""
+        force_along_mode = -mode @ motions.gradient(saddle.atoms)
+        downhill = -mode if force_along_mode < 0 else mode
+        step = kick * downhill / max_norm(motions.cartesian(downhill))
+        kicked = self.label([motions.moved(step)])[0]
+        if not kicked:
+            return None
+        return self._descent.relax([kicked], self.fmax)

@@ -30,8 +30,12 @@ from ase_uq import (
 )
 from ase_uq.cli import main
 from ase_uq.data.labels import as_example
-from ase_uq.learning.searching.surrogate import VALLEY, Surrogate
+from ase_uq.learning.searching.flaws import FlawSettings
+from ase_uq.learning.searching.pair_coordinates import PairCoordinateSettings
+from ase_uq.learning.searching.surrogate import Surrogate, SurrogateFitSettings, SurrogateSettings
 from ase_uq.reference.oracles import NamedOracle, as_oracle
+
+SETTINGS = SurrogateSettings(SurrogateFitSettings(), PairCoordinateSettings(), FlawSettings())
 
 
 def adatom():
@@ -65,7 +69,9 @@ def test_the_surrogate_meets_its_labels_and_is_conservative(alloy_sets):
         atoms.rattle(0.03, seed=SEED + seed)
         atoms.set_cell(atoms.cell * (1 + 0.004 * seed), scale_atoms=True)
     labels = [as_example(labelled(atoms, EMT())) for atoms in frames[:3]]
-    frames[3].calc = surrogate = Surrogate(labels, frames, VALLEY, cell=True)
+    frames[3].calc = surrogate = Surrogate(
+        labels, frames, SETTINGS.fit.minimum_kernel, SETTINGS, cell=True
+    )
     for own in labels:
         assert surrogate.get_potential_energy(own.atoms) == pytest.approx(own.energy, abs=3e-3)
         np.testing.assert_allclose(surrogate.get_forces(own.atoms), own.forces, atol=3e-3)
@@ -90,7 +96,7 @@ def tilted(degrees):
 def test_the_surrogate_meets_forces_that_no_pair_can_give():
     *frames, between = map(tilted, (20, 45, 70, 33))
     labels = [as_example(labelled(atoms, Turned())) for atoms in frames]
-    between.calc = surrogate = Surrogate(labels, frames, VALLEY)
+    between.calc = surrogate = Surrogate(labels, frames, SETTINGS.fit.minimum_kernel, SETTINGS)
     for own in labels:
         np.testing.assert_allclose(surrogate.get_forces(own.atoms), own.forces, atol=3e-3)
     assert surrogate.deviation(frames[0]) < 2e-3 < surrogate.deviation(between)
