@@ -1,1 +1,6 @@
-"""Choosing among many candidates, with few labels and a known share of false picks."""
+"""Selecting among many candidate structures, with few labels and a bounded share of false picks.
+
+`screen` is the entry point. `candidates` describes each structure by the model, `regression` learns
+the model's errors from the labels, `strategies` decides what to label and to select, `rounds` gets
+the labels, and `result` reports the outcome.
+"""

@@ -1,4 +1,9 @@
-"""What the model says of each candidate, and the numbers that tell candidates apart."""
+"""The candidates of a screening: the model's value for each, and features that tell them apart.
+
+The screened quantity is a function of a structure with the results of one single point, such as its
+energy. The features are the input of `regression`, which learns how the reference's value differs
+from the model's.
+"""
 
 from __future__ import annotations
 
@@ -17,21 +22,37 @@ from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import naming, with_results
 from ase_uq.errors import InputError
 from ase_uq.potentials.chunks import in_chunks, naming_frames, shown
+from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.neighbors import all_pairs
 from ase_uq.uncertainty.estimate import as_numbers
 
 Quantity = Callable[[Atoms], Any]
-REACH, SPACING, CHANNELS = 6.0, 0.2, 10
-"""Of the distribution of distances: its range and its resolution in Å, and how many it has for the
-pairs of elements. More pairs than that are mixed."""
+"""Returns the number to screen by, for a structure with results attached."""
+
+
+@dataclass(frozen=True)
+class DistanceHistogramSettings:
+    """The histogram of interatomic distances that describes a candidate. Set by hand."""
+
+    cutoff: float = 6.0
+    """Å. The longest distance that counts."""
+    bin_width: float = 0.2
+    """Å. The resolution of the histogram."""
+    max_channels: int = 10
+    """Each pair of elements has a histogram to itself, up to this many pairs. More are mixed at
+    random into this many, which bounds the number of features."""
+
+
+HISTOGRAM = DistanceHistogramSettings()
 
 
 def energy(atoms: Atoms) -> float:
+    """Return a candidate's energy in eV. This is the default quantity."""
     return atoms.get_potential_energy()
 
 
 def energy_per_atom(atoms: Atoms) -> float:
-    """Return a candidate's energy in eV for one atom."""
+    """Return a candidate's energy in eV per atom."""
     return atoms.get_potential_energy() / len(atoms)
 
 
@@ -50,74 +71,87 @@ def value_of(quantity: Quantity, atoms: Atoms, results: Mapping[str, Any]) -> fl
 
 @dataclass(frozen=True)
 class Candidates:
-    """S structures."""
+    """The S structures of a screening, as the model sees them."""
 
     frames: Sequence[Atoms]
     predicted: np.ndarray
     """(S,): the quantity by the model."""
     features: dict[str, np.ndarray]
-    """Each is (S, width)."""
+    """Arrays (S, width): the predicted quantity, the counts and shares of the elements, the
+    histogram of distances and, if the model has them, the mean latent vector of the atoms."""
 
     @classmethod
     def of(
         cls, calc: UncertainCalculator, frames: Sequence[Atoms], quantity: Quantity
     ) -> Candidates:
+        """Run the model on all structures, and compute their features."""
         counts = element_counts([atoms.numbers for atoms in frames])
         elements = np.flatnonzero(counts.any(axis=0))
-        codes = _codes(elements)
+        channel_weights = _channel_weights(elements)
         predicted = []
         latents = []
-        distances = []
+        histograms = []
         for start, chunk in in_chunks(shown(frames, "screening")):
             bare = list(map(without_labels, chunk))
             predictions = naming_frames(
                 calc.potential.complete_all, bare, "candidate", count(start)
             )
-            results = calc.model.results(bare, predictions).values
-            for index, atoms, own in zip(count(start), chunk, results, strict=False):
+            all_results = calc.model.results(bare, predictions).values
+            for index, atoms, results in zip(count(start), chunk, all_results, strict=False):
                 with naming(f"candidate {index}"):
-                    predicted.append(value_of(quantity, atoms, own))
-            if all(own.latents is not None for own in predictions):
-                latents += [np.mean(own.latents, axis=0, dtype=np.float32) for own in predictions]  # type: ignore[arg-type]
-            distances.append(_distances(bare, codes))
+                    predicted.append(value_of(quantity, atoms, results))
+            for prediction in predictions:
+                if prediction.latents is not None:
+                    latents.append(np.mean(prediction.latents, axis=0, dtype=np.float32))
+            histograms.append(_distance_histograms(bare, channel_weights))
         counts = counts[:, elements].astype(np.float32)
         features = {
             "model": np.array(predicted)[:, None],
             "counts": counts,
             "shares": counts / counts.sum(axis=1, keepdims=True),
-            "distances": np.concatenate(distances),
+            "distances": np.concatenate(histograms),
         }
-        features |= {"latents": np.array(latents)} if len(latents) == len(frames) else {}
+        if len(latents) == len(frames):
+            features["latents"] = np.array(latents)
         return cls(frames, np.array(predicted), features)
 
 
-def _codes(elements: np.ndarray) -> np.ndarray:
-    """Return (119, 119, up to `CHANNELS`): how a pair of each two elements counts."""
-    first, second = (elements[own] for own in np.triu_indices(len(elements)))
-    rows = np.eye(len(first))
-    if len(first) > CHANNELS:
-        rows = np.random.default_rng(0).normal(size=(len(first), CHANNELS))
-    codes = np.zeros((119, 119, rows.shape[1]))
-    codes[first, second] = codes[second, first] = rows
-    return codes
+def _channel_weights(elements: np.ndarray) -> np.ndarray:
+    """Return what a pair of atoms adds to each channel, indexed by its two atomic numbers."""
+    first, second = (elements[indices] for indices in np.triu_indices(len(elements)))
+    if len(first) > HISTOGRAM.max_channels:
+        rows = np.random.default_rng(0).normal(size=(len(first), HISTOGRAM.max_channels))
+    else:
+        rows = np.eye(len(first))
+    weights = np.zeros((ELEMENTS, ELEMENTS, rows.shape[1]))
+    weights[first, second] = rows
+    weights[second, first] = rows
+    return weights
 
 
-def _distances(frames: Sequence[Atoms], codes: np.ndarray) -> np.ndarray:
-    """Return (S, width): a smooth histogram of the distances, for each atom of a structure."""
+def _distance_histograms(frames: Sequence[Atoms], channel_weights: np.ndarray) -> np.ndarray:
+    """Return each structure's histograms of distances, per atom, as rows (S, channels · bins).
+
+    They change smoothly with the positions: a distance is shared between its two nearest bins, and
+    its weight fades to zero at the cutoff.
+    """
     sizes = np.array(list(map(len, frames)))
-    pairs = all_pairs(frames, REACH)
     numbers = np.concatenate([atoms.numbers for atoms in frames])
-    lengths = pairs.distances()
-    owners = np.repeat(np.arange(len(sizes)), sizes)[pairs.ends[:, 0]]
-    bins = round(REACH / SPACING)
-    lower, above = np.divmod(lengths / SPACING, 1)
-    places = owners * (bins + 1) + lower.astype(int)
-    weights = codes[*numbers[pairs.ends].T].T * (1 - (lengths / REACH) ** 2) ** 2 / sizes[owners]
-    columns = [
-        sum(
-            np.bincount(places + up, own * share, len(sizes) * (bins + 1))
-            for up, share in enumerate((1 - above, above))
-        )
-        for own in weights
-    ]
-    return np.hstack([own.reshape(len(sizes), -1) for own in columns], dtype=np.float32)  # type: ignore[union-attr]
+    pairs = all_pairs(frames, HISTOGRAM.cutoff)
+    distances = pairs.distances()
+    frame_of_pair = np.repeat(np.arange(len(sizes)), sizes)[pairs.ends[:, 0]]
+
+    bins_per_frame = round(HISTOGRAM.cutoff / HISTOGRAM.bin_width) + 1
+    total_bins = len(sizes) * bins_per_frame
+    bin_in_frame, upper_share = np.divmod(distances / HISTOGRAM.bin_width, 1)
+    lower_bin = frame_of_pair * bins_per_frame + bin_in_frame.astype(int)
+    fade = (1 - (distances / HISTOGRAM.cutoff) ** 2) ** 2
+    first, second = numbers[pairs.ends].T
+    by_channel = channel_weights[first, second].T * fade / sizes[frame_of_pair]
+
+    histograms = []
+    for weights in by_channel:
+        lower = np.bincount(lower_bin, weights * (1 - upper_share), total_bins)
+        upper = np.bincount(lower_bin + 1, weights * upper_share, total_bins)
+        histograms.append((lower + upper).reshape(len(sizes), -1))
+    return np.hstack(histograms, dtype=np.float32)

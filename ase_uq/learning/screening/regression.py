@@ -1,12 +1,15 @@
-"""A better model of the quantity: a Gaussian process on what the labels differ by from the model.
+"""Predicting the reference's value for every candidate of a screening, from a few labels.
 
-Its kernel is a sum of a linear and a curved part for each kind of feature. The labels choose the
-weights, by their likelihood, so a part that explains nothing drops out.
+A Gaussian process learns what the labels differ by from the model. Its kernel is a constant plus a
+weighted sum of K parts: a linear one for each group of features, and Matérn 3/2 ones for the groups
+that describe the geometry. The weights maximise the labels' likelihood, so a part that explains
+nothing drops out.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,104 +18,161 @@ from scipy.optimize import minimize
 from scipy.stats import t as student
 
 from ase_uq.learning.screening.candidates import Candidates
+from ase_uq.learning.storage.choices import StoredChoices
 
-CURVED, LENGTHS = ("distances", "latents"), (0.25, 1.0)
-"""The features with curved parts, and their lengths as shares of the usual gap between two."""
-VAGUENESS, LEAST_NOISE, CHUNK, MOST_LABELS = 4.0, 1e-8, 5000, 400
-"""The spread of the logarithm of a weight, the least share of noise, the candidates that are
-predicted at once, and the latest labels that are fitted."""
+NONLINEAR_FEATURES = ("distances", "latents")
+"""The groups of features that get Matérn parts."""
+CANDIDATES_PER_CHUNK = 5000
+"""This many candidates are predicted at once, which bounds the memory."""
 
 
-class Belief(NamedTuple):
-    """For S candidates."""
+@dataclass(frozen=True)
+class ScreeningRegressionSettings(StoredChoices):
+    """The Gaussian process of a screening. Values with no reason given were set by hand."""
+
+    length_scales: tuple[float, ...] = (0.25, 1.0)
+    """One Matérn part for each, as shares of the typical distance between two candidates."""
+    log_weight_deviation: float = 4.0
+    """The standard deviation of the prior on the logarithm of each weight, around equal weights."""
+    log_weight_bounds: tuple[float, ...] = (-18.0, 6.0)
+    """The lowest and the highest value of that logarithm."""
+    least_noise: float = 1e-8
+    """The share of the weights' sum that is added to the noise, to keep the kernel invertible."""
+    fewest_labels: int = 3
+    """With fewer labels nothing is fitted, and the model's values stand."""
+    max_labels: int = 400
+    """Only this many of the latest labels are fitted, which bounds the cost."""
+    least_variation: float = 1e-6
+    """A group of features is left out if it varies by less than this share of its largest value."""
+    degrees_of_freedom: int = 5
+    """Errors follow Student's t with these, since the standard deviations are themselves rough."""
+
+
+class Forecast(NamedTuple):
+    """What the reference's value is expected to be, for each of S candidates."""
 
     means: np.ndarray
     deviations: np.ndarray
-    """Zero for those with a label."""
+    """Standard deviations. They are zero with a label, and else infinite if nothing was fitted."""
+    degrees_of_freedom: int
+    """Those of the t distribution that the errors are taken to follow."""
 
     def chance_under(self, threshold: float) -> np.ndarray:
-        """Return (S,), with long tails, since the deviations are themselves rough."""
-        return student.cdf((threshold - self.means) / (self.deviations + 1e-12), df=5)
+        """Return the probability (S,) that each candidate's value is under a threshold."""
+        scores = (threshold - self.means) / (self.deviations + 1e-12)
+        return student.cdf(scores, df=self.degrees_of_freedom)
 
 
 class Regression:
-    def __init__(self, candidates: Candidates) -> None:
+    """The Gaussian process over one set of candidates. It is fitted anew for each `forecast`."""
+
+    def __init__(self, candidates: Candidates, settings: ScreeningRegressionSettings) -> None:
         self._predicted = candidates.predicted
+        self._settings = settings
         self._features = {}
+        """Each group that varies, centred and scaled to a mean squared length of 1."""
         for name, values in candidates.features.items():
             centred = values - values.mean(axis=0)
-            if (size := np.sqrt(np.mean(centred**2) * values.shape[1])) > 1e-6 * abs(values).max():
-                self._features[name] = centred / size
+            length = np.sqrt(np.mean(centred**2) * values.shape[1])
+            if length > settings.least_variation * abs(values).max():
+                self._features[name] = centred / length
 
-    def belief(self, truths: Mapping[int, float]) -> Belief:
-        """Return what to expect of each candidate, given the true values of some by their index."""
+    def forecast(self, true_values: Mapping[int, float]) -> Forecast:
+        """Predict all candidates, given the reference's values of some by their index."""
+        settings = self._settings
         means = self._predicted.copy()
-        deviations = np.full(len(self._predicted), np.inf)
-        rows = np.array(list(truths), dtype=int)[-MOST_LABELS:]
-        left = np.array([truths[row] for row in rows]) - means[rows]
-        if len(rows) > 2:
-            unit = left.std() + 1e-9
-            parts = self._parts(rows, rows)
-            targets = (left - left.mean()) / unit
-            weights = _weights(parts, targets)
-            factor = cho_factor(_covariance(parts, weights))
-            inverse = cho_solve(factor, np.eye(len(rows)))
-            fitted = cho_solve(factor, targets)
-            # Each label is left out in turn. Errors larger than expected widen all deviations.
-            stretch = max(np.sqrt(np.mean(fitted**2 / np.diag(inverse))), 1.0)
-            for start in range(0, len(means), CHUNK):
-                some = np.arange(start, min(start + CHUNK, len(means)))
-                cross = 1 + np.tensordot(weights[:-1], self._parts(some, rows), 1)
-                prior = 1 + weights[:-1] @ self._own_parts(some) + weights[-1]
-                variances = np.maximum(prior - np.sum(cross @ inverse * cross, axis=1), weights[-1])
-                means[some] += left.mean() + unit * cross @ fitted
-                deviations[some] = unit * stretch * np.sqrt(variances)
-        means[list(truths)] = list(truths.values())
-        deviations[list(truths)] = 0
-        return Belief(means, deviations)
+        deviations = np.full(len(means), np.inf)
+        fitted = np.array(list(true_values), dtype=int)[-settings.max_labels :]
+        if len(fitted) >= settings.fewest_labels:
+            errors = np.array([true_values[index] for index in fitted]) - means[fitted]
+            corrections, deviations = self._predict_errors(fitted, errors)
+            means += corrections
+        means[list(true_values)] = list(true_values.values())
+        deviations[list(true_values)] = 0
+        return Forecast(means, deviations, settings.degrees_of_freedom)
 
-    def _parts(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Return the parts of the kernel, (K, rows, columns)."""
+    def _predict_errors(
+        self, labelled: np.ndarray, errors: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Fit the model's errors on some candidates. Return their means and deviations on all."""
+        scale = errors.std() + 1e-9
+        targets = (errors - errors.mean()) / scale
+        parts = self._kernel_parts(labelled, labelled)
+        weights = _likeliest_weights(parts, targets, self._settings)
+        part_weights = weights[:-1]
+        noise = weights[-1]
+        factor = cho_factor(_covariance(parts, weights, self._settings.least_noise))
+        inverse = cho_solve(factor, np.eye(len(labelled)))
+        coefficients = cho_solve(factor, targets)
+        # Leave-one-out errors that are larger than the process expects widen all deviations.
+        widening = max(np.sqrt(np.mean(coefficients**2 / np.diag(inverse))), 1.0)
+
+        count = len(self._predicted)
+        means = np.empty(count)
+        deviations = np.empty(count)
+        for start in range(0, count, CANDIDATES_PER_CHUNK):
+            chunk = np.arange(start, min(start + CANDIDATES_PER_CHUNK, count))
+            cross = 1 + np.tensordot(part_weights, self._kernel_parts(chunk, labelled), 1)
+            prior_variances = 1 + part_weights @ self._kernel_diagonals(chunk) + noise
+            explained = np.sum(cross @ inverse * cross, axis=1)
+            variances = np.maximum(prior_variances - explained, noise)
+            means[chunk] = errors.mean() + scale * cross @ coefficients
+            deviations[chunk] = scale * widening * np.sqrt(variances)
+        return means, deviations
+
+    def _kernel_parts(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Return the parts (K, rows, columns) of the kernel between two lists of candidates."""
         parts = []
         for name, values in self._features.items():
             one = values[rows].astype(float)
             other = values[columns].astype(float)
-            parts.append(products := one @ other.T)
+            products = one @ other.T
+            parts.append(products)
+            if name not in NONLINEAR_FEATURES:
+                continue
             squares = np.sum(one**2, axis=1)[:, None] + np.sum(other**2, axis=1) - 2 * products
-            for length in LENGTHS if name in CURVED else ():
-                gaps = np.sqrt(1.5 * np.maximum(squares, 0)) / length
-                parts.append((1 + gaps) * np.exp(-gaps))
+            for length in self._settings.length_scales:
+                # Matérn's factor is 3, and the mean squared distance of two candidates is 2.
+                x = np.sqrt(1.5 * np.maximum(squares, 0)) / length
+                parts.append((1 + x) * np.exp(-x))
         return np.array(parts).reshape(-1, len(rows), len(columns))
 
-    def _own_parts(self, rows: np.ndarray) -> np.ndarray:
-        """Return their diagonals (K, rows)."""
+    def _kernel_diagonals(self, rows: np.ndarray) -> np.ndarray:
+        """Return the parts (K, rows) of the kernel between each candidate and itself."""
         parts = []
         for name, values in self._features.items():
             parts.append(np.sum(values[rows].astype(float) ** 2, axis=1))
-            parts += [np.ones(len(rows))] * len(LENGTHS) * (name in CURVED)
+            if name in NONLINEAR_FEATURES:
+                parts += [np.ones(len(rows)) for _ in self._settings.length_scales]
         return np.array(parts).reshape(-1, len(rows))
 
 
-def _covariance(parts: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    noise = weights[-1] + LEAST_NOISE * weights.sum()
+def _covariance(parts: np.ndarray, weights: np.ndarray, least_noise: float) -> np.ndarray:
+    """Return the labels' covariance, for weights (K + 1,) whose last is the noise's variance."""
+    noise = weights[-1] + least_noise * weights.sum()
     return 1 + np.tensordot(weights[:-1], parts, 1) + noise * np.eye(parts.shape[1])
 
 
-def _weights(parts: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Return the likeliest weights (K + 1,), with that of the noise last."""
-    usual = np.full(len(parts) + 1, -np.log(len(parts) + 1))
+def _likeliest_weights(
+    parts: np.ndarray, targets: np.ndarray, settings: ScreeningRegressionSettings
+) -> np.ndarray:
+    """Return the most probable weights (K + 1,) of the kernel's parts and, last, of the noise."""
+    count = len(parts) + 1
+    equal_logs = np.full(count, -np.log(count))
 
-    def misfit(logarithms: np.ndarray) -> tuple[float, np.ndarray]:
-        weights = np.exp(logarithms)
-        pull = (logarithms - usual) / VAGUENESS**2
-        factor = cho_factor(_covariance(parts, weights))
+    def negative_log_posterior(logs: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return its value, and its gradient by the logarithms of the weights."""
+        weights = np.exp(logs)
+        prior_gradient = (logs - equal_logs) / settings.log_weight_deviation**2
+        factor = cho_factor(_covariance(parts, weights, settings.least_noise))
         inverse = cho_solve(factor, np.eye(len(targets)))
-        slopes = inverse - np.outer(fitted := inverse @ targets, fitted)
-        value = (
-            targets @ fitted + 2 * np.log(np.diag(factor[0])).sum() + pull @ (logarithms - usual)
-        )
-        by_weight = np.append(np.tensordot(parts, slopes, 2), np.trace(slopes))
-        return value / 2, weights * by_weight / 2 + pull
+        coefficients = inverse @ targets
+        log_determinant = 2 * np.log(np.diag(factor[0])).sum()
+        value = targets @ coefficients + log_determinant + prior_gradient @ (logs - equal_logs)
+        by_covariance = inverse - np.outer(coefficients, coefficients)
+        by_weight = np.append(np.tensordot(parts, by_covariance, 2), np.trace(by_covariance))
+        return value / 2, weights * by_weight / 2 + prior_gradient
 
-    bounds = [(-18, 6)] * len(usual)
-    return np.exp(minimize(misfit, usual, jac=True, method="L-BFGS-B", bounds=bounds).x)
+    bounds = [settings.log_weight_bounds] * count
+    best = minimize(negative_log_posterior, equal_logs, jac=True, method="L-BFGS-B", bounds=bounds)
+    return np.exp(best.x)

@@ -1,4 +1,8 @@
-"""The rounds of one screening, which get its strategy the labels that it asks for."""
+"""Getting the labels that a screening's strategy asks for, and storing its rounds in the folder.
+
+A round is a list of candidates. It is stored before its jobs run, so that a later call can replay
+it. Candidates with the same structure share one job.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +25,8 @@ from ase_uq.reference.jobs import Job
 from ase_uq.reference.store import held_back_note
 
 
-class Waiting(Exception):
-    """These structures were written out, and the screening needs their results."""
+class WaitingForLabels(Exception):
+    """These structures were written out for the user, and the screening needs their results."""
 
     def __init__(self, frames: list[Atoms]) -> None:
         self.frames = frames
@@ -30,145 +34,172 @@ class Waiting(Exception):
 
 @dataclass
 class ScreeningRounds:
-    """The `Labels` of a strategy. Candidates are known by their index in ``frames``."""
+    """The `LabelSource` of one screening. Candidates are known by their index in ``frames``."""
 
     folder: RunFolder
     question: str
+    """The name that tells this screening's rounds from others in the folder."""
     frames: Sequence[Atoms]
     quantity: Quantity
     judge: Judge
-    bring_labels: bool
-    """Whether the candidates' own labels are read, as if they were bought."""
+    """It checks each new label, and may hold it back."""
+    use_attached_labels: bool
+    """Whether the results that the candidates carry are read in place of reference calls."""
     max_labels: int
     seed: int
-    truths: dict[int, float] = field(default_factory=dict)
+    true_values: dict[int, float] = field(default_factory=dict)
+    """The reference's value of the quantity, for each candidate that has a usable label."""
     _jobs: dict[int, Job] = field(default_factory=dict)
     """The job of each candidate that has been tried."""
     _rounds_taken: int = 0
+    """How many of the stored rounds this call has taken in."""
 
     def __post_init__(self) -> None:
         self._store = self.folder.store
-        self._alike = JobIndex()
+        self._by_structure = JobIndex()
         for index, atoms in enumerate(self.frames):
-            self._alike.add(Job(atoms, number=index))
+            self._by_structure.add(Job(atoms, number=index))
         if not self._plans and self._store.labels:
-            self._add_known_labels()
+            self._add_round_of_stored_labels()
 
     @property
     def tried(self) -> list[int]:
-        """The candidates that it has asked for, whatever came of that."""
+        """The candidates that were asked for, even if the job failed or the label is held back."""
         return list(self._jobs)
 
     @property
-    def bought(self) -> int:
-        """The jobs so far that no other question had asked for."""
+    def reference_calls(self) -> int:
+        """The number of jobs so far, without those that another task had asked for before."""
         rounds = {plan.round for plan in self._plans}
         return len({job.number for job in self._jobs.values() if job.round in rounds})
 
     @property
-    def room(self) -> int:
-        """The jobs that the budget has left."""
-        return max(self.max_labels - self.bought, 0)
+    def budget_left(self) -> int:
+        """The number of jobs that may still be run."""
+        return max(self.max_labels - self.reference_calls, 0)
 
     @property
-    def has_test(self) -> bool:
-        """A random draw that a larger budget can add to counts as a round of learning."""
-        plans = self._plans[self._rounds_taken :]
-        return len(plans) == 1 and bool(plans[0].shortlist) and len(plans[0].indices) >= self.room
+    def has_stored_test(self) -> bool:
+        """Whether the only stored round left is a random draw that has spent the budget.
 
-    def earlier_round(self) -> bool:
+        If the budget has been raised since, that draw counts as a round of learning instead.
+        """
+        remaining = self._plans[self._rounds_taken :]
+        if len(remaining) != 1:
+            return False
+        (plan,) = remaining
+        return bool(plan.shortlist) and len(plan.indices) >= self.budget_left
+
+    def replay_round(self) -> bool:
         """Take in the next stored round of learning, and tell whether there was one."""
-        if self._rounds_taken == len(self._plans) or self.has_test:
+        if self._rounds_taken == len(self._plans) or self.has_stored_test:
             return False
         self._take_next_round()
         return True
 
-    def learn(self, indices: Sequence[int]) -> None:
-        """Label these candidates."""
-        self._add_round([int(index) for index in indices], None)
+    def label(self, indices: Sequence[int]) -> None:
+        """Label these candidates in a new round."""
+        self._add_round([int(index) for index in indices], shortlist=None)
         self._take_next_round()
 
     def draw(self, shortlist: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Label random ones with all that is left. Return them and the shortlist, as stored."""
-        if not self.has_test:
-            if not shortlist or not self.room:
+        """Spend the rest of the budget on a random draw from the shortlist.
+
+        Return the drawn candidates and the shortlist. A stored test takes the place of both.
+        """
+        if not self.has_stored_test:
+            if not shortlist or not self.budget_left:
                 return [], []
             rng = np.random.default_rng([self.seed, self._rounds_taken])
-            self._add_round(rng.permutation(shortlist)[: self.room].tolist(), list(shortlist))
+            drawn = rng.permutation(shortlist)[: self.budget_left].tolist()
+            self._add_round(drawn, list(shortlist))
         plan = self._take_next_round()
         return plan.indices, plan.shortlist or []
 
-    def notes(self, places: Sequence[int]) -> list[str]:
-        """Name the candidates that lack a label. ``places`` are their indices in the source."""
+    def notes(self, source_indices: Sequence[int]) -> list[str]:
+        """Return sentences for the user on jobs that failed and labels that are held back.
+
+        ``source_indices`` are the candidates' indices in the user's source.
+        """
         notes = []
         failures = self._store.failures
-        failed = [places[index] for index, job in self._jobs.items() if job.number in failures]
+        failed = [
+            source_indices[index] for index, job in self._jobs.items() if job.number in failures
+        ]
         if failed:
             candidates = listed(sorted(failed)).replace("frame", "candidate")
             notes.append(
                 f"{len(failed)} jobs failed ({candidates}), and the same call retries them"
             )
         numbers = {job.number for job in self._jobs.values()}
-        held_back = {n: cause for n, cause in self._store.held_back.items() if n in numbers}
+        held_back = {
+            number: cause for number, cause in self._store.held_back.items() if number in numbers
+        }
         if held_back:
             notes.append(f"Note that {held_back_note(held_back, self.folder.path)}")
         return notes
 
     @property
     def _plans(self) -> list[ScreenPlan]:
+        """The stored rounds of this screening."""
         plans = (plan for plan in self.folder.plans if isinstance(plan, ScreenPlan))
         return [plan for plan in plans if plan.question == self.question]
 
     def _copies(self, index: int) -> list[int]:
-        """Return all candidates that have the structure of this one."""
-        return [job.number for job in self._alike.like(Job(self.frames[index]))]
+        """Return all candidates that have the structure of this one, including itself."""
+        return [job.number for job in self._by_structure.like(Job(self.frames[index]))]
 
-    def _job(self, index: int, role: str = TRAINING) -> Job:
+    def _job_for(self, index: int, role: str = TRAINING) -> Job:
+        """Return a candidate's job, which already holds the results if attached labels are used."""
         atoms = without_labels(self.frames[index])
-        if not self.bring_labels:
+        if not self.use_attached_labels:
             return Job(atoms, role=role)
         atoms.info |= level_as_read(self.frames[index])
         labelled = with_results(atoms, attached_results(self.frames[index]))
+        # Copies of one structure may carry different results, so each is a separate job.
         return Job(labelled, repeat=self._copies(index).index(index), role=role)
 
-    def _add_known_labels(self) -> None:
-        """Begin with the labels that other questions have bought."""
+    def _add_round_of_stored_labels(self) -> None:
+        """Begin with the candidates that other tasks in the folder have labelled already."""
         labels = self._store.usable
-        found = self._store.find([Job(atoms) for atoms in self.frames])
-        known = [index for index, job in enumerate(found) if job and job.number in labels]
-        if known:
-            self._add_round(known, None)
+        jobs = self._store.find([Job(atoms) for atoms in self.frames])
+        labelled = [index for index, job in enumerate(jobs) if job and job.number in labels]
+        if labelled:
+            self._add_round(labelled, shortlist=None)
 
     def _add_round(self, indices: list[int], shortlist: list[int] | None) -> None:
+        """Store a round of learning or, with the ``shortlist`` that it was drawn from, a test."""
         role = CALIBRATION if shortlist else TRAINING
         plan = ScreenPlan(
             task="screen", question=self.question, indices=indices, shortlist=shortlist
         )
-        add_round(self.folder, plan, [self._job(index, role) for index in indices])
+        add_round(self.folder, plan, [self._job_for(index, role) for index in indices])
 
     def _take_next_round(self) -> ScreenPlan:
+        """Get the labels of the next stored round, with one retry of any jobs that have failed."""
         plan = self._plans[self._rounds_taken]
-        jobs = [replace(self._job(index), round=plan.round) for index in plan.indices]
-        by_hand = not self.bring_labels
+        jobs = [replace(self._job_for(index), round=plan.round) for index in plan.indices]
+        by_hand = not self.use_attached_labels
         delivery = self._store.request(jobs, self.judge, essential=not self._jobs, by_hand=by_hand)
         if delivery.failed and self._store.labelling.oracle:
             delivery = self._store.request(jobs, self.judge, retry=True)
         if delivery.waiting:
-            raise Waiting(delivery.waiting)
+            raise WaitingForLabels(delivery.waiting)
         for index, job in zip(plan.indices, delivery.jobs, strict=True):
-            for copy in [index] if self.bring_labels else self._copies(index):
-                self._jobs[copy] = job
+            sharing_the_job = [index] if self.use_attached_labels else self._copies(index)
+            for candidate in sharing_the_job:
+                self._jobs[candidate] = job
         self._rounds_taken += 1
-        self._update_truths()
+        self._update_true_values()
         return plan
 
-    def _update_truths(self) -> None:
-        """New labels may also have cast doubt on earlier ones."""
+    def _update_true_values(self) -> None:
+        """Add the values of new labels, and remove those of labels that are now held back."""
         labels = self._store.usable
         for index, job in self._jobs.items():
             if job.number not in labels:
-                self.truths.pop(index, None)
-            elif index not in self.truths:
+                self.true_values.pop(index, None)
+            elif index not in self.true_values:
                 with naming(f"the label of candidate {index}"):
                     results = labels[job.number].results
-                    self.truths[index] = value_of(self.quantity, self.frames[index], results)
+                    self.true_values[index] = value_of(self.quantity, self.frames[index], results)

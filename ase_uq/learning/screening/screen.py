@@ -1,4 +1,8 @@
-"""`screen`: the candidates under a threshold, or the lowest, for few calls of the reference."""
+"""`screen`: finding the candidates under a threshold, or the lowest, with few reference calls.
+
+This module checks the arguments, reads the candidates, finds the run folder and assembles the
+result. The choice of what to label and to select is in `strategies`.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,11 @@ from ase_uq.data.reading import Source, read_dataset, read_structures
 from ase_uq.data.theory import ANY, MIX_ACCEPTED, mixture, of_level
 from ase_uq.errors import InputError, RunFolderError
 from ase_uq.learning.run import digest
-from ase_uq.learning.screening import result
 from ase_uq.learning.screening.candidates import Candidates, Quantity, energy, energy_per_atom
-from ase_uq.learning.screening.regression import Regression
-from ase_uq.learning.screening.result import Screening
-from ase_uq.learning.screening.rounds import ScreeningRounds, Waiting
-from ase_uq.learning.screening.strategies import Strategy
+from ase_uq.learning.screening.regression import Regression, ScreeningRegressionSettings
+from ase_uq.learning.screening.result import Screening, table_rows, write_report
+from ase_uq.learning.screening.rounds import ScreeningRounds, WaitingForLabels
+from ase_uq.learning.screening.strategies import ScreeningStrategySettings, Selection, Strategy
 from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.learning.storage.questions import asking, default_folder, holds_any
 from ase_uq.learning.storage.upgrade import question_name
@@ -37,10 +40,12 @@ from ase_uq.storage.files import PathLike
 from ase_uq.structures.electronic_state import charge_and_multiplicity
 from ase_uq.structures.identity import kind_of
 
-FOLDER = "ase-uq-screen"
-MAX_LABELS = 100
-BOUGHT = "#"
-"""Stands for the digest of the candidates' own labels, where they bring none."""
+DEFAULT_FOLDER = "ase-uq-screen"
+"""The name of the run folder if the user gives none."""
+DEFAULT_MAX_LABELS = 100
+"""The budget of reference jobs if the user gives none."""
+NO_ATTACHED_LABELS = "#"
+"""What the folder stores in place of a digest of the candidates' labels, if they carry none."""
 
 
 def screen(
@@ -72,14 +77,15 @@ def screen(
         Files or a list. Each is taken as it is, and not relaxed.
     quantity
         Gets a candidate with the results of one single point attached, and returns a number. The
-        default is its energy. The ``lowest`` of cells of several sizes are ranked for each atom,
-        and of several compositions or charges they need a quantity.
+        default is its energy. The ``lowest`` of cells of several sizes are ranked per atom.
+        Candidates of several compositions or charges cannot be ranked without a quantity.
     below, lowest
         Give one. On average, at most a share α of those selected ``below`` a value are not under
         it. The ``lowest`` so many are an estimate.
     oracle, executor, time_limit
-        As for `ActiveLearner`. Without an oracle, the candidates' own labels are read. If they have
-        none, the structures to label are written out in ``format``, with ``write_options``.
+        As for `ActiveLearner`. Without an oracle, the labels that the candidates carry are read. If
+        they have none, the structures to label are written out in ``format``, with
+        ``write_options``.
     max_labels, seed, alpha
         The budget of jobs (100), the seed of the random draws (0), and the share of false picks
         that is allowed (the model's α). A resume that leaves them out keeps the earlier ones.
@@ -87,9 +93,58 @@ def screen(
         Keeps the labels. The same call resumes, and another question gets them for free. The
         default is ``ase-uq-screen``, with a number for other candidates or another oracle.
     results
-        Your own single points of the structures that were written out. ``reading`` goes to
-        `read_dataset`, for these or else for the candidates' own labels.
+        The single points that you have run on the structures that were written out. ``reading``
+        goes to `read_dataset`, for these or else for the labels that the candidates carry.
     """
+    _check_arguments(calc, quantity, below, lowest, max_labels, alpha)
+    labelling = Labelling(oracle, executor, time_limit, None, format, write_options)
+    may_use_attached = labelling.oracle is None and results is None
+    frames, source_indices = _read_candidates(candidates, may_use_attached, reading, lowest or 1)
+    use_attached = may_use_attached and _all_are_labelled(frames)
+    if not quantity:
+        quantity = _ranking_energy(frames) if lowest else energy
+    described = Candidates.of(calc, frames, quantity)
+
+    label_digest = digest([], map(energy, frames)) if use_attached else NO_ATTACHED_LABELS
+    question = _identity(calc, described, label_digest)
+    question |= {"below": str(below), "lowest": str(lowest)}
+    folder = _find_folder(frames, label_digest, labelling, directory)
+    if results is not None and not folder.started:
+        raise InputError("to add results, name the directory that the structures were written to")
+
+    with asking(folder), same_oracle(folder.store):
+        given = {"max_labels": max_labels, "seed": seed, "alpha": alpha}
+        options = _remembered_options(folder, question_name(question), label_digest, given)
+        if results is not None:
+            folder.store.hand_in(results, reading)
+        alpha = float(options.get("alpha", calc.settings.alpha))
+        rounds = ScreeningRounds(
+            folder,
+            question_name(question | {"seed": int(options["seed"]), "alpha": alpha}),
+            frames,
+            quantity,
+            Judge(calc),
+            use_attached,
+            max_labels=options["max_labels"],
+            seed=options["seed"],
+        )
+        strategy = _strategy(described, rounds, alpha)
+        try:
+            selection = strategy.lowest(lowest) if lowest else strategy.below(float(below or 0))
+        except WaitingForLabels as pause:
+            note = waiting_note(pause.frames)
+            return Screening([], rounds.reference_calls, note, folder.path, [], pause.frames)
+        return _report(selection, described, rounds, source_indices, below)
+
+
+def _check_arguments(
+    calc: UncertainCalculator,
+    quantity: Quantity | None,
+    below: float | None,
+    lowest: int | None,
+    max_labels: int | None,
+    alpha: float | None,
+) -> None:
     if not isinstance(calc, UncertainCalculator):
         raise InputError(f"calc must be an UncertainCalculator, not {type(calc).__name__}")
     check_sizes(max_labels=max_labels, lowest=lowest)
@@ -101,125 +156,143 @@ def screen(
         raise InputError(f"alpha must lie between 0 and 1, not {alpha}")
     if quantity is not None and not callable(quantity):
         raise InputError("quantity must be a function that takes Atoms and returns a number")
-    labelling = Labelling(oracle, executor, time_limit, None, format, write_options)
-    may_bring_labels = labelling.oracle is None and results is None
-    frames, places = _read(candidates, may_bring_labels, reading, lowest or 1)
-    bring_labels = may_bring_labels and _all_are_labelled(frames)
-    quantity = quantity or (_ranking_energy(frames) if lowest else energy)
-    found = Candidates.of(calc, frames, quantity)
-    reference = digest([], map(energy, frames)) if bring_labels else BOUGHT
-    question = _question(calc, found, reference) | {"below": str(below), "lowest": str(lowest)}
-    folder = _folder(frames, reference, labelling, directory)
-    if results is not None and not folder.started:
-        raise InputError("to add results, name the directory that the structures were written to")
-    with asking(folder), same_oracle(folder.store):
-        call: dict[str, Any] = {"max_labels": MAX_LABELS, "seed": 0}
-        call |= folder.section("screen").get(question_name(question), {})
-        given = {"max_labels": max_labels, "seed": seed, "alpha": alpha}
-        call |= {name: value for name, value in given.items() if value is not None}
-        folder.remember("screen", {"labels": reference, question_name(question): call})
-        if results is not None:
-            folder.store.hand_in(results, reading)
-        alpha = float(call.pop("alpha", calc.settings.alpha))
-        name = question_name(question | {"seed": int(call["seed"]), "alpha": alpha})
-        rounds = ScreeningRounds(folder, name, frames, quantity, Judge(calc), bring_labels, **call)
-        rng = np.random.default_rng(call["seed"])
-        strategy = Strategy(Regression(found), rounds, alpha, rng)
-        try:
-            chosen = strategy.lowest(lowest) if lowest else strategy.below(float(below or 0))
-        except Waiting as pause:
-            note = waiting_note(pause.frames)
-            return Screening([], rounds.bought, note, folder.path, [], pause.frames)
-        rows = result.rows_of(frames, places, found.predicted, chosen.belief.means, rounds.truths)
-        result.write(folder.path, rows, chosen.selected, below)
-        notes = ["The energies are for one atom"] if quantity is energy_per_atom else []
-        basis = ". ".join([chosen.basis, *notes, *rounds.notes(places)])
-    structures = [without_labels(frames[index]) for index in chosen.selected]
-    for atoms, index in zip(structures, chosen.selected, strict=True):
-        atoms.info["candidate"] = places[index]
-    selected = [places[index] for index in chosen.selected]
-    table = [rows[index] for index in chosen.selected]
-    return Screening(selected, rounds.bought, basis, folder.path, table, structures=structures)
+
+
+def _remembered_options(
+    folder: RunFolder, question: str, label_digest: str, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Store and return the options: as given, or else as in an earlier call, or the defaults."""
+    options: dict[str, Any] = {"max_labels": DEFAULT_MAX_LABELS, "seed": 0}
+    options |= folder.section("screen").get(question, {})
+    options |= {name: value for name, value in given.items() if value is not None}
+    folder.remember("screen", {"labels": label_digest, question: options})
+    return options
+
+
+def _strategy(candidates: Candidates, rounds: ScreeningRounds, alpha: float) -> Strategy:
+    """Return the strategy, with the settings that the run in this folder began with."""
+    folder = rounds.folder
+    regression = Regression(candidates, folder.choices(ScreeningRegressionSettings))
+    rng = np.random.default_rng(rounds.seed)
+    return Strategy(regression, rounds, alpha, rng, folder.choices(ScreeningStrategySettings))
+
+
+def _report(
+    selection: Selection,
+    candidates: Candidates,
+    rounds: ScreeningRounds,
+    source_indices: Sequence[int],
+    threshold: float | None,
+) -> Screening:
+    """Write the table and the plot into the run folder, and return the result."""
+    frames = candidates.frames
+    path = rounds.folder.path
+    expected = selection.forecast.means
+    rows = table_rows(frames, source_indices, candidates.predicted, expected, rounds.true_values)
+    write_report(path, rows, selection.selected, threshold)
+
+    sentences = [selection.basis]
+    if rounds.quantity is energy_per_atom:
+        sentences.append("The energies are for one atom")
+    sentences += rounds.notes(source_indices)
+    structures = []
+    for index in selection.selected:
+        atoms = without_labels(frames[index])
+        atoms.info["candidate"] = source_indices[index]
+        structures.append(atoms)
+    return Screening(
+        selected=[source_indices[index] for index in selection.selected],
+        labels=rounds.reference_calls,
+        basis=". ".join(sentences),
+        directory=path,
+        table=[rows[index] for index in selection.selected],
+        structures=structures,
+    )
 
 
 def _ranking_energy(frames: Sequence[Atoms]) -> Quantity:
     """Return the energy by which these candidates can be compared, or refuse them."""
     compositions = {}
     for atoms in frames:
-        charge = round(charge_and_multiplicity(atoms).get("charge", 0) / len(atoms), 6)
-        compositions[atoms.get_chemical_formula(empirical=True), charge] = atoms
+        charge_per_atom = round(charge_and_multiplicity(atoms).get("charge", 0) / len(atoms), 6)
+        compositions[atoms.get_chemical_formula(empirical=True), charge_per_atom] = atoms
     if len(compositions) > 1:
         first, second = (atoms.get_chemical_formula() for atoms in list(compositions.values())[:2])
         raise InputError(
             f"the candidates differ in composition or charge, as {first} and {second} do, so their "
             "energies cannot be ranked. Give a quantity (--quantity), such as a formation energy"
         )
-    return energy if len({len(atoms) for atoms in frames}) == 1 else energy_per_atom
+    sizes = {len(atoms) for atoms in frames}
+    return energy if len(sizes) == 1 else energy_per_atom
 
 
-def _question(calc: UncertainCalculator, found: Candidates, reference: str) -> dict[str, Any]:
+def _identity(
+    calc: UncertainCalculator, candidates: Candidates, label_digest: str
+) -> dict[str, Any]:
     """Return what tells a screening's model, candidates and quantity from those of another."""
-    question = {
+    frames = candidates.frames
+    # A function cannot be stored, so the quantity is known by its median value on the model.
+    median = f"{np.median(candidates.predicted):.3g}"
+    identity = {
         "model": "#" + calc.potential.fingerprint,
-        "candidates and quantity": digest(found.frames, text=f"{np.median(found.predicted):.3g}"),
-        "labels": reference,
+        "candidates and quantity": digest(frames, text=median),
+        "labels": label_digest,
     }
-    plain = (Atoms(atoms.numbers, pbc=atoms.pbc) for atoms in found.frames)
-    kinds = [kind_of(atoms) for atoms in found.frames]
-    if kinds != list(map(kind_of, plain)):
-        question["charges, spins and moments"] = digest([], text=repr(kinds))
-    return question
+    kinds = [kind_of(atoms) for atoms in frames]
+    kinds_without_state = [kind_of(Atoms(atoms.numbers, pbc=atoms.pbc)) for atoms in frames]
+    if kinds != kinds_without_state:
+        identity["charges, spins and moments"] = digest([], text=repr(kinds))
+    return identity
 
 
-def _folder(
-    frames: Sequence[Atoms], reference: str, labelling: Labelling, directory: PathLike | None
+def _find_folder(
+    frames: Sequence[Atoms], label_digest: str, labelling: Labelling, directory: PathLike | None
 ) -> RunFolder:
-    """Return the folder. Labels that the candidates bring share none with any others."""
+    """Return the run folder. Labels that the candidates carry never share one with other labels."""
 
-    def has_this_reference(folder: RunFolder) -> bool:
-        return folder.section("screen").get("labels", BOUGHT) == reference
+    def has_these_labels(folder: RunFolder) -> bool:
+        return folder.section("screen").get("labels", NO_ATTACHED_LABELS) == label_digest
 
     def is_related(folder: RunFolder) -> bool:
-        return has_this_reference(folder) and holds_any(folder, [Job(atoms) for atoms in frames])
+        return has_these_labels(folder) and holds_any(folder, [Job(atoms) for atoms in frames])
 
     if directory is None:
-        return default_folder(FOLDER, labelling, is_related)
+        return default_folder(DEFAULT_FOLDER, labelling, is_related)
     folder = RunFolder(directory, labelling)
-    if folder.started and not has_this_reference(folder):
+    if folder.started and not has_these_labels(folder):
         raise RunFolderError(
             f"the run in {folder.path} was started with other settings: labels. Use a new folder"
         )
     return folder
 
 
-def _read(
+def _read_candidates(
     source: Source, with_labels: bool, reading: Mapping[str, Any], fewest: int
 ) -> tuple[list[Atoms], list[int]]:
-    """Return the candidates, and the index of each in the source."""
+    """Return the checked candidates, and the index of each in the source."""
     if with_labels:
-        # The level is chosen here and not in reading, so that the others keep their indices.
+        # The level of theory is chosen after reading, so that the indices are those of the source.
         theory = reading.get("theory")
-        options = {**reading, "require_labels": False, "theory": theory and ANY}
+        options = {**reading, "require_labels": False, "theory": ANY if theory else theory}
         everything = as_frames(read_dataset(source, **options), "candidate")
         frames = everything if theory in (None, ANY) else _of_one_level(everything, str(theory))
     else:
         everything = as_frames(read_structures(source, reading.get("elements")), "candidate")
         frames = everything
-    places = list(range(len(frames)))
-    if frames is not everything:
-        kept = set(map(id, frames))
-        places = [index for index, atoms in enumerate(everything) if id(atoms) in kept]
+    kept = set(map(id, frames))
+    source_indices = [index for index, atoms in enumerate(everything) if id(atoms) in kept]
     if not fewest <= len(frames) <= MOST["candidates"]:
         raise InputError(
             f"there must be from {fewest} to {MOST['candidates']:,} candidates, not {len(frames):,}"
         )
-    for place, atoms in zip(places, frames, strict=True):
-        with naming(f"candidate {place}"):
+    for index, atoms in zip(source_indices, frames, strict=True):
+        with naming(f"candidate {index}"):
             check_structure(atoms)
-    return frames, places
+    return frames, source_indices
 
 
 def _of_one_level(frames: Sequence[Atoms], level: str) -> list[Atoms]:
+    """Return the frames that were labelled at this level of theory, and refuse a mixture."""
     kept = of_level(frames, level)
     for atoms in kept:
         atoms.info.pop(MIX_ACCEPTED, None)
@@ -230,14 +303,16 @@ def _of_one_level(frames: Sequence[Atoms], level: str) -> list[Atoms]:
 
 
 def _all_are_labelled(frames: Sequence[Atoms]) -> bool:
-    energies = [attached_results(atoms).get("energy") for atoms in frames]
-    has = [
-        own is not None and not is_prediction(a, own)
-        for a, own in zip(frames, energies, strict=True)
-    ]
-    if any(has) and not all(has):
+    """Tell whether all candidates carry a reference energy, and refuse it if only some do."""
+    labelled = [_has_reference_energy(atoms) for atoms in frames]
+    if any(labelled) and not all(labelled):
         raise InputError(
-            f"candidate {has.index(False)} has no label, and there is no oracle to give one. To "
-            "label them yourself, leave out the labels of the others"
+            f"candidate {labelled.index(False)} has no label, and there is no oracle to give one. "
+            "To label them yourself, leave out the labels of the others"
         )
-    return all(has)
+    return all(labelled)
+
+
+def _has_reference_energy(atoms: Atoms) -> bool:
+    attached = attached_results(atoms).get("energy")
+    return attached is not None and not is_prediction(atoms, attached)

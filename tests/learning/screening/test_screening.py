@@ -17,7 +17,7 @@ from scipy.stats import false_discovery_control
 
 from ase_uq import CalculatorPotential, InputError, UncertainCalculator, screen
 from ase_uq.cli import main
-from ase_uq.learning.screening.strategies import _passing
+from ase_uq.learning.screening.strategies import conformal_selection
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_the_step_is_benjamini_and_hochbergs():
         others = np.setdiff1d(np.arange(200), drawn)
         p = (1 + np.sum(false[:, None] < others, axis=0)) / 61
         expected = others[false_discovery_control(p) <= 0.1].tolist()
-        found = _passing(list(range(200)), drawn, set(drawn) - set(false), 0.1)
+        found = conformal_selection(list(range(200)), drawn, set(drawn) - set(false), 0.1)
         assert found[: len(expected)] == expected  # the labelled hits let it go a little further
 
 
@@ -58,7 +58,7 @@ def test_few_picks_are_false_whatever_the_score_is():
         true = rng.random(120) < np.linspace(0.98, 0.5, 120)
         drawn = rng.permutation(120)[:30].tolist()
         hits = {index for index in drawn if true[index]}
-        picks = [*hits, *_passing(list(range(120)), drawn, hits, 0.1)]
+        picks = [*hits, *conformal_selection(list(range(120)), drawn, hits, 0.1)]
         shares.append(np.mean(~true[picks]))
     assert 0.03 < np.mean(shares) < 0.1 + 3 * np.std(shares) / 2000**0.5
 
