@@ -1,14 +1,23 @@
-"""`thermal_average`: the mean over one canonical run, with the model's and the sampling error.
+"""`thermal_average`: the mean over one canonical MD run, with the model's and the sampling error.
 
-A change Δ of the energy moves a mean by ⟨∂a⟩ − β Cov(a, Δ), to first order. Weights exp(−βΔ) would
-be exact, but their noise grows exponentially with the size of the system.
+To first order, a change Δ of the energy moves the mean of an observable a by ⟨δa⟩ − β Cov(a, Δ),
+where δa is the change of the observable itself. Reweighting by exp(−βΔ) would be exact, but its
+noise grows exponentially with the size of the system.
+
+Without labels, Δ comes from the model's members, which are plausible variants of it, and the spread
+of the shifts is the model's error. With labels, Δ is the reference's energy less the model's, and
+the shift corrects the mean.
+
+In shapes, T counts the frames and K the observable's values.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms, units
@@ -21,18 +30,59 @@ from ase_uq.data.reading import Source, read_structures
 from ase_uq.errors import InputError
 from ase_uq.learning.auditing import audit
 from ase_uq.observables.differences import model_of
-from ase_uq.observables.sampling import Members, rests_on_open_energy
+from ase_uq.observables.sampling import Members, depends_on_undetermined_energy
 from ase_uq.potentials.chunks import in_chunks
 from ase_uq.reference.oracles import Oracle
 from ase_uq.uncertainty.conformal.series import independent_count
 from ase_uq.uncertainty.estimate import Estimate, as_numbers
 
-FEWEST_FRAMES = 20
-MEMBERS = 32
-MEMBER_FRAMES = 16
-OVERLAP = 1.0
-"""The variance of βΔ from which the expansion does not hold, and the bar is infinite."""
 Observable = Callable[[Atoms], Any]
+"""Returns a number or an array for a frame that has a calculator attached."""
+
+
+@dataclass(frozen=True)
+class ThermalAverageSettings:
+    """The limits and sample sizes of a thermal average. The values were set by hand."""
+
+    fewest_frames: int = 20
+    """A shorter run is refused."""
+    members: int = 32
+    """The number of members that show the model's error."""
+    frames_per_member: int = 16
+    """Each member evaluates the observable on about this many frames, which bounds the cost."""
+    max_energy_variance: float = 1.0
+    """Above this variance of βΔ the expansion does not hold, and the bar is infinite."""
+    values_per_degree_of_freedom: float = 3.0
+    """The sampling error uses Student's t, with one degree of freedom for this many independent
+    values. Their number is itself an estimate."""
+    temperature_tolerance: float = 1e-3
+    """The share by which the temperature that a frame states may differ from the one given."""
+
+
+AVERAGING = ThermalAverageSettings()
+
+
+class _Run(NamedTuple):
+    """An MD run, with the model's values along it."""
+
+    frames: Sequence[Atoms]
+    observable: Observable
+    series: np.ndarray
+    """(T, K): the observable by the model."""
+    energies: np.ndarray
+    """(T,): the model's energies in eV."""
+    beta: float
+    """1 / kT in 1/eV."""
+
+
+class _FirstOrderMean(NamedTuple):
+    """A mean (K,), and the bar (K,) on it from the model's error to first order."""
+
+    value: np.ndarray
+    error: np.ndarray
+    energy_variance: float
+    """The variance of βΔ over the run."""
+    reason: str
 
 
 def thermal_average(
@@ -47,7 +97,7 @@ def thermal_average(
     unit: str = "",
     **auditing: Any,
 ) -> Estimate:
-    """The mean of ``observable(atoms)`` over a run of this model at ``temperature`` (K).
+    """Return the mean of ``observable(atoms)`` over a run of this model at ``temperature`` (K).
 
     ``frames`` are in the order of time, without the equilibration. They reach ``observable`` with a
     calculator attached: the model, a member of its posterior, or the reference's results.
@@ -60,159 +110,225 @@ def thermal_average(
     alpha = calc.settings.alpha
     if not 0 < temperature < np.inf:
         raise InputError(f"temperature must be above zero, not {temperature}")
-    if (oracle is None) != (not labels):
+    if (oracle is not None) != bool(labels):
         raise InputError("pass both an oracle and a number of labels, or neither")
     if auditing and not labels:
         raise InputError(f"thermal_average takes no {min(auditing)}, unless it buys labels")
-    drawn = None if labels else Members(calc, MEMBERS, seed)
-    run = as_frames(read_structures(frames), "run's")
-    run = [without_labels(atoms) for atoms in run if atoms.info.get("trusted", True)]
-    if len(run) < FEWEST_FRAMES:
-        raise InputError(
-            f"an average needs at least {FEWEST_FRAMES} frames, and there are {len(run)}"
-        )
-    if any(list(atoms.numbers) != list(run[0].numbers) for atoms in run):
-        raise InputError("the frames must be those of one run, with the same atoms")
-    _check_temperature(run, temperature)
-    own = UncertainCalculator.of(model)
-    series, energies = map(
-        np.array, zip(*(_observed(observable, a, own) for a in run), strict=True)
-    )
-    shape = series.shape[1:]
-    series = series.reshape(len(run), -1)
-    beta = 1 / (units.kB * temperature)
-    value = series.mean(axis=0)
-    if drawn:
-        error, overlap = _model_error(drawn, run, observable, series, beta)
-        reason = "the posterior's spread, and the scatter of the run"
+    members = None if labels else Members(calc, AVERAGING.members, seed)
+
+    trusted = _read_run(frames, temperature)
+    calculator = UncertainCalculator.of(model)
+    observations = [_observe(observable, atoms, calculator) for atoms in trusted]
+    values = np.array([value for value, _ in observations])
+    energies = np.array([energy for _, energy in observations])
+    shape = values.shape[1:]
+    series = values.reshape(len(trusted), -1)
+    run = _Run(trusted, observable, series, energies, 1 / (units.kB * temperature))
+
+    if members:
+        mean = _mean_with_members(run, members)
     else:
-        audited = audit(calc, run, oracle, labels=labels, seed=seed, **auditing)
-        if audited.missing:  # the jobs that fail are often those of the odd frames
+        audited = audit(calc, trusted, oracle, labels=labels, seed=seed, **auditing)
+        if audited.missing:  # the jobs that fail are often those of the unusual frames
             raise InputError(
                 f"{audited.missing} of the drawn frames have no label, which would bias the mean. "
                 f"The same call retries them, and keeps the other labels in {audited.directory}"
             )
-        labelled = audited.labelled
-        rows = [atoms.info["frame"] for atoms in labelled]
-        truth = [with_results(run[i], a.calc.results) for i, a in zip(rows, labelled, strict=True)]
-        exact = np.array([as_numbers(observable(atoms), "observable").ravel() for atoms in truth])
-        gaps = beta * (np.array([as_example(atoms).energy for atoms in labelled]) - energies[rows])
-        value, error = _corrected(series, rows, exact, gaps, alpha)
-        overlap = float(gaps.var(ddof=1))
-        reason = f"corrected towards the reference with {len(rows)} labels"
-    # The second order, ½⟨δa δ(βΔ)²⟩, is at most this if the energy errors are Gaussian.
-    error = error + series.std(axis=0) * overlap / np.sqrt(2)
-    if overlap > OVERLAP:
-        value = series.mean(axis=0)
-        error = np.full_like(error, np.inf)
-        reason = (
-            f"the energy errors scatter by {np.sqrt(overlap):.2g} kT, so the reference would visit "
-            "other states. Improve the model, or use a smaller cell"
-        )
+        mean = _mean_with_labels(run, audited.labelled, alpha)
+    value, model_error, reason = _with_second_order(mean, series)
     sampling = np.maximum(sampling_error(series, alpha), _unseen_events(series, energies, alpha))
-    error = error.reshape(shape)
+    model_error = model_error.reshape(shape)
     sampling = sampling.reshape(shape)
-    return Estimate(
-        value.reshape(shape), np.hypot(error, sampling), reason, alpha, unit, error, sampling
-    )
+    bar = np.hypot(model_error, sampling)
+    return Estimate(value.reshape(shape), bar, reason, alpha, unit, model_error, sampling)
 
 
 def sampling_error(series: np.ndarray, alpha: float) -> np.ndarray:
-    """Return the half-width (K,) on the means of a time series (T, K)."""
+    """Return the half-width (K,) of the 1 − α interval on the means of a time series (T, K)."""
     independent = independent_count(series)
-    factor = stats.t.ppf(1 - alpha / 2, np.maximum(independent / 3, 1))
+    degrees_of_freedom = np.maximum(independent / AVERAGING.values_per_degree_of_freedom, 1)
+    factor = stats.t.ppf(1 - alpha / 2, degrees_of_freedom)
     return factor * series.std(axis=0) / np.sqrt(independent)
 
 
 def _unseen_events(series: np.ndarray, energies: np.ndarray, alpha: float) -> np.ndarray:
-    """Return how often (K,) a count may take a step that a run of this length has missed."""
-    counted = (series == series.round()).all(axis=0)
-    return counted * -np.log(alpha) / independent_count(energies[:, None])
+    """Return the least bar (K,) on the values that are counts, and zero for the others.
+
+    A count that never changed has no scatter. But n independent frames miss an event whose
+    probability is −ln(α) / n with a probability of α.
+    """
+    is_count = (series == series.round()).all(axis=0)
+    return is_count * -np.log(alpha) / independent_count(energies[:, None])
 
 
-def _check_temperature(run: Sequence[Atoms], temperature: float) -> None:
+def _read_run(source: Source, temperature: float) -> list[Atoms]:
+    """Return a run's frames without labels, leaving out those that the guard did not trust."""
+    frames = as_frames(read_structures(source), "run's")
+    frames = [without_labels(atoms) for atoms in frames if atoms.info.get("trusted", True)]
+    fewest = AVERAGING.fewest_frames
+    if len(frames) < fewest:
+        raise InputError(f"an average needs at least {fewest} frames, and there are {len(frames)}")
+    if any(list(atoms.numbers) != list(frames[0].numbers) for atoms in frames):
+        raise InputError("the frames must be those of one run, with the same atoms")
+    _check_temperature(frames, temperature)
+    return frames
+
+
+def _check_temperature(frames: Sequence[Atoms], temperature: float) -> None:
     """Refuse frames that say they were made at another temperature, or on a ramp."""
-    for atoms in run:
+    tolerance = AVERAGING.temperature_tolerance
+    for atoms in frames:
         stated = atoms.info.get("thermostat_K")
         if "final_thermostat_K" in atoms.info:
             if atoms.info.get("step", 0) < atoms.info.get("ramp_steps", np.inf):
                 raise InputError("these frames lie on a ramp of temperature; pass those after it")
             stated = atoms.info["final_thermostat_K"]
-        if stated is not None and not np.isclose(stated, temperature, rtol=1e-3):
+        if stated is not None and not np.isclose(stated, temperature, rtol=tolerance):
             raise InputError(f"the frames were made at {stated:g} K, and not at {temperature:g} K")
 
 
-def _observed(observable: Observable, frame: Atoms, calculator: Any) -> tuple[np.ndarray, float]:
+def _observe(observable: Observable, frame: Atoms, calculator: Any) -> tuple[np.ndarray, float]:
+    """Return a frame's observable and its energy in eV, by this calculator."""
     atoms = frame.copy()
     atoms.calc = calculator
     return as_numbers(observable(atoms), "observable"), calculator.get_potential_energy(frame)
 
 
-def _observed_alone(observable: Observable, frame: Atoms, calculator: Any) -> np.ndarray:
-    return _observed(observable, frame, calculator)[0].ravel()
+def _observe_flat(observable: Observable, frame: Atoms, calculator: Any) -> np.ndarray:
+    """Return only the observable, as a vector (K,)."""
+    return _observe(observable, frame, calculator)[0].ravel()
 
 
-def _model_error(
-    drawn: Members, run: Sequence[Atoms], observable: Observable, series: np.ndarray, beta: float
-) -> tuple[np.ndarray, float]:
-    """Return the bar (K,), and the members' variance of βΔ."""
-    means = []
-    unfamiliar = []
-    undetermined = []
-    for start, chunk in in_chunks(run):
-        bars = drawn.model.predict(chunk).bars
-        means.append(bars.signals.means)
-        undetermined += [start + row for row, part in bars.open_parts.items() if part.cause]
-        unfamiliar.append(
-            np.where(bars.unknown, np.inf, bars.signals.totals(bars.unfamiliar_shares))
+def _with_second_order(
+    mean: _FirstOrderMean, series: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, str]:
+    """Return the mean, a bar that includes the second order in βΔ, and the reason."""
+    if mean.energy_variance > AVERAGING.max_energy_variance:
+        reason = (
+            f"the energy errors scatter by {np.sqrt(mean.energy_variance):.2g} kT, so the "
+            "reference would visit other states. Improve the model, or use a smaller cell"
         )
-    shifts = beta * drawn.energy_shifts(run, np.concatenate(means))
-    typical = drawn.factor * np.sqrt(np.mean(shifts**2)) / beta
-    growth = max(float(np.concatenate(unfamiliar).mean() / (typical + 1e-12)), 1.0)
-    halves = []
-    for rows in np.array_split(np.arange(len(run)), 2):
-        few = rows[:: -(-2 * len(rows) // MEMBER_FRAMES)]
-        direct = [
-            np.mean([_observed(observable, run[i], member)[0].ravel() - series[i] for i in few], 0)
-            for member in drawn.calculators
-        ]
-        centred = series[rows] - series[rows].mean(axis=0)
-        halves.append(direct - shifts[rows].T @ centred / (len(rows) - 1))
-    # The noise of a covariance would add to its square, but not to the product of two halves.
-    products = halves[0] * halves[1]
-    noise = np.sqrt(np.mean(products**2, axis=0) / len(products) * 2)  # members come in pairs
-    variance = np.maximum(products.mean(axis=0), noise)
-    if np.isinf(growth):
-        return np.full(len(variance), np.inf), 0.0
-    error = growth * drawn.factor * np.sqrt(variance)
-    for row in undetermined[-1:]:
-        observe = partial(_observed_alone, observable, run[row])
-        error[rests_on_open_energy(drawn.model, observe, series[row], error)] = np.inf
-    return error, float(shifts.var(axis=0).mean())
+        return series.mean(axis=0), np.full_like(mean.error, np.inf), reason
+    # The second order, ½⟨δa δ(βΔ)²⟩, is at most this if the energy errors are Gaussian.
+    second_order = series.std(axis=0) * mean.energy_variance / np.sqrt(2)
+    return mean.value, mean.error + second_order, mean.reason
 
 
-def _corrected(
-    series: np.ndarray, rows: Sequence[int], exact: np.ndarray, gaps: np.ndarray, alpha: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the reference's mean (K,) and its bar, from its values and βΔ on some rows.
+def _mean_with_members(run: _Run, members: Members) -> _FirstOrderMean:
+    """Return the model's mean, with a bar from how far its members would move that."""
+    value = run.series.mean(axis=0)
+    reason = "the posterior's spread, and the scatter of the run"
+    mean_latents, unfamiliar_errors, undetermined = _survey(members, run.frames)
+    shifts = run.beta * members.energy_shifts(run.frames, mean_latents)
+    # The members understate the errors of unfamiliar frames, so their spread is scaled up to those.
+    posterior_error = members.factor * np.sqrt(np.mean(shifts**2)) / run.beta
+    widening = max(float(unfamiliar_errors.mean() / (posterior_error + 1e-12)), 1.0)
+    variance = _variance_between_members(run, members, shifts)
+    if np.isinf(widening):
+        return _FirstOrderMean(value, np.full(len(variance), np.inf), 0.0, reason)
+    error = widening * members.factor * np.sqrt(variance)
+    if undetermined:
+        last = undetermined[-1]
+        observe = partial(_observe_flat, run.observable, run.frames[last])
+        unbounded = depends_on_undetermined_energy(members.model, observe, run.series[last], error)
+        error[unbounded] = np.inf
+    return _FirstOrderMean(value, error, float(shifts.var(axis=0).mean()), reason)
 
-    Both are regressed on the model's values, whose mean and variance the whole run gives.
+
+def _survey(members: Members, frames: Sequence[Atoms]) -> tuple[np.ndarray, np.ndarray, list[int]]:
+    """Return what the model knows of each frame.
+
+    That is its mean latent vector (T, D), the energy error (T,) in eV of its unfamiliar atoms, and
+    the indices of the frames whose energies the data do not determine.
     """
-    mean = series.mean(axis=0)
-    variance = series.var(axis=0)
-    own = series[rows]
+    mean_latents = []
+    unfamiliar_errors = []
+    undetermined = []
+    for start, chunk in in_chunks(frames):
+        bars = members.model.predict(chunk).bars
+        mean_latents.append(bars.signals.means)
+        undetermined += [start + row for row, part in bars.open_parts.items() if part.cause]
+        totals = bars.signals.totals(bars.unfamiliar_shares)
+        unfamiliar_errors.append(np.where(bars.unknown, np.inf, totals))
+    return np.concatenate(mean_latents), np.concatenate(unfamiliar_errors), undetermined
+
+
+def _variance_between_members(run: _Run, members: Members, shifts: np.ndarray) -> np.ndarray:
+    """Return the variance (K,) of the mean over the members, whose βΔ are ``shifts`` (T, members).
+
+    The sampling noise of a covariance would add to its square. So each half of the run gives one
+    estimate of how far a member moves the mean, and their product takes the place of the square.
+    """
+    halves = []
+    for rows in np.array_split(np.arange(len(run.frames)), 2):
+        stride = math.ceil(2 * len(rows) / AVERAGING.frames_per_member)
+        direct = [_direct_change(run, rows[::stride], member) for member in members.calculators]
+        centred = run.series[rows] - run.series[rows].mean(axis=0)
+        covariance = shifts[rows].T @ centred / (len(rows) - 1)
+        halves.append(direct - covariance)
+    products = halves[0] * halves[1]
+    # Members come in opposite pairs, so only half of the products are independent.
+    standard_error = np.sqrt(np.mean(products**2, axis=0) / len(products) * 2)
+    return np.maximum(products.mean(axis=0), standard_error)
+
+
+def _direct_change(run: _Run, rows: np.ndarray, member: Any) -> np.ndarray:
+    """Return ⟨δa⟩ (K,): a member's observable less the model's, averaged over some frames."""
+    changes = [
+        _observe_flat(run.observable, run.frames[row], member) - run.series[row] for row in rows
+    ]
+    return np.mean(changes, axis=0)
+
+
+def _mean_with_labels(run: _Run, labelled: Sequence[Atoms], alpha: float) -> _FirstOrderMean:
+    """Return the mean corrected towards the reference, from the labels of some random frames."""
+    rows = [atoms.info["frame"] for atoms in labelled]
+    reference_values = []
+    for row, atoms in zip(rows, labelled, strict=True):
+        frame = with_results(run.frames[row], atoms.calc.results)
+        reference_values.append(as_numbers(run.observable(frame), "observable").ravel())
+    reference_energies = np.array([as_example(atoms).energy for atoms in labelled])
+    shifts = run.beta * (reference_energies - run.energies[rows])
+    value, error = corrected_mean(run.series, rows, np.array(reference_values), shifts, alpha)
+    reason = f"corrected towards the reference with {len(rows)} labels"
+    return _FirstOrderMean(value, error, float(shifts.var(ddof=1)), reason)
+
+
+def corrected_mean(
+    series: np.ndarray,
+    rows: Sequence[int],
+    reference_values: np.ndarray,
+    shifts: np.ndarray,
+    alpha: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the reference's mean (K,), and a jackknife bar (K,) on it.
+
+    ``series`` (T, K) is the observable by the model. On the L frames ``rows``, the reference has
+    given ``reference_values`` (L, K), and βΔ is ``shifts`` (L,). Both are regressed on the model's
+    values, whose mean and variance the whole run gives.
+    """
+    run_mean = series.mean(axis=0)
+    run_variance = series.var(axis=0)
+    model_values = series[rows]
 
     def estimate(kept: np.ndarray) -> np.ndarray:
-        x, y, gap = (values[kept] - values[kept].mean(axis=0) for values in (own, exact, gaps))
+        model_mean = model_values[kept].mean(axis=0)
+        reference_mean = reference_values[kept].mean(axis=0)
+        x = model_values[kept] - model_mean
+        y = reference_values[kept] - reference_mean
+        shift = shifts[kept] - shifts[kept].mean(axis=0)
         squares = (x * x).sum(axis=0)
-        # The labels may all miss a rare event. Then the run's own mean is the best guess.
-        varies = squares > 1e-12 * variance + 1e-300
+        # The labels may all miss a rare event. Then a slope of 1 keeps the run's mean.
+        varies = squares > 1e-12 * run_variance + 1e-300
         squares = np.where(varies, squares, np.inf)
         slope = np.where(varies, (x * y).sum(axis=0) / squares, 1.0)
-        covariance = slope * (gap @ x) / squares * variance + gap @ (y - slope * x) / (len(x) - 2)
-        return exact[kept].mean(axis=0) + slope * (mean - own[kept].mean(axis=0)) - covariance
+        explained_covariance = slope * (shift @ x) / squares * run_variance
+        residual_covariance = shift @ (y - slope * x) / (len(x) - 2)
+        covariance = explained_covariance + residual_covariance
+        return reference_mean + slope * (run_mean - model_mean) - covariance
 
     count = len(rows)
-    left_out = np.array([estimate(np.arange(count) != row) for row in range(count)])
-    error = stats.t.ppf(1 - alpha / 2, count - 2) * np.sqrt((count - 1) * left_out.var(axis=0))
+    leave_one_out = np.array([estimate(np.arange(count) != row) for row in range(count)])
+    standard_error = np.sqrt((count - 1) * leave_one_out.var(axis=0))
+    error = stats.t.ppf(1 - alpha / 2, count - 2) * standard_error
     return estimate(np.ones(count, dtype=bool)), error

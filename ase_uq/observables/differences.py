@@ -1,4 +1,9 @@
-"""`energy_difference`: a bar on a sum of energies, in which shared errors cancel."""
+"""`energy_difference`: an error bar on a weighted sum of energies, in which shared errors cancel.
+
+The bar has two parts, which add in squares. One is the spread of the sum under the posterior of the
+model's last layer. The other is for atoms unlike the calibration data, whose errors the posterior
+does not show; it cancels only between atoms with like surroundings.
+"""
 
 from __future__ import annotations
 
@@ -20,70 +25,57 @@ from ase_uq.uncertainty.posterior import has_last_layer
 from ase_uq.uncertainty.results import Results
 
 Side = Atoms | Iterable[tuple[float, Atoms] | Atoms]
-WAVES = 96
-"""Random waves that stand for a Gaussian kernel between the atoms' surroundings."""
+"""One side of a difference: a structure, or several, each with or without a coefficient."""
+FOURIER_FEATURES = 96
+"""How many random Fourier features approximate the Gaussian kernel between atoms' surroundings.
+More would be more exact and slower; the number was set by hand."""
 
 
-class Spread(NamedTuple):
+class BarParts(NamedTuple):
     """The two parts of the bar on a sum of energies, in eV. They add in squares."""
 
     posterior: float
+    """From the posterior of the last layer."""
     unfamiliar: float
+    """From atoms that are unlike the calibration data."""
 
 
 def energy_difference(calc: UncertainCalculator, final: Side, initial: Side) -> Estimate:
-    """The energy of ``final`` less that of ``initial`` in eV, with a bar on that difference.
+    """Return the energy of ``final`` less that of ``initial`` in eV, with a bar on the difference.
 
     Each side is `Atoms`, or a list of (coefficient, `Atoms`). So a vacancy's formation energy is
     ``energy_difference(calc, vacancy, [(len(vacancy) / len(crystal), crystal)])``. Atoms whose
     surroundings are the same on both sides add nothing to the bar.
     """
     model = model_of(calc)
-    terms = [*_terms(final, "final"), *((-c, atoms) for c, atoms in _terms(initial, "initial"))]
-    if not (terms := [term for term in terms if term[0]]):
+    terms = [*_terms(final, "final")]
+    terms += [(-weight, atoms) for weight, atoms in _terms(initial, "initial")]
+    terms = [(weight, atoms) for weight, atoms in terms if weight != 0]
+    if not terms:
         raise InputError("there is no structure on either side")
-    weights = np.array([c for c, _ in terms])
-    results = model.predict([a for _, a in terms])
-    value = weights @ [own["energy"] for own in results.values]
-    bars = results.bars
-    posterior = model.calibration.posterior
-    alpha = model.settings.alpha
-    if bars.unknown.any():
-        return Estimate(value, np.inf, bars.cause(int(bars.unknown.argmax())), alpha, "eV")
-    left_open = bars.undetermined.of_sum(weights)
-    if left_open.cause:
-        return Estimate(value, np.inf, f"in this difference, {left_open.cause}", alpha, "eV")
-    if posterior is None:
-        bar = max(abs(weights) @ bars.bounded_energy_bars(), left_open.size)
-        reason = f"the sum of the structures' own bars, since {why_no_posterior(model)}"
-        return Estimate(value, bar, reason, alpha, "eV")
-    parts = spread(model, results, weights)
-    bar = np.hypot(*parts)
-    reason = "from the posterior, calibrated on pairs of structures"
-    if left_open.size > bar:
-        bar = left_open.size
-        reason = "the data bound the composition or the fragments only loosely"
-    elif parts.unfamiliar > parts.posterior:
-        reason = "some atoms are unlike the calibration data, and set the bar"
-    return Estimate(value, bar, reason, alpha, "eV")
+    weights = np.array([weight for weight, _ in terms])
+    results = model.predict([atoms for _, atoms in terms])
+    value = weights @ [values["energy"] for values in results.values]
+    bar, reason = _bar_and_reason(model, results, weights)
+    return Estimate(value, bar, reason, model.settings.alpha, "eV")
 
 
-def spread(model: CalibratedModel, results: Results, weights: np.ndarray) -> Spread:
-    """Return the bars of the sum of some structures' energies with these ``weights`` (S,)."""
+def bar_parts(model: CalibratedModel, results: Results, weights: np.ndarray) -> BarParts:
+    """Return the parts of the bar on the sum of S structures' energies with ``weights`` (S,)."""
     posterior = model.calibration.posterior
     bars = results.bars
     assert posterior is not None
     with one_blas_thread:
-        rows = posterior.loadings(model.potential, results.frames, bars.signals.means)
-        own = posterior.factor(model.settings.alpha) * np.linalg.norm(weights @ rows)
-        unshared = _unfamiliar(bars, weights)
+        loadings = posterior.loadings(model.potential, results.frames, bars.signals.means)
+        from_posterior = posterior.factor(model.settings.alpha) * np.linalg.norm(weights @ loadings)
+        uncancelled = _uncancelled_atom_errors(bars, weights)
     # Two errors cancel no further than to the difference of their sizes.
-    unequal = bars.pooled.alpha_factor * abs(weights @ bars.estimates.energies)
-    return Spread(float(own), max(unshared, float(unequal)))
+    difference_of_sizes = bars.pooled.alpha_factor * abs(weights @ bars.estimates.energies)
+    return BarParts(float(from_posterior), max(uncancelled, float(difference_of_sizes)))
 
 
 def model_of(calc: UncertainCalculator) -> CalibratedModel:
-    """Return the calculator's model, if it has bars."""
+    """Return a calculator's model, or raise an error if it is not calibrated."""
     if not isinstance(calc, UncertainCalculator):
         raise InputError(f"pass the UncertainCalculator first, not {type(calc).__name__}")
     calc.model.require_calibration()
@@ -91,48 +83,96 @@ def model_of(calc: UncertainCalculator) -> CalibratedModel:
 
 
 def why_no_posterior(model: CalibratedModel) -> str:
+    """Return the reason, for the user, why a model has no posterior."""
     potential = model.potential
     if hasattr(potential, "members") or has_last_layer(potential):
         return "the model has no posterior yet; calibrate it again, with its training set"
     return f"{type(potential).__name__} has no last layer that was fitted here, and so no posterior"
 
 
-def _unfamiliar(bars: Bars, weights: np.ndarray) -> float:
-    """Take each atom's share of the estimate as the size of an error that like atoms share."""
+def _bar_and_reason(
+    model: CalibratedModel, results: Results, weights: np.ndarray
+) -> tuple[float, str]:
+    """Return the bar in eV on a weighted sum of energies, and what it rests on."""
+    bars = results.bars
+    if bars.unknown.any():
+        return np.inf, bars.cause(int(bars.unknown.argmax()))
+    undetermined = bars.undetermined.of_sum(weights)
+    if undetermined.cause:
+        return np.inf, f"in this difference, {undetermined.cause}"
+    if model.calibration.posterior is None:
+        bar = max(abs(weights) @ bars.bounded_energy_bars(), undetermined.size)
+        return bar, f"the sum of the structures' own bars, since {why_no_posterior(model)}"
+    parts = bar_parts(model, results, weights)
+    bar = np.hypot(parts.posterior, parts.unfamiliar)
+    if undetermined.size > bar:
+        return undetermined.size, "the data bound the composition or the fragments only loosely"
+    if parts.unfamiliar > parts.posterior:
+        return bar, "some atoms are unlike the calibration data, and set the bar"
+    return bar, "from the posterior, calibrated on pairs of structures"
+
+
+def _uncancelled_atom_errors(bars: Bars, weights: np.ndarray) -> float:
+    """Return what is left, in eV, of the unfamiliar atoms' energy errors in a weighted sum.
+
+    Atom i has an estimated error sᵢ, which includes its structure's weight. The errors of two atoms
+    of one element are taken to correlate by a Gaussian kernel k of their surroundings, so the
+    result is √(Σ sᵢ sⱼ kᵢⱼ). Random Fourier features give that in time linear in the atoms.
+    """
     signals = bars.signals
-    shares = bars.unfamiliar_shares * np.repeat(weights, signals.sizes)
-    if not len(rows := np.flatnonzero(shares)):
+    errors = bars.unfamiliar_shares * np.repeat(weights, signals.sizes)
+    unfamiliar = np.flatnonzero(errors)
+    if not len(unfamiliar):
         return 0.0
-    numbers = signals.numbers[rows]
-    if around := signals.training.references.get("surroundings"):
-        points = around.whitened(signals.numbers, signals.part.pairs, rows)
-        name = "surroundings"
+    numbers = signals.numbers[unfamiliar]
+    points = _kernel_coordinates(bars, unfamiliar)
+    phases = (points @ _wave_vectors(points.shape[1])).astype(np.float32)
+    errors_by_element = errors[unfamiliar] * (numbers == np.unique(numbers)[:, None])
+    total = sum(np.sum((errors_by_element @ wave(phases)) ** 2) for wave in (np.cos, np.sin))
+    return float(np.sqrt(total / FOURIER_FEATURES))
+
+
+def _kernel_coordinates(bars: Bars, atom_indices: np.ndarray) -> np.ndarray:
+    """Describe some atoms' surroundings, in units of the length over which their errors correlate.
+
+    That length is the signal's value at the edge of the calibration data. Further out, it takes a
+    larger change to give an atom another error, so distances are compressed by arcsinh.
+    """
+    signals = bars.signals
+    surroundings = signals.training.references.get("surroundings")
+    if surroundings:
+        points = surroundings.whitened(signals.numbers, signals.part.pairs, atom_indices)
+        signal = "surroundings"
     else:
-        points = signals.atom_points[rows]
-        name = "atom_nearest"
-    # Far from the data, it takes a larger step to make an atom's error another one.
+        points = signals.atom_points[atom_indices]
+        signal = "atom_nearest"
+    edges = bars.calibration.rule.edge(signal)[signals.numbers[atom_indices]]
     lengths = np.linalg.norm(points, axis=1) + 1e-12
-    points *= (np.arcsinh(lengths / bars.calibration.rule.edge(name)[numbers]) / lengths)[:, None]
-    phases = (points @ _waves(points.shape[1])).astype(np.float32)
-    by_element = shares[rows] * (numbers == np.unique(numbers)[:, None])
-    total = sum(np.sum((by_element @ wave(phases)) ** 2) for wave in (np.cos, np.sin))
-    return float(np.sqrt(total / WAVES))
+    points *= (np.arcsinh(lengths / edges) / lengths)[:, None]
+    return points
 
 
 @cache
-def _waves(width: int) -> np.ndarray:
-    return np.random.default_rng(0).normal(size=(width, WAVES))
+def _wave_vectors(width: int) -> np.ndarray:
+    """Return the fixed random wave vectors (width, features) of the Fourier features."""
+    return np.random.default_rng(0).normal(size=(width, FOURIER_FEATURES))
 
 
 def _terms(side: Any, name: str) -> Sequence[tuple[float, Atoms]]:
-    listed = (
-        list(side) if isinstance(side, Iterable) and not isinstance(side, Atoms | str) else [side]
-    )
-    if len(listed) == 2 and isinstance(listed[0], Real):  # one bare pair
-        listed = [listed]
-    terms = [(1.0, own) if isinstance(own, Atoms) else own for own in listed]
-    for own in terms:
-        pair = isinstance(own, tuple | list) and len(own) == 2 and isinstance(own[1], Atoms)
-        if not (pair and isinstance(own[0], Real) and np.isfinite(float(own[0]))):
-            raise InputError(f"{name} must be Atoms, or a list of (coefficient, Atoms)")
-    return [(float(c), atoms) for c, atoms in terms]
+    """Return one `Side` as a list of (coefficient, structure). ``name`` is for the error."""
+    is_list = isinstance(side, Iterable) and not isinstance(side, Atoms | str)
+    entries = list(side) if is_list else [side]
+    if len(entries) == 2 and isinstance(entries[0], Real):  # one pair, with no list around it
+        entries = [entries]
+    terms = [(1.0, entry) if isinstance(entry, Atoms) else entry for entry in entries]
+    if not all(map(_is_a_term, terms)):
+        raise InputError(f"{name} must be Atoms, or a list of (coefficient, Atoms)")
+    return [(float(weight), atoms) for weight, atoms in terms]
+
+
+def _is_a_term(entry: Any) -> bool:
+    """Tell whether this is a pair of a finite number and a structure."""
+    if not isinstance(entry, tuple | list) or len(entry) != 2:
+        return False
+    weight, atoms = entry
+    return isinstance(atoms, Atoms) and isinstance(weight, Real) and np.isfinite(float(weight))

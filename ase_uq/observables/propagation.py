@@ -1,8 +1,14 @@
-"""`propagate`: a bar on any function of a calculator."""
+"""`propagate`: an error bar on any function of a calculator, such as a lattice constant.
+
+The function runs once on the model, and once on each of its members, which are plausible variants
+of it (see `sampling`). The bar is the spread of their results. It is widened if the function visits
+structures that are unlike the calibration data.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,38 +16,57 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
-from ase_uq.observables.differences import spread
-from ase_uq.observables.sampling import Members, rests_on_open_energy
+from ase_uq.observables.differences import bar_parts
+from ase_uq.observables.sampling import Members, depends_on_undetermined_energy
 from ase_uq.uncertainty.estimate import Estimate, as_numbers
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.results import Results
 
-KEPT = 8
-"""Of the structures that a function visits, at least this many are judged."""
-UNMOVED = 0.1
-"""If more of the members give just the model's result, a threshold hides how far it could move."""
+
+@dataclass(frozen=True)
+class PropagationSettings:
+    """How the members' spread is checked and widened. The values were set by hand."""
+
+    sampled_structures: int = 8
+    """Of the structures that a function visits, from this many to twice as many are checked for
+    how unfamiliar they are."""
+    max_unmoved_share: float = 0.1
+    """The bar is infinite if a larger share of the members gives exactly the model's result. Then
+    a convergence threshold hides how far the result could move."""
+    reported_widening: float = 1.05
+    """The reason mentions a widening by more than this factor."""
+
+
+PROPAGATION = PropagationSettings()
 
 
 class _SamplingCalculator(UncertainCalculator):
-    """Keeps evenly spaced structures of those that it sees, and the last of each formula."""
+    """A calculator that keeps a sample of the structures that it is asked about."""
 
-    def start(self) -> None:
-        self.spaced: list[Atoms] = []
-        self.last: dict[str, Atoms] = {}
-        self._count = 0
+    def start_sampling(self) -> None:
+        """Begin an empty sample. This must be called before the first calculation."""
+        self._evenly_spaced: list[Atoms] = []
+        self._last_by_formula: dict[str, Atoms] = {}
+        self._calls = 0
         self._stride = 1
 
+    @property
+    def sample(self) -> list[Atoms]:
+        """Evenly spaced structures, and the last of each formula, such as a relaxation's end."""
+        return [*self._evenly_spaced, *self._last_by_formula.values()]
+
     def __deepcopy__(self, memo: Any) -> _SamplingCalculator:
-        return self  # so that copies report here too
+        return self  # so that what a copy computes is sampled here too
 
     def _predict(self, atoms: Atoms) -> Results:
         results = super()._predict(atoms)
-        self.last[atoms.get_chemical_formula()] = results.frames[0]
-        self._count += 1
-        if self._count % self._stride == 0:
-            self.spaced.append(results.frames[0])
-        if len(self.spaced) == 2 * KEPT:
-            self.spaced, self._stride = self.spaced[1::2], 2 * self._stride
+        self._last_by_formula[atoms.get_chemical_formula()] = results.frames[0]
+        self._calls += 1
+        if self._calls % self._stride == 0:
+            self._evenly_spaced.append(results.frames[0])
+        if len(self._evenly_spaced) == 2 * PROPAGATION.sampled_structures:
+            self._evenly_spaced = self._evenly_spaced[1::2]
+            self._stride *= 2
         return results
 
 
@@ -53,61 +78,76 @@ def propagate(
     seed: int = 0,
     unit: str = "",
 ) -> Estimate:
-    """The value of ``function(calculator)``, with a bar from running it on plausible potentials.
+    """Return ``function(calculator)``, with a bar from running it on plausible potentials.
 
     ``function`` takes an ASE calculator and returns a number or an array, such as a lattice
     constant, frequencies or a relaxed barrier. It runs once on the model and once on each of the
-    ``members``; an ensemble has its own. Converge it tightly: noise widens the bar, and a
-    result that the members cannot move has an infinite one. ``unit`` is only printed.
+    ``members``; for an ensemble, those are its potentials. Converge it tightly: noise widens the
+    bar, and a result that the members cannot move has an infinite one. ``unit`` is only printed.
     """
 
-    def measure(calculator: UncertainCalculator) -> np.ndarray:
+    def evaluate(calculator: UncertainCalculator) -> np.ndarray:
         return as_numbers(function(calculator), "the function")
 
     drawn = Members(calc, members, seed)
-    (witness := _SamplingCalculator.of(drawn.model)).start()
-    value = measure(witness)
-    if not (frames := [*witness.spaced, *witness.last.values()]):
+    model = drawn.model
+    alpha = model.settings.alpha
+    sampler = _SamplingCalculator.of(model)
+    sampler.start_sampling()
+    value = evaluate(sampler)
+    frames = sampler.sample
+    if not frames:
         raise InputError("the function never used the calculator that it was given")
-    answers = list(map(measure, drawn.calculators))
-    if any(answer.shape != value.shape for answer in answers):
+    member_values = list(map(evaluate, drawn.calculators))
+    if any(other.shape != value.shape for other in member_values):
         raise InputError("the function must return the same shape for every calculator")
-    results = drawn.model.predict(frames)
-    alpha = drawn.model.settings.alpha
+
+    results = model.predict(frames)
     causes = [results.bars.cause(index) for index in range(len(frames))]
     if results.bars.unknown.any():
         cause = causes[results.bars.unknown.argmax()]
         return Estimate(value, np.full(value.shape, np.inf), cause, alpha, unit)
-    changes = np.array(answers) - value
-    growth = growth_on(drawn.model, results)
-    bar = growth * drawn.factor * np.sqrt(np.mean(changes**2, axis=0))
-    reason = f"the spread of {len(answers)} members, calibrated on pairs of structures"
-    reason += f", and widened {growth:.2g} times for unfamiliar structures" * (growth > 1.05)
-    if (unmoved := np.mean(changes == 0, axis=0) > UNMOVED).any():
-        bar = np.where(unmoved, np.inf, bar)
-        reason = "the result is the very same for other potentials; converge it more tightly"
-    if any(causes) and (moved := rests_on_open_energy(drawn.model, measure, value, bar)).any():
-        bar = np.where(moved, np.inf, bar)
-        reason = next(filter(None, causes))
+
+    changes = np.array(member_values) - value
+    bar, reason = _bar_from_members(changes, drawn.factor, _widening(model, results))
+    if any(causes):  # the energy of some structure is not determined, but it may cancel
+        is_undetermined = depends_on_undetermined_energy(model, evaluate, value, bar)
+        if is_undetermined.any():
+            bar = np.where(is_undetermined, np.inf, bar)
+            reason = next(filter(None, causes))
     return Estimate(value, bar, reason, alpha, unit)
 
 
-def growth_on(model: CalibratedModel, results: Results) -> float:
-    """Return how much wider than the posterior's the bars on differences among some frames are.
+def _bar_from_members(changes: np.ndarray, factor: float, widening: float) -> tuple[Any, str]:
+    """Return the bar and its reason. ``changes`` has each member's result less the model's."""
+    bar = widening * factor * np.sqrt(np.mean(changes**2, axis=0))
+    is_unmoved = np.mean(changes == 0, axis=0) > PROPAGATION.max_unmoved_share
+    if is_unmoved.any():
+        reason = "the result is the very same for other potentials; converge it more tightly"
+        return np.where(is_unmoved, np.inf, bar), reason
+    reason = f"the spread of {len(changes)} members, calibrated on pairs of structures"
+    if widening > PROPAGATION.reported_widening:
+        reason += f", and widened {widening:.2g} times for unfamiliar structures"
+    return bar, reason
 
-    Frames that are all unfamiliar in one way cancel in those, so the most familiar also counts
-    by itself.
+
+def _widening(model: CalibratedModel, results: Results) -> float:
+    """Return the factor by which unfamiliar atoms widen the bars on some frames' energies.
+
+    Each frame's energy is taken relative to that of the most familiar frame, scaled to its size.
+    What makes all frames unfamiliar in one way cancels in those differences, so the most familiar
+    frame also counts by itself.
     """
-    frames = results.frames
-    estimates = results.bars.estimates
+    count = len(results.frames)
     sizes = results.bars.signals.sizes
-    base = np.argmin(estimates.energies / sizes)
-    found = []
-    for index in range(len(frames)):
-        weights = np.zeros(len(frames))
+    most_familiar = np.argmin(results.bars.estimates.energies / sizes)
+    of_differences = []
+    for index in range(count):
+        weights = np.zeros(count)
         weights[index] += 1
-        weights[base] -= sizes[index] / sizes[base]
-        found.append(spread(model, results, weights))
-    alone = spread(model, results, np.eye(len(frames))[base])
-    ratios = (unfamiliar / (own + 1e-12) for own, unfamiliar in (np.max(found, axis=0), alone))
+        weights[most_familiar] -= sizes[index] / sizes[most_familiar]
+        of_differences.append(bar_parts(model, results, weights))
+    largest = np.max(of_differences, axis=0)
+    by_itself = bar_parts(model, results, np.eye(count)[most_familiar])
+    ratios = (unfamiliar / (posterior + 1e-12) for posterior, unfamiliar in (largest, by_itself))
     return float(np.hypot(max(ratios), 1.0))

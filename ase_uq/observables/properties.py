@@ -1,9 +1,14 @@
-"""The rows of a crystal's table, and their values by a model alone, with bars."""
+"""The rows of the table that `crystal_properties` returns, and their values by a model, with bars.
+
+The rows are the lattice parameters, the elastic constants, two moduli, and the energies of a
+vacancy and of three surfaces. `Crystal` computes each with any calculator. This module names them,
+and gives them error bars where no reference is asked.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,20 +22,34 @@ from ase_uq.observables.differences import energy_difference
 from ase_uq.observables.propagation import propagate
 from ase_uq.uncertainty.estimate import Estimate
 
-MEMBERS = 16
-SMALL = 1e-4
-"""The share of a stress bar by which a cell is strained, so that it responds linearly."""
 MODULI = ("bulk modulus", "shear modulus")
+"""The names of the rows that are derived from the elastic constants."""
 UNSTABLE = "the crystal is elastically unstable"
+"""How the messages about such a crystal begin."""
 Row = tuple[str, Estimate]
+"""The name of a row, and its value with a bar."""
+
+
+@dataclass(frozen=True)
+class CrystalBarSettings:
+    """How the bars on a model's lattice and elastic constants are found. Set by hand."""
+
+    members: int = 16
+    """The calculation is repeated with this many plausible variants of the model."""
+    linear_share: float = 1e-4
+    """For a model that has no variants, the cell is strained by this share of the stress bar, so
+    that it responds linearly. The response is then scaled up."""
+
+
+CRYSTAL_BARS = CrystalBarSettings()
 
 
 class Defect(NamedTuple):
-    """A row that is a sum of energies."""
+    """A row that is a weighted sum of energies."""
 
     name: str
     terms: Callable[[Any], Terms]
-    """Takes a calculator."""
+    """Takes a calculator, and returns the weights and the structures, the perfect crystal first."""
     unit: str
     kind: str
     """Either "vacancy" or "surface"."""
@@ -38,8 +57,8 @@ class Defect(NamedTuple):
 
 def row_names(crystal: Crystal) -> list[str]:
     """Return the names of all rows of this crystal, in order."""
-    names = [defect.name for defect in defects(crystal, None)]
-    return [*crystal.lattice_names, *crystal.elastic_names, *MODULI, *names]
+    defect_names = [defect.name for defect in defects(crystal, None)]
+    return [*crystal.lattice_names, *crystal.elastic_names, *MODULI, *defect_names]
 
 
 def wants_elastic(crystal: Crystal, wanted: Collection[str]) -> bool:
@@ -48,8 +67,9 @@ def wants_elastic(crystal: Crystal, wanted: Collection[str]) -> bool:
 
 
 def defects(crystal: Crystal, max_atoms: int | None) -> Iterator[Defect]:
-    """Yield the vacancy and the surfaces."""
-    name = "vacancy" if len(set(crystal.atoms.numbers)) == 1 else "vacancy, stoichiometric mean"
+    """Yield the vacancy, in a cell of up to ``max_atoms``, and then the surfaces."""
+    is_element = len(set(crystal.atoms.numbers)) == 1
+    name = "vacancy" if is_element else "vacancy, stoichiometric mean"
     yield Defect(name, partial(crystal.vacancy, max_atoms=max_atoms), "eV", "vacancy")
     for facet in crystal.facets:
         name = f"surface ({''.join(map(str, facet))})"
@@ -63,91 +83,117 @@ def with_bars(
     max_atoms: int | None,
     seed: int,
 ) -> Iterator[Row]:
-    """Yield the model's values for the wanted rows, and for any that come with them."""
+    """Yield the model's values for the wanted rows, and for any that are computed on the way."""
     relaxed = crystal.at(crystal.relaxed(calc))
     has_posterior = calc.calibration.posterior is not None
-    if not has_posterior:
-        lattice, elastic = _without_members(calc, relaxed)
+    if has_posterior:
+        lattice = propagate(calc, relaxed.lattice, members=CRYSTAL_BARS.members, seed=seed)
+        yield from lattice_rows(crystal, lattice)
+        if wants_elastic(crystal, wanted):
+            elastic = propagate(calc, relaxed.elastic, members=CRYSTAL_BARS.members, seed=seed)
+            yield from elastic_rows(relaxed, elastic)
+    else:
+        lattice, elastic = _without_posterior(calc, relaxed)
         yield from lattice_rows(crystal, lattice)
         yield from elastic_rows(relaxed, elastic)
-    else:
-        yield from lattice_rows(
-            crystal, propagate(calc, relaxed.lattice, members=MEMBERS, seed=seed)
-        )
-        if wants_elastic(crystal, wanted):
-            elastic = propagate(calc, relaxed.elastic, members=MEMBERS, seed=seed)
-            yield from elastic_rows(relaxed, elastic)
     for defect in defects(relaxed, max_atoms):
         if defect.name in wanted:
-            (weight, whole), *defective = defect.terms(calc)
-            # A model has no k-mesh, and its bar on the small cell is no wider.
-            perfect = -weight * len(whole) / len(relaxed.atoms), relaxed.atoms
-            found = replace(energy_difference(calc, defective, [perfect]), unit=defect.unit)
-            yield defect.name, found if has_posterior else replace(found, alpha=None)
+            energy = _defect_energy(calc, relaxed, defect)
+            if not has_posterior:  # then nothing has calibrated the bar on a difference
+                energy = replace(energy, alpha=None)
+            yield defect.name, energy
 
 
-def lattice_rows(crystal: Crystal, found: Estimate) -> Iterator[Row]:
-    """Divide an estimate of the values of `Crystal.lattice_names` into rows."""
-    for name, estimate in _rows(crystal.lattice_names, found, "Å"):
-        yield name, estimate if name in "abc" else replace(estimate, unit="°")
+def lattice_rows(crystal: Crystal, lattice: Estimate) -> Iterator[Row]:
+    """Split an estimate of the values of `Crystal.lattice_names` into rows."""
+    for name, estimate in _split(crystal.lattice_names, lattice, "Å"):
+        is_length = name in "abc"
+        yield name, estimate if is_length else replace(estimate, unit="°")
 
 
-def elastic_rows(crystal: Crystal, found: Estimate) -> Iterator[Row]:
-    """Divide an estimate of the elastic constants into rows, and add Hill's moduli.
+def elastic_rows(crystal: Crystal, elastic: Estimate) -> Iterator[Row]:
+    """Split an estimate of the elastic constants into rows, and add Hill's moduli."""
+    yield from _split(crystal.elastic_names, elastic, "GPa")
+    yield from _split(list(MODULI), _moduli(crystal, elastic), "GPa")
+
+
+def _defect_energy(calc: UncertainCalculator, crystal: Crystal, defect: Defect) -> Estimate:
+    """Return a defect's energy by the model, relative to the relaxed crystal."""
+    (weight, supercell), *defective = defect.terms(calc)
+    # The small cell stands in for the supercell: a model has no k-mesh, and its bar is no wider.
+    perfect = -weight * len(supercell) / len(crystal.atoms), crystal.atoms
+    return replace(energy_difference(calc, defective, [perfect]), unit=defect.unit)
+
+
+def _moduli(crystal: Crystal, elastic: Estimate) -> Estimate:
+    """Return the bulk and the shear modulus from an estimate of the elastic constants.
 
     The bar of a modulus is the sum of what each constant moves it by within its bar.
     """
-    names = crystal.elastic_names
-    yield from _rows(names, found, "GPa")
-    values = np.broadcast_to(found.value, len(names))
-    bars = np.broadcast_to(found.uncertainty, len(names))
-    derived = replace(found, value=np.nan, uncertainty=np.inf, labels=found.labels and 0)
-    if np.isfinite(values).all():
-        moduli = crystal.moduli(values)
-        derived = replace(derived, value=moduli)
-        if np.isfinite(bars).all():
-            shifts = [
-                np.maximum(
-                    *(abs(crystal.moduli(values + sign * step) - moduli) for sign in (1, -1))
-                )
-                for step in np.diag(bars)
-            ]
-            derived = replace(derived, uncertainty=np.sum(shifts, axis=0))
-        if not crystal.is_stable(values):
-            reason = f"{UNSTABLE}, so it has no such modulus"
-            derived = replace(derived, uncertainty=np.inf, reason=reason)
-    yield from _rows(list(MODULI), derived, "GPa")
+    count = len(crystal.elastic_names)
+    constants = np.broadcast_to(elastic.value, count)
+    bars = np.broadcast_to(elastic.uncertainty, count)
+    estimate = replace(_without_label_count(elastic), value=np.nan, uncertainty=np.inf)
+    if not np.isfinite(constants).all():
+        return estimate
+    moduli = crystal.moduli(constants)
+    estimate = replace(estimate, value=moduli)
+    if np.isfinite(bars).all():
+        shifts = []
+        for step in np.diag(bars):
+            upwards = abs(crystal.moduli(constants + step) - moduli)
+            downwards = abs(crystal.moduli(constants - step) - moduli)
+            shifts.append(np.maximum(upwards, downwards))
+        estimate = replace(estimate, uncertainty=np.sum(shifts, axis=0))
+    if not crystal.is_stable(constants):
+        reason = f"{UNSTABLE}, so it has no such modulus"
+        estimate = replace(estimate, uncertainty=np.inf, reason=reason)
+    return estimate
 
 
-def _rows(names: list[str], found: Estimate, unit: str) -> Iterator[Row]:
-    """Divide an estimate of several values. The first row counts the labels of all."""
-    values = np.broadcast_to(found.value, len(names))
-    bars = np.broadcast_to(found.uncertainty, len(names))
-    labels = found.labels
+def _split(names: list[str], estimate: Estimate, unit: str) -> Iterator[Row]:
+    """Split an estimate of several values into rows. The first row counts the labels of all."""
+    values = np.broadcast_to(estimate.value, len(names))
+    bars = np.broadcast_to(estimate.uncertainty, len(names))
     for name, value, bar in zip(names, values, bars, strict=True):
-        yield name, replace(found, value=value, uncertainty=bar, unit=unit, labels=labels)
-        labels = labels and 0
+        yield name, replace(estimate, value=value, uncertainty=bar, unit=unit)
+        estimate = _without_label_count(estimate)
 
 
-def _without_members(calc: UncertainCalculator, crystal: Crystal) -> tuple[Estimate, Estimate]:
+def _without_label_count(estimate: Estimate) -> Estimate:
+    """Return it for a row whose labels, if it has any, another row has counted."""
+    return replace(estimate, labels=0) if estimate.labels else estimate
+
+
+def _without_posterior(calc: UncertainCalculator, crystal: Crystal) -> tuple[Estimate, Estimate]:
     """Return the lattice and the elastic constants of a model that has no posterior.
 
-    A length may err as far as the stress bar would strain its axis. Nothing bounds a stiffness.
+    Only its bar on the stress can bound the lattice, and nothing bounds a stiffness.
     """
     elastic = crystal.elastic(calc)
     lattice = crystal.lattice(calc)
     bars = np.full(len(lattice), np.inf)
     if calc.quantiles.has_stress and crystal.is_stable(elastic):
-        compliance = np.linalg.inv(crystal.stiffness(elastic) * units.GPa)
-        stress = calc.get_property("stress_uncertainty", crystal.atoms)
-        for direction in np.eye(6):
-            strained = crystal.atoms.copy()
-            strain = voigt_6_to_full_3x3_strain(SMALL * stress * compliance @ direction)
-            strained.set_cell(strained.cell @ strain)
-            shifts = abs(crystal.lattice_of(strained) - crystal.lattice_of(crystal.atoms)) / SMALL
-            bars = np.where(np.isinf(bars), shifts, np.maximum(bars, shifts))
+        bars = _lattice_bars_from_stress(calc, crystal, elastic)
     unknown = "this model has no bar on a stiffness; an oracle gives the reference's"
     return (
         Estimate(lattice, bars, "the stress bar over the stiffness of each axis", None),
         Estimate(elastic, np.full(len(elastic), np.inf), unknown, None),
     )
+
+
+def _lattice_bars_from_stress(
+    calc: UncertainCalculator, crystal: Crystal, elastic: np.ndarray
+) -> np.ndarray:
+    """Return the most that each lattice parameter moves when one stress errs by its bar."""
+    share = CRYSTAL_BARS.linear_share
+    compliance = np.linalg.inv(crystal.stiffness(elastic) * units.GPa)
+    stress_bar = calc.get_property("stress_uncertainty", crystal.atoms)
+    unstrained = crystal.lattice_of(crystal.atoms)
+    shifts = []
+    for component in np.eye(6):
+        strained = crystal.atoms.copy()
+        strain = voigt_6_to_full_3x3_strain(share * stress_bar * compliance @ component)
+        strained.set_cell(strained.cell @ strain)
+        shifts.append(abs(crystal.lattice_of(strained) - unstrained) / share)
+    return np.max(shifts, axis=0)

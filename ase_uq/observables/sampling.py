@@ -1,10 +1,19 @@
-"""Members of a model's posterior, as ordinary ASE calculators."""
+"""Plausible variants of a model, called members, as ordinary ASE calculators.
+
+A member is a draw from the posterior of the model's last layer, or one potential of an ensemble.
+`propagate` and `thermal_average` repeat a calculation with each member, and take the spread of the
+results as its uncertainty.
+
+The members do not show energies that the data leave wholly undetermined, such as that of a new
+composition. `depends_on_undetermined_energy` tests a result for those separately.
+"""
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any
 
@@ -19,116 +28,171 @@ from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.posterior import Posterior
 
-MOST_MEMBERS = 1000
-SUMS = ("energy", "energies", "forces", "stress")
-_ARBITRARY = np.random.default_rng(0).normal(0, 3, ELEMENTS)
-"""eV for each element, in which no two combinations agree by chance."""
+MAX_MEMBERS = 1000
+"""The most members that a user may ask for."""
+ADDITIVE_RESULTS = ("energy", "energies", "forces", "stress")
+"""The fields of a `Prediction` that add up over the parts of a member."""
+
+
+@dataclass(frozen=True)
+class UndeterminedEnergyTest:
+    """How a result is tested for an energy that the data do not determine. Set by hand."""
+
+    element_shift: float = 3.0
+    """eV. The standard deviation of a random energy for each element. Being random, no two
+    compositions get the same shift by chance."""
+    fragment_shift: float = 1.0
+    """eV. A structure that has broken into unknown fragments is raised by this, plus up to 1 eV
+    that differs from one set of fragments to another."""
+    tolerated_share: float = 0.1
+    """A result depends on such an energy if the shifts move it by over this share of its bar."""
+
+
+UNDETERMINED_ENERGY_TEST = UndeterminedEnergyTest()
+_ELEMENT_SHIFTS = np.random.default_rng(0).normal(
+    0, UNDETERMINED_ENERGY_TEST.element_shift, ELEMENTS
+)
 
 
 class Member(Potential):
-    """A potential plus ``by_latent`` (D,) times each atom's latents, plus ``by_element`` (119,)."""
+    """A potential whose last layer and element energies are changed.
+
+    Each atom's energy gains its latent vector times ``latent_weights`` (D,), if those are given,
+    and its entry in ``element_energies``, which is in eV and indexed by atomic number.
+    """
 
     def __init__(
-        self, potential: Any, by_latent: np.ndarray | None, by_element: np.ndarray
+        self, potential: Any, latent_weights: np.ndarray | None, element_energies: np.ndarray
     ) -> None:
         self._potential = potential
-        self._by_latent = by_latent
-        self._by_element = by_element
+        self._latent_weights = latent_weights
+        self._element_energies = element_energies
         self.properties = potential.properties
         self.geometry_only = potential.geometry_only
 
     def predict(self, atoms: Atoms) -> Prediction:
-        own = self._potential.predict_with_stress(atoms)
-        offsets = self._by_element[atoms.numbers]
-        parts = [own, Prediction(offsets.sum(), None, energies=offsets)]
-        if self._by_latent is not None:
-            parts.append(
-                self._potential.along_latents(atoms, np.tile(self._by_latent, (len(atoms), 1)))
-            )
-        terms = {name: [getattr(part, name) for part in parts] for name in SUMS}
-        sums = {k: sum(t for t in v if t is not None) for k, v in terms.items() if v[0] is not None}
-        return replace(own, **sums)
+        """Return the potential's prediction with the changes added."""
+        base = self._potential.predict_with_stress(atoms)
+        offsets = self._element_energies[atoms.numbers]
+        parts = [base, Prediction(offsets.sum(), None, energies=offsets)]
+        if self._latent_weights is not None:
+            weights = np.tile(self._latent_weights, (len(atoms), 1))
+            parts.append(self._potential.along_latents(atoms, weights))
+        totals = {}
+        for name in ADDITIVE_RESULTS:
+            terms = [getattr(part, name) for part in parts]
+            if terms[0] is not None:
+                totals[name] = sum(term for term in terms if term is not None)
+        return replace(base, **totals)
 
 
-class Shifted(Potential):
-    """A model, plus an arbitrary energy of about 1 eV wherever its data leave one open."""
+class ArbitrarilyShifted(Potential):
+    """A model, plus an arbitrary energy of the order of 1 eV wherever its data determine none."""
 
     def __init__(self, model: CalibratedModel) -> None:
         self._model = model
-        potential = model.potential
-        self.properties = potential.properties
-        self.geometry_only = potential.geometry_only
+        self.properties = model.potential.properties
+        self.geometry_only = model.potential.geometry_only
 
     def predict(self, atoms: Atoms) -> Prediction:
+        """Return the model's prediction, shifted for a new composition or for new fragments."""
         prediction = self._model.potential.predict_with_stress(atoms)
         results = self._model.results([atoms], [prediction])
         signals = results.bars.signals
         energy = results.values[0]["energy"]
         if self._model.settings.unseen_elements == "infinite":
             compositions = signals.training.references["compositions"]
-            energy += compositions.undetermined(signals.counts[0]) @ _ARBITRARY
-        if (apart := signals.apart.get(0)) and results.bars.undetermined.of_fragments(apart).cause:
-            energy += 1 + zlib.crc32(repr(apart.key()).encode()) / 2**32
+            energy += compositions.undetermined(signals.counts[0]) @ _ELEMENT_SHIFTS
+        fragments = signals.apart.get(0)
+        if fragments and results.bars.undetermined.of_fragments(fragments).cause:
+            hashed_fraction = zlib.crc32(repr(fragments.key()).encode()) / 2**32
+            energy += UNDETERMINED_ENERGY_TEST.fragment_shift + hashed_fraction
         return replace(prediction, energy=energy, energies=results.values[0].get("energies"))
 
 
-def rests_on_open_energy(
+def depends_on_undetermined_energy(
     model: CalibratedModel,
     function: Callable[[Any], np.ndarray],
     value: np.ndarray,
     bar: np.ndarray,
 ) -> np.ndarray:
-    """Tell which of a function's values move with an energy that the data leave open."""
-    shifted = function(UncertainCalculator(Shifted(model)))
-    return abs(shifted - value) > 0.1 * bar + 1e-9
+    """Tell which of a function's values move with an energy that the data do not determine.
+
+    ``function`` takes a calculator. ``value`` and ``bar`` are its result and bar on the model.
+    """
+    shifted = function(UncertainCalculator(ArbitrarilyShifted(model)))
+    return abs(shifted - value) > UNDETERMINED_ENERGY_TEST.tolerated_share * bar + 1e-9
 
 
 class Members:
-    """Some calculators, and what turns the root mean square of their answers' spread into a bar."""
+    """The members of a calculator's model. An ensemble has a fixed number, whatever ``count`` is.
+
+    ``calculators`` holds them. ``factor`` turns the root mean square of the differences between
+    their results and the model's into an error bar at the model's α.
+    """
 
     def __init__(self, calc: UncertainCalculator, count: int, seed: int) -> None:
-        check_counts(members=count, most=MOST_MEMBERS)
-        self.model = model = model_of(calc)
-        self.posterior = posterior = posterior_of(model)
-        factor = posterior.factor(model.settings.alpha)
-        offsets = model.calibration.training.offsets
-        if not posterior.root.size:
-            potentials = [Member(own, None, offsets) for own in model.potential.members]  # type: ignore[attr-defined]
+        check_counts(members=count, most=MAX_MEMBERS)
+        self.model = model_of(calc)
+        self.posterior = posterior_of(self.model)
+        alpha = self.model.settings.alpha
+        calibrated_factor = self.posterior.factor(alpha)
+        is_ensemble = not self.posterior.root.size
+        if is_ensemble:
+            potentials = self._ensemble_members()
             size = len(potentials)
             self._draws = np.eye(size) * np.sqrt(size - 1)
-            self.factor = factor * np.sqrt(size / (size - 1))
+            self.factor = calibrated_factor * np.sqrt(size / (size - 1))
         else:
-            # They are as far off as the model itself is likely to be, and come in opposite pairs.
-            self.factor = NormalDist().inv_cdf(1 - model.settings.alpha / 2)
-            half = _spread_out(max(count // 2, 1), len(posterior.root), np.random.default_rng(seed))
-            self._draws = (
-                factor / self.factor * np.stack([half, -half], 1).reshape(-1, half.shape[1])
-            )
-            potentials = []
-            width = len(posterior.root) - len(posterior.elements)
-            for delta in self._draws @ posterior.root.T:
-                by_element = np.zeros(ELEMENTS)
-                by_element[posterior.elements] = delta[width:]
-                potentials.append(Member(model.potential, delta[:width], offsets + by_element))
+            # The draws are scaled to be as far off as the model itself is likely to be. Then the
+            # factor is that of a normal distribution.
+            self.factor = NormalDist().inv_cdf(1 - alpha / 2)
+            draws = _opposite_pairs(max(count // 2, 1), len(self.posterior.root), seed)
+            self._draws = calibrated_factor / self.factor * draws
+            potentials = list(map(self._drawn_member, self._draws @ self.posterior.root.T))
         self.calculators = list(map(UncertainCalculator, potentials))
 
-    def energy_shifts(self, frames: Sequence[Atoms], means: np.ndarray) -> np.ndarray:
-        """Return each member's energy less the model's, (S, members) in eV."""
-        return self.posterior.loadings(self.model.potential, frames, means) @ self._draws.T
+    def energy_shifts(self, frames: Sequence[Atoms], mean_latents: np.ndarray) -> np.ndarray:
+        """Return each member's energy less the model's, as (frames, members) in eV."""
+        return self.posterior.loadings(self.model.potential, frames, mean_latents) @ self._draws.T
+
+    def _ensemble_members(self) -> list[Member]:
+        ensemble: Any = self.model.potential
+        offsets = self.model.calibration.training.offsets
+        return [Member(potential, None, offsets) for potential in ensemble.members]
+
+    def _drawn_member(self, change: np.ndarray) -> Member:
+        """Return the member for a change of the last layer's weights and the element energies."""
+        elements = self.posterior.elements
+        latent_width = len(change) - len(elements)
+        element_changes = np.zeros(ELEMENTS)
+        element_changes[elements] = change[latent_width:]
+        offsets = self.model.calibration.training.offsets
+        return Member(self.model.potential, change[:latent_width], offsets + element_changes)
 
 
 def members(calc: UncertainCalculator, count: int = 32, seed: int = 0) -> list[UncertainCalculator]:
-    """ASE calculators that fit the model's data about as well as it does, or an ensemble's own."""
+    """Return ASE calculators that fit the model's data about as well as it does.
+
+    For an ensemble, these are its potentials.
+    """
     return Members(calc, count, seed).calculators
 
 
 def posterior_of(model: CalibratedModel) -> Posterior:
+    """Return the model's posterior, or raise an error that says why it has none."""
     if model.calibration.posterior is None:
         raise InputError(f"this needs members, and {why_no_posterior(model)}")
     return model.calibration.posterior
 
 
-def _spread_out(count: int, width: int, rng: np.random.Generator) -> np.ndarray:
-    """Return rows (count, width) of unit variance, at right angles as far as they can be."""
-    blocks = [np.linalg.qr(rng.normal(size=(width, width)))[0] for _ in range(-(-count // width))]
-    return np.sqrt(width) * np.concatenate(blocks)[:count]
+def _opposite_pairs(pairs: int, width: int, seed: int) -> np.ndarray:
+    """Return random rows (2 · pairs, width) of unit variance, each followed by its negative.
+
+    The pairs are at right angles to each other, as far as the width allows.
+    """
+    rng = np.random.default_rng(seed)
+    block_count = math.ceil(pairs / width)
+    blocks = [np.linalg.qr(rng.normal(size=(width, width)))[0] for _ in range(block_count)]
+    rows = np.sqrt(width) * np.concatenate(blocks)[:pairs]
+    return np.stack([rows, -rows], 1).reshape(-1, width)

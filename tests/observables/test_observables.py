@@ -27,7 +27,7 @@ from ase_uq import (
 )
 from ase_uq.cli import main
 from ase_uq.dynamics import langevin
-from ase_uq.observables.averages import _corrected, sampling_error
+from ase_uq.observables.averages import corrected_mean, sampling_error
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_the_correction_is_exact_for_a_shifted_spring():
     held = []
     for seed in range(500):
         x = np.random.default_rng(SEED + seed).normal(size=(4000, 2))
-        value, bar = _corrected(x[:, :1], range(30), x[:30, :1] + 1, x[:30] @ [0.4, 0.3], 0.1)
+        value, bar = corrected_mean(x[:, :1], range(30), x[:30, :1] + 1, x[:30] @ [0.4, 0.3], 0.1)
         held.append(abs(value - 0.6) <= bar)
     assert np.mean(held) == pytest.approx(0.9, abs=0.07)
 
@@ -217,4 +217,4 @@ def test_a_function_of_one_unfamiliar_structure_gets_a_wide_bar(calc):
 def test_a_rare_event_that_no_label_saw_keeps_its_mean():
     series = 1.0 * (np.arange(1000) % 40 == 39)[:, None]
     rows = np.arange(30)
-    assert _corrected(series, rows, series[rows], np.zeros(30), 0.1)[0] == pytest.approx(0.025)
+    assert corrected_mean(series, rows, series[rows], np.zeros(30), 0.1)[0] == pytest.approx(0.025)
