@@ -18,7 +18,7 @@ from ase.calculators.calculator import Calculator, PropertyNotImplementedError, 
 from ase.outputs import Properties
 
 from ase_uq.data.output_keys import drop_output_keys
-from ase_uq.data.properties import ASE_RESULTS, BARS, CAUSE, OWN_PROPERTIES, STRESS_BAR
+from ase_uq.data.properties import ADDED_PROPERTIES, ASE_RESULTS, BARS, CAUSE, STRESS_BAR
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.potentials.base import Potential, Supplied
 from ase_uq.runtime.devices import torch_device
@@ -352,7 +352,7 @@ class UncertainCalculator(Calculator):
         """Return ASE's `Properties`, or a plain dict if a bar is among those requested."""
         requested = {name: self.get_property(name, atoms) for name in properties}
         standard = _ase_properties(self.results_of(atoms).values[0] | requested)
-        bars = {name: value for name, value in requested.items() if name in OWN_PROPERTIES}
+        bars = {name: value for name, value in requested.items() if name in ADDED_PROPERTIES}
         return {**standard, **bars} if bars else standard
 
     def export_properties(self) -> Properties:
@@ -453,7 +453,9 @@ def _loading_options(calculator: Any, checkpoint: PathLike | None, device: str |
 
 def _ase_properties(values: dict[str, Any]) -> Properties:
     """Return the values as ASE's `Properties`, without those that this package adds."""
-    return Properties({name: value for name, value in values.items() if name not in OWN_PROPERTIES})
+    return Properties(
+        {name: value for name, value in values.items() if name not in ADDED_PROPERTIES}
+    )
 
 
 def _build_snapshot(

@@ -13,7 +13,7 @@ from ase.data import chemical_symbols
 from ase_uq import UncertainCalculator
 from ase_uq.data.labels import as_examples
 from ase_uq.evaluation import metrics
-from ase_uq.evaluation.quality import Trial, Tried
+from ase_uq.evaluation.quality import TestedBars, Trial
 from ase_uq.uncertainty.calibrating import learning_share
 from ase_uq.uncertainty.conformal.scores import CalibrationErrors
 from ase_uq.uncertainty.scales import SCALES
@@ -100,10 +100,10 @@ class Study:
 
             for name in ("energy", "forces")[: 1 + forces]:
                 of_forces = name == "forces"
-                tried = Tried(bars_at(of_forces, rules.alpha), np.empty(0))
+                tried = TestedBars(bars_at(of_forces, rules.alpha), np.empty(0))
                 if curve:
                     errors = test.force_errors if of_forces else test.energy_errors
-                    tried = Tried.of(errors, partial(bars_at, of_forces), rules.alpha)
+                    tried = TestedBars.of(errors, partial(bars_at, of_forces), rules.alpha)
                 trial = Trial(test, tried, rules, of_forces)
                 figures = _figures(trial)
                 if curve:

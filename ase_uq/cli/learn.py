@@ -310,7 +310,7 @@ def _learn_from_md(
     learner: ActiveLearner, arguments: argparse.Namespace, starts: list[Any]
 ) -> Summary:
     """Learn during MD. A flag that is left out has the value that the folder remembers."""
-    from ase_uq.learning.md.campaign import settings_for
+    from ase_uq.learning.md.model_policy import settings_for
     from ase_uq.learning.storage.folder import RunFolder
 
     folder = RunFolder(learner.directory)

@@ -20,7 +20,7 @@ from ase.calculators.calculator import all_properties
 from ase_uq.data.example import ACCEPTED, WEIGHT_KEYS
 from ase_uq.data.labels import LABELS, attached_results, checked_labels, is_prediction
 from ase_uq.data.level_names import READ_KEYS
-from ase_uq.data.properties import OWN_PROPERTIES
+from ase_uq.data.properties import ADDED_PROPERTIES
 from ase_uq.data.theory import MIX_ACCEPTED
 from ase_uq.data.units import stated_units
 from ase_uq.errors import InputError
@@ -140,7 +140,7 @@ def is_virial(key: str) -> bool:
 def without_labels(atoms: Atoms) -> Atoms:
     """Return a copy without any computed result, since moving its atoms would make those wrong."""
     copy = atoms.copy()
-    stale = {*label_keys(atoms), *all_properties, *OWN_PROPERTIES} - {"charge"}
+    stale = {*label_keys(atoms), *all_properties, *ADDED_PROPERTIES} - {"charge"}
     stale |= {"trusted", "converged", "energy_unit", "labelled_by_model", ACCEPTED, GUARD_ERROR}
     stale |= {key for key, _ in stated_units(atoms.info).values()} | {*WEIGHT_KEYS, "config_weight"}
     stale |= level_as_read(atoms).keys()

@@ -14,10 +14,10 @@ import numpy as np
 
 from ase_uq.data.example import Example, is_accepted
 from ase_uq.data.signs import bond_correlation
-from ase_uq.data.suspects import FEWEST_PEERS, LEAST_GAP, REVERSED, Fault, refuse
+from ase_uq.data.suspects import FEWEST_PEERS, LEAST_OUTLIER_GAP, REVERSED, Fault, refuse
 from ase_uq.structures.electronic_state import electronic_state
 
-MIRRORED = 0.35
+REVERSED_FORCE_TOLERANCE = 0.35
 """Forces count as reversed if they differ from minus the model's by less than this share."""
 LEAST_FORCE = 0.05
 """eV/Å. The sign of a structure's forces is judged only if some component is larger than this."""
@@ -63,7 +63,7 @@ def check_against_model(
     energy_errors, stacked_force_errors, stress_errors = residuals
     boundaries = np.cumsum([len(example.atoms) for example in scored])[:-1]
     force_errors = np.split(stacked_force_errors, boundaries)
-    explained = np.array(list(map(explained_by_slopes, scored, force_errors, stress_errors)))
+    explained = np.array(list(map(explained_energy_error, scored, force_errors, stress_errors)))
     found = []
     reversed_indices = mirrored(scored, force_errors)
     if reversed_indices:
@@ -77,7 +77,7 @@ def check_against_model(
     refuse(found, [example.atoms for example in examples], role)
 
 
-def explained_by_slopes(
+def explained_energy_error(
     example: Example, force_errors: np.ndarray, stress_errors: np.ndarray
 ) -> float:
     """Return the energy error in eV that a model's force and stress errors can explain.
@@ -104,7 +104,9 @@ def mirrored(examples: Sequence[Example], force_errors: Sequence[np.ndarray]) ->
         labels = example.forces[has_label]
         # This is prediction plus label, which vanishes if they are opposite.
         mismatch = np.linalg.norm(errors[has_label] + 2 * labels)
-        if abs(labels).max() > LEAST_FORCE and mismatch < MIRRORED * np.linalg.norm(labels):
+        if abs(labels).max() > LEAST_FORCE and mismatch < REVERSED_FORCE_TOLERANCE * np.linalg.norm(
+            labels
+        ):
             indices.append(index)
             magnitudes.update(np.linalg.norm(labels, axis=1).round(LIMITS.force_decimals).tolist())
     # A poor model hits the opposite by chance, where a structure has few distinct forces.
@@ -124,7 +126,7 @@ def _energy_outliers(
 ) -> Iterator[tuple[int, float]]:
     """Yield the index of each outlier, and its error in eV relative to its group's median.
 
-    ``explained`` (S,) holds the result of `explained_by_slopes` for each example.
+    ``explained`` (S,) holds the result of `explained_energy_error` for each example.
     """
     sizes = np.array([len(example.atoms) for example in examples])
     groups = _comparable_groups(examples)
@@ -138,7 +140,7 @@ def _energy_outliers(
             continue
         usual_error = sizes[group] * _usual(abs(gaps[peers]) / sizes[peers])
         allowed = np.maximum(LIMITS.error_factor * usual_error, explained[group])
-        is_far_off = abs(gaps[group]) > np.maximum(allowed, LEAST_GAP)
+        is_far_off = abs(gaps[group]) > np.maximum(allowed, LEAST_OUTLIER_GAP)
         is_familiar = distances[group] <= LIMITS.distance_factor * _usual(distances[peers])
         for index in group[is_far_off & is_familiar].tolist():
             if not is_accepted(examples[index].atoms):

@@ -11,7 +11,7 @@ from ase import Atoms
 
 from ase_uq.data.keys import label_keys
 from ase_uq.data.labels import is_prediction, with_results
-from ase_uq.data.properties import OWN_PROPERTIES
+from ase_uq.data.properties import ADDED_PROPERTIES
 from ase_uq.errors import AseUqWarning
 
 _PREDICTED_KEYS = {name: f"predicted_{name}" for name in ("energy", "forces", "stress")}
@@ -26,7 +26,7 @@ def drop_output_keys(atoms: Atoms) -> None:
     for marker in ("predicted_energy", "novelty"):
         if marker not in present and _CLASH_PREFIX + marker not in present:
             return
-    for name in (*OWN_PROPERTIES, *_PREDICTED_KEYS.values()):
+    for name in (*ADDED_PROPERTIES, *_PREDICTED_KEYS.values()):
         key = _CLASH_PREFIX + name if _CLASH_PREFIX + name in present else name
         atoms.info.pop(key, None)
         atoms.arrays.pop(key, None)
@@ -50,7 +50,7 @@ def beside_labels(predicted: Atoms, original: Atoms) -> Atoms:
         frame = with_results(frame, results)
     added = {key: results[name] for name, key in _PREDICTED_KEYS.items() if name in results}
     stored = predicted.info | predicted.arrays
-    added |= {key: value for key, value in stored.items() if key in OWN_PROPERTIES}
+    added |= {key: value for key, value in stored.items() if key in ADDED_PROPERTIES}
     for name, value in added.items():
         holder = frame.arrays if name in (*predicted.arrays, "predicted_forces") else frame.info
         key = name

@@ -17,5 +17,5 @@ STRESS_BAR = "stress_uncertainty"
 """The error bar on the stress. Only a model that was calibrated with stress labels has it."""
 CAUSE = "uncertainty_cause"
 """The property that says in words why the error bar on the energy is infinite."""
-OWN_PROPERTIES = (*BARS, STRESS_BAR, CAUSE, *DEVIATIONS)
+ADDED_PROPERTIES = (*BARS, STRESS_BAR, CAUSE, *DEVIATIONS)
 """All properties that this package adds to those of ASE."""

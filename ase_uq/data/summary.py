@@ -44,7 +44,7 @@ def summarise(frames: Sequence[Atoms]) -> dict[str, Any]:
     """Describe frames from `read_dataset` in JSON types. Lists of frames are indices from 0."""
     results = [attached_results(atoms) for atoms in frames]
     sizes = np.array([len(atoms) for atoms in frames])
-    first_copies = np.unique(structure_keys(frames), return_index=True)[1]
+    mask_without_copies = np.unique(structure_keys(frames), return_index=True)[1]
     summary: dict[str, Any] = {
         "frames": len(frames),
         "atoms_per_frame": _span(sizes, ""),
@@ -55,7 +55,7 @@ def summarise(frames: Sequence[Atoms]) -> dict[str, Any]:
         "frames_by_label": {name: sum(name in labels for labels in results) for name in LABELS},
         "other_keys": sorted({key for atoms in frames for key in stored_keys(atoms)} - set(LABELS)),
         "time_series": looks_like_time_series(frames),
-        "duplicate_frames": np.setdiff1d(np.arange(len(frames)), first_copies).tolist(),
+        "duplicate_frames": np.setdiff1d(np.arange(len(frames)), mask_without_copies).tolist(),
         "unconverged_frames": [i for i, atoms in enumerate(frames) if not has_converged(atoms)],
         "levels_of_theory": sorted(
             {level for atoms in frames for level in stated_levels(atoms).values()}

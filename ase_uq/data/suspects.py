@@ -34,7 +34,7 @@ from ase_uq.structures.geometry import charge_and_spin, has_stress
 
 FEWEST_PEERS = 6
 """The fewest other values against which a label is judged, here and in the checks with a model."""
-LEAST_GAP = 2.0
+LEAST_OUTLIER_GAP = 2.0
 """eV. No check calls an energy an outlier unless it is off by more than this."""
 REVERSED = "the forces seem to have the wrong sign"
 REMEDY = (
@@ -377,7 +377,7 @@ def _outliers_of_formula(examples: Examples, rows: list[int]) -> Iterator[tuple[
     gaps = np.array([examples[row].energy for row in rows], dtype=float)
     gaps -= np.median(gaps)
     usual_gap = np.quantile(abs(gaps), LIMITS.usual_quantile, method="lower")
-    is_far = abs(gaps) > max(LEAST_GAP, LIMITS.outlier_spreads * usual_gap)
+    is_far = abs(gaps) > max(LEAST_OUTLIER_GAP, LIMITS.outlier_spreads * usual_gap)
     # A relaxation has a tail of high energies, which is not far from the rest for its width.
     is_far &= abs(gaps) > LIMITS.outlier_ranges * np.ptp(gaps[~is_far])
     if not is_far.any():

@@ -25,7 +25,7 @@ from ase_uq.data.theory import check_one_level
 from ase_uq.data.writing import check_writable
 from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.evaluation.accuracy import Accuracy, grouped, names_of
-from ase_uq.evaluation.quality import Trial, Tried
+from ase_uq.evaluation.quality import TestedBars, Trial
 from ase_uq.evaluation.records import Details, Figures, Group, Quantity, Subset
 from ase_uq.evaluation.report.tables import as_text
 from ase_uq.evaluation.report.verdict import verdict
@@ -176,18 +176,18 @@ class _ScoredSet(NamedTuple):
     """(S, D): the mean of each structure's atomic latent vectors."""
     out_of_distribution: np.ndarray
     """(S,): whether each structure is flagged."""
-    energy: Tried
-    constant_energy: Tried
-    forces: Tried
-    constant_forces: Tried
+    energy: TestedBars
+    constant_energy: TestedBars
+    forces: TestedBars
+    constant_forces: TestedBars
 
 
 class _ChunkBars(NamedTuple):
     """One model's flags and bars, for a chunk of structures."""
 
     out_of_distribution: np.ndarray
-    energy: Tried
-    forces: Tried
+    energy: TestedBars
+    forces: TestedBars
 
 
 class _BarTester:
@@ -208,10 +208,10 @@ class _BarTester:
             return bars.force_bars(self._quantiles(alpha))
 
         model_alpha = self._model.settings.alpha
-        energy = Tried.of(errors.energy_errors, energy_bars, model_alpha)
-        forces = Tried(np.empty(0), np.empty(0))
+        energy = TestedBars.of(errors.energy_errors, energy_bars, model_alpha)
+        forces = TestedBars(np.empty(0), np.empty(0))
         if bars.has_forces:
-            forces = Tried.of(errors.force_errors, force_bars, model_alpha)
+            forces = TestedBars.of(errors.force_errors, force_bars, model_alpha)
         return _ChunkBars(bars.out_of_distribution, energy, forces)
 
     def _quantiles(self, alpha: float) -> GroupQuantiles:
@@ -296,7 +296,7 @@ def _measure(
     residuals = scored_set.residuals
     sizes = scored_set.errors.sizes
 
-    def trial_pair(model: Tried, constant: Tried, forces: bool) -> _TrialPair:
+    def trial_pair(model: TestedBars, constant: TestedBars, forces: bool) -> _TrialPair:
         return _TrialPair(
             Trial(scored_set.errors, model, quantiles.rules, forces),
             Trial(scored_set.errors, constant, quantiles.rules, forces),

@@ -1,7 +1,7 @@
 """Measuring the quality of one kind of error bar, for energies or for forces, on a test set.
 
-`Tried` holds the bars and what they cover at every stated level. `Trial` compares them with the
-true errors, and sums that up as a `BarQuality`.
+`TestedBars` holds the bars and what they cover at every stated level. `Trial` compares them with
+the true errors, and sums that up as a `BarQuality`.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class BarQuality(Coverage):
     """Multiplied by this, the bars would cover just the stated share."""
 
 
-class Tried(NamedTuple):
+class TestedBars(NamedTuple):
     """One kind of bar, computed for the n structures or the n atoms of a test set."""
 
     bars: np.ndarray
@@ -49,7 +49,9 @@ class Tried(NamedTuple):
     """(n, levels): whether the bar covers the error, at each of `LEVELS` other than 0 and 1."""
 
     @classmethod
-    def of(cls, errors: np.ndarray, bars_at: Callable[[float], np.ndarray], alpha: float) -> Tried:
+    def of(
+        cls, errors: np.ndarray, bars_at: Callable[[float], np.ndarray], alpha: float
+    ) -> TestedBars:
         """Compare absolute errors (n,) with the bars that ``bars_at(α)`` gives at each level."""
         covered = np.ones((len(errors), len(LEVELS) - 2), dtype=bool)
         with suppress(InputError):  # levels too high to calibrate have infinite bars, which cover
@@ -64,7 +66,7 @@ class Trial:
 
     scores: CalibrationErrors
     """The absolute errors and latent distances of the test structures and their atoms."""
-    tried: Tried
+    tried: TestedBars
     rules: Rules
     """The bars' α, and whether forces are covered atom by atom or a whole structure at once."""
     forces: bool

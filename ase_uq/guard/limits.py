@@ -189,7 +189,7 @@ def exceeded(bars: Bars, limits: Limits) -> str | None:
 
 def limited_values(bars: Bars, name: str) -> np.ndarray:
     """Return the per-atom or per-structure values that the limit of this name applies to."""
-    return ERROR_ESTIMATES[name](bars) if name in ERROR_ESTIMATES else bars.of_judged(name)
+    return ERROR_ESTIMATES[name](bars) if name in ERROR_ESTIMATES else bars.on_judged_atoms(name)
 
 
 def _objection_to_unknown(bars: Bars) -> Objection:

@@ -36,7 +36,9 @@ def run_maximum(calculator: UncertainCalculator, run: Any, name: str, steps: int
     else:
         frames = as_frames(read_structures(run), "pilot")
         _check_pilot_is_complete(frames)
-    frame_maxima = [calculator.results_of(frame).bars.of_judged(name).max() for frame in frames]
+    frame_maxima = [
+        calculator.results_of(frame).bars.on_judged_atoms(name).max() for frame in frames
+    ]
     largest = np.max(frame_maxima)
     if not np.isfinite(largest):
         raise InputError(f"its {name} is not finite, so it cannot be trusted")

@@ -21,7 +21,7 @@ from ase_uq.structures.neighbors import forces_and_virials
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.signals.base import Part, Signals
 from ase_uq.uncertainty.signals.fragments import Apart, Formulas
-from ase_uq.uncertainty.signals.neighborhood import first_linked
+from ase_uq.uncertainty.signals.neighborhood import label_fragments
 from ase_uq.uncertainty.training_set import surroundings_reach
 
 MOST_ATOMS_PER_ELEMENT = 1000
@@ -116,7 +116,7 @@ class DividedCell(Signals):
 
     def _fragment_labels(self, ends: np.ndarray) -> np.ndarray:
         """Return for each atom the lowest ID that the links (P, 2) join it to, on any rank."""
-        pieces = first_linked(ends, len(self._ids))
+        pieces = label_fragments(ends, len(self._ids))
         labels = self._ids.astype(np.int64)
         while True:
             lowest = labels.copy()

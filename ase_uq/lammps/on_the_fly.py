@@ -18,7 +18,7 @@ from ase_uq.lammps.cell import LocalAtoms
 from ase_uq.lammps.ranks import on_first_rank
 from ase_uq.learning.md.report import FrameBars
 from ase_uq.learning.md.reservoir import Reservoir
-from ase_uq.learning.md.unbroken import TrajectoryPolicy, TrustedFrames
+from ase_uq.learning.md.trajectory_policy import TrajectoryPolicy, TrustedFrames
 from ase_uq.learning.places import random_cell
 from ase_uq.learning.summary import Summary
 from ase_uq.uncertainty.bars import Bars

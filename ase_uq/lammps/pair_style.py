@@ -90,13 +90,13 @@ def attach(
     check_accuracy(calculator, guard)
     check_folder(Path(directory) / STOP_FILE_STEMS[0])
     watch = Watch(guard, communicator(lmp), Path(directory)) if guard else None
-    style = attach_watched(lmp, calculator, elements, watch, every, single_precision)
+    style = attach_checked_model(lmp, calculator, elements, watch, every, single_precision)
     if guard:
         lmp.command("fix ase_uq_guard all halt 1 v_ase_uq_stop > 0 error continue message no")
     return style
 
 
-def attach_watched(
+def attach_checked_model(
     lmp: Any,
     calculator: UncertainCalculator,
     elements: list[str],
@@ -241,7 +241,7 @@ class PairStyle:
         learns and the step is evaluated once more, or else the run is stopped.
         """
         energies, latents, gradients = self._model.pair_gradients(
-            domain.numbers, domain.pairs, own=domain.energy_weights
+            domain.numbers, domain.pairs, atom_weights=domain.energy_weights
         )
         if not with_bars:
             return energies, gradients

@@ -21,7 +21,7 @@ from ase_uq.data.labels import as_frames, with_results
 from ase_uq.data.reading import Source, read_dataset, read_structures
 from ase_uq.errors import InputError
 from ase_uq.guard.guard import Guard
-from ase_uq.learning.md.campaign import learn_a_model
+from ase_uq.learning.md.model_policy import learn_a_model
 from ase_uq.learning.pool import manual
 from ase_uq.learning.pool.pool import Pool
 from ase_uq.learning.pool.selection import STRATEGIES

@@ -16,7 +16,6 @@ from ase.geometry import find_mic
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.guard.stiffness import strain_error
 from ase_uq.guard.tolerance import STRAIN_TOLERANCE, force_errors
-from ase_uq.learning.pool.selection import NEAR_DUPLICATE
 from ase_uq.learning.storage.choices import StoredChoices
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.cutting.cutter import Cutter
@@ -31,6 +30,9 @@ class PlaceChoices(StoredChoices):
     """The most cells that are cut from one structure."""
     least_distance: float = 5.0
     """Å between two places, so that their cells differ."""
+    near_duplicate_share: float = 0.25
+    """An atom is passed over if its latent vector is nearer to that of a chosen place than this
+    share of its distance from the training set. Its label would add little."""
     candidate_atoms: int = 2000
     """Only this many of the worst atoms are considered, which bounds the cost."""
 
@@ -86,7 +88,7 @@ def worst_places(
         vectors = atoms.positions[candidates] - atoms.positions[atom]
         is_far = find_mic(vectors, atoms.cell, atoms.pbc)[1] > choices.least_distance
         latent_distances = np.linalg.norm(latents[candidates] - latents[atom], axis=1)
-        is_different = latent_distances > NEAR_DUPLICATE * from_training[candidates]
+        is_different = latent_distances > choices.near_duplicate_share * from_training[candidates]
         candidates = candidates[is_far & is_different]
     return places
 

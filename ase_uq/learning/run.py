@@ -44,7 +44,7 @@ from ase_uq.potentials.registry import rebuilt
 from ase_uq.reference.checks import Judge
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.identity import structure_keys
-from ase_uq.uncertainty.calibrating import first_copies
+from ase_uq.uncertainty.calibrating import mask_without_copies
 from ase_uq.uncertainty.conformal.quantile import scores_needed
 from ase_uq.uncertainty.file import read_model
 from ase_uq.uncertainty.groups import NOVEL, ByElements, ByFirstModel, Grouping
@@ -469,7 +469,8 @@ class Run:
                 and type(potential) is CorrectedPotential
                 and type(first) is CorrectedPotential
             ):
-                potential.keep_reach_of(first)  # recalled frames spread less than the data did
+                # Recalled frames spread less than the data did.
+                potential.widen_fading_to_cover(first)
             return
         initial_count = 0
         if self.folder.initial[TRAINING]:
@@ -515,7 +516,7 @@ class Run:
         if known is not None and model.settings.unseen_elements == "infinite":
             usable = [atoms for atoms in calibration if known.issuperset(atoms.numbers.tolist())]
         examples = as_examples(usable, "calibration") if usable else []
-        if first_copies(examples).sum() >= self.needed:
+        if mask_without_copies(examples).sum() >= self.needed:
             with warnings.catch_warnings():
                 # A draw from MD may well lie one step from a training frame.
                 warnings.simplefilter("ignore", NearCopiesWarning)

@@ -247,8 +247,8 @@ def _survey(members: Members, frames: Sequence[Atoms]) -> tuple[np.ndarray, np.n
     for start, chunk in in_chunks(frames):
         bars = members.model.predict(chunk).bars
         mean_latents.append(bars.signals.means)
-        undetermined += [start + row for row, part in bars.open_parts.items() if part.cause]
-        totals = bars.signals.totals(bars.unfamiliar_shares)
+        undetermined += [start + row for row, part in bars.undetermined_parts.items() if part.cause]
+        totals = bars.signals.totals(bars.extrapolation_shares)
         unfamiliar_errors.append(np.where(bars.unknown, np.inf, totals))
     return np.concatenate(mean_latents), np.concatenate(unfamiliar_errors), undetermined
 

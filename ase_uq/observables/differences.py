@@ -120,7 +120,7 @@ def _uncancelled_atom_errors(bars: Bars, weights: np.ndarray) -> float:
     result is √(Σ sᵢ sⱼ kᵢⱼ). Random Fourier features give that in time linear in the atoms.
     """
     signals = bars.signals
-    errors = bars.unfamiliar_shares * np.repeat(weights, signals.sizes)
+    errors = bars.extrapolation_shares * np.repeat(weights, signals.sizes)
     unfamiliar = np.flatnonzero(errors)
     if not len(unfamiliar):
         return 0.0

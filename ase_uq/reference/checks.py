@@ -21,12 +21,12 @@ from ase_uq.data.example import Example, without_fixed_zeros
 from ase_uq.data.label_outliers import (
     FEWEST_ALIKE,
     LEAST_FORCE,
-    MIRRORED,
-    explained_by_slopes,
+    REVERSED_FORCE_TOLERANCE,
+    explained_energy_error,
     mirrored,
 )
 from ase_uq.data.labels import as_example
-from ase_uq.data.suspects import FEWEST_PEERS, LEAST_GAP, REVERSED, faults
+from ase_uq.data.suspects import FEWEST_PEERS, LEAST_OUTLIER_GAP, REVERSED, faults
 from ase_uq.errors import InputError
 from ase_uq.reference.jobs import Job
 from ase_uq.reference.smoothness import energy_jumps, placeholders, stress_jumps
@@ -130,7 +130,9 @@ class Judge:
         # Where two labels contradict each other, the one that agrees with the model is kept.
         model_gaps = {number: abs(error.energy) for number, error in errors.items()}
         causes = {
-            number: cause for number, cause in causes.items() if model_gaps[number] > LEAST_GAP / 2
+            number: cause
+            for number, cause in causes.items()
+            if model_gaps[number] > LEAST_OUTLIER_GAP / 2
         }
         for number, jump in energy_jumps(labels):
             if model_gaps.get(number, np.inf) > abs(jump) / 2:
@@ -157,7 +159,7 @@ class Judge:
             return None
         forces = _difference_or_nan(predicted.forces, label.forces, (len(atoms), 3))
         stress = _difference_or_nan(predicted.stress, label.stress, (6,))
-        explained = explained_by_slopes(label, forces, stress)
+        explained = explained_energy_error(label, forces, stress)
         bar = predicted.uncertainty if model.calibrated else None
         return _ModelError(label.energy - predicted.energy, forces, stress, explained, bar)
 
@@ -193,7 +195,7 @@ def _far_from_the_model(
         if error.bar is None:
             continue
         bars = LIMITS.bars_without_forces if labels[number].forces is None else LIMITS.bars
-        if abs(error.energy) > max(bars * error.bar, LEAST_GAP, error.explained):
+        if abs(error.energy) > max(bars * error.bar, LEAST_OUTLIER_GAP, error.explained):
             causes[number] = (
                 f"the energy is {error.energy:+.3g} eV from the model's, "
                 f"under a bar of {error.bar:.2g} eV"
@@ -247,7 +249,7 @@ def _outliers_of_one_state(
             allowed = LIMITS.per_atom
         allowed = max(allowed, scatter_limit, explained[row] + np.median(explained))
         gap = residuals[row] * sizes[row]
-        if abs(gap) > max(allowed * sizes[row], LEAST_GAP):
+        if abs(gap) > max(allowed * sizes[row], LEAST_OUTLIER_GAP):
             causes[number] = (
                 f"the energy is {gap:+.3g} eV from what the model and the other labels give"
             )
@@ -296,6 +298,8 @@ def _fits_only_when_unsorted(label: Example, force_errors: np.ndarray) -> bool:
     # Codes sort by symbol, by rising or falling atomic number, or by first appearance.
     for key in (label.atoms.get_chemical_symbols(), numbers, -numbers, first_places):
         miss = np.linalg.norm(predicted[np.argsort(key, kind="stable")] - forces)
-        if miss < MIRRORED * min(np.linalg.norm(force_errors), np.linalg.norm(forces)):
+        if miss < REVERSED_FORCE_TOLERANCE * min(
+            np.linalg.norm(force_errors), np.linalg.norm(forces)
+        ):
             return True
     return False

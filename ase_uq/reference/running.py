@@ -25,7 +25,7 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.potentials.pretrained.boxes import right_handed
-from ase_uq.potentials.pretrained.state import pass_state
+from ase_uq.potentials.pretrained.state import pass_charge_and_spin
 from ase_uq.reference.jobs import RESULT, JobResult, result_of, store_result, stored_result
 from ase_uq.reference.motion import Shape, find_motion
 from ase_uq.reference.oracles import Oracle, made_in, teacher_name
@@ -119,7 +119,7 @@ def _calculate(
         if settings:
             calculator.set(**settings)
         if not isinstance(calculator, UncertainCalculator):  # which sees to the state itself
-            pass_state(calculator, sent, must_arrive=True)
+            pass_charge_and_spin(calculator, sent, must_arrive=True)
         with chdir(folder) if enter_folder else nullcontext():
             sent.calc = calculator
             result = result_of(sent)

@@ -58,7 +58,7 @@ class Pairs(NamedTuple):
         """Return the lengths (P,) of the pairs in Å."""
         return np.sqrt(np.einsum("px,px->p", self.vectors, self.vectors))
 
-    def in_bonds(self, numbers: np.ndarray) -> np.ndarray:
+    def relative_distances(self, numbers: np.ndarray) -> np.ndarray:
         """Return the distances (P,) in sums of covalent radii, given the atomic numbers (N,)."""
         return self.distances() / covalent_radii[numbers[self.ends]].sum(axis=1)
 

@@ -78,7 +78,7 @@ class Bars:
         """The mask (S,) of structures beyond the distance cutoff, or with an infinite bar."""
         near = self._by_group(self._quantiles, lambda q: self.signals.nearest <= q.distance)
         flagged = ~near | self.unknown
-        for index, part in self.open_parts.items():
+        for index, part in self.undetermined_parts.items():
             flagged[index] |= bool(part.cause)
         return flagged
 
@@ -91,7 +91,7 @@ class Bars:
     def cause(self, index: int) -> str:
         """Return why one structure's energy bar is infinite, or "" if it is not."""
         if not self.unknown[index]:
-            return self.open_parts.get(index, UndeterminedEnergy()).cause
+            return self.undetermined_parts.get(index, UndeterminedEnergy()).cause
         if index in self.foreign:
             return self.foreign[index]
         atoms = self.signals.frames[index]
@@ -102,7 +102,7 @@ class Bars:
             "not yet calibrated"
         )
 
-    def of_judged(self, name: str) -> np.ndarray:
+    def on_judged_atoms(self, name: str) -> np.ndarray:
         """Return the bar with this name, with zero for fixed atoms if the model ignores those."""
         values = getattr(self, name)
         if name not in PER_ATOM or not self.signals.potential.free_atoms_only:
@@ -114,12 +114,12 @@ class Bars:
     def energy_bars(self, quantiles: GroupQuantiles) -> np.ndarray:
         """Return the energy bars (S,) in eV for these quantiles."""
         bars = self.bounded_energy_bars(quantiles)
-        for index, part in self.open_parts.items():
+        for index, part in self.undetermined_parts.items():
             bars[index] = max(bars[index], part.size)
         return bars
 
     def bounded_energy_bars(self, quantiles: GroupQuantiles | None = None) -> np.ndarray:
-        """Return the energy bars (S,) in eV without the `open_parts`.
+        """Return the energy bars (S,) in eV without the `undetermined_parts`.
 
         Those parts may cancel in an energy difference, so they are added to it separately.
         """
@@ -143,7 +143,7 @@ class Bars:
         return bars
 
     @property
-    def unfamiliar_shares(self) -> np.ndarray:
+    def extrapolation_shares(self) -> np.ndarray:
         """Each atom's share (A,) of the extrapolation error in eV, for energy differences."""
         return self.pooled.alpha_factor * self.estimates.shares
 
@@ -202,7 +202,7 @@ class Bars:
         return Undetermined(self.signals, self.calibration, by_composition)
 
     @cached_property
-    def open_parts(self) -> dict[int, UndeterminedEnergy]:
+    def undetermined_parts(self) -> dict[int, UndeterminedEnergy]:
         """The undetermined part of each energy that has one, by the structure's index."""
         return self.undetermined.of_structures()
 

@@ -103,7 +103,7 @@ def calibrate(
     training_frames = [atoms for atoms in training_frames if not is_left_out(atoms)]
     level = check_alike(potential, training=training_frames, calibration=structures)
     keys = structure_keys(structures)
-    unused = first_copies(examples)
+    unused = mask_without_copies(examples)
     if potential.held_out and rows_of(potential.held_out, as_fitted) is not None:
         return _cross_calibrated(potential, settings, as_fitted, level)
     _refuse_shared(keys, potential.training_keys)
@@ -285,7 +285,7 @@ def check_scale(potential: Potential, settings: Settings) -> None:
         )
 
 
-def first_copies(examples: Sequence[Example]) -> np.ndarray:
+def mask_without_copies(examples: Sequence[Example]) -> np.ndarray:
     """Return the mask of the examples that repeat no earlier one. A copy is no new evidence."""
     first: dict[object, int] = {}
     for index, example in enumerate(examples):

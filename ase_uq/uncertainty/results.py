@@ -17,11 +17,11 @@ from ase import Atoms
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import with_results
 from ase_uq.data.properties import (
+    ADDED_PROPERTIES,
     ASE_RESULTS,
     BARS,
     CAUSE,
     DEVIATIONS,
-    OWN_PROPERTIES,
     PER_ATOM,
     STRESS_BAR,
 )
@@ -58,7 +58,7 @@ class Result:
 
     def snapshot(self) -> Atoms:
         """Return a copy of the atoms with the results attached, and bars in info and arrays."""
-        values = {name: getattr(self, name) for name in (*ASE_RESULTS, *OWN_PROPERTIES)}
+        values = {name: getattr(self, name) for name in (*ASE_RESULTS, *ADDED_PROPERTIES)}
         values = {name: value for name, value in values.items() if value is not None}
         standard = {name: values.pop(name) for name in ASE_RESULTS if name in values}
         copy = with_results(without_labels(self.atoms), standard)

@@ -20,7 +20,7 @@ from ase_uq.guard.limits import Outcome
 from ase_uq.lammps.on_the_fly import OnTheFlyLearning
 from ase_uq.lammps.pair_style import (
     INSTALL,
-    attach_watched,
+    attach_checked_model,
     check_accuracy,
     check_model,
     check_version,
@@ -29,7 +29,7 @@ from ase_uq.lammps.pair_style import (
 from ase_uq.lammps.ranks import communicator
 from ase_uq.lammps.script import check_script, run_script
 from ase_uq.lammps.watch import Watch
-from ase_uq.learning.md.unbroken import TrajectoryPolicy, check_it_can_start
+from ase_uq.learning.md.trajectory_policy import TrajectoryPolicy, check_can_learn_on_the_fly
 from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.learning.summary import Summary
 from ase_uq.learning.work import Callback, Start
@@ -163,7 +163,7 @@ class _PairStyles:
             )
         else:
             check_accuracy(calculator, run.guard)
-        self.latest = attach_watched(
+        self.latest = attach_checked_model(
             self._lmp, calculator, elements, watch, run.every, run.single_precision
         )
 
@@ -184,7 +184,7 @@ class _PairStyles:
         learning = self._stack.enter_context(self._run.learning())
         folder = RunFolder(learning.directory, learning.labelling)
         max_labels = learning.max_labels or folder.section("md").get("max_labels", BUDGET)
-        check_it_can_start(calculator, max_labels)
+        check_can_learn_on_the_fly(calculator, max_labels)
         start = replace(learning.start, calc=calculator, needs_data=False)
         work = work_for_one_run(folder, start, learning.callback)
         return TrajectoryPolicy(work, self._run.guard, max_labels)

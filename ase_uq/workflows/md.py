@@ -28,11 +28,11 @@ from ase_uq.errors import AseUqWarning, InputError
 from ase_uq.guard.limits import Outcome
 from ase_uq.guard.tolerance import FORCE_TOLERANCE
 from ase_uq.guard.trajectories import MODEL_ID, model_id
-from ase_uq.learning.md.energy_zero import LEAST_JUMP
+from ase_uq.learning.md.energy_zero import LEAST_REPORTED_ENERGY_JUMP
 from ase_uq.learning.md.output import FOLDER_KEY, Output, move_to
-from ase_uq.learning.md.settings import MDSettings, changeable_in, continued, of_frame
-from ase_uq.learning.md.tracks import OneTrajectory
-from ase_uq.learning.md.unbroken import TrajectoryPolicy, check_it_can_start
+from ase_uq.learning.md.settings import MDSettings, changeable_settings, continued, of_frame
+from ase_uq.learning.md.tracks import UserTrajectory
+from ase_uq.learning.md.trajectory_policy import TrajectoryPolicy, check_can_learn_on_the_fly
 from ase_uq.learning.places import cells_at_worst
 from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.learning.summary import Summary
@@ -260,7 +260,8 @@ def _run_guarded(
     start = _checked_start(start, settings, output)
     calculator = _copy_with_bar_settings(calc, settings)
     if _resumes_with_another_model(calc, output):
-        output.drop_offender()  # the new model may get past the frame that stopped the old one
+        # The new model may get past the frame that stopped the old one.
+        output.drop_untrusted_last_frame()
     atoms = _copy_with_info(start, settings.for_frames() | output.for_frames(labelling, None))
     atoms.info[MODEL_ID] = model_id(calculator)
     atoms.calc = calculator
@@ -324,7 +325,7 @@ def _run_with_learning(
     settings = _resolved_settings(initial.calc, start, given, values)
     start = _checked_start(start, settings, output)
     calculator = _copy_with_bar_settings(initial.calc, settings)
-    check_it_can_start(calculator, settings.max_labels)
+    check_can_learn_on_the_fly(calculator, settings.max_labels)
     frame_info = settings.for_frames() | output.for_frames(folder.store.labelling, folder.path)
     atoms = _copy_with_info(start, frame_info)
     _warn_about_start(atoms, output)
@@ -334,12 +335,12 @@ def _run_with_learning(
     with folder.open():
         settings.store(folder)
     output.announce(folder.path)
-    output.drop_offender()
+    output.drop_untrusted_last_frame()
     _remember_energy_jump(work, output, folder)
     policy = TrajectoryPolicy(work, settings.make_guard(), settings.max_labels)
     first_step = int(output.last.info["step"]) if output.last else 0
     with _progress_bar(settings, first_step) as show_step:
-        track = OneTrajectory(output, settings, frame_info, show_step)
+        track = UserTrajectory(output, settings, frame_info, show_step)
         summary = policy.run_in_ase(settings, atoms, track)
     if output.last is not None and FOLDER_KEY in output.last.info:
         output.pending.unlink(missing_ok=True)
@@ -363,7 +364,7 @@ def _merged_with_stored_settings(
     given: dict[str, Any], output: Output, folder: RunFolder
 ) -> dict[str, Any]:
     """Add the settings that the trajectory and the run folder remember, and refuse conflicts."""
-    changeable = changeable_in(folder)
+    changeable = changeable_settings(folder)
     stored_in_frame = of_frame(output.last) if output.last else {}
     values = continued(given, stored_in_frame, output.path, changeable)
     return continued(values, folder.section("md"), folder.path, changeable)
@@ -400,7 +401,7 @@ def _checked_start(given: Atoms, settings: MDSettings, output: Output) -> Atoms:
     """Return the supercell that the run starts from. A resume may be given that cell itself."""
     is_repeated = output.last is not None and len(output.last) == len(given)
     start = given if is_repeated else supercell(given, settings.repeat)
-    output.check_it_is_of(start)
+    output.check_same_structure(start)
     settings.check_can_run(start)
     return start
 
@@ -442,7 +443,7 @@ def _energy_jump_notes(calc: UncertainCalculator, output: Output) -> list[str]:
     if last is None or not _resumes_with_another_model(calc, output):
         return []
     jump = calc.get_potential_energy(without_labels(last)) - last.get_potential_energy()
-    if abs(jump) <= LEAST_JUMP * len(last):
+    if abs(jump) <= LEAST_REPORTED_ENERGY_JUMP * len(last):
         return []
     return [
         f"another model goes on after step {last.info['step']}, so the energy jumps there by "

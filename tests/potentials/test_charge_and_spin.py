@@ -14,7 +14,7 @@ from helpers import SEED, labelled
 from ase_uq import CalculatorPotential, UncertainCalculator
 from ase_uq.cli import main
 from ase_uq.errors import InputError
-from ase_uq.potentials.pretrained.state import pass_state
+from ase_uq.potentials.pretrained.state import pass_charge_and_spin
 from ase_uq.reference.running import run_job
 
 
@@ -70,7 +70,7 @@ def test_each_spelling_reaches_a_model_that_reads_info(name, info):
     if not info:
         atoms.set_initial_charges([-1, 0, 0, 0])
         atoms.set_initial_magnetic_moments([1, 0, 1, 0])
-    pass_state(type(kind, (), {"__module__": package})(), atoms, must_arrive=True)
+    pass_charge_and_spin(type(kind, (), {"__module__": package})(), atoms, must_arrive=True)
     assert (atoms.info["charge"], atoms.info["spin"]) == (-1, 3)
 
 
@@ -97,10 +97,10 @@ def test_a_parameter_must_agree_with_the_structure():
     def orca(**state):
         return ORCA(profile=OrcaProfile("orca"), **state)
 
-    pass_state(orca(charge=-1, mult=1), formate(charge=-1, multiplicity=1))
+    pass_charge_and_spin(orca(charge=-1, mult=1), formate(charge=-1, multiplicity=1))
     for calculator in (orca(), orca(charge=0), SumCalculator([xtb(charge=0)])):
         with pytest.raises(InputError, match="states charge -1"):
-            pass_state(calculator, formate(charge=-1))
+            pass_charge_and_spin(calculator, formate(charge=-1))
 
 
 def stand_in(name, **attributes):
@@ -121,7 +121,7 @@ def mace(*inputs, **attributes):
 @pytest.mark.parametrize("info", [{"charge": 0, "spin": 0}, {"multiplicity": 1}, {"spin": 1}, {}])
 def test_the_other_tasks_of_uma_get_zero_for_both(task, info):
     atoms = molecule("H2O", info=info)
-    pass_state(uma(task), atoms, must_arrive=True)
+    pass_charge_and_spin(uma(task), atoms, must_arrive=True)
     assert (atoms.info["charge"], atoms.info["spin"]) == (0, 0)
 
 
@@ -134,13 +134,13 @@ def test_a_model_with_no_input_for_a_charge_refuses_an_ion(calculator, must_arri
     by_atoms.set_initial_charges([-1, 0, 0, 0])
     for atoms in (formate(charge=-1), by_atoms):
         with pytest.raises(InputError, match=r"charge -1, .* no input for a charge"):
-            pass_state(calculator, atoms, must_arrive)
+            pass_charge_and_spin(calculator, atoms, must_arrive)
 
 
 def test_an_oracle_with_no_input_for_a_spin_refuses_a_triplet():
     for calculator in (uma("omc"), mace("total_charge")):
         with pytest.raises(InputError, match="states multiplicity 3"):
-            pass_state(calculator, molecule("H2O", info={"mult": 3}), must_arrive=True)
+            pass_charge_and_spin(calculator, molecule("H2O", info={"mult": 3}), must_arrive=True)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_an_oracle_with_no_input_for_a_spin_refuses_a_triplet():
 @pytest.mark.parametrize(("info", "multiplicity"), [({}, 2), ({"charge": -1}, 1), ({"mult": 4}, 4)])
 def test_a_model_with_a_spin_input_gets_the_lowest_unless_told(calculator, info, multiplicity):
     atoms = formate(**info)
-    pass_state(calculator, atoms)
+    pass_charge_and_spin(calculator, atoms)
     assert (atoms.info.get("charge", 0), atoms.info["spin"]) == (
         info.get("charge", 0),
         multiplicity,

@@ -17,7 +17,7 @@ from samples import large, rattled
 from ase_uq import CalculatorPotential, CorrectedPotential, Guard, UncertainCalculator, run_md
 from ase_uq.cli import main
 from ase_uq.learning.md.reservoir import Reservoir
-from ase_uq.learning.md.unbroken import TrajectoryPolicy, TrustedFrames
+from ase_uq.learning.md.trajectory_policy import TrajectoryPolicy, TrustedFrames
 from ase_uq.learning.recall import search
 from ase_uq.learning.recall.settings import RecallSettings
 from ase_uq.learning.storage.folder import RunFolder

@@ -151,7 +151,7 @@ def _relative_bond_length(atoms: Atoms) -> float:
     """
     pairs = find_pairs(atoms, LENGTH_GUESS.cutoff)
     nearest = np.full(len(atoms), np.inf)
-    lengths = pairs.in_bonds(atoms.numbers)
+    lengths = pairs.relative_distances(atoms.numbers)
     np.minimum.at(nearest, pairs.ends, lengths[:, None])
     bonding = ~np.isin(atoms.numbers, list(NOBLE_GASES))
     return float(np.median(nearest[bonding])) if bonding.any() else np.inf

@@ -260,5 +260,5 @@ def _nearest_neighbor_distances(atoms: Atoms) -> np.ndarray:
     pairs = find_pairs(atoms, GROWTH.neighbor_cutoff)
     shortest = np.full((2, len(atoms)), np.inf)
     np.minimum.at(shortest[0], pairs.ends, pairs.distances()[:, None])
-    np.minimum.at(shortest[1], pairs.ends, pairs.in_bonds(atoms.numbers)[:, None])
+    np.minimum.at(shortest[1], pairs.ends, pairs.relative_distances(atoms.numbers)[:, None])
     return shortest

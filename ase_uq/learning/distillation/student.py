@@ -30,7 +30,11 @@ from ase_uq.potentials.adapted.cross_validation import (
     mean_error,
 )
 from ase_uq.potentials.base import Potential, Prediction
-from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre, reset_limits
+from ase_uq.potentials.gmp_snn.potential import (
+    GMPPotential,
+    refit_reference_energies,
+    reset_safety_limits,
+)
 from ase_uq.potentials.registry import rebuilt
 from ase_uq.potentials.training.budget import check_positive
 from ase_uq.structures.identity import structure_keys
@@ -127,7 +131,7 @@ def teach(
         best_length = min(held_out, key=lambda length: _error_on(examples, held_out[length]))
         distillation.fit(student, real, DISTILLATION.last_fit_share, "last fit", warm=True)
         distillation.fine_tune(student, real, best_length)
-        reset_limits(student, real + distillation.grown)
+        reset_safety_limits(student, real + distillation.grown)
 
     keys = structure_keys(scored_frames).tolist()
     scored = {
@@ -250,7 +254,7 @@ class _Distillation:
                 emphasis=range(len(real)),
                 **options,
             )
-        recentre(potential, real)
+        refit_reference_energies(potential, real)
 
     def fine_tune(self, potential: GMPPotential, real: Sequence[Atoms], length: int) -> None:
         """Train on briefly with the real structures alone, for ``length`` steps per structure."""
@@ -264,7 +268,7 @@ class _Distillation:
             "learning_rate": DISTILLATION.fine_tuning_rate,
         }
         potential.fit(real, validation_fraction=0.0, warm_start=True, **options)
-        recentre(potential, real)
+        refit_reference_energies(potential, real)
 
     def label(self, grower: Grower, share: float) -> None:
         """Grow structures and have the teacher label them, for this share of the budget."""

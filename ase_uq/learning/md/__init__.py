@@ -1,5 +1,6 @@
 """Active learning during molecular dynamics.
 
-`campaign.py` learns a model for later runs, and `unbroken.py` learns on the fly in order to finish
-one trajectory. Both move atoms with `walkers.py`, and choose and learn labels with `rounds.py`.
+`model_policy.py` learns a model for later runs, and `trajectory_policy.py` learns on the fly in
+order to finish one trajectory. Both move atoms with `walkers.py`, and choose and learn labels with
+`rounds.py`.
 """

@@ -16,7 +16,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.learning.run import Run
 from ase_uq.learning.storage.records import MDRecord
 
-LEAST_JUMP = 1e-3
+LEAST_REPORTED_ENERGY_JUMP = 1e-3
 """eV per atom. A smaller jump is not reported, since any retraining may cause one."""
 
 
@@ -28,7 +28,9 @@ def energy_jumps(
         after.get_potential_energy(atoms) - before.get_potential_energy(atoms) for atoms in states
     ]
     pairs = zip(jumps, states, strict=True)
-    return jumps if any(abs(jump) > LEAST_JUMP * len(atoms) for jump, atoms in pairs) else None
+    if any(abs(jump) > LEAST_REPORTED_ENERGY_JUMP * len(atoms) for jump, atoms in pairs):
+        return jumps
+    return None
 
 
 def zero_changes(records: Sequence[MDRecord]) -> list[dict[str, Any]]:

@@ -73,7 +73,7 @@ class Output:
                 with suppress(PermissionError):  # the next run has opened it already
                     lock.unlink(missing_ok=True)
 
-    def check_it_is_of(self, start: Atoms) -> None:
+    def check_same_structure(self, start: Atoms) -> None:
         """Refuse to resume a run of another structure."""
         if self.last is None:
             return
@@ -121,7 +121,7 @@ class Output:
         name = os.path.relpath(folder, self.path.parent)
         write_json(self.pending, {"folder": name, "replaces_the_file": self.last is None})
 
-    def drop_offender(self) -> None:
+    def drop_untrusted_last_frame(self) -> None:
         """Remove the last frame if it is the one that stopped the run."""
         if self.last is not None and not self.last.info.get("trusted", True):
             drop_last_frame(self.path)

@@ -248,7 +248,7 @@ def continued(
     return {name: value for name, value in stored.items() if name in _setting_names()} | dict(given)
 
 
-def changeable_in(folder: RunFolder) -> list[str]:
+def changeable_settings(folder: RunFolder) -> list[str]:
     """Return the settings that a resume of this folder may change."""
     return [*BUDGETS, "timestep"] if blow_up_marker(folder).exists() else list(BUDGETS)
 

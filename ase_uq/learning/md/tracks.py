@@ -1,7 +1,7 @@
 """The trajectory files that learning during MD writes its trusted frames to.
 
 A `Track` is the destination. `WalkerFiles` keeps one file for each walker when the goal is a model,
-and `OneTrajectory` extends the user's file when the goal is that trajectory.
+and `UserTrajectory` extends the user's file when the goal is that trajectory.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ class WalkerFiles:
 
 
 @dataclass
-class OneTrajectory:
+class UserTrajectory:
     """The user's trajectory, in the form that a plain guarded run writes. It is only added to."""
 
     output: Output

@@ -24,7 +24,7 @@ from ase_uq.data.labels import (
 )
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError
-from ase_uq.learning.places import cells_at_worst, check_can_be_labelled, random_cell
+from ase_uq.learning.places import PlaceChoices, cells_at_worst, check_can_be_labelled, random_cell
 from ase_uq.learning.pool import selection
 from ase_uq.learning.run import Run
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
@@ -207,7 +207,8 @@ class Pool:
             atoms.info |= level_as_read(self.frames[index])
             return Job(with_results(atoms, attached_results(self.frames[index])))
         if role == TRAINING and run.model.calibrated:
-            return cells_at_worst(run.model, atoms, run.max_atoms, 1)[0]
+            choices = run.folder.choices(PlaceChoices)
+            return cells_at_worst(run.model, atoms, run.max_atoms, 1, choices)[0]
         rng = np.random.default_rng([run.settings["seed"], index])
         return random_cell(atoms, run.max_atoms, rng)
 

@@ -29,15 +29,13 @@ STRATEGIES = ("diverse", "distance", "random")
 """The ways to choose training structures; see `ActiveLearner.learn_from_pool`."""
 CHUNK_SIZE = 2000
 """How many structures of a pool are scored in one task of an executor."""
-NEAR_DUPLICATE = 0.25
-"""The default of `PoolSelectionRules.near_duplicate_share`, which also suits single atoms."""
 
 
 @dataclass(frozen=True)
 class PoolSelectionRules(StoredChoices):
     """How a batch is chosen from a pool. The values were set by hand."""
 
-    near_duplicate_share: float = NEAR_DUPLICATE
+    near_duplicate_share: float = 0.25
     """A candidate is passed over if it is nearer to one that is already chosen than this share of
     its distance from the training set. Its label would add little."""
     max_group_imbalance: int = 4
@@ -100,7 +98,7 @@ def _score_chunk(
         sizes = signals.sizes
         if bars.pooled.has_forces:
             first_atoms = sizes.cumsum() - sizes
-            widths = np.maximum.reduceat(bars.of_judged("force_uncertainty"), first_atoms)
+            widths = np.maximum.reduceat(bars.on_judged_atoms("force_uncertainty"), first_atoms)
         else:  # energy bars may all be equal within the data, so the distance orders those
             widths = bars.uncertainty / sizes * signals.nearest
         points = signals.training.space.standardised(finite(signals.means, "latents"))

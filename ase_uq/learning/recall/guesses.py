@@ -252,7 +252,7 @@ def _with_covalent_bonds(crystal: Atoms) -> Atoms:
     """Return a copy that is scaled until the median shortest bond is a sum of covalent radii."""
     pairs = find_pairs(crystal, 2 * (crystal.cell.volume / len(crystal)) ** (1 / 3))
     lengths = np.full(len(crystal), np.inf)
-    np.minimum.at(lengths, pairs.ends, pairs.in_bonds(crystal.numbers)[:, None])
+    np.minimum.at(lengths, pairs.ends, pairs.relative_distances(crystal.numbers)[:, None])
     copy = crystal.copy()
     copy.set_cell(copy.cell / np.median(lengths), scale_atoms=True)
     return copy

@@ -370,7 +370,7 @@ def _undo_a_collision(atoms: Atoms, old_positions: np.ndarray, limit: float) -> 
 def _shortest_distance(atoms: Atoms, limit: float) -> float:
     """Return the shortest distance in sums of covalent radii. It is exact if under the limit."""
     pairs = find_pairs(atoms, 2 * limit * covalent_radii[atoms.numbers].max())
-    return float(pairs.in_bonds(atoms.numbers).min(initial=np.inf))
+    return float(pairs.relative_distances(atoms.numbers).min(initial=np.inf))
 
 
 def _tangent(band: list[Atoms], image: int) -> np.ndarray:

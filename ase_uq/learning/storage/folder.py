@@ -130,7 +130,7 @@ class RunFolder:
             self._write_settings(after)
 
     def choices(self, kind: type[Choices]) -> Choices:
-        """Return an algorithm's settings as this run began with them. Each round stores them."""
+        """Return an algorithm's settings as this run first used them. Each round stores them."""
         name = kind.__name__
         if name not in self._choices:
             self._choices[name] = kind.from_stored(self.section("choices").get(name, {}))

@@ -25,6 +25,9 @@ from ase_uq.storage.frames import read_frames
 
 GUARD_LIMITS = ("max_uncertainty", "max_force_uncertainty", "max_novelty")
 """The names of a guard's limits in the settings of MD, apart from its tolerance."""
+OLD_CHOICES = Path(__file__).with_name("old_choices.json")
+"""The `StoredChoices` with which a folder of versions 1 to 3 goes on, since it stores none. The
+file stays as it is when a default changes."""
 
 
 def question_name(question: Mapping[str, Any]) -> str:
@@ -49,6 +52,7 @@ def upgraded_settings(old: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         settings["screen"] = {"labels": question["labels"], question_name(question): call}
     if "md" in settings:
         settings["md"] = _upgraded_md(settings["md"])
+    settings.setdefault("choices", read_json(OLD_CHOICES))
     return settings
 
 

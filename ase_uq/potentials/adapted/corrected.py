@@ -162,7 +162,7 @@ class CorrectedPotential(AdaptedPotential):
         self._adopt(kind.fitted(samples, train, strength, error_ratio))
         self.held_out = None
 
-    def keep_reach_of(self, earlier: CorrectedPotential) -> None:
+    def widen_fading_to_cover(self, earlier: CorrectedPotential) -> None:
         """Widen the region of full correction to cover that of an ``earlier`` version."""
         fading = self.correction.fading.including(earlier.correction.fading)
         self._adopt(replace(self.correction, fading=fading))

@@ -31,7 +31,7 @@ from ase_uq.potentials.adapted.cross_validation import (
 from ase_uq.potentials.adapted.fading import Fading
 from ase_uq.potentials.base import CrossValidationResiduals, Potential, Prediction
 from ase_uq.potentials.chunks import shown
-from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre
+from ase_uq.potentials.gmp_snn.potential import GMPPotential, refit_reference_energies
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures import perturb
 from ase_uq.structures.identity import structure_keys
@@ -117,7 +117,7 @@ class Correction:
         copies = _pseudo_labelled_copies(samples, train)
         network = train(frames + copies)
         if copies:
-            recentre(network, frames)
+            refit_reference_energies(network, frames)
         fading = Fading.fitted(network, frames, error_ratio)
         return cls(network, fading, element_offsets(samples, network), strength, error_ratio)
 

@@ -202,15 +202,18 @@ class GMPModel:
         return energies, latents, *forces_and_virials(*pairs, gradients, len(numbers))
 
     def pair_gradients(
-        self, numbers: np.ndarray, pairs: Pairs, device: str = "cpu", own: np.ndarray | None = None
+        self,
+        numbers: np.ndarray,
+        pairs: Pairs,
+        device: str = "cpu",
+        atom_weights: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the atoms' energies (N,), their latents (N, D), and ∂E/∂d (P, 3).
 
         d are the pair vectors. E is the sum of the atoms' energies, each times its weight in
-        ``own`` (N,). In LAMMPS an atom of another process has weight 0: it is only a neighbour, and
-        its results mean nothing.
+        ``atom_weights`` (N,). In LAMMPS an atom of another process has weight 0: it is only a
+        neighbour, and its results mean nothing.
         """
-        atom_weights = own
         close = closer_than(*pairs, numbers, self._core_radii)
         contacts = Contacts(numbers, pairs, self._core_radii, close) if len(close) else None
         energies, latents = self._empty_outputs(len(numbers))

@@ -477,14 +477,14 @@ class GMPPotential(Potential):
         self.fingerprint = digest.hexdigest()
 
 
-def recentre(potential: GMPPotential, frames: Sequence[Atoms]) -> None:
+def refit_reference_energies(potential: GMPPotential, frames: Sequence[Atoms]) -> None:
     """Refit each element's reference energy to these frames, except those that the user gave."""
     structures = _structures(potential, frames)
     unchanged = dict.fromkeys(potential.lone_elements, 0.0)
     potential._adopt(potential.model.extended(structures, unchanged))
 
 
-def reset_limits(potential: GMPPotential, frames: Sequence[Atoms]) -> None:
+def reset_safety_limits(potential: GMPPotential, frames: Sequence[Atoms]) -> None:
     """Place the energy limits, repulsive core and isolated-atom term outside all these frames.
 
     That is needed after a last fit which saw only some of them.

@@ -22,7 +22,7 @@ from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.pretrained import hooks
 from ase_uq.potentials.pretrained.boxes import boxed, right_handed
 from ase_uq.potentials.pretrained.presets import PACKAGED, PRESETS, packaged_calculator
-from ase_uq.potentials.pretrained.state import pass_state
+from ase_uq.potentials.pretrained.state import pass_charge_and_spin
 from ase_uq.potentials.training.torch_network import TorchNetwork
 from ase_uq.runtime.threads import lock_of
 from ase_uq.structures.geometry import changes_between, check_geometry, frozen_copy, has_stress
@@ -230,7 +230,7 @@ class CalculatorPotential(Potential):
         if network is None:
             return None
         for atoms in frames:  # to refuse what a single call would
-            pass_state(self.calculator, atoms.copy())
+            pass_charge_and_spin(self.calculator, atoms.copy())
         with lock_of(self.calculator):
             predictions = network.predictions(frames)
         if self.descriptor:
@@ -393,7 +393,7 @@ class CalculatorPotential(Potential):
         version = (self.fingerprint, self.revision)
         last = self._last
         prepared = atoms.copy()
-        pass_state(self.calculator, prepared)
+        pass_charge_and_spin(self.calculator, prepared)
         changes = changes_between(last[1], prepared, False) if last else []
         held = getattr(self.calculator, "atoms", None)
         if held:  # someone else may have used the calculator

@@ -1,8 +1,8 @@
 """Passing a structure's total charge and spin multiplicity on to an ASE calculator.
 
 ASE has no one convention for them. A calculator may read a parameter, the atoms' initial charges
-and moments, or keys of ``atoms.info``. `pass_state` writes them where the calculator will look, and
-refuses a structure whose state would silently be ignored.
+and moments, or keys of ``atoms.info``. `pass_charge_and_spin` writes them where the calculator
+will look, and refuses a structure whose state would silently be ignored.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ NEUTRAL_SINGLET = {"charge": 0, "multiplicity": 1}
 """The state that every calculator assumes, so that it need not be passed."""
 
 
-def pass_state(calculator: Any, atoms: Atoms, must_arrive: bool = False) -> None:
+def pass_charge_and_spin(calculator: Any, atoms: Atoms, must_arrive: bool = False) -> None:
     """Restate the charge and spin on ``atoms``, a copy, in the form that the calculator reads.
 
     The calculator is not changed, so one can serve structures in several states. A parameter that

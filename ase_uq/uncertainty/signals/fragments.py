@@ -22,7 +22,7 @@ from ase_uq.storage.arrays import NamedArrays, checked
 from ase_uq.structures.geometry import charge_and_spin
 from ase_uq.structures.ions import may_be_ions
 from ase_uq.uncertainty.signals.base import Signals, signal
-from ase_uq.uncertainty.signals.neighborhood import first_linked
+from ase_uq.uncertainty.signals.neighborhood import label_fragments
 from ase_uq.uncertainty.training_set import surroundings_reach
 
 COULOMB = units.Hartree * units.Bohr
@@ -129,12 +129,12 @@ class Formulas(Apart):
 @signal
 def fragments(signals: Signals) -> np.ndarray:
     """The fragment (A,) of each atom, labelled by the index of its first atom."""
-    labels = first_linked(signals.neighborhood.ends, len(signals.numbers))
+    labels = label_fragments(signals.neighborhood.ends, len(signals.numbers))
     if len(signals.frames) == 1 and not np.count_nonzero(labels):
         return labels  # the near pairs have joined all atoms
     pairs = signals.part.pairs
     within = pairs.distances() < surroundings_reach(signals.potential)
-    return first_linked(pairs.ends[within], len(signals.numbers))
+    return label_fragments(pairs.ends[within], len(signals.numbers))
 
 
 @signal

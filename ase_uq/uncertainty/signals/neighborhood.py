@@ -105,7 +105,7 @@ def _root_mean_squares(ends: np.ndarray, closeness: np.ndarray, squares: np.ndar
 
 
 @compiled
-def first_linked(ends: np.ndarray, count: int) -> np.ndarray:
+def label_fragments(ends: np.ndarray, count: int) -> np.ndarray:
     """Label the connected fragments of ``count`` atoms that the pairs (P, 2) link.
 
     Each atom gets the lowest index in its fragment. This is the union-find algorithm.

@@ -235,7 +235,7 @@ class Surroundings(Reference):
 
 def neighbor_counts(numbers: np.ndarray, pairs: Pairs) -> np.ndarray:
     """Return each atom's coordination (N,), counted smoothly out to 1.3 bond lengths."""
-    lengths = pairs.in_bonds(numbers)
+    lengths = pairs.relative_distances(numbers)
     terms = np.clip((COORDINATION.end - lengths) / COORDINATION.width, 0, 1)
     return np.bincount(pairs.ends.ravel(), np.repeat(terms, 2), len(numbers))
 

@@ -21,7 +21,7 @@ from ase_uq.data.labels import training_examples
 from ase_uq.errors import AseUqWarning
 from ase_uq.learning.distillation.held_out import chosen_folds, held_out_errors
 from ase_uq.potentials.base import CrossValidationResiduals, Prediction
-from ase_uq.potentials.gmp_snn.potential import GMPPotential, recentre
+from ase_uq.potentials.gmp_snn.potential import GMPPotential, refit_reference_energies
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.crossing import rows_of
 from ase_uq.workflows.models import new_potential
@@ -47,7 +47,7 @@ def conclude_student(
     examples = list(training_examples(frames).values())
     structures = [example.atoms for example in examples]
     keys = structure_keys(structures).tolist()
-    recentre(student, structures)
+    refit_reference_energies(student, structures)
     steps = min(MAX_STAND_IN_STEPS, int(student.history[-1]["step"]))
     options: dict[str, Any] = {**job.fit_options, "max_steps": steps, "max_seconds": None}
     folds_by_row = chosen_folds(teacher_errors, scores, np.random.default_rng(job.seed))

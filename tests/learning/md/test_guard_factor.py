@@ -8,7 +8,7 @@ from scipy.optimize import bisect
 
 from ase_uq import ActiveLearner, Guard, UncertainCalculator
 from ase_uq.dynamics import Thermostat
-from ase_uq.learning.md.campaign import ModelPolicy
+from ase_uq.learning.md.model_policy import ModelPolicy
 from ase_uq.learning.md.rounds import Rounds
 from ase_uq.learning.md.settings import MDSettings
 from ase_uq.learning.md.tracks import WalkerFiles

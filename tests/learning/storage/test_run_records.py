@@ -11,7 +11,7 @@ from ase_uq import ActiveLearner, Guard
 from ase_uq.cli import main
 from ase_uq.dynamics import Thermostat
 from ase_uq.errors import RunFolderError
-from ase_uq.learning.md.campaign import settings_for
+from ase_uq.learning.md.model_policy import settings_for
 from ase_uq.learning.storage import records
 from ase_uq.learning.storage.folder import RunFolder
 

@@ -24,7 +24,7 @@ from ase_uq.learning.md.fresh_runs import FreshRunChoices, FreshRuns
 from ase_uq.learning.md.rounds import Rounds
 from ase_uq.learning.md.settings import (
     MDSettings,
-    changeable_in,
+    changeable_settings,
     continued,
     settings_of_dynamics,
     settings_of_guard,
@@ -87,7 +87,7 @@ def settings_for(
     folder: RunFolder, given: Mapping[str, Any], starts: Sequence[Atoms]
 ) -> MDSettings:
     """Resolve the ``given`` MD settings against those that the run folder has stored."""
-    changeable = [*changeable_in(folder), "interval"]
+    changeable = [*changeable_settings(folder), "interval"]
     values = continued(given, folder.section("md"), folder.path, changeable)
     return MDSettings.resolved(values, starts, LEARNING_TOLERANCE)
 

@@ -27,7 +27,7 @@ from ase_uq.learning.md.reservoir import Reservoir
 from ase_uq.learning.md.rounds import Rounds
 from ase_uq.learning.md.settings import MDSettings
 from ase_uq.learning.md.summarizing import LAST_STEP, describe_check, md_summary
-from ase_uq.learning.md.tracks import OneTrajectory
+from ase_uq.learning.md.tracks import UserTrajectory
 from ase_uq.learning.md.walkers import Walkers
 from ase_uq.learning.run import learning_form
 from ase_uq.learning.storage.choices import StoredChoices
@@ -65,7 +65,7 @@ class TrustedFrames:
     """The force bars of every frame, for the plot and the table."""
 
 
-def check_it_can_start(calc: UncertainCalculator, max_labels: int | None) -> None:
+def check_can_learn_on_the_fly(calc: UncertainCalculator, max_labels: int | None) -> None:
     """Refuse a model or a budget with which no run could get past a stop."""
     calc.model.require_calibration()
     as_trainable(learning_form(calc.potential))
@@ -107,7 +107,7 @@ class TrajectoryPolicy:
             needs_zero_labels = bool(self._rounds.energy_zero_batch(room).jobs)
             self._rounds.finish(plan, postpones=needs_zero_labels)
 
-    def run_in_ase(self, settings: MDSettings, atoms: Atoms, track: OneTrajectory) -> Summary:
+    def run_in_ase(self, settings: MDSettings, atoms: Atoms, track: UserTrajectory) -> Summary:
         """Run to the last step, or as far as the budget allows."""
         walkers = Walkers(self._rounds, settings.make_thermostat(), [atoms], settings, track)
 
@@ -194,7 +194,7 @@ class TrajectoryPolicy:
         saved = [number for number in numbers if (folder.round_path(number) / "model.uq").exists()]
         return {model_id(self._run.load(number)): number for number in saved}
 
-    def _read_trusted_frames(self, track: OneTrajectory) -> TrustedFrames:
+    def _read_trusted_frames(self, track: UserTrajectory) -> TrustedFrames:
         """Read the trajectory for the bars of its frames, and for a random sample to audit."""
         rng = np.random.default_rng([self._run.settings["seed"], AUDIT_RANDOM_STREAM])
         frames = TrustedFrames(Reservoir(self._run.needed, rng))
