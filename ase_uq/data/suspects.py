@@ -392,10 +392,11 @@ def _outliers_of_formula(examples: Examples, rows: list[int]) -> Iterator[tuple[
         example = examples[rows[index]]
         distances = np.linalg.norm(descriptors - pair_descriptor(example.atoms), axis=1)
         nearest_peer = peers[distances.argmin()]
+        explained = _relaxation_energy(example) + _relaxation_energy(nearest_peer)
         if (
             distances.min() <= LIMITS.spacing_factor * usual_spacing
             and _largest_force(example) <= LIMITS.force_factor * strongest_force
-            and abs(gaps[index]) > _relaxation_energy(example)
+            and abs(example.energy - nearest_peer.energy) > explained
             and electronic_state(example.atoms) == electronic_state(nearest_peer.atoms)
         ):
             yield rows[index], gaps[index]

@@ -8,7 +8,7 @@ alarm stops a user's work, so each leaves alone what a wild but true label could
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,7 +28,9 @@ from ase_uq.data.label_outliers import (
 from ase_uq.data.labels import as_example
 from ase_uq.data.suspects import FEWEST_PEERS, LEAST_OUTLIER_GAP, REVERSED, faults
 from ase_uq.errors import InputError
+from ase_uq.reference.job_list import settings_text
 from ase_uq.reference.jobs import Job
+from ase_uq.reference.segments import has_right_sign
 from ase_uq.reference.smoothness import energy_jumps, placeholders, stress_jumps
 from ase_uq.structures.electronic_state import is_free_atom
 from ase_uq.structures.geometry import charge_and_spin
@@ -110,14 +112,32 @@ class Judge:
                 self._examples[number] = without_fixed_zeros(as_example(job.atoms))
                 self._errors[number] = self._error_on(self._examples[number])
                 self._seen[number] = job
-        labels = {number: self._examples[number] for number in jobs}
-        all_errors = {number: self._errors[number] for number in jobs}
+        by_settings = defaultdict(list)
+        for number, job in jobs.items():
+            by_settings[settings_text(job)].append(number)
+        causes = {}
+        for numbers in by_settings.values():  # another k-mesh, say, gives other energies
+            causes |= self._doubts_among(numbers)
+        return causes
+
+    def _doubts_among(self, numbers: Sequence[int]) -> dict[int, str]:
+        """Return the `doubts` among the labels of jobs that were computed in the same way."""
+        labels = {number: self._examples[number] for number in numbers}
+        all_errors = {number: self._errors[number] for number in numbers}
         errors = {number: error for number, error in all_errors.items() if error is not None}
         causes = self._wrong_energies(labels, errors)
         causes |= stress_jumps(labels, {number: error.stress for number, error in errors.items()})
         causes |= placeholders(labels)
         causes |= {number: fault.cause for fault in faults(labels) for number in fault.rows}
-        return causes | _wrong_forces(labels, errors)
+        causes |= _wrong_forces(labels, errors)
+        # The tests of the sign rest on a model or on usual bonds. Near energies are surer.
+        reversed_ones = [number for number, cause in causes.items() if cause.startswith(REVERSED)]
+        cleared = {number for number in reversed_ones if has_right_sign(number, labels)}
+        if cleared:  # they may have been most of the evidence against the others
+            still_doubted = self._doubts_among([n for n in numbers if n not in cleared])
+            for number in set(reversed_ones) - still_doubted.keys():
+                del causes[number]
+        return causes
 
     def _wrong_energies(
         self, labels: Mapping[int, Example], errors: Mapping[int, _ModelError]

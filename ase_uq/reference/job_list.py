@@ -101,7 +101,12 @@ def is_same_job(job: Job, atoms: Atoms) -> bool:
 
 def _kind(job: Job) -> tuple[Any, ...]:
     """Return all that two jobs must have exactly in common to be the same calculation."""
-    return kind_of(job.atoms), json.dumps(_in_json_types(job.settings), sort_keys=True), job.repeat
+    return kind_of(job.atoms), settings_text(job), job.repeat
+
+
+def settings_text(job: Job) -> str:
+    """Return a text that is the same for all jobs with the same settings."""
+    return json.dumps(_in_json_types(job.settings), sort_keys=True)
 
 
 def _in_json_types(settings: Any) -> Any:

@@ -51,6 +51,11 @@ class SmoothnessLimits:
     error."""
     stress_change_share: float = 0.9
     """It may also deviate by this share of the change in stress that the model predicts."""
+    trend_share: float = 0.5
+    """A stress is right after all if a linear fit to the others misses it by less than this share
+    of what the model does."""
+    weakest_direction: float = 1e-3
+    """That fit ignores a direction along which the structures spread by less than this share."""
     reversed_sign_factor: int = 3
     """The stress has the wrong sign if reversing it fits the model's this many times better."""
     interaction_range: float = 3.5
@@ -112,7 +117,9 @@ def stress_jumps(labels: Mapping[int, Example], errors: Mapping[int, np.ndarray]
                 size = gaps[others].min() / units.GPa
                 causes[number] = f"the stress is {size:.3g} GPa from that of nearly the same cell"
                 continue
-            cause = _stress_fault_by_model(stresses[near], predicted[near], row_among_near)
+            cause = _stress_fault_by_model(
+                points[near], stresses[near], predicted[near], row_among_near
+            )
             if cause:
                 causes[number] = cause
     return causes
@@ -131,11 +138,14 @@ def placeholders(labels: Mapping[int, Example]) -> dict[int, str]:
     return causes
 
 
-def _stress_fault_by_model(stresses: np.ndarray, predicted: np.ndarray, row: int) -> str | None:
+def _stress_fault_by_model(
+    points: np.ndarray, stresses: np.ndarray, predicted: np.ndarray, row: int
+) -> str | None:
     """Return what is wrong with one of the stresses (S, 6) of near structures, if anything.
 
     The model's own error is about the same for all of them. So it is the changes from one structure
-    to another that are compared with those of the ``predicted`` stresses (S, 6).
+    to another that are compared with those of the ``predicted`` stresses (S, 6). ``points`` are the
+    structures' positions and cells.
     """
     if len(stresses) < LIMITS.fewest_peers or np.isnan(predicted).any():
         return None
@@ -150,10 +160,21 @@ def _stress_fault_by_model(stresses: np.ndarray, predicted: np.ndarray, row: int
     if misfit_if_reversed < misfit / LIMITS.reversed_sign_factor:
         return "the stress seems to have the other sign, since it changes opposite to the model's"
     allowed = max(LIMITS.stress_jump, LIMITS.stress_scatters * np.median(deviations))
-    if deviations[row] > max(allowed, LIMITS.stress_change_share * np.linalg.norm(expected[row])):
-        size = deviations[row] / units.GPa
-        return f"the stress is {size:.3g} GPa from what the model and the near labels give"
-    return None
+    if deviations[row] <= max(allowed, LIMITS.stress_change_share * np.linalg.norm(expected[row])):
+        return None
+    if _distance_from_trend(points, stresses, row) < LIMITS.trend_share * deviations[row]:
+        return None  # it is the model that has the wrong stiffness
+    size = deviations[row] / units.GPa
+    return f"the stress is {size:.3g} GPa from what the model and the near labels give"
+
+
+def _distance_from_trend(points: np.ndarray, stresses: np.ndarray, row: int) -> float:
+    """Return by how many eV/Å³ one stress differs from a linear fit to the others."""
+    others = np.arange(len(points)) != row
+    offsets = (points - points[others].mean(axis=0)).reshape(len(points), -1)
+    changes = stresses - stresses[others].mean(axis=0)
+    slopes = np.linalg.lstsq(offsets[others], changes[others], rcond=LIMITS.weakest_direction)[0]
+    return float(np.linalg.norm(changes[row] - offsets[row] @ slopes))
 
 
 def _comparable_groups(labels: Mapping[int, Example]) -> Iterator[tuple[list[int], np.ndarray]]:

@@ -29,6 +29,7 @@ from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.geometry import geometry_bytes, has_stress
 from ase_uq.structures.identity import kind_of
+from ase_uq.structures.symmetry import Symmetry
 
 SAME_STRUCTURE = 2e-5
 """Å. A label this close to a structure is its label, with positions rounded by a text file."""
@@ -44,6 +45,12 @@ class PropertyModelSettings(StoredChoices):
     """Up to this many of the function's structures show a surrogate which pairs of atoms count."""
     trust_radius: float = 0.7
     """Å, as `move_between` counts them, that an optimiser may go from every known structure."""
+    asymmetric_force: float = 3e-3
+    """eV/Å by which a label's forces may miss its symmetry, as rounded positions let them."""
+    asymmetry_in_fmax: float = 0.5
+    """They may also miss it by this share of an optimiser's ``fmax``, which it would ignore."""
+    asymmetry_in_noises: float = 5.0
+    """They may also miss it by this many times the noise of the reference's forces."""
 
 
 class NeedsLabel(Exception):
@@ -96,6 +103,7 @@ class GPCorrectedModel:
             self._frames[kind_of(atoms)].append(atoms)
         self._surrogates: dict[Any, Surrogate] = {}
         self._results: dict[Any, dict[str, Any]] = {}
+        self._symmetries: dict[Any, Symmetry] = {}
         self._anchor: Atoms | None = None
         """The known structure that an optimiser was last seen near."""
 
@@ -107,7 +115,10 @@ class GPCorrectedModel:
             if path and self._labels[kind]:
                 self._check_it_is_in_range(atoms, path.start)
             self._results[key] = self._compute(atoms)
-        return self._results[key]
+        if path is None or _is_isolated_atom(atoms):
+            return self._results[key]
+        results = self._with_slope_at_a_label(atoms, self._results[key])
+        return self._with_symmetry(atoms, results, path)
 
     def labels_like(self, atoms: Atoms) -> list[Example]:
         """Return the labels that differ from this structure only in their geometry."""
@@ -141,6 +152,58 @@ class GPCorrectedModel:
             return _ase_results(label.energy, label.forces, label.stress)
         surrogate.calculate(atoms)
         return surrogate.results
+
+    def _with_slope_at_a_label(self, atoms: Atoms, results: dict[str, Any]) -> dict[str, Any]:
+        """Add how the surrogate changes between a label and a structure that rounds to it.
+
+        An optimiser that takes tiny steps would otherwise find the surface flat there.
+        """
+        label = self.label_of(atoms)
+        if label is None or geometry_bytes(label.atoms) == geometry_bytes(atoms):
+            return results
+        surrogate = self._surrogate_for(atoms)
+        surrogate.calculate(label.atoms)
+        at_label = surrogate.results
+        surrogate.calculate(atoms)
+        names = results.keys() & at_label.keys()
+        changes = {name: surrogate.results[name] - at_label[name] for name in names}
+        return {name: value + changes.get(name, 0.0) for name, value in results.items()}
+
+    def _with_symmetry(
+        self, atoms: Atoms, results: dict[str, Any], path: OptimiserPath
+    ) -> dict[str, Any]:
+        """Average the forces and the stress over the structure's symmetry.
+
+        On the reference, an optimiser keeps the symmetry that it starts with, and so can rest on a
+        saddle. A surrogate is not exactly symmetric, and would push it off.
+        """
+        if path.symmetry is None or not path.symmetry.holds_for(atoms):
+            key = kind_of(atoms), geometry_bytes(atoms)
+            if key not in self._symmetries:
+                self._symmetries[key] = Symmetry(atoms)
+            path.symmetry = self._symmetries[key]
+            path.keeps_symmetry = self._labels_obey(path.symmetry, atoms, path.fmax)
+        if path.symmetry.is_trivial or not path.keeps_symmetry:
+            return results
+        averaged = {"forces": path.symmetry.averaged_vectors(results["forces"])}
+        if "stress" in results:
+            averaged["stress"] = path.symmetry.averaged_stress(results["stress"])
+        return results | averaged
+
+    def _labels_obey(self, symmetry: Symmetry, atoms: Atoms, fmax: float) -> bool:
+        """Tell whether the labels with this symmetry have forces with it. A field may break it."""
+        settings = self._settings
+        allowed = max(
+            settings.asymmetric_force,
+            settings.asymmetry_in_fmax * fmax,
+            settings.asymmetry_in_noises * self.flaws(kind_of(atoms)).force_noise,
+        )
+        for label in self.labels_like(atoms):
+            forces = np.asarray(label.forces)
+            is_asymmetric = abs(symmetry.averaged_vectors(forces) - forces).max() > allowed
+            if is_asymmetric and symmetry.holds_for(label.atoms):
+                return False
+        return True
 
     def _from_the_potential(self, atoms: Atoms) -> dict[str, Any]:
         """Return the uncorrected results, with the labels' zero of energy."""

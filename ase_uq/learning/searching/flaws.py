@@ -18,6 +18,7 @@ from scipy.linalg import cho_solve
 
 from ase_uq.data.labels import Example
 from ase_uq.learning.storage.choices import StoredChoices
+from ase_uq.reference.segments import Segment, segments_among
 
 SMALLEST_REPORTED_PULAY = 0.05 * units.GPa
 """eV/Å³. The user is not told of less, since it moves no lattice constant by 0.001 Å."""
@@ -47,15 +48,39 @@ class Flaws(NamedTuple):
     """eV/Å. The standard deviation of a force component."""
 
 
-def pulay_note(pulay: float) -> str:
-    """Return what the user should know of this Pulay stress in eV/Å³, or nothing if it is small."""
+def pulay_note(pulay: float, labels: Sequence[Example]) -> str:
+    """Return what the user should know of a fitted Pulay stress in eV/Å³, which may be nothing.
+
+    A surrogate's misfit can look like a small Pulay stress. So two near labels must show it too.
+    """
     if abs(pulay) < SMALLEST_REPORTED_PULAY:
+        return ""
+    if not any(_shows_pulay(segment, pulay) for segment in segments_among(labels)):
         return ""
     return (
         f"the reference's stress is {pulay / units.GPa:+.2g} GPa from the slope of its energy. "
         "Cells follow the stress. With plane waves this is Pulay stress, and a higher cutoff "
         "removes it"
     )
+
+
+def _shows_pulay(segment: Segment, pulay: float) -> bool:
+    """Tell whether a segment's mismatch is at least half of what this Pulay stress would cause."""
+    expected = pulay * segment.volume_change
+    return abs(expected) > segment.third_order and segment.mismatch / expected > 0.5
+
+
+def largest_energy_jump(labels: Sequence[Example], pulay: float) -> float:
+    """Return the most eV by which the energies of two near labels contradict their slopes.
+
+    A surrogate cannot tell noise from its own misfit between distant labels. Only this much of it
+    is surely the reference's.
+    """
+    jumps = (
+        abs(segment.mismatch - pulay * segment.volume_change) - segment.third_order
+        for segment in segments_among(labels)
+    )
+    return max([0.0, *jumps])
 
 
 def estimate_force_noise(labels: Sequence[Example]) -> float:

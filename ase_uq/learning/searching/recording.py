@@ -25,6 +25,7 @@ from ase_uq.errors import InputError
 from ase_uq.learning.searching.search import max_displacement
 from ase_uq.structures.geometry import geometry_bytes
 from ase_uq.structures.identity import kind_of
+from ase_uq.structures.symmetry import Symmetry
 
 ResultSource = Callable[[Atoms, "OptimiserPath | None"], dict[str, Any]]
 """Returns ASE's results for a structure. It is also told which path that lies on, if any."""
@@ -44,6 +45,10 @@ class OptimiserPath:
     """The largest displacement in the latest step, in Å."""
     steps: list[Atoms] = field(default_factory=list)
     """The structures that an ASE optimiser has passed. SciPy's jump about, so none are kept."""
+    symmetry: Symmetry | None = None
+    """The symmetry of the latest step, once the source of the results has looked for it."""
+    keeps_symmetry: bool = False
+    """Whether the reference's forces have that symmetry too, as far as its labels show."""
 
     @property
     def fmax(self) -> float:
@@ -148,7 +153,8 @@ class RecordingCalculator(BaseCalculator):
             new_path = OptimiserPath(optimiser, moving, start=atoms, end=atoms)
             path = self._paths.setdefault((id(optimiser), image, kind), new_path)
             path.move_to(atoms)
-        if key not in self._seen:
+        # The source may treat a path differently, also where its start was evaluated before.
+        if key not in self._seen or (path and atoms is path.start):
             self._seen[key] = atoms, self._source(atoms, path)
 
 

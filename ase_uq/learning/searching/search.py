@@ -109,7 +109,9 @@ class Search(ABC):
 
     def with_pulay_note(self, reason: str) -> str:
         """Add a note to the reason, and warn, if the reference has a notable Pulay stress."""
-        note = pulay_note(self.pulay)
+        latest_first = reversed(self._store.usable.values())
+        labels = [as_example(job.atoms) for job in latest_first if "stress" in job.results]
+        note = pulay_note(self.pulay, labels)
         if not note:
             return reason
         warnings.warn(note, PulayWarning, stacklevel=2)

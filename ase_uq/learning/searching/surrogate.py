@@ -37,6 +37,7 @@ from ase_uq.learning.searching.flaws import (
     FlawSettings,
     estimate_energy_flaws,
     estimate_force_noise,
+    largest_energy_jump,
 )
 from ase_uq.learning.searching.matern import Matern
 from ase_uq.learning.searching.pair_coordinates import PairCoordinates, PairCoordinateSettings
@@ -280,7 +281,8 @@ class Surrogate(Calculator):
         pulay, energy_noise = estimate_energy_flaws(
             self._cholesky, targets, per_pulay, count, self._flaw_settings
         )
-        self.flaws = Flaws(pulay, energy_noise, force_noise if force_noise > noise else 0.0)
+        shown_noise = min(energy_noise, largest_energy_jump(labels, pulay)) if energy_noise else 0.0
+        self.flaws = Flaws(pulay, shown_noise, force_noise if force_noise > noise else 0.0)
         """The noise and the Pulay stress that the labels show."""
         if energy_noise > noise:
             noises[:count] = energy_noise

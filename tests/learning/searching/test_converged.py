@@ -6,13 +6,14 @@ from functools import partial
 import numpy as np
 import pytest
 from ase import Atoms, units
-from ase.build import bulk, molecule
+from ase.build import add_adsorbate, bulk, fcc100, molecule
 from ase.calculators.emt import EMT
+from ase.constraints import FixAtoms
 from ase.optimize import BFGS
 from ase.stress import voigt_6_to_full_3x3_strain
 from ase.vibrations import Vibrations
 from helpers import SEED
-from scipy.optimize import brentq
+from scipy.optimize import brentq, minimize
 from unkind import UnkindOracle
 
 from ase_uq import ActiveLearner, AseUqWarning, InputError
@@ -149,3 +150,101 @@ def test_each_conformer_stays_in_its_own_valley_with_no_model(tmp_path):
     found = learner.learn_property(difference, tolerance=0.005)
     assert found.converged
     assert found.value == pytest.approx(difference(tblite.TBLite(verbosity=0)), abs=0.005)
+
+
+def sites_above_the_hollow(calculator):
+    energies = []
+    for site in ("hollow", "bridge"):
+        atoms = fcc100("Cu", (2, 2, 1), a=3.59, vacuum=5)
+        add_adsorbate(atoms, "Au", 2.1, site)
+        atoms.set_constraint(FixAtoms(range(4)))
+        atoms.calc = calculator
+        atoms.get_forces()
+        BFGS(atoms, logfile=None).run(0.005, 100)
+        energies.append(atoms.get_potential_energy())
+    return energies[1] - energies[0]
+
+
+def ethane_barrier(calculator):
+    energies = []
+    for angle in (0, 60):
+        atoms = molecule("C2H6")
+        atoms.rotate_dihedral(2, 0, 1, 5, angle, indices=[5, 6, 7])
+        atoms.calc = calculator
+        BFGS(atoms, logfile=None).run(0.01, 100)
+        energies.append(atoms.get_potential_energy())
+    return energies[1] - energies[0]
+
+
+def test_an_optimiser_stays_on_a_saddle_that_symmetry_holds_it_on(tmp_path):
+    tblite = pytest.importorskip("tblite.ase")
+    cases = [
+        (sites_above_the_hollow, "emt", EMT()),
+        (ethane_barrier, "xtb", tblite.TBLite(verbosity=0)),
+    ]
+    for function, oracle, reference in cases:
+        learner = ActiveLearner(oracle=oracle, directory=tmp_path / oracle)
+        found = learner.learn_property(function, tolerance=0.005)
+        assert found.converged
+        assert found.value == pytest.approx(function(reference), abs=0.005)
+        assert found.value > 0.1
+
+
+class InAField(EMT):
+    """EMT with a constant pull on gold, along x. Like pw.x in a field, it gives no stress."""
+
+    implemented_properties = ("energy", "free_energy", "forces")
+
+    def calculate(self, atoms=None, *args, **kwargs):
+        super().calculate(atoms, *args, **kwargs)
+        self.results.pop("stress", None)
+        pulls = np.where(self.atoms.numbers == 79, 0.3, 0.0)
+        self.results["forces"] = self.results["forces"] + np.outer(pulls, [1, 0, 0])
+        for name in ("energy", "free_energy"):
+            self.results[name] -= pulls @ self.atoms.positions[:, 0]
+
+
+def test_a_field_in_the_reference_breaks_the_symmetry(tmp_path):
+    def shift(calculator):
+        atoms = fcc100("Cu", (2, 2, 1), a=3.59, vacuum=5)
+        add_adsorbate(atoms, "Au", 1.8, "hollow")
+        atoms.set_constraint(FixAtoms(range(4)))
+        start = atoms.positions[-1, 0]
+        atoms.calc = calculator
+        BFGS(atoms, logfile=None).run(0.005, 100)
+        return atoms.positions[-1, 0] - start
+
+    found = ActiveLearner(oracle=InAField, directory=tmp_path).learn_property(shift, tolerance=0.01)
+    assert found.converged
+    assert found.value == pytest.approx(shift(InAField()), abs=0.01)
+    assert found.value > 0.05
+
+
+def test_an_optimiser_with_tiny_steps_finds_a_slope_at_a_label(tmp_path):
+    def lattice_constant(calculator):
+        def energy(x):
+            return calculator.get_potential_energy(bulk("Cu", a=x[0]))
+
+        return minimize(energy, [3.7], method="L-BFGS-B", bounds=[(3.4, 3.8)]).x[0]
+
+    learner = ActiveLearner(oracle="emt", directory=tmp_path)
+    found = learner.learn_property(lattice_constant, tolerance=0.005)
+    assert found.converged
+    assert found.value == pytest.approx(lattice_constant(EMT()), abs=0.005)
+
+
+def test_the_misfit_between_distant_labels_is_not_called_noise(calc, tmp_path):
+    def mean_distance(calculator):
+        energies = []
+        distances = []
+        for seed in range(30):
+            atoms = Atoms("Cu4", [[0, 0, 0], [2.4, 0, 0], [1.2, 2.05, 0], [1.2, 0.7, 1.9]])
+            atoms.rattle(0.2, seed=SEED + seed)
+            energies.append(calculator.get_potential_energy(atoms))
+            distances.append(atoms.get_distance(0, 1))
+        return np.average(distances, weights=np.exp((min(energies) - np.array(energies)) / 0.1))
+
+    learner = ActiveLearner(calc, oracle="emt", directory=tmp_path)
+    found = learner.learn_property(mean_distance, tolerance=0.01)
+    assert found.converged
+    assert found.value == pytest.approx(mean_distance(EMT()), abs=0.01)
