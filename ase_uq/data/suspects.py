@@ -38,7 +38,7 @@ LEAST_OUTLIER_GAP = 2.0
 """eV. No check calls an energy an outlier unless it is off by more than this."""
 REVERSED = "the forces seem to have the wrong sign"
 REMEDY = (
-    "Mend or remove those frames. If they are right, read them with "
+    "Correct or remove those frames. If they are right, read them with "
     "read_dataset(..., accept_labels=True) (--accept-labels)"
 )
 _RANGES_SHOWN = 6

@@ -86,7 +86,7 @@ def _repeat(store: LabelStore, job: Job) -> None:
     if result.labels is None:
         raise RunFolderError(
             f"the oracle had to repeat job {job.number}, to show that it is the one of "
-            f"{store.path}, and failed with: {result.cause}. Mend that, or use a new folder"
+            f"{store.path}, and failed with: {result.cause}. Fix that, or use a new folder"
         )
     gap = difference(job.results, result.labels, len(job.atoms))
     if gap:

@@ -252,7 +252,7 @@ class LabelStore(Ledger):
             self.set_aside(jobs)  # so that a repaired set-up is tried on the same structures
             raise AseUqError(
                 f"all {len(jobs)} jobs of round {jobs[0].round} failed, the first with: "
-                f"{failures[first]}. Mend that, and run this again to retry them"
+                f"{failures[first]}. Fix that, and run this again to retry them"
             )
         warnings.warn(
             f"{len(failures)} of {len(jobs)} jobs failed and give no label (job {first}: "

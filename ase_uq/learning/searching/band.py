@@ -187,7 +187,7 @@ class Band(SearchFromStarts):
         band = self._band
         first, last, _ = self.label([band[0], band[-1], band[len(band) // 2]])
         if not (first and last):
-            raise SearchEnded("the job of an end of the band failed; mend that, and retry it")
+            raise SearchEnded("the job of an end of the band failed; fix that, and retry it")
         self._ends = [Descent(self).relax([end], self.fmax) for end in (first, last)]
         initial, final = (end.atoms for end in self._ends)
         distance_before = max_displacement(band[0], band[-1])

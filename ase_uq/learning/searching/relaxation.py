@@ -104,7 +104,7 @@ class Relaxation(SearchFromStarts):
         settings = self.folder.choices(SaddleEscapeSettings)
         descent = self._descent
         if not self.label(self.starts)[0]:
-            raise SearchEnded("the job of the start failed; mend that, and retry it")
+            raise SearchEnded("the job of the start failed; fix that, and retry it")
         point = descent.relax(list(self.known_labels), self.fmax)
         tighter_fmax = settings.tighter_fmax_share * self.fmax
         while True:
