@@ -349,7 +349,7 @@ class _ReferenceTable:
         with warnings.catch_warnings(action="ignore", category=PulayWarning):
             found = self.work.search(labels_left, lambda _: search)
         self.labels_used += found.labels
-        self.pulay = self.pulay or search.pulay
+        self.pulay = self.pulay or search.shown_pulay
         return found
 
 

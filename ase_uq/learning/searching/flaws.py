@@ -18,7 +18,7 @@ from scipy.linalg import cho_solve
 
 from ase_uq.data.labels import Example
 from ase_uq.learning.storage.choices import StoredChoices
-from ase_uq.reference.segments import Segment, segments_among
+from ase_uq.reference.segments import segments_among
 
 SMALLEST_REPORTED_PULAY = 0.05 * units.GPa
 """eV/Å³. The user is not told of less, since it moves no lattice constant by 0.001 Å."""
@@ -48,14 +48,9 @@ class Flaws(NamedTuple):
     """eV/Å. The standard deviation of a force component."""
 
 
-def pulay_note(pulay: float, labels: Sequence[Example]) -> str:
-    """Return what the user should know of a fitted Pulay stress in eV/Å³, which may be nothing.
-
-    A surrogate's misfit can look like a small Pulay stress. So two near labels must show it too.
-    """
+def pulay_note(pulay: float) -> str:
+    """Return what the user should know of this Pulay stress in eV/Å³, or nothing if it is small."""
     if abs(pulay) < SMALLEST_REPORTED_PULAY:
-        return ""
-    if not any(_shows_pulay(segment, pulay) for segment in segments_among(labels)):
         return ""
     return (
         f"the reference's stress is {pulay / units.GPa:+.2g} GPa from the slope of its energy. "
@@ -64,10 +59,16 @@ def pulay_note(pulay: float, labels: Sequence[Example]) -> str:
     )
 
 
-def _shows_pulay(segment: Segment, pulay: float) -> bool:
-    """Tell whether a segment's mismatch is at least half of what this Pulay stress would cause."""
-    expected = pulay * segment.volume_change
-    return abs(expected) > segment.third_order and segment.mismatch / expected > 0.5
+def show_pulay(labels: Sequence[Example], pulay: float) -> bool:
+    """Tell whether two near labels show at least half of a fitted Pulay stress in eV/Å³.
+
+    Without that, it may be only a surrogate's misfit.
+    """
+    for segment in segments_among(labels):
+        expected = pulay * segment.volume_change
+        if abs(expected) > segment.third_order and segment.mismatch / expected > 0.5:
+            return True
+    return False
 
 
 def largest_energy_jump(labels: Sequence[Example], pulay: float) -> float:

@@ -21,7 +21,7 @@ from ase.io import jsonio
 from ase_uq.data.labels import Example, as_example, check_structure, naming, with_results
 from ase_uq.errors import GeometryError, InputError, PulayWarning
 from ase_uq.learning.run import Run, digest
-from ase_uq.learning.searching.flaws import pulay_note
+from ase_uq.learning.searching.flaws import pulay_note, show_pulay
 from ase_uq.learning.storage.folder import TRAINING
 from ase_uq.learning.storage.records import Record, SearchPlan
 from ase_uq.potentials.base import Potential
@@ -107,11 +107,18 @@ class Search(ABC):
             self.reason = str(ended)
         return self.outcome()
 
-    def with_pulay_note(self, reason: str) -> str:
-        """Add a note to the reason, and warn, if the reference has a notable Pulay stress."""
+    @property
+    def shown_pulay(self) -> float:
+        """The fitted Pulay stress in eV/Å³ if the labels show it directly, and else zero."""
+        if not self.pulay:
+            return 0.0
         latest_first = reversed(self._store.usable.values())
         labels = [as_example(job.atoms) for job in latest_first if "stress" in job.results]
-        note = pulay_note(self.pulay, labels)
+        return self.pulay if show_pulay(labels, self.pulay) else 0.0
+
+    def with_pulay_note(self, reason: str) -> str:
+        """Add a note to the reason, and warn, if the reference has a notable Pulay stress."""
+        note = pulay_note(self.shown_pulay)
         if not note:
             return reason
         warnings.warn(note, PulayWarning, stacklevel=2)
