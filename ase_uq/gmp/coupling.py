@@ -1,4 +1,11 @@
-"""Which products of moments are rotational invariants, and with which coefficients."""
+"""Coefficients that combine one, two or three multipole moments into a rotational invariant.
+
+For moments of the orders l₁, l₂ and l₃, the invariant is
+
+    Σ_m₁m₂m₃ C[m₁, m₂, m₃] M[l₁m₁] M[l₂m₂] M[l₃m₃],    C ∝ ∫ Y_l₁m₁ Y_l₂m₂ Y_l₃m₃ dΩ
+
+Most C are zero. This module lists the others, and the kernels of `products.py` sum over that list.
+"""
 
 from __future__ import annotations
 
@@ -7,50 +14,79 @@ from functools import cache
 
 import numpy as np
 
-from ase_uq.gmp.moments import solid_harmonics
+from ase_uq.gmp.moments import HARMONIC_PARTS, solid_harmonics
+from ase_uq.gmp.simd import lane_count
 
 Path = Sequence[Sequence[int]]
-"""One to three factors, each an order l and the number of a mixed copy of the moments."""
+"""The one to three factors of an invariant. Each is an order l and the index of a copy.
+
+The copies of the moments differ in how their channels are mixed; see `learned.py`.
+"""
+MAX_FACTORS = 3
+NO_FACTOR = -1
+"""Fills the unused places of a path that has fewer than three factors."""
+ZERO_INTEGRAL = 1e-9
+"""A smaller integral vanishes by symmetry, and is only rounding error."""
 
 
 def coupling_table(paths: Sequence[Path], copies: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return where each path's terms start, their factors (T, 3), and their coefficients (T,).
+    """List the T non-zero terms of all paths, for moments that come in ``copies`` copies.
 
-    A factor is ``row · copies + copy``, with the row of `solid_harmonics`, or -1 for none. The
-    coefficients are the integrals of the harmonics' product over the sphere, scaled to unit length.
+    Returns
+    -------
+    starts
+        (paths + 1,): the first term of each path, and then T.
+    factors
+        (T, 3): each is ``row · copies + copy``, with the row of `solid_harmonics`, or `NO_FACTOR`.
+    coefficients
+        (T,): the C of each term. Those of one path form a vector of unit length.
     """
     starts = [0]
     factors = []
     coefficients = []
     for path in paths:
-        orders, own = np.array(path).T
-        integrals = _integrals(tuple(orders.tolist()))
-        places = np.argwhere(abs(integrals) > 1e-9)
-        # Terms in a row then seldom share a factor, so none waits for the last one's sum.
-        places = places[np.argsort(np.arange(len(places)) % (len(places) // 4 + 1), kind="stable")]
-        rows = (places + orders**2) * copies + own
-        factors.append(np.pad(rows, [(0, 0), (0, 3 - len(path))], constant_values=-1))
-        coefficients.append(integrals[tuple(places.T)] / np.linalg.norm(integrals))
-        starts.append(starts[-1] + len(places))
+        orders, copy_indices = np.array(path).T
+        integrals = _sphere_integrals(tuple(orders.tolist()))
+        m_indices = _interleaved(np.argwhere(abs(integrals) > ZERO_INTEGRAL))
+        path_factors = (m_indices + orders**2) * copies + copy_indices
+        padding = [(0, 0), (0, MAX_FACTORS - len(path))]
+        factors.append(np.pad(path_factors, padding, constant_values=NO_FACTOR))
+        coefficients.append(integrals[tuple(m_indices.T)] / np.linalg.norm(integrals))
+        starts.append(starts[-1] + len(m_indices))
     return np.array(starts), np.concatenate(factors).copy(), np.concatenate(coefficients)
 
 
+def _interleaved(terms: np.ndarray) -> np.ndarray:
+    """Reorder sorted terms by taking one from each quarter of the list in turn.
+
+    Successive terms then seldom share a factor, so the CPU need not wait for one term's sum
+    before it adds the next.
+    """
+    quarter = len(terms) // 4 + 1
+    return terms[np.argsort(np.arange(len(terms)) % quarter, kind="stable")]
+
+
 @cache
-def _integrals(orders: tuple[int, ...]) -> np.ndarray:
-    """Integrate on a grid that is exact for polynomials of this degree."""
-    heights, weights = np.polynomial.legendre.leggauss(sum(orders) // 2 + 1)
-    angles = np.linspace(0, 2 * np.pi, sum(orders) + 1, endpoint=False)
-    result = np.zeros([2 * n + 1 for n in orders])
-    harmonics = np.empty(((max(orders) + 1) ** 2, 4, 8))
+def _sphere_integrals(orders: tuple[int, ...]) -> np.ndarray:
+    """Return ∫ Y_l₁m₁ Y_l₂m₂ ... dΩ up to a constant factor, with one axis for each m.
+
+    The grid is Gauss-Legendre in cos θ and even in φ, and is exact for polynomials of this degree.
+    """
+    degree = sum(orders)
+    heights, weights = np.polynomial.legendre.leggauss(degree // 2 + 1)
+    angles = np.linspace(0, 2 * np.pi, degree + 1, endpoint=False)
+    integrals = np.zeros([2 * order + 1 for order in orders])
+    harmonics = np.empty(((max(orders) + 1) ** 2, HARMONIC_PARTS, lane_count(np.float64)))
     for z, weight in zip(heights, weights, strict=True):
         for angle in angles:
-            across = np.sqrt(1 - z * z) * np.exp(1j * angle)
-            direction = np.array([[across.real, across.imag, z]])
+            in_plane = np.sqrt(1 - z * z) * np.exp(1j * angle)
+            direction = np.array([[in_plane.real, in_plane.imag, z]])
             solid_harmonics(direction, 0, max(orders) + 1, harmonics, False)
             product = np.array(weight)
-            for n in orders:
-                product = np.multiply.outer(product, harmonics[n * n : (n + 1) ** 2, 0, 0])
-            result += product
-    if abs(result).max() < 1e-9:
+            for order in orders:
+                rows = slice(order * order, (order + 1) ** 2)
+                product = np.multiply.outer(product, harmonics[rows, 0, 0])
+            integrals += product
+    if abs(integrals).max() < ZERO_INTEGRAL:
         raise ValueError(f"the orders {orders} give no invariant")
-    return result
+    return integrals

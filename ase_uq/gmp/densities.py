@@ -1,4 +1,7 @@
-"""Tables of model densities: ρ_Z(r) = Σ B exp(-β r²), with r in Å."""
+"""The model electron density of each element, from which the GMP descriptor is computed.
+
+An atom's density is a sum of a few Gaussians, ρ(r) = Σ B exp(-β r²), with r in Å.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,16 @@ from ase.data import atomic_numbers, chemical_symbols
 from ase_uq.errors import InputError
 
 DEFAULT_TABLE = Path(__file__).with_name("densities.json")
+"""Valence densities of the free atoms from H to Rn, made by `fit_densities.py`."""
 DensitySource = str | os.PathLike[str] | Mapping[str, Any] | None
+"""The path of a JSON table, its content, or None for the default table."""
 
 
 class DensityTable:
-    """Reads ``{"elements": {symbol: {"B": [...], "beta": [...]}}}``, as a file or a mapping."""
+    """The Gaussians of each element's model density.
+
+    The source holds ``{"elements": {symbol: {"B": [...], "beta": [...]}}}``.
+    """
 
     def __init__(self, source: DensitySource = None) -> None:
         path = None if isinstance(source, Mapping) else Path(source or DEFAULT_TABLE)
@@ -29,12 +37,7 @@ class DensityTable:
                 for symbol, entry in content["elements"].items()
             }
             for number, gaussians in self._gaussians.items():
-                if (
-                    gaussians.ndim != 2
-                    or not np.isfinite(gaussians).all()
-                    or gaussians[1].min() <= 0
-                ):
-                    raise ValueError(f"{chemical_symbols[number]} needs finite B and positive beta")
+                _check_gaussians(number, gaussians)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path or 'the mapping'} is not a density table: {error!r}") from None
 
@@ -58,9 +61,16 @@ class DensityTable:
         return float(heights @ (np.pi / exponents) ** 1.5)
 
     def todict(self) -> dict[str, Any]:
+        """Return the table as JSON types, in the form that the constructor reads."""
         return {
             "elements": {
                 chemical_symbols[number]: {"B": heights.tolist(), "beta": exponents.tolist()}
                 for number, (heights, exponents) in self._gaussians.items()
             }
         }
+
+
+def _check_gaussians(number: int, gaussians: np.ndarray) -> None:
+    """Raise ValueError unless these are a row of finite B and a row of positive β."""
+    if gaussians.ndim != 2 or not np.isfinite(gaussians).all() or gaussians[1].min() <= 0:
+        raise ValueError(f"{chemical_symbols[number]} needs finite B and positive beta")
