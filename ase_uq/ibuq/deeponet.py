@@ -1,8 +1,15 @@
-"""`IBUQDeepONet`: from a function at fixed sensors to another function, with its deviation."""
+"""`IBUQDeepONet`: learns an operator from one function to another, with a standard deviation.
+
+The input function is given by its values at fixed sensors. The information bottleneck of
+`encoder.py` turns those into a latent z. The output function at a point y is then Σ bᵢ(z) tᵢ(y),
+where a "branch" network gives the coefficients b and a "trunk" network the basis functions t.
+Training, checks and files are those of `estimator.py`.
+"""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -16,20 +23,40 @@ from ase_uq.ibuq.estimator import Estimator, Model, as_input_errors
 from ase_uq.ibuq.nets import perceptron
 from ase_uq.storage.archive import Archive
 
-LOG_DEVIATIONS = (-7.0, 3.0)
+
+@dataclass(frozen=True)
+class DeepONetSettings:
+    """The choices that are not arguments of `IBUQDeepONet`. They were set by hand."""
+
+    log_deviation_range: tuple[float, float] = (-7.0, 3.0)
+    """The bounds on log σ, with σ in standard deviations of the training outputs."""
+    draws: int = 32
+    """How many samples of the bottleneck's noise a prediction averages over."""
+    warm_up_share: float = 0.2
+    """The share of the training steps over which the weight of the penalty rises from 0."""
+
+
+DEEPONET = DeepONetSettings()
 
 
 def harmonic_features(points: Tensor, order: int) -> Tensor:
-    """Return y, sin 2ʰπy and cos 2ʰπy for h below ``order``: (P, D) becomes (P, D·(2·order+1))."""
+    """Return the trunk's inputs: each coordinate y, and sin 2ʰπy and cos 2ʰπy for h < ``order``.
+
+    P points in D dimensions, shape (P, D), give the shape (P, D·(2·order + 1)).
+    """
     angles = (points[:, :, None] * math.pi * 2 ** torch.arange(order)).flatten(1)
     return torch.cat([points, angles.sin(), angles.cos()], dim=1)
 
 
 class BranchAndTrunk(nn.Module):
-    """(μ, log σ)(y, z) = Σ bᵢ(z) tᵢ(y), with a basis of its own for each of the two."""
+    """The decoder of a DeepONet: the mean μ and log σ at a point y are each a sum Σ bᵢ(z) tᵢ(y).
+
+    The two have separate sums of ``terms`` terms. ``order`` is that of `harmonic_features`, and
+    ``points`` is the shape (P, D) of the training points.
+    """
 
     points: Tensor
-    """(P, D): where the training outputs are given."""
+    """(P, D): the coordinates of the P points at which the training outputs are given."""
 
     def __init__(
         self, latent_size: int, width: int, terms: int, order: int, points: tuple[int, int]
@@ -37,21 +64,25 @@ class BranchAndTrunk(nn.Module):
         super().__init__()
         self.order = order
         self.branch = perceptron(latent_size, width, width, 2 * terms)
-        self.trunk = perceptron(points[1] * (2 * order + 1), width, width, 2 * terms)
+        _, dimensions = points
+        self.trunk = perceptron(dimensions * (2 * order + 1), width, width, 2 * terms)
         self.register_buffer("points", torch.zeros(points, dtype=torch.float64))
 
-    def unit(self, points: Tensor) -> Tensor:
-        """Map the box of the training points to [0, 1] along each axis."""
+    def to_unit_box(self, points: Tensor) -> Tensor:
+        """Rescale points (P, D) so that the training points span [0, 1] along each axis."""
         low, high = self.points.aminmax(dim=0)
         return (points - low) / torch.where(high > low, high - low, 1.0)
 
-    def at(self, unit_points: Tensor) -> Decoder:
-        """Return the decoder for these points (P, D)."""
-        for_mean, for_spread = self.trunk(harmonic_features(unit_points, self.order)).chunk(2, -1)
+    def decoder_at(self, unit_points: Tensor) -> Decoder:
+        """Return the function from latents to μ and σ at these points (P, D) of the unit box."""
+        basis = self.trunk(harmonic_features(unit_points, self.order))
+        mean_basis, deviation_basis = basis.chunk(2, dim=-1)
 
         def decode(z: Tensor) -> tuple[Tensor, Tensor]:
-            mean, spread = self.branch(z).chunk(2, dim=-1)
-            return mean @ for_mean.T, (spread @ for_spread.T).clamp(*LOG_DEVIATIONS).exp()
+            mean_coefficients, deviation_coefficients = self.branch(z).chunk(2, dim=-1)
+            mean = mean_coefficients @ mean_basis.T
+            log_deviation = deviation_coefficients @ deviation_basis.T
+            return mean, log_deviation.clamp(*DEEPONET.log_deviation_range).exp()
 
         return decode
 
@@ -62,16 +93,16 @@ class IBUQDeepONet(Estimator):
     Parameters
     ----------
     basis_size
-        Terms in the sum of branch times trunk.
+        The number of terms in the sum of branch times trunk.
     harmonics
         The order of the trunk's harmonic features. With 0 it reads the coordinates alone.
     batch_size, batch_points
-        Functions in a step, and points of each.
+        How many functions a training step uses, and at how many points of each.
 
     The other settings are those of `IBUQRegressor`.
     """
 
-    _warm_up = 0.2
+    _warm_up_share = DEEPONET.warm_up_share
 
     def __init__(
         self,
@@ -116,15 +147,14 @@ class IBUQDeepONet(Estimator):
         with as_input_errors():
             y = check_array(np.atleast_1d(y), dtype=np.float64, allow_nd=True, input_name="y")
         if points is None:
-            axes = np.meshgrid(*(np.linspace(0, 1, size) for size in y.shape[1:]), indexing="ij")
-            points = np.stack(axes, axis=-1).reshape(-1, y.ndim - 1)
+            points = _even_grid(y.shape[1:])
         points = _checked_points(points)
         if len(points) != y[0].size:
             raise InputError(f"there are {len(points)} points, and {y[0].size} values in each y")
         shapes = {"outputs": list(y.shape[1:]), "dimensions": points.shape[1]}
         with as_input_errors():
             shapes["grid"] = list(np.shape(x)[1:])
-        self._train(_flat(x), y.reshape(len(y), -1), shapes, points=points)
+        self._train(_flattened(x), y.reshape(len(y), -1), shapes, points=points)
         return self
 
     def predict(self, x: Any, return_std: bool = False, points: Any = None) -> Any:
@@ -132,61 +162,80 @@ class IBUQDeepONet(Estimator):
 
         Both are shaped like y, or are (n, P) at other ``points`` (P, D).
         """
-        inputs = self._inputs(x)
-        decoder = _decoder(self.model_)
-        shape = self.shapes_["outputs"]
-        where = decoder.points
-        if points is not None:
-            where = torch.tensor(_checked_points(points))
-            shape = [len(where)]
-            if where.shape[1] != decoder.points.shape[1]:
-                raise InputError(
-                    f"points must have {decoder.points.shape[1]} coordinates, not {where.shape[1]}"
-                )
+        inputs = self._standardised_inputs(x)
+        network = _decoder_of(self.model_)
+        if points is None:
+            coordinates = network.points
+            shape = self.shapes_["outputs"]
+        else:
+            coordinates = torch.tensor(_checked_points(points))
+            shape = [len(coordinates)]
+        dimensions = network.points.shape[1]
+        if coordinates.shape[1] != dimensions:
+            raise InputError(
+                f"points must have {dimensions} coordinates, not {coordinates.shape[1]}"
+            )
         with torch.no_grad():
-            moments = self._moments(inputs, decoder.at(decoder.unit(where)), len(where))
-        mean, deviation = (values.reshape(-1, *shape) for values in moments)
+            decoder = network.decoder_at(network.to_unit_box(coordinates))
+            results = self._mean_and_deviation(inputs, decoder, len(coordinates))
+        mean, deviation = (values.reshape(-1, *shape) for values in results)
         return (mean, deviation) if return_std else mean
 
     @classmethod
     def _archive(cls) -> Archive:
         return Archive("ase-uq IBUQDeepONet", version=1, suffix=".ibuq")
 
-    def _inputs(self, x: Any) -> Tensor:
-        inputs = super()._inputs(_flat(x))
+    def _standardised_inputs(self, x: Any) -> Tensor:
+        inputs = super()._standardised_inputs(_flattened(x))
         grid = self.shapes_["grid"]
         if len(grid) > 1 and np.ndim(x) > 2 and list(np.shape(x)[1:]) != grid:
             raise InputError(f"each input must have the shape {tuple(grid)}, not {np.shape(x)[1:]}")
         return inputs
 
-    def _build(self, shapes: dict[str, Any]) -> Model:
-        points = math.prod(shapes["outputs"]), shapes["dimensions"]
+    def _untrained_model(self, shapes: dict[str, Any]) -> Model:
+        points_shape = math.prod(shapes["outputs"]), shapes["dimensions"]
         encoder = Encoder(
-            shapes["inputs"], self.latent_size, self.width, self.tau, self.couplings, draws=32
+            shapes["inputs"],
+            self.latent_size,
+            self.width,
+            self.tau,
+            self.couplings,
+            draws=DEEPONET.draws,
         )
-        sizes = self.latent_size, self.width, self.basis_size, self.harmonics
-        return Model(encoder, BranchAndTrunk(*sizes, points), 1)
+        decoder = BranchAndTrunk(
+            self.latent_size, self.width, self.basis_size, self.harmonics, points_shape
+        )
+        return Model(encoder, decoder, outputs=1)  # one scaling serves all points
 
-    def _scaled(self, model: Model, x: np.ndarray, y: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _fit_scalings(self, model: Model, x: np.ndarray, y: np.ndarray) -> tuple[Tensor, Tensor]:
         return model.inputs.fit(x), model.outputs.fit(y, axis=None)
 
-    def _batch(self, model: Model, y: Tensor, rows: Tensor) -> tuple[Tensor, Decoder]:
-        decoder = _decoder(model)
+    def _targets_and_decoder(self, model: Model, y: Tensor, rows: Tensor) -> tuple[Tensor, Decoder]:
+        network = _decoder_of(model)
         columns = torch.randint(y.shape[1], (self.batch_points,))
-        return y[rows[:, None], columns], decoder.at(decoder.unit(decoder.points[columns]).float())
+        unit_points = network.to_unit_box(network.points[columns]).float()
+        return y[rows[:, None], columns], network.decoder_at(unit_points)
 
 
-def _decoder(model: Model) -> BranchAndTrunk:
+def _even_grid(shape: tuple[int, ...]) -> np.ndarray:
+    """Return the coordinates (P, D) of a grid of this shape that spans [0, 1] along each axis."""
+    axes = np.meshgrid(*(np.linspace(0, 1, size) for size in shape), indexing="ij")
+    return np.stack(axes, axis=-1).reshape(-1, len(shape))
+
+
+def _decoder_of(model: Model) -> BranchAndTrunk:
     assert isinstance(model.decoder, BranchAndTrunk)
     return model.decoder
 
 
-def _flat(x: Any) -> Any:
+def _flattened(x: Any) -> Any:
+    """Return inputs on a grid, (n, a, b, ...), as rows (n, sensors). Others stay as they are."""
     with as_input_errors():
         return np.reshape(x, (len(x), -1)) if np.ndim(x) > 2 else x
 
 
 def _checked_points(points: Any) -> np.ndarray:
+    """Return coordinates, given as (P,) or (P, D), as a new array (P, D) of finite numbers."""
     with as_input_errors():
         values = check_array(
             np.atleast_1d(points), dtype=np.float64, ensure_2d=False, input_name="points"

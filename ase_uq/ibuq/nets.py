@@ -1,4 +1,4 @@
-"""Small networks, their seeded training, and their weights as arrays."""
+"""What all the IB-UQ networks share: layers, seeded training, and weights as NumPy arrays."""
 
 from __future__ import annotations
 
@@ -15,18 +15,24 @@ from ase_uq.errors import AseUqError
 from ase_uq.runtime.threads import one_torch_thread
 from ase_uq.storage.arrays import checked
 
-LONGEST_GRADIENT = 5.0
+MAX_GRADIENT_NORM = 5.0
+"""In each training step, a longer gradient is scaled down to this length. Set by hand."""
 
 
 def perceptron(*widths: int) -> nn.Sequential:
     """Return linear layers of these widths, from input to output, with SiLU between them."""
-    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.SiLU())]
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.SiLU()]
     return nn.Sequential(*layers[:-1])
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Make torch repeat exactly inside, in float32, and put the caller's state back afterwards."""
+    """Make torch reproducible inside the block: seeded, on one thread, and in float32.
+
+    Gradients are enabled too. The caller's random state and settings are put back afterwards.
+    """
     dtype = torch.get_default_dtype()
     with torch.random.fork_rng(devices=[]), one_torch_thread(), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
@@ -40,9 +46,10 @@ def seeded(seed: int) -> Iterator[None]:
 def minimise(
     module: nn.Module, loss: Callable[[float], Tensor], progress: Iterable[float], rate: float
 ) -> None:
-    """Take an Adam step, with cosine decay, for each share of the budget in ``progress``.
+    """Train a module with Adam, at a learning rate that falls from ``rate`` to 0 as a cosine.
 
-    ``loss`` is given that share, and draws its own batch.
+    There is one step for each item of ``progress``, the share of the training that is done,
+    from 0 to 1. ``loss`` is called with that share, and draws a batch itself.
     """
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     optimiser = torch.optim.Adam(parameters, fused=True)
@@ -53,20 +60,23 @@ def minimise(
         if not value.isfinite():
             raise AseUqError("training diverged; lower learning_rate")
         value.backward()
-        nn.utils.clip_grad_norm_(parameters, LONGEST_GRADIENT, foreach=True)
+        nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM, foreach=True)
         optimiser.step()
 
 
 def gaussian_nll(errors: Tensor, deviations: Tensor) -> Tensor:
-    """Return -log N(errors; 0, deviations²) for each entry, but for a constant."""
+    """Return -log N(errors; 0, deviations²) for each entry, up to an additive constant."""
     return 0.5 * (errors / deviations).square() + deviations.log()
 
 
 def mixup(x: Tensor, y: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
-    """Blend each row with another of the batch, by a weight from Beta(α, α); 0 blends nothing."""
+    """Augment a batch by Mixup: blend each row of x and y with another row of the batch.
+
+    The weights are drawn from Beta(α, α). With α = 0 the batch is returned as it is.
+    """
     if not alpha:
         return x, y
-    # The gamma draws behind a Beta with so small an α underflow in float32.
+    # The gamma draws behind a Beta distribution with a small α underflow in float32.
     concentration = torch.full((len(x), 1), alpha, dtype=torch.float64)
     weights = torch.distributions.Beta(concentration, concentration).sample().to(x.dtype)
     partners = torch.randperm(len(x))
@@ -79,9 +89,9 @@ def arrays_of(module: nn.Module) -> dict[str, np.ndarray]:
 
 
 def restore(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
-    """Undo `arrays_of`, refusing arrays of another shape or kind."""
+    """Load the result of `arrays_of` into a module, refusing arrays of another shape or kind."""
     state = {
-        name: torch.tensor(checked(arrays, name, own.shape, own.dtype.kind))
-        for name, own in arrays_of(module).items()
+        name: torch.tensor(checked(arrays, name, expected.shape, expected.dtype.kind))
+        for name, expected in arrays_of(module).items()
     }
     module.load_state_dict(state)

@@ -1,7 +1,12 @@
-"""`IBUQRegressor`: a mean and a standard deviation for tabular data."""
+"""`IBUQRegressor`: neural regression on tabular data, with a standard deviation for each result.
+
+It puts a plain Gaussian decoder behind the information bottleneck of `encoder.py`. Training, checks
+and files are those of `estimator.py`.
+"""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -16,16 +21,30 @@ from ase_uq.ibuq.nets import perceptron
 from ase_uq.storage.archive import Archive
 
 
+@dataclass(frozen=True)
+class RegressorSettings:
+    """The choices that are not arguments of `IBUQRegressor`. They were set by hand."""
+
+    smallest_deviation: float = 1e-3
+    """The lower bound on σ, in standard deviations of y. It keeps the likelihood finite."""
+    draws: int = 256
+    """How many samples of the bottleneck's noise a prediction averages over."""
+
+
+REGRESSOR = RegressorSettings()
+
+
 class GaussianDecoder(nn.Module):
-    """From latents (..., k) to the mean and the standard deviation (..., outputs)."""
+    """A network from the latent of the bottleneck to a normal distribution of each output."""
 
     def __init__(self, latent_size: int, width: int, outputs: int) -> None:
         super().__init__()
         self.layers = perceptron(latent_size, width, width, 2 * outputs)
 
     def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        mean, raw = self.layers(z).chunk(2, dim=-1)
-        return mean, nn.functional.softplus(raw) + 1e-3
+        """Return the mean and the standard deviation (..., outputs) for latents (..., size)."""
+        mean, raw_deviation = self.layers(z).chunk(2, dim=-1)
+        return mean, nn.functional.softplus(raw_deviation) + REGRESSOR.smallest_deviation
 
 
 class IBUQRegressor(MultiOutputMixin, RegressorMixin, Estimator):
@@ -36,19 +55,21 @@ class IBUQRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     Parameters
     ----------
     beta
-        The weight of the information penalty. More closes the gate nearer to the data.
+        The weight of the information penalty. With more, confidence falls nearer to the data.
     tau
         The penalty acts on inputs with this many times the variance of the data.
     latent_size, width
         The size of the code, and of the two hidden layers of each network.
     couplings
-        Layers of the GIN that models the inputs. With none, it is a Gaussian.
+        Layers of the volume-preserving flow that models the density of the inputs. With none, that
+        density is a Gaussian.
     mixup
-        The α of Mixup. About 0.005 helps with a few dozen points; 0 turns it off.
+        The α of Mixup, which trains on blends of two data points. About 0.005 helps with a few
+        dozen points; 0 turns it off.
     max_steps, batch_size, learning_rate
-        For Adam, with cosine decay.
+        The settings of the Adam optimiser. The learning rate falls to 0 as a cosine.
     seed, random_state
-        Fix the whole fit. The second is scikit-learn's name, and wins if it is given.
+        Either makes the fit reproducible. The second is scikit-learn's name, and wins if given.
 
     >>> x = np.linspace(-1, 1, 50)[:, None]
     >>> model = IBUQRegressor(max_steps=200).fit(x, x[:, 0] ** 2)
@@ -88,33 +109,39 @@ class IBUQRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         """Train on inputs (n, features) and targets (n,) or (n, outputs)."""
         if y is None:
             raise InputError("this regressor requires y to be passed, but the target y is None")
+        if np.isscalar(y):
+            y = [y]
         with as_input_errors():
-            y = check_array(
-                [y] if np.isscalar(y) else y, dtype=np.float64, ensure_2d=False, input_name="y"
-            )
+            y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
         self._train(x, y.reshape(len(y), -1), {"outputs": list(y.shape[1:])})
         return self
 
     def predict(self, x: Any, return_std: bool = False) -> Any:
         """Return the mean, shaped like y, and with ``return_std`` the standard deviation too."""
-        inputs = self._inputs(x)
-        moments = self._moments(inputs, self.model_.decoder, len(self.model_.outputs.mean))
-        mean, deviation = (values.reshape(-1, *self.shapes_["outputs"]) for values in moments)
+        inputs = self._standardised_inputs(x)
+        outputs = len(self.model_.outputs.mean)
+        results = self._mean_and_deviation(inputs, self.model_.decoder, outputs)
+        mean, deviation = (values.reshape(-1, *self.shapes_["outputs"]) for values in results)
         return (mean, deviation) if return_std else mean
 
     @classmethod
     def _archive(cls) -> Archive:
         return Archive("ase-uq IBUQRegressor", version=1, suffix=".ibuq")
 
-    def _build(self, shapes: dict[str, Any]) -> Model:
-        (outputs,) = shapes["outputs"] or [1]
+    def _untrained_model(self, shapes: dict[str, Any]) -> Model:
+        (outputs,) = shapes["outputs"] or [1]  # a y of shape (n,) is one output
         encoder = Encoder(
-            shapes["inputs"], self.latent_size, self.width, self.tau, self.couplings, draws=256
+            shapes["inputs"],
+            self.latent_size,
+            self.width,
+            self.tau,
+            self.couplings,
+            draws=REGRESSOR.draws,
         )
         return Model(encoder, GaussianDecoder(self.latent_size, self.width, outputs), outputs)
 
-    def _scaled(self, model: Model, x: np.ndarray, y: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _fit_scalings(self, model: Model, x: np.ndarray, y: np.ndarray) -> tuple[Tensor, Tensor]:
         return model.inputs.fit(x), model.outputs.fit(y)
 
-    def _batch(self, model: Model, y: Tensor, rows: Tensor) -> tuple[Tensor, Decoder]:
+    def _targets_and_decoder(self, model: Model, y: Tensor, rows: Tensor) -> tuple[Tensor, Decoder]:
         return y[rows], model.decoder
