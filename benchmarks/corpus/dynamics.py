@@ -1,10 +1,13 @@
-"""Unguarded runs of each model, with their true force errors.
+"""Unguarded MD with each model of the corpus, recorded with the true force errors.
 
-A guard would have stopped at the first frame that it objects to, so one record serves every rule.
+The guard's rule is fitted and judged on these records. A guard would have stopped at the first
+frame that it objects to, so one record serves every rule. A heated run gets hotter until the model
+fails, and shows whether a guard stops in time. A steady run shows whether it stops needlessly.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,14 +21,38 @@ from corpus import case_of, potential_of
 
 TOLERANCE = 1.0
 """eV/Å. A run ends once an atom's force is this far off."""
-HEATED_RUNS = 2
-HEATED_STEPS = 3000
-STEADY_STEPS = 600
-STEADY_WARMTH = (1.0, 1.3)
-"""Times the temperature of the training runs."""
+
+
+@dataclass(frozen=True)
+class RecordedRuns:
+    """The Langevin runs of each model. The values were set by hand."""
+
+    heated_runs: int = 2
+    heated_steps: int = 3000
+    """The most steps of a heated run. Its true error is measured at each of them."""
+    steady_temperature_factors: tuple[float, ...] = (1.0, 1.3)
+    """There is one steady run at each of these multiples of the training temperature."""
+    steady_steps: int = 600
+    steady_measuring_interval: int = 10
+    """The steps from one measurement of the true error to the next, in a steady run."""
+    solid_timestep: float = 4.0
+    """fs."""
+    solid_heating_rate: float = 5
+    """K per step."""
+    molecule_timestep: float = 0.5
+    """fs."""
+    molecule_heating_rate: float = 2
+    """K per step."""
+    friction: float = 0.02
+    """1/fs."""
+
+
+RUNS = RecordedRuns()
 
 
 class Run(NamedTuple):
+    """The record of one run, with a frame for each step."""
+
     heated: bool
     frames: list[Atoms]
     errors: np.ndarray
@@ -36,36 +63,41 @@ def runs_of(name: str, effort: str) -> list[Run]:
     """Return the runs of one model, or none if its reference is too slow for that."""
 
     def record() -> list[Run]:
-        heated = [_run(name, effort, seed, 1.0, True) for seed in range(HEATED_RUNS)]
-        warmths = enumerate(STEADY_WARMTH, HEATED_RUNS)
-        return heated + [_run(name, effort, seed, warmth, False) for seed, warmth in warmths]
+        runs = [_run(name, effort, seed, 1.0, heated=True) for seed in range(RUNS.heated_runs)]
+        for seed, factor in enumerate(RUNS.steady_temperature_factors, start=RUNS.heated_runs):
+            runs.append(_run(name, effort, seed, factor, heated=False))
+        return runs
 
-    return cached(f"corpus-runs-{name}-{effort}", record) if case_of(name).reference else []
+    if case_of(name).reference is None:
+        return []
+    return cached(f"corpus-runs-{name}-{effort}", record)
 
 
-def _run(name: str, effort: str, seed: int, warmth: float, heated: bool) -> Run:
-    """A solid is heated by 5 K a step and a molecule by 2, with the true error at every step."""
+def _run(name: str, effort: str, seed: int, temperature_factor: float, heated: bool) -> Run:
+    """Run one model from a held-out frame, until the steps are used up or its forces are wrong."""
     case = case_of(name)
     atoms = case.held_out[-1 - seed].copy()
     reference = case.reference()
     atoms.calc = UncertainCalculator(potential_of(name, effort))
-    timestep, rate = (4.0, 5) if atoms.pbc.any() else (0.5, 2)
-    dynamics = langevin(atoms, warmth * case.kelvin, timestep, 0.02, np.random.default_rng(seed))
+    is_solid = atoms.pbc.any()
+    timestep = RUNS.solid_timestep if is_solid else RUNS.molecule_timestep
+    heating_rate = RUNS.solid_heating_rate if is_solid else RUNS.molecule_heating_rate
+    kelvin = temperature_factor * case.kelvin
+    dynamics = langevin(atoms, kelvin, timestep, RUNS.friction, np.random.default_rng(seed))
     frames = []
     errors = []
     error = 0.0
-    for step, _ in enumerate(dynamics.irun(HEATED_STEPS if heated else STEADY_STEPS)):
-        if heated or step % 10 == 0:
+    for step, _ in enumerate(dynamics.irun(RUNS.heated_steps if heated else RUNS.steady_steps)):
+        if heated or step % RUNS.steady_measuring_interval == 0:
             try:
-                error = np.linalg.norm(
-                    reference.get_forces(atoms) - atoms.get_forces(), axis=1
-                ).max()
+                force_errors = reference.get_forces(atoms) - atoms.get_forces()
             except CalculationFailed:
                 break
+            error = np.linalg.norm(force_errors, axis=1).max()
         frames.append(Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=atoms.pbc))
         errors.append(error)
         if error > TOLERANCE:
             break
         if heated:
-            dynamics.set_temperature(temperature_K=case.kelvin + rate * step)
+            dynamics.set_temperature(temperature_K=case.kelvin + heating_rate * step)
     return Run(heated, frames, np.array(errors))

@@ -1,6 +1,7 @@
-"""Time and memory at 5,000 and 50,000 aspirin frames, each job in a process of its own.
+"""How time and memory grow from 5,000 to 50,000 frames of aspirin.
 
-The frames are rMD17's, each moved a little so that no two are the same.
+Each job runs in a new process. The frames are rMD17's, each moved a little so that no two
+are the same.
 """
 
 import gzip
@@ -18,10 +19,12 @@ from ase_uq.data.labels import with_results
 from timed import afresh, model_file, peak_megabytes, seconds
 
 SIZES = (5_000, 50_000)
+"""The numbers of frames that are compared."""
 JOBS = ("reading", "training", "calibration", "prediction")
 
 
 def data_file(count: int) -> Path:
+    """Return a file of so many labelled frames, writing it if it is not in the cache."""
     path = CACHE / f"aspirin-{count}.extxyz.gz"
     if not path.exists():
         source = load("aspirin")[0]
@@ -36,7 +39,10 @@ def data_file(count: int) -> Path:
 
 
 def measure(job: str, count: int) -> tuple[float, float]:
-    """Return seconds and peak MB. Training is one pass over the forces; reading counts in MB."""
+    """Return the seconds and the peak MB of one of the `JOBS` on so many frames.
+
+    Training is one pass over the forces. The peak includes the reading of the frames.
+    """
     path = data_file(count)
     model = model_file("aspirin")
     if job == "reading":
@@ -55,10 +61,15 @@ def measure(job: str, count: int) -> tuple[float, float]:
 
 
 def main() -> None:
+    """Print the time and the memory of each job at both sizes."""
+    for count in SIZES:
+        data_file(count)  # written here, so that no measurement includes that
     for job in JOBS:
-        small, large = (afresh(measure, job, count) for count in SIZES if data_file(count))
+        small_seconds, small_peak = afresh(measure, job, SIZES[0])
+        large_seconds, large_peak = afresh(measure, job, SIZES[1])
         print(
-            f"{job}: {small[0]:.1f} and {large[0]:.1f} s ({large[0] / small[0]:.1f} times); "
-            f"{small[1]:.0f} and {large[1]:.0f} MB",
+            f"{job}: {small_seconds:.1f} and {large_seconds:.1f} s "
+            f"({large_seconds / small_seconds:.1f} times); "
+            f"{small_peak:.0f} and {large_peak:.0f} MB",
             flush=True,
         )

@@ -1,4 +1,4 @@
-"""One Langevin step through ASE, with and without bars, beside other codes on the same frames."""
+"""The time of one Langevin step in ASE, with and without bars, beside other codes."""
 
 import warnings
 from collections.abc import Callable
@@ -17,12 +17,13 @@ from ase_uq.potentials.pretrained.presets import packaged_calculator
 from timed import model_file, seconds
 
 STEPS = 100
+"""The MD steps that are timed in one round."""
 ROUNDS = 15
 """Cases take turns, and the quickest round counts, since a shared machine only adds time."""
 
 
 def step_time(start: Atoms, calculator: UncertainCalculator, bars: bool) -> float:
-    """Return the ms of a step. With ``bars``, each step is guarded and reads all five."""
+    """Return the ms of a step. With ``bars``, each step is guarded and reads every bar."""
     atoms = start.copy()
     atoms.calc = calculator
     dynamics = langevin(atoms, 300, rng=np.random.default_rng(0))
@@ -39,6 +40,7 @@ def call_time(path: list[Atoms], evaluate: Callable[[Atoms], object]) -> float:
 
 
 def trajectory(start: Atoms, calculator: UncertainCalculator) -> tuple[Atoms, list[Atoms]]:
+    """Run 200 steps at 300 K, and return the last frame and the frames of the second half."""
     atoms = start.copy()
     atoms.calc = calculator
     path = [atoms.copy() for _ in langevin(atoms, 300, rng=np.random.default_rng(1)).irun(200)]
@@ -46,16 +48,19 @@ def trajectory(start: Atoms, calculator: UncertainCalculator) -> tuple[Atoms, li
 
 
 def compare(name: str, start: Atoms, with_peers: bool = True) -> None:
+    """Print the times of one system's model beside EMT's and, ``with_peers``, other codes'."""
     calculator = UncertainCalculator.load(model_file(name))
     start, path = trajectory(start, calculator)
     tasks = {
         "EMT": partial(call_time, path[:20], EMT().get_forces),
         "energy and forces": partial(call_time, path, calculator.get_forces),
-        "step": partial(step_time, start, calculator, False),
-        "step with bars": partial(step_time, start, calculator, True),
+        "step": partial(step_time, start, calculator, bars=False),
+        "step with bars": partial(step_time, start, calculator, bars=True),
     }
-    times = dict(zip(tasks, np.min([[t() for t in tasks.values()] for _ in range(ROUNDS)], 0)))  # noqa: B905
-    times |= peers(path) if with_peers else {}
+    rounds = [[task() for task in tasks.values()] for _ in range(ROUNDS)]
+    times = dict(zip(tasks, np.min(rounds, axis=0), strict=True))
+    if with_peers:
+        times |= peers(path)
     print(f"{name}, {len(start)} atoms; ms, and the ratio to EMT (target 0.5 with bars)")
     for what, value in times.items():
         print(f"  {what}: {value:.3g}, {value / times['EMT']:.3g}")
@@ -63,15 +68,17 @@ def compare(name: str, start: Atoms, with_peers: bool = True) -> None:
 
 
 def peers(path: list[Atoms]) -> dict[str, float]:
+    """Return the ms of one call of DScribe's SOAP descriptor, and of CHGNet, on these frames."""
     from dscribe.descriptors import SOAP
 
     start = path[0]
     soap = SOAP(species=list(start.symbols.species()), r_cut=5.5, n_max=8, l_max=3)
     soap.periodic = bool(start.pbc.any())
     boxed = [atoms.copy() for atoms in path[:2]]
-    for atoms in boxed if not soap.periodic else ():
-        atoms.center(8.0)
-        atoms.pbc = True
+    if not soap.periodic:  # CHGNet needs a periodic cell
+        for atoms in boxed:
+            atoms.center(vacuum=8.0)
+            atoms.pbc = True
     tasks = {
         "DScribe SOAP with derivatives": partial(call_time, path[:1], soap.derivatives),
         "CHGNet": partial(call_time, boxed, packaged_calculator("chgnet").get_forces),
@@ -80,23 +87,27 @@ def peers(path: list[Atoms]) -> dict[str, float]:
 
 
 def backends(name: str, kinds: tuple[str, ...]) -> None:
-    """Time one call, and one with every bar, over that of the GMP model without bars."""
+    """Print each kind of model's time without and with bars, over the GMP model's without."""
     calculators = {kind: UncertainCalculator.load(model_file(name, kind)) for kind in kinds}
     start = next(atoms for atoms in load(name)[1] if name != "silicon" or len(atoms) == 64)
-    path = trajectory(start, calculators["gmp"])[1][:30]
+    _, path = trajectory(start, calculators["gmp"])
+    path = path[:30]
 
-    def both(own: UncertainCalculator) -> list[float]:
+    def without_and_with_bars(calculator: UncertainCalculator) -> list[float]:
         def everything(atoms: Atoms) -> list:
-            return [own.get_property(key, atoms) for key in ("forces", *BARS)]
+            return [calculator.get_property(key, atoms) for key in ("forces", *BARS)]
 
-        return [call_time(path, own.get_forces), call_time(path, everything)]
+        return [call_time(path, calculator.get_forces), call_time(path, everything)]
 
-    times = np.min([list(map(both, calculators.values())) for _ in range(ROUNDS)], axis=0)
+    times = np.min(
+        [list(map(without_and_with_bars, calculators.values())) for _ in range(ROUNDS)], axis=0
+    )
     for kind, (plain, bars) in zip(kinds, times / times[0, 0], strict=True):
         print(f"{name}, {kind}: {plain:.2f}, with bars {bars:.2f} (IB-UQ's targets: 1.5 and 3)")
 
 
 def main() -> None:
+    """Time a molecule and a metal, and then compare the kinds of model."""
     with warnings.catch_warnings(action="ignore"):
         compare("aspirin", load("aspirin")[1][0])
         compare("copper", bulk("Cu", cubic=True).repeat(3))
