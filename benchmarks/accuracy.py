@@ -1,11 +1,16 @@
-"""Test errors of the default potential. Name data sets to run only those; "large" is one too."""
+"""The test errors of the built-in potential on public data sets, each with its target in brackets.
+
+    python accuracy.py [NAME ...]
+
+A name is a key of `TARGETS`, "large" for the large model on aspirin, or "qm9-SEED" for QM9.
+"""
 
 import sys
 
 import numpy as np
 from ase import Atoms
 from common import DATA, force_errors, load, trained
-from learn_fluorine import first_model, shuffled_molecules
+from learn_fluorine import TEST, first_model, shuffled_molecules
 
 from ase_uq import GMPPotential, read_dataset
 
@@ -17,69 +22,83 @@ TARGETS = {
     "silicon": (5, 100),
     "molybdenum": (None, 170),
 }
-"""Energy in meV and forces in meV/Å. For solids they are RMSEs, with the energy for each atom."""
+"""The target errors of the energy in meV and of the forces in meV/Å, or None for no target.
+
+For molecules they are mean absolute errors. For periodic systems they are RMSEs, with the energy
+per atom.
+"""
+LARGE_MODEL_TARGETS = (None, 12)
+"""The same for the large model on aspirin."""
 
 
 def energy_errors(potential: GMPPotential, frames: list[Atoms]) -> np.ndarray:
-    return np.array([potential.predict(a).energy - a.get_potential_energy() for a in frames])
+    """Return the predicted minus the reference energy of each frame, in eV."""
+    return np.array(
+        [potential.predict(atoms).energy - atoms.get_potential_energy() for atoms in frames]
+    )
 
 
 def described(name: str, potential: GMPPotential, test: list[Atoms], targets: tuple = ()) -> str:
-    """Return the energy and force errors, each with its target."""
+    """Return the energy and force errors as text. The default targets are those of ``name``."""
     energies = energy_errors(potential, test)
     forces = force_errors(potential, test)
     if test[0].pbc.any():
         energies /= [len(atoms) for atoms in test]
         kind = "RMSE, per atom"
-        errors = [np.sqrt(np.mean(e**2)) for e in (energies, forces)]
+        energy_error = np.sqrt(np.mean(energies**2))
+        force_error = np.sqrt(np.mean(forces**2))
     else:
         kind = "MAE"
-        errors = [np.mean(abs(e)) for e in (energies, forces)]
-    targets = targets or TARGETS[name]
+        energy_error = np.mean(abs(energies))
+        force_error = np.mean(abs(forces))
+    energy_target, force_target = targets or TARGETS[name]
     return (
-        f"{1e3 * errors[0]:.1f} meV ({targets[0]}), {1e3 * errors[1]:.1f} meV/Å ({targets[1]}) "
-        f"[{kind}]"
+        f"{1e3 * energy_error:.1f} meV ({energy_target}), "
+        f"{1e3 * force_error:.1f} meV/Å ({force_target}) [{kind}]"
     )
 
 
 def beyond_300_kelvin(potential: GMPPotential) -> None:
+    """Test a model of acetylacetone at 300 K on hotter frames, and on two scans of its energy."""
     hot = read_dataset(DATA / "molecules/acac_test_600K.extxyz.gz")
     print(f"  at 600 K: {described('acetylacetone', potential, hot, (None, 21))}")
     for scan, target in (("dihedral", 0.5), ("H_transfer", None)):
         frames = read_dataset(DATA / f"molecules/acac_test_{scan}.extxyz.gz")
-        print(
-            f"  {scan}: at most {abs(energy_errors(potential, frames)).max():.3f} eV off ({target})"
-        )
+        largest_error = abs(energy_errors(potential, frames)).max()
+        print(f"  {scan}: at most {largest_error:.3f} eV off ({target})")
 
 
 def fluorine(seed: int) -> None:
-    """Train on 20,000 QM9 molecules without fluorine, and look for the others by distance alone."""
-    minus, fluorinated = shuffled_molecules(seed)
-    (calculator, seconds) = first_model(seed)
-    test = minus[21_000:24_000]
+    """Train on 20,000 QM9 molecules without fluorine, and flag the others by latent distance."""
+    plain, fluorinated = shuffled_molecules(seed)
+    calculator, seconds = first_model(seed)
+    test = plain[TEST]
     calculator.set(unseen_elements="distance")
-    shares = [
-        np.mean([own.out_of_distribution for own in calculator.predict(frames)])
-        for frames in (fluorinated, test)
-    ]
+
+    def flagged(frames: list[Atoms]) -> float:
+        return np.mean([result.out_of_distribution for result in calculator.predict(frames)])
+
+    with_fluorine = flagged(fluorinated)
+    without = flagged(test)
+    error = abs(energy_errors(calculator.potential, test)).mean()
     print(
-        f"QM9, split {seed}: {1e3 * abs(energy_errors(calculator.potential, test)).mean():.1f} meV "
-        f"(31); flagged with fluorine {shares[0]:.1%} (99%), without {shares[1]:.1%}; "
-        f"{seconds:.0f} s"
+        f"QM9, split {seed}: {1e3 * error:.1f} meV (31); "
+        f"flagged with fluorine {with_fluorine:.1%} (99%), without {without:.1%}; {seconds:.0f} s"
     )
 
 
 def main(names: list[str]) -> None:
+    """Train on each of these data sets, and print the test errors and the training time."""
     for name in names:
         if name.startswith("qm9-"):
-            fluorine(int(name[4:]))
+            fluorine(int(name.removeprefix("qm9-")))
             continue
         large = name == "large"
         training, test = load("aspirin" if large else name)
-        potential, seconds = trained(
-            name, GMPPotential(size="large" if large else "standard"), training
-        )
-        print(f"{name}: {described(name, potential, test, (None, 12) * large)}, {seconds:.0f} s")
+        size = "large" if large else "standard"
+        potential, seconds = trained(name, GMPPotential(size=size), training)
+        targets = LARGE_MODEL_TARGETS if large else TARGETS[name]
+        print(f"{name}: {described(name, potential, test, targets)}, {seconds:.0f} s")
         if name == "acetylacetone":
             beyond_300_kelvin(potential)
         sys.stdout.flush()

@@ -1,4 +1,8 @@
-"""Coverage of the rest of a shifted run, before and after an audit of 40 labels."""
+"""How well an audit of 40 labels restores the coverage of a run that has left the training data.
+
+A model of the corpus runs MD under conditions that it was not trained for. An audit labels random
+frames of the run and recalibrates the bars, which are then judged on the other frames.
+"""
 
 import tempfile
 
@@ -14,42 +18,51 @@ from ase_uq import UncertainCalculator, audit
 from ase_uq.data.labels import as_example
 from ase_uq.dynamics import langevin
 
-DRAWS = 20
+AUDITS = 20
+"""How many audits of each run, with different seeds, the coverage is averaged over."""
 FRAMES = 200
+"""The frames of each run."""
+STEPS_BETWEEN_FRAMES = 10
 RUNS = {
     "Cu": ("108 atoms at 1000 K", lambda: copper(3), EMT, 1000),
     "CuAu": ("1200 K", copper_gold, EMT, 1200),
     "water": ("a trimer", lambda: ring("H2O", 3), xtb, 200),
 }
+"""For each model: what is new to it, the start, the reference, and the temperature in K."""
 
 
 def coverage(calculator: UncertainCalculator, frames: list[Atoms]) -> list[float]:
-    held = []
-    for own in calculator.predict(frames):
-        errors = np.linalg.norm(own.forces - own.atoms.get_forces(), axis=1)
-        energy = as_example(own.atoms).energy
-        held.append(
-            [abs(own.energy - energy) <= own.uncertainty, np.mean(errors <= own.force_uncertainty)]
-        )
-    return np.mean(held, axis=0)
+    """Return the shares of the energies and of the forces that lie within their bars."""
+    covered = []
+    for result in calculator.predict(frames):
+        energy_error = abs(result.energy - as_example(result.atoms).energy)
+        force_errors = np.linalg.norm(result.forces - result.atoms.get_forces(), axis=1)
+        forces_covered = np.mean(force_errors <= result.force_uncertainty)
+        covered.append([energy_error <= result.uncertainty, forces_covered])
+    return np.mean(covered, axis=0)
 
 
 def main() -> None:
+    """Print each run's coverage before and after an audit."""
     for name, (what, build, reference, kelvin) in RUNS.items():
+        calculator = calculator_of(name, "good")
         atoms = build()
-        atoms.calc = calculator = calculator_of(name, "good")
+        atoms.calc = calculator
         dynamics = langevin(atoms, kelvin, rng=np.random.default_rng(0))
-        frames = [atoms.copy() for _ in range(FRAMES) if dynamics.run(10)]
-        truth = labelled([own.copy() for own in frames], reference)
-        after = []
-        for seed in range(DRAWS):
+        frames = []
+        for _ in range(FRAMES):
+            dynamics.run(STEPS_BETWEEN_FRAMES)
+            frames.append(atoms.copy())
+        truth = labelled([frame.copy() for frame in frames], reference)
+        coverages = []
+        for seed in range(AUDITS):
             with tempfile.TemporaryDirectory() as folder:
-                found = audit(calculator, frames, reference, seed=seed, directory=folder)
-            drawn = {own.info["frame"] for own in found.labelled}
-            rest = [own for index, own in enumerate(truth) if index not in drawn]
-            after.append(coverage(found.calculator, rest))
+                audited = audit(calculator, frames, reference, seed=seed, directory=folder)
+            drawn = {frame.info["frame"] for frame in audited.labelled}
+            rest = [frame for index, frame in enumerate(truth) if index not in drawn]
+            coverages.append(coverage(audited.calculator, rest))
         before = 100 * coverage(calculator, truth)
-        after = 100 * np.mean(after, axis=0)
+        after = 100 * np.mean(coverages, axis=0)
         print(
             f"{name}, {what}: energies and forces covered {before.round(1)} before, and "
             f"{after.round(1)} after (target 90 ± 4)",

@@ -12,7 +12,7 @@ import sys
 import numpy as np
 from ase.calculators.emt import EMT
 from in_lammps import ENVIRONMENT, crystal, microseconds
-from mending import cool_model
+from learn_in_large_cells import cool_model
 from mpi4py import MPI
 from systems import copper
 

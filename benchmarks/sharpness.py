@@ -22,9 +22,10 @@ def compare(name: str, sizes: tuple[int, ...], shifted: list) -> None:
     studies["ensemble"] = Study(committee, training, held_out, shifted), ("deviation", "constant")
     seconds = [SECONDS[member.fingerprint] for member in committee.potential.members]
     print(f"{name}: training took {seconds[0]:.0f} s, and {sum(seconds):.0f} s for four")
+    title = f"{name} at 600 K" if shifted else name
     for size in sizes:
         for label, (study, methods) in studies.items():
-            print(f"{name}{' at 600 K' * bool(shifted)}, {size} calibration structures, {label}")
+            print(f"{title}, {size} calibration structures, {label}")
             study.show(methods or ("deviation",), size)
 
 
