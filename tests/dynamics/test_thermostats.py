@@ -77,7 +77,8 @@ def test_each_motion_of_a_small_molecule_gets_its_share(boxed):
 @pytest.mark.parametrize("constraints", [[], [FixBondLengths([(0, 1)])]])
 def test_the_centre_of_mass_rests(kind, build, constraints):
     atoms = build()
-    atoms.calc, centre = Pushed(0.01), atoms.get_center_of_mass()
+    atoms.calc = Pushed(0.01)
+    centre = atoms.get_center_of_mass()
     atoms.set_velocities(np.full((len(atoms), 3), 0.02))
     atoms.constraints = [own.copy() for own in constraints]
     made(Thermostat(300, kind=kind), atoms).run(30)

@@ -108,7 +108,8 @@ def test_vacuum_has_none(model):
     assert virials[0] == pytest.approx(virials[1], rel=0.01)
     assert virials[0] == pytest.approx(3 * 3.6**3, rel=0.3)  # that of four atoms in the bulk
     dimer = molecule("H2")
-    dimer.symbols, dimer.positions = "Cu2", 3 * dimer.positions
+    dimer.symbols = "Cu2"
+    dimer.positions = 3 * dimer.positions
     assert model.potential.predict(dimer).stress is None
 
 

@@ -98,7 +98,10 @@ def test_two_wrappers_of_one_calculator_keep_their_results_apart(copper):
             super().calculate(atoms, *arguments)
             self.results["free_energy"] += 10 * atoms.info.get("charge", 0)
 
-    first, second, ion = *map(CalculatorPotential, [Charged()] * 2), copper.copy()
+    shared = Charged()
+    first = CalculatorPotential(shared)
+    second = CalculatorPotential(shared)
+    ion = copper.copy()
     ion.info["charge"] = 1
     energies = [
         own.predict(a).energy for own, a in ((first, copper), (second, ion), (first, copper))

@@ -13,10 +13,9 @@ def legendre(order, dots, squares):
     previous = torch.zeros_like(dots)
     current = torch.ones_like(dots)
     for n in range(order):
-        previous, current = (
-            current,
-            ((2 * n + 1) * dots * current - n * squares * previous) / (n + 1),
-        )
+        following = ((2 * n + 1) * dots * current - n * squares * previous) / (n + 1)
+        previous = current
+        current = following
     return current
 
 

@@ -201,8 +201,10 @@ class Unkind(Calculator):
     def _exact(self, atoms):
         (inner,) = self.mixer.calcs
         inner.reset()  # an earlier wave function would leave its trace
-        names = ["stress"] * ("stress" in self.implemented_properties and bool(atoms.pbc.all()))
-        return {name: inner.get_property(name, atoms) for name in (*names, "forces", "energy")}
+        names = ["forces", "energy"]
+        if "stress" in self.implemented_properties and atoms.pbc.all():
+            names.insert(0, "stress")
+        return {name: inner.get_property(name, atoms) for name in names}
 
     def _spoilt(self, atoms, exact, fate):
         oracle = self.oracle
@@ -241,7 +243,8 @@ def _rearranged(atoms, results, rng, sort, wrap, turn):
         atoms.wrap()
     if turn:
         axes = Rotation.from_quat(rng.normal(size=4)).as_matrix()
-        atoms.positions, atoms.cell = atoms.positions @ axes, atoms.cell.array @ axes
+        atoms.positions = atoms.positions @ axes
+        atoms.cell = atoms.cell.array @ axes
         if atoms.has("momenta"):
             atoms.set_momenta(atoms.get_momenta() @ axes)
         for name in results.keys() & {"forces", "dipole"}:
@@ -298,7 +301,8 @@ def _anonymous(atoms):
 def _rounded(atoms, labels, digits):
     atoms = atoms.copy()
     if digits is not None:
-        atoms.positions, atoms.cell = atoms.positions.round(digits), atoms.cell.array.round(digits)
+        atoms.positions = atoms.positions.round(digits)
+        atoms.cell = atoms.cell.array.round(digits)
         labels = {
             name: np.round(value, digits + 2 * (name == "stress")) for name, value in labels.items()
         }

@@ -53,7 +53,8 @@ def test_bars_ignore_rotation_translation_order_and_replication(scaled, alloy_se
     order = rng.permutation(8 * copies)
     turn = Rotation.from_rotvec(rng.normal(size=3)).as_matrix()
     other = atoms.repeat((1, copies, 1))[order]
-    other.positions, other.cell = other.positions @ turn + rng.normal(0, 9, 3), other.cell @ turn
+    other.positions = other.positions @ turn + rng.normal(0, 9, 3)
+    other.cell = other.cell @ turn
     for name in BARS:
         expected = scaled.get_property(name, atoms)
         if name in PER_ATOM:
