@@ -227,7 +227,7 @@ class GMPModel:
                 slopes = slopes * contacts.kept[rows]
             return gradient * slopes[:, None] if isinstance(slopes, np.ndarray) else gradient
 
-        gradients = self._basis.expand(numbers, pairs).swept(
+        gradients = self._basis.expand(numbers, pairs).pair_gradients_in_blocks(
             feature_gradients, whole=device != "cpu"
         )
         if contacts:
@@ -250,7 +250,9 @@ class GMPModel:
             latents[rows] = output.latents
             return output.gradient
 
-        gradients = self._basis.expand(numbers, pairs).swept(feature_gradients, whole=False)
+        gradients = self._basis.expand(numbers, pairs).pair_gradients_in_blocks(
+            feature_gradients, whole=False
+        )
         derivatives = forces_and_virials(*pairs, gradients, len(numbers))
         return (weights * latents).sum(axis=1), latents, *derivatives
 
