@@ -254,7 +254,7 @@ class ModelInTraining:
         """Pass the optimiser's latest radial weights on to the kernels."""
         if self._projection is None:
             self._radial.codes[:, self._model.elements] = self.parameters[-3].values
-            self._basis.reweigh(self._radial.mixing)
+            self._basis.set_mixing(self._radial.mixing)
 
 
 def with_features(structures: Sequence[TrainingBatch], inputs: InputMap) -> Sequence[TrainingBatch]:
