@@ -33,6 +33,7 @@ from ase_uq.data.codes import (
     crystals,
     espresso,
     gaussian,
+    inputs,
     orca,
     others,
     vasp,
@@ -102,6 +103,10 @@ OUTPUT_READERS: dict[str, Callable[[Path], Iterable[Atoms]]] = {
 _READERS = OUTPUT_READERS | {
     "extxyz": xyz.xyz_frames,
     "cif": crystals.cif_frames,
+    "proteindatabank": inputs.pdb_frames,
+    "vasp": inputs.poscar_frames,
+    "espresso-in": inputs.espresso_input_frames,
+    "cp2k-restart": inputs.cp2k_restart_frames,
     "deepmd": others.deepmd_frames,
     "lammps-dump": others.lammps_dump_frames,
     "lammps-data": others.lammps_data_frames,

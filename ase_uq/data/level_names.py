@@ -54,6 +54,10 @@ _SCREENED_HYBRIDS = {
     ("PBEsol", 0.2): "HSEsol",
 }
 """The hybrids with a quarter of exact exchange, by their functional and their screening in 1/Å."""
+_SAME_SCREENING = 0.02
+"""1/Å. A screening this near to a whole tenth counts as that tenth, since codes give HSE06 values
+from 0.2 to 0.208, and HSE03 from 0.283 to 0.3.
+"""
 
 
 def _without_punctuation(name: str) -> str:
@@ -91,7 +95,8 @@ def comparable(name: str) -> str:
 def hybrid_name(functional: str, share: float, screening: float = 0.0) -> str:
     """Name a functional that has this ``share`` of exact exchange, with ``screening`` in 1/Å."""
     functional = usual_name(functional)
-    screening = round(screening, 1)
+    tenth = round(screening, 1)
+    screening = tenth if abs(screening - tenth) < _SAME_SCREENING else round(screening, 2)
     if share == 0.25 and (functional, screening) in _SCREENED_HYBRIDS:
         return _SCREENED_HYBRIDS[functional, screening]
     screened = f",screening {screening:g}" if screening else ""

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ase import Atoms
+from ase import Atoms, units
 from ase.io import ParseError
 
 from ase_uq.data.codes.steps import (
@@ -21,6 +21,7 @@ from ase_uq.data.codes.steps import (
     labelled,
     last_found,
     level_keys,
+    refuse_biases,
     refuse_signs,
     stated,
     whole_steps,
@@ -36,6 +37,11 @@ _REFUSED = {
     "a double hybrid": r"^ +xc +(?:xyg|xdh)",
 }
 """The kinds of calculation that are not read, each with the pattern that shows it."""
+_BIASES = {
+    "an applied electric field (homogeneous_field)": r"^ +homogeneous_field [-+0.de \t]*[1-9]",
+    "external forces (external_force)": r"^ +external_force [-+0.de \t]*[1-9]",
+}
+"""The applied fields and restraints, each with the pattern that shows it."""
 _NOT_SWITCHED_OFF = r"\b(?! +\.false)"
 _DISPERSION = {
     "MBD-NL": rf"^ +many_body_dispersion_nl{_NOT_SWITCHED_OFF}",
@@ -45,6 +51,9 @@ _DISPERSION = {
     "XDM": r"^ +xdm\b",
 }
 """The pattern that shows each dispersion correction. The first that matches counts."""
+_USUAL_EXACT_EXCHANGE = 0.25
+_USUAL_SCREENING = 0.2
+"""That of HSE06, in 1/Å."""
 _GEOMETRY = re.compile("Updated atomic structure|Atomic structure .* the preceding time step")
 _TAIL_LENGTH = 5000
 """Characters at the end of the output in which a finished run prints its farewell."""
@@ -54,6 +63,7 @@ def aims_frames(path: Path) -> Iterator[Atoms]:
     """Yield a labelled frame for each complete and converged step of an FHI-aims output."""
     text = whole_text(path)
     refuse_signs(path, text, _REFUSED)
+    refuse_biases(path, text, _BIASES)
     # Under this heading, ASE would miss the geometry of the last step of MD.
     text = text.replace("Final atomic structure (and velo", "Atomic structure (and velo")
     level = level_keys(path, _level(text))
@@ -97,14 +107,23 @@ def _converged_frames(text: str, cut_short: bool, info: dict[str, Any]) -> tuple
     return frames, cut_short
 
 
+def _screening(text: str) -> float:
+    """Return the screening of an HSE06 run in 1/Å, which is the usual one unless it is stated."""
+    screening = last_found(r"(?i)^ +xc +hse06 +([\d.]+)", text)
+    unit = last_found(r"(?i)^ +hse_unit +([ab])", text).lower()
+    if not screening or not unit:
+        return _USUAL_SCREENING
+    return float(screening) / (units.Bohr if unit == "b" else 1)
+
+
 def _level(text: str) -> Level:
     """Return the level of theory. The output repeats control.in, unless that is switched off."""
     method = last_found(r"^ +(?:xc +(?:libxc +|dfauto +)?|override_xc +)([^\s#]+)", text)
     method = usual_name(method or last_found(r"^ +XC: Using (?:.* )?(LDA|PBE(?:sol|0)?)[. ]", text))
     exact_exchange = last_found(r"^ +hybrid_xc_coeff +([\d.]+)", text)
-    if exact_exchange and method in ("PBE0", "HSE06"):
-        screening = 0.2 if method == "HSE06" else 0.0  # in 1/Å
-        method = hybrid_name("PBE", float(exact_exchange), screening)
+    if method in ("PBE0", "HSE06"):
+        screening = _screening(text) if method == "HSE06" else 0.0
+        method = hybrid_name("PBE", float(exact_exchange or _USUAL_EXACT_EXCHANGE), screening)
     hubbard = [
         (last_found(r"^ +species +([A-Z][a-z]?)", species), float(u))
         for species in re.split(r"(?m)^(?= +species )", text)[1:]

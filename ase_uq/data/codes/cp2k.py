@@ -18,6 +18,7 @@ from ase.data import atomic_numbers
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from ase_uq.data.codes.steps import (
+    NONZERO,
     NoStepError,
     Unreadable,
     first_shown,
@@ -25,6 +26,7 @@ from ase_uq.data.codes.steps import (
     last_found,
     level_keys,
     logs_beside,
+    refuse_biases,
     refuse_signs,
     stated,
     text_of,
@@ -67,6 +69,13 @@ _REFUSED = {
     "a biasing potential": r"^ METADYN|^ +META\| |^ +Number of restraints: +[1-9]",
 }
 """The kinds of calculation that are not read. The unnamed one is any other FORCE_EVAL method."""
+_BIASES = {
+    "an applied electric field": rf"^ PERIODIC_EFIELD\| Intensity .*: +{NONZERO}"
+    rf"|^ +Electric field interaction energy: +{NONZERO}",
+    "a restraint on charges or spins": rf"^ +\w+ restraint energy: +{NONZERO}",
+    "constrained DFT (CDFT)": r"^ +CDFT SCF iter",
+}
+"""The applied fields and restraints, each with the pattern that shows it."""
 _DISPERSION = {
     "D3(BJ)": r"^ vdW POTENTIAL\| +BJ Damping",
     **{name: rf"^ vdW POTENTIAL\| +DFT-?{name}" for name in ("D2", "D3", "D4")},
@@ -96,6 +105,7 @@ def cp2k_output_frames(path: Path) -> Iterator[Atoms]:
     """Yield a labelled frame for each single point in a log. CP2K appends new runs to the file."""
     text = whole_text(path)
     refuse_signs(path, text, _REFUSED)
+    refuse_biases(path, text, _BIASES)
     frames = []
     cut_short = False
     failed = 0
@@ -162,6 +172,7 @@ def cp2k_frames(path: Path) -> Iterator[Atoms]:
             ".cell or .restart file, beside it"
         )
     refuse_signs(path, log, _REFUSED)
+    refuse_biases(path, "".join(logs), _BIASES)
     state = level_keys(path, _level(log)) | _charge_and_multiplicity(log)
     frames = []
     for number, step in positions.items():

@@ -10,9 +10,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ase import Atoms
+from ase import Atoms, units
 
+from ase_uq.data.codes.inputs import element_of_species, follow_pseudopotentials
 from ase_uq.data.codes.steps import (
+    NONZERO,
     first_shown,
     labelled,
     last_found,
@@ -20,6 +22,7 @@ from ase_uq.data.codes.steps import (
     not_self_consistent,
     parsed,
     parts_from,
+    refuse_biases,
     refuse_signs,
     stated,
     whole_steps,
@@ -42,8 +45,30 @@ _REFUSED = {
     "": r"^!+ +(?!total energy|Total\+Makov-Payne)[A-Za-z][^=\n]*energy[^=\n]*(?==)",
 }
 """The kinds of calculation that are not read. The unnamed one is any unknown final energy."""
-_VALENCE = re.compile(r"(?m)^ +([A-Z][a-z]?)\S* +(\d+\.\d\d) +\d+\.\d{5} +[A-Z]")
-"""A row of the table of species. The groups are the element and its valence electrons."""
+_BIASES = {
+    "external forces (ATOMIC_FORCES)": r"^ +External forces energy +=",
+    # A dipole correction alone prints the same heading as a field, but no amplitude.
+    "an applied electric field (tefield with eamp)": rf"^ +E field amplitude .*: *{NONZERO}",
+    "an applied electric field (lelfield)": r"^ +Using Berry phase electric field\s+"
+    rf"(?:In a\.u\..*\n[-0.\s]*[1-9]|Direction.*\s+Intensity.*: *{NONZERO})",
+    "an applied electric field (esm_efield)": rf"^ +field strength += *{NONZERO}",
+    "a charged plate (gate)": r"^ +Adding charged plate|^ +gate field correction +=",
+    "a constrained magnetisation (constrained_magnetization)": r"^ +(?:constraint energy \(Ry\) ="
+    rf"|E_constraint:) *{NONZERO}|^ +lambda += *{NONZERO}\S* Ry",
+    "an applied magnetic field (B_field)": r"^ +External magnetic field:[-0. ]*[1-9]",
+    "excited carriers (twochem)": r"^ *-+2CHEM-+",
+    "a biasing potential (PLUMED)": r"^ *CREATING PLUMED FROM THE PROGRAM|^ *PLUMED: ",
+}
+"""The applied fields and restraints, each with the pattern that shows it."""
+_SOLVENTS = {
+    "RISM": r"^ +(?:(?:3D|Laue)-RISM Calculation|solvation energy \(RISM\))",
+    "Environ": r"^ +Environ Module",
+}
+"""The pattern that shows each model of a solvent, which is a part of the level of theory."""
+_SPECIES = re.compile(r"(?m)^ +([A-Za-z]\S*) +(\d+\.\d\d) +\d+\.\d{5} +([A-Za-z]+)")
+"""A row of the table of species. The groups are the label, the valence electrons and the element
+of the pseudopotential.
+"""
 _FAILED = "convergence NOT achieved"
 _FUNCTIONAL_BY_INDICES = {
     "1 1": "LDA",
@@ -72,6 +97,7 @@ def espresso_frames(path: Path) -> Iterator[Atoms]:
     """Yield a labelled frame for each complete step of each run in a pw.x output."""
     text = whole_text(path)
     refuse_signs(path, text, _REFUSED)
+    refuse_biases(path, text, _BIASES)
     runs = parts_from("Program PWSCF", _MISLEADING.sub("", text))[1:]
     cut_short = any("JOB DONE" not in run or "Maximum CPU time" in run for run in runs)
     failed = 0
@@ -91,7 +117,9 @@ def espresso_frames(path: Path) -> Iterator[Atoms]:
             continue
         images = parsed("".join(steps), "espresso-out")
         images = [atoms for atoms in images if "energy" in atoms.calc.results]
+        potentials = {label: element for label, _, element in _SPECIES.findall(steps[0])}
         for atoms, step in zip(images, finished, strict=True):
+            follow_pseudopotentials(atoms, potentials)
             converged = _has_converged(step, threshold.get("ry"))
             frames.append(labelled(atoms, converged=converged, **level, **_charge(steps[0], atoms)))
     return whole_steps(path, frames, cut_short, failed)
@@ -115,10 +143,24 @@ def _level(run: str) -> Level:
     indices = last_found(r"^ +Exchange-correlation *=[^(\n]+\s*\(([ \d]+)\)", run)
     if not method.startswith("XC-"):  # those are libxc's numbers
         method = _FUNCTIONAL_BY_INDICES.get(re.sub("( 0)+$", "", " ".join(indices.split())), method)
+    return Level(
+        _with_exact_exchange(method, run),
+        dispersion=first_shown(run, _DISPERSION),
+        hubbard=_hubbard(run),
+        solvent=first_shown(run, _SOLVENTS),
+    )
+
+
+def _with_exact_exchange(method: str, run: str) -> str:
+    """Return the name of a functional, given the share and the screening that the run prints."""
     exact_exchange = last_found(r"^ +EXX-fraction += +([\d.]+)", run)
-    if exact_exchange and method in _HYBRID_SCREENING:
-        method = hybrid_name("PBE", float(exact_exchange), _HYBRID_SCREENING[method])
-    return Level(method, dispersion=first_shown(run, _DISPERSION), hubbard=_hubbard(run))
+    if not exact_exchange:
+        return method
+    changed = last_found(r"^ +EXX Screening parameter changed: +([\d.]+)", run)  # in 1/bohr
+    screening = float(changed) / units.Bohr if changed else _HYBRID_SCREENING.get(method, 0.0)
+    if method in _HYBRID_SCREENING:
+        return hybrid_name("PBE", float(exact_exchange), screening)
+    return hybrid_name(method, float(exact_exchange), screening) if screening else method
 
 
 def _hubbard(run: str) -> list[tuple[str, float]] | None:
@@ -152,7 +194,10 @@ def _with_last_energy(step: str) -> str:
 
 def _charge(heading: str, atoms: Atoms) -> dict[str, float]:
     """Return the valence electrons of the atoms less those of the cell, if both are stated."""
-    valences = dict(_VALENCE.findall(heading))
+    valences = {
+        element_of_species(label, potential): valence
+        for label, valence, potential in _SPECIES.findall(heading)
+    }
     found = stated(heading, electrons=r"of electrons += +([\d.]+)")
     if not found or not valences.keys() >= set(atoms.symbols):
         return {}

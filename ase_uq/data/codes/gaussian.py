@@ -20,6 +20,7 @@ from ase_uq.data.codes.steps import (
     frame_of,
     last_found,
     parts_from,
+    refuse_biases,
     refuse_signs,
     whole_steps,
     whole_text,
@@ -59,6 +60,10 @@ _REFUSED = {
     "": r"^ Total Energy, E\((?!TD|CIS/|CIS\)|EOM)[^=]*",
 }
 """The kinds of calculation that are not read. The unnamed one is any unknown total energy."""
+_BIASES = {"an applied field (Field)": r"\bField *[=(][=( ]*+(?!NoChk|[XYZ]+[-+]0+\b)"}
+"""The applied fields, as the keywords of a job show them. The rest of the log also shows the
+fields of numerical derivatives, which leave the label as it is.
+"""
 _DISPERSION = {"GD2": "D2", "GD3": "D3", "GD3BJ": "D3(BJ)"}
 _CHARGE_AND_MULTIPLICITY = r"Charge = *(-?\d+) Multiplicity = *(\d+)(?! in fragment)"
 _FORCES_HEADING = "Forces (Hartrees/Bohr)"
@@ -83,6 +88,7 @@ def gaussian_frames(path: Path) -> Iterator[Atoms]:
     route = ""
     forces_left_out = False
     for job in re.split(r"(?<=Normal termination)", text):
+        refuse_biases(path, _route(job), _BIASES)
         # A job that Gaussian adds itself, as Freq after Opt, does not repeat all keywords.
         if "genchk" not in _route(job).lower():
             route = _route(job)

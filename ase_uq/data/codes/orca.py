@@ -23,6 +23,7 @@ from ase_uq.data.codes.steps import (
     last_found,
     not_self_consistent,
     parts_from,
+    refuse_biases,
     refuse_signs,
     stated,
     whole_steps,
@@ -49,6 +50,12 @@ _REFUSED = {
     "ghost atoms": r"^ +\d+ (?!(?:-|DA|XX?) )[A-Z][a-z]? +0\.0000\*? +\d+ +\d+\.\d{3} +-?\d",
 }
 """The calculations that are not read. The unnamed one is any unknown energy or gradient."""
+_BIASES = {
+    # A field has three components. One number is the step of a numerical polarisability.
+    "an applied electric field (EField)": r"^\| *\d+>[^#\n]*\bEField[ =]+"
+    r"(?=(?:[-+.\d][-+.\de]*[, ]+){2}[-+.\d])[-+0., ]*[1-9]",
+}
+"""The applied fields and restraints, each with the pattern that shows it."""
 _METHOD_KEYWORD = re.compile(
     r"(?:RI-|[RU](?=HF|MP2))?("
     r"[\w-]*(?:MP[23]|CCSD|QCISD|CEPA|NEVPT2|CASSCF|LYP|PBE|TPSS|SCAN|B97|PW91|PW6B95|XTB)[\w()/-]*"
@@ -77,6 +84,7 @@ def orca_frames(path: Path) -> Iterator[Atoms]:
     state = dict[str, float]()
     failed = 0
     refuse_signs(path, text, _REFUSED)
+    refuse_biases(path, text, _BIASES)
     if last_found(r"(?i)^\| *\d+> *![^#\n]*\b(NoIter)\b", text):
         raise not_self_consistent(path, "NoIter")
     steps = parts_from(r"CARTESIAN COORDINATES \(ANGSTROEM\)", text)[1:]

@@ -25,6 +25,8 @@ from ase_uq.errors import AseUqWarning, InputError
 
 HEAD_LENGTH = 30_000
 """Characters at the start of a file that tell its format, whatever its name."""
+NONZERO = r"[-+]?[0.]*[1-9]"
+"""A pattern that matches the start of any number but zero."""
 _BARE_POINT = re.compile(r"\.(?<![\w.]\.)(?=\d)")
 
 
@@ -51,6 +53,24 @@ def refuse_signs(path: Path, text: str, signs: Mapping[str, str]) -> None:
                 f"{path} shows {what}. That may change which energy belongs to the forces, so it "
                 "is not read. If you know which it is, write the frames to an .extxyz"
             )
+
+
+def refuse_biases(path: Path, text: str, signs: Mapping[str, str]) -> None:
+    """Refuse an output that shows an applied field or force, or a restraint.
+
+    ``signs`` maps a description to a pattern, which matches in any case.
+    """
+    bias = first_shown(text, signs)
+    if bias:
+        raise biased(path, bias)
+
+
+def biased(path: Path, bias: str) -> InputError:
+    """Return the error for a run whose results include this bias."""
+    return InputError(
+        f"{path} shows {bias}. Its energy and forces are then not those of the atoms alone, so it "
+        "gives no label. Compute its structures again without that"
+    )
 
 
 def not_self_consistent(path: Path, sign: str) -> NoStepError:

@@ -20,6 +20,7 @@ from ase import Atoms
 from ase.data import atomic_numbers
 
 from ase_uq.data.codes.steps import (
+    biased,
     labelled,
     level_keys,
     not_self_consistent,
@@ -84,6 +85,8 @@ def _read_cleaned(
             run = VaspRun.of(lines)
         # Any text in ``beyond_dft`` is refused, and the error quotes it.
         refuse_signs(path, run.settings.beyond_dft, {"": ".+"})
+        if run.settings.bias:
+            raise biased(path, run.settings.bias)
         if run.settings.not_self_consistent:
             raise not_self_consistent(path, run.settings.not_self_consistent)
         frames = ase.io.iread(str(cleaned), ":", format=kind, do_not_split_by_at_sign=True)

@@ -117,6 +117,16 @@ class VaspSettings:
         return f"ALGO = {self.tags['ALGO']}" if _BEYOND_DFT.match(self.used("ALGO")) else ""
 
     @property
+    def bias(self) -> str:
+        """The applied field or the restraint, if any, that the run's energy includes."""
+        # A field acts along IDIPOL, and a constraint has the weight LAMBDA.
+        if self.number("EFIELD", 0) and self.tags.get("IDIPOL") != "0":
+            return "an applied electric field (EFIELD)"
+        if self.number("I_CONSTRAINED_M", 0) and self.number("LAMBDA", 1):
+            return "constrained magnetic moments (I_CONSTRAINED_M)"
+        return ""
+
+    @property
     def not_self_consistent(self) -> str:
         """The setting, if any, that holds the density or the orbitals fixed."""
         names = [name for name, values in _FIXED_ORBITALS.items() if self.tags.get(name) in values]

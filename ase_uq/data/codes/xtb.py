@@ -14,6 +14,7 @@ from typing import Any
 from ase import Atoms, units
 
 from ase_uq.data.codes.steps import (
+    NONZERO,
     NoStepError,
     Unreadable,
     first_shown,
@@ -21,6 +22,7 @@ from ase_uq.data.codes.steps import (
     last_found,
     logs_beside,
     parsed,
+    refuse_biases,
     refuse_signs,
     stated,
     text_of,
@@ -39,6 +41,8 @@ _REFUSED = {
     "ONIOM": r"^ +ONIOM\b",
 }
 """The kinds of calculation that are not read, each with the pattern that shows it."""
+_BIASES = {"an applied electric field": rf"^ +electric field strengths \(au\): *{NONZERO}"}
+"""The applied fields and restraints, each with the pattern that shows it."""
 _METHODS = {
     **{f"GFN{n}-xTB": rf"^ +: +Hamiltonian +GFN{n}|\| +G F N {n} - x T B" for n in range(3)},
     "GFN-FF": r"\| +G F N - F F",
@@ -84,6 +88,7 @@ def _state_and_level(path: Path) -> dict[str, Any]:
     levels = set()
     for log in logs_beside(path, LOG):
         refuse_signs(path, log, _REFUSED)
+        refuse_biases(path, log, _BIASES)
         method = first_shown(log, _METHODS)
         if method:
             levels.add(Level(method, solvent=last_found(r"^ +Solvent {2,}(\S+) *$", log)))

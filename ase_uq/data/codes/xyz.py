@@ -19,7 +19,7 @@ from ase_uq.data.codes.comments import normalised_comment
 from ase_uq.data.codes.endings import CUT_NUMBER, ends_inside_a_number
 from ase_uq.data.codes.steps import Unreadable, text_of
 
-_ISOTOPE_MASSES = {"D": 2.01410178, "T": 3.01604928}
+ISOTOPE_MASSES = {"D": 2.01410178, "T": 3.01604928}
 """The masses of deuterium and tritium in amu."""
 _ISOTOPE_SYMBOL = re.compile(r"^[ \t]*([DT])(?=[ \t])", re.M)
 
@@ -48,7 +48,7 @@ def _parse_frame(text: str) -> Atoms:
     atoms = next(read_xyz(io.StringIO(f"{count}\n{comment}\n{body}"), 0))
     if isotopes:
         masses = atoms.get_masses()
-        masses[list(isotopes)] = [_ISOTOPE_MASSES[symbol] for symbol in isotopes.values()]
+        masses[list(isotopes)] = [ISOTOPE_MASSES[symbol] for symbol in isotopes.values()]
         atoms.set_masses(masses)
     # GPUMD's columns, in amu and Å/fs.
     if "mass" in atoms.arrays and not atoms.has("masses"):
