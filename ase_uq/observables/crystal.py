@@ -156,14 +156,12 @@ class Crystal:
         return np.array([parameters[name] for name in self.lattice_names])
 
     def at(self, atoms: Atoms) -> Crystal:
-        """Return the crystal with the cell and the positions of a `relaxed` copy.
+        """Return the crystal that a `relaxed` copy has become, with its own symmetry and axes."""
+        return self._standardised(atoms)
 
-        That copy is symmetrised, unless relaxing has changed its space group.
-        """
-        standardised = Crystal._standardised(atoms)
-        if standardised.number == self.number:
-            return standardised
-        return Crystal(atoms.copy(), self.symbol, self.number)
+    def has_symmetry_of(self, other: Crystal) -> bool:
+        """Tell whether both have one space group, with as many atoms in the conventional cell."""
+        return self.number == other.number and len(self.atoms) == len(other.atoms)
 
     @property
     def elastic_names(self) -> list[str]:

@@ -78,23 +78,25 @@ def defects(crystal: Crystal, max_atoms: int | None) -> Iterator[Defect]:
 
 def with_bars(
     calc: UncertainCalculator,
-    crystal: Crystal,
+    relaxed: Crystal,
     wanted: Collection[str],
     max_atoms: int | None,
     seed: int,
 ) -> Iterator[Row]:
-    """Yield the model's values for the wanted rows, and for any that are computed on the way."""
-    relaxed = crystal.at(crystal.relaxed(calc))
+    """Yield the model's values for the wanted rows, and for any that are computed on the way.
+
+    The crystal must be one that this model has relaxed.
+    """
     has_posterior = calc.calibration.posterior is not None
     if has_posterior:
         lattice = propagate(calc, relaxed.lattice, members=CRYSTAL_BARS.members, seed=seed)
-        yield from lattice_rows(crystal, lattice)
-        if wants_elastic(crystal, wanted):
+        yield from lattice_rows(relaxed, lattice)
+        if wants_elastic(relaxed, wanted):
             elastic = propagate(calc, relaxed.elastic, members=CRYSTAL_BARS.members, seed=seed)
             yield from elastic_rows(relaxed, elastic)
     else:
         lattice, elastic = _without_posterior(calc, relaxed)
-        yield from lattice_rows(crystal, lattice)
+        yield from lattice_rows(relaxed, lattice)
         yield from elastic_rows(relaxed, elastic)
     for defect in defects(relaxed, max_atoms):
         if defect.name in wanted:

@@ -23,7 +23,6 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.reading import Source
 from ase_uq.errors import AseUqWarning, InputError, PulayWarning
 from ase_uq.learning.run import digest
-from ase_uq.learning.searching.flaws import pulay_note
 from ase_uq.learning.searching.property import Property
 from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.learning.storage.questions import default_folder
@@ -55,6 +54,9 @@ class CrystalTableSettings:
     mesh_safety_factor: float = 1.5
     """The factor on the k-mesh error that is seen in the perfect crystal's energy. A few cells show
     only a part of what the k-mesh can do to an energy."""
+    max_relaxations: int = 3
+    """The most times that the lattice is refined. It is refined again, in the new conventional
+    cell, whenever relaxing has changed the symmetry."""
 
 
 SETTINGS = CrystalTableSettings()
@@ -80,6 +82,7 @@ class CrystalTable(Mapping[str, Estimate]):
     rows: dict[str, Estimate]
     formula: str
     space_group: str
+    """That of the relaxed crystal, with its magnetic order. The rows are in this group's axes."""
     labels: int = 0
     """How many reference calculations were used, with those for rows that the wanted ones need."""
     directory: Path | None = None
@@ -188,18 +191,19 @@ def crystal_properties(
         raise InputError(f"crystal_properties takes no {min(reading)}, unless it reads results")
     labelling = Labelling(oracle, executor, time_limit, max_atoms, format, write_options)
     crystal = Crystal.of(atoms)
-    wanted = _wanted_names(crystal, rows)
+    named = _checked_names(crystal, rows)
     formula = crystal.atoms.get_chemical_formula(empirical=True)
     if oracle is None and not propose and results is None:
         if any(value is not None for value in (tolerances, max_labels, directory, format)):
             raise InputError(
                 "tolerances, max_labels, directory and format need an oracle, or propose"
             )
-        found = dict(properties.with_bars(calc, crystal, wanted, max_atoms, seed or 0))
-        selected = _selected_rows(found, rows, wanted)
-        return CrystalTable(
-            selected, formula, crystal.symbol, caveats=_warn_of_caveats(crystal, found)
-        )
+        _check_elements_are_known(calc, crystal.atoms)
+        relaxed = crystal.at(crystal.relaxed(calc))
+        wanted = named or properties.row_names(relaxed)
+        found = dict(properties.with_bars(calc, relaxed, wanted, max_atoms, seed or 0))
+        caveats = _warn_of_caveats(crystal, relaxed, found)
+        return CrystalTable(_selected_rows(found, named), formula, relaxed.symbol, caveats=caveats)
 
     folder = _run_folder(calc, crystal, labelling, directory)
     limits = _merged_with_stored_limits(folder, tolerances=tolerances, max_labels=max_labels)
@@ -218,13 +222,25 @@ def crystal_properties(
     # computed again until a whole pass holds back no further label.
     while True:
         held_back_before = set(work.store.held_back)
-        table = _ReferenceTable(work, tolerances, budget)
-        learned = table.learn_rows(crystal, wanted, on_row)
+        table = _ReferenceTable(work, tolerances, budget, crystal)
+        learned = table.learn_rows(named, on_row)
         if held_back_before.issuperset(work.store.held_back):
             break
-    caveats = _warn_of_caveats(crystal, learned, table.pulay)
-    selected = _selected_rows(table.with_mesh_errors(learned), rows, wanted)
-    return CrystalTable(selected, formula, crystal.symbol, table.labels_used, folder.path, caveats)
+    caveats = _warn_of_caveats(crystal, table.crystal, learned, table.note_on_pulay)
+    selected = _selected_rows(table.with_mesh_errors(learned), named)
+    symbol = table.crystal.symbol
+    return CrystalTable(selected, formula, symbol, table.labels_used, folder.path, caveats)
+
+
+def _check_elements_are_known(calc: UncertainCalculator, atoms: Atoms) -> None:
+    """Refuse an element that the model has never seen, since its crystal may well collapse."""
+    unknown = sorted(set(atoms.symbols[calc.results_of(atoms).bars.unseen]))
+    if unknown:
+        raise InputError(
+            f"the model does not know {' or '.join(unknown)}, since it was never trained or "
+            "calibrated on that. Give an oracle, or propose structures to label, to get the "
+            "reference's values"
+        )
 
 
 def _merged_with_stored_limits(folder: RunFolder, **limits: Any) -> dict[str, Any]:
@@ -240,9 +256,11 @@ class _ReferenceTable:
     work: Work
     tolerances: Tolerances
     max_labels: int
+    crystal: Crystal
+    """The crystal whose symmetry the rows follow. It is replaced if relaxing changes that."""
     labels_used: int = 0
-    pulay: float = 0.0
-    """The reference's Pulay stress in eV/Å³, from the first row that shows one."""
+    note_on_pulay: str = ""
+    """What to say of the reference's Pulay stress, from the first row that shows one."""
     _relaxed: list[Atoms] = field(default_factory=list)
     """The relaxed crystal from each call of `_relax_lattice`."""
     _bulk_energies: list[float] = field(default_factory=list)
@@ -252,38 +270,54 @@ class _ReferenceTable:
 
     def learn_rows(
         self,
-        crystal: Crystal,
-        wanted: Collection[str],
+        named: Collection[str] | None,
         on_row: Callable[[str, Estimate], None] | None,
     ) -> dict[str, Estimate]:
-        """Return the lattice and the wanted rows. Each goes to ``on_row`` once it is known."""
+        """Return the lattice and the named rows, or all. Each goes to ``on_row`` once known."""
         learned = {}
-        for name, estimate in self._rows(crystal, wanted):
+        for name, estimate in self._rows(named):
             learned[name] = estimate
             if on_row:
                 on_row(name, estimate)
         return learned
 
-    def _rows(self, crystal: Crystal, wanted: Collection[str]) -> Iterator[Row]:
+    def _rows(self, named: Collection[str] | None) -> Iterator[Row]:
         """Yield the lattice, which all else depends on, and then the wanted rows."""
-        lattice = self._learn_lattice(crystal)
-        parameters = len(crystal.lattice_names)
+        lattice, relaxed = self._settle_lattice()
+        parameters = len(self.crystal.lattice_names)
         values = np.ravel(lattice.value)
         if len(values) > parameters:
             lattice = replace(
                 lattice, value=values[:parameters], uncertainty=lattice.uncertainty[:parameters]
             )
-        yield from properties.lattice_rows(crystal, lattice)
-        if not lattice.converged:
+        yield from properties.lattice_rows(self.crystal, lattice)
+        if relaxed is None:
             return
-        relaxed = crystal.at(self._relaxed_with_cell(values[parameters:-1]))
+        wanted = named or properties.row_names(relaxed)
         self._bulk_energies.append(values[-1])
-        if properties.wants_elastic(crystal, wanted):
+        if properties.wants_elastic(relaxed, wanted):
             elastic = self._learn(relaxed.elastic, self.tolerances.elastic)
             yield from properties.elastic_rows(relaxed, elastic)
         for defect in properties.defects(relaxed, self.work.run.max_atoms):
             if defect.name in wanted:
                 yield defect.name, self._learn_defect(defect)
+
+    def _settle_lattice(self) -> tuple[Estimate, Crystal | None]:
+        """Refine the lattice until relaxing keeps the symmetry of `crystal`.
+
+        The result is the lattice, with the relaxed crystal if it has converged.
+        """
+        for _ in range(SETTINGS.max_relaxations):
+            lattice = self._learn_lattice(self.crystal)
+            if not lattice.converged:
+                return lattice, None
+            cell = np.ravel(lattice.value)[-CELL_AND_ENERGY_VALUES:-1]
+            relaxed = self.crystal.at(self._relaxed_with_cell(cell))
+            if relaxed.has_symmetry_of(self.crystal):
+                return lattice, relaxed
+            self.crystal = relaxed
+            self._relaxed.clear()
+        return _unknown_estimate("each relaxation changes the symmetry again"), None
 
     def _learn_lattice(self, crystal: Crystal) -> Estimate:
         """Refine the values of `_relax_lattice`. Only the lengths and angles have a tolerance."""
@@ -349,7 +383,7 @@ class _ReferenceTable:
         with warnings.catch_warnings(action="ignore", category=PulayWarning):
             found = self.work.search(labels_left, lambda _: search)
         self.labels_used += found.labels
-        self.pulay = self.pulay or search.pulay
+        self.note_on_pulay = self.note_on_pulay or search.note_on_pulay
         return found
 
 
@@ -367,11 +401,16 @@ def _defect_values(terms_for: Callable[[Any], Terms], calculator: Any) -> list[f
 
 
 def _warn_of_caveats(
-    crystal: Crystal, rows: Mapping[str, Estimate], pulay: float = 0.0
+    start: Crystal, crystal: Crystal, rows: Mapping[str, Estimate], note_on_pulay: str = ""
 ) -> list[str]:
-    """Return what is wrong with the crystal or the reference, and warn of it."""
-    note = pulay_note(pulay)
-    caveats = [note] if note else []
+    """Return what is wrong with the relaxed crystal or the reference, and warn of it."""
+    caveats = [note_on_pulay] if note_on_pulay else []
+    if not crystal.has_symmetry_of(start):
+        caveats.append(
+            f"relaxing changed the symmetry from {start.symbol}, with {len(start.atoms)} atoms in "
+            f"the conventional cell, to {crystal.symbol}, with {len(crystal.atoms)}. All rows are "
+            "those of the relaxed crystal, in its own axes"
+        )
     elastic = [rows[name] for name in crystal.elastic_names if name in rows]
     is_known = len(elastic) == len(crystal.elastic_names) and elastic[0].converged is not False
     if is_known and not crystal.is_stable(np.array([row.value for row in elastic])):
@@ -389,11 +428,11 @@ def _unknown_estimate(reason: str) -> Estimate:
     return Estimate(np.nan, np.inf, reason, labels=0, converged=False)
 
 
-def _wanted_names(crystal: Crystal, rows: Iterable[str] | None) -> list[str]:
-    """Return the names in ``rows`` after checking them, or all of the crystal's for None."""
-    names = properties.row_names(crystal)
+def _checked_names(crystal: Crystal, rows: Iterable[str] | None) -> list[str] | None:
+    """Return the names in ``rows`` after checking them, or None if all rows are wanted."""
     if rows is None:
-        return names
+        return None
+    names = properties.row_names(crystal)
     wanted = [rows] if isinstance(rows, str) else list(rows)
     unknown = [name for name in wanted if name not in names]
     if unknown or not wanted:
@@ -401,15 +440,13 @@ def _wanted_names(crystal: Crystal, rows: Iterable[str] | None) -> list[str]:
     return wanted
 
 
-def _selected_rows(
-    found: dict[str, Estimate], rows: object, wanted: list[str]
-) -> dict[str, Estimate]:
+def _selected_rows(found: dict[str, Estimate], named: list[str] | None) -> dict[str, Estimate]:
     """Return the rows that the user has named, or else all that were found."""
-    if rows is None:
+    if named is None:
         return found
     cause = next((row.reason for row in found.values() if row.converged is False), None)
     lacking = f"the lattice comes first, and {cause}" if cause else "relaxing changed the symmetry"
-    return {name: found.get(name, _unknown_estimate(lacking)) for name in wanted}
+    return {name: found.get(name, _unknown_estimate(lacking)) for name in named}
 
 
 def _checked_tolerances(tolerances: Sequence[float]) -> Tolerances:

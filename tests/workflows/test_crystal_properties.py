@@ -225,3 +225,35 @@ def test_a_wrong_stress_gives_no_converged_constants(calc, copper_by_emt, factor
         )
         assert not table.converged
     assert json.loads(Path("ase-uq-properties/held-back.json").read_bytes())
+
+
+def test_without_an_oracle_an_unknown_element_is_refused_at_once(calc):
+    with pytest.raises(InputError, match=r"does not know C,.*Give an oracle"):
+        crystal_properties(calc, bulk("C"))
+
+
+@pytest.mark.parametrize("oracle", [None, "emt"])
+def test_the_table_follows_the_symmetry_that_relaxing_gives(calc, copper_by_emt, oracle):
+    stretched = bulk("Cu", a=3.6, cubic=True)
+    stretched.set_cell([3.55, 3.55, 3.7], scale_atoms=True)
+    rows = ["a", "c", "C11"]
+    with pytest.warns(AseUqWarning, match="changed the symmetry from I4/mmm.* to Fm-3m"):
+        table = crystal_properties(calc, stretched, oracle=oracle, rows=rows)
+    assert table.space_group == "Fm-3m"
+    assert "changed the symmetry" in table.notes[-1]
+    assert table["c"].reason == "relaxing changed the symmetry"
+    cubic = crystal_properties(calc, bulk("Cu", a=3.6), oracle=oracle, rows=["a", "C11"])
+    assert table["a"].value == pytest.approx(cubic["a"].value, abs=0.004)
+    assert table["C11"].value == pytest.approx(cubic["C11"].value, abs=6)
+    if oracle:
+        assert table["a"].value == pytest.approx(copper_by_emt["a"], abs=0.002)
+
+
+def test_magnetic_order_keeps_a_cubic_lattice_tetragonal(calc):
+    atoms = bulk("Cu", a=3.6, cubic=True)
+    atoms.set_initial_magnetic_moments([1, 1, -1, -1])
+    table = crystal_properties(calc, atoms, rows=["a", "c", "C33", "C66"])
+    assert table.space_group == "P4/mmm"
+    assert table["c"].value == pytest.approx(2**0.5 * table["a"].value, abs=0.002)
+    assert np.isfinite([table["C33"].value, table["C66"].value]).all()
+    assert not table.caveats

@@ -66,6 +66,8 @@ class Search(ABC):
         """Structures that were written out for the user to compute, and have no result yet."""
         self.pulay = 0.0
         """The reference's Pulay stress in eV/Å³, as far as the labels have shown one."""
+        self.note_on_pulay = ""
+        """What `with_pulay_note` has told the user of that stress, if anything."""
         self._store = run.folder.store
         self._judge = Judge(run.model)  # a search takes a model of any level of theory
         self._plans: list[SearchPlan] = []
@@ -112,6 +114,7 @@ class Search(ABC):
         latest_first = reversed(self._store.usable.values())
         labels = [as_example(job.atoms) for job in latest_first if "stress" in job.results]
         note = pulay_note(self.pulay, labels)
+        self.note_on_pulay = note
         if not note:
             return reason
         warnings.warn(note, PulayWarning, stacklevel=2)
