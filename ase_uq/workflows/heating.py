@@ -129,7 +129,8 @@ def heat(
     dynamics.attach(lambda: dynamics.set_temperature(temperature_K=target_temperature()))
     dynamics.attach(check_against_emt, interval=interval)
     outcome = guard.run(dynamics, SETTINGS.max_heating_steps, trajectory, interval=interval)
-    if outcome.step % interval != 0:  # the last step fell between two checks
+    # The guard may stop the run before the first check, or between two.
+    if not checks or outcome.step % interval != 0:
         check_against_emt()
     return HeatingRun(outcome, checks)
 
@@ -149,7 +150,8 @@ def draw(heating: HeatingRun, path: PathLike) -> None:
     bottom.axhline(
         SETTINGS.training_temperature, color="grey", ls="--", lw=1, label="training data"
     )
-    bottom.set(xlabel="time (ps)", ylabel="temperature (K)", xlim=(0, 1.03 * time[-1]))
+    end = max(time[-1], SETTINGS.timestep / 1000)  # in ps; a run may stop before its first step
+    bottom.set(xlabel="time (ps)", ylabel="temperature (K)", xlim=(0, 1.03 * end))
     for panel in panels:
         if heating.outcome.stopped:
             label = f"stop at step {heating.outcome.step}" if panel is top else None
