@@ -23,6 +23,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.reading import Source
 from ase_uq.errors import AseUqWarning, InputError, PulayWarning
 from ase_uq.learning.run import digest
+from ase_uq.learning.searching.flaws import pulay_note
 from ase_uq.learning.searching.property import Property
 from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.learning.storage.questions import default_folder
@@ -226,7 +227,7 @@ def crystal_properties(
         learned = table.learn_rows(named, on_row)
         if held_back_before.issuperset(work.store.held_back):
             break
-    caveats = _warn_of_caveats(crystal, table.crystal, learned, table.note_on_pulay)
+    caveats = _warn_of_caveats(crystal, table.crystal, learned, table.pulay)
     selected = _selected_rows(table.with_mesh_errors(learned), named)
     symbol = table.crystal.symbol
     return CrystalTable(selected, formula, symbol, table.labels_used, folder.path, caveats)
@@ -259,8 +260,8 @@ class _ReferenceTable:
     crystal: Crystal
     """The crystal whose symmetry the rows follow. It is replaced if relaxing changes that."""
     labels_used: int = 0
-    note_on_pulay: str = ""
-    """What to say of the reference's Pulay stress, from the first row that shows one."""
+    pulay: float = 0.0
+    """The reference's Pulay stress in eV/Å³, from the first row that shows one."""
     _relaxed: list[Atoms] = field(default_factory=list)
     """The relaxed crystal from each call of `_relax_lattice`."""
     _bulk_energies: list[float] = field(default_factory=list)
@@ -383,7 +384,7 @@ class _ReferenceTable:
         with warnings.catch_warnings(action="ignore", category=PulayWarning):
             found = self.work.search(labels_left, lambda _: search)
         self.labels_used += found.labels
-        self.note_on_pulay = self.note_on_pulay or search.note_on_pulay
+        self.pulay = self.pulay or search.shown_pulay
         return found
 
 
@@ -401,10 +402,11 @@ def _defect_values(terms_for: Callable[[Any], Terms], calculator: Any) -> list[f
 
 
 def _warn_of_caveats(
-    start: Crystal, crystal: Crystal, rows: Mapping[str, Estimate], note_on_pulay: str = ""
+    start: Crystal, crystal: Crystal, rows: Mapping[str, Estimate], pulay: float = 0.0
 ) -> list[str]:
     """Return what is wrong with the relaxed crystal or the reference, and warn of it."""
-    caveats = [note_on_pulay] if note_on_pulay else []
+    note = pulay_note(pulay)
+    caveats = [note] if note else []
     if not crystal.has_symmetry_of(start):
         caveats.append(
             f"relaxing changed the symmetry from {start.symbol}, with {len(start.atoms)} atoms in "
