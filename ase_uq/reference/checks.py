@@ -115,7 +115,7 @@ class Judge:
         by_settings = defaultdict(list)
         for number, job in jobs.items():
             by_settings[settings_text(job)].append(number)
-        causes = {}
+        causes: dict[int, str] = {}
         for numbers in by_settings.values():  # another k-mesh, say, gives other energies
             causes |= self._doubts_among(numbers)
         return causes

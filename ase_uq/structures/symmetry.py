@@ -9,7 +9,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import spglib
@@ -97,8 +97,9 @@ def _space_group(atoms: Atoms) -> tuple[list[Operation], list[Operation]]:
     cell[~atoms.pbc] *= 3 * np.ptp(atoms.positions) + 2 * atoms.cell.lengths().max()
     inverse = np.linalg.inv(cell)
     fractions = atoms.positions @ inverse
+    structure: Any = cell, fractions, _species(atoms)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        found = spglib.get_symmetry((cell, fractions, _species(atoms)), symprec=TOLERANCE)
+        found = spglib.get_symmetry(structure, symprec=TOLERANCE)
     if found is None:
         return [], []
     tree = KDTree(fractions % 1 % 1, boxsize=1)  # a tiny negative number modulo 1 rounds to 1
