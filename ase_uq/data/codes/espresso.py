@@ -106,7 +106,9 @@ def espresso_frames(path: Path) -> Iterator[Atoms]:
     frames = []
     for run in runs:
         level = level_keys(path, _level(run))
-        threshold = stated(run, ry=r"(?m)^ +(?:scf )?convergence threshold += +([-+.\dE]+)")
+        # A relaxation tightens the threshold as it goes, so the loosest is the user's.
+        thresholds = re.findall(r"(?m)^ +(?:scf )?convergence threshold += +([-+.\dE]+)", run)
+        threshold = max(map(float, thresholds), default=None)
         steps = parts_from("ATOMIC_POSITIONS", run)
         failed += sum(_FAILED in step for step in steps)
         if "JOB DONE" not in run and not _is_whole(steps[-1]):
@@ -120,7 +122,7 @@ def espresso_frames(path: Path) -> Iterator[Atoms]:
         potentials = {label: element for label, _, element in _SPECIES.findall(steps[0])}
         for atoms, step in zip(images, finished, strict=True):
             follow_pseudopotentials(atoms, potentials)
-            converged = _has_converged(step, threshold.get("ry"))
+            converged = _has_converged(step, threshold)
             frames.append(labelled(atoms, converged=converged, **level, **_charge(steps[0], atoms)))
     return whole_steps(path, frames, cut_short, failed)
 

@@ -17,6 +17,7 @@ from ase.optimize import LBFGS
 
 from ase_uq.data.labels import Example
 from ase_uq.errors import InputError
+from ase_uq.learning.searching.flaws import largest_energy_jump
 from ase_uq.learning.searching.search import (
     NEGLIGIBLE_MOVE,
     SearchEnded,
@@ -55,6 +56,8 @@ class DescentSettings(StoredChoices):
     """eV. A smaller rise still counts as a lowering."""
     minimum_window: float = 0.01
     """eV. A label this far above the lowest is not taken as the minimum, whatever its forces."""
+    jump_margin: float = 1.5
+    """Where energies jump, both limits above grow by this many times the largest jump so far."""
     optimiser_steps: int = 100
     """The most L-BFGS steps on the surrogate in one round."""
     longest_optimiser_step: float = 0.1
@@ -73,6 +76,9 @@ class Descent:
     cell_filter: Any = None
     """An ASE filter that says how the cell may change and what counts as its force. With None, the
     cell is fixed."""
+    _energy_jump: float = 0.0
+    """eV by which the labels' energies have been seen to jump, as when the number of plane waves
+    changes with the cell. A smaller difference does not tell which of two labels is the lower."""
 
     @property
     def cell_options(self) -> dict[str, Any] | None:
@@ -93,7 +99,7 @@ class Descent:
             relaxed = self._relaxed_among(labels, fmax)
             if relaxed:
                 return relaxed
-            best = min(labels, key=self.enthalpy)
+            best = min(self._lowest(labels, 0.0), key=lambda label: self.max_force(label.atoms))
             atoms = self._optimise_on_surrogate(best, radius)
             for _ in range(failures):  # each failed job halves the step
                 atoms.positions = (atoms.positions + best.atoms.positions) / 2
@@ -103,8 +109,9 @@ class Descent:
 
             (new,) = self.search.label([atoms])
             if new and self.cell_filter is not None:
-                self.fit_surrogate(new)  # its Pulay stress decides which label is the lower
-            if new and self.enthalpy(new) < self.enthalpy(best) + settings.tolerated_rise:
+                self.fit_surrogate(new)  # the flaws that it finds decide which label is the lower
+            lowest = self._lowest([best, new], settings.tolerated_rise) if new else []
+            if any(label is new for label in lowest):
                 radius = min(settings.radius_growth * radius, settings.largest_radius)
             else:
                 radius = max(settings.radius_shrinkage * radius, settings.smallest_radius)
@@ -125,6 +132,8 @@ class Descent:
         kernel = settings.fit.minimum_kernel
         surrogate = Surrogate(labels, [around.atoms], kernel, settings, search.prior, cell_moves)
         search.pulay = surrogate.flaws.pulay
+        if cell_moves:
+            self._energy_jump = largest_energy_jump(labels, search.pulay)
         return surrogate
 
     def max_force(self, atoms: Atoms) -> float:
@@ -152,12 +161,17 @@ class Descent:
 
     def _relaxed_among(self, labels: list[Example], fmax: float) -> Example | None:
         """Return the lowest label with forces under ``fmax``, unless another lies clearly lower."""
-        ordered = sorted(labels, key=self.enthalpy)
-        ceiling = self.enthalpy(ordered[0]) + self._settings.minimum_window
-        for label in ordered:
-            if self.enthalpy(label) < ceiling and self.max_force(label.atoms) < fmax:
+        for label in self._lowest(labels, self._settings.minimum_window):
+            if self.max_force(label.atoms) < fmax:
                 return label
         return None
+
+    def _lowest(self, labels: list[Example], window: float) -> list[Example]:
+        """Return, from the lowest up, the labels that may be within so many eV of the lowest."""
+        ordered = sorted(labels, key=self.enthalpy)
+        margin = window + self._settings.jump_margin * self._energy_jump
+        ceiling = self.enthalpy(ordered[0]) + margin
+        return [label for label in ordered if self.enthalpy(label) <= ceiling]
 
     def _optimise_on_surrogate(self, start: Example, radius: float) -> Atoms:
         """Run L-BFGS from a label, until it converges or leaves the trust radius in Å."""

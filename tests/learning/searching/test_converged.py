@@ -248,3 +248,22 @@ def test_the_misfit_between_distant_labels_is_not_called_noise(calc, tmp_path):
     found = learner.learn_property(mean_distance, tolerance=0.01)
     assert found.converged
     assert found.value == pytest.approx(mean_distance(EMT()), abs=0.01)
+
+
+class WithPlaneWaves(EMT):
+    """EMT whose energy falls by a step each time that the cell holds one more plane wave."""
+
+    def calculate(self, atoms=None, *args, **kwargs):
+        super().calculate(atoms, *args, **kwargs)
+        for name in ("energy", "free_energy"):
+            self.results[name] -= 0.03 * np.floor(self.atoms.get_volume() / 0.5)
+
+
+@pytest.mark.filterwarnings("ignore::ase_uq.AseUqWarning")  # the steps may pass for Pulay stress
+@pytest.mark.parametrize("start", [3.5, 3.65, 3.7])
+def test_a_cell_comes_to_rest_although_a_jump_makes_another_label_lower(tmp_path, start):
+    truth = brentq(lambda a: EMT().get_stress(bulk("Cu", a=a))[0], 3.4, 3.8)
+    learner = ActiveLearner(oracle=WithPlaneWaves, directory=tmp_path)
+    found = learner.relax(bulk("Cu", a=start), cell=True, fmax=0.005)
+    assert found.converged
+    assert (4 * found.atoms.get_volume()) ** (1 / 3) == pytest.approx(truth, abs=0.002)
