@@ -230,3 +230,14 @@ def test_each_step_of_xtb_has_the_energy_of_a_single_point_there(run, options):
         atoms.write("point.xyz", format="xyz")
         printed = re.search(r"TOTAL ENERGY +(\S+)", run("xtb point.xyz", output="point"))
         assert atoms.get_potential_energy() == pytest.approx(float(printed[1]) * HA, abs=1e-3)
+
+
+def test_a_cell_relaxation_keeps_the_steps_before_its_tighter_last_one(run):
+    run("ld1.x", HYDROGEN, "ld1.txt")
+    text = ESPRESSO.format("vc-relax", "").replace("conv_thr=1e-9", "conv_thr=1e-5")
+    loose = "forc_conv_thr=0.02, etot_conv_thr=0.01"
+    text = text.replace("nstep=4", loose).replace("&cell", "&cell press_conv_thr=1000")
+    Path("in").write_text(text)
+    printed = run("pw.x -in in")
+    assert "Final scf calculation" in printed
+    assert len(read_dataset("job.out")) == printed.count("\n!")
