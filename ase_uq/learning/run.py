@@ -160,7 +160,7 @@ class Run:
     def forgotten(self) -> list[str]:
         """Notes on what the model may have lost of the first one, each to follow "note that"."""
         learned = self._training_jobs(self._retired_and_trained_on)
-        return self.memory.notes(self.usable, learned) if self.memory else []
+        return self.memory.notes(self.model.potential, self.usable, learned) if self.memory else []
 
     @property
     def needed(self) -> int:
@@ -434,9 +434,7 @@ class Run:
         labels = self.usable
         training_jobs = self._training_jobs(retired)
         frames = accepted(self.memory.training(labels, training_jobs))
-        if self.memory.zero_is_undetermined(labels, training_jobs):
-            return frames, []
-        return frames, frames
+        return frames, accepted(self.memory.known(labels, training_jobs))
 
     def _retraining_request(
         self, training: list[Atoms], retired: Sequence[int], added: list[Job], effort: str

@@ -19,7 +19,10 @@ from ase.data import chemical_symbols
 from ase_uq.data.composition import element_counts, energies_by_element, spanning
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import as_example, attached_results, with_results
+from ase_uq.learning.recall.loss import loss_notes
+from ase_uq.learning.recall.search import CERTAIN, HELD_OUT, UNCERTAIN, USE
 from ase_uq.learning.recall.settings import RecallSettings
+from ase_uq.potentials.base import Potential
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.model import CalibratedModel
@@ -52,17 +55,31 @@ class Memory:
         self, first: CalibratedModel, frames: Sequence[Atoms], settings: RecallSettings
     ) -> None:
         self._first = first
-        self.frames = frames
+        self._certain = [atoms for atoms in frames if atoms.info.get(USE, CERTAIN) == CERTAIN]
+        self._uncertain = [atoms for atoms in frames if atoms.info.get(USE) == UNCERTAIN]
+        self._held_out = [atoms for atoms in frames if atoms.info.get(USE) == HELD_OUT]
         self._settings = settings
         self._compared: dict[int, _Comparison] = {}
 
     def training(self, labels: Sequence[Job], learned: Sequence[Job]) -> list[Atoms]:
-        """Return the frames to train on. Only the ``learned`` labels may set their energy zero."""
-        if not self.frames or self.is_of_another_reference(labels):
+        """Return the frames to train on."""
+        return self._for_the_oracle(self._certain + self._uncertain, labels, learned)
+
+    def known(self, labels: Sequence[Job], learned: Sequence[Job]) -> list[Atoms]:
+        """Return those of the `training` frames near which the error bars may be narrow."""
+        if self.zero_is_undetermined(labels, learned):
+            return []
+        return self._for_the_oracle(self._certain, labels, learned)
+
+    def _for_the_oracle(
+        self, frames: Sequence[Atoms], labels: Sequence[Job], learned: Sequence[Job]
+    ) -> list[Atoms]:
+        """Return the frames that have no real label, on the zero that the ``learned`` ones set."""
+        if not frames or self.is_of_another_reference(labels):
             return []
         labelled_keys = structure_keys(job.atoms for job in labels)
-        is_labelled = np.isin(structure_keys(self.frames), labelled_keys)
-        frames = [self.frames[row] for row in np.flatnonzero(~is_labelled).tolist()]
+        is_labelled = np.isin(structure_keys(frames), labelled_keys)
+        frames = [frames[row] for row in np.flatnonzero(~is_labelled).tolist()]
         if self.zero_is_undetermined(labels, learned):
             return [_without_energy(atoms) for atoms in frames]
         if not self.has_another_zero(labels):
@@ -90,7 +107,7 @@ class Memory:
 
     def is_of_another_reference(self, labels: Sequence[Job]) -> bool:
         """Tell whether the oracle contradicts the forces on most of the recalled frames it got."""
-        keys = structure_keys(self.frames)
+        keys = structure_keys(self._certain)
         tested = [job for job in labels if structure_keys([job.atoms])[0] in keys]
         return 2 * sum(self._comparison(job).forces_differ for job in tested) > len(tested)
 
@@ -105,32 +122,37 @@ class Memory:
             return []
         # Frames with only the run's elements come first, since the oracle surely takes those.
         in_run = {number for job in labels for number in job.atoms.numbers.tolist()}
-        rows.sort(key=lambda row: not in_run.issuperset(self.frames[row].numbers.tolist()))
-        frames = [without_labels(self.frames[row]) for row in rows]
+        rows.sort(key=lambda row: not in_run.issuperset(self._certain[row].numbers.tolist()))
+        frames = [without_labels(self._certain[row]) for row in rows]
         if self.has_another_zero(labels):
             numbers = [atoms.numbers for atoms in frames]
             return [frames[row] for row in spanning(numbers, range(len(frames)))]
         return [] if self._well_known(labels) else frames[:1]
 
-    def notes(self, labels: Sequence[Job], learned: Sequence[Job]) -> list[str]:
-        """Say what the model could not keep of the first one, in clauses after "note that"."""
+    def notes(self, latest: Potential, labels: Sequence[Job], learned: Sequence[Job]) -> list[str]:
+        """Say what ``latest`` could not keep of the first model, in clauses after "note that"."""
         if self.is_of_another_reference(labels):
             return [
                 "the oracle's forces contradict those of the first model, so the model now knows "
                 "only what this run has labelled"
             ]
-        if self.frames and self.zero_is_undetermined(labels, learned):
-            return [
+        notes = []
+        if self._certain and self.zero_is_undetermined(labels, learned):
+            notes.append(
                 "no label ties the first model's energies to the oracle's zero, so its old kind of "
                 "data keep only their forces, and have wide bars"
-            ]
+            )
         missed = ", ".join(chemical_symbols[number] for number in self._missed_elements)
-        if not missed:
-            return []
-        return [
-            f"part of the first model's data on {missed} could not be recalled, so the model may "
-            "have lost accuracy there. To keep it, pass those data as training= (--training)"
-        ]
+        if missed:
+            notes.append(
+                f"part of the first model's data on {missed} could not be recalled, so the model "
+                "may have lost accuracy there. To keep it, pass those data as training= "
+                "(--training)"
+            )
+        if latest.fingerprint != self._first.potential.fingerprint:
+            held_out = self._for_the_oracle(self._held_out, labels, learned)
+            notes += loss_notes(self._first.calibration, latest, held_out, self._settings)
+        return notes
 
     @cached_property
     def _missed_elements(self) -> list[int]:
@@ -138,9 +160,10 @@ class Memory:
         from scipy.spatial.distance import cdist
 
         space = self._first.calibration.training.space
-        if not self.frames:
+        frames = self._certain + self._uncertain
+        if not frames:
             return sorted(space.elements)
-        signals = self._first.predict(self.frames).bars.signals
+        signals = self._first.predict(frames).bars.signals
         novelty_limits = self._first.quantiles().atom_distance
         missed = []
         for number in sorted(space.elements):
@@ -157,7 +180,7 @@ class Memory:
     @cached_property
     def _energy_bars(self) -> np.ndarray:
         """The first model's energy bar for each frame, in eV per atom."""
-        results = self._first.stream(self.frames)
+        results = self._first.stream(self._certain)
         return np.array([result.uncertainty / len(result.atoms) for result in results])
 
     def _best_known(self, labels: Sequence[Job]) -> list[_Comparison]:

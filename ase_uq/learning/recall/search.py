@@ -2,8 +2,8 @@
 
 The file holds the mean latent vector of each training structure, and some of those serve as
 targets. This is an evolutionary search: guesses are varied at random, and those whose latents come
-nearest to a target are varied further. Only what the model's bars trust is kept in the end, with
-the model's predictions as its labels. ``memory.py`` uses the result in place of the training set.
+nearest to a target are varied further. The best matches are kept, with the model's predictions as
+their labels. ``memory.py`` uses the result in place of the training set.
 """
 
 from __future__ import annotations
@@ -26,10 +26,19 @@ from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.structures.geometry import STATE_KEYS
 from ase_uq.uncertainty.bars import Bars
+from ase_uq.uncertainty.latent.thinning import thinned
 from ase_uq.uncertainty.model import CalibratedModel
 
 RANDOM_STREAM = 2**28
 """Joins the run's seed, so that the search draws other random numbers than the rest of the run."""
+USE = "recalled_use"
+"""The key in a recalled structure's ``info`` that holds one of the next three."""
+CERTAIN = "certain"
+"""It is trained on, and the error bars count it as known. This holds too if the key is missing."""
+UNCERTAIN = "uncertain"
+"""It is trained on, but its label is too uncertain to narrow any error bar."""
+HELD_OUT = "held out"
+"""It is never trained on, and so shows how much a retraining has changed."""
 
 
 class _Candidate(NamedTuple):
@@ -40,14 +49,14 @@ class _Candidate(NamedTuple):
     """Its standardised mean latent."""
     costs: np.ndarray
     """(T,): how unlike each of the T targets it is."""
-    trusted: bool
-    """Whether its expected errors are small enough for the model to label it."""
+    error_ratio: float
+    """Its largest expected error, over the model's usual one."""
 
 
 def recalled(
     model: CalibratedModel, examples: Sequence[Atoms], seed: int, settings: RecallSettings
 ) -> list[Atoms]:
-    """Return structures that the model knows well, labelled by itself. There may be none.
+    """Return structures like the model's data, labelled by itself; see `USE`. There may be none.
 
     ``examples`` are structures of the run, which serve as first guesses and are never returned.
     """
@@ -91,9 +100,10 @@ class _Search:
         self._settings = settings
         self._space = model.calibration.training.space
         stored = self._space.arrays["structure_points"]
-        self._targets = np.resize(
-            rng.permutation(stored), (self._settings.max_structures, stored.shape[1])
-        )
+        drawn = np.resize(rng.permutation(stored), (settings.max_structures, stored.shape[1]))
+        self._targets = np.concatenate([drawn, thinned(stored, settings.rare_targets)])
+        self._typical_spacing = float(np.median(_spacings(drawn)))
+        self._isolation = np.maximum(_spacings(self._targets) / self._typical_spacing, 1.0)
         self.candidates: list[_Candidate] = []
 
     def choose_parent(self) -> Atoms:
@@ -117,39 +127,76 @@ class _Search:
             self._set_charge_and_spin(atoms)
             bars = self._model.predict([atoms]).bars
             point = self._space.standardised(bars.signals.means)
-            gaps = np.linalg.norm(self._targets - point, axis=1) / bars.pooled.distance
+            gaps = np.linalg.norm(self._targets - point, axis=1)
             error_ratio = self._error_ratio(bars)
             # A mean latent can match while the atoms do not, so their novelty and errors count too.
+            # The atoms of an isolated training structure are novel themselves.
             costs = (
-                self._settings.target_weight * gaps
-                + bars.novelty.mean()
+                self._settings.target_weight * np.log1p(gaps / self._typical_spacing)
+                + bars.novelty.mean() / self._isolation
                 + np.log(max(error_ratio, 1.0))
             )
             if np.isfinite(costs).all():
-                trusted = error_ratio <= self._settings.max_error_ratio
-                self.candidates.append(_Candidate(atoms, point[0], costs, trusted))
+                self.candidates.append(_Candidate(atoms, point[0], costs, error_ratio))
 
     def best_matches(self) -> list[Atoms]:
-        """Return the best trusted match of each target that is no near copy of another's."""
-        remaining = [candidate for candidate in self.candidates if candidate.trusted]
-        min_distance = self._settings.min_separation * self._typical_target_spacing()
+        """Return the labelled structures to train on, and after them those that are held out."""
+        trained = self._rows_to_train_on()
+        uses = dict.fromkeys(trained, UNCERTAIN) | dict.fromkeys(self._held_out(trained), HELD_OUT)
+        frames = []
+        for row, use in uses.items():
+            candidate = self.candidates[row]
+            is_certain = candidate.error_ratio <= self._settings.max_error_ratio
+            frame = self._labelled(candidate.atoms)
+            frame.info[USE] = CERTAIN if use == UNCERTAIN and is_certain else use
+            frames.append(frame)
+        return frames
+
+    def _rows_to_train_on(self) -> list[int]:
+        """Return up to two candidates for each target, of which none is a near copy of another.
+
+        The first is one that the model is sure of. The second may be less certain, since the model
+        is not sure of its most strained training structures either.
+        """
+        settings = self._settings
+        points, costs, ratios = self._columns()
+        is_free = np.ones(len(points), bool)
         chosen = []
         for target in range(len(self._targets)):
-            if not remaining:
-                break
-            match = remaining[np.argmin([candidate.costs[target] for candidate in remaining])]
-            chosen.append(self._labelled(match.atoms))
-            remaining = [
-                other
-                for other in remaining
-                if np.linalg.norm(other.point - match.point) > min_distance
-            ]
+            for max_ratio in (settings.max_error_ratio, settings.max_uncertain_ratio):
+                rows = np.flatnonzero(is_free & (ratios <= max_ratio))
+                if len(rows):
+                    chosen.append(int(rows[costs[rows, target].argmin()]))
+                    distances = np.linalg.norm(points - points[chosen[-1]], axis=1)
+                    is_free &= distances > settings.min_separation * self._typical_spacing
         return chosen
 
-    def _typical_target_spacing(self) -> float:
-        """Return the median distance from a target to the nearest other one."""
-        gaps = np.linalg.norm(self._targets[:, None] - self._targets, axis=2)
-        return float(np.median(gaps.min(axis=1, where=gaps > 0, initial=gaps.max())))
+    def _held_out(self, trained: list[int]) -> list[int]:
+        """Return each target's best match that is as far from the ``trained`` ones as it is itself.
+
+        A nearer one would change less in a retraining than the real structure does. If there is no
+        such match, the farthest candidate is taken.
+        """
+        from scipy.spatial.distance import cdist
+
+        points, costs, ratios = self._columns()
+        rows = np.setdiff1d(np.flatnonzero(ratios <= self._settings.max_uncertain_ratio), trained)
+        if not len(rows):
+            return []
+        distances = cdist(points[rows], points[trained]).min(axis=1)
+        chosen = []
+        for target, gap in enumerate(cdist(self._targets, points[trained]).min(axis=1)):
+            far_rows = rows[distances >= min(gap, distances.max())]
+            chosen.append(int(far_rows[costs[far_rows, target].argmin()]))
+        return chosen
+
+    def _columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the points (C, D), costs (C, T) and error ratios (C,) of the C candidates."""
+        return (
+            np.array([candidate.point for candidate in self.candidates]),
+            np.array([candidate.costs for candidate in self.candidates]),
+            np.array([candidate.error_ratio for candidate in self.candidates]),
+        )
 
     def _error_ratio(self, bars: Bars) -> float:
         """Return the largest expected error of a force or the energy, over the model's usual one.
@@ -193,3 +240,9 @@ class _Search:
         if not np.isfinite(result.uncertainty):  # as for a composition that it never had
             frame.info["config_energy_weight"] = 0.0
         return frame
+
+
+def _spacings(points: np.ndarray) -> np.ndarray:
+    """Return the distance (T,) from each of the points (T, D) to the nearest different one."""
+    gaps = np.linalg.norm(points[:, None] - points, axis=2)
+    return gaps.min(axis=1, where=gaps > 0, initial=gaps.max() or 1.0)

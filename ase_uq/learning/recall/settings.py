@@ -25,18 +25,25 @@ class RecallSettings(StoredChoices):
     # The search
 
     max_structures: int = 64
-    """The most structures that are recalled. A brief retraining passes over these a few times."""
+    """The number of random targets. A target gives up to two structures to train on, and one to
+    hold out."""
+    rare_targets: int = 16
+    """The number of further targets that are spread evenly, as a random draw misses rare kinds."""
     trials: int = 800
     """The number of variations that are tried. The built-in potential takes seconds for them."""
     tuned_trials: int = 150
     """The same for a tuned network, which may take a second for each, and forgets less."""
     target_weight: float = 2.0
-    """The weight of the distance from a target in a candidate's cost, beside that of its novelty.
-    With less, the structures that are easiest for the model win."""
+    """The weight of the logarithm of the distance from a target in a candidate's cost, beside that
+    of its novelty. With less, the structures that are easiest for the model win."""
     parent_choices: int = 3
     """A variation starts from any of this many best matches, so that the results differ."""
     max_error_ratio: float = 3.0
-    """A structure is kept if its expected error is within this many of the model's usual errors."""
+    """The error bars count a structure as known if its expected error is within this many of the
+    model's usual errors."""
+    max_uncertain_ratio: float = 10.0
+    """Up to this many, it is still trained on. The most strained of a model's real training
+    structures have such ratios, and would otherwise be forgotten."""
     energy_error_allowance: float = 2.0
     """A further factor for its energy bar, since energy bars vary more among similar data."""
     min_separation: float = 0.4
@@ -114,3 +121,8 @@ class RecallSettings(StoredChoices):
     latent distance, relative to the calibrated limit for the element."""
     max_missed_share: float = 0.1
     """The user is told if more than this share of an element's training atoms were missed."""
+    worst_share: float = 0.1
+    """The share of the held-out structures, those that changed most, by which a loss is judged. A
+    mean over all would hide the loss of one composition or of the compressed cells."""
+    max_change_ratio: float = 2.0
+    """The user is told if those changed by over this many of the first model's median errors."""
