@@ -160,7 +160,7 @@ class Run:
     def forgotten(self) -> list[str]:
         """Notes on what the model may have lost of the first one, each to follow "note that"."""
         learned = self._training_jobs(self._retired_and_trained_on)
-        return self.memory.notes(self.model.potential, self.usable, learned) if self.memory else []
+        return self.memory.notes(self.model.model, self.usable, learned) if self.memory else []
 
     @property
     def needed(self) -> int:

@@ -17,6 +17,7 @@ from ase_uq.data.labels import attached_results
 from ase_uq.learning.recall.settings import RecallSettings
 from ase_uq.potentials.base import Potential
 from ase_uq.uncertainty.calibration import Calibration
+from ase_uq.uncertainty.model import CalibratedModel
 
 
 def loss_notes(
@@ -54,6 +55,31 @@ def loss_notes(
         f"the model may have lost accuracy on its old data. On {len(held_out)} structures like "
         f"them that it was not retrained on, {', and '.join(clauses)}. To keep the accuracy, pass "
         "those data as training= (--training)"
+    ]
+
+
+def bar_notes(
+    first: CalibratedModel,
+    latest: CalibratedModel,
+    held_out: Sequence[Atoms],
+    settings: RecallSettings,
+) -> list[str]:
+    """Say if the force bars have shrunk on the old kind of data, in a clause after "note that".
+
+    The latest bars are calibrated on the run. Recalled labels carry the first model's errors, which
+    that calibration cannot see.
+    """
+    ratios = []
+    for old, new in zip(first.stream(held_out), latest.stream(held_out), strict=True):
+        if old.force_uncertainty is not None and new.force_uncertainty is not None:
+            is_bounded = np.isfinite(old.force_uncertainty) & (old.force_uncertainty > 0)
+            ratios.extend(new.force_uncertainty[is_bounded] / old.force_uncertainty[is_bounded])
+    if not ratios or np.median(ratios) >= settings.min_bar_ratio:
+        return []
+    return [
+        f"the force bars on structures like the old data have shrunk to {np.median(ratios):.0%} of "
+        "the first model's, so they may cover too few errors there. Calibrate on such structures "
+        "before you rely on those bars"
     ]
 
 

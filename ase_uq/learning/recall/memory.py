@@ -19,10 +19,9 @@ from ase.data import chemical_symbols
 from ase_uq.data.composition import element_counts, energies_by_element, spanning
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import as_example, attached_results, with_results
-from ase_uq.learning.recall.loss import loss_notes
+from ase_uq.learning.recall.loss import bar_notes, loss_notes
 from ase_uq.learning.recall.search import CERTAIN, HELD_OUT, UNCERTAIN, USE
 from ase_uq.learning.recall.settings import RecallSettings
-from ase_uq.potentials.base import Potential
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.model import CalibratedModel
@@ -129,7 +128,9 @@ class Memory:
             return [frames[row] for row in spanning(numbers, range(len(frames)))]
         return [] if self._well_known(labels) else frames[:1]
 
-    def notes(self, latest: Potential, labels: Sequence[Job], learned: Sequence[Job]) -> list[str]:
+    def notes(
+        self, latest: CalibratedModel, labels: Sequence[Job], learned: Sequence[Job]
+    ) -> list[str]:
         """Say what ``latest`` could not keep of the first model, in clauses after "note that"."""
         if self.is_of_another_reference(labels):
             return [
@@ -149,9 +150,11 @@ class Memory:
                 "may have lost accuracy there. To keep it, pass those data as training= "
                 "(--training)"
             )
-        if latest.fingerprint != self._first.potential.fingerprint:
+        if latest.potential.fingerprint != self._first.potential.fingerprint:
             held_out = self._for_the_oracle(self._held_out, labels, learned)
-            notes += loss_notes(self._first.calibration, latest, held_out, self._settings)
+            notes += loss_notes(self._first.calibration, latest.potential, held_out, self._settings)
+            if held_out and latest.stored is not None:
+                notes += bar_notes(self._first, latest, held_out, self._settings)
         return notes
 
     @cached_property

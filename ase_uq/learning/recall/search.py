@@ -36,7 +36,7 @@ USE = "recalled_use"
 CERTAIN = "certain"
 """It is trained on, and the error bars count it as known. This holds too if the key is missing."""
 UNCERTAIN = "uncertain"
-"""It is trained on, but its label is too uncertain to narrow any error bar."""
+"""It is trained on, but narrows no error bar, since the model may be unsure of its label."""
 HELD_OUT = "held out"
 """It is never trained on, and so shows how much a retraining has changed."""
 
@@ -141,19 +141,17 @@ class _Search:
 
     def best_matches(self) -> list[Atoms]:
         """Return the labelled structures to train on, and after them those that are held out."""
-        trained = self._rows_to_train_on()
-        uses = dict.fromkeys(trained, UNCERTAIN) | dict.fromkeys(self._held_out(trained), HELD_OUT)
+        uses = self._to_train_on()
+        uses |= dict.fromkeys(self._held_out(list(uses)), HELD_OUT)
         frames = []
         for row, use in uses.items():
-            candidate = self.candidates[row]
-            is_certain = candidate.error_ratio <= self._settings.max_error_ratio
-            frame = self._labelled(candidate.atoms)
-            frame.info[USE] = CERTAIN if use == UNCERTAIN and is_certain else use
+            frame = self._labelled(self.candidates[row].atoms)
+            frame.info[USE] = use
             frames.append(frame)
         return frames
 
-    def _rows_to_train_on(self) -> list[int]:
-        """Return up to two candidates for each target, of which none is a near copy of another.
+    def _to_train_on(self) -> dict[int, str]:
+        """Return the row and use of up to two matches for each target, without near copies.
 
         The first is one that the model is sure of. The second may be less certain, since the model
         is not sure of its most strained training structures either.
@@ -161,13 +159,15 @@ class _Search:
         settings = self._settings
         points, costs, ratios = self._columns()
         is_free = np.ones(len(points), bool)
-        chosen = []
+        max_ratios = {CERTAIN: settings.max_error_ratio, UNCERTAIN: settings.max_uncertain_ratio}
+        chosen = {}
         for target in range(len(self._targets)):
-            for max_ratio in (settings.max_error_ratio, settings.max_uncertain_ratio):
+            for use, max_ratio in max_ratios.items():
                 rows = np.flatnonzero(is_free & (ratios <= max_ratio))
                 if len(rows):
-                    chosen.append(int(rows[costs[rows, target].argmin()]))
-                    distances = np.linalg.norm(points - points[chosen[-1]], axis=1)
+                    row = int(rows[costs[rows, target].argmin()])
+                    chosen[row] = use
+                    distances = np.linalg.norm(points - points[row], axis=1)
                     is_free &= distances > settings.min_separation * self._typical_spacing
         return chosen
 

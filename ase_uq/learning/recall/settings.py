@@ -39,11 +39,11 @@ class RecallSettings(StoredChoices):
     parent_choices: int = 3
     """A variation starts from any of this many best matches, so that the results differ."""
     max_error_ratio: float = 3.0
-    """The error bars count a structure as known if its expected error is within this many of the
-    model's usual errors."""
+    """A target's first match, which the error bars count as known, has an expected error within
+    this many of the model's usual errors."""
     max_uncertain_ratio: float = 10.0
-    """Up to this many, it is still trained on. The most strained of a model's real training
-    structures have such ratios, and would otherwise be forgotten."""
+    """The same for its second match, which is only trained on. The most strained of a model's real
+    training structures have such ratios, and would otherwise be forgotten."""
     energy_error_allowance: float = 2.0
     """A further factor for its energy bar, since energy bars vary more among similar data."""
     min_separation: float = 0.4
@@ -126,3 +126,6 @@ class RecallSettings(StoredChoices):
     mean over all would hide the loss of one composition or of the compressed cells."""
     max_change_ratio: float = 2.0
     """The user is told if those changed by over this many of the first model's median errors."""
+    min_bar_ratio: float = 0.9
+    """The user is told if the force bars on the held-out structures shrank to less than this share.
+    A 90% bar for normal errors then covers under 83%."""

@@ -9,7 +9,7 @@ from helpers import SEED, force_mae
 from samples import rattled
 
 from ase_uq import UncertainCalculator
-from ase_uq.learning.recall.loss import loss_notes
+from ase_uq.learning.recall.loss import bar_notes, loss_notes
 from ase_uq.learning.recall.memory import Memory
 from ase_uq.learning.recall.search import HELD_OUT, USE, recalled
 from ase_uq.learning.recall.settings import RecallSettings
@@ -46,6 +46,14 @@ def test_the_result_states_a_loss_of_about_its_true_size(calc, frames, alloy_set
     assert force_mae(forgetful, fresh) > 3 * force_mae(calc.potential, fresh)
     errors = [forgetful.predict(atoms).forces - atoms.get_forces() for atoms in fresh]
     true_error = np.linalg.norm(np.concatenate(errors), axis=1).mean()
-    note = memory.notes(forgetful, [], [])[-1]
+    note = memory.notes(UncertainCalculator(forgetful).model, [], [])[-1]
     stated = float(re.search(r"forces have changed by ([\d.]+) meV/Å", note)[1]) / 1e3
     assert true_error / 2 < stated < 2 * true_error
+
+
+def test_the_result_says_when_the_bars_on_the_old_data_have_shrunk(known_errors, alloy_sets):
+    wide = known_errors([0.1] * 12).model
+    narrow = known_errors([0.04] * 12).model
+    frames = alloy_sets[2][:5]
+    assert "shrunk to 40%" in bar_notes(wide, narrow, frames, SHORT_SEARCH)[0]
+    assert not bar_notes(narrow, wide, frames, SHORT_SEARCH)
