@@ -160,6 +160,7 @@ def test_a_corrected_model_keeps_what_it_knew(alloy_sets):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:a cell of 2 atoms is too small")
 def test_a_tuned_model_keeps_an_element_that_the_run_lacks():
     pytest.importorskip("chgnet")
     frames = rattled(
