@@ -48,6 +48,7 @@ def coupling_table(paths: Sequence[Path], copies: int) -> tuple[np.ndarray, np.n
         orders, copy_indices = np.array(path).T
         integrals = _sphere_integrals(tuple(orders.tolist()))
         m_indices = _interleaved(np.argwhere(abs(integrals) > ZERO_INTEGRAL))
+        # The rows of order l start at l².
         path_factors = (m_indices + orders**2) * copies + copy_indices
         padding = [(0, 0), (0, MAX_FACTORS - len(path))]
         factors.append(np.pad(path_factors, padding, constant_values=NO_FACTOR))
@@ -76,6 +77,8 @@ def _sphere_integrals(orders: tuple[int, ...]) -> np.ndarray:
     heights, weights = np.polynomial.legendre.leggauss(degree // 2 + 1)
     angles = np.linspace(0, 2 * np.pi, degree + 1, endpoint=False)
     integrals = np.zeros([2 * order + 1 for order in orders])
+    # The axes are the row lm, the value and its three derivatives, and the SIMD lane. Only the
+    # value in the first lane is used.
     harmonics = np.empty(((max(orders) + 1) ** 2, HARMONIC_PARTS, lane_count(np.float64)))
     for z, weight in zip(heights, weights, strict=True):
         for angle in angles:

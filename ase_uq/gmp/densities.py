@@ -1,6 +1,7 @@
-"""The model electron density of each element, from which the GMP descriptor is computed.
+"""The model electron density of each element, from which GMP features are computed.
 
-An atom's density is a sum of a few Gaussians, ρ(r) = Σ B exp(-β r²), with r in Å.
+An atom's density is a sum of a few Gaussians, ρ(r) = Σ B exp(-β r²), with r in Å. GMP stands for
+Gaussian multipole.
 """
 
 from __future__ import annotations

@@ -72,7 +72,8 @@ class GMPDescriptor:
         ``"squared"`` gives the terms with a = b, order 0 too, and ``"norm"`` their square roots.
     smooth
         Fade neighbours out towards the cutoff, and round off the cusp that ``"norm"`` has at
-        symmetric sites. The published descriptor is ``"norm"`` or ``"squared"`` without this.
+        symmetric sites. The paper's descriptor is ``"norm"`` or ``"squared"`` with
+        ``smooth=False``.
     densities
         Path to a JSON table of model densities. The default covers H to Rn.
 
@@ -129,8 +130,8 @@ class GMPDescriptor:
 
             R_l(r) = sqrt((2l)! / 2^l) Σ B (α/γ)^(3/2) (β/γ)^l exp(-αβ r²/γ)
 
-        The first factor makes a plain sum over m the published weighted sum. With ``smooth``, R is
-        multiplied by (1 - (r/cutoff)⁴)³.
+        With the first factor, a plain sum over m equals the paper's weighted sum. With ``smooth``,
+        R is multiplied by (1 - (r/cutoff)⁴)³.
         """
         heights, beta = self.densities[number]
         alpha = 0.5 / np.square(self.sigmas)[:, None]

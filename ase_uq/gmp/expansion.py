@@ -1,4 +1,4 @@
-"""Evaluates the GMP features of a structure, and their derivatives, with the compiled kernels.
+"""Evaluates the Gaussian multipole (GMP) features of a structure, and their derivatives.
 
 The way from positions to features has three steps, and forces take the same way back:
 
@@ -8,7 +8,9 @@ The way from positions to features has three steps, and forces take the same way
 
 An `Expansion` ties these together for one structure. `Basis` makes it for the fixed features of
 `GMPDescriptor`, and `LearnedBasis` in `learned.py` for trainable ones. In the shapes, N counts
-atoms, P pairs of atoms and F features.
+atoms, P pairs of atoms and F features. "Orders" are the angular orders l, and "widths" the radial
+functions of one order. A SIMD value is a group of numbers, its "lanes", that the CPU works on at
+once.
 """
 
 from __future__ import annotations
@@ -118,6 +120,7 @@ class Moments:
             moments.moments(*self._pairs.part(part), *self._radial, part_shifts, scratch, out)
             return out
 
+        # THREAD_PAIRS is the fewest pairs that are worth a thread.
         total, *other_sums = in_parts(sum_over, len(self._pairs.ends), least=THREAD_PAIRS)
         for partial_sum in other_sums:
             total += partial_sum
@@ -221,9 +224,9 @@ class Expansion:
 class Basis:
     """Makes the `Expansion` of any structure in fixed GMP features.
 
-    ``terms`` says which moments each feature multiplies, and ``rounding`` is the ε of the norm
-    form, or None; both are as in `GMPDescriptor`. With ``self_term``, an atom counts as a
-    neighbour of itself at distance zero.
+    ``terms`` says which moments each feature multiplies, and ``rounding`` is the ε that turns such
+    a product Q into sqrt(Q + ε²) - ε (the "norm" form), or None to keep Q. Both are as in
+    `GMPDescriptor`. With ``self_term``, an atom counts as a neighbour of itself at distance zero.
     """
 
     def __init__(

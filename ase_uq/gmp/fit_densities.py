@@ -126,6 +126,7 @@ def _spherical_density_matrix(
         block = slice(start, start + degeneracy * size)
         one_m = slice(block.start, block.stop, degeneracy)
         _, orbitals = eigh(fock[one_m, one_m], overlap[one_m, one_m])
+        # The orbitals fill from the lowest up, with at most two electrons in each.
         occupations = np.clip(electrons[momentum] / degeneracy - 2 * np.arange(size), 0, 2)
         matrix[block, block] = np.kron((orbitals * occupations) @ orbitals.T, np.eye(degeneracy))
         start = block.stop
@@ -145,6 +146,7 @@ def fit_gaussians(density: np.ndarray, charge: float) -> dict[str, Any]:
     def heights_and_residuals(log_exponents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         exponents = np.exp(log_exponents)
         shapes = weight[:, None] * np.exp(-np.outer(RADII**2, exponents))
+        # (π/β)^(3/2) is the integral of exp(-β r²) over all space.
         charges = FIT.charge_weight * (np.pi / exponents) ** 1.5 / charge
         ridge = FIT.ridge * np.diag(np.linalg.norm(shapes, axis=0))
         design = np.vstack([shapes, charges, ridge])

@@ -1,4 +1,4 @@
-"""GMP features with trainable radial functions, and with products of up to three moments.
+"""Gaussian multipole (GMP) features with trainable radial functions and up to three factors.
 
 Atom i gets its features in four steps:
 
@@ -14,7 +14,8 @@ four atoms at once, at no further work on the pairs: only B needs the pairs, and
 on W or U.
 
 The code uses the same letters, and ``by_x`` is a derivative by x. B has one row, called a slot,
-for each atom and each element that occurs among its neighbours.
+for each atom and each element that occurs among its neighbours. A "path" is the recipe for one
+product: the order and the copy of each factor.
 """
 
 from __future__ import annotations
@@ -160,8 +161,8 @@ class LearnedInvariants:
         """Return the derivatives of a training loss by W and by U, for all atoms of an expansion.
 
         ``change`` (N, F) is the loss's derivative by the features. Set ``pushed`` if the loss also
-        depends on forces or stress. That part of it is the gradient last given to `backpropagate`
-        times the last result of `feature_changes`.
+        depends on forces or stress. That part of the loss is taken to be the product of two arrays:
+        the gradient that `backpropagate` last got, and the last result of `feature_changes`.
         """
         loss_by_features = np.ascontiguousarray(change, self._dtype)
         if pushed:
@@ -189,6 +190,7 @@ class LearnedInvariants:
         """Return (B, A, M) and the features, or with ``base_m`` their changes around that M."""
         basis = self._basis
         a, m = self._empty_a_and_m(self._count, b.shape[1])
+        # ``terms[0]`` holds the first term of each path, and then the end of the last.
         paths = len(basis.terms[0]) - 1
         features = aligned_array((self._count, paths * basis.channels), self._dtype)
         _forward(b, base_m, *self._slots, *self._w_and_u, basis.terms, a, m, features)

@@ -2,7 +2,8 @@
 
 BLAS would lay such a matrix out afresh in each call, which takes as long as the product with the
 few rows of one atom or one molecule. Here `in_panels` lays it out once, and `multiply` uses that
-layout. The learned features and the layers of the network both go this way.
+layout. The learned features and the layers of the network both go this way. A SIMD value is a group
+of numbers, its "lanes", that the CPU works on at once; see `simd.py`.
 """
 
 from __future__ import annotations

@@ -4,8 +4,9 @@
 
 R is the radial function of the neighbour's element Z_j for the order l and the probe width σ, Y_lm
 is a solid harmonic, and T is a lattice translation. Each pair is listed once and serves both its
-atoms, since Y_lm(-d) = (-1)^l Y_lm(d). These loops are the pair passes of an MD step, so they use
-the SIMD values of `simd.py`, which address an array by its flat offset.
+atoms, since Y_lm(-d) = (-1)^l Y_lm(d). These loops run over all pairs in every MD step, so they use
+the SIMD values of `simd.py`, which address an array by its flat offset. Such a value holds several
+numbers, its "lanes".
 
 `moments` and `pair_gradients` are called from `expansion.py`, and share these arguments:
 

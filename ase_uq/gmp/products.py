@@ -4,9 +4,10 @@ This is the last step of the learned features in `learned.py`. A path is one inv
 terms, each a coefficient times one, two or three entries a, b and c of M. `coupling_table` lists
 the terms as ``(starts, factors, coefficients)``; here the factors are offsets into one atom's M.
 
-M has the shape (N, orders², copies·channels), and features have the shape (N, paths·channels).
-`products` and `product_gradients` are written for one path and one SIMD value of channels.
-`_over_paths` wraps them in the loops over both, and so changes the arguments that a caller gives.
+For N atoms, the multipole moments M have the shape (N, orders², copies·channels), and features have
+the shape (N, paths·channels). `products` and `product_gradients` are written for one path and one
+SIMD value of channels. `_over_paths` wraps them in the loops over both, and so changes the
+arguments that a caller gives.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ def _load_factors(
     m: np.ndarray, m_offset: int, factors: np.ndarray, term: int, degree: int, absent: Any
 ) -> Any:
     """Return the three factors of a term. Beyond the first ``degree``, each is ``absent``."""
+    # ``factors`` has three entries for each term, and is read by flat offset.
     a = load(m, m_offset + scalar(factors, 3 * term))
     b = load(m, m_offset + scalar(factors, 3 * term + 1)) if degree > 1 else absent
     c = load(m, m_offset + scalar(factors, 3 * term + 2)) if degree > 2 else absent

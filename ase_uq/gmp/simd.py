@@ -1,9 +1,9 @@
 """A SIMD type for numba kernels: 64 bytes of floats, on which +, - and * act all at once.
 
-One such value has 8 lanes of float64, or 16 of float32. The GMP kernels' inner loops run over a few
-radial channels. LLVM leaves loops that short scalar, so they are written with this type instead.
-It compiles to whatever vector unit the CPU has. A kernel takes its precision from its arrays, so
-prediction (float64) and training (float32) share the same source.
+One such value has 8 lanes of float64, or 16 of float32. The descriptor kernels' inner loops run
+over a few radial channels. LLVM leaves loops that short scalar, so they are written with this type
+instead. It compiles to whatever vector unit the CPU has. A kernel takes its precision from its
+arrays, so prediction (float64) and training (float32) share the same source.
 
 The functions marked ``@intrinsic`` work only inside a kernel, which leaves out their first
 argument. Each sees the numba types of the other arguments, and returns a signature and a function

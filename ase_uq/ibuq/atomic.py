@@ -41,7 +41,7 @@ class AtomicBottleneckSettings:
     first_logit: float = 5.0
     """This is added to the logit of the confidence, so that training starts with an open gate."""
     largest_code: float = 6.0
-    """The bound on the learned coordinates of the code, and in the penalty on all of them."""
+    """The bound on the learned coordinates of the code. In the penalty it bounds the first too."""
     largest_log_deviation: float = 3
     """σ_E and σ_F stay within a factor of exp(this) of the potential's usual errors."""
     latent_spread_share: float = 0.1
@@ -76,8 +76,9 @@ class AtomicBottleneck(nn.Module):
     """The encoder, the bottleneck and the decoder that give each atom's σ_E and σ_F.
 
     There are ``groups`` groups of atoms: one for each element, and a last one of all atoms, which
-    judges unseen elements. ``features``, ``latents`` and ``latent_size`` are F, D and k. The
-    penalty acts on inputs with ``tau`` times the variance of the training atoms' features.
+    judges unseen elements. ``features``, ``latents`` and ``latent_size`` are F, D and k. Training
+    penalises the information that z keeps about artificial inputs, which have ``tau`` times the
+    variance of the training atoms' features.
     """
 
     levels: Tensor
@@ -164,6 +165,7 @@ class AtomicBottleneck(nn.Module):
             # The sampled energy keeps only the share m of an atom's energy, and so of its forces.
             sampled_errors = force_errors[labelled] - forces(1 - confidence[:, 0])[labelled]
             per_component = gaussian_nll(sampled_errors, force_sigmas[labelled, None]).mean()
+            # A force vector has three components.
             loss = loss + 3 * per_component
         return loss
 

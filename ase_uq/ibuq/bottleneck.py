@@ -34,7 +34,7 @@ class ConfidenceSettings:
     highest: float = 1 - 1e-4
     """The upper bound on m. Some noise always remains, so that the entropy of z is finite."""
     most_undamped_inputs: int = 16
-    """With more inputs, the confidence network reads them damped, and leans on their density."""
+    """Inputs with more components are damped, so the confidence network leans on their density."""
     input_damping: float = 0.1
     """The factor on the whitened inputs in that case."""
     smallest_gate: float = 1e-12
@@ -80,6 +80,7 @@ class Bottleneck(nn.Module):
         self.densities: Any = nn.ModuleList(densities)
         self.first_logit = first_logit
         self.damping = 1.0 if size <= CONFIDENCE.most_undamped_inputs else CONFIDENCE.input_damping
+        # The extra input is the ``rarity`` of `confidence`, a measure of distance from the data.
         self.logits = perceptron(size + 1, width, width, latent_size)
         self.marginal = None
         if couplings and latent_size > 1:
@@ -108,7 +109,8 @@ class Bottleneck(nn.Module):
     def _locate(self, x: Tensor, counts: Sequence[int]) -> tuple[Tensor, ...]:
         """Return the inputs whitened, their squared distance |v|² from the data, and their depth.
 
-        The depth is 1 at the inner edge of the gate, 0 at its outer edge, and negative beyond.
+        v is the input, transformed to be standard normal on the data. The depth is 1 where the gate
+        begins to close, 0 at the outer edge where it is shut, and negative beyond.
         """
         parts = []
         for density, rows in zip(self.densities, x.split(list(counts)), strict=True):

@@ -33,7 +33,7 @@ class DeepONetSettings:
     draws: int = 32
     """How many samples of the bottleneck's noise a prediction averages over."""
     warm_up_share: float = 0.2
-    """The share of the training steps over which the weight of the penalty rises from 0."""
+    """The share of the training steps over which the information penalty's weight rises from 0."""
 
 
 DEEPONET = DeepONetSettings()

@@ -1,8 +1,9 @@
 """A model p(x) of the density of the training inputs, and a widened copy p̃ ∝ p^(1/τ).
 
-IB-UQ trains its confidence to fall on inputs that are drawn from p̃, and sets it to zero beyond the
-tail of p̃; `bottleneck.py` calls that the gate. The model is a volume-preserving normalising flow,
-also known as a general incompressible-flow network (GIN).
+Information-bottleneck uncertainty (IB-UQ) gives each input a confidence. It trains that to fall on
+inputs that are drawn from p̃, and sets it to zero beyond the tail of p̃; `bottleneck.py` calls that
+the gate. The model is a volume-preserving normalising flow, also known as a general
+incompressible-flow network (GIN).
 """
 
 from __future__ import annotations

@@ -49,7 +49,8 @@ class Encoder(nn.Module):
     """Maps standardised inputs (n, size) to latents, for any decoder.
 
     ``latent_size`` is k, and ``width`` is the size of the hidden layers. ``tau`` and ``couplings``
-    go to the `WideDensity` of the inputs. A prediction averages over ``draws`` noise samples.
+    go to the `WideDensity` of the inputs: the factor by which it widens their variance, and the
+    number of layers of its flow. A prediction averages over ``draws`` noise samples.
     """
 
     anchors: Tensor
@@ -102,7 +103,8 @@ class Encoder(nn.Module):
     def loss(self, x: Tensor, y: Tensor, decoder: Decoder, beta: float) -> Tensor:
         """Return the IB-UQ loss of a batch: -E[log q(y|z)] per output, plus β times the penalty.
 
-        The information penalty is taken on as many inputs, drawn from the widened density.
+        The penalty bounds the information that z keeps about an input. It is measured on a second
+        batch of the same size, which is drawn from the widened density.
         """
         count = len(x)
         wide_inputs = self.density.sample(count)

@@ -30,11 +30,12 @@ from ase_uq.storage.archive import Archive
 from ase_uq.storage.files import PathLike
 
 MAX_INPUTS = 20_000
-"""The most columns that x may have. The density of the inputs holds matrices of this size."""
+"""The most columns that x may have. The density of the inputs holds square matrices this wide."""
 MAX_STANDARD_SCORE = 1e6
 """Inputs are clipped to this many standard deviations. The confidence is 0 long before that."""
 CONSTANT_COLUMN = 1e-12
 """A column counts as constant if its standard deviation is at most this share of its mean."""
+# The subclasses describe each of these settings.
 _INTEGER_RANGES = {
     "latent_size": (1, 256),
     "width": (1, 4096),
@@ -55,7 +56,7 @@ _REAL_RANGES = {
 }
 """The same for the other settings."""
 _VALUES_AT_ONCE = 2**22
-"""To bound its memory, a prediction works in parts, in which one layer has this many values."""
+"""A prediction is split so that no layer holds many more values than this, to bound memory."""
 _TYPICAL_LAYER_WIDTH = 64
 """The width that is assumed for that layer, unless there are more outputs."""
 
@@ -113,7 +114,7 @@ def as_input_errors() -> Iterator[None]:
 
 
 class Estimator(BaseEstimator):
-    """An IB-UQ model with scikit-learn's interface.
+    """An information-bottleneck (IB-UQ) model with scikit-learn's interface.
 
     A subclass stores its settings in ``__init__``, offers ``fit`` and ``predict``, and implements
     `_archive`, `_untrained_model`, `_fit_scalings` and `_targets_and_decoder`.

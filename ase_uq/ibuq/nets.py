@@ -1,4 +1,4 @@
-"""What all the IB-UQ networks share: layers, seeded training, and weights as NumPy arrays."""
+"""What the information-bottleneck networks share: layers, seeded training and weight arrays."""
 
 from __future__ import annotations
 

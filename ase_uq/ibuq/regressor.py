@@ -55,7 +55,8 @@ class IBUQRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     Parameters
     ----------
     beta
-        The weight of the information penalty. With more, confidence falls nearer to the data.
+        The weight of the penalty on the information that the latent keeps about an input. With
+        more, confidence falls nearer to the data.
     tau
         The penalty acts on inputs with this many times the variance of the data.
     latent_size, width

@@ -3,7 +3,8 @@
 Error bars are computed from `Signals`, which are measures such as an atom's distance from the
 training data. Here each rank measures its local atoms, and the ranks exchange sums and a few
 numbers for the atoms at their borders. The rest is the calculator's code, so the bars are those
-that ASE gives.
+that ASE gives. Ghosts are a rank's copies of the atoms around its local ones, and a fragment is a
+group of atoms that are linked by short distances.
 """
 
 from __future__ import annotations
@@ -31,9 +32,10 @@ MOST_ATOMS_PER_ELEMENT = 1000
 class DividedCell(Signals):
     """The `Signals` of one rank's ``atoms``, from their ``latents`` and pair ``gradients``.
 
-    The latents have the shape (count, D) and the gradients ∂E/∂d (P, 3). ``ids`` are those of the
-    local atoms and then the ghosts. Per-atom values cover only the local atoms, and values for the
-    structure are the same on all ranks. Reading a signal is a collective call.
+    The latents (count, D) are the network's last hidden layer for the local atoms, and the
+    gradients (P, 3) are ∂E/∂d for the pair vectors d. ``ids`` are those of the local atoms and then
+    the ghosts. Per-atom values cover only the local atoms, and values for the structure are the
+    same on all ranks. Reading a signal is a collective call.
     """
 
     def __init__(
@@ -54,8 +56,10 @@ class DividedCell(Signals):
         self._halo = Halo(ranks, ids, domain.border_mask(self._pairs))
         # LAMMPS adds up the forces on ghosts only after the pair style has returned.
         forces = forces_and_virials(*self._pairs, gradients, rows)[0][: len(ids)]
+        # The energy of 0.0 is a placeholder.
         predictions = [Prediction(0.0, latents, self.joined(self._halo.summed(forces)))]
         training = model.calibration.training
+        # This is the number of nearest training latents that a distance is averaged over.
         neighbors = model.settings.neighbors
         super().__init__(model.potential, training, neighbors, [atoms], predictions)
         self.sizes = self.summed(np.array([domain.count]))
@@ -88,10 +92,11 @@ class DividedCell(Signals):
 
     @cached_property
     def apart(self) -> dict[int, Apart]:
-        """The cell's fragments, under the key 0, if some lie beyond the model's range of the rest.
+        """The cell's fragments, if some lie beyond the model's range of the rest.
 
-        Only their formulas are found. Their gaps are not measured, and count as wider than any in
-        the training data.
+        The key is the index of the structure, which is always 0 here. Only the formulas are found.
+        The gaps between the fragments are not measured, and count as wider than any in the training
+        data.
         """
         if self._is_one_fragment(self._fragment_labels(self.neighborhood.ends)):
             return {}
@@ -103,6 +108,7 @@ class DividedCell(Signals):
 
     def _formulas(self, labels: np.ndarray) -> Formulas:
         """Return the distinct formulas of the fragments that the atoms' labels (count,) define."""
+        # ``counts[0]`` is the whole cell's number of atoms of each element.
         elements = np.flatnonzero(self.counts[0])
         by_fragment = Halo(self._ranks, labels, np.ones(len(labels), dtype=bool))
         one_hot = (self.numbers[:, None] == elements).astype(int)

@@ -45,6 +45,7 @@ class LocalAtoms(NamedTuple):
     def checksum(self, ranks: Any) -> float:
         """Return a number that changes if an atom moves, and not if it is wrapped or reordered."""
         fractions = self.atoms.positions @ np.linalg.inv(self.atoms.cell.array)
+        # The sine ignores wrapping, and the IDs give each atom and axis another phase.
         local_sum = float(np.sin(2 * np.pi * fractions + self.ids[:, None] * [1, 2, 3]).sum())
         return local_sum if ranks is None else ranks.allreduce(local_sum)
 
@@ -119,6 +120,7 @@ def check_no_pair_is_hidden(
         cause = "neigh_modify exclude"
         if lmp.extract_global("nbonds"):
             cause = f"special_bonds (give it lj/coul 1 1 1) or {cause}"
+        # A full neighbour list holds each pair twice, so the count is halved.
         raise CollectiveError(
             f"LAMMPS hides {(hidden + 1) // 2} pairs of atoms from the model, whose energy would "
             f"be wrong. The cause is {cause}"

@@ -1,6 +1,8 @@
 """One MPI rank's atoms and neighbour list, converted from LAMMPS's form to the potential's.
 
-The pair style makes a `Domain` at every force call, and uses it to hand the gradients back.
+The pair style makes a `Domain` at every force call, and uses it to hand the gradients back. ML-IAP
+is LAMMPS's interface to machine-learned potentials, and ghosts are its copies of the atoms around a
+rank's local ones.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """On-the-fly learning in LAMMPS: the first rank labels and retrains, and all load the new model.
 
-This connects the pair style, which runs on every rank, to the serial `TrajectoryPolicy`.
+This connects the pair style, which runs on every rank, to the serial `TrajectoryPolicy`, which does
+the learning. To label a structure is to compute it with the reference method, usually DFT. The
+guard trusts a step whose error bars are within its limits. The final audit labels a random sample
+of the trusted steps, to measure the model's errors on this run.
 """
 
 from __future__ import annotations
@@ -39,6 +42,8 @@ class OnTheFlyLearning:
             self._policy = make_policy()
             self._policy.begin_in("lammps")
             run = self._policy.work.run
+            # ``needed`` is the fewest calibration structures that give a finite error bar, and
+            # ``max_atoms`` is the most atoms in a cell that is labelled.
             return run.settings["seed"], run.needed, run.max_atoms
 
         seed, size, self._max_atoms = on_first_rank(ranks, begin)
@@ -48,6 +53,7 @@ class OnTheFlyLearning:
     def latest_model(self) -> tuple[UncertainCalculator, int]:
         """Return the latest model, and the round that made it."""
         path = on_first_rank(self._ranks, lambda: self._policy.work.model_path)
+        # The model's folder is named by the number of its round of learning.
         return UncertainCalculator.load(path), int(path.parent.name)
 
     def record_trusted_step(
@@ -57,6 +63,8 @@ class OnTheFlyLearning:
         self._check_start(local)
         self._step = local.step
         model_name = model_id(calculator)
+        # These are the widest force bar and the largest expected force error of any atom on any
+        # rank, in eV/Å.
         widest = bars.signals.largest(bars.force_uncertainty) if bars.has_forces else np.nan
         expected = bars.signals.largest(force_errors(bars))
         self._frames.bars.append(FrameBars(local.step, expected, widest, model_name))
@@ -68,6 +76,7 @@ class OnTheFlyLearning:
             atoms.info[MODEL_ID] = model_name
             return random_cell(atoms, self._max_atoms, np.random.default_rng(local.step))
 
+        # The sample calls this function only if it takes the step.
         self._frames.drawn.offer(audit_job)
 
     def learn_at(self, local: LocalAtoms, limits: dict[str, float]) -> None:
@@ -84,7 +93,7 @@ class OnTheFlyLearning:
         )
 
     def _check_start(self, local: LocalAtoms) -> None:
-        """Refuse a cell that cannot be cut for labelling at the first step, not the first stop."""
+        """Refuse a cell that cannot be cut for labelling, without waiting for the first stop."""
         if self._start_is_checked:
             return
         self._start_is_checked = True

@@ -1,9 +1,10 @@
 """Keeping an older LAMMPS from writing past the end of one of its tables.
 
-ML-IAP copies each atom's neighbours into a row of ``MLIAPData::lmp_firstneigh``. In the version of
-29 Aug 2024, that table is enlarged only when a rank has more pairs than ever before. A rank that
-gains atoms but not pairs, as most soon do in MD, then writes through rows that do not exist.
-LAMMPS offers no way to ask for more rows, so they are added here, in its memory.
+ML-IAP, LAMMPS's interface to machine-learned potentials, copies each atom's neighbours into a row
+of ``MLIAPData::lmp_firstneigh``. In the version of 29 Aug 2024, that table is enlarged only when a
+rank has more pairs than ever before. A rank that gains atoms but not pairs, as most soon do in MD,
+then writes through rows that do not exist. LAMMPS offers no way to ask for more rows, so they are
+added here, in its memory.
 """
 
 from __future__ import annotations

@@ -1,7 +1,9 @@
 """`attach`, which makes a model the pair style of LAMMPS through ML-IAP's unified interface.
 
 LAMMPS calls `PairStyle.compute_forces` on every MPI rank. That evaluates the built-in potential on
-the rank's atoms, computes the error bars every few steps, and passes them to the guard.
+the rank's atoms, computes the error bars every few steps, and passes them to the guard. The guard
+objects to a step whose bars exceed its limits. ML-IAP is LAMMPS's package for machine-learned
+potentials.
 """
 
 from __future__ import annotations
@@ -42,10 +44,12 @@ from ase_uq.uncertainty.shipped import is_shipped
 
 INSTALL = "conda-forge's lammps has all that is needed, on Linux"
 """The advice that ends each message about an unsuitable LAMMPS."""
+# A student is a built-in potential that is trained to imitate a slower model.
 STUDENT_ADVICE = "A fast student of it does: ase-uq train my_dft/ --base {base} --student"
 """The advice that ends each message about a model that does not run in LAMMPS."""
 DUMP_COLUMNS = ("force_uncertainty", "novelty")
-"""The per-atom bars that a dump can write, each as ``c_NAME``."""
+"""The per-atom bars that a dump can write, each as ``c_NAME``. The novelty is an atom's distance
+from the training data, scaled so that nine in ten calibration atoms are under 1."""
 OLDEST_VERSION = 20240829
 """The oldest version of LAMMPS that is accepted."""
 OLDEST_RELEASE = "29 Aug 2024"
@@ -53,7 +57,8 @@ OLDEST_RELEASE = "29 Aug 2024"
 LONGEST_BAR_INTERVAL = 10**12
 """The largest value of ``every`` that is accepted, in steps."""
 LEARNING_LIMIT_FACTOR = 0.999
-"""Learning aims at this factor times the limits, since ASE's bars differ from these by rounding."""
+"""Learning aims at this factor times the guard's limits. It computes its bars in ASE, and those
+differ from the bars in LAMMPS by rounding."""
 
 
 def attach(
@@ -92,6 +97,7 @@ def attach(
     watch = Watch(guard, communicator(lmp), Path(directory)) if guard else None
     style = attach_checked_model(lmp, calculator, elements, watch, every, single_precision)
     if guard:
+        # This ends the present run, but not the script, once the pair style sets the variable.
         lmp.command("fix ase_uq_guard all halt 1 v_ase_uq_stop > 0 error continue message no")
     return style
 
@@ -118,6 +124,7 @@ def attach_checked_model(
     dtype = np.float32 if single_precision else np.float64
     style = PairStyle(lmp, calculator, distinct, watch, every, dtype)
     coupling.load_unified(style)
+    # EXISTS names the object just loaded, and 0 asks for no neighbour lists of ghost atoms.
     lmp.commands_list(["pair_style mliap unified EXISTS 0", f"pair_coeff * * {' '.join(elements)}"])
     lmp.command("special_bonds lj/coul 1 1 1")  # by default, LAMMPS hides bonded pairs
     if style.every and not lmp.has_id("fix", "ase_uq_bars"):
@@ -167,7 +174,8 @@ class PairStyle:
             self._use_model(*watch.learning.latest_model())
         else:
             self._use_model(calculator, round_number=0)
-        # A model that learns may come to have a Pulay stress in the middle of a run.
+        # The Pulay stress is a constant part of the training stresses that no force carries. A
+        # model that learns may come to have one in the middle of a run.
         needs_virial = self._model.pulay or (watch and watch.learning)
         self._pulay_virial = PulayVirial(lmp) if needs_virial else None
 
@@ -222,6 +230,8 @@ class PairStyle:
         if self._pulay_virial:
             self._pulay_virial.set(self._model.pulay)
         energies = energies[: domain.count]
+        # ``stored`` is the calibration. Its offsets, in eV by element, move the energies to the
+        # zero of the reference method.
         stored = self._calculator.model.stored
         if stored is not None:
             energies = energies + stored.training.offsets[domain.numbers[: domain.count]]
@@ -297,6 +307,7 @@ def opened(model: PathLike | UncertainCalculator) -> UncertainCalculator:
     """Return the calculator of a model file, or the calculator that was given."""
     if isinstance(model, UncertainCalculator):
         return model
+    # A shipped model comes with ase-uq, and is given by its name and not by a path.
     if is_shipped(model):
         raise InputError(f"{model} does not run in LAMMPS. {STUDENT_ADVICE.format(base=model)}")
     return UncertainCalculator.load(model)
@@ -327,6 +338,7 @@ def check_model(
         raise InputError("a guard needs bars, so every cannot be None")
     if guard:
         calculator.model.require_calibration()
+    # ``pair_range`` is the model's cutoff. The bars inspect the radius REACH around each atom.
     if every and calculator.calibrated and potential.pair_range < REACH:
         raise InputError(f"bars in LAMMPS need a cutoff of at least {REACH:g} Å; pass every=None")
     for symbol in elements:

@@ -1,7 +1,7 @@
 """Adding a model's Pulay stress to the pressure that LAMMPS computes.
 
-Plane-wave labels have a nearly constant stress that is not the slope of their energy. A model that
-has learned it keeps it as a separate term, which no force carries.
+The stress of a plane-wave DFT code can have a nearly constant part that is not the slope of its
+energy. A model that has learned it keeps it as a separate term, which no force carries.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ class PulayVirial:
     def __init__(self, lmp: Any) -> None:
         self._lmp = lmp
         self._virial = 0.0
+        # The two numbers make LAMMPS call the callback, and apply its result, at every step.
         lmp.command(f"fix {FIX_ID} all external pf/callback 1 1")
         lmp.set_fix_external_callback(FIX_ID, self._fix_callback, lmp)
 
@@ -39,5 +40,6 @@ class PulayVirial:
         """
         if count:
             forces[:] = 0.0
+        # DIAGONAL is the unit tensor in Voigt form.
         lmp.fix_external_set_virial_global(FIX_ID, (self._virial * DIAGONAL).tolist())
         self._virial = 0.0

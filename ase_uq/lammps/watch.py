@@ -1,7 +1,8 @@
 """The guard in LAMMPS: it checks a step on all MPI ranks, and reports a stop from the first.
 
-The pair style calls `Watch.passes` at each step that has error bars. If that fails and learning
-does not help, it calls `Watch.stop`, which writes the offending and the last trusted structure.
+The pair style calls `Watch.passes` at each step that has error bars. A step passes, and is then
+trusted, if its bars are within the guard's limits. If it fails and retraining does not help, the
+pair style calls `Watch.stop`, which writes the offending and the last trusted structure.
 """
 
 from __future__ import annotations
@@ -69,6 +70,8 @@ class Watch:
     def passes(self, calculator: UncertainCalculator, local: LocalAtoms, bars: Bars) -> bool:
         """Tell whether a step is within the limits. If so, remember it as the last trusted one."""
         limits = self.limits(calculator, local)
+        # The strain error is the pressure error over the cell's stiffness. The stiffness is costly
+        # to measure, so this limit is checked last.
         strain = limits.pop("strain_error", None)
         if exceeded(bars, limits):
             return False

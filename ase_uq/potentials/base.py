@@ -1,6 +1,7 @@
 """The `Potential` interface, and the types of its results.
 
 A potential gives the energy and forces of a structure, and a latent vector for each atom.
+A latent describes the atom's surroundings, and is usually a network's last hidden layer.
 `UncertainCalculator` builds its error bars on those. A backend is a subclass of `Potential`. In
 array shapes, N counts the atoms of one structure, S the structures, A the atoms of all structures,
 and D the components of a latent vector.
@@ -34,7 +35,8 @@ USER_BACKENDS: dict[str, type[Potential]] = {}
 """The subclasses of `Potential` from outside this package, by backend name."""
 REACH = 4.0
 """Radius in Å of the neighbourhood that the error bars inspect around an atom. An atom's force
-comes from the energies of the atoms around it, so their novelty counts too."""
+comes from the energies of the atoms around it, so their distance from the training data counts
+too."""
 
 
 class Deviations(NamedTuple):
@@ -215,7 +217,8 @@ class Potential(ABC):
     held_out: CrossValidationResiduals | None = None
     """Its cross-validation residuals, if any. They let it be calibrated on its training set."""
     pulay: PulayStress = PulayStress()
-    """The Pulay stress of its labels, which it adds to the strain derivative of its energy."""
+    """The constant gap between its labels' stress and the strain derivative of their energy. It
+    adds that to the stress that it predicts."""
     brief_retraining: Mapping[str, Any] = MappingProxyType({})
     """Options of `retrain` for the many small rounds of learning during MD."""
 
@@ -253,7 +256,7 @@ class Potential(ABC):
         return None
 
     def judged_atoms(self, atoms: Atoms) -> np.ndarray:
-        """Return the mask (N,) of the atoms whose forces count in calibration and the guard."""
+        """Return the mask (N,) of the atoms whose forces count when errors are judged."""
         return ~fixed_atoms(atoms) if self.free_atoms_only else np.ones(len(atoms), dtype=bool)
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
@@ -288,7 +291,7 @@ class Potential(ABC):
         """Raise `InputError` if the user's choice of latents is unfit for these few structures."""
 
     def all_features(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
-        """Return each structure's GMP features (N, F), for the scales that use feature distance."""
+        """Return each structure's Gaussian multipole features (N, F), which some error bars use."""
         return [_default_descriptor().features(atoms) for atoms in frames]
 
     def deviations(self, atoms: Atoms) -> Deviations:
@@ -298,7 +301,7 @@ class Potential(ABC):
     def retrain(
         self, frames: Sequence[Atoms], new: Sequence[int], *, restart: bool = False, **options: Any
     ) -> None:
-        """Train on all labelled frames, of which ``new`` (indices) were bought by active learning.
+        """Train on all labelled frames, of which ``new`` (indices) were added by active learning.
 
         It goes on from the present weights, unless ``restart``. The same call on the same weights
         must give the same result. Only `ActiveLearner` needs this.

@@ -1,7 +1,8 @@
 """`check_potential`, a conformance test for anyone who writes a backend or wraps a calculator.
 
 Each private check here yields one sentence for each fault that it finds. ``original`` is always
-the prediction for the unchanged test structure.
+the prediction for the unchanged test structure. A backend is a subclass of `Potential`, and its
+latents are the vectors that describe each atom for the error bars.
 """
 
 from __future__ import annotations
@@ -71,6 +72,7 @@ def check_potential(
     []
     """
     atoms = sample_crystal(potential) if atoms is None else atoms
+    # False makes the copy, and the comparison below, cover charges, moments, tags and ``info`` too.
     probe = frozen_copy(atoms, False)
     try:
         original = _full_prediction(potential, probe)
@@ -253,6 +255,7 @@ def _check_stress_units(potential: Potential, atoms: Atoms, original: Prediction
         return
     slope = _energy_slope(potential, atoms, np.zeros((len(atoms), 3)), np.eye(3))
     expected = slope / atoms.cell.volume
+    # The Pulay stress is a constant that the potential adds to the slope of its energy.
     trace = (original.stress - potential.pulay.of(atoms))[:3].sum()
     if max(abs(expected), abs(trace)) > CONFORMANCE.min_stress:
         ratio = trace / (expected or np.nan)
@@ -279,6 +282,7 @@ def _check_ratio(ratio: float, subject: str, measure: str, tolerance: float) -> 
     """Report a ratio that should be 1 and is not, with the unit that would explain it."""
     if 1 / (1 + tolerance) < ratio < 1 + tolerance:
         return
+    # ENERGY_UNITS holds the size of each unit in eV.
     factors = {name: 1 / size for name, size in ENERGY_UNITS.items()}
     factors["GPa"] = GPA_PER_EV_PER_CUBIC_ANGSTROM
     factors["the wrong sign"] = -1

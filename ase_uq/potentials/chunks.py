@@ -25,7 +25,7 @@ F = TypeVar("F")
 
 
 def in_chunks(frames: Iterable[Atoms]) -> Iterator[tuple[int, list[Atoms]]]:
-    """Yield lists of about `CHUNK_ATOMS` atoms, each after the index of its first frame."""
+    """Yield lists of about `CHUNK_ATOMS` atoms, each with the index of its first frame."""
     chunk: list[Atoms] = []
     start = 0
     atom_count = 0
@@ -68,7 +68,8 @@ def checked_latents(
 ) -> Iterator[np.ndarray]:
     """Yield each frame's latents (atoms, components), and refuse any that are not finite.
 
-    An error names the data set by ``role``, and counts the frames from ``start``.
+    The latents are the vectors that describe the atoms for the error bars. An error names the data
+    set by ``role``, and counts the frames from ``start``.
     """
 
     def compute(chunk: Sequence[Atoms]) -> list[np.ndarray]:

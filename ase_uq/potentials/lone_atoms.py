@@ -51,6 +51,7 @@ class LoneAtoms(NamedTuple):
         t = np.minimum(neighbor_densities(pairs, len(numbers), cutoff) / onsets, 1)
         if t.min() == 1:
             return 0.0
+        # The step is 1 - t³ (10 - 15t + 6t²), and its slope is -30 t² (1 - t)².
         by_density = -30 * (t * (1 - t)) ** 2 * gaps / onsets
         r = pairs.distances()
         by_distance = by_density[pairs.ends].sum(axis=1) * -3 * (1 - r / cutoff) ** 2 / cutoff

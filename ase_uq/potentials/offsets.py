@@ -40,6 +40,7 @@ def _has_reference_energy(atoms: Atoms) -> bool:
     energy = atoms.calc.results.get("energy")
     if energy is None or is_prediction(atoms, energy):
         return False
+    # The weights are those of the energy, the forces and the stress.
     return bool(loss_weights(atoms)[0])
 
 

@@ -1,7 +1,8 @@
 """Detecting that a potential has changed, by its predictions on a few test structures.
 
-A calibration is valid for one potential only. A hash of the weights misses those that a calculator
-keeps out of sight, and choices such as a model's head, so recorded predictions are compared too.
+A calibration of error bars is valid for one potential only. A hash of the weights (the fingerprint)
+misses weights that a calculator keeps out of sight, and choices such as a model's head. So recorded
+predictions are compared too.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ class ProbeSettings:
     force_tolerance: float = 1e-3
     """eV/Å: about what another device or precision changes."""
     force_tolerance_growth: float = 0.1
-    """Å/eV. That tolerance is multiplied by this times the largest force, if that exceeds 1."""
+    """Å/eV. The force tolerance is multiplied by max(1, this · the largest force)."""
     noise_factor: float = 10.0
     """This many times the measured change between two identical calls is allowed on top."""
     crystal_lattice_constant: float = 2.75
@@ -128,6 +129,7 @@ class Probes:
 def faithful_copy(potential: Potential, probes: Probes | None = None) -> Potential:
     """Return a saved and reloaded copy, or raise `InputError` if it predicts differently."""
     copy = rebuilt(potential)
+    # ``stored_whole`` means that the saved state is known to determine all results.
     if probes is None and potential.elements and not potential.stored_whole:
         numbers = [min(potential.elements), max(potential.elements)]
         length = PROBING.dimer_length * covalent_radii[numbers].sum()

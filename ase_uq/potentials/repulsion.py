@@ -21,7 +21,8 @@ class CoreSettings:
     """Where the repulsive core takes over from the network. The values were set by hand."""
 
     outer_fraction: float = 0.85
-    """The core radius, over the pair's shortest training distance or shorter covalent bond."""
+    """The core radius, as a share of the pair's shortest training distance or of the sum of its
+    covalent radii, whichever is smaller."""
     inner_fraction: float = 0.65
     """Below this fraction of the core radius, only the ZBL repulsion is left."""
     unseen_bond_fraction: float = 0.8

@@ -1,6 +1,7 @@
 """Limits on the counts that users pass to active learning, audits and their commands.
 
-A count over its limit is refused before any work is done. The limits were set by hand.
+A count over its limit is refused before any work is done. The limits were set by hand. A label is
+one reference calculation, and an audit labels random frames of a run to measure the errors there.
 """
 
 from __future__ import annotations
@@ -24,7 +25,9 @@ MOST = {
     "interval": 10**12,
 }
 """The largest value of each argument. ``n`` is a number of structures to propose, and ``images``
-counts those between the two ends of a nudged elastic band."""
+counts those between the two ends of a nudged elastic band. ``walkers`` are MD runs that collect
+structures for one model, ``lowest`` is how many structures a screening selects, and ``interval`` is
+the number of steps between two saved frames."""
 
 BUDGET = 200
 """The default ``max_labels``: how many reference calculations learning during MD may run."""

@@ -51,7 +51,7 @@ def json_text(values: object) -> str:
 
 
 def read_json(path: Path) -> Any:
-    """Return the content of a run folder's file, or an empty mapping if there is no such file."""
+    """Return the content of a JSON file that a run keeps, or an empty mapping if there is none."""
     if not path.exists():
         return {}
     try:

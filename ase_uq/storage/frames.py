@@ -1,4 +1,7 @@
-"""Reading and atomically writing whole ASE .traj files, such as those of a run folder."""
+"""Reading and atomically writing whole ASE .traj files, such as those of a run folder.
+
+A run folder is where a command keeps its reference results and its progress, so that it can resume.
+"""
 
 from __future__ import annotations
 

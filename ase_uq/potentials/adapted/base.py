@@ -1,7 +1,7 @@
 """`AdaptedPotential`: the common base class of `TunedPotential` and `CorrectedPotential`.
 
-Both adapt another potential, their "base", to a few labels. The functions here help them to save
-and load that base and their cross-validation residuals.
+Both adapt another potential, their "base", to a few labels (reference energies and forces). The
+functions here help them to save and load that base and their cross-validation residuals.
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ class AdaptedPotential(Potential):
         self.properties = tuple(
             name for name in ("energy", "forces", "stress") if name in base.properties
         )
+        # These three flags say whether the base ignores charge and spin, whether it was trained on
+        # free atoms only, and whether its saved state determines all its results.
         self.geometry_only = base.geometry_only
         self.free_atoms_only = base.free_atoms_only
         self.stored_whole = base.stored_whole
@@ -56,7 +58,7 @@ class AdaptedPotential(Potential):
 
     @abstractmethod
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
-        """Return the latents (N, D) of each structure, which come from the fitted network."""
+        """Return each structure's latents (N, D): the fitted network's hidden values by atom."""
 
     def latents(self, atoms: Atoms) -> np.ndarray:
         """Return the latents (atoms, components) of one structure."""

@@ -57,6 +57,7 @@ class _Parts(NamedTuple):
 
     key: tuple[Any, ...]
     base: Prediction
+    # The correction network's part, without the energy offsets.
     term: Prediction
 
 
@@ -64,9 +65,10 @@ class CorrectedPotential(AdaptedPotential):
     """Any potential, adapted to a few labelled structures. The ``base`` is not changed.
 
     For SevenNet, CHGNet, MACE and GemNet-OC, the constructor returns a `TunedPotential`, which
-    tunes a copy of the network. Any other base gets a correction: a small GMP network that learns
-    what the base lacks. Cross-validation chooses its strength, and "no change" is a candidate. Far
-    from the labels it fades smoothly, and leaves the base with an energy offset for each element.
+    tunes a copy of the network. Any other base gets a correction: a small built-in potential
+    (`GMPPotential`) that learns what the base lacks. Cross-validation chooses its strength, a
+    factor from 0 (no change) to 1. Far from the labels the correction fades smoothly, and leaves
+    the base with an energy offset for each element.
 
     `UncertainCalculator.calibrate` takes the very frames of `fit`, and uses their held-out errors.
     """
@@ -149,7 +151,7 @@ class CorrectedPotential(AdaptedPotential):
             brief = {"validation_fraction": 0.0, "max_steps": steps} | options
             kind = Correction
             strength, error_ratio, _ = cross_validated(samples, self.seed, brief)
-        if not strength:  # more labels will teach what a few did not
+        if not strength:  # a correction that did not help may do so with more labels
             strength = CORRECTION.retraining_strength
 
         def train(training: list[Atoms]) -> GMPPotential:
@@ -225,6 +227,7 @@ class CorrectedPotential(AdaptedPotential):
             network: Any = unpacked(settings["network"], under("network", arrays), supplied)
             fading = Fading.from_arrays(under("fading", arrays))
             offsets = checked(arrays, "offsets", (ELEMENTS,))
+            # ``kind`` is the number under which `KINDS` lists the class of the correction.
             kind, strength, error_ratio = map(float, settings["form"])
             potential._adopt(KINDS[kind](network, fading, offsets, strength, error_ratio))
             potential.held_out = stored_held_out(arrays)
@@ -234,6 +237,8 @@ class CorrectedPotential(AdaptedPotential):
         """Make this the correction that predicts, and update all that follows from it."""
         self._correction = correction
         self._last = None
+        # The Pulay stress is the constant gap between a DFT code's stress and the strain derivative
+        # of its energy.
         self.pulay = PulayStress.total([self.base.pulay, correction.network.pulay])
         self.pair_range = correction.network.pair_range
         vars(self).update({name: getattr(correction.network, name) for name in _DATA_ATTRIBUTES})

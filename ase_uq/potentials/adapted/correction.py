@@ -52,7 +52,7 @@ class CorrectionSettings:
     min_gain: float = 0.02
     """The share of the base's error that a correction must remove to be used at all."""
     partial_error_ratio: float = 0.92
-    """A partial strength wins only with this share of the full strength's error. The final network
+    """A partial strength must have under this share of the full strength's error. The final network
     has more labels than those of the folds, so a weaker correction must be clearly better."""
     retraining_fold_steps: int = 150
     """The steps for one fold, where retraining has to cross-validate."""
@@ -130,14 +130,16 @@ class Correction:
         """Return the network's part of the sum, faded and at its strength, with its latents."""
         learned, shares = self.fading.faded(self.network, atoms, self.offsets)
         term = scaled(learned, self.strength)
-        # Where it fades, an atom's energy is as unsure as the network and the base are apart.
+        # Where the correction fades, the network's term estimates the error of an atom's energy.
+        # The default error bar of the energy is no narrower than ``least_bar``.
         spread = self.strength * float(np.sqrt(1 - shares) @ abs(np.asarray(learned.energies)))
         return replace(term, energies=None, least_bar=spread)
 
     def added(self, atoms: Atoms, base: Prediction, term: Prediction) -> Prediction:
         """Return the sum of the base's prediction, the structure's `term` and its offsets.
 
-        Like the offsets, the labels' Pulay stress neither fades nor depends on the strength.
+        Like the offsets, the labels' Pulay stress (the constant gap between their stress and the
+        slope of their energy) neither fades nor depends on the strength.
         """
         energy = base.energy + term.energy + float(self.offsets[atoms.numbers].sum())
         forces = None if base.forces is None else base.forces + term.forces
@@ -255,6 +257,7 @@ def cross_validated(
     best_strength = CORRECTION.strengths[int(np.argmin(losses))]
     if best_strength == 0:
         ratio = 1.0
+    # The fold -1 marks a structure as never left out, so one without an energy is not scored.
     scored_folds = np.where([_has_energy(sample) for sample in samples], folds, -1)
     return best_strength, ratio, as_held_out(keys, scored_folds, residuals(faded, best_strength))
 
@@ -300,20 +303,22 @@ def _handicap(strength: float) -> float:
 
 
 def label_error(correction: Correction, samples: Sequence[Sample]) -> float:
-    """Return the mean force RMSE on these labels in eV/Å, in which an atom's energy counts too."""
+    """Return the mean force RMSE on these labels in eV/Å, with the energy per atom counted in."""
     return mean_error(_residual(correction, sample) for sample in samples)
 
 
 def _has_energy(sample: Sample) -> bool:
     """Tell a true energy from the placeholder of a structure that is labelled for its forces."""
+    # The weights are those of the energy, the forces and the stress.
     return bool(loss_weights(sample.label.atoms)[0])
 
 
 def element_offsets(samples: Sequence[Sample], network: GMPPotential) -> np.ndarray:
     """Return what the base lacks for each element, (119,) in eV.
 
-    Where the compositions leave a choice, it is the network's mean. Otherwise energy that the
-    network has merely moved from one element to another would appear as their atoms fade.
+    Where the compositions do not determine an offset, it follows the network's mean energy for that
+    element. Otherwise energy that the network has merely moved from one element to another would
+    appear as their atoms fade.
     """
     numbers = [sample.label.atoms.numbers for sample in samples]
     energies = [np.asarray(network.predict(sample.label.atoms).energies) for sample in samples]
@@ -334,7 +339,8 @@ def _pseudo_labelled_copies(
 ) -> list[Atoms]:
     """Return the rattled copies as training frames for the correction.
 
-    A first network learns the labels themselves. Its prediction minus the base's labels each copy.
+    A first network learns the labels themselves. Each copy's label is then that network's
+    prediction minus the base's.
     """
     if not any(sample.copies for sample in samples):
         return []
@@ -367,6 +373,7 @@ def training_frame(example: Example) -> Atoms:
     atoms = with_results(example.atoms, labels)
     # The labels were checked. What the base leaves of them need not look like forces at all.
     atoms.info[ACCEPTED] = True
+    # An energy that equals this entry would be taken for a prediction, and not for a label.
     atoms.info.pop("predicted_energy", None)
     return atoms
 

@@ -1,7 +1,9 @@
 """The stages of `CorrectedPotential.fit`, and the result that is kept if Ctrl-C ends it early.
 
 A correction is a small network that learns what a base potential lacks. It is first
-cross-validated, to choose its strength, and then trained on all labels.
+cross-validated, to choose its strength (a factor from 0 to 1), and then trained on all labels. Its
+error ratio is its held-out error over that of the base, and sets how steeply it fades far from the
+labels. A poor base also gets rattled copies of the structures to train on.
 """
 
 from __future__ import annotations

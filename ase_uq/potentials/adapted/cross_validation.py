@@ -1,7 +1,8 @@
 """Folds and residuals, for the cross-validation of corrections, tuned networks and students.
 
-Each of those chooses for itself which structures it can afford to leave out, and how it trains
-without them.
+A correction is a small network on top of another potential, and a student is a network that
+imitates one. Each of the three chooses for itself which structures it can afford to leave out, and
+how it trains without them.
 """
 
 from __future__ import annotations
@@ -46,8 +47,9 @@ class Residual(NamedTuple):
 def assign_folds(keys: np.ndarray, left_out: np.ndarray, folds: np.ndarray) -> np.ndarray:
     """Return the fold (S,) of each structure, or -1 for one that is always trained on.
 
-    ``keys`` (S,) are the `structure_keys`. ``left_out`` (K,) are the distinct keys to be scored,
-    and ``folds`` (K,) are their folds. Copies of a structure share a key, and so stay together.
+    ``keys`` (S,) are the hashes that identify the structures. ``left_out`` (K,) are the distinct
+    keys to be scored, and ``folds`` (K,) are their folds. Copies of a structure share a key, and so
+    stay together.
     """
     fold_of_key = dict(zip(left_out.tolist(), folds.tolist(), strict=True))
     return np.array([fold_of_key.get(key, -1) for key in keys.tolist()])

@@ -29,7 +29,7 @@ class FadingSettings:
     """Where a correction begins to fade, and how fast. The values were set by hand."""
 
     feature_count: int = 80
-    """This many of the network's first features describe an atom."""
+    """An atom's distance is measured on only this many leading features of the network."""
     ridge: float = 1e-2
     """The share of the mean variance that is added to each feature's, to regularise them."""
     edge_factor: float = 1.2
@@ -37,9 +37,9 @@ class FadingSettings:
     edge_margin: float = 1.0
     """A Mahalanobis distance that is added to that edge."""
     error_rise: float = 5.0
-    """At twice the edge, the network's error is taken to have risen by this many usual errors."""
+    """At twice the edge, the network's error is taken to be up by this many held-out errors."""
     min_error_ratio: float = 0.1
-    """The usual error is taken to be at least this share of the base's, so fading never stops."""
+    """The held-out error counts as at least this share of the base's, so fading never stops."""
     max_left_out: int = 12
     """At most this many structures are left out in turn, to see how far out a new one lies."""
 
@@ -128,7 +128,8 @@ class Fading(NamedArrays):
     ) -> tuple[Prediction, np.ndarray]:
         """Return the sum of share · (network's energy - zero) over the atoms, and the shares (N,).
 
-        ``zeros`` (119,) are in eV. The prediction's ``energies`` are those without the shares.
+        ``zeros`` (119,) are energies in eV by atomic number, which do not fade. The prediction's
+        ``energies`` are those without the shares.
         """
         distances = self.distances(network, atoms)
         x = self.steepness * np.maximum(distances.around / self.atom_edge - 1, 0)
@@ -228,6 +229,7 @@ def _group_statistics(
     whitening = []
     for part, centre in zip(parts, centres, strict=True):
         covariance = (part - centre).T @ (part - centre) / len(part)
+        # A group with few atoms gets a larger ridge.
         ridge = (FADING.ridge + 1 / len(part)) * np.trace(covariance) / len(centre) + 1e-8
         regularised = covariance + ridge * np.eye(len(centre))
         whitening.append(np.linalg.inv(np.linalg.cholesky(regularised)))

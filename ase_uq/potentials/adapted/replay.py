@@ -53,8 +53,8 @@ REPLAY = ReplaySettings()
 def replay_share(frames: Sequence[Atoms], energies: np.ndarray) -> float:
     """Return the share of the steps that get a replay structure, given the labels in eV.
 
-    Labels that span more than the heat of melting show disorder themselves. To hold the network to
-    its base there would only fight them.
+    Labels that span more than the heat of melting include disordered structures themselves. Replay
+    would then pull the network away from those labels, so it is used less.
     """
     numbers = [atoms.numbers for atoms in frames]
     references = energies_by_element(numbers, energies)

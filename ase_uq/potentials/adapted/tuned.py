@@ -1,6 +1,8 @@
 """`TunedPotential`: a fine-tuned copy of the network of a pretrained model.
 
-This module holds the potential and its saved form. The fit itself is in `tuner`.
+This module holds the potential and its saved form. The fit itself is in `tuner`. The "base" is the
+pretrained potential, and a label is the reference result for one structure. The Pulay stress is the
+constant gap between a DFT code's stress and the strain derivative of its energy.
 """
 
 from __future__ import annotations
@@ -66,6 +68,7 @@ class TunedPotential(AdaptedPotential):
     """
 
     backend = "tuned"
+    # The options of `retrain` for the many small rounds of learning during MD.
     brief_retraining = MappingProxyType({"max_steps": 40})
 
     def __init__(self, base: Potential, *, seed: int = 0) -> None:
@@ -202,7 +205,12 @@ class TunedPotential(AdaptedPotential):
     def _data_attributes(
         self, usable: Mapping[int, Example], by_energy: bool, earlier: Potential | None = None
     ) -> dict[str, Any]:
-        """Return the attributes that describe the labels, which must be of one state and theory."""
+        """Return the attributes that describe the labels, which must be of one state and theory.
+
+        The state is the charge and spin. With ``by_energy``, a mix of theories that shows only in
+        the energies is refused too. The ``training_keys`` are hashes of the structures, and include
+        those of ``earlier``, which is the base by default.
+        """
         frames = [example.atoms for example in usable.values()]
         earlier_keys = (earlier or self.base).training_keys
         if earlier_keys is None:

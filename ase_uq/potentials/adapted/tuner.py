@@ -2,8 +2,10 @@
 
 A first fit is cross-validated. Each "trial" tunes a copy without one fold of the labels and
 predicts that fold, which gives errors to calibrate on. The final network starts from the mean of
-the trials' weights and is tuned on all labels. Per-element energy offsets and the Pulay stress are
-fitted directly, on a sample of the labels. A "row" is an index into `Tuner.examples`.
+the trials' weights and is tuned on all labels. Per-element energy offsets and the Pulay stress (a
+constant gap between the labels' stress and the slope of their energy) are fitted directly, on a
+sample of the labels. A "row" is an index into `Tuner.examples`, and a "key" is a hash that
+identifies a structure. A label is "scored" if a trial holds it out.
 """
 
 from __future__ import annotations
@@ -60,9 +62,9 @@ class TunerSettings:
     trial_share: float = 0.4
     """The share of the budget for all trials together."""
     min_scored: int = 9
-    """The number of held-out errors that conformal bars need at α = 0.1."""
+    """The number of held-out errors that 90% conformal error bars need."""
     enough_scored: int = 19
-    """The number that they need at α = 0.05. No further trial is run beyond it."""
+    """The number that 95% bars need. No further trial is run beyond it."""
     max_scored: int = 100
     """The most labels that are held out, in all trials together."""
     offset_sample: int = 60
@@ -164,6 +166,7 @@ class Tuner:
         if not (self.steps or self.seconds):
             self.steps = min(TUNER.steps_per_label * len(examples), TUNER.max_steps)
             self.seconds = SECONDS
+        # The first loss weight is the energy's. It is zero if only the forces are labelled.
         self._rows_with_energy = [
             row for row, example in enumerate(self.examples) if loss_weights(example.atoms)[0]
         ]
@@ -223,6 +226,7 @@ class Tuner:
         tested_folds = np.unique(folds[folds >= 0])
         trial_count = len(tested_folds)
         scored_count = int(np.count_nonzero(folds >= 0))
+        # Each scored label is predicted twice, by the tuned and by the untuned network.
         seconds = (
             self._seconds_left(2 * scored_count + 2 * len(self._offset_rows)) * TUNER.trial_share
         )
@@ -270,6 +274,8 @@ class Tuner:
         The rows needed to determine every element's offset come first, and are always taken.
         """
         numbers = [self.examples[row].atoms.numbers for row in self._rows_with_energy]
+        # ``order`` is a random sample with every element, and ``needed`` are the first in it whose
+        # compositions span those of the rest.
         order = representative(numbers, TUNER.offset_sample, self.rng)
         needed = spanning(numbers, order)
         sample = []
@@ -312,7 +318,8 @@ class Tuner:
         """Return, in random order, the keys of the labels that a trial may leave out."""
         unseen = np.setdiff1d(energy_keys, [] if seen is None else seen)
         shuffled = self.rng.permutation(unseen).tolist()
-        # A label that alone fixes an element's energy has an error of no use to the bars.
+        # A label is essential if it alone fixes an element's energy offset. Its held-out error
+        # would be of no use to the error bars.
         numbers = [self.examples[row].atoms.numbers for row in self._rows_with_energy]
         seen_first = sorted(range(len(numbers)), key=lambda index: energy_keys[index] in unseen)
         essential = set(energy_keys[spanning(numbers, seen_first)].tolist())
@@ -342,7 +349,11 @@ class Tuner:
     def _batches(
         self, rows: Sequence[int], emphasis: Sequence[int]
     ) -> Iterator[list[TuningTarget]]:
-        """Yield batches of these rows for ever. Some also get a replay structure; see `replay`."""
+        """Yield batches of these rows for ever. Some also get a replay structure.
+
+        That is a distorted copy, labelled by the untuned network so that the tuned one does not
+        forget what it knew.
+        """
         draws = endless_draws(rows, emphasis, min(self.options.batch_size, len(rows)), self.rng)
         replay_structures = variations([self.examples[row].atoms for row in rows], self.rng)
         sample = [row for row in self._offset_rows if row in rows] or self._offset_rows
@@ -363,6 +374,7 @@ class Tuner:
             options = self.options
             weights = (options.energy_weight, options.force_weight, options.stress_weight)
             with naming(f"training frame {self.frame_indices[row]}"):
+                # This is the mask of the atoms whose forces count.
                 judged = self.base.judged_atoms(example.atoms)
                 self._targets[row] = TuningTarget.of(self.original, example, judged, weights)
         return self._targets[row]
@@ -460,6 +472,7 @@ class Tuner:
             - self._start_time
             + (predictions + TUNER.spare_predictions) * self._seconds_per_prediction
         )
+        # A `Budget` must be above zero.
         return max((self.seconds or 0.0) - spent, 1e-3)
 
     def _warn_if_cut_short(self) -> None:

@@ -1,6 +1,7 @@
 """`EnsemblePotential`: the mean of several potentials, with their spread as the error scale.
 
-This is the usual committee of models. Calibration turns its spread into conformal error bars.
+This is the usual committee of models. Calibration turns its spread into conformal error bars: the
+spread is the "error scale", to which a bar is proportional.
 """
 
 from __future__ import annotations
@@ -39,11 +40,12 @@ _AVERAGED = ("energy", "forces", "energies", "stress")
 class EnsemblePotential(Potential):
     """The mean of several potentials, with their standard deviation as the error scale.
 
-    By default the ``members`` are four GMP networks of different shapes and seeds. Latents are the
-    first member's.
+    By default the ``members`` are four built-in potentials of different shapes and seeds. The
+    latents, which describe each atom for the error bars, are the first member's.
     """
 
     backend = "ensemble"
+    # Its saved state determines all its results, provided that the same holds for every member.
     stored_whole = True
     deviation_properties = ("energy_deviation", "force_deviation")
 
@@ -110,12 +112,12 @@ class EnsemblePotential(Potential):
 
     @property
     def pulay(self) -> PulayStress:  # type: ignore[override]
-        """The mean of the members' Pulay stresses."""
+        """The mean of the constants that the members add to their stress."""
         return PulayStress.total([member.pulay for member in self.members], 1 / len(self.members))
 
     @property
     def revision(self) -> object:  # type: ignore[override]
-        """A value that changes whenever any member's revision does."""
+        """A value that follows the changes of the members that their fingerprints miss."""
         return [member.revision for member in self.members]
 
     @property

@@ -2,7 +2,10 @@
 
 The bottleneck itself is `ase_uq.ibuq.atomic.AtomicBottleneck`. This module feeds it the features,
 latents and errors of a `GMPModel`, and lets torch differentiate through the compiled kernels. Atoms
-are judged in groups: one for each trained element, and a pooled group for any other element.
+are judged in groups: one for each trained element, and a pooled group for any other element. Each
+group has a density of its training features. Training penalises the information that the bottleneck
+passes about artificial atoms, drawn from that density with ``tau`` times its variance. The "usual
+errors" are the model's RMS errors on its training data.
 """
 
 from __future__ import annotations
@@ -41,7 +44,7 @@ class BottleneckTraining:
     min_batch_size: int = 2
     """The fewest structures in a batch."""
     penalty_atoms: int = 64
-    """Artificial atoms, drawn from a widened feature distribution, that the penalty sees a step."""
+    """How many artificial atoms the penalty is measured on in each step."""
     pooled_share: float = 0.05
     """The share of the training atoms that is put in the pooled group, so that it is trained."""
     max_features: int = 112
@@ -56,7 +59,7 @@ BOTTLENECK = BottleneckTraining()
 
 
 class TrainedBottleneck:
-    """The bottleneck of one model. It is kept in float64, so that bars are invariant."""
+    """The bottleneck of one model. It is in float64, so that the error bars are invariant."""
 
     def __init__(self, model: GMPModel, latent_size: int, tau: float, seed: int) -> None:
         self._seed = seed
@@ -66,6 +69,7 @@ class TrainedBottleneck:
         self._numbers = np.append(model.elements, model.elements[0])
         """An atomic number for each group. The pooled group borrows the first element's."""
         feature_count = _density_width(model)
+        # The last row of a layer is its bias.
         last_layer_width = len(model.weights.layers[-1]) - 1
         with seeded(seed):
             self._net = AtomicBottleneck(
@@ -101,7 +105,7 @@ class TrainedBottleneck:
     def train(
         self, model: GMPModel, structures: Sequence[TrainingBatch], beta: float, budget: Budget
     ) -> None:
-        """Minimise the variational objective. The network itself stays as it is."""
+        """Minimise the misfit plus ``beta`` times the penalty. The network stays as it is."""
         rng = np.random.default_rng(self._seed)
         net = self._net
         size = math.ceil(BOTTLENECK.atoms_per_step / _mean_atom_count(structures))
@@ -178,6 +182,7 @@ class _NetworkResults:
 
     def errors(self, batch: TrainingBatch) -> tuple[np.ndarray, np.ndarray]:
         """Return the errors of the energies (S,), and of the forces (N, 3) or NaN."""
+        # The baseline is each element's reference energy.
         energies = self.atoms.energies.numpy() + self._model.baseline[self._numbers]
         forces = batch.forces
         if not np.isnan(forces).all():

@@ -1,4 +1,8 @@
-"""`DropoutPotential`: the built-in potential with Monte Carlo dropout as its error scale."""
+"""`DropoutPotential`: the built-in potential with Monte Carlo dropout as its error scale.
+
+A mask is one random choice of hidden units to drop. The error bars are proportional to the error
+scale, which here is the spread of the predictions over several masks.
+"""
 
 from __future__ import annotations
 

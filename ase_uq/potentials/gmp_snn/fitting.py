@@ -1,7 +1,9 @@
 """The stages of one fit of the built-in potential, for `GMPPotential.fit`.
 
 The main stage trains on all labels. If they include stresses, a short trial without the stresses
-follows. It detects stress labels that contradict the energies, as a wrong sign or unit does.
+follows. It detects stress labels that contradict the energies, as a wrong sign or unit does. A
+constant gap between the stress and the slope of the energy is no such fault: it is the Pulay
+stress, which a `PulayTracker` fits during the main stage.
 """
 
 from __future__ import annotations
@@ -123,8 +125,8 @@ class GMPFit:
     ) -> None:
         """Train on briefly without the stress, and keep to that if the other labels gain much.
 
-        Stress labels may contradict the slope of the energies, through a unit or a sign. There are
-        more of them, so a fit follows them, and spoils the energies.
+        Stress labels may contradict the slope of the energies, through a unit or a sign. They
+        outnumber the energies, so a fit follows them and spoils the energies.
         """
         steps = int(self.history[-1]["step"])
         if steps < STRESS_TRIAL.min_fit_steps:
@@ -218,5 +220,6 @@ def _conflict(errors: np.ndarray, labels: np.ndarray) -> float:
     standard_error = (
         np.std(products - slope * squares) / squares.mean() / np.sqrt(degrees_of_freedom)
     )
+    # ``stdtrit`` is the quantile of Student's t distribution, and the test is two-sided.
     margin = stdtrit(degrees_of_freedom, 1 - STRESS_TRIAL.false_alarm_rate / 2) * standard_error
     return size if abs(slope) > max(STRESS_TRIAL.min_conflict_slope, margin) else 0.0

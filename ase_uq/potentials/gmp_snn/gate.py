@@ -1,4 +1,4 @@
-"""The trained information bottleneck of `IBUQPotential` in NumPy, so that its bars need no torch.
+"""The trained information bottleneck of `IBUQPotential` in NumPy, so that using it needs no torch.
 
 It evaluates what `ase_uq.ibuq.atomic` trains. Each atom has a code, whose first component is its
 scaled energy, and a confidence m that falls to zero outside its element's training features. The
@@ -33,7 +33,7 @@ class GateConstants:
     max_code: float = 6.0
     """The learned components of the code are squashed to within ± this."""
     max_log_sigma: float = 3.0
-    """The logarithm of a decoded σ over the usual error is squashed to within ± this."""
+    """The logarithm of (a decoded σ / the RMS training error) is squashed to within ± this."""
     few_features: int = 16
     """With more features than this, the whitened features are damped."""
     feature_damping: float = 0.1
@@ -70,6 +70,7 @@ class Gate:
         """The mean and the spread of each group's per-atom energies, in eV."""
         self._noise = checked(arrays, "bottleneck.noise", (None, None))
         """(draws, code size): fixed draws, so that the deviations are repeatable."""
+        # The latents are the network's last hidden layer. The last row of a layer is its bias.
         latent_width = len(model.weights.layers[-1]) - 1
         self._latent_scaling = checked(arrays, "latent_scaling", (2, latent_width))
         self._usual_errors = checked(arrays, "usual_errors", (2,))
@@ -84,7 +85,8 @@ class Gate:
     def deviations(self, numbers: np.ndarray, pairs: Pairs) -> Deviations:
         """Return the standard deviations of one structure about its results with the gate open.
 
-        Atoms share each draw and their σ add up, so a k-fold cell has k times the energy deviation.
+        Atoms share each draw and their σ add up, so k copies of a cell have k times the energy
+        deviation.
         """
         groups = self._groups[numbers]
         expansion = self._model.inputs.expand(numbers, pairs)
@@ -120,12 +122,14 @@ class Gate:
             whitened[groups == group] = whitened[groups == group] @ self._whitening[group]
         squared_distances = (whitened**2).sum(axis=1)
         inner, outer = self._edges[groups].T
+        # This is 1 at the inner edge and 0 at the outer.
         inside = ((outer - squared_distances) / (outer - inner))[:, None]
         width = whitened.shape[1]
         damping = 1.0 if width <= GATE.few_features else GATE.feature_damping
         inputs = np.column_stack([damping * whitened, np.log1p(squared_distances / width)])
         closing = np.log(np.tanh(np.maximum(inside, 0)) + 1e-12)
         logits = self._logits(inputs) + closing + GATE.logit_offset
+        # (1 + tanh(x / 2)) / 2 is the logistic function.
         return np.where(inside > 0, GATE.max_confidence * (1 + np.tanh(logits / 2)) / 2, 0.0)
 
 

@@ -1,9 +1,9 @@
 """The built-in model during training: its outputs in float32, and the gradients of a loss on them.
 
-A loss on forces needs a second derivative. It is the change in the energy's gradient by the
-weights as the pair vectors d move along ∂loss/∂(∂E/∂d). So a step is four passes: forward, back,
-and the first-order change, or tangent, of each. Written out by hand, that takes a third of the time
-of torch's autograd. A name such as ``by_force`` means the derivative by that quantity.
+A loss on forces needs a second derivative: how the energy's gradient by the weights changes as the
+pair vectors d move along ∂loss/∂(∂E/∂d). So a step is four passes: forward, back, and the
+first-order change, or tangent, of each. Written out by hand, that takes a third of the time of
+torch's autograd. A name such as ``by_force`` means the derivative by that quantity.
 """
 
 from __future__ import annotations
@@ -48,8 +48,10 @@ class ModelInTraining:
     """A trainable copy of a `GMPModel`, which is what `Trainer` calls a `Differentiable`.
 
     The first matrix has rows for the features, the elements and the bias, and its last column is
-    the linear path. The others have their bias as the last row. With learned inputs, the last three
-    `parameters` are the codes, the core and the mixing of the `RadialWeights`.
+    the linear path, which adds the features straight to the energy with the factor `LINEAR_SHARE`.
+    The others have their bias as the last row. With learned inputs, the last three `parameters` are
+    those of the `RadialWeights`: a code vector for each element, the core that turns two codes into
+    radial functions, and the mixing of the resulting channels.
     """
 
     def __init__(self, model: GMPModel, dropout: float, device: str, seed: int) -> None:
@@ -115,6 +117,8 @@ class ModelInTraining:
         by_pair = self._expansion.pair_gradients(self._by_features(self._energy_pass[0][0]))
         forces, virials = forces_and_virials(*batch.pairs, by_pair, len(energies))
         virials = batch.totals(virials)
+        # The Pulay stress is the constant gap between a DFT code's stress and the strain derivative
+        # of its energy.
         if self.pulay:
             added = np.nan_to_num(self.pulay.virial(batch.sizes, batch.volumes)) / self.unit
             virials += added[:, None, None] * np.eye(3)
@@ -253,6 +257,7 @@ class ModelInTraining:
     def _update_basis(self) -> None:
         """Pass the optimiser's latest radial weights on to the kernels."""
         if self._projection is None:
+            # Only the codes need copying. The core and the mixing are trained in place.
             self._radial.codes[:, self._model.elements] = self.parameters[-3].values
             self._basis.set_mixing(self._radial.mixing)
 

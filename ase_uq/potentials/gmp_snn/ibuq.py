@@ -1,7 +1,8 @@
 """`IBUQPotential`: the built-in potential with information-bottleneck uncertainty (IB-UQ).
 
-Each atom's code passes a gate that mixes in more noise the less the atom resembles the training
-data. `bottleneck` trains that gate with torch, and `gate` evaluates it with NumPy.
+Each atom's code, a short vector that holds its energy, passes a gate that mixes in more noise the
+less the atom resembles the training data. `bottleneck` trains that gate with torch, and `gate`
+evaluates it with NumPy.
 """
 
 from __future__ import annotations
@@ -32,13 +33,13 @@ class IBUQPotential(GMPPotential):
     """IB-UQ (Guo et al., arXiv:2302.03271) on GMP features. It trains and wraps like its parent.
 
     Energy, forces and stress are those of the open gate: deterministic, smooth and conservative.
-    The bottleneck's standard deviation is the error scale of the bars. A calculator also gives it
-    raw, as ``energy_deviation`` and ``force_deviation``, and each atom's ``confidence``.
+    The bottleneck's standard deviation sets the relative size of the error bars. A calculator also
+    gives it raw, as ``energy_deviation`` and ``force_deviation``, and each atom's ``confidence``.
 
     Parameters
     ----------
     beta
-        The weight of the information penalty.
+        The weight of the penalty on the information that passes the gate.
     tau
         The penalty acts on features with this many times the variance seen for the element.
     latent_size
@@ -47,6 +48,7 @@ class IBUQPotential(GMPPotential):
 
     backend = "ibuq"
     deviation_properties = ("energy_deviation", "force_deviation", "confidence")
+    # The share of a time limit that trains the network. The rest is for the bottleneck.
     _network_share = 0.85
 
     def __init__(

@@ -3,6 +3,13 @@
 Gaussian multipole (GMP) moments describe an atom's neighbour density by angular order and by the
 width of a Gaussian probe. `InputMap` turns them into well-conditioned inputs when the potential has
 ``fixed_features``. The default inputs, in `learned_inputs`, start from the same whitening.
+
+A descriptor has one of three forms. The "products" form, the default, keeps the moments of order 0
+and multiplies those of each higher order for all pairs of widths. The "published" forms, "squared"
+and "norm", are those of the GMP paper: each takes the squared length, or the length, of the moment
+of one order and one width. An element's "charge" is the number of electrons in its model density,
+which by default are its valence electrons. In shapes, F counts the features, and a table of 119
+rows is indexed by atomic number.
 """
 
 from __future__ import annotations
@@ -34,7 +41,8 @@ class WhiteningSettings:
     """
 
     prior_start: float = 0.9
-    """The single neighbour of `fitted_mixing` starts at this share of the shortest distance."""
+    """The whitening also counts a made-up neighbour, the "prior". It is placed at distances from
+    this share of the shortest one in training up to the cutoff."""
     prior_distances: int = 100
     """The number of distances at which that neighbour is placed."""
     floor: float = 3e-3
@@ -125,6 +133,7 @@ class InputMap:
         """The radial table and the invariants from which the kernels compute the features."""
         descriptor = self.descriptor
         table = RadialTable(MixedRadial(descriptor, self.mixing), descriptor.cutoff, KNOT_SPACING)
+        # The last argument makes an atom count as a neighbour of itself in the published forms.
         return Basis(table, descriptor.terms, descriptor.rounding, descriptor.form != "products")
 
 
@@ -137,7 +146,7 @@ def centres_of(numbers: np.ndarray, features: np.ndarray) -> np.ndarray:
 
 
 def element_codes(descriptor: GMPDescriptor) -> np.ndarray:
-    """Return the GMP term (119, widths) of each element's central atom, decorrelated.
+    """Return what each element adds to the moments at its centre (119, widths), decorrelated.
 
     This constant is how the descriptor tells the central atom's element. It would swamp the
     neighbours' moments, so it enters the network separately.
@@ -177,6 +186,7 @@ class MixedRadial:
 
 def _whitening(covariance: np.ndarray) -> np.ndarray:
     """Return the columns that whiten data of this covariance, strongest direction first."""
+    # The tiny term avoids a division by zero.
     spread = np.sqrt(np.diag(covariance)) + 1e-150
     values, vectors = np.linalg.eigh(covariance / spread / spread[:, None])
     scales = np.sqrt(values.clip(0) + WHITENING.floor**2 * max(values[-1], 1.0))
@@ -187,10 +197,10 @@ def fitted_mixing(descriptor: GMPDescriptor, numbers: np.ndarray, pairs: Pairs) 
     """Return the matrices (orders, widths, widths) that whiten each order's moments.
 
     Only the products form uses them, and the others get identities. Whitened on the data alone, a
-    combination can be tame at every training distance and huge just outside them, which is a hole
-    for MD to fall into. So the covariance also counts a single neighbour at all distances from just
-    under the shortest seen to the cutoff. Higher orders and finer combinations are then damped, so
-    that weight decay prefers the smooth explanation.
+    combination of widths can be small at every training distance and huge just outside them. That
+    makes a false energy minimum for MD to fall into. So the covariance also counts a single
+    neighbour at all distances from just under the shortest seen to the cutoff. Higher orders and
+    finer combinations are then damped, so that weight decay prefers the smooth explanation.
     """
     orders = max(descriptor.orders) + 1
     widths = len(descriptor.sigmas)
@@ -202,6 +212,7 @@ def fitted_mixing(descriptor: GMPDescriptor, numbers: np.ndarray, pairs: Pairs) 
     for number in np.unique(numbers):
         moments[numbers == number, 0] -= moments[numbers == number, 0].mean(axis=0)
     prior_moments = _single_neighbor_moments(radial, numbers, pairs)
+    # Each pair is listed once, and gives both its atoms a neighbour.
     neighbors_per_atom = max(2 * len(pairs.ends) / len(numbers), 1)
     powers = np.linspace(0, WHITENING.max_damping_power, widths)
     mixing = []
@@ -213,6 +224,8 @@ def fitted_mixing(descriptor: GMPDescriptor, numbers: np.ndarray, pairs: Pairs) 
         covariance = seen.T @ seen / len(seen) + prior_covariance
         damping = WHITENING.channel_damping**powers if order else WHITENING.scalar_damping
         order_damping = WHITENING.order_damping**order
+        # A feature sums 2l + 1 products of two moments, so its spread grows as √(2l + 1). The
+        # fourth root on each moment cancels that.
         mixing.append(_whitening(covariance) * damping * order_damping / components**0.25)
     return np.array(mixing)
 
@@ -226,6 +239,7 @@ def _single_neighbor_moments(radial: MixedRadial, numbers: np.ndarray, pairs: Pa
     moments = []
     for number in np.unique(numbers):
         involved = (pair_elements == number).any(axis=1)
+        # A bond between two atoms of this element counts as seen.
         shortest = distances[involved].min(initial=2 * covalent_radii[number])
         start = WHITENING.prior_start * min(shortest, cutoff)
         r = np.linspace(start, cutoff, WHITENING.prior_distances)

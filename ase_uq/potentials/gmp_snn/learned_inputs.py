@@ -3,7 +3,9 @@
 Fixed radial functions, which are the Gaussian multipole (GMP) ones and some cosines ("waves"), are
 mixed into channels by weights that depend on the two elements of a pair. Products of two or three
 of the resulting moments are the features; the recipe for one such product is a "path". This module
-holds the weights and scalings, and `ase_uq.gmp.learned` holds the kernels.
+holds the weights and scalings, and `ase_uq.gmp.learned` holds the kernels. A product of three
+moments involves an atom and three neighbours, and so is "four-body". "Widths" counts the GMP
+functions, and a table of 119 rows is indexed by atomic number.
 """
 
 from __future__ import annotations
@@ -29,7 +31,7 @@ from ase_uq.structures.neighbors import Pairs
 MIN_WAVES = 8
 """The fewest cosines that join the GMP functions. More are added to fill a block of channels."""
 WAVE_WARP = 0.8
-"""The cosines oscillate 1 + this times as fast at r = 0 as on average."""
+"""The cosines oscillate (1 + this) times as fast at r = 0 as on average."""
 SOFTENING = 0.25
 """Å². It is added to r² where the cosines are divided by a power of r, to keep them finite."""
 
@@ -190,7 +192,7 @@ class LearnedInputs:
     descriptor: GMPDescriptor
     shape: InputShape
     whitening: np.ndarray
-    """(orders, widths, widths): recombines the GMP functions, as `InputMap.mixing` does."""
+    """(orders, widths, widths): recombines the GMP functions so their moments are uncorrelated."""
     amplitudes: np.ndarray
     """(orders, waves): the size of each cosine."""
     sizes: np.ndarray
@@ -322,6 +324,7 @@ class LearnedInputs:
 def _function_counts(descriptor: GMPDescriptor) -> tuple[int, int]:
     """Return the number of GMP functions and of cosines."""
     widths = len(descriptor.sigmas)
+    # The kernels need a number of functions that is a multiple of CHANNEL_BLOCK.
     padding = -(widths + MIN_WAVES) % CHANNEL_BLOCK
     return widths, MIN_WAVES + padding
 

@@ -3,7 +3,8 @@
 An atom's energy is its element's reference energy plus the output of a neural network on its
 Gaussian multipole (GMP) features. Three safeguards act only outside the training data: the output
 levels off beyond its training range, a repulsive core takes over at short distances, and an
-isolated atom gets its stated energy. In shapes, N counts atoms, P pairs, and D latent components.
+isolated atom gets its stated energy. In shapes, N counts atoms, P pairs, and D the latents, which
+are the values of the network's last hidden layer.
 """
 
 from __future__ import annotations
@@ -49,7 +50,8 @@ class ScalingSettings:
     min_unit: float = 0.02
     """eV. The smallest energy unit, for data whose energies hardly vary."""
     onset_fraction: float = 0.5
-    """The isolated-atom term begins at this fraction of the lowest neighbour density seen."""
+    """The isolated-atom term begins at this fraction of the lowest neighbour density seen. That
+    density is a smooth count of an atom's neighbours; see `lone_atoms`."""
     max_unseen_density: float = 1.0
     """An element never seen with a neighbour takes the lowest density of all, up to this."""
 
@@ -79,7 +81,8 @@ class GMPModel:
     lone: LoneAtoms | None = None
     """The term for isolated atoms, if the user gave their energies."""
     pulay: PulayStress = field(default_factory=PulayStress)
-    """The labels' Pulay stress. It belongs to a whole cell, so per-atom virials leave it out."""
+    """The constant gap between the labels' stress and the slope of their energy. It belongs to a
+    whole cell, so per-atom virials leave it out."""
     dtype: type = np.float64
     """The precision of the network and of learned inputs. It is not saved."""
 
@@ -107,6 +110,7 @@ class GMPModel:
         remainders = energies - [baseline[atomic_numbers].sum() for atomic_numbers in numbers]
         # Given reference energies leave the binding energy, which becomes the output's bias.
         binding = remainders[labelled].sum() / sizes[labelled].sum()
+        # The network's outputs are multiples of this unit: the energy left to learn, over √N.
         unit = np.mean((abs(remainders - binding * sizes) / np.sqrt(sizes))[labelled])
         if with_forces:
             forces = np.concatenate([structure.forces for structure in structures])
@@ -224,6 +228,7 @@ class GMPModel:
             if atom_weights is not None and (atom_weights[rows] != 1).any():
                 slopes = slopes * atom_weights[rows]
             if contacts:
+                # ``kept`` is the share of the network energy that the repulsive core leaves.
                 slopes = slopes * contacts.kept[rows]
             return gradient * slopes[:, None] if isinstance(slopes, np.ndarray) else gradient
 
@@ -231,7 +236,8 @@ class GMPModel:
             feature_gradients, whole=device != "cpu"
         )
         if contacts:
-            # What fades is the energy above the middle of the range, so the core starts level.
+            # In the core, an atom's network energy fades to the middle of its training range, and
+            # not to zero.
             middle = self.ranges[numbers].mean(axis=1)
             energies = middle + contacts.apply(energies - middle, gradients, atom_weights)
         if self.lone:

@@ -1,7 +1,8 @@
 """The neural network of the built-in potential, on compiled kernels, for prediction.
 
-One network serves all elements, as in SingleNN. It maps an atom's F features to its energy, and
-its last hidden layer gives the D latents. `gradients` has the form that is used in training.
+One network serves all elements, as in the SingleNN architecture. It maps an atom's F features to
+its energy, and its last hidden layer gives the D latents. The module `gradients` holds the same
+network in the form that is trained.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ from ase_uq.runtime.devices import torch_device
 
 Inputs = InputMap | LearnedInputs
 LINEAR_SHARE = 0.1
-"""Scales the linear path, so that one learning rate suits it and the layers."""
+"""The linear path adds the inputs straight to the energy. This factor scales it, so that one
+learning rate suits it and the layers."""
 _TAYLOR = np.array([1 / math.factorial(power) for power in range(13, 0, -1)])
 """The coefficients of the series of eˣ - 1, highest power first, for `_activate`."""
 
@@ -40,8 +42,8 @@ class NetworkSettings:
     embedding_gain: float = 0.5
     """Like ``weight_gain``, for the map from an element's code to the first layer."""
     margin_below: float = 1.0
-    """eV. An atom's energy is free this far below its training range, and then levels off within
-    the same distance again."""
+    """eV. An atom's energy is left as it is down to this far below its training range. Further down
+    it levels off, and falls by at most this much more."""
     margin_above: float = 5.0
     """eV. The same above the training range."""
 
@@ -222,6 +224,7 @@ def _activate(sums: np.ndarray) -> np.ndarray:
         x = values[index]
         small = min(max(x, real(-40)), real(40)) * real(-1 / 64)
         expm1 = real(0)
+        # A SIMD value has 8 lanes in float64.
         for term in range(0 if lanes(sums) == 8 else 6, len(_TAYLOR)):
             expm1 = (expm1 + real(_TAYLOR[term])) * small
         for _ in range(6):
@@ -235,7 +238,7 @@ def _activate(sums: np.ndarray) -> np.ndarray:
 def saturated(energies: np.ndarray, ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
     """Level off energies (N,) far outside their training ``ranges`` (N, 2); also return the slope.
 
-    A hole in the network then has a bottom, a few eV down, instead of feeding an explosion.
+    A false minimum of the network is then only a few eV deep, which keeps MD from exploding.
     """
     lowest = ranges[:, 0] - NETWORK.margin_below
     highest = ranges[:, 1] + NETWORK.margin_above

@@ -70,9 +70,9 @@ class FitDefaults:
     fixed_feature_max_steps: int = 15_000
     """The longest default fit with fixed features."""
     solid_epoch_share: float = 0.15
-    """Solids get this share of the passes that molecules get. With more, a fit learns what k-points
-    and distant atoms add to the labels, and the validation error of each solid tried rose by a
-    sixth."""
+    """Solids get this share of the passes that molecules get. With more passes, a fit learns what
+    k-points and distant atoms add to the labels. That raised the validation error of each solid
+    tried by a sixth."""
     molecule_step_factor: float = 1.25
     """Molecules may take this many times the steps of solids, since they have fewer pairs."""
     seconds_after_interrupt: float = 1.0
@@ -108,8 +108,9 @@ RETRAINING = RetrainingDefaults()
 class GMPPotential(Potential):
     """A fast local potential that trains in minutes.
 
-    It is GMP+SNN (Lei and Medford, arXiv:2102.02390) with radial functions that are learned for
-    each pair of elements, four-body invariants, and a short-range repulsive core.
+    It is GMP with a single neural network for all elements (Lei and Medford, arXiv:2102.02390). It
+    adds radial functions that are learned for each pair of elements, four-body invariants, and a
+    short-range repulsive core.
 
     Parameters
     ----------
@@ -117,7 +118,8 @@ class GMPPotential(Potential):
         Gives the cutoff, the orders, and the radial functions that learning starts from. The
         default is ``GMPDescriptor()``, with orders up to 4 (5 for the large size).
     hidden
-        Widths of the hidden layers. The last is the width of the latents.
+        Widths of the hidden layers. The last gives the latents, which describe each atom for the
+        error bars.
     reference_energies
         eV by symbol: the energies of lone atoms. Other elements get a fitted zero.
     seed
@@ -125,8 +127,9 @@ class GMPPotential(Potential):
     size
         ``"large"`` is more accurate, and several times slower to train and to run.
     fixed_features
-        Use the descriptor's features as they are, with nothing learned in them. The published
-        forms (``"norm"``, ``"squared"``, ``smooth=False``) always are.
+        Use the descriptor's features as they are, with nothing learned in them. A descriptor in a
+        form of the GMP paper (``"norm"``, ``"squared"`` or ``smooth=False``) always has fixed
+        features.
 
     Examples
     --------
@@ -142,7 +145,9 @@ class GMPPotential(Potential):
     properties = ("energy", "energies", "forces", "stress")
     geometry_only = True
     backend = "gmp"
+    # Its saved state determines all its results.
     stored_whole = True
+    # The options of `retrain` for the many small rounds of learning during MD.
     brief_retraining = MappingProxyType({"max_steps": 100})
     _dropout = 0.0
     """The share of the hidden units that is dropped in training. `DropoutPotential` sets it."""
@@ -225,7 +230,8 @@ class GMPPotential(Potential):
         validation_fraction
             Share of the frames (500 at most) that only picks the best weights.
         batch_size
-            Structures a step. The default is about 128 atoms, or 32 structures without forces.
+            Structures in each step. The default is about 128 atoms, or 32 structures without
+            forces.
         energy_weight, force_weight, stress_weight
             Weights in the loss. Zero ignores the forces or the stress. A constant gap between the
             stress labels and the slope of the energies is fitted, as ``pulay``. Stress labels that
@@ -287,6 +293,7 @@ class GMPPotential(Potential):
             model = self._with_safety_limits(fitting.model, structures)
             self._finish_fit(model, structures, remaining_budget)
 
+        # The rest of the time is for a trial without the stress, which tests those labels.
         main_share = 1 - STRESS_TRIAL.budget_share if with_stress else 1.0
         budget = Budget(max_steps, _seconds_left(max_seconds, deadline, main_share), progress)
         schedule = Schedule(
@@ -580,6 +587,7 @@ def _default_steps(
     atoms_per_step = float(np.mean([len(atoms) for atoms in frames])) * batch_size
     if not with_forces:
         atoms_per_step *= FIT_DEFAULTS.energy_only_cost
+    # ``atom_steps`` limits the atoms in a batch times the number of steps.
     max_steps = shape.atom_steps / max(atoms_per_step, FIT_DEFAULTS.atoms_per_batch)
     epochs: float = shape.epochs
     if any(atoms.pbc.any() for atoms in frames):

@@ -25,8 +25,9 @@ class PulayTiming:
     """When a fit measures the Pulay stress."""
 
     checkpoints: tuple[int, ...] = (3, 6, 9, 12)
-    """The checkpoints that measure it. A network that has bent to fit both kinds of label hides a
-    part of it, so the measurement is repeated as the network relaxes."""
+    """The checkpoints that measure it, of the 20 evenly spaced ones of a fit. A network that has
+    compromised between energies and stresses hides a part of it, so the measurement is repeated as
+    the network relaxes."""
     min_steps_before: int = 40
     """Before this many steps, the errors of a new network say nothing."""
     min_steps_after: int = 60
@@ -73,6 +74,8 @@ def residuals(
     stresses = []
     for batch in joined_batches(structures):
         outputs = network.outputs(batch, derivatives=True, training=False)
+        # The outputs are multiples of ``unit`` eV, and leave out the reference energies
+        # ``baseline``.
         by_atom, on_atoms, virials = (network.unit * np.asarray(part, float) for part in outputs)
         energies.append(batch.totals(by_atom + network.baseline[batch.numbers]) - batch.energies)
         forces.append(on_atoms - batch.forces)

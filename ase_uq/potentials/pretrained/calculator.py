@@ -1,7 +1,9 @@
 """`CalculatorPotential`: any ASE calculator as a potential, so that it can get error bars.
 
-The energy and forces come from the calculator. The latents are read from one of its torch layers
-while it runs, or else computed separately as Gaussian multipole (GMP) features.
+The energy and forces come from the calculator. The latents, which describe each atom for the error
+bars, are read from one of its torch layers while it runs, or else computed separately as Gaussian
+multipole (GMP) features. A "preset" names that layer for a known family of models. The presets in
+`PACKAGED` can also build their calculator, since its package ships the weights.
 """
 
 from __future__ import annotations
@@ -78,7 +80,8 @@ class CalculatorPotential(Potential):
     descriptor
         The GMP features, if those are used.
     free_atoms_only
-        The model was not trained on the forces of fixed atoms, so bars and guard ignore them.
+        The model was not trained on the forces of fixed atoms, so the error bars and the checks
+        during MD ignore them.
 
     Examples
     --------
@@ -156,7 +159,7 @@ class CalculatorPotential(Potential):
 
     @property
     def revision(self) -> object:  # type: ignore[override]
-        """A value that follows what the fingerprint misses, such as ``head`` or deeper networks."""
+        """A value that changes with what the fingerprint misses, such as the model's ``head``."""
         changes = sum(tensor._version for tensor in self._deep_tensors.values())
         return hooks.text_attributes(self.calculator), changes
 
@@ -394,6 +397,7 @@ class CalculatorPotential(Potential):
         last = self._last
         prepared = atoms.copy()
         pass_charge_and_spin(self.calculator, prepared)
+        # False makes the comparison cover charges, moments, tags and ``info`` too.
         changes = changes_between(last[1], prepared, False) if last else []
         held = getattr(self.calculator, "atoms", None)
         if held:  # someone else may have used the calculator

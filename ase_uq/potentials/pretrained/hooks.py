@@ -1,7 +1,8 @@
 """Looking inside an ASE calculator: its torch layers, its weights and its parameters.
 
-`CalculatorPotential` uses this to read latents from a layer, and to notice when the calculator has
-changed. torch is never imported here: if it is not loaded yet, no calculator can hold a network.
+`CalculatorPotential` uses this to read latents (the vectors that describe each atom) from a layer,
+and to notice when the calculator has changed. torch is never imported here: if it is not loaded
+yet, no calculator can hold a network.
 """
 
 from __future__ import annotations
@@ -77,7 +78,7 @@ def parts(calculator: Any) -> list[Any]:
 
 
 def _layers(calculator: Any) -> Iterator[tuple[str, Any]]:
-    """Yield every torch layer with its path, also those behind one more object, as in UMA."""
+    """Yield every torch layer with its path, also those one object deeper, as in UMA models."""
     roots = networks(calculator)
     for name, holder in list(vars(calculator).items()):
         if (

@@ -1,7 +1,8 @@
 """What `CalculatorPotential` knows about CHGNet, SevenNet, MACE and UMA.
 
-A preset recognises the calculator, and says which of its layers gives the latents. For CHGNet and
-SevenNet, whose packages ship their weights, it can also build the calculator.
+A preset recognises the calculator, and says which of its layers gives the latents, the vectors that
+describe each atom for the error bars. For CHGNet and SevenNet, whose packages ship their weights,
+it can also build the calculator.
 """
 
 from __future__ import annotations

@@ -59,7 +59,7 @@ def pass_charge_and_spin(calculator: Any, atoms: Atoms, must_arrive: bool = Fals
     The calculator is not changed, so one can serve structures in several states. A parameter that
     contradicts the structure is refused. So is a state that cannot arrive, if it ``must_arrive``
     or the calculator runs an outside code. MACE and UMA refuse an ion unless they have an input for
-    its charge. A force field or network is otherwise left to its bars.
+    its charge. Any other force field or network is run anyway, and its error bars are relied on.
     """
     members = list(_with_inner_calculators(calculator))
     if any(getattr(member, OPT_OUT_ATTRIBUTE, False) for member in members):
@@ -68,6 +68,7 @@ def pass_charge_and_spin(calculator: Any, atoms: Atoms, must_arrive: bool = Fals
     _pass_stated(calculator, atoms, must_arrive)
     for member in members:
         info_keys = _info_keys(member)
+        # No keys means a UMA task that was trained with 0 for both the charge and the spin.
         if info_keys == {} and PRESETS["uma"].fits(member):
             atoms.info |= dict.fromkeys(INFO_KEYS.values(), 0)
         elif info_keys and "multiplicity" in info_keys and not states_spin:

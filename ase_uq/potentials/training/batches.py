@@ -56,7 +56,8 @@ class TrainingBatch:
     weights: np.ndarray
     """(S, 3): the weights of each structure's energy, forces and stress in the loss."""
     features: np.ndarray | None = None
-    """(N, F) centred GMP features in float32. They replace the pairs in a fit to energies alone."""
+    """(N, F): the centred descriptor of each atom, in float32. It replaces the pairs in a fit to
+    energies alone."""
 
     @classmethod
     def of(cls, example: Example, cutoff: float) -> TrainingBatch:

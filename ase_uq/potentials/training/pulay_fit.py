@@ -72,6 +72,7 @@ class PulayFit:
         """(S - 1,): whether each structure is in the same series as the next."""
         # Each series has its energy zero. A model's error also grows with the heat of a structure,
         # which must not count as an effect of thermal expansion.
+        # The mean square force stands for that heat.
         heat = np.array([_mean_square_force(example) for example in chosen])
         nuisance = np.c_[np.eye(len(series))[owners], heat]
         self._nuisance_projector = nuisance @ np.linalg.pinv(nuisance, rcond=1e-6)
@@ -87,7 +88,8 @@ class PulayFit:
 
         The errors are prediction less label for each of `rows`: the energies (S,) in eV, and the
         means (S,) of the diagonal of the stress in eV/Å³. Where the labels show none beyond doubt,
-        the result is ``earlier``, which other labels have shown, or none if these rule that out.
+        the result is ``earlier``, the value from other labels. If these labels rule that value out,
+        the result is zero.
         """
         excess, margin = self._excess(energy_errors / self._sizes, stress_errors)
         measured = present.stress - excess
@@ -121,6 +123,7 @@ class PulayFit:
         least_squares = residuals @ residuals / freedom / sum_of_squares
         left_out_shifts = volumes * residuals / np.maximum(1 - leverages, 1e-6) / sum_of_squares
         jackknife = np.sum(left_out_shifts**2)
+        # The difference of two successive errors has twice the variance of one.
         stress_noise = np.mean(np.diff(stresses)[self._same_series] ** 2) / 2 / freedom
         independent = min(freedom, PULAY_FIT.max_degrees_of_freedom)
         variance = (max(least_squares, jackknife) + stress_noise) * freedom / independent

@@ -1,8 +1,8 @@
 """The SOAP optimiser (Vyas et al., arXiv:2409.11321), which trains the built-in potential.
 
 It is unrelated to the SOAP descriptor, and torch does not ship it. It is Adam in the eigenbasis of
-each weight matrix's gradient covariance. GMP features are strongly correlated, and on them it
-reaches in seconds an error that Adam needs minutes for.
+each weight matrix's gradient covariance. The potential's input features are strongly correlated,
+and on them it reaches in seconds an error that Adam needs minutes for.
 
 The eigenbases are found on a second core while the steps go on. They are taken over at fixed
 steps, so the result does not depend on the number of cores.

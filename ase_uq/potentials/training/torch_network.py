@@ -30,7 +30,7 @@ class TorchOutputs(NamedTuple):
     forces: Any
     """(A, 3) in eV/Å."""
     latents: Any
-    """(A, D): each atom's latent vector."""
+    """(A, D): each atom's latent vector, the hidden layer that describes it for the error bars."""
     virials: Any = None
     """(S, 3, 3) in eV: the energy's derivative by the strain, if the network has one."""
     atom_energies: Any = None
@@ -50,7 +50,8 @@ class TorchNetwork(ABC):
         self.offsets = np.zeros(ELEMENTS)
         """eV for each atom, by atomic number, which `predictions` adds to `forward`'s energy."""
         self.pulay = PulayStress()
-        """The Pulay stress of the labels, which `predictions` adds to the stress."""
+        """The constant gap between the labels' stress and the slope of their energy, which
+        `predictions` adds to the stress."""
 
     @abstractmethod
     def graph(self, atoms: Atoms) -> Any:

@@ -1,7 +1,8 @@
 """The training loop and the loss of the built-in potential.
 
-`Trainer` fits any `Differentiable` model to energies, forces and stresses with the SOAP optimiser,
-and keeps the best weights. Pretrained torch networks are trained by `tuning` instead.
+`Trainer` fits any `Differentiable` model to energies, forces and stresses with the SOAP optimiser
+(a variant of Adam), and keeps the best weights. Pretrained torch networks are trained by `tuning`
+instead. In shapes, N counts the atoms of a batch and S its structures.
 """
 
 from __future__ import annotations
@@ -36,8 +37,9 @@ class TrainerSettings:
     force_knee: float = 0.05
     """The same for errors of forces and virials."""
     large_cell_atoms: int = 4
-    """Beside forces, the energy error of N atoms is divided by N / √this once N exceeds this, and
-    not by √N. Otherwise the few energies of a batch would swamp the forces with noise."""
+    """The energy error of a structure with n atoms is divided by √n. If the batch has forces and n
+    exceeds this, it is divided by n / √this instead. Otherwise the few energies of a batch would
+    swamp the forces with noise."""
 
 
 TRAINING = TrainerSettings()

@@ -30,7 +30,8 @@ class FineTuningSettings:
     knee: float = 0.02
     """eV and eV/Å. Smaller errors count quadratically, and larger ones linearly."""
     anchor_pull: float = 0.002
-    """The share of the way back to the anchor that the weights go in a step at the full rate."""
+    """In a step at the full learning rate, the weights move this share of the way back to those of
+    the anchor, which is the untuned network."""
     adam_betas: tuple[float, float] = (0.9, 0.99)
     """Adam's decay factors for the mean gradient and the mean squared gradient."""
     warm_up_steps: int = 10
@@ -137,6 +138,8 @@ def _loss(outputs: TorchOutputs, targets: Sequence[TuningTarget], network: Torch
             force_errors = forces[labelled] - forces.new_tensor(target.forces[labelled])
             loss += force_weight * _smooth_norm(force_errors)
         if target.virial is not None and outputs.virials is not None:
+            # The Pulay stress is a constant gap between the labels' stress and the slope of their
+            # energy. The network is not trained on it.
             pulay_virial = DIAGONAL * network.pulay.virial(atom_count, target.volume)
             virial_label = target.virial - pulay_virial
             virial_error = voigt(outputs.virials[index]) - forces.new_tensor(virial_label)

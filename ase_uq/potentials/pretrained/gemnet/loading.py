@@ -136,6 +136,7 @@ def _inference_config(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
     model = config.get("model_attributes", config["model"])
     name = config["model"] if "model_attributes" in config else model["name"]
     parts = [name]
+    # "hydra" is fairchem's name for a model that is made of a backbone and output heads.
     if name == "hydra" and "backbone" in model and "finetune_config" not in model:
         parts = [model["backbone"]["model"], *(head["module"] for head in model["heads"].values())]
         model = model["backbone"]

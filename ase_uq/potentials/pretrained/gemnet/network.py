@@ -24,10 +24,12 @@ class GemNet(TorchNetwork):
     """The model of a fairchem ``trainer``. Its latents are the last interaction block's output.
 
     ``converter`` turns a structure into fairchem's form. ``default_tag`` is given to the free atoms
-    of a structure that has no OC20 tags.
+    of a structure that has no tags. In the Open Catalyst data (OC20), the tag is 0 below the
+    surface, 1 in it, and 2 in an adsorbate.
     """
 
     learning_rate = 5e-4
+    # The most atoms in a batch. The learning rate above is the default for fine-tuning.
     batch_sizes = {"cpu": 150, "cuda": 1500}  # noqa: RUF012
 
     def __init__(self, trainer: Any, converter: Any, default_tag: int | None) -> None:
@@ -69,6 +71,7 @@ class GemNet(TorchNetwork):
         if self.default_tag is not None and not atoms.get_tags().any():
             atoms = atoms.copy()
             atoms.set_tags(self.default_tag * ~fixed_atoms(atoms))
+        # GemNet-OC computes its four-atom interactions only around atoms with the ``qint_tags``.
         if (
             backbone.quad_interaction
             and not np.isin(atoms.get_tags(), backbone.qint_tags.tolist()).any()

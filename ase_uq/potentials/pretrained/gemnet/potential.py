@@ -1,6 +1,7 @@
 """`GemNetOCPotential`: a GemNet-OC checkpoint as a potential that can also be fine-tuned.
 
-A model file holds the checkpoint's path and hash, and the weights only if they were tuned.
+A model file holds the checkpoint's path and hash, and the weights only if they were tuned. The
+latents are the vectors that describe each atom for the error bars.
 """
 
 from __future__ import annotations
@@ -49,12 +50,14 @@ class GemNetOCPotential(Potential):
         Use the averaged weights that a training-state checkpoint also holds. Like
         ``OCPCalculator``, the default does not, but it warns.
     default_tag
-        For the free atoms of a structure with no tags, where the model needs some.
+        The tag for the free atoms of a structure with no tags, where the model needs some. In the
+        Open Catalyst data, 1 marks a surface atom.
     seed
         For the order of batches in `fit`.
     """
 
     backend = "gemnet-oc"
+    # Its saved state determines all its results.
     stored_whole = True
 
     def __init__(

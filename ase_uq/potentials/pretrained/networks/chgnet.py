@@ -24,12 +24,14 @@ class CHGNet(TorchNetwork):
     """The model inside a ``CHGNetCalculator``. Its latents are the output of ``readout_norm``."""
 
     learning_rate = 1e-3
+    # The largest total `size` of a batch. The learning rate above is the default for fine-tuning.
     batch_sizes = {"cpu": 6000, "cuda": 150_000}  # noqa: RUF012
 
     @classmethod
     def inside(cls, calculator: Any) -> CHGNet | None:
         """Return the calculator's network, if its results are those of the network alone."""
         model = calculator.model
+        # An intensive model predicts the energy per atom, as `forward` assumes.
         usable = model.is_intensive and model.readout_norm is not None
         plain = calculator.stress_weight == GPa and not calculator.return_site_energies
         return cls(model) if usable and plain else None

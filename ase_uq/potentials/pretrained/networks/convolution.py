@@ -23,7 +23,11 @@ ANGULAR, RADIAL, SENT, RECEIVED = range(4)
 
 
 class Convolution:
-    """An e3nn ``TensorProduct`` with one ``"uvu"`` path for each output, summed over the edges."""
+    """An e3nn ``TensorProduct`` with one ``"uvu"`` path for each output, summed over the edges.
+
+    Such a path acts on each channel separately. A "term" is one component of its input, coupled to
+    one component of its output.
+    """
 
     def __init__(self, product: Any, dtype: torch.dtype) -> None:
         sources = product.irreps_in1
@@ -111,6 +115,7 @@ class _Derivative(torch.autograd.Function):
         derivatives = [None] * 4
         factors[context.slot] = slopes[0]
         for slot in range(4):
+            # The first two inputs of `forward` are the slot and the layout.
             if context.needs_input_grad[2 + slot]:
                 others = (*factors[:slot], None, *factors[slot + 1 :])
                 derivatives[slot] = _Derivative.apply(slot, context.layout, *others)

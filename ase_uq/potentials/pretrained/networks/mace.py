@@ -16,6 +16,7 @@ class Mace(PairVectorNetwork):
     """
 
     learning_rate = 4e-3
+    # About the most pairs in a batch. The learning rate above is the default for fine-tuning.
     batch_sizes = {"cpu": 1500, "cuda": 20_000}  # noqa: RUF012
 
     def __init__(self, module: Any, head: int) -> None:
@@ -27,6 +28,7 @@ class Mace(PairVectorNetwork):
     def inside(cls, calculator: Any) -> Mace | None:
         """Return the calculator's network, if it has one only, which reads nothing but geometry."""
         model, *others = calculator.models
+        # ``joint_embedding`` is the part of a MACE that reads further inputs, such as the charge.
         usable = (
             type(model).__name__ in ("MACE", "ScaleShiftMACE")
             and not (others or hasattr(model, "joint_embedding"))

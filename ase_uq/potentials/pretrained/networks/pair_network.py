@@ -1,7 +1,8 @@
 """The common base of the networks whose energy depends on pair vectors only: MACE and SevenNet.
 
 This module builds the neighbour list and joins structures into a batch. It gets forces and virials
-by differentiating the energy by the pair vectors, so a subclass gives only per-atom energies.
+by differentiating the energy by the pair vectors, so a subclass gives only per-atom energies, and
+the latent vectors (of D components) that describe the atoms for the error bars.
 """
 
 from __future__ import annotations

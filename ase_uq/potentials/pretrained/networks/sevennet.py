@@ -13,7 +13,7 @@ from ase_uq.potentials.pretrained.networks.convolution import Convolution
 from ase_uq.potentials.pretrained.networks.pair_network import GraphBatch, PairVectorNetwork
 
 READOUT_LAYER = "reduce_input_to_hidden"
-"""The name of the layer whose input is taken as the latents."""
+"""The name of the layer whose input is taken as the latents, which describe each atom."""
 ENERGY_LAYER = "rescale_atomic_energy"
 """The name of the layer that completes the per-atom energies. Later layers are not run."""
 READOUT_RATE = 0.05
@@ -24,6 +24,7 @@ class SevenNet(PairVectorNetwork):
     """The model inside a ``SevenNetCalculator``, with a faster convolution on the CPU."""
 
     learning_rate = 3e-3
+    # About the most pairs in a batch. The learning rate above is the default for fine-tuning.
     batch_sizes = {"cpu": 2500, "cuda": 30_000}  # noqa: RUF012
 
     def __init__(self, module: Any) -> None:
