@@ -67,8 +67,10 @@ class UncertainCalculator(Calculator):
     - ``novelty``: (N,) each atom's latent distance over its element's cutoff.
     - ``uncertainty_cause``: why the energy bar is infinite, or "" if it is not.
 
-    IB-UQ, ensembles and dropout also give their uncalibrated ``energy_deviation`` (eV) and
-    ``force_deviation`` ((N,) in eV/Å, for one component), and IB-UQ each atom's ``confidence``.
+    Latents are the network's last-layer vectors, among which distances are measured. IB-UQ (a
+    network with an information bottleneck), ensembles and dropout also give their uncalibrated
+    ``energy_deviation`` (eV) and ``force_deviation`` ((N,) in eV/Å, for one component), and IB-UQ
+    each atom's ``confidence``.
 
     Parameters
     ----------
@@ -200,11 +202,11 @@ class UncertainCalculator(Calculator):
     ) -> Self:
         """Calibrate on labelled frames that the potential was not trained on.
 
-        Distances are measured from ``training``, which needs no labels. Without it, the reference
-        of the last calibration of these weights is kept. If there is none, half of the frames are
-        set aside as the reference, and to fit per-element energy offsets. ``changes`` are settings,
-        as for `set`, that take effect with the new calibration. With a ``grouping``, as
-        `ActiveLearner` sets one, each group is calibrated by itself.
+        Distances are measured from ``training``, which needs no labels. Without it, they are
+        measured from the same structures as in the last calibration of these weights. If there was
+        none, half of the frames are set aside for that, and to fit per-element energy offsets.
+        ``changes`` are settings, as for `set`, that take effect with the new calibration. With a
+        ``grouping``, as `ActiveLearner` sets one, each group is calibrated by itself.
         """
         self.model = self.model.calibrated_on(frames, training, grouping, **changes)
         self.reset()
@@ -401,6 +403,8 @@ class UncertainCalculator(Calculator):
     def _cache_key(self, atoms: Atoms) -> tuple[Any, ...]:
         """Return all that the results depend on. The first item identifies the potential."""
         potential = self._model.potential
+        # A potential that was not trained on the forces of fixed atoms has bars that depend on
+        # them.
         fixed = fixed_atoms(atoms).tobytes() if potential.free_atoms_only else None
         version = potential.fingerprint, potential.revision
         return version, geometry_bytes(atoms), charge_and_spin(atoms), fixed
@@ -411,7 +415,7 @@ class UncertainCalculator(Calculator):
             return False
         if self._model.potential.geometry_only:
             return True
-        # Such a potential may also read what the key leaves out.
+        # Any other potential may also read what the key leaves out, such as tags or ``info``.
         return not changes_between(cached.results.frames[0], atoms, False)
 
     def _store(self, cached: _Cached) -> None:
@@ -440,6 +444,7 @@ class UncertainCalculator(Calculator):
                 # ASE's writers would otherwise repeat the old bars in every frame.
                 for structure in (atoms, results.frames[0]):
                     drop_output_keys(structure)
+                    # This is the MD guard's verdict on the old frame.
                     structure.info.pop("trusted", None)
         return results
 

@@ -105,6 +105,7 @@ def _save_and_report(audit: Audit, arguments: argparse.Namespace, inputs: list[P
     results: dict[str, Any] = {
         "labels": len(audit.labelled),
         "directory": str(audit.directory),
+        # This says whether the new bars' coverage is proved, and not only estimated.
         "promise": audit.promise,
         "tuned_on": audit.tuned,
         "files": [atoms.info["file"] for atoms in audit.waiting],

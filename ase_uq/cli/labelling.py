@@ -2,7 +2,8 @@
 
 A reference calculation is a "job", and its result is a "label". With ``--oracle``, which names the
 reference calculator, the command runs the jobs itself. Without it, the command writes the
-structures out for the user to run. This module also prints the progress of active learning.
+structures out for the user to run. The "guard" stops MD before the forces become unreliable. This
+module also prints the progress of active learning.
 """
 
 from __future__ import annotations

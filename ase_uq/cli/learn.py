@@ -190,6 +190,7 @@ def _check_prerequisites(arguments: argparse.Namespace, task: str) -> None:
     """Refuse a task that lacks the oracle or the existing run folder that it needs."""
     if task == "--md" and not arguments.oracle:
         raise InputError("--md needs an --oracle to label its frames")
+    # The other tasks only change the labels of an existing run.
     can_begin_a_run = task in FLAGS_BY_TASK
     if not can_begin_a_run and not (arguments.directory / "run.json").exists():
         hint = "; begin with --propose" if task == "--add-labels" else ""
@@ -320,6 +321,7 @@ def _learn_from_md(
     for_dynamics = md.given_settings(arguments)
     settings = settings_for(folder, for_learning | for_dynamics, starts)
     settings.check_all_are_used(for_dynamics)
+    # A walker is one MD run. The folder stores their number for all starts together.
     earlier_walkers = folder.section("md").get("walkers", 0) // len(starts)
     walkers_per_start = arguments.walkers or earlier_walkers or 1
     return learner.learn_from_md(

@@ -129,6 +129,7 @@ def _table_line(row: dict[str, Any]) -> str:
         from ase_uq.uncertainty.estimate import rounded
 
         difference = rounded(row["difference"], row["difference_uncertainty"])
+        # The basis is "promise" if the bar's coverage is proved, and otherwise "estimate".
         line += f"{'':18}{difference} eV ({row['difference_basis']})"
     if row["out_of_distribution"]:
         line += "  out of distribution"

@@ -374,6 +374,7 @@ def _parse_npz(path: Path) -> Iterator[Atoms]:
     if in_ase_units("length", stated.get("r_unit", "Å")) != 1:
         raise Unreadable(f"its lengths are in {stated['r_unit']}; convert them to Å")
     for index, frame in enumerate(positions):
+        # `ASSUMED` stands for kcal/mol, which is later checked against the size of the energies.
         atoms = Atoms(numbers, frame, info={"energy_unit": stated.get("e_unit", ASSUMED)})
         if "theory" in stated:
             atoms.info["theory"] = stated["theory"]

@@ -46,7 +46,7 @@ _METHOD_QUALIFIERS = re.compile(
 _NON_LABEL_QUALIFIERS = ("predicted", "error", "std", "uncertainty")
 """Qualifiers that mark a model's output, which is never a label."""
 GUARD_ERROR = "guard_force_error"
-"""In ``info``: the largest force error in eV/Å that the guard expected of this frame."""
+"""In ``info``: the largest force error in eV/Å that the MD guard expected of this frame."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,7 @@ def label_keys(atoms: Atoms) -> list[str]:
 def stored_keys(atoms: Atoms) -> list[str]:
     """Return the names of everything that the frame holds besides its geometry."""
     names = {**attached_results(atoms), **atoms.info, **atoms.arrays}
+    # The two constants are this package's marks of what the user has accepted.
     unlisted = "numbers", "positions", MIX_ACCEPTED, ACCEPTED
     return [str(name) for name in names if name not in unlisted]
 

@@ -3,6 +3,10 @@
 Two faults are found: forces that are the opposite of the model's, and an energy that is far off
 although the model fits that structure's forces and the energies of similar structures. The checks
 that need no model are in ``suspects.py``.
+
+A latent distance is the distance from the training data, as the network sees it. `FEWEST_PEERS` is
+the fewest values that a label is judged against, and `LEAST_OUTLIER_GAP` (2 eV) is the least error
+of an outlier. A frame that the user has accepted is never refused.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """The labels of a structure: its reference energy, forces and stress.
 
 Labels travel with an `Atoms` object as the results of its calculator. This module attaches them,
-reads them back, and checks them into the `Example` objects that training and calibration use.
-A ``role``, such as "training", names a set of frames in error messages.
+reads them back, checks them, and turns them into the `Example` objects that training and
+calibration use. A ``role``, such as "training", names a set of frames in error messages.
 """
 
 from __future__ import annotations
@@ -155,6 +155,7 @@ def accepted(frames: Iterable[Atoms]) -> list[Atoms]:
 
 def rows_with_energy(examples: list[Example], role: str) -> np.ndarray:
     """Return the indices of the structures whose energy is no placeholder. There must be one."""
+    # The first weight is that of the energy.
     rows = np.flatnonzero([loss_weights(example.atoms)[0] for example in examples])
     if not len(rows):
         raise InputError(
@@ -184,7 +185,7 @@ def as_frames(frames: Iterable[Atoms], role: str) -> list[Atoms]:
 def as_examples(frames: Iterable[Atoms], role: str) -> list[Example]:
     """Check labelled structures, each alone and all together; an error names the bad frames.
 
-    There is one example for each frame. One that did not converge has no `loss_weights`.
+    There is one example for each frame. One that did not converge has `loss_weights` of zero.
     """
     examples = []
     for index, atoms in enumerate(as_frames(frames, role)):

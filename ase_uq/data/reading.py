@@ -274,6 +274,7 @@ def _energy_unit_sizes(prefix: str, frames: list[_RawFrame], given: str | None) 
             message = f"{prefix}frames that state their unit ({others[0]}) keep it, not {given}"
             warnings.warn(message, AseUqWarning, stacklevel=3)
     _check_default_units(prefix, frames, stated)
+    # `ASSUMED` marks the frames of an .npz that states no unit.
     defaults = {None: "eV", ASSUMED: "kcal/mol"}
     return [in_ev(defaults.get(unit, str(unit))) for unit in stated]
 

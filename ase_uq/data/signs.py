@@ -71,6 +71,7 @@ def look_reversed(examples: Sequence[Example]) -> bool:
     if count < SIGN_TEST.fewest_bonds or by_bonds > SIGN_TEST.suspect_correlation:
         return False
     by_energies = _energy_correlation(examples)
+    # By Fisher's z-transformation, artanh of a correlation has an error of about 1 / √count.
     beyond_chance = by_bonds < -np.tanh(SIGN_TEST.standard_errors / np.sqrt(count))
     if count >= SIGN_TEST.many_bonds and beyond_chance:
         return by_energies < SIGN_TEST.clear_correlation
@@ -123,6 +124,7 @@ def _nearest_bonds(example: Example) -> np.ndarray:
 
 def _element_pair_codes(numbers: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Return one integer for each pair of atoms, which names its two elements in either order."""
+    # The factor 200 exceeds every atomic number, so no two pairs share a code.
     return np.sort(numbers[ends], axis=1) @ [200, 1]
 
 

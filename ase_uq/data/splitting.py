@@ -121,6 +121,7 @@ def split_isolated_atoms(frames: Iterable[Atoms]) -> tuple[list[Atoms], dict[str
     isolated = {
         index: as_example(atoms)
         for index, atoms in enumerate(frames)
+        # The first weight is that of the energy, and is zero for a placeholder.
         if is_free_atom(atoms) and loss_weights(atoms)[0]
     }
     unchecked = {

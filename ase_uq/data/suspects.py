@@ -2,8 +2,7 @@
 
 All labels that come in pass this check, which needs no model. It finds forces or stresses with the
 wrong sign, stresses in the wrong unit, and energies that are far from those of similar structures.
-Refusing a true label is a fault too, so each test leaves alone what an extreme but true label
-could be.
+Refusing a true label is a fault too, so each test lets an extreme label pass if it could be true.
 """
 
 from __future__ import annotations
@@ -355,6 +354,7 @@ def _has_wrong_modulus(solids: list[Example], too_stiff: bool) -> bool:
 
 def _energy_outliers(examples: Examples) -> Iterator[Fault]:
     """Yield one fault for all frames whose energy is far from that of structures just like them."""
+    # Frames of a mix of levels of theory that the user has accepted are not compared.
     one_level = {
         index: example
         for index, example in examples.items()

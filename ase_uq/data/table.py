@@ -15,7 +15,8 @@ from ase import Atoms
 from ase_uq.storage.files import replacing
 
 _PER_ATOM_COLUMNS = ("force_uncertainty", "novelty")
-"""The per-atom arrays whose largest value gets a column."""
+"""The per-atom arrays whose largest value gets a column. They are the error bar on the force, and
+the distance from the training data."""
 
 
 def summary_row(atoms: Atoms) -> dict[str, Any]:

@@ -5,7 +5,8 @@ energies may have different zeros, which shows even if nothing is stated.
 
 A "statement" is what one frame or model says of its level, as a dictionary from an aspect, such as
 "functional", "basis" or "U of Fe", to its value. Earlier releases stored shorter names, without U.
-A statement that a present reader made is called full, and holds that former name if it differs.
+A statement from the present readers of codes is called "full". It also holds the former name, if
+that differs.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ THEORY_KEYS = {
     **dict.fromkeys(("xc_functional", "xc", "functional"), "functional"),
     **dict.fromkeys(("basis", "basis_set"), "basis"),
     "dispersion_scheme": "dispersion",
+    # A model that was trained on several levels has one output head for each.
     "head": "head",
 }
 """The aspect of the level that each key of ``info``, in lower case, states."""

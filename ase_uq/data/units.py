@@ -209,6 +209,7 @@ def unit_by_size(energies: Sequence[float], frames: Sequence[Atoms]) -> str | No
     # A solid's valence energy in eV can have that size by chance.
     if has_core and fits_hartree and not frames[0].pbc.any():
         return "Hartree"
+    # The ratio is about 1 for energies in Hartree, and about `units.Hartree` for those in eV.
     if has_core and np.median(ratios) > UNIT_GUESS.too_large_factor * units.Hartree:
         size = units.Hartree / np.median(ratios)
         return min(("kcal/mol", "kJ/mol", "meV"), key=lambda unit: abs(np.log(in_ev(unit) / size)))

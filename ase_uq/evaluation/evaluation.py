@@ -2,6 +2,9 @@
 
 The bars are compared with a baseline, the "constant bar", which is calibrated on the same data and
 is the same for every atom. `records` defines the results, and `report` presents them.
+
+Bars cover a share 1 - α of the errors, and the calibration curve shows the observed against the
+stated coverage. A latent distance is the distance from the training set, as the network sees it.
 """
 
 from __future__ import annotations
@@ -130,6 +133,7 @@ def evaluate(
     scored_set = _score(calculator, examples, rows, "test")
     check_against_model(examples, rows, scored_set.residuals, scored_set.errors.distances, "test")
     repeated = _already_seen(calculator, [examples[row] for row in rows])
+    # This adds moved or near copies of training structures, which their latents reveal.
     repeated |= calibration.training.space.copies(scored_set.mean_latents)
     repeats = names[rows[repeated]].tolist()
     if repeats:
@@ -260,6 +264,7 @@ def _with_constant_bars(calculator: UncertainCalculator) -> CalibratedModel:
         scale=ConstantScale(),
         errors=calibration.errors.unscaled(),
         settings=replace(calculator.settings, scale="constant"),
+        # The baseline has no separate quantiles for familiar and novel structures.
         grouping=None,
     )
     return CalibratedModel(calculator.potential, constant.settings, constant)

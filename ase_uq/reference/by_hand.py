@@ -3,6 +3,10 @@
 A result need not name its job, and may be rotated or have its atoms in another order. It is first
 matched by geometry, and then by charge and spin. Each such match is an "offer" to a job, and every
 job takes the best of its offers. `LabelStore.hand_in` stores what comes out.
+
+A job is one requested calculation, and its stored result is a label. A label that looks wrong is
+"held back": it is kept but not used, until the user accepts, drops or replaces it. A "dropped"
+label is one that the user has withdrawn for good.
 """
 
 from __future__ import annotations
@@ -30,7 +34,9 @@ from ase_uq.reference.writing import charge_in
 from ase_uq.structures.electronic_state import charge_and_multiplicity
 
 LABEL_INFO_KEYS = (*LEVEL_KEYS, MIX_ACCEPTED, ACCEPTED)
-"""The keys of a result's ``info`` that stay with its label."""
+"""The keys of a result's ``info`` that stay with its label. They give its level of theory, and say
+whether the user has accepted a mix of levels, or has vouched for the label so that no check
+questions it."""
 MAX_ENERGY_CONFLICT = 0.005
 """Two results of one job whose energies differ by more eV per atom cannot both be right."""
 
@@ -61,8 +67,8 @@ class _Offer:
     def rank(self) -> tuple[Any, ...]:
         """A key that is lowest for the best offer.
 
-        The offer with the most kinds of label is best. After that it counts that the result names
-        the job, that it is not rotated, and that it fits closely.
+        The offer with the most kinds of label is best. Ties go to a result that names the job, then
+        to one that is not rotated, and then to the closest fit.
         """
         motion = self.match.motion
         return -len(self.labels), not self.is_named, motion.turns, motion.deviation
@@ -158,7 +164,8 @@ def _offers(name: str, atoms: Atoms, result: JobResult, matches: list[Match]) ->
     """Return the result's offers to the jobs that it fits best."""
     closest = min(match.motion.deviation for match in matches)
     named = _named_job(atoms)
-    # Fits that are about as good as the best one differ from it only by rounding.
+    # Fits that are about as good as the best one differ from it only by rounding. `EXACT` is the
+    # misfit in Å that printed decimals leave.
     matches = [match for match in matches if match.motion.deviation <= 2 * closest + EXACT]
     # Where the jobs differ in more than geometry, the likeliest job decides which the result is of.
     named_matches = [match for match in matches if match.job.number == named]

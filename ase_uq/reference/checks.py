@@ -1,8 +1,12 @@
-"""The checks that every label passes, whether an oracle or a person brings it.
+"""The checks on every label (reference result), whether a calculator or a person brings it.
 
 A result that is not finite or did not converge never becomes a label; see `jobs.result_of`. The
 checks here find labels that cannot be right, as after a jump to another electronic state. A false
-alarm stops a user's work, so each leaves alone what a wild but true label could be.
+alarm stops a user's work, so each check lets an extreme label pass if it could be true.
+
+Labels are keyed by the number of their job, the calculation that gave them. `LEAST_OUTLIER_GAP`
+(2 eV) is the least error of an outlier. `FEWEST_PEERS` and `FEWEST_ALIKE` are the fewest values,
+and the fewest structures of one formula, that a label is judged against.
 """
 
 from __future__ import annotations
@@ -130,7 +134,8 @@ class Judge:
         causes |= placeholders(labels)
         causes |= {number: fault.cause for fault in faults(labels) for number in fault.rows}
         causes |= _wrong_forces(labels, errors)
-        # The tests of the sign rest on a model or on usual bonds. Near energies are surer.
+        # The tests of the forces' sign rest on a model or on usual bonds. The energies of near
+        # structures are better evidence, and may clear a label.
         reversed_ones = [number for number, cause in causes.items() if cause.startswith(REVERSED)]
         cleared = {number for number in reversed_ones if has_right_sign(number, labels)}
         if cleared:  # they may have been most of the evidence against the others
@@ -308,6 +313,7 @@ def _wrong_forces(
 def _fits_only_when_unsorted(label: Example, force_errors: np.ndarray) -> bool:
     """Tell whether an oracle has sorted the atoms by element, and left no trace of that."""
     forces = label.forces
+    # Forces under `LEAST_FORCE` are too small to judge.
     if forces is None or np.isnan(force_errors).any() or abs(forces).max() < LEAST_FORCE:
         return False
     if len(forces) < FEWEST_PEERS:  # a poor model would fit a few forces by chance

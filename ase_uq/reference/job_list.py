@@ -79,7 +79,7 @@ class JobIndex:
         self._bins[_kind(job), _geometry_bin(job.atoms)].append(job)
 
     def like(self, job: Job) -> list[Job]:
-        """Return those with this job's structure, settings and repeat, the oldest first."""
+        """Return those with this job's structure, settings and repeat number, the oldest first."""
         return sorted(self._like(job), key=lambda found: found.number)
 
     def _like(self, job: Job) -> Iterator[Job]:
@@ -101,6 +101,8 @@ def is_same_job(job: Job, atoms: Atoms) -> bool:
 
 def _kind(job: Job) -> tuple[Any, ...]:
     """Return all that two jobs must have exactly in common to be the same calculation."""
+    # `kind_of` gives the elements, periodicity, charge and spin. A job's ``repeat`` is above zero
+    # if it asks on purpose for the same calculation again.
     return kind_of(job.atoms), settings_text(job), job.repeat
 
 

@@ -84,6 +84,7 @@ def result_of(atoms: Atoms) -> JobResult:
         return JobResult(cause=str(error))
     if "energy" not in labels:
         return JobResult(cause="the energy label is missing")
+    # `is_left_out` finds a frame whose ``info`` says that it did not converge.
     if is_left_out(atoms) or not _has_converged(atoms.calc):
         return JobResult(cause="it did not converge")
     return JobResult(labels)

@@ -27,9 +27,11 @@ REMEMBERED_OPTIONS = ("max_atoms", "format", "write_options")
 
 @dataclass(frozen=True)
 class Labelling:
-    """How labels are obtained. See `ActiveLearner` for the meaning of each option.
+    """How labels are obtained. `ActiveLearner` describes each option in full.
 
-    A folder remembers the last three, so None there means "as before".
+    The ``oracle`` makes the reference calculator, and ``time_limit`` (s) and ``max_atoms`` limit
+    one job. Without an oracle, ASE writes the inputs in this ``format``, with these
+    ``write_options``. A folder remembers the last three, so None there means "as before".
     """
 
     oracle: Any = None
@@ -69,8 +71,8 @@ class Labelling:
 
     def run(self, jobs: Sequence[tuple[Job, Path]]) -> Iterator[tuple[Job, JobResult]]:
         """Run each job in its folder, and yield the results as they arrive."""
-        # A job that kills a shared pool takes its neighbours along. So the jobs that were cut
-        # short before, of which one may have been the cause, run one by one.
+        # A job that kills a shared pool ends the other jobs in it too. Any job that was cut short
+        # before may have been the cause, so those run one by one.
         interrupted = [(job, folder) for job, folder in jobs if was_cut_short(folder)]
         others = [(job, folder) for job, folder in jobs if not was_cut_short(folder)]
         try:

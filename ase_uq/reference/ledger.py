@@ -108,9 +108,8 @@ class Ledger:
         path = self.path / "labels.db"
         if labelled and path.exists():
             self._write_rows(path, labelled, replaced)
-        elif (
-            labelled
-        ):  # a new database is moved into place whole, as making it takes several commits
+        elif labelled:
+            # A new database is moved into place whole, as making it takes several commits.
             with replacing(path) as scratch:
                 self._write_rows(scratch, labelled, replaced)
         failed = {job.number: result.cause for job, result in results if not result.labels}
@@ -175,6 +174,8 @@ class Ledger:
             for job, result in labelled:
                 info = job.atoms.info | dict(result.info)
                 if result.teacher:
+                    # A machine-learned model stood in for the reference, and the label keeps its
+                    # name.
                     info[TEACHER] = result.teacher
                 keys = {"job": job.number, "round": job.round, "role": job.role}
                 database.write(with_results(job.atoms, result.labels or {}), keys, data=info)

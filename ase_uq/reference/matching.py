@@ -3,6 +3,9 @@
 A result may come back rotated, wrapped, or with its atoms in another order. Each structure gets a
 short fingerprint that none of this changes, and a k-d tree of those gives the likely jobs without
 trying every one. `find_motion` then tests each of these exactly.
+
+A job is one requested calculation. An atom's "environment" is three sums over its neighbours,
+weighted by distance and element. `TOLERANCE` is how far in Å a matched atom may be off.
 """
 
 from __future__ import annotations
@@ -78,6 +81,8 @@ class _Index:
         self.jobs = jobs
         self.shapes = [Shape(job.atoms) for job in jobs]
         fingerprints = np.array([_fingerprint(shape.environments) for shape in self.shapes])
+        # Entries are compared relative to their means. Adding 1 keeps the scale above zero, as for
+        # atoms without neighbours.
         self._scale = fingerprints.mean(axis=0) + 1.0
         self._tree = KDTree(fingerprints / self._scale)
 
@@ -104,6 +109,7 @@ class _Index:
     def possible(self, result: Shape) -> list[int]:
         """Return the rows of all jobs that the result could match within the tolerance."""
         slack = FINGERPRINTS.distance_slack * TOLERANCE
+        # Longer distances make every sum smaller, so these two bound the fingerprint of a match.
         lowest = _fingerprint(result.environments_at(slack)) / self._scale
         highest = _fingerprint(result.environments_at(-slack)) / self._scale
         points = self._tree.data

@@ -186,7 +186,7 @@ def find_motion(job: Shape, result: Shape) -> Motion | None:
     """Return the motion that lays the job onto the result within `TOLERANCE`, if there is one.
 
     Where symmetry allows several, atoms that stayed in their place or their order are preferred.
-    A mirror image counts only where the cell vectors have changed hands too.
+    A mirror image counts only where the handedness of the cell has changed too.
     """
     if not np.array_equal(np.sort(job.atoms.numbers), np.sort(result.atoms.numbers)):
         return None

@@ -63,6 +63,7 @@ class NamedOracle:
         path = Path(self.name)
         if path.is_absolute() and path.is_file():
             return partial(UncertainCalculator.of, _load_model(self.name, path.stat().st_mtime_ns))
+        # `PACKAGED` lists the pretrained models whose packages ship their weights.
         if self.name in PACKAGED or self.name.startswith("GemNet"):
             return partial(UncertainCalculator.of, _load_model(self.name))
         if ":" not in self.name:

@@ -1,7 +1,8 @@
 """Running one reference calculation (a job) in a folder of its own. A worker calls `run_job`.
 
-The job leaves its result in that folder, and an error of the calculator becomes a result too. With
-a time limit, the calculation runs in a forked process that can be killed.
+The job leaves its result in that folder, and an error of the calculator becomes a result too. The
+"oracle" is the function that makes that calculator. With a time limit, the calculation runs in a
+forked process that can be killed.
 """
 
 from __future__ import annotations
@@ -118,7 +119,7 @@ def _calculate(
         calculator = made_in(oracle, folder, enter_folder)
         if settings:
             calculator.set(**settings)
-        if not isinstance(calculator, UncertainCalculator):  # which sees to the state itself
+        if not isinstance(calculator, UncertainCalculator):  # that one reads the state itself
             pass_charge_and_spin(calculator, sent, must_arrive=True)
         with chdir(folder) if enter_folder else nullcontext():
             sent.calc = calculator

@@ -1,7 +1,8 @@
 """Making sure that all labels in a run folder come from one oracle (reference calculator).
 
-``oracle.json`` lists the signatures of the oracles that are known to give the folder's labels. An
-oracle with a new signature must first reproduce a few stored labels.
+``oracle.json`` lists the signatures of the oracles that are known to give the folder's labels. A
+signature is a hash of an oracle's source code and the values that it refers to. An oracle with a
+new signature must first reproduce a few stored labels.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What two labels of near structures say of each other, with no model.
+"""Testing two labels (reference results) of near structures against each other, with no model.
 
 On the straight segment between them, the energy changes by the mean of its slopes at the two ends,
 up to a term of third order. The slopes come from the forces and the stress. A larger mismatch shows
@@ -97,9 +97,9 @@ def segments_among(labels: Sequence[Example]) -> Iterator[Segment]:
 
 
 def has_right_sign(number: int, labels: Mapping[int, Example]) -> bool:
-    """Tell whether the energy of the nearest label shows that one job's forces are no gradients.
+    """Tell whether the energy of the nearest label confirms the sign of one job's forces.
 
-    The labels are given by the numbers of their jobs. Those of about the same time are tried.
+    The labels are given by the numbers of their jobs. Only jobs with nearby numbers are tried.
     """
     numbers = range(number - LIMITS.most_labels // 2, number + LIMITS.most_labels // 2)
     others = [labels[other] for other in numbers if other in labels]

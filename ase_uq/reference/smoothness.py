@@ -1,8 +1,9 @@
 """Finding labels that no smooth energy surface can have.
 
 These are jumps of the energy or the stress between nearly equal structures, and exact zeros that a
-parser gave for results which were never computed. ``checks.py`` uses them to hold such labels back.
-All functions take the labels by the number of their job.
+parser gave for results which were never computed. ``checks.py`` uses them to keep such labels from
+use. A label is the result of one reference calculation (a job), and all functions take the labels
+by the number of their job.
 """
 
 from __future__ import annotations
@@ -180,7 +181,8 @@ def _distance_from_trend(points: np.ndarray, stresses: np.ndarray, row: int) -> 
 def _comparable_groups(labels: Mapping[int, Example]) -> Iterator[tuple[list[int], np.ndarray]]:
     """Yield the S labels of each `kind_of` structure, with their points (S, N + 3, 3) in Å.
 
-    The cell vectors count as three more atoms, on which the stress acts.
+    Structures of one kind differ only in their geometry. The cell vectors count as three more
+    atoms, on which the stress acts.
     """
     kinds = defaultdict(list)
     for number, label in labels.items():

@@ -70,8 +70,9 @@ class LabelStore(Ledger):
         """Return the jobs' labels, and compute only those that the folder does not hold.
 
         The ``judge`` checks each label. Without an oracle, the missing structures are written out,
-        if they may be labelled ``by_hand``. With ``retry``, jobs that failed earlier run again. For
-        an ``essential`` request, it is an error if even a single first job of the folder fails.
+        if they may be labelled ``by_hand``. With ``retry``, jobs that failed earlier run again. If
+        the folder has no label yet and all jobs fail, that is an error. For a request of a single
+        job, it is an error only if the request is ``essential``.
         """
         jobs = self.register(jobs)
         distinct = list({job.number: job for job in jobs}.values())
@@ -99,8 +100,8 @@ class LabelStore(Ledger):
     def register(self, jobs: Sequence[Job], after_failure: bool = False) -> list[Job]:
         """Give each job its number: that of the same calculation, or else a new one.
 
-        A structure whose label was dropped gets a new job. ``after_failure``, so does one whose
-        job failed. A structure that carries results brings them as its label.
+        A structure whose label was dropped gets a new job. With ``after_failure``, so does one
+        whose job failed. A structure that carries results brings them as its label.
         """
         first_free = len(self.jobs) + 1
         found = self.find(jobs, after_failure)
@@ -171,7 +172,7 @@ class LabelStore(Ledger):
         new = [number for number in numbers if number in usable and number not in accepted_by_user]
         if all(judge.has_seen(usable[number]) for number in new):
             return
-        # A model that has learned the earlier labels stands for them.
+        # If the judge's model was trained on the earlier labels, it stands in for them as peers.
         peers = []
         if not judge.same_reference:
             peers = [number for number in usable if number not in accepted_by_user]

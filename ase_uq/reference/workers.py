@@ -59,7 +59,7 @@ class _Pool(ThreadPoolExecutor):
         """Run a task in an idle process, and again in a new one whenever the process dies."""
         process = self._idle.get()
         try:
-            for _ in range(MAX_STARTS):  # after that many deaths, a job gives itself up
+            for _ in range(MAX_STARTS):  # after that many deaths, a job records its failure
                 with suppress(BrokenProcessPool):
                     return process.submit(_run_task, task).result()
                 process.shutdown()

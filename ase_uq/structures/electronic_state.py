@@ -1,7 +1,8 @@
 """The total charge and the spin that a structure states, and comparing them between structures.
 
-A model that sees only the geometry holds for one charge and spin state. So training refuses data
-that mix states, and the error bars flag a structure in a state that the data did not have.
+A model that sees only the geometry, as the built-in potential (GMP) does, holds for one charge and
+spin state. So training refuses data that mix states, and the error bars flag a structure in a
+state that the data did not have.
 
 The spin may be stated in three ways: as a "multiplicity", as the "total magnetic moment" of the
 initial moments, or as a "spin", which programs use for 2S + 1, for 2S and for S.

@@ -74,6 +74,7 @@ def _is_metallic(numbers: tuple[int, ...]) -> bool:
 
 def _is_oxoanion(numbers: tuple[int, ...]) -> bool:
     """Tell whether a fragment has more oxygen than its other atoms can satisfy, as sulfate has."""
+    # Atomic number 1 is hydrogen.
     if len(set(numbers)) < 2 or 1 in numbers or not VALENCES.keys() >= set(numbers):
         return False
     return sum(VALENCES[number] for number in numbers) < 0

@@ -156,6 +156,7 @@ class NeighborList:
         positions = np.array(atoms.positions, order="C")
         images = _list_images(positions @ inverse, margins)
         grid = _sort_into_boxes(positions, lattice, images, radius)
+        # The last column marks the image of each atom that lies inside the cell.
         home_images = np.flatnonzero(images[:, 4])
         found = in_parts(
             lambda part: _search_boxes(home_images[part], images, *grid, radius),

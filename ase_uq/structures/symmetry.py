@@ -118,7 +118,7 @@ def _space_group(atoms: Atoms) -> tuple[list[Operation], list[Operation]]:
 
 
 def _point_group(atoms: Atoms) -> Iterator[Operation]:
-    """Yield the operations of a molecule. Of a linear one's, those are enough that keep it so."""
+    """Yield the operations of a molecule. A linear one gets enough of them to keep it linear."""
     arms = atoms.positions - atoms.positions.mean(axis=0)
     species = _species(atoms)
     tree = KDTree(arms)

@@ -4,9 +4,14 @@ This is the last of the three steps prediction, signals, bars. All bars are made
 
     bar = max(conformal quantile · error scale, factor for α · extrapolation estimate)
 
-The first term holds for structures like the calibration set. The second, from ``rule.py``, takes
-over outside it. A bar is infinite where nothing bounds the error, as for a new element. In shapes,
-S counts the structures and A all their atoms.
+A signal is a quantity that hints at the error and needs no label, such as the distance from the
+training data. The error scale guesses an error's size from the signals. The first term holds for
+structures like the calibration set. The second, from ``rule.py``, takes over outside it. A bar is
+infinite where nothing bounds the error, as for a new element. In shapes, S counts the structures
+and A all their atoms.
+
+After active learning there are two calibration groups with separate quantiles: structures like the
+first model's data (`FAMILIAR`), and all others. Otherwise all structures are familiar.
 """
 
 from __future__ import annotations
@@ -145,6 +150,7 @@ class Bars:
     @property
     def extrapolation_shares(self) -> np.ndarray:
         """Each atom's share (A,) of the extrapolation error in eV, for energy differences."""
+        # The estimates are made for 90%, and ``alpha_factor`` converts them to the chosen α.
         return self.pooled.alpha_factor * self.estimates.shares
 
     @property
@@ -182,8 +188,8 @@ class Bars:
     def estimates(self) -> Estimates:
         """The errors to expect outside the calibration data.
 
-        A prediction may state a lower limit on its energy bar. What the atoms' shares lack of that
-        limit is spread evenly over them.
+        A prediction may state a lower limit on its energy bar. If the atoms' shares of the energy
+        error add up to less, the difference is spread evenly over the atoms.
         """
         estimates = self.calibration.rule.estimates(self.signals)
         least_bars = [prediction.least_bar for prediction in self.signals.predictions]

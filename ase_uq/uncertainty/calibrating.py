@@ -3,6 +3,10 @@
 `calibrate` divides the structures among their uses. Some may stand in for a missing training set,
 and some may fit the error scale. The rest are scored: their errors are recorded beside their
 scales. The result is a `Calibration`. In shapes, S counts the structures.
+
+The error scale guesses an error's size without a label, from signals such as the latent distance.
+That is the distance from the training set among the network's last-layer vectors (latents). A score
+is an error divided by its scale, and a structure's key is a hash of its geometry.
 """
 
 from __future__ import annotations
@@ -65,7 +69,7 @@ class CalibrationChoices:
     spare_factor_for_learned_scale: int = 3
     """The learned scale also needs this many times the scores that α needs."""
     unlabelled_sample: int = 300
-    """About the most structures that show a scale its usual size, without their labels."""
+    """About the most structures from which a scale that needs no labels takes its usual size."""
     latent_check_structures: int = 3
     """Number of structures on which the potential's latents are checked."""
     copy_energy_decimals: int = 5
@@ -173,6 +177,7 @@ def _cross_calibrated(
     """Calibrate on the training structures, by their cross-validation residuals."""
     keys, first_rows = np.unique(structure_keys(structures), return_index=True)
     require_scores(len(keys), settings.alpha, "distinct calibration structures")
+    # The suffix names the variant of a scale that is nearly constant for energies.
     name = "latent" + FLAT_ENERGY_SUFFIX if settings.scale == "auto" else settings.scale
     scale_class = SCALES[name]
     if scale_class.needs == "labels":
@@ -181,6 +186,7 @@ def _cross_calibrated(
     embed = partial(_embedded, potential, settings)
     held_out = potential.held_out
     assert held_out is not None
+    # A negative fold marks a structure that was never left out.
     count = len(np.unique(held_out.keys[held_out.folds >= 0]))
     require_scores(count, settings.alpha, "structures that the fit could leave out")
     scores, scored_frames = score_folds(potential, scale_class(), settings.neighbors, frames, embed)
@@ -210,6 +216,7 @@ def _assembled(
 
     ``scored_frames`` are those of the ``structures`` that have a score.
     """
+    # A teacher is another model that stood in for DFT and gave the labels.
     teachers = (str(atoms.info[TEACHER]) for atoms in scored_frames if TEACHER in atoms.info)
     teacher = next(teachers, None)
     if teacher:
@@ -227,6 +234,7 @@ def _assembled(
         groups_of(scored_frames, grouping),
         keys,
         distinct_states(structures),
+        # If a hash cannot identify the potential, a few stored predictions do.
         None if potential.stored_whole else Probes.of(potential, structures),
         rule=Rule.of(best_formula(latents.references), scores.errors, scores.measured),
         interactions=Interactions.of(scores.gaps, scores.residuals.energies),
@@ -360,6 +368,7 @@ def _training_latents(
         if potential.deviation_properties:
             noise = label_noise(potential, labelled_sample(training_frames))
             latents = replace(latents, noise=noise)
+        # It was trained elsewhere, so its energy zero may differ from that of the labels.
         if potential.needs_offsets:
             purpose = "to fit per-element energy offsets, as the reference has no labels"
             source = labelled_sample(training_frames) or set_aside(CHOICES.offset_share, purpose)

@@ -3,6 +3,9 @@
 ``calibrating.py`` makes a `Calibration`, ``file.py`` stores it and ``bars.py`` reads it. It keeps
 the errors themselves and not only their quantiles, so that the miscoverage rate α can change later.
 In shapes, S counts the scored structures, and 119 is a table by atomic number.
+
+A score is an error divided by its error scale, which guesses the error's size without a label.
+After active learning, familiar and novel structures form two groups with separate quantiles.
 """
 
 from __future__ import annotations
@@ -76,7 +79,7 @@ class Calibration:
 
     @property
     def method(self) -> str:
-        """The name of the scale that ``settings.scale`` stands for."""
+        """The name of the scale in use, without the suffix that marks a flattened energy scale."""
         return self.scale.name.removesuffix(FLAT_ENERGY_SUFFIX)
 
     @property
@@ -135,6 +138,7 @@ class Calibration:
         """
 
         def quantiles_of(errors: CalibrationErrors, known: frozenset[int]) -> Quantiles:
+            # These elements get a finite bar. Under "distance", even unseen ones do.
             trusted = np.full(ELEMENTS, settings.unseen_elements == "distance")
             trusted[list(known)] = True
             return self.scale.quantiles(errors, settings.rules, trusted)
@@ -188,7 +192,7 @@ class Calibration:
     def from_state(
         cls, header: dict[str, Any], arrays: dict[str, np.ndarray], supplied: Supplied
     ) -> Calibration:
-        """Rebuild it from a model file. ``supplied`` holds the calculators that no file can."""
+        """Rebuild it from a model file. ``supplied`` holds calculators that it cannot store."""
         method = header["method"]
         if method not in SCALES:
             raise ModelFileError(f"needs the error scale {method!r:.60}; import its module first")

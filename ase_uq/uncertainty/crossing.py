@@ -3,6 +3,9 @@
 Each training structure is scored by the error of the fit that left its fold out. The bar is then
 centred on the final fit, and the same errors chose the form of that fit. No coverage is proved for
 this, so such a bar is an estimate.
+
+The potential keeps these errors in ``held_out``, where a fold of -1 marks a structure that was
+never left out.
 """
 
 from __future__ import annotations
@@ -65,6 +68,7 @@ def score_folds(
             np.concatenate([forces[row] for row in fold_rows]),
             held_out.stresses[fold_rows],
         )
+        # Fixed atoms do not count if the potential was not trained on their forces.
         residuals.forces[~signals.judged] = np.nan
         fold_scores.append(Scored.of(scale, signals, residuals))
         scored_frames += tested

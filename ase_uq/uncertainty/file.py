@@ -2,6 +2,10 @@
 
 The file is a zip archive of a header and named arrays. It holds a potential, the settings of its
 error bars, and its calibration. ``upgrade.py`` converts the contents of older formats.
+
+``model.stored`` is the calibration that a model holds, even if its weights have changed since. A
+potential is ``stored_whole`` if its saved state is known to determine all its results. Any other is
+recognised by "probes": its predictions on a few structures, which the calibration keeps.
 """
 
 from __future__ import annotations
@@ -57,7 +61,7 @@ def write_model(path: PathLike, model: CalibratedModel) -> None:
 def read_model(path: PathLike, supplied: Supplied) -> CalibratedModel:
     """Read a model file of this or any earlier format version.
 
-    ``supplied`` holds what a file cannot, such as the ASE calculator that a potential wraps.
+    ``supplied`` holds what a file cannot store, such as the ASE calculator that a potential wraps.
     """
     supplied = replace(supplied, folder=Path(path).expanduser().parent)
     model = MODEL.read(path, lambda header, arrays: _unpack(*upgraded(header, arrays), supplied))
@@ -68,6 +72,7 @@ def read_model(path: PathLike, supplied: Supplied) -> CalibratedModel:
 
 def _refuse_unused_calculators(path: PathLike, model: CalibratedModel, supplied: Supplied) -> None:
     """Raise `InputError` if a built-in backend was given a calculator that it does not wrap."""
+    # ``taken`` holds the ids of the calculators that went to the members of an ensemble.
     used = supplied.taken | set(map(id, model.potential.supplied().calculators))
     unused = [calculator for calculator in supplied.calculators if id(calculator) not in used]
     if unused and type(model.potential).__module__.startswith("ase_uq."):

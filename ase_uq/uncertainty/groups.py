@@ -1,9 +1,9 @@
 """Two groups of structures, each calibrated by itself (Mondrian conformal prediction).
 
 After active learning, new chemistry has other errors than the old, so familiar and novel structures
-get separate quantiles. A structure's group must be fixed before any selection. Both groupings here
-therefore depend only on the first model, the one that learning started from. In shapes, S counts
-the structures.
+get separate quantiles. A structure's group must be fixed before any structures are selected for
+labelling. Both groupings here therefore depend only on the first model, the one that learning
+started from. In shapes, S counts the structures.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ class ByElements:
 
     def of(self, signals: Signals) -> np.ndarray:
         """Return the group (S,) of each measured structure."""
+        # ``counts`` (S, 119) holds each structure's number of atoms, by atomic number.
         others = np.delete(signals.counts, list(self.known), axis=1)
         return np.where(others.any(axis=1), NOVEL, FAMILIAR)
 

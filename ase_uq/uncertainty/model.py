@@ -1,6 +1,9 @@
 """A potential together with its calibration: the object that predicts with error bars.
 
 The ASE calculator and the LAMMPS pair style are both adapters around a `CalibratedModel`.
+
+Its bars come from signals, which hint at the error without a label, such as the distance from the
+training data. Its energy offsets, one for each element, move the energy zero to that of the labels.
 """
 
 from __future__ import annotations
@@ -91,7 +94,8 @@ class CalibratedModel:
         previous = self.matching_calibration()
         settings = self.settings.changed(changes)
         earlier = None
-        # A shipped reference holds every element, and has no offsets for the user's energy zero.
+        # The training latents of a calibration that came with the package are not reused. They hold
+        # every element, and have no offsets for the user's energy zero.
         if previous and not previous.shipped_for:
             earlier = previous.training
         calibration = calibrate(self.potential, settings, frames, training, earlier, grouping)
@@ -111,6 +115,7 @@ class CalibratedModel:
         stored = self.stored
         if stored is None or stored.training.fingerprint != self.potential.fingerprint:
             return None
+        # Probes are stored predictions, which show a change that the hash of the weights misses.
         if stored.probes and stored.probes.mismatch(self.potential):
             return None
         return stored

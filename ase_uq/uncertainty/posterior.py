@@ -2,8 +2,9 @@
 
 It gives the bars of energy differences and derived quantities, in which errors partly cancel.
 
-Let Φ be a structure's latents summed over its atoms, followed by its element counts. The potentials
-E + δ·Φ fit the training set about as well as E does, if δ has the covariance
+An atom's latents are its values in the last hidden layer. Let Φ be a structure's latents summed
+over its atoms, followed by its element counts. The potentials E + δ·Φ fit the training set about as
+well as E does, if δ has the covariance
 
     Σ = (XᵀX / s_E² + GᵀG / s_F² + λ)⁻¹
 
@@ -95,6 +96,7 @@ class TrainingRows(NamedArrays):
         precision = self.of_energies / energy_variance
         force_errors = errors.force_errors[~np.isnan(errors.force_errors)]
         if len(force_errors):
+            # A third of the squared length of a force error belongs to each component.
             precision = precision + self.of_forces / (np.mean(force_errors**2) / 3 + TINY)
         # The prior λ = 1 lets no component of δ spread by more than about 1 eV.
         scale = np.sqrt(np.diag(precision) + 1)

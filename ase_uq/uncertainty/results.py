@@ -36,7 +36,7 @@ from ase_uq.uncertainty.signals.deviation import deviations_of
 class Result:
     """One structure's properties, under the calculator's names and in ASE's units.
 
-    A property that the model does not give is None.
+    `UncertainCalculator` explains each name. A property that the model does not give is None.
     """
 
     atoms: Atoms
@@ -106,6 +106,7 @@ class Results:
     def get(self, name: str, row: int = 0) -> Any:
         """Return one property of one structure, or None if it has none. Arrays are not copied."""
         if name == CAUSE:
+            # This is the text that says why the energy bar is infinite.
             return self.bars.cause(row)
         if name == STRESS_BAR:
             bar = self.bars.stress_uncertainty[row].item()
@@ -137,6 +138,7 @@ class Results:
             for name, values in arrays.items()
         }
         columns[CAUSE] = [self.bars.cause(row) or None for row in range(len(self.frames))]
+        # ``pooled`` holds the quantiles of all calibration structures together.
         if self.bars.pooled.has_stress:
             columns[STRESS_BAR] = [self.get(STRESS_BAR, row) for row in range(len(self.frames))]
         return [

@@ -6,8 +6,9 @@ signals, such as the distance from the training data, into the error to expect:
     error of an atom = Σ weight · excess(signal) · size
 
 A signal's excess is zero up to its edge, the value at which the calibration structures end. A size
-is a usual error, a force, or their geometric mean. The force keeps the bar far from the data from
-shrinking just because a model is accurate near them.
+is a usual error (one that nine in ten calibration errors stay under), a force, or their geometric
+mean. Without the force as a size, a model that is accurate near its data would get narrow bars far
+from them too.
 
 benchmarks/fit_rule.py chooses the weights and writes ``rule.json``. Each model file stores a copy,
 and docs/error-bars.md lists the terms. In shapes, S counts structures, A all their atoms, and 119
@@ -73,7 +74,7 @@ class Estimates(NamedTuple):
     shares: np.ndarray
     """Each atom's energy error (A,) in eV, from signals that a larger cell does not dilute."""
     worst: np.ndarray
-    """Force errors (A,) in eV/Å, whose maximum an MD guard takes for the largest one."""
+    """Force errors (A,) in eV/Å, whose maximum is the largest error that an MD guard expects."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Formula:
     """The part of a rule that is the same for all models."""
 
     needs: Sequence[str]
-    """The names of the training-set references that its signals read."""
+    """The names of the summaries of the training set (`Reference`) that its signals read."""
     signals: Mapping[str, tuple[float, str]]
     """For each signal, where its edge lies and how its excess grows.
 
@@ -157,6 +158,7 @@ class Rule:
         """Return the errors that are to be expected this far outside the calibration data."""
         excesses_and_sizes = self.excesses(self.formula.measured(signals), signals.numbers)
         by_atom = _sum_of_terms(*excesses_and_sizes, self.formula.weights)
+        # The rows of ``by_atom`` are in the order of `OUTPUTS`.
         energies, virials = signals.totals(np.ascontiguousarray(by_atom[1:3].T)).T
         return Estimates(by_atom[0], energies, virials, by_atom[3], by_atom[4])
 
@@ -201,6 +203,7 @@ def edge_of(values: np.ndarray, errors: CalibrationErrors, share: float) -> np.n
     starts = np.cumsum(errors.sizes) - errors.sizes
     levels = np.ones(ELEMENTS)
     if not np.array_equal(values, values[starts][errors.owners]):  # it differs between atoms
+        # The small term keeps the division below defined.
         levels = usual_by_element(values, errors.numbers) + 1e-9
     worst = np.fmax.reduceat(values / levels[errors.numbers], starts)
     edge = np.nanquantile(worst, share, method="higher")

@@ -18,6 +18,7 @@ from ase_uq.uncertainty.conformal.series import independent_count
 
 def runs_of(frames: Sequence[Atoms]) -> np.ndarray | None:
     """Return each frame's run (S,), numbered from 0, or None if the frames come from no runs."""
+    # These are the keys of ``info`` that name a frame's run.
     for key in RUN_KEYS:
         if all(key in atoms.info for atoms in frames):
             return np.unique([str(atoms.info[key]) for atoms in frames], return_inverse=True)[1]

@@ -1,7 +1,8 @@
 """Scoring a potential on labelled structures: its errors, and the error scale beside each.
 
-Calibration and evaluation both use this. In shapes, S counts the structures, A all their atoms, and
-D the latents of an atom.
+The error scale guesses an error's size from signals, which are quantities that need no label, such
+as the distance from the training data. Calibration and evaluation both use this module. In shapes,
+S counts the structures, A all their atoms, and D the latents of an atom.
 """
 
 from __future__ import annotations
@@ -119,6 +120,7 @@ class Scorer:
         residuals = self._residuals(examples, predictions)
         signals = Signals(self.potential, self.training, self.neighbors, frames, predictions)
         finite(signals.latents, "latents")
+        # Fixed atoms do not count if the potential was not trained on their forces.
         residuals.forces[~signals.judged] = np.nan
         return signals, residuals
 

@@ -11,7 +11,7 @@ from ase_uq.uncertainty.conformal.quantiles import Rules
 from ase_uq.uncertainty.scales import SCALES
 
 NEED_RECALIBRATION = ("neighbors", "scale", "explained_variance")
-"""The settings that change the scores themselves. The others act on stored scores."""
+"""The settings that change the calibration scores (error over scale). Others only act on them."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Settings:
     neighbors: int
     """The number of nearest training latents that a distance is averaged over."""
     scale: str
-    """The name of the error scale, or "auto"."""
+    """The name of the error scale, which bars are proportional to, or "auto"."""
     force_coverage: str
     """Whether force bars cover each "atom" by itself, or all atoms of a "structure" at once."""
     unseen_elements: str

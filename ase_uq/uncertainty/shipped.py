@@ -2,6 +2,9 @@
 
 They give some pretrained potentials error bars without any labels from the user.
 benchmarks/fit_pretrained.py makes them.
+
+`PACKAGED` lists their names. ``supplied`` holds what the user gives for opening one, such as a
+device or a loaded calculator.
 """
 
 from __future__ import annotations

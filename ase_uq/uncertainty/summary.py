@@ -21,11 +21,13 @@ def summarise_model(model: CalibratedModel) -> dict[str, Any]:
         **vars(model.settings),
     }
     if not model.calibrated:
+        # These tell of any Pulay stress in the labels that it was trained on.
         notes = model.potential.pulay.notes
         return summary | {"note": notes} if notes else summary
     calibration = model.calibration
     summary |= {
         "scale": calibration.method,
+        # These are the structures that distances are measured from, usually the training set.
         "reference_structures": len(calibration.training.keys),
         "calibration_structures": len(calibration.errors),
         "force_bars": model.quantiles().has_forces,

@@ -1,8 +1,10 @@
 """What a calibration keeps of the training structures.
 
-The structures themselves are not stored. `TrainingLatents` holds their latent vectors, which
-distances are measured from, and a `Reference` for each signal that compares with the training set.
-A shape of 119 is a table by atomic number.
+The structures themselves are not stored. `TrainingLatents` holds their latent (last-layer) vectors,
+which distances are measured from. A signal is a quantity that hints at the error and needs no
+label, such as a change in bonding. Each signal that compares with the training set keeps a summary
+of that set, called a `Reference`. Here that word does not mean the DFT method. A shape of 119 is a
+table by atomic number.
 """
 
 from __future__ import annotations
@@ -65,7 +67,7 @@ class TrainingLatents:
     fingerprint: str
     space: LatentSpace
     features: LatentSpace | None
-    """The same kind of space for GMP features, if the error scale needs it."""
+    """The same kind of space for the network's input features, if the error scale needs it."""
     keys: np.ndarray
     """`structure_keys` of the structures."""
     offsets: np.ndarray
@@ -173,6 +175,7 @@ def surroundings_reach(potential: Potential) -> float:
 
     It is never below `REACH`, the radius within which signals are averaged over neighbours.
     """
+    # ``pair_range`` is the cutoff of the potential's neighbour list, or zero if it gives none.
     if potential.pair_range >= REACH:
         return min(potential.pair_range, WIDEST_SURROUNDINGS)
     return WIDEST_SURROUNDINGS

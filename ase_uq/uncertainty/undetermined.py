@@ -4,6 +4,9 @@ There are three: the energy of a new composition, the interaction of fragments b
 cutoff, and the energy of a free atom. The first two are infinite unless calibration data bound
 them. None changes a force, and each can cancel in an energy difference. `Bars` widens the energy
 bar to cover them. In shapes, S counts the structures, and 119 is a table by atomic number.
+
+``signals`` holds what was measured of the structures: their element ``counts`` (S, 119), their
+``sizes``, and in ``apart`` those that have fallen into fragments.
 """
 
 from __future__ import annotations
@@ -93,6 +96,7 @@ class Undetermined:
             alike[structure.key()].append(index)
         for rows in alike.values():
             net_weight = weights[rows].sum()
+            # `ROUNDING` lets a reaction's coefficient be typed as 0.3333.
             if abs(net_weight) > ROUNDING:
                 part = self.of_fragments(signals.apart[rows[0]])
                 total |= UndeterminedEnergy(abs(net_weight) * part.size, part.cause)
@@ -121,6 +125,7 @@ class Undetermined:
     def _of_lone_atoms(self) -> dict[int, UndeterminedEnergy]:
         """Return the part of each free atom, whose energy no bonded structure can tell."""
         signals = self._signals
+        # ``counts`` holds the sizes of the training structures, so one of them was a single atom.
         if 1 in signals.training.references["cells"].counts:
             return {}
         return {

@@ -3,8 +3,8 @@
 No other code knows an old format. The formats differ as follows:
 
 - Format 2 added stress scores, levels of theory and, under "growth", a first extrapolation rule.
-- Format 3 added the present extrapolation rule. No older file holds its calibration structures,
-  so each gets the formula for those signals whose edges can be found from what it does hold.
+- Format 3 added the present extrapolation rule. No older file holds its calibration structures, so
+  its rule uses only the signals whose edges can be found without them.
 - Format 4 added a potential's Pulay stress.
 
 A correction to a base model also used to fade out for a whole structure at once, and now fades atom
@@ -12,6 +12,10 @@ by atom.
 
 A file of format 1 that the second release saved again says version 2. So each step goes by what the
 file holds, and not by its number. A shape of 119 is a table by atomic number.
+
+The extrapolation rule widens the bars outside the calibration data. It reads signals, such as the
+distance from the training data, and a signal's edge is the value at which the calibration data end.
+A correction is a small network that is added to a base model, and fades out far from its labels.
 """
 
 from __future__ import annotations
@@ -82,7 +86,7 @@ STAND_IN_WARNING = (
 )
 _NETWORK_DEFAULTS = {"fixed_features": True, "ignores_stress": False}
 _DATA_DEFAULTS = {"electronic_state": None, "level_of_theory": None}
-"""These two hold the settings that the built-in potential has gained since format 1."""
+"""With `_NETWORK_DEFAULTS`: the settings that the built-in potential has gained since format 1."""
 
 
 class StandIn(Correction):
@@ -140,6 +144,7 @@ def _in_format_3(header: dict[str, Any], arrays: Arrays) -> State:
     calibration["settings"].pop("search", None)
     calibration["guard_factor"] = calibration.pop("caution", 1.0)
     calibration["runs"] = 0
+    # A unit of -1 marks a structure as independent, and not as a frame of an MD run.
     stored["scores/units"] = np.full(len(stored["scores/sizes"]), -1)
     _add_what_format_1_lacks(calibration, stored, header["potential"])
     _add_the_rule(calibration, stored, header["potential"])
@@ -222,7 +227,8 @@ def _with_local_corrections(header: dict[str, Any], arrays: Arrays) -> Arrays:
             "calibration/scores/sizes", [ASSUMED.labelled_structure_atoms]
         )
         sizes = correction_arrays.get("held_out/sizes", calibration_sizes)
-        # The labelled structures are gone. At worst, one spot held all of a structure's distance.
+        # The labelled structures are not stored. At worst, all of a structure's squared distance
+        # came from the neighbourhood of one atom.
         spots = max(max(sizes) / ASSUMED.fading_neighborhood_atoms, 1)
         arrays[f"{prefix}/fading/atom_edge"] = np.array(edge * spots**0.5)
         kind, strength, _ = settings["form"]

@@ -1,7 +1,8 @@
 """The demonstration that ``ase-uq demo`` runs, on copper with ASE's EMT in the place of DFT.
 
 It labels MD frames, trains a potential, calibrates and tests its error bars, and then heats the
-crystal until the guard stops the run. The MD itself is in `ase_uq.workflows.heating`.
+crystal until the guard, which watches those bars, stops the run. The MD itself is in
+`ase_uq.workflows.heating`.
 """
 
 from __future__ import annotations

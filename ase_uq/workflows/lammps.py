@@ -71,6 +71,7 @@ class LammpsRun:
     start workers."""
     every: int = 10
     """The steps between two computations of the error bars."""
+    # Whether the model runs in float32, which saves about 40% of the time.
     single_precision: bool = False
     log: Path = Path("log.lammps")
     variables: Sequence[Sequence[str]] = ()
@@ -136,6 +137,7 @@ class _PairStyles:
             self._watch = Watch(
                 run.guard,
                 communicator(lmp),
+                # A stop writes its structures to the working directory.
                 Path(),
                 ends_all_runs=True,
                 on_stop=self._write_structures_to_label,
@@ -185,6 +187,8 @@ class _PairStyles:
         folder = RunFolder(learning.directory, learning.labelling)
         max_labels = learning.max_labels or folder.section("md").get("max_labels", BUDGET)
         check_can_learn_on_the_fly(calculator, max_labels)
+        # The model may come without its training data. Similar structures are then generated from
+        # it.
         start = replace(learning.start, calc=calculator, needs_data=False)
         work = work_for_one_run(folder, start, learning.callback)
         return TrajectoryPolicy(work, self._run.guard, max_labels)

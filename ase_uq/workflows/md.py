@@ -4,6 +4,9 @@ A guard watches the model's error bars. Without an oracle, which is a reference 
 stops when they pass the guard's limits, and writes out the structures to label. With an oracle, it
 labels them, retrains and goes on. The settings are stored in the frames of the trajectory, so that
 either kind of run can be resumed.
+
+A job is one calculation of the oracle, and a label is its result. The run folder keeps the labels
+and the model of each round of retraining.
 """
 
 from __future__ import annotations
@@ -202,6 +205,7 @@ def run_md(
         if oracle is None:
             return _run_guarded(calc, atoms, given, trajectory, labelling)
         folder = RunFolder(directory or trajectory.default_folder(), labelling)
+        # The model may come without its training data. Similar structures are then generated.
         initial = Start(calc, training, calibration, fit_options, needs_data=False)
         return _run_with_learning(initial, atoms, given, trajectory, folder, callback)
 
@@ -260,7 +264,7 @@ def _run_guarded(
     start = _checked_start(start, settings, output)
     calculator = _copy_with_bar_settings(calc, settings)
     if _resumes_with_another_model(calc, output):
-        # The new model may get past the frame that stopped the old one.
+        # The new model may get past the frame that stopped the old one, so that frame is removed.
         output.drop_untrusted_last_frame()
     atoms = _copy_with_info(start, settings.for_frames() | output.for_frames(labelling, None))
     atoms.info[MODEL_ID] = model_id(calculator)
@@ -295,6 +299,7 @@ def _integrate(
     rng = np.random.default_rng([settings.seed, first_step])
     make_dynamics = settings.make_thermostat()
     dynamics = make_dynamics(atoms, rng, DynamicsState(first_step))
+    # The ``pending`` file names the run folder of a run with an oracle, until a frame names it.
     output.pending.unlink(missing_ok=True)
     with _progress_bar(settings, first_step) as show_step:
         dynamics.attach(lambda: show_step(dynamics.nsteps), interval=PROGRESS_INTERVAL)
@@ -319,6 +324,7 @@ def _run_with_learning(
 ) -> MDOutcome:
     """Run until the last step. Wherever the guard would stop, label, retrain and go on."""
     assert initial.calc is not None
+    # Walkers are the MD runs of active learning. Here there is only one.
     if not output.resume and any(folder.path.glob("rounds/*/walkers.traj")):
         raise InputError(f"{folder.path} holds a run; pass --resume, or another --directory")
     values = _merged_with_stored_settings(given, output, folder)
@@ -342,6 +348,7 @@ def _run_with_learning(
     with _progress_bar(settings, first_step) as show_step:
         track = UserTrajectory(output, settings, frame_info, show_step)
         summary = policy.run_in_ase(settings, atoms, track)
+    # A frame now names the run folder, so the ``pending`` file that did so is not needed.
     if output.last is not None and FOLDER_KEY in output.last.info:
         output.pending.unlink(missing_ok=True)
     stopped = summary.steps < settings.steps

@@ -33,6 +33,7 @@ def source_of(name: PathLike) -> ModelSource:
         return "model file"
     if path.is_file() or path.suffix == ".pt" or str(path).startswith("GemNet"):
         return "GemNet-OC checkpoint"
+    # `PACKAGED` lists the pretrained models whose packages ship their weights.
     return "pretrained model" if str(path) in PACKAGED else "calculator"
 
 
@@ -93,6 +94,7 @@ def new_potential(
         """Make member ``index`` of an ensemble. A single network is made like the first member."""
         return kind(
             descriptor,
+            # The default members differ in the widths of their hidden layers.
             hidden=ARCHITECTURES[index] if hidden is None else hidden,
             reference_energies=reference_energies,
             seed=seed + index,

@@ -51,6 +51,7 @@ def predict_files(
                 relative = {
                     "difference": difference.value,
                     "difference_uncertainty": difference.uncertainty,
+                    # This is "promise" if the bar's coverage is proved, and otherwise "estimate".
                     "difference_basis": difference.kind,
                 }
             if output:
@@ -70,6 +71,8 @@ def _summary_row(result: Result) -> dict[str, Any]:
         "latent_distance": result.latent_distance,
         "out_of_distribution": result.out_of_distribution,
         "max_force_uncertainty": None if force_bars is None else float(force_bars.max()),
+        # Novelty is an atom's distance from the training data, scaled so that most calibration
+        # atoms lie under 1.
         "max_novelty": float(result.novelty.max()),
     }
     if result.uncertainty_cause:

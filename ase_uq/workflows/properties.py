@@ -4,6 +4,9 @@ Each property is a row of a `CrystalTable`. Without a reference calculator, a ro
 value with an error bar. With one, active learning adds reference calculations until the row is
 within a tolerance of the reference's value. The properties themselves are defined in
 `ase_uq.observables`.
+
+The "oracle" makes the reference calculator. A job is one of its calculations, and a label is the
+result.
 """
 
 from __future__ import annotations
@@ -219,8 +222,9 @@ def crystal_properties(
         folder.remember("properties", limits | {"crystal": digest([crystal.atoms])})
     if results is not None:
         work.add_labels(results, reading)
-    # The labels of a later row may cast doubt on one that an earlier row has used. So the table is
-    # computed again until a whole pass holds back no further label.
+    # The labels of a later row may cast doubt on one that an earlier row has used, which is then
+    # held back from use. So the table is computed again until a whole pass holds back no further
+    # label.
     while True:
         held_back_before = set(work.store.held_back)
         table = _ReferenceTable(work, tolerances, budget, crystal)
@@ -295,6 +299,7 @@ class _ReferenceTable:
         if relaxed is None:
             return
         wanted = named or properties.row_names(relaxed)
+        # The last of the values is the energy per atom.
         self._bulk_energies.append(values[-1])
         if properties.wants_elastic(relaxed, wanted):
             elastic = self._learn(relaxed.elastic, self.tolerances.elastic)
@@ -356,6 +361,7 @@ class _ReferenceTable:
 
     def _learn_defect(self, defect: Defect) -> Estimate:
         """Refine a vacancy or surface energy, and keep what `with_mesh_errors` needs of it."""
+        # The two further values of `_defect_values` need no tolerance.
         tolerances = [getattr(self.tolerances, defect.kind), np.inf, np.inf]
         found = self._learn(partial(_defect_values, defect.terms), tolerances, defect.unit)
         if np.ndim(found.value) == 0:  # no values were found, as when the budget is spent

@@ -223,6 +223,7 @@ def _refuse_unused(
         raise InputError(f"--base takes no {_flag_and_keyword(name)}, unless a --student follows")
     if calculator is not None and not (_is_path(base) and is_model_file(Path(base).expanduser())):
         raise InputError(f"{_flag_and_keyword('calculator')} is for a --base that is a model file")
+    # These error scales need separate labels for their fit, or a predicted standard deviation.
     if scale in SCALES and SCALES[scale].needs in ("labels", "deviations"):
         raise InputError(f"--base takes no --scale {scale} (scale={scale!r})")
 

@@ -51,9 +51,10 @@ _DISPERSION = {
     "XDM": r"^ +xdm\b",
 }
 """The pattern that shows each dispersion correction. The first that matches counts."""
+# The share of exact exchange in PBE0 and HSE06.
 _USUAL_EXACT_EXCHANGE = 0.25
 _USUAL_SCREENING = 0.2
-"""That of HSE06, in 1/Å."""
+"""The screening of HSE06, in 1/Å."""
 _GEOMETRY = re.compile("Updated atomic structure|Atomic structure .* the preceding time step")
 _TAIL_LENGTH = 5000
 """Characters at the end of the output in which a finished run prints its farewell."""

@@ -115,6 +115,7 @@ def _level(run: str) -> Level:
     return Level(
         last_found(r"^ *using functional +:(.*)", run),
         dispersion=first_shown(run, _DISPERSION),
+        # None means that there is a U, whose values are not known.
         hubbard=None if has_u else (),
     )
 

@@ -249,6 +249,7 @@ def _level(log: str) -> Level:
     if method in ("PBE", "PBE XWPBE"):
         method = first_shown(log, _PBE_VARIANTS) or "PBE"
     exact_exchange = float(last_found(r"HFX_INFO\| FRACTION: +(\S+)", log) or 0)
+    # B3LYP is these three parts with 20% of exact exchange.
     if "BECKE88 LYP VWN" in method and exact_exchange == 0.2:
         method = "B3LYP"
     elif exact_exchange and not any(part.startswith("HYB_") for part in parts):

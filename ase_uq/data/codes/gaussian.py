@@ -155,6 +155,7 @@ def _has_converged(step: str) -> bool:
 def _route(job: str) -> str:
     """Return the keywords of a job. They are broken into lines anywhere, also inside a word."""
     found = re.search(r"(?m)^ #.*\n(?: (?!--).*\n){0,9}(?= --)|^ #.*", job)
+    # Each line holds 70 characters after a leading space.
     return "".join(line[1:71] for line in found[0].splitlines()) if found else ""
 
 

@@ -28,6 +28,7 @@ from ase_uq.data.codes.symbols import (
 )
 from ase_uq.data.codes.xyz import ISOTOPE_MASSES
 
+# The columns of an atom's line in a PDB file.
 _PDB_NAME = slice(12, 16)
 _PDB_RESIDUE = slice(17, 21)
 _PDB_ELEMENT = slice(76, 78)
@@ -120,8 +121,8 @@ def espresso_input_frames(path: Path) -> Iterator[Atoms]:
 def follow_pseudopotentials(atoms: Atoms, potentials: Mapping[str, str]) -> None:
     """Correct, in place, the species whose pw.x label only looks like another element.
 
-    ``potentials`` holds the element of each label's pseudopotential. By its own, a label such as
-    ``Os`` for the oxygen of a surface is osmium to ASE.
+    ``potentials`` holds the element of each label's pseudopotential. Without that, ASE would read a
+    label such as ``Os``, for the oxygen of a surface, as osmium.
     """
     meanings: dict[str, set[str]] = {}
     for label, potential in potentials.items():

@@ -155,6 +155,7 @@ def _printed_method(job: str) -> str:
     correlation = last_found(r"^ Correlation Functional +Correlation +\.+ (\S+)", job)
     exact_exchange = float(last_found(r"^ +Fraction HF Exchange +ScalHFX +\.+ +(\S+)", job) or 0)
     method = exchange if exchange == correlation else f"{exchange} {correlation}"
+    # B3LYP has 20% of exact exchange, and BLYP has none.
     if method == "B88 LYP" and exact_exchange in (0, 0.2):
         return "B3LYP" if exact_exchange else "BLYP"
     return hybrid_name(method, exact_exchange) if method and exact_exchange else method

@@ -99,6 +99,7 @@ def _labelled_steps(path: Path, run: VaspRun, frames: Iterable[Atoms]) -> Iterat
     for converged, atoms in zip(run.converged, frames, strict=False):
         if not state:
             state |= level_keys(path, run.settings.level(atoms.get_chemical_symbols()))
+            # Earlier releases stored a shorter name for the level. It is kept where it differs.
             former = run.settings.former_name()
             if state and state["xc_functional"] not in former.values():
                 state |= former

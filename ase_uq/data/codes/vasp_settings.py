@@ -201,6 +201,7 @@ class VaspSettings:
 
     def _hybrid(self, functional: str) -> str:
         """Return the name of the hybrid that the run builds on this semilocal functional."""
+        # AEXX is the share of exact exchange, and AGGAC that of the GGA's correlation.
         exact_exchange = self.number("AEXX", 0.25)
         if functional in ("B3", "B5") and exact_exchange == 0.2:
             return "B3LYP" if functional == "B3" else "B3LYP5"

@@ -43,6 +43,7 @@ BAR_TABLE_LEGEND = (
 
 def as_html(evaluation: Figures, title: str) -> str:
     """Return the page. ``title`` may be any text, such as the names of files."""
+    # This is the miscalibration area that perfect bars would show with sets of these sizes.
     chance_area = sampling_floor(evaluation.calibration_structures, evaluation.structures)
     accuracy_plot, *bar_plots = (
         _figure_html(caption, figure) for caption, figure in captioned_plots(evaluation)

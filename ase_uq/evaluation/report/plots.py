@@ -2,6 +2,8 @@
 
 They are parity plots, calibration curves, errors against the latent distance from the training set,
 and a histogram of those distances. All are drawn from the arrays in `Details`.
+
+The "constant bar" is a baseline that is the same for every atom. Factors of 1e3 turn eV into meV.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """The tables of an evaluation, as rows of text cells.
 
 `as_text` lays them out for the terminal, and the HTML page shows the same tables.
+
+The "constant bar" is a baseline that is calibrated on the same data, and is the same for every
+atom.
 """
 
 from __future__ import annotations

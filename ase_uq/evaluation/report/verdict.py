@@ -8,7 +8,8 @@ be chance, and on whether the shortfall is large enough to matter:
 - "doubtful": a large shortfall, which may be chance.
 - "holds": neither.
 
-What matters most is said first, with its size.
+What matters most is said first, with its size. A "constant bar" is a baseline that is the same for
+every atom. The pinball loss is lowest for bars that are narrow and still cover.
 """
 
 from __future__ import annotations
@@ -264,6 +265,7 @@ def _width_remarks(name: str, quantity: Quantity) -> Iterator[str]:
 
 def _circumstances(evaluation: Figures) -> Iterator[str]:
     """Yield a sentence for each fact about the test set that affects how to read the result."""
+    # The bars came with the package, and this is the level of theory that they were made for.
     if evaluation.shipped_for:
         yield (
             f"These bars bound the gap to {evaluation.shipped_for}. Labels of another code or "

@@ -157,9 +157,11 @@ class Cutter:
             cell, unit_of_atom = self._assembled(near, rows, box, periodic)
             outer_radii = np.zeros(len(rows))  # of each unit's furthest atom from the origin
             np.maximum.at(outer_radii, unit_of_atom, np.linalg.norm(cell.positions, axis=1))
+            # Row 0 is the unit of the central atom.
             is_fixed = (outer_radii < core_radius) | (rows == 0)
             closest = relax_contacts(cell, unit_of_atom, is_fixed, seams, self._contacts)
-            # Adding one to the fixed atoms keeps them from being removed.
+            # ``closest`` is each atom's closest contact, as a share of what is allowed. Adding one
+            # for the fixed atoms keeps them from being removed.
             closest = closest + is_fixed[unit_of_atom]
             if closest.min() > CUT.closest_kept:
                 break
@@ -330,6 +332,7 @@ class Cutter:
 
 def _check_neutral_singlet(atoms: Atoms) -> None:
     state = electronic_state(atoms)
+    # Programs write the "spin" of a singlet as 0 or as 1.
     if state["total charge"] or state["multiplicity"] != 1 or state.get("spin", 0) not in (0, 1):
         raise InputError("nothing says which part holds the charge or the spin")
 

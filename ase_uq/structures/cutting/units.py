@@ -107,6 +107,7 @@ def units_of(atoms: Atoms, most: int) -> Units:
 
 def _covalent_bonds(atoms: Atoms) -> Pairs:
     """Return the bonds between non-metals. A hydrogen has only its shortest."""
+    # `VALENCES` gives the highest oxidation number of each non-metal, and lists no metal.
     radii = np.where(np.isin(atoms.numbers, list(VALENCES)), covalent_radii[atoms.numbers], np.nan)
     largest_radius = np.nanmax(radii, initial=RULES.smallest_radius)
     pairs = find_pairs(atoms, 2 * RULES.bond_length * largest_radius)

@@ -13,7 +13,7 @@ import numpy as np
 from ase_uq.uncertainty.conformal.quantiles import Quantiles
 
 LOG_RATIO_BOUNDS = (-15, 15)
-"""The range that is searched for ln(b d² / a) at the median distance d: nearly all a to all b."""
+"""The range of ln(b d² / a) that `variance_law` searches, at the median distance d."""
 
 
 class RawQuantiles(Quantiles):
@@ -33,7 +33,7 @@ class RawQuantiles(Quantiles):
 
         alpha = self.rules.alpha
         scores = self._scores
-        # For all atoms at once, they are taken as independent, in a structure of the usual size.
+        # A bar for all atoms at once takes them as independent, in a structure of the mean size.
         atoms = scores.sizes.mean() if self.rules.force_coverage == "structure" else 1
         return np.sqrt(chdtri([1, 3], [alpha, 1 - (1 - alpha) ** (1 / atoms)]))
 
@@ -67,6 +67,7 @@ class LikelihoodQuantiles(RawQuantiles):
         """The coefficients a and b for one component of a force."""
         scores = self._scores
         kept = self._labelled_atoms()
+        # A third of the squared length of an error belongs to each component.
         return variance_law(scores.force_errors[kept] ** 2 / 3, scores.force_scales[kept])
 
 

@@ -1,8 +1,9 @@
 """The conformal factors that turn error scales into bars, and the out-of-distribution cutoffs.
 
 A score is a calibration error divided by its error scale. The 1 - α quantile of the scores, times
-the scale of a new structure, is that structure's bar. In shapes, S counts structures, A all their
-atoms, and 119 is a table by atomic number.
+the scale of a new structure, is that structure's bar. A latent distance is the distance from the
+training set among the network's last-layer vectors. "Pooled" means over all elements together. In
+shapes, S counts structures, A all their atoms, and 119 is a table by atomic number.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """The errors of the calibration structures, each with its error scale.
 
-An error divided by its scale is a conformal score. Both are stored, so that quantiles can be taken
-later for any miscoverage rate α.
+The scale guesses an error's size without a label, and an error divided by its scale is a conformal
+score. Errors and scales are both stored, so that quantiles can be taken later for any miscoverage
+rate α.
 """
 
 from __future__ import annotations

@@ -28,7 +28,7 @@ class SearchTuning:
     """Choices that set the speed and the memory of a search. The result is exact for any."""
 
     tree_dimensions: int = 4
-    """Up to this many dimensions, pykdtree wins without groups (benchmarks/timed/search.py)."""
+    """Without groups, pykdtree is faster up to this dimension (benchmarks/timed/search.py)."""
     points_for_axes: int = 50_000
     """About the most points from which the principal axes are found."""
     points_for_split: int = 256

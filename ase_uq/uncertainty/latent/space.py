@@ -72,7 +72,7 @@ class MahalanobisChoices:
     ridge: float = 1e-5
     """The share that is always added."""
     small_sample_ridge: float = 0.01
-    """Times (dimensions / points)². With few points, directions look empty only by chance."""
+    """This times (dimensions / points)² is added too, as few points miss directions by chance."""
     largest_small_sample_ridge: float = 0.1
     """The most that a small sample adds."""
     least_variance: float = 1e-10
@@ -138,7 +138,7 @@ class LatentSpace:
         usual, _ = _gaps(arrays["structure_points"])
         arrays["structure_floor"] = np.array(SPACE.floor_share * usual)
         usual, wide = _gaps(arrays["atom_points"])
-        # Relaxations give clumps of nearly equal atoms, whose error is not small for all that.
+        # Relaxations give clumps of nearly equal atoms, whose errors are still not small.
         # Tiny distances there would inflate the quantile, and so every other bar, tenfold.
         between_clumps = wide - SPACE.clump_gaps * usual
         arrays["atom_floor"] = np.array(max(SPACE.floor_share * usual, between_clumps))
@@ -177,6 +177,7 @@ class LatentSpace:
         """
         points = self.standardised(means)
         nearest = self._structures.mean_distance(points, 1)
+        # The search gives the mean of the two nearest distances.
         second_nearest = 2 * self._structures.mean_distance(points, 2) - nearest
         exact = nearest < COPIES.exact_distance * self.arrays["structure_floor"]
         # The local spacing is the yardstick, since cold structures lie closer than hot ones.

@@ -1,7 +1,8 @@
 """The interface of an error scale, and the registry of all scales.
 
-An error scale guesses the size of an error from a structure's signals, without a label. Calibration
-finds the factor that turns it into a bar. In shapes, S counts the structures and A all their atoms.
+An error scale guesses the size of an error from a structure's signals: quantities that need no
+label, such as the distance from the training data. Calibration finds the factor that turns it into
+a bar. In shapes, S counts the structures and A all their atoms.
 """
 
 from __future__ import annotations
@@ -28,7 +29,8 @@ class Scale(ABC):
     name: ClassVar[str]
     """The name in ``scale=`` and in model files."""
     needs: ClassVar[str | None] = None
-    """What it asks for besides latents: ``"features"``, ``"deviations"`` or ``"labels"``."""
+    """What it needs besides latents: the network's input ``"features"``, the standard
+    ``"deviations"`` that the potential predicts, or ``"labels"`` to be fitted on."""
     quantiles: ClassVar[type[Quantiles]] = Quantiles
     """The class that turns its scores into bars."""
 

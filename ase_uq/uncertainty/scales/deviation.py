@@ -1,6 +1,8 @@
 """Error scales from the standard deviation that a potential itself predicts.
 
-IB-UQ, ensembles and dropout have one. In shapes, S counts the structures and A all their atoms.
+An error scale guesses an error's size, and calibration turns it into a bar. Ensembles, dropout and
+IB-UQ (a network with an information bottleneck) predict a deviation. In shapes, S counts the
+structures and A all their atoms.
 """
 
 from __future__ import annotations

@@ -1,8 +1,10 @@
-"""Variants of the latent and the deviation scale, which ``scale="auto"`` takes if it learns none.
+"""Two error scales that vary fully for forces, and are nearly flat for energies.
 
-Their force scale is the plain latent distance or deviation, and their energy scale is nearly flat.
-In distribution, a distance or a deviation tells little of an energy's error, and a bar in
-proportion to it is less sharp than a constant one. Outside, the extrapolation rule widens the bar.
+An error scale guesses an error's size, and calibration turns it into a bar. These follow the latent
+distance from the training data, or the standard deviation that the potential predicts.
+``scale="auto"`` takes one of them unless it fits a scale to labels. Near the data, a distance or a
+deviation tells little of an energy's error, and a bar in proportion to it is less sharp than a
+constant one. Far from the data, ``rule.py`` widens the bar.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from ase_uq.uncertainty.scales.simple import LatentScale
 from ase_uq.uncertainty.signals import Signals
 
 FLAT_ENERGY_SUFFIX = "-forces"
-"""Ends the name of a scale that follows its signal in full only for the forces."""
+"""Ends the name of a scale that follows its distance or deviation in full only for the forces."""
 ENERGY_POWER = 0.15
 """The power that flattens the energy scale. It was set by hand, and saved models rely on it."""
 

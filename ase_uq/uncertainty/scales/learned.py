@@ -2,11 +2,12 @@
 
     scale = level · Π bounded(dₖ)^wₖ · max(1, d / knee),    all wₖ ≥ 0
 
-The dₖ are latent and Mahalanobis distances from the training set, and the level depends on the
-element. The powers make the bar sharp among data like the calibration set. They level off just
-outside it, where a Mahalanobis distance can grow a hundredfold with little harm. From the knee on,
-the bar grows in proportion to the latent distance d, as that of Hu et al. (arXiv:2208.08337) does.
-It never falls when any distance rises.
+The scale guesses an error's size, and calibration turns it into a bar. The dₖ are latent and
+Mahalanobis distances from the training set, the knee is a high quantile of the distances in the
+fit, and the level depends on the element. The powers make the bar sharp among data like the
+calibration set. They level off just outside it, where a Mahalanobis distance can grow a hundredfold
+with little harm. From the knee on, the bar grows in proportion to the latent distance d, as that of
+Hu et al. (arXiv:2208.08337) does. It never falls when any distance rises.
 
 The constants here are part of the meaning of a saved model. In shapes, S counts structures, A all
 their atoms, and 119 is a table by atomic number.
@@ -36,7 +37,7 @@ class PowerLawFit:
     force_quantiles: tuple[float, float, float] = (0.01, 0.9, 0.99)
     """The quantiles of a distance that are its lowest value, the knee and its highest value."""
     energy_quantiles: tuple[float, float, float] = (0.01, 0.99, 0.99)
-    """The same for energies."""
+    """The same for the law of the energies."""
     fewest_rows: int = 20
     """An element with fewer rows takes the range of distances of all elements together."""
     prior_power: float = 0.25
@@ -188,6 +189,7 @@ class LearnedScale(Scale):
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         """Rebuild the scale from what `arrays` returned."""
         return cls(
+            # A structure has two distances, and an atom has four.
             PowerLaw.from_arrays(under("energy", arrays), 2),
             PowerLaw.from_arrays(under("forces", arrays), 4),
         )

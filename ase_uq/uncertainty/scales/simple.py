@@ -1,6 +1,8 @@
 """The error scales that need no fit: one distance from the training data, or a constant.
 
-Each class is a value of ``scale=``. In shapes, S counts the structures and A all their atoms.
+An error scale guesses an error's size, and calibration turns it into a bar. Each class is a value
+of ``scale=``. Latents are the network's last-layer vectors. In shapes, S counts the structures and
+A all their atoms.
 """
 
 from __future__ import annotations
@@ -74,6 +76,7 @@ class ConstantScale(ElementScale):
     """The same bar everywhere: the baseline that any other scale has to beat."""
 
     name = "constant"
+    # All elements share one force factor.
     quantiles = PooledQuantiles
 
 

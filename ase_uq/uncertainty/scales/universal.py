@@ -1,7 +1,8 @@
 """The error scale for universal potentials, whose data have many elements and few labels of each.
 
-It fits nothing that belongs to one element. The calibrations that ship with the package use it. In
-shapes, S counts the structures and A all their atoms.
+An error scale guesses an error's size, and calibration turns it into a bar. This one fits nothing
+that belongs to one element. The calibrations that ship with the package use it. In shapes, S counts
+the structures and A all their atoms.
 """
 
 from __future__ import annotations
@@ -85,8 +86,6 @@ class PowerLawScale(Scale):
     @classmethod
     def fitted(cls, signals: Signals, energy_errors: np.ndarray, force_errors: np.ndarray) -> Self:
         """Fit the eight numbers to the absolute errors (S,) and (A,) of some structures."""
-        # Where the labels are relaxed, the predicted force equals its error. That would teach a
-        # bar that vanishes wherever the model has relaxed, so the fit does not see those forces.
         # Where the labels are relaxed, the predicted force equals its error. That would teach a
         # bar that vanishes wherever the model has relaxed, so the fit does not see those forces.
         force = np.where(_is_relaxed(signals, force_errors), 0.0, signals.nearby_force)

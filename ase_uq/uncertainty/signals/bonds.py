@@ -4,9 +4,12 @@ In the second-moment model of bonding, an atom's energy goes as the root of its 
 
     bonding = √(Σ (1 - r² / REACH²) · exp(-DENSITY_DECAY · (r / r₀ - 1)))
 
-The sum is over the neighbours within `REACH`, and r₀ is the sum of the two covalent radii. A latent
-distance levels off as an atom loses its neighbours, and this does not. So it tells a bond that is
-broken from one that is only stretched. In shapes, A counts all atoms.
+The sum is over the neighbours within `REACH` (4 Å), and r₀ is the sum of the two covalent radii. A
+latent distance levels off as an atom loses its neighbours, and this does not. So it tells a bond
+that is broken from one that is only stretched. In shapes, A counts all atoms.
+
+A signal is a quantity that hints at the error and needs no label. A pair's ``closeness`` is
+1 - r² / REACH².
 """
 
 from __future__ import annotations

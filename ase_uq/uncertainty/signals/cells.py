@@ -1,7 +1,7 @@
 """Signals for a cell or a molecule of a size that the training set did not have.
 
-Each atom in such a structure may look familiar, so no latent distance notices it. In shapes, S
-counts the structures.
+Each atom in such a structure may look familiar, so no latent distance notices it. A signal is a
+quantity that hints at the error and needs no label. In shapes, S counts the structures.
 """
 
 from __future__ import annotations
@@ -57,9 +57,11 @@ def larger_cell(signals: Signals) -> np.ndarray:
             and signals.sizes[index] > CELL_LIMITS.larger_ratio * cells.largest
             and any(atoms.pbc.tolist())
         ):
-            # A cell that is only repeated has no more distinct atoms than before.
+            # A cell that is only repeated has no more distinct atoms than before. Atoms are told
+            # apart by their ``bonding``, a smooth count of their neighbours.
             bonding = signals.bonding[stop - len(atoms) : stop]
             in_this_process = _distinct(bonding)[: cells.largest + 2]
+            # In LAMMPS, ``shared`` gathers the values of all MPI ranks.
             distinct = len(_distinct(np.concatenate(signals.shared(in_this_process))))
             if distinct > cells.largest + 1:
                 larger[index] = cells.narrowness

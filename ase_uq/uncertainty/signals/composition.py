@@ -50,9 +50,11 @@ class Compositions(Reference):
     @classmethod
     def of(cls, potential: Potential, frames: Sequence[Atoms]) -> Self:
         """Span the training structures whose energy has a weight in the loss."""
+        # The first of the loss weights is that of the energy.
         labelled = [atoms for atoms in frames if loss_weights(atoms)[0]]
         bonded = element_counts([atoms.numbers for atoms in labelled if not is_free_atom(atoms)])
         lone = [atoms.numbers[0] for atoms in labelled if is_free_atom(atoms)]
+        # The potential may also have been given the energies of some isolated atoms directly.
         return cls.spanning(bonded, {*lone, *potential.lone_elements})
 
     @classmethod

@@ -1,6 +1,7 @@
 """The size of the predicted forces as a signal.
 
-Far from its training data, a model errs by a share of the forces that it predicts.
+A signal is a quantity that hints at the error and needs no label. Far from its training data, a
+model errs by a share of the forces that it predicts.
 """
 
 from __future__ import annotations

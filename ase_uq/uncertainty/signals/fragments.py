@@ -42,7 +42,7 @@ class FragmentChoices:
     error_quantile: float = 0.9
     """The quantile of the calibration errors that bounds the interaction within their gaps."""
     no_charge: float = 0.1
-    """e². Data show that there is no interaction if they bound the product of charges by this."""
+    """e². Fragments do not interact if the data bound the product of their charges by this."""
     fewest_structures: int = 3
     """Fewest calibration structures that can show that."""
 
@@ -129,6 +129,7 @@ class Formulas(Apart):
 @signal
 def fragments(signals: Signals) -> np.ndarray:
     """The fragment (A,) of each atom, labelled by the index of its first atom."""
+    # The pairs within 4 Å are tried first, and then all pairs in an atom's surroundings.
     labels = label_fragments(signals.neighborhood.ends, len(signals.numbers))
     if len(signals.frames) == 1 and not np.count_nonzero(labels):
         return labels  # the near pairs have joined all atoms
@@ -194,7 +195,8 @@ class Interactions(NamedArrays):
             coulombs = COULOMB / gaps.widths[chosen]
             row[0] = gaps.widths[chosen].max()
             row[1] = np.quantile(abs(errors), CHOICES.error_quantile, method="higher")
-            # The model is flat out there, so any Coulomb energy would show in its errors.
+            # The model's energy does not change with such a gap, so any Coulomb energy would show
+            # in its errors.
             has_enough = len(errors) >= CHOICES.fewest_structures
             if has_enough and np.ptp(errors) < CHOICES.no_charge * np.ptp(coulombs):
                 row[2] = np.ptp(errors) / np.ptp(coulombs) * coulombs.min()

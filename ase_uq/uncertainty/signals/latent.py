@@ -1,7 +1,8 @@
 """Signals for how far structures and atoms lie from the training set, as the network sees them.
 
-A latent is the vector with which the potential describes an atom, such as its last hidden layer. In
-shapes, S counts the structures, A all their atoms, and D the dimensions of a latent.
+A signal is a quantity that hints at the error and needs no label. A latent is the vector with which
+the potential describes an atom, such as its last hidden layer. In shapes, S counts the structures,
+A all their atoms, and D the dimensions of a latent.
 """
 
 from __future__ import annotations
@@ -91,10 +92,11 @@ def strangeness(signals: Signals) -> np.ndarray:
 
 @signal
 def in_features(signals: Signals) -> Signals:
-    """The signals of the same structures, with GMP features in the place of latents."""
+    """The signals of the same structures, with the network's inputs in the place of latents."""
     assert signals.training.features is not None
     training = replace(signals.training, space=signals.training.features)
     features = signals.potential.all_features(signals.frames)
+    # The energy is a placeholder, and the features take the field of the latents.
     predictions = [Prediction(0.0, rows) for rows in features]
     return Signals(
         signals.potential, training, signals.neighbors, signals.frames, predictions, signals.device

@@ -1,7 +1,11 @@
 """The near neighbours of each atom, and averages of a signal over them.
 
-The potential's pairs are filtered once to those within `REACH`, a few Å, and the other signals read
+The potential's pairs are filtered once to those within `REACH` (4 Å), and the other signals read
 only these. In shapes, A counts all atoms and P the pairs.
+
+A signal is a quantity that hints at the error and needs no label. ``signals.part`` holds the atoms
+that this process measures: all of them, or in LAMMPS those of one MPI rank with their neighbours.
+``joined`` turns values for the part into values (A,), and ``with_neighbors`` does the reverse.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 Broad data with strain and several elements can make such an atom look familiar in any smooth sum
 over its neighbours. But its twelfth neighbour, say, then lies where only the thirteenth ever did.
 So the distance to each k-th nearest neighbour is compared with that in the training set.
+
+A signal is a quantity that hints at the error and needs no label. Neighbours count out to `REACH`
+(4 Å), and a pair's ``closeness`` is 1 - r² / REACH².
 """
 
 from __future__ import annotations
@@ -58,9 +61,8 @@ class NeighborShells(Reference):
         for number in np.unique(numbers):
             means[number] = lengths[numbers == number].mean(axis=0)
             spreads[number] = lengths[numbers == number].std(axis=0)
-        if not any(
-            atoms.pbc.any() for atoms in frames
-        ):  # molecules have no shells, so none is too far
+        if not any(atoms.pbc.any() for atoms in frames):
+            # Molecules have no shells, so no neighbour is too far.
             means[:] = REACH
         return cls(means, np.hypot(spreads, LEAST_SPREAD))
 

@@ -1,10 +1,10 @@
 """Signals for how unlike the training set an atom's surroundings are, whatever the model sees.
 
-A network's last layer is blind to directions that its data never moved in: a wider cell, another
-density or composition, a missing neighbour. So the surroundings get a descriptor that is
-independent of any model: the moments of order 0 to 2 of the neighbours, resolved by distance and by
-element. An atom's Mahalanobis distance from the training atoms of its element is large in just
-those directions.
+A signal is a quantity that hints at the error and needs no label. A network's last layer is blind
+to directions that its data never moved in: a wider cell, another density or composition, a missing
+neighbour. So the surroundings get a descriptor that is independent of any model: the moments of
+order 0 to 2 of the neighbours, resolved by distance and by element. An atom's Mahalanobis distance
+from the training atoms of its element is large in just those directions.
 
 In shapes, S counts structures, A or N atoms, and D the values of the descriptor. The first third of
 those, of order 0, is its radial part. 119 is a table by atomic number.
@@ -72,7 +72,7 @@ class SpreadChoices:
     ridge: float = 1e-8
     """The share that is always added."""
     small_sample_ridge: float = 0.01
-    """Times (D / atoms)⁴. With few atoms, some directions look empty only by chance."""
+    """This times (D / atoms)⁴ is added too, as few atoms miss some directions by chance."""
     largest_small_sample_ridge: float = 0.1
     """The most that a small sample adds."""
     least_variance: float = 1e-12
@@ -310,6 +310,7 @@ def _rotational_invariants(moments: np.ndarray, width: int) -> np.ndarray:
     out = np.full((len(moments), ORDERS * width), SQUARED_LENGTH_FLOOR)
     for atom in range(len(out)):
         for order in range(1, ORDERS):
+            # The 2l + 1 components of order l begin at row l².
             for row in range(order * order, (order + 1) * (order + 1)):
                 for k in range(width):
                     out[atom, order * width + k] += moments[atom, row, k] ** 2

@@ -2,6 +2,9 @@
 
 On a symmetric site, the force vanishes in the model and in the reference alike, and so does its
 error. The predicted force cannot tell this: it also vanishes wherever the model has relaxed.
+
+A signal is a quantity that hints at the error and needs no label. Neighbours count out to `REACH`
+(4 Å).
 """
 
 from __future__ import annotations
@@ -32,6 +35,7 @@ def asymmetry(signals: Signals) -> np.ndarray:
 def _asymmetry(ends: np.ndarray, vectors: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """Return each atom's asymmetry, given pairs (P, 2) and their vectors (P, 3) in Å."""
     sums = np.zeros((len(numbers), 3, 3))
+    # The tiny start avoids 0 / 0 for an atom without neighbours.
     weights = np.full(len(numbers), 1e-12)
     for pair in range(len(ends)):
         length = np.sqrt(vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2)

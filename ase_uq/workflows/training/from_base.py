@@ -59,6 +59,7 @@ def train_from_base(job: TrainingJob, frames: list[Atoms], base: Base) -> Traini
     """Tune or correct the base. Every frame serves both to fit and to calibrate."""
     potential = base.model.potential
     settings = UncertainCalculator(potential, **job.bar_settings).settings
+    # `SECONDS` is the default time limit of fine-tuning. A correction has none.
     if potential.tunable():
         job.note(f"tuning {base.name} on {len(frames)} structures{job.time_limit(SECONDS)}")
     else:
@@ -82,7 +83,8 @@ def train_from_base(job: TrainingJob, frames: list[Atoms], base: Base) -> Traini
             AseUqWarning,
             stacklevel=3,
         )
-    # The ratio is NaN where no label could be held out, because the base was trained on them all.
+    # A tuned potential has this ratio too, so the cast only serves the type checker. It is the
+    # held-out force error over that of the base, and is NaN if the base was trained on every label.
     ratio = cast(CorrectedPotential, calculator.potential).error_ratio
     return Training(
         calculator,

@@ -45,7 +45,7 @@ class DefaultSplit:
 DEFAULT_SPLIT = DefaultSplit()
 
 FEWEST_TO_FIT_A_SCALE = 2
-"""The learned error scale takes at least this many calibration structures for its fit."""
+"""With ``scale="learned"``, at least this many calibration structures fit the shape of the bars."""
 
 
 def split_files(folder: Path | None) -> dict[str, Path]:

@@ -50,6 +50,7 @@ def conclude_student(
     refit_reference_energies(student, structures)
     steps = min(MAX_STAND_IN_STEPS, int(student.history[-1]["step"]))
     options: dict[str, Any] = {**job.fit_options, "max_steps": steps, "max_seconds": None}
+    # The rows are those of the teacher's residuals, and -1 marks one that is never left out.
     folds_by_row = chosen_folds(teacher_errors, scores, np.random.default_rng(job.seed))
     folds = folds_by_row[cast(np.ndarray, rows_of(teacher_errors, structures))]
     predictions_by_key = {}

@@ -67,6 +67,7 @@ def train_student(
     job = _with_remaining_time(job)
     try:
         with interruptible():
+            # `SECONDS` is the default time limit of `teach`.
             job.note(
                 f"{teacher.path or base.name} now teaches the student{job.time_limit(SECONDS)}"
             )
