@@ -8,6 +8,9 @@ strain rate g and mass W, and with vectors as rows:
     W dg/dt = Σ p ⊗ p/m - V (stress + P) + kT
 
 The last term weights each volume by dV, and a second kT stands in for a centre of mass at rest.
+
+Here P is the applied pressure, and V the cell's volume. A `Pattern` (see `flow.py`) tells whether
+the matter is solid or flows, and `Strains` says which deformations the cell may make.
 """
 
 from __future__ import annotations
@@ -41,7 +44,7 @@ class BarostatSettings:
     fastest_rate: float = 2e-4
     """1/fs. A cap on the strain rate, so that a cell far from its pressure does not overshoot."""
     allowed_kinetic_energy: float = 30.0
-    """kT. The cap always leaves the cell this much kinetic energy, which chance never gives it."""
+    """kT. The cap is raised to allow the cell this kinetic energy, which chance never gives it."""
     flow_check_interval: float = 50.0
     """fs between two checks of whether the matter flows. Melting takes ten times as long."""
     most_distortion: float = 2.0
@@ -62,7 +65,8 @@ class CellState:
     first_cell: list[list[float]]
     """(3, 3) in Å. The cell keeps this one's orientation, and a melt returns to its shape."""
     directions: list[list[float]]
-    """(3, 3): those of the first `Strains`, so that a vacuum stays one when atoms fly into it."""
+    """(3, 3): the projection onto the directions in which the cell may deform. It is fixed at the
+    start, so that a vacuum stays one when atoms fly into it."""
     change_shape: bool
     """Whether the cell of a solid may change its shape, and not only its volume."""
     pattern: Pattern | None

@@ -125,6 +125,7 @@ def _is_internal(constraint: Any) -> bool:
     if isinstance(constraint, Hookean):
         # A Hookean spring may also tie an atom to a plane or to a point in space.
         arguments = constraint.todict()["kwargs"]
+        # A plane has no "rt", and "a2" is an index only for a spring between two atoms.
         return "rt" in arguments and np.ndim(arguments["a2"]) == 0
     return isinstance(constraint, FixBondLengths | FixInternals | FixLinearTriatomic)
 

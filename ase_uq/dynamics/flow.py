@@ -46,7 +46,7 @@ class FlowSettings:
     lifetime_factor: float = 3.0
     """It must also outlast the previous pattern by this factor, which exposes a viscous liquid."""
     most_counted_waits: int = 2
-    """The previous pattern's lifetime counts up to this many times its `Pattern.wait`."""
+    """The previous pattern's lifetime counts as at most this many times its `Pattern.wait`."""
 
 
 SETTINGS = FlowSettings()
@@ -80,6 +80,7 @@ class Pattern:
         """Return the first pattern of a run. Only a crystal counts as a solid from the start."""
         indices, amplitudes = _strongest_waves(atoms)
         count = len(_fractions(atoms))
+        # This is the highest structure factor. It is at most the number of atoms.
         strongest = np.square(amplitudes).sum(axis=1).max() / count
         is_crystal = strongest > min(SETTINGS.bragg_structure_factor, SETTINGS.bragg_share * count)
         return cls(indices, amplitudes, doubts=SOLID if is_crystal else MAYBE_SOLID)

@@ -18,7 +18,7 @@ from ase_uq.structures.vacuum import filled_axes
 CELL_SHAPES = ("auto", "free", "fixed")
 """The choices for the cell's shape, which `Thermostat` describes. The first is the default."""
 NEGLIGIBLE_PRESSURE = 0.01
-"""GPa. The most that a cell with a vacuum may have. It leaves a slab of any width as it is."""
+"""GPa. The highest pressure allowed with a vacuum. It is too low to deform any slab."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Strains:
                 "pressure, since the cell moves every atom and the stress lacks the constraint's "
                 "forces. Remove it, or leave out the pressure"
             )
+        # A filled axis is one that runs through no vacuum.
         filled = filled_axes(atoms)
         if cell_shape == "fixed" or filled.all():
             return cls(np.eye(3), change_shape=cell_shape != "fixed")

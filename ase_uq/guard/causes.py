@@ -2,6 +2,10 @@
 
 `limits.py` decides whether a structure is trusted. The functions here only explain the decision, by
 comparing the structure's distances, coordination numbers and volume with the training data.
+
+`Bars` holds the error bars of that one structure, so index 0 selects it. Its ``signals`` are the
+quantities that hint at an error without a reference calculation, such as distances from the
+training data. Their ``training.references`` hold statistics of those data.
 """
 
 from __future__ import annotations
@@ -52,6 +56,7 @@ def atom_name(atoms: Atoms, atom: int) -> str:
 
 def has_ions_out_of_range(bars: Bars) -> bool:
     """Tell whether a structure has charged fragments whose interaction the model cannot see."""
+    # This is None unless the structure has fragments beyond the model's cutoff from each other.
     structure = bars.signals.apart.get(0)
     return bool(structure and structure.charged and bars.undetermined.of_fragments(structure).cause)
 
@@ -61,14 +66,17 @@ def describe_unfamiliar_atom(bars: Bars, atom: int) -> str:
     sentence = _describe_unfamiliar_neighbors(bars, atom) or describe_unfamiliar_cell(bars)
     if sentence:
         return sentence
+    # This estimate is zero for an atom that lies within the calibration data.
     if not bars.estimates.worst[atom]:
         return "It is like the calibration data, where the model's errors are that large too"
     rule = bars.calibration.rule
     signals = bars.signals
-    # The last column is a force, and the others measure how far the atom is from the data.
+    # The last column is a force, and the others measure how far the atom is from the data. A
+    # signal's edge is the value at which the calibration data end.
     measured = rule.formula.measured(signals)[atom, :-1]
     calibration_edges = rule.edges[signals.numbers[atom]]
     ratios = measured / (calibration_edges + 1e-12)
+    # Signals that enter the error estimate as a square are left out.
     times = max(ratios[~rule.formula.squared].max(), 1.0)
     return f"Its surroundings lie {times:.1f} times as far from the training data as is usual"
 
@@ -85,6 +93,7 @@ def _describe_unfamiliar_neighbors(bars: Bars, atom: int) -> str | None:
     neighbors = pairs.ends[pair_rows].sum(axis=1) - atom
     distances = pairs.distances()[pair_rows]
     shortest_known = training.shortest[numbers[atom], numbers[neighbors]]
+    # ``reach`` is the radius in Å within which the training atoms' neighbours were recorded.
     ratios = distances / np.minimum(shortest_known, training.reach)
     if len(pair_rows) and ratios.min() < THRESHOLDS.short_distance:
         closest = ratios.argmin()
@@ -121,6 +130,7 @@ def describe_unfamiliar_cell(bars: Bars) -> str | None:
     if volume < THRESHOLDS.small_volume * low or volume > THRESHOLDS.large_volume * high:
         span = _range_text(low, high, decimals=1)
         return f"The volume is {volume:.1f} Å³ an atom, and in the training data it is {span}"
+    # These signals mark a cell that outgrows narrow training cells, and a molecule of a new size.
     if count > cells.largest and (signals.larger_cell[0] or signals.other_molecule[0]):
         return f"There are {count} atoms, and the training data have at most {cells.largest}"
     return None
@@ -132,6 +142,7 @@ def advice_for_start(bars: Bars) -> str:
         return "use a model that was trained and calibrated on this charge and spin"
     if bars.unknown[0]:
         return "add structures with that element to the training and calibration data"
+    # The calibration came with the package, and was not made from the user's data.
     if bars.calibration.shipped_for:
         return "relax it, or calibrate the model on labels of your own"
     if has_ions_out_of_range(bars):

@@ -1,6 +1,9 @@
 """`Guard`, which stops any ASE dynamics or optimiser when the error bars grow too large.
 
 This file holds the user's limits and writes the trajectory. `observer.py` checks the steps.
+
+A "bar" is an error bar. An atom's "novelty" is its distance from the training data in the model's
+latent space, scaled so that nine in ten calibration atoms are under 1.
 """
 
 from __future__ import annotations
@@ -142,6 +145,8 @@ class Guard:
             return {"strain_error": self.strain_tolerance}
         if self.given_limits and self.tolerance is None:
             return {}
+        # This is set if the calibration came with the package, and so rests on no labels of the
+        # user.
         has_no_labels = calculator.calibration.shipped_for
         return {"strain_error": NO_LABEL_STRAIN_TOLERANCE if has_no_labels else STRAIN_TOLERANCE}
 

@@ -3,6 +3,11 @@
 `exceeded` makes the decision, and `objection` adds the explanation for the user. A limit is either
 on an error bar, by the names in `BAR_WORDING`, or on the largest error to expect, by the names in
 `ERROR_ESTIMATES`.
+
+`Bars` holds the error bars of that one structure, so index 0 selects it. "Novelty" is an atom's
+distance from the training data, scaled so that nine in ten calibration atoms are under 1. A "usual"
+error is one that nine in ten calibration errors stay under, and `TAIL` times it is the largest
+error to expect.
 """
 
 from __future__ import annotations
@@ -143,9 +148,9 @@ def objection_to_model(
 
     This looks at the calibration errors, because a symmetric start has small errors under any
     model. A tolerance tighter than the default is left to the check of each step, since a calm run
-    may meet what the whole calibration set does not. So is a shipped calibration, whose set goes
-    far beyond any one run. A limit on the strain needs the bars of the ``start``, for its
-    stiffness.
+    may meet what the whole calibration set does not. The same goes for a calibration that came with
+    the package (``shipped_for``), whose set goes far beyond any one run. A limit on the strain
+    needs the bars of the ``start``, for its stiffness.
     """
     if model.calibration.shipped_for:
         return None
@@ -188,16 +193,21 @@ def exceeded(bars: Bars, limits: Limits) -> str | None:
 
 
 def limited_values(bars: Bars, name: str) -> np.ndarray:
-    """Return the per-atom or per-structure values that the limit of this name applies to."""
+    """Return the per-atom or per-structure values that the limit of this name applies to.
+
+    An error bar is zero on fixed atoms if the model ignores those.
+    """
     return ERROR_ESTIMATES[name](bars) if name in ERROR_ESTIMATES else bars.on_judged_atoms(name)
 
 
 def _objection_to_unknown(bars: Bars) -> Objection:
     """Explain a stop for a new charge, spin or element, or for ions out of each other's range."""
+    # ``foreign`` explains a new charge or spin, and ``unseen`` marks the atoms of a new element.
     if bars.foreign:
         return Objection(bars.foreign[0])
     if bars.unknown[0]:
         return Objection(bars.cause(0), int(bars.unseen.argmax()))
+    # The fragments lie beyond the model's cutoff, and the loose atom is in the smallest of them.
     structure = bars.signals.apart[0]
     return Objection(bars.undetermined.of_fragments(structure).cause, structure.loose_atom)
 

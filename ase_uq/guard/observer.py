@@ -3,6 +3,8 @@
 `Guard` supplies the limits, and `limits.py` checks one structure. This file follows the run: it
 remembers the last trusted structure, lets an optimiser pass through poor structures on its way, and
 adds the limit on the strain once the cell moves.
+
+An "image" is a structure that the run moves. There is one, except in a nudged elastic band.
 """
 
 from __future__ import annotations
@@ -50,7 +52,7 @@ class GrossErrorSettings:
 
 GROSS_ERROR = GrossErrorSettings()
 BAROSTAT_ATTRIBUTES = ("pfactor_given", "barostat_mass", "pressure", "_pressure_au")
-"""Attributes of ASE's dynamics and of ours that tell, before any step, that the cell will move."""
+"""Dynamics that have one of these attributes will move the cell, which is known before any step."""
 
 
 class GuardLike(Protocol):
@@ -131,6 +133,7 @@ class Observer:
         self._on_step = on_step
         self._continuing = continuing
         self._trust_start = trust_start
+        # Only an optimiser has ``fmax``. While lenient, only a gross error stops the run.
         self._is_lenient = hasattr(dynamics, "fmax") and not strict
         self._cell_limits = [CellLimits(guard, dynamics, atoms) for atoms in self.images]
         self._every = every

@@ -36,6 +36,7 @@ def run_maximum(calculator: UncertainCalculator, run: Any, name: str, steps: int
     else:
         frames = as_frames(read_structures(run), "pilot")
         _check_pilot_is_complete(frames)
+    # The judged atoms are all but the fixed ones, if the model ignores those.
     frame_maxima = [
         calculator.results_of(frame).bars.on_judged_atoms(name).max() for frame in frames
     ]

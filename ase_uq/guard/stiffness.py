@@ -45,6 +45,7 @@ def stiffness(potential: Potential, atoms: Atoms) -> float:
     does not shrink by its covalent bonds. Nothing relaxes, so a liquid or an open framework is
     softer than this says.
     """
+    # A filled axis is one that runs through no vacuum.
     filled = filled_axes(atoms)
     if not has_stress(atoms) or not filled.any():
         return SETTINGS.least_stiffness
@@ -114,6 +115,7 @@ class StiffnessCache:
 def _offsets_from_molecule_centres(atoms: Atoms) -> np.ndarray:
     """Return each atom's offset (N, 3) in Å from its molecule's centre; zero in a network."""
     try:
+        # The units are molecules, ions and single atoms. No molecule is split by the cell's faces.
         molecule_of_atom, positions, _ = units_of(atoms, len(atoms))
     except InputError:  # an endless polymer
         return np.zeros((len(atoms), 3))

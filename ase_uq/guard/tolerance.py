@@ -3,6 +3,9 @@
 A 90% error bar is exceeded by a tenth of the errors, whereas a guard must stop for the worst of
 thousands of atoms and steps. These estimates are therefore wider than the bars, and they do not
 depend on the miscoverage rate α that the user has chosen.
+
+In `Bars`, the ``usual_`` errors are the 90% bars. The ``estimates`` are the errors to expect beyond
+the calibration data, which grow with a structure's distance from the training data.
 """
 
 from __future__ import annotations
@@ -51,6 +54,7 @@ def force_errors(bars: Bars) -> np.ndarray:
     It is zero for the fixed atoms of a model that was trained on free atoms only.
     """
     errors = np.maximum(TAIL * bars.usual_force_errors, bars.estimates.worst)
+    # This factor is 1, unless learning during MD has found that the true errors are smaller.
     errors *= bars.calibration.guard_factor
     return errors * bars.signals.judged if bars.signals.potential.free_atoms_only else errors
 
@@ -61,11 +65,13 @@ def pressure_error(bars: Bars) -> np.ndarray:
     It is zero where no stress is defined, and infinite if the data cannot determine the pressure.
     """
     volume = bars.signals.volumes
+    # ``pooled`` describes the whole calibration set.
     if bars.pooled.has_stress:
         error = TAIL * bars.usual_stress_errors
     elif _pressure_is_unknown(bars):
         error = np.full(1, np.inf)
     else:
+        # The force errors are summed over the atoms, without their widening by TAIL.
         error = SETTINGS.virial_lever_arm * bars.signals.totals(force_errors(bars)) / TAIL / volume
     error = np.maximum(error, bars.estimates.virials / volume)
     return np.where(np.isnan(volume), 0.0, error / units.GPa)
@@ -75,4 +81,5 @@ def _pressure_is_unknown(bars: Bars) -> bool:
     """Tell whether the data have one volume, so that their forces say nothing of the pressure."""
     smallest, largest = bars.signals.training.references["cells"].volumes
     has_one_volume = largest < SETTINGS.least_volume_ratio * smallest
+    # A potential that needs energy offsets was trained elsewhere, on other data than these.
     return not bars.signals.potential.needs_offsets and has_one_volume

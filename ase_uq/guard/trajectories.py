@@ -64,6 +64,7 @@ def _guarded_frames(path: Path) -> Iterator[bool]:
 def _is_guarded(atoms: Atoms) -> bool:
     """Tell whether a frame has the guard's mark and a predicted energy, and no label."""
     energy = attached_results(atoms).get("energy")
+    # The frame that stopped a run may have an energy that is not finite.
     broken = energy is not None and not math.isfinite(energy)
     predicted = broken or is_prediction(atoms, energy)
     return "trusted" in atoms.info and predicted and not label_keys(atoms)

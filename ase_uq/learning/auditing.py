@@ -3,6 +3,9 @@
 Bars that are calibrated on a complete random sample are a "promise": the conformal guarantee holds
 for the frames of that run. The labels are kept in a run folder, so an audit can be resumed or
 enlarged.
+
+To label a frame is to compute it with the oracle, which is the reference calculator. A label that
+looks wrong is "held back": it is stored, but not used until the user accepts it.
 """
 
 from __future__ import annotations
@@ -165,6 +168,7 @@ def audit(
     calc.set(**{name: call[name] for name in bar_settings if name in call})
     check_sizes(labels=labels, max_steps=max_steps)
     require_scores(labels, calc.settings.alpha, "labels")
+    # Tuning is for a pretrained network whose calibration came with the package.
     can_tune = bool(calc.calibration.shipped_for) and becomes_a_base(calc.potential)
     tune = can_tune and call.get("tune", True)
     if max_steps and not tune:
@@ -246,6 +250,7 @@ def _request_labels(
     if new:
         add_round(folder, Plan(task="audit"), new)
     with warnings.catch_warnings(action="ignore", category=HeldBackWarning):
+        # With ``essential``, even one failed job is an error if the folder has no label at all.
         delivery = store.request(jobs, judge, essential=True, retry=True)
     if delivery.held_back and accept_labels:
         store.accept(delivery.held_back)
@@ -303,6 +308,7 @@ def _check_sample(calc: UncertainCalculator, sample: list[Atoms], tune: bool) ->
     if tune or calc.potential.geometry_only or calc.potential.electronic_state:
         check_one_state(calc.potential.electronic_state, audited=sample)
     if calc.settings.unseen_elements == "infinite":
+        # Only frames of known elements can calibrate. ``trusted`` is a mask by atomic number.
         known = np.flatnonzero(calc.quantiles.trusted)
         known = np.concatenate([atoms.numbers for atoms in fitting]) if fitting else known
         count = sum(bool(np.isin(atoms.numbers, known).all()) for atoms in scored)

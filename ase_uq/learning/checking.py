@@ -33,7 +33,7 @@ class Sample:
 
     @property
     def missing(self) -> int:
-        """How many have no label, because their jobs failed, wait or are held back."""
+        """How many have no usable label: their jobs failed or wait, or the label looks wrong."""
         return self.drawn - len(self.labelled)
 
     @property

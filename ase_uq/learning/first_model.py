@@ -46,11 +46,13 @@ def first_model(
     calculator = UncertainCalculator(potential, **vars(settings))
     check_alike(potential, training=training, calibration=calibration or [])
     needed = scores_needed(settings.alpha)
+    # FEWEST is the number of different structures that a cross-validated fit needs.
     can_cross_validate = len(set(structure_keys(training))) >= max(needed, FEWEST)
 
     def calibrate() -> UncertainCalculator:
         if calibration is not None and len(calibration) >= needed:
             return calculator.calibrate(calibration, training)
+        # ``held_out`` has the cross-validation errors. A fold of -1 marks a structure with none.
         if potential.held_out and (potential.held_out.folds >= 0).sum() >= needed:
             return calculator.calibrate(training)
         return calculator

@@ -3,6 +3,9 @@
 Each method checks its arguments, and hands over to the code for its task: ``pool/``, ``md/`` or
 ``searching/``. A task works in rounds of choosing structures, labelling them with the oracle (the
 reference calculator) and retraining. All of it is kept in a run folder.
+
+A "label" is the oracle's energy, forces and stress for one structure, and a "job" is one such
+calculation. A "walker" is one of several MD runs that collect structures for the same model.
 """
 
 from __future__ import annotations
@@ -287,12 +290,16 @@ class ActiveLearner:
             unknown = set(numbers) - self._store.labels.keys() - self._store.dropped
             if unknown:
                 raise InputError(f"job {min(unknown)} has no label to drop")
+            # Retired jobs are those that have moved from the calibration set to the training set.
             trained_on = {*self._run.retired, *(job.number for job in self._run.bought(TRAINING))}
             effort = "full" if trained_on & set(numbers) else "usual"
             return self._work.amend(f"dropped {len(numbers)} labels", numbers, effort)
 
     def accept_labels(self, jobs: Iterable[int]) -> Summary:
-        """Use the labels of these jobs, which were held back, and retrain and recalibrate."""
+        """Use the labels of these jobs, which were held back, and retrain and recalibrate.
+
+        A label is held back, and not used, if it looks as if it cannot be right.
+        """
         numbers = {int(job) for job in jobs}
         with self._work.on("amend", asks_oracle=False):
             self._store.accept(numbers)

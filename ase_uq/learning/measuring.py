@@ -19,9 +19,9 @@ from ase_uq.reference.jobs import Job
 class TrueErrors(NamedTuple):
     """A model's errors on one label. The arrays are for the A atoms that count.
 
-    Those are the atoms that the potential judges. In a small cell that was cut from a large
-    structure, only the core atoms count, since the others lack their true surroundings. The arrays
-    are empty without force labels or force bars.
+    Fixed atoms do not count if the potential ignores them. In a small cell that was cut from a
+    large structure, only the core atoms count, since the others lack their true surroundings. The
+    arrays are empty without force labels or force bars.
     """
 
     energy: float
@@ -66,8 +66,9 @@ def true_errors(calculator: UncertainCalculator, job: Job) -> TrueErrors:
 def true_shares(calculator: UncertainCalculator, jobs: Sequence[Job]) -> list[float]:
     """Return, for each job, the largest true force error over the largest that a guard expects.
 
-    The expected error is taken without the calibration's ``guard_factor``. A ratio below 1 means
-    that the guard overstated the error. The list is empty for a model without force bars.
+    The expected error is taken without the ``guard_factor``, by which earlier such ratios may have
+    lowered it. A ratio below 1 means that the guard overstated the error. The list is empty for a
+    model without force bars.
     """
     if not calculator.calibrated or not calculator.quantiles.has_forces:
         return []

@@ -3,6 +3,9 @@
 A place is the atom that a cell is cut around. The worst places are labelled for training, and
 random ones for calibration. The last functions say how to heat and strain such cells so that they
 anticipate where an MD run is heading.
+
+The oracle is the reference calculator. An atom's latent vector describes it in the network's last
+layer, and distances from the training set are measured between those vectors.
 """
 
 from __future__ import annotations
@@ -65,6 +68,7 @@ def check_can_be_labelled(atoms: Atoms, max_atoms: int | None) -> None:
     """Refuse a structure that is broken, or that is too large and cannot be cut."""
     check_geometry(atoms)
     if max_atoms is not None and len(atoms) > max_atoms:
+        # This raises an error if the structure cannot be cut.
         Cutter(atoms, max_atoms)
 
 
@@ -127,6 +131,7 @@ def has_left_calibration(
 ) -> bool:
     """Tell whether a structure has left the calibration data, and is not just odd in one place."""
     bars = calculator.results_of(atoms).bars
+    # ``estimates.worst`` is each atom's expected force error from lying outside those data.
     if bars.estimates.worst.max() > choices.extrapolation_share * force_errors(bars).max():
         return True
     tolerance = strain_tolerance or STRAIN_TOLERANCE
@@ -136,6 +141,8 @@ def has_left_calibration(
 def heat_ahead(calculator: UncertainCalculator, atoms: Atoms, choices: LookAheadChoices) -> float:
     """Return the factor on the rattling of cut cells, which is larger for a run still at rest."""
     signals = calculator.results_of(atoms).bars.signals
+    # Column 2 is the usual size of a force on each element. ``nearby_force`` is the root mean
+    # square force on an atom and its neighbours.
     usual_forces = calculator.calibration.rule.usual[atoms.numbers, 2]
     is_near_rest = np.median(signals.nearby_force / usual_forces) < choices.resting_force_ratio
     return choices.heat_from_rest if is_near_rest else 1.0

@@ -2,6 +2,9 @@
 
 They decide whether training starts from scratch, how many steps it takes, and which structures it
 emphasises. `Run.learn` in ``run.py`` collects the data and calls the functions here.
+
+To emphasise a structure is to give it more weight in training. "Recalled" structures are generated
+and labelled by a model itself, to stand in for training data that it came without.
 """
 
 from __future__ import annotations

@@ -8,6 +8,10 @@ read the latest model and to learn from the labels.
 Calibration structures are named by their job's number, which counts from 1. The n calibration
 structures that the run began with have no job, and are numbered from -n to -1. A calibration
 structure that is "retired" no longer calibrates, and goes to the training set.
+
+A "small cell" is a piece cut from a structure that is too large for the oracle. A potential that
+``needs_offsets`` was trained elsewhere, so its energy zero may differ from the oracle's. A
+calibration that is ``shipped_for`` a level of theory came with the package.
 """
 
 from __future__ import annotations
@@ -302,7 +306,7 @@ class Run:
         retire
             The numbers of structures that move from calibration to training, if the round trains.
         neighbors
-            Replaces the model's setting of that name.
+            How many of the nearest training points a latent distance is to be averaged over.
         effort
             ``"brief"``, ``"usual"`` or ``"full"``. The last trains even without a new label.
         guard_factor
@@ -409,7 +413,7 @@ class Run:
         return []
 
     def _checked_unused_jobs(self) -> list[Job]:
-        """Check the labels that no model has used yet, and return those that are not held back."""
+        """Check the labels that no model has used yet, and return those that do not look wrong."""
         used = {number for record in self.folder.records for number in record.labelled}
         numbers = [job.number for job in self.usable if job.number not in used]
         self.folder.store.examine(numbers, self.judge)
@@ -469,7 +473,8 @@ class Run:
                 and type(potential) is CorrectedPotential
                 and type(first) is CorrectedPotential
             ):
-                # Recalled frames spread less than the data did.
+                # The correction fades away from its training data, and recalled frames spread less
+                # than the first model's data did.
                 potential.widen_fading_to_cover(first)
             return
         initial_count = 0
@@ -531,6 +536,7 @@ def _count_small_cells(jobs: Iterable[Job]) -> int:
 
 def _set_guard_factor(calculator: UncertainCalculator, guard_factor: float) -> None:
     """Store the factor in the calculator's calibration, if it has one."""
+    # ``stored`` is the calibration, or None if there is none.
     calibration = calculator.model.stored
     if calibration is not None:
         calibration = replace(calibration, guard_factor=guard_factor)

@@ -3,6 +3,9 @@
 A new folder gets the initial training and calibration structures, the first model (that of round
 0), and the learner's settings. Those hold hashes of the data and of the model, by which a resumed
 run is recognised.
+
+A potential that ``needs_offsets`` was trained elsewhere, so its training data are not asked for.
+One that `becomes_a_base` is a pretrained network, which learns by having a copy tuned.
 """
 
 from __future__ import annotations
@@ -100,6 +103,7 @@ def _create_run(
         first = calculator  # the bars that it came with serve until the guard's first stop
     else:
         first = _first_model(calculator, frames[TRAINING], frames[CALIBRATION], settings)
+    # Every hash begins with "#".
     hashes_of_nothing = {TRAINING: digest([]), CALIBRATION: digest([]), "model": "#"}
     settings = hashes_of_nothing | vars(first.settings) | settings
     with folder.open():
@@ -137,6 +141,7 @@ def _first_model(
 ) -> UncertainCalculator:
     """Return the model of round 0, trained and calibrated as far as the initial data allow."""
     calculator = calculator or UncertainCalculator(GMPPotential(seed=settings["seed"]))
+    # Such a model serves only searches, and is never retrained.
     if "cannot_learn" in settings:
         return calculator
     if training and becomes_a_base(calculator.potential):

@@ -1,4 +1,8 @@
-"""`Summary`: the result that a task of active learning returns, in figures and in words."""
+"""`Summary`: the result that a task of active learning returns, in figures and in words.
+
+A label is one result of the oracle, which is the reference calculator. The "bars" are the model's
+error bars, and the final check compares them with labels of random frames.
+"""
 
 from __future__ import annotations
 

@@ -4,6 +4,9 @@ A task is one use of a run folder, such as learning from a pool, learning during
 `Work` sets up the folder's first model, holds its lock during a task, deals with a round that an
 earlier process left unfinished ("open"), and writes the history. `ActiveLearner` and the workflows
 drive it, and the retraining itself is left to `Run`.
+
+The oracle is the reference calculator, and a job is one calculation with it. To "amend" a run is to
+retrain after labels were dropped, accepted or retried.
 """
 
 from __future__ import annotations
@@ -155,6 +158,8 @@ class Work:
         """Have the oracle label the jobs of a round of learning."""
         is_untrained = not self.run.model.potential.trained
         jobs = self.folder.jobs(plan)
+        # With ``essential``, even one failed job is an error if the folder has no label at all.
+        # Without ``by_hand``, no structure is written out for the user to compute.
         self.store.request(jobs, self.run.judge, essential=is_untrained, by_hand=False)
 
     def rounds(self, policy: Policy) -> Iterator[Path]:

@@ -8,7 +8,8 @@ Without labels, Δ comes from the model's members, which are plausible variants 
 of the shifts is the model's error. With labels, Δ is the reference's energy less the model's, and
 the shift corrects the mean.
 
-In shapes, T counts the frames and K the observable's values.
+A label is the result of the reference (the oracle) for one frame. β is 1 / kT, and α is the share
+of errors that a bar may miss. In shapes, T counts the frames and K the observable's values.
 """
 
 from __future__ import annotations
@@ -221,6 +222,7 @@ def _mean_with_members(run: _Run, members: Members) -> _FirstOrderMean:
     mean_latents, unfamiliar_errors, undetermined = _survey(members, run.frames)
     shifts = run.beta * members.energy_shifts(run.frames, mean_latents)
     # The members understate the errors of unfamiliar frames, so their spread is scaled up to those.
+    # ``members.factor`` turns their root mean square spread into a calibrated bar.
     posterior_error = members.factor * np.sqrt(np.mean(shifts**2)) / run.beta
     widening = max(float(unfamiliar_errors.mean() / (posterior_error + 1e-12)), 1.0)
     variance = _variance_between_members(run, members, shifts)
@@ -239,7 +241,8 @@ def _survey(members: Members, frames: Sequence[Atoms]) -> tuple[np.ndarray, np.n
     """Return what the model knows of each frame.
 
     That is its mean latent vector (T, D), the energy error (T,) in eV of its unfamiliar atoms, and
-    the indices of the frames whose energies the data do not determine.
+    the indices of the frames whose energies the data do not determine, as with a new composition.
+    An atom is unfamiliar if it lies outside the calibration data.
     """
     mean_latents = []
     unfamiliar_errors = []
@@ -261,6 +264,7 @@ def _variance_between_members(run: _Run, members: Members, shifts: np.ndarray) -
     """
     halves = []
     for rows in np.array_split(np.arange(len(run.frames)), 2):
+        # Each half of the run gets half of the frames that a member evaluates.
         stride = math.ceil(2 * len(rows) / AVERAGING.frames_per_member)
         direct = [_direct_change(run, rows[::stride], member) for member in members.calculators]
         centred = run.series[rows] - run.series[rows].mean(axis=0)

@@ -2,7 +2,8 @@
 
 `Crystal` finds the symmetry with spglib, and builds and relaxes the structures that each property
 needs. It knows nothing of error bars: each property is a plain function of an ASE calculator, which
-`crystal_properties` runs on a model, on its members, or on a model corrected by labels.
+`crystal_properties` runs on a model, on plausible variants of it, or on a model that is corrected
+by reference calculations.
 """
 
 from __future__ import annotations

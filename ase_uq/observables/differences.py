@@ -67,9 +67,12 @@ def bar_parts(model: CalibratedModel, results: Results, weights: np.ndarray) -> 
     assert posterior is not None
     with one_blas_thread:
         loadings = posterior.loadings(model.potential, results.frames, bars.signals.means)
+        # The length of the summed loadings is the sum's spread, and the factor makes that a bar.
         from_posterior = posterior.factor(model.settings.alpha) * np.linalg.norm(weights @ loadings)
         uncancelled = _uncancelled_atom_errors(bars, weights)
     # Two errors cancel no further than to the difference of their sizes.
+    # ``estimates.energies`` are the errors to expect outside the calibration data, and
+    # ``alpha_factor`` turns those into bars at the user's α.
     difference_of_sizes = bars.pooled.alpha_factor * abs(weights @ bars.estimates.energies)
     return BarParts(float(from_posterior), max(uncancelled, float(difference_of_sizes)))
 
@@ -95,8 +98,12 @@ def _bar_and_reason(
 ) -> tuple[float, str]:
     """Return the bar in eV on a weighted sum of energies, and what it rests on."""
     bars = results.bars
+    # An unknown structure has a new element, charge or spin.
     if bars.unknown.any():
         return np.inf, bars.cause(int(bars.unknown.argmax()))
+    # The training data do not fix the energy of a new composition, of a free atom, or between
+    # fragments beyond the model's cutoff. ``size`` is how large the part that does not cancel may
+    # be in eV, and ``cause`` is set if it is infinite. The "bounded" bars leave that part out.
     undetermined = bars.undetermined.of_sum(weights)
     if undetermined.cause:
         return np.inf, f"in this difference, {undetermined.cause}"
@@ -135,8 +142,10 @@ def _uncancelled_atom_errors(bars: Bars, weights: np.ndarray) -> float:
 def _kernel_coordinates(bars: Bars, atom_indices: np.ndarray) -> np.ndarray:
     """Describe some atoms' surroundings, in units of the length over which their errors correlate.
 
-    That length is the signal's value at the edge of the calibration data. Further out, it takes a
-    larger change to give an atom another error, so distances are compressed by arcsinh.
+    The coordinates are descriptors of an atom's neighbours, or else its latent vector. The length
+    is the distance from the training data at which the calibration data end, which is called their
+    edge. Further out, it takes a larger change to give an atom another error, so distances are
+    compressed by arcsinh.
     """
     signals = bars.signals
     surroundings = signals.training.references.get("surroundings")

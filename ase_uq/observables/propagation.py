@@ -104,13 +104,17 @@ def propagate(
 
     results = model.predict(frames)
     causes = [results.bars.cause(index) for index in range(len(frames))]
+    # An unknown structure has a new element, charge or spin, and nothing bounds its error.
     if results.bars.unknown.any():
         cause = causes[results.bars.unknown.argmax()]
         return Estimate(value, np.full(value.shape, np.inf), cause, alpha, unit)
 
     changes = np.array(member_values) - value
+    # ``drawn.factor`` turns the members' root mean square change into a calibrated bar.
     bar, reason = _bar_from_members(changes, drawn.factor, _widening(model, results))
-    if any(causes):  # the energy of some structure is not determined, but it may cancel
+    # A cause says why the training data do not fix a structure's energy, as for a new composition.
+    # That unknown energy may still cancel in the result.
+    if any(causes):
         is_undetermined = depends_on_undetermined_energy(model, evaluate, value, bar)
         if is_undetermined.any():
             bar = np.where(is_undetermined, np.inf, bar)
@@ -140,6 +144,7 @@ def _widening(model: CalibratedModel, results: Results) -> float:
     """
     count = len(results.frames)
     sizes = results.bars.signals.sizes
+    # ``estimates.energies`` are the errors to expect from lying outside the calibration data.
     most_familiar = np.argmin(results.bars.estimates.energies / sizes)
     of_differences = []
     for index in range(count):

@@ -3,6 +3,9 @@
 The rows are the lattice parameters, the elastic constants, two moduli, and the energies of a
 vacancy and of three surfaces. `Crystal` computes each with any calculator. This module names them,
 and gives them error bars where no reference is asked.
+
+Most bars come from the model's "posterior", a distribution over the weights of its last layer from
+which plausible variants are drawn. Not every model has one.
 """
 
 from __future__ import annotations

@@ -102,7 +102,10 @@ class ArbitrarilyShifted(Potential):
         energy = results.values[0]["energy"]
         if self._model.settings.unseen_elements == "infinite":
             compositions = signals.training.references["compositions"]
+            # Only the part of the element counts that no training compositions add up to is
+            # shifted.
             energy += compositions.undetermined(signals.counts[0]) @ _ELEMENT_SHIFTS
+        # This is None unless the structure has fragments beyond the model's cutoff from each other.
         fragments = signals.apart.get(0)
         if fragments and results.bars.undetermined.of_fragments(fragments).cause:
             hashed_fraction = zlib.crc32(repr(fragments.key()).encode()) / 2**32
@@ -137,6 +140,7 @@ class Members:
         self.posterior = posterior_of(self.model)
         alpha = self.model.settings.alpha
         calibrated_factor = self.posterior.factor(alpha)
+        # ``root`` is a square root of the posterior's covariance, and is empty for an ensemble.
         is_ensemble = not self.posterior.root.size
         if is_ensemble:
             potentials = self._ensemble_members()

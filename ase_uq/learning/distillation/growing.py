@@ -42,9 +42,11 @@ class GrowthSettings:
     whole_cell_share: float = 0.3
     """Of the "alike" structures, the share that keep the whole labelled cell."""
     size_range: tuple[int, int] = (12, 28)
-    """The range of a small cell's least number of atoms. A teacher's time grows with the atoms."""
+    """A unit cell is repeated until it has at least n atoms, with n drawn from this range. The
+    cells are kept small because the teacher's time grows with the atoms."""
     slab_size_factor: int = 2
-    """A slab may have this many times the atoms of its unit cell, or of the top of that range."""
+    """A slab may have this factor times the atoms of its unit cell, or times the upper end of
+    ``size_range`` if that is more."""
 
     max_strain: float = 0.05
     """The largest scale of a random strain. Half goes to shear, and half to stretching."""

@@ -7,6 +7,9 @@ The student's error bars are calibrated on these errors. Each is the sum of two 
 The first part is from a student that saw neither the structure nor any that grew from it. The
 second is the teacher's own held-out error. That student's direct error would be too small, since
 its teacher knew the label. The two parts may also cancel by chance, so the larger value counts.
+
+A fold is a set of structures that one fit leaves out. A structure is "scored" if its error is
+measured in this way, and its key is a hash that its copies share. S counts the structures.
 """
 
 from __future__ import annotations
@@ -49,6 +52,7 @@ def chosen_folds(
     """
     keys = teacher_residuals.keys
     fold_size = max(int(STUDENT_FOLDS.max_fold_share * len(np.unique(keys))), 1)
+    # A fold of -1 marks a structure that the teacher never left out.
     candidates = np.unique(keys[teacher_residuals.folds >= 0])
     scored_keys = rng.permutation(candidates)[: max(needed, STUDENT_FOLDS.min_scored, fold_size)]
     fold_count = math.ceil(len(scored_keys) / fold_size)

@@ -101,8 +101,8 @@ def teach(
 
     The ``teacher`` was fitted to the labelled ``frames``, and has cross-validation residuals
     (``held_out``) for them. The student then has such residuals too, so that it can be calibrated
-    on the same frames. Its bars know only those: a structure that just the teacher has labelled is
-    as new to them as any.
+    on the same frames. Its error bars count only those frames as known, and not the structures that
+    the teacher has labelled.
 
     ``scores`` is how many residuals the bars need. ``max_steps`` are those of the last fit, and set
     the size of all other work. With them and no ``max_seconds``, a run repeats exactly. ``options``
@@ -122,6 +122,7 @@ def teach(
     scored_indices = np.flatnonzero(folds >= 0).tolist()
     scored_frames = [real[index] for index in scored_indices]
 
+    # `rebuilt` makes a copy.
     rough_student = cast(GMPPotential, rebuilt(student))
     with _progress_bar(options.get("progress")) as bar:
         distillation = _Distillation(teacher, steps, seconds, options, bar)
@@ -131,6 +132,7 @@ def teach(
         best_length = min(held_out, key=lambda length: _error_on(examples, held_out[length]))
         distillation.fit(student, real, DISTILLATION.last_fit_share, "last fit", warm=True)
         distillation.fine_tune(student, real, best_length)
+        # The energy limits and the repulsive core must lie outside all data, not just the real.
         reset_safety_limits(student, real + distillation.grown)
 
     keys = structure_keys(scored_frames).tolist()
@@ -361,5 +363,6 @@ def _labelled(atoms: Atoms, prediction: Prediction, teacher_name: str) -> Atoms:
     frame = with_results(
         atoms, {name: value for name, value in results.items() if value is not None}
     )
+    # ACCEPTED exempts the label from the checks for wrong labels.
     frame.info |= {ACCEPTED: True, TEACHER: teacher_name}
     return frame

@@ -1,6 +1,8 @@
 """Uncertainty-biased MD, which pulls atoms towards surroundings that the model does not know.
 
 The method is that of van der Oord et al., arXiv:2210.04225. Walkers use it if ``bias`` is set.
+
+An atom's "latent" is the vector that describes it in the network's last layer.
 """
 
 from __future__ import annotations
@@ -69,6 +71,8 @@ class BiasedCalculator(UncertainCalculator):
         choices = self._choices
         atoms = results.frames[0]
         signals = results.bars.signals
+        # The slopes are the derivatives of each atom's Mahalanobis distance by its latent. With a
+        # minus sign they act as an energy, whose forces lead away from the training set.
         slopes = signals.training.space.atom_slopes(signals.latents, atoms.numbers)
         uphill: Prediction = last_layer_of(self.potential).along_latents(atoms, -slopes)
         is_biased = (atoms.numbers > 1) | (atoms.numbers.max() == 1)

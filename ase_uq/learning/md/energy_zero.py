@@ -45,8 +45,10 @@ def zero_changes(records: Sequence[MDRecord]) -> list[dict[str, Any]]:
 def reference_name(run: Run) -> str:
     """Return the name of the reference that the latest model's errors are measured against."""
     model = run.model
+    # For a calibration that came with the package, ``shipped_for`` names its level of theory.
     if model.calibrated and model.calibration.shipped_for:
         return model.calibration.shipped_for
+    # A teacher is a model that gave the labels in place of the reference.
     if model.calibrated and model.calibration.teacher:
         return model.calibration.teacher
     level = model.potential.level_of_theory
@@ -71,4 +73,5 @@ def reference_notes(run: Run, changes: Sequence[dict[str, Any]], walker_count: i
     reference = reference_name(run)
     if first.calibrated and first.calibration.shipped_for not in (None, reference):
         notes.append(f"the bars now bound the gap to {reference}")
+    # ``forgotten`` has notes on what retraining without the first model's data may have lost.
     return notes + run.forgotten

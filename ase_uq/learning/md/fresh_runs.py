@@ -35,7 +35,7 @@ class FreshRunChoices(StoredChoices):
 
 
 class _EndOfRun(Exception):
-    """The run has blown up, or has found as many offenders as can be labelled."""
+    """The run has blown up, or has found as many untrusted frames as can be labelled."""
 
 
 @dataclass(frozen=True)

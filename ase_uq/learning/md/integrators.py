@@ -3,6 +3,8 @@
 Learning makes new dynamics for each segment of MD. A `Thermostat` takes its state as an argument.
 ASE has no way to save other integrators, so their known attributes are read and set directly. This
 file also detects dynamics that have blown up.
+
+A walker is one MD trajectory of a learning run, and a segment is its stretch between two stops.
 """
 
 from __future__ import annotations
@@ -87,7 +89,7 @@ def trajectory_file(dynamics: Any) -> str | None:
 
 
 def detach_writers(dynamics: Any) -> None:
-    """Remove the observers that write the dynamics' log and trajectory, for a side run."""
+    """Remove the observers that write the dynamics' log and trajectory, for an extra run."""
 
     def writes(function: Any) -> bool:
         name = getattr(function, "__name__", type(function).__name__)
@@ -137,6 +139,7 @@ def _restore_state(
     if isinstance(dynamics, Barostat):
         # A walker that has moved and has no such state began when every cell kept its shape.
         dynamics.state = _cell_state(state) or dynamics.state.with_fixed_shape()
+    # Some of ASE's integrators keep their own copy of the momenta.
     if hasattr(dynamics, "_p"):
         dynamics._p = momenta.copy()
     for name, location in _state_locations(dynamics):

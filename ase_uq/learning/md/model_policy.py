@@ -3,6 +3,9 @@
 Walkers first explore under the guard, and the frames that stop them are learned. The model is then
 trained at length and run afresh from the starts. Random frames of those fresh runs measure its
 errors and calibrate its bars.
+
+A walker is one MD trajectory from one of the user's starts. An "offender" is a frame that the guard
+objects to. ``run.needed`` is the fewest calibration structures that give a finite error bar.
 """
 
 from __future__ import annotations
@@ -76,7 +79,8 @@ class GuardRelaxation(StoredChoices):
     """How far the true errors at past stops may lower the errors that the guard expects."""
 
     recent_stops: int = 19
-    """A new stop has a larger ratio of true to expected error than all of 19 in one case of 20."""
+    """How many of the latest stops give their ratio of true to expected error. A new stop exceeds
+    the largest of 19 such ratios in one case of 20."""
     safety_margin: float = 1.25
     """The factor on the largest of those ratios. It was set by hand."""
     least_factor: float = 0.5
@@ -154,6 +158,7 @@ class ModelPolicy:
     def optimising(self) -> bool:
         """Whether the user's dynamics are an optimiser, and not MD."""
         stored = self._run.folder.section("md")
+        # Only MD has a time step, "dt".
         return "dynamics" in stored and "dt" not in stored
 
     @property
@@ -260,6 +265,7 @@ class ModelPolicy:
         batch = self._rounds.new_batch(spare)
         if runs.broke_off or len(runs.offenders) >= self._choices.fewest_offenders:
             for atoms in runs.offenders:
+                # This is the whole frame, or a small cell cut from it if it is too large.
                 cells = cells_at_worst(
                     calculator, atoms, run.max_atoms, count=1, choices=self._rounds.place_choices
                 )

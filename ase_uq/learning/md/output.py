@@ -1,6 +1,8 @@
 """The trajectory file of `run_md`, which also records how to resume the run.
 
 Its last frame gives the state to go on from, and names the run folder that holds the labels.
+
+The "labelling options" say how reference calculations are run, such as the most atoms in one.
 """
 
 from __future__ import annotations
@@ -62,6 +64,7 @@ class Output:
             except TimeoutError:
                 raise InputError(f"another running process is writing {self.path}") from None
             try:
+                # If a killed run was about to replace the file, its frames are of an older run.
                 if self.resume and not read_json(self.pending).get("replaces_the_file"):
                     self.last = self._last_frame()
                 if self.resume and self.last is None and not self.pending.exists():

@@ -1,6 +1,9 @@
 """The report of an MD run that learned on the fly: ``summary.json``, ``bars.csv`` and a plot.
 
 `TrajectoryPolicy` writes them into the run folder at the end of the run.
+
+A "stop" is a frame that the guard objected to. The "audit" compares random frames of the finished
+run with the reference.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 Learning makes the dynamics anew after each stop, goes back to the last trusted step, and makes side
 runs. A restraint that depends only on the structure comes through that unchanged. A bias with a
 history, as in metadynamics, would lose it or gain from the side runs, and so would its files.
+
+A side run is an extra run from one of the starts, whose frames are no part of the trajectory.
 """
 
 from __future__ import annotations

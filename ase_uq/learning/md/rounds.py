@@ -12,6 +12,11 @@ Each job has a role, training or calibration, and a kind that says why it was ch
 - "step": the model had no bars yet, so every step was labelled.
 - "zero": its label compares the oracle's energy zero with the model's.
 - "check": it is a random frame for the final test.
+
+A walker is one MD trajectory. If a structure is too large for the oracle, small cells are cut from
+it, each around one atom, its "place". The "look-ahead" heat and strain take such a cell towards
+where the run is heading. ``run.needed`` is the fewest calibration structures that give an error
+bar, and α is the share of errors that the bars may miss.
 """
 
 from __future__ import annotations
@@ -64,9 +69,9 @@ class MDRoundChoices(StoredChoices):
     largest_alpha: float = 0.5
     """Audits may raise the working α up to this, or up to the user's α if that is larger."""
     neighbors: int = 3
-    """The training latents that a distance is averaged over. Labels from stops are far apart. With
-    ten neighbours, a frame would stay novel after its label was learned, and more would be bought
-    right beside it."""
+    """How many of the nearest training points a latent distance is averaged over. Labels from stops
+    are far apart. With ten neighbours, a frame would stay novel after its label was learned, and
+    more would be labelled right beside it."""
     patience: int = 30
     """A walker is stuck if this many of its labels have not gained it as many steps."""
     scout_strains: tuple[float, ...] = (0.0, 1.0)
@@ -200,6 +205,7 @@ class Rounds:
         """Return a copy of the latest model, at the `alpha` that audits have moved it to."""
         calculator = UncertainCalculator.of(self.run.model.model)
         if calculator.calibrated:
+            # Familiar and novel structures may be calibrated as two groups. The smaller one counts.
             fewest = min(calculator.model.quantiles(group).count for group in GROUPS)
             smallest_alpha = 1 / (fewest + 1)  # a smaller one would give infinite bars
             largest_alpha = max(self.choices.largest_alpha, self.run.settings["alpha"])
@@ -262,11 +268,10 @@ class Rounds:
             batch.add(Job(shaken(atoms, batch.rng)), role, kind)
 
     def energy_zero_batch(self, room: int) -> Batch:
-        """Return a batch of structures whose labels compare the oracle's energy zero with the
-        model's.
+        """Return a batch whose labels will compare the oracle's energy zero with the model's.
 
-        They are among those that stand in for the data of a model that came without any. The batch
-        is empty for any other model, and once the zero is known.
+        Its structures are among those that stand in for the data of a model that came without any
+        (``run.memory``). The batch is empty for any other model, and once the zero is known.
         """
         run = self.run
         batch = self.new_batch(room)
@@ -401,6 +406,7 @@ class Rounds:
             shares += self.choices.first_scout_strains
         shares = shares[: max(spare - 1, 0)]
         for share, cell in zip(shares, cycle([*others, worst]), strict=False):
+            # The cell is rattled and strained, and then its closest contacts are shortened.
             ahead = squeezed(shaken(cell.atoms, batch.rng, heat, share * strain), batch.rng)
             batch.add(replace(cell, atoms=ahead), TRAINING, "scout")
 

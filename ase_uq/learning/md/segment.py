@@ -1,6 +1,8 @@
 """One segment of guarded MD, from a walker's last state to a stop or a set number of steps.
 
 `Walkers` runs one segment for each walker in a round, and labels some of the frames collected here.
+
+A walker is one MD trajectory of a learning run. A "stop" is where the guard objects to a frame.
 """
 
 from __future__ import annotations

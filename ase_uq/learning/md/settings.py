@@ -90,12 +90,13 @@ class MDSettings:
     max_force_uncertainty: float | None = None
     """eV/Å. The guard's limit on the largest force bar."""
     max_novelty: float | None = None
-    """The guard's limit on the largest novelty."""
+    """The guard's limit on any atom's novelty, which is its scaled distance from the training
+    data."""
     alpha: float | None = None
     """The share of errors that the bars may miss. This and the next two fields are for a single
     trajectory; walkers take them from their learner."""
     force_coverage: str | None = None
-    """The calculator's setting of that name, which says what the force bars are to cover."""
+    """Whether the force bars are to hold for each atom, or for all atoms of a structure at once."""
     seed: int = 0
     """The seed of the thermostat's random numbers."""
     repeat: Repeat = ONCE

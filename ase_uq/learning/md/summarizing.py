@@ -33,6 +33,7 @@ def md_summary(
     elif check and check.broke_off:
         reason += ", but fresh runs of the model broke down, so the bars hold only until then"
     records = rounds.records
+    # These are the steps at which the model took on the energy zero of the reference.
     changes = zero_changes(records)
     return work.summary(
         reason,

@@ -2,6 +2,9 @@
 
 A `Track` is the destination. `WalkerFiles` keeps one file for each walker when the goal is a model,
 and `UserTrajectory` extends the user's file when the goal is that trajectory.
+
+A walker is one MD trajectory. It moves in segments, each of which ends in a round of learning that
+records where the walker stands. A frame is trusted if the guard has not objected to it.
 """
 
 from __future__ import annotations
@@ -53,7 +56,7 @@ class WalkerFiles:
     guards_every_step = False
 
     def catch_up(self, walker: Walker, atoms: Atoms) -> Atoms:
-        """Return the atoms as they are, since these files never count for more than the records."""
+        """Return the atoms unchanged, since frames written after the last round are made again."""
         return atoms
 
     @contextmanager
@@ -114,6 +117,7 @@ class UserTrajectory:
             frame.info[GUARD_ERROR] = float(force_errors(bars).max())
             write(frame)
             output.last = frame
+            # This hidden file named the run folder for a resume. From now on, the frames name it.
             output.pending.unlink(missing_ok=True)
 
         with frame_writer(output.path, append=output.last is not None) as write:

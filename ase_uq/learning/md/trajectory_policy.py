@@ -3,6 +3,10 @@
 Wherever the guard objects, structures are labelled and the model is retrained before the run goes
 on. At the end, random frames are labelled as an audit, which measures the trajectory's true errors.
 The atoms are moved by ASE (`run_in_ase`), or by LAMMPS, which calls `learn_at`.
+
+The oracle is the reference calculator. The bars are a "promise" if their coverage is proved for
+this run's frames, and otherwise an estimate. ``run.needed`` is the fewest calibration structures
+that give a finite bar.
 """
 
 from __future__ import annotations
@@ -90,6 +94,7 @@ class TrajectoryPolicy:
 
     def begin_round(self) -> MDPlan | None:
         """Commit the next plan, or return None if there is nothing to learn for now."""
+        # A model that came without its data may first need labels that show the oracle's zero.
         batch = self._rounds.energy_zero_batch(self._room)
         if not batch.jobs:
             return self._next_round()
@@ -270,6 +275,7 @@ class TrajectoryPolicy:
         if model_id(first) != model_id(self._run.model):
             reasons.append("the model learned from the run")
         elif first.calibration.shipped_for:
+            # The first model's calibration came with the package.
             reasons.append("a pretrained model needs further labels for its energy zero")
         return reasons
 

@@ -3,6 +3,9 @@
 A walker is one trajectory from one of the user's starts. In each round, every walker runs one
 segment under the guard. The frame that stops it, and some random trusted frames, go into the
 round's batch. `rounds.py` explains the kinds of jobs, and learns their labels.
+
+A "bias" is of two kinds here. ``settings.bias`` pulls atoms towards what the model does not know.
+`has_bias` and `_check_bias` are about an energy that the user's dynamics add, such as a restraint.
 """
 
 from __future__ import annotations
@@ -56,7 +59,8 @@ class WalkerChoices(StoredChoices):
     stalled_steps: int = 10
     """After a shorter segment, the frames beyond the stop are labelled even if they are trusted."""
     calibration_per_training: int = 2
-    """Until the model has bars, this many steps calibrate for each one that trains."""
+    """Until the model has bars, this many steps go to calibration for each that goes to
+    training."""
 
 
 @dataclass

@@ -58,6 +58,7 @@ def add_labels(run: Run, source: Source, reading: Mapping[str, Any]) -> int:
             check_one_level(frames, run.model.potential.level_of_theory)
 
     added = {job.number for job in folder.store.hand_in(source, reading, check_level_of_theory)}
+    # Labels that look wrong are held back. Those of a pool are checked when they are learned.
     folder.store.examine(sorted(added - proposed), Judge(run.model))
     # After a kill, the same results are no longer new, but no model has learned them.
     learned = {number for record in folder.records for number in record.labelled}

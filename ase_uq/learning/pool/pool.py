@@ -3,6 +3,9 @@
 A round's batch has two parts. Random draws go to the calibration set, and the structures that the
 model is least sure of go to the training set. Where the run has calibration groups (familiar and
 novel structures), each group gets its share of the draws. The algorithms are in ``selection.py``.
+
+The oracle is the reference calculator. A group's "reserve" is its random share of the pool that is
+set aside for calibration. ``run.needed`` is the fewest calibration structures that give a bar.
 """
 
 from __future__ import annotations
@@ -55,6 +58,7 @@ class Pool:
                         "the energy label is missing, and there is no oracle to give one"
                     )
         potential = run.model.potential
+        # Such a potential sees neither charge nor spin, so all structures must agree in those.
         if potential.geometry_only:
             check_one_state(potential.electronic_state, pool=frames)
         if labelled:
@@ -148,6 +152,7 @@ class Pool:
         counted = []
         for number, atoms in self.run.calibration_by_job().items():
             group = _group_of(atoms, grouping)
+            # The structures that the run began with have negative numbers.
             was_drawn = number > 0
             if was_drawn or group == FAMILIAR:
                 counted.append(group)
@@ -180,6 +185,8 @@ class Pool:
         has_new_element = np.zeros(len(distances), dtype=bool)
         flagged_share = None
         if model.calibrated:
+            # ``trusted`` marks the known elements, and ``distance`` is where novel structures
+            # begin.
             is_known = model.quantiles.trusted
             has_new_element = np.array([not is_known[atoms.numbers].all() for atoms in self.frames])
             is_far = distances > model.model.quantiles(FAMILIAR).distance

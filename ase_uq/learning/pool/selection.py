@@ -4,6 +4,9 @@ The former are trained on, and the latter calibrate the error bars. ``pool.py`` 
 round. A structure's "mean latent" is the average of its atoms' latent vectors in the potential, and
 its "distance" is that from the training set in this latent space. S counts structures, and D the
 dimensions of the space.
+
+The two `GROUPS` are calibrated separately. Group 0 holds the familiar structures, which are like
+those that the run's first model was trained on, and group 1 holds the novel ones.
 """
 
 from __future__ import annotations
@@ -39,8 +42,9 @@ class PoolSelectionRules(StoredChoices):
     """A candidate is passed over if it is nearer to one that is already chosen than this share of
     its distance from the training set. Its label would add little."""
     max_group_imbalance: int = 4
-    """No calibration label is spent on a group that has over this many times as many as the other
-    group, as a bar needs, and as the round's quota."""
+    """Drawing for a group stops once its calibration structures exceed this factor times the
+    largest of three numbers: the other group's count, the fewest that give a bar, and the round's
+    quota."""
 
 
 def latents_and_distances(
@@ -96,6 +100,7 @@ def _score_chunk(
         bars = model.predict(batch).bars
         signals = bars.signals
         sizes = signals.sizes
+        # ``pooled`` describes the whole calibration set, and ``signals.nearest`` is the distance.
         if bars.pooled.has_forces:
             first_atoms = sizes.cumsum() - sizes
             widths = np.maximum.reduceat(bars.on_judged_atoms("force_uncertainty"), first_atoms)
@@ -158,6 +163,7 @@ def draw_from_reserves(
     drawn: list[int] = []
     while any(queues):
         open_groups = [group for group in GROUPS if queues[group]]
+        # A tie goes to the novel group.
         group = min(open_groups, key=lambda group: (counts[group], -group))
         limit = max(most, quota) if counts[group] < needed else quota
         if len(drawn) >= limit:

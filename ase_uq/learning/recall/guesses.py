@@ -52,6 +52,7 @@ def formulas_of(
     """Return some formulas of the calibration set, and ones for trained elements that it lacks."""
     errors = calibration.errors
     numbers_by_structure = np.split(errors.numbers, np.cumsum(errors.sizes)[:-1])
+    # A calibration structure has a stress scale of NaN if no stress is defined for it.
     are_periodic = np.isfinite(errors.stress_scales)
     distinct = {
         (np.sort(numbers).tobytes(), periodic): Formula(numbers, bool(periodic))
@@ -116,6 +117,7 @@ def varied(
     copy = atoms.copy()
     change = rng.choice(CHANGES, p=settings.change_probabilities)
     shuffled_sites = rng.permutation(len(copy))
+    # Two sites, and up to one more for every ``atoms_per_changed_site`` atoms.
     site_count = rng.integers(2, 3 + len(copy) // settings.atoms_per_changed_site)
     sites = shuffled_sites[:site_count]
     is_mixed = len(elements) > 1

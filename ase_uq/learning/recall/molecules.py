@@ -29,6 +29,8 @@ def molecules_in(structures: Sequence[Atoms], settings: RecallSettings) -> Itera
     by_formula = {}
     for atoms in structures:
         with suppress(InputError):
+            # A unit is a molecule, an ion or a single atom, with positions that keep it in one
+            # piece. A molecule of over ``max_atoms`` atoms raises the error.
             unit_of_atom, positions, _ = units_of(atoms, settings.max_atoms)
             for unit in np.flatnonzero(np.bincount(unit_of_atom) > 1):
                 is_member = unit_of_atom == unit
@@ -76,6 +78,7 @@ def _random_chain(
             (directions @ bond - TETRAHEDRAL_COSINE) ** 2 for bond in bond_directions[partner]
         )
         distances = np.linalg.norm(trial_positions[:, None] - positions[:atom], axis=2)
+        # This steep penalty keeps the new atom away from all earlier ones.
         repulsion = (distances**-6).sum(axis=1)
         best = np.argmin(bending + repulsion)
         positions[atom] = trial_positions[best]

@@ -4,6 +4,10 @@ The file holds the mean latent vector of each training structure, and some of th
 targets. This is an evolutionary search: guesses are varied at random, and those whose latents come
 nearest to a target are varied further. Only what the model's bars trust is kept in the end, with
 the model's predictions as its labels. ``memory.py`` uses the result in place of the training set.
+
+A latent vector describes an atom in the network's last layer. An atom's "novelty" is its latent
+distance from the training data, scaled so that nine in ten calibration atoms are under 1. A "usual"
+error is one that nine in ten calibration errors stay under.
 """
 
 from __future__ import annotations
@@ -117,6 +121,7 @@ class _Search:
             self._set_charge_and_spin(atoms)
             bars = self._model.predict([atoms]).bars
             point = self._space.standardised(bars.signals.means)
+            # The unit is the latent distance beyond which a structure is out of distribution.
             gaps = np.linalg.norm(self._targets - point, axis=1) / bars.pooled.distance
             error_ratio = self._error_ratio(bars)
             # A mean latent can match while the atoms do not, so their novelty and errors count too.
@@ -160,12 +165,16 @@ class _Search:
             return float(bars.novelty.max())
         calibration = bars.calibration
         usual_energies, usual_forces, _ = calibration.rule.usual[bars.signals.numbers].T
-        # A rare element may have far larger errors than the rest, even in the data.
+        # A rare element may have far larger errors than the rest, even in the data. So each
+        # element's usual error counts, but no less than that of all atoms together (``pooled``).
         usual_forces = np.maximum(usual_forces, bars.pooled.usual_force_error)
+        # `force_errors` is scaled by TAIL, from a 90% bar to the largest error to expect, and by
+        # the ``guard_factor`` that learning has measured. The usual error gets the same factors.
         # The tiny terms keep a usual error of zero from dividing by zero.
         usual_guarded_forces = TAIL * calibration.guard_factor * usual_forces + 1e-12
         force_ratios = force_errors(bars) / usual_guarded_forces
         usual_energy = self._settings.energy_error_allowance * usual_energies.sum() + 1e-12
+        # The bounded bar leaves out what the data do not determine, as for a new composition.
         return float(max(force_ratios.max(), bars.bounded_energy_bars()[0] / usual_energy))
 
     def _set_charge_and_spin(self, atoms: Atoms) -> None:
@@ -183,7 +192,10 @@ class _Search:
         check_one_state(recalled=[example, atoms])
 
     def _labelled(self, atoms: Atoms) -> Atoms:
-        """Return a copy with the model's prediction as its label. An unbounded energy is unused."""
+        """Return a copy with the model's prediction as its label.
+
+        An energy whose error bar is infinite gets no weight in training.
+        """
         (result,) = self._model.stream([atoms])
         labels = {"energy": result.energy, "forces": result.forces, "stress": result.stress}
         frame = with_results(

@@ -5,6 +5,9 @@ structures whose mean latent vectors match those of the training structures (the
 model file stores. It starts from the guesses of ``guesses.py``, and varies the best. The "first
 model" is the one that the run began with; it labels these recalled structures. ``memory.py`` then
 compares it with the oracle, and prepares the structures for retraining.
+
+The oracle is the reference calculator. "Novelty" is an atom's latent distance from the training
+data, scaled so that nine in ten calibration atoms are under 1.
 """
 
 from __future__ import annotations

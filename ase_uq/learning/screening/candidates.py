@@ -123,6 +123,7 @@ def _channel_weights(elements: np.ndarray) -> np.ndarray:
         rows = np.random.default_rng(0).normal(size=(len(first), HISTOGRAM.max_channels))
     else:
         rows = np.eye(len(first))
+    # ELEMENTS is the length of a table that is indexed by atomic number.
     weights = np.zeros((ELEMENTS, ELEMENTS, rows.shape[1]))
     weights[first, second] = rows
     weights[second, first] = rows

@@ -112,6 +112,7 @@ class Regression:
         deviations = np.empty(count)
         for start in range(0, count, CANDIDATES_PER_CHUNK):
             chunk = np.arange(start, min(start + CANDIDATES_PER_CHUNK, count))
+            # The 1 is the kernel's constant part.
             cross = 1 + np.tensordot(part_weights, self._kernel_parts(chunk, labelled), 1)
             prior_variances = 1 + part_weights @ self._kernel_diagonals(chunk) + noise
             explained = np.sum(cross @ inverse * cross, axis=1)

@@ -28,7 +28,7 @@ class Screening:
     labels: int
     """The number of reference calls."""
     basis: str
-    """Whether the selection is a promise or an estimate, and of what."""
+    """Whether the selection is a promise (proved) or only an estimate, and of what."""
     directory: Path
     """It holds the labels, ``screening.csv`` with all candidates, and ``screening.png``."""
     table: list[dict[str, Any]] = field(repr=False)

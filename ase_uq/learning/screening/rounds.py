@@ -2,6 +2,10 @@
 
 A round is a list of candidates. It is stored before its jobs run, so that a later call can replay
 it. Candidates with the same structure share one job.
+
+A job is one calculation with the reference, and a label is its result. A label that looks wrong is
+"held back": it is stored, but not used. A round is either for learning, or it is the final test,
+which is a random draw from a shortlist of promising candidates.
 """
 
 from __future__ import annotations
@@ -180,6 +184,7 @@ class ScreeningRounds:
         plan = self._plans[self._rounds_taken]
         jobs = [replace(self._job_for(index), round=plan.round) for index in plan.indices]
         by_hand = not self.use_attached_labels
+        # With ``essential``, even one failed job is an error if the folder has no label at all.
         delivery = self._store.request(jobs, self.judge, essential=not self._jobs, by_hand=by_hand)
         if delivery.failed and self._store.labelling.oracle:
             delivery = self._store.request(jobs, self.judge, retry=True)

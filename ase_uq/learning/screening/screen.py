@@ -2,6 +2,9 @@
 
 This module checks the arguments, reads the candidates, finds the run folder and assembles the
 result. The choice of what to label and to select is in `strategies`.
+
+A label is the result of the reference calculator, the oracle, for one candidate. A "question" is
+one screening, which is known by its model, candidates, quantity and goal.
 """
 
 from __future__ import annotations
@@ -295,6 +298,7 @@ def _of_one_level(frames: Sequence[Atoms], level: str) -> list[Atoms]:
     """Return the frames that were labelled at this level of theory, and refuse a mixture."""
     kept = of_level(frames, level)
     for atoms in kept:
+        # Reading with ANY has marked the frames as an accepted mixture of levels.
         atoms.info.pop(MIX_ACCEPTED, None)
     reason = mixture(kept)
     if reason:

@@ -8,6 +8,9 @@ to a test: a random draw from a shortlist, whose labels tell how far down the sh
 select. This is conformal selection (Jin and Candès, arXiv:2210.01408, cited from memory), and it
 bounds the expected share of false picks by α. A hit is a candidate that is truly under the
 threshold.
+
+A label is the reference's value for one candidate. A result is a "promise" if its bound is proved,
+and otherwise an estimate.
 """
 
 from __future__ import annotations
@@ -31,8 +34,8 @@ class ScreeningStrategySettings(StoredChoices):
     fewest_per_round: int = 4
     """It gets at least this many labels, as far as the budget allows."""
     first_round_factor: int = 2
-    """The first round is this many times as large as a later one, or, if that is more, as the
-    number of lowest candidates that is asked for."""
+    """The first round is this many times as large as a later one. In a search for the lowest n
+    candidates, it has this many times n labels, and no fewer than a later round."""
     test_share: float = 0.5
     """The share of the budget that learning must leave for the test."""
     enough_hits_share: float = 0.95

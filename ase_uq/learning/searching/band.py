@@ -8,6 +8,9 @@ It takes four steps, of which the last three repeat if they fail:
 3. Climb from that image to the saddle point (see `climb`).
 4. Lay the band through the saddle. Check that no other image lies higher, and that the saddle's
    unstable mode points along the band.
+
+A label (an `Example`) is a structure with the reference's energy and forces. The surrogate is a
+Gaussian process through the labels so far.
 """
 
 from __future__ import annotations

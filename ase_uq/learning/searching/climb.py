@@ -3,6 +3,10 @@
 A band (see `band`) finds the neighbourhood of the saddle, and this finishes the job. Each round
 takes Newton steps on the search's surrogate within a trust radius, and labels where they end. Once
 the reference's forces are small, a few more labels confirm that exactly one mode is unstable.
+
+A label (an `Example`) is a structure with the reference's energy and forces. The surrogate is a
+Gaussian process through the labels so far. In shapes, N counts the atoms, and D the directions in
+which they may move (see `Motions`).
 """
 
 from __future__ import annotations
@@ -63,7 +67,8 @@ class SaddleClimbSettings(StoredChoices):
     fmax_divisor: float = 10.0
     """The steps end when the surrogate's forces are under the search's fmax divided by this."""
     unstable_overlap: float = 0.3
-    """If the uphill direction overlaps the unstable modes by more, only that part is climbed."""
+    """If more than this share of the uphill direction's length lies along unstable modes, only that
+    part of it is climbed."""
 
 
 class Saddle(NamedTuple):
@@ -102,6 +107,7 @@ def climb(
         motions = Motions(current.atoms, search.folder.choices(MotionSettings))
         surrogate = surrogate_around(search, current.atoms, [])
         if max_norm(current.atoms.get_forces()) < search.fmax:
+            # ``wanted`` is the number of unstable modes to confirm.
             curvature = curvature_at(search, current, motions, surrogate, wanted=1)
             unstable = curvature.unstable
             if len(unstable) == 0:

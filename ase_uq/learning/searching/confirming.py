@@ -6,6 +6,9 @@ sorts of structure: the paths of its optimisers, and points, such as those of a 
 A round labels the ends of the paths, and the least known of the points. That shows how far the
 result moves, and how wrong the model was there. The points that still have no label are then given
 random errors of that size, to see what those would do to the result.
+
+A label is the reference's result for one structure. Structures are of one "kind" if they differ
+only in their geometry. A cluster is a group of points that lie together, such as one scan.
 """
 
 from __future__ import annotations
@@ -236,6 +239,7 @@ def _of_same_kind(frames: Sequence[Atoms], atoms: Atoms) -> list[Atoms]:
 
 
 def _are_the_same(one: Atoms, other: Atoms) -> bool:
+    # SAME_STRUCTURE is the distance in Å by which a text file may round positions.
     return kind_of(one) == kind_of(other) and max_displacement(one, other) < SAME_STRUCTURE
 
 

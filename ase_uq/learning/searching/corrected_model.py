@@ -4,6 +4,9 @@ It is the learner's potential, corrected by Gaussian processes so that it is exa
 A function may evaluate several kinds of structure, such as a crystal and a cell with a vacancy.
 Structures are of one kind if they differ only in their geometry (`kind_of`), and each kind that has
 labels gets one `Surrogate`.
+
+A label is the reference's result for one structure. The "flaws" of the reference are its noise and
+its Pulay stress, as far as the labels show them.
 """
 
 from __future__ import annotations
@@ -44,7 +47,8 @@ class PropertyModelSettings(StoredChoices):
     frames_for_pairs: int = 12
     """Up to this many of the function's structures show a surrogate which pairs of atoms count."""
     trust_radius: float = 0.7
-    """Å, as `move_between` counts them, that an optimiser may go from every known structure."""
+    """Å that an optimiser may go from the nearest known structure. A strain counts as a move too;
+    see `move_between`."""
     asymmetric_force: float = 3e-3
     """eV/Å by which a label's forces may miss its symmetry, as rounded positions let them."""
     asymmetry_in_fmax: float = 0.5

@@ -5,7 +5,8 @@ surrogate gives a first Hessian. Each probe, a label at a small step from the po
 along one direction. The next probe goes along the softest mode that no probe has covered yet, as in
 Davidson's method.
 
-In shapes, D counts the directions in which the structure may deform; see `Motions`.
+A label is the reference's result for one structure, and the surrogate is a Gaussian process through
+the labels. In shapes, D counts the directions in which the structure may deform; see `Motions`.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 Each round fits a surrogate to the labels so far, runs L-BFGS on it from the lowest label within a
 trust radius, and labels where that ends. A relaxation uses this, and so does a band for its ends.
+
+A label (an `Example`) is a structure with the reference's results. The surrogate is a Gaussian
+process through the labels. Its "flaws" are the noise and the Pulay stress that it finds in them.
 """
 
 from __future__ import annotations

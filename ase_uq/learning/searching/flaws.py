@@ -4,6 +4,10 @@ With plane waves at a finite cutoff, the printed stress differs from the slope o
 by a nearly constant pressure, the Pulay stress. Energies also jump where the k-mesh changes. A
 surface that is forced through such labels bends wildly between them, so a search's `Surrogate`
 first estimates these flaws, and then allows for them in its fit.
+
+A `Segment` is the straight way between two near labels. Its ``mismatch`` is the change of energy
+that their forces and stress predict, less the true change. A smooth surface can explain a mismatch
+of up to its ``third_order``.
 """
 
 from __future__ import annotations

@@ -7,6 +7,10 @@ has converged when labels that the model had not used leave the result within th
 `confirming`).
 
 Only this module may call the function, since `recording` reads the call stack up to it.
+
+A label is the reference's result for one structure. A "path" is the steps of an optimiser that the
+function runs, and a "point" is a structure that it evaluates directly. A "trial" is one round's
+test of the result. Structures are of one "kind" if they differ only in their geometry.
 """
 
 from __future__ import annotations

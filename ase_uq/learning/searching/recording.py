@@ -4,6 +4,9 @@
 stack to sort the structures into two groups. The steps of an optimiser form a path, and the result
 depends only on its end. A structure that the function evaluates directly, as in a scan or in finite
 differences, is a point, and the result may depend on every one.
+
+A label is the reference's result for one structure. Structures are of one "kind" if they differ
+only in their geometry.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 It descends to a stationary point (see `descent`), and checks the curvature there (see `curvature`).
 If a mode is unstable, it pushes the structure along that mode and descends again.
+
+A label (an `Example`) is a structure with the reference's results. The search moves on a surrogate,
+which is a Gaussian process through the labels so far.
 """
 
 from __future__ import annotations
@@ -38,8 +41,8 @@ class SaddleEscapeSettings(StoredChoices):
     """eV. A mode that leads no lower counts as flat if its curvature promised less than this over
     the length of the push."""
     tighter_fmax_share: float = 0.25
-    """A residual force along a bond makes a free rotation of that bond look unstable. So any other
-    mode that leads no lower is judged again after relaxing to this share of fmax."""
+    """A residual force along a bond makes a free rotation of that bond look unstable. So if a mode
+    leads no lower and is not flat, it is judged again after relaxing to this share of fmax."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,7 @@ class Relaxation(SearchFromStarts):
             motions = Motions(
                 point.atoms, self.folder.choices(MotionSettings), descent.cell_options
             )
+            # ``wanted`` is the number of unstable modes to confirm, and a minimum has none.
             curvature = curvature_at(self, point, motions, descent.fit_surrogate(point), wanted=0)
             if not len(curvature.unstable):
                 break

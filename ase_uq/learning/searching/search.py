@@ -4,6 +4,10 @@ A search is an ordinary program that calls `Search.label` for a few structures a
 call is one round in the run folder. To resume, the search runs again from its start, and gets the
 stored label wherever it asks for the same structure. A label is the reference's energy, forces and
 perhaps stress for one structure.
+
+A job is one calculation with the reference. A label that looks wrong is "held back" until the user
+accepts it, or drops it for good. Between labels, a search moves on a surrogate, which is a Gaussian
+process that fits how they differ from a prior model.
 """
 
 from __future__ import annotations
@@ -109,7 +113,11 @@ class Search(ABC):
 
     @property
     def shown_pulay(self) -> float:
-        """The fitted Pulay stress in eV/Å³ if the labels show it directly, and else zero."""
+        """The surrogate's Pulay stress in eV/Å³, or zero if it may be only a misfit.
+
+        It counts if the energies and stresses of two near labels contradict each other by at least
+        half of it.
+        """
         if not self.pulay:
             return 0.0
         latest_first = reversed(self._store.usable.values())
@@ -151,6 +159,7 @@ class Search(ABC):
             if index is not None
         ]
         jobs = [replace(job, needs=self.needs(atoms)) for job, atoms in asked]
+        # With ``essential``, even one failed job is an error if the folder has no label at all.
         delivery = self._store.request(jobs, self._judge, essential=not self.known_labels)
         self.waiting = delivery.waiting
         if plan:

@@ -16,7 +16,8 @@ Near pairs cannot give every force: a molecule's periodic images turn it, and a 
 Where they miss a label's forces in a fixed cell, a Matérn kernel on the positions takes the rest.
 
 In shapes, P counts the pairs, D a structure's degrees of freedom, and R the rows of the data, which
-are the labels' energies and then their gradients.
+are the labels' energies and then their gradients. L counts the labels, which are structures with
+the reference's results.
 """
 
 from __future__ import annotations
@@ -252,6 +253,7 @@ class Surrogate(Calculator):
             forces[self._pairs.free] -= gradient.reshape(3, -1).T
         self.results = {"energy": energy, "free_energy": energy, "forces": forces}
         if self._pairs.cell:
+            # DIAGONAL is the unit tensor in Voigt form. The fit took the Pulay stress out.
             self.results["stress"] = virial / atoms.cell.volume + self.flaws.pulay * DIAGONAL
 
     def deviation(self, atoms: Atoms) -> float:

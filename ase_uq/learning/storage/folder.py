@@ -6,6 +6,8 @@ which gets a plan (the jobs for the reference), then perhaps a model, and at las
 with a plan and no record is "open".
 
 Every step is committed by one atomic write, so a run that is killed anywhere can go on.
+
+A walker is one MD trajectory of a learning run.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 Such a task is called a question. The functions here find a folder whose labels a question can
 reuse, lock it, and record the jobs that the question asks for.
+
+A job is one calculation with the oracle, which is the reference calculator, and a label is its
+result.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 A new kind of round gets a subclass of `Plan` and a line in `PLANS`. If it has findings to keep, it
 also gets a subclass of `Record` and a line in `RECORDS`. The names of the fields are the keys of
 ``plan.json`` and ``record.json``, so none can change without a step in `upgrade`.
+
+A round is one cycle of active learning: choosing structures, labelling them with the oracle (the
+reference calculator), and perhaps retraining.
 """
 
 from __future__ import annotations

@@ -87,6 +87,7 @@ def upgraded_frame_settings(stated: Mapping[str, Any], info: Mapping[str, Any]) 
     if stated["thermostat"] is not None:
         return dict(stated)
     known = {name: value for name, value in stated.items() if value is not None}
+    # A release that named the model also stated any ramp and any pressure.
     if "model_id" in info:
         known = dict.fromkeys(("final_temperature", "ramp_steps", "pressure")) | known
     return known | {"thermostat": "langevin"}
