@@ -16,7 +16,8 @@ from helpers import FIXTURES, SUPPORT
 from ase_uq import AseUqError, Guard, UncertainCalculator, read_dataset
 from ase_uq.lammps import attach
 
-lammps = pytest.importorskip("lammps", reason="LAMMPS is not installed")
+# Without LAMMPS, Python would take this folder of tests for the package.
+lammps = pytest.importorskip("lammps.core", reason="LAMMPS is not installed")
 pytestmark = pytest.mark.slow
 
 

@@ -15,7 +15,8 @@ from ase_uq import ActiveLearner, AseUqError, read_dataset
 from ase_uq.cli import main
 from ase_uq.lammps import attach
 
-lammps = pytest.importorskip("lammps", reason="LAMMPS is not installed")
+# Without LAMMPS, Python would take this folder of tests for the package.
+lammps = pytest.importorskip("lammps.core", reason="LAMMPS is not installed")
 pytestmark = pytest.mark.slow
 
 BOX = """units metal

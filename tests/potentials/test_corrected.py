@@ -215,12 +215,12 @@ def test_a_model_file_is_an_oracle_whose_bars_name_the_teacher(
     model_path, gold_pool, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(model_path.parent)
-    oracles._model.cache_clear()
+    oracles._load_model.cache_clear()
     learner = ActiveLearner(
         oracle=model_path.name, directory=tmp_path, fit_options={"max_steps": 5}
     )
     summary = learner.learn_from_pool([atoms.copy() for atoms in gold_pool[1:80:2]], 1, 24)
-    assert oracles._model.cache_info().misses == 1
+    assert oracles._load_model.cache_info().misses == 1
     teacher = UncertainCalculator.load(model_path)
     first = learner.labelled[0]
     np.testing.assert_allclose(first.get_forces(), teacher.get_forces(first))

@@ -162,7 +162,7 @@ def test_it_is_an_ase_plugin():
 
     from ase_uq import UncertainCalculator, plugin
 
-    assert get_calculator_class(plugin.NAME) is UncertainCalculator
+    assert get_calculator_class(plugin.CALCULATOR_NAME) is UncertainCalculator
 
 
 @pytest.mark.slow
