@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from ase_uq.potentials.gmp_snn.potential import GMPPotential as GMPPotential
     from ase_uq.potentials.pretrained.calculator import CalculatorPotential as CalculatorPotential
     from ase_uq.potentials.pretrained.gemnet.potential import GemNetOCPotential as GemNetOCPotential
+    from ase_uq.reference.inputs.oracle import input_oracle as input_oracle
     from ase_uq.uncertainty.estimate import Estimate as Estimate
     from ase_uq.uncertainty.scales import Scale as Scale
     from ase_uq.workflows.md import run_md as run_md
@@ -74,6 +75,7 @@ _NAMES_BY_MODULE = {
     "potentials.pretrained.calculator": ["CalculatorPotential"],
     "potentials.gmp_snn.potential": ["GMPPotential"],
     "potentials.gmp_snn.ibuq": ["IBUQPotential"],
+    "reference.inputs.oracle": ["input_oracle"],
     "uncertainty.scales": ["Scale"],
     "workflows.md": ["run_md"],
     "workflows.properties": ["crystal_properties"],

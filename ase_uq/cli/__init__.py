@@ -76,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     parser = _build_parser()
     arguments = parser.parse_args(argv)
-    arguments.given = _given_flags(parser, arguments.command, argv)
+    arguments.given = _given_flags(parser, arguments.subparser, argv)
     with warnings.catch_warnings(), _sigterm_as_interrupt():
         warnings.simplefilter("default", AseUqWarning)
         warnings.showwarning = _show_warning
@@ -100,7 +100,7 @@ def _build_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.add_arguments(command)
-        command.set_defaults(run=module.run, command=command)
+        command.set_defaults(run=module.run, subparser=command)
     return parser
 
 

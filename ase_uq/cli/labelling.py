@@ -29,7 +29,7 @@ STAGE_DESCRIPTIONS = {
     "audit": "audited",
 }
 """How a line of progress describes the closing stages of learning during MD."""
-RUNNING_FLAGS = ("--time-limit", "--workers", "--scheduler")
+RUNNING_FLAGS = ("--command", "--time-limit", "--workers", "--scheduler")
 """The flags that apply only when an oracle runs the jobs."""
 WRITING_FLAGS = ("--format", "--write-options")
 """The flags that apply only when the structures are written out."""
@@ -48,8 +48,12 @@ def add_arguments(
     group = parser.add_argument_group("labelling")
     group.add_argument(
         "--oracle",
-        help="the reference calculator: emt, xtb, chgnet, a model file or module:function; "
+        help="the reference: your input for pw.x, CP2K, ORCA or Gaussian, or folder for VASP; or "
+        "pyscf:FUNCTIONAL/BASIS, emt, xtb, chgnet, a model file or module:function; "
         f"without it, {without_oracle}",
+    )
+    group.add_argument(
+        "--command", help='how the program of that input starts, such as "mpirun -np 8 pw.x"'
     )
     if max_atoms:
         group.add_argument(
@@ -61,7 +65,10 @@ def add_arguments(
     where = group.add_mutually_exclusive_group()
     where.add_argument("--workers", type=options.count, help="run jobs in this many processes")
     where.add_argument("--scheduler", metavar="ADDRESS", help="run jobs on this Dask scheduler")
-    group.add_argument("--format", help="ASE's name for the structures written out (extxyz)")
+    group.add_argument(
+        "--format",
+        help="how structures are written out: a format of ASE (extxyz), or your DFT input",
+    )
     group.add_argument(
         "--write-options",
         type=json.loads,
@@ -129,9 +136,35 @@ def as_keywords(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     keywords = {name: getattr(arguments, name) for name in names if name in arguments}
     keywords["oracle"] = arguments.oracle
     if arguments.oracle:
-        keywords["oracle"] = models.named_calculator(arguments.oracle)
+        keywords["oracle"] = _oracle(arguments)
     with _executor(arguments) as executor:
         yield keywords | {"executor": executor}
+
+
+def has_dft_input(arguments: argparse.Namespace) -> bool:
+    """Tell whether the ``--oracle`` is the input of a DFT code."""
+    from ase_uq.reference.oracles import names_an_input
+
+    return bool(arguments.oracle) and names_an_input(arguments.oracle)
+
+
+def _oracle(arguments: argparse.Namespace) -> Any:
+    """Return the oracle that ``--oracle`` and ``--command`` describe."""
+    from ase_uq.reference.inputs.oracle import input_oracle
+
+    if has_dft_input(arguments):
+        return input_oracle(arguments.oracle, command=arguments.command)
+    oracle = models.named_calculator(arguments.oracle)
+    options.refuse(arguments, ["--command"], "is for an --oracle that is the input of a DFT code")
+    return oracle
+
+
+def refuse_unused_in_proposing(arguments: argparse.Namespace) -> None:
+    """With ``--propose``, refuse the flags that run jobs, and an oracle that is no DFT input."""
+    options.refuse(arguments, RUNNING_FLAGS, "is not for --propose, which runs no job")
+    if arguments.oracle and not has_dft_input(arguments):
+        reason = "writes structures out, so leave out the --oracle, or name a DFT input there"
+        options.refuse(arguments, ["--propose"], reason)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ examples:
       --pool pool.xyz --oracle xtb --rounds 5 --batch-size 100 --workers 4
   ase-uq learn run/ --md start.xyz --oracle my_dft:make --temperature 500 --steps 40000
   ase-uq learn run/ --model sevennet --md start.xyz --oracle my_dft:make --temperature 500
-  ase-uq learn run/ --relax guess.xyz --oracle my_dft:make
+  ase-uq learn run/ --relax guess.xyz --oracle my.inp
   ase-uq learn run/ --neb first.xyz last.xyz --oracle my_dft:make --workers 3
 
 To run the reference calculations yourself:
@@ -232,19 +232,20 @@ def _refuse_flags_of_other_tasks(arguments: argparse.Namespace, task: str) -> No
 def _refuse_unused_job_flags(arguments: argparse.Namespace, task: str) -> None:
     """Refuse the flags for running or writing out jobs that this task would ignore."""
     if task not in TASKS_THAT_RUN_JOBS:
-        options.refuse(
-            arguments, ["--oracle", "--time-limit"], f"is not for {task}, which runs no job"
-        )
+        reason = f"is not for {task}, which runs no job"
+        options.refuse(arguments, ["--command", "--time-limit"], reason)
+        if not (task == "--propose" and labelling.has_dft_input(arguments)):
+            options.refuse(arguments, ["--oracle"], reason)
     if task not in ("--propose", "--relax", "--neb"):
         options.refuse(
             arguments, labelling.WRITING_FLAGS, f"is not for {task}, which writes no input"
         )
     if task in ("--pool", "--propose") and not arguments.oracle:
         # Workers stay allowed, since they also score a large pool.
-        options.refuse(arguments, ["--time-limit"], "needs an --oracle")
+        options.refuse(arguments, ["--command", "--time-limit"], "needs an --oracle")
     elif task == "--neb" and not arguments.oracle:
         # --workers stays allowed, since it sets how many images are written out at once.
-        options.refuse(arguments, ["--time-limit", "--scheduler"], "needs an --oracle")
+        options.refuse(arguments, ["--command", "--time-limit", "--scheduler"], "needs an --oracle")
     else:
         labelling.refuse_unused(arguments)
 

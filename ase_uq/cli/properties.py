@@ -5,10 +5,10 @@ reference's value. Run the command again to resume.
 
 examples:
   ase-uq properties model.uq crystal.cif
-  ase-uq properties sevennet crystal.cif --oracle my_dft:make --workers 4
+  ase-uq properties sevennet crystal.cif --oracle al.pwi --workers 4
 
 To run the reference calculations yourself, repeat the second line until none are left:
-  ase-uq properties sevennet crystal.cif --propose --format vasp
+  ase-uq properties sevennet crystal.cif --oracle al.pwi --propose
   ase-uq properties sevennet crystal.cif --add-labels results/
 """
 
@@ -116,8 +116,8 @@ def _uses_reference(arguments: argparse.Namespace) -> bool:
 def _refuse_unused(arguments: argparse.Namespace) -> None:
     """Refuse the flags that this way of running the command would ignore."""
     labelling.refuse_unused(arguments)
-    if arguments.oracle:
-        options.refuse(arguments, ["--propose"], "writes structures out, so leave out the --oracle")
+    if arguments.propose:
+        labelling.refuse_unused_in_proposing(arguments)
     if not arguments.add_labels:
         options.refuse(arguments, options.LABEL_FLAGS, "is for the files of --add-labels")
     if _uses_reference(arguments):

@@ -62,8 +62,9 @@ class ActiveLearner:
     training, calibration
         The labelled structures behind ``calc``. A search needs none, and takes any model.
     oracle
-        Makes an ASE calculator for each job, or is ``"emt"``, ``"xtb"`` or ``"module:function"``.
-        None uses the pool's own labels.
+        The path of a DFT input (see `input_oracle`), or a function that makes an ASE calculator for
+        each job. It may also be ``"emt"``, ``"xtb"``, ``"pyscf:FUNCTIONAL/BASIS"`` or
+        ``"module:function"``. None uses the pool's own labels.
     directory
         The run folder.
     executor
@@ -84,6 +85,7 @@ class ActiveLearner:
     format, write_options
         For ASE's writer (extxyz). Without an oracle, a search writes out the structures that it
         needs. Hand their results to `add_labels`, and call it again. The folder remembers both.
+        If the format is the path of a DFT input, each job gets a folder with a copy of that.
     """
 
     def __init__(
@@ -226,6 +228,7 @@ class ActiveLearner:
         """
         given = [atoms] if isinstance(atoms, Atoms) else atoms
         starts = as_frames(_limited_list(given, MOST["walkers"], "walkers"), "starting")
+        starts = list(map(self._store.labelling.in_state_of_input, starts))
         options = {
             "steps": steps,
             "max_labels": max_labels,
@@ -321,11 +324,15 @@ class ActiveLearner:
         """Choose ``n`` structures to label yourself, and write each to a file.
 
         Their ``info`` holds ``job`` and ``file``; ``format`` is any that ASE writes, with
-        ``write_options`` for its writer. By default those are the learner's.
+        ``write_options`` for its writer. By default those are the learner's. If the oracle or the
+        format is a DFT input, ``file`` is a folder that is ready to submit.
         The same call gives the same structures until `add_labels` has taken some results.
         """
         check_sizes(n=n)
         earlier = self._store.labelling
+        if earlier.oracle is not None and earlier.dft_input is not None:
+            # The folder then remembers the input, which says what charge the results have.
+            format = format or str(earlier.dft_input.path)
         labelling = replace(earlier, format=format, write_options=write_options)
         self._store.labelling = labelling.after(earlier.remembered)
         self._work.prepare_to_learn()
@@ -348,6 +355,8 @@ class ActiveLearner:
         # Without an oracle the labels count, under whatever keys a file has them.
         read = read_dataset if labelled else read_structures
         frames = as_frames(read(pool), "pool")
+        if not labelled:
+            frames = list(map(self._store.labelling.in_state_of_input, frames))
         return Pool(self._run, frames, labelled)
 
 

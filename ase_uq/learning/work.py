@@ -127,6 +127,7 @@ class Work:
         for index, atoms in enumerate(starts):
             with naming(f"starting frame {index}"):
                 check_can_be_labelled(atoms, self.run.max_atoms)
+                self.store.labelling.check_covers(atoms)
         potential = self.run.model.potential
         if starts and potential.geometry_only:
             check_one_state(potential.electronic_state, starting=starts)

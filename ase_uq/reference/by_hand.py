@@ -30,7 +30,6 @@ from ase_uq.reference.jobs import Job, JobResult, result_of
 from ase_uq.reference.ledger import Ledger
 from ase_uq.reference.matching import Match, Matcher
 from ase_uq.reference.motion import EXACT
-from ase_uq.reference.writing import charge_in
 from ase_uq.structures.electronic_state import charge_and_multiplicity
 
 LABEL_INFO_KEYS = (*LEVEL_KEYS, MIX_ACCEPTED, ACCEPTED)
@@ -79,16 +78,16 @@ class _Offer:
 
 
 def match_results(
-    ledger: Ledger, source: Source, reading: Mapping[str, Any], write_options: Mapping[str, Any]
+    ledger: Ledger, source: Source, reading: Mapping[str, Any], charge: float
 ) -> list[tuple[Job, JobResult]]:
     """Read results, and return what they add to the ledger's jobs.
 
     A result answers every job that it can be laid onto. One that answers none is refused.
+    ``charge`` is what the jobs that state none were written with.
     """
     if not ledger.jobs:
         raise InputError(f"nothing has been proposed in {ledger.path}; call propose first")
     matcher = Matcher(ledger.jobs.values())
-    charge = charge_in(write_options)
     offers: dict[int, list[_Offer]] = defaultdict(list)
     ambiguous: list[list[_Offer]] = []
     for name, atoms, result in _read_results(source, reading):

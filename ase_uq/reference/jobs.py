@@ -74,6 +74,8 @@ class JobResult:
     """The name of the machine-learned model that stood in for the reference, if one did."""
     info: Mapping[str, Any] = field(default_factory=dict)
     """What the result says of itself, such as its level of theory."""
+    seconds: float | None = None
+    """How long the calculation took, if it was run from here."""
 
 
 def result_of(atoms: Atoms) -> JobResult:

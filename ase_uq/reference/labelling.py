@@ -7,18 +7,27 @@ A job is one single-point calculation. It runs in this process, or on the user's
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Executor, as_completed
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ase import Atoms
 from ase.io.formats import ioformats
 
 from ase_uq.errors import AseUqError, InputError
+from ase_uq.reference.inputs.base import DFTInput
+from ase_uq.reference.inputs.codes import read_input
+from ase_uq.reference.inputs.job_meshes import KPTS
+from ase_uq.reference.inputs.oracle import InputOracle
 from ase_uq.reference.jobs import Job, JobResult, stored_result
 from ase_uq.reference.oracles import as_oracle
+from ase_uq.reference.progress import Progress
 from ase_uq.reference.running import forget_start, run_job, was_cut_short
+from ase_uq.reference.writing import write_input
 from ase_uq.runtime.sizes import check_max_atoms
 
 REMEMBERED_OPTIONS = ("max_atoms", "format", "write_options")
@@ -31,7 +40,8 @@ class Labelling:
 
     The ``oracle`` makes the reference calculator, and ``time_limit`` (s) and ``max_atoms`` limit
     one job. Without an oracle, ASE writes the inputs in this ``format``, with these
-    ``write_options``. A folder remembers the last three, so None there means "as before".
+    ``write_options``. The format may also be the path of a DFT input, of which each job then gets a
+    copy. A folder remembers the last three, so None there means "as before".
     """
 
     oracle: Any = None
@@ -46,9 +56,66 @@ class Labelling:
         if self.time_limit is not None and not (self.time_limit > 0 and hasattr(os, "fork")):
             raise InputError("time_limit must be above zero, and needs Linux or macOS")
         check_max_atoms(self.max_atoms)
-        format = self.format
-        if format is not None and (format not in ioformats or not ioformats[format].can_write):
-            raise InputError(f"ASE cannot write the format {format!r}; see: ase info --formats")
+        if self.format is not None:
+            object.__setattr__(self, "format", _checked_format(os.fspath(self.format)))
+        if self.write_options and self.format is not None and self.format not in ioformats:
+            raise InputError(f"write_options are for ASE's writers; edit {self.format} instead")
+
+    @cached_property
+    def dft_input(self) -> DFTInput | None:
+        """The user's input from which the jobs are made, whether they run or are written out."""
+        if self.oracle is not None:
+            return self.oracle.input if isinstance(self.oracle, InputOracle) else None
+        if self.format is None or self.format in ioformats:
+            return None
+        return read_input(self.format)
+
+    def by_hand(self) -> Labelling:
+        """Return it for jobs that the user submits. An oracle must be an input, which is copied."""
+        if self.oracle is None:
+            return self
+        if self.dft_input is None:
+            raise InputError(
+                "to propose structures, leave out the oracle, or name a DFT input there"
+            )
+        return replace(self, oracle=None, format=str(self.dft_input.path), write_options={})
+
+    def check_can_start(self) -> None:
+        """Refuse an input whose program or files are missing where the jobs are to run."""
+        if not isinstance(self.oracle, InputOracle):
+            return
+        if self.executor is None:
+            self.oracle.check_can_start()
+        else:
+            self.executor.submit(self.oracle.check_can_start).result()
+
+    def check_covers(self, atoms: Atoms) -> None:
+        """Refuse a structure that the input cannot describe, such as one with a new element."""
+        if self.dft_input is not None:
+            self.dft_input.files(atoms, self.dft_input.meshed(atoms).mesh)
+
+    def in_state_of_input(self, atoms: Atoms) -> Atoms:
+        """Return the structure with any charge or spin that the input would give it.
+
+        The labels state those, so a model that learns from them takes only structures that do too.
+        """
+        added = self.dft_input.state_it_adds(atoms) if self.dft_input else {}
+        if not added:
+            return atoms
+        stated = atoms.copy()
+        stated.info.update(added)
+        return stated
+
+    def write(self, stem: Path, job: Job) -> Path:
+        """Write a job out for the user to run, and return its file or its folder."""
+        if self.dft_input is not None:
+            mesh = job.settings.get(KPTS) or self.dft_input.meshed(job.atoms).mesh
+            self.dft_input.write(stem, job.atoms, tuple(mesh))
+            return stem
+        format = self.format or "extxyz"
+        path = stem.with_name(f"{stem.name}.{format}")
+        write_input(path, job.atoms, format, {**(self.write_options or {}), **job.settings})
+        return path
 
     @property
     def remembered(self) -> dict[str, Any]:
@@ -75,16 +142,21 @@ class Labelling:
         # before may have been the cause, so those run one by one.
         interrupted = [(job, folder) for job, folder in jobs if was_cut_short(folder)]
         others = [(job, folder) for job, folder in jobs if not was_cut_short(folder)]
+        progress = Progress(len(jobs))
         try:
-            yield from self._run_together(others)
-            for job_and_folder in interrupted:
-                yield from self._run_together([job_and_folder])
+            for batch in (others, *([job_and_folder] for job_and_folder in interrupted)):
+                with closing(self._run_together(batch)) as results:
+                    for job_and_result in results:
+                        progress.count_job()
+                        yield job_and_result
         except KeyboardInterrupt:
             for _, folder in jobs:
                 forget_start(folder)
             raise
 
-    def _run_together(self, jobs: Sequence[tuple[Job, Path]]) -> Iterator[tuple[Job, JobResult]]:
+    def _run_together(
+        self, jobs: Sequence[tuple[Job, Path]]
+    ) -> Generator[tuple[Job, JobResult], None, None]:
         """Run jobs at the same time if there is an executor, and else one after another."""
         futures = {}
         executor_error: BaseException | None = None
@@ -116,3 +188,16 @@ class Labelling:
                 "Finished labels are kept: run this again to go on. For other processes, the "
                 "oracle must be a class or a function that they can import"
             ) from executor_error
+
+
+def _checked_format(format: str) -> str:
+    """Return the name of a format that ASE writes, or the absolute path of a DFT input."""
+    if format in ioformats and ioformats[format].can_write:
+        return format
+    path = Path(format).expanduser()
+    # An input that a folder remembers may be gone. That matters only once a job is written.
+    if format not in ioformats and (path.exists() or path.is_absolute()):
+        return str(path.absolute())
+    raise InputError(
+        f"{format!r} is neither a DFT input nor a format that ASE writes; see: ase info --formats"
+    )

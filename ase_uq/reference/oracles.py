@@ -21,12 +21,16 @@ from ase_uq.errors import InputError
 from ase_uq.potentials.pretrained.calculator import CalculatorPotential
 from ase_uq.potentials.pretrained.hooks import inner_networks, parts
 from ase_uq.potentials.pretrained.presets import PACKAGED
+from ase_uq.reference.inputs.codes import may_be_input
+from ase_uq.reference.inputs.oracle import InputCalculator, input_oracle
 from ase_uq.runtime.optional import require
 from ase_uq.uncertainty.file import is_model_file
 from ase_uq.uncertainty.model import CalibratedModel
 
 Oracle = Callable[[], Any]
 """Makes a new ASE calculator."""
+BUILT_IN = ("emt", "xtb", "tblite")
+"""The names of the calculators that need no settings."""
 _WORKING_DIRECTORY_LOCK = threading.Lock()
 """Held while a calculator is made in its job's folder, since threads share a working directory."""
 MAX_PATH_LENGTH = 120
@@ -54,6 +58,11 @@ class NamedOracle:
     def __call__(self) -> Any:
         return self._factory()()
 
+    @property
+    def is_imported(self) -> bool:
+        """Whether the name is that of a user's function, as ``module:function``."""
+        return ":" in self.name and not os.path.isfile(self.name)
+
     def _factory(self) -> Oracle:
         if self.name.lower() == "emt":
             return resolve_name("ase.calculators.emt:EMT")
@@ -66,10 +75,11 @@ class NamedOracle:
         # `PACKAGED` lists the pretrained models whose packages ship their weights.
         if self.name in PACKAGED or self.name.startswith("GemNet"):
             return partial(UncertainCalculator.of, _load_model(self.name))
-        if ":" not in self.name:
+        if not self.is_imported:
             raise InputError(
-                f"a calculator's name must be emt, xtb, {', '.join(PACKAGED)}, a model file or "
-                f"module:function, not {self.name!r}"
+                f"a calculator's name must be emt, xtb, {', '.join(PACKAGED)}, "
+                "pyscf:FUNCTIONAL/BASIS, module:function, or a model file or DFT input that "
+                f"exists, not {self.name!r}"
             )
         try:
             return resolve_name(self.name)
@@ -96,9 +106,19 @@ def teacher_name(oracle: Oracle, calculator: Any) -> str | None:
     return None
 
 
-def as_oracle(oracle: Oracle | str | None) -> Oracle | None:
+def names_an_input(name: str | os.PathLike[str]) -> bool:
+    """Tell whether an oracle's name is the path of a DFT input, and not that of a calculator."""
+    text = os.fspath(name)
+    if text.lower() in (*BUILT_IN, *PACKAGED) or text.startswith("GemNet"):
+        return False  # even if a folder here has that name
+    return may_be_input(text)
+
+
+def as_oracle(oracle: Oracle | str | os.PathLike[str] | None) -> Oracle | None:
     """Return what a user passed as an oracle, or refuse it. None stays None."""
     if isinstance(oracle, str | os.PathLike):
+        if names_an_input(oracle):
+            return input_oracle(oracle)
         return NamedOracle(os.fspath(oracle))
     if isinstance(oracle, UncertainCalculator):
         return partial(UncertainCalculator.of, oracle.model)
@@ -128,7 +148,9 @@ def made_in(oracle: Oracle, folder: Path, will_enter: bool) -> Any:
 
 def _set_directory(calculator: Any, folder: Path, will_enter: bool) -> None:
     """Point a calculator, and all that it wraps, to the folder."""
-    if hasattr(calculator, "directory"):
+    if isinstance(calculator, InputCalculator):
+        calculator.directory = str(folder)  # its program sees only the names of files
+    elif hasattr(calculator, "directory"):
         # Fortran codes cut long names, and split them at spaces.
         is_awkward_path = len(str(folder)) > MAX_PATH_LENGTH or " " in str(folder)
         needs_short_path = is_awkward_path or type(calculator).__name__ == "CP2K"

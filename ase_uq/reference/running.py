@@ -27,6 +27,7 @@ from ase import Atoms
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.potentials.pretrained.boxes import right_handed
 from ase_uq.potentials.pretrained.state import pass_charge_and_spin
+from ase_uq.reference.inputs.oracle import InputCalculator, JobFailed
 from ase_uq.reference.jobs import RESULT, JobResult, result_of, store_result, stored_result
 from ase_uq.reference.motion import Shape, find_motion
 from ase_uq.reference.oracles import Oracle, made_in, teacher_name
@@ -113,6 +114,7 @@ def _calculate(
     With ``enter_folder``, the job's folder is the working directory meanwhile. A full disk is no
     fault of the job, so that error is raised.
     """
+    start = time.monotonic()
     try:
         atoms = right_handed(atoms)
         sent = atoms.copy()
@@ -127,13 +129,17 @@ def _calculate(
         result = _mapped_back_to_job(result, atoms, sent)
         notes = [NO_FORCES] if result.labels and "forces" not in result.labels else []
         result = replace(result, notes=notes, teacher=teacher_name(oracle, calculator))
+        if isinstance(calculator, InputCalculator):
+            result = replace(result, info=calculator.label_info)
+    except JobFailed as error:
+        result = JobResult(cause=str(error))
     except (Exception, SystemExit) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             forget_start(folder)
             raise
         (folder / "ase-uq-traceback.txt").write_text(traceback.format_exc(), encoding="utf-8")
         result = JobResult(cause=f"{type(error).__name__}: {error}")
-    store_result(folder, result)
+    store_result(folder, replace(result, seconds=time.monotonic() - start))
 
 
 def _mapped_back_to_job(result: JobResult, job: Atoms, sent: Atoms) -> JobResult:

@@ -29,6 +29,8 @@ def same_oracle(store: LabelStore) -> Iterator[None]:
     if oracle is None:
         yield
         return
+    store.check_input()
+    store.labelling.check_can_start()
     if not is_known(store):
         jobs = _jobs_to_repeat(store)
         for job in jobs:

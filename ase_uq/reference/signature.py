@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 import os
+import shlex
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
@@ -17,6 +18,7 @@ from pkgutil import resolve_name
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ase_uq.reference.inputs.oracle import InputOracle
 from ase_uq.reference.oracles import NamedOracle, Oracle
 
 MAX_OBJECTS = 10_000
@@ -75,8 +77,8 @@ class Signature:
 
 def _parts(value: Any) -> Iterable[Any]:
     """Return what decides how a value behaves, or raise an error if that is hidden."""
-    if isinstance(value, NamedOracle) and ":" in value.name and not os.path.isfile(value.name):
-        return [resolve_name(value.name)]
+    if isinstance(value, NamedOracle | InputOracle):
+        return _parts_of_oracle(value)
     if value is os.environ:
         return []  # only the variables that the code names count
     if isinstance(value, Mapping | list | tuple | set | frozenset):
@@ -94,6 +96,15 @@ def _parts(value: Any) -> Iterable[Any]:
     if hasattr(value, "tobytes"):
         return [value.tobytes()]
     return type(value), vars(value)
+
+
+def _parts_of_oracle(oracle: NamedOracle | InputOracle) -> Iterable[Any]:
+    """Return what decides the labels of one of this package's own oracles."""
+    if isinstance(oracle, InputOracle):
+        return oracle.input.digest, shlex.join(oracle.command).encode()
+    if oracle.is_imported:
+        return [resolve_name(oracle.name)]
+    return type(oracle), vars(oracle)
 
 
 def _members(container: Collection[Any]) -> Iterable[Any]:

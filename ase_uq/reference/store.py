@@ -23,11 +23,14 @@ from ase_uq.data.theory import check_one_level
 from ase_uq.errors import AseUqError, AseUqWarning, HeldBackWarning, InputError, OtherOracleError
 from ase_uq.reference.by_hand import match_results
 from ase_uq.reference.checks import Judge, difference
+from ase_uq.reference.input_check import check_same_density, reproduce_finished_output
+from ase_uq.reference.inputs.base import DFTInput
+from ase_uq.reference.inputs.job_meshes import JobMeshes
 from ase_uq.reference.job_list import JobIndex
-from ase_uq.reference.jobs import Job, result_of, store_result
+from ase_uq.reference.jobs import Job, JobResult, result_of, store_result
 from ase_uq.reference.labelling import Labelling
 from ase_uq.reference.ledger import Ledger
-from ase_uq.reference.writing import write_input
+from ase_uq.reference.writing import charge_in
 
 COMPARED_LABELS = 40
 """New labels are compared with this many of the latest ones, unless a model has learned those."""
@@ -57,6 +60,8 @@ class LabelStore(Ledger):
     def __init__(self, path: Path, labelling: Labelling) -> None:
         super().__init__(path)
         self.labelling = labelling
+        self._meshes: tuple[DFTInput, JobMeshes] | None = None
+        self._has_reproduced_output = False
 
     def request(
         self,
@@ -104,6 +109,7 @@ class LabelStore(Ledger):
         whose job failed. A structure that carries results brings them as its label.
         """
         first_free = len(self.jobs) + 1
+        jobs = self.with_meshes(jobs)
         found = self.find(jobs, after_failure)
         new: list[Job] = []
         among_new = JobIndex()
@@ -115,6 +121,10 @@ class LabelStore(Ledger):
                 new.append(same)
                 among_new.add(same)
             numbers.append(same.number)
+        if new:
+            self.check_input()
+        for job in new:
+            self.labelling.check_covers(job.atoms)
         self.job_list.add(new)
         stored = self.jobs
         self._commit_attached_labels(jobs, numbers)
@@ -129,7 +139,7 @@ class LabelStore(Ledger):
         labels = self.labels
         ignored = self.dropped | (self.failures.keys() if after_failure else set())
         found: list[Job | None] = []
-        for job in jobs:
+        for job in self.with_meshes(jobs):
             if job.number:
                 found.append(stored[job.number])
                 continue
@@ -137,6 +147,20 @@ class LabelStore(Ledger):
             labelled = [other for other in same if other.number in labels]
             found.append(next(iter(labelled or same), None))
         return found
+
+    def with_meshes(self, jobs: Sequence[Job], search: Sequence[Job] = ()) -> list[Job]:
+        """Return the jobs with their k-meshes, if a DFT input has any. See `JobMeshes.assign`."""
+        dft_input = self.labelling.dft_input
+        if dft_input is None:
+            return list(jobs)
+        if self._meshes is None or self._meshes[0] is not dft_input:
+            self._meshes = dft_input, JobMeshes(dft_input)
+        return self._meshes[1].assign(jobs, self.jobs, search)
+
+    def check_input(self) -> None:
+        """Refuse a DFT input whose k-points are not those of the labels."""
+        if self.labelling.dft_input is not None:
+            check_same_density(self.path, self.labelling.dft_input, bool(self.labels))
 
     def hand_in(
         self,
@@ -149,7 +173,10 @@ class LabelStore(Ledger):
         ``reading`` goes to `read_dataset`. ``check`` sees those jobs with their labels' ``info``
         before anything is stored, and may refuse them.
         """
-        results = match_results(self, source, reading, self.labelling.write_options or {})
+        dft_input = self.labelling.dft_input
+        charge = dft_input.charge if dft_input else charge_in(self.labelling.write_options or {})
+        results = match_results(self, source, reading, charge)
+        results = [(job, self._with_state(job, result)) for job, result in results]
         labelled = []
         for job, result in results:
             if result.labels:
@@ -188,18 +215,21 @@ class LabelStore(Ledger):
 
     def write_out(self, job: Job) -> Atoms:
         """Write a job's input. Return its structure, with ``job`` and ``file`` in its ``info``."""
-        format = self.labelling.format or "extxyz"
         folder = self.path / "rounds" / f"{job.round:04d}" / "proposed"
         folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"job-{job.number:06d}.{format}"
         atoms = job.atoms.copy()
         atoms.info["job"] = job.number
         with naming(f"job {job.number}"):
-            write_input(
-                path, atoms, format, {**(self.labelling.write_options or {}), **job.settings}
-            )
+            path = self.labelling.write(folder / f"job-{job.number:06d}", replace(job, atoms=atoms))
         atoms.info["file"] = str(path)
         return atoms
+
+    def _with_state(self, job: Job, result: JobResult) -> JobResult:
+        """Return a result that states the charge and spin which the DFT input gave its job."""
+        if self.labelling.dft_input is None or not result.labels:
+            return result
+        added = self.labelling.dft_input.state_it_adds(job.atoms)
+        return replace(result, info={**result.info, **added})
 
     def _commit_attached_labels(self, jobs: Sequence[Job], numbers: Sequence[int]) -> None:
         """Commit the labels that structures carry. They must agree with any that are stored."""
@@ -236,6 +266,9 @@ class LabelStore(Ledger):
         """Run the jobs, and commit each result as it arrives."""
         if not jobs:
             return
+        if self.labelling.dft_input is not None and not self._has_reproduced_output:
+            reproduce_finished_output(self.path, self.labelling)
+            self._has_reproduced_output = True
         earlier = self.labels
         self.set_aside([job for job in jobs if job.number in earlier])
         give_notes = not earlier
@@ -251,9 +284,11 @@ class LabelStore(Ledger):
         first = min(failures)
         if len(failures) == len(jobs) and self._looks_broken(jobs, essential):
             self.set_aside(jobs)  # so that a repaired set-up is tried on the same structures
+            job = self.jobs[first]
+            cause = failures[first].replace(str(self.job_path(job)), str(self.earlier_try(job)))
             raise AseUqError(
                 f"all {len(jobs)} jobs of round {jobs[0].round} failed, the first with: "
-                f"{failures[first]}. Fix that, and run this again to retry them"
+                f"{cause}. Fix that, and run this again to retry them"
             )
         warnings.warn(
             f"{len(failures)} of {len(jobs)} jobs failed and give no label (job {first}: "

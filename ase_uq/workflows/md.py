@@ -42,7 +42,6 @@ from ase_uq.learning.summary import Summary
 from ase_uq.learning.work import Callback, Start, Work
 from ase_uq.reference.labelling import Labelling
 from ase_uq.reference.oracles import Oracle
-from ase_uq.reference.writing import write_input
 from ase_uq.storage.files import PathLike, free_name
 from ase_uq.structures.supercells import repeat_counts, supercell
 
@@ -207,6 +206,7 @@ def run_md(
         folder = RunFolder(directory or trajectory.default_folder(), labelling)
         # The model may come without its training data. Similar structures are then generated.
         initial = Start(calc, training, calibration, fit_options, needs_data=False)
+        atoms = labelling.in_state_of_input(atoms)
         return _run_with_learning(initial, atoms, given, trajectory, folder, callback)
 
 
@@ -218,16 +218,16 @@ def write_to_label(
     A structure that is too large is replaced by small cells around its most uncertain atoms. The
     files go into a new folder, STEM-to-label. Return them, and a sentence for the user.
     """
-    format = labelling.format or "extxyz"
     try:
         cells = cells_at_worst(
             calculator, without_labels(atoms), labelling.max_atoms or DEFAULT_MAX_ATOMS
         )
         folder = free_name(f"{stem}-to-label")
         folder.mkdir()
-        files = [folder / f"cell-{index + 1}.{format}" for index in range(len(cells))]
-        for path, cell in zip(files, cells, strict=True):
-            write_input(path, cell.atoms, format, labelling.write_options or {})
+        numbered_cells = enumerate(cells, 1)
+        files = [
+            labelling.write(folder / f"cell-{number}", cell) for number, cell in numbered_cells
+        ]
     except InputError as error:
         return [], f"Nothing was written to label, since {error}."
     what = "small cells around its worst atoms" if cells[0].is_small_cell else "it"

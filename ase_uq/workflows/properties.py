@@ -181,7 +181,8 @@ def crystal_properties(
         Keeps the labels. The default is ``ase-uq-properties``, with a number for each other
         crystal, model or oracle.
     propose, format, write_options
-        Without an oracle, write out the structures to label, through this writer of ASE.
+        Write out the structures to label, through this writer of ASE. If the oracle is a DFT input,
+        each job gets a folder that is ready to submit instead.
     results
         The reference results for those structures. ``reading`` goes to `read_dataset`.
     on_row
@@ -194,7 +195,9 @@ def crystal_properties(
     if results is None and reading:
         raise InputError(f"crystal_properties takes no {min(reading)}, unless it reads results")
     labelling = Labelling(oracle, executor, time_limit, max_atoms, format, write_options)
+    labelling = labelling.by_hand() if propose else labelling
     crystal = Crystal.of(atoms)
+    labelling.check_covers(crystal.atoms)
     named = _checked_names(crystal, rows)
     formula = crystal.atoms.get_chemical_formula(empirical=True)
     if oracle is None and not propose and results is None:

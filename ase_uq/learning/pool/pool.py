@@ -45,14 +45,17 @@ class Pool:
     """
 
     def __init__(self, run: Run, frames: Sequence[Atoms], labelled: bool) -> None:
+        labelling = run.folder.store.labelling
         self.run = run
         self.frames = frames
         self.labelled = labelled
-        self.executor = run.folder.store.labelling.executor
+        self.executor = labelling.executor
         for index, atoms in enumerate(frames):
             with naming(f"pool frame {index}"):
                 check_structure(atoms)
                 check_can_be_labelled(atoms, None if labelled else run.max_atoms)
+                if not labelled:
+                    labelling.check_covers(atoms)
                 if labelled and (not _has_label(atoms)):
                     raise InputError(
                         "the energy label is missing, and there is no oracle to give one"

@@ -103,6 +103,8 @@ def screen(
     labelling = Labelling(oracle, executor, time_limit, None, format, write_options)
     may_use_attached = labelling.oracle is None and results is None
     frames, source_indices = _read_candidates(candidates, may_use_attached, reading, lowest or 1)
+    for atoms in frames:
+        labelling.check_covers(atoms)
     use_attached = may_use_attached and _all_are_labelled(frames)
     if not quantity:
         quantity = _ranking_energy(frames) if lowest else energy

@@ -189,6 +189,7 @@ class Search(ABC):
     def check_can_be_labelled(self, atoms: Atoms) -> None:
         """Refuse a structure that is invalid, or too large for a search or for the reference."""
         check_structure(atoms)
+        self._store.labelling.check_covers(atoms)
         free_atoms = np.sum(~fixed_atoms(atoms))
         if free_atoms > MAX_FREE_ATOMS:
             raise InputError(
@@ -232,6 +233,7 @@ class Search(ABC):
         jobs: list[Job] = []
         for frame in without_job:
             job = Job(frames[frame].copy(), needs=self.needs(frames[frame]), role=TRAINING)
+            (job,) = self._store.with_meshes([job], search=[*self._jobs, *jobs])
             (stored,) = self._store.find([job], after_failure=True)
             if stored is None or stored.number in asked_before:
                 budget_left -= 1
