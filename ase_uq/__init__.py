@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from ase_uq.reference.inputs.oracle import input_oracle as input_oracle
     from ase_uq.uncertainty.estimate import Estimate as Estimate
     from ase_uq.uncertainty.scales import Scale as Scale
+    from ase_uq.workflows.build import build_potential as build_potential
     from ase_uq.workflows.md import run_md as run_md
     from ase_uq.workflows.properties import crystal_properties as crystal_properties
     from ase_uq.workflows.train import train as train
@@ -77,6 +78,7 @@ _NAMES_BY_MODULE = {
     "potentials.gmp_snn.ibuq": ["IBUQPotential"],
     "reference.inputs.oracle": ["input_oracle"],
     "uncertainty.scales": ["Scale"],
+    "workflows.build": ["build_potential"],
     "workflows.md": ["run_md"],
     "workflows.properties": ["crystal_properties"],
     "workflows.train": ["train"],

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 from ase_uq import __version__
 from ase_uq.cli import (
     audit,
+    build,
     calibrate,
     demo,
     evaluate,
@@ -37,6 +38,7 @@ from ase_uq.runtime.interrupts import interruptible
 
 COMMANDS = (
     demo,
+    build,
     train,
     calibrate,
     predict,

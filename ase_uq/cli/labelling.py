@@ -27,8 +27,11 @@ STAGE_DESCRIPTIONS = {
     "rehearsal": "learned where the guard objected to fresh runs",
     "check": "calibrated on fresh runs",
     "audit": "audited",
+    "held out": "calibrated on fresh runs",
+    "repair": "learned where the check failed",
+    "end": "checked",
 }
-"""How a line of progress describes the closing stages of learning during MD."""
+"""How a line of progress describes the closing stages of a build, or of learning during MD."""
 RUNNING_FLAGS = ("--command", "--time-limit", "--workers", "--scheduler")
 """The flags that apply only when an oracle runs the jobs."""
 WRITING_FLAGS = ("--format", "--write-options")
@@ -38,19 +41,21 @@ ON_THE_FLY_FLAGS = ("--max-labels", "--max-steps", "--directory", "--training", 
 
 
 def add_arguments(
-    parser: argparse.ArgumentParser, without_oracle: str, max_atoms: str | None = "no limit"
+    parser: argparse.ArgumentParser, without_oracle: str | None, max_atoms: str | None = "no limit"
 ) -> argparse._ArgumentGroup:
     """Add the flags that say how jobs are run or written out, and return their group.
 
     For the help text, ``without_oracle`` says what the command does without an ``--oracle``, and
-    ``max_atoms`` is the default of ``--max-atoms``. If that is None, the flag is left out.
+    ``max_atoms`` is the default of ``--max-atoms``. If that is None, the flag is left out. If
+    ``without_oracle`` is None, the oracle is required, and there are no flags for writing.
     """
     group = parser.add_argument_group("labelling")
     group.add_argument(
         "--oracle",
+        required=without_oracle is None,
         help="the reference: your input for pw.x, CP2K, ORCA or Gaussian, or folder for VASP; or "
-        "pyscf:FUNCTIONAL/BASIS, emt, xtb, chgnet, a model file or module:function; "
-        f"without it, {without_oracle}",
+        "pyscf:FUNCTIONAL/BASIS, emt, xtb, chgnet, a model file or module:function"
+        + (f"; without it, {without_oracle}" if without_oracle else ""),
     )
     group.add_argument(
         "--command", help='how the program of that input starts, such as "mpirun -np 8 pw.x"'
@@ -65,6 +70,8 @@ def add_arguments(
     where = group.add_mutually_exclusive_group()
     where.add_argument("--workers", type=options.count, help="run jobs in this many processes")
     where.add_argument("--scheduler", metavar="ADDRESS", help="run jobs on this Dask scheduler")
+    if without_oracle is None:
+        return group
     group.add_argument(
         "--format",
         help="how structures are written out: a format of ASE (extxyz), or your DFT input",
@@ -199,6 +206,8 @@ def show_round(row: dict[str, Any]) -> None:
     parts = [f"round {row['round']}: {row['labels']} labels"]
     if row["step"] is not None:
         parts.append(STAGE_DESCRIPTIONS.get(row["stage"], f"step {row['step']}"))
+    elif row["stage"]:
+        parts.append(STAGE_DESCRIPTIONS.get(row["stage"], "trained"))
     units = {"batch_energy_mae": "meV", "batch_force_mae": "meV/Å"}
     errors = [f"{1e3 * row[key]:.1f} {unit}" for key, unit in units.items() if row[key] is not None]
     if errors:

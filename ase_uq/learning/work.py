@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ase import Atoms
 
@@ -24,7 +24,6 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import naming
 from ase_uq.data.reading import Source
 from ase_uq.errors import InputError
-from ase_uq.learning.md.rounds import Policy
 from ase_uq.learning.places import check_can_be_labelled
 from ase_uq.learning.pool import manual
 from ase_uq.learning.run import Run
@@ -33,7 +32,7 @@ from ase_uq.learning.start import check_fit_options, start, why_it_cannot_learn
 from ase_uq.learning.storage import history
 from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.learning.storage.questions import UNTRAINED_TASKS, unfinished_round_error
-from ase_uq.learning.storage.records import AmendPlan, MDPlan, Plan, Record
+from ase_uq.learning.storage.records import AmendPlan, Plan, Record
 from ase_uq.learning.summary import Summary
 from ase_uq.potentials.base import Supplied
 from ase_uq.reference.checks import Judge
@@ -45,6 +44,16 @@ ROUNDS_PER_PLOT = 25
 """MD and searches redraw the learning curve this rarely, since that takes longer than a round."""
 Callback = Callable[[dict[str, Any]], None]
 """A function that is called with each finished round's row of the history."""
+
+
+class Policy(Protocol):
+    """Decides the rounds of a task: of learning during MD, or of building a potential."""
+
+    def begin_round(self) -> Plan | None:
+        """Commit the next plan, or return None at the end."""
+
+    def finish_round(self, plan: Any) -> None:
+        """Close a round whose jobs are done. The plan is of the kind that `begin_round` gives."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,8 @@ class Work:
         self._start_arguments = first
         self._callback = callback
         self._rounds_plotted = 0
+        self.waiting: list[Atoms] = []
+        """The structures of the open round that were written out, and have no result yet."""
         supplied = first.calc.potential.supplied() if first.calc else Supplied()
         self.run = Run(folder, self._after_round, supplied)
         self.why_it_cannot_learn: str | None = None
@@ -155,26 +166,28 @@ class Work:
                 if self.folder.records and self.has_model:
                     self._write_history(plot=True)
 
-    def label(self, plan: Plan) -> None:
-        """Have the oracle label the jobs of a round of learning."""
+    def label(self, plan: Plan, by_hand: bool = False) -> None:
+        """Have the jobs of a round labelled. With ``by_hand``, they may be left `waiting`."""
         is_untrained = not self.run.model.potential.trained
         jobs = self.folder.jobs(plan)
         # With ``essential``, even one failed job is an error if the folder has no label at all.
-        # Without ``by_hand``, no structure is written out for the user to compute.
-        self.store.request(jobs, self.run.judge, essential=is_untrained, by_hand=False)
+        delivery = self.store.request(jobs, self.run.judge, essential=is_untrained, by_hand=by_hand)
+        self.waiting = delivery.waiting
 
-    def rounds(self, policy: Policy) -> Iterator[Path]:
-        """Run the rounds of MD that the policy chooses, beginning with an open one.
+    def rounds(self, policy: Policy, by_hand: bool = False) -> Iterator[Path]:
+        """Run the rounds that the policy chooses, beginning with an open one.
 
-        After each round, yield the file of the model that the round began with.
+        After each round, yield the file of the model that the round began with. With ``by_hand``,
+        this ends at a round whose jobs are `waiting` for the user.
         """
         while True:
             plan = self.folder.open_plan() or policy.begin_round()
             if not plan:
                 return
-            assert isinstance(plan, MDPlan)  # `on` has refused any other
             model_before = self.model_path
-            self.label(plan)
+            self.label(plan, by_hand)
+            if self.waiting:
+                return
             policy.finish_round(plan)
             yield model_before
 

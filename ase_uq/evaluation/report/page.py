@@ -46,7 +46,7 @@ def as_html(evaluation: Figures, title: str) -> str:
     # This is the miscalibration area that perfect bars would show with sets of these sizes.
     chance_area = sampling_floor(evaluation.calibration_structures, evaluation.structures)
     accuracy_plot, *bar_plots = (
-        _figure_html(caption, figure) for caption, figure in captioned_plots(evaluation)
+        figure_html(caption, figure) for caption, figure in captioned_plots(evaluation)
     )
     opening = (
         f"{escape(tables.introduction(evaluation))} {escape(tables.repeats_sentence(evaluation))}"
@@ -82,7 +82,7 @@ def _table_html(table: tables.Table) -> str:
     return '<div class="scroll"><table>\n' + "\n".join(rows) + "\n</table></div>"
 
 
-def _figure_html(caption: str, figure: Figure) -> str:
+def figure_html(caption: str, figure: Figure) -> str:
     """Return a plot and its caption, with the image embedded as a PNG."""
     stream = io.BytesIO()
     figure.savefig(stream, format="png", dpi=PLOT_DPI)

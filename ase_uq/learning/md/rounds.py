@@ -25,7 +25,7 @@ import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice, pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -134,16 +134,6 @@ class Batch:
     def count(self, role: str) -> int:
         """Return how many of its jobs have this role."""
         return sum(job.role == role for job in self.jobs)
-
-
-class Policy(Protocol):
-    """Decides the rounds of MD: `ModelPolicy` for a model, `TrajectoryPolicy` for a trajectory."""
-
-    def begin_round(self) -> MDPlan | None:
-        """Commit the next plan, or return None at the end."""
-
-    def finish_round(self, plan: MDPlan) -> None:
-        """Close a round whose jobs are done."""
 
 
 class Rounds:

@@ -21,8 +21,13 @@ from ase_uq.reference.labelling import Labelling
 from ase_uq.reference.same_oracle import is_known, same_oracle
 from ase_uq.storage.files import free_name
 
-FINISHING_METHODS = {"pool": "learn_from_pool", "md": "learn_from_md", "manual": "add_labels"}
-"""For each task that retrains, the method of `ActiveLearner` that finishes an open round of it."""
+FINISHING_METHODS = {
+    "pool": "learn_from_pool",
+    "md": "learn_from_md",
+    "manual": "add_labels",
+    "build": "build_potential (ase-uq build)",
+}
+"""For each task that retrains, the call that finishes an open round of it."""
 UNTRAINED_TASKS = ("audit", "screen", "relax", "neb", "property")
 """The tasks that train no model. They ask for their labels again when they resume, so a round that
 they left unfinished can simply be closed."""

@@ -93,6 +93,18 @@ class AmendPlan(Plan):
     """How long to retrain; see `Run.learn`. None stands for ``"usual"``."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class BuildPlan(Plan):
+    """The plan of a round of `build_potential`."""
+
+    stage: str
+    """``"training"``, ``"held out"``, ``"repair"`` or ``"end"``."""
+    objections: Sequence[str] = ()
+    """At the end: what the guard had against the run of a large cell, if anything."""
+    tolerance: float | None = None
+    """At the end: the guard's tolerance in that run, in eV/Å."""
+
+
 @dataclass
 class Walker:
     """The state of one MD trajectory (a walker) after a round, apart from its atoms."""
@@ -282,6 +294,7 @@ PLANS: dict[str, type[Plan]] = {
     "property": SearchPlan,
     "screen": ScreenPlan,
     "amend": AmendPlan,
+    "build": BuildPlan,
 }
 """The class of the plans of each task. A task that is not listed has a plain `Plan`."""
 RECORDS: dict[str, type[Record]] = {"md": MDRecord}
