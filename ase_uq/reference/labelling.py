@@ -24,7 +24,7 @@ from ase_uq.reference.inputs.codes import read_input
 from ase_uq.reference.inputs.job_meshes import KPTS
 from ase_uq.reference.inputs.oracle import InputOracle
 from ase_uq.reference.jobs import Job, JobResult, stored_result
-from ase_uq.reference.oracles import as_oracle
+from ase_uq.reference.oracles import NamedOracle, as_oracle
 from ase_uq.reference.progress import Progress
 from ase_uq.reference.running import forget_start, run_job, was_cut_short
 from ase_uq.reference.writing import write_input
@@ -93,6 +93,8 @@ class Labelling:
         """Refuse a structure that the input cannot describe, such as one with a new element."""
         if self.dft_input is not None:
             self.dft_input.files(atoms, self.dft_input.meshed(atoms).mesh)
+        elif isinstance(self.oracle, NamedOracle):
+            self.oracle.check_covers(atoms)
 
     def in_state_of_input(self, atoms: Atoms) -> Atoms:
         """Return the structure with any charge or spin that the input would give it.

@@ -16,6 +16,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from ase import Atoms
+
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
 from ase_uq.potentials.pretrained.calculator import CalculatorPotential
@@ -23,6 +25,7 @@ from ase_uq.potentials.pretrained.hooks import inner_networks, parts
 from ase_uq.potentials.pretrained.presets import PACKAGED
 from ase_uq.reference.inputs.codes import may_be_input
 from ase_uq.reference.inputs.oracle import InputCalculator, input_oracle
+from ase_uq.reference.inputs.pyscf import is_pyscf_name, pyscf_oracle
 from ase_uq.runtime.optional import require
 from ase_uq.uncertainty.file import is_model_file
 from ase_uq.uncertainty.model import CalibratedModel
@@ -41,9 +44,9 @@ MAX_PATH_LENGTH = 120
 class NamedOracle:
     """An oracle that is given by its name.
 
-    The name is ``"emt"``, ``"xtb"`` or ``"tblite"`` (both GFN2-xTB), ``"module:function"``, a model
-    file, or the name of a pretrained model. Only the name travels to a worker, and each process
-    loads a model once.
+    The name is ``"emt"``, ``"xtb"`` or ``"tblite"`` (both GFN2-xTB),
+    ``"pyscf:FUNCTIONAL/BASIS"``, ``"module:function"``, a model file, or the name of a pretrained
+    model. Only the name travels to a worker, and each process loads a model once.
     """
 
     name: str
@@ -61,9 +64,16 @@ class NamedOracle:
     @property
     def is_imported(self) -> bool:
         """Whether the name is that of a user's function, as ``module:function``."""
-        return ":" in self.name and not os.path.isfile(self.name)
+        return ":" in self.name and not is_pyscf_name(self.name) and not os.path.isfile(self.name)
+
+    def check_covers(self, atoms: Atoms) -> None:
+        """Refuse a structure that the oracle is known not to take, before any job is run."""
+        if is_pyscf_name(self.name):
+            pyscf_oracle(self.name).check_covers(atoms)
 
     def _factory(self) -> Oracle:
+        if is_pyscf_name(self.name):
+            return pyscf_oracle(self.name)
         if self.name.lower() == "emt":
             return resolve_name("ase.calculators.emt:EMT")
         if self.name.lower() in ("xtb", "tblite"):
