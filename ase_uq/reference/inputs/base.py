@@ -32,6 +32,8 @@ QUOTED_LINES = 5
 """How many of its last lines a failed program is quoted with, if it names no reason."""
 DOUBLET = 2
 """The multiplicity of one unpaired electron."""
+OPPOSED_MOMENT = 0.5
+"""Bohr magnetons. Initial moments over this, in both directions, ask for broken spin symmetry."""
 
 
 class State(NamedTuple):
@@ -149,6 +151,26 @@ class DFTInput(ABC):
         if is_molecule(atoms):
             return State(charge, self._multiplicity_of_molecule(atoms, charge))
         return State(charge, self._multiplicity_of_solid(atoms))
+
+    def state_of_molecule(self, atoms: Atoms) -> tuple[int, int]:
+        """Return a job's charge and multiplicity, for a code that takes only molecules."""
+        formula = atoms.get_chemical_formula()
+        if atoms.pbc.any():
+            raise InputError(
+                f"{self.code} takes only molecules, and this {formula} is periodic. If it is a "
+                "whole molecule in a box, set atoms.pbc = False"
+            )
+        moments = atoms.get_initial_magnetic_moments()
+        if min(moments.max(), -moments.min()) > OPPOSED_MOMENT:
+            raise InputError(
+                f"{formula} has opposed initial moments, and {self.code} is given only their sum. "
+                "Remove them, and state atoms.info['multiplicity']"
+            )
+        charge, multiplicity = self.state(atoms)
+        multiplicity = multiplicity or 1
+        if charge % 1 or multiplicity % 1:
+            raise InputError(f"{self.code} needs a whole charge and multiplicity for {formula}")
+        return int(charge), int(multiplicity)
 
     def state_it_adds(self, atoms: Atoms) -> dict[str, Any]:
         """Return the ``info`` that says which charge and spin the input gives this structure.
