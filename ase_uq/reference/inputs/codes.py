@@ -6,10 +6,14 @@ from pathlib import Path
 
 from ase_uq.errors import InputError
 from ase_uq.reference.inputs.base import DFTInput, text_if_any
+from ase_uq.reference.inputs.cp2k import CP2KInput
 from ase_uq.reference.inputs.espresso import EspressoInput
+from ase_uq.reference.inputs.gaussian import GaussianInput
+from ase_uq.reference.inputs.orca import OrcaInput
+from ase_uq.reference.inputs.vasp import VaspInput
 from ase_uq.storage.files import PathLike
 
-CODES: tuple[type[DFTInput], ...] = (EspressoInput,)
+CODES: tuple[type[DFTInput], ...] = (EspressoInput, CP2KInput, VaspInput, OrcaInput, GaussianInput)
 """A file is taken for an input of the first of these that recognises it."""
 LARGEST_INPUT = 20_000_000
 """Bytes. A larger file is no input, and is not read."""
