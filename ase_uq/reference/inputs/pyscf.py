@@ -158,8 +158,6 @@ def _charge_and_unpaired(atoms: Atoms) -> tuple[int, int]:
 
 def _check_functional(functional: str) -> None:
     """Refuse a functional that is unknown, has no energy, or needs a package that is missing."""
-    if not Level(functional).has_energy:
-        raise InputError(f"{functional} is a potential with no energy, so it gives no label")
     libxc = _pyscf("dft.libxc")
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -167,6 +165,8 @@ def _check_functional(functional: str) -> None:
             libxc.parse_xc(name)
     except (KeyError, ValueError, IndexError, NotImplementedError) as error:
         raise InputError(f"PySCF cannot use the functional {functional!r}: {error}") from None
+    if not Level(name).has_energy:
+        raise InputError(f"{functional} is a potential with no energy, so it gives no label")
     if dispersion and find_spec("pyscf.dispersion") is None:
         raise InputError(
             f"{functional} has a dispersion correction; run: pip install pyscf-dispersion"

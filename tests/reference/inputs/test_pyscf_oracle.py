@@ -80,6 +80,7 @@ def test_an_unconverged_scf_is_a_failed_job(tmp_path, monkeypatch):
         ("pyscf:pbee/sto-3g", "functional 'pbee'"),
         ("pyscf:mp2/sto-3g", "functional 'mp2'"),
         ("pyscf:b2plyp/sto-3g", "b2plyp"),
+        ("pyscf:mgga_x_tb09/sto-3g", "no energy"),
         ("pyscf:pbe/def3-svp", "basis set 'def3-svp'"),
         ("pyscf:pbe/gth-dzvp", "needs a pseudopotential"),
     ],
@@ -106,3 +107,9 @@ def test_a_structure_that_is_not_covered_is_refused_before_any_job(atoms, cause)
 
 def test_the_name_is_not_taken_for_a_function():
     assert not as_oracle("pyscf:pbe/sto-3g").is_imported
+
+
+def test_a_dispersion_correction_names_the_package_that_it_needs(monkeypatch):
+    monkeypatch.setattr(pyscf_module, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match="pip install pyscf-dispersion"):
+        as_oracle("pyscf:b3lyp-d3bj/sto-3g")
