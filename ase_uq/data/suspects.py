@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms, units
 from ase.data import covalent_radii
+from scipy.stats import spearmanr
 
 from ase_uq.data.example import (
     Example,
@@ -349,6 +350,8 @@ def _has_wrong_modulus(solids: list[Example], too_stiff: bool) -> bool:
     energies = np.array([solid.energy for solid in solids])[in_range]
     is_torn = tensions.min() > 0 and np.cov(log_volumes, energies)[0, 1] > 0
     by_chance = np.tanh(LIMITS.standard_errors / np.sqrt(count - 3))  # Fisher's z-transformation
+    # One sheared cell at the end of the range can set the slope, so the ranks must agree with it.
+    correlation = max(correlation, spearmanr(log_volumes, tensions).statistic)
     return bool(correlation < -max(LIMITS.clear_correlation, by_chance) and not is_torn)
 
 

@@ -15,8 +15,7 @@ from ase_uq.data.example import without_fixed_zeros
 from ase_uq.data.labels import as_example, attached_results
 from ase_uq.errors import AseUqError, AseUqWarning, InputError, OtherOracleError
 from ase_uq.reference.checks import difference
-from ase_uq.reference.inputs.base import DFTInput, frames_of
-from ase_uq.reference.inputs.job_meshes import KPTS
+from ase_uq.reference.inputs.base import KPTS, DFTInput, frames_of
 from ase_uq.reference.jobs import Job, stored_result
 from ase_uq.reference.labelling import Labelling
 from ase_uq.storage.files import read_json, write_json

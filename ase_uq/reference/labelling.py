@@ -19,9 +19,8 @@ from ase import Atoms
 from ase.io.formats import ioformats
 
 from ase_uq.errors import AseUqError, InputError
-from ase_uq.reference.inputs.base import DFTInput
+from ase_uq.reference.inputs.base import KPTS, DFTInput
 from ase_uq.reference.inputs.codes import read_input
-from ase_uq.reference.inputs.job_meshes import KPTS
 from ase_uq.reference.inputs.oracle import InputOracle
 from ase_uq.reference.jobs import Job, JobResult, stored_result
 from ase_uq.reference.oracles import NamedOracle, as_oracle
@@ -111,9 +110,13 @@ class Labelling:
     def write(self, stem: Path, job: Job) -> Path:
         """Write a job out for the user to run, and return its file or its folder."""
         if self.dft_input is not None:
-            mesh = job.settings.get(KPTS) or self.dft_input.meshed(job.atoms).mesh
-            self.dft_input.write(stem, job.atoms, tuple(mesh))
+            self.dft_input.write(stem, job.atoms, job.settings)
             return stem
+        if KPTS in job.settings and self.format is None:
+            raise InputError(
+                "it has the k-mesh of a DFT input. Name that input again: as the oracle to run the "
+                "job, or as the format (--format) to write it out"
+            )
         format = self.format or "extxyz"
         path = stem.with_name(f"{stem.name}.{format}")
         write_input(path, job.atoms, format, {**(self.write_options or {}), **job.settings})

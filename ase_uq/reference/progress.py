@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-import time
+from time import monotonic
 
 QUIET_SECONDS = 20.0
 """Lines are at least this far apart, so jobs that are quicker than that print none."""
@@ -15,13 +15,13 @@ class Progress:
     def __init__(self, total: int) -> None:
         self._total = total
         self._done = 0
-        self._start = time.monotonic()
+        self._start = monotonic()
         self._last_line = self._start
 
     def count_job(self) -> None:
         """Count one more job as done."""
         self._done += 1
-        now = time.monotonic()
+        now = monotonic()
         if now - self._last_line < QUIET_SECONDS:
             return
         self._last_line = now

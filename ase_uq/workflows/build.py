@@ -42,7 +42,11 @@ from ase_uq.workflows.building.result import REPORT_MARKER, Build
 from ase_uq.workflows.outputs import check_output
 
 DEFAULT_FOLDER = "ase-uq-build"
-DEFAULT_LIMITS = {"tolerance": LEARNING_TOLERANCE, "max_labels": 100, "use_sevennet": True}
+DEFAULT_LIMITS: dict[str, Any] = {
+    "tolerance": LEARNING_TOLERANCE,
+    "max_labels": 100,
+    "use_sevennet": True,
+}
 """The settings that a resume may change, with the values of a new build that names none."""
 SMALL_CELL_ATOMS = 32
 """By default, a smaller crystal is repeated up to this many atoms for the reference."""

@@ -13,6 +13,7 @@ import ase_uq
 from ase_uq import cli
 from ase_uq.evaluation.evaluation import Evaluation
 from ase_uq.learning.auditing import Audit
+from ase_uq.workflows.building.result import Build
 from ase_uq.workflows.md import MDOutcome
 from ase_uq.workflows.properties import CrystalTable
 from ase_uq.workflows.training.result import Training
@@ -23,7 +24,7 @@ FENCED = re.compile(r"^```.*?^```", re.M | re.S)
 CALL = re.compile(r"([\w.]+)(?:\((.*)\))?")
 FLAG = re.compile(r"(?<!\S)(?:--[a-z][\w-]*|-[a-z]\b)")
 RETURNED = {"evaluate": Evaluation, "audit": Audit, "train": Training}
-RETURNED |= {"run_md": MDOutcome, "crystal_properties": CrystalTable}
+RETURNED |= {"run_md": MDOutcome, "crystal_properties": CrystalTable, "build_potential": Build}
 """The row of a function shows the members of what it returns."""
 
 

@@ -12,7 +12,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from ase import Atoms
@@ -28,6 +28,15 @@ from ase_uq.structures.electronic_state import (
 
 Files = dict[str, str | Path]
 """The files of one job by their names. Each is a text, or an existing file to copy."""
+KPTS = "kpts"
+"""The setting of a job that holds its mesh, under ASE's name for it."""
+CENTRED = "centred"
+"""The setting of a job that replaces a shifted mesh by a Γ-centred one of twice the points.
+
+If a shifted mesh lacks the symmetry of the lattice, the code adds the missing points. A strain ends
+the symmetry and so removes them, and the energy and the stress jump. The doubled mesh holds all of
+those points at any strain.
+"""
 QUOTED_LINES = 5
 """How many of its last lines a failed program is quoted with, if it names no reason."""
 DOUBLET = 2
@@ -50,7 +59,7 @@ class DFTInput(ABC):
 
     code: ClassVar[str]
     """The code's name, for messages."""
-    programs: ClassVar[tuple[str, ...]]
+    programs: tuple[str, ...]
     """The usual names of its program. The first that is on the PATH is the default command."""
     ase_section: ClassVar[str | None] = None
     """The section of ASE's configuration file whose ``command`` starts the program."""
@@ -136,6 +145,14 @@ class DFTInput(ABC):
         users_mesh = shared_within_run(cell, [MeshedCell.of(self.atoms, self.mesh)])
         return cell._replace(mesh=users_mesh or cell.mesh)
 
+    def shift(self, mesh: Mesh) -> np.ndarray:
+        """Return (3,) by how many steps a mesh is off Γ, if the code symmetrises its k-points."""
+        return np.zeros(3)
+
+    def without_shift(self) -> Self:
+        """Return a copy whose meshes are centred on Γ. A code that has a `shift` overrides this."""
+        return self
+
     def state(self, atoms: Atoms) -> State:
         """Return a job's charge and spin: the structure's, and else the input's own."""
         stated = charge_and_multiplicity(atoms)
@@ -214,9 +231,16 @@ class DFTInput(ABC):
         if lacking:
             raise InputError(f"{self.path} has no {what} for {' or '.join(lacking)}")
 
-    def write(self, folder: Path, atoms: Atoms, mesh: Mesh) -> None:
-        """Write a job's files into a folder."""
-        files = self.files(atoms, mesh)
+    def write(self, folder: Path, atoms: Atoms, settings: Mapping[str, Any]) -> None:
+        """Write a job's files into a folder. Its ``settings`` may hold `KPTS` and `CENTRED`."""
+        mesh = settings.get(KPTS)
+        mesh = self.meshed(atoms).mesh if mesh is None else tuple(map(int, mesh))
+        if settings.get(CENTRED):
+            is_shifted = (self.shift(mesh) != 0) & MeshedCell.of(atoms, mesh).sampled
+            doubled = np.where(is_shifted, 2, 1) * mesh
+            files = self.without_shift().files(atoms, tuple(doubled.tolist()))
+        else:
+            files = self.files(atoms, mesh)
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             if isinstance(content, Path):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import os
 import re
+from copy import copy
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from ase import Atoms
@@ -110,6 +112,17 @@ class EspressoInput(DFTInput):
         if "rism" in self.namelists:
             namelists["rism"] = self.namelists["rism"]
         return files | {"job.pwi": as_text(namelists, self._cards(periodic, species, labels, mesh))}
+
+    def shift(self, mesh: Mesh) -> np.ndarray:
+        """Return (3,) by how many steps the mesh is off Γ. With nosym, no point is added to it."""
+        keeps_its_points = is_on(self.namelists["system"].get("nosym", "F"))
+        return np.zeros(3) if keeps_its_points else self.shifts / 2
+
+    def without_shift(self) -> Self:
+        """Return a copy whose meshes are centred on Γ."""
+        centred = copy(self)
+        centred.shifts = np.zeros(3, dtype=int)
+        return centred
 
     def failure(self, folder: Path) -> str:
         """Return pw.x's error message, or its note that it stopped early."""

@@ -6,12 +6,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ase_uq.reference.inputs.base import DFTInput
-from ase_uq.reference.inputs.meshes import MeshedCell, shared_within_run, shared_within_search
+from ase_uq.reference.inputs.base import CENTRED, KPTS, DFTInput
+from ase_uq.reference.inputs.meshes import (
+    MESHES,
+    MeshedCell,
+    breaks_symmetry,
+    shared_within_run,
+    shared_within_search,
+)
 from ase_uq.reference.jobs import Job
-
-KPTS = "kpts"
-"""The setting that holds a job's mesh, under ASE's name for it."""
 
 
 class JobMeshes:
@@ -48,8 +51,23 @@ class JobMeshes:
                 mesh = mesh or shared_within_run(cell, anchors[_formula(job)]) or cell.mesh
                 _add_if_new(anchors[_formula(job)], cell._replace(mesh=mesh))
                 job = replace(job, settings={**job.settings, KPTS: list(mesh)})
+                if self._needs_centring(job, search):
+                    job = replace(job, settings={**job.settings, CENTRED: True})
             meshed.append(job)
         return meshed
+
+    def _needs_centring(self, job: Job, search: Sequence[Job]) -> bool:
+        """Tell whether a job is of a search that strains its cell, where a shift would jump."""
+        cell = self._cell_of(job)
+        shift = self._input.shift(cell.mesh)
+        if not shift.any():
+            return False
+        for earlier in search:
+            if KPTS not in earlier.settings:
+                continue
+            if self._cell_of(earlier).is_strained_copy(cell, MESHES.strain_within_search):
+                return bool(earlier.settings.get(CENTRED))
+        return "stress" in job.needs and breaks_symmetry(cell, shift)
 
     def _cell_of(self, job: Job) -> MeshedCell:
         return self._cells.get(job.number) or MeshedCell.of(job.atoms, job.settings[KPTS])

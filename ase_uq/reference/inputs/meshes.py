@@ -8,11 +8,13 @@ are nearly the same share one mesh.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import spglib
 from ase import Atoms
 from scipy.linalg import eigvalsh
 
@@ -89,6 +91,22 @@ class MeshedCell(NamedTuple):
         """Tell whether both have vacuum in the same directions, and differ by a small strain."""
         same_axes = np.array_equal(self.sampled, other.sampled)
         return same_axes and self.strain_to(other, self.sampled) < limit
+
+
+def breaks_symmetry(cell: MeshedCell, shift: np.ndarray) -> bool:
+    """Tell whether a ``shift`` (3,) in steps breaks the symmetry that a lattice nearly has.
+
+    The usual shift by half a step does so in the primitive cell of fcc, and in a hexagonal plane.
+    """
+    tolerance = MESHES.strain_within_run * np.linalg.norm(cell.vectors, axis=1).min()
+    # spglib gives a deprecation warning at every call.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        symmetry = spglib.get_symmetry((cell.vectors, [(0, 0, 0)], [1]), symprec=tolerance)
+    if symmetry is None:
+        return False
+    first_point = shift * cell.sampled / cell.mesh
+    steps = (first_point @ symmetry["rotations"] - first_point) * cell.mesh
+    return not np.allclose(steps, steps.round())
 
 
 def at_density(atoms: Atoms, density: float) -> MeshedCell:

@@ -65,7 +65,7 @@ def input_oracle(path: PathLike, *, command: str | Sequence[str] | None = None) 
 
 
 class InputCalculator(Calculator):
-    """The ASE calculator of an `InputOracle`. Its one parameter is the k-mesh, ``kpts``.
+    """The ASE calculator of an `InputOracle`. Its parameter ``kpts`` fixes the k-mesh.
 
     Without that, the mesh follows the cell.
     """
@@ -101,9 +101,7 @@ class InputCalculator(Calculator):
         assert self.atoms is not None
         dft_input = self.oracle.input
         folder = Path(self.directory).absolute()
-        mesh = self.parameters.get("kpts")
-        mesh = dft_input.meshed(self.atoms).mesh if mesh is None else tuple(map(int, mesh))
-        dft_input.write(folder, self.atoms, mesh)
+        dft_input.write(folder, self.atoms, self.parameters)
         status = self._run(folder)
         computed = self._read(folder, status)
         motion = find_motion(Shape(_bare(self.atoms)), Shape(_bare(computed)))

@@ -5,8 +5,10 @@ from __future__ import annotations
 import io
 import math
 import re
+from copy import copy
 from itertools import groupby
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from ase import Atoms
@@ -115,6 +117,18 @@ class VaspInput(DFTInput):
         paths = (self.path.with_name(name) for name in ("vasprun.xml", "OUTCAR"))
         return next(filter(Path.is_file, paths), None) if self.path.name == "INCAR" else None
 
+    def shift(self, mesh: Mesh) -> np.ndarray:
+        """Return (3,) by how many steps the mesh is off Γ."""
+        is_even = np.array(mesh) % 2 == 0
+        of_style = np.where(is_even & (self.sampling.style == "Monkhorst-Pack"), 0.5, 0.0)
+        return (of_style + self.sampling.shift) % 1
+
+    def without_shift(self) -> Self:
+        """Return a copy whose meshes are centred on Γ."""
+        centred = copy(self)
+        centred.sampling = self.sampling._replace(style="Gamma", shift=(0.0, 0.0, 0.0))
+        return centred
+
     def failure(self, folder: Path) -> str:
         """Return the message in VASP's box of errors, or else its first line that names one."""
         text = text_if_any(folder / self.stdout) + text_if_any(folder / "stderr.txt")
@@ -152,7 +166,7 @@ class VaspInput(DFTInput):
             self.multiplicity = unpaired + 1
         self.has_free_spin = self.is_polarised and self.multiplicity is None
         if self.is_noncollinear:
-            self.programs = ("vasp_ncl", "vasp")  # type: ignore[misc]
+            self.programs = ("vasp_ncl", "vasp")
         if self.atoms is None:
             return
         if number_of(tags, "NELECT"):

@@ -37,7 +37,7 @@ def small_cells(atoms: Atoms, max_atoms: int, choices: BuildChoices) -> list[Ato
     if copies > MOST_COPIES:
         doubled = supercell(atoms, tuple(np.where(axes, 2, 1).tolist()))
         return small_cells(doubled, max_atoms, choices)
-    shapes = {}
+    shapes: dict[tuple[float, ...], np.ndarray] = {}
     for matrix in _sublattices(copies, axes):
         vectors, reduction = minkowski_reduce(matrix @ atoms.cell.complete(), axes)
         lengths = np.sort(np.linalg.norm(vectors[axes], axis=1))

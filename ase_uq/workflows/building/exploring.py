@@ -152,5 +152,7 @@ class Explorer:
 
 def _atom_distances(model: UncertainCalculator, space: LatentSpace, atoms: Atoms) -> np.ndarray:
     """Return each atom's latent distance (N,) from the training atoms of its element."""
-    points = space.standardised(model.potential.predict(atoms).latents, "atom")
+    latents = model.potential.predict(atoms).latents
+    assert latents is not None
+    points = space.standardised(latents, "atom")
     return space.atom_distances(points, atoms.numbers, model.settings.neighbors)

@@ -34,7 +34,7 @@ from ase_uq.learning.places import cells_at_worst
 from ase_uq.learning.run import Run
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.learning.storage.records import BuildPlan
-from ase_uq.reference.inputs.job_meshes import KPTS
+from ase_uq.reference.inputs.base import KPTS
 from ase_uq.reference.inputs.meshes import MeshedCell
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.identity import structure_keys

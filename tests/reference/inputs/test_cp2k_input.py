@@ -148,7 +148,7 @@ def read(tmp_path):
 def job_of(dft_input, atoms):
     """Write a job, and read it as an input."""
     folder = dft_input.path.parent / "job"
-    dft_input.write(folder, atoms, dft_input.meshed(atoms).mesh)
+    dft_input.write(folder, atoms, {})
     return read_input(folder / "job.inp")
 
 
