@@ -55,7 +55,7 @@ def calculator_of(oracle, folder):
 
 def on_fresh_frames(model, oracle, start, folder, temperature, pressure=None):
     """Label frames of a new run of the model, and print the model's errors and coverage there."""
-    path = folder / f"fresh-{model.potential.fingerprint[:8]}.extxyz"
+    path = folder / "fresh.extxyz"
     done = len(ase.io.read(path, ":")) if path.exists() else 0
     atoms = start.copy()
     atoms.calc = model

@@ -86,6 +86,13 @@ class GuardRelaxation(StoredChoices):
     least_factor: float = 0.5
     """The expected errors are never scaled by less than this. It was set by hand."""
 
+    def factor(self, ratios: Sequence[float]) -> float:
+        """Return the factor that the ratios of true to expected error justify, oldest first."""
+        if len(ratios) < self.recent_stops:
+            return 1.0
+        largest = max(ratios[-self.recent_stops :])
+        return float(np.clip(self.safety_margin * largest, self.least_factor, 1.0))
+
 
 def settings_for(
     folder: RunFolder, given: Mapping[str, Any], starts: Sequence[Atoms]
@@ -303,12 +310,8 @@ class ModelPolicy:
 
     def _guard_factor(self) -> float:
         """Return the factor on the guard's expected errors that the latest stops justify."""
-        relaxation = self._relaxation
         ratios = [ratio for record in self._rounds.records for ratio in record.true_shares]
-        if len(ratios) < relaxation.recent_stops:
-            return 1.0
-        largest = max(ratios[-relaxation.recent_stops :])
-        return float(np.clip(relaxation.safety_margin * largest, relaxation.least_factor, 1.0))
+        return self._relaxation.factor(ratios)
 
     def _stages_since_exploring(self) -> list[str]:
         """Return the stages of the rounds since the walkers last moved."""

@@ -13,6 +13,8 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import accepted
 from ase_uq.errors import AseUqWarning
 from ase_uq.evaluation.evaluation import Evaluation, evaluate
+from ase_uq.guard.tolerance import force_errors
+from ase_uq.learning.measuring import true_shares
 from ase_uq.reference.jobs import Job
 
 
@@ -47,6 +49,27 @@ class MeshNoise(NamedTuple):
     def __str__(self) -> str:
         text = f"{1e3 * self.energy:.2g} meV/atom, {1e3 * self.force:.2g} meV/Å"
         return text if self.stress is None else f"{text}, {self.stress:.2g} GPa"
+
+
+def ratios_at_stops(
+    model: UncertainCalculator,
+    training: Sequence[Job],
+    held_out: Sequence[Job],
+    unseen: Sequence[Job],
+    tolerance: float,
+) -> list[float]:
+    """Return the true over the expected force error, for each unseen label that would stop a run.
+
+    The ``model`` is that of an earlier round, with its ``training`` labels. It is calibrated here
+    on the ``held_out`` ones. A guard with this ``tolerance`` in eV/Å says which labels count.
+    """
+    frames = accepted(job.atoms for job in held_out)
+    with warnings.catch_warnings(action="ignore", category=AseUqWarning):
+        calibrated = model.model.calibrated_on(frames, accepted(job.atoms for job in training))
+    copy = UncertainCalculator.of(calibrated)
+    expected = (force_errors(copy.results_of(job.atoms).bars).max() for job in unseen)
+    stops = [job for job, error in zip(unseen, expected, strict=True) if error > tolerance]
+    return true_shares(copy, stops)
 
 
 def tested_on_later_labels(

@@ -29,6 +29,7 @@ from ase_uq.dynamics import langevin
 from ase_uq.errors import InputError
 from ase_uq.guard.guard import Guard
 from ase_uq.learning.md.fresh_runs import FreshRunChoices, FreshRuns
+from ase_uq.learning.md.model_policy import GuardRelaxation
 from ase_uq.learning.measuring import true_errors
 from ase_uq.learning.places import cells_at_worst
 from ase_uq.learning.run import Run
@@ -41,7 +42,7 @@ from ase_uq.structures.identity import structure_keys
 from ase_uq.workflows.building.cells import large_cell, small_cells
 from ase_uq.workflows.building.choices import BuildChoices, Conditions
 from ase_uq.workflows.building.exploring import Explorer
-from ase_uq.workflows.building.findings import MeshNoise
+from ase_uq.workflows.building.findings import MeshNoise, ratios_at_stops
 
 BUILD_RANDOM_STREAM = 2**29
 """Joins the seed of a build's random numbers, to keep them apart from those of other tasks."""
@@ -158,7 +159,29 @@ class BuildPolicy:
         """Learn from a round whose jobs are done."""
         is_last_training = self._count("training") == self.choices.training_batches - 1
         effort = "full" if plan.stage == "training" and is_last_training else "usual"
-        self.run.close(self.run.learn(plan, effort=effort))
+        guard_factor = 1.0 if plan.stage == "end" else self._guard_factor(plan)
+        self.run.close(self.run.learn(plan, effort=effort, guard_factor=guard_factor))
+
+    def _guard_factor(self, plan: BuildPlan) -> float:
+        """Return the factor on the guard's expected errors, as learning during MD measures it.
+
+        Noisy labels make the guard overstate the errors of unusual frames. Each batch of training
+        labels shows by how much, since the model of the round before had not seen it.
+        """
+        if len(self.held_out) < self.fewest_held_out:
+            return 1.0
+        run = self.run
+        relaxation = run.folder.choices(GuardRelaxation)
+        training = run.bought(TRAINING)
+        ratios: list[float] = []
+        for later in reversed([*self.plans, plan]):
+            seen = [job for job in training if job.round < later.round]
+            unseen = [job for job in training if job.round == later.round]
+            if seen and unseen and len(ratios) < relaxation.recent_stops:
+                model = run.load(later.round - 1)
+                tolerance = self.conditions.tolerance
+                ratios = ratios_at_stops(model, seen, self.held_out, unseen, tolerance) + ratios
+        return relaxation.factor(ratios)
 
     @cached_property
     def _cells(self) -> list[Atoms]:
