@@ -45,7 +45,9 @@ if TYPE_CHECKING:
     from ase_uq.uncertainty.scales import Scale as Scale
     from ase_uq.workflows.build import build_potential as build_potential
     from ase_uq.workflows.md import run_md as run_md
+    from ase_uq.workflows.phonons import phonons as phonons
     from ase_uq.workflows.properties import crystal_properties as crystal_properties
+    from ase_uq.workflows.thermochemistry import thermochemistry as thermochemistry
     from ase_uq.workflows.train import train as train
 
 __version__ = "0.1.0"
@@ -80,6 +82,8 @@ _NAMES_BY_MODULE = {
     "uncertainty.scales": ["Scale"],
     "workflows.build": ["build_potential"],
     "workflows.md": ["run_md"],
+    "workflows.phonons": ["phonons"],
+    "workflows.thermochemistry": ["thermochemistry"],
     "workflows.properties": ["crystal_properties"],
     "workflows.train": ["train"],
 }

@@ -28,9 +28,11 @@ from ase_uq.cli import (
     lammps,
     learn,
     md,
+    phonons,
     predict,
     properties,
     screen,
+    thermo,
     train,
 )
 from ase_uq.errors import AseUqError, AseUqWarning
@@ -48,6 +50,8 @@ COMMANDS = (
     audit,
     learn,
     properties,
+    phonons,
+    thermo,
     screen,
     info,
 )

@@ -42,7 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_elements(parser)
     options.add_output(parser, "the model file to write", required=True)
-    group = labelling.add_arguments(parser, None, "the structure's, from 32 to 128")
+    group = labelling.add_arguments(
+        parser, None, "the structure's, from 32 to 128", can_write=False
+    )
     group.add_argument("--max-labels", type=options.count, help="the budget of jobs (100)")
     group.add_argument("--directory", type=Path, help="keeps labels and models (OUTPUT-build)")
     group.add_argument("--propose", action="store_true", help="write out the jobs, to submit")

@@ -41,13 +41,17 @@ ON_THE_FLY_FLAGS = ("--max-labels", "--max-steps", "--directory", "--training", 
 
 
 def add_arguments(
-    parser: argparse.ArgumentParser, without_oracle: str | None, max_atoms: str | None = "no limit"
+    parser: argparse.ArgumentParser,
+    without_oracle: str | None,
+    max_atoms: str | None = "no limit",
+    can_write: bool = True,
 ) -> argparse._ArgumentGroup:
     """Add the flags that say how jobs are run or written out, and return their group.
 
     For the help text, ``without_oracle`` says what the command does without an ``--oracle``, and
     ``max_atoms`` is the default of ``--max-atoms``. If that is None, the flag is left out. If
-    ``without_oracle`` is None, the oracle is required, and there are no flags for writing.
+    ``without_oracle`` is None, the oracle is required. Only a command that ``can_write`` its jobs
+    out gets the flags for that.
     """
     group = parser.add_argument_group("labelling")
     group.add_argument(
@@ -70,7 +74,7 @@ def add_arguments(
     where = group.add_mutually_exclusive_group()
     where.add_argument("--workers", type=options.count, help="run jobs in this many processes")
     where.add_argument("--scheduler", metavar="ADDRESS", help="run jobs on this Dask scheduler")
-    if without_oracle is None:
+    if not can_write:
         return group
     group.add_argument(
         "--format",

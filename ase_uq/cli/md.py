@@ -20,7 +20,7 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
-from ase_uq.cli import labelling, models, options
+from ase_uq.cli import labelling, models, numbers, options
 
 DYNAMICS_SETTINGS = (
     "steps",
@@ -200,7 +200,10 @@ def _report(outcome: Any, arguments: argparse.Namespace) -> None:
     results |= {"time_fs": outcome.time, "trajectory": str(arguments.output), "notes": notes}
     headline = lines[0]
     lines += [note for note in notes if note.removesuffix(".") not in headline]
-    lines.append(f"Saved {outcome.time:g} fs in {arguments.output}")
+    results |= {"log": str(outcome.log), "means": numbers.as_json(outcome.means.values)}
+    if outcome.means.values or not outcome.stopped:
+        lines.append(str(outcome.means))
+    lines.append(f"Saved {outcome.time:g} fs in {arguments.output}, with the log {outcome.log}")
     options.report(arguments, results, "\n".join(lines))
 
 

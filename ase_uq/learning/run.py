@@ -56,8 +56,8 @@ from ase_uq.uncertainty.training_set import TrainingLatents
 
 TRAINING_FAILED = "training-failed"
 """A marker file in a round whose training failed. It lets the user change ``fit_options``."""
-TEST_TASKS = ("audit", "screen")
-"""Tasks whose labels test a model or a selection. They train only if another task asks for them."""
+TEST_TASKS = ("audit", "screen", "phonons", "thermo")
+"""Tasks whose labels test a model or give a result. They train only if another task asks too."""
 FEWEST_DISTANCE_REFERENCES = 2
 """Without a training set, this many calibration structures are needed beyond the scored ones, to
 measure latent distances from."""

@@ -34,7 +34,7 @@ from ase_uq.observables.differences import model_of
 from ase_uq.observables.sampling import Members, depends_on_undetermined_energy
 from ase_uq.potentials.chunks import in_chunks
 from ase_uq.reference.oracles import Oracle
-from ase_uq.uncertainty.conformal.series import independent_count
+from ase_uq.uncertainty.conformal.series import independent_count, sampling_error
 from ase_uq.uncertainty.estimate import Estimate, as_numbers
 
 Observable = Callable[[Atoms], Any]
@@ -53,9 +53,6 @@ class ThermalAverageSettings:
     """Each member evaluates the observable on about this many frames, which bounds the cost."""
     max_energy_variance: float = 1.0
     """Above this variance of βΔ the expansion does not hold, and the bar is infinite."""
-    values_per_degree_of_freedom: float = 3.0
-    """The sampling error uses Student's t, with one degree of freedom for this many independent
-    values. Their number is itself an estimate."""
     temperature_tolerance: float = 1e-3
     """The share by which the temperature that a frame states may differ from the one given."""
 
@@ -142,14 +139,6 @@ def thermal_average(
     sampling = sampling.reshape(shape)
     bar = np.hypot(model_error, sampling)
     return Estimate(value.reshape(shape), bar, reason, alpha, unit, model_error, sampling)
-
-
-def sampling_error(series: np.ndarray, alpha: float) -> np.ndarray:
-    """Return the half-width (K,) of the 1 − α interval on the means of a time series (T, K)."""
-    independent = independent_count(series)
-    degrees_of_freedom = np.maximum(independent / AVERAGING.values_per_degree_of_freedom, 1)
-    factor = stats.t.ppf(1 - alpha / 2, degrees_of_freedom)
-    return factor * series.std(axis=0) / np.sqrt(independent)
 
 
 def _unseen_events(series: np.ndarray, energies: np.ndarray, alpha: float) -> np.ndarray:

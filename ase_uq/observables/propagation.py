@@ -8,7 +8,7 @@ structures that are unlike the calibration data.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
 from ase_uq.observables.differences import bar_parts
 from ase_uq.observables.sampling import Members, depends_on_undetermined_energy
+from ase_uq.observables.spread import Spread, Value
 from ase_uq.uncertainty.estimate import Estimate, as_numbers
 from ase_uq.uncertainty.model import CalibratedModel
 from ase_uq.uncertainty.results import Results
@@ -89,50 +90,65 @@ def propagate(
     def evaluate(calculator: UncertainCalculator) -> np.ndarray:
         return as_numbers(function(calculator), "the function")
 
+    spread, causes = _spread_and_causes(calc, evaluate, members, seed)
+    value = spread.value
+    if any(other.shape != value.shape for other in spread.variants):
+        raise InputError("the function must return the same shape for every calculator")
+    estimate = spread.estimate(np.asarray, unit)
+    if not spread.variants:
+        return estimate
+    bar = estimate.uncertainty
+    reason = estimate.reason
+    is_unmoved = np.mean(np.equal(spread.variants, value), axis=0) > PROPAGATION.max_unmoved_share
+    if is_unmoved.any():
+        bar = np.where(is_unmoved, np.inf, bar)
+        reason = "the result is the very same for other potentials; converge it more tightly"
+    # A cause says why the training data do not fix a structure's energy, as for a new composition.
+    # That unknown energy may still cancel in the result.
+    if causes:
+        is_undetermined = depends_on_undetermined_energy(calc.model, evaluate, value, bar)
+        if is_undetermined.any():
+            bar = np.where(is_undetermined, np.inf, bar)
+            reason = causes[0]
+    return replace(estimate, uncertainty=bar, reason=reason)
+
+
+def spread_of(
+    calc: UncertainCalculator, function: Callable[[Any], Value], members: int, seed: int
+) -> Spread[Value]:
+    """Run a function of a calculator on the model and on its members.
+
+    The result may be any object. It must not depend on an energy that the data do not determine.
+    """
+    return _spread_and_causes(calc, function, members, seed)[0]
+
+
+def _spread_and_causes(
+    calc: UncertainCalculator, function: Callable[[Any], Value], members: int, seed: int
+) -> tuple[Spread[Value], list[str]]:
+    """Return a function's spread, and why the data do not fix some energies that it has met."""
     drawn = Members(calc, members, seed)
     model = drawn.model
     alpha = model.settings.alpha
     sampler = _SamplingCalculator.of(model)
     sampler.start_sampling()
-    value = evaluate(sampler)
+    value = function(sampler)
     frames = sampler.sample
     if not frames:
         raise InputError("the function never used the calculator that it was given")
-    member_values = list(map(evaluate, drawn.calculators))
-    if any(other.shape != value.shape for other in member_values):
-        raise InputError("the function must return the same shape for every calculator")
-
     results = model.predict(frames)
     causes = [results.bars.cause(index) for index in range(len(frames))]
     # An unknown structure has a new element, charge or spin, and nothing bounds its error.
     if results.bars.unknown.any():
-        cause = causes[results.bars.unknown.argmax()]
-        return Estimate(value, np.full(value.shape, np.inf), cause, alpha, unit)
-
-    changes = np.array(member_values) - value
-    # ``drawn.factor`` turns the members' root mean square change into a calibrated bar.
-    bar, reason = _bar_from_members(changes, drawn.factor, _widening(model, results))
-    # A cause says why the training data do not fix a structure's energy, as for a new composition.
-    # That unknown energy may still cancel in the result.
-    if any(causes):
-        is_undetermined = depends_on_undetermined_energy(model, evaluate, value, bar)
-        if is_undetermined.any():
-            bar = np.where(is_undetermined, np.inf, bar)
-            reason = next(filter(None, causes))
-    return Estimate(value, bar, reason, alpha, unit)
-
-
-def _bar_from_members(changes: np.ndarray, factor: float, widening: float) -> tuple[Any, str]:
-    """Return the bar and its reason. ``changes`` has each member's result less the model's."""
-    bar = widening * factor * np.sqrt(np.mean(changes**2, axis=0))
-    is_unmoved = np.mean(changes == 0, axis=0) > PROPAGATION.max_unmoved_share
-    if is_unmoved.any():
-        reason = "the result is the very same for other potentials; converge it more tightly"
-        return np.where(is_unmoved, np.inf, bar), reason
-    reason = f"the spread of {len(changes)} members, calibrated on pairs of structures"
+        return Spread(value, (), np.inf, causes[results.bars.unknown.argmax()], alpha), []
+    variants = list(map(function, drawn.calculators))
+    widening = _widening(model, results)
+    reason = f"the spread of {len(variants)} members, calibrated on pairs of structures"
     if widening > PROPAGATION.reported_widening:
         reason += f", and widened {widening:.2g} times for unfamiliar structures"
-    return bar, reason
+    # ``drawn.factor`` turns the members' root mean square change into a calibrated bar.
+    spread = Spread(value, variants, widening * drawn.factor, reason, alpha)
+    return spread, list(filter(None, causes))
 
 
 def _widening(model: CalibratedModel, results: Results) -> float:

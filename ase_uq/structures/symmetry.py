@@ -120,31 +120,43 @@ def _space_group(atoms: Atoms) -> tuple[list[Operation], list[Operation]]:
 def _point_group(atoms: Atoms) -> Iterator[Operation]:
     """Yield the operations of a molecule. A linear one gets enough of them to keep it linear."""
     arms = atoms.positions - atoms.positions.mean(axis=0)
-    species = _species(atoms)
+    return _operations(arms, _species(atoms), TOLERANCE)
+
+
+def proper_rotation_count(arms: np.ndarray, species: np.ndarray, tolerance: float) -> int:
+    """Count the rotations of a nonlinear molecule that map it onto itself within ``tolerance`` Å.
+
+    ``arms`` (N, 3) are the positions about the centre, and like atoms have equal ``species`` (N,).
+    """
+    operations = _operations(arms, species, tolerance)
+    return len({images.tobytes() for rotation, images in operations if np.linalg.det(rotation) > 0})
+
+
+def _operations(arms: np.ndarray, species: np.ndarray, tolerance: float) -> Iterator[Operation]:
     tree = KDTree(arms)
-    for rotation in _candidate_rotations(arms):
+    for rotation in _candidate_rotations(arms, tolerance):
         misses, images = tree.query(arms @ rotation)
-        if misses.max() < TOLERANCE and np.array_equal(species[images], species):
+        if misses.max() < tolerance and np.array_equal(species[images], species):
             yield Operation(rotation, images)
 
 
-def _candidate_rotations(arms: np.ndarray) -> Iterator[np.ndarray]:
+def _candidate_rotations(arms: np.ndarray, tolerance: float) -> Iterator[np.ndarray]:
     """Yield each orthogonal matrix that maps two of the vectors (N, 3) onto two like ones."""
     lengths = np.linalg.norm(arms, axis=1)
-    if lengths.max() < TOLERANCE:
+    if lengths.max() < tolerance:
         return
     first = arms[lengths.argmax()]
     from_axis = np.linalg.norm(np.cross(arms, first), axis=1) / lengths.max()
-    if from_axis.max() < TOLERANCE:
+    if from_axis.max() < tolerance:
         axes = np.linalg.svd(first[None])[2]
         for signs in product((1, -1), repeat=3):
             yield axes.T @ np.diag(signs) @ axes
         return
     second = arms[from_axis.argmax()]
-    like_first = arms[abs(lengths - np.linalg.norm(first)) < TOLERANCE]
-    like_second = arms[abs(lengths - np.linalg.norm(second)) < TOLERANCE]
+    like_first = arms[abs(lengths - np.linalg.norm(first)) < tolerance]
+    like_second = arms[abs(lengths - np.linalg.norm(second)) < tolerance]
     for one, other in product(like_first, like_second):
-        if abs(np.linalg.norm(one - other) - np.linalg.norm(first - second)) < 2 * TOLERANCE:
+        if abs(np.linalg.norm(one - other) - np.linalg.norm(first - second)) < 2 * tolerance:
             for hand in (1, -1):
                 yield _axes(first, second).T @ np.diag([1, 1, hand]) @ _axes(one, other)
 

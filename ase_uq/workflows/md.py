@@ -32,6 +32,7 @@ from ase_uq.guard.limits import Outcome
 from ase_uq.guard.tolerance import FORCE_TOLERANCE
 from ase_uq.guard.trajectories import MODEL_ID, model_id
 from ase_uq.learning.md.energy_zero import LEAST_REPORTED_ENERGY_JUMP
+from ase_uq.learning.md.log import Log, Means
 from ase_uq.learning.md.output import FOLDER_KEY, Output, move_to
 from ase_uq.learning.md.settings import MDSettings, changeable_settings, continued, of_frame
 from ase_uq.learning.md.tracks import UserTrajectory
@@ -60,6 +61,10 @@ class MDOutcome(Outcome):
     """The simulated time since the start of the run, in fs."""
     calculator: UncertainCalculator = field(repr=False)
     """The latest model."""
+    log: Path
+    """The CSV file with the temperature, pressure, volume and energy at each saved step."""
+    means: Means
+    """The means of those after the equilibration, in ``means.values`` by their names."""
     learning: Summary | None = None
     """With an oracle: what was learned, and what the final audit found."""
     figures: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -275,7 +280,8 @@ def _run_guarded(
     if output.last:
         first_step = int(output.last.info["step"])
         move_to(output.last, atoms)
-    outcome, last_step = _integrate(atoms, settings, output, first_step)
+    log = Log(output.path, settings)
+    outcome, last_step = _integrate(atoms, settings, output, log, first_step)
     files: list[Path] = []
     note = ""
     if outcome.worst_atom is not None:
@@ -286,6 +292,8 @@ def _run_guarded(
         trajectory=output.path,
         time=last_step * (settings.timestep or 0),
         calculator=calculator,
+        log=log.path,
+        means=log.means(calculator.settings.alpha),
         to_label=files,
         note=note,
         notes=notes,
@@ -293,7 +301,7 @@ def _run_guarded(
 
 
 def _integrate(
-    atoms: Atoms, settings: MDSettings, output: Output, first_step: int
+    atoms: Atoms, settings: MDSettings, output: Output, log: Log, first_step: int
 ) -> tuple[Outcome, int]:
     """Run the dynamics under the guard. Return its outcome, and the step that was reached."""
     rng = np.random.default_rng([settings.seed, first_step])
@@ -303,6 +311,7 @@ def _integrate(
     output.pending.unlink(missing_ok=True)
     with _progress_bar(settings, first_step) as show_step:
         dynamics.attach(lambda: show_step(dynamics.nsteps), interval=PROGRESS_INTERVAL)
+        dynamics.attach(lambda: log.add(atoms, dynamics.nsteps), interval=settings.interval)
         outcome = settings.make_guard().run(
             dynamics,
             max(settings.steps - first_step, 0),
@@ -311,6 +320,7 @@ def _integrate(
             append=output.last is not None,
             force=True,  # `Output` has already checked that the file may be written
         )
+    log.keep_until(outcome.step - 1 if outcome.stopped else dynamics.nsteps)
     return outcome, dynamics.nsteps
 
 
@@ -335,6 +345,7 @@ def _run_with_learning(
     frame_info = settings.for_frames() | output.for_frames(folder.store.labelling, folder.path)
     atoms = _copy_with_info(start, frame_info)
     _warn_about_start(atoms, output)
+    log = Log(output.path, settings)
     initial = replace(initial, calc=calculator, seed=settings.seed)
     work = work_for_one_run(folder, initial, callback)
     work.prepare_to_learn([atoms])
@@ -346,12 +357,13 @@ def _run_with_learning(
     policy = TrajectoryPolicy(work, settings.make_guard(), settings.max_labels)
     first_step = int(output.last.info["step"]) if output.last else 0
     with _progress_bar(settings, first_step) as show_step:
-        track = UserTrajectory(output, settings, frame_info, show_step)
+        track = UserTrajectory(output, log, settings, frame_info, show_step)
         summary = policy.run_in_ase(settings, atoms, track)
     # A frame now names the run folder, so the ``pending`` file that did so is not needed.
     if output.last is not None and FOLDER_KEY in output.last.info:
         output.pending.unlink(missing_ok=True)
     stopped = summary.steps < settings.steps
+    log.keep_until(summary.steps)
     return MDOutcome(
         stopped=stopped,
         step=summary.steps,
@@ -361,6 +373,8 @@ def _run_with_learning(
         trajectory=output.path,
         time=summary.steps * (settings.timestep or 0),
         calculator=work.run.load(),
+        log=log.path,
+        means=log.means(calculator.settings.alpha),
         learning=summary,
         notes=[*folder.section("trajectory").get("notes", ()), *summary.notes],
         figures=policy.figures(summary, stopped),

@@ -27,7 +27,8 @@ from ase_uq import (
 )
 from ase_uq.cli import main
 from ase_uq.dynamics import langevin
-from ase_uq.observables.averages import corrected_mean, sampling_error
+from ase_uq.observables.averages import corrected_mean
+from ase_uq.uncertainty.conformal.series import sampling_error
 
 
 @pytest.mark.parametrize(

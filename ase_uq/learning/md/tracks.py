@@ -23,6 +23,7 @@ from ase_uq.data.writing import frame_writer
 from ase_uq.guard.limits import model_of
 from ase_uq.guard.tolerance import force_errors
 from ase_uq.guard.trajectories import MODEL_ID, model_id
+from ase_uq.learning.md.log import Log
 from ase_uq.learning.md.output import Output, move_to
 from ase_uq.learning.md.settings import MDSettings
 from ase_uq.learning.storage.records import Walker
@@ -81,6 +82,7 @@ class UserTrajectory:
     """The user's trajectory, in the form that a plain guarded run writes. It is only added to."""
 
     output: Output
+    log: Log
     settings: MDSettings
     stated: Mapping[str, Any]
     """The entries that each frame gets in its ``info``, except those that are None."""
@@ -115,6 +117,7 @@ class UserTrajectory:
             frame.info["trusted"] = step > start or not guard.objection(atoms)
             bars = model_of(atoms).results_of(atoms).bars
             frame.info[GUARD_ERROR] = float(force_errors(bars).max())
+            self.log.add(atoms, step)
             write(frame)
             output.last = frame
             # This hidden file named the run folder for a resume. From now on, the frames name it.

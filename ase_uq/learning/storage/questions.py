@@ -28,7 +28,7 @@ FINISHING_METHODS = {
     "build": "build_potential (ase-uq build)",
 }
 """For each task that retrains, the call that finishes an open round of it."""
-UNTRAINED_TASKS = ("audit", "screen", "relax", "neb", "property")
+UNTRAINED_TASKS = ("audit", "screen", "relax", "neb", "property", "phonons", "thermo")
 """The tasks that train no model. They ask for their labels again when they resume, so a round that
 they left unfinished can simply be closed."""
 
