@@ -19,6 +19,10 @@ class GeometryError(InputError):
     """No potential can be evaluated here: atoms overlap, or positions or the cell are absurd."""
 
 
+class TooManyAtomsError(InputError):
+    """A structure must be labelled whole, and has more atoms than the reference may get."""
+
+
 class ModelFileError(InputError):
     """A model file is damaged, or was written by a newer version.
 

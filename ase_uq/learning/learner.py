@@ -247,7 +247,16 @@ class ActiveLearner:
         find no mode that leads down. With ``cell``, or given a cell filter, the cell relaxes too.
         ``max_labels`` counts the jobs of this relaxation.
         """
-        return self._work.search(max_labels, Relaxation, atoms, fmax, cell)
+        dft_input = self._store.labelling.dft_input
+        if cell and isinstance(atoms, Atoms) and dft_input and dft_input.pressure:
+            raise InputError(
+                f"{dft_input.path.name} relaxes its cell at {dft_input.pressure:g} GPa, and a job "
+                "keeps no such setting. State the pressure that you want, with --pressure or in a "
+                "cell filter"
+            )
+        found = self._work.search(max_labels, Relaxation, atoms, fmax, cell)
+        self._state_as_computed([found.atoms])
+        return found
 
     def neb(
         self,
@@ -268,7 +277,9 @@ class ActiveLearner:
         check_sizes(batch_size=batch_size)
         images = getattr(images, "images", images)  # ASE's NEB object holds its images there
         images = _limited_list(images, MOST["images"] + 2, "images with ends")
-        return self._work.search(max_labels, Band, images, fmax, batch_size)
+        found = self._work.search(max_labels, Band, images, fmax, batch_size)
+        self._state_as_computed(found.images)
+        return found
 
     def learn_property(
         self,
@@ -347,6 +358,11 @@ class ActiveLearner:
         Missing ones can follow later. ``reading`` goes to `read_dataset`.
         """
         return self._work.add_labels(source, reading)
+
+    def _state_as_computed(self, frames: Iterable[Atoms]) -> None:
+        """Make a search's results state any charge and spin that the DFT input gave them."""
+        for atoms in frames:
+            atoms.info = self._store.labelling.in_state_of_input(atoms).info
 
     def _pool(self, pool: Source, selection: str, labelled: bool) -> Pool:
         """Read and check a pool. If it is ``labelled``, its labels take the place of an oracle."""

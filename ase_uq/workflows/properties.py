@@ -24,7 +24,7 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.reading import Source
-from ase_uq.errors import AseUqWarning, InputError, PulayWarning
+from ase_uq.errors import AseUqWarning, InputError, PulayWarning, TooManyAtomsError
 from ase_uq.learning.run import digest
 from ase_uq.learning.searching.flaws import pulay_note
 from ase_uq.learning.searching.property import Property
@@ -366,7 +366,10 @@ class _ReferenceTable:
         """Refine a vacancy or surface energy, and keep what `with_mesh_errors` needs of it."""
         # The two further values of `_defect_values` need no tolerance.
         tolerances = [getattr(self.tolerances, defect.kind), np.inf, np.inf]
-        found = self._learn(partial(_defect_values, defect.terms), tolerances, defect.unit)
+        try:
+            found = self._learn(partial(_defect_values, defect.terms), tolerances, defect.unit)
+        except TooManyAtomsError as error:
+            return _unknown_estimate(str(error))
         if np.ndim(found.value) == 0:  # no values were found, as when the budget is spent
             return found
         value, bulk_energy, weight = found.value

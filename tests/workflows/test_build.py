@@ -119,6 +119,17 @@ def test_a_crystal_at_constant_pressure_gets_the_references_forces_and_volume(sh
 
 
 @pytest.mark.slow
+def test_a_compressed_start_does_not_explode_under_the_first_model(short_runs):
+    alloy = bulk("Cu", a=3.6, cubic=True)
+    alloy.symbols[:2] = "Au"
+    arguments = {"temperature": 800, "pressure": 0, "max_labels": 26, **QUICK}
+    build = build_potential(alloy, "emt", **arguments)
+    labelled = ActiveLearner(directory=build.directory).labelled
+    volumes = [atoms.get_volume() / len(atoms) for atoms in labelled]
+    assert 13.5 < max(volumes) < 22
+
+
+@pytest.mark.slow
 def test_an_interrupted_build_resumes_to_the_same_model_and_buys_nothing_twice(short_runs):
     cluster = Icosahedron("Cu", 2)
     arguments = {"max_labels": 20, "tolerance": 2, **QUICK}

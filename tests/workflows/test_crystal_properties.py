@@ -257,3 +257,13 @@ def test_magnetic_order_keeps_a_cubic_lattice_tetragonal(calc):
     assert table["c"].value == pytest.approx(2**0.5 * table["a"].value, abs=0.002)
     assert np.isfinite([table["C33"].value, table["C66"].value]).all()
     assert not table.caveats
+
+
+def test_a_surface_with_too_many_atoms_leaves_the_other_rows(calc, tmp_path):
+    rows = ["a", "surface (110)"]
+    table = crystal_properties(
+        calc, bulk("Cu"), oracle="emt", rows=rows, max_atoms=8, directory=tmp_path / "run"
+    )
+    assert table["a"].converged
+    assert not table["surface (110)"].converged
+    assert "--max-atoms" in table["surface (110)"].reason

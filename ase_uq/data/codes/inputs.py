@@ -17,6 +17,7 @@ from ase import Atoms
 from ase.formula import Formula
 from ase.io.espresso import label_to_symbol
 
+from ase_uq.data.codes.espresso_structure import starting_magnetizations, with_explicit_cell
 from ase_uq.data.codes.steps import Unreadable, last_found, parsed, text_of, whole_text
 from ase_uq.data.codes.symbols import (
     DEUTERIUM,
@@ -40,6 +41,8 @@ _POSCAR_SPECIES_ROW = 5
 """The line of a POSCAR, counted from 0, that names the species or, before VASP 5, counts them."""
 _PW_SPECIES = re.compile(r"^ *([A-Za-z]\S*) +[\d.]\S* +([A-Za-z]+)\S*\.\w+", re.M)
 """A row of ATOMIC_SPECIES. The groups are the label and the start of the pseudopotential's name."""
+_PW_LATTICE = re.compile(r"(?im)^[^!#\n]*\bibrav *= *-?[1-9]")
+"""The setting by which a pw.x input names its lattice, and so does not list the cell vectors."""
 _CP2K_KIND = re.compile(r"^ *&KIND +\"?([^\s\"]+)(.*?)^ *&END +KIND", re.M | re.S)
 _CP2K_ATOM = re.compile(r"^ *(\S+)(?: +[-+.\d]\S*){3}", re.M)
 
@@ -113,7 +116,10 @@ def espresso_input_frames(path: Path) -> Iterator[Atoms]:
     with text_of(path) as stream:
         text = stream.read()
     card = re.split("(?i)ATOMIC_SPECIES", text)[-1]
-    for atoms in parsed(text, "espresso-in"):
+    explicit = with_explicit_cell(text) if _PW_LATTICE.search(text) else text
+    for atoms in parsed(explicit, "espresso-in"):
+        if "starting_magnetization" in text.lower():
+            atoms.set_initial_magnetic_moments(starting_magnetizations(text))
         follow_pseudopotentials(atoms, dict(_PW_SPECIES.findall(card)))
         yield atoms
 

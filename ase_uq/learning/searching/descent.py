@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 from ase.filters import FrechetCellFilter
-from ase.optimize import LBFGS
+from ase.optimize import FIRE, LBFGS
 
 from ase_uq.data.labels import Example
 from ase_uq.errors import InputError
@@ -177,20 +177,33 @@ class Descent:
         return [label for label in ordered if self.enthalpy(label) <= ceiling]
 
     def _optimise_on_surrogate(self, start: Example, radius: float) -> Atoms:
-        """Run L-BFGS from a label, until it converges or leaves the trust radius in Å."""
+        """Descend from a label, until that converges or leaves the trust radius in Å."""
+        surrogate = self.fit_surrogate(start)
+        atoms, went_downhill = self._optimise(LBFGS, surrogate, start, radius)
+        if not went_downhill:  # where the curvature is negative, L-BFGS climbs
+            atoms, _ = self._optimise(FIRE, surrogate, start, radius)
+        return atoms
+
+    def _optimise(
+        self, method: Any, surrogate: Surrogate, start: Example, radius: float
+    ) -> tuple[Atoms, bool]:
+        """Return where an ASE optimiser ends, and whether the first force points that way."""
         settings = self._settings
         atoms = start.atoms.copy()
-        atoms.calc = self.fit_surrogate(start)
+        atoms.calc = surrogate
         options = self.cell_options
         movable = atoms if options is None else FrechetCellFilter(atoms, **options)
         maxstep = min(settings.longest_optimiser_step, radius / settings.steps_per_radius)
         fmax = self.search.fmax / settings.fmax_divisor
-        optimiser = LBFGS(movable, logfile=None, maxstep=maxstep)
+        first_positions = movable.get_positions()
+        first_forces = movable.get_forces()
+        optimiser = method(movable, logfile=None, maxstep=maxstep)
         # The optimiser's criterion is out of reach, since the user's filter defines the forces.
         for _ in optimiser.irun(1e-9, steps=settings.optimiser_steps):
             if move_between(start.atoms, atoms) > radius or self.max_force(atoms) < fmax:
                 break
-        return atoms.copy()
+        work = np.vdot(first_forces, movable.get_positions() - first_positions)
+        return atoms.copy(), bool(work >= 0)
 
 
 def move_between(before: Atoms, after: Atoms) -> float:

@@ -23,7 +23,7 @@ from ase import Atoms
 from ase.io import jsonio
 
 from ase_uq.data.labels import Example, as_example, check_structure, naming, with_results
-from ase_uq.errors import GeometryError, InputError, PulayWarning
+from ase_uq.errors import GeometryError, InputError, PulayWarning, TooManyAtomsError
 from ase_uq.learning.run import Run, digest
 from ase_uq.learning.searching.flaws import pulay_note, show_pulay
 from ase_uq.learning.storage.folder import TRAINING
@@ -196,9 +196,9 @@ class Search(ABC):
                 f"{self.task} takes up to {MAX_FREE_ATOMS} free atoms, and there are {free_atoms}"
             )
         if self.run.max_atoms and len(atoms) > self.run.max_atoms:
-            raise InputError(
+            raise TooManyAtomsError(
                 f"{self.task} needs labels of the whole structure, and its {len(atoms)} atoms "
-                f"are over max_atoms ({self.run.max_atoms})"
+                f"are over max_atoms ({self.run.max_atoms}); raise that, with --max-atoms"
             )
 
     @property

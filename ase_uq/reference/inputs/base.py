@@ -37,6 +37,7 @@ If a shifted mesh lacks the symmetry of the lattice, the code adds the missing p
 the symmetry and so removes them, and the energy and the stress jump. The doubled mesh holds all of
 those points at any strain.
 """
+KBAR_PER_GPA = 10
 QUOTED_LINES = 5
 """How many of its last lines a failed program is quoted with, if it names no reason."""
 DOUBLET = 2
@@ -87,6 +88,8 @@ class DFTInput(ABC):
         """The multiplicity that it fixes, if any."""
         self.has_free_spin = False
         """Whether it is spin-polarised, and leaves the total moment to the calculation."""
+        self.pressure = 0.0
+        """The pressure in GPa to which it would relax a cell. No job uses this."""
         self.side_files: list[Path] = []
         """The other files that decide the results, such as pseudopotentials."""
 
@@ -160,8 +163,9 @@ class DFTInput(ABC):
         if "multiplicity" in stated:
             multiplicity = stated["multiplicity"]
             if is_molecule(atoms) and not _is_possible(multiplicity, atoms, charge):
+                origin = "" if "charge" in stated else f", which is that of {self.path.name},"
                 raise InputError(
-                    f"{atoms.get_chemical_formula()} with charge {charge:g} cannot have "
+                    f"{atoms.get_chemical_formula()} with charge {charge:g}{origin} cannot have "
                     f"multiplicity {multiplicity:g}"
                 )
             return State(charge, multiplicity)

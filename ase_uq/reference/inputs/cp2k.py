@@ -99,6 +99,8 @@ _BAD_ADVICE = re.compile(r"To continue the calculation regardless.*IGNORE_CONVER
 """What CP2K suggests for an SCF that did not converge. No job keeps that keyword."""
 _DRAWING_WIDTH = 11
 """The columns of CP2K's error box that hold its frame and a drawing."""
+PRESSURE_UNITS = {"BAR": 1e-4, "ATM": 1.01325e-4, "KBAR": 0.1, "PA": 1e-9, "MPA": 1e-3, "GPA": 1.0}
+"""Each of CP2K's units of pressure in GPa. The first is its default."""
 
 
 class CP2KInput(DFTInput):
@@ -124,6 +126,7 @@ class CP2KInput(DFTInput):
             self.dft = self.settings.get("FORCE_EVAL", "DFT")
             self._refuse_what_no_job_can_keep()
             self._read_settings()
+            self.pressure = _target_pressure(self.root.get("MOTION", "CELL_OPT"))
         except InputError:
             raise
         except (ValueError, IndexError, ZeroDivisionError) as error:
@@ -403,3 +406,10 @@ def _has_fermi_level(dft: Section) -> bool:
     """Tell whether smearing fills both spins up to one level, and so leaves the moment free."""
     scf = dft.get("SCF")
     return scf.has("SMEAR") and scf.get("SMEAR").word("METHOD") not in ("", "ENERGY_WINDOW")
+
+
+def _target_pressure(cell_optimisation: Section) -> float:
+    """Return the pressure in GPa that a relaxation of the cell states. Ambient pressure is zero."""
+    words = cell_optimisation.values("EXTERNAL_PRESSURE")
+    unit = words.pop(0).strip("[]").upper() if words and words[0].startswith("[") else "BAR"
+    return round(number(words[0]) * PRESSURE_UNITS.get(unit, 1.0), 2) if words else 0.0

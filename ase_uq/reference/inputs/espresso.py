@@ -13,12 +13,12 @@ import numpy as np
 from ase import Atoms
 from ase.config import Config
 
+from ase_uq.data.codes.espresso_structure import LATTICE_SETTINGS, structure_of
+from ase_uq.data.codes.namelists import Card, Namelist, as_text, is_on, number, parse, word
 from ase_uq.errors import InputError
-from ase_uq.reference.inputs.base import DFTInput, Files, refuse_settings, text_if_any
+from ase_uq.reference.inputs.base import KBAR_PER_GPA, DFTInput, Files, refuse_settings, text_if_any
 from ase_uq.reference.inputs.espresso_species import Species, species_for, take_species
-from ase_uq.reference.inputs.espresso_structure import LATTICE_SETTINGS, structure_of
 from ase_uq.reference.inputs.meshes import GAMMA, Mesh, MeshedCell
-from ase_uq.reference.inputs.namelists import Card, Namelist, as_text, is_on, number, parse, word
 from ase_uq.structures.geometry import has_stress
 
 _FIELD = "applies a field or a constraint, and a label is the energy of the atoms alone"
@@ -155,8 +155,6 @@ class EspressoInput(DFTInput):
 
     def _read_settings(self) -> None:
         system = self.namelists["system"]
-        for index, value in enumerate(system.pop("celldm", "").replace(",", " ").split(), 1):
-            system[f"celldm({index})"] = value
         rows = self.cards["ATOMIC_SPECIES"].rows[: int(system["ntyp"])]
         hubbard = self.cards.get("HUBBARD", Card("", [])).rows
         self.species = take_species(system, rows, hubbard, self._pseudopotential_folder())
@@ -171,6 +169,7 @@ class EspressoInput(DFTInput):
             rows = self.cards["ATOMIC_POSITIONS"].rows[: len(self.atoms)]
             moments = [by_label[row[0].lower()].moment for row in rows]
             self.atoms.set_initial_magnetic_moments(moments)
+        self.pressure = number(self.namelists.get("cell", {}).get("press", "0")) / KBAR_PER_GPA
         self.charge = number(system.get("tot_charge", "0"))
         if is_collinear and "tot_magnetization" in system:
             self.multiplicity = abs(number(system["tot_magnetization"])) + 1

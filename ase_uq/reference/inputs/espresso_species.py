@@ -15,9 +15,9 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.data.codes.inputs import element_of_species
+from ase_uq.data.codes.namelists import Namelist, number
 from ase_uq.errors import InputError
 from ase_uq.reference.inputs.base import text_if_any
-from ase_uq.reference.inputs.namelists import Namelist, number
 
 MAGNETIZATION = "starting_magnetization({})"
 SPECIES_SETTINGS = (
@@ -164,6 +164,11 @@ def _of_element(known: Sequence[Species], element: str, has_moments: bool) -> li
 
 
 def _nearest(choices: Sequence[Species], moment: float) -> Species:
+    """Return the species whose moment is nearest to this one, changed to start with it."""
+    for species in choices:
+        # A structure that was read from a pw.x input has the magnetisations as its moments.
+        if np.isclose(moment, number(species.settings.get(MAGNETIZATION, "0"))):
+            return species
     return min(choices, key=lambda species: abs(species.moment - moment)).with_moment(moment)
 
 

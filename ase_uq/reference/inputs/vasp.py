@@ -16,7 +16,7 @@ from ase.io.vasp import write_vasp
 
 from ase_uq.errors import InputError
 from ase_uq.reference.inputs import vasp_cell, vasp_files, vasp_tags
-from ase_uq.reference.inputs.base import DFTInput, Files, text_if_any
+from ase_uq.reference.inputs.base import KBAR_PER_GPA, DFTInput, Files, text_if_any
 from ase_uq.reference.inputs.meshes import Mesh, MeshedCell
 from ase_uq.reference.inputs.vasp_files import Tags, as_words, is_on, number_of, numbers
 from ase_uq.structures.geometry import has_stress
@@ -66,6 +66,7 @@ class VaspInput(DFTInput):
             self._read_species_and_structure()
             self._read_charge_and_spin()
             self._read_sampling()
+            self.pressure = number_of(self.tags, "PSTRESS") / KBAR_PER_GPA
         except InputError:
             raise
         except ValueError as error:

@@ -84,6 +84,9 @@ class BuildChoices(StoredChoices):
     """eV of kinetic energy that are allowed beyond that, for the fluctuations of a few atoms."""
     largest_force: float = 25.0
     """eV/Å. It has also broken down at a larger force."""
+    volume_reach: float = 1.15
+    """A cell may be this many times larger or smaller than any that was trained on. A model's
+    pressure means nothing further out, and its cell could explode."""
     large_atoms: int = 500
     """The guarded run of the check has at least this many atoms, unless it is of a molecule."""
     large_steps: int = 2000

@@ -40,6 +40,16 @@ class Explorer:
     max_atoms: int
     choices: BuildChoices
     rng: np.random.Generator
+    trained_volumes: Sequence[float] = ()
+    """Å³ for each atom, in each training structure that has a cell."""
+
+    def is_within_reach(self, atoms: Atoms) -> bool:
+        """Tell whether a cell that moves has a volume near those that the model was trained on."""
+        if self.conditions.pressure is None or not self.trained_volumes:
+            return True
+        reach = self.choices.volume_reach
+        volume = atoms.get_volume() / len(atoms)
+        return min(self.trained_volumes) / reach < volume < max(self.trained_volumes) * reach
 
     def first_jobs(self, count: int) -> list[Job]:
         """Return jobs for which no model of this system is needed."""
@@ -99,7 +109,7 @@ class Explorer:
         pressure: float | None,
         steps: int,
     ) -> list[Atoms]:
-        """Return the frames of a Langevin run, up to shortly before any breakdown."""
+        """Return the frames of a Langevin run, up to a breakdown or an unknown volume."""
         atoms = start.copy()
         atoms.calc = model
         dynamics = langevin(atoms, temperature, rng=self.rng, pressure=pressure)
@@ -107,6 +117,8 @@ class Explorer:
         for _ in range(steps // self.choices.look_interval):
             if not self._advance(atoms, dynamics, temperature):
                 return frames[: -self.choices.discarded_looks]
+            if pressure is not None and not self.is_within_reach(atoms):
+                return frames
             frames.append(without_labels(atoms))
         return frames
 

@@ -107,6 +107,12 @@ class BuildPolicy:
         return noise is not None and noise.largest_force > self.conditions.tolerance
 
     @property
+    def trained_volumes(self) -> list[float]:
+        """Å³ for each atom, in each training structure that has a cell."""
+        frames = [atoms for atoms in self.run.training() if atoms.cell.rank == 3]
+        return [atoms.get_volume() / len(atoms) for atoms in frames]
+
+    @property
     def room(self) -> int:
         """The number of jobs that the budget has left."""
         spent = sum(len(plan.jobs) for plan in self.plans)
@@ -197,7 +203,8 @@ class BuildPolicy:
         seed = [run.settings["seed"], BUILD_RANDOM_STREAM, len(run.folder.records)]
         assert run.max_atoms is not None
         rng = np.random.default_rng(seed)
-        return Explorer(self._cells, self.conditions, run.max_atoms, self.choices, rng)
+        volumes = self.trained_volumes
+        return Explorer(self._cells, self.conditions, run.max_atoms, self.choices, rng, volumes)
 
     def _training_jobs(self, count: int) -> list[Job]:
         latents = self.run.training_latents()
@@ -261,9 +268,9 @@ class BuildPolicy:
         guard = Guard(tolerance=self.conditions.tolerance)
         offenders, broke_off = self._guarded_run(model, guard, max(count, 1))
         if count and offenders:
-            frames = map(without_labels, offenders)
+            frames = map(without_labels, filter(self._explorer().is_within_reach, offenders))
             jobs = [cells_at_worst(model, atoms, self.run.max_atoms, 1)[0] for atoms in frames]
-            return self._commit("repair", jobs, TRAINING)
+            return self._commit("repair", jobs or self._training_jobs(count), TRAINING)
         objections = []
         if offenders:
             offenders[0].calc = model

@@ -103,10 +103,9 @@ def _conditions(policy: BuildPolicy) -> dict[str, str]:
     for name, value in charge_and_multiplicity(atoms).items():
         system += f", {name} {value:g}"
     where = f"{conditions.temperature:g} K" if is_free else str(conditions)
-    frames = policy.run.training()
     if filled_axes(atoms).all() and not is_free:
-        volumes = [frame.get_volume() / len(frame) for frame in frames]
-        where += f", from {min(volumes):.3g} to {max(volumes):.3g} Å³ for each atom"
+        volumes = [job.atoms.get_volume() / len(job.atoms) for job in policy.held_out]
+        where += f", with about {np.mean(volumes):.3g} Å³ for each atom"
     assert policy.ending is not None
     outcome = "was stopped" if policy.ending.objections else "finished"
     return {

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from ase import Atoms, units
 from ase.build import add_adsorbate, bulk, fcc100, molecule
+from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 from ase.calculators.morse import MorsePotential
@@ -408,3 +409,26 @@ def test_a_squeezed_bond_that_turns_freely_is_no_saddle(tmp_path):
     found = ActiveLearner(oracle=oracle, directory=tmp_path).relax(start, fmax=0.2)
     assert found.converged
     assert found.atoms.get_distance(0, 1) == pytest.approx(0.8, abs=0.003)
+
+
+class Shoulder(Calculator):
+    """A dimer whose energy falls ever faster from a shoulder at 2.5 Å, into a well near 3.3 Å."""
+
+    implemented_properties = ("energy", "forces")
+
+    def calculate(self, atoms, properties, system_changes):
+        super().calculate(atoms, properties, system_changes)
+        vector = atoms.positions[1] - atoms.positions[0]
+        x = np.linalg.norm(vector) - 2.5
+        pull = (0.08 + 18 * x**2 - 22 * x**3) * vector / np.linalg.norm(vector)
+        self.results = {
+            "energy": 5.5 * x**4 - 6 * x**3 - 0.08 * x,
+            "forces": np.array([-pull, pull]),
+        }
+
+
+def test_a_relaxation_goes_on_down_a_slope_that_gets_steeper(tmp_path):
+    learner = ActiveLearner(oracle=Shoulder, directory=tmp_path / "run")
+    found = learner.relax(Atoms("Si2", [(0, 0, 0), (0, 0, 2.4)]))
+    assert found.converged, found
+    assert found.atoms.get_distance(0, 1) == pytest.approx(3.324, abs=0.01)

@@ -5,13 +5,14 @@ import io
 import ase.io
 import numpy as np
 import pytest
-from ase import Atoms
+from ase import Atoms, units
 from ase.build import bulk, molecule
 from ase.constraints import FixAtoms
 from ase.io.espresso import read_fortran_namelist
 from espresso import SILICON_INPUT, write_silicon_input
 
-from ase_uq import InputError, input_oracle
+from ase_uq import ActiveLearner, InputError, input_oracle
+from ase_uq.data.reading import read_structures
 
 OXIDE = """&control
 /
@@ -211,3 +212,25 @@ def test_a_dipole_layer_moves_into_the_new_vacuum(tmp_path):
 def test_an_input_that_cannot_serve_is_refused_with_the_cause(changes, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
         input_oracle(write_silicon_input(tmp_path, changes))
+
+
+def test_an_input_that_names_its_lattice_is_also_a_structure(tmp_path):
+    (atoms,) = read_structures(write_silicon_input(tmp_path))
+    assert atoms.get_volume() == pytest.approx((10.2 * units.Bohr) ** 3 / 4)
+    assert atoms.positions[1] == pytest.approx(10.2 * units.Bohr * np.array([0.26, 0.25, 0.25]))
+    assert atoms.constraints[0].index.tolist() == [0]
+
+
+def test_an_antiferromagnets_input_gives_the_job_its_own_magnetisations(tmp_path):
+    path = tmp_path / "oxide.pwi"
+    path.write_text(OXIDE.format(old="", new="").replace("atomic_species", "ATOMIC_SPECIES"))
+    (atoms,) = read_structures(path)
+    assert atoms.get_initial_magnetic_moments().tolist() == [0, 0, 0.5, -0.5]
+    system = written(path, atoms)[0]["system"]
+    assert [system[f"starting_magnetization({number})"] for number in "123"] == [0, 0.5, -0.5]
+
+
+def test_a_target_pressure_is_not_dropped_silently(tmp_path):
+    path = write_silicon_input(tmp_path, {"cell_dofree = 'ibrav'": "press = 50"})
+    with pytest.raises(InputError, match="at 5 GPa"):
+        ActiveLearner(oracle=path, directory=tmp_path / "run").relax(bulk("Si"), cell=True)

@@ -11,7 +11,7 @@ import numpy as np
 from ase import Atoms, units
 from ase.geometry import cellpar_to_cell
 
-from ase_uq.reference.inputs.namelists import Card, Namelist, number
+from ase_uq.data.codes.namelists import Card, Namelist, as_text, number, parse
 
 _FACE_CENTRED = [(1, 0, 1), (1, 1, 0), (0, 1, 1)]
 _BODY_CENTRED = [(1, 1, 1), (-1, 1, 1), (-1, -1, 1)]
@@ -44,6 +44,9 @@ LATTICE_SETTINGS = ("celldm", "a", "b", "c", "cosab", "cosac", "cosbc")
 def structure_of(system: Namelist, cards: Mapping[str, Card], elements: Mapping[str, str]) -> Atoms:
     """Return an input's structure. ``elements`` gives the element of each species' label."""
     ibrav = int(system["ibrav"])
+    system = dict(system)
+    for index, value in enumerate(system.pop("celldm", "").replace(",", " ").split(), 1):
+        system[f"celldm({index})"] = value
     dimensions = _dimensions(system, ibrav)
     lattice_constant = dimensions[0]
     if ibrav:
@@ -60,6 +63,30 @@ def structure_of(system: Namelist, cards: Mapping[str, Card], elements: Mapping[
     else:
         positions *= _length_of(unit or "alat", lattice_constant or float(np.linalg.norm(cell[0])))
     return Atoms([elements[row[0].lower()] for row in rows], positions, cell=cell, pbc=True)
+
+
+def with_explicit_cell(text: str) -> str:
+    """Return an input with its cell and its positions in Å, which is the form that ASE reads."""
+    namelists, cards = parse(text)
+    system = namelists["system"]
+    rows = cards["ATOMIC_POSITIONS"].rows[: int(system["nat"])]
+    atoms = structure_of(system, cards, {row[0].lower(): "X" for row in rows})
+    kept = {key: system[key] for key in system if key.partition("(")[0] not in LATTICE_SETTINGS}
+    pairs = zip(rows, atoms.positions.astype(str).tolist(), strict=True)
+    positions = [[row[0], *position, *row[4:]] for row, position in pairs]
+    cards["ATOMIC_POSITIONS"] = Card("angstrom", positions)
+    cards["CELL_PARAMETERS"] = Card("angstrom", atoms.cell.array.astype(str).tolist())
+    return as_text(namelists | {"system": kept | {"ibrav": "0"}}, cards)
+
+
+def starting_magnetizations(text: str) -> list[float]:
+    """Return each atom's starting magnetisation. ASE gives all species of an element the same."""
+    namelists, cards = parse(text)
+    system = namelists["system"]
+    labels = [row[0].lower() for row in cards["ATOMIC_SPECIES"].rows]
+    rows = cards["ATOMIC_POSITIONS"].rows[: int(system["nat"])]
+    keys = [f"starting_magnetization({labels.index(row[0].lower()) + 1})" for row in rows]
+    return [number(system.get(key, "0")) for key in keys]
 
 
 def _vectors(rows: list[list[str]]) -> np.ndarray:
