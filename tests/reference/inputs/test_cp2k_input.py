@@ -378,3 +378,9 @@ def test_the_shell_that_ase_is_set_up_for_is_not_started(read, monkeypatch, conf
     monkeypatch.setenv("ASE_CP2K_COMMAND", configured)
     oracle = input_oracle(read().path)
     assert " ".join(oracle.input.full_command(list(oracle.command))) == f"{started} -i job.inp"
+
+
+@pytest.mark.parametrize(("words", "expected"), [("[GPa] 5", 5), ("20000", 2), ("[bar] 1.013", 0)])
+def test_a_target_pressure_is_known_in_gpa(read, words, expected):
+    motion = f"&MOTION\n&CELL_OPT\nEXTERNAL_PRESSURE {words}\n&END CELL_OPT\n&END MOTION\n"
+    assert read(PLAIN.format(**DEFAULTS) + motion).pressure == expected
