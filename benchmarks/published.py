@@ -116,7 +116,7 @@ def crystals(rng):
             f"{misses[1]:.3%} from {labelled.labels} labels (phonopy: {displacements})",
             flush=True,
         )
-        direct.run_mesh(60.0)
+        direct.run_mesh([20, 20, 20])
         heat_capacity = direct.run_thermal_properties(temperatures=[150]).heat_capacity[0]
         rows["frequencies"].append((alone.frequencies(Q), true))
         rows["heat capacity"].append((alone.heat_capacity(150), heat_capacity))

@@ -7,7 +7,9 @@ supercells, and N the atoms of one. The quasi-harmonic expansion scales all leng
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +42,11 @@ class PhononSettings:
     """Å. The least width of the default supercell, unless that has too many atoms."""
     mesh_width: float = 50.0
     """Å. Sums over the Brillouin zone take the waves of a supercell that is this wide."""
+    coarser_mesh_width: float = 35.0
+    """Å. A sum is repeated for this width, and the change counts as its error."""
+    anharmonic_share: float = 1e-3
+    """A finite displacement errs by about this share of a force constant. For a Morse bond it is
+    7 a² d² / 6, with a near 2 to 3 per Å."""
     least_imaginary: float = 0.02
     """An imaginary frequency under this share of the highest is taken for an interpolated zero."""
 
@@ -84,13 +91,13 @@ class Displacements:
         self.atoms = atoms
         self.supercell = supercell
         self.born = born
-        phonopy = self.new_phonopy()
+        phonopy = self._new_phonopy()
         phonopy.generate_displacements(distance=PHONONS.displacement)
-        self.dataset = phonopy.dataset
+        self.phonopy = phonopy
         self.frames = [self._as_atoms(cell) for cell in phonopy.supercells_with_displacements]
         self.dielectric = None if born is None else _read_born(born, phonopy)
 
-    def new_phonopy(self) -> Any:
+    def _new_phonopy(self) -> Any:
         """Return a Phonopy object whose primitive cell is the crystal's cell as it was given."""
         phonopy = require("phonopy", "phonons")
         atoms = self.atoms
@@ -103,7 +110,11 @@ class Displacements:
             magnetic_moments=moments if moments.any() else None,
         )
         # phonopy holds a supercell's vectors as columns.
-        return phonopy.Phonopy(cell, self.supercell.T, "P", symprec=PHONONS.symmetry_precision)
+        matrix = self.supercell.T
+        with warnings.catch_warnings():
+            # A supercell with less symmetry than the crystal only takes more displacements.
+            warnings.filterwarnings("ignore", "Warning: Point group symmetries")
+            return phonopy.Phonopy(cell, matrix, "P", symprec=PHONONS.symmetry_precision)
 
     def scaled(self, factor: float) -> Displacements:
         """Return those of the same crystal with all lengths multiplied by a factor."""
@@ -121,12 +132,20 @@ class Displacements:
 class Harmonic:
     """The harmonic crystal that one `Response` to the `Displacements` describes."""
 
-    def __init__(self, displacements: Displacements, response: Response) -> None:
+    def __init__(
+        self,
+        displacements: Displacements,
+        response: Response,
+        mesh_width: float = PHONONS.mesh_width,
+    ) -> None:
+        self._displacements = displacements
+        self._mesh_width = mesh_width
         self.response = response
         self.volume = displacements.atoms.get_volume()
         self._cell = displacements.atoms.cell
-        self.phonopy = displacements.new_phonopy()
-        self.phonopy.dataset = displacements.dataset
+        # A copy shares the supercell's symmetry, which takes far longer than all that follows.
+        self.phonopy = copy(displacements.phonopy)
+        self.phonopy.dataset = deepcopy(displacements.phonopy.dataset)
         self.phonopy.forces = response.forces
         self.phonopy.produce_force_constants(calculate_full_force_constants=False, show_drift=False)
         self.phonopy.symmetrize_force_constants(show_drift=False)
@@ -138,15 +157,18 @@ class Harmonic:
 
         In a polar crystal, those at Γ depend on the ``direction`` from which it is approached.
         """
-        self.phonopy.run_qpoints(q, nac_q_direction=direction)
-        return np.array(self.phonopy.qpoints.frequencies)
+        return np.array(self.phonopy.run_qpoints(q, nac_q_direction=direction).frequencies)
 
     @cached_property
     def mesh(self) -> Any:
         """phonopy's mesh over the Brillouin zone: ``qpoints``, ``weights`` and ``frequencies``."""
-        counts = np.ceil(PHONONS.mesh_width * self._cell.reciprocal().lengths()).astype(int)
-        self.phonopy.run_mesh(counts, is_gamma_center=True)
-        return self.phonopy.mesh
+        counts = np.ceil(self._mesh_width * self._cell.reciprocal().lengths()).astype(int)
+        return self.phonopy.run_mesh(counts, is_gamma_center=True)
+
+    @cached_property
+    def on_coarser_mesh(self) -> Harmonic:
+        """The same crystal with fewer wave vectors, which shows the error of a sum over them."""
+        return Harmonic(self._displacements, self.response, PHONONS.coarser_mesh_width)
 
     @cached_property
     def imaginary(self) -> list[tuple[np.ndarray, float]]:

@@ -124,7 +124,9 @@ class Phonons:
         crystal = self.harmonic
         if self.imaginary:
             crystal = crystal.without_bar("the crystal is unstable, and its real modes alone count")
-        return crystal.estimate(lambda found: found.heat_capacity(temperatures), "J/K/mol")
+        estimate = crystal.estimate(lambda found: found.heat_capacity(temperatures), "J/K/mol")
+        of_mesh = crystal.value.on_coarser_mesh.heat_capacity(temperatures) - estimate.value
+        return replace(estimate, uncertainty=np.hypot(estimate.uncertainty, of_mesh))
 
     def thermal_expansion(self, temperature: Any) -> Estimate:
         """Return the quasi-harmonic expansion of the volume at zero pressure, in 1/K.
@@ -219,8 +221,9 @@ class Phonons:
         noise = Harmonic(displacements, response).force_noise
         rng = np.random.default_rng([self._seed, step + SETTINGS.furthest_step])
         draws = rng.normal(0, noise, (common.MEMBERS, *response.forces.shape))
-        variants = [response._replace(forces=response.forces + draw) for draw in draws]
-        reason = f"the reference's own forces, whose noise is {1e3 * noise:.2g} meV/Å"
+        scales = rng.normal(1, PHONONS.anharmonic_share, (common.MEMBERS, 1, 1, 1))
+        variants = [response._replace(forces=forces) for forces in scales * response.forces + draws]
+        reason = f"the finite displacement, and the reference's noise of {noise:.1g} eV/Å"
         return Spread.of_noise(response, variants, reason, self._calc.settings.alpha)
 
     def _expansion_at(self, temperature: float) -> Estimate:
@@ -350,7 +353,7 @@ def _relaxed(calc: UncertainCalculator, atoms: Atoms, inquiry: Inquiry | None) -
 
 
 def _expansion_from(spreads: Sequence[Spread[Harmonic]], temperature: float) -> Estimate:
-    """Return the expansion from several volumes. Its bar takes in the error of the fit."""
+    """Return the expansion from several volumes. Its bar includes the fit and the mesh."""
     crystals = [spread.value for spread in spreads]
     weakest = max(spreads, key=lambda spread: spread.factor)
     variants = list(zip(*(spread.variants for spread in spreads), strict=False))
@@ -360,7 +363,9 @@ def _expansion_from(spreads: Sequence[Spread[Harmonic]], temperature: float) -> 
     estimate = together.estimate(lambda some: expansion_coefficient(some, temperature, 3), "1/K")
     of_fit = abs(expansion_coefficient(crystals, temperature, 2) - estimate.value)
     reason = f"{estimate.reason}. All lengths are scaled alike, and the atoms are not relaxed again"
-    bar = np.hypot(estimate.uncertainty, np.nan_to_num(of_fit))
+    coarser = [crystal.on_coarser_mesh for crystal in crystals]
+    of_mesh = expansion_coefficient(coarser, temperature, 3) - estimate.value
+    bar = np.linalg.norm([estimate.uncertainty, *np.nan_to_num([of_fit, of_mesh])])
     return replace(estimate, uncertainty=bar, reason=reason)
 
 

@@ -54,6 +54,8 @@ class ThermoSettings:
     """A larger molecule is refused."""
     near_force: float = 0.15
     """eV/Å. With no larger force, the molecule is near a stationary point of whatever kind."""
+    settled_force: float = 0.05
+    """eV/Å. With no larger force, a saddle's Hessian is labelled where it stands."""
     clear_imaginary: float = 200.0
     """cm⁻¹. Further away, it is taken for a saddle's guess if just one mode is this imaginary."""
     relaxed_force: float = 0.01
@@ -294,7 +296,11 @@ def _is_guess_of_minimum(guess: Point, gradient: np.ndarray, saddle: bool) -> bo
     """Tell whether a structure is far from any stationary point, and is not meant as a saddle."""
     if saddle or largest_move(gradient) <= SETTINGS.near_force:
         return False
-    return np.sum(guess.frequencies < -SETTINGS.clear_imaginary) != 1
+    return not _shows_one_imaginary_mode(guess)
+
+
+def _shows_one_imaginary_mode(point: Point) -> bool:
+    return bool(np.sum(point.frequencies < -SETTINGS.clear_imaginary) == 1)
 
 
 def _order_to_seek(point: Point, gradient: np.ndarray, saddle: bool) -> int:
@@ -362,11 +368,16 @@ class _ByTheReference:
     def points(self, atoms: Atoms, saddle: bool) -> Spread[Point]:
         """Return the stationary point next to a structure, with the doubt that its labels leave."""
         guess = point_by_differences(self._model, atoms)
-        if _is_guess_of_minimum(guess, self._reference([atoms])[1][0], saddle):
+        gradient = self._reference([atoms])[1][0]
+        if _is_guess_of_minimum(guess, gradient, saddle):
             atoms, self.relaxation_labels = common.relaxed_by_reference(
                 self.calc, atoms, self.inquiry, SETTINGS.relaxed_force, cell=False
             )
             guess = point_by_differences(self._model, atoms)
+        elif _shows_one_imaginary_mode(guess) and largest_move(gradient) > SETTINGS.settled_force:
+            # The model's Hessian may be good enough to lead there, before any is labelled.
+            nearer = walk(self._reference, guess, 1, SETTINGS.reference_distance)
+            guess = guess if nearer is None else point_by_differences(self._model, nearer)
         for _ in range(SETTINGS.most_hessians):
             hessian = LabelledHessian(self._reference, self._model, guess)
             self.hessian_labels += len(hessian.one_sided)
@@ -405,7 +416,9 @@ class _ByTheReference:
                 for mode in hessian.one_sided
             }
             if not effects or self.inquiry.labels >= self.inquiry.max_labels:
-                cause = "max_labels is spent" if effects else "the reference is too noisy"
+                cause = (
+                    "max_labels is spent" if effects else "relax more tightly, or converge the SCF"
+                )
                 return replace(points, reason=f"{points.reason}. They miss the tolerance: {cause}")
             hessian.label_other_side([max(effects, key=effects.__getitem__)])
             self.hessian_labels += 1

@@ -31,10 +31,11 @@ def in_new_folder(tmp_path, monkeypatch):
 
 def by_ase(atoms, supercell, q):
     """Return the frequencies in THz from ASE's phonons, which use no symmetry."""
-    direct = Phonons(atoms, EMT(), supercell=supercell, delta=0.01)
+    direct = Phonons(atoms, EMT(), supercell=supercell, delta=0.01, use_mean_minimum_images=True)
+    direct.clean()
     direct.run()
     direct.read(acoustic=True)
-    return direct.band_structure(q, verbose=False) / THZ
+    return direct.band_structure(np.array(q), verbose=False) / THZ
 
 
 def test_an_oracle_gives_the_references_frequencies_from_one_label_that_is_kept(calc):
@@ -67,7 +68,7 @@ def test_the_heat_capacity_is_phonopys_and_tends_to_dulong_and_petits(calc):
     found = phonons(calc, cube, supercell=2, oracle="emt")
     found.save("out")
     direct = phonopy.load("out/phonopy_params.yaml", primitive_matrix="P")
-    direct.run_mesh(60.0)
+    direct.run_mesh([16, 16, 16])
     expected = direct.run_thermal_properties(temperatures=[40, 200]).heat_capacity
     assert found.heat_capacity([40, 200]).value == pytest.approx(expected, rel=0.01)
     assert found.heat_capacity(1e5).value == pytest.approx(12 * 8.31446, rel=1e-3)
