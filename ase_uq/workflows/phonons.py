@@ -16,12 +16,9 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms, units
-from ase.filters import FrechetCellFilter
-from ase.optimize import BFGS
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
-from ase_uq.guard.guard import Guard
 from ase_uq.learning.storage.inquiry import Inquiry
 from ase_uq.observables.lattice_dynamics import (
     PHONONS,
@@ -53,8 +50,6 @@ class PhononWorkflowSettings:
     """A larger supercell is refused, since its force constants would not fit into memory."""
     relaxed_force: float = 0.003
     """eV/Å. The force to which ``relax`` takes the crystal."""
-    most_steps: int = 500
-    """The most steps of that relaxation, if the model makes it."""
     noted_force: float = 0.03
     """eV/Å. A note says that the crystal is not relaxed if an atom feels more."""
     noted_pressure: float = 0.5
@@ -334,22 +329,8 @@ def _relaxed(calc: UncertainCalculator, atoms: Atoms, inquiry: Inquiry | None) -
     if not filled_axes(atoms).all():
         raise InputError("only a crystal without vacuum is relaxed here; relax this one first")
     if inquiry:
-        relaxed, labels = common.relaxed_by_reference(
-            calc, atoms, inquiry, SETTINGS.relaxed_force, cell=True
-        )
-    else:
-        relaxed = atoms.copy()
-        relaxed.calc = UncertainCalculator.of(calc.model)
-        outcome = Guard().run(
-            BFGS(FrechetCellFilter(relaxed), logfile=None),
-            SETTINGS.most_steps,
-            fmax=SETTINGS.relaxed_force,
-        )
-        if not outcome.converged:
-            raise InputError(f"the relaxation has not converged: {outcome}")
-        relaxed.calc = None
-        labels = 0
-    return relaxed, labels
+        return common.relaxed_by_reference(calc, atoms, inquiry, SETTINGS.relaxed_force, cell=True)
+    return common.relaxed_by_model(calc, atoms, SETTINGS.relaxed_force, cell=True), 0
 
 
 def _expansion_from(spreads: Sequence[Spread[Harmonic]], temperature: float) -> Estimate:

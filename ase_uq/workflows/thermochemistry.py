@@ -17,13 +17,11 @@ from typing import Any
 import ase.io
 import numpy as np
 from ase import Atoms, units
-from ase.optimize import BFGS
 from matplotlib.figure import Figure
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.labels import as_example
 from ase_uq.errors import InputError, check_counts
-from ase_uq.guard.guard import Guard
 from ase_uq.learning.storage.inquiry import Inquiry
 from ase_uq.observables.molecular_vibrations import GAS, Point, symmetry_number_of
 from ase_uq.observables.spread import Spread
@@ -60,8 +58,6 @@ class ThermoSettings:
     """cm⁻¹. Further away, it is taken for a saddle's guess if just one mode is this imaginary."""
     relaxed_force: float = 0.01
     """eV/Å. The force to which any other guess is relaxed."""
-    most_steps: int = 1000
-    """The most steps of that relaxation, if the model makes it."""
     model_distance: float = 1e-7
     """eV within which a model's stationary point is found."""
     reference_distance: float = 5e-4
@@ -317,19 +313,13 @@ def _by_the_model(
     calc: UncertainCalculator, start: Atoms, saddle: bool, seed: int
 ) -> Spread[Point]:
     """Return the model's stationary point. Each variant of the model has its own."""
-    calculator = UncertainCalculator.of(calc.model)
-    model = evaluator_of(calculator)
+    model = evaluator_of(UncertainCalculator.of(calc.model))
     guess = point_by_differences(model, start)
     gradient = model([start])[1][0]
     order = _order_to_seek(guess, gradient, saddle)
     if _is_guess_of_minimum(guess, gradient, saddle):
-        atoms = start.copy()
-        atoms.calc = calculator
-        optimiser = BFGS(atoms, logfile=None)
-        outcome = Guard().run(optimiser, SETTINGS.most_steps, fmax=SETTINGS.relaxed_force)
-        if not outcome.converged:
-            raise InputError(f"the relaxation has not converged: {outcome}")
-        guess = point_by_differences(model, atoms.copy())
+        atoms = common.relaxed_by_model(calc, start, SETTINGS.relaxed_force, cell=False)
+        guess = point_by_differences(model, atoms)
         order = guess.order
     found = walk(model, guess, order, SETTINGS.model_distance)
     if found is None:

@@ -48,7 +48,7 @@ def equilibration_length(series: np.ndarray) -> int | None:
     """Return how many first rows of a series (T, K) to leave out, or None if it never settles.
 
     It is the cut that leaves the most independent values, since a drift makes the rest look
-    correlated (Chodera, J. Chem. Theory Comput. 12, 1799).
+    correlated (Chodera, J. Chem. Theory Comput. 12, 1799; cited from memory).
     """
     cuts = np.ceil(EQUILIBRATION_CUTS * len(series)).astype(int)
     counts = [independent_count(series[cut:]).min() for cut in cuts]

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 from ase import Atoms
+from ase.filters import FrechetCellFilter
+from ase.optimize import BFGS
 from matplotlib.axes import Axes
 
 from ase_uq.calculator import UncertainCalculator
@@ -32,6 +34,8 @@ DEFAULT_MAX_LABELS = 200
 """The default budget of jobs."""
 MEMBERS = 16
 """How many variants of a model give its bar. Each repeats the whole calculation."""
+MOST_STEPS = 1000
+"""The most steps of a relaxation on the model."""
 ASK_FOR_AN_ORACLE = "An oracle (--oracle) gives the reference's value"
 
 
@@ -88,6 +92,17 @@ def relaxed_by_reference(
         raise InputError(f"the relaxation has not converged: {found.reason}")
     inquiry.max_labels -= found.labels
     return without_labels(found.atoms), found.labels
+
+
+def relaxed_by_model(calc: UncertainCalculator, atoms: Atoms, fmax: float, cell: bool) -> Atoms:
+    """Return the model's minimum near a structure, unless the guard stops the way there."""
+    relaxed = atoms.copy()
+    relaxed.calc = UncertainCalculator.of(calc.model)
+    optimiser = BFGS(FrechetCellFilter(relaxed) if cell else relaxed, logfile=None)
+    outcome = Guard().run(optimiser, MOST_STEPS, fmax=fmax)
+    if not outcome.converged:
+        raise InputError(f"the model cannot relax this: {outcome.cause}. {ASK_FOR_AN_ORACLE}")
+    return relaxed.copy()
 
 
 def by_the_model(
