@@ -53,11 +53,16 @@ class BuildChoices(StoredChoices):
     """How many compact supercells of a crystal are used. One long cell is added to them."""
     least_width: float = 0.6
     """The long cell's nearest image is at least this share of the most compact cell's away."""
-    heats: tuple[float, ...] = (1.6, 1.3, 1.6, 1.0, 1.6, 0.4)
+    heats: tuple[float, ...] = (1.6, 1.3, 1.6, 0.03, 1.6, 1.3, 1.6, 1.6, 1.3, 1.6, 1.6)
     """The factors on the temperature of the training runs, in turn. A large, long run meets rare
     surroundings that a small one finds only when it is hotter."""
-    rattles: tuple[float, ...] = (1.0, 0.7, 1.3, 0.3)
-    """The factors on the rattling of the first structures, in turn, where SevenNet makes none."""
+    held_out_heats: tuple[float, ...] = (1.0, 1.0, 0.01, 1.0, 1.0, 0.3, 1.0, 1.0, 1.0)
+    """The same for the held-out frames. Users start their runs from a structure at rest, and the
+    bars grow quickly outside the frames that they were calibrated on."""
+    rattles: tuple[float, ...] = (0.1, 1.0, 0.4, 1.3, 0.7, 1.0)
+    """The factors on the rattling of the first structures, in turn."""
+    least_rattled_share: float = 0.25
+    """This share of the first structures is rattled even where SevenNet could make them."""
     rattle_temperature: float = 300.0
     """K. The rattling is that of `shaken` here, and grows with the root of the temperature."""
     largest_rattle: float = 2.5

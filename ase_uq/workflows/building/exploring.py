@@ -6,6 +6,7 @@ does. It has no error bars yet, so a run is watched for signs that it has broken
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -53,7 +54,8 @@ class Explorer:
 
     def first_jobs(self, count: int) -> list[Job]:
         """Return jobs for which no model of this system is needed."""
-        frames = self._sevennet_frames(count)
+        rattled = math.ceil(self.choices.least_rattled_share * count)
+        frames = self._sevennet_frames(count - rattled)
         warmth = np.sqrt(self.conditions.temperature / self.choices.rattle_temperature)
         warmth = min(warmth, self.choices.largest_rattle)
         starts = zip(cycle(self.cells), cycle(self.choices.rattles), strict=False)
@@ -76,6 +78,8 @@ class Explorer:
             temperature = heat * self.conditions.temperature
             frames = self._run(model, start, temperature, None, self.choices.branch_steps)
             frames = frames or [shaken(start, self.rng)]
+            if heat < 1:
+                frames = frames[-1:]  # the others are still cooling
             distances = [_atom_distances(model, space, atoms) for atoms in frames]
             worst = int(np.argmax([values.max() for values in distances]))
             if is_too_large(start, self.max_atoms):
@@ -86,9 +90,18 @@ class Explorer:
         return jobs
 
     def held_out_jobs(self, model: UncertainCalculator, count: int) -> list[Job]:
-        """Return frames of runs at the user's conditions, taken without a look at them."""
-        frames = islice(self._chains(model, self.choices.held_out_steps), count)
-        return [random_cell(atoms, self.max_atoms, self.rng) for atoms in frames]
+        """Return frames of runs at the user's conditions, and a few that have been cooled."""
+        choices = self.choices
+        jobs = []
+        chains = self._chains(model, choices.held_out_steps)
+        for atoms, heat in islice(zip(chains, cycle(choices.held_out_heats), strict=False), count):
+            frames = [atoms]
+            if heat < 1:
+                temperature = heat * self.conditions.temperature
+                pressure = self.conditions.pressure
+                frames += self._run(model, atoms, temperature, pressure, choices.held_out_steps)
+            jobs.append(random_cell(frames[-1], self.max_atoms, self.rng))
+        return jobs
 
     def _chains(self, model: UncertainCalculator, steps: int) -> Iterator[Atoms]:
         """Run each cell in turn for this many more steps, and yield the frame that it reaches."""
@@ -129,7 +142,8 @@ class Explorer:
             dynamics.run(choices.look_interval)
         except InputError:  # atoms have collided, or the cell has collapsed
             return False
-        thermal_energy = 1.5 * len(atoms) * units.kB * temperature
+        # A run that is being cooled begins at the user's temperature.
+        thermal_energy = 1.5 * len(atoms) * units.kB * max(temperature, self.conditions.temperature)
         too_hot = choices.runaway_heat * thermal_energy + choices.runaway_energy
         return bool(
             atoms.get_kinetic_energy() < too_hot

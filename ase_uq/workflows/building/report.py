@@ -105,11 +105,11 @@ def _conditions(policy: BuildPolicy) -> dict[str, str]:
     where = f"{conditions.temperature:g} K" if is_free else str(conditions)
     if filled_axes(atoms).all() and not is_free:
         volumes = [job.atoms.get_volume() / len(job.atoms) for job in policy.held_out]
-        where += f", with about {np.mean(volumes):.3g} Å³ for each atom"
+        where += f", with about {np.median(volumes):.3g} Å³ for each atom"
     assert policy.ending is not None
     outcome = "was stopped" if policy.ending.objections else "finished"
     return {
-        "holds for": f"{system} at {where}",
+        "holds for": f"{system} up to {where}",
         "not tried": "other phases, defects, surfaces and reactions. Keep the guard on for those",
         "guarded run": f"{len(policy.large_cell)} atoms for {policy.large_steps:,} steps, at a "
         f"tolerance of {conditions.tolerance:g} eV/Å: it {outcome}",
