@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from ase_uq.uncertainty.estimate import Estimate as Estimate
     from ase_uq.uncertainty.scales import Scale as Scale
     from ase_uq.workflows.build import build_potential as build_potential
+    from ase_uq.workflows.diffusion import diffusion as diffusion
     from ase_uq.workflows.md import run_md as run_md
     from ase_uq.workflows.phonons import phonons as phonons
     from ase_uq.workflows.properties import crystal_properties as crystal_properties
@@ -81,6 +82,7 @@ _NAMES_BY_MODULE = {
     "reference.inputs.oracle": ["input_oracle"],
     "uncertainty.scales": ["Scale"],
     "workflows.build": ["build_potential"],
+    "workflows.diffusion": ["diffusion"],
     "workflows.md": ["run_md"],
     "workflows.phonons": ["phonons"],
     "workflows.thermochemistry": ["thermochemistry"],

@@ -1,6 +1,6 @@
-"""`phonons` and `thermochemistry`, against the same quantities computed directly.
+"""`phonons`, `thermochemistry` and `diffusion`, against the same quantities computed directly.
 
-    python published.py phonons | molecules | espresso [SEED]
+    python published.py phonons | molecules | liquids | espresso [SEED]
 
 Each system gets a model from a few frames and a short training, so that it is clearly wrong. The
 model's result with its bar, and then the result with an oracle, are held against phonopy with EMT,
@@ -10,6 +10,7 @@ Targets
 - With an oracle, phonon frequencies are within 1% of the highest, from no more labels than
   phonopy's displacements.
 - With an oracle, Gibbs energies are within 0.1 kcal/mol, from under 3N labels and a relaxation.
+- With an oracle, diffusion is within twice its bar, which is under 15%, from at most 80 labels.
 - The 90% bars cover at least 80%, and the median bar is at most four times the median error.
 - espresso: silicon's phonons through its pw.x input agree with phonopy on the same pw.x.
 """
@@ -36,8 +37,10 @@ from phonopy.structure.atoms import PhonopyAtoms
 from scipy.linalg import null_space
 from tblite.ase import TBLite
 
-from ase_uq import GMPPotential, UncertainCalculator, phonons, thermochemistry
+from ase_uq import GMPPotential, UncertainCalculator, diffusion, phonons, thermochemistry
 from ase_uq.data.labels import attached_results, with_results
+from ase_uq.dynamics import Thermostat
+from ase_uq.observables.transport import self_diffusion, spacing_of
 from ase_uq.structures.perturb import strain
 
 KCAL = units.kcal / units.mol
@@ -198,6 +201,24 @@ def molecules(rng):
         report(f"the {name}", results)
 
 
+def liquids(rng):
+    """Run two molten metals with EMT. The direct run is three times as long as the model's."""
+    steps = 8000
+    timestep = 5
+    for symbol, constant, temperature in (("Cu", 3.8, 1800), ("Al", 4.3, 1300)):
+        atoms = bulk(symbol, a=constant, cubic=True).repeat(3)[:-8]
+        atoms.calc = EMT()
+        Thermostat(2 * temperature, timestep)(atoms, rng).run(400)
+        dynamics = Thermostat(temperature, timestep)(atoms, rng)
+        positions = np.array([atoms.get_positions() for _ in dynamics.irun(3 * steps)][1000::20])
+        direct = self_diffusion(positions, 20 * timestep, spacing_of(atoms), 0.1)
+        print(f"{symbol}, direct: {direct.value:.3g} ± {direct.error:.1g} cm²/s", flush=True)
+        model = rough_model(bulk(symbol).repeat(3), EMT, rng, frames=8, rattle=0.15, steps=60)
+        settings = {"temperature": temperature, "steps": steps, "timestep": timestep}
+        for oracle in (None, "emt"):
+            print(diffusion(model, atoms, oracle=oracle, directory=tempfile.mkdtemp(), **settings))
+
+
 def espresso(rng):
     """Run silicon through its pw.x input, and with phonopy and ASE on the same mesh."""
     folder = Path(tempfile.mkdtemp())
@@ -226,5 +247,7 @@ def espresso(rng):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", DeprecationWarning)
-    case = {"phonons": crystals, "molecules": molecules, "espresso": espresso}[sys.argv[1]]
+    case = {"phonons": crystals, "molecules": molecules, "liquids": liquids, "espresso": espresso}[
+        sys.argv[1]
+    ]
     case(np.random.default_rng(int(sys.argv[2]) if sys.argv[2:] else 0))

@@ -23,6 +23,7 @@ from ase_uq.cli import (
     build,
     calibrate,
     demo,
+    diffusion,
     evaluate,
     info,
     lammps,
@@ -52,6 +53,7 @@ COMMANDS = (
     properties,
     phonons,
     thermo,
+    diffusion,
     screen,
     info,
 )

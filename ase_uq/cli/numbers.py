@@ -1,4 +1,4 @@
-"""The arguments that ``phonons`` and ``thermo`` share. This module is no command itself."""
+"""The arguments that ``phonons``, ``thermo`` and ``diffusion`` share. This is no command."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from ase_uq.uncertainty.estimate import Estimate
 
 
-def add_arguments(parser: argparse.ArgumentParser, structure: str, name: str) -> None:
+def add_arguments(
+    parser: argparse.ArgumentParser, structure: str, name: str, budget: int = 200
+) -> None:
     """Add the model, the structure, the output and the oracle. ``name`` is the command's."""
     parser.add_argument("model", type=Path, help=models.MODEL_HELP)
     parser.add_argument("structure", type=Path, help=structure)
@@ -26,17 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser, structure: str, name: str) ->
     parser.add_argument("--seed", type=options.seed, default=0, help="for the bars (0)")
     options.add_elements(parser)
     group = labelling.add_arguments(parser, "the values are the model's", can_write=False)
-    group.add_argument("--max-labels", type=options.count, help="the budget of jobs (200)")
-    group.add_argument("--directory", type=Path, help=f"keeps the labels (ase-uq-{name})")
+    group.add_argument("--max-labels", type=options.count, help=f"the budget of jobs ({budget})")
+    group.add_argument("--directory", type=Path, help=f"the run folder (ase-uq-{name})")
     models.add_arguments(parser)
 
 
-def prepare(arguments: argparse.Namespace, name: str) -> tuple[list[Atoms], Path]:
+def prepare(
+    arguments: argparse.Namespace, name: str, always_has_folder: bool = False
+) -> tuple[list[Atoms], Path]:
     """Refuse flags that would be ignored, and return the frames and the folder for results."""
     labelling.refuse_unused(arguments)
     if not arguments.oracle:
-        flags = ("--max-labels", "--max-atoms", "--directory")
-        options.refuse(arguments, flags, "needs an --oracle")
+        options.refuse(arguments, ["--max-labels", "--max-atoms"], "needs an --oracle")
+    if not (arguments.oracle or always_has_folder):
+        options.refuse(arguments, ["--directory"], "needs an --oracle")
 
     from ase_uq.data.reading import read_structures
     from ase_uq.workflows.numbers.common import check_output_folder

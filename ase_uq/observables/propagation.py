@@ -7,7 +7,7 @@ structures that are unlike the calibration data.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -149,6 +149,11 @@ def _spread_and_causes(
     # ``drawn.factor`` turns the members' root mean square change into a calibrated bar.
     spread = Spread(value, variants, widening * drawn.factor, reason, alpha)
     return spread, list(filter(None, causes))
+
+
+def widening_for(model: CalibratedModel, frames: Sequence[Atoms]) -> float:
+    """Return the factor by which the members understate the errors of these frames."""
+    return _widening(model, model.predict(frames))
 
 
 def _widening(model: CalibratedModel, results: Results) -> float:

@@ -131,15 +131,18 @@ class Members:
     """The members of a calculator's model. An ensemble has a fixed number, whatever ``count`` is.
 
     ``calculators`` holds them. ``factor`` turns the root mean square of the differences between
-    their results and the model's into an error bar at the model's α.
+    their results and the model's into an error bar at the model's α. ``widening`` multiplies that
+    bar. Where the members are drawn, it does so by drawing them further from the model.
     """
 
-    def __init__(self, calc: UncertainCalculator, count: int, seed: int) -> None:
+    def __init__(
+        self, calc: UncertainCalculator, count: int, seed: int, widening: float = 1.0
+    ) -> None:
         check_counts(members=count, most=MAX_MEMBERS)
         self.model = model_of(calc)
         self.posterior = posterior_of(self.model)
         alpha = self.model.settings.alpha
-        calibrated_factor = self.posterior.factor(alpha)
+        calibrated_factor = widening * self.posterior.factor(alpha)
         # ``root`` is a square root of the posterior's covariance, and is empty for an ensemble.
         is_ensemble = not self.posterior.root.size
         if is_ensemble:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
+from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import check_structure
 from ase_uq.data.reading import Source
@@ -70,6 +71,7 @@ def build_potential(
     time_limit: float | None = None,
     seed: int | None = None,
     use_sevennet: bool | None = None,
+    guide: UncertainCalculator | None = None,
     fit_options: Mapping[str, Any] | None = None,
     propose: bool = False,
     results: Source | None = None,
@@ -100,8 +102,9 @@ def build_potential(
         replace a file that this build did not write.
     directory
         The run folder. The default is ``ase-uq-build``, with a number for each other build.
-    use_sevennet
-        Whether SevenNet makes the first structures, if it is installed (True).
+    use_sevennet, guide
+        Whether SevenNet makes the first structures, if it is installed (True). A ``guide`` is
+        another model, which takes its place.
     propose, results, skip_missing
         With ``propose``, the jobs are written out as folders to submit, and not run. Hand in their
         outputs as ``results``. With ``skip_missing``, jobs that still have none count as failed.
@@ -128,7 +131,7 @@ def build_potential(
 
     work = Work(folder, Start(fit_options=fit_options, seed=seed), callback)
     work.prepare_to_learn([start])
-    policy = BuildPolicy(work.run, start, conditions)
+    policy = BuildPolicy(work.run, start, conditions, guide)
     policy.check_budget()
     with work.on("build"):
         folder.agree("build", asdict(conditions) | identity, free=list(DEFAULT_LIMITS))

@@ -14,6 +14,7 @@ from ase_uq import cli
 from ase_uq.evaluation.evaluation import Evaluation
 from ase_uq.learning.auditing import Audit
 from ase_uq.workflows.building.result import Build
+from ase_uq.workflows.diffusion import Diffusion
 from ase_uq.workflows.md import MDOutcome
 from ase_uq.workflows.phonons import Phonons
 from ase_uq.workflows.properties import CrystalTable
@@ -27,7 +28,7 @@ CALL = re.compile(r"([\w.]+)(?:\((.*)\))?")
 FLAG = re.compile(r"(?<!\S)(?:--[a-z][\w-]*|-[a-z]\b)")
 RETURNED = {"evaluate": Evaluation, "audit": Audit, "train": Training}
 RETURNED |= {"run_md": MDOutcome, "crystal_properties": CrystalTable, "build_potential": Build}
-RETURNED |= {"phonons": Phonons, "thermochemistry": Thermochemistry}
+RETURNED |= {"phonons": Phonons, "thermochemistry": Thermochemistry, "diffusion": Diffusion}
 """The row of a function shows the members of what it returns."""
 
 

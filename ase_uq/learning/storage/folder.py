@@ -45,6 +45,8 @@ CALIBRATION = "calibration"
 RECALLED = "recalled"
 """The name of the model-labelled structures that stand in for training data which were not
 given."""
+TRAJECTORIES = "trajectories"
+"""The folder with the MD runs of `diffusion`, which may be there before any task has begun."""
 LOCK_PATIENCE = 0.2
 """Seconds to wait for the folder's lock, before the folder counts as in use."""
 AnyPlan = TypeVar("AnyPlan", bound=Plan)
@@ -69,7 +71,7 @@ class RunFolder:
     def open(self) -> Iterator[None]:
         """Hold the lock, and bring the files up to date after a kill or an older release."""
         if not self.started and self.path.is_dir():
-            run_prefixes = (".", "initial-", "rounds")
+            run_prefixes = (".", "initial-", "rounds", TRAJECTORIES)
             if any(not entry.name.startswith(run_prefixes) for entry in self.path.iterdir()):
                 raise RunFolderError(f"{self.path} holds other files; give the run a new folder")
         self.path.mkdir(parents=True, exist_ok=True)

@@ -52,10 +52,10 @@ class Explorer:
         volume = atoms.get_volume() / len(atoms)
         return min(self.trained_volumes) / reach < volume < max(self.trained_volumes) * reach
 
-    def first_jobs(self, count: int) -> list[Job]:
-        """Return jobs for which no model of this system is needed."""
+    def first_jobs(self, count: int, guide: UncertainCalculator | None) -> list[Job]:
+        """Return the first jobs: from MD of the ``guide`` or else of SevenNet, and by rattling."""
         rattled = math.ceil(self.choices.least_rattled_share * count)
-        frames = self._sevennet_frames(count - rattled)
+        frames = self._guided_frames(guide or self._sevennet(), count - rattled)
         warmth = np.sqrt(self.conditions.temperature / self.choices.rattle_temperature)
         warmth = min(warmth, self.choices.largest_rattle)
         starts = zip(cycle(self.cells), cycle(self.choices.rattles), strict=False)
@@ -151,21 +151,26 @@ class Explorer:
             and not has_blown_up(atoms, dynamics)
         )
 
-    def _sevennet_frames(self, count: int) -> list[Atoms]:
-        """Return up to ``count`` frames of SevenNet's MD, or none where it cannot serve."""
-        start = random_cell(self.cells[0], self.max_atoms, self.rng).atoms
-        is_charged = bool(charge_and_multiplicity(start).get("charge"))
+    def _sevennet(self) -> UncertainCalculator | None:
+        """Return SevenNet, if it is installed and wanted, and the structure has no charge."""
+        is_charged = bool(charge_and_multiplicity(self.cells[0]).get("charge"))
         if not self.conditions.use_sevennet or is_charged or find_spec("sevenn") is None:
+            return None
+        return UncertainCalculator.pretrained("sevennet")
+
+    def _guided_frames(self, guide: UncertainCalculator | None, count: int) -> list[Atoms]:
+        """Return up to ``count`` frames of the guide's MD, or none if it lacks an element."""
+        start = random_cell(self.cells[0], self.max_atoms, self.rng).atoms
+        if guide is None or not guide.potential.trained:
             return []
-        sevennet = UncertainCalculator.pretrained("sevennet")
-        known = sevennet.potential.elements
+        known = guide.potential.elements
         if known is not None and not known.issuperset(start.numbers.tolist()):
             return []
         choices = self.choices
         looks = max(choices.sevennet_steps // choices.look_interval, 1)
         steps = (count + 2) * looks * choices.look_interval
         temperature = choices.heats[0] * self.conditions.temperature
-        frames = self._run(sevennet, start, temperature, None, steps)
+        frames = self._run(UncertainCalculator.of(guide.model), start, temperature, None, steps)
         return frames[3 * looks - 1 :: looks]
 
     def _strained(self, atoms: Atoms) -> Atoms:

@@ -57,10 +57,13 @@ EXTRA_JOBS = 2
 class BuildPolicy:
     """Decides the rounds that lead from a structure to a checked model."""
 
-    def __init__(self, run: Run, atoms: Atoms, conditions: Conditions) -> None:
+    def __init__(
+        self, run: Run, atoms: Atoms, conditions: Conditions, guide: UncertainCalculator | None
+    ) -> None:
         self.run = run
         self.atoms = atoms
         self.conditions = conditions
+        self._guide = guide
         self.choices = run.folder.choices(BuildChoices)
         self._store = run.folder.store
 
@@ -209,7 +212,7 @@ class BuildPolicy:
     def _training_jobs(self, count: int) -> list[Job]:
         latents = self.run.training_latents()
         if latents is None:
-            return self._explorer().first_jobs(count)
+            return self._explorer().first_jobs(count, self._guide)
         model = UncertainCalculator.of(self.run.model.model)
         return self._explorer().training_jobs(model, latents.space, count)
 

@@ -1,4 +1,4 @@
-"""The arguments, bars and files that `phonons` and `thermochemistry` have in common."""
+"""The arguments, bars and files that `phonons`, `thermochemistry` and `diffusion` share."""
 
 from __future__ import annotations
 
@@ -65,17 +65,21 @@ def inquiry_for(
         labelling = Labelling(oracle, executor, time_limit, max_atoms)
         budget = DEFAULT_MAX_LABELS if max_labels is None else max_labels
         return Inquiry(task, labelling, directory, budget)
-    given = {
-        "max_labels": max_labels,
-        "max_atoms": max_atoms,
-        "directory": directory,
-        "executor": executor,
-        "time_limit": time_limit,
-    }
-    for name, value in given.items():
+    refuse_without_oracle(
+        max_labels=max_labels,
+        max_atoms=max_atoms,
+        directory=directory,
+        executor=executor,
+        time_limit=time_limit,
+    )
+    return None
+
+
+def refuse_without_oracle(**arguments: Any) -> None:
+    """Refuse any of these arguments that was given, since only an oracle would use it."""
+    for name, value in arguments.items():
         if value is not None:
             raise InputError(f"{name} needs an oracle")
-    return None
 
 
 def relaxed_by_reference(
