@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from ase import Atoms, units
@@ -94,9 +95,12 @@ class Point:
         stated = charge_and_multiplicity(self.atoms).get("multiplicity")
         multiplicity = stated or lowest_multiplicity(self.atoms)
         quanta = np.maximum(self.frequencies[order:], GAS.softest_mode) * units.invcm
+        geometry: Any = "linear" if is_linear(self.atoms) else "nonlinear"
+        if len(self.atoms) == 1:
+            geometry = "monatomic"
         gas = IdealGasThermo(
             quanta,
-            geometry="linear" if is_linear(self.atoms) else "nonlinear",
+            geometry=geometry,
             potentialenergy=self.energy,
             atoms=Atoms(self.atoms.numbers, self.atoms.positions, masses=self.atoms.get_masses()),
             symmetrynumber=symmetry_number,
@@ -110,6 +114,8 @@ class Point:
 
 def symmetry_number_of(atoms: Atoms) -> int:
     """Return how many rotations leave a molecule as it is, with isotopes told apart."""
+    if len(atoms) == 1:
+        return 1
     species = np.unique(np.c_[atoms.numbers, atoms.get_masses()], axis=0, return_inverse=True)[1]
     arms = atoms.positions - atoms.positions.mean(axis=0)
     if not is_linear(atoms):

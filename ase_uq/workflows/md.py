@@ -293,7 +293,7 @@ def _run_guarded(
         time=last_step * (settings.timestep or 0),
         calculator=calculator,
         log=log.path,
-        means=log.means(calculator.settings.alpha),
+        means=log.means(calculator, outcome.last_trusted or start),
         to_label=files,
         note=note,
         notes=notes,
@@ -364,6 +364,7 @@ def _run_with_learning(
         output.pending.unlink(missing_ok=True)
     stopped = summary.steps < settings.steps
     log.keep_until(summary.steps)
+    latest = work.run.load()
     return MDOutcome(
         stopped=stopped,
         step=summary.steps,
@@ -372,9 +373,9 @@ def _run_with_learning(
         last_trusted=summary.walkers[0] if summary.steps else None,
         trajectory=output.path,
         time=summary.steps * (settings.timestep or 0),
-        calculator=work.run.load(),
+        calculator=latest,
         log=log.path,
-        means=log.means(calculator.settings.alpha),
+        means=log.means(latest, summary.walkers[0]),
         learning=summary,
         notes=[*folder.section("trajectory").get("notes", ()), *summary.notes],
         figures=policy.figures(summary, stopped),

@@ -149,12 +149,14 @@ class Phonons:
                 f"there are imaginary modes, down to {-frequency:.3g}i THz at q = ({place}). The "
                 "crystal is unstable, or the supercell is too small"
             )
+        is_bulk = filled_axes(self.atoms).all()
+        remedy = "relax=True (--relax) relaxes it first" if is_bulk else "Relax it first"
+        if crystal.resting_force > SETTINGS.noted_force:
+            force = f"{crystal.resting_force:.2f} eV/Å"
+            notes.append(f"the crystal is not relaxed: an atom feels {force}. {remedy}")
         pressure = crystal.response.pressure / units.GPa
-        if crystal.resting_force > SETTINGS.noted_force or abs(pressure) > SETTINGS.noted_pressure:
-            notes.append(
-                f"the crystal is not relaxed: it has forces of up to {crystal.resting_force:.2f} "
-                f"eV/Å, and a pressure of {pressure:.2g} GPa. relax=True (--relax) relaxes it first"
-            )
+        if is_bulk and abs(pressure) > SETTINGS.noted_pressure:
+            notes.append(f"the cell is not relaxed: its pressure is {pressure:.2g} GPa. {remedy}")
         elements = set(self.atoms.symbols)
         if len(elements) > 1 and elements & NONMETALS and self._displacements.born is None:
             notes.append(

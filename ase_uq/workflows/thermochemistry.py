@@ -9,8 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,7 @@ from ase import Atoms, units
 from matplotlib.figure import Figure
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.data.labels import as_example
 from ase_uq.errors import InputError, check_counts
-from ase_uq.learning.storage.inquiry import Inquiry
 from ase_uq.observables.molecular_vibrations import GAS, Point, symmetry_number_of
 from ase_uq.observables.spread import Spread
 from ase_uq.reference.oracles import Oracle
@@ -30,51 +27,17 @@ from ase_uq.storage.files import PathLike, replacing
 from ase_uq.structures.electronic_state import is_molecule
 from ase_uq.uncertainty.estimate import Estimate, rounded
 from ase_uq.workflows.numbers import common
-from ase_uq.workflows.numbers.labelled_hessian import LabelledHessian, with_change
+from ase_uq.workflows.numbers.molecule_search import ReferenceSearch, points_by_model
 from ase_uq.workflows.numbers.stationary import (
-    evaluator_of,
     largest_move,
-    moved,
-    newton_step,
-    point_by_differences,
-    walk,
 )
 
 KCAL_PER_MOL = units.kcal / units.mol
 """1 kcal/mol in eV."""
 
 
-@dataclass(frozen=True)
-class ThermoSettings:
-    """When a molecule counts as stationary, and how it gets there. The values were set by hand."""
-
-    most_atoms: int = 300
-    """A larger molecule is refused."""
-    near_force: float = 0.15
-    """eV/Å. With no larger force, the molecule is near a stationary point of whatever kind."""
-    settled_force: float = 0.05
-    """eV/Å. With no larger force, a saddle's Hessian is labelled where it stands."""
-    clear_imaginary: float = 200.0
-    """cm⁻¹. Further away, it is taken for a saddle's guess if just one mode is this imaginary."""
-    relaxed_force: float = 0.01
-    """eV/Å. The force to which any other guess is relaxed."""
-    model_distance: float = 1e-7
-    """eV within which a model's stationary point is found."""
-    reference_distance: float = 5e-4
-    """eV. This near to the reference's stationary point, the rest of the way needs no label."""
-    unlabelled_move: float = 0.02
-    """Å that an atom may go on that rest of the way."""
-    reused_move: float = 0.05
-    """Å. After a longer way than this, the Hessian is labelled again."""
-    most_hessians: int = 3
-    """The Hessian is labelled at no more geometries than this."""
-    model_share: float = 0.5
-    """The change of the Hessian along that way is the model's, and is doubted by this share."""
-    draws: int = 64
-    """How many plausible Hessians give the bars of the reference's values."""
-
-
-SETTINGS = ThermoSettings()
+MOST_ATOMS = 300
+"""A larger molecule is refused."""
 
 
 @dataclass(frozen=True)
@@ -241,10 +204,10 @@ def thermochemistry(
         "thermo", oracle, max_labels, max_atoms, directory, executor, time_limit
     )
     if inquiry is None:
-        points = _by_the_model(calc, start, saddle, seed)
+        points = points_by_model(calc, start, saddle, seed)
         counts = 0, 0
     else:
-        by_labels = _ByTheReference(calc, inquiry, temperature, tolerance, seed)
+        by_labels = ReferenceSearch(calc, inquiry, temperature, tolerance, seed)
         points = by_labels.points(inquiry.folder.store.labelling.in_state_of_input(start), saddle)
         counts = inquiry.labels + by_labels.relaxation_labels, by_labels.hessian_labels
     found = points.value.atoms
@@ -260,6 +223,8 @@ def thermochemistry(
 
 def top_of_band(path: Path, frames: Sequence[Atoms]) -> Atoms | None:
     """Return the highest image of a file that ``learn --neb`` wrote, or None for any other file."""
+    if path.name.startswith("unfinished-band"):
+        raise InputError(f"{path} has not converged, so its top is no saddle. Finish the search")
     if not path.name.startswith("band-") or len(frames) < 3 or any(a.calc is None for a in frames):
         return None
     return max(frames[1:-1], key=lambda atoms: atoms.get_potential_energy())
@@ -278,152 +243,14 @@ def _check_arguments(
         raise InputError("an ideal gas needs a molecule. For a crystal, use phonons")
     if atoms.constraints:
         raise InputError("a molecule of a gas is free, so remove its constraints")
-    if not 1 < len(atoms) <= SETTINGS.most_atoms:
-        raise InputError(f"the molecule must have from 2 to {SETTINGS.most_atoms} atoms")
+    if len(atoms) > MOST_ATOMS:
+        raise InputError(f"the molecule must have at most {MOST_ATOMS} atoms")
     for axis in np.flatnonzero(atoms.pbc):
         heights = atoms.get_scaled_positions(wrap=False)[:, axis]
         wrapped = np.sort(heights % 1)
         gaps = np.diff(wrapped, append=wrapped[0] + 1)
         images = np.floor(heights - wrapped[gaps.argmax()] - gaps.max() / 2)
         atoms.positions -= np.outer(images - images[0], atoms.cell[axis])
-
-
-def _is_guess_of_minimum(guess: Point, gradient: np.ndarray, saddle: bool) -> bool:
-    """Tell whether a structure is far from any stationary point, and is not meant as a saddle."""
-    if saddle or largest_move(gradient) <= SETTINGS.near_force:
-        return False
-    return not _shows_one_imaginary_mode(guess)
-
-
-def _shows_one_imaginary_mode(point: Point) -> bool:
-    return bool(np.sum(point.frequencies < -SETTINGS.clear_imaginary) == 1)
-
-
-def _order_to_seek(point: Point, gradient: np.ndarray, saddle: bool) -> int:
-    """Return how many imaginary modes the stationary point next to this one should have."""
-    return 1 if saddle or largest_move(gradient) > SETTINGS.near_force else point.order
-
-
-def _not_found(order: int) -> InputError:
-    kind = "saddle" if order else "minimum"
-    return InputError(f"no {kind} was found near this structure. Find one first, with relax or neb")
-
-
-def _by_the_model(
-    calc: UncertainCalculator, start: Atoms, saddle: bool, seed: int
-) -> Spread[Point]:
-    """Return the model's stationary point. Each variant of the model has its own."""
-    model = evaluator_of(UncertainCalculator.of(calc.model))
-    guess = point_by_differences(model, start)
-    gradient = model([start])[1][0]
-    order = _order_to_seek(guess, gradient, saddle)
-    if _is_guess_of_minimum(guess, gradient, saddle):
-        atoms = common.relaxed_by_model(calc, start, SETTINGS.relaxed_force, cell=False)
-        guess = point_by_differences(model, atoms)
-        order = guess.order
-    found = walk(model, guess, order, SETTINGS.model_distance)
-    if found is None:
-        raise _not_found(order)
-    centre = point_by_differences(model, found)
-    lost = []
-
-    def own_point(variant: Any) -> Point:
-        evaluate = evaluator_of(variant)
-        atoms = walk(evaluate, centre, order, SETTINGS.model_distance)
-        lost.append(atoms is None)
-        return point_by_differences(evaluate, found if atoms is None else atoms)
-
-    points = common.by_the_model(calc, own_point, found, seed)
-    if any(lost):
-        reason = f"variants of the model have no such point here. {common.ASK_FOR_AN_ORACLE}"
-        return points.without_bar(reason)
-    return points
-
-
-@dataclass
-class _ByTheReference:
-    """Finds the reference's stationary point and its Hessian, and counts the labels."""
-
-    calc: UncertainCalculator
-    inquiry: Inquiry
-    temperature: float
-    tolerance: float
-    seed: int
-    relaxation_labels: int = 0
-    hessian_labels: int = 0
-
-    def __post_init__(self) -> None:
-        self._model = evaluator_of(UncertainCalculator.of(self.calc.model))
-
-    def points(self, atoms: Atoms, saddle: bool) -> Spread[Point]:
-        """Return the stationary point next to a structure, with the doubt that its labels leave."""
-        guess = point_by_differences(self._model, atoms)
-        gradient = self._reference([atoms])[1][0]
-        if _is_guess_of_minimum(guess, gradient, saddle):
-            atoms, self.relaxation_labels = common.relaxed_by_reference(
-                self.calc, atoms, self.inquiry, SETTINGS.relaxed_force, cell=False
-            )
-            guess = point_by_differences(self._model, atoms)
-        elif _shows_one_imaginary_mode(guess) and largest_move(gradient) > SETTINGS.settled_force:
-            # The model's Hessian may be good enough to lead there, before any is labelled.
-            nearer = walk(self._reference, guess, 1, SETTINGS.reference_distance)
-            guess = guess if nearer is None else point_by_differences(self._model, nearer)
-        for _ in range(SETTINGS.most_hessians):
-            hessian = LabelledHessian(self._reference, self._model, guess)
-            self.hessian_labels += len(hessian.one_sided)
-            order = _order_to_seek(hessian.point, hessian.gradient, saddle)
-            found = walk(self._reference, hessian.point, order, SETTINGS.reference_distance)
-            if found is None:
-                break
-            if largest_move(found.positions - guess.atoms.positions) < SETTINGS.reused_move:
-                return self._refined(hessian, guess, found, order)
-            guess = point_by_differences(self._model, found)
-        raise _not_found(order)
-
-    def _reference(self, frames: Sequence[Atoms]) -> tuple[np.ndarray, np.ndarray]:
-        labels = [as_example(atoms) for atoms in self.inquiry.label(frames)]
-        gradients = [-np.ravel(np.asarray(label.forces)) for label in labels]
-        return np.array([label.energy for label in labels]), np.array(gradients)
-
-    def _refined(
-        self, hessian: LabelledHessian, guess: Point, near: Atoms, order: int
-    ) -> Spread[Point]:
-        """Take the last step from ``near``, and label modes again until the bar is narrow."""
-        energies, gradients = self._reference([near])
-        step = newton_step(near, hessian.point.hessian, gradients[0], order)[0]
-        share = min(1, SETTINGS.unlabelled_move / (largest_move(step) + 1e-12))
-        energy = float(energies[0] + (share - share**2 / 2) * gradients[0] @ step)
-        found = point_by_differences(self._model, moved(near, share * step))
-        on_the_way = found.hessian - guess.hessian
-        gibbs = partial(Point.gibbs, temperature=self.temperature, order=order, symmetry_number=1)
-        while True:
-            point = Point(found.atoms, energy, hessian.point.hessian + on_the_way)
-            points = self._with_variants(point, hessian, on_the_way)
-            if points.estimate(gibbs, "eV").uncertainty <= self.tolerance:
-                return points
-            effects = {
-                mode: abs(gibbs(with_change(point, hessian.doubt(mode))) - gibbs(point))
-                for mode in hessian.one_sided
-            }
-            if not effects or self.inquiry.labels >= self.inquiry.max_labels:
-                cause = (
-                    "max_labels is spent" if effects else "relax more tightly, or converge the SCF"
-                )
-                return replace(points, reason=f"{points.reason}. They miss the tolerance: {cause}")
-            hessian.label_other_side([max(effects, key=effects.__getitem__)])
-            self.hessian_labels += 1
-
-    def _with_variants(
-        self, point: Point, hessian: LabelledHessian, on_the_way: np.ndarray
-    ) -> Spread[Point]:
-        rng = np.random.default_rng(self.seed)
-        errors = (
-            hessian.random_error(rng) + rng.normal(0, SETTINGS.model_share) * on_the_way
-            for _ in range(SETTINGS.draws)
-        )
-        variants = [with_change(point, error) for error in errors]
-        reason = "the disagreement within the reference's own energies and forces"
-        return Spread.of_noise(point, variants, reason, self.calc.settings.alpha)
 
 
 def _figure(frequencies: Estimate, temperatures: np.ndarray, corrections: Estimate) -> Figure:

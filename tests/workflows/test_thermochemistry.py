@@ -106,7 +106,7 @@ def test_an_isotope_lowers_the_symmetry_number():
 )
 def test_an_oracle_gives_the_references_gibbs_energy_from_under_3n_labels(wrong, start, arguments):
     gibbs, frequencies = by_ase(start, **arguments)
-    found = thermochemistry(wrong, start, oracle="xtb")
+    found = thermochemistry(wrong, start, oracle="xtb", saddle=bool(frequencies[0] < 0))
     assert found.gibbs.value == pytest.approx(gibbs, abs=0.05 * KCAL)
     assert found.gibbs.uncertainty < 0.1 * KCAL
     assert found.frequencies.value == pytest.approx(frequencies, abs=15)
@@ -115,6 +115,28 @@ def test_an_oracle_gives_the_references_gibbs_energy_from_under_3n_labels(wrong,
     )
     assert found.order == np.sum(frequencies < 0)
     assert found.hessian_labels < 3 * len(start)
+
+
+@pytest.mark.parametrize(("name", "number", "spin"), [("N2", 2, 0), ("HCN", 1, 0), ("C2H2", 2, 0)])
+def test_a_model_of_other_elements_leaves_the_frequencies_within_their_bars(
+    calc, name, number, spin
+):
+    gibbs, frequencies = by_ase(molecule(name), number, spin, linear=True)
+    found = thermochemistry(calc, molecule(name), oracle="xtb")
+    assert found.order == 0
+    errors = abs(found.frequencies.value - frequencies)
+    assert (errors < 2 * found.frequencies.uncertainty + 1).all()
+    assert errors.max() < 20
+    assert found.gibbs.value == pytest.approx(gibbs, abs=0.1 * KCAL)
+
+
+def test_a_lone_atom_has_the_entropy_of_sackur_and_tetrode(calc):
+    found = thermochemistry(calc, Atoms("Ar"), oracle="xtb")
+    # Argon's standard entropy is 154.846 J/K/mol at 1 bar, and 0.109 less at 1 atm.
+    expected = 298.15 * (2.5 * 8.31446 - 154.737) * units.J / units.mol
+    assert found.gibbs_correction.value == pytest.approx(expected, abs=1e-4)
+    assert found.labels == 1
+    found.save("out")
 
 
 def test_it_goes_on_from_the_folder_of_a_relaxation_and_resumes(wrong):
@@ -180,7 +202,6 @@ def test_a_model_without_a_posterior_asks_for_an_oracle(known_errors):
     ("atoms", "arguments", "cause"),
     [
         (bulk("Cu"), {}, "use phonons"),
-        (Atoms("Cu"), {}, "from 2 to"),
         (Atoms(molecule("H2O"), constraint=FixAtoms([0])), {}, "remove its constraints"),
         (molecule("H2O"), {"temperature": 0}, "above zero"),
     ],

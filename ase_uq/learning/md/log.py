@@ -10,7 +10,10 @@ import numpy as np
 from ase import Atoms, units
 from ase.calculators.calculator import PropertyNotImplementedError
 
+from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
+from ase_uq.guard.stiffness import strain_error
+from ase_uq.guard.tolerance import TAIL, pressure_error
 from ase_uq.learning.md.settings import MDSettings
 from ase_uq.storage.files import replacing
 from ase_uq.structures.geometry import has_stress
@@ -36,7 +39,7 @@ class Means:
     """The means of a run after its equilibration."""
 
     values: dict[str, Estimate]
-    """By the names of the `QUANTITIES`. The bars are the errors of sampling alone."""
+    """By the names of the `QUANTITIES`. A bar has a part from sampling, and one from the model."""
     first_step: int | None
     """The step from which they are taken, or None if there are none."""
     problem: str = ""
@@ -45,7 +48,7 @@ class Means:
     def __str__(self) -> str:
         if not self.values:
             return f"There are no means, since {self.problem}."
-        lines = [f"Means from step {self.first_step} on. Their bars leave out the model's error:"]
+        lines = [f"Means from step {self.first_step} on:"]
         lines += [f"  {name:<17} {estimate}" for name, estimate in self.values.items()]
         return "\n".join(lines)
 
@@ -85,8 +88,12 @@ class Log:
         ):
             csv.writer(out).writerows([HEADER, *rows])
 
-    def means(self, alpha: float) -> Means:
-        """Return the means after any ramp of the temperature, and after the equilibration."""
+    def means(self, calculator: UncertainCalculator, last: Atoms) -> Means:
+        """Return the means after any ramp of the temperature, and after the equilibration.
+
+        The model's part of each bar is that of the run's ``last`` frame.
+        """
+        alpha = calculator.settings.alpha
         settings = self._settings
         table = np.array([[float(cell or "nan") for cell in row] for row in self._rows()])
         table = table.reshape(-1, len(HEADER))
@@ -102,11 +109,20 @@ class Log:
         start = equilibration_length(np.column_stack(slow))
         if start is None:
             return Means({}, None, "the energy or the volume still drifts. Run more steps")
+        model_errors = _model_errors(calculator, last, settings)
         values = {}
         for name, column in series.items():
-            bar = sampling_error(column[start:, None], alpha)[0]
-            reason = "the scatter of the run"
-            values[name] = Estimate(column[start:].mean(), bar, reason, alpha, QUANTITIES[name][1])
+            sampling = sampling_error(column[start:, None], alpha)[0]
+            model = model_errors.get(name)
+            values[name] = Estimate(
+                value=column[start:].mean(),
+                uncertainty=np.hypot(sampling, model or 0),
+                reason="the scatter of the run, and the model's bar on its last frame",
+                alpha=alpha,
+                unit=QUANTITIES[name][1],
+                model_error=model,
+                sampling_error=None if model is None else sampling,
+            )
         return Means(values, int(table[start, 0]))
 
     def _lines(self) -> list[list[str]]:
@@ -116,6 +132,20 @@ class Log:
 
     def _rows(self) -> list[list[str]]:
         return self._lines()[1:] if self.path.exists() else []
+
+
+def _model_errors(
+    calculator: UncertainCalculator, atoms: Atoms, settings: MDSettings
+) -> dict[str, float]:
+    """Return the model's bars on a frame, for those `QUANTITIES` that no bath holds fixed."""
+    bars = calculator.results_of(atoms).bars
+    errors = dict.fromkeys(("potential energy", "total energy"), float(bars.uncertainty[0]))
+    # These two are the largest errors to expect, which are wider than a bar by `TAIL`.
+    if settings.pressure is None:
+        errors["pressure"] = float(pressure_error(bars)[0]) / TAIL
+    else:
+        errors["volume"] = 3 * atoms.get_volume() * float(strain_error(bars)[0]) / TAIL
+    return errors
 
 
 def _measured(atoms: Atoms, settings: MDSettings) -> list[float]:

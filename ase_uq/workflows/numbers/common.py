@@ -22,7 +22,6 @@ from ase_uq.guard.guard import Guard
 from ase_uq.learning.searching.relaxation import Relaxation
 from ase_uq.learning.storage.inquiry import Inquiry
 from ase_uq.learning.work import Start, Work
-from ase_uq.observables.differences import why_no_posterior
 from ase_uq.observables.propagation import spread_of
 from ase_uq.observables.spread import Spread
 from ase_uq.reference.labelling import Labelling
@@ -34,6 +33,7 @@ DEFAULT_MAX_LABELS = 200
 """The default budget of jobs."""
 MEMBERS = 16
 """How many variants of a model give its bar. Each repeats the whole calculation."""
+NO_VARIANTS = "it was not trained here, and so has no plausible variants"
 MOST_STEPS = 1000
 """The most steps of a relaxation on the model."""
 ASK_FOR_AN_ORACLE = "An oracle (--oracle) gives the reference's value"
@@ -83,7 +83,7 @@ def refuse_without_oracle(**arguments: Any) -> None:
 
 
 def relaxed_by_reference(
-    calc: UncertainCalculator, atoms: Atoms, inquiry: Inquiry, fmax: float, cell: bool
+    calc: UncertainCalculator | None, atoms: Atoms, inquiry: Inquiry, fmax: float, cell: bool
 ) -> tuple[Atoms, int]:
     """Return the reference's minimum near a structure, and the labels that the search took.
 
@@ -122,7 +122,7 @@ def by_the_model(
     objection = Guard().objection(atoms)
     if calc.calibration.posterior is not None and not objection:
         return spread_of(calc, function, MEMBERS, seed)
-    cause = objection.cause if objection else why_no_posterior(calc.model)
+    cause = objection.cause if objection else NO_VARIANTS
     reason = f"the model's error is unknown, since {cause}. {ASK_FOR_AN_ORACLE}"
     return Spread(function(atoms.calc), (), np.inf, reason, calc.settings.alpha)
 

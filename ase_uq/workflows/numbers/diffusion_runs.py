@@ -23,7 +23,6 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.dynamics import Thermostat
 from ase_uq.errors import InputError
 from ase_uq.learning.md.integrators import has_blown_up
-from ase_uq.observables.differences import why_no_posterior
 from ase_uq.observables.propagation import widening_for
 from ase_uq.observables.sampling import Members
 from ase_uq.observables.transport import (
@@ -39,7 +38,7 @@ from ase_uq.storage.files import read_json, write_json
 from ase_uq.uncertainty.conformal.series import equilibration_length, sampling_error
 from ase_uq.uncertainty.estimate import Estimate
 from ase_uq.workflows.md import run_md
-from ase_uq.workflows.numbers.common import ASK_FOR_AN_ORACLE
+from ase_uq.workflows.numbers.common import ASK_FOR_AN_ORACLE, NO_VARIANTS
 
 
 @dataclass(frozen=True)
@@ -180,8 +179,10 @@ class DiffusionRuns:
         if not lags:
             return unknown, ""
         if self.calc.calibration.posterior is None:
-            cause = why_no_posterior(self.calc.model)
-            return unknown, f"the model's error is unknown, since {cause}. {ASK_FOR_AN_ORACLE}"
+            return (
+                unknown,
+                f"the model's error is unknown, since {NO_VARIANTS}. {ASK_FOR_AN_ORACLE}",
+            )
         rows = np.linspace(0, len(frames) - 1, RUNS.member_pairs).astype(int)
         starts = [frames[row].copy() for row in rows]
         widening = widening_for(self.calc.model, starts)

@@ -15,7 +15,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ase_uq.observables.molecular_vibrations import Point
-from ase_uq.workflows.numbers.stationary import Evaluate, largest_move, moved
+from ase_uq.workflows.numbers.springs import Springs
+from ase_uq.workflows.numbers.stationary import Evaluate, largest_move, moved, point_by_differences
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class DisplacementSettings:
     """eV that a displacement is to cost. That is well over the noise of a converged SCF."""
     longest: float = 0.03
     """Å that an atom may move. A soft mode is curved, so a long straight move stretches bonds."""
+    quartic_share: float = 0.02
+    """After a central difference, the two estimates of a curvature differ by no more than this
+    share, which is several times a bond's quartic term. Anything more is noise of the energies."""
 
 
 DISPLACEMENTS = DisplacementSettings()
@@ -39,7 +43,13 @@ class LabelledHessian:
         self._model = model
         self._guess = guess
         curvatures, self._modes = guess.modes
-        by_energy = np.sqrt(2 * DISPLACEMENTS.energy / np.maximum(abs(curvatures), 1e-12))
+        # A mode that the model takes for soft may stretch bonds all the same.
+        springs = point_by_differences(Springs(guess.atoms), guess.atoms).hessian
+        stiffnesses = np.maximum(
+            abs(curvatures), np.diag(self._modes.T @ springs @ self._modes) / 2
+        )
+        self._stiffnesses = stiffnesses
+        by_energy = np.sqrt(2 * DISPLACEMENTS.energy / np.maximum(stiffnesses, 1e-12))
         by_length = [DISPLACEMENTS.longest / largest_move(mode) for mode in self._modes.T]
         self._steps = np.minimum(by_energy, by_length)
         """(M,) in Å √u: the displacement along each mode."""
@@ -50,19 +60,18 @@ class LabelledHessian:
         self._gap_at_centre = self._gaps(np.zeros((1, len(self.gradient))))
 
         everything = np.arange(len(curvatures))
-        rises, self._slopes = self._changes(everything, 1)
-        """(M, M): row k is the gap's change of gradient along mode k, over its step."""
-        # For a cubic, 6 (E − g₀ s) / s² − 2 Δg / s is the curvature at the centre.
-        with_energy = 6 * rises / self._steps**2 - 2 * np.diag(self._slopes)
-        self._disagreements = with_energy - np.diag(self._slopes)
+        self._slopes, self._disagreements = self._measure(everything, 1)
         self.one_sided = set(everything.tolist())
         """The modes that have a label on one side only."""
 
     def label_other_side(self, modes: Sequence[int]) -> None:
-        """Give these modes central differences, which need no energies."""
+        """Give these modes central differences, in which the cubic terms cancel."""
         rows = np.array(modes)
-        self._slopes[rows] = (self._slopes[rows] + self._changes(rows, -1)[1]) / 2
-        self._disagreements[rows] = 0
+        slopes, disagreements = self._measure(rows, -1)
+        self._slopes[rows] = (self._slopes[rows] + slopes) / 2
+        limits = DISPLACEMENTS.quartic_share * self._stiffnesses[rows]
+        remaining = (self._disagreements[rows] + disagreements) / 2
+        self._disagreements[rows] = np.clip(remaining, -limits, limits)
         self.one_sided -= set(modes)
 
     @property
@@ -88,18 +97,22 @@ class LabelledHessian:
         draws = np.triu(rng.normal(size=sizes.shape))
         return self._cartesian(sizes * (draws + np.triu(draws, 1).T))
 
-    def _changes(self, modes: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return how the gap changes along K modes, to the ``side`` 1 or −1.
+    def _measure(self, modes: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
+        """Label K modes on the ``side`` 1 or −1, and return what that shows of the gap.
 
-        That is its rise (K,) in eV beyond the slope at the centre, and its change of gradient
-        (K, M) divided by the step.
+        That is its change of gradient (K, M) divided by the step, and by how much (K,) a curvature
+        that also uses the energy differs from the one in there.
         """
         steps = side * self._steps[modes]
         moves = (self._modes[:, modes] * steps).T
         energies, gradients = self._gaps(moves)
         centre_energy, centre_gradient = self._gap_at_centre
         rises = energies - centre_energy - moves @ centre_gradient[0]
-        return rises, (gradients - centre_gradient) @ self._modes / steps[:, None]
+        slopes = (gradients - centre_gradient) @ self._modes / steps[:, None]
+        by_gradient = slopes[np.arange(len(modes)), modes]
+        # For a cubic, 6 (E − g₀ s) / s² − 2 Δg / s is the curvature at the centre.
+        with_energy = 6 * rises / steps**2 - 2 * by_gradient
+        return slopes, with_energy - by_gradient
 
     def _gaps(self, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the reference's energies and gradients less the model's, after these moves."""

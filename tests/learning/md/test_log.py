@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from ase import units
 from ase.build import bulk
+from ase.calculators.emt import EMT
 from helpers import SEED
 from scipy.signal import lfilter
 
@@ -44,6 +45,17 @@ def test_the_means_are_those_that_the_thermostat_and_the_barostat_hold(calc, tmp
     for name, target, widest in (("temperature", 400, 30), ("pressure", 1, 0.3)):
         assert abs(means.values[name].value - target) < 3 * means.values[name].uncertainty
         assert means.values[name].uncertainty < widest
+
+
+def test_the_mean_pressure_has_the_models_error_in_its_bar(calc, tmp_path):
+    outcome = run_md(
+        calc, COPPER, steps=1500, timestep=5, friction=0.05, output=tmp_path / "md.traj", seed=SEED
+    )
+    frames = ase.io.read(outcome.trajectory, "75::5")
+    errors = [
+        (calc.get_stress(one) - EMT().get_stress(one))[:3].mean() / units.GPa for one in frames
+    ]
+    assert abs(np.mean(errors)) < 2 * outcome.means.values["pressure"].model_error < 10
 
 
 def test_a_short_run_or_a_ramp_has_no_means(calc, tmp_path):
