@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -125,7 +126,7 @@ class Diffusion:
         estimates = [runs.coefficients[symbol] for runs in self._measurements]
         if not self.temperatures.ndim:
             return estimates[0]
-        parts = {}
+        parts: dict[str, Any] = {}
         for name in ("value", "uncertainty", "model_error", "sampling_error"):
             parts[name] = np.array([getattr(estimate, name) for estimate in estimates], dtype=float)
         return replace(max(estimates, key=lambda estimate: estimate.uncertainty), **parts)
@@ -225,7 +226,11 @@ def diffusion(
     if start.cell.rank < 3 or not filled_axes(start).all():
         raise InputError("diffusion needs a liquid or a solid that fills a periodic cell")
     cell = start if repeat is None else supercell(start, repeat_counts(start, repeat))
-    labelling = {"max_atoms": max_atoms, "executor": executor, "time_limit": time_limit}
+    labelling: dict[str, Any] = {
+        "max_atoms": max_atoms,
+        "executor": executor,
+        "time_limit": time_limit,
+    }
     remarks = []
     if oracle is None:
         common.refuse_without_oracle(max_labels=max_labels, **labelling)
@@ -242,7 +247,7 @@ def diffusion(
             seed=seed,
             guide=calc,
             callback=callback,
-            **labelling,  # type: ignore[arg-type]
+            **labelling,
         )
         if build.calculator is None:
             raise AseUqError(f"there is no model to run: {build.reason}")

@@ -101,7 +101,7 @@ def breaks_symmetry(cell: MeshedCell, shift: np.ndarray) -> bool:
     tolerance = MESHES.strain_within_run * np.linalg.norm(cell.vectors, axis=1).min()
     # spglib gives a deprecation warning at every call.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        symmetry = spglib.get_symmetry((cell.vectors, [(0, 0, 0)], [1]), symprec=tolerance)
+        symmetry = spglib.get_symmetry((cell.vectors.tolist(), [(0, 0, 0)], [1]), symprec=tolerance)
     if symmetry is None:
         return False
     first_point = shift * cell.sampled / cell.mesh

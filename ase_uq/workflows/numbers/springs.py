@@ -48,6 +48,6 @@ class Springs:
         slopes = 2 * SPRINGS.steepness * self._depths * (1 - decays) * decays
         pulls = (slopes / lengths)[..., None] * vectors
         gradients = np.zeros_like(positions)
-        np.add.at(gradients, (slice(None), self._second), pulls)
-        np.add.at(gradients, (slice(None), self._first), -pulls)
+        np.add.at(gradients.swapaxes(0, 1), self._second, pulls.swapaxes(0, 1))
+        np.add.at(gradients.swapaxes(0, 1), self._first, -pulls.swapaxes(0, 1))
         return (1 - decays) ** 2 @ self._depths, gradients.reshape(len(frames), -1)
