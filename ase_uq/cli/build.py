@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=options.positive, default=300.0, help="in K (300)")
     parser.add_argument("--pressure", type=options.finite, help="in GPa (a fixed cell)")
     parser.add_argument(
-        "--tolerance", type=options.positive, help="the largest force error, in eV/Å (0.7)"
+        "--tolerance", type=options.positive, help="the largest force error, in eV/Å (1)"
     )
     parser.add_argument("--seed", type=options.seed, help="for the random numbers (0)")
     parser.add_argument("--max-steps", type=options.count, help="the budget of each training")

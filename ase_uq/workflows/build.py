@@ -23,7 +23,7 @@ from ase_uq.data.keys import without_labels
 from ase_uq.data.labels import check_structure
 from ase_uq.data.reading import Source
 from ase_uq.errors import InputError
-from ase_uq.learning.md.model_policy import LEARNING_TOLERANCE
+from ase_uq.guard.tolerance import FORCE_TOLERANCE
 from ase_uq.learning.md.settings import MDSettings
 from ase_uq.learning.run import digest
 from ase_uq.learning.storage.folder import RunFolder
@@ -44,7 +44,7 @@ from ase_uq.workflows.outputs import check_output
 
 DEFAULT_FOLDER = "ase-uq-build"
 DEFAULT_LIMITS: dict[str, Any] = {
-    "tolerance": LEARNING_TOLERANCE,
+    "tolerance": FORCE_TOLERANCE,
     "max_labels": 100,
     "use_sevennet": True,
 }
@@ -92,7 +92,7 @@ def build_potential(
         The conditions of the runs that the model is for, in K and GPa. Without a pressure, the cell
         is fixed.
     tolerance
-        The largest force error of any atom, in eV/Å (0.7). The default guard allows 1.
+        The largest force error of any atom, in eV/Å. The default is the guard's, 1.
     max_labels
         The budget of jobs (100). The build ends sooner once it has converged.
     max_atoms
@@ -164,7 +164,7 @@ def _checked_start(
         start.repeat(np.where(start.pbc, 2, 1)) if len(start) < FEWEST_ATOMS_FOR_MD else start
     )
     settings = {"temperature": temperature, "pressure": pressure}
-    MDSettings.resolved(settings, [start], LEARNING_TOLERANCE).check_can_run(repeated)
+    MDSettings.resolved(settings, [start], FORCE_TOLERANCE).check_can_run(repeated)
     return start
 
 

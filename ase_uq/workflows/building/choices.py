@@ -49,6 +49,11 @@ class BuildChoices(StoredChoices):
     """How many structures are labelled after each failed check."""
     most_repairs: int = 12
     """A model that has failed this many checks will not be mended by more labels of this kind."""
+    margin: float = 0.7
+    """The first checks hold the guard to this share of the tolerance. One run that only just passes
+    says little of the next, whose worst moment may be worse."""
+    repairs_with_margin: int = 2
+    """After this many repairs, the check is made at the tolerance itself."""
     shapes: int = 5
     """How many compact supercells of a crystal are used. One long cell is added to them."""
     least_width: float = 0.6
@@ -94,7 +99,7 @@ class BuildChoices(StoredChoices):
     pressure means nothing further out, and its cell could explode."""
     large_atoms: int = 500
     """The guarded run of the check has at least this many atoms, unless it is of a molecule."""
-    large_steps: int = 2000
+    large_steps: int = 10_000
     """Its length. A small molecule runs longer, up to as many steps of single atoms."""
     longest_run: int = 20_000
     """The most steps of that run."""

@@ -188,7 +188,7 @@ class BuildPolicy:
             unseen = [job for job in training if job.round == later.round]
             if seen and unseen and len(ratios) < relaxation.recent_stops:
                 model = run.load(later.round - 1)
-                tolerance = self.conditions.tolerance
+                tolerance = self.choices.margin * self.conditions.tolerance
                 ratios = ratios_at_stops(model, seen, self.held_out, unseen, tolerance) + ratios
         return relaxation.factor(ratios)
 
@@ -268,7 +268,10 @@ class BuildPolicy:
         if count and self.largest_error > self.conditions.tolerance:
             return self._commit("repair", self._training_jobs(count), TRAINING)
         model = UncertainCalculator.of(self.run.model.model)
-        guard = Guard(tolerance=self.conditions.tolerance)
+        has_margin = count and self._count("repair") < self.choices.repairs_with_margin
+        guard = Guard(
+            tolerance=(self.choices.margin if has_margin else 1) * self.conditions.tolerance
+        )
         offenders, broke_off = self._guarded_run(model, guard, max(count, 1))
         if count and offenders:
             frames = map(without_labels, filter(self._explorer().is_within_reach, offenders))

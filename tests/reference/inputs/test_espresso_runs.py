@@ -15,6 +15,7 @@ from helpers import SEED
 
 from ase_uq import ActiveLearner, AseUqError, UncertainCalculator, input_oracle
 from ase_uq.cli import main
+from ase_uq.workflows.building.choices import BuildChoices
 
 pytestmark = [
     pytest.mark.slow,
@@ -134,7 +135,11 @@ def test_a_cell_relaxes_on_one_mesh_to_zero_printed_stress(folder):
     assert abs(calculator.get_stress(found.atoms)).max() < 0.002
 
 
-def test_a_tiny_potential_is_built_from_jobs_that_are_partly_submitted_by_hand(folder, capsys):
+def test_a_tiny_potential_is_built_from_jobs_that_are_partly_submitted_by_hand(
+    folder, capsys, monkeypatch
+):
+    short = BuildChoices(branch_steps=200, held_out_steps=200, large_atoms=64, large_steps=500)
+    monkeypatch.setattr(BuildChoices, "from_stored", lambda stored: short)
     write_silicon_input(folder, COARSE | {"1.0d-8": "1.0d-6"})
     bulk("Si", a=5.4).write("si.cif")
     line = (
