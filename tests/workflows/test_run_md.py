@@ -101,7 +101,7 @@ def test_an_old_trajectory_stays_until_a_frame_exists_and_the_folder_is_remember
     with pytest.raises(InputError, match="pass its latest model"):
         run_md(calc, copper, resume=True)
     assert run_md(calc, copper, resume=True, oracle=oracle).labels == outcome.labels
-    assert sorted(path.name for path in Path().iterdir()) == ["kept", "md.extxyz"]
+    assert sorted(path.name for path in Path().iterdir()) == ["kept", "md-log.csv", "md.extxyz"]
 
 
 def test_an_audit_with_a_failed_job_is_no_promise(calc, copper):
