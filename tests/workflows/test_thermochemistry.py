@@ -141,7 +141,7 @@ def test_a_lone_atom_has_the_entropy_of_sackur_and_tetrode(calc):
 
 def test_it_goes_on_from_the_folder_of_a_relaxation_and_resumes(wrong):
     learner = ActiveLearner(wrong, oracle="xtb", directory="run")
-    relaxed = learner.relax(molecule("H2O"), fmax=0.02).atoms
+    relaxed = learner.relax(molecule("H2O"), fmax=0.01).atoms
     before = len(learner.labelled)
     for _ in range(2):
         found = thermochemistry(wrong, relaxed, oracle="xtb", directory="run")

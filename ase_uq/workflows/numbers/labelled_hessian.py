@@ -95,7 +95,9 @@ class LabelledHessian:
         noise = np.median(sizes, axis=1)
         np.fill_diagonal(sizes, np.hypot(self._disagreements / 2, noise))
         draws = np.triu(rng.normal(size=sizes.shape))
-        return self._cartesian(sizes * (draws + np.triu(draws, 1).T))
+        # The same one of the two estimates may be the better for all modes.
+        common = rng.normal() * np.diag(self._disagreements / 2)
+        return self._cartesian(sizes * (draws + np.triu(draws, 1).T) + common)
 
     def _measure(self, modes: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
         """Label K modes on the ``side`` 1 or −1, and return what that shows of the gap.

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from ase_uq.workflows.numbers.stationary import (
     evaluator_of,
     largest_move,
     moved,
+    newton_path,
     newton_step,
     point_by_differences,
     walk,
@@ -45,6 +47,8 @@ class ThermoSettings:
     """cm⁻¹. Further away, it is taken for a saddle's guess if just one mode is this imaginary."""
     relaxed_force: float = 0.01
     """eV/Å. The force to which any other guess is relaxed."""
+    settling_steps: int = 3
+    """A nearly stationary structure gets at most this many steps towards that force."""
     model_distance: float = 1e-7
     """eV within which a model's stationary point is found."""
     reference_distance: float = 5e-4
@@ -197,7 +201,22 @@ class ReferenceSearch:
             )
         elif saddle and _shows_one_imaginary_mode(guess):
             atoms = walk(self._reference, guess, 1, SETTINGS.reference_distance) or atoms
+        else:
+            atoms = self._settled(guess)
         return atoms
+
+    def _settled(self, guess: Point) -> Atoms:
+        """Return the structure with the least force after a few steps on the guide's Hessian.
+
+        A residual force changes the soft modes, and would otherwise cost a second Hessian.
+        """
+        stops = []
+        path = newton_path(self._reference, guess, guess.order)
+        for stop in islice(path, SETTINGS.settling_steps + 1):
+            stops.append(stop)
+            if stop.force < SETTINGS.relaxed_force:
+                break
+        return min(stops, key=lambda stop: stop.force).atoms
 
     def _after_last_step(self, near: Atoms, hessian: np.ndarray, order: int) -> tuple[Atoms, float]:
         """Return the structure and its energy after one more step of Newton's, with no label."""
@@ -210,7 +229,7 @@ class ReferenceSearch:
     def _hardly_changes(self, point: Point, on_the_way: np.ndarray, order: int) -> bool:
         """Tell whether the Hessian's change on the way here matters little for the Gibbs energy."""
         gibbs = self._gibbs(order)
-        return abs(gibbs(with_change(point, -on_the_way)) - gibbs(point)) < self.tolerance / 2
+        return abs(gibbs(with_change(point, -on_the_way)) - gibbs(point)) < self.tolerance
 
     def _gibbs(self, order: int) -> Callable[[Point], float]:
         return partial(Point.gibbs, temperature=self.temperature, order=order, symmetry_number=1)

@@ -6,9 +6,10 @@ sets of positions. N counts the atoms.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
@@ -34,6 +35,16 @@ class NewtonSettings:
 
 
 NEWTON = NewtonSettings()
+
+
+class Stop(NamedTuple):
+    """A structure on the way to a stationary point."""
+
+    atoms: Atoms
+    force: float
+    """The largest force on an atom, in eV/Å."""
+    distance: float
+    """How far the stationary point seems to be, in eV; see `newton_step`."""
 
 
 def evaluator_of(calculator: Any) -> Evaluate:
@@ -87,24 +98,28 @@ def newton_step(
     return directions @ (signs * slopes / stiffnesses), float(np.sum(slopes**2 / stiffnesses) / 2)
 
 
-def walk(evaluate: Evaluate, start: Point, order: int, tolerance: float) -> Atoms | None:
-    """Return the stationary point of this ``order`` near a start, or None if none is found.
+def newton_path(evaluate: Evaluate, start: Point, order: int) -> Iterator[Stop]:
+    """Yield the start, and then each structure on the way to a stationary point of this ``order``.
 
-    The walk ends within ``tolerance`` eV of it. The start's Hessian is improved at each step.
+    The start's Hessian is improved at each step. A structure is evaluated only once it is wanted.
     """
     atoms = start.atoms
     hessian = start.hessian
     gradient = evaluate([atoms])[1][0]
-    for _ in range(NEWTON.most_steps):
+    while True:
         step, distance = newton_step(atoms, hessian, gradient, order)
-        if distance < tolerance:
-            return atoms
+        yield Stop(atoms, largest_move(gradient), distance)
         step *= min(1, NEWTON.longest_move / largest_move(step))
         atoms = moved(atoms, step)
         new_gradient = evaluate([atoms])[1][0]
         hessian = _bofill_update(hessian, step, new_gradient - gradient)
         gradient = new_gradient
-    return None
+
+
+def walk(evaluate: Evaluate, start: Point, order: int, tolerance: float) -> Atoms | None:
+    """Return a structure within ``tolerance`` eV of the stationary point, or None if none is."""
+    path = islice(newton_path(evaluate, start, order), NEWTON.most_steps)
+    return next((stop.atoms for stop in path if stop.distance < tolerance), None)
 
 
 def _bofill_update(hessian: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.ndarray:
