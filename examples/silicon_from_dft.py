@@ -60,7 +60,7 @@ if __name__ == "__main__":
     build = build_potential(
         bulk("Si", a=5.4),
         write_input(folder),
-        temperature=600,
+        temperature=300,
         max_atoms=16,
         max_labels=40,
         directory=folder / "run",
