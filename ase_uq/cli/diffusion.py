@@ -1,7 +1,7 @@
 """Compute each element's self-diffusion in a liquid or a solid, with bars.
 
 It runs guarded MD in the given cell. With --oracle, it first builds a model of the reference for
-these conditions. Run it again to resume, or with more --steps to go on.
+these conditions. Run it again to resume, or with more --steps and --force to go on.
 
 examples:
   ase-uq diffusion model.uq melt.xyz --temperature 1500
@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="K",
         help="one or more",
     )
-    parser.add_argument("--steps", type=options.count, default=20_000, help="of each run (20000)")
+    parser.add_argument(
+        "--steps", type=options.count, default=20_000, help="of each run, 2000 or more (20000)"
+    )
     parser.add_argument("--timestep", type=options.positive, help="in fs (2, or 0.5 with hydrogen)")
     parser.add_argument(
         "--repeat", nargs="+", type=options.count, metavar="N", help="make a supercell first"

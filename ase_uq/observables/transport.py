@@ -128,24 +128,35 @@ def spacing_of(atoms: Atoms) -> float:
     return max(float(np.median(nearest)), even)
 
 
-def is_crystal(atoms: Atoms) -> bool:
-    """Tell whether the atoms of any element give a Bragg peak."""
+def is_crystal(*frames: Atoms, margin: float = 1.0) -> bool:
+    """Tell whether any element gives a Bragg peak, on average over these frames of one cell.
+
+    A single frame of a liquid now and then has such a peak by chance. A ``margin`` asks for one
+    that is so many times as high.
+    """
+    atoms = frames[0]
     reach = np.ceil(TRANSPORT.bragg_range * atoms.cell.lengths() / (2 * np.pi)).astype(int)
     orders = [np.arange(-most, most + 1) for most in reach]
     indices = np.array(list(product(*orders)))
     lengths = 2 * np.pi * np.linalg.norm(indices @ atoms.cell.reciprocal(), axis=1)
     is_in_range = (lengths > 0) & (lengths < TRANSPORT.bragg_range)
     for number in set(atoms.numbers):
-        fractions = atoms.get_scaled_positions()[atoms.numbers == number]
-        waves = [
-            np.exp(2j * np.pi * np.outer(h, x)) for h, x in zip(orders, fractions.T, strict=True)
+        members = atoms.numbers == number
+        by_frame = [
+            _structure_factors(one.get_scaled_positions()[members], orders) for one in frames
         ]
-        amplitudes = [(first * waves[1]) @ waves[2].T for first in waves[0]]
-        factors = abs(np.ravel(amplitudes)) ** 2 / len(fractions)
-        limit = max(TRANSPORT.bragg_share * len(fractions), TRANSPORT.liquid_peak)
-        if factors[is_in_range].max(initial=0) > limit:
+        factors = np.mean(by_frame, axis=0)
+        limit = max(TRANSPORT.bragg_share * members.sum(), TRANSPORT.liquid_peak)
+        if factors[is_in_range].max(initial=0) > margin * limit:
             return True
     return False
+
+
+def _structure_factors(fractions: np.ndarray, orders: Sequence[np.ndarray]) -> np.ndarray:
+    """Return S(k) of fractional positions (N, 3), for all combinations of the Miller ``orders``."""
+    waves = [np.exp(2j * np.pi * np.outer(h, x)) for h, x in zip(orders, fractions.T, strict=True)]
+    amplitudes = [(first * waves[1]) @ waves[2].T for first in waves[0]]
+    return abs(np.ravel(amplitudes)) ** 2 / len(fractions)
 
 
 def activation_energy(

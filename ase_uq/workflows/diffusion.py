@@ -67,11 +67,14 @@ class Diffusion:
 
     @property
     def upper_bounds(self) -> dict[str, np.ndarray]:
-        """By the element's symbol, a bound in cm²/s from sampling, also with too few hops."""
+        """By the element's symbol, a bound in cm²/s. With too few hops, it is of sampling alone."""
         shape = self.temperatures.shape
         return {
-            symbol: np.reshape([one.upper_bounds[symbol] for one in self._measurements], shape)
-            for symbol in self.coefficients
+            symbol: np.fmax(
+                np.reshape([one.upper_bounds[symbol] for one in self._measurements], shape),
+                estimate.value + estimate.uncertainty,
+            )
+            for symbol, estimate in self.coefficients.items()
         }
 
     @property
@@ -168,6 +171,7 @@ class Diffusion:
                     times, values - bars, values + bars, color=line.get_color(), alpha=0.3, lw=0
                 )
         curves.set(xlabel="time (ps)", ylabel="mean square displacement (Å²)")
+        curves.set_ylim(bottom=0)
         curves.set_title("The bands are the errors of sampling", fontsize="medium")
         if curves.lines:
             curves.legend(frameon=False)
@@ -273,10 +277,19 @@ def diffusion(
         name = f"{value:.0f}K-{digest([cell], text=repr(identity))[1:9]}"
         runs = DiffusionRuns(calc, cell, value, timestep, seed, folder / TRAJECTORIES / name)
         measurements.append(runs.measure(steps))
-        if measurements[-1].curves and measurements[-1].is_crystal != is_crystal(cell):
-            change = "the liquid froze" if measurements[-1].is_crystal else "the crystal melted"
+        change = _change_of_phase(cell, measurements[-1])
+        if change:
             remarks.append(f"at {value:g} K {change}, and the result is of what it became")
     return Diffusion(temperatures, labels, calc, folder, measurements, remarks)
+
+
+def _change_of_phase(start: Atoms, measurement: Measurement) -> str:
+    """Say whether the start has melted or frozen, if that is clear from its one frame."""
+    if not measurement.curves:
+        return ""
+    if measurement.is_crystal:
+        return "" if is_crystal(start) else "the liquid froze"
+    return "the crystal melted" if is_crystal(start, margin=2) else ""
 
 
 def _checked_temperatures(temperature: float | Sequence[float]) -> np.ndarray:

@@ -133,7 +133,10 @@ def check_output_folder(folder: Path, force: bool) -> None:
     if folder.is_file():
         raise InputError(f"cannot write into {folder}: it is a file")
     if folder.is_dir() and any(folder.iterdir()) and not force:
-        raise InputError(f"{folder} holds files; choose another name, or pass --force")
+        raise InputError(
+            f"{folder} holds files; choose another name, or pass --force. That replaces only the "
+            "picture and the tables, and keeps any labels and trajectories"
+        )
 
 
 def write_csv(path: Path, columns: Mapping[str, Any]) -> None:

@@ -49,6 +49,10 @@ class DiffusionRunSettings:
     """The steps between two saved frames."""
     most_frames: int = 2000
     """A longer run is thinned to this many frames, which bounds the memory."""
+    phase_checks: int = 5
+    """This many parts of the run after its equilibration must all be crystals, or all not."""
+    frames_per_check: int = 8
+    """Each part's structure factor is the mean over this many frames."""
     member_pairs: int = 4
     """How many opposite pairs of members are run."""
     member_share: float = 0.25
@@ -118,6 +122,11 @@ class DiffusionRuns:
         if first is None:
             return self._nothing("the energy still drifts, as when a crystal melts. Run more steps")
         frames = frames[first:]
+        rows = np.linspace(0, len(frames) - 1, RUNS.phase_checks * RUNS.frames_per_check)
+        parts = rows.astype(int).reshape(RUNS.phase_checks, -1)
+        phases = {is_crystal(*(frames[row] for row in part)) for part in parts}
+        if len(phases) > 1:
+            return self._nothing("it melted or froze on the way. Run more steps, or more atoms")
         paths = self._by_element(np.array([atoms.positions for atoms in frames]))
         alpha = self.calc.settings.alpha
         spacing = spacing_of(frames[-1])
@@ -129,7 +138,7 @@ class DiffusionRuns:
             {name: self._estimate(slope, errors[name], reason) for name, slope in slopes.items()},
             {name: slope.upper_bound for name, slope in slopes.items()},
             {name: self._curve(paths[name], slope.lag) for name, slope in slopes.items()},
-            is_crystal(frames[-1]),
+            phases.pop(),
         )
 
     @property
