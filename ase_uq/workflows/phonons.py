@@ -344,6 +344,9 @@ def _expansion_from(spreads: Sequence[Spread[Harmonic]], temperature: float) -> 
     if any(crystal.imaginary for crystal in crystals):
         together = together.without_bar("the crystal is unstable at one of the volumes")
     estimate = together.estimate(lambda some: expansion_coefficient(some, temperature, 3), "1/K")
+    if together.variants and math.isinf(estimate.uncertainty):
+        reason = f"variants of the model settle at other volumes. {common.ASK_FOR_AN_ORACLE}"
+        return replace(estimate, reason=reason)
     of_fit = abs(expansion_coefficient(crystals, temperature, 2) - estimate.value)
     reason = f"{estimate.reason}. All lengths are scaled alike, and the atoms are not relaxed again"
     coarser = [crystal.on_coarser_mesh for crystal in crystals]
