@@ -86,6 +86,28 @@ def widest_gaps(atoms: Atoms) -> np.ndarray:
     return gaps / atoms.cell.complete().reciprocal().lengths()
 
 
+def middle_of_vacuum(atoms: Atoms) -> np.ndarray:
+    """Return (3,) in fractions of the cell: the middle of the widest gap across each axis.
+
+    A gap that crosses the face of the cell may have its middle above 1.
+    """
+    heights = np.sort(atoms.get_scaled_positions(wrap=False) % 1, axis=0)
+    gaps = np.diff(heights, axis=0, append=heights[:1] + 1)
+    below_vacuum = heights[gaps.argmax(axis=0), range(3)]
+    return below_vacuum + gaps.max(axis=0) / 2
+
+
+def join_across_vacuum(atoms: Atoms, axes: np.ndarray) -> None:
+    """Move atoms by cell vectors, so that along these ``axes`` (3,) no vacuum lies between them."""
+    if not axes.any():
+        return
+    fractions = atoms.get_scaled_positions(wrap=False)
+    middle = middle_of_vacuum(atoms)
+    for axis in np.flatnonzero(axes):
+        images = np.floor(fractions[:, axis] - middle[axis])
+        atoms.positions -= np.outer(images - images[0], atoms.cell[axis])
+
+
 def fixed_atoms(atoms: Atoms) -> np.ndarray:
     """Return the mask (N,) of the atoms that `FixAtoms` holds."""
     mask = np.zeros(len(atoms), dtype=bool)

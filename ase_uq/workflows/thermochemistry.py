@@ -25,6 +25,7 @@ from ase_uq.observables.spread import Spread
 from ase_uq.reference.oracles import Oracle
 from ase_uq.storage.files import PathLike, replacing
 from ase_uq.structures.electronic_state import is_molecule
+from ase_uq.structures.geometry import join_across_vacuum
 from ase_uq.uncertainty.estimate import Estimate, rounded
 from ase_uq.workflows.numbers import common
 from ase_uq.workflows.numbers.molecule_search import ReferenceSearch, points_by_model
@@ -245,12 +246,7 @@ def _check_arguments(
         raise InputError("a molecule of a gas is free, so remove its constraints")
     if len(atoms) > MOST_ATOMS:
         raise InputError(f"the molecule must have at most {MOST_ATOMS} atoms")
-    for axis in np.flatnonzero(atoms.pbc):
-        heights = atoms.get_scaled_positions(wrap=False)[:, axis]
-        wrapped = np.sort(heights % 1)
-        gaps = np.diff(wrapped, append=wrapped[0] + 1)
-        images = np.floor(heights - wrapped[gaps.argmax()] - gaps.max() / 2)
-        atoms.positions -= np.outer(images - images[0], atoms.cell[axis])
+    join_across_vacuum(atoms, atoms.pbc)
 
 
 def _figure(frequencies: Estimate, temperatures: np.ndarray, corrections: Estimate) -> Figure:

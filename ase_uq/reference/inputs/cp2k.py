@@ -22,14 +22,13 @@ from ase_uq.reference.inputs.cp2k_structure import (
     axes_without_vacuum,
     fit_to_solver,
     is_as_printed,
-    join_across_vacuum,
     periodic_axes,
     structure_of,
     write_structure,
 )
 from ase_uq.reference.inputs.meshes import GAMMA, MESHES, Mesh, MeshedCell
 from ase_uq.structures.electronic_state import MOLECULE_VACUUM
-from ase_uq.structures.geometry import has_stress
+from ase_uq.structures.geometry import has_stress, join_across_vacuum
 
 _FIELD = "applies a field or a restraint, and a label is the energy of the atoms alone"
 _OLD_ATOMS = "belongs to the atoms of one structure"

@@ -73,17 +73,6 @@ def is_as_printed(atoms: Atoms, original: Atoms) -> bool:
     return bool(np.ptp(atoms.positions - original.positions, axis=0).max() < EXACT)
 
 
-def join_across_vacuum(atoms: Atoms, axes: np.ndarray) -> None:
-    """Move atoms by cell vectors, so that along these ``axes`` no vacuum lies between them."""
-    fractions = atoms.get_scaled_positions(wrap=False)
-    for axis in np.flatnonzero(axes):
-        heights = np.sort(fractions[:, axis] % 1)
-        gaps = np.diff(heights, append=heights[0] + 1)
-        middle_of_vacuum = heights[gaps.argmax()] + gaps.max() / 2
-        images = np.floor(fractions[:, axis] - middle_of_vacuum)
-        atoms.positions -= np.outer(images - images[0], atoms.cell[axis])
-
-
 def axes_without_vacuum(atoms: Atoms, axes: np.ndarray) -> str:
     """Return the letters of those ``axes`` (3,) across which a periodic cell has no vacuum."""
     is_filled = widest_gaps(atoms) < MOLECULE_VACUUM

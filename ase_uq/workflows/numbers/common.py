@@ -6,7 +6,7 @@ import csv
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -23,12 +23,11 @@ from ase_uq.learning.searching.relaxation import Relaxation
 from ase_uq.learning.storage.inquiry import Inquiry
 from ase_uq.learning.work import Start, Work
 from ase_uq.observables.propagation import spread_of
-from ase_uq.observables.spread import Spread
+from ase_uq.observables.spread import Spread, Value
 from ase_uq.reference.labelling import Labelling
 from ase_uq.storage.files import PathLike, check_folder, replacing
 from ase_uq.uncertainty.estimate import Estimate
 
-Value = TypeVar("Value")
 DEFAULT_MAX_LABELS = 200
 """The default budget of jobs."""
 MEMBERS = 16
