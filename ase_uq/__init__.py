@@ -45,7 +45,9 @@ if TYPE_CHECKING:
     from ase_uq.uncertainty.scales import Scale as Scale
     from ase_uq.workflows.build import build_potential as build_potential
     from ase_uq.workflows.diffusion import diffusion as diffusion
+    from ase_uq.workflows.free_energy import free_energy_profile as free_energy_profile
     from ase_uq.workflows.md import run_md as run_md
+    from ase_uq.workflows.melting import melting_point as melting_point
     from ase_uq.workflows.phonons import phonons as phonons
     from ase_uq.workflows.properties import crystal_properties as crystal_properties
     from ase_uq.workflows.thermochemistry import thermochemistry as thermochemistry
@@ -83,7 +85,9 @@ _NAMES_BY_MODULE = {
     "uncertainty.scales": ["Scale"],
     "workflows.build": ["build_potential"],
     "workflows.diffusion": ["diffusion"],
+    "workflows.free_energy": ["free_energy_profile"],
     "workflows.md": ["run_md"],
+    "workflows.melting": ["melting_point"],
     "workflows.phonons": ["phonons"],
     "workflows.thermochemistry": ["thermochemistry"],
     "workflows.properties": ["crystal_properties"],

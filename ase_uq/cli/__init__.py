@@ -25,10 +25,12 @@ from ase_uq.cli import (
     demo,
     diffusion,
     evaluate,
+    free_energy,
     info,
     lammps,
     learn,
     md,
+    melting_point,
     phonons,
     predict,
     properties,
@@ -54,6 +56,8 @@ COMMANDS = (
     phonons,
     thermo,
     diffusion,
+    free_energy,
+    melting_point,
     screen,
     info,
 )
@@ -102,7 +106,7 @@ def _build_parser() -> argparse.ArgumentParser:
     for module in COMMANDS:
         description = module.__doc__ or ""
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2],
+            module.__name__.rpartition(".")[2].replace("_", "-"),
             help=description.splitlines()[0],
             description=description,
             formatter_class=argparse.RawDescriptionHelpFormatter,

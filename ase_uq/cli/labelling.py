@@ -30,6 +30,7 @@ STAGE_DESCRIPTIONS = {
     "held out": "calibrated on fresh runs",
     "repair": "learned where the check failed",
     "end": "checked",
+    "correction": "measured the model's error on its run",
 }
 """How a line of progress describes the closing stages of a build, or of learning during MD."""
 RUNNING_FLAGS = ("--command", "--time-limit", "--workers", "--scheduler")

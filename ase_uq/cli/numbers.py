@@ -1,4 +1,4 @@
-"""The arguments that ``phonons``, ``thermo`` and ``diffusion`` share. This is no command."""
+"""The arguments that ``phonons``, ``diffusion`` and the other numbers share. This is no command."""
 
 from __future__ import annotations
 

@@ -23,6 +23,7 @@ from ase_uq.learning.storage.choices import StoredChoices
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.cutting.cutter import Cutter
 from ase_uq.structures.geometry import check_geometry
+from ase_uq.uncertainty.latent.space import LatentSpace
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,14 @@ def worst_places(
         is_different = latent_distances > choices.near_duplicate_share * from_training[candidates]
         candidates = candidates[is_far & is_different]
     return places
+
+
+def atom_distances(model: UncertainCalculator, space: LatentSpace, atoms: Atoms) -> np.ndarray:
+    """Return each atom's latent distance (N,) from the training atoms of its element."""
+    latents = model.potential.predict(atoms).latents
+    assert latents is not None
+    points = space.standardised(latents, "atom")
+    return space.atom_distances(points, atoms.numbers, model.settings.neighbors)
 
 
 def cells_at_worst(

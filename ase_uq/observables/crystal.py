@@ -283,20 +283,9 @@ class Crystal:
             repeats[np.argmax(reducible_widths)] -= 1
         return self.atoms.repeat(repeats)
 
-    def _primitive_cell(self) -> Atoms:
-        """Return the primitive cell, in the orientation of the conventional one."""
-        lattice, scaled_positions, species = _call_spglib(
-            spglib.standardize_cell, self.atoms, to_primitive=True, no_idealize=True
-        )
-        first_of_species = np.unique(_species(self.atoms), return_index=True)[1]
-        primitive = self.atoms[first_of_species[species]]
-        primitive.cell = lattice
-        primitive.set_scaled_positions(scaled_positions)
-        return primitive
-
     def _cuts(self, facet: tuple[int, int, int]) -> Iterator[tuple[Atoms, Atoms]]:
         """Yield a stoichiometric slab for each gap between the planes, and its periodic stack."""
-        primitive = self._primitive_cell()
+        primitive = standard_cell(self.atoms, primitive=True)
         # Centring gives halves or thirds, so six times the primitive Miller indices are whole.
         sixfold = 6 * primitive.cell.array @ np.linalg.inv(self.atoms.cell.array) @ facet
         miller = np.rint(sixfold).astype(int)
@@ -352,6 +341,18 @@ def _check_it_is_bulk(atoms: Atoms) -> None:
                 "between its atoms. Give the bulk, from which the surfaces are cut. For a property "
                 "of a film or a molecule, use learn_property"
             )
+
+
+def standard_cell(atoms: Atoms, primitive: bool) -> Atoms:
+    """Return a crystal's primitive or conventional cell, in the orientation that it has."""
+    lattice, scaled_positions, species = _call_spglib(
+        spglib.standardize_cell, atoms, to_primitive=primitive, no_idealize=True
+    )
+    first_of_species = np.unique(_species(atoms), return_index=True)[1]
+    cell = atoms[first_of_species[species]]
+    cell.cell = lattice
+    cell.set_scaled_positions(scaled_positions)
+    return cell
 
 
 def _species(atoms: Atoms) -> np.ndarray:

@@ -56,7 +56,7 @@ def energy_difference(calc: UncertainCalculator, final: Side, initial: Side) -> 
     weights = np.array([weight for weight, _ in terms])
     results = model.predict([atoms for _, atoms in terms])
     value = weights @ [values["energy"] for values in results.values]
-    bar, reason = _bar_and_reason(model, results, weights)
+    bar, reason = bar_of_sum(model, results, weights)
     return Estimate(value, bar, reason, model.settings.alpha, "eV")
 
 
@@ -93,9 +93,7 @@ def why_no_posterior(model: CalibratedModel) -> str:
     return f"{type(potential).__name__} has no last layer that was fitted here, and so no posterior"
 
 
-def _bar_and_reason(
-    model: CalibratedModel, results: Results, weights: np.ndarray
-) -> tuple[float, str]:
+def bar_of_sum(model: CalibratedModel, results: Results, weights: np.ndarray) -> tuple[float, str]:
     """Return the bar in eV on a weighted sum of energies, and what it rests on."""
     bars = results.bars
     # An unknown structure has a new element, charge or spin.

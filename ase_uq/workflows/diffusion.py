@@ -88,11 +88,10 @@ class Diffusion:
         found = [one for runs in self._measurements for one in runs.coefficients.values()]
         notes = [*self._remarks, "the bars leave out the size of the cell, and the DFT itself"]
         known = [estimate for estimate in found if np.isfinite(estimate.uncertainty)]
-        if any(estimate.model_error > 2 * estimate.sampling_error for estimate in known):
-            remedy = "more labels (--max-labels)" if self.labels else "an oracle (--oracle)"
-            notes.append(f"the model's error is most of a bar, so {remedy} would narrow it")
-        elif known:
-            notes.append("more steps would narrow them most")
+        if known:
+            widest = max(known, key=lambda estimate: estimate.uncertainty / estimate.value)
+            errors = widest.model_error, widest.sampling_error
+            notes.append(common.what_would_narrow(*errors, bool(self.labels)))
         return notes
 
     def __str__(self) -> str:

@@ -46,7 +46,7 @@ RECALLED = "recalled"
 """The name of the model-labelled structures that stand in for training data which were not
 given."""
 TRAJECTORIES = "trajectories"
-"""The folder with the MD runs of `diffusion`, which may be there before any task has begun."""
+"""The folder with the MD runs of `diffusion` and its like. It may be there before any task."""
 LOCK_PATIENCE = 0.2
 """Seconds to wait for the folder's lock, before the folder counts as in use."""
 AnyPlan = TypeVar("AnyPlan", bound=Plan)

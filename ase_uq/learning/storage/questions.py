@@ -26,6 +26,8 @@ FINISHING_METHODS = {
     "md": "learn_from_md",
     "manual": "add_labels",
     "build": "build_potential (ase-uq build)",
+    "free-energy": "free_energy_profile (ase-uq free-energy)",
+    "melting-point": "melting_point (ase-uq melting-point)",
 }
 """For each task that retrains, the call that finishes an open round of it."""
 UNTRAINED_TASKS = ("audit", "screen", "relax", "neb", "property", "phonons", "thermo")

@@ -105,6 +105,18 @@ class BuildPlan(Plan):
     """At the end: the guard's tolerance in that run, in eV/Å."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class StatePlan(Plan):
+    """The plan of a round of `free_energy_profile` or of `melting_point`."""
+
+    question: str
+    """The name that distinguishes this calculation from the others in the folder."""
+    stage: str
+    """``"training"``, ``"held out"``, ``"repair"`` or ``"correction"``."""
+    model: str = ""
+    """For a correction: the fingerprint of the model whose run the frames are from."""
+
+
 @dataclass
 class Walker:
     """The state of one MD trajectory (a walker) after a round, apart from its atoms."""
@@ -295,6 +307,8 @@ PLANS: dict[str, type[Plan]] = {
     "screen": ScreenPlan,
     "amend": AmendPlan,
     "build": BuildPlan,
+    "free-energy": StatePlan,
+    "melting-point": StatePlan,
 }
 """The class of the plans of each task. A task that is not listed has a plain `Plan`."""
 RECORDS: dict[str, type[Record]] = {"md": MDRecord}

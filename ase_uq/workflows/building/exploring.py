@@ -21,7 +21,7 @@ from ase_uq.data.keys import without_labels
 from ase_uq.dynamics import langevin
 from ase_uq.errors import InputError
 from ase_uq.learning.md.integrators import has_blown_up
-from ase_uq.learning.places import is_too_large, random_cell
+from ase_uq.learning.places import atom_distances, is_too_large, random_cell
 from ase_uq.reference.jobs import Job
 from ase_uq.structures.cutting.cutter import Cutter
 from ase_uq.structures.electronic_state import charge_and_multiplicity, is_molecule
@@ -80,7 +80,7 @@ class Explorer:
             frames = frames or [shaken(start, self.rng)]
             if heat < 1:
                 frames = frames[-1:]  # the others are still cooling
-            distances = [_atom_distances(model, space, atoms) for atoms in frames]
+            distances = [atom_distances(model, space, atoms) for atoms in frames]
             worst = int(np.argmax([values.max() for values in distances]))
             if is_too_large(start, self.max_atoms):
                 cutter = Cutter(frames[worst], self.max_atoms)
@@ -179,11 +179,3 @@ class Explorer:
         if filled_axes(atoms).all() and not is_molecule(atoms):
             strain(copy, self.rng, shear=self.choices.shear, stretch=self.choices.stretch)
         return copy
-
-
-def _atom_distances(model: UncertainCalculator, space: LatentSpace, atoms: Atoms) -> np.ndarray:
-    """Return each atom's latent distance (N,) from the training atoms of its element."""
-    latents = model.potential.predict(atoms).latents
-    assert latents is not None
-    points = space.standardised(latents, "atom")
-    return space.atom_distances(points, atoms.numbers, model.settings.neighbors)

@@ -1,4 +1,4 @@
-"""The arguments, bars and files that `phonons`, `thermochemistry` and `diffusion` share."""
+"""The arguments, bars and files that `phonons`, `diffusion` and the other numbers share."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from ase_uq.observables.spread import Spread, Value
 from ase_uq.reference.labelling import Labelling
 from ase_uq.storage.files import PathLike, check_folder, replacing
 from ase_uq.uncertainty.estimate import Estimate
+from ase_uq.workflows.numbers.stages import Stopped
 
 DEFAULT_MAX_LABELS = 200
 """The default budget of jobs."""
@@ -36,6 +37,7 @@ NO_VARIANTS = "it was not trained here, and so has no plausible variants"
 MOST_STEPS = 1000
 """The most steps of a relaxation on the model."""
 ASK_FOR_AN_ORACLE = "An oracle (--oracle) gives the reference's value"
+UNKNOWN_MODEL_ERROR = f"the model's error is unknown, since {NO_VARIANTS}. {ASK_FOR_AN_ORACLE}"
 
 
 def checked_structure(calc: UncertainCalculator, atoms: Atoms) -> Atoms:
@@ -124,6 +126,27 @@ def by_the_model(
     cause = objection.cause if objection else NO_VARIANTS
     reason = f"the model's error is unknown, since {cause}. {ASK_FOR_AN_ORACLE}"
     return Spread(function(atoms.calc), (), np.inf, reason, calc.settings.alpha)
+
+
+def unknown(stop: Stopped, alpha: float, unit: str, has_oracle: bool) -> Estimate:
+    """Return the value of a run that cannot support one."""
+    advice = f". {ASK_FOR_AN_ORACLE}" if stop.is_of_model and not has_oracle else ""
+    return Estimate(np.nan, np.inf, stop.cause + advice, alpha, unit)
+
+
+def model_reason(bar: float, basis: str) -> str:
+    """Say what the model's part of a bar rests on, given the basis of its bar on the energies."""
+    if np.isinf(bar):
+        return f"the model's error is unknown: {basis}. {ASK_FOR_AN_ORACLE}"
+    return f"the model's part of the bar is that on the frames' energies ({basis})"
+
+
+def what_would_narrow(model_error: float, sampling_error: float, has_labels: bool) -> str:
+    """Say how to narrow a bar with these two parts."""
+    if model_error <= sampling_error:
+        return "more steps would narrow the bar most"
+    remedy = "more labels (--max-labels)" if has_labels else "an oracle (--oracle)"
+    return f"the model's error is most of the bar, so {remedy} would narrow it"
 
 
 def check_output_folder(folder: Path, force: bool) -> None:

@@ -38,7 +38,7 @@ from ase_uq.storage.files import read_json, write_json
 from ase_uq.uncertainty.conformal.series import equilibration_length, sampling_error
 from ase_uq.uncertainty.estimate import Estimate
 from ase_uq.workflows.md import run_md
-from ase_uq.workflows.numbers.common import ASK_FOR_AN_ORACLE, NO_VARIANTS
+from ase_uq.workflows.numbers.common import ASK_FOR_AN_ORACLE, UNKNOWN_MODEL_ERROR
 
 
 @dataclass(frozen=True)
@@ -188,10 +188,7 @@ class DiffusionRuns:
         if not lags:
             return unknown, ""
         if self.calc.calibration.posterior is None:
-            return (
-                unknown,
-                f"the model's error is unknown, since {NO_VARIANTS}. {ASK_FOR_AN_ORACLE}",
-            )
+            return unknown, UNKNOWN_MODEL_ERROR
         rows = np.linspace(0, len(frames) - 1, RUNS.member_pairs).astype(int)
         starts = [frames[row].copy() for row in rows]
         widening = widening_for(self.calc.model, starts)
