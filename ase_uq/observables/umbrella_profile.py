@@ -29,21 +29,17 @@ class ProfileSettings:
 
     blocks: int = 24
     """The sampling error comes from leaving out each of this many stretches of the run."""
-    most_samples: int = 2400
-    """A longer run is thinned to this many samples of each window, which bounds the cost."""
+    most_biases: int = 15_000_000
+    """MBAR needs each sample's bias in each window. Beyond this many, which bounds the memory, only
+    the first part of each block is used."""
     narrowing: float = 0.7
     """The window at a point has this share of the others' width, which makes it more normal."""
     reach: float = 8.0
     """Samples further than this many widths from a point do not count for it."""
     least_overlap: float = 0.03
     """Neighbouring windows need this element of MBAR's overlap matrix, as is customary."""
-    passage_reach: float = 0.24
-    """A passage takes a replica up or down by this factor times the root of the number of looks,
-    in windows. Replicas walk at random, so any run then has about ten such passages or more."""
-    longest_passage: int = 8
-    """It is never more windows than this."""
-    fewest_passages: int = 2
-    """Each stretch of windows needs this many passages in each direction."""
+    hysteresis_factor: float = 3.0
+    """Two runs disagree if they differ by over this factor times their bar, and by over kT."""
 
 
 PROFILE = ProfileSettings()
@@ -58,8 +54,10 @@ class UmbrellaProfile:
         self._coordinate = coordinate
         self._centres = centres
         self._widths = widths
-        values = values[:: -(-len(values) // PROFILE.most_samples)]
-        values = values[len(values) % PROFILE.blocks :]
+        blocks = values[len(values) % PROFILE.blocks :].reshape(PROFILE.blocks, -1, len(centres))
+        length = PROFILE.most_biases // (PROFILE.blocks * len(centres) ** 2)
+        values = blocks[:, :length].reshape(-1, len(centres))
+        self._known: dict[float, np.ndarray] = {}
         self.samples = centres + coordinate.gap(values, centres)
         """(T, K). Those of a dihedral lie near their windows' centres, also beyond 360°."""
         self.means = self.samples.mean(axis=0)
@@ -72,7 +70,9 @@ class UmbrellaProfile:
 
     def free_energies(self, points: np.ndarray) -> np.ndarray:
         """Return F / kT at P points: a row from the whole run, and then one without each block."""
-        return np.transpose([self._at(point, self._log_weights) for point in points])
+        for point in set(points) - self._known.keys():
+            self._known[point] = self._at(point)
+        return np.transpose([self._known[point] for point in points])
 
     def _guess(self) -> np.ndarray:
         """Return the windows' free energies (K,) in kT, by integrating their mean forces."""
@@ -99,7 +99,8 @@ class UmbrellaProfile:
         without[blocks, np.arange(len(whole))] = -np.inf
         return np.vstack([whole, without])
 
-    def _at(self, point: float, log_weights: np.ndarray) -> np.ndarray:
+    def _at(self, point: float) -> np.ndarray:
+        """Return F / kT at one point, from the window whose mean would lie there."""
         order = np.argsort(self.means)
         width = PROFILE.narrowing * np.interp(point, self.means[order], self._widths[order])
         pulls = (self._centres - self.means) / self._widths**2
@@ -108,7 +109,7 @@ class UmbrellaProfile:
         is_near = abs(gaps) < PROFILE.reach * width
         gaps = gaps[is_near]
         # The bias of this window is zero at the point itself.
-        in_window = log_weights[:, is_near] + pull * gaps - (gaps / width) ** 2 / 2
+        in_window = self._log_weights[:, is_near] + pull * gaps - (gaps / width) ** 2 / 2
         log_mass = logsumexp(in_window, axis=1)
         weights = np.exp(in_window - log_mass[:, None])
         mean = weights @ gaps
@@ -125,24 +126,20 @@ def jackknife_error(estimates: np.ndarray, alpha: float) -> np.ndarray:
     return sampling_error(blocks * estimates[0] - (blocks - 1) * estimates[1:], alpha)
 
 
-def impassable_stretch(replicas: np.ndarray) -> tuple[int, int] | None:
-    """Return the first and last window of the stretch that replicas do not pass, if there is one.
+def hysteresis(one: UmbrellaProfile, other: UmbrellaProfile) -> tuple[float, np.ndarray] | None:
+    """Return by how many kT two runs of the same windows disagree, and between which two values.
 
-    ``replicas`` (T, K) says which was in each window. Windows may overlap in the coordinate and
-    still hold different structures, if a slow motion is missing from it. No replica then passes.
+    It is None if they agree. Windows may overlap in the coordinate and still hold different
+    structures, if a slow motion is missing from it. The result then depends on how they were begun.
     """
-    count = replicas.shape[1]
-    span = min(
-        int(PROFILE.passage_reach * np.sqrt(len(replicas))), PROFILE.longest_passage, count - 1
-    )
-    paths = np.argsort(replicas, axis=1).T
-    blocked = []
-    for first in range(count - span if span else 0):
-        changes = [np.diff(path[(path == first) | (path == first + span)]) for path in paths]
-        passages = np.concatenate(changes)
-        if min((passages > 0).sum(), (passages < 0).sum()) < PROFILE.fewest_passages:
-            blocked.append(first)
-    return (blocked[0], blocked[-1] + span) if blocked else None
+    points = np.sort(one.means + other.means) / 2
+    estimates = [profile.free_energies(points) for profile in (one, other)]
+    gaps = estimates[0][0] - estimates[1][0]
+    ends = np.sort([gaps.argmin(), gaps.argmax()])
+    errors = [jackknife_error(np.diff(rows[:, ends]), 0.1)[0] for rows in estimates]
+    size = float(np.ptp(gaps))
+    agrees = size < max(PROFILE.hysteresis_factor * np.hypot(*errors), 1)
+    return None if agrees else (size, points[ends])
 
 
 def _solved(biases: np.ndarray, guess: np.ndarray) -> Any:

@@ -109,9 +109,9 @@ class FreeEnergyProfile:
             lowest = self.grid[self.profile.value.argmin()]
             rows["lowest"] = f"at {coordinate.text(lowest)}"
             for kind, point in self._turning_points(lowest):
-                found = self.difference(point, lowest)
-                in_kcal = rounded(found.value / KCAL_PER_MOL, found.uncertainty / KCAL_PER_MOL)
-                rows[f"{kind} at {coordinate.text(point)}"] = f"{in_kcal} kcal/mol, or {found}"
+                rows[f"{kind} at {coordinate.text(point)}"] = _described(
+                    self.difference(point, lowest)
+                )
             overlaps = self._found.umbrella.overlaps
             rows["windows"] = (
                 f"{len(overlaps) + 1}, with a least overlap of {overlaps.min(initial=1):.2f}"
@@ -273,6 +273,15 @@ def even_grid(first: float, last: float, points: int) -> np.ndarray:
     """Return a grid of so many evenly spaced points."""
     check_counts(points=points, most=MOST_POINTS)
     return np.linspace(first, last, points).round(12)
+
+
+def _described(found: Estimate) -> str:
+    """Return a difference in kcal/mol and in eV. An infinite bar shows its part from sampling."""
+    if np.isinf(found.uncertainty):
+        in_kcal = rounded(found.value / KCAL_PER_MOL, found.sampling_error / KCAL_PER_MOL)
+        return f"{in_kcal} kcal/mol from sampling alone; the model's error is unknown"
+    in_kcal = rounded(found.value / KCAL_PER_MOL, found.uncertainty / KCAL_PER_MOL)
+    return f"{in_kcal} kcal/mol, or {found}"
 
 
 def _checked_start(

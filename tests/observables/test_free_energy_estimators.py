@@ -11,7 +11,7 @@ from ase_uq.dynamics.coordinates import as_coordinate
 from ase_uq.observables.energy_gaps import ShiftAlongCoordinate, shift_of_state
 from ase_uq.observables.umbrella_profile import (
     UmbrellaProfile,
-    impassable_stretch,
+    hysteresis,
     jackknife_error,
 )
 
@@ -79,15 +79,17 @@ def test_many_samples_give_the_exact_profile(coordinate, free_energy, centres, w
     assert np.ptp(profile.free_energies(points)[0] - free_energy(points)) < 0.03
 
 
-def test_replicas_that_never_cross_a_place_are_noticed():
+def test_runs_of_one_potential_agree_and_those_of_two_valleys_do_not():
     rng = np.random.default_rng(SEED)
-    mixed = rng.permuted(np.tile(np.arange(20), (300, 1)), axis=1)
-    assert impassable_stretch(mixed) is None
-    halves = [
-        rng.permuted(np.tile(half, (300, 1)), axis=1) for half in np.arange(20).reshape(2, 10)
-    ]
-    first, last = impassable_stretch(np.hstack(halves))
-    assert first < 10 <= last
+    centres = np.linspace(-1.1, 0.1, 11)
+
+    def run(free_energy):
+        values = samples_of(free_energy, centres, 0.08, rng)
+        return UmbrellaProfile(DISTANCE, values, centres, np.full(len(centres), 0.08))
+
+    assert not any(hysteresis(run(double_well), run(double_well)) for _ in range(10))
+    size, _ = hysteresis(run(double_well), run(lambda x: double_well(x) + 10 * np.maximum(x, -0.8)))
+    assert size == pytest.approx(9, abs=3)
 
 
 def test_the_shift_of_a_state_covers_the_exact_one_of_two_springs():

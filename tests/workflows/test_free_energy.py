@@ -79,14 +79,15 @@ PAIR = Atoms("C2", [(0, 0, 0), (1.5, 0, 0)])
 def test_a_double_well_is_found_and_its_run_goes_on(monkeypatch):
     calc = calibrated(of_distance, PAIR, monkeypatch)
     grid = np.linspace(1.45, 2.15, 15)
-    found = free_energy_profile(calc, PAIR, (0, 1), grid, steps=2500, seed=SEED)
+    found = free_energy_profile(calc, PAIR, (0, 1), grid, steps=3000, seed=SEED)
     exact = double_well(grid) - 2 * KT * np.log(grid)
+    assert np.isfinite(found.profile.value).all(), found
     error = found.profile.sampling_error.max()
     assert abs(found.profile.value - (exact - exact.min())).max() < 2.5 * error < 0.08
     barrier = found.difference(1.8, 1.5)
     assert abs(barrier.value - (0.4 - 2 * KT * np.log(1.2))) < 2.5 * barrier.sampling_error
     assert np.isinf(barrier.uncertainty)
-    assert "the model's error is unknown" in str(found)
+    assert "model's error is unknown" in str(found)
     assert "maximum at 1.8 Å" in str(found)
     with pytest.raises(InputError, match="outside the grid"):
         found.difference(2.5, 1.5)
@@ -95,8 +96,8 @@ def test_a_double_well_is_found_and_its_run_goes_on(monkeypatch):
     assert table[:, 1] == pytest.approx(found.profile.value, abs=1e-9)
 
     cost = OfArm.calls
-    max(Path().glob("*/trajectories/*/steps-2500.npz")).unlink()
-    again = free_energy_profile(calc, PAIR, (0, 1), grid, steps=2500, seed=SEED)
+    max(Path().glob("*/trajectories/*/down-1500.npz")).unlink()
+    again = free_energy_profile(calc, PAIR, (0, 1), grid, steps=3000, seed=SEED)
     assert again.profile.value == pytest.approx(found.profile.value, abs=1e-9)
     assert OfArm.calls - cost < 600 * len(found._found.samples.centres)
 
@@ -116,7 +117,7 @@ def test_a_coordinate_that_misses_the_slow_motion_gives_no_number(monkeypatch):
 
     found = free_energy_profile(calc, start, along_x, grid, steps=2000, seed=SEED)
     assert np.isnan(found.profile.value).all()
-    assert "follows the reaction more closely" in str(found) or "drift" in str(found)
+    assert "follows the reaction more closely" in str(found)
 
 
 def test_a_function_that_jumps_is_refused(monkeypatch):

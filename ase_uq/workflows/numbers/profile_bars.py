@@ -20,7 +20,7 @@ from ase_uq.observables.energy_gaps import Shift, ShiftAlongCoordinate
 from ase_uq.observables.umbrella_profile import (
     PROFILE,
     UmbrellaProfile,
-    impassable_stretch,
+    hysteresis,
     jackknife_error,
 )
 from ase_uq.uncertainty.estimate import Estimate
@@ -76,9 +76,10 @@ class BarredProfile:
 
 
 def weighted(windows: Windows, samples: WindowSamples, alpha: float) -> BarredProfile:
-    """Return the profile of the samples, unless their windows are not connected."""
+    """Return the samples' profile, unless the windows are not connected or depend on their past."""
     coordinate = windows.coordinate
-    umbrella = UmbrellaProfile(coordinate, samples.values, samples.centres, samples.widths)
+    settings = samples.centres, samples.widths
+    umbrella = UmbrellaProfile(coordinate, samples.values, *settings)
 
     def between(first: int, last: int) -> str:
         return " and ".join(map(coordinate.text, umbrella.means[[first, last]]))
@@ -87,11 +88,14 @@ def weighted(windows: Windows, samples: WindowSamples, alpha: float) -> BarredPr
     if not umbrella.overlaps.min(initial=1) >= PROFILE.least_overlap:
         worst = int(umbrella.overlaps.argmin())
         raise Stopped(f"the windows at {between(worst, worst + 1)} do not overlap. {advice}")
-    stretch = impassable_stretch(samples.replicas)
-    if stretch:
+    halves = np.split(samples.values, 2)
+    found = hysteresis(*(UmbrellaProfile(coordinate, half, *settings) for half in halves))
+    if found:
+        size, ends = found
         raise Stopped(
-            f"too few structures passed between {between(*stretch)}, so the coordinate may miss a "
-            f"slow motion. {advice}"
+            f"windows that were begun from opposite ends disagree by "
+            f"{size * units.kB * windows.temperature:.2g} eV between "
+            f"{' and '.join(map(coordinate.text, ends))}, so a slow motion is missed. {advice}"
         )
     reach = umbrella.samples.std(axis=0)
     if (

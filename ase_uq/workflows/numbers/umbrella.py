@@ -39,15 +39,17 @@ class UmbrellaSettings:
     """1/fs, while a window is moved, which heats it."""
     frequency: float = 0.11
     """1/fs. The angular frequency of the coordinate in a window, which sets the window's width."""
-    most_stiffening: float = 4.0
-    """On a sharp barrier, a window may be this many times as narrow. The time step limits that."""
+    most_stiffening: float = 3.3
+    """In a sharp profile, a window may be this many times as narrow. The time step limits that."""
     spacing: float = 1.5
     """The distance between two windows, in standard deviations of the coordinate."""
     widest_spacing: float = 2.2
     """A window that lands further than this from the last one is placed again."""
-    softest_response: float = 1.6
-    """A window whose mean moves over this many times as far as its centre may slide off a barrier,
-    and is made narrower."""
+    response_factor: float = 1.5
+    """A window is made narrower if its mean moves this many times more, or less, than its centre.
+    It could slide off a barrier then, and its mean force is noisy."""
+    calm_factor: float = 1.15
+    """Within this factor, the next window may be wider again."""
     least_response: float = 0.1
     """On a steep wall the mean hardly follows. The centre then moves on as for this response."""
     placing_steps: int = 180
@@ -137,11 +139,8 @@ class Replicas:
         self._steps += 1
         self._check_sound()
 
-    def exchange(self, centres: np.ndarray, widths: np.ndarray, first: int) -> np.ndarray:
-        """Offer every second pair of neighbours, from ``first`` on, to swap their windows.
-
-        This is replica exchange. The result (K,) is the row that each replica has come from.
-        """
+    def exchange(self, centres: np.ndarray, widths: np.ndarray, first: int) -> None:
+        """Offer every second pair of neighbours, from ``first`` on, to swap their windows."""
 
         def bias(windows: np.ndarray, rows: np.ndarray) -> np.ndarray:
             gaps = self._coordinate.gap(self.values[rows], centres[windows])
@@ -157,7 +156,6 @@ class Replicas:
         for name in ("positions", "velocities", "values", "energies", "_gradients", "_forces"):
             setattr(self, name, getattr(self, name)[order])
         self._history = deque((old[order] for old in self._history), UMBRELLA.unsound_looks)
-        return order
 
     def _thermal_velocities(self) -> np.ndarray:
         noise = self._rng.normal(size=self.positions.shape)
@@ -244,13 +242,15 @@ class Placer:
             found = sign * (window.mean - last.mean) / advance
             can_shorten = response < 1
             response = float(np.clip(found, UMBRELLA.least_response, 1))
-            if found > UMBRELLA.softest_response and stiffening < UMBRELLA.most_stiffening:
-                stiffening = min(2 * stiffening, UMBRELLA.most_stiffening)
+            misfit = max(found, 1 / response)
+            if misfit > UMBRELLA.response_factor and stiffening < UMBRELLA.most_stiffening:
+                stiffening = min(UMBRELLA.response_factor * stiffening, UMBRELLA.most_stiffening)
+                response = 1.0
             elif found * (advance / width) ** 2 < UMBRELLA.widest_spacing**2 or not can_shorten:
                 yield window
                 last = window
                 speed = new_speed
-                stiffening = max(stiffening * min(max(found, 0.8), 1), 1)
+                stiffening = max(stiffening * min(misfit / UMBRELLA.calm_factor, 1), 1)
 
     def _count_trial(self, last: Window, end: float) -> None:
         self._trials += 1

@@ -1,6 +1,6 @@
 """The umbrella runs of `free_energy_profile`: those that give the result, and those that explore.
 
-In shapes, T counts the looks at a run, F its kept frames, K its windows and N the atoms.
+In shapes, T counts the samples of a run, F its kept frames, K its windows and N the atoms.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,13 @@ class WindowRunSettings:
 
     stage_steps: int = 500
     """The steps between two saves."""
-    looks_per_frame: int = 5
-    """Of this many looks, one frame is kept and shown to the guard."""
+    sample_interval: int = 2
+    """The steps between two samples of the coordinate. It oscillates in its window, and samples
+    that follow the oscillation have a far more precise mean than random ones."""
+    frame_interval: int = 50
+    """The steps between two frames that are kept and shown to the guard. Replicas then may swap."""
+    pulling_steps: int = 100
+    """The steps in which a structure is pulled from one window into the next."""
     first_rattle: float = 0.3
     """The start is rattled by this share of the usual amount, as it may be straight or flat."""
     training_heat: float = 1.6
@@ -52,6 +58,8 @@ class WindowRunSettings:
 
 
 RUNS = WindowRunSettings()
+DIRECTIONS = ("up", "down")
+"""The names of the two runs of each window, by the direction in which they were pulled there."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +70,7 @@ class WindowSamples:
     centres: np.ndarray
     widths: np.ndarray
     values: np.ndarray
-    """(T, K): the coordinate."""
-    replicas: np.ndarray
-    """(T, K): which replica was in each window."""
+    """(T, K): the coordinate. The two halves are of runs that were begun from opposite ends."""
     positions: np.ndarray
     """(F, K, N, 3) in Å."""
 
@@ -91,30 +97,34 @@ class Windows:
     temperature: float
 
     def sample(self, model: UncertainCalculator, stages: Stages, steps: int) -> WindowSamples:
-        """Place the windows, and run each for this many steps under the guard."""
+        """Place the windows, and run each for this many steps under the guard.
+
+        Half of the steps go to windows that were pulled up from the lowest, and half to those that
+        were pulled down from the highest. A motion that is too slow to sample shows in their gap.
+        """
         check_is_known(model, self.start)
         windows = stages.result("windows", partial(self._place, model))
-        parts: list[dict[str, np.ndarray]] = []
-        count = math.ceil(steps / RUNS.stage_steps)
+        starts = stages.result("starts", partial(self._pull, model, windows))
+        parts: dict[str, list[dict[str, np.ndarray]]] = {name: [] for name in DIRECTIONS}
+        count = math.ceil(steps / len(DIRECTIONS) / RUNS.stage_steps)
         for index in tqdm(range(count), desc="sampling", unit="ps", disable=None, leave=False):
-            state = parts[-1] if parts else windows
-            run = partial(self._run, model, windows, state)
-            parts.append(stages.result(f"steps-{(index + 1) * RUNS.stage_steps}", run))
-            self._check_trusted(model, windows, parts)
-        names = ("values", "replicas", "energies", "frames")
-        series = {name: np.concatenate([part[name] for part in parts]) for name in names}
-        pulls = self.coordinate.gap(series["values"], windows["centres"]) / windows["widths"]
-        first = equilibration_length(np.c_[series["energies"].sum(axis=1), pulls.sum(axis=1)])
-        if first is None:
-            raise Stopped("the windows still drift. Run more steps")
-        first = max(first, RUNS.stage_steps // UMBRELLA.look_interval)
+            for name, earlier in parts.items():
+                positions = earlier[-1]["frames"][-1] if earlier else starts[name]
+                run = partial(self._run, model, windows, positions)
+                earlier.append(stages.result(f"{name}-{(index + 1) * RUNS.stage_steps}", run))
+            self._check_trusted(model, windows, [*chain(*parts.values())])
+        runs = [
+            {key: np.concatenate([part[key] for part in run]) for key in run[0]}
+            for run in parts.values()
+        ]
+        first = max(self._equilibration(run, windows) for run in runs)
+        first_frame = first * RUNS.sample_interval // RUNS.frame_interval
         return WindowSamples(
             self.start,
             windows["centres"],
             windows["widths"],
-            series["values"][first:],
-            series["replicas"][first:],
-            series["frames"][first // RUNS.looks_per_frame :],
+            np.concatenate([run["values"][first:] for run in runs]),
+            np.concatenate([run["frames"][first_frame:] for run in runs]),
         )
 
     def rattled(self, count: int, rng: np.random.Generator) -> list[Atoms]:
@@ -143,17 +153,17 @@ class Windows:
         with suppress(Stopped):
             for step in range(1, RUNS.exploring_steps + 1):
                 replicas.step(centres, widths, UMBRELLA.pulling_friction)
-                if step % (RUNS.looks_per_frame * UMBRELLA.look_interval) == 0:
+                if step % RUNS.frame_interval == 0:
                     for row, window in enumerate(windows):
                         window.frames.append(replicas.frame(row))
-        count = RUNS.exploring_steps // (RUNS.looks_per_frame * UMBRELLA.look_interval)
+        count = RUNS.exploring_steps // RUNS.frame_interval
         return [window.frames[-count:] for window in windows]
 
     def _rattled_start(self, rng: np.random.Generator) -> Atoms:
         return shaken(self.start, rng, RUNS.first_rattle)
 
     def _place(self, model: UncertainCalculator, rng: np.random.Generator) -> dict[str, Any]:
-        """Return the windows that cover the range, with a first frame of each."""
+        """Return the windows that cover the range, and a structure at each end."""
         placer = Placer(model, self.coordinate, self.temperature, rng)
         placed = placer.windows(self._rattled_start(rng), self.lowest, self.highest)
         windows = sorted(placed, key=lambda window: window.mean)
@@ -165,34 +175,53 @@ class Windows:
             "centres": [window.centre for window in windows],
             "widths": [window.width for window in windows],
             "means": [window.mean for window in windows],
-            "frames": [[window.frames[-1].positions for window in windows]],
-            "replicas": [np.arange(len(windows))],
+            "ends": [windows[end].frames[-1].positions for end in (0, -1)],
         }
+
+    def _pull(
+        self, model: UncertainCalculator, windows: dict[str, np.ndarray], rng: np.random.Generator
+    ) -> dict[str, Any]:
+        """Pull one structure from each end through all windows. Return its positions in each."""
+        starts = [with_positions(self.start, positions) for positions in windows["ends"]]
+        replicas = Replicas(model, self.coordinate, starts, self.temperature, rng)
+        settings = np.array([windows["centres"], windows["widths"]]).T
+        both_ways = np.stack([settings, settings[::-1]], axis=2)  # (K, centre or width, direction)
+        positions = [replicas.positions]
+        for before, after in pairwise(both_ways):
+            for centres, widths in np.linspace(before, after, RUNS.pulling_steps):
+                replicas.step(centres, widths, UMBRELLA.pulling_friction)
+            positions.append(replicas.positions)
+        up, down = np.swapaxes(positions, 0, 1)
+        return {"up": up, "down": down[::-1]}
+
+    def _equilibration(self, run: dict[str, np.ndarray], windows: dict[str, np.ndarray]) -> int:
+        """Return how many first samples of a run to leave out: one stage, or up to half of it."""
+        pulls = self.coordinate.gap(run["values"], windows["centres"]) / windows["widths"]
+        first = equilibration_length(np.c_[run["energies"], pulls.sum(axis=1)])
+        return max(first or len(pulls) // 2, RUNS.stage_steps // RUNS.sample_interval)
 
     def _run(
         self,
         model: UncertainCalculator,
         windows: dict[str, np.ndarray],
-        state: dict[str, np.ndarray],
+        positions: np.ndarray,
         rng: np.random.Generator,
     ) -> dict[str, Any]:
-        """Run one stage from where the ``state`` of the last has ended."""
-        starts = [with_positions(self.start, positions) for positions in state["frames"][-1]]
+        """Run one stage from these positions (K, N, 3)."""
+        starts = [with_positions(self.start, one) for one in positions]
         replicas = Replicas(model, self.coordinate, starts, self.temperature, rng)
-        names = state["replicas"][-1]
         centres = windows["centres"]
         widths = windows["widths"]
         found: dict[str, list[Any]] = {
-            name: [] for name in ("values", "replicas", "energies", "frames", "doubts")
+            name: [] for name in ("values", "energies", "frames", "doubts")
         }
-        for look in range(1, RUNS.stage_steps // UMBRELLA.look_interval + 1):
-            for _ in range(UMBRELLA.look_interval):
-                replicas.step(centres, widths, UMBRELLA.friction)
-            names = names[replicas.exchange(centres, widths, look % 2)]
-            found["values"].append(replicas.values)
-            found["replicas"].append(names)
-            found["energies"].append(replicas.energies)
-            if look % RUNS.looks_per_frame == 0:
+        for step in range(1, RUNS.stage_steps + 1):
+            replicas.step(centres, widths, UMBRELLA.friction)
+            if step % RUNS.sample_interval == 0:
+                found["values"].append(replicas.values)
+                found["energies"].append(replicas.energies.sum())
+            if step % RUNS.frame_interval == 0:
+                replicas.exchange(centres, widths, step // RUNS.frame_interval % 2)
                 frames = map(replicas.frame, range(len(centres)))
                 found["frames"].append(replicas.positions)
                 found["doubts"].append([bool(objection_to(model, atoms)) for atoms in frames])
