@@ -1,10 +1,11 @@
-"""Free-energy barriers and melting points that are computed directly with the reference.
+"""Barriers, melting points and diffusion coefficients, computed directly with the reference.
 
     python direct_sampling.py NAME ...
 
-`sampled.py` holds the product's results against these. Nothing here uses the package: barriers come
-from umbrella sampling with xTB and WHAM, and melting points from coexistence at constant enthalpy
-with asap3, which is a fast EMT. Each result is kept in the cache folder.
+`published_sampling.py` holds the product's results against these. Nothing here uses the package.
+Barriers come from umbrella sampling with xTB and WHAM. Melting points come from coexistence at
+constant enthalpy, and diffusion from runs at constant energy, both with asap3, which is a fast EMT.
+Each result is kept in the cache folder.
 """
 
 import json
@@ -15,12 +16,14 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms, units
 from ase.build import bulk, molecule
+from ase.md import Langevin, VelocityVerlet
+from ase.md.velocitydistribution import Stationary, thermalize_momenta
 from ase.optimize import BFGS
 from scipy.special import logsumexp
 from tblite.ase import TBLite
 from tblite.interface import Calculator
 
-CACHE = Path.home() / ".cache" / "ase_uq" / "direct_sampling"
+CACHE = Path(__file__).parent / "cache" / "direct_sampling"
 TEMPERATURE = 300.0
 KT = units.kB * TEMPERATURE
 BLOCKS = 8
@@ -35,11 +38,16 @@ class Barrier(NamedTuple):
     top: float
 
 
-def malonaldehyde():
+def nitrous_acid():
+    """Return HONO in its trans form."""
+    return Atoms("HONO", [(-0.2, 0.95, 0), (0, 0, 0), (1.42, 0, 0), (1.83, -1.1, 0)])
+
+
+def malonaldehyde(symbols="C3O2H4"):
     """Return the enol, with the proton 5 on the oxygen 3."""
     places = [(0, 1.1), (1.2, 0.42), (-1.24, 0.36), (1.29, -0.9), (-1.29, -0.88), (0.35, -1.25)]
     places += [(0, 2.18), (2.17, 0.92), (-2.18, 0.94)]
-    return Atoms("C3O2H4", [(x, y, 0) for x, y in places])
+    return Atoms(symbols, [(x, y, 0) for x, y in places])
 
 
 def barriers():
@@ -49,6 +57,9 @@ def barriers():
         "peroxide": Barrier(molecule("H2O2"), (2, 0, 1, 3), 130, 0),
         "glyoxal": Barrier(molecule("OCHCHO"), (2, 0, 1, 4), 180, 90),
         "malonaldehyde": Barrier(malonaldehyde(), (3, 5, 4), -0.65, 0),
+        "nitrous acid": Barrier(nitrous_acid(), (0, 1, 2, 3), 180, 90),
+        "thiomalonaldehyde": Barrier(malonaldehyde("C3OSH4"), (3, 5, 4), -0.9, -0.2),
+        "methanethiol": Barrier(molecule("CH3SH"), (2, 1, 0, 3), 180, 120),
     }
 
 
@@ -208,16 +219,56 @@ def direct_melting_point(symbol, repeats=(6, 6, 14), steps=24_000):
     return temperatures.mean(), np.std(means, ddof=1) / np.sqrt(BLOCKS)
 
 
-MELTING_GUESSES = {"Cu": 1200, "Al": 850, "Ag": 1000, "Ni": 1900}
+MELTING_GUESSES = {"Cu": 1200, "Al": 850, "Ag": 1000, "Ni": 1900, "Pd": 1300, "Pt": 1300}
 """K. Where the search for each metal's melting point begins."""
 
 
+LIQUIDS = {
+    "liquid Cu": ("Cu", 3.8, 1800),
+    "liquid Al": ("Al", 4.3, 1300),
+    "liquid Pd": ("Pd", 4.1, 1900),
+    "liquid Au": ("Au", 4.25, 1400),
+}
+"""Each liquid's element, the lattice constant of its cell in Å, and its temperature in K."""
+
+
+def liquid(name):
+    """Return 100 molten atoms, with asap3 attached."""
+    from asap3 import EMT
+
+    symbol, constant, temperature = LIQUIDS[name]
+    atoms = bulk(symbol, a=constant, cubic=True).repeat(3)[:-8]
+    atoms.calc = EMT()
+    rng = np.random.default_rng(0)
+    for heat in (2, 1):
+        settings = {"temperature_K": heat * temperature, "friction": 0.1, "fixcm": False}
+        Langevin(atoms, 4 * units.fs, rng=rng, **settings).run(1000)
+    return atoms
+
+
+def direct_diffusion(name, runs=200):
+    """Return the coefficient in cm²/s, as the MSD's slope from 1 to 3 ps, and its error."""
+    atoms = liquid(name)
+    rng = np.random.default_rng(1)
+    slopes = []
+    for _ in range(runs):
+        thermalize_momenta(atoms, LIQUIDS[name][2], rng=rng)
+        Stationary(atoms, preserve_temperature=False)
+        dynamics = VelocityVerlet(atoms, 5 * units.fs)
+        positions = np.array([atoms.get_positions() for _ in dynamics.irun(1000)])[::20]
+        early, late = (np.mean((positions[lag:] - positions[:-lag]) ** 2) for lag in (10, 30))
+        slopes.append(0.1 * (late - early) / (2 * 2000))
+    return np.mean(slopes), np.std(slopes) / np.sqrt(runs)
+
+
 def direct(name):
-    """Return a system's barrier in eV or its melting point in K, and the standard error."""
+    """Return a system's barrier, melting point or diffusion coefficient, and its standard error."""
     path = CACHE / f"{name}.json"
     if not path.exists():
-        is_metal = name in MELTING_GUESSES
-        found = direct_melting_point(name) if is_metal else direct_barrier(barriers()[name])
+        if name in barriers():
+            found = direct_barrier(barriers()[name])
+        else:
+            found = direct_diffusion(name) if name in LIQUIDS else direct_melting_point(name)
         CACHE.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(found))
     return json.loads(path.read_text())

@@ -1,20 +1,21 @@
-"""`phonons`, `thermochemistry` and `diffusion`, against the same quantities computed directly.
+"""`phonons` and `thermochemistry`, against the same quantities computed directly.
 
-    python published.py phonons | molecules | liquids | espresso [SEED]
+    python published.py phonons | molecules | espresso | summary [SEED]
 
 Each system gets a model from a few frames and a short training, so that it is clearly wrong. The
 model's result with its bar, and then the result with an oracle, are held against phonopy with EMT,
-or against ASE's vibrations with a tightly converged xTB.
+or against ASE's vibrations with a tightly converged xTB. One result of each run is kept for the
+summary, which also takes in those of `published_sampling.py`.
 
 Targets
 - With an oracle, phonon frequencies are within 1% of the highest, from no more labels than
   phonopy's displacements.
 - With an oracle, Gibbs energies are within 0.1 kcal/mol, from under 3N labels and a relaxation.
-- With an oracle, diffusion is within twice its bar, which is under 15%, from at most 80 labels.
 - The 90% bars cover at least 80%, and the median bar is at most four times the median error.
 - espresso: silicon's phonons through its pw.x input agree with phonopy on the same pw.x.
 """
 
+import json
 import runpy
 import sys
 import tempfile
@@ -37,12 +38,15 @@ from phonopy.structure.atoms import PhonopyAtoms
 from scipy.linalg import null_space
 from tblite.ase import TBLite
 
-from ase_uq import GMPPotential, UncertainCalculator, diffusion, phonons, thermochemistry
+from ase_uq import Estimate, GMPPotential, UncertainCalculator, phonons, thermochemistry
 from ase_uq.data.labels import attached_results, with_results
-from ase_uq.dynamics import Thermostat
-from ase_uq.observables.transport import self_diffusion, spacing_of
 from ase_uq.structures.perturb import strain
 
+RESULTS = Path(__file__).parent / "cache" / "published"
+CHOSEN_LATER = ["Pd", "Au", "CuPd", "H3CNH2", "CH3COCH3", "HCOOCH3", "C2H4"]
+CHOSEN_LATER += ["liquid Pd", "liquid Au", "nitrous acid", "thiomalonaldehyde", "methanethiol"]
+CHOSEN_LATER += ["melting Pd", "melting Pt"]
+"""The systems that were chosen after the methods were fixed."""
 KCAL = units.kcal / units.mol
 Q = np.array([(0.5, 0, 0), (0.5, 0.5, 0), (0.5, 0.5, 0.5), (0.3, 0.1, 0), (0.25, 0.25, 0.25)])
 
@@ -65,7 +69,7 @@ def rough_model(start, reference, rng, frames, rattle, steps):
     return UncertainCalculator(potential).calibrate(labelled[frames:], labelled[:frames])
 
 
-def direct_phonopy(atoms, supercell, calculator):
+def direct_phonopy(atoms, supercell, calculator, distance=0.01):
     """Return phonopy's own result with this calculator, and its number of displacements."""
     cell = PhonopyAtoms(
         symbols=list(atoms.symbols),
@@ -74,7 +78,7 @@ def direct_phonopy(atoms, supercell, calculator):
         masses=atoms.get_masses(),
     )
     direct = Phonopy(cell, supercell, "P")
-    direct.generate_displacements()
+    direct.generate_displacements(distance)
     frames = direct.supercells_with_displacements
     frames = [Atoms(one.symbols, one.positions, cell=one.cell, pbc=True) for one in frames]
     direct.forces = [calculator.get_forces(frame) for frame in frames]
@@ -94,12 +98,42 @@ def report(name, results):
     )
 
 
+def keep(kind, system, source, estimate, true):
+    """Store one result for the summary. Its ``source`` is "model" or "oracle"."""
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    error = abs(np.ravel(estimate.value)[-1] - np.ravel(true)[-1])
+    row = [kind, system, source, error, np.ravel(estimate.uncertainty)[-1]]
+    (RESULTS / f"{kind}, {system}, {source}.json").write_text(json.dumps(row))
+
+
+def summary(_):
+    """Print the coverage and the width of the bars over all kept results."""
+    rows = [json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))]
+    kinds, systems, sources, errors, bars = map(np.array, zip(*rows, strict=True))
+    has_bar = np.isfinite(errors) & np.isfinite(bars)
+    # Errors of all kinds are pooled in units of the median bar of their kind and source.
+    scales = np.ones(len(rows))
+    groups = {"all": kinds != "", "chosen later": np.isin(systems, CHOSEN_LATER)}
+    for kind, source in sorted(set(zip(kinds, sources, strict=True))):
+        members = (kinds == kind) & (sources == source)
+        scales[members] = np.median(bars[members & has_bar]) if has_bar[members].any() else 1
+        groups[f"{kind}, {source}"] = members
+    for name, members in groups.items():
+        rows = members & has_bar
+        width = np.median((bars / scales)[rows]) / np.median((errors / scales)[rows])
+        print(
+            f"{name}: {members.sum()} runs, {rows.sum()} with a bar, {(errors <= bars)[rows].sum()}"
+            f" of those covered; the median bar is {width:.1f} times the median error"
+        )
+
+
 def crystals(rng):
     """Run metals and ordered alloys with EMT."""
     systems = [bulk(symbol) for symbol in ("Cu", "Al", "Pt", "Ag")]
     systems.append(bulk("Ni", "hcp", a=2.48))
     systems.append(crystal(["Au", "Cu"], [(0, 0, 0), (0, 0.5, 0.5)], spacegroup=221, cellpar=3.73))
     systems.append(bulk("NiAl", "cesiumchloride", a=2.95))
+    systems += [bulk("Pd"), bulk("Au"), bulk("CuPd", "cesiumchloride", a=2.98)]
     rows = {"frequencies": [], "heat capacity": [], "expansion": []}
     for atoms in systems:
         atoms.arrays.pop("initial_magmoms", None)
@@ -119,6 +153,10 @@ def crystals(rng):
             f"{misses[1]:.3%} from {labelled.labels} labels (phonopy: {displacements})",
             flush=True,
         )
+        # With an oracle, phonopy on the same displacements would be no independent reference.
+        exact = direct_phonopy(atoms, alone.supercell, EMT(), 0.001)[0].run_qpoints(Q).frequencies
+        for source, found in (("model", alone), ("oracle", labelled)):
+            keep("phonons", str(atoms.symbols), source, found.frequencies(Q), exact)
         direct.run_mesh([20, 20, 20])
         heat_capacity = direct.run_thermal_properties(temperatures=[150]).heat_capacity[0]
         rows["frequencies"].append((alone.frequencies(Q), true))
@@ -164,6 +202,7 @@ def direct_gibbs(start, symmetry_number):
 def molecules(rng):
     """Run minima and saddles with xTB. Each starts at xTB's geometry, converged to 0.03 eV/Å."""
     symmetry_numbers = {"CH3OH": 1, "CH3CHO": 1, "C2H6": 6, "CH3CH2OH": 1, "CH3OCH3": 2, "C6H6": 12}
+    symmetry_numbers |= {"H3CNH2": 1, "CH3COCH3": 2, "HCOOCH3": 1, "C2H4": 4}
     systems = [(name, molecule(name), number) for name, number in symmetry_numbers.items()]
     eclipsed = molecule("C2H6")
     eclipsed.rotate_dihedral(2, 0, 1, 5, 60, indices=[5, 6, 7])
@@ -180,11 +219,14 @@ def molecules(rng):
         labelled = thermochemistry(model, atoms, oracle="xtb", directory=tempfile.mkdtemp())
         rows["labelled G"].append((labelled.gibbs, gibbs))
         rows["labelled ν"].append((labelled.frequencies, frequencies))
+        keep("Gibbs energy", name, "oracle", labelled.gibbs, gibbs)
+        keep("Gibbs energy", name, "model", Estimate(np.nan, np.inf, "refused"), gibbs)
         try:
             alone = thermochemistry(model, atoms)
         except ValueError as error:
             of_model = str(error)[:50]
         else:
+            keep("Gibbs energy", name, "model", alone.gibbs, gibbs)
             rows["model's G"].append((alone.gibbs, gibbs))
             rows["model's ν"].append((alone.frequencies, frequencies))
             of_model = (
@@ -199,24 +241,6 @@ def molecules(rng):
         )
     for name, results in rows.items():
         report(f"the {name}", results)
-
-
-def liquids(rng):
-    """Run two molten metals with EMT. The direct run is three times as long as the model's."""
-    steps = 8000
-    timestep = 5
-    for symbol, constant, temperature in (("Cu", 3.8, 1800), ("Al", 4.3, 1300)):
-        atoms = bulk(symbol, a=constant, cubic=True).repeat(3)[:-8]
-        atoms.calc = EMT()
-        Thermostat(2 * temperature, timestep)(atoms, rng).run(400)
-        dynamics = Thermostat(temperature, timestep)(atoms, rng)
-        positions = np.array([atoms.get_positions() for _ in dynamics.irun(3 * steps)][1000::20])
-        direct = self_diffusion(positions, 20 * timestep, spacing_of(atoms), 0.1)
-        print(f"{symbol}, direct: {direct.value:.3g} ± {direct.error:.1g} cm²/s", flush=True)
-        model = rough_model(bulk(symbol).repeat(3), EMT, rng, frames=8, rattle=0.15, steps=60)
-        settings = {"temperature": temperature, "steps": steps, "timestep": timestep}
-        for oracle in (None, "emt"):
-            print(diffusion(model, atoms, oracle=oracle, directory=tempfile.mkdtemp(), **settings))
 
 
 def espresso(rng):
@@ -247,7 +271,6 @@ def espresso(rng):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", DeprecationWarning)
-    case = {"phonons": crystals, "molecules": molecules, "liquids": liquids, "espresso": espresso}[
-        sys.argv[1]
-    ]
+    cases = {"phonons": crystals, "molecules": molecules, "espresso": espresso, "summary": summary}
+    case = cases[sys.argv[1]]
     case(np.random.default_rng(int(sys.argv[2]) if sys.argv[2:] else 0))
