@@ -104,7 +104,7 @@ class Diffusion:
                 text = str(energy) if np.isfinite(energy.value) else f"unknown: {energy.reason}"
                 rows[f"{symbol}, activation energy"] = text
         if self.labels:
-            rows["labels"] = f"{self.labels}, in {self.directory}"
+            rows |= common.learned_rows(self.labels, self.directory)
         return common.table(rows, self.notes)
 
     def save(self, folder: PathLike) -> None:

@@ -45,6 +45,8 @@ FEWEST_STEPS = 2000
 """A shorter run has too few samples for an equilibration and for an error."""
 MOST_POINTS = 2000
 """A longer grid is refused."""
+RADIANS_UP_TO = 6.3
+"""A grid of angles within this many degrees of zero is narrower than one window, and a mistake."""
 KCAL_PER_MOL = units.kcal / units.mol
 
 
@@ -67,7 +69,10 @@ class FreeEnergyProfile:
 
     @cached_property
     def profile(self) -> Estimate:
-        """The free energy in eV at each point of the grid, over the lowest of them."""
+        """The free energy in eV at each point of the grid, over the lowest of them.
+
+        Each bar is that of the difference from that point.
+        """
         if isinstance(self._found, Estimate):
             shape = self.grid.shape
             return replace(
@@ -117,7 +122,7 @@ class FreeEnergyProfile:
                 f"{len(overlaps) + 1}, with a least overlap of {overlaps.min(initial=1):.2f}"
             )
         if self.labels:
-            rows["labels"] = f"{self.labels}, in {self.directory}"
+            rows |= common.learned_rows(self.labels, self.directory)
         return common.table(rows, self.notes)
 
     def save(self, folder: PathLike) -> None:
@@ -163,9 +168,17 @@ class FreeEnergyProfile:
         values = self.profile.value[order]
         prominence = max(units.kB * self.temperature / 4, np.median(self.profile.sampling_error))
         kinds = dict.fromkeys((0, len(points) - 1), "end")
+        laps = 1
+        if self._coordinate.is_periodic and np.isclose(np.ptp(points), FULL_TURN):
+            # A full turn has no ends. Three laps of it show the peaks at its seam too.
+            kinds = {}
+            values = values[:-1]
+            laps = 3
         for kind, sign in (("maximum", 1), ("minimum", -1)):
-            kinds |= dict.fromkeys(find_peaks(sign * values, prominence=prominence)[0], kind)
-        return [(kinds[row], points[row]) for row in sorted(kinds) if points[row] != lowest]
+            peaks = find_peaks(sign * np.tile(values, laps), prominence=prominence)[0]
+            kinds |= dict.fromkeys(peaks % len(values), kind)
+        is_other = self._coordinate.gap(points, lowest) != 0
+        return [(kinds[row], points[row]) for row in sorted(kinds) if is_other[row]]
 
     def _figure(self) -> Figure:
         figure = Figure(figsize=(6, 5), layout="constrained")
@@ -314,6 +327,8 @@ def _checked_grid(grid: Any, coordinate: Coordinate) -> np.ndarray:
         raise InputError(
             f"the grid of this {coordinate.name} must lie over {coordinate.text(least)}{below}"
         )
+    if coordinate.unit == "°" and abs(points).max() <= RADIANS_UP_TO:
+        raise InputError("the grid is in degrees, and this one seems to be in radians")
     if coordinate.is_periodic and np.ptp(points) > FULL_TURN:
         raise InputError("the grid of a dihedral may span 360° at most")
     return points

@@ -55,6 +55,9 @@ CELL_ATOMS = (400, 20_000)
 """The least and the most atoms that the two-phase cell may be asked to have."""
 FEWEST_STEPS = 4000
 """A shorter run is too short for the interface to move."""
+LATENT_HEAT_ERROR = 0.15
+"""The short runs of each phase give the latent heat within about this share. It scales the whole
+way from the temperature of the run to the result, with the correction."""
 STEP_MULTIPLE = 100
 """The steps are rounded up to a multiple of this, so that they fill whole blocks."""
 
@@ -113,7 +116,7 @@ class MeltingPoint:
         if found and self.labels:
             rows["correction"] = f"{self.temperature.value - found.temperature:+.1f} K"
         if self.labels:
-            rows["labels"] = f"{self.labels}, in {self.directory}"
+            rows |= common.learned_rows(self.labels, self.directory)
         return common.table(rows, self.notes)
 
     def save(self, folder: PathLike) -> None:
@@ -226,15 +229,22 @@ def melting_point(
         else:
             found, _ = sample(folder, UncertainCalculator.of(calc.model))
             part = _model_error(found, calc)
-        bar = math.hypot(part.error, found.sampling_error, found.size_error)
-        value = found.temperature + part.shift
-        estimate = Estimate(value, bar, part.reason, alpha, "K", part.error, found.sampling_error)
+        estimate = _estimate(found, part, alpha)
     except Stopped as stop:
         found = None
         estimate = common.unknown(stop, alpha, "K", has_oracle=bool(learner))
     labels = learner.labels if learner else 0
     model = learner.model if learner else calc
     return MeltingPoint(estimate, pressure, labels, model, folder, found)
+
+
+def _estimate(found: Coexistence, part: ModelPart, alpha: float | None) -> Estimate:
+    """Return the melting point, with the errors of the model, the sampling and the cell's size."""
+    value = found.temperature + part.shift
+    of_latent_heat = LATENT_HEAT_ERROR * (value - found.bulk.temperature)
+    sampling = math.hypot(found.sampling_error, of_latent_heat)
+    bar = math.hypot(part.error, sampling, found.size_error)
+    return Estimate(value, bar, part.reason, alpha, "K", part.error, sampling)
 
 
 def _checked_start(
@@ -286,7 +296,7 @@ def _correction(
     found: Coexistence, small: SmallPhases, runner: Runner, learner: StateLearner, alpha: float
 ) -> ModelPart:
     """Label frames of both phases in the small cell, for as long as they limit the bar."""
-    temperature = round(found.temperature, -1)
+    temperature = float(f"{found.temperature:.3g}")
     crystal = small.crystal.copy()
     deformation = np.linalg.solve(found.half_cell, found.bulk.crystal.cells.mean(axis=0))
     crystal.set_cell(crystal.cell.array @ deformation, scale_atoms=True)

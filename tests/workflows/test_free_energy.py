@@ -186,6 +186,7 @@ def test_an_oracle_gives_the_profile_of_an_element_that_the_model_does_not_know(
         ({"grid": [1, 3]}, "under 1.8"),
         ({"coordinate": (0, 1, 2), "grid": [90, 180]}, "under 180°"),
         ({"coordinate": (0, 1, 2, 3), "grid": [0, 720]}, "360°"),
+        ({"coordinate": (0, 1, 2, 3), "grid": [0, 3.14]}, "radians"),
         ({"temperature": 0}, "above zero"),
         ({"steps": 10}, "at least 2000"),
         ({"max_labels": 100}, "needs an oracle"),

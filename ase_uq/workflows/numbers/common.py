@@ -20,6 +20,7 @@ from ase_uq.data.labels import check_structure
 from ase_uq.errors import InputError
 from ase_uq.guard.guard import Guard
 from ase_uq.learning.searching.relaxation import Relaxation
+from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.learning.storage.inquiry import Inquiry
 from ase_uq.learning.work import Start, Work
 from ase_uq.observables.propagation import spread_of
@@ -138,7 +139,16 @@ def model_reason(bar: float, basis: str) -> str:
     """Say what the model's part of a bar rests on, given the basis of its bar on the energies."""
     if np.isinf(bar):
         return f"the model's error is unknown: {basis}. {ASK_FOR_AN_ORACLE}"
-    return f"the model's part of the bar is that on the frames' energies ({basis})"
+    return (
+        "the model's part of the bar is an estimate from its own error bars, and no DFT checked it"
+    )
+
+
+def learned_rows(labels: int, directory: Path) -> dict[str, str]:
+    """Return the lines of a summary that say where the labels and the trained model are."""
+    folder = RunFolder(directory)
+    model = folder.model_path(len(folder.records))
+    return {"labels": f"{labels}, in {directory}", "model": str(model)}
 
 
 def what_would_narrow(model_error: float, sampling_error: float, has_labels: bool) -> str:

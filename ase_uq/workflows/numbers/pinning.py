@@ -30,9 +30,9 @@ from ase_uq.workflows.numbers.stages import Stopped
 class PinningSettings:
     """How the two phases are prepared and judged. The values were set by hand."""
 
-    bulk_steps: int = 800
+    bulk_steps: int = 1200
     """The length of the runs of each phase alone."""
-    bulk_cut: float = 0.3
+    bulk_cut: float = 0.25
     """The share of those in which they equilibrate."""
     melting_heat: float = 1.2
     """Matter is melted at this factor on the temperature at which the small crystal melted."""
@@ -58,9 +58,6 @@ class PinningSettings:
     """It changes by this share if one phase does not last there."""
     most_trials: int = 8
     """The most temperatures that are tried."""
-    extrapolation_error: float = 0.15
-    """The share of the way from the run's temperature to the melting point that counts as an error.
-    It stands for those of the latent heat and of the solid's share."""
     least_response: float = 0.4
     """The enthalpy must show that the interface has moved by this share of the anchor's swing."""
     liquid_shares: tuple[float, float] = (0.2, 0.9)
@@ -268,14 +265,13 @@ class Pinning:
         temperature = float(bulk.melting_point(advantages.mean()))
         per_energy = temperature**2 / (bulk.temperature * bulk.latent_heat)
         noise = per_energy * sampling_error(advantages[:, None], alpha)[0]
-        extrapolation = PINNING.extrapolation_error * (temperature - bulk.temperature)
         # The free energy of a crystal of n atoms differs from the bulk's by about kT ln n.
         count = len(self.half)
         size_error = per_energy * units.kB * temperature * math.log(count) / count
         block_time = PINNING.looks_per_block * RUNS.look_interval * self.runner.timestep / 1000
         return Coexistence(
             temperature,
-            math.hypot(noise, extrapolation),
+            noise,
             size_error,
             bulk,
             melted.course.end,

@@ -69,10 +69,7 @@ class BarredProfile:
     def over_lowest(self, grid: np.ndarray) -> Estimate:
         """Return the free energy on a grid, over that of its lowest point."""
         lowest = grid[self.differences(grid, grid[0]).value.argmin()]
-        found = self.differences(grid, lowest)
-        # Another point may truly be lower, and all values are then higher by as much.
-        doubt = (found.uncertainty - found.value).max()
-        return replace(found, uncertainty=np.maximum(found.uncertainty, doubt))
+        return self.differences(grid, lowest)
 
 
 def weighted(windows: Windows, samples: WindowSamples, alpha: float) -> BarredProfile:

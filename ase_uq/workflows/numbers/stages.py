@@ -115,5 +115,8 @@ def stopped_by_guard(calc: UncertainCalculator, frames: Sequence[Atoms], where: 
 
 def check_is_known(calc: UncertainCalculator, start: Atoms) -> None:
     """Stop before any step if the start has an element, a charge or a spin that is new."""
-    if calc.results_of(start).bars.unknown.any():
+    bars = calc.results_of(start).bars
+    if bars.foreign:  # No oracle is advised, since it would label that state.
+        raise Stopped(f"{bars.cause(0)}. Check the charge and the spin that the structure states")
+    if bars.unknown.any():
         raise stopped_by_guard(calc, [start], "at its start")

@@ -10,10 +10,12 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms, units
+from tqdm import tqdm
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.dynamics.coordinates import Coordinate
@@ -225,8 +227,10 @@ class Placer:
         width = replica.speeds[0] / UMBRELLA.frequency
         first, speed = self._trial(Window(value, width, value, [start]), value, width)
         yield first
-        yield from self._towards(lowest, -1, first, speed)
-        yield from self._towards(highest, 1, first, speed)
+        others = chain(
+            self._towards(lowest, -1, first, speed), self._towards(highest, 1, first, speed)
+        )
+        yield from tqdm(others, desc="placing", unit=" windows", disable=None, leave=False)
 
     def _towards(self, end: float, sign: int, last: Window, speed: float) -> Iterator[Window]:
         """Yield windows in one direction, until the mean of one has all but reached the end."""
