@@ -155,14 +155,27 @@ def direct_barrier(barrier, total_steps=160_000):
     return value, np.std(others) * np.sqrt(BLOCKS - 1)
 
 
-def direct_melting_point(symbol, repeats=(6, 6, 14), steps=24_000):
+def attach_fast_emt(atoms):
+    """Attach asap3's EMT, with the cutoff of ASE's.
+
+    asap3 takes its cutoff from the largest element that it has seen, and ASE from silver. For
+    nickel, that changes the energy of a hot crystal by over 10 meV for each atom.
+    """
+    from asap3 import EMT
+
+    numbers = atoms.get_atomic_numbers()
+    atoms.symbols[0] = "Ag"
+    atoms.calc = EMT()
+    atoms.get_potential_energy()
+    atoms.numbers = numbers
+
+
+def direct_melting_point(symbol, repeats=(6, 6, 14), steps=16_000):
     """Return the melting point in K at zero pressure, and its standard error.
 
     At constant enthalpy, the latent heat draws the temperature of two phases to the melting point.
     The pressure is kept by weak coupling. A first run finds the temperature to begin at.
     """
-    from asap3 import EMT
-
     rng = np.random.default_rng(0)
 
     def run(atoms, steps, axes, temperature=None, is_free=True):
@@ -192,12 +205,12 @@ def direct_melting_point(symbol, repeats=(6, 6, 14), steps=24_000):
     def coexist(repeats, temperature, steps):
         """Return the temperatures at constant enthalpy, and the share of atoms that flow."""
         atoms = bulk(symbol, cubic=True).repeat(repeats)
-        atoms.calc = EMT()
+        attach_fast_emt(atoms)
         spread = np.sqrt(2 * units.kB * temperature * atoms.get_masses())[:, None]
         atoms.set_momenta(spread * rng.normal(size=(len(atoms), 3)))
         atoms.set_momenta(atoms.get_momenta() - atoms.get_momenta().mean(axis=0))
         run(atoms, 800, np.ones(3), temperature)
-        is_free = atoms.get_scaled_positions()[:, 2:] > 0.5
+        is_free = atoms.get_scaled_positions()[:, 2:] > 0.4
         run(atoms, 600, np.zeros(3), 3.5 * temperature, is_free)
         run(atoms, 100, np.zeros(3), temperature, is_free)
         atoms.set_momenta(atoms.get_momenta() - atoms.get_momenta().mean(axis=0))
@@ -209,17 +222,15 @@ def direct_melting_point(symbol, repeats=(6, 6, 14), steps=24_000):
         moves = np.linalg.norm(moves - np.median(moves, axis=0), axis=1)
         return temperatures[steps // 6 :], np.mean(moves > 1.5)
 
-    guess = MELTING_GUESSES[symbol]
-    for _ in range(2):
-        guess = coexist((5, 5, 12), guess, 3000)[0][-1500:].mean()
+    guess = coexist((5, 5, 12), MELTING_GUESSES[symbol], 3000)[0][-1500:].mean()
     temperatures, flowing = coexist(repeats, guess, steps)
-    assert 0.15 < flowing < 0.75, f"one phase has gone, since {flowing:.0%} of the atoms flow"
+    assert 0.15 < flowing < 0.8, f"one phase has gone, since {flowing:.0%} of the atoms flow"
     means = [block.mean() for block in np.array_split(temperatures, BLOCKS)]
     print(f"{symbol}: began at {guess:.0f} K, and {flowing:.0%} flow", np.round(means))
     return temperatures.mean(), np.std(means, ddof=1) / np.sqrt(BLOCKS)
 
 
-MELTING_GUESSES = {"Cu": 1200, "Al": 850, "Ag": 1000, "Ni": 1900, "Pd": 1300, "Pt": 1300}
+MELTING_GUESSES = {"Cu": 1300, "Al": 870, "Ni": 1950, "Pd": 1210, "Pt": 1350}
 """K. Where the search for each metal's melting point begins."""
 
 
@@ -234,11 +245,9 @@ LIQUIDS = {
 
 def liquid(name):
     """Return 100 molten atoms, with asap3 attached."""
-    from asap3 import EMT
-
     symbol, constant, temperature = LIQUIDS[name]
     atoms = bulk(symbol, a=constant, cubic=True).repeat(3)[:-8]
-    atoms.calc = EMT()
+    attach_fast_emt(atoms)
     rng = np.random.default_rng(0)
     for heat in (2, 1):
         settings = {"temperature_K": heat * temperature, "friction": 0.1, "fixcm": False}

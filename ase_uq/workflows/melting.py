@@ -58,6 +58,10 @@ FEWEST_STEPS = 4000
 LATENT_HEAT_ERROR = 0.15
 """The short runs of each phase give the latent heat within about this share. It scales the whole
 way from the temperature of the run to the result, with the correction."""
+LEAST_MOLTEN = 0.75
+"""A small liquid that holds less than this share of the latent heat has partly frozen."""
+CLASSICAL_HEAT = 1.5
+"""The potential energy of an atom grows by about this many k for each kelvin."""
 STEP_MULTIPLE = 100
 """The steps are rounded up to a multiple of this, so that they fill whole blocks."""
 
@@ -302,8 +306,12 @@ def _correction(
     crystal.set_cell(crystal.cell.array @ deformation, scale_atoms=True)
     starts = {"crystal": crystal, "liquid": found.small_liquid}
 
+    of_latent_heat = LEAST_MOLTEN * found.bulk.latent_heat
+    warming = CLASSICAL_HEAT * units.kB * (temperature - found.bulk.temperature)
+    least_enthalpies = {"liquid": found.bulk.crystal.enthalpies.mean() + of_latent_heat + warming}
+
     def frames_of(phase: str) -> Iterator[Atoms]:
-        for atoms in small.frames(runner, starts[phase], temperature, phase == "liquid"):
+        for atoms in small.frames(runner, starts[phase], temperature, least_enthalpies.get(phase)):
             atoms.info["phase"] = phase
             yield atoms
 

@@ -92,10 +92,10 @@ def test_a_model_of_the_cold_crystal_gives_no_number(calc):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_an_oracle_gives_the_melting_point_of_direct_coexistence(calc):
-    """benchmarks/direct_sampling.py gives EMT's copper 1259 K, by another method."""
+    """benchmarks/direct_sampling.py gives EMT's copper 1240 K, by another method."""
     settings = {"oracle": "emt", "seed": SEED}
     found = melting_point(calc, bulk("Cu"), **settings)
-    assert abs(found.temperature.value - 1259) < 2 * found.temperature.uncertainty < 80
+    assert abs(found.temperature.value - 1240) < 2 * found.temperature.uncertainty < 80
     assert len(list(found.directory.glob("jobs/*"))) == found.labels <= 120
     again = melting_point(calc, bulk("Cu"), **settings)
     assert (again.temperature, again.labels) == (found.temperature, found.labels)

@@ -44,9 +44,10 @@ class PinningSettings:
     """It is given up if it has not melted after this many such runs."""
     stiffness: float = 6.0
     """κ, in kT for each atom. The solid's share then stays within a few percent of the anchor."""
-    middle: float = 0.45
-    """The anchor's mean. The liquid gets more room, since it is layered next to the crystal."""
-    swing: float = 0.07
+    middle: float = 0.38
+    """The anchor's mean. The liquid gets more room, since it is layered next to the crystal, and a
+    thin one freezes too early. With 0.45, three metals melted about 2% too high."""
+    swing: float = 0.06
     """How far the anchor moves to each side of that."""
     trial_steps: int = 1000
     """The length of the run that tells whether a temperature is near the melting point."""
@@ -60,8 +61,8 @@ class PinningSettings:
     """The most temperatures that are tried."""
     least_response: float = 0.4
     """The enthalpy must show that the interface has moved by this share of the anchor's swing."""
-    liquid_shares: tuple[float, float] = (0.2, 0.9)
-    """It must also show a share of liquid in this range. The interfaces count as some liquid."""
+    least_share: float = 0.2
+    """Each phase must keep this share of the cell. The enthalpy shows that of the liquid."""
     looks_per_block: int = 10
     """The spring's force is averaged over this many looks, which takes out the vibrations."""
 
@@ -251,8 +252,7 @@ class Pinning:
         course = self._pinned(f"{steps} steps", both, bulk, steps, pin)
         enthalpies = _in_blocks(course.enthalpies) - bulk.crystal.enthalpies.mean()
         liquid_shares = enthalpies / bulk.latent_heat
-        least, most = PINNING.liquid_shares
-        if not least < liquid_shares.min() <= liquid_shares.max() < most:
+        if min(liquid_shares.min(), course.orders.min()) < PINNING.least_share:
             raise Stopped(f"one phase did not last beside the other at {bulk.temperature:.0f} K")
         response = -_swing_of(liquid_shares)[0] / PINNING.swing
         if response < PINNING.least_response:

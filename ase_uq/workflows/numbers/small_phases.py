@@ -61,7 +61,7 @@ class SmallPhaseSettings:
     """The share of that run in which it equilibrates."""
     frame_stride: int = 2
     """Every so many of its kept frames are taken, which makes them nearly independent."""
-    most_lost_runs: int = 8
+    most_lost_runs: int = 12
     """A small cell that has left its phase this often cannot stand for it."""
 
 
@@ -147,9 +147,13 @@ class SmallPhases:
         return [[_strained(atoms, rng) for atoms in group] for group in groups]
 
     def frames(
-        self, runner: Runner, start: Atoms, temperature: float, is_liquid: bool
+        self, runner: Runner, start: Atoms, temperature: float, least_enthalpy: float | None
     ) -> Iterator[Atoms]:
-        """Yield nearly independent frames of one phase, without end."""
+        """Yield nearly independent frames of one phase, without end.
+
+        A liquid has a ``least_enthalpy`` in eV for each atom, under which it is partly frozen.
+        """
+        is_liquid = least_enthalpy is not None
         phase = "liquid" if is_liquid else "crystal"
         atoms = start
         lost_runs = 0
@@ -157,7 +161,10 @@ class SmallPhases:
             name = f"small {phase} {index} at {temperature:.0f} K"
             course = runner.run(name, atoms, temperature, SMALL.sample_steps, self.waves)
             course = course.after(SMALL.sample_cut)
-            is_kept = course.is_liquid if is_liquid else self.has_order(course)
+            if least_enthalpy is None:
+                is_kept = self.has_order(course)
+            else:
+                is_kept = course.is_liquid and bool(course.enthalpies.mean() > least_enthalpy)
             atoms = course.end if is_kept else start
             if is_kept:
                 yield from course.frames[:: -SMALL.frame_stride]
