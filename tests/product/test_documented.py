@@ -15,7 +15,9 @@ from ase_uq.evaluation.evaluation import Evaluation
 from ase_uq.learning.auditing import Audit
 from ase_uq.workflows.building.result import Build
 from ase_uq.workflows.diffusion import Diffusion
+from ase_uq.workflows.free_energy import FreeEnergyProfile
 from ase_uq.workflows.md import MDOutcome
+from ase_uq.workflows.melting import MeltingPoint
 from ase_uq.workflows.phonons import Phonons
 from ase_uq.workflows.properties import CrystalTable
 from ase_uq.workflows.thermochemistry import Thermochemistry
@@ -29,6 +31,7 @@ FLAG = re.compile(r"(?<!\S)(?:--[a-z][\w-]*|-[a-z]\b)")
 RETURNED = {"evaluate": Evaluation, "audit": Audit, "train": Training}
 RETURNED |= {"run_md": MDOutcome, "crystal_properties": CrystalTable, "build_potential": Build}
 RETURNED |= {"phonons": Phonons, "thermochemistry": Thermochemistry, "diffusion": Diffusion}
+RETURNED |= {"free_energy_profile": FreeEnergyProfile, "melting_point": MeltingPoint}
 """The row of a function shows the members of what it returns."""
 
 
@@ -82,7 +85,8 @@ def flags():
     for module in cli.COMMANDS:
         parser = argparse.ArgumentParser()
         module.add_arguments(parser)
-        found[module.__name__.rpartition(".")[2]] = set(parser._option_string_actions)
+        name = module.__name__.rpartition(".")[2].replace("_", "-")
+        found[name] = set(parser._option_string_actions)
     return found
 
 
@@ -94,7 +98,7 @@ def code_in(page):
 
 
 def test_the_commands_of_the_manual_exist_with_their_flags(flags):
-    command_line = re.compile(r"(?:^|[ /])ase-uq ([a-z]+)(.*)")
+    command_line = re.compile(r"(?:^|[ /])ase-uq ([a-z][a-z-]*)(.*)")
     shown = [
         match for page in PAGES for code in code_in(page) if (match := command_line.search(code))
     ]
