@@ -265,7 +265,7 @@ class UncertainCalculator(Calculator):
     def pretrained(
         cls, name: str, *, calculator: Any = None, device: str | None = None, **settings: Any
     ) -> Self:
-        """Return ``"sevennet"`` or ``"chgnet"``, with bars that need no labels from you.
+        """Return "sevennet", "sevennet-l3i5" or "chgnet", with bars that need no labels from you.
 
         The bars bound the gap to PBE with the Materials Project's settings. They were calibrated on
         small inorganic crystals, and are an estimate. ``calculator`` is one that you have loaded

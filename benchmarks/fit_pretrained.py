@@ -17,14 +17,13 @@ from universal_data import FITTED, crystals, is_held_out, remembering
 from ase_uq import AseUqWarning, UncertainCalculator
 from ase_uq.guard.tolerance import FORCE_TOLERANCE, TAIL, force_errors
 from ase_uq.potentials.base import Potential
-from ase_uq.potentials.pretrained.presets import PACKAGED
 from ase_uq.potentials.probes import Probes
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.calibrating import calibrate
 from ase_uq.uncertainty.file import write_model
 from ase_uq.uncertainty.model import CalibratedModel
-from ase_uq.uncertainty.shipped import FOLDER
+from ase_uq.uncertainty.shipped import FOLDER, SHIPPED
 from ase_uq.uncertainty.signals.cells import Cells
 from ase_uq.uncertainty.signals.composition import Compositions
 from ase_uq.uncertainty.training_set import TrainingLatents
@@ -102,5 +101,5 @@ def fitted(name: str) -> CalibratedModel:
 if __name__ == "__main__":
     warnings.simplefilter("ignore", AseUqWarning)
     FOLDER.mkdir(exist_ok=True)
-    for name in sys.argv[1:] or PACKAGED:
+    for name in sys.argv[1:] or SHIPPED:
         write_model(FOLDER / f"{name}.uq", fitted(name))

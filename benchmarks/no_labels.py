@@ -26,7 +26,7 @@ from ase_uq.guard.tolerance import (
     STRAIN_TOLERANCE,
     force_errors,
 )
-from ase_uq.potentials.pretrained.presets import PACKAGED
+from ase_uq.uncertainty.shipped import SHIPPED
 
 SAMPLE = 40
 STEPS = 200
@@ -188,6 +188,6 @@ if __name__ == "__main__":
         "strain": strain,
         "cost": timing,
     }
-    for name in names or PACKAGED:
+    for name in names or SHIPPED:
         print(name)
         parts[part](UncertainCalculator.pretrained(name))

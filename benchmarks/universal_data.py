@@ -35,7 +35,9 @@ def is_held_out(atoms: Atoms) -> bool:
 
 def remember(potential: CalculatorPotential, name: str, frames: Sequence[Atoms]) -> None:
     """Make the potential look up batches of these frames, which are cached under this name."""
-    predictions = cached(f"{potential.preset}-{name}", lambda: potential.complete_all(frames))
+    predictions = cached(
+        f"{potential.packaged_name}-{name}", lambda: potential.complete_all(frames)
+    )
     prediction_of = dict(zip(structure_keys(frames).tolist(), predictions, strict=True))
     predict_batch = potential._batched
 

@@ -16,7 +16,7 @@ from ase_uq.cli import options
 if TYPE_CHECKING:
     from ase_uq import UncertainCalculator
 
-MODEL_HELP = "a model file, sevennet or chgnet"
+MODEL_HELP = "a model file, sevennet, sevennet-l3i5 or chgnet"
 """The help text for an argument that names a model."""
 FLAGS = ("--calculator", "--checkpoint", "--device")
 """The flags that say how a model is opened."""

@@ -77,7 +77,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--base",
         type=Path,
         metavar="NAME",
-        help="start from this model: sevennet, chgnet, xtb, emt, a model file or module:function. "
+        help="start from this model: sevennet, sevennet-l3i5, sevennet-r2scan, chgnet, xtb, emt, "
+        "a model file or module:function. "
         "A pretrained network is tuned, in 10 minutes at most, and any other gets a correction. "
         "Every structure then serves both to fit and to calibrate",
     )

@@ -31,7 +31,8 @@ from ase_uq.data.reading import Source, read_structures
 from ase_uq.errors import InputError
 from ase_uq.learning.auditing import audit
 from ase_uq.observables.differences import model_of
-from ase_uq.observables.sampling import Members, depends_on_undetermined_energy
+from ase_uq.observables.pair_members import PairMembers
+from ase_uq.observables.sampling import Members, depends_on_undetermined_energy, members_of
 from ase_uq.potentials.chunks import in_chunks
 from ase_uq.reference.oracles import Oracle
 from ase_uq.uncertainty.conformal.series import independent_count, sampling_error
@@ -112,9 +113,9 @@ def thermal_average(
         raise InputError("pass both an oracle and a number of labels, or neither")
     if auditing and not labels:
         raise InputError(f"thermal_average takes no {min(auditing)}, unless it buys labels")
-    members = None if labels else Members(calc, AVERAGING.members, seed)
 
     trusted = _read_run(frames, temperature)
+    members = None if labels else members_of(calc, AVERAGING.members, seed, trusted)
     calculator = UncertainCalculator.of(model)
     observations = [_observe(observable, atoms, calculator) for atoms in trusted]
     values = np.array([value for value, _ in observations])
@@ -138,7 +139,8 @@ def thermal_average(
     model_error = model_error.reshape(shape)
     sampling = sampling.reshape(shape)
     bar = np.hypot(model_error, sampling)
-    return Estimate(value.reshape(shape), bar, reason, alpha, unit, model_error, sampling)
+    stated_alpha = members.alpha if members else alpha
+    return Estimate(value.reshape(shape), bar, reason, stated_alpha, unit, model_error, sampling)
 
 
 def _unseen_events(series: np.ndarray, energies: np.ndarray, alpha: float) -> np.ndarray:
@@ -204,10 +206,10 @@ def _with_second_order(
     return mean.value, mean.error + second_order, mean.reason
 
 
-def _mean_with_members(run: _Run, members: Members) -> _FirstOrderMean:
+def _mean_with_members(run: _Run, members: Members | PairMembers) -> _FirstOrderMean:
     """Return the model's mean, with a bar from how far its members would move that."""
     value = run.series.mean(axis=0)
-    reason = "the posterior's spread, and the scatter of the run"
+    reason = f"the scatter of the run, and {members.reason}"
     mean_latents, unfamiliar_errors, undetermined = _survey(members, run.frames)
     shifts = run.beta * members.energy_shifts(run.frames, mean_latents)
     # The members understate the errors of unfamiliar frames, so their spread is scaled up to those.
@@ -217,6 +219,8 @@ def _mean_with_members(run: _Run, members: Members) -> _FirstOrderMean:
     variance = _variance_between_members(run, members, shifts)
     if np.isinf(widening):
         return _FirstOrderMean(value, np.full(len(variance), np.inf), 0.0, reason)
+    if isinstance(members, PairMembers):  # these follow the bars of the frames themselves
+        widening = 1.0
     error = widening * members.factor * np.sqrt(variance)
     if undetermined:
         last = undetermined[-1]
@@ -226,7 +230,9 @@ def _mean_with_members(run: _Run, members: Members) -> _FirstOrderMean:
     return _FirstOrderMean(value, error, float(shifts.var(axis=0).mean()), reason)
 
 
-def _survey(members: Members, frames: Sequence[Atoms]) -> tuple[np.ndarray, np.ndarray, list[int]]:
+def _survey(
+    members: Members | PairMembers, frames: Sequence[Atoms]
+) -> tuple[np.ndarray, np.ndarray, list[int]]:
     """Return what the model knows of each frame.
 
     That is its mean latent vector (T, D), the energy error (T,) in eV of its unfamiliar atoms, and
@@ -245,7 +251,9 @@ def _survey(members: Members, frames: Sequence[Atoms]) -> tuple[np.ndarray, np.n
     return np.concatenate(mean_latents), np.concatenate(unfamiliar_errors), undetermined
 
 
-def _variance_between_members(run: _Run, members: Members, shifts: np.ndarray) -> np.ndarray:
+def _variance_between_members(
+    run: _Run, members: Members | PairMembers, shifts: np.ndarray
+) -> np.ndarray:
     """Return the variance (K,) of the mean over the members, whose βΔ are ``shifts`` (T, members).
 
     The sampling noise of a covariance would add to its square. So each half of the run gives one

@@ -20,6 +20,7 @@ import numpy as np
 import spglib
 from ase import Atoms, units
 from ase.build import surface
+from ase.calculators.singlepoint import SinglePointCalculator
 from ase.data import covalent_radii
 from ase.filters import FrechetCellFilter
 from ase.geometry import minkowski_reduce
@@ -167,24 +168,35 @@ class Crystal:
     @property
     def elastic_names(self) -> list[str]:
         """The independent elastic constants, such as C11, C12 and C44."""
-        return [f"C{row + 1}{column + 1}" for row, column in self._independent_entries()]
+        return [f"C{row + 1}{column + 1}" for row, column in self._independent_entries]
 
     def elastic(self, calculator: Any) -> np.ndarray:
         """Return the values of the `elastic_names` in GPa, with the atoms relaxed under strain."""
-        entries = self._independent_entries()
-        stresses = {}
+        cells = self.strained(calculator)
+        return self.elastic_of({key: atoms.get_stress() for key, atoms in cells.items()})
+
+    def strained(self, calculator: Any) -> dict[tuple[int, int], Atoms]:
+        """Return relaxed cells with their stress, by the Voigt index and sign of their strain."""
+        cells = {}
         # The matrix is symmetric, and one strain gives a whole row of it.
-        for row, sign in product({row for row, _ in entries}, (1, -1)):
+        for row, sign in product({row for row, _ in self._independent_entries}, (1, -1)):
             atoms = self.atoms.copy()
             strain = voigt_6_to_full_3x3_strain(sign * CRYSTAL.strain * np.eye(6)[row])
             atoms.set_cell(atoms.cell @ strain, scale_atoms=True)
-            stresses[row, sign] = _relax_atoms(atoms, calculator, CRYSTAL.bulk_fmax).get_stress()
+            stress = _relax_atoms(atoms, calculator, CRYSTAL.bulk_fmax).get_stress()
+            atoms.calc = SinglePointCalculator(atoms, stress=stress)
+            cells[row, sign] = atoms
+        return cells
+
+    def elastic_of(self, stresses: dict[tuple[int, int], np.ndarray]) -> np.ndarray:
+        """Return the values of the `elastic_names` in GPa, from the stress of `strained` cells."""
+        entries = self._independent_entries
         changes = [stresses[row, 1][column] - stresses[row, -1][column] for row, column in entries]
         return np.array(changes) / (2 * CRYSTAL.strain * units.GPa)
 
     def stiffness(self, constants: np.ndarray) -> np.ndarray:
         """Return the whole Voigt matrix (6, 6) that the values of the `elastic_names` fix."""
-        rows, columns = np.transpose(self._independent_entries())
+        rows, columns = np.transpose(self._independent_entries)
         samples = self._symmetric_matrices.reshape(-1, 36)
         _, _, axes = np.linalg.svd(samples)
         basis = axes[: len(rows)].reshape(-1, 6, 6)
@@ -262,6 +274,7 @@ class Crystal:
         sums = np.einsum("gki,skl,glj->sij", voigt_rotations, samples, voigt_rotations)
         return sums / len(rotations)
 
+    @cached_property
     def _independent_entries(self) -> list[tuple[int, int]]:
         """Return the row and the column of each entry of the Voigt matrix that fixes others."""
         entries = []

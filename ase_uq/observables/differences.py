@@ -1,14 +1,16 @@
 """`energy_difference`: an error bar on a weighted sum of energies, in which shared errors cancel.
 
-The bar has two parts, which add in squares. One is the spread of the sum under the posterior of the
-model's last layer. The other is for atoms unlike the calibration data, whose errors the posterior
-does not show; it cancels only between atoms with like surroundings.
+With a posterior, the bar has two parts, which add in squares. One is the spread of the sum under
+the posterior of the model's last layer. The other is for atoms unlike the calibration data, whose
+errors the posterior does not show; it cancels only between atoms with like surroundings. Any other
+model's error is taken to be the random pair potential of ``uncertainty/pair_errors.py``.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -17,11 +19,14 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
+from ase_uq.potentials.base import Potential
 from ase_uq.runtime.threads import one_blas_thread
+from ase_uq.structures.electronic_state import distinct_states
 from ase_uq.uncertainty.bars import Bars
+from ase_uq.uncertainty.error_mix import DIFFERENCE, ErrorMix
 from ase_uq.uncertainty.estimate import Estimate
 from ase_uq.uncertainty.model import CalibratedModel
-from ase_uq.uncertainty.posterior import has_last_layer
+from ase_uq.uncertainty.pair_errors import PairErrors
 from ase_uq.uncertainty.results import Results
 
 Side = Atoms | Iterable[tuple[float, Atoms] | Atoms]
@@ -56,7 +61,7 @@ def energy_difference(calc: UncertainCalculator, final: Side, initial: Side) -> 
     weights = np.array([weight for weight, _ in terms])
     results = model.predict([atoms for _, atoms in terms])
     value = weights @ [values["energy"] for values in results.values]
-    bar, reason = bar_of_sum(model, results, weights)
+    bar, reason = SumBars(model, results).of(weights)
     return Estimate(value, bar, reason, model.settings.alpha, "eV")
 
 
@@ -85,36 +90,80 @@ def model_of(calc: UncertainCalculator) -> CalibratedModel:
     return calc.model
 
 
-def why_no_posterior(model: CalibratedModel) -> str:
-    """Return the reason, for the user, why a model has no posterior."""
-    potential = model.potential
-    if hasattr(potential, "members") or has_last_layer(potential):
-        return "the model has no posterior yet; calibrate it again, with its training set"
-    return f"{type(potential).__name__} has no last layer that was fitted here, and so no posterior"
+def why_no_variants(model: CalibratedModel) -> str:
+    """Return why nothing says which of a model's errors are shared, or "" if something does."""
+    if model.calibration.posterior is not None or model.quantiles().has_forces:
+        return ""
+    return "it has no posterior, and no bars on forces to stand in for one. Calibrate it on forces"
 
 
-def bar_of_sum(model: CalibratedModel, results: Results, weights: np.ndarray) -> tuple[float, str]:
-    """Return the bar in eV on a weighted sum of energies, and what it rests on."""
-    bars = results.bars
-    # An unknown structure has a new element, charge or spin.
-    if bars.unknown.any():
-        return np.inf, bars.cause(int(bars.unknown.argmax()))
-    # The training data do not fix the energy of a new composition, of a free atom, or between
-    # fragments beyond the model's cutoff. ``size`` is how large the part that does not cancel may
-    # be in eV, and ``cause`` is set if it is infinite. The "bounded" bars leave that part out.
-    undetermined = bars.undetermined.of_sum(weights)
-    if undetermined.cause:
-        return np.inf, f"in this difference, {undetermined.cause}"
-    if model.calibration.posterior is None:
-        bar = max(abs(weights) @ bars.bounded_energy_bars(), undetermined.size)
-        return bar, f"the sum of the structures' own bars, since {why_no_posterior(model)}"
-    parts = bar_parts(model, results, weights)
-    bar = np.hypot(parts.posterior, parts.unfamiliar)
-    if undetermined.size > bar:
-        return undetermined.size, "the data bound the composition or the fragments only loosely"
-    if parts.unfamiliar > parts.posterior:
-        return bar, "some atoms are unlike the calibration data, and set the bar"
-    return bar, "from the posterior, calibrated on pairs of structures"
+class SumBars:
+    """The bars on weighted sums of the energies of S structures."""
+
+    def __init__(self, model: CalibratedModel, results: Results) -> None:
+        self._model = model
+        self._results = results
+        self._partner_gaps: np.ndarray | None = None
+
+    def of(self, weights: np.ndarray) -> tuple[float, str]:
+        """Return the bar in eV on the sum with these weights (S,), and what it rests on."""
+        bars = self._results.bars
+        # An unknown structure has a new element, charge or spin.
+        if bars.unknown.any():
+            return np.inf, bars.cause(int(bars.unknown.argmax()))
+        # The training data do not fix the energy of a new composition, of a free atom, or between
+        # fragments beyond the model's cutoff. ``size`` is how large the part that does not cancel
+        # may be in eV, and ``cause`` is set if it is infinite.
+        undetermined = bars.undetermined.of_sum(weights)
+        if undetermined.cause:
+            return np.inf, f"in this difference, {undetermined.cause}"
+        has_posterior = self._model.calibration.posterior is not None
+        bar, reason = self._by_posterior(weights) if has_posterior else self._by_pairs(weights)
+        if undetermined.size > bar:
+            return undetermined.size, "the data bound the composition or the fragments only loosely"
+        return bar, reason
+
+    def signals(self, weights: np.ndarray, partner: Potential | None) -> tuple[float, float]:
+        """Return the sum's error in eV from the pair potential, and its gap to a partner."""
+        gap = abs(weights @ self._gaps(partner)) if partner else 0.0
+        return float(np.linalg.norm(weights @ self._pair_loadings)), float(gap)
+
+    def _by_posterior(self, weights: np.ndarray) -> tuple[float, str]:
+        parts = bar_parts(self._model, self._results, weights)
+        if parts.unfamiliar > parts.posterior:
+            return math.hypot(*parts), "some atoms are unlike the calibration data, and set the bar"
+        return math.hypot(*parts), "from the posterior, calibrated on pairs of structures"
+
+    def _by_pairs(self, weights: np.ndarray) -> tuple[float, str]:
+        """Return the bar of a model without a posterior. It is at most the sum of the own bars."""
+        # The "bounded" bars leave out the energies that the data do not determine.
+        own_bars = float(abs(weights) @ self._results.bars.bounded_energy_bars())
+        obstacle = why_no_variants(self._model) or self._why_no_error_cancels(weights)
+        if obstacle:
+            return own_bars, f"the sum of the structures' own bars, since {obstacle}"
+        mix = ErrorMix.of(self._model, DIFFERENCE)
+        bar = mix.bar(*self.signals(weights, mix.partner))
+        if bar > own_bars:
+            return own_bars, "the sum of the structures' own bars, since little of them cancels"
+        return bar, mix.reason
+
+    def _why_no_error_cancels(self, weights: np.ndarray) -> str:
+        """Say so if the states differ, since the pair potential sees only the positions."""
+        frames = [self._results.frames[row] for row in np.flatnonzero(weights).tolist()]
+        if not self._model.potential.geometry_only and len(distinct_states(frames)) > 1:
+            return "they differ in their charge or spin"
+        return ""
+
+    @cached_property
+    def _pair_loadings(self) -> np.ndarray:
+        return PairErrors(self._model).loadings(self._results.frames)
+
+    def _gaps(self, partner: Potential) -> np.ndarray:
+        if self._partner_gaps is None:
+            others = partner.predict_all(self._results.frames)
+            pairs = zip(others, self._results.predictions, strict=True)
+            self._partner_gaps = np.array([other.energy - own.energy for other, own in pairs])
+        return self._partner_gaps
 
 
 def _uncancelled_atom_errors(bars: Bars, weights: np.ndarray) -> float:

@@ -178,9 +178,19 @@ class Harmonic:
         rows = [row for row in np.argsort(lowest) if lowest[row] < limit]
         return [(self.mesh.qpoints[row], float(lowest[row])) for row in rows]
 
-    def heat_capacity(self, temperatures: np.ndarray) -> np.ndarray:
-        """Return the heat capacity at constant volume, in J/K for a mole of cells."""
-        ratios, weights = self._quanta_over_kt(temperatures)
+    @property
+    def imaginary_share(self) -> float:
+        """The share of all modes that are imaginary."""
+        return float(
+            np.average((self.mesh.frequencies < 0).mean(axis=1), weights=self.mesh.weights)
+        )
+
+    def heat_capacity(self, temperatures: np.ndarray, all_modes: bool = False) -> np.ndarray:
+        """Return the heat capacity at constant volume, in J/K for a mole of cells.
+
+        With ``all_modes``, an imaginary one counts as a real one of its size, and is not left out.
+        """
+        ratios, weights = self._quanta_over_kt(temperatures, all_modes)
         by_mode = ratios**2 * np.exp(-ratios) / np.expm1(-ratios) ** 2
         return units.kB * by_mode @ weights / JOULES_PER_MOLE
 
@@ -224,12 +234,14 @@ class Harmonic:
         scatter = self._residuals - self._residuals.mean(axis=(0, 1))
         return float(median_abs_deviation(scatter, axis=None, scale="normal"))
 
-    def _quanta_over_kt(self, temperatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _quanta_over_kt(
+        self, temperatures: np.ndarray, all_modes: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return hν / kT (temperatures, modes) of the real modes, and their weights (modes,).
 
         The three translations at Γ are no vibrations, and are left out.
         """
-        frequencies = self.mesh.frequencies.copy()
+        frequencies = abs(self.mesh.frequencies) if all_modes else self.mesh.frequencies.copy()
         at_gamma = np.flatnonzero(~self.mesh.qpoints.any(axis=1))[0]
         frequencies[at_gamma, np.argsort(abs(frequencies[at_gamma]))[:3]] = 0
         weights = np.broadcast_to(self.mesh.weights[:, None], frequencies.shape)

@@ -15,9 +15,9 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.errors import InputError
-from ase_uq.observables.differences import bar_parts
-from ase_uq.observables.sampling import Members, depends_on_undetermined_energy
+from ase_uq.errors import InputError, check_counts
+from ase_uq.observables.differences import bar_parts, model_of, why_no_variants
+from ase_uq.observables.sampling import MAX_MEMBERS, depends_on_undetermined_energy, members_of
 from ase_uq.observables.spread import Spread, Value
 from ase_uq.uncertainty.estimate import Estimate, as_numbers
 from ase_uq.uncertainty.model import CalibratedModel
@@ -114,21 +114,32 @@ def propagate(
 
 
 def spread_of(
-    calc: UncertainCalculator, function: Callable[[Any], Value], members: int, seed: int
+    calc: UncertainCalculator,
+    function: Callable[[Any], Value],
+    members: int,
+    seed: int,
+    kind: str | None = None,
 ) -> Spread[Value]:
     """Run a function of a calculator on the model and on its members.
 
     The result may be any object. It must not depend on an energy that the data do not determine.
+    A function that relaxes nothing may name the ``kind`` of its quantity; see `members_of`.
     """
-    return _spread_and_causes(calc, function, members, seed)[0]
+    return _spread_and_causes(calc, function, members, seed, kind)[0]
 
 
 def _spread_and_causes(
-    calc: UncertainCalculator, function: Callable[[Any], Value], members: int, seed: int
+    calc: UncertainCalculator,
+    function: Callable[[Any], Value],
+    members: int,
+    seed: int,
+    kind: str | None = None,
 ) -> tuple[Spread[Value], list[str]]:
     """Return a function's spread, and why the data do not fix some energies that it has met."""
-    drawn = Members(calc, members, seed)
-    model = drawn.model
+    check_counts(members=members, most=MAX_MEMBERS)
+    model = model_of(calc)
+    if why_no_variants(model):
+        raise InputError(f"this needs members, and {why_no_variants(model)}")
     alpha = model.settings.alpha
     sampler = _SamplingCalculator.of(model)
     sampler.start_sampling()
@@ -141,13 +152,14 @@ def _spread_and_causes(
     # An unknown structure has a new element, charge or spin, and nothing bounds its error.
     if results.bars.unknown.any():
         return Spread(value, (), np.inf, causes[results.bars.unknown.argmax()], alpha), []
+    drawn = members_of(calc, members, seed, frames, kind)
     variants = list(map(function, drawn.calculators))
     widening = _widening(model, results)
-    reason = f"the spread of {len(variants)} members, calibrated on pairs of structures"
+    reason = drawn.reason
     if widening > PROPAGATION.reported_widening:
         reason += f", and widened {widening:.2g} times for unfamiliar structures"
     # ``drawn.factor`` turns the members' root mean square change into a calibrated bar.
-    spread = Spread(value, variants, widening * drawn.factor, reason, alpha)
+    spread = Spread(value, variants, widening * drawn.factor, reason, drawn.alpha)
     return spread, list(filter(None, causes))
 
 
@@ -163,6 +175,8 @@ def _widening(model: CalibratedModel, results: Results) -> float:
     What makes all frames unfamiliar in one way cancels in those differences, so the most familiar
     frame also counts by itself.
     """
+    if model.calibration.posterior is None:  # the members then follow the bars themselves
+        return 1.0
     count = len(results.frames)
     sizes = results.bars.signals.sizes
     # ``estimates.energies`` are the errors to expect from lying outside the calibration data.

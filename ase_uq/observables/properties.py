@@ -4,8 +4,8 @@ The rows are the lattice parameters, the elastic constants, two moduli, and the 
 vacancy and of three surfaces. `Crystal` computes each with any calculator. This module names them,
 and gives them error bars where no reference is asked.
 
-Most bars come from the model's "posterior", a distribution over the weights of its last layer from
-which plausible variants are drawn. Not every model has one.
+The bars come from plausible variants of the model. Those of a posterior repeat the calculation.
+Any other model may be slow, and gets the first-order bars of `crystal_response`.
 """
 
 from __future__ import annotations
@@ -16,17 +16,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from ase import units
-from ase.stress import voigt_6_to_full_3x3_strain
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.observables.crystal import Crystal, Terms
-from ase_uq.observables.differences import energy_difference
+from ase_uq.observables.crystal_response import CrystalResponse
+from ase_uq.observables.differences import energy_difference, why_no_variants
 from ase_uq.observables.propagation import propagate
+from ase_uq.uncertainty.error_mix import ErrorMix
 from ase_uq.uncertainty.estimate import Estimate
 
 MODULI = ("bulk modulus", "shear modulus")
 """The names of the rows that are derived from the elastic constants."""
+LATTICE = "lattice length"
+"""The kind of the rows a, b and c, for the weights of their bars."""
 UNSTABLE = "the crystal is elastically unstable"
 """How the messages about such a crystal begin."""
 Row = tuple[str, Estimate]
@@ -39,9 +41,6 @@ class CrystalBarSettings:
 
     members: int = 16
     """The calculation is repeated with this many plausible variants of the model."""
-    linear_share: float = 1e-4
-    """For a model that has no variants, the cell is strained by this share of the stress bar, so
-    that it responds linearly. The response is then scaled up."""
 
 
 CRYSTAL_BARS = CrystalBarSettings()
@@ -90,23 +89,17 @@ def with_bars(
 
     The crystal must be one that this model has relaxed.
     """
-    has_posterior = calc.calibration.posterior is not None
-    if has_posterior:
+    if calc.calibration.posterior is not None:
         lattice = propagate(calc, relaxed.lattice, members=CRYSTAL_BARS.members, seed=seed)
         yield from lattice_rows(relaxed, lattice)
         if wants_elastic(relaxed, wanted):
             elastic = propagate(calc, relaxed.elastic, members=CRYSTAL_BARS.members, seed=seed)
             yield from elastic_rows(relaxed, elastic)
     else:
-        lattice, elastic = _without_posterior(calc, relaxed)
-        yield from lattice_rows(relaxed, lattice)
-        yield from elastic_rows(relaxed, elastic)
+        yield from _without_posterior(calc, relaxed)
     for defect in defects(relaxed, max_atoms):
         if defect.name in wanted:
-            energy = _defect_energy(calc, relaxed, defect)
-            if not has_posterior:  # then nothing has calibrated the bar on a difference
-                energy = replace(energy, alpha=None)
-            yield defect.name, energy
+            yield defect.name, _defect_energy(calc, relaxed, defect)
 
 
 def lattice_rows(crystal: Crystal, lattice: Estimate) -> Iterator[Row]:
@@ -170,35 +163,25 @@ def _without_label_count(estimate: Estimate) -> Estimate:
     return replace(estimate, labels=0) if estimate.labels else estimate
 
 
-def _without_posterior(calc: UncertainCalculator, crystal: Crystal) -> tuple[Estimate, Estimate]:
-    """Return the lattice and the elastic constants of a model that has no posterior.
-
-    Only its bar on the stress can bound the lattice, and nothing bounds a stiffness.
-    """
-    elastic = crystal.elastic(calc)
-    lattice = crystal.lattice(calc)
-    bars = np.full(len(lattice), np.inf)
-    if calc.quantiles.has_stress and crystal.is_stable(elastic):
-        bars = _lattice_bars_from_stress(calc, crystal, elastic)
-    unknown = "this model has no bar on a stiffness; an oracle gives the reference's"
-    return (
-        Estimate(lattice, bars, "the stress bar over the stiffness of each axis", None),
-        Estimate(elastic, np.full(len(elastic), np.inf), unknown, None),
-    )
-
-
-def _lattice_bars_from_stress(
-    calc: UncertainCalculator, crystal: Crystal, elastic: np.ndarray
-) -> np.ndarray:
-    """Return the most that each lattice parameter moves when one stress errs by its bar."""
-    share = CRYSTAL_BARS.linear_share
-    compliance = np.linalg.inv(crystal.stiffness(elastic) * units.GPa)
-    stress_bar = calc.get_property("stress_uncertainty", crystal.atoms)
-    unstrained = crystal.lattice_of(crystal.atoms)
-    shifts = []
-    for component in np.eye(6):
-        strained = crystal.atoms.copy()
-        strain = voigt_6_to_full_3x3_strain(share * stress_bar * compliance @ component)
-        strained.set_cell(strained.cell @ strain)
-        shifts.append(abs(crystal.lattice_of(strained) - unstrained) / share)
-    return np.max(shifts, axis=0)
+def _without_posterior(calc: UncertainCalculator, crystal: Crystal) -> Iterator[Row]:
+    """Yield the lattice, the elastic constants and the moduli of a model without a posterior."""
+    response = CrystalResponse(calc, crystal)
+    lattice = Estimate(crystal.lattice_of(crystal.atoms), np.inf, "", None)
+    elastic = Estimate(response.elastic, np.inf, "", None)
+    rows = dict([*lattice_rows(crystal, lattice), *elastic_rows(crystal, elastic)])
+    obstacle = why_no_variants(calc.model)
+    if obstacle:
+        reason = f"the model has no bar on this, since {obstacle}"
+        yield from ((name, replace(row, reason=reason)) for name, row in rows.items())
+        return
+    is_stable = crystal.is_stable(response.elastic)
+    signals = response.signals(ErrorMix.of(calc.model, None).partner)
+    for (name, row), (of_pairs, gap) in zip(rows.items(), signals, strict=True):
+        if not is_stable and name not in crystal.elastic_names:
+            yield name, replace(row, reason=f"{UNSTABLE}, so nothing holds this value")
+            continue
+        mix = ErrorMix.of(calc.model, LATTICE if name in ("a", "b", "c") else name)
+        yield (
+            name,
+            replace(row, uncertainty=mix.bar(of_pairs, gap), reason=mix.reason, alpha=mix.alpha),
+        )

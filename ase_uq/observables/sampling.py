@@ -1,6 +1,7 @@
 """Plausible variants of a model, called members, as ordinary ASE calculators.
 
-A member is a draw from the posterior of the model's last layer, or one potential of an ensemble.
+A member is a draw from the posterior of the model's last layer, or one potential of an ensemble. A
+model without a posterior has those of `pair_members` instead.
 `propagate` and `thermal_average` repeat a calculation with each member, and take the spread of the
 results as its uncertainty.
 
@@ -22,16 +23,15 @@ from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError, check_counts
-from ase_uq.observables.differences import model_of, why_no_posterior
+from ase_uq.observables.differences import model_of, why_no_variants
+from ase_uq.observables.pair_members import PairMembers, SharedParts, with_terms
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.storage.arrays import ELEMENTS
+from ase_uq.uncertainty.error_mix import ErrorMix
 from ase_uq.uncertainty.model import CalibratedModel
-from ase_uq.uncertainty.posterior import Posterior
 
 MAX_MEMBERS = 1000
 """The most members that a user may ask for."""
-ADDITIVE_RESULTS = ("energy", "energies", "forces", "stress")
-"""The fields of a `Prediction` that add up over the parts of a member."""
 
 
 @dataclass(frozen=True)
@@ -74,16 +74,11 @@ class Member(Potential):
         """Return the potential's prediction with the changes added."""
         base = self._potential.predict_with_stress(atoms)
         offsets = self._element_energies[atoms.numbers]
-        parts = [base, Prediction(offsets.sum(), None, energies=offsets)]
+        terms = [(1, Prediction(offsets.sum(), None, energies=offsets))]
         if self._latent_weights is not None:
             weights = np.tile(self._latent_weights, (len(atoms), 1))
-            parts.append(self._potential.along_latents(atoms, weights))
-        totals = {}
-        for name in ADDITIVE_RESULTS:
-            terms = [getattr(part, name) for part in parts]
-            if terms[0] is not None:
-                totals[name] = sum(term for term in terms if term is not None)
-        return replace(base, **totals)
+            terms.append((1, self._potential.along_latents(atoms, weights)))
+        return with_terms(base, terms)
 
 
 class ArbitrarilyShifted(Potential):
@@ -128,7 +123,7 @@ def depends_on_undetermined_energy(
 
 
 class Members:
-    """The members of a calculator's model. An ensemble has a fixed number, whatever ``count`` is.
+    """The members of a model's posterior. An ensemble has a fixed number, whatever ``count`` is.
 
     ``calculators`` holds them. ``factor`` turns the root mean square of the differences between
     their results and the model's into an error bar at the model's α. ``widening`` multiplies that
@@ -138,10 +133,11 @@ class Members:
     def __init__(
         self, calc: UncertainCalculator, count: int, seed: int, widening: float = 1.0
     ) -> None:
-        check_counts(members=count, most=MAX_MEMBERS)
         self.model = model_of(calc)
-        self.posterior = posterior_of(self.model)
+        assert self.model.calibration.posterior is not None
+        self.posterior = self.model.calibration.posterior
         alpha = self.model.settings.alpha
+        self.alpha: float | None = alpha
         calibrated_factor = widening * self.posterior.factor(alpha)
         # ``root`` is a square root of the posterior's covariance, and is empty for an ensemble.
         is_ensemble = not self.posterior.root.size
@@ -158,6 +154,7 @@ class Members:
             self._draws = calibrated_factor / self.factor * draws
             potentials = list(map(self._drawn_member, self._draws @ self.posterior.root.T))
         self.calculators = list(map(UncertainCalculator, potentials))
+        self.reason = f"the spread of {len(potentials)} members, calibrated on pairs of structures"
 
     def energy_shifts(self, frames: Sequence[Atoms], mean_latents: np.ndarray) -> np.ndarray:
         """Return each member's energy less the model's, as (frames, members) in eV."""
@@ -183,14 +180,30 @@ def members(calc: UncertainCalculator, count: int = 32, seed: int = 0) -> list[U
 
     For an ensemble, these are its potentials.
     """
-    return Members(calc, count, seed).calculators
+    return members_of(calc, count, seed).calculators
 
 
-def posterior_of(model: CalibratedModel) -> Posterior:
-    """Return the model's posterior, or raise an error that says why it has none."""
-    if model.calibration.posterior is None:
-        raise InputError(f"this needs members, and {why_no_posterior(model)}")
-    return model.calibration.posterior
+def members_of(
+    calc: UncertainCalculator,
+    count: int,
+    seed: int,
+    frames: Sequence[Atoms] = (),
+    kind: str | None = None,
+    widening: float = 1.0,
+) -> Members | PairMembers:
+    """Return the members of any model, or raise an error that says why it has none.
+
+    Without a posterior, they are made for structures like the ``frames``. If the ``kind`` of
+    quantity is named, they give its first order. The ``widening`` is that of `Members`.
+    """
+    check_counts(members=count, most=MAX_MEMBERS)
+    model = model_of(calc)
+    if model.calibration.posterior is not None:
+        return Members(calc, count, seed, widening)
+    if why_no_variants(model):
+        raise InputError(f"this needs members, and {why_no_variants(model)}")
+    mix = ErrorMix.of(model, kind)
+    return PairMembers(SharedParts(model, mix.partner), mix, count, seed, frames, bool(kind))
 
 
 def _opposite_pairs(pairs: int, width: int, seed: int) -> np.ndarray:

@@ -30,8 +30,8 @@ class Spread(Generic[Value]):
     """It turns the root mean square change over the variants into a bar."""
     reason: str
     """What the bar rests on, or why there is none."""
-    alpha: float
-    """The share of errors that may lie outside the bar."""
+    alpha: float | None
+    """The share of errors that may lie outside the bar, or None if that was never measured."""
 
     @classmethod
     def of_noise(

@@ -157,7 +157,7 @@ class Diffusion:
         reason = (
             "Arrhenius's law through the coefficients" if bar < math.inf else coefficients.reason
         )
-        return Estimate(value, bar, reason, alpha, "eV")
+        return Estimate(value, bar, reason, coefficients.alpha, "eV")
 
     def _figure(self) -> Figure:
         has_series = self.temperatures.size > 1

@@ -25,7 +25,7 @@ from ase_uq.errors import InputError, check_counts
 from ase_uq.learning.storage.folder import TRAJECTORIES
 from ase_uq.learning.work import Callback
 from ase_uq.observables.crystal import standard_cell
-from ase_uq.observables.differences import bar_of_sum
+from ase_uq.observables.differences import SumBars
 from ase_uq.observables.energy_gaps import shift_of_state
 from ase_uq.reference.labelling import Labelling
 from ase_uq.reference.oracles import Oracle
@@ -233,7 +233,7 @@ def melting_point(
         else:
             found, _ = sample(folder, UncertainCalculator.of(calc.model))
             part = _model_error(found, calc)
-        estimate = _estimate(found, part, alpha)
+        estimate = _estimate(found, part, alpha if learner else common.stated_alpha(calc))
     except Stopped as stop:
         found = None
         estimate = common.unknown(stop, alpha, "K", has_oracle=bool(learner))
@@ -285,13 +285,11 @@ def _small_crystal(crystal: Atoms, max_atoms: int | None) -> Atoms:
 
 def _model_error(found: Coexistence, calc: UncertainCalculator) -> ModelPart:
     """Return the bar that follows from the model's bar on the two phases' mean energies."""
-    if calc.calibration.posterior is None:
-        return ModelPart(0, math.inf, common.UNKNOWN_MODEL_ERROR)
     liquid = found.bulk.liquid.frames
     crystal = found.bulk.crystal.frames
     weights = np.r_[np.full(len(liquid), 1 / len(liquid)), np.full(len(crystal), -1 / len(crystal))]
     results = calc.model.predict(liquid + crystal)
-    bar, basis = bar_of_sum(calc.model, results, weights / len(liquid[0]))
+    bar, basis = SumBars(calc.model, results).of(weights / len(liquid[0]))
     error = found.temperature * bar / found.bulk.latent_heat
     return ModelPart(0, error, common.model_reason(bar, basis))
 

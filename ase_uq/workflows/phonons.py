@@ -60,11 +60,15 @@ class PhononWorkflowSettings:
     """How many such volumes are fitted. They give a cubic in the volume."""
     furthest_step: int = 6
     """No volume is more steps than this from the crystal's own."""
+    most_imaginary_share: float = 0.05
+    """With a larger share of imaginary modes, the heat capacity means nothing and has no bar."""
     shown_temperature: float = 300.0
     """K. The temperature of the printed heat capacity."""
 
 
 SETTINGS = PhononWorkflowSettings()
+HEAT_CAPACITY = "heat capacity"
+"""The one quantity here whose bars could be measured for a model without a posterior."""
 
 
 @dataclass
@@ -101,6 +105,12 @@ class Phonons:
         """The force constants, with their variants."""
         return self._at_step(0)
 
+    @property
+    def vibrations(self) -> Spread[Harmonic]:
+        """The same for frequencies, whose bars are measured only for a model with a posterior."""
+        alpha = self.harmonic.alpha if self._inquiry else common.stated_alpha(self._calc)
+        return replace(self.harmonic, alpha=alpha)
+
     def frequencies(self, q: Any) -> Estimate:
         """Return the frequencies in THz, ascending, with imaginary ones as negative numbers.
 
@@ -111,17 +121,24 @@ class Phonons:
             raise InputError(f"q must be three numbers, or a list of such, and not {q!r:.60}")
         shape = (*vectors.shape[:-1], -1)
         rows = vectors.reshape(-1, 3)
-        return self.harmonic.estimate(lambda found: found.frequencies(rows).reshape(shape), "THz")
+        return self.vibrations.estimate(lambda found: found.frequencies(rows).reshape(shape), "THz")
 
     def heat_capacity(self, temperature: Any) -> Estimate:
         """Return the heat capacity at constant volume, in J/K for a mole of cells like `atoms`."""
         temperatures = _checked_temperatures(temperature)
         crystal = self.harmonic
-        if self.imaginary:
-            crystal = crystal.without_bar("the crystal is unstable, and its real modes alone count")
-        estimate = crystal.estimate(lambda found: found.heat_capacity(temperatures), "J/K/mol")
-        of_mesh = crystal.value.on_coarser_mesh.heat_capacity(temperatures) - estimate.value
-        return replace(estimate, uncertainty=np.hypot(estimate.uncertainty, of_mesh))
+        # Counting all modes keeps a variant's value from jumping as a mode turns imaginary.
+        of_all = crystal.estimate(lambda found: found.heat_capacity(temperatures, True), "J/K/mol")
+        value = crystal.value.heat_capacity(temperatures)
+        of_mesh = crystal.value.on_coarser_mesh.heat_capacity(temperatures) - value
+        bar = np.linalg.norm([of_all.uncertainty, of_mesh, of_all.value - value], axis=0)
+        reason = of_all.reason
+        if crystal.value.imaginary_share > SETTINGS.most_imaginary_share:
+            bar = np.full(value.shape, np.inf)
+            reason = "the crystal is unstable, and its real modes alone count"
+        elif self.imaginary:
+            reason += ". The crystal is unstable, so the bar includes what its imaginary modes lack"
+        return replace(of_all, value=value, uncertainty=bar, reason=reason)
 
     def thermal_expansion(self, temperature: Any) -> Estimate:
         """Return the quasi-harmonic expansion of the volume at zero pressure, in 1/K.
@@ -135,7 +152,7 @@ class Phonons:
         values = np.reshape([estimate.value for estimate in estimates], temperatures.shape)
         bars = np.reshape([estimate.uncertainty for estimate in estimates], temperatures.shape)
         worst = max(estimates, key=lambda estimate: estimate.uncertainty)
-        return replace(worst, value=values, uncertainty=bars)
+        return replace(worst, value=values, uncertainty=bars, alpha=self.vibrations.alpha)
 
     @cached_property
     def notes(self) -> list[str]:
@@ -181,7 +198,7 @@ class Phonons:
         self, temperature: float = SETTINGS.shown_temperature, expansion: bool = False
     ) -> str:
         """Return the highest frequency and the thermal properties as a table, with the `notes`."""
-        highest = self.harmonic.estimate(lambda found: found.mesh.frequencies.max(), "THz")
+        highest = self.vibrations.estimate(lambda found: found.mesh.frequencies.max(), "THz")
         rows: dict[str, Any] = {
             "supercell": f"{len(self._displacements.frames[0])} atoms",
             "highest frequency": highest,
@@ -212,7 +229,11 @@ class Phonons:
         frames = displacements.frames
         if self._inquiry is None:
             return common.by_the_model(
-                self._calc, lambda calc: Response.by(calc, frames), frames[0], self._seed
+                self._calc,
+                lambda calc: Response.by(calc, frames),
+                frames[0],
+                self._seed,
+                HEAT_CAPACITY,
             )
         response = Response.of(self._inquiry.label(frames))
         noise = Harmonic(displacements, response).force_noise
@@ -302,15 +323,20 @@ def _check_is_crystal(atoms: Atoms) -> None:
         )
 
 
+def default_supercell(atoms: Atoms, max_atoms: int | None) -> np.ndarray:
+    """Return the supercell (3, 3) of the usual width, or the widest that ``max_atoms`` allows."""
+    widths = 1 / atoms.cell.reciprocal().lengths()
+    counts = np.where(filled_axes(atoms), np.ceil(PHONONS.supercell_width / widths), 1)
+    while max_atoms and counts.prod() * len(atoms) > max_atoms and counts.max() > 1:
+        spans = np.where(counts > 1, counts * widths, 0)
+        counts[np.isclose(spans, spans.max())] -= 1  # equal axes shrink together
+    return np.diag(counts).astype(int)
+
+
 def _supercell_matrix(atoms: Atoms, supercell: Any, max_atoms: int | None) -> np.ndarray:
     """Return the supercell (3, 3) that the user asked for, or else the default."""
     if supercell is None:
-        widths = 1 / atoms.cell.reciprocal().lengths()
-        counts = np.where(filled_axes(atoms), np.ceil(PHONONS.supercell_width / widths), 1)
-        while max_atoms and counts.prod() * len(atoms) > max_atoms and counts.max() > 1:
-            spans = np.where(counts > 1, counts * widths, 0)
-            counts[np.isclose(spans, spans.max())] -= 1  # equal axes shrink together
-        matrix = np.diag(counts)
+        matrix = default_supercell(atoms, max_atoms)
     elif np.shape(supercell) == (3, 3):
         matrix = np.array(supercell, dtype=float)
     else:

@@ -33,6 +33,7 @@ from ase_uq.learning.storage.questions import default_folder
 from ase_uq.learning.work import Callback, Start, Work
 from ase_uq.observables import properties
 from ase_uq.observables.crystal import Crystal, Terms, total
+from ase_uq.observables.crystal_advice import advice
 from ase_uq.observables.properties import Defect, Row
 from ase_uq.reference.labelling import Labelling
 from ase_uq.reference.oracles import Oracle
@@ -93,19 +94,15 @@ class CrystalTable(Mapping[str, Estimate]):
     """The folder that holds the labels. It is None if the values are the model's."""
     caveats: Sequence[str] = ()
     """What is wrong with the crystal or the reference, as clauses that `notes` completes."""
+    advice: str = ""
+    """Without an oracle: which rows are too uncertain, and how many labels would settle them."""
 
     @property
     def notes(self) -> list[str]:
         """What a reader must know of the crystal and of the reference, in sentences."""
         notes = [f"Note that {caveat}." for caveat in self.caveats]
         if not self.directory:
-            alphas = {estimate.alpha for estimate in self.rows.values()}
-            alpha = None if None in alphas else alphas.pop()
-            if alpha is None:
-                meaning = "These bars are rough guides, and their coverage has not been measured."
-            else:
-                meaning = f"Each bar is an estimate, for {100 * (1 - alpha):g}%."
-            notes.insert(0, meaning)
+            notes = [*_meaning_of_bars(self.rows), *notes, self.advice]
         return notes
 
     @property
@@ -125,6 +122,20 @@ class CrystalTable(Mapping[str, Estimate]):
     def __str__(self) -> str:
         lines = [f"  {name:<29}{format_estimate(estimate)}" for name, estimate in self.rows.items()]
         return "\n".join([f"{self.formula}, {self.space_group}", *lines, *self.notes])
+
+
+def _meaning_of_bars(rows: Mapping[str, Estimate]) -> list[str]:
+    """Say what share of the errors the model's bars cover, and for which rows nobody knows."""
+    finite = {name: row for name, row in rows.items() if row.uncertainty < np.inf}
+    unmeasured = [name for name, row in finite.items() if row.alpha is None]
+    alphas = [row.alpha for row in finite.values() if row.alpha is not None]
+    sentences = [f"Each bar is an estimate, for {100 * (1 - alphas[0]):g}%."] if alphas else []
+    if unmeasured:
+        sentences.append(
+            f"The bars of {', '.join(unmeasured)} are rough guides: their coverage could not be "
+            "measured on any data."
+        )
+    return sentences
 
 
 def format_estimate(estimate: Estimate) -> str:
@@ -210,7 +221,9 @@ def crystal_properties(
         wanted = named or properties.row_names(relaxed)
         found = dict(properties.with_bars(calc, relaxed, wanted, max_atoms, seed or 0))
         caveats = _warn_of_caveats(crystal, relaxed, found)
-        return CrystalTable(_selected_rows(found, named), formula, relaxed.symbol, caveats=caveats)
+        selected = _selected_rows(found, named)
+        to_do = advice(selected, len(relaxed.lattice_names), len(relaxed.elastic_names))
+        return CrystalTable(selected, formula, relaxed.symbol, caveats=caveats, advice=to_do)
 
     folder = _run_folder(calc, crystal, labelling, directory)
     limits = _merged_with_stored_limits(folder, tolerances=tolerances, max_labels=max_labels)

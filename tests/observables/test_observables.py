@@ -136,15 +136,14 @@ def test_an_ensemble_uses_its_members(calc, alloy_sets, tmp_path):
     assert found.uncertainty == pytest.approx(energy_difference(own, a, b).uncertainty)
 
 
-def test_a_wrapped_calculator_adds_its_bars_and_says_what_it_lacks(calc, alloy_sets):
+def test_a_wrapped_calculator_adds_its_bars_where_nothing_cancels(calc, alloy_sets):
     own = UncertainCalculator(CalculatorPotential(calc)).calibrate(
         alloy_sets[1][:20], alloy_sets[0][:30]
     )
     a, b = alloy_sets[2][:2]
     bars = [own.get_property("uncertainty", atoms) for atoms in (a, b)]
     assert energy_difference(own, [(2, a)], b).uncertainty == pytest.approx(2 * bars[0] + bars[1])
-    with pytest.raises(InputError, match="no last layer"):
-        propagate(own, lambda _: 1.0)
+    assert "little of them cancels" in energy_difference(own, [(2, a)], b).basis
 
 
 def test_the_sampling_error_knows_that_frames_are_correlated():

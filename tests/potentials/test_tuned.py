@@ -31,6 +31,7 @@ from ase_uq.errors import NotFittedError
 from ase_uq.potentials.adapted import tuner
 from ase_uq.potentials.adapted.replay import variations
 from ase_uq.potentials.adapted.tuned import TunedPotential
+from ase_uq.potentials.pretrained.isolation import undisturbed
 from ase_uq.potentials.training import budget
 from ase_uq.structures.neighbors import find_pairs
 
@@ -258,3 +259,26 @@ def test_sevennet_is_tuned_and_its_surface_energy_settles(tmp_path):
         excess = calc.get_potential_energy(slab) - layers * each
         surfaces.append(16.02 * excess / (2 * slab.cell.area(2)))
     assert surfaces[0] == pytest.approx(surfaces[1], abs=0.01)
+
+
+@pytest.mark.slow
+def test_the_r2scan_base_is_its_calculator_and_is_tuned_and_loaded_by_name(alloy_sets, tmp_path):
+    pytest.importorskip("sevenn")
+    from sevenn.calculator import SevenNetCalculator
+
+    base = CalculatorPotential("sevennet-r2scan")
+    frames = alloy_sets[0][:6]
+    with undisturbed():
+        levels = [SevenNetCalculator("7net-mf-0", modal=name) for name in ("R2SCAN", "PBE")]
+    r2scan, pbe = (level.get_potential_energy(frames[0].copy()) for level in levels)
+    assert base.predict(frames[0]).energy == pytest.approx(r2scan, abs=1e-3)
+    assert abs(r2scan - pbe) > 1
+
+    tuned = CorrectedPotential(base)
+    tuned.retrain(frames, [], restart=True, max_steps=3)
+    UncertainCalculator(tuned).save(tmp_path / "tuned.uq")
+    loaded = UncertainCalculator.load(tmp_path / "tuned.uq")
+    assert loaded.potential.base.packaged_name == "sevennet-r2scan"
+    assert loaded.get_forces(frames[0]) == pytest.approx(tuned.predict(frames[0]).forces, abs=1e-5)
+    with pytest.raises(InputError, match="--base"):
+        UncertainCalculator.pretrained("sevennet-r2scan")

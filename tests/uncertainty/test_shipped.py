@@ -21,9 +21,12 @@ from ase_uq.uncertainty.scales.universal import PowerLawScale
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 
-@pytest.fixture(scope="module", params=["chgnet", pytest.param("sevennet", marks=pytest.mark.slow)])
+SEVENNETS = [pytest.param(name, marks=pytest.mark.slow) for name in ("sevennet", "sevennet-l3i5")]
+
+
+@pytest.fixture(scope="module", params=["chgnet", *SEVENNETS])
 def name(request):
-    pytest.importorskip({"sevennet": "sevenn"}.get(request.param, request.param))
+    pytest.importorskip("chgnet" if request.param == "chgnet" else "sevenn")
     return request.param
 
 
@@ -79,7 +82,7 @@ def test_other_weights_are_refused(name):
 
 
 def test_an_unknown_name_is_refused():
-    with pytest.raises(InputError, match="exist for 'chgnet' and 'sevennet', not for 'mace'"):
+    with pytest.raises(InputError, match="'sevennet', 'sevennet-l3i5', not for 'mace'"):
         UncertainCalculator.pretrained("mace")
 
 

@@ -193,8 +193,9 @@ def test_an_unstable_crystal_is_named(calc, cases):
 
 def test_bars_whose_coverage_was_never_measured_claim_none(known_errors):
     table = crystal_properties(known_errors(np.full(20, 0.01)), bulk("Cu"), max_atoms=40)
-    assert "90%" not in "".join([str(table), *map(str, table.values())])
-    assert table["C44"].uncertainty == np.inf
+    for name, row in table.items():
+        assert ("90%" in str(row)) == name.startswith(("vacancy", "surface")), name
+    assert "a, C11, C12, C44, bulk modulus, shear modulus are rough guides" in str(table)
 
 
 class Spoilt(EMT):
@@ -240,7 +241,7 @@ def test_the_table_follows_the_symmetry_that_relaxing_gives(calc, copper_by_emt,
     with pytest.warns(AseUqWarning, match="changed the symmetry from I4/mmm.* to Fm-3m"):
         table = crystal_properties(calc, stretched, oracle=oracle, rows=rows)
     assert table.space_group == "Fm-3m"
-    assert "changed the symmetry" in table.notes[-1]
+    assert any("changed the symmetry" in note for note in table.notes)
     assert table["c"].reason == "relaxing changed the symmetry"
     cubic = crystal_properties(calc, bulk("Cu", a=3.6), oracle=oracle, rows=["a", "C11"])
     assert table["a"].value == pytest.approx(cubic["a"].value, abs=0.004)

@@ -86,8 +86,8 @@ def test_a_double_well_is_found_and_its_run_goes_on(monkeypatch):
     assert abs(found.profile.value - (exact - exact.min())).max() < 2.5 * error < 0.08
     barrier = found.difference(1.8, 1.5)
     assert abs(barrier.value - (0.4 - 2 * KT * np.log(1.2))) < 2.5 * barrier.sampling_error
-    assert np.isinf(barrier.uncertainty)
-    assert "model's error is unknown" in str(found)
+    assert barrier.sampling_error < barrier.uncertainty < 0.1
+    assert barrier.alpha is None
     assert "maximum at 1.8 Å" in str(found)
     with pytest.raises(InputError, match="outside the grid"):
         found.difference(2.5, 1.5)

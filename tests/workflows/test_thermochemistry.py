@@ -190,7 +190,7 @@ def test_the_models_own_result_has_a_bar_that_holds(capsys):
     assert len(ase.io.read("water-thermo/structure.extxyz")) == 3
 
 
-def test_a_model_without_a_posterior_asks_for_an_oracle(known_errors):
+def test_a_model_that_does_not_know_the_molecule_asks_for_an_oracle(known_errors):
     dimer = Atoms("Cu2", [(0, 0, 0), (2.17, 0, 0)])
     found = thermochemistry(known_errors([0.01] * 20), dimer)
     assert found.gibbs.value == pytest.approx(by_ase(dimer, 2, 0, EMT, True)[0], abs=1e-4)

@@ -2,8 +2,8 @@
 
 The energy and forces come from the calculator. The latents, which describe each atom for the error
 bars, are read from one of its torch layers while it runs, or else computed separately as Gaussian
-multipole (GMP) features. A "preset" names that layer for a known family of models. The presets in
-`PACKAGED` can also build their calculator, since its package ships the weights.
+multipole (GMP) features. A "preset" names that layer for a known family of models. The models in
+`PACKAGED` can be asked for by name, since their packages ship the weights.
 """
 
 from __future__ import annotations
@@ -23,7 +23,12 @@ from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Potential, Prediction, State, Supplied
 from ase_uq.potentials.pretrained import hooks
 from ase_uq.potentials.pretrained.boxes import boxed, right_handed
-from ase_uq.potentials.pretrained.presets import PACKAGED, PRESETS, packaged_calculator
+from ase_uq.potentials.pretrained.presets import (
+    PACKAGED,
+    PRESETS,
+    packaged_calculator,
+    packaged_name,
+)
 from ase_uq.potentials.pretrained.state import pass_charge_and_spin
 from ase_uq.potentials.training.torch_network import TorchNetwork
 from ase_uq.runtime.threads import lock_of
@@ -70,7 +75,7 @@ class CalculatorPotential(Potential):
     Parameters
     ----------
     calculator
-        Any ASE calculator, or ``"chgnet"`` or ``"sevennet"`` for their packaged weights.
+        Any ASE calculator, or the name of packaged weights, such as ``"sevennet"``.
     layer
         The torch layer whose values, one row an atom, are the latents: the module itself, or its
         attribute path such as ``"model.readout_norm"``. CHGNet, SevenNet, MACE and UMA need none.
@@ -111,6 +116,8 @@ class CalculatorPotential(Potential):
         if side not in (None, "input", "output"):
             raise InputError(f"side must be 'input' or 'output', not {side!r}")
         self.calculator = calculator
+        self.packaged_name = packaged_name(calculator)
+        """The name in `PACKAGED` of its weights, if it is known."""
         self.free_atoms_only = free_atoms_only
         self.preset = next((name for name in PRESETS if PRESETS[name].fits(calculator)), None)
         if self.preset and layer in (None, self.preset):
@@ -166,6 +173,9 @@ class CalculatorPotential(Potential):
     def predict(self, atoms: Atoms) -> Prediction:
         """Run the calculator, and read the latents from its layer if one is used."""
         check_geometry(atoms)
+        batch = self._batched([atoms])  # For SevenNet, this is several times as quick.
+        if batch:
+            return batch[0]
         with lock_of(self.calculator):
             energy, forces, layer_values = self._run_with_hook(atoms)
             if self._layer is not None and not layer_values and self.layer:
@@ -337,10 +347,10 @@ class CalculatorPotential(Potential):
             raise InputError(
                 "cannot save: the layer is in no torch module that the calculator holds"
             )
-        preset = PRESETS.get(self.preset or "")
         packaged = None
-        if preset and preset.weights:
-            packaged = f"{preset.package} {preset.weights}"
+        if self.preset in PACKAGED:
+            weights = PACKAGED[self.packaged_name or self.preset].weights
+            packaged = f"{PRESETS[self.preset].package} {weights}"
         options = {"layer": self.layer, "side": self.side, "free_atoms_only": self.free_atoms_only}
         settings = {
             "calculator": type(self.calculator).__name__,
@@ -369,8 +379,10 @@ class CalculatorPotential(Potential):
             for candidate in supplied.calculators
             if type(candidate).__name__ == class_name
         ]
-        if not candidates and preset in PACKAGED:
-            candidates = [packaged_calculator(preset, supplied.device)]
+        weights = str(settings.get("packaged_weights")).rpartition(" ")[2]
+        name = next((name for name in PACKAGED if PACKAGED[name].weights == weights), preset)
+        if not candidates and name in PACKAGED:
+            candidates = [packaged_calculator(name, supplied.device)]
         # Calculators that the hash cannot tell apart go to an ensemble's members in their order.
         for calculator in sorted(candidates, key=lambda candidate: id(candidate) in supplied.taken):
             potential = cls(calculator, descriptor=descriptor, **settings["options"])

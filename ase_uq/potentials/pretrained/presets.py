@@ -8,12 +8,13 @@ it can also build the calculator.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from ase_uq.errors import InputError
 from ase_uq.potentials.pretrained.isolation import undisturbed
 from ase_uq.potentials.training.torch_network import TorchNetwork
 from ase_uq.runtime.optional import locate
@@ -32,10 +33,6 @@ class Preset:
     match."""
     side: str
     """Whether the latents are the layer's ``"input"`` or its ``"output"``."""
-    weights: str | None = None
-    """The packaged weights that ``make`` loads, if there are any."""
-    make: Callable[[str, str], Any] | None = None
-    """A function that builds the calculator from the name of the weights and a device."""
     needs_box: bool = False
     """Whether the model takes every structure to be periodic, so that molecules need a box."""
     network: str | None = None
@@ -70,10 +67,10 @@ def _make_chgnet(weights: str, device: str) -> Any:
     return CHGNetCalculator(CHGNet.load(model_name=weights, use_device=device), use_device=device)
 
 
-def _make_sevennet(weights: str, device: str) -> Any:
+def _make_sevennet(weights: str, device: str, **options: Any) -> Any:
     from sevenn.calculator import SevenNetCalculator
 
-    return SevenNetCalculator(weights, device=device)
+    return SevenNetCalculator(weights, device=device, **options)
 
 
 PRESETS = {
@@ -82,8 +79,6 @@ PRESETS = {
         class_name="CHGNetCalculator",
         layer="model.readout_norm",
         side="output",
-        weights="0.3.0",
-        make=_make_chgnet,
         needs_box=True,
         network="chgnet.CHGNet",
     ),
@@ -92,8 +87,6 @@ PRESETS = {
         class_name="SevenNetCalculator",
         layer="model.reduce_input_to_hidden",
         side="input",
-        weights="7net-0",
-        make=_make_sevennet,
         network="sevennet.SevenNet",
     ),
     "mace": Preset(
@@ -110,17 +103,40 @@ PRESETS = {
         side="input",
     ),
 }
-PACKAGED = [name for name, preset in PRESETS.items() if preset.make]
-"""The presets that can be asked for by name alone, since their packages ship the weights."""
+
+
+class Packaged(NamedTuple):
+    """A model whose package ships its weights."""
+
+    preset: str
+    weights: str
+    make: Callable[[str, str], Any]
+    """Builds the calculator from the name of the weights and a device."""
+
+
+PACKAGED = {
+    "chgnet": Packaged("chgnet", "0.3.0", _make_chgnet),
+    "sevennet": Packaged("sevennet", "7net-0", _make_sevennet),
+    "sevennet-l3i5": Packaged("sevennet", "7net-l3i5", _make_sevennet),
+    "sevennet-r2scan": Packaged("sevennet", "7net-mf-0", partial(_make_sevennet, modal="R2SCAN")),
+}
+"""The models that can be asked for by name alone."""
+_NAMES: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+"""The name of each calculator that `packaged_calculator` has built."""
 
 
 def packaged_calculator(name: str, device: str | None = None) -> Any:
-    """Return the calculator of a preset, with its packaged weights."""
-    preset = PRESETS[name]
-    if not (preset.make and preset.weights):
-        raise InputError(f"{name} has no packaged weights; pass its calculator")
-    locate(preset.package, name)
+    """Return the calculator of a name in `PACKAGED`."""
+    preset, weights, make = PACKAGED[name]
+    locate(PRESETS[preset].package, preset)
     # CHGNet converts its cell volumes in a way that newer torch warns about.
     warnings.filterwarnings("ignore", "Converting a tensor with requires_grad", module="chgnet")
     with undisturbed():
-        return preset.make(preset.weights, device or "cpu")
+        calculator = make(weights, device or "cpu")
+    _NAMES[calculator] = name
+    return calculator
+
+
+def packaged_name(calculator: Any) -> str | None:
+    """Return the name by which a calculator was built, or None if its user has built it."""
+    return _NAMES.get(calculator) if isinstance(calculator, Hashable) else None

@@ -23,6 +23,7 @@ from ase_uq.learning.searching.relaxation import Relaxation
 from ase_uq.learning.storage.folder import RunFolder
 from ase_uq.learning.storage.inquiry import Inquiry
 from ase_uq.learning.work import Start, Work
+from ase_uq.observables.differences import why_no_variants
 from ase_uq.observables.propagation import spread_of
 from ase_uq.observables.spread import Spread, Value
 from ase_uq.reference.labelling import Labelling
@@ -34,11 +35,9 @@ DEFAULT_MAX_LABELS = 200
 """The default budget of jobs."""
 MEMBERS = 16
 """How many variants of a model give its bar. Each repeats the whole calculation."""
-NO_VARIANTS = "it was not trained here, and so has no plausible variants"
 MOST_STEPS = 1000
 """The most steps of a relaxation on the model."""
 ASK_FOR_AN_ORACLE = "An oracle (--oracle) gives the reference's value"
-UNKNOWN_MODEL_ERROR = f"the model's error is unknown, since {NO_VARIANTS}. {ASK_FOR_AN_ORACLE}"
 
 
 def checked_structure(calc: UncertainCalculator, atoms: Atoms) -> Atoms:
@@ -112,21 +111,35 @@ def relaxed_by_model(calc: UncertainCalculator, atoms: Atoms, fmax: float, cell:
 
 
 def by_the_model(
-    calc: UncertainCalculator, function: Callable[[Any], Value], guarded: Atoms, seed: int
+    calc: UncertainCalculator,
+    function: Callable[[Any], Value],
+    guarded: Atoms,
+    seed: int,
+    kind: str | None = None,
 ) -> Spread[Value]:
     """Run a function of a calculator on the model, with a bar if the model can give one.
 
-    It cannot without a posterior, or if the guard objects to the ``guarded`` structure.
+    It cannot without variants, or if the guard objects to the ``guarded`` structure. ``kind`` goes
+    to `spread_of`.
     """
     calc.model.require_calibration()
     atoms = guarded.copy()
     atoms.calc = UncertainCalculator.of(calc.model)
     objection = Guard().objection(atoms)
-    if calc.calibration.posterior is not None and not objection:
-        return spread_of(calc, function, MEMBERS, seed)
-    cause = objection.cause if objection else NO_VARIANTS
-    reason = f"the model's error is unknown, since {cause}. {ASK_FOR_AN_ORACLE}"
-    return Spread(function(atoms.calc), (), np.inf, reason, calc.settings.alpha)
+    cause = objection.cause if objection else why_no_variants(calc.model)
+    if not cause:
+        return spread_of(calc, function, MEMBERS, seed, kind)
+    return Spread(function(atoms.calc), (), np.inf, unknown_model_error(cause), calc.settings.alpha)
+
+
+def unknown_model_error(cause: str) -> str:
+    """Say why the model's part of a bar is unknown, and what to do about it."""
+    return f"the model's error is unknown, since {cause}. {ASK_FOR_AN_ORACLE}"
+
+
+def stated_alpha(calc: UncertainCalculator) -> float | None:
+    """Return the α of a sampled result, or None if its coverage was not measured for this model."""
+    return None if calc.calibration.posterior is None else calc.settings.alpha
 
 
 def unknown(stop: Stopped, alpha: float, unit: str, has_oracle: bool) -> Estimate:
@@ -138,7 +151,7 @@ def unknown(stop: Stopped, alpha: float, unit: str, has_oracle: bool) -> Estimat
 def model_reason(bar: float, basis: str) -> str:
     """Say what the model's part of a bar rests on, given the basis of its bar on the energies."""
     if np.isinf(bar):
-        return f"the model's error is unknown: {basis}. {ASK_FOR_AN_ORACLE}"
+        return unknown_model_error(basis)
     return (
         "the model's part of the bar is an estimate from its own error bars, and no DFT checked it"
     )
@@ -189,8 +202,10 @@ def line_with_band(panel: Axes, x: np.ndarray, values: np.ndarray, bars: np.ndar
 
 def title_of_bars(estimate: Estimate) -> str:
     """Return the title that says what the bands of a picture are."""
-    if estimate.alpha is None or not np.isfinite(estimate.uncertainty).all():
+    if not np.isfinite(estimate.uncertainty).all():
         return "The error is unknown"
+    if estimate.alpha is None:
+        return "The bands are error bars whose coverage is not measured"
     return f"The bands are {1 - estimate.alpha:.0%} error bars"
 
 

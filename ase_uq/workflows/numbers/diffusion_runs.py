@@ -23,8 +23,9 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.dynamics import Thermostat
 from ase_uq.errors import InputError
 from ase_uq.learning.md.integrators import has_blown_up
+from ase_uq.observables.differences import why_no_variants
 from ase_uq.observables.propagation import widening_for
-from ase_uq.observables.sampling import Members
+from ase_uq.observables.sampling import members_of
 from ase_uq.observables.transport import (
     Slope,
     is_crystal,
@@ -38,7 +39,7 @@ from ase_uq.storage.files import read_json, write_json
 from ase_uq.uncertainty.conformal.series import equilibration_length, sampling_error
 from ase_uq.uncertainty.estimate import Estimate
 from ase_uq.workflows.md import run_md
-from ase_uq.workflows.numbers.common import ASK_FOR_AN_ORACLE, UNKNOWN_MODEL_ERROR
+from ase_uq.workflows.numbers.common import ASK_FOR_AN_ORACLE, stated_alpha, unknown_model_error
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ class DiffusionRuns:
         )
 
     def _estimate(self, slope: Slope, model_error: float, reason: str) -> Estimate:
-        estimate = Estimate(math.nan, math.inf, reason, self.calc.settings.alpha, "cm²/s")
+        estimate = Estimate(math.nan, math.inf, reason, stated_alpha(self.calc), "cm²/s")
         if slope.problem:
             return replace(estimate, reason=f"{slope.problem}. Run more steps, or more atoms")
         return replace(
@@ -187,14 +188,14 @@ class DiffusionRuns:
         lags = {name: slope.lag for name, slope in slopes.items() if not slope.problem}
         if not lags:
             return unknown, ""
-        if self.calc.calibration.posterior is None:
-            return unknown, UNKNOWN_MODEL_ERROR
+        if why_no_variants(self.calc.model):
+            return unknown, unknown_model_error(why_no_variants(self.calc.model))
         rows = np.linspace(0, len(frames) - 1, RUNS.member_pairs).astype(int)
         starts = [frames[row].copy() for row in rows]
         widening = widening_for(self.calc.model, starts)
-        members = Members(self.calc, 2 * RUNS.member_pairs, self.seed, widening)
+        members = members_of(self.calc, 2 * RUNS.member_pairs, self.seed, starts, widening=widening)
         length = round(RUNS.member_share * len(frames))
-        results = self._member_results(members, starts, length, lags)
+        results = self._member_results(members.calculators, starts, length, lags)
         if results is None:
             return unknown, f"variants of the model blew up. {ASK_FOR_AN_ORACLE}"
         errors = unknown.copy()
@@ -209,14 +210,18 @@ class DiffusionRuns:
         return errors, f"the scatter of the run, and runs of {len(results)} variants of the model"
 
     def _member_results(
-        self, members: Members, starts: list[Atoms], length: int, lags: Mapping[str, int]
+        self,
+        members: list[UncertainCalculator],
+        starts: list[Atoms],
+        length: int,
+        lags: Mapping[str, int],
     ) -> list[dict[str, float]] | None:
         """Return each member's coefficients from ``length`` frames, or None if a run blows up."""
         path = self.stem.with_name(f"{self.stem.name}-members.json")
         question = [length, self._stride, self.calc.settings.alpha, dict(lags)]
         stored = read_json(path)
         results = stored["results"] if stored.get("question") == question else []
-        remaining = list(enumerate(members.calculators))[len(results) :]
+        remaining = list(enumerate(members))[len(results) :]
         for index, member in tqdm(remaining, unit="variant", disable=None, leave=False):
             positions = self._run_member(member, starts[index // 2 % len(starts)], length, index)
             if positions is None:

@@ -42,7 +42,7 @@ def write_phonon_files(phonons: Any, folder: Path, expansion: bool) -> None:
     on_mesh = phonons.harmonic.value.mesh.frequencies
     edges = np.linspace(min(on_mesh.min(), 0), 1.05 * on_mesh.max(), DENSITY_BINS + 1)
     centres = (edges[1:] + edges[:-1]) / 2
-    density = phonons.harmonic.estimate(lambda found: found.density_of_states(edges), "1/THz")
+    density = phonons.vibrations.estimate(lambda found: found.density_of_states(edges), "1/THz")
     thermal = {"heat_capacity_J_per_K_mol": phonons.heat_capacity(TEMPERATURES)}
     if expansion:
         thermal["volume_expansion_per_K"] = phonons.thermal_expansion(TEMPERATURES)
@@ -95,7 +95,7 @@ def _bands(phonons: Any) -> Bands:
     def along_path(crystal: Any) -> np.ndarray:
         return np.concatenate([crystal.frequencies(leg, leg[-1] - leg[0]) for leg in legs])
 
-    frequencies = phonons.harmonic.estimate(along_path, "THz")
+    frequencies = phonons.vibrations.estimate(along_path, "THz")
     return Bands(np.concatenate(legs), np.concatenate(distances), frequencies, ticks)
 
 

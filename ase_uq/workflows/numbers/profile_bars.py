@@ -15,7 +15,7 @@ from ase import Atoms, units
 from scipy.special import softmax
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.observables.differences import bar_of_sum
+from ase_uq.observables.differences import SumBars
 from ase_uq.observables.energy_gaps import Shift, ShiftAlongCoordinate
 from ase_uq.observables.umbrella_profile import (
     PROFILE,
@@ -38,7 +38,7 @@ ModelPart = Callable[[np.ndarray, float], tuple[Shift, str]]
 
 
 def _unknown_model_part(final: np.ndarray, initial: float) -> tuple[Shift, str]:
-    return Shift(np.zeros(len(final)), np.full(len(final), np.inf)), common.UNKNOWN_MODEL_ERROR
+    return Shift(np.zeros(len(final)), np.full(len(final), np.inf)), ""
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class BarredProfile:
     umbrella: UmbrellaProfile
     alpha: float
     model_part: ModelPart = _unknown_model_part
+    is_measured: bool = True
+    """Whether the coverage of such bars has been measured for this kind of model."""
 
     @property
     def thermal_energy(self) -> float:
@@ -64,7 +66,8 @@ class BarredProfile:
         shift, reason = self.model_part(final, initial)
         bar = np.hypot(sampling, shift.error)
         value = estimates[0] + shift.value
-        return Estimate(value, bar, reason, self.alpha, "eV", shift.error, sampling)
+        alpha = self.alpha if self.is_measured else None
+        return Estimate(value, bar, reason, alpha, "eV", shift.error, sampling)
 
     def over_lowest(self, grid: np.ndarray) -> Estimate:
         """Return the free energy on a grid, over that of its lowest point."""
@@ -106,15 +109,13 @@ def weighted(windows: Windows, samples: WindowSamples, alpha: float) -> BarredPr
 
 
 def of_model(profile: BarredProfile, calc: UncertainCalculator) -> BarredProfile:
-    """Return the profile with the model's own bars, if it has a posterior."""
-    if calc.calibration.posterior is None:
-        return profile
+    """Return the profile with the model's own bars."""
     samples = profile.samples
     coordinate = profile.windows.coordinate
     count = len(samples.centres)
     each = int(np.clip(MOST_ATOMS // (count * len(samples.start)), 2, FRAMES_PER_WINDOW))
     frames = samples.frames(each * count, np.random.default_rng(0))
-    results = calc.model.predict(frames)
+    sums = SumBars(calc.model, calc.model.predict(frames))
     values = coordinate.values(frames)
     width = np.median(profile.umbrella.samples.std(axis=0))
 
@@ -123,12 +124,12 @@ def of_model(profile: BarredProfile, calc: UncertainCalculator) -> BarredProfile
 
     def model_part(final: np.ndarray, initial: float) -> tuple[Shift, str]:
         weights = [weights_at(point) - weights_at(initial) for point in final]
-        found = [bar_of_sum(calc.model, results, one) for one in weights]
+        found = [sums.of(one) for one in weights]
         bars = np.array([bar for bar, _ in found])
         reason = common.model_reason(*found[bars.argmax()])
         return Shift(np.zeros(len(final)), bars), reason
 
-    return replace(profile, model_part=model_part)
+    return replace(profile, model_part=model_part, is_measured=bool(common.stated_alpha(calc)))
 
 
 def corrected(profile: BarredProfile, learner: StateLearner, grid: np.ndarray) -> BarredProfile:

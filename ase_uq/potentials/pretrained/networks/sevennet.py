@@ -27,19 +27,19 @@ class SevenNet(PairVectorNetwork):
     # About the most pairs in a batch. The learning rate above is the default for fine-tuning.
     batch_sizes = {"cpu": 2500, "cuda": 30_000}  # noqa: RUF012
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, level: int | None = None) -> None:
+        """``level`` is the index of the level of theory, in a model that has several."""
         super().__init__(module, float(module.cutoff), module.type_map)
+        self._level = level
         self._convolutions: dict[str, Convolution] = {}
 
     @classmethod
     def inside(cls, calculator: Any) -> SevenNet | None:
-        """Return the calculator's network, unless it has several levels of theory."""
+        """Return the calculator's network, if it has the usual layers."""
         model = calculator.model
-        usable = (
-            not model.modal_map
-            and {READOUT_LAYER, ENERGY_LAYER} <= dict(model.named_children()).keys()
-        )
-        return cls(model) if usable else None
+        if not {READOUT_LAYER, ENERGY_LAYER} <= dict(model.named_children()).keys():
+            return None
+        return cls(model, model.modal_map[calculator.modal] if model.modal_map else None)
 
     def tuned(self) -> dict[str, Any]:
         """Return all weights but those of the radial basis."""
@@ -60,6 +60,8 @@ class SevenNet(PairVectorNetwork):
             keys.EDGE_VEC: batch.vectors,
             keys.BATCH: batch.owners,
         }
+        if self._level is not None:
+            data[keys.MODAL_TYPE] = batch.kinds.new_tensor(self._level)
         for name, layer in self.module.named_children():
             if name == READOUT_LAYER:
                 latents = data[keys.NODE_FEATURE]
