@@ -1,7 +1,7 @@
 """How a relaxed crystal's lattice, elastic constants and moduli respond to an error of the model.
 
-An error changes the stress of the strained cells from which the elastic constants come. Its slope
-moves those constants, and its mean strains the lattice. To first order, nothing is relaxed again.
+An error of the stress in the relaxed cell strains the lattice. Its slope, over the strained cells,
+moves the elastic constants. To first order, nothing is relaxed again.
 """
 
 from __future__ import annotations
@@ -46,13 +46,14 @@ class CrystalResponse:
         self._calc = calc
         self._crystal = crystal
         self._cells = crystal.strained(calc)
-        self._stresses = np.array([atoms.get_stress() for atoms in self._cells.values()])
-        self.elastic = self._elastic_of(self._stresses)
+        strained = [atoms.get_stress() for atoms in self._cells.values()]
+        self._stresses = np.array([calc.get_stress(crystal.atoms), *strained])
+        self.elastic = self._elastic_of(self._stresses[1:])
         """The model's values of the `Crystal.elastic_names`, in GPa."""
 
     def signals(self, partner: Potential | None) -> np.ndarray:
         """Return each row's error from the pair potential, and its gap to a partner: (R, 2)."""
-        cells = list(self._cells.values())
+        cells = [self._crystal.atoms, *self._cells.values()]
         errors = PairErrors(self._calc.model)
         errors.measure([self._crystal.atoms])
         loadings = np.array([errors.stress_loadings(Expansion(atoms)) for atoms in cells])
@@ -67,15 +68,18 @@ class CrystalResponse:
         return self._crystal.elastic_of(dict(zip(self._cells, stresses, strict=True)))
 
     def _changes(self, errors: np.ndarray) -> np.ndarray:
-        """Return the rows' changes (R, K), for K errors (cells, 6, K) of the stress in eV/Å³."""
+        """Return the rows' changes (R, K), for K errors (cells, 6, K) of the stress in eV/Å³.
+
+        The first cell is the relaxed one.
+        """
         crystal = self._crystal
-        stress = errors.mean(axis=0) / units.GPa
+        stress = errors[0] / units.GPa
         strain = -np.linalg.pinv(crystal.stiffness(self.elastic)) @ stress
         # The lattice settles where the model's own stress makes up for the error.
         pressure = stress[:3].mean(axis=0)
         bulk_modulus = crystal.stiffness(self.elastic)[:3, :3].mean()
         of_settling = np.outer(self.elastic, RESPONSE.stiffening * pressure / bulk_modulus)
-        elastic = self._elastic_of(errors) + of_settling
+        elastic = self._elastic_of(errors[1:]) + of_settling
         return np.vstack([self._lattice_slopes @ strain, elastic, self._moduli_slopes @ elastic])
 
     @cached_property

@@ -155,7 +155,7 @@ def test_the_first_order_of_the_lattice_is_that_of_relaxing_again(known_errors, 
     errors = PairErrors(calc.model)
     errors.measure([crystal.atoms])
     changed = SumCalculator([EMT(), UncertainCalculator(Drawn(errors))])
-    gap = CrystalResponse(calc, crystal).signals(CalculatorPotential(changed))[0, 1]
+    spread, gap = CrystalResponse(calc, crystal).signals(CalculatorPotential(changed))[0]
 
     def lattice_constant(calculator):
         def pressure(length):
@@ -165,7 +165,9 @@ def test_the_first_order_of_the_lattice_is_that_of_relaxing_again(known_errors, 
 
         return brentq(pressure, 2.8, 3.8)
 
-    assert gap == pytest.approx(abs(lattice_constant(changed) - lattice_constant(EMT())), rel=0.1)
+    change = abs(lattice_constant(changed) - lattice_constant(EMT()))
+    # One draw may be small by chance, so the second order is held against the spread of all draws.
+    assert gap == pytest.approx(change, rel=0.05, abs=0.05 * spread)
 
 
 @pytest.mark.slow
