@@ -15,9 +15,13 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.calculator import UncertainCalculator
-from ase_uq.errors import InputError, check_counts
-from ase_uq.observables.differences import bar_parts, model_of, why_no_variants
-from ase_uq.observables.sampling import MAX_MEMBERS, depends_on_undetermined_energy, members_of
+from ase_uq.errors import InputError
+from ase_uq.observables.differences import bar_parts
+from ase_uq.observables.sampling import (
+    depends_on_undetermined_energy,
+    members_of,
+    model_with_members,
+)
 from ase_uq.observables.spread import Spread, Value
 from ase_uq.uncertainty.estimate import Estimate, as_numbers
 from ase_uq.uncertainty.model import CalibratedModel
@@ -136,10 +140,7 @@ def _spread_and_causes(
     kind: str | None = None,
 ) -> tuple[Spread[Value], list[str]]:
     """Return a function's spread, and why the data do not fix some energies that it has met."""
-    check_counts(members=members, most=MAX_MEMBERS)
-    model = model_of(calc)
-    if why_no_variants(model):
-        raise InputError(f"this needs members, and {why_no_variants(model)}")
+    model = model_with_members(calc, members)
     alpha = model.settings.alpha
     sampler = _SamplingCalculator.of(model)
     sampler.start_sampling()

@@ -183,6 +183,16 @@ def members(calc: UncertainCalculator, count: int = 32, seed: int = 0) -> list[U
     return members_of(calc, count, seed).calculators
 
 
+def model_with_members(calc: UncertainCalculator, count: int) -> CalibratedModel:
+    """Return a calculator's model, or raise an error if it cannot have this many members."""
+    check_counts(members=count, most=MAX_MEMBERS)
+    model = model_of(calc)
+    obstacle = why_no_variants(model)
+    if obstacle:
+        raise InputError(f"this needs members, and {obstacle}")
+    return model
+
+
 def members_of(
     calc: UncertainCalculator,
     count: int,
@@ -196,12 +206,9 @@ def members_of(
     Without a posterior, they are made for structures like the ``frames``. If the ``kind`` of
     quantity is named, they give its first order. The ``widening`` is that of `Members`.
     """
-    check_counts(members=count, most=MAX_MEMBERS)
-    model = model_of(calc)
+    model = model_with_members(calc, count)
     if model.calibration.posterior is not None:
         return Members(calc, count, seed, widening)
-    if why_no_variants(model):
-        raise InputError(f"this needs members, and {why_no_variants(model)}")
     mix = ErrorMix.of(model, kind)
     return PairMembers(SharedParts(model, mix.partner), mix, count, seed, frames, bool(kind))
 
