@@ -1,4 +1,4 @@
-"""Derived quantities of a pretrained model beside their DFT values, each with its two signals.
+"""Derived quantities of a pretrained model beside their DFT values, each with its signals.
 
 `fit_derived.py` fits and judges the weights of the signals on these. The model is slow, so each
 crystal's result is kept in benchmarks/cache.
@@ -10,15 +10,19 @@ from typing import NamedTuple
 
 import ase.io
 import numpy as np
+from ase.build import molecule
 from common import DATA, cached
+from corpus.molecules import turned
 from universal_data import system
 
 from ase_uq import CalculatorPotential, InputError, UncertainCalculator, read_dataset
+from ase_uq.data.labels import with_results
 from ase_uq.observables.crystal import Crystal
 from ase_uq.observables.crystal_response import CrystalResponse
 from ase_uq.observables.differences import SumBars
 from ase_uq.observables.lattice_dynamics import Displacements, Harmonic, Response
-from ase_uq.observables.pair_members import PairMembers, SharedParts
+from ase_uq.observables.pair_members import FIRST_ORDER_SHARE, PairMembers, SharedParts
+from ase_uq.reference.oracles import NamedOracle
 from ase_uq.uncertainty.error_mix import PARTNER, ErrorMix
 from ase_uq.workflows.numbers.common import MEMBERS
 from ase_uq.workflows.phonons import SETTINGS, default_supercell
@@ -31,6 +35,23 @@ SYSTEMS = {
     "Li3PS4": "periodic/li3ps4_b.extxyz.gz",
     "aspirin": "molecules/rmd17_aspirin/part00.extxyz.gz",
 }
+TORSIONS = {
+    "C2H6": (0, 1),
+    "CH3CHO": (1, 3),
+    "CH3CH2OH": (1, 2),
+    "CH3COOH": (0, 2),
+    "CH3CONH2": (1, 2),
+    "CH3OCH3": (1, 0),
+    "CH3SH": (0, 1),
+    "CH3ONO": (1, 5),
+    "C3H6_Cs": (0, 1),
+    "H2CCHCl": (0, 1),
+    "H2O2": (0, 1),
+    "H3CNH2": (0, 1),
+}
+"""Molecules of ASE's `molecule`, each with a bond to turn about. Two of those are double bonds."""
+ANGLES = (30, 60)
+"""Degrees by which each is turned."""
 PAIRS = 60
 """The number of random pairs of frames of each system, if it has twice as many frames."""
 
@@ -40,13 +61,15 @@ class Row(NamedTuple):
 
     system: str
     error: float
-    of_pairs: float
+    near: float
     gap: float
     value: float
     largest_bar: float = np.inf
     """The product gives no wider bar than this."""
     added: float = 0.0
     """The part of the bar that the product adds in squares, from other causes."""
+    far: float = 0.0
+    """The far error. It is measured only for differences; the other kinds are covered without."""
 
 
 @cache
@@ -114,9 +137,9 @@ def heat_capacity_rows(atoms):
     of_mesh = own.on_coarser_mesh.heat_capacity(np.array(300.0)) / len(atoms) - value
     shared = SharedParts(model().model, partner())
     signals = []
-    for weights, count in (((1, 0), MEMBERS), ((0, 1), 1)):
+    for weights, count in (((1, 0, 0), MEMBERS), ((0, 0, 1), 1)):
         mix = ErrorMix(*weights, partner(), None)
-        members = PairMembers(shared, mix, count, 0, displacements.frames, first_order=True)
+        members = PairMembers(shared, mix, count, 0, displacements.frames, FIRST_ORDER_SHARE)
         changes = [heat_capacity(member) - of_all for member in members.calculators]
         signals.append(members.factor * np.sqrt(np.mean(np.square(changes))))
     error = abs(value - atoms.info["heat_capacity"] / len(atoms))
@@ -132,19 +155,36 @@ def random_pairs(name):
     return [(pair, np.array([1, -len(pair[0]) / len(pair[1])]) / len(pair[0])) for pair in pairs]
 
 
+def torsion_pairs():
+    """Return each turned molecule with the one that it came from, labelled by PySCF with PBE."""
+    make_calculator = NamedOracle("pyscf:pbe/def2-svp")
+    pairs = []
+    for name, bond in TORSIONS.items():
+        start = molecule(name)
+        frames = [start, *turned(start, bond, ANGLES)]
+        frames = [
+            with_results(atoms, {"energy": make_calculator().get_potential_energy(atoms)})
+            for atoms in frames
+        ]
+        pairs += [([atoms, frames[0]], np.array([1, -1]) / len(start)) for atoms in frames[1:]]
+    return pairs
+
+
 def difference_rows(name):
     """Return the rows of one system's differences, in eV for each atom."""
     rows = []
-    for frames, weights in random_pairs(name):
+    pairs = cached("torsions", torsion_pairs) if name == "torsions" else random_pairs(name)
+    for frames, weights in pairs:
         results = model().model.predict([atoms.copy() for atoms in frames])
         value = weights @ [values["energy"] for values in results.values]
         error = abs(value - weights @ [atoms.get_potential_energy() for atoms in frames])
-        signals = SumBars(model().model, results).signals(weights, partner())
-        rows.append(Row(name, error, *signals, value, abs(weights) @ results.bars.uncertainty))
+        near, far, gap = SumBars(model().model, results).signals(weights, partner())
+        largest_bar = abs(weights) @ results.bars.uncertainty
+        rows.append(Row(name, error, near, gap, value, largest_bar, far=far))
     return {"energy difference": rows}
 
 
-def rows_by_kind(crystals, heat_capacities, systems=tuple(SYSTEMS)):
+def rows_by_kind(crystals, heat_capacities, systems=(*SYSTEMS, "torsions")):
     """Return all rows by their kind, and print how many crystals have none."""
     warnings.simplefilter("ignore")
     groups = {

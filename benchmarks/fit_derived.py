@@ -15,6 +15,7 @@ Targets, at 90%, beside the best constant bar of the same coverage
 import json
 import sys
 import zlib
+from itertools import product
 
 import numpy as np
 from derived_data import rows_by_kind
@@ -24,7 +25,7 @@ from ase_uq.uncertainty.error_mix import DIFFERENCE, FITTED_ALPHA, WEIGHTS_FILE
 
 FOLDS = 5
 RATIOS = np.geomspace(0.1, 100, 31)
-"""The weights of the gap that are tried, over that of the pair potential."""
+"""The weights of the gap and of the far error that are tried, over that of the near error."""
 
 
 def pinball(errors, bars):
@@ -34,22 +35,21 @@ def pinball(errors, bars):
 
 def bars_of(table, weights):
     """Return the product's bars for the columns of a table."""
-    _, of_pairs, gaps, _, largest, added = table
-    return np.minimum(
-        np.linalg.norm([weights[0] * of_pairs, weights[1] * gaps, added], axis=0), largest
-    )
+    _, near, gaps, _, largest, added, far = table
+    parts = np.array([near, far, gaps]) * np.c_[list(weights)]
+    return np.minimum(np.linalg.norm([*parts, added], axis=0), largest)
 
 
-def fitted(table, groups, ratios):
-    """Return the two weights with the least loss, among those that cover each group."""
-    errors, of_pairs, gaps, _, _, added = table
+def fitted(table, groups, gap_ratios):
+    """Return the three weights with the least loss, among those that cover each group."""
+    errors, near, gaps, _, _, added, far = table
     unexplained = np.sqrt(np.maximum(errors**2 - added**2, 0))
     members = [groups == group for group in set(groups)]
     candidates = []
-    for ratio in ratios:
-        scores = unexplained / np.hypot(of_pairs, ratio * gaps)
+    for far_ratio, gap_ratio in product(RATIOS if far.any() else [0.0], gap_ratios):
+        scores = unexplained / np.linalg.norm([near, far_ratio * far, gap_ratio * gaps], axis=0)
         factor = max(conformal_quantile(scores[rows], FITTED_ALPHA) for rows in members)
-        candidates.append((factor, factor * ratio))
+        candidates.append((factor, factor * far_ratio, factor * gap_ratio))
 
     def loss(weights):
         # A nearly unstable crystal has a huge bar, which must not decide the weights alone.
@@ -61,7 +61,7 @@ def fitted(table, groups, ratios):
 
 def report(name, table, bars):
     """Print how the bars fare, beside the constant bar that covers as many errors."""
-    errors, _, _, values, _, _ = table
+    errors, _, _, values, *_ = table
     covered = errors <= bars
     constant = np.quantile(errors, covered.mean())
     thirds = [f"{covered[rows].mean():.0%}" for rows in np.array_split(np.argsort(values), 3)]
@@ -91,7 +91,7 @@ def judged(kind, rows, ratios):
 
 if __name__ == "__main__":
     counts = [int(word) for word in sys.argv[1:] if word.isdigit()]
-    by_kind = rows_by_kind(*counts, *(700, 125)[len(counts) :])
+    by_kind = rows_by_kind(*counts, *(700, 330)[len(counts) :])
     weights = {}
     for name, ratios in (("with partner", RATIOS), ("alone", [0.0])):
         print(name)

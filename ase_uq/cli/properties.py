@@ -105,7 +105,10 @@ def _report(
     fields = ("value", "uncertainty", "unit", "basis", "labels", "converged")
     rows = {name: {key: getattr(row, key) for key in fields} for name, row in table.items()}
     results = {"space_group": table.space_group, "properties": rows, "notes": table.notes + notes}
-    options.report(arguments, results, "\n".join([str(table), *notes]))
+    lines = str(table).splitlines()
+    # The advice stays the last line.
+    place = len(lines) - bool(table.advice)
+    options.report(arguments, results, "\n".join([*lines[:place], *notes, *lines[place:]]))
 
 
 def _uses_reference(arguments: argparse.Namespace) -> bool:

@@ -31,6 +31,8 @@ TRAIN_KEYWORDS = (
     "size",
     "cutoff",
     "hidden",
+    "message_layers",
+    "charges",
     "fractions",
     "group_by",
     "save_split",
@@ -72,6 +74,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--size",
         choices=("standard", "large"),
         help="large is more accurate, and takes up to half an hour",
+    )
+    parser.add_argument(
+        "--message-layers",
+        type=int,
+        choices=(0, 1),
+        help="1 is more accurate, and about half as fast (0)",
+    )
+    parser.add_argument(
+        "--charges",
+        type=_charges,
+        metavar="Na=1,Cl=-1",
+        help="add the Coulomb energy of these charges, or 'none'. By default the data decide",
     )
     parser.add_argument(
         "--base",
@@ -118,6 +132,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     options.add_bar_arguments(parser, calibrating=True)
     options.add_label_arguments(parser)
+
+
+def _charges(text: str) -> dict[str, float]:
+    """Read the value of ``--charges``."""
+    items = [] if text.lower() == "none" else [item.partition("=") for item in text.split(",")]
+    try:
+        return {symbol.strip(): float(value) for symbol, _, value in items}
+    except ValueError:
+        message = f"expected charges such as Na=1,Cl=-1, or 'none', not {text!r}"
+        raise argparse.ArgumentTypeError(message) from None
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -18,7 +18,7 @@ from ase_uq.data.example import is_accepted, loss_weights
 from ase_uq.data.labels import as_example, as_frames
 from ase_uq.data.suspects import isolated_conflicts, refuse
 from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.structures.electronic_state import is_free_atom
+from ase_uq.structures.electronic_state import charge_and_unpaired, is_free_atom
 from ase_uq.structures.identity import structure_keys
 
 TIME_BLOCKS = "time"
@@ -67,9 +67,11 @@ def split(
     if shares.ndim != 1 or not (shares >= 0).all() or not abs(shares.sum() - 1) < _SUM_TOLERANCE:
         raise InputError(f"fractions must not be negative and must add up to 1, not {fractions}")
     groups = _groups(frames, group_by)
+    # Copies of a geometry, as in several charge states, would look like the steps of a run.
+    is_series = group_by is None and looks_like_time_series([frames[rows[0]] for rows in groups])
     if group_by != TIME_BLOCKS:
         groups = [groups[index] for index in np.random.default_rng(seed).permutation(len(groups))]
-    if group_by is None and looks_like_time_series(frames):
+    if is_series:
         warnings.warn(
             "these frames look like a time series, and a random split speaks only for frames of "
             "the same trajectory. For bars that hold in a new run, split by independent runs "
@@ -111,7 +113,7 @@ def _divide_groups(
 
 
 def split_isolated_atoms(frames: Iterable[Atoms]) -> tuple[list[Atoms], dict[str, float]]:
-    """Take out the isolated atoms. Return the other frames, and ``reference_energies``.
+    """Take out the isolated neutral atoms. Return the other frames, and ``reference_energies``.
 
     >>> from ase_uq import read_dataset
     >>> split_isolated_atoms(read_dataset([Atoms("H", info={"energy": -13.6})]))
@@ -122,7 +124,7 @@ def split_isolated_atoms(frames: Iterable[Atoms]) -> tuple[list[Atoms], dict[str
         index: as_example(atoms)
         for index, atoms in enumerate(frames)
         # The first weight is that of the energy, and is zero for a placeholder.
-        if is_free_atom(atoms) and loss_weights(atoms)[0]
+        if _is_neutral_atom(atoms) and loss_weights(atoms)[0]
     }
     unchecked = {
         index: example for index, example in isolated.items() if not is_accepted(example.atoms)
@@ -132,7 +134,12 @@ def split_isolated_atoms(frames: Iterable[Atoms]) -> tuple[list[Atoms], dict[str
     highest_first = sorted(isolated.values(), key=lambda example: -example.energy)
     energies = dict.fromkeys((example.atoms.symbols[0] for example in isolated.values()), 0.0)
     energies |= {example.atoms.symbols[0]: example.energy for example in highest_first}
-    return [atoms for atoms in frames if not is_free_atom(atoms)], energies
+    return [atoms for atoms in frames if not _is_neutral_atom(atoms)], energies
+
+
+def _is_neutral_atom(atoms: Atoms) -> bool:
+    """Tell whether this is a free atom. A free ion is no reference, but a structure to train on."""
+    return is_free_atom(atoms) and not charge_and_unpaired(atoms)[0]
 
 
 def looks_like_time_series(frames: Sequence[Atoms]) -> bool:

@@ -20,9 +20,8 @@ from ase_uq.data.labels import LABELS, attached_results
 from ase_uq.data.splitting import looks_like_time_series
 from ase_uq.data.suspects import suspects
 from ase_uq.data.theory import mixture, stated_levels
-from ase_uq.errors import InputError
-from ase_uq.structures.electronic_state import check_one_state
-from ase_uq.structures.identity import structure_keys
+from ase_uq.structures.electronic_state import charge_and_unpaired, state_in_words
+from ase_uq.structures.identity import first_copies, structure_keys
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def summarise(frames: Sequence[Atoms]) -> dict[str, Any]:
     """Describe frames from `read_dataset` in JSON types. Lists of frames are indices from 0."""
     results = [attached_results(atoms) for atoms in frames]
     sizes = np.array([len(atoms) for atoms in frames])
-    first_copies = np.unique(structure_keys(frames), return_index=True)[1]
+    distinct_rows = first_copies(frames, structure_keys(frames))
     summary: dict[str, Any] = {
         "frames": len(frames),
         "atoms_per_frame": _span(sizes, ""),
@@ -55,7 +54,7 @@ def summarise(frames: Sequence[Atoms]) -> dict[str, Any]:
         "frames_by_label": {name: sum(name in labels for labels in results) for name in LABELS},
         "other_keys": sorted({key for atoms in frames for key in stored_keys(atoms)} - set(LABELS)),
         "time_series": looks_like_time_series(frames),
-        "duplicate_frames": np.setdiff1d(np.arange(len(frames)), first_copies).tolist(),
+        "duplicate_frames": np.setdiff1d(np.arange(len(frames)), distinct_rows).tolist(),
         "unconverged_frames": [i for i, atoms in enumerate(frames) if not has_converged(atoms)],
         "levels_of_theory": sorted(
             {level for atoms in frames for level in stated_levels(atoms).values()}
@@ -79,10 +78,9 @@ def summarise(frames: Sequence[Atoms]) -> dict[str, Any]:
     if stresses:
         summary["largest_stress"] = _span(np.array(stresses) / units.GPa, "GPa")
     summary["warnings"] = suspects(frames)
-    try:
-        check_one_state(data=frames)
-    except InputError as error:
-        summary["warnings"].append(str(error))
+    states = sorted({charge_and_unpaired(atoms) for atoms in frames})
+    if len({charge for charge, _ in states}) > 1 or len({spin // 2 for _, spin in states}) > 1:
+        summary["states"] = [state_in_words(*state) for state in states]
     return summary
 
 

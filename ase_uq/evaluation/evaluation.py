@@ -33,7 +33,7 @@ from ase_uq.evaluation.records import Details, Figures, Group, Quantity, Subset
 from ase_uq.evaluation.report.tables import as_text
 from ase_uq.evaluation.report.verdict import verdict
 from ase_uq.storage.files import PathLike, json_text, replacing
-from ase_uq.structures.identity import structure_keys
+from ase_uq.structures.identity import first_copies, structure_keys
 from ase_uq.uncertainty.calibration import GroupQuantiles
 from ase_uq.uncertainty.conformal.scores import CalibrationErrors
 from ase_uq.uncertainty.model import CalibratedModel
@@ -272,12 +272,12 @@ def _with_constant_bars(calculator: UncertainCalculator) -> CalibratedModel:
 
 def _already_seen(calculator: UncertainCalculator, examples: list[Example]) -> np.ndarray:
     """Return a mask (S,) of the structures that the model has seen, or that repeat earlier ones."""
-    keys = structure_keys(example.atoms for example in examples)
+    frames = [example.atoms for example in examples]
+    keys = structure_keys(frames)
     calibration = calculator.calibration
     key_sets = calibration.keys, calibration.training.keys, calculator.potential.training_keys
     known_keys = np.concatenate([key_set for key_set in key_sets if key_set is not None])
-    _, first_occurrences = np.unique(keys, return_index=True)
-    is_duplicate = ~np.isin(np.arange(len(keys)), first_occurrences)
+    is_duplicate = ~np.isin(np.arange(len(keys)), first_copies(frames, keys))
     return np.isin(keys, known_keys) | is_duplicate
 
 

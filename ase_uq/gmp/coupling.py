@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import product
 
 import numpy as np
 
@@ -45,16 +46,46 @@ def coupling_table(paths: Sequence[Path], copies: int) -> tuple[np.ndarray, np.n
     factors = []
     coefficients = []
     for path in paths:
-        orders, copy_indices = np.array(path).T
-        integrals = _sphere_integrals(tuple(orders.tolist()))
-        m_indices = _interleaved(np.argwhere(abs(integrals) > ZERO_INTEGRAL))
-        # The rows of order l start at l².
-        path_factors = (m_indices + orders**2) * copies + copy_indices
-        padding = [(0, 0), (0, MAX_FACTORS - len(path))]
-        factors.append(np.pad(path_factors, padding, constant_values=NO_FACTOR))
-        coefficients.append(integrals[tuple(m_indices.T)] / np.linalg.norm(integrals))
-        starts.append(starts[-1] + len(m_indices))
+        integrals = _sphere_integrals(tuple(order for order, _ in path))
+        path_factors, path_coefficients = _terms(path, integrals, copies)
+        factors.append(path_factors)
+        coefficients.append(path_coefficients)
+        starts.append(starts[-1] + len(path_factors))
     return np.array(starts), np.concatenate(factors).copy(), np.concatenate(coefficients)
+
+
+def covariant_table(
+    products: Sequence[Sequence[Path]], sizes: np.ndarray, copies: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Like `coupling_table`, for products that turn with the structure as moments do.
+
+    ``products[l]`` lists the products of the order l, and ``sizes`` (orders, products) holds a
+    factor for each. Every component m of a product is one path of the result. The paths are sorted
+    by their row lm, and then by product.
+    """
+    starts = [0]
+    factors = []
+    coefficients = []
+    for order, paths in enumerate(products):
+        for component, (index, path) in product(range(2 * order + 1), enumerate(paths)):
+            orders = tuple(factor_order for factor_order, _ in path)
+            integrals = _sphere_integrals((*orders, order))[..., component]
+            path_factors, path_coefficients = _terms(path, integrals, copies)
+            factors.append(path_factors)
+            coefficients.append(sizes[order, index] * path_coefficients)
+            starts.append(starts[-1] + len(path_factors))
+    return np.array(starts), np.concatenate(factors).copy(), np.concatenate(coefficients)
+
+
+def _terms(path: Path, integrals: np.ndarray, copies: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the factors and the coefficients of the non-zero ``integrals`` of one path."""
+    orders, copy_indices = np.array(path).T
+    m_indices = _interleaved(np.argwhere(abs(integrals) > ZERO_INTEGRAL))
+    # The rows of order l start at l².
+    factors = (m_indices + orders**2) * copies + copy_indices
+    padding = [(0, 0), (0, MAX_FACTORS - len(path))]
+    coefficients = integrals[tuple(m_indices.T)] / np.linalg.norm(integrals)
+    return np.pad(factors, padding, constant_values=NO_FACTOR), coefficients
 
 
 def _interleaved(terms: np.ndarray) -> np.ndarray:
@@ -85,11 +116,11 @@ def _sphere_integrals(orders: tuple[int, ...]) -> np.ndarray:
             in_plane = np.sqrt(1 - z * z) * np.exp(1j * angle)
             direction = np.array([[in_plane.real, in_plane.imag, z]])
             solid_harmonics(direction, 0, max(orders) + 1, harmonics, False)
-            product = np.array(weight)
+            integrand = np.array(weight)
             for order in orders:
                 rows = slice(order * order, (order + 1) ** 2)
-                product = np.multiply.outer(product, harmonics[rows, 0, 0])
-            integrals += product
+                integrand = np.multiply.outer(integrand, harmonics[rows, 0, 0])
+            integrals += integrand
     if abs(integrals).max() < ZERO_INTEGRAL:
         raise ValueError(f"the orders {orders} give no invariant")
     return integrals

@@ -184,6 +184,10 @@ class Expansion:
         """Turn ∂E/∂features (N, F) into ∂E/∂d for each pair vector d, shape (P, 3)."""
         by_moment = aligned_array(self.moments.values.shape, self.moments.dtype)
         self.whole.backpropagate(gradient, by_moment)
+        return self.through_pairs(by_moment)
+
+    def through_pairs(self, by_moment: np.ndarray) -> np.ndarray:
+        """Take the last step of the way back, from ∂E/∂moments to ∂E/∂d (P, 3)."""
         return self.moments.pair_gradients(by_moment)
 
     def feature_changes(self, shifts: np.ndarray) -> np.ndarray:
@@ -218,7 +222,7 @@ class Expansion:
             block.backpropagate(respond(atoms, block.features), by_moment)
 
         self.in_blocks(backpropagate, whole)
-        return self.moments.pair_gradients(by_moment)
+        return self.through_pairs(by_moment)
 
 
 class Basis:

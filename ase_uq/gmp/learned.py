@@ -16,17 +16,19 @@ on W or U.
 The code uses the same letters, and ``by_x`` is a derivative by x. B has one row, called a slot,
 for each atom and each element that occurs among its neighbours. A "path" is the recipe for one
 product: the order and the copy of each factor.
+
+With a layer of messages, A has further channels, which hold what the atom has received from its
+neighbours; see `messages.py`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from ase.data import chemical_symbols
 
-from ase_uq.gmp.coupling import Path, coupling_table
 from ase_uq.gmp.expansion import Expansion, Moments, RadialTable
 from ase_uq.gmp.matrices import in_panels, multiply
 from ase_uq.gmp.products import product_gradients, products
@@ -38,6 +40,28 @@ CHANNEL_BLOCK = 16
 """The counts of radial functions and of channels are multiples of this: one SIMD float32 value."""
 
 
+class BasisWeights(Protocol):
+    """The weights W and U."""
+
+    @property
+    def mixing(self) -> np.ndarray:
+        """U, with the shape (orders, channels of A, copies·channels)."""
+
+    def of_pairs(self, central: np.ndarray, neighbour: np.ndarray) -> np.ndarray:
+        """Return W (pairs, orders, functions, channels) for two lists of atomic numbers."""
+
+
+class Slots(NamedTuple):
+    """The moments B of N atoms, and the meaning of their rows."""
+
+    moments: Moments
+    starts: np.ndarray
+    """(N + 1,): each atom's first slot, and the end of the last."""
+    matrices: np.ndarray
+    """For each slot, the index of its W among all ordered pairs of the `elements`."""
+    elements: np.ndarray
+
+
 class LearnedBasis:
     """Makes the `Expansion` of any structure in learned features.
 
@@ -45,73 +69,69 @@ class LearnedBasis:
     ----------
     table
         The radial functions f.
-    weights_of
-        ``weights_of(central, neighbour)`` gives W for two lists of atomic numbers, with the shape
-        (pairs of elements, orders, functions, channels).
-    mixing
-        U, with the shape (orders, channels, copies·channels).
-    paths
-        Which orders and copies of M each invariant multiplies.
-    sizes
-        (paths,): a constant factor on each path's features.
+    weights
+        W and U. After they are changed in place, call `reread_weights`.
+    channels
+        The number of channels in one copy of M.
+    terms
+        Which entries of M each path multiplies, as `coupling_table` lists them.
     """
 
     def __init__(
         self,
         table: RadialTable,
-        weights_of: Callable[[np.ndarray, np.ndarray], np.ndarray],
-        mixing: np.ndarray,
-        paths: Sequence[Path],
-        sizes: np.ndarray,
+        weights: BasisWeights,
+        channels: int,
+        terms: tuple[np.ndarray, np.ndarray, np.ndarray],
     ) -> None:
         self.table = table
-        self.weights_of = weights_of
-        self.channels = mixing.shape[1]
-        self.mixed_channels = mixing.shape[2]
-        copies = self.mixed_channels // self.channels
-        starts, factors, coefficients = coupling_table(paths, copies)
-        coefficients = coefficients * np.repeat(sizes, np.diff(starts))
-        self.terms = starts, factors * self.channels, coefficients.astype(table.dtype)
-        self.set_mixing(mixing)
+        self._weights = weights
+        self.channels = channels
+        _, self.channels_of_a, self.channels_of_m = weights.mixing.shape
+        starts, factors, coefficients = terms
+        self.terms = starts, factors * channels, coefficients.astype(table.dtype)
+        self.reread_weights()
 
-    def set_mixing(self, mixing: np.ndarray) -> None:
-        """Take a new U after a training step, and forget the W that were computed before it."""
-        self.mixing = self._with_transpose(mixing[None])
-        # Each atomic number's index among the elements met so far (or -1), those elements, and
-        # their W. They are one attribute, so that a thread always sees three that belong together.
-        self._cached_weights: tuple[np.ndarray, np.ndarray, Any] = (
-            np.full(len(chemical_symbols), -1),
-            np.empty(0, int),
-            None,
-        )
+    def reread_weights(self) -> None:
+        """Take the new U after a training step, and forget the W that were computed before it."""
+        self.mixing = self._with_transpose(self._weights.mixing[None])
+        # Each of these pairs is one attribute, so that a thread sees two that belong together. The
+        # first holds each atomic number's index among the elements met so far (or -1), and those.
+        self._elements_met = np.full(len(chemical_symbols), -1), np.empty(0, int)
+        self._elements_and_w: tuple[Any, Any] = None, None
 
     def expand(self, numbers: np.ndarray, pairs: Pairs) -> Expansion:
         """Compute the features of atoms with these atomic numbers (N,) and these pairs."""
-        element_indices, elements, weights = self._cached_weights
+        slots = self.slots(numbers, pairs)
+        return Expansion(pairs, slots.moments, len(numbers), partial(self.invariants, slots))
+
+    def slots(self, numbers: np.ndarray, pairs: Pairs) -> Slots:
+        """Sum the moments B over the pairs."""
+        element_indices, elements = self._elements_met
         if element_indices[numbers].min() < 0:
             elements = np.union1d(elements, numbers)
-            element_indices, weights = self._cache_weights_of(elements)
+            element_indices = np.full(len(chemical_symbols), -1)
+            element_indices[elements] = np.arange(len(elements))
+            self._elements_met = element_indices, elements
         pair_slots, slot_starts, slot_atoms, slot_matrices = _assign_slots(
             pairs.ends, element_indices[numbers], len(elements)
         )
         kinds, table = self.table.lookup(numbers)
         b = Moments(Pairs(pair_slots, pairs.vectors), kinds[slot_atoms], table, self.table.spacing)
+        return Slots(b, slot_starts, slot_matrices, elements)
 
-        def invariants_of(atoms: slice) -> LearnedInvariants:
-            starts = slot_starts[atoms.start : atoms.stop + 1]
-            return LearnedInvariants(self, b.values, starts, slot_matrices, weights, elements)
-
-        return Expansion(pairs, b, len(numbers), invariants_of)
-
-    def _cache_weights_of(self, elements: np.ndarray) -> tuple[np.ndarray, Any]:
-        """Compute W for all ordered pairs of these elements; return their indices, and W."""
-        element_indices = np.full(len(chemical_symbols), -1)
-        element_indices[elements] = np.arange(len(elements))
-        central = np.repeat(elements, len(elements))
-        neighbor = np.tile(elements, len(elements))
-        weights = self._with_transpose(self.weights_of(central, neighbor))
-        self._cached_weights = element_indices, elements, weights
-        return element_indices, weights
+    def invariants(
+        self, slots: Slots, atoms: slice, messages: tuple[np.ndarray, np.ndarray] | None = None
+    ) -> LearnedInvariants:
+        """Compute the features of a slice of the atoms; see `LearnedInvariants`."""
+        elements, w = self._elements_and_w
+        if elements is not slots.elements:
+            elements = slots.elements
+            central = np.repeat(elements, len(elements))
+            neighbor = np.tile(elements, len(elements))
+            w = self._with_transpose(self._weights.of_pairs(central, neighbor))
+            self._elements_and_w = elements, w
+        return LearnedInvariants(self, slots, atoms, w, messages)
 
     def _with_transpose(self, matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Lay matrices out for the forward pass, and their transposes for the backward pass."""
@@ -122,9 +142,9 @@ class LearnedBasis:
 class LearnedInvariants:
     """The learned features of some atoms, with their derivatives. It follows `Invariants`.
 
-    ``b`` holds the slots of the whole structure. ``slot_starts`` holds the first slot of each of
-    these atoms, and the end of the last. ``slot_matrices`` picks each slot's W among the
-    ``weights``, which are W and its transpose for all ordered pairs of the ``elements``.
+    ``weights`` are W and its transpose for all ordered pairs of the elements. ``messages`` are two
+    arrays (atoms, orders², channels): what these atoms have received, and a place for the energy's
+    derivative by that.
 
     Each pass keeps its intermediate arrays, because `weight_gradients` needs them.
     """
@@ -132,33 +152,39 @@ class LearnedInvariants:
     def __init__(
         self,
         basis: LearnedBasis,
-        b: np.ndarray,
-        slot_starts: np.ndarray,
-        slot_matrices: np.ndarray,
+        slots: Slots,
+        atoms: slice,
         weights: tuple[np.ndarray, np.ndarray],
-        elements: np.ndarray,
+        messages: tuple[np.ndarray, np.ndarray] | None,
     ) -> None:
         self._basis = basis
-        self._slots = (slot_starts, slot_matrices)
-        self.elements = elements
+        self._slots = slots.starts[atoms.start : atoms.stop + 1], slots.matrices
+        self.elements = slots.elements
         self._w_and_u, self._transposed_w_and_u = zip(weights, basis.mixing, strict=True)
-        self._count = len(slot_starts) - 1
-        self._dtype = b.dtype
-        self._b_a_m, self.features = self._forward_pass(b, None)
+        self._count = atoms.stop - atoms.start
+        self._dtype = slots.moments.dtype
+        received = messages[0] if messages else None
+        self._by_received = messages[1] if messages else None
+        self._b_a_m, self.features = self._forward_pass(slots.moments.values, received, None)
 
-    def backpropagate(self, gradient: np.ndarray, by_moment: np.ndarray) -> None:
-        """Turn ∂E/∂features into ∂E/∂B, and write it to these atoms' slots of ``by_moment``."""
+    def backpropagate(self, gradient: np.ndarray, by_moment: np.ndarray, add: bool = False) -> None:
+        """Turn ∂E/∂features into ∂E/∂B, and write or ``add`` it to these atoms' ``by_moment``."""
         self._energy_by_features = np.ascontiguousarray(gradient, self._dtype)
-        self._energy_by_a_m = self._backward_pass(self._energy_by_features, None, None, by_moment)
+        by_a, by_m = self._backward_pass(self._energy_by_features, None, None, by_moment, add)
+        self._energy_by_a_m = by_a, by_m
+        if self._by_received is not None:
+            self._by_received[:] = by_a[:, :, self._basis.channels :]
 
-    def feature_changes(self, moment_changes: np.ndarray) -> np.ndarray:
-        """Return the first-order change of the features for a change of B."""
+    def feature_changes(
+        self, moment_changes: np.ndarray, received_changes: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Return the first-order change of the features for a change of B and of the messages."""
         _, _, m = self._b_a_m
-        self._changes_of_b_a_m, changes = self._forward_pass(moment_changes, m)
+        self._changes_of_b_a_m, changes = self._forward_pass(moment_changes, received_changes, m)
         return changes
 
-    def weight_gradients(self, change: np.ndarray, pushed: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return the derivatives of a training loss by W and by U, for all atoms of an expansion.
+    def weight_gradients(self, change: np.ndarray, pushed: bool) -> tuple[np.ndarray, ...]:
+        """Return a training loss's derivatives by W, by U and by the messages, for all atoms.
 
         ``change`` (N, F) is the loss's derivative by the features. Set ``pushed`` if the loss also
         depends on forces or stress. That part of the loss is taken to be the product of two arrays:
@@ -170,26 +196,32 @@ class LearnedInvariants:
             loss_by_a_m = self._backward_pass(loss_by_features, self._energy_by_features, m_change)
             passes = [(self._b_a_m, loss_by_a_m), (self._changes_of_b_a_m, self._energy_by_a_m)]
         else:
-            passes = [(self._b_a_m, self._backward_pass(loss_by_features, None, None))]
+            loss_by_a_m = self._backward_pass(loss_by_features, None, None)
+            passes = [(self._b_a_m, loss_by_a_m)]
         by_w, by_u = map(self._zero_gradient, self._w_and_u)
         slot_starts, slot_matrices = self._slots
         atoms = np.arange(self._count)
         slot_atoms = np.repeat(atoms, np.diff(slot_starts))
         atom_matrices = np.zeros_like(atoms)  # all atoms share one U
         for (b, a, _), (by_a, by_m) in passes:
-            _add_outer_products(b, by_a, slot_atoms, slot_matrices, by_w)
-            _add_outer_products(a, by_m, atoms, atom_matrices, by_u)
-        return by_w, by_u[0]
+            add_outer_products(b, by_a, slot_atoms, slot_matrices, by_w)
+            add_outer_products(a, by_m, atoms, atom_matrices, by_u)
+        return by_w, by_u[0], loss_by_a_m[0][:, :, self._basis.channels :].copy()
 
     def _zero_gradient(self, matrices: np.ndarray) -> np.ndarray:
         """Return zeros in the shape that these matrices had before `in_panels`."""
         count, orders, panels, inner, panel_width = matrices.shape
         return aligned_zeros((count, orders, inner, panels * panel_width), self._dtype)
 
-    def _forward_pass(self, b: np.ndarray, base_m: np.ndarray | None) -> tuple[Any, np.ndarray]:
+    def _forward_pass(
+        self, b: np.ndarray, received: np.ndarray | None, base_m: np.ndarray | None
+    ) -> tuple[Any, np.ndarray]:
         """Return (B, A, M) and the features, or with ``base_m`` their changes around that M."""
         basis = self._basis
-        a, m = self._empty_a_and_m(self._count, b.shape[1])
+        a = aligned_array((self._count, b.shape[1], basis.channels_of_a), self._dtype)
+        m = aligned_array((self._count, b.shape[1], basis.channels_of_m), self._dtype)
+        if received is not None:
+            a[:, :, basis.channels :] = received
         # ``terms[0]`` holds the first term of each path, and then the end of the last.
         paths = len(basis.terms[0]) - 1
         features = aligned_array((self._count, paths * basis.channels), self._dtype)
@@ -202,19 +234,18 @@ class LearnedInvariants:
         by_feature_changes: np.ndarray | None,
         m_change: np.ndarray | None,
         by_b: np.ndarray | None = None,
+        add: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the derivatives by A and M, and fill ``by_b`` if it is given; see `_backward`."""
-        b, _, m = self._b_a_m
+        b, a, m = self._b_a_m
         # When B is overwritten, no training step follows, so one atom's arrays can serve for all.
-        atoms_to_keep = 1 if by_b is b else self._count
-        by_a, by_m = self._empty_a_and_m(atoms_to_keep, m.shape[1])
+        atoms_of_m = 1 if by_b is b else self._count
+        atoms_of_a = atoms_of_m if self._by_received is None else self._count
+        by_m = aligned_array((atoms_of_m, *m.shape[1:]), self._dtype)
+        by_a = aligned_array((atoms_of_a, *a.shape[1:]), self._dtype)
         layout = *self._slots, *self._transposed_w_and_u, self._basis.terms
-        _backward(m, by_features, by_feature_changes, m_change, *layout, by_m, by_a, by_b)
+        _backward(m, by_features, by_feature_changes, m_change, *layout, by_m, by_a, by_b, add)
         return by_a, by_m
-
-    def _empty_a_and_m(self, atoms: int, rows: int) -> list[np.ndarray]:
-        widths = self._basis.channels, self._basis.mixed_channels
-        return [aligned_array((atoms, rows, width), self._dtype) for width in widths]
 
 
 @compiled
@@ -266,15 +297,17 @@ def _backward(
     by_m: np.ndarray,
     by_a: np.ndarray,
     by_b: np.ndarray | None,
+    add: bool,
 ) -> None:
     """Fill the derivatives by M, A and B of the sum of ``by_features`` times the features.
 
     With an ``m_change``, the sum also holds ``by_feature_changes`` times the resulting change of
-    the features. If ``by_m`` and ``by_a`` have room for one atom only, all atoms use it in turn.
+    the features. If ``by_m`` or ``by_a`` has room for one atom only, all atoms use it in turn.
+    With ``add``, the derivative by B is added to what ``by_b`` holds.
     """
     orders = w_transposed.shape[1]
     rows = m.shape[1]
-    add = np.bool_(False)
+    no = np.bool_(False)
     rows_per_order = 2 * np.arange(orders) + 1
     atom_size = rows * m.shape[2]
     for atom in range(len(m)):
@@ -283,8 +316,8 @@ def _backward(
             store(by_m, offset, broadcast(m, 0.0))
         arrays = by_features, by_feature_changes, m_change, by_m, (place - atom) * atom_size
         product_gradients(atom, m, by_features.shape[1], terms, arrays)
-        first_row = place * rows
-        multiply(by_m, first_row, u_transposed, np.int64(0), rows_per_order, by_a, first_row, add)
+        first_row = atom % len(by_a) * rows
+        multiply(by_m, place * rows, u_transposed, np.int64(0), rows_per_order, by_a, first_row, no)
         if by_b is not None:
             for slot in range(slot_starts[atom], slot_starts[atom + 1]):
                 first_matrix = slot_matrices[slot] * orders
@@ -338,7 +371,7 @@ def _assign_slots(ends: np.ndarray, kinds: np.ndarray, element_count: int) -> An
 
 
 @compiled
-def _add_outer_products(
+def add_outer_products(
     inputs: np.ndarray,
     by_outputs: np.ndarray,
     output_of: np.ndarray,
@@ -365,7 +398,7 @@ def _add_outer_products(
                     for row in range(order * order, (order + 1) * (order + 1)):
                         source = (item * orders * orders + row) * inner + start
                         output_row = output_of[item] * orders * orders + row
-                        by_output = load(by_outputs, output_row * outer + column)
+                        by_output = load(by_outputs, output_row * by_outputs.shape[2] + column)
                         sum0 = sum0 + by_output * scalar(inputs, source)
                         sum1 = sum1 + by_output * scalar(inputs, source + 1)
                         sum2 = sum2 + by_output * scalar(inputs, source + 2)

@@ -138,7 +138,7 @@ def solid_harmonics(
 
 
 @inlined
-def _locate(vectors: np.ndarray, pair: int, spacing: float, intervals: int) -> Any:
+def locate(vectors: np.ndarray, pair: int, spacing: float, intervals: int) -> Any:
     """Return the table's interval for a pair, its place t in it from 0 to 1, and (dt/dr) / r."""
     r = math.sqrt(vectors[pair, 0] ** 2 + vectors[pair, 1] ** 2 + vectors[pair, 2] ** 2)
     place = r * (1 / spacing)
@@ -147,7 +147,7 @@ def _locate(vectors: np.ndarray, pair: int, spacing: float, intervals: int) -> A
 
 
 @inlined
-def _radial_piece(table: np.ndarray, piece: int, t: Any) -> Any:
+def radial_piece(table: np.ndarray, piece: int, t: Any) -> Any:
     """Return the value of one quintic piece at t, and its derivative by t, by Horner's rule."""
     step = lanes(table)
     offset = piece * QUINTIC_COEFFICIENTS * step
@@ -197,11 +197,11 @@ def _add_moments(n: int, shift: Any, pair_data: Any) -> Any:
     table, piece_i, piece_j, blocks, t, harmonics, lane, out, i, j = pair_data
     step = lanes(table)
     sign = 1.0 - 2.0 * (n % 2)  # (-1)^n, since j sees i along -d
-    radial_j, slope_j = _radial_piece(table, piece_j + n * blocks, t)
+    radial_j, slope_j = radial_piece(table, piece_j + n * blocks, t)
     radial_i = radial_j
     slope_i = slope_j
     if piece_i != piece_j:  # the atoms are of different elements
-        radial_i, slope_i = _radial_piece(table, piece_i + n * blocks, t)
+        radial_i, slope_i = radial_piece(table, piece_i + n * blocks, t)
     radial_i = radial_i * sign
     slope_i = slope_i * sign
     for row in range(n * n, (n + 1) * (n + 1)):
@@ -247,7 +247,7 @@ def _add_gradients(n: int, sums: Any, pair_data: Any) -> Any:
         sx = sx + weight * scalar(harmonics, offset + step)
         sy = sy + weight * scalar(harmonics, offset + 2 * step)
         sz = sz + weight * scalar(harmonics, offset + 3 * step)
-    value, slope = _radial_piece(table, piece + n * blocks, t)
+    value, slope = radial_piece(table, piece + n * blocks, t)
     return sums[0] + sx * value, sums[1] + sy * value, sums[2] + sz * value, sums[3] + s * slope
 
 
@@ -275,7 +275,7 @@ def moments(
             solid_harmonics(vectors, pair, orders, harmonics, shifts is not None)
         i = ends[pair, 0]
         j = ends[pair, 1]
-        interval, place, t_rate = _locate(vectors, pair, spacing, intervals)
+        interval, place, t_rate = locate(vectors, pair, spacing, intervals)
         t = broadcast(table, place)
         piece_i = (scalar(kinds, i) * intervals + interval) * orders * blocks
         piece_j = (scalar(kinds, j) * intervals + interval) * orders * blocks
@@ -329,7 +329,7 @@ def pair_gradients(
             solid_harmonics(vectors, pair, orders, harmonics, True)
         i = ends[pair, 0]
         j = ends[pair, 1]
-        interval, place, t_rate = _locate(vectors, pair, spacing, intervals)
+        interval, place, t_rate = locate(vectors, pair, spacing, intervals)
         t = broadcast(table, place)
         piece_i = (scalar(kinds, i) * intervals + interval) * orders * blocks
         piece_j = (scalar(kinds, j) * intervals + interval) * orders * blocks

@@ -16,6 +16,7 @@ import numpy as np
 from ase import Atoms
 
 from ase_uq.lammps.domain import Domain
+from ase_uq.lammps.ghosts import DomainGhosts
 from ase_uq.lammps.halo import Halo
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.structures.neighbors import forces_and_virials
@@ -47,6 +48,7 @@ class DividedCell(Signals):
         model: CalibratedModel,
         latents: np.ndarray,
         gradients: np.ndarray,
+        coulomb_forces: np.ndarray | float,
     ) -> None:
         self._ranks = ranks
         self._domain = domain
@@ -56,8 +58,9 @@ class DividedCell(Signals):
         self._halo = Halo(ranks, ids, domain.border_mask(self._pairs))
         # LAMMPS adds up the forces on ghosts only after the pair style has returned.
         forces = forces_and_virials(*self._pairs, gradients, rows)[0][: len(ids)]
+        forces = self.joined(self._halo.summed(forces)) + coulomb_forces
         # The energy of 0.0 is a placeholder.
-        predictions = [Prediction(0.0, latents, self.joined(self._halo.summed(forces)))]
+        predictions = [Prediction(0.0, latents, forces)]
         training = model.calibration.training
         # This is the number of nearest training latents that a distance is averaged over.
         neighbors = model.settings.neighbors
@@ -87,7 +90,8 @@ class DividedCell(Signals):
     def means_by(self, potential: Potential) -> np.ndarray:
         """Return the mean latent vector (1, D) of the whole cell in another model."""
         model = potential.model  # type: ignore[attr-defined]
-        latents = model.forward(self._domain.numbers, self._domain.pairs).latents
+        ghosts = DomainGhosts(self._ranks, self._domain, self._ids) if model.has_messages else None
+        latents = model.forward(self._domain.numbers, self._domain.pairs, ghosts=ghosts).latents
         return self.averages(self.joined(latents))
 
     @cached_property

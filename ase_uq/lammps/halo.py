@@ -6,9 +6,12 @@ their values here without any of them holding a list of all atoms.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csc_array
 
 
 class Halo:
@@ -39,21 +42,14 @@ class Halo:
 
     def summed(self, values: np.ndarray) -> np.ndarray:
         """Return for each row the sum of the values (R, ...) of all its copies."""
-        return self._combined(values, np.add, 0)
+        return self._combined(values, _sums_by_slot)
 
     def lowest(self, values: np.ndarray) -> np.ndarray:
         """Return for each row the minimum of the integers (R,) of all its copies."""
-        return self._combined(values, np.minimum, np.iinfo(values.dtype).max)
+        return self._combined(values, _minima_by_slot)
 
-    def _combined(self, values: np.ndarray, operation: np.ufunc, identity: int) -> np.ndarray:
+    def _combined(self, values: np.ndarray, reduced: Callable[..., np.ndarray]) -> np.ndarray:
         """Reduce on this rank, send the shared results to be reduced, and take the answers back."""
-
-        def reduced(slots: np.ndarray, count: int, rows: np.ndarray) -> np.ndarray:
-            out = np.full((count, *values.shape[1:]), identity, dtype=values.dtype)
-            for column in np.ndindex(values.shape[1:]):  # ufunc.at is fast only on flat arrays
-                operation.at(out[:, *column], slots, rows[:, *column])
-            return out
-
         totals = reduced(self._slot_of_row, self._slot_count, values)
         if self._ranks is not None:
             outgoing = [totals[slots] for slots in self._slots_for_rank]
@@ -63,3 +59,18 @@ class Halo:
             answers = self._ranks.alltoall(replies)
             totals[np.concatenate(self._slots_for_rank)] = np.concatenate(answers)
         return totals[self._slot_of_row]
+
+
+def _sums_by_slot(slots: np.ndarray, count: int, rows: np.ndarray) -> np.ndarray:
+    """Add up the rows (R, ...) that have the same slot, for each of ``count`` slots."""
+    ones = np.ones(len(slots), rows.dtype)
+    by_slot = csc_array((ones, slots, np.arange(len(slots) + 1)), shape=(count, len(slots)))
+    flat_rows = rows.reshape(len(rows), math.prod(rows.shape[1:]))
+    return (by_slot @ flat_rows).reshape(count, *rows.shape[1:])
+
+
+def _minima_by_slot(slots: np.ndarray, count: int, rows: np.ndarray) -> np.ndarray:
+    """Return the lowest of the integers (R,) that have the same slot, for ``count`` slots."""
+    out = np.full(count, np.iinfo(rows.dtype).max, rows.dtype)
+    np.minimum.at(out, slots, rows)
+    return out

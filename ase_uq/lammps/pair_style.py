@@ -31,11 +31,15 @@ from ase_uq.lammps.cell import (
     total_charge,
 )
 from ase_uq.lammps.domain import Domain
+from ase_uq.lammps.electrostatics import add_forces, coulomb_of_rank
+from ase_uq.lammps.ghosts import DomainGhosts
 from ase_uq.lammps.overflow import FIXED_IN_VERSION, add_spare_rows
 from ase_uq.lammps.ranks import CollectiveError, communicator
-from ase_uq.lammps.virial import PulayVirial
+from ase_uq.lammps.virial import FurtherVirial
 from ase_uq.lammps.watch import STOP_FILE_STEMS, Watch
 from ase_uq.potentials.base import REACH
+from ase_uq.potentials.coulomb import Coulomb
+from ase_uq.potentials.gmp_snn.charges import LearnedCharges
 from ase_uq.potentials.gmp_snn.potential import GMPPotential
 from ase_uq.storage.files import PathLike, check_folder
 from ase_uq.structures.electronic_state import State, spin_info
@@ -174,10 +178,10 @@ class PairStyle:
             self._use_model(*watch.learning.latest_model())
         else:
             self._use_model(calculator, round_number=0)
-        # The Pulay stress is a constant part of the training stresses that no force carries. A
-        # model that learns may come to have one in the middle of a run.
-        needs_virial = self._model.pulay or (watch and watch.learning)
-        self._pulay_virial = PulayVirial(lmp) if needs_virial else None
+        # A Pulay stress and a Coulomb sum each have a virial that no force carries. A model that
+        # learns may come to have either in the middle of a run.
+        needs_virial = self._model.pulay or self._model.charges or (watch and watch.learning)
+        self._further_virial = FurtherVirial(lmp) if needs_virial else None
 
     @property
     def outcome(self) -> Outcome | None:
@@ -204,6 +208,9 @@ class PairStyle:
             self._ranks.Abort(1)
 
     def _use_model(self, calculator: UncertainCalculator, round_number: int) -> None:
+        obstacle = _why_not_in_lammps(calculator.potential)
+        if obstacle:  # a model that learns may come to have one
+            raise CollectiveError(obstacle)
         self._calculator = calculator
         self._model = replace(calculator.potential.model, dtype=self._dtype)  # type: ignore[attr-defined]
         self._lmp.set_internal_variable("ase_uq_model", float(round_number))
@@ -226,10 +233,15 @@ class PairStyle:
         is_real_step = begins_run or steps_advanced > 0
         needs_bars_now = begins_run or has_other_atoms or self.outcome is not None
         with_bars = self.every is not None and (needs_bars_now or step % self.every == 0)
-        energies, gradients = self._evaluated(domain, step, with_bars, is_real_step)
-        if self._pulay_virial:
-            self._pulay_virial.set(self._model.pulay)
+        results = self._evaluated(domain, absent, step, with_bars, is_real_step)
+        energies, gradients, coulomb = results
         energies = energies[: domain.count]
+        of_charges: np.ndarray | float = 0.0
+        if coulomb:
+            energies = energies + coulomb.energies
+            of_charges = add_forces(lmp, self._ranks, coulomb)
+        if self._further_virial:
+            self._further_virial.set(self._model.pulay, of_charges)
         # ``stored`` is the calibration. Its offsets, in eV by element, move the energies to the
         # zero of the reference method.
         stored = self._calculator.model.stored
@@ -243,24 +255,38 @@ class PairStyle:
             data.update_pair_forces(domain.as_listed(gradients))
 
     def _evaluated(
-        self, domain: Domain, step: int, with_bars: bool, guarded: bool, may_learn: bool = True
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the atoms' energies in eV and the pair gradients (P, 3) in eV/Å.
+        self,
+        domain: Domain,
+        absent: np.ndarray,
+        step: int,
+        with_bars: bool,
+        guarded: bool,
+        may_learn: bool = True,
+    ) -> tuple[np.ndarray, np.ndarray, Coulomb | None]:
+        """Return the atoms' energies in eV, the pair gradients (P, 3) in eV/Å and any Coulomb term.
 
         A step that has bars and is ``guarded`` goes before the guard. At an objection, the model
         learns and the step is evaluated once more, or else the run is stopped.
         """
-        energies, latents, gradients = self._model.pair_gradients(
-            domain.numbers, domain.pairs, atom_weights=domain.energy_weights
+        model = self._model
+        ghosts = None
+        if model.has_messages:
+            ghosts = DomainGhosts(self._ranks, domain, per_atom(self._lmp, "id", domain.total))
+        energies, latents, gradients = model.pair_gradients(
+            domain.numbers, domain.pairs, atom_weights=domain.energy_weights, ghosts=ghosts
         )
+        coulomb = None
+        if model.charges:
+            coulomb = coulomb_of_rank(self._lmp, self._ranks, domain, absent, model)
+        results = energies, gradients, coulomb
         if not with_bars:
-            return energies, gradients
+            return results
         local = LocalAtoms.of(self._lmp, domain, step)
         watch = self._watch
         local.atoms.info = self._electronic_state(domain)
-        bars = self._bars(domain, local, latents[: domain.count], gradients)
+        bars = self._bars(domain, local, latents[: domain.count], gradients, coulomb)
         if not (watch and guarded):
-            return energies, gradients
+            return results
         passes = watch.passes(self._calculator, local, bars)
         if not passes and watch.learning and may_learn:
             limits = watch.limits(self._calculator, local)
@@ -269,13 +295,15 @@ class PairStyle:
             calculator, round_number = watch.learning.latest_model()
             if calculator.calibrated:
                 self._use_model(calculator, round_number)
-            return self._evaluated(domain, step, with_bars=True, guarded=True, may_learn=False)
+            return self._evaluated(
+                domain, absent, step, with_bars=True, guarded=True, may_learn=False
+            )
         self._lmp.set_internal_variable("ase_uq_stop", float(not passes))
         if not passes:
             watch.stop(self._calculator, local)
             if watch.ends_all_runs:
                 self._lmp.force_timeout()
-        return energies, gradients
+        return results
 
     def _electronic_state(self, domain: Domain) -> State:
         """Return ``info`` with the charge of the cell, and the spin of the model's data."""
@@ -288,12 +316,18 @@ class PairStyle:
         return info
 
     def _bars(
-        self, domain: Domain, local: LocalAtoms, latents: np.ndarray, gradients: np.ndarray
+        self,
+        domain: Domain,
+        local: LocalAtoms,
+        latents: np.ndarray,
+        gradients: np.ndarray,
+        coulomb: Coulomb | None,
     ) -> Bars:
         """Compute the error bars, and store the per-atom ones in LAMMPS for its dumps."""
         model = self._calculator.model
         ids = per_atom(self._lmp, "id", domain.total)
-        cell = DividedCell(self._ranks, domain, ids, local.atoms, model, latents, gradients)
+        results = latents, gradients, coulomb.forces if coulomb else 0.0
+        cell = DividedCell(self._ranks, domain, ids, local.atoms, model, *results)
         bars = model.bars_of(cell)
         self.uncertainty = bars.uncertainty.item()
         for name in DUMP_COLUMNS:
@@ -332,6 +366,9 @@ def check_model(
             f"only a GMPPotential runs in LAMMPS, and this is a {type(potential).__name__}. "
             + STUDENT_ADVICE.format(base="MODEL")
         )
+    obstacle = _why_not_in_lammps(potential)
+    if obstacle:
+        raise InputError(obstacle)
     if every is not None:
         check_counts(every=every, most=LONGEST_BAR_INTERVAL)
     if guard and every is None:
@@ -346,6 +383,21 @@ def check_model(
             raise InputError(f"{symbol!r} is no element")
         if atomic_numbers[symbol] not in potential.model.elements:
             raise InputError(f"the model was not trained on {symbol}")
+
+
+def _why_not_in_lammps(potential: Any) -> str:
+    """Say which part of a built-in potential cannot run in LAMMPS, or return "" if all can."""
+    if potential.model.states:
+        return (
+            "this model knows several charges or spins, and LAMMPS cannot tell it which is meant. "
+            "Use ase-uq md, or train a model on the data of one state"
+        )
+    if isinstance(potential.model.charges, LearnedCharges):
+        return (
+            "this model has learned charges, which do not run in LAMMPS. Use ase-uq md, or train "
+            "it with fixed charges or none (--charges)"
+        )
+    return ""
 
 
 def check_version(lmp: Any) -> None:

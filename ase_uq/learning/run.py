@@ -47,6 +47,7 @@ from ase_uq.potentials.base import Potential, Supplied, Trainable
 from ase_uq.potentials.registry import rebuilt
 from ase_uq.reference.checks import Judge
 from ase_uq.reference.jobs import Job
+from ase_uq.structures.electronic_state import check_one_state, shared_state
 from ase_uq.structures.identity import structure_keys
 from ase_uq.uncertainty.calibrating import mask_without_copies
 from ase_uq.uncertainty.conformal.quantile import scores_needed
@@ -141,6 +142,15 @@ class Run:
         """Whether the first model was trained on the user's labels, and came without them."""
         was_trained = self.first.calibrated and not self.first.potential.needs_offsets
         return was_trained and not self.folder.initial[TRAINING]
+
+    def check_states(self, **sets: Sequence[Atoms]) -> None:
+        """Refuse structures, in sets named for the message, of a state that it cannot learn."""
+        potential = self.model.potential
+        # The structures that stand in for missing data would get the new state, and wrong labels.
+        if potential.learns_states and not self.lacks_its_data:
+            return
+        if potential.geometry_only or (potential.electronic_state and potential.learns_states):
+            check_one_state(potential.electronic_state, **sets)
 
     @property
     def memory(self) -> Memory | None:
@@ -514,6 +524,10 @@ class Run:
         grouping: Grouping | None,
     ) -> None:
         """Calibrate the model in place, if it can score enough distinct structures."""
+        state = model.potential.electronic_state
+        if state and model.potential.learns_states:
+            # A new charge or spin can calibrate only once a label of it has been trained on.
+            calibration = [atoms for atoms in calibration if shared_state(state, [atoms])]
         known = model.potential.elements
         usable = calibration
         if known is not None and model.settings.unseen_elements == "infinite":

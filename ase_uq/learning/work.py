@@ -38,7 +38,6 @@ from ase_uq.potentials.base import Supplied
 from ase_uq.reference.checks import Judge
 from ase_uq.reference.same_oracle import same_oracle
 from ase_uq.runtime.sizes import check_sizes
-from ase_uq.structures.electronic_state import check_one_state
 
 ROUNDS_PER_PLOT = 25
 """MD and searches redraw the learning curve this rarely, since that takes longer than a round."""
@@ -139,9 +138,7 @@ class Work:
             with naming(f"starting frame {index}"):
                 check_can_be_labelled(atoms, self.run.max_atoms)
                 self.store.labelling.check_covers(atoms)
-        potential = self.run.model.potential
-        if starts and potential.geometry_only:
-            check_one_state(potential.electronic_state, starting=starts)
+        self.run.check_states(starting=starts)
 
     @contextmanager
     def on(self, task: str, asks_oracle: bool = True) -> Iterator[None]:

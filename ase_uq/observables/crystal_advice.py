@@ -50,6 +50,6 @@ def advice(rows: Mapping[str, Estimate], lattice_count: int, elastic_count: int)
         labels += ADVICE.labels_per_constant * elastic_count
     labels += ADVICE.defect_labels * sum(unit in ("eV", "J/m²") for unit in units)
     return (
-        f"Too uncertain to use (over {limits}): {', '.join(uncertain)}. With an oracle (--oracle), "
+        f"Too uncertain to use (over {limits}): {'; '.join(uncertain)}. With an oracle (--oracle), "
         f"about {labels} labels would settle {'them' if len(uncertain) > 1 else 'it'}."
     )

@@ -52,7 +52,10 @@ class CrystalResponse:
         """The model's values of the `Crystal.elastic_names`, in GPa."""
 
     def signals(self, partner: Potential | None) -> np.ndarray:
-        """Return each row's error from the pair potential, and its gap to a partner: (R, 2)."""
+        """Return each row's near error from the pair potential, and its gap to a partner.
+
+        The result has the shape (R, 2).
+        """
         cells = [self._crystal.atoms, *self._cells.values()]
         errors = PairErrors(self._calc.model)
         errors.measure([self._crystal.atoms])

@@ -123,10 +123,10 @@ class SumBars:
             return undetermined.size, "the data bound the composition or the fragments only loosely"
         return bar, reason
 
-    def signals(self, weights: np.ndarray, partner: Potential | None) -> tuple[float, float]:
-        """Return the sum's error in eV from the pair potential, and its gap to a partner."""
-        gap = abs(weights @ self._gaps(partner)) if partner else 0.0
-        return float(np.linalg.norm(weights @ self._pair_loadings)), float(gap)
+    def signals(self, weights: np.ndarray, partner: Potential | None) -> tuple[float, float, float]:
+        """Return the sum's near and far error from the pair potential, and its gap, all in eV."""
+        near, far = (float(np.linalg.norm(weights @ part)) for part in self._pair_loadings)
+        return near, far, float(abs(weights @ self._gaps(partner))) if partner else 0.0
 
     def _by_posterior(self, weights: np.ndarray) -> tuple[float, str]:
         parts = bar_parts(self._model, self._results, weights)
@@ -155,7 +155,7 @@ class SumBars:
         return ""
 
     @cached_property
-    def _pair_loadings(self) -> np.ndarray:
+    def _pair_loadings(self) -> tuple[np.ndarray, np.ndarray]:
         return PairErrors(self._model).loadings(self._results.frames)
 
     def _gaps(self, partner: Potential) -> np.ndarray:

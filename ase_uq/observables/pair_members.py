@@ -19,7 +19,7 @@ from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.structures.geometry import changes_between, geometry_bytes
 from ase_uq.uncertainty.error_mix import ErrorMix
 from ase_uq.uncertainty.model import CalibratedModel
-from ase_uq.uncertainty.pair_errors import Expansion, PairErrors
+from ase_uq.uncertainty.pair_errors import Expansion, PairErrors, PartWeights
 
 Kept = TypeVar("Kept")
 ADDITIVE_RESULTS = ("energy", "energies", "forces", "stress")
@@ -29,7 +29,10 @@ REMEMBERED_ATOMS = 100_000
 EXPANDED_ATOMS = 5000
 """The same for their expansions, which are cheaper to make and far larger."""
 FIRST_ORDER_SHARE = 0.02
-"""Members that give only the first order are this much nearer to the model than the others."""
+"""Members that give only the first order have this share of a whole error."""
+SEARCH_SHARE = 0.1
+"""The same for a function that may relax or search. A whole error could move its result out of
+reach, and a smaller one would be lost in its tolerance."""
 
 
 class _Parts(NamedTuple):
@@ -81,11 +84,11 @@ class PairMember(Potential):
     """The model, with so much of one draw of the pair potential and of the gap to its partner."""
 
     def __init__(
-        self, shared: SharedParts, seed: Sequence[int], pair_share: float, gap_share: float
+        self, shared: SharedParts, seed: Sequence[int], pair_shares: PartWeights, gap_share: float
     ) -> None:
         self._shared = shared
         self._seed = seed
-        self._pair_share = pair_share
+        self._pair_shares = pair_shares
         self._gap_share = gap_share
         self.properties = shared.model.potential.properties
         self.geometry_only = shared.model.potential.geometry_only
@@ -96,8 +99,8 @@ class PairMember(Potential):
         expansion = self._shared.expansion(atoms)
         offsets = self._shared.model.calibration.training.offsets[atoms.numbers]
         terms = [
-            (1, Prediction(offsets.sum(), None, energies=offsets)),
-            (self._pair_share, self._shared.errors.drawn(expansion, self._seed)),
+            (1.0, Prediction(offsets.sum(), None, energies=offsets)),
+            (1, self._shared.errors.drawn(expansion, self._seed, self._pair_shares)),
         ]
         if partner:
             terms += [(self._gap_share, partner), (-self._gap_share, base)]
@@ -119,7 +122,7 @@ class PairMembers:
     """The members of a model without a posterior, with the attributes of `sampling.Members`.
 
     The size of their errors is measured on the ``frames``, or else on the first structure that they
-    meet. With ``first_order``, they lie so near to the model that a result changes linearly.
+    meet. They have this ``share`` of a whole error. With a small one, a result changes linearly.
     """
 
     def __init__(
@@ -129,15 +132,13 @@ class PairMembers:
         count: int,
         seed: int,
         frames: Sequence[Atoms],
-        first_order: bool = False,
+        share: float = 1.0,
     ) -> None:
         self.model = shared.model
         self.alpha = mix.alpha
         self.reason = mix.reason
         shared.errors.measure(frames)
-        self.factor = NormalDist().inv_cdf(1 - self.model.settings.alpha / 2)
-        if first_order:
-            self.factor /= FIRST_ORDER_SHARE
+        self.factor = NormalDist().inv_cdf(1 - self.model.settings.alpha / 2) / share
         self._potentials = []
         for index in range(count):
             # Two members share each draw. To first order, they differ in the sign of the gap, so
@@ -145,9 +146,11 @@ class PairMembers:
             # posterior are.
             draw, is_second = divmod(index, 2)
             sign = -1 if is_second else 1
-            signs = (1, sign) if first_order else (sign, sign * (-1) ** draw)
-            shares = np.multiply(signs, (mix.pair_weight, mix.gap_weight)) / self.factor
-            self._potentials.append(PairMember(shared, (seed, draw), *shares))
+            signs = (1, sign) if share < 1 else (sign, sign * (-1) ** draw)
+            of_pairs, of_gap = np.divide(signs, self.factor)
+            pair_shares = PartWeights(of_pairs * mix.near_weight, of_pairs * mix.far_weight)
+            member = PairMember(shared, (seed, draw), pair_shares, of_gap * mix.gap_weight)
+            self._potentials.append(member)
         self.calculators = list(map(UncertainCalculator, self._potentials))
 
     def energy_shifts(self, frames: Sequence[Atoms], mean_latents: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from ase import Atoms
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
 from ase_uq.observables.differences import bar_parts
+from ase_uq.observables.pair_members import FIRST_ORDER_SHARE, SEARCH_SHARE
 from ase_uq.observables.sampling import (
     depends_on_undetermined_energy,
     members_of,
@@ -127,7 +128,7 @@ def spread_of(
     """Run a function of a calculator on the model and on its members.
 
     The result may be any object. It must not depend on an energy that the data do not determine.
-    A function that relaxes nothing may name the ``kind`` of its quantity; see `members_of`.
+    A function that relaxes nothing may name the ``kind`` of its quantity, and gets the first order.
     """
     return _spread_and_causes(calc, function, members, seed, kind)[0]
 
@@ -153,8 +154,16 @@ def _spread_and_causes(
     # An unknown structure has a new element, charge or spin, and nothing bounds its error.
     if results.bars.unknown.any():
         return Spread(value, (), np.inf, causes[results.bars.unknown.argmax()], alpha), []
-    drawn = members_of(calc, members, seed, frames, kind)
-    variants = list(map(function, drawn.calculators))
+    share = FIRST_ORDER_SHARE if kind else SEARCH_SHARE
+    drawn = members_of(calc, members, seed, frames, kind, share=share)
+    try:
+        variants = list(map(function, drawn.calculators))
+    except Exception as error:
+        error.add_note(
+            "The function worked on the model, and failed on one of its plausible variants. If it "
+            "searches within limits, widen those."
+        )
+        raise
     widening = _widening(model, results)
     reason = drawn.reason
     if widening > PROPAGATION.reported_widening:

@@ -30,7 +30,7 @@ MODULI = ("bulk modulus", "shear modulus")
 LATTICE = "lattice length"
 """The kind of the rows a, b and c, for the weights of their bars."""
 UNSTABLE = "the crystal is elastically unstable"
-"""How the messages about such a crystal begin."""
+"""The words with which messages name such a crystal."""
 Row = tuple[str, Estimate]
 """The name of a row, and its value with a bar."""
 
@@ -176,12 +176,13 @@ def _without_posterior(calc: UncertainCalculator, crystal: Crystal) -> Iterator[
         return
     is_stable = crystal.is_stable(response.elastic)
     signals = response.signals(ErrorMix.of(calc.model, None).partner)
-    for (name, row), (of_pairs, gap) in zip(rows.items(), signals, strict=True):
+    # The moduli and the lattice are covered without the far error, so it is not computed for them.
+    for (name, row), (near, gap) in zip(rows.items(), signals, strict=True):
         if not is_stable and name not in crystal.elastic_names:
-            yield name, replace(row, reason=f"{UNSTABLE}, so nothing holds this value")
+            yield name, replace(row, reason=f"with this model {UNSTABLE}, so nothing bounds this")
             continue
         mix = ErrorMix.of(calc.model, LATTICE if name in ("a", "b", "c") else name)
         yield (
             name,
-            replace(row, uncertainty=mix.bar(of_pairs, gap), reason=mix.reason, alpha=mix.alpha),
+            replace(row, uncertainty=mix.bar(near, 0.0, gap), reason=mix.reason, alpha=mix.alpha),
         )

@@ -200,17 +200,18 @@ def members_of(
     frames: Sequence[Atoms] = (),
     kind: str | None = None,
     widening: float = 1.0,
+    share: float = 1.0,
 ) -> Members | PairMembers:
     """Return the members of any model, or raise an error that says why it has none.
 
-    Without a posterior, they are made for structures like the ``frames``. If the ``kind`` of
-    quantity is named, they give its first order. The ``widening`` is that of `Members`.
+    Without a posterior, they are made for structures like the ``frames``, with the weights of this
+    ``kind`` of quantity and this ``share`` of a whole error. The ``widening`` is that of `Members`.
     """
     model = model_with_members(calc, count)
     if model.calibration.posterior is not None:
         return Members(calc, count, seed, widening)
     mix = ErrorMix.of(model, kind)
-    return PairMembers(SharedParts(model, mix.partner), mix, count, seed, frames, bool(kind))
+    return PairMembers(SharedParts(model, mix.partner), mix, count, seed, frames, share)
 
 
 def _opposite_pairs(pairs: int, width: int, seed: int) -> np.ndarray:

@@ -201,6 +201,10 @@ class Potential(ABC):
     """`structure_keys` of its training set, if known, so that calibration can refuse them."""
     electronic_state: dict[str, Any] | None = None
     """The charge and spin of its training set, if it is only good for those."""
+    learns_states: bool = False
+    """True if it can be trained on several charges and spins, although it may know only one yet."""
+    long_range: str = ""
+    """What its long-range electrostatics are made of, in words, if it is known to have any."""
     deviation_properties: tuple[str, ...] = ()
     """Which of ``energy_deviation``, ``force_deviation`` and ``confidence`` `deviations` gives."""
     backend: ClassVar[str | None] = None
@@ -254,6 +258,14 @@ class Potential(ABC):
     def extra_property(self, name: str, atoms: Atoms) -> Any:
         """Return a listed property that `predict` left out to save time, or None."""
         return None
+
+    def foreign_state(self, atoms: Atoms) -> str | None:
+        """If it was trained on several charges or spins, say why not on this one, or give None."""
+        return None
+
+    def optional_parts(self) -> dict[str, Any]:
+        """Describe, in JSON types, the parts that the data or the user have added to it."""
+        return {}
 
     def judged_atoms(self, atoms: Atoms) -> np.ndarray:
         """Return the mask (N,) of the atoms whose forces count when errors are judged."""

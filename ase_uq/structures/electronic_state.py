@@ -1,8 +1,8 @@
 """The total charge and the spin that a structure states, and comparing them between structures.
 
-A model that sees only the geometry, as the built-in potential (GMP) does, holds for one charge and
-spin state. So training refuses data that mix states, and the error bars flag a structure in a
-state that the data did not have.
+A model that sees only the geometry holds for one charge and spin state, and refuses data that mix
+states. The built-in potential takes the state as an input if its data hold several. With any model,
+the error bars flag a structure in a state that the data did not have.
 
 The spin may be stated in three ways: as a "multiplicity", as the "total magnetic moment" of the
 initial moments, or as a "spin", which programs use for 2S + 1, for 2S and for S.
@@ -44,10 +44,68 @@ def check_one_state(
                 expected, origin = first.setdefault(quantity, (value, place))
                 if value != expected:
                     raise InputError(
-                        f"{place} has {quantity} {value}, against {expected} in {origin}. GMP sees "
-                        "neither charge nor spin, so use one model for each charge and spin state"
+                        f"{place} has {quantity} {value}, against {expected} in {origin}. This "
+                        "model holds for one charge and spin. The built-in potential and its "
+                        "corrections can be trained on several"
                     )
     return {name: value for name, (value, _) in first.items()}
+
+
+def shared_state(known: Mapping[str, Any] | None, frames: Sequence[Atoms]) -> dict[str, Any] | None:
+    """Return the one state of the frames and of a model's earlier data, or None for several.
+
+    Several states are refused unless each is clear from how it is spelled.
+    """
+    try:
+        state = check_one_state(known, training=frames)
+    except InputError:
+        _check_spelling(frames)
+        return None
+    # That check passes a ``spin`` that only some frames state. An odd electron is no other state.
+    bonded = (atoms for atoms in frames if not is_free_atom(atoms))
+    if "spin" in state and len({charge_and_unpaired(atoms)[1] // 2 for atoms in bonded}) > 1:
+        return None
+    return state
+
+
+def _check_spelling(frames: Sequence[Atoms]) -> None:
+    """Refuse a state that is no number, and values of ``spin`` that could not be told apart."""
+    spins: dict[tuple[float, float], float | str] = {}
+    for index, atoms in enumerate(frames):
+        stated = charge_and_spin(atoms)
+        for quantity, value in stated.items():
+            if isinstance(value, str):
+                raise InputError(f"training frame {index} has {quantity} {value!r}, not a number")
+        if "spin" in stated and "multiplicity" not in stated and not is_free_atom(atoms):
+            first = spins.setdefault(charge_and_unpaired(atoms), stated["spin"])
+            if first != stated["spin"]:
+                raise InputError(
+                    f"the data have spin {first:g} and spin {stated['spin']:g}, which may be one "
+                    "state or two, since 'spin' can mean 2S + 1, 2S or S. State the 'multiplicity'"
+                )
+
+
+def charge_and_unpaired(atoms: Atoms) -> tuple[float, float]:
+    """Return the total charge and the number of unpaired electrons, stated or not.
+
+    A molecule that states no spin has the lowest. The spin of a solid that states none counts as
+    zero, and so does that of a free atom.
+
+    >>> charge_and_unpaired(Atoms("OH2", info={"charge": 1}))
+    (1.0, 1.0)
+    """
+    stated = charge_and_multiplicity(atoms)
+    multiplicity = stated.get("multiplicity")
+    if is_free_atom(atoms):
+        multiplicity = 1
+    elif multiplicity is None:
+        multiplicity = 2 if lowest_multiplicity(atoms) == 2 and is_molecule(atoms) else 1
+    return float(stated.get("charge", 0)), float(multiplicity - 1)
+
+
+def state_in_words(charge: float, unpaired: float) -> str:
+    """Describe a result of `charge_and_unpaired`."""
+    return f"charge {charge:g} with multiplicity {unpaired + 1:g}"
 
 
 def is_free_atom(atoms: Atoms) -> bool:
@@ -95,7 +153,8 @@ def charge_and_multiplicity(atoms: Atoms, info_only: bool = False) -> dict[str, 
     found = {"charge": stated.get("total charge"), "multiplicity": stated.get("multiplicity")}
     if "spin" in stated and "multiplicity" not in stated:
         spin: Any = stated["spin"]
-        electrons = atoms.numbers.sum() - charge_and_spin(atoms).get("total charge", 0)
+        # Only the parity of the electron count matters.
+        electrons = lowest_multiplicity(atoms) - 1
         options = (spin, spin + 1, 2 * spin + 1)
         allowed = (option for option in options if option >= 1 and (option + electrons) % 2 == 1)
         found["multiplicity"] = next(allowed, None)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
+from ase_uq.structures.electronic_state import charge_and_unpaired
 from ase_uq.structures.geometry import charge_and_spin
 from ase_uq.structures.neighbors import find_pairs
 
@@ -62,6 +63,22 @@ def structure_keys(frames: Iterable[Atoms]) -> np.ndarray:
     return np.array(keys, dtype=np.int64)
 
 
+def rows_by_state(frames: Sequence[Atoms], keys: np.ndarray) -> list[list[int]]:
+    """For each distinct one of the frames' `structure_keys`, list the first frame of each state.
+
+    Those keys ignore the charge and the spin. The result is in their ascending order.
+    """
+    first: dict[int, dict[tuple[float, float], int]] = defaultdict(dict)
+    for row, (atoms, key) in enumerate(zip(frames, keys.tolist(), strict=True)):
+        first[key].setdefault(charge_and_unpaired(atoms), row)
+    return [list(first[key].values()) for key in sorted(first)]
+
+
+def first_copies(frames: Sequence[Atoms], keys: np.ndarray) -> list[int]:
+    """Return the rows of the frames that repeat no earlier one in both geometry and state."""
+    return [row for rows in rows_by_state(frames, keys) for row in rows]
+
+
 def kind_of(atoms: Atoms) -> tuple[Any, ...]:
     """Return a key that is equal for structures which differ only in their geometry.
 
@@ -96,7 +113,8 @@ def twins(frames: Sequence[Atoms]) -> int:
 
     by_elements = defaultdict(list)
     for atoms in frames:
-        by_elements[atoms.numbers.tobytes()].append(np.append(atoms.positions, atoms.cell.array))
+        kind = atoms.numbers.tobytes(), charge_and_unpaired(atoms)
+        by_elements[kind].append(np.append(atoms.positions, atoms.cell.array))
     near_copies = 0
     compared = 0
     for coordinates in by_elements.values():

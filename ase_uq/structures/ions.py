@@ -1,4 +1,4 @@
-"""Whether the fragments of a structure may be ions, judged by their formulas alone.
+"""Whether fragments may be ions, and which charges a salt has, judged by formulas alone.
 
 A short-ranged potential cannot describe charge that has passed between distant fragments, so the
 error bars ask this of a structure that has come apart. The cutting of small cells uses the same
@@ -20,8 +20,58 @@ NOBLE_GASES = frozenset(symbols2numbers("HeNeArKrXeRn"))
 ELECTROPOSITIVE = frozenset(symbols2numbers("LiNaKRbCsMgCaSrBa"))
 ELECTRONEGATIVE = frozenset(symbols2numbers("NOFSClSeBrI"))
 PROTON_ACCEPTORS = frozenset(symbols2numbers("NOPS"))
+_ELEMENTS_BY_CHARGE = {
+    1: "LiNaKRbCsAg",
+    2: "BeMgCaSrBaZnCd",
+    3: "AlGaScYLa",
+    4: "ZrHf",
+    -1: "HFClBrI",
+    -2: "OSSeTe",
+    -3: "N",
+}
+ION_CHARGES = {
+    number: charge
+    for charge, symbols in _ELEMENTS_BY_CHARGE.items()
+    for number in symbols2numbers(symbols)
+}
+"""The charge of a single atom in a salt, by atomic number, for the elements that have only one."""
+OXIDATION_STATES = range(-4, 9)
+NEUTRAL_SHARE = 0.75
+"""Formal charges must balance this share of some structures. The others may hold defects."""
 MOST_METALS_IN_A_COMPLEX = 3
 """A fragment with more metal atoms is a cluster or a solid."""
+
+
+def formal_charges(numbers: Sequence[np.ndarray], totals: np.ndarray) -> dict[int, float] | None:
+    """Return one oxidation state for each element of some structures, or None if there is none.
+
+    ``numbers`` are their atomic numbers, and ``totals`` their total charges. All elements but at
+    most one have their usual charge, and that one balances the rest.
+
+    >>> formal_charges([np.array([3, 3, 3, 15, 16, 16, 16, 16])], np.zeros(1))  # Li₃PS₄
+    {3: 1.0, 15: 5.0, 16: -2.0}
+    """
+    elements = np.unique(np.concatenate(numbers))
+    counts = np.array([(row[:, None] == elements).sum(axis=0) for row in numbers])
+    usual = np.array([ION_CHARGES.get(number, np.nan) for number in elements.tolist()], float)
+    if not ELECTRONEGATIVE.isdisjoint(elements.tolist()):
+        usual[elements == 1] = 1  # hydrogen is an anion only among metals
+    # The heaviest element is the first that may differ, as sulfur does in a sulfate.
+    for index in reversed(range(len(elements))):
+        charges = usual.copy()
+        charges[index] = 0
+        present = counts[:, index] > 0
+        has_anion = charges.min() < 0 or usual[index] < 0
+        balance = (totals - counts @ charges)[present] / counts[present, index]
+        if not has_anion or np.median(balance) not in OXIDATION_STATES:
+            continue
+        charges[index] = np.median(balance)
+        if (
+            charges.min() < 0 < charges.max()
+            and np.mean(counts @ charges == totals) >= NEUTRAL_SHARE
+        ):
+            return dict(zip(elements.tolist(), charges.tolist(), strict=True))
+    return None
 
 
 def may_be_ions(fragments: Sequence[np.ndarray]) -> bool:

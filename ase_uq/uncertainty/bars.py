@@ -233,7 +233,11 @@ class Bars:
     @cached_property
     def foreign(self) -> dict[int, str]:
         """The cause for each structure whose charge or spin is unlike the data, by its index."""
-        causes = [foreign_state(atoms, self.calibration.states) for atoms in self.signals.frames]
+        potential = self.signals.potential
+        causes = [
+            potential.foreign_state(atoms) or foreign_state(atoms, self.calibration.states)
+            for atoms in self.signals.frames
+        ]
         return {index: cause for index, cause in enumerate(causes) if cause}
 
     @cached_property

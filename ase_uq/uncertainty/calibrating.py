@@ -30,7 +30,7 @@ from ase_uq.potentials.offsets import fitted_offsets, labelled_sample
 from ase_uq.potentials.probes import Probes
 from ase_uq.structures.electronic_state import check_one_state, distinct_states
 from ase_uq.structures.geometry import charge_and_spin
-from ase_uq.structures.identity import shape_key, structure_keys, twins
+from ase_uq.structures.identity import first_copies, shape_key, structure_keys, twins
 from ase_uq.uncertainty.calibration import Calibration, teacher_note
 from ase_uq.uncertainty.conformal.quantile import require_scores, scores_needed
 from ase_uq.uncertainty.crossing import rows_of, score_folds
@@ -44,7 +44,7 @@ from ase_uq.uncertainty.scales.flat import FLAT_ENERGY_SUFFIX
 from ase_uq.uncertainty.scoring import Scored, Scorer, joined
 from ase_uq.uncertainty.settings import Settings
 from ase_uq.uncertainty.signals.composition import Compositions
-from ase_uq.uncertainty.signals.fragments import Interactions
+from ase_uq.uncertainty.signals.fragments import Interactions, PartedIons
 from ase_uq.uncertainty.training_set import REFERENCES, TrainingLatents, label_noise
 
 
@@ -175,14 +175,15 @@ def _cross_calibrated(
     potential: Potential, settings: Settings, structures: list[Atoms], level: dict[str, str]
 ) -> Calibration:
     """Calibrate on the training structures, by their cross-validation residuals."""
-    keys, first_rows = np.unique(structure_keys(structures), return_index=True)
+    all_keys = structure_keys(structures)
+    keys = np.unique(all_keys)
     require_scores(len(keys), settings.alpha, "distinct calibration structures")
     # The suffix names the variant of a scale that is nearly constant for energies.
     name = "latent" + FLAT_ENERGY_SUFFIX if settings.scale == "auto" else settings.scale
     scale_class = SCALES[name]
     if scale_class.needs == "labels":
         raise InputError(f"scale={settings.scale!r} needs structures that were not trained on")
-    frames = [structures[row] for row in first_rows]
+    frames = [structures[row] for row in first_copies(structures, all_keys)]
     embed = partial(_embedded, potential, settings)
     held_out = potential.held_out
     assert held_out is not None
@@ -237,7 +238,9 @@ def _assembled(
         # If a hash cannot identify the potential, a few stored predictions do.
         None if potential.stored_whole else Probes.of(potential, structures),
         rule=Rule.of(best_formula(latents.references), scores.errors, scores.measured),
-        interactions=Interactions.of(scores.gaps, scores.residuals.energies),
+        interactions=Interactions.of(
+            scores.gaps, scores.residuals.energies, latents.references.get(PartedIons.name)
+        ),
         posterior=Posterior.of(
             potential,
             latents.rows,
@@ -272,7 +275,8 @@ def check_alike(potential: Potential, **sets: Sequence[Atoms]) -> dict[str, str]
     Return the level of theory that the named sets of structures share.
     """
     frames = [atoms for frame_set in sets.values() for atoms in frame_set]
-    if potential.geometry_only or potential.electronic_state:
+    has_one_state = potential.geometry_only or potential.electronic_state
+    if has_one_state and (potential.trained or not potential.learns_states):
         check_one_state(potential.electronic_state, **sets)
     return check_one_level(frames, potential.level_of_theory)
 

@@ -11,7 +11,7 @@ never left out.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import compress
+from itertools import compress, cycle
 
 import numpy as np
 from ase import Atoms
@@ -34,7 +34,9 @@ def rows_of(
     keys = structure_keys(frames).tolist()
     if held_out is None or set(keys) != set(held_out.keys.tolist()):
         return None
-    return np.array(list(map(held_out.keys.tolist().index, keys)))
+    # A geometry has a row for each of its charges and spins, and its frames take those in turn.
+    turns = {key: cycle(np.flatnonzero(held_out.keys == key)) for key in keys}
+    return np.array([next(turns[key]) for key in keys])
 
 
 def score_folds(

@@ -1,9 +1,9 @@
-"""How much of two signals makes the bar on a derived quantity, for a model without a posterior.
+"""How much of three signals makes the bar on a derived quantity, for a model without a posterior.
 
-One signal is the random pair potential of `pair_errors`. The other is the gap to a more accurate
-model, the partner, which SevenNet-0 has in SevenNet-l3i5. Each kind of quantity has a weight for
-each, and its bar is the root of the sum of the weighted squares. benchmarks/fit_derived.py fits the
-weights, and writes them to ``error_mix.json``.
+Two signals are the near and the far error of the random pair potential in `pair_errors`. The third
+is the gap to a more accurate model, the partner, which SevenNet-0 has in SevenNet-l3i5. Each kind
+of quantity has a weight for each, and its bar is the root of the sum of the weighted squares.
+benchmarks/fit_derived.py fits the weights, and writes them to ``error_mix.json``.
 """
 
 from __future__ import annotations
@@ -29,9 +29,10 @@ DIFFERENCE = "energy difference"
 
 
 class ErrorMix(NamedTuple):
-    """The weights of the two signals for one model and one kind of quantity."""
+    """The weights of the signals for one model and one kind of quantity."""
 
-    pair_weight: float
+    near_weight: float
+    far_weight: float
     gap_weight: float
     partner: Potential | None
     alpha: float | None
@@ -43,18 +44,18 @@ class ErrorMix(NamedTuple):
         is_fitted = model.calibration.shipped_for and _name_of(model.potential) == FITTED_MODEL
         by_kind = _weights()["with partner" if is_fitted else "alone"]
         largest = [max(column) for column in zip(*by_kind.values(), strict=True)]
-        pair_weight, gap_weight = by_kind.get(kind, largest)
+        near_weight, far_weight, gap_weight = by_kind.get(kind, largest)
         alpha = model.settings.alpha
         # The pair potential follows the model's α by itself, through its bars.
         normal = NormalDist()
         gap_weight *= normal.inv_cdf(1 - alpha / 2) / normal.inv_cdf(1 - FITTED_ALPHA / 2)
         is_measured = kind == DIFFERENCE or (is_fitted and kind in by_kind)
         partner = _partner() if gap_weight else None
-        return cls(pair_weight, gap_weight, partner, alpha if is_measured else None)
+        return cls(near_weight, far_weight, gap_weight, partner, alpha if is_measured else None)
 
-    def bar(self, of_pairs: float, gap: float) -> float:
-        """Return the bar on a quantity with these two signals."""
-        return math.hypot(self.pair_weight * of_pairs, self.gap_weight * gap)
+    def bar(self, near: float, far: float, gap: float) -> float:
+        """Return the bar on a quantity with these signals."""
+        return math.hypot(self.near_weight * near, self.far_weight * far, self.gap_weight * gap)
 
     @property
     def reason(self) -> str:

@@ -69,6 +69,8 @@ class Estimate:
             if not self.converged:
                 text += f"; not converged: {self.reason}"
             return text
+        if np.isinf(bars).all():
+            return f"{text} ({self.reason})"
         level = "not calibrated" if self.alpha is None else f"{100 * (1 - self.alpha):g}%"
         notes = f"{level}, {self.kind}"
         if self.sampling_error is not None and not values.ndim:

@@ -20,6 +20,7 @@ def summarise_model(model: CalibratedModel) -> dict[str, Any]:
         "calibrated": model.calibrated,
         **vars(model.settings),
     }
+    summary |= model.potential.optional_parts()
     if not model.calibrated:
         # These tell of any Pulay stress in the labels that it was trained on.
         notes = model.potential.pulay.notes

@@ -125,10 +125,14 @@ KINDS[StandIn.kind] = StandIn
 def upgraded(header: dict[str, Any], arrays: Arrays) -> State:
     """Return the header and the arrays as the present format has them.
 
-    Format 4 only adds a potential's Pulay stress, and a file without that array has none.
+    Format 4 only adds parts to a potential: a Pulay stress, messages, states and charges. A file
+    without their arrays has none.
     """
     if header["format_version"] < 3:
         header, arrays = _in_format_3(header, arrays)
+    for settings in _potential_settings(header["potential"]):
+        if "form" in settings:  # a correction's network must not gain charges when it trains on
+            settings["network"]["settings"].setdefault("charges", {})
     return header, _with_local_corrections(header, arrays)
 
 

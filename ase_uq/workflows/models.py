@@ -83,10 +83,12 @@ def new_potential(
     hidden: Sequence[int] | None = None,
     reference_energies: Mapping[str, float] | None = None,
     size: str = "standard",
+    **options: Any,
 ) -> Any:
     """Return an untrained potential of the backend "gmp", "ibuq", "ensemble" or "dropout".
 
     ``cutoff`` is in Å, and ``reference_energies`` are those of isolated atoms, in eV by symbol.
+    The ``options`` go to `GMPPotential`.
     """
     descriptor = default_descriptor(size, cutoff=cutoff) if cutoff else None
 
@@ -99,6 +101,7 @@ def new_potential(
             reference_energies=reference_energies,
             seed=seed + index,
             size=size,
+            **options,
         )
 
     if name == "ensemble":

@@ -129,12 +129,15 @@ def _meaning_of_bars(rows: Mapping[str, Estimate]) -> list[str]:
     finite = {name: row for name, row in rows.items() if row.uncertainty < np.inf}
     unmeasured = [name for name, row in finite.items() if row.alpha is None]
     alphas = [row.alpha for row in finite.values() if row.alpha is not None]
-    sentences = [f"Each bar is an estimate, for {100 * (1 - alphas[0]):g}%."] if alphas else []
+    sentences = []
     if unmeasured:
         sentences.append(
-            f"The bars of {', '.join(unmeasured)} are rough guides: their coverage could not be "
+            f"The bars of {'; '.join(unmeasured)} are rough guides: their coverage could not be "
             "measured on any data."
         )
+    if alphas:
+        each = "Each other bar" if unmeasured else "Each bar"
+        sentences.append(f"{each} is an estimate, for {100 * (1 - alphas[0]):g}%.")
     return sentences
 
 
@@ -441,9 +444,11 @@ def _warn_of_caveats(
     elastic = [rows[name] for name in crystal.elastic_names if name in rows]
     is_known = len(elastic) == len(crystal.elastic_names) and elastic[0].converged is not False
     if is_known and not crystal.is_stable(np.array([row.value for row in elastic])):
+        # Only the reference's rows say whether they have converged.
+        source = "this model" if elastic[0].converged is None else "the reference"
         caveats.append(
-            f"{properties.UNSTABLE}: some strain lowers its energy, so it would not stay in this "
-            "structure, and its defect energies mean little"
+            f"with {source} {properties.UNSTABLE}: some strain lowers its energy, so it would not "
+            "stay in this structure, and its defect energies mean little"
         )
     for caveat in caveats:
         warnings.warn(caveat, AseUqWarning, stacklevel=3)

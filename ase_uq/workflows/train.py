@@ -23,7 +23,6 @@ from ase_uq.errors import InputError
 from ase_uq.potentials.gmp_snn.learned_inputs import SHAPES
 from ase_uq.potentials.training.budget import check_positive
 from ase_uq.storage.files import PathLike
-from ase_uq.structures.electronic_state import check_one_state
 from ase_uq.uncertainty.file import MODEL, is_model_file
 from ase_uq.uncertainty.scales import SCALES
 from ase_uq.workflows.training.from_base import open_base, train_from_base
@@ -57,6 +56,8 @@ def train(
     size: str | None = None,
     cutoff: float | None = None,
     hidden: Sequence[int] | None = None,
+    message_layers: int | None = None,
+    charges: Mapping[str, float] | None = None,
     fractions: Sequence[float] | None = None,
     group_by: str | None = None,
     save_split: PathLike | None = None,
@@ -104,6 +105,9 @@ def train(
     size, cutoff, hidden
         The shape of a new potential or a student: ``"standard"`` or ``"large"``, the cutoff in Å
         (5.5), and the widths of the hidden layers (64, 64, 64).
+    message_layers, charges
+        As for `GMPPotential`: 1 adds a layer of messages, and charges by symbol add their Coulomb
+        energy. By default the data decide on such a term, and ``{}`` rules it out.
     fractions, group_by
         The shares for training, calibration and test, and what stays together, as for `split`. The
         default is (0.8, 0.1, 0.1), with more for calibration if a small set needs that.
@@ -150,7 +154,9 @@ def train(
     unknown = reading.keys() - READING_OPTIONS
     if unknown:
         raise InputError(f"train takes no argument {min(unknown)!r}")
-    shape = _without_none(size=size, cutoff=cutoff, hidden=hidden)
+    shape = _without_none(
+        size=size, cutoff=cutoff, hidden=hidden, message_layers=message_layers, charges=charges
+    )
     from_scratch = _without_none(
         backend=backend, fractions=fractions, group_by=group_by, save_split=save_split
     )
@@ -181,7 +187,6 @@ def train(
     _check_outputs(job, _optional_path(save_split))
 
     frames = read_dataset(sources, **reading)
-    check_one_state(data=frames)
     frames, free_atoms = split_isolated_atoms(frames)
     if base is None:
         return train_from_scratch(

@@ -7,6 +7,7 @@ from 50, and held-out runs from 100, so that the three are independent.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -54,12 +55,14 @@ def pulled(atoms: Atoms, bond: tuple[int, int], extensions: np.ndarray) -> list[
     return frames
 
 
-def turned(atoms: Atoms, bond: tuple[int, int]) -> list[Atoms]:
-    """Return a torsion scan about a bond, in steps of 15° up to 180°."""
+def turned(
+    atoms: Atoms, bond: tuple[int, int], angles: Iterable[float] = range(15, 190, 15)
+) -> list[Atoms]:
+    """Return a torsion scan about a bond, by default in steps of 15° up to 180°."""
     frames = []
     side = side_of(atoms, bond)
     origin, tip = atoms.positions[list(bond)]
-    for angle in range(15, 190, 15):
+    for angle in angles:
         frame = atoms.copy()
         part = atoms[side]
         part.rotate(angle, tip - origin, center=tip)

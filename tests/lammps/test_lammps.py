@@ -12,8 +12,9 @@ import pytest
 from ase import units
 from ase.build import bulk
 from helpers import FIXTURES, SUPPORT
+from ions import ion_pairs, waters
 
-from ase_uq import AseUqError, Guard, UncertainCalculator, read_dataset
+from ase_uq import AseUqError, GMPPotential, Guard, UncertainCalculator, read_dataset
 from ase_uq.lammps import attach
 
 # Without LAMMPS, Python would take this folder of tests for the package.
@@ -64,10 +65,44 @@ def awkward():
     return atoms
 
 
+@pytest.fixture(scope="module")
+def with_messages_and_charges(alloy_sets):
+    """The charges are made up, and do not balance, so that each part of the sum counts."""
+    training = alloy_sets[0][:60]
+    potential = GMPPotential(message_layers=1, charges={"Cu": -0.1, "Ag": 0.8})
+    calc = UncertainCalculator(potential.fit(training, max_steps=100))
+    return calc.calibrate(alloy_sets[1][:40], training)
+
+
 @pytest.mark.parametrize("build", [alloy, awkward])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_it_gives_what_ase_gives(run, calc, build, ranks):
-    found = case(run, "single", ranks, atoms := build())
+    assert_as_in_ase(run, calc, build(), ranks)
+
+
+@pytest.mark.parametrize(("ranks", "build"), [(1, alloy), (2, alloy), (2, awkward)])
+def test_messages_and_fixed_charges_are_as_in_ase(run, with_messages_and_charges, build, ranks):
+    with_messages_and_charges.save("model.uq")
+    assert_as_in_ase(run, with_messages_and_charges, build(), ranks)
+
+
+def test_messages_and_fixed_charges_conserve_energy(run, with_messages_and_charges):
+    with_messages_and_charges.save("model.uq")
+    assert abs(np.diff(case(run, "conservation", 2, alloy()))) < 32 * 2e-4
+
+
+@pytest.mark.parametrize(
+    ("frames", "cause"),
+    [(waters(3, 0), "several charges or spins"), (ion_pairs(range(3, 12)), "learned charges")],
+)
+def test_states_and_learned_charges_are_refused(frames, cause):
+    calc = UncertainCalculator(GMPPotential().fit(frames, max_steps=1))
+    with pytest.raises(AseUqError, match=cause):
+        attach(None, calc, list(frames[0].symbols.species()))
+
+
+def assert_as_in_ase(run, calc, atoms, ranks):
+    found = case(run, "single", ranks, atoms)
     own = next(calc.predict([atoms]))
     assert (found["energy"], found["uncertainty"]) == pytest.approx((own.energy, own.uncertainty))
     stress = -np.array(found["pressure"])[[0, 1, 2, 5, 4, 3]] * units.bar

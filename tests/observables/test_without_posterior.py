@@ -27,7 +27,7 @@ from ase_uq import (
 )
 from ase_uq.observables.crystal import Crystal
 from ase_uq.observables.crystal_response import CrystalResponse
-from ase_uq.uncertainty.pair_errors import Expansion, PairErrors
+from ase_uq.uncertainty.pair_errors import BOTH, NEAR_ONLY, Expansion, PairErrors
 
 
 @pytest.fixture
@@ -122,6 +122,53 @@ def test_propagate_says_that_its_coverage_is_not_measured(wrapped):
     assert "could not be measured" in found.basis
 
 
+def test_propagate_says_when_only_a_variant_fails(wrapped):
+    exact = EMT().get_potential_energy(bulk("Cu"))
+
+    def fussy(calculator):
+        energy = calculator.get_potential_energy(bulk("Cu"))
+        if abs(energy - exact - wrapped.calibration.training.offsets[29]) > 1e-9:
+            raise ValueError("out of range")
+        return energy
+
+    with pytest.raises(ValueError, match="failed on one of its plausible variants"):
+        propagate(wrapped, fussy)
+
+
+@pytest.mark.slow
+def test_a_torsion_lies_in_its_bar(data):
+    """Turning about a bond changes no bond's length, and hardly any distance within 2 Å."""
+    scan = read_dataset(data / "molecules" / "acac_test_dihedral.extxyz.gz")
+    calc = UncertainCalculator.pretrained("sevennet-l3i5")
+    for atoms in scan[4::10]:
+        found = energy_difference(calc, atoms, scan[0])
+        true = atoms.get_potential_energy() - scan[0].get_potential_energy()
+        assert abs(found.value - true) < found.uncertainty
+
+
+def test_the_far_error_sees_a_change_of_stacking(wrapped):
+    length = 3.6 / np.sqrt(2)
+    frames = [bulk("Cu", "hcp", a=length), bulk("Cu", a=3.6), bulk("Cu", a=3.6 * 1.02)]
+    near, far = PairErrors(wrapped.model).loadings(frames)
+    stacking = [0.5, -1, 0]
+    strain = [0, -1, 1]
+    assert np.linalg.norm(stacking @ far) > 5 * np.linalg.norm(stacking @ near)
+    assert np.linalg.norm(stacking @ far) > 0.3 * np.linalg.norm(strain @ far)
+
+
+def test_a_draw_has_the_forces_of_its_energy(wrapped, alloy_sets):
+    errors = PairErrors(wrapped.model)
+    errors.measure(alloy_sets[2][:5])
+    atoms = alloy_sets[2][0].copy()
+    move = np.random.default_rng(SEED).normal(0, 1e-5, atoms.positions.shape)
+    draws = []
+    for step in (0, 1, -2):
+        atoms.positions += step * move
+        draws.append(errors.drawn(Expansion(atoms), [SEED], BOTH))
+    slope = (draws[1].energy - draws[2].energy) / 2
+    assert slope == pytest.approx(-np.vdot(draws[0].forces, move), rel=1e-4)
+
+
 def test_a_model_without_force_bars_names_what_is_lacking(alloy_sets):
     frames = [atoms.copy() for atoms in alloy_sets[1][:40]]
     for atoms, energy in zip(frames, np.linspace(0, 0.1, 40), strict=True):
@@ -144,7 +191,7 @@ class Drawn(Potential):
         self.errors = errors
 
     def predict(self, atoms):
-        return self.errors.drawn(Expansion(atoms), [SEED])
+        return self.errors.drawn(Expansion(atoms), [SEED], NEAR_ONLY)
 
 
 @pytest.mark.parametrize("atoms", [bulk("Cu"), bulk("CuAg", "cesiumchloride", a=3.05)])

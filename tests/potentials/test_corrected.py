@@ -69,7 +69,7 @@ def test_it_is_conservative_also_where_it_fades(corrected, alloy_sets, scale):
     atoms = alloy_sets[2][0].copy()
     own = corrected.potential.correction
     atoms.set_cell(scale * atoms.cell, scale_atoms=True)
-    shares = own.fading.faded(own.network, atoms, own.offsets)[1]
+    shares = own.fading.faded(own.network, atoms, own.offsets[atoms.numbers])[1]
     assert shares.min() == 1 if scale == 1 else 0.01 < shares.min() < min(0.9, shares.max())
     assert check_potential(corrected.potential, atoms) == []
     atoms.calc = corrected
@@ -141,7 +141,7 @@ def test_parts_beyond_the_cutoff_add_up(water_frames):
     far.translate([9, 0, 0])
     own = potential.correction
     parts = [potential.predict(atoms) for atoms in (near, far)]
-    shares = own.fading.faded(own.network, near + far, own.offsets)[1]
+    shares = own.fading.faded(own.network, near + far, own.offsets[(near + far).numbers])[1]
     assert own.strength * (shares[:3].min() - shares[3:].max()) > 0
     both = potential.predict(near + far)
     assert both.energy == pytest.approx(parts[0].energy + parts[1].energy, abs=1e-9)

@@ -1,50 +1,105 @@
 """The hand-written gradients, and the fits that could go wrong in silence."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 from ase import Atoms
 from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
 from ase.calculators.fd import calculate_numerical_forces
-from helpers import SEED, energy_mae, labelled
-from samples import rattled
+from ase.stress import voigt_6_to_full_3x3_stress
+from helpers import SEED, energy_mae, labelled, with_labels
+from ions import salts, waters
+from samples import alloy_training, rattled
 
 from ase_uq import AseUqWarning, GMPDescriptor, GMPPotential, InputError, UncertainCalculator
 from ase_uq.data.labels import accepted, as_example
 from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
+from ase_uq.potentials.gmp_snn.predicting import predictions
 from ase_uq.potentials.training.batches import TrainingBatch
 from ase_uq.runtime import threads
 
 
+def formal(frames, **options):
+    """Return a potential with formal charges, whose screening is a weight too."""
+    potential = GMPPotential(charges={"Na": 1, "Cl": -1}, seed=SEED).fit(frames, **options)
+    charges = replace(potential.model.charges, screening=np.array(0.7), is_formal=np.array(True))
+    return replace(potential.model, charges=charges)
+
+
+def trained_with(**arguments):
+    return lambda frames, **options: (
+        GMPPotential(**arguments, seed=SEED).fit(frames, **options).model
+    )
+
+
+def ion_and_molecule():
+    """Water in three states with a chloride ion, near and far. Its labels are made up."""
+    frames = []
+    for index, water in enumerate(waters(7, 0)):
+        atoms = water + Atoms("Cl", [(2.5 + 0.3 * index, 0.5, 0)])
+        atoms.info = {"charge": index % 2 - 1}
+        pull = np.array([[0.2, 0, 0]])
+        forces = np.r_[water.get_forces() + pull / 3, -pull]
+        frames.append(with_labels(atoms, energy=-0.06 * index, forces=forces))
+    return frames[::-1]
+
+
+MODELS = {
+    "standard": (alloy_training, trained_with()),
+    "fixed features": (alloy_training, trained_with(fixed_features=True)),
+    "published": (alloy_training, trained_with(descriptor=GMPDescriptor(form="norm"))),
+    "messages": (alloy_training, trained_with(message_layers=1)),
+    "formal charges": (partial(salts, 4, 0), formal),
+    "states and learned charges": (ion_and_molecule, trained_with()),
+}
+
+
 @pytest.mark.parametrize("with_forces", [True, False])
-@pytest.mark.parametrize(
-    "options", [{}, {"fixed_features": True}, {"descriptor": GMPDescriptor(form="norm")}]
-)
-def test_gradients_by_the_weights_match_finite_differences(alloy_sets, options, with_forces):
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_by_the_weights_match_finite_differences(name, with_forces):
     """Training runs in float32; the differences are of the float64 model that predicts."""
-    frames = alloy_sets[0][:3]
+    make_frames, fit = MODELS[name]
+    frames = make_frames()[:20]
+    start = fit(frames, max_steps=60, validation_fraction=0)
+    assert bool(start.charges) == ("charges" in name)
+    assert bool(start.states) == ("states" in name)
+    frames = frames[:3]
+    parts = [
+        TrainingBatch.of(as_example(atoms), start.inputs.descriptor.cutoff) for atoms in frames
+    ]
+    if name == "formal charges":
+        parts = [
+            replace(part, coulomb=start.charges.unscreened(atoms, start.cloud_width))
+            for part, atoms in zip(parts, frames, strict=True)
+        ]
+    batch = TrainingBatch.join(parts)
     rng = np.random.default_rng(SEED)
-    potential = GMPPotential(**options, seed=SEED).fit(
-        alloy_sets[0][:20], max_steps=60, validation_fraction=0
-    )
-    batch = TrainingBatch.join(
-        [TrainingBatch.of(as_example(a), potential.descriptor.cutoff) for a in frames]
-    )
-    by = [rng.normal(size=shape) for shape in (24, (24, 3), (3, 3, 3))]
-    network = ModelInTraining(potential.model, 0.0, "cpu", 0)
+    by_energy = rng.normal(size=3)
+    by_force = rng.normal(size=batch.forces.shape)
+    by_virial = rng.normal(size=(3, 3, 3)) * frames[0].pbc.any()
+    by_virial += by_virial.swapaxes(1, 2)
+    network = ModelInTraining(start, 0.0, "cpu", 0)
     network.outputs(batch, with_forces, training=True)
-    gradients = network.gradients(by if with_forces else (by[0], None, None))
+    derivatives = (by_force, by_virial) if with_forces else (None, None)
+    gradients = network.gradients((by_energy[batch.owners], *derivatives))
 
     def loss():
-        model = network.weights()
-        energies, _, forces, virials = model.evaluate(batch.numbers, batch.pairs)
-        terms = zip(by, (energies, forces, batch.totals(virials)), strict=True)
-        return sum([np.vdot(*own) for own in terms][: 3 if with_forces else 1]) / network.unit
+        results = predictions(network.weights(), frames, batch.pairs)
+        total = by_energy @ [result.energy for result in results]
+        if with_forces:
+            total += np.vdot(by_force, np.concatenate([result.forces for result in results]))
+        if with_forces and frames[0].pbc.any():
+            stresses = voigt_6_to_full_3x3_stress([result.stress for result in results])
+            total += np.vdot(by_virial.T * [atoms.cell.volume for atoms in frames], stresses.T)
+        return total / network.unit
 
     for parameter, gradient in zip(network.parameters, gradients, strict=True):
         start = parameter.values.copy()
         values = []
-        direction = rng.normal(size=start.shape) + gradient / gradient.std()
+        direction = rng.normal(size=start.shape) + gradient / np.sqrt(np.mean(gradient**2))
         direction /= np.linalg.norm(direction)
         for step in (1e-3, -1e-3):
             parameter.values[:] = start + step * direction

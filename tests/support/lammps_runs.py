@@ -44,6 +44,16 @@ def scan():
     return lmp, places
 
 
+def conservation():
+    lmp, _ = started(every=None)
+    lmp.commands_list(["velocity all create 600 1 loop geom", "fix md all nve", "timestep 0.002"])
+    energies = []
+    for steps in (0, 300):
+        lmp.command(f"run {steps}")
+        energies.append(lmp.get_thermo("etotal"))
+    return lmp, energies
+
+
 def dynamics():
     lmp, style = started(guard=Guard(tolerance=1.5), every=5)
     lmp.commands_list(

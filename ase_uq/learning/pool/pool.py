@@ -33,8 +33,7 @@ from ase_uq.learning.run import Run
 from ase_uq.learning.storage.folder import CALIBRATION, TRAINING
 from ase_uq.learning.storage.records import PoolPlan
 from ase_uq.reference.jobs import Job
-from ase_uq.structures.electronic_state import check_one_state
-from ase_uq.structures.identity import structure_keys
+from ase_uq.structures.identity import rows_by_state, structure_keys
 from ase_uq.uncertainty.groups import FAMILIAR, GROUPS, NOVEL, ByFirstModel, Grouping
 
 
@@ -61,14 +60,16 @@ class Pool:
                         "the energy label is missing, and there is no oracle to give one"
                     )
         potential = run.model.potential
-        # Such a potential sees neither charge nor spin, so all structures must agree in those.
-        if potential.geometry_only:
-            check_one_state(potential.electronic_state, pool=frames)
+        run.check_states(pool=frames)
         if labelled:
             known = [*run.training(), *run.folder.initial[CALIBRATION]]
             check_one_level([*known, *frames], potential.level_of_theory)
         self.keys = structure_keys(frames)
         """(S,): a hash of each structure, by which copies are recognised."""
+        # A geometry is labelled once. If it comes in several states, its hash picks one at random.
+        self._one_of_each = [
+            rows[self.keys[rows[0]] % len(rows)] for rows in rows_by_state(frames, self.keys)
+        ]
         self._groups: np.ndarray | None = None
 
     def begin_round(
@@ -80,7 +81,7 @@ class Pool:
         """
         folder = self.run.folder
         is_distinct = np.zeros(len(self.frames), dtype=bool)
-        is_distinct[np.unique(self.keys, return_index=True)[1]] = True
+        is_distinct[self._one_of_each] = True
         is_distinct &= ~np.isin(self.keys, self.run.initial_keys)
         used_keys = [key for plan in folder.plans for key in plan.keys]
         is_available = is_distinct & ~np.isin(self.keys, np.array(used_keys, dtype=np.int64))

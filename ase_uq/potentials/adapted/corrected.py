@@ -31,6 +31,7 @@ from ase_uq.potentials.adapted.correction import (
     Correction,
     Sample,
     cross_validated,
+    new_network,
 )
 from ase_uq.potentials.adapted.correction_fit import CorrectionFit
 from ase_uq.potentials.adapted.fading import Fading
@@ -74,6 +75,7 @@ class CorrectedPotential(AdaptedPotential):
     """
 
     backend = "corrected"
+    learns_states = True
     brief_retraining = GMPPotential.brief_retraining
 
     def __new__(cls, base: Any = None, *arguments: Any, seed: int = 0, **options: Any) -> Any:
@@ -155,9 +157,7 @@ class CorrectedPotential(AdaptedPotential):
             strength = CORRECTION.retraining_strength
 
         def train(training: list[Atoms]) -> GMPPotential:
-            network: Any = (
-                rebuilt(old.network) if old and not restart else GMPPotential(seed=self.seed)
-            )
+            network: Any = rebuilt(old.network) if old and not restart else new_network(self.seed)
             network.retrain(training, new_rows, restart=not network.trained, **options)
             return network
 
@@ -197,6 +197,14 @@ class CorrectedPotential(AdaptedPotential):
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         """Return the latents of the correction's network for each structure."""
         return self.correction.network.all_latents(frames)
+
+    def foreign_state(self, atoms: Atoms) -> str | None:
+        """Say why the correction was never trained on this charge and spin, or return None."""
+        return self.correction.network.foreign_state(atoms)
+
+    def optional_parts(self) -> dict[str, Any]:
+        """Describe the states of the correction, if it has several."""
+        return self._correction.network.optional_parts() if self._correction else {}
 
     def along_latents(self, atoms: Atoms, weights: np.ndarray) -> Prediction:
         """Differentiate the latents of the correction's network; see `LastLayer`."""
@@ -240,6 +248,7 @@ class CorrectedPotential(AdaptedPotential):
         # The Pulay stress is the constant gap between a DFT code's stress and the strain derivative
         # of its energy.
         self.pulay = PulayStress.total([self.base.pulay, correction.network.pulay])
+        self.geometry_only = self.base.geometry_only and correction.network.geometry_only
         self.pair_range = correction.network.pair_range
         vars(self).update({name: getattr(correction.network, name) for name in _DATA_ATTRIBUTES})
         self._digest = f"{correction.network.fingerprint} {correction.form}"

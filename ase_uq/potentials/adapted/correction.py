@@ -88,7 +88,8 @@ class Correction:
 
     The sums run over the atoms. The network learns what the base lacks, and an atom's share falls
     from 1 to 0 far from the labels. Each term depends only on an atom's surroundings, so the
-    correction of two distant parts is the sum of theirs.
+    correction of two distant parts is the sum of theirs. With several charges or spins, the offsets
+    include the energy that is linear in the state.
     """
 
     kind: ClassVar[float] = 1.0
@@ -128,7 +129,8 @@ class Correction:
 
     def term(self, atoms: Atoms) -> Prediction:
         """Return the network's part of the sum, faded and at its strength, with its latents."""
-        learned, shares = self.fading.faded(self.network, atoms, self.offsets)
+        zeros = self.offsets[atoms.numbers] + _state_offsets(self.network, atoms)
+        learned, shares = self.fading.faded(self.network, atoms, zeros)
         term = scaled(learned, self.strength)
         # Where the correction fades, the network's term estimates the error of an atom's energy.
         # The default error bar of the energy is no narrower than ``least_bar``.
@@ -141,7 +143,8 @@ class Correction:
         Like the offsets, the labels' Pulay stress (the constant gap between their stress and the
         slope of their energy) neither fades nor depends on the strength.
         """
-        energy = base.energy + term.energy + float(self.offsets[atoms.numbers].sum())
+        offsets = self.offsets[atoms.numbers] + _state_offsets(self.network, atoms)
+        energy = base.energy + term.energy + float(offsets.sum())
         forces = None if base.forces is None else base.forces + term.forces
         stress = None
         if base.stress is not None:
@@ -155,6 +158,11 @@ class Correction:
 
 KINDS: dict[float, type[Correction]] = {Correction.kind: Correction}
 """The classes that a model file can name. `ase_uq.uncertainty.upgrade` adds those of old files."""
+
+
+def new_network(seed: int) -> GMPPotential:
+    """Return the untrained network of a correction. It is local, since only that can fade."""
+    return GMPPotential(seed=seed, charges={})
 
 
 def scaled(prediction: Prediction, factor: float) -> Prediction:
@@ -284,7 +292,7 @@ def _fold_correction(
 
     def train(frames: list[Atoms]) -> GMPPotential:
         with warnings.catch_warnings(action="ignore", category=AseUqWarning):  # the final fit warns
-            return GMPPotential(seed=seed).fit(frames, **options)
+            return new_network(seed).fit(frames, **options)
 
     correction = Correction.fitted(training, train)
     return replace(correction, fading=correction.fading.switched_off())
@@ -313,6 +321,12 @@ def _has_energy(sample: Sample) -> bool:
     return bool(loss_weights(sample.label.atoms)[0])
 
 
+def _state_offsets(network: GMPPotential, atoms: Atoms) -> np.ndarray:
+    """Return the part (N,) of the network's energies in eV that is linear in charge and spin."""
+    model = network.model
+    return model.shares([atoms]) @ model.states.energies if model.states else np.zeros(len(atoms))
+
+
 def element_offsets(samples: Sequence[Sample], network: GMPPotential) -> np.ndarray:
     """Return what the base lacks for each element, (119,) in eV.
 
@@ -321,13 +335,18 @@ def element_offsets(samples: Sequence[Sample], network: GMPPotential) -> np.ndar
     appear as their atoms fade.
     """
     numbers = [sample.label.atoms.numbers for sample in samples]
-    energies = [np.asarray(network.predict(sample.label.atoms).energies) for sample in samples]
+    of_states = [_state_offsets(network, sample.label.atoms) for sample in samples]
+    energies = [
+        network.predict(sample.label.atoms).energies - offsets
+        for sample, offsets in zip(samples, of_states, strict=True)
+    ]
     all_numbers = np.concatenate(numbers)
     sums = np.bincount(all_numbers, np.concatenate(energies), ELEMENTS)
     means = sums / np.maximum(np.bincount(all_numbers, minlength=ELEMENTS), 1)
     has_energy = list(map(_has_energy, samples))
     missing = [
-        label.energy - base.energy - means[label.atoms.numbers].sum() for label, base, _ in samples
+        label.energy - base.energy - (means[label.atoms.numbers] + offsets).sum()
+        for (label, base, _), offsets in zip(samples, of_states, strict=True)
     ]
     return means + energies_by_element(
         list(compress(numbers, has_energy)), np.array(missing)[has_energy]

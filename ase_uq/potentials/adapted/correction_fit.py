@@ -20,6 +20,7 @@ from ase_uq.potentials.adapted.correction import (
     Sample,
     cross_validated,
     label_error,
+    new_network,
     with_rattled_copies,
 )
 from ase_uq.potentials.adapted.fading import Fading
@@ -79,6 +80,6 @@ class CorrectionFit:
 
     def _train_final(self, frames: list[Atoms]) -> GMPPotential:
         """Train a network on all labels. It is recorded first, so that an interrupt keeps it."""
-        network = GMPPotential(seed=self._seed)
+        network = new_network(self._seed)
         self._final_networks.append(network)
         return network.fit(frames, **self._options)

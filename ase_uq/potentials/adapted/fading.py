@@ -128,7 +128,7 @@ class Fading(NamedArrays):
     ) -> tuple[Prediction, np.ndarray]:
         """Return the sum of share · (network's energy - zero) over the atoms, and the shares (N,).
 
-        ``zeros`` (119,) are energies in eV by atomic number, which do not fade. The prediction's
+        ``zeros`` (N,) are the energies in eV that do not fade. The prediction's
         ``energies`` are those without the shares.
         """
         distances = self.distances(network, atoms)
@@ -136,9 +136,9 @@ class Fading(NamedArrays):
         shares = 1 / (1 + x * x)
         pairs = distances.expansion.pairs
         energies, latents, gradients = network.model.pair_gradients(
-            atoms.numbers, pairs, "cpu", shares
+            atoms.numbers, pairs, "cpu", shares, shares=network.model.shares([atoms])
         )
-        energies = energies - zeros[atoms.numbers]
+        energies = energies - zeros
         if x.any():  # the shares depend on the positions too
             slopes = -2 * x * shares**2 * self.steepness / self.atom_edge
             gradients = gradients + distances.pair_gradients(energies * slopes)

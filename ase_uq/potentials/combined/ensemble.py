@@ -64,7 +64,7 @@ class EnsemblePotential(Potential):
         self.properties = tuple(
             name for name in _AVERAGED if all(name in member.properties for member in members)
         )
-        self.geometry_only = all(member.geometry_only for member in members)
+        self.learns_states = all(member.learns_states for member in members)
         self.pair_range = members[0].pair_range
         self.lone_elements = frozenset.intersection(*(member.lone_elements for member in members))
         self.conservative = all(member.conservative for member in members)
@@ -97,6 +97,26 @@ class EnsemblePotential(Potential):
         """The hashes of the structures that any member was trained on, if known."""
         keys = [member.training_keys for member in self.members if member.training_keys is not None]
         return np.unique(np.concatenate(keys)) if keys else None
+
+    @property
+    def geometry_only(self) -> bool:  # type: ignore[override]
+        """Whether no member reads more than elements, positions and cell."""
+        return all(member.geometry_only for member in self.members)
+
+    @property
+    def long_range(self) -> str:  # type: ignore[override]
+        """The first member's long-range electrostatics, if all members have some."""
+        kinds = [member.long_range for member in self.members]
+        return kinds[0] if all(kinds) else ""
+
+    def optional_parts(self) -> dict[str, Any]:
+        """Describe the optional parts of the first member."""
+        return self.members[0].optional_parts()
+
+    def foreign_state(self, atoms: Atoms) -> str | None:
+        """Return the first objection of a member to the structure's charge and spin."""
+        causes = (member.foreign_state(atoms) for member in self.members)
+        return next(filter(None, causes), None)
 
     @property
     def electronic_state(self) -> dict[str, Any] | None:  # type: ignore[override]

@@ -17,7 +17,8 @@ from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.potentials.base import Deviations, disagreement
 from ase_uq.potentials.gmp_snn.model import GMPModel
-from ase_uq.potentials.gmp_snn.potential import GMPPotential, predictions
+from ase_uq.potentials.gmp_snn.potential import GMPPotential
+from ase_uq.potentials.gmp_snn.predicting import predictions
 from ase_uq.potentials.training.batches import TrainingBatch
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.storage.arrays import checked
@@ -45,6 +46,8 @@ class DropoutPotential(GMPPotential):
         samples: int = 4,
         size: str = "standard",
         fixed_features: bool = False,
+        message_layers: int = 0,
+        charges: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__(
             descriptor,
@@ -53,6 +56,8 @@ class DropoutPotential(GMPPotential):
             seed=seed,
             size=size,
             fixed_features=fixed_features,
+            message_layers=message_layers,
+            charges=charges,
         )
         if not 0 < rate < 1 or samples not in range(2, 1001):
             raise InputError("rate must lie between 0 and 1, and samples from 2 to 1000")

@@ -91,7 +91,11 @@ class GMPFit:
 
     start: GMPModel
     batches: Iterator[TrainingBatch]
+    structures: Sequence[TrainingBatch]
+    """All structures, which the next two divide."""
+    training: Sequence[TrainingBatch]
     validation: Sequence[TrainingBatch]
+    max_steps: int | None
     dropout: float
     device: str
     seed: int
@@ -120,9 +124,7 @@ class GMPFit:
             tracker.revise(network)
         self._kept_trainer.run(self.batches, self.validation)
 
-    def try_without_stress(
-        self, schedule: Schedule, structures: Sequence[TrainingBatch], seconds: float | None
-    ) -> None:
+    def try_without_stress(self, schedule: Schedule, seconds: float | None) -> None:
         """Train on briefly without the stress, and keep to that if the other labels gain much.
 
         Stress labels may contradict the slope of the energies, through a unit or a sign. They
@@ -135,7 +137,7 @@ class GMPFit:
         trial_schedule = _without_stress(schedule, trial_steps, STRESS_TRIAL.rate_factor, seconds)
         trial = self._trainer(trial_schedule)
         trial.run(self.batches, [])
-        sample = structures[:: 1 + len(structures) // STRESS_TRIAL.sample_structures]
+        sample = self.training[:: 1 + len(self.training) // STRESS_TRIAL.sample_structures]
         before = _errors(self.model, sample)
         after = _errors(trial.best, sample)
         conflict = after.stress_conflict

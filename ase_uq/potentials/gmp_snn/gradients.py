@@ -9,15 +9,23 @@ torch's autograd. A name such as ``by_force`` means the derivative by that quant
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ase_uq.potentials.coulomb import Coulomb
+from ase_uq.potentials.gmp_snn.charges import (
+    ChargedMolecules,
+    FixedCharges,
+    LearnedCharges,
+    Molecules,
+)
 from ase_uq.potentials.gmp_snn.inputs import InputMap
-from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs, RadialWeights
+from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.network import LINEAR_SHARE, Weights
+from ase_uq.potentials.gmp_snn.trained_inputs import LEARNED_RATES, TrainedInputs
 from ase_uq.potentials.training.batches import TrainingBatch, joined_batches
 from ase_uq.potentials.training.soap_optimizer import Parameter
 from ase_uq.potentials.training.trainer import Outputs
@@ -29,29 +37,14 @@ MAX_FEATURE_BYTES = 1.5 * 2**30
 """The most memory that precomputed features may take."""
 
 
-@dataclass(frozen=True)
-class LearnedInputRates:
-    """How the optimiser treats a model with learned inputs. The values were set by hand."""
-
-    radial_rate: float = 1.5
-    """The factor on the learning rate for the core of the radial weights."""
-    code_rate: float = 0.1
-    """The factor on the learning rate for the elements' codes."""
-    decay_factor: float = 1.5
-    """The factor on the weight decay, since such a model has more freedom."""
-
-
-LEARNED_RATES = LearnedInputRates()
-
-
 class ModelInTraining:
     """A trainable copy of a `GMPModel`, which is what `Trainer` calls a `Differentiable`.
 
-    The first matrix has rows for the features, the elements and the bias, and its last column is
-    the linear path, which adds the features straight to the energy with the factor `LINEAR_SHARE`.
-    The others have their bias as the last row. With learned inputs, the last three `parameters` are
-    those of the `RadialWeights`: a code vector for each element, the core that turns two codes into
-    radial functions, and the mixing of the resulting channels.
+    The first matrix has rows for the features, the elements, any inputs of the state, and the bias.
+    Its last column is the linear path, which adds the features straight to the energy with the
+    factor `LINEAR_SHARE`. The others have their bias as the last row. The last matrix has a column
+    for the energy, and one for any learned charges. The further `parameters` are those of any
+    `TrainedInputs`, and then the screening of any formal charges.
     """
 
     def __init__(self, model: GMPModel, dropout: float, device: str, seed: int) -> None:
@@ -66,23 +59,33 @@ class ModelInTraining:
         self._layers = [parameter.values for parameter in self.parameters]
         inputs = model.inputs
         self._centres = inputs.centres.astype(np.float32)
-        one_hot = np.eye(ELEMENTS)[:, model.elements]
-        self._element_inputs = np.c_[one_hot, np.ones(ELEMENTS)]
-        """By atomic number: the element's one-hot code, and a 1 for the bias."""
-        self._basis: Any = inputs.basis
+        self._one_hot = np.eye(ELEMENTS)[:, model.elements]
+        self._basis: Any
         self._projection: np.ndarray | None = None
         """The projection of fixed features. It is None if the inputs are learned."""
         if isinstance(inputs, LearnedInputs):
-            self._add_radial_parameters(inputs)
+            self._basis = TrainedInputs(inputs, model.elements)
+            self.parameters += self._basis.parameters
         else:
+            self._basis = inputs.basis
             self._projection = inputs.projection.astype(np.float32)
+        self._screening: Parameter | None = None
+        if isinstance(model.charges, FixedCharges) and model.charges.is_formal:
+            self._screening = Parameter(model.charges.screening[None, None], 0.0, Arrays("cpu"))
+            self.parameters.append(self._screening)
+        self._molecules: ChargedMolecules | None = None
+        """The learned charges of the last batch."""
 
     def _layer_parameters(self) -> list[Parameter]:
         """Return the network's matrices. Biases and element rows get no weight decay."""
-        inputs = self._model.inputs
-        weights = self._model.weights
+        model = self._model
+        inputs = model.inputs
+        weights = model.weights
         first, *later = weights.layers
-        first = np.vstack([first[:-1], weights.embedding[self._model.elements], first[-1]])
+        state_rows = model.states.weights[model.elements] if model.states else ()
+        first = np.vstack([first[:-1], weights.embedding[model.elements], *state_rows, first[-1]])
+        if isinstance(model.charges, LearnedCharges):
+            later[-1] = np.c_[later[-1], model.charges.readout]
         first = np.c_[first, np.pad(weights.linear, (0, len(first) - inputs.size))]
         decay = LEARNED_RATES.decay_factor if isinstance(inputs, LearnedInputs) else 1
         parameters = []
@@ -92,17 +95,6 @@ class ModelInTraining:
             parameters.append(Parameter(matrix, decay * decays[:, None], self._device))
         return parameters
 
-    def _add_radial_parameters(self, inputs: LearnedInputs) -> None:
-        """Make the radial weights trainable. They stay on the CPU, where the kernels run."""
-        cpu = Arrays("cpu")
-        start = inputs.weights
-        codes = Parameter(start.codes[:, self._model.elements], 0.0, cpu, LEARNED_RATES.code_rate)
-        core = Parameter(start.core, LEARNED_RATES.decay_factor, cpu, LEARNED_RATES.radial_rate)
-        mixing = Parameter(start.mixing, 0.0, cpu)
-        self.parameters += [codes, core, mixing]
-        self._radial = RadialWeights(start.codes.astype(np.float32), core.values, mixing.values)
-        self._basis = inputs.basis_of(self._radial, np.float32)
-
     def outputs(self, batch: TrainingBatch, derivatives: bool, training: bool) -> Outputs:
         """Return the atoms' energies and, with ``derivatives``, the forces and virials.
 
@@ -110,13 +102,22 @@ class ModelInTraining:
         """
         self._batch = batch
         self._energy_pass: list[tuple[Any, Any]] = []
-        energies = self._forward(self._inputs(batch), derivatives, training)
+        last_layer = self._forward(self._inputs(batch), derivatives, training)
+        coulomb, self._energy_by_outputs = self._long_range(batch, last_layer)
+        energies = last_layer[:, 0]
+        if self._model.states:
+            energies = energies + batch.shares @ self._model.states.energies / self.unit
+        if coulomb:
+            energies = energies + coulomb.energies / self.unit
         if not derivatives:
             return energies, None, None
-        self._energy_pass = self._backward(self._device.put(np.ones((len(energies), 1))))
+        self._energy_pass = self._backward(self._device.put(self._energy_by_outputs))
         by_pair = self._expansion.pair_gradients(self._by_features(self._energy_pass[0][0]))
         forces, virials = forces_and_virials(*batch.pairs, by_pair, len(energies))
         virials = batch.totals(virials)
+        if coulomb:
+            forces += coulomb.forces / self.unit
+            virials += coulomb.virials / self.unit
         # The Pulay stress is the constant gap between a DFT code's stress and the strain derivative
         # of its energy.
         if self.pulay:
@@ -124,18 +125,41 @@ class ModelInTraining:
             virials += added[:, None, None] * np.eye(3)
         return energies, forces, virials
 
+    def _long_range(
+        self, batch: TrainingBatch, outputs: np.ndarray
+    ) -> tuple[Coulomb | None, np.ndarray]:
+        """Return any Coulomb energy, and the derivative of the energy by the network's outputs."""
+        by_outputs = np.ones(outputs.shape)
+        charges = self._model.charges
+        if charges is None:
+            return None, by_outputs
+        if isinstance(charges, FixedCharges):
+            assert batch.coulomb is not None
+            screening = self._screening.values.item() if self._screening else charges.screening
+            return Coulomb(*(screening * part for part in batch.coulomb)), by_outputs
+        positions = np.concatenate([atoms.positions for atoms in batch.frames])
+        molecules = Molecules(positions, batch.sizes, batch.total_charges, self._model.cloud_width)
+        self._molecules = ChargedMolecules(molecules, outputs[:, 1])
+        by_outputs[:, 1] = self._molecules.by_outputs / self.unit
+        no_virials = np.zeros((len(batch.sizes), 3, 3))
+        return Coulomb(self._molecules.energies, self._molecules.forces, no_virials), by_outputs
+
     def _inputs(self, batch: TrainingBatch) -> np.ndarray:
-        """Return each atom's row for the first matrix: its features, its element and a 1."""
+        """Return each atom's row for the first matrix: its features, element and state, and a 1."""
         features = batch.features
         if features is None:
-            self._update_basis()
             self._expansion = self._basis.expand(batch.numbers, batch.pairs)
             features = self._expansion.features - self._centres[batch.numbers]
-        columns = [self._projected(features), self._element_inputs[batch.numbers]]
+        one_hot = self._one_hot[batch.numbers]
+        columns = [self._projected(features), one_hot]
+        if self._model.states:
+            by_element = one_hot[:, :, None] * batch.shares[:, None]
+            columns.append(self._model.states.usual_size * by_element.reshape(len(one_hot), -1))
+        columns.append(np.ones((len(one_hot), 1)))
         return np.concatenate(columns, axis=1, dtype=np.float32)
 
     def _forward(self, inputs: np.ndarray, derivatives: bool, training: bool) -> np.ndarray:
-        """Return the atoms' energies, and keep each SiLU's value and first two derivatives."""
+        """Return the outputs (N, 1 or 2), and keep each SiLU's value and two derivatives."""
         device = self._device
         self._activations = [device.put(inputs)]
         self._slopes = []
@@ -160,16 +184,24 @@ class ModelInTraining:
             self._slopes.append(slope)
             self._curvatures.append(curvature)
             sums = hidden @ layer[:-1] + layer[-1]
-        return device.get(sums[:, 0] + LINEAR_SHARE * linear)
+        sums[:, 0] += LINEAR_SHARE * linear
+        return device.get(sums)
 
     def gradients(self, by_outputs: Outputs) -> list[Any]:
         """Turn a loss's derivatives by the last `outputs` into those by the parameters."""
         by_energy, by_force, by_virial = by_outputs
         tangents: list[Any] = []
         curvature_terms: list[Any] = []
+        # All atoms of a structure have the same ``by_energy``, so it passes through the charges.
+        by_last_layer = by_energy[:, None] * self._energy_by_outputs
         if by_force is not None and by_virial is not None:
             tangents, curvature_terms = self._tangents(by_force, by_virial)
-        loss_pass = self._backward(self._device.put(by_energy[:, None]), curvature_terms)
+            if self._molecules:
+                output_changes = self._device.get(tangents[-1] @ self._layers[-1][:-1, 1])
+                # A force is minus a gradient, so the atoms move against ``by_force``.
+                changes = self._molecules.changes_of_derivative(output_changes, -by_force)
+                by_last_layer[:, 1] += changes / self.unit
+        loss_pass = self._backward(self._device.put(by_last_layer), curvature_terms)
         gradients = []
         for depth, activations in enumerate(self._activations):
             by_sums = loss_pass[depth][0]
@@ -182,7 +214,12 @@ class ModelInTraining:
             gradients.append(gradient)
         gradients[0][self._model.inputs.size :, -1] = 0  # the linear path has no bias
         if self._projection is None:
-            gradients += self._radial_gradients(self._by_features(loss_pass[0][0]), bool(tangents))
+            by_features = self._by_features(loss_pass[0][0])
+            gradients += self._basis.gradients(self._expansion, by_features, bool(tangents))
+        if self._screening:
+            parts = zip(by_outputs, self._batch.coulomb or (), strict=True)
+            slope = sum(np.vdot(by_part, part) for by_part, part in parts if by_part is not None)
+            gradients.append(np.full((1, 1), slope / self.unit, np.float32))
         return gradients
 
     def _tangents(self, by_force: np.ndarray, by_virial: np.ndarray) -> tuple[list[Any], list[Any]]:
@@ -202,13 +239,6 @@ class ModelInTraining:
             sums = tangents[-1] @ layer[:-1]
         return tangents, curvature_terms
 
-    def _radial_gradients(self, by_features: np.ndarray, with_forces: bool) -> list[np.ndarray]:
-        """Return the loss's derivatives by the codes, the core and the mixing."""
-        expansion = self._expansion.whole
-        by_pair, by_mixing = expansion.weight_gradients(by_features, with_forces)
-        by_codes, by_core = self._radial.gradients(expansion.elements, by_pair)
-        return [by_codes[:, self._model.elements], by_core, by_mixing]
-
     def weights(self) -> GMPModel:
         """Return the model with a copy of the present weights."""
         model = self._model
@@ -216,23 +246,33 @@ class ModelInTraining:
         first, *rest = (self._device.get(layer).copy() for layer in self._layers)
         embedding = model.weights.embedding.copy()
         linear = first[:size, -1].copy()
-        embedding[model.elements] = first[size:-1, :-1]
+        element_rows, state_rows = np.split(first[size:-1, :-1], [len(model.elements)])
+        embedding[model.elements] = element_rows
+        states = model.states
+        if states:
+            states = replace(states, weights=states.weights.copy())
+            states.weights[model.elements] = np.split(state_rows, len(model.elements))
+        charges = model.charges
+        if isinstance(charges, LearnedCharges):
+            charges = LearnedCharges(rest[-1][:, 1].astype(float))
+            rest[-1] = rest[-1][:, :1].copy()
+        elif charges and self._screening:
+            charges = replace(charges, screening=np.array(self._screening.values.item()))
         layers = [np.vstack([first[:size, :-1], first[-1, :-1]]), *rest]
-        inputs = model.inputs
-        if isinstance(inputs, LearnedInputs):
-            self._update_basis()
-            inputs = replace(inputs, weights=RadialWeights(*map(np.copy, self._radial)))
+        inputs = self._basis.result() if self._projection is None else model.inputs
         weights = Weights(tuple(layers), embedding, linear, self.unit)
-        return replace(model, inputs=inputs, weights=weights, pulay=self.pulay)
+        return replace(
+            model, inputs=inputs, weights=weights, pulay=self.pulay, states=states, charges=charges
+        )
 
     def _backward(
-        self, by_energy: Any, curvature_terms: Sequence[Any] = ()
+        self, by_outputs: Any, curvature_terms: Sequence[Any] = ()
     ) -> list[tuple[Any, Any]]:
-        """Backpropagate a derivative (N, 1) by the atoms' energies.
+        """Backpropagate a derivative by the network's outputs, of which the energy is the first.
 
         Return, for each matrix, the derivatives by its outputs before and after the SiLU.
         """
-        derivatives = [(by_energy, None)]
+        derivatives = [(by_outputs, None)]
         for depth in reversed(range(len(self._slopes))):
             by_hidden = derivatives[0][0] @ self._layers[depth + 1][:-1].T
             by_sums = by_hidden * self._slopes[depth]
@@ -240,7 +280,7 @@ class ModelInTraining:
                 by_sums = by_sums + curvature_terms[depth]
             derivatives.insert(0, (by_sums, by_hidden))
         by_sums, by_hidden = derivatives[0]
-        with_linear_path = self._device.library.hstack([by_sums, LINEAR_SHARE * by_energy])
+        with_linear_path = self._device.library.hstack([by_sums, LINEAR_SHARE * by_outputs[:, :1]])
         derivatives[0] = (with_linear_path, by_hidden)
         return derivatives
 
@@ -253,13 +293,6 @@ class ModelInTraining:
         if self._projection is None:
             return features
         return features.astype(np.float32, copy=False) @ self._projection
-
-    def _update_basis(self) -> None:
-        """Pass the optimiser's latest radial weights on to the kernels."""
-        if self._projection is None:
-            # Only the codes need copying. The core and the mixing are trained in place.
-            self._radial.codes[:, self._model.elements] = self.parameters[-3].values
-            self._basis.set_mixing(self._radial.mixing)
 
 
 def with_features(structures: Sequence[TrainingBatch], inputs: InputMap) -> Sequence[TrainingBatch]:

@@ -48,6 +48,8 @@ class IBUQPotential(GMPPotential):
 
     backend = "ibuq"
     deviation_properties = ("energy_deviation", "force_deviation", "confidence")
+    # Its gate is fitted to the bare network, which has neither a state nor a long range.
+    learns_states = False
     # The share of a time limit that trains the network. The rest is for the bottleneck.
     _network_share = 0.85
 
@@ -63,7 +65,11 @@ class IBUQPotential(GMPPotential):
         latent_size: int = 8,
         size: str = "standard",
         fixed_features: bool = False,
+        message_layers: int = 0,
+        charges: Mapping[str, float] | None = None,
     ) -> None:
+        if charges:
+            raise InputError("IB-UQ has no long-range electrostatics; use GMPPotential")
         super().__init__(
             descriptor,
             hidden=hidden,
@@ -71,6 +77,8 @@ class IBUQPotential(GMPPotential):
             seed=seed,
             size=size,
             fixed_features=fixed_features,
+            message_layers=message_layers,
+            charges={},
         )
         for name, value, lowest in (("beta", beta, 0), ("tau", tau, 1)):
             if not isinstance(value, Real) or not lowest <= value <= 1e6:
@@ -85,6 +93,8 @@ class IBUQPotential(GMPPotential):
     def from_gmp(cls, potential: GMPPotential, training: Iterable[Atoms], **settings: Any) -> Self:
         """Add a bottleneck to a trained potential, given the frames that it was trained on."""
         model = potential.model
+        if model.has_ions:
+            raise InputError("IB-UQ takes no potential with several states or with a long range")
         cutoff = potential.descriptor.cutoff
         arguments = GMPPotential._arguments(potential)
         arguments["descriptor"] = potential.descriptor

@@ -10,30 +10,28 @@ functions, and a table of 119 rows is indexed by atomic number.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations_with_replacement
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ase_uq.gmp.coupling import Path
+from ase_uq.gmp.coupling import Path, coupling_table
 from ase_uq.gmp.descriptor import GMPDescriptor
 from ase_uq.gmp.expansion import Expansion, Moments, RadialTable
 from ase_uq.gmp.learned import CHANNEL_BLOCK, LearnedBasis
+from ase_uq.gmp.messages import MessageBasis, MessageExpansion
 from ase_uq.potentials.gmp_snn.inputs import KNOT_SPACING, MixedRadial, centres_of, fitted_mixing
-from ase_uq.storage.arrays import ELEMENTS, checked
+from ase_uq.potentials.gmp_snn.message_layer import MESSAGES, MessageLayer
+from ase_uq.potentials.gmp_snn.radial_weights import Dimensions, RadialWeights, waves
+from ase_uq.storage.arrays import ELEMENTS, checked, prefixed, under
 from ase_uq.structures.neighbors import Pairs
 
-# These three and `SHAPES` are part of the meaning of a saved model.
+# This and `SHAPES` are part of the meaning of a saved model.
 MIN_WAVES = 8
 """The fewest cosines that join the GMP functions. More are added to fill a block of channels."""
-WAVE_WARP = 0.8
-"""The cosines oscillate (1 + this) times as fast at r = 0 as on average."""
-SOFTENING = 0.25
-"""Å². It is added to r² where the cosines are divided by a power of r, to keep them finite."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,6 @@ class InitialScales:
     """The power that the fastest cosine gets."""
     wave_spread_floor: float = 0.15
     """Added in quadrature to the spread of those moments, so that uniform data are not blown up."""
-    pair_size: float = 0.5
-    """The size of the random part of the radial weights, which depends on the two elements."""
     feature_size: float = 0.3
     """The root mean square of each path's features."""
     feature_spread_floor: float = 0.1
@@ -78,6 +74,15 @@ class InputShape(NamedTuple):
     """The passes over the data in a default fit."""
     atom_steps: float
     """The limit on a default fit, as atoms per batch times steps."""
+    message_layers: int = 0
+    """1 if the atoms pass messages before the products are formed."""
+
+    def dimensions(self, descriptor: GMPDescriptor) -> Dimensions:
+        """Return the sizes of the radial weights for this descriptor."""
+        orders = max(descriptor.orders) + 1
+        functions = sum(_function_counts(descriptor))
+        received = self.message_layers * MESSAGES.channels
+        return Dimensions(orders, functions, self.embedding, self.channels, self.copies, received)
 
     def paths(self, orders: int) -> list[Path]:
         """Return the factors of each path, as (angular order, copy).
@@ -131,60 +136,6 @@ SHAPES = {
 """The shape for each value of the ``size`` argument of `GMPPotential`."""
 
 
-class RadialWeights(NamedTuple):
-    """The trained weights that mix radial function k of order l into channel c.
-
-    For a central element Z and a neighbour Z′, they are
-
-        W[l, k, c] = δ_kc + Σ_ab codes[0, Z, a] codes[1, Z′, b] core[l, (b, k), (a, c)]
-
-    so the weights do not grow with the number of elements, and a new one needs only its codes.
-    """
-
-    codes: np.ndarray
-    """(2, 119, embedding): each element's code as a central atom and as a neighbour."""
-    core: np.ndarray
-    """(orders, embedding·functions, embedding·channels)."""
-    mixing: np.ndarray
-    """(orders, channels, copies·channels): it makes the copies of the moments."""
-
-    def of_pairs(self, central: np.ndarray, neighbour: np.ndarray) -> np.ndarray:
-        """Return W (pairs, orders, functions, channels) for these pairs of atomic numbers."""
-        by_codes = self._by_codes()
-        weights = self._code_products(central, neighbour) @ by_codes.reshape(len(by_codes), -1)
-        weights = weights.reshape(-1, *by_codes.shape[1:])
-        return weights + np.eye(*by_codes.shape[2:], dtype=weights.dtype)
-
-    def gradients(self, elements: np.ndarray, by_pair: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Turn ∂loss/∂W, for all ordered pairs of elements, into ∂loss/∂codes and ∂loss/∂core."""
-        count = len(elements)
-        width = self.codes.shape[2]
-        by_codes = self._by_codes()
-        by_pair = by_pair.reshape(count**2, -1)
-        central, neighbour = self.codes[:, elements]
-        products = self._code_products(np.repeat(elements, count), np.tile(elements, count))
-        core = (products.T @ by_pair).reshape(width, width, *by_codes.shape[1:])
-        by_products = (by_pair @ by_codes.reshape(width**2, -1).T).reshape(
-            count, count, width, width
-        )
-        codes = np.zeros_like(self.codes)
-        codes[0, elements] = np.einsum("ijab,jb->ia", by_products, neighbour)
-        codes[1, elements] = np.einsum("ijab,ia->jb", by_products, central)
-        return codes, core.transpose(2, 1, 3, 0, 4).reshape(self.core.shape)
-
-    def _code_products(self, central: np.ndarray, neighbour: np.ndarray) -> np.ndarray:
-        """Return the outer product of the two codes of each pair, as (pairs, embedding²)."""
-        products = self.codes[0, central, :, None] * self.codes[1, neighbour, None]
-        return products.reshape(len(products), -1)
-
-    def _by_codes(self) -> np.ndarray:
-        """Return the core as ((a, b), orders, functions, channels)."""
-        orders, rows, _ = self.core.shape
-        width = self.codes.shape[2]
-        core = self.core.reshape(orders, width, rows // width, width, -1).transpose(3, 1, 0, 2, 4)
-        return core.reshape(width**2, *core.shape[2:])
-
-
 @dataclass(frozen=True)
 class LearnedInputs:
     """Maps a structure to inputs ``features - centres[Z]``; see `ase_uq.gmp.learned`."""
@@ -200,6 +151,7 @@ class LearnedInputs:
     centres: np.ndarray
     """(119, features): the mean features of each element at the start of training."""
     weights: RadialWeights
+    messages: MessageLayer | None = None
 
     @classmethod
     def fitted(
@@ -211,25 +163,35 @@ class LearnedInputs:
         rng: np.random.Generator,
     ) -> LearnedInputs:
         """Fit the scalings to a sample of training atoms, and draw the first weights."""
-        orders = max(descriptor.orders) + 1
-        widths, waves = _function_counts(descriptor)
-        weights = _initial_weights(shape, orders, widths + waves, np.unique(numbers), rng)
+        dimensions = shape.dimensions(descriptor)
+        orders = dimensions.orders
+        _, wave_count = _function_counts(descriptor)
+        weights = RadialWeights.random(dimensions, np.unique(numbers), rng)
         paths = shape.paths(orders)
         whitening = INITIAL_SCALES.gmp_size * fitted_mixing(descriptor, numbers, pairs)
         inputs = cls(
             descriptor,
             shape,
             whitening,
-            amplitudes=np.ones((orders, waves)),
+            amplitudes=np.ones((orders, wave_count)),
             sizes=np.ones(len(paths)),
             centres=np.empty(0),
             weights=weights,
         )
-        return inputs._with_scaled_waves(numbers, pairs)._with_scaled_features(numbers, pairs)
+        inputs = inputs._with_scaled_waves(numbers, pairs)
+        if shape.message_layers:
+            layer = MessageLayer.random(dimensions, np.unique(numbers), rng)
+            inputs = replace(inputs, messages=layer)
+            for scaled in (MessageLayer.with_scaled_products, MessageLayer.with_scaled_messages):
+                layer = scaled(
+                    layer, numbers, cast(MessageExpansion, inputs.expand(numbers, pairs))
+                )
+                inputs = replace(inputs, messages=layer)
+        return inputs._with_scaled_features(numbers, pairs)
 
     def _with_scaled_waves(self, numbers: np.ndarray, pairs: Pairs) -> LearnedInputs:
         """Replace amplitudes of 1 by those that give these atoms' moments their initial size."""
-        orders, waves = self.amplitudes.shape
+        orders, wave_count = self.amplitudes.shape
         widths = len(self.descriptor.sigmas)
         table = RadialTable(self.radial, self.descriptor.cutoff, KNOT_SPACING)
         moments = Moments(pairs, *table.lookup(numbers), table.spacing).values[:, :, widths:]
@@ -238,7 +200,7 @@ class LearnedInputs:
         squares = np.add.reduceat(np.mean(moments**2, axis=(0, 2)), np.arange(orders) ** 2)
         components = 2 * np.arange(orders) + 1
         spread = np.sqrt(squares / components + INITIAL_SCALES.wave_spread_floor**2)
-        powers = np.linspace(0, INITIAL_SCALES.max_damping_power, waves)
+        powers = np.linspace(0, INITIAL_SCALES.max_damping_power, wave_count)
         damping = INITIAL_SCALES.wave_size * INITIAL_SCALES.wave_damping**powers
         return replace(self, amplitudes=damping / spread[:, None])
 
@@ -261,63 +223,61 @@ class LearnedInputs:
 
         They are the element's GMP functions, and cosines that are densest at short range.
         """
-        orders, waves = self.amplitudes.shape
-        x = np.minimum(distances / self.descriptor.cutoff, 1)[:, None, None]
-        phase = np.pi * (x + WAVE_WARP * x * (1 - x)) * np.arange(waves)
-        # The harmonics carry a factor r to the power l, which this almost takes out again.
-        power = (distances[:, None, None] ** 2 + SOFTENING) ** (-np.c_[:orders] / 2)
-        cosines = self.amplitudes * np.cos(phase) * (1 - x**2) ** 2 * power
+        orders = np.arange(len(self.amplitudes))
+        cosines = waves(distances, self.descriptor.cutoff, self.amplitudes, orders)
         gmp_functions = MixedRadial(self.descriptor, self.whitening)(number, distances)
         return np.concatenate([gmp_functions, cosines], axis=2)
 
     def expand(self, numbers: np.ndarray, pairs: Pairs) -> Expansion:
-        """Return the features, before centring."""
+        """Return the `Expansion` that holds the features, before centring."""
         return self.basis.expand(numbers, pairs)
 
     def project(self, values: np.ndarray) -> np.ndarray:
         """Return the values unchanged. Unlike `InputMap`, these inputs need no projection."""
         return values
 
-    def basis_of(self, weights: RadialWeights, dtype: Any) -> LearnedBasis:
-        """Return the basis for other weights, which computes in this precision."""
-        table = RadialTable(self.radial, self.descriptor.cutoff, KNOT_SPACING, dtype)
+    def basis_in(self, dtype: Any) -> LearnedBasis | MessageBasis:
+        """Return the tables from which the kernels compute the features in this precision."""
+        cutoff = self.descriptor.cutoff
+        table = RadialTable(self.radial, cutoff, KNOT_SPACING, dtype)
         paths = self.shape.paths(len(self.amplitudes))
-        return LearnedBasis(table, weights.of_pairs, weights.mixing, paths, self.sizes)
+        starts, factors, coefficients = coupling_table(paths, self.shape.copies)
+        terms = starts, factors, coefficients * np.repeat(self.sizes, np.diff(starts))
+        basis = LearnedBasis(table, self.weights.astype(dtype), self.shape.channels, terms)
+        return self.messages.basis(basis, cutoff) if self.messages else basis
 
     @cached_property
-    def basis(self) -> LearnedBasis:
-        """The tables from which the kernels compute the features, in float64."""
-        weights = RadialWeights(*(array.astype(float) for array in self.weights))
-        return self.basis_of(weights, float)
+    def basis(self) -> LearnedBasis | MessageBasis:
+        """Those tables in float64."""
+        return self.basis_in(np.float64)
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the arrays for a model file."""
         fixed = {name: getattr(self, name) for name in ("whitening", "amplitudes", "sizes")}
-        return fixed | {"centres": self.centres} | self.weights._asdict()
+        messages = prefixed("messages", self.messages.arrays()) if self.messages else {}
+        return fixed | {"centres": self.centres} | self.weights._asdict() | messages
 
     @classmethod
     def from_arrays(
         cls, descriptor: GMPDescriptor, shape: InputShape, arrays: Mapping[str, np.ndarray]
     ) -> LearnedInputs:
         """Rebuild the inputs from what `arrays` returned, checking the shapes."""
-        orders = max(descriptor.orders) + 1
-        widths, waves = _function_counts(descriptor)
+        dimensions = shape.dimensions(descriptor)
+        orders = dimensions.orders
+        widths, wave_count = _function_counts(descriptor)
         paths = len(shape.paths(orders))
-        channels = shape.channels
-        width = shape.embedding
-        weights = RadialWeights(
-            checked(arrays, "codes", (2, ELEMENTS, width)),
-            checked(arrays, "core", (orders, width * (widths + waves), width * channels)),
-            checked(arrays, "mixing", (orders, channels, shape.copies * channels)),
-        )
+        messages = None
+        if shape.message_layers:
+            messages = MessageLayer.from_arrays(under("messages", arrays), dimensions)
         return cls(
             descriptor,
             shape,
             checked(arrays, "whitening", (orders, widths, widths)),
-            checked(arrays, "amplitudes", (orders, waves)),
+            checked(arrays, "amplitudes", (orders, wave_count)),
             checked(arrays, "sizes", (paths,)),
-            checked(arrays, "centres", (ELEMENTS, paths * channels)),
-            weights,
+            checked(arrays, "centres", (ELEMENTS, paths * shape.channels)),
+            RadialWeights.from_arrays(arrays, dimensions),
+            messages,
         )
 
 
@@ -327,20 +287,3 @@ def _function_counts(descriptor: GMPDescriptor) -> tuple[int, int]:
     # The kernels need a number of functions that is a multiple of CHANNEL_BLOCK.
     padding = -(widths + MIN_WAVES) % CHANNEL_BLOCK
     return widths, MIN_WAVES + padding
-
-
-def _initial_weights(
-    shape: InputShape, orders: int, functions: int, elements: np.ndarray, rng: np.random.Generator
-) -> RadialWeights:
-    """Draw unit codes, a small random core, and an orthogonal mixing for each copy."""
-    width = shape.embedding
-    channels = shape.channels
-    codes = rng.normal(size=(2, ELEMENTS, width))
-    codes /= np.linalg.norm(codes, axis=2, keepdims=True)
-    for side in codes:  # the elements at hand start as far apart as they can
-        left, _, right = np.linalg.svd(side[elements], full_matrices=False)
-        side[elements] = left @ right / np.linalg.norm(left, axis=1, keepdims=True)
-    scale = INITIAL_SCALES.pair_size / math.sqrt(functions)
-    core = rng.normal(0, scale, (orders, width * functions, width * channels))
-    rotations = np.linalg.qr(rng.normal(size=(orders, shape.copies, channels, channels)))[0]
-    return RadialWeights(codes, core, rotations.swapaxes(1, 2).reshape(orders, channels, -1))

@@ -129,21 +129,38 @@ class CompiledNetwork:
         self._linear = linear.astype(dtype)
 
     def __call__(
-        self, numbers: np.ndarray, features: np.ndarray, gradient: bool, device: str = "cpu"
+        self,
+        numbers: np.ndarray,
+        features: np.ndarray,
+        gradient: bool,
+        device: str = "cpu",
+        shifts: np.ndarray | None = None,
     ) -> NetworkOutput:
-        """Evaluate atoms (N,) with features (N, F), and with ``gradient`` differentiate too."""
+        """Evaluate atoms (N,) with features (N, F), and with ``gradient`` differentiate too.
+
+        ``shifts`` (N, first width) are added to the first layer's sums. They carry the state.
+        """
         if device != "cpu":
-            return self.by_torch(numbers, features, gradient, device)
-        return self._run(numbers, features, gradient, None)
+            return self.by_torch(numbers, features, gradient, device, shifts)
+        return self._run(numbers, features, gradient, None, shifts)
 
     def along_latents(
-        self, numbers: np.ndarray, features: np.ndarray, weights: np.ndarray
+        self,
+        numbers: np.ndarray,
+        features: np.ndarray,
+        weights: np.ndarray,
+        shifts: np.ndarray | None = None,
     ) -> NetworkOutput:
         """Return the latents, and the gradient of weights times latents, not of the energy."""
-        return self._run(numbers, features, True, weights)
+        return self._run(numbers, features, True, weights, shifts)
 
     def by_torch(
-        self, numbers: np.ndarray, features: np.ndarray, gradient: bool, device: str
+        self,
+        numbers: np.ndarray,
+        features: np.ndarray,
+        gradient: bool,
+        device: str,
+        shifts: np.ndarray | None = None,
     ) -> NetworkOutput:
         """Evaluate the same function in float64 on a torch device, such as a GPU."""
         import torch
@@ -153,6 +170,8 @@ class CompiledNetwork:
             hidden = inputs = to_tensor(features, requires_grad=gradient)
             for layer in self._layers:
                 bias = to_tensor(layer.bias.take(numbers, axis=0, mode="clip"))
+                if shifts is not None and layer is self._layers[0]:
+                    bias = bias + to_tensor(shifts)
                 hidden = torch.nn.functional.silu(hidden @ to_tensor(layer.matrix) + bias)
             energies = hidden @ to_tensor(self._output) + inputs @ to_tensor(self._linear)
             back = torch.autograd.grad(energies.sum(), inputs)[0] if gradient else inputs[:, :0]
@@ -160,14 +179,21 @@ class CompiledNetwork:
         return NetworkOutput(*(values.detach().cpu().numpy() for values in output))
 
     def _run(
-        self, numbers: np.ndarray, features: np.ndarray, gradient: bool, weights: np.ndarray | None
+        self,
+        numbers: np.ndarray,
+        features: np.ndarray,
+        gradient: bool,
+        weights: np.ndarray | None,
+        shifts: np.ndarray | None,
     ) -> NetworkOutput:
         """Run forward and perhaps back, for the energy or else for ``weights`` · latents."""
         features = np.ascontiguousarray(features, self._linear.dtype)
         hidden = features
-        slopes = []
+        slopes: list[np.ndarray] = []
         for layer in self._layers:
             hidden = layer(numbers, hidden)
+            if shifts is not None and not slopes:
+                hidden += shifts
             slopes.append(_activate(hidden))
         energies = _dots(hidden, self._output) + _dots(features, self._linear)
         energies += self._offsets[numbers]

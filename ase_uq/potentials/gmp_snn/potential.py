@@ -1,7 +1,8 @@
 """`GMPPotential`, the built-in potential: Gaussian multipole (GMP) features and one network.
 
-This module holds the public class, which checks the arguments, sets up a fit and saves the result.
-The weights and the energy are in `model`, and the stages of a fit are in `fitting`.
+This module holds the public class, which checks the arguments, runs a fit and saves the result.
+The weights and the energy are in `model`. A fit is prepared in `setup`, and its stages are in
+`fitting`.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from types import MappingProxyType
 from typing import Any, Self
@@ -17,7 +17,6 @@ from typing import Any, Self
 import numpy as np
 from ase import Atoms
 from ase.data import atomic_numbers, chemical_symbols
-from ase.stress import full_3x3_to_voigt_6_stress
 
 from ase_uq.data.composition import check_binding
 from ase_uq.data.example import Example
@@ -25,21 +24,33 @@ from ase_uq.data.labels import naming, rows_among, rows_with_energy, training_ex
 from ase_uq.data.theory import check_one_level
 from ase_uq.errors import InputError, NotFittedError
 from ase_uq.gmp.descriptor import GMPDescriptor
-from ase_uq.potentials.base import REACH, Potential, Prediction, State, Supplied, bypasses_predict
+from ase_uq.potentials.base import Potential, Prediction, State, Supplied, bypasses_predict
 from ase_uq.potentials.chunks import atom_rows
+from ase_uq.potentials.gmp_snn.charges import FixedCharges, LearnedCharges, check_not_periodic
+from ase_uq.potentials.gmp_snn.defaults import FIT_DEFAULTS, RETRAINING, default_batch_size
 from ase_uq.potentials.gmp_snn.fitting import STRESS_TRIAL, GMPFit
-from ase_uq.potentials.gmp_snn.gradients import with_features
-from ase_uq.potentials.gmp_snn.inputs import InputMap
 from ase_uq.potentials.gmp_snn.learned_inputs import SHAPES, InputShape
+from ase_uq.potentials.gmp_snn.long_range import (
+    formal_charges_to_try,
+    has_parted_ions,
+    is_clearly_better,
+)
+from ase_uq.potentials.gmp_snn.message_layer import MESSAGES
 from ase_uq.potentials.gmp_snn.model import GMPModel
+from ase_uq.potentials.gmp_snn.predicting import by_frame, predictions
 from ase_uq.potentials.gmp_snn.pulay_tracker import PulayTracker
-from ase_uq.potentials.training.batches import TrainingBatch, endless_draws, hold_out
+from ase_uq.potentials.gmp_snn.setup import Charges, FitSetup
+from ase_uq.potentials.training.batches import TrainingBatch
 from ase_uq.potentials.training.budget import Budget, check_positive
 from ase_uq.potentials.training.trainer import Schedule
 from ase_uq.runtime.interrupts import interruptible
 from ase_uq.storage.arrays import checked
-from ase_uq.structures.electronic_state import check_one_state, is_free_atom
-from ase_uq.structures.geometry import has_stress
+from ase_uq.structures.electronic_state import (
+    charge_and_unpaired,
+    check_one_state,
+    is_free_atom,
+    shared_state,
+)
 from ase_uq.structures.identity import structure_keys
 from ase_uq.structures.neighbors import NeighborList, Pairs, all_pairs
 
@@ -51,66 +62,12 @@ _DATA_ATTRIBUTES = ("electronic_state", "level_of_theory")
 """The attributes that describe the training data, and are saved with the constructor's."""
 
 
-@dataclass(frozen=True)
-class FitDefaults:
-    """The batch size and budget where the user gives none. The values were set by hand."""
-
-    atoms_per_batch: int = 128
-    """About this many atoms make a batch, if the labels have forces."""
-    min_batch_size: int = 2
-    """The fewest structures in such a batch."""
-    energy_only_batch_size: int = 32
-    """Structures in a batch, if the labels have no forces."""
-    energy_only_cost: float = 0.5
-    """The cost of an atom in a step without forces, relative to one with forces."""
-    min_steps: int = 1500
-    """The shortest default fit."""
-    fixed_feature_epochs: int = 200
-    """Passes over the data with fixed features. `InputShape` has those for learned features."""
-    fixed_feature_max_steps: int = 15_000
-    """The longest default fit with fixed features."""
-    solid_epoch_share: float = 0.15
-    """Solids get this share of the passes that molecules get. With more passes, a fit learns what
-    k-points and distant atoms add to the labels. That raised the validation error of each solid
-    tried by a sixth."""
-    molecule_step_factor: float = 1.25
-    """Molecules may take this many times the steps of solids, since they have fewer pairs."""
-    seconds_after_interrupt: float = 1.0
-    """The time that a subclass gets to fit its other parts after Ctrl-C."""
-
-
-@dataclass(frozen=True)
-class RetrainingDefaults:
-    """The budget and learning rate of `GMPPotential.retrain`. The values were set by hand."""
-
-    steps_per_frame: int = 5
-    """Steps for each labelled frame, within the next two limits."""
-    min_steps: int = 150
-    """The shortest default retraining."""
-    max_steps: int = 2500
-    """The longest default retraining."""
-    restart_factor: int = 2
-    """A restart from new weights gets this many times the steps."""
-    few_frames: int = 4
-    """With no more frames than this, a restart gets no extra steps."""
-    learning_rate: float = 0.003
-    """The learning rate when going on from the present weights."""
-    large_set_learning_rate: float = 0.0015
-    """The rate for a large set. A short run sees each frame too seldom to undo what it disturbs."""
-    large_set_frames: int = 2000
-    """A set with more frames than this is large."""
-
-
-FIT_DEFAULTS = FitDefaults()
-RETRAINING = RetrainingDefaults()
-
-
 class GMPPotential(Potential):
-    """A fast local potential that trains in minutes.
+    """A fast potential that trains in minutes.
 
     It is GMP with a single neural network for all elements (Lei and Medford, arXiv:2102.02390). It
     adds radial functions that are learned for each pair of elements, four-body invariants, and a
-    short-range repulsive core.
+    short-range repulsive core. If the training data hold several charges or spins, it sees those.
 
     Parameters
     ----------
@@ -130,6 +87,11 @@ class GMPPotential(Potential):
         Use the descriptor's features as they are, with nothing learned in them. A descriptor in a
         form of the GMP paper (``"norm"``, ``"squared"`` or ``smooth=False``) always has fixed
         features.
+    message_layers
+        1 lets the atoms pass one layer of messages. That is more accurate, and about half as fast.
+    charges
+        Fixed charges by symbol, in units of e, whose Coulomb energy is added at all distances. By
+        default the data decide whether there is such a term, and an empty mapping rules it out.
 
     Examples
     --------
@@ -144,6 +106,7 @@ class GMPPotential(Potential):
 
     properties = ("energy", "energies", "forces", "stress")
     geometry_only = True
+    learns_states = True
     backend = "gmp"
     # Its saved state determines all its results.
     stored_whole = True
@@ -163,6 +126,8 @@ class GMPPotential(Potential):
         seed: int = 0,
         size: str = "standard",
         fixed_features: bool = False,
+        message_layers: int = 0,
+        charges: Mapping[str, float] | None = None,
     ) -> None:
         if size not in SHAPES:
             raise InputError(f"size must be {' or '.join(map(repr, SHAPES))}, not {size!r}")
@@ -170,13 +135,13 @@ class GMPPotential(Potential):
         self.size = size
         published = self.descriptor.form != "products" or not self.descriptor.smooth
         self.fixed_features = bool(fixed_features) or published
-        if self.fixed_features and size != "standard":
-            raise InputError(f"size={size!r} needs learned features, and these are fixed")
-        self._shape = None if self.fixed_features else SHAPES[size]
+        self._shape = _input_shape(self.descriptor, size, self.fixed_features, message_layers)
+        self.message_layers = int(message_layers)
+        self._given_charges = None if charges is None else _by_symbol(charges, "charges", "e")
         _check_hidden(hidden)
         self.hidden = tuple(int(width) for width in hidden)
         self.seed = int(seed)
-        self._given_energies = _checked_reference_energies(reference_energies or {})
+        self._given_energies = _by_symbol(reference_energies or {}, "reference_energies", "eV")
         self.lone_elements = frozenset(atomic_numbers[symbol] for symbol in self._given_energies)
         self.history: list[dict[str, float]] = []
         """The step and validation loss at each checkpoint of the last fit."""
@@ -260,29 +225,48 @@ class GMPPotential(Potential):
         state, level = self._check_labels(examples, warm_start, has_emphasis=bool(emphasised))
         structures = self._training_structures(usable)
 
-        rng = np.random.default_rng(self.seed)
-        training, validation = hold_out(structures, emphasised, validation_fraction, rng)
+        earlier = self._model if warm_start else None
         if warm_start and self.ignores_stress:
             stress_weight = 0.0
         with_forces = force_weight > 0 and any(example.forces is not None for example in examples)
         with_stress = stress_weight > 0 and any(example.stress is not None for example in examples)
-        size = min(batch_size or _default_batch_size(atoms, with_forces), len(training))
-        if max_steps is None and max_seconds is None:
-            max_steps = _default_steps(self._shape, atoms, len(training), size, with_forces)
-
-        continues = warm_start and self._model is not None
-        start = self._starting_model(training, continues, with_forces, rng)
-        sources: list[Sequence[TrainingBatch]] = [training, [structures[i] for i in emphasised]]
-        # Computing every feature first pays only if the budget passes the data more than once.
-        several_passes = (max_steps or np.inf) * size > len(training)
-        energies_only = not (with_forces or with_stress)
-        if several_passes and energies_only and isinstance(start.inputs, InputMap):
-            sources = [with_features(source, start.inputs) for source in sources]
-        batches = map(TrainingBatch.join, endless_draws(sources[0], sources[1], size, rng))
-        fitting = GMPFit(start, batches, validation, self._dropout, device, self.seed)
+        setup = FitSetup(
+            self.descriptor,
+            self._shape,
+            self.hidden,
+            self._given_by_number(),
+            structures,
+            emphasised,
+            validation_fraction,
+            batch_size or default_batch_size(atoms, with_forces),
+            max_steps,
+            has_time_limit=max_seconds is not None,
+            with_forces=with_forces,
+            with_stress=with_stress,
+            several_states=state is None,
+            earlier=earlier,
+            dropout=self._dropout,
+            device=device,
+            seed=self.seed,
+        )
+        fitting = setup.fit_with(self._charges_for(structures, earlier))
         keys = structure_keys(atoms)
         if warm_start and self.training_keys is not None:
             keys = np.concatenate([keys, self.training_keys])
+
+        def run(fit: GMPFit) -> None:
+            # The rest of the time is for a trial without the stress, which tests those labels.
+            main_share = 1 - STRESS_TRIAL.budget_share if with_stress else 1.0
+            seconds = _seconds_left(max_seconds, deadline, main_share)
+            weights = energy_weight, force_weight, stress_weight
+            budget = Budget(fit.max_steps, seconds, progress)
+            schedule = Schedule(budget, learning_rate, weight_decay, *weights)
+            tracker = (
+                PulayTracker(examples, fit.structures, fit.start.pulay) if with_stress else None
+            )
+            fit.run(schedule, tracker, trained=earlier is not None)
+            if with_stress:
+                fit.try_without_stress(schedule, _seconds_left(max_seconds, deadline, 1.0))
 
         def keep_result(remaining_budget: Budget) -> None:
             self.history = fitting.history
@@ -293,25 +277,44 @@ class GMPPotential(Potential):
             model = self._with_safety_limits(fitting.model, structures)
             self._finish_fit(model, structures, remaining_budget)
 
-        # The rest of the time is for a trial without the stress, which tests those labels.
-        main_share = 1 - STRESS_TRIAL.budget_share if with_stress else 1.0
-        budget = Budget(max_steps, _seconds_left(max_seconds, deadline, main_share), progress)
-        schedule = Schedule(
-            budget, learning_rate, weight_decay, energy_weight, force_weight, stress_weight
-        )
+        may_try_charges = self._given_charges is None and not (earlier or fitting.start.charges)
         try:
             with interruptible():
-                tracker = PulayTracker(examples, structures, start.pulay) if with_stress else None
-                fitting.run(schedule, tracker, continues)
-                if with_stress:
-                    seconds = _seconds_left(max_seconds, deadline, 1.0)
-                    fitting.try_without_stress(schedule, training, seconds)
+                run(fitting)
+                if may_try_charges and max_seconds is None:
+                    formal = formal_charges_to_try(fitting)
+                    if formal:
+                        second = setup.fit_with(formal)
+                        run(second)
+                        fitting = second if is_clearly_better(second, fitting) else fitting
         except KeyboardInterrupt:
             if fitting.history or fitting.dropped_stress:
                 keep_result(Budget(None, FIT_DEFAULTS.seconds_after_interrupt, progress))
             raise
         keep_result(total_budget)
         return self
+
+    def _charges_for(
+        self, structures: Sequence[TrainingBatch], earlier: GMPModel | None
+    ) -> Charges:
+        """Return the charges that a fit begins with: the user's, the earlier ones, or new ones."""
+        frames = [structure.frames[0] for structure in structures]
+        given = self._given_charges
+        if given:
+            lacking = {
+                symbol for atoms in frames for symbol in atoms.symbols.species()
+            } - given.keys()
+            if lacking:
+                raise InputError(f"charges has no value for {', '.join(sorted(lacking))}")
+            return FixedCharges.of({atomic_numbers[key]: given[key] for key in given}, False)
+        if earlier and earlier.charges:
+            if isinstance(earlier.charges, LearnedCharges):
+                check_not_periodic(frames)
+            return earlier.charges
+        are_molecules = not any(atoms.pbc.any() for atoms in frames)
+        if given is None and are_molecules and has_parted_ions(structures):
+            return LearnedCharges.random(self.hidden[-1], self.seed)
+        return None
 
     def _given_by_number(self) -> dict[int, float]:
         """Return the reference energies that the user gave, in eV by atomic number."""
@@ -320,11 +323,19 @@ class GMPPotential(Potential):
     def _check_labels(
         self, examples: list[Example], warm_start: bool, has_emphasis: bool
     ) -> tuple[dict[str, Any] | None, dict[str, str] | None]:
-        """Refuse labels that do not belong together; return their electronic state and theory."""
+        """Refuse labels that do not belong together.
+
+        Return their one electronic state, or None if they have several, and their level of theory.
+        """
         with_energy = [examples[row] for row in rows_with_energy(examples, "training")]
         _check_isolated_atoms(with_energy, self._given_by_number())
         atoms = [example.atoms for example in examples]
-        state = check_one_state(self.electronic_state if warm_start else None, training=atoms)
+        earlier_state = self.electronic_state if warm_start else None
+        if not self.learns_states:
+            check_one_state(earlier_state, training=atoms)
+        state = shared_state(earlier_state, atoms)
+        if warm_start and self._model and self._model.states:
+            state = None
         earlier_level = self.level_of_theory if warm_start else None
         # Emphasised labels come from active learning, and so from one reference code, however
         # unusual their energies are.
@@ -340,21 +351,6 @@ class GMPPotential(Potential):
                     self.descriptor.densities[number]  # raises if the element has no density
                 structures.append(TrainingBatch.of(example, self.descriptor.cutoff))
         return structures
-
-    def _starting_model(
-        self,
-        training: Sequence[TrainingBatch],
-        continues: bool,
-        with_forces: bool,
-        rng: np.random.Generator,
-    ) -> GMPModel:
-        """Return the present model if training ``continues``, and else one with random weights."""
-        given = self._given_by_number()
-        if continues:
-            return self.model.extended(training, given)
-        return GMPModel.untrained(
-            self.descriptor, self._shape, self.hidden, training, given, with_forces, rng
-        )
 
     def _with_safety_limits(self, model: GMPModel, structures: Sequence[TrainingBatch]) -> GMPModel:
         """Place the energy limits, repulsive core and isolated-atom term outside these data."""
@@ -392,15 +388,31 @@ class GMPPotential(Potential):
         """Differentiate the sum of ``weights`` (N, D) times latents as if it were an energy."""
         model = self.model
         pairs = self._neighbors.pairs(atoms)
-        energies, latents, forces, virials = model.along_latents(atoms.numbers, pairs, weights)
-        return _by_frame([atoms], energies, latents, forces, virials, None)[0]
+        results = model.along_latents(atoms.numbers, pairs, weights, model.shares([atoms]))
+        energies, latents, forces, virials = results
+        return by_frame([atoms], energies, latents, forces, virials, None)[0]
+
+    def foreign_state(self, atoms: Atoms) -> str | None:
+        """Say why a model of several states does not know this one; see `Potential`."""
+        return self.model.states.why_foreign(atoms) if self.model.states else None
+
+    def optional_parts(self) -> dict[str, Any]:
+        """Describe its messages, its states and its long range, as far as it has any."""
+        states = self._model.states.described() if self._model and self._model.states else []
+        parts = {
+            "message_layers": self.message_layers,
+            "states": states,
+            "long_range": self.long_range,
+        }
+        return {name: part for name, part in parts.items() if part}
 
     def all_latents(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
         """Return each structure's latents (N, D), which are the last hidden activations."""
         if bypasses_predict(self, "all_latents"):
             return super().all_latents(frames)
+        shares = self.model.shares(frames)
         return self._by_structure(
-            frames, lambda numbers, pairs: self.model.forward(numbers, pairs).latents
+            frames, lambda numbers, pairs: self.model.forward(numbers, pairs, shares).latents
         )
 
     def all_features(self, frames: Sequence[Atoms]) -> list[np.ndarray]:
@@ -456,6 +468,8 @@ class GMPPotential(Potential):
             "seed": self.seed,
             "size": self.size,
             "fixed_features": self.fixed_features,
+            "message_layers": self.message_layers,
+            "charges": self._given_charges,
         }
 
     def _arrays(self) -> dict[str, np.ndarray]:
@@ -478,6 +492,8 @@ class GMPPotential(Potential):
         self.elements = frozenset(model.elements.tolist())
         self.held_out = None
         self.pulay = model.pulay
+        self.geometry_only = not model.has_ions
+        self.long_range = str(model.charges or "")
         digest = hashlib.sha256()
         for values in self._arrays().values():
             digest.update(values.tobytes())
@@ -486,6 +502,7 @@ class GMPPotential(Potential):
 
 def refit_reference_energies(potential: GMPPotential, frames: Sequence[Atoms]) -> None:
     """Refit each element's reference energy to these frames, except those that the user gave."""
+    assert potential.model.charges is None
     structures = _structures(potential, frames)
     unchanged = dict.fromkeys(potential.lone_elements, 0.0)
     potential._adopt(potential.model.extended(structures, unchanged))
@@ -531,12 +548,30 @@ def _check_hidden(hidden: Sequence[int]) -> None:
         )
 
 
-def _checked_reference_energies(energies: Mapping[str, float]) -> dict[str, float]:
-    """Return the energies as floats, after refusing unknown symbols and non-finite values."""
-    given = {symbol: float(value) for symbol, value in energies.items()}
-    for symbol, energy in given.items():
-        if symbol not in atomic_numbers or not np.isfinite(energy):
-            raise InputError(f"reference_energies maps a symbol to eV, not {symbol!r} to {energy}")
+def _input_shape(
+    descriptor: GMPDescriptor, size: str, fixed_features: bool, message_layers: int
+) -> InputShape | None:
+    """Return the shape of the learned inputs, or None for fixed ones. Refuse what cannot be had."""
+    if message_layers not in (0, 1):
+        raise InputError(f"message_layers must be 0 or 1, not {message_layers!r}")
+    if fixed_features and (size != "standard" or message_layers):
+        argument = "message_layers=1" if message_layers else f"size={size!r}"
+        raise InputError(f"{argument} needs learned features, and these are fixed")
+    if message_layers and max(descriptor.orders) + 1 < MESSAGES.orders:
+        raise InputError(
+            f"message_layers=1 needs a descriptor with orders up to {MESSAGES.orders - 1}"
+        )
+    return None if fixed_features else SHAPES[size]._replace(message_layers=int(message_layers))
+
+
+def _by_symbol(values: Mapping[str, float], name: str, unit: str) -> dict[str, float]:
+    """Return an argument's values as floats, after refusing unknown symbols and non-numbers."""
+    if not isinstance(values, Mapping):
+        raise InputError(f"{name} maps a symbol to {unit}, and is no {type(values).__name__}")
+    given = {symbol: float(value) for symbol, value in values.items()}
+    for symbol, value in given.items():
+        if symbol not in atomic_numbers or not np.isfinite(value):
+            raise InputError(f"{name} maps a symbol to {unit}, not {symbol!r} to {value}")
     return given
 
 
@@ -550,7 +585,7 @@ def _check_isolated_atoms(examples: Sequence[Example], given: Mapping[int, float
     isolated = {
         int(example.atoms.numbers[0]): example.energy
         for example in examples
-        if is_free_atom(example.atoms)
+        if is_free_atom(example.atoms) and not charge_and_unpaired(example.atoms)[0]
     }
     numbers = [example.atoms.numbers for example in examples]
     energies = np.array([example.energy for example in examples])
@@ -562,74 +597,3 @@ def _seconds_left(max_seconds: float | None, deadline: float, share: float) -> f
     if max_seconds is None:
         return None
     return share * max(deadline - time.monotonic(), 1e-3)  # a `Budget` must be above zero
-
-
-def _default_batch_size(frames: Sequence[Atoms], with_forces: bool) -> int:
-    if not with_forces:
-        return FIT_DEFAULTS.energy_only_batch_size
-    mean_atoms = np.mean([len(atoms) for atoms in frames])
-    return max(FIT_DEFAULTS.min_batch_size, round(FIT_DEFAULTS.atoms_per_batch / mean_atoms))
-
-
-def _default_steps(
-    shape: InputShape | None,
-    frames: Sequence[Atoms],
-    training_count: int,
-    batch_size: int,
-    with_forces: bool,
-) -> int:
-    """Return the default length of a fit. ``shape`` is None for fixed features."""
-    steps_per_epoch = training_count / batch_size
-    min_steps = FIT_DEFAULTS.min_steps
-    if shape is None:
-        steps = FIT_DEFAULTS.fixed_feature_epochs * steps_per_epoch
-        return int(np.clip(steps, min_steps, FIT_DEFAULTS.fixed_feature_max_steps))
-    atoms_per_step = float(np.mean([len(atoms) for atoms in frames])) * batch_size
-    if not with_forces:
-        atoms_per_step *= FIT_DEFAULTS.energy_only_cost
-    # ``atom_steps`` limits the atoms in a batch times the number of steps.
-    max_steps = shape.atom_steps / max(atoms_per_step, FIT_DEFAULTS.atoms_per_batch)
-    epochs: float = shape.epochs
-    if any(atoms.pbc.any() for atoms in frames):
-        epochs *= FIT_DEFAULTS.solid_epoch_share
-    else:
-        max_steps *= FIT_DEFAULTS.molecule_step_factor
-    return int(np.clip(epochs * steps_per_epoch, min_steps, max(max_steps, min_steps)))
-
-
-def predictions(
-    model: GMPModel, frames: Sequence[Atoms], pairs: Pairs, device: str = "cpu"
-) -> list[Prediction]:
-    """Evaluate structures whose ``pairs`` number the atoms through all of them."""
-    numbers = np.concatenate([atoms.numbers for atoms in frames])
-    # The error bars can reuse the neighbour list of a single structure, if it reaches far enough.
-    reusable = pairs if len(frames) == 1 and model.inputs.descriptor.cutoff >= REACH else None
-    energies, latents, forces, virials = model.evaluate(numbers, pairs, device)
-    results = _by_frame(frames, energies, latents, forces, virials, reusable)
-    if model.pulay:
-        for atoms, result in zip(frames, results, strict=True):
-            if result.stress is not None:
-                result.stress[:] += model.pulay.of(atoms)
-    return results
-
-
-def _by_frame(
-    frames: Sequence[Atoms],
-    energies: np.ndarray,
-    latents: np.ndarray,
-    forces: np.ndarray,
-    virials: np.ndarray,
-    pairs: Pairs | None,
-) -> list[Prediction]:
-    """Split per-atom results of several structures into one `Prediction` for each."""
-    results = []
-    spans = atom_rows(frames)
-    totals = np.add.reduceat(energies, [rows.start for rows in spans]).tolist()
-    for atoms, rows, total in zip(frames, spans, totals, strict=True):
-        stress = None
-        if has_stress(atoms):
-            stress = full_3x3_to_voigt_6_stress(virials[rows].sum(axis=0)) / atoms.cell.volume
-        results.append(
-            Prediction(total, latents[rows], forces[rows], energies[rows], stress, pairs)
-        )
-    return results

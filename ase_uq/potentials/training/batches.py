@@ -11,9 +11,12 @@ from itertools import count
 from typing import TypeVar
 
 import numpy as np
+from ase import Atoms
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from ase_uq.data.example import Example, loss_weights
+from ase_uq.potentials.coulomb import Coulomb
+from ase_uq.structures.electronic_state import charge_and_unpaired
 from ase_uq.structures.neighbors import Pairs, find_pairs, joined_pairs
 
 
@@ -32,13 +35,32 @@ class BatchSettings:
 BATCHING = BatchSettings()
 NO_PAIRS = Pairs(np.empty((0, 2), np.int32), np.empty((0, 3)))
 """An empty neighbour list."""
+STATE_SIZE = 3
+"""A state is the positive charge, the negative charge and the number of unpaired electrons."""
 T = TypeVar("T")
+
+
+def states_of(frames: Sequence[Atoms]) -> np.ndarray:
+    """Return the state (S, 3) of each structure. At most one of its two charges is not zero."""
+    pairs = map(charge_and_unpaired, frames)
+    return np.array(
+        [(max(charge, 0), max(-charge, 0), unpaired) for charge, unpaired in pairs], float
+    )
+
+
+def shares_of(states: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Divide the states (S, 3) evenly among the atoms of their structures, as (N, 3)."""
+    return np.repeat(states / sizes[:, None], sizes, axis=0)
 
 
 @dataclass(frozen=True)
 class TrainingBatch:
     """S labelled structures with N atoms in all. Missing forces and virials are NaN."""
 
+    frames: tuple[Atoms, ...]
+    """The structures themselves."""
+    states: np.ndarray
+    """(S, 3): their charges and spins; see `states_of`."""
     numbers: np.ndarray
     """(N,) atomic numbers."""
     pairs: Pairs
@@ -58,6 +80,8 @@ class TrainingBatch:
     features: np.ndarray | None = None
     """(N, F): the centred descriptor of each atom, in float32. It replaces the pairs in a fit to
     energies alone."""
+    coulomb: Coulomb | None = None
+    """The unscreened energy of the model's fixed charges, if it has any."""
 
     @classmethod
     def of(cls, example: Example, cutoff: float) -> TrainingBatch:
@@ -67,6 +91,8 @@ class TrainingBatch:
         if example.stress is not None:
             virial = voigt_6_to_full_3x3_stress(example.stress) * atoms.cell.volume
         return cls(
+            (atoms,),
+            states_of([atoms]),
             atoms.numbers.copy(),
             find_pairs(atoms, cutoff),
             np.array([len(atoms)]),
@@ -91,7 +117,10 @@ class TrainingBatch:
         else:
             pairs = NO_PAIRS
             features = joined("features")
+        parts = [batch.coulomb for batch in batches if batch.coulomb]
         return cls(
+            frames=tuple(atoms for batch in batches for atoms in batch.frames),
+            states=joined("states"),
             numbers=joined("numbers"),
             pairs=pairs,
             sizes=joined("sizes"),
@@ -101,7 +130,18 @@ class TrainingBatch:
             volumes=joined("volumes"),
             weights=joined("weights"),
             features=features,
+            coulomb=Coulomb(*map(np.concatenate, zip(*parts, strict=True))) if parts else None,
         )
+
+    @property
+    def total_charges(self) -> np.ndarray:
+        """The charge (S,) of each structure."""
+        return self.states[:, 0] - self.states[:, 1]
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Each atom's share (N, 3) of the state of its structure."""
+        return shares_of(self.states, self.sizes)
 
     @property
     def owners(self) -> np.ndarray:

@@ -18,24 +18,9 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from ase_uq.errors import InputError
-from ase_uq.structures.ions import ELECTRONEGATIVE, VALENCES, may_be_cation
+from ase_uq.structures.ions import ELECTRONEGATIVE, ION_CHARGES, VALENCES, may_be_cation
 from ase_uq.structures.neighbors import Pairs, find_pairs
 
-_ELEMENTS_BY_CHARGE = {
-    1: "LiNaKRbCsAg",
-    2: "BeMgCaSrBaZnCd",
-    3: "AlGaScYLa",
-    4: "ZrHf",
-    -1: "HFClBrI",
-    -2: "OSSeTe",
-    -3: "N",
-}
-ION_CHARGES = {
-    number: charge
-    for charge, symbols in _ELEMENTS_BY_CHARGE.items()
-    for number in symbols2numbers(symbols)
-}
-"""The charge of a single atom in a salt, by atomic number, for the elements that have only one."""
 HYDROGEN = 1
 BORON = 5
 CARBON = 6

@@ -2,31 +2,34 @@
 
 A local potential sees no interaction between fragments beyond its cutoff, although ions and polar
 molecules have one. The energy bar of such a structure is infinite unless calibration structures
-with similar fragments bound the error. In shapes, S counts the structures and A all their atoms.
+with similar fragments bound the error. A model with a long range accounts for the ions that it was
+trained on, so for those the calibration structures of all such ions count together.
+In shapes, S counts the structures and A all their atoms.
 """
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple, Self
 
 import numpy as np
-from ase import Atoms, units
+from ase import Atoms
 from ase.geometry import get_distances
 
+from ase_uq.potentials.base import Potential
+from ase_uq.potentials.chunks import atom_rows, in_chunks
+from ase_uq.potentials.coulomb import COULOMB
 from ase_uq.storage.arrays import NamedArrays, checked
 from ase_uq.structures.geometry import charge_and_spin
 from ase_uq.structures.ions import may_be_ions
+from ase_uq.structures.neighbors import all_pairs
 from ase_uq.uncertainty.signals.base import Signals, signal
 from ase_uq.uncertainty.signals.neighborhood import label_fragments
-from ase_uq.uncertainty.training_set import surroundings_reach
-
-COULOMB = units.Hartree * units.Bohr
-"""eV Å. The energy of two unit charges is this divided by their distance."""
+from ase_uq.uncertainty.training_set import Reference, surroundings_reach
 
 
 @dataclass(frozen=True)
@@ -143,9 +146,14 @@ def apart(signals: Signals) -> dict[int, Apart]:
     """The structures that have more than one fragment, by their index."""
     if len(signals.frames) == 1 and not np.count_nonzero(signals.fragments):
         return {}
+    return _apart_among(signals.frames, signals.fragments)
+
+
+def _apart_among(frames: Sequence[Atoms], fragments: np.ndarray) -> dict[int, Apart]:
+    """Return the structures whose atoms have several labels among the ``fragments`` (A,)."""
     found = {}
-    by_structure = np.split(signals.fragments, np.cumsum(signals.sizes)[:-1])
-    for index, (atoms, labels) in enumerate(zip(signals.frames, by_structure, strict=True)):
+    for index, (atoms, rows) in enumerate(zip(frames, atom_rows(frames), strict=True)):
+        labels = fragments[rows]
         if (labels != labels[0]).any():
             order = np.argsort(labels, kind="stable")
             found[index] = Apart(atoms, np.split(order, np.flatnonzero(np.diff(labels[order])) + 1))
@@ -171,6 +179,36 @@ class Gaps(NamedTuple):
 
 
 @dataclass(frozen=True)
+class PartedIons(Reference):
+    """The K kinds of separated ions that a potential with a long range was trained on."""
+
+    name = "parted_ions"
+
+    kinds: np.ndarray
+    """The `Apart.kind` (K,) of each."""
+    widest: np.ndarray
+    """The widest `Apart.gap` (K,) of each in training, in Å."""
+
+    @classmethod
+    def of(cls, potential: Potential, frames: Sequence[Atoms]) -> Self:
+        """Find the kinds among the training structures. A local potential has none."""
+        widest: dict[int, float] = {}
+        for _, chunk in in_chunks(frames if potential.long_range else []):
+            ends = all_pairs(chunk, surroundings_reach(potential)).ends
+            labels = label_fragments(ends, sum(map(len, chunk)))
+            for structure in _apart_among(chunk, labels).values():
+                if structure.charged:
+                    widest[structure.kind] = max(structure.gap, widest.get(structure.kind, 0.0))
+        return cls(np.array(list(widest), np.int64), np.array(list(widest.values()), float))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Check the arrays of a model file, and build the reference from them."""
+        kinds = checked(arrays, "kinds", (None,), "i")
+        return cls(kinds, checked(arrays, "widest", (len(kinds),)))
+
+
+@dataclass(frozen=True)
 class Interactions(NamedArrays):
     """Bounds from calibration on the interaction of separated fragments, for K kinds of them."""
 
@@ -179,28 +217,27 @@ class Interactions(NamedArrays):
     bounds: np.ndarray
     """Three numbers (K, 3) for each kind.
 
-    The first is the widest calibrated gap in Å. The second is the energy error in eV that nine in
+    The first is the widest known gap in Å. The second is the energy error in eV that nine in
     ten of those structures stay under. The third is what a wider gap can add to that error, which
-    is infinite unless the structures show no interaction.
+    is infinite unless the structures show no interaction that the model lacks.
     """
 
     @classmethod
-    def of(cls, gaps: Gaps, residuals: np.ndarray) -> Self:
+    def of(cls, gaps: Gaps, residuals: np.ndarray, trained: PartedIons | None = None) -> Self:
         """Find the bounds from calibration structures with signed energy errors (S,) in eV."""
-        kinds = np.unique(gaps.kinds[gaps.widths > 0])
-        bounds = np.full((len(kinds), 3), np.inf)
-        for row, kind in zip(bounds, kinds, strict=True):
-            chosen = (gaps.widths > 0) & (gaps.kinds == kind)
-            errors = residuals[chosen]
-            coulombs = COULOMB / gaps.widths[chosen]
-            row[0] = gaps.widths[chosen].max()
-            row[1] = np.quantile(abs(errors), CHOICES.error_quantile, method="higher")
-            # The model's energy does not change with such a gap, so any Coulomb energy would show
-            # in its errors.
-            has_enough = len(errors) >= CHOICES.fewest_structures
-            if has_enough and np.ptp(errors) < CHOICES.no_charge * np.ptp(coulombs):
-                row[2] = np.ptp(errors) / np.ptp(coulombs) * coulombs.min()
-        return cls(kinds, bounds)
+        is_apart = gaps.widths > 0
+        bounds = {}
+        for kind in np.unique(gaps.kinds[is_apart]).tolist():
+            chosen = is_apart & (gaps.kinds == kind)
+            widths = gaps.widths[chosen]
+            bounds[kind] = _bounds(residuals[chosen], widths, widths.max())
+        pooled = is_apart & np.isin(gaps.kinds, trained.kinds if trained else [])
+        if trained and pooled.sum() >= CHOICES.fewest_structures:
+            for kind, widest in zip(trained.kinds.tolist(), trained.widest, strict=True):
+                own_widest, own_error, _ = bounds.get(kind, (0.0, 0.0, 0.0))
+                row = _bounds(residuals[pooled], gaps.widths[pooled], max(widest, own_widest))
+                bounds[kind] = row[0], max(row[1], own_error), row[2]
+        return cls(np.array(list(bounds), np.int64), np.reshape(list(bounds.values()), (-1, 3)))
 
     @classmethod
     def none(cls) -> Self:
@@ -220,3 +257,15 @@ class Interactions(NamedArrays):
         """Check the arrays of a model file, and build the bounds from them."""
         kinds = checked(arrays, "kinds", (None,), "i")
         return cls(kinds, checked(arrays, "bounds", (len(kinds), 3), finite=False))
+
+
+def _bounds(errors: np.ndarray, widths: np.ndarray, widest: float) -> tuple[float, float, float]:
+    """Return a row of `Interactions.bounds`, from errors in eV at gaps of these widths in Å."""
+    within = np.quantile(abs(errors), CHOICES.error_quantile, method="higher")
+    # Any Coulomb energy that the model lacks makes its errors change with the gap.
+    coulomb_range = np.ptp(COULOMB / widths)
+    beyond = np.inf
+    has_enough = len(errors) >= CHOICES.fewest_structures
+    if has_enough and np.ptp(errors) < CHOICES.no_charge * coulomb_range:
+        beyond = np.ptp(errors) / coulomb_range * COULOMB / widest
+    return widest, float(within), beyond
