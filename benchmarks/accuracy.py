@@ -2,7 +2,8 @@
 
     python accuracy.py [NAME ...]
 
-A name is a key of `TARGETS`, "large" for the large model on aspirin, or "qm9-SEED" for QM9.
+A name is a key of `TARGETS`, "large" for the large model on aspirin, or "qm9-SEED" for QM9. With
+"-messages" after a key, the model has a layer of messages.
 """
 
 import sys
@@ -29,6 +30,8 @@ per atom.
 """
 LARGE_MODEL_TARGETS = (None, 12)
 """The same for the large model on aspirin."""
+MESSAGE_TARGETS = {"aspirin": (None, 12), "water": (None, 75)}
+"""The same with a layer of messages."""
 
 
 def energy_errors(potential: GMPPotential, frames: list[Atoms]) -> np.ndarray:
@@ -93,11 +96,17 @@ def main(names: list[str]) -> None:
         if name.startswith("qm9-"):
             fluorine(int(name.removeprefix("qm9-")))
             continue
-        large = name == "large"
-        training, test = load("aspirin" if large else name)
-        size = "large" if large else "standard"
-        potential, seconds = trained(name, GMPPotential(size=size), training)
-        targets = LARGE_MODEL_TARGETS if large else TARGETS[name]
+        data = "aspirin" if name == "large" else name.removesuffix("-messages")
+        training, test = load(data)
+        options: dict = {}
+        targets = TARGETS[data]
+        if name == "large":
+            options = {"size": "large"}
+            targets = LARGE_MODEL_TARGETS
+        elif name != data:
+            options = {"message_layers": 1}
+            targets = MESSAGE_TARGETS.get(data, (None, None))
+        potential, seconds = trained(name, GMPPotential(**options), training)
         print(f"{name}: {described(name, potential, test, targets)}, {seconds:.0f} s")
         if name == "acetylacetone":
             beyond_300_kelvin(potential)
@@ -105,4 +114,7 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*TARGETS, "large", "qm9-0", "qm9-1", "qm9-2"])
+    main(
+        sys.argv[1:]
+        or [*TARGETS, *(f"{name}-messages" for name in TARGETS), "large", "qm9-0", "qm9-1", "qm9-2"]
+    )

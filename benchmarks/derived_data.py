@@ -22,7 +22,7 @@ from ase_uq.observables.crystal_response import CrystalResponse
 from ase_uq.observables.differences import SumBars
 from ase_uq.observables.lattice_dynamics import Displacements, Harmonic, Response
 from ase_uq.observables.pair_members import FIRST_ORDER_SHARE, PairMembers, SharedParts
-from ase_uq.reference.oracles import NamedOracle
+from ase_uq.reference.inputs.pyscf import pyscf_oracle
 from ase_uq.uncertainty.error_mix import PARTNER, ErrorMix
 from ase_uq.workflows.numbers.common import MEMBERS
 from ase_uq.workflows.phonons import SETTINGS, default_supercell
@@ -61,15 +61,15 @@ class Row(NamedTuple):
 
     system: str
     error: float
-    near: float
+    of_pairs: float
     gap: float
     value: float
     largest_bar: float = np.inf
     """The product gives no wider bar than this."""
     added: float = 0.0
     """The part of the bar that the product adds in squares, from other causes."""
-    far: float = 0.0
-    """The far error. It is measured only for differences; the other kinds are covered without."""
+    of_angles: float = 0.0
+    """This signal is measured only for differences; the other kinds are covered without."""
 
 
 @cache
@@ -157,7 +157,7 @@ def random_pairs(name):
 
 def torsion_pairs():
     """Return each turned molecule with the one that it came from, labelled by PySCF with PBE."""
-    make_calculator = NamedOracle("pyscf:pbe/def2-svp")
+    make_calculator = pyscf_oracle("pyscf:pbe/def2-svp")
     pairs = []
     for name, bond in TORSIONS.items():
         start = molecule(name)
@@ -178,9 +178,9 @@ def difference_rows(name):
         results = model().model.predict([atoms.copy() for atoms in frames])
         value = weights @ [values["energy"] for values in results.values]
         error = abs(value - weights @ [atoms.get_potential_energy() for atoms in frames])
-        near, far, gap = SumBars(model().model, results).signals(weights, partner())
+        of_pairs, of_angles, gap = SumBars(model().model, results).signals(weights, partner())
         largest_bar = abs(weights) @ results.bars.uncertainty
-        rows.append(Row(name, error, near, gap, value, largest_bar, far=far))
+        rows.append(Row(name, error, of_pairs, gap, value, largest_bar, of_angles=of_angles))
     return {"energy difference": rows}
 
 

@@ -25,7 +25,14 @@ from ase_uq.uncertainty.error_mix import DIFFERENCE, FITTED_ALPHA, WEIGHTS_FILE
 
 FOLDS = 5
 RATIOS = np.geomspace(0.1, 100, 31)
-"""The weights of the gap and of the far error that are tried, over that of the near error."""
+"""The weights of the gap and of the angles that are tried, over that of the pairs."""
+
+
+GROUP_ALPHA = 0.15
+"""No system of differences may have a larger share of its errors outside the bars."""
+LARGEST_GAP_WEIGHT = 2.0
+"""For differences. With this weight the gap covers the error that the partner lacks. A larger one
+would stand in for errors that both models share, and fail wherever they happen to agree."""
 
 
 def pinball(errors, bars):
@@ -35,21 +42,27 @@ def pinball(errors, bars):
 
 def bars_of(table, weights):
     """Return the product's bars for the columns of a table."""
-    _, near, gaps, _, largest, added, far = table
-    parts = np.array([near, far, gaps]) * np.c_[list(weights)]
+    _, of_pairs, gaps, _, largest, added, of_angles = table
+    parts = np.array([of_pairs, of_angles, gaps]) * np.c_[list(weights)]
     return np.minimum(np.linalg.norm([*parts, added], axis=0), largest)
 
 
 def fitted(table, groups, gap_ratios):
-    """Return the three weights with the least loss, among those that cover each group."""
-    errors, near, gaps, _, _, added, far = table
+    """Return the three weights with the least loss, among those that cover enough errors."""
+    errors, of_pairs, gaps, _, _, added, of_angles = table
     unexplained = np.sqrt(np.maximum(errors**2 - added**2, 0))
     members = [groups == group for group in set(groups)]
     candidates = []
-    for far_ratio, gap_ratio in product(RATIOS if far.any() else [0.0], gap_ratios):
-        scores = unexplained / np.linalg.norm([near, far_ratio * far, gap_ratio * gaps], axis=0)
-        factor = max(conformal_quantile(scores[rows], FITTED_ALPHA) for rows in members)
-        candidates.append((factor, factor * far_ratio, factor * gap_ratio))
+    for angle_ratio, gap_ratio in product(RATIOS if of_angles.any() else [0.0], gap_ratios):
+        scores = unexplained / np.linalg.norm(
+            [of_pairs, angle_ratio * of_angles, gap_ratio * gaps], axis=0
+        )
+        of_groups = [
+            np.quantile(scores[rows], 1 - GROUP_ALPHA, method="higher") for rows in members
+        ]
+        factor = max(conformal_quantile(scores, FITTED_ALPHA), *of_groups)
+        if len(members) == 1 or factor * gap_ratio <= LARGEST_GAP_WEIGHT:
+            candidates.append((factor, factor * angle_ratio, factor * gap_ratio))
 
     def loss(weights):
         # A nearly unstable crystal has a huge bar, which must not decide the weights alone.

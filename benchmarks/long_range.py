@@ -14,20 +14,21 @@ from ase import Atoms
 from common import DATA, force_errors, load, trained
 from corpus import case_of
 
-from ase_uq import GMPPotential, UncertainCalculator, read_dataset
+from ase_uq import GMPPotential, read_dataset
 from ase_uq.structures.neighbors import find_pairs
 from ase_uq.uncertainty.signals.neighborhood import label_fragments
 
 SPLITS = {
     "every second distance": lambda place: place % 2 == 0,
+    "the six shortest distances": lambda place: place < 6,
     "the nine shortest distances": lambda place: place < 9,
 }
 """Which of a pair's 13 distances are trained on."""
 
 
-def is_apart(atoms: Atoms) -> bool:
-    """Tell whether the two ions lie beyond the default cutoff."""
-    return bool(label_fragments(find_pairs(atoms, 5.5).ends, len(atoms)).any())
+def is_far(atoms: Atoms) -> bool:
+    """Tell whether the centres of the two ions lie beyond the default cutoff."""
+    return bool(atoms.info["distance"] > 5.5)
 
 
 def pairs() -> None:
@@ -35,36 +36,25 @@ def pairs() -> None:
     frames = read_dataset(DATA / "molecules/ion_pairs.extxyz.gz")
     for name, is_trained in SPLITS.items():
         training = [atoms for row, atoms in enumerate(frames) if is_trained(row % 13)]
-        others = [atoms for row, atoms in enumerate(frames) if not is_trained(row % 13)]
-        far = list(filter(is_apart, others))
-        print(f"{name}: {sum(map(is_apart, training))} parted frames train, and {len(far)} test")
+        far = [
+            atoms for row, atoms in enumerate(frames) if not is_trained(row % 13) and is_far(atoms)
+        ]
+        print(f"{name}: {len(training)} frames train, and {len(far)} test")
         for kind, charges in (("local", {}), ("default", None)):
             potential, _ = trained(f"pairs-{name}-{kind}", GMPPotential(charges=charges), training)
             errors = [potential.predict(a).energy - a.get_potential_energy() for a in far]
-            print(f"  {kind}: MAE {1e3 * np.mean(np.abs(errors)):.1f} meV; {potential.long_range}")
-            calc = UncertainCalculator(potential).calibrate(others[::2], training=training)
-            report_bars(calc, "held out", list(filter(is_apart, others[1::2])))
-            report_bars(calc, "at 1,000 Å", list(map(parted, frames[12::13])), "separated_energy")
+            alone = [potential.predict(parted(a)).energy - a.info["separated_energy"] for a in far]
+            print(
+                f"  {kind}: MAE {1e3 * np.mean(np.abs(errors)):.1f} meV, and "
+                f"{1e3 * np.mean(np.abs(alone)):.0f} for ions far apart; {potential.long_range}"
+            )
 
 
 def parted(atoms: Atoms) -> Atoms:
     """Return a copy whose ions are so far apart that they no longer interact."""
     copy = atoms.copy()
-    copy.positions[label_fragments(find_pairs(atoms, 2.0).ends, len(atoms)) > 0] += (1000, 0, 0)
+    copy.positions[label_fragments(find_pairs(atoms, 2.0).ends, len(atoms)) > 0] += (1e5, 0, 0)
     return copy
-
-
-def report_bars(calc: UncertainCalculator, name: str, frames: list[Atoms], key: str = "") -> None:
-    """Print the errors and the bars of the energy. The label is ``info[key]``, if that is given."""
-    labels = [atoms.info[key] if key else atoms.get_potential_energy() for atoms in frames]
-    energies, bars = np.transpose([(one.energy, one.uncertainty) for one in calc.predict(frames)])
-    errors = abs(energies - labels)
-    finite = np.isfinite(bars)
-    print(
-        f"    {name}: MAE {1e3 * errors.mean():.0f} meV; {finite.sum()} of {len(bars)} bars are "
-        f"finite, and {np.sum(finite & (errors <= bars))} of those cover; the median is "
-        f"{1e3 * np.median(bars):.0f} meV"
-    )
 
 
 def solids() -> None:

@@ -82,10 +82,12 @@ def report(name: str) -> None:
     common, _ = trained(f"states-{name}", GMPPotential(), training, max_steps=steps)
     calc = UncertainCalculator(common).calibrate(calibration, training=training)
     print(name)
+    errors = []
     for index, (own_training, _, test) in enumerate(states):
         key = f"states-{name}-{index}"
         alone, _ = trained(key, GMPPotential(), own_training, max_steps=STEPS_FOR_A_STATE)
         together, apart = (1e3 * abs(force_errors(one, test)).mean() for one in (common, alone))
+        errors.append((together, apart))
         bars = np.concatenate([result.force_uncertainty for result in calc.predict(test)])
         covered = np.mean(np.linalg.norm(force_errors(common, test), axis=1) <= bars)
         print(
@@ -94,6 +96,7 @@ def report(name: str) -> None:
         )
         if index:
             report_gaps(calc, states[0][2], test)
+    print(f"  all states: {np.divide(*np.sum(errors, axis=0)):.2f} times (1.25)")
 
 
 def report_gaps(calc: UncertainCalculator, neutral: list[Atoms], other: list[Atoms]) -> None:

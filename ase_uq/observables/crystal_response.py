@@ -52,7 +52,7 @@ class CrystalResponse:
         """The model's values of the `Crystal.elastic_names`, in GPa."""
 
     def signals(self, partner: Potential | None) -> np.ndarray:
-        """Return each row's near error from the pair potential, and its gap to a partner.
+        """Return each row's error from the pair potential, and its gap to a partner.
 
         The result has the shape (R, 2).
         """

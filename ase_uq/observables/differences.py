@@ -124,9 +124,11 @@ class SumBars:
         return bar, reason
 
     def signals(self, weights: np.ndarray, partner: Potential | None) -> tuple[float, float, float]:
-        """Return the sum's near and far error from the pair potential, and its gap, all in eV."""
-        near, far = (float(np.linalg.norm(weights @ part)) for part in self._pair_loadings)
-        return near, far, float(abs(weights @ self._gaps(partner))) if partner else 0.0
+        """Return the sum's error from the pairs and from the angles, and its gap, all in eV."""
+        of_pairs, of_angles = (
+            float(np.linalg.norm(weights @ part)) for part in self._pair_loadings
+        )
+        return of_pairs, of_angles, float(abs(weights @ self._gaps(partner))) if partner else 0.0
 
     def _by_posterior(self, weights: np.ndarray) -> tuple[float, str]:
         parts = bar_parts(self._model, self._results, weights)

@@ -148,7 +148,7 @@ class PairMembers:
             sign = -1 if is_second else 1
             signs = (1, sign) if share < 1 else (sign, sign * (-1) ** draw)
             of_pairs, of_gap = np.divide(signs, self.factor)
-            pair_shares = PartWeights(of_pairs * mix.near_weight, of_pairs * mix.far_weight)
+            pair_shares = PartWeights(of_pairs * mix.pair_weight, of_pairs * mix.angle_weight)
             member = PairMember(shared, (seed, draw), pair_shares, of_gap * mix.gap_weight)
             self._potentials.append(member)
         self.calculators = list(map(UncertainCalculator, self._potentials))

@@ -176,13 +176,15 @@ def _without_posterior(calc: UncertainCalculator, crystal: Crystal) -> Iterator[
         return
     is_stable = crystal.is_stable(response.elastic)
     signals = response.signals(ErrorMix.of(calc.model, None).partner)
-    # The moduli and the lattice are covered without the far error, so it is not computed for them.
-    for (name, row), (near, gap) in zip(rows.items(), signals, strict=True):
+    # The moduli and the lattice are covered without the error from the angles.
+    for (name, row), (of_pairs, gap) in zip(rows.items(), signals, strict=True):
         if not is_stable and name not in crystal.elastic_names:
             yield name, replace(row, reason=f"with this model {UNSTABLE}, so nothing bounds this")
             continue
         mix = ErrorMix.of(calc.model, LATTICE if name in ("a", "b", "c") else name)
         yield (
             name,
-            replace(row, uncertainty=mix.bar(near, 0.0, gap), reason=mix.reason, alpha=mix.alpha),
+            replace(
+                row, uncertainty=mix.bar(of_pairs, 0.0, gap), reason=mix.reason, alpha=mix.alpha
+            ),
         )

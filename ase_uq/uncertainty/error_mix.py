@@ -1,6 +1,6 @@
 """How much of three signals makes the bar on a derived quantity, for a model without a posterior.
 
-Two signals are the near and the far error of the random pair potential in `pair_errors`. The third
+Two signals are the random errors of `pair_errors`, which depend on pairs and on angles. The third
 is the gap to a more accurate model, the partner, which SevenNet-0 has in SevenNet-l3i5. Each kind
 of quantity has a weight for each, and its bar is the root of the sum of the weighted squares.
 benchmarks/fit_derived.py fits the weights, and writes them to ``error_mix.json``.
@@ -31,8 +31,8 @@ DIFFERENCE = "energy difference"
 class ErrorMix(NamedTuple):
     """The weights of the signals for one model and one kind of quantity."""
 
-    near_weight: float
-    far_weight: float
+    pair_weight: float
+    angle_weight: float
     gap_weight: float
     partner: Potential | None
     alpha: float | None
@@ -44,18 +44,20 @@ class ErrorMix(NamedTuple):
         is_fitted = model.calibration.shipped_for and _name_of(model.potential) == FITTED_MODEL
         by_kind = _weights()["with partner" if is_fitted else "alone"]
         largest = [max(column) for column in zip(*by_kind.values(), strict=True)]
-        near_weight, far_weight, gap_weight = by_kind.get(kind, largest)
+        pair_weight, angle_weight, gap_weight = by_kind.get(kind, largest)
         alpha = model.settings.alpha
         # The pair potential follows the model's α by itself, through its bars.
         normal = NormalDist()
         gap_weight *= normal.inv_cdf(1 - alpha / 2) / normal.inv_cdf(1 - FITTED_ALPHA / 2)
         is_measured = kind == DIFFERENCE or (is_fitted and kind in by_kind)
         partner = _partner() if gap_weight else None
-        return cls(near_weight, far_weight, gap_weight, partner, alpha if is_measured else None)
+        return cls(pair_weight, angle_weight, gap_weight, partner, alpha if is_measured else None)
 
-    def bar(self, near: float, far: float, gap: float) -> float:
+    def bar(self, of_pairs: float, of_angles: float, gap: float) -> float:
         """Return the bar on a quantity with these signals."""
-        return math.hypot(self.near_weight * near, self.far_weight * far, self.gap_weight * gap)
+        return math.hypot(
+            self.pair_weight * of_pairs, self.angle_weight * of_angles, self.gap_weight * gap
+        )
 
     @property
     def reason(self) -> str:

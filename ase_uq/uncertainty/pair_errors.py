@@ -6,23 +6,20 @@ are shared. So its error is taken to be a random function of the structure,
     δE = Σ f(r) over the pairs + Σ ε over the atoms
 
 where each pair of elements has a smooth random f, and each element a random ε. Like surroundings
-then have like errors, which cancel in a difference. f has three parts.
+then have like errors, which cancel in a difference. f has two parts. The fine one varies over a
+tenth of a bond's length, and its size is such that its forces match the model's force bars. The
+coarse one varies over half of that length, and it and ε each match the energy bar. The term of
+`angle_errors` is added with a weight of its own, and also matches the force bars.
 
-- The fine part varies over a tenth of a bond's length, and falls off with the distance. Its size is
-  such that its forces match the model's force bars.
-- The coarse part varies over half of that length. It and ε each match the energy bar.
-- The far part also matches the force bars, but does not fall off. A torsion or a change of stacking
-  leaves the near neighbours where they are, so only this part sees it.
-
-The first two, with ε, make the "near" error. They are sums of Gaussians in x = ln(r / r₀), where r₀
-is the sum of the covalent radii, and the far part is one of Gaussians in r. In shapes, P counts the
-pairs, N the atoms, and B all those Gaussians.
+f is a sum of Gaussians in x = ln(r / r₀), where r₀ is the sum of the covalent radii. In shapes, P
+counts the pairs, N the atoms, and B those Gaussians.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
@@ -34,6 +31,7 @@ from ase_uq.potentials.base import Prediction
 from ase_uq.storage.arrays import ELEMENTS
 from ase_uq.structures.geometry import charge_and_spin, has_stress
 from ase_uq.structures.neighbors import Pairs, find_pairs, forces_and_virials
+from ase_uq.uncertainty.angle_errors import ORDERS, Angles
 from ase_uq.uncertainty.model import CalibratedModel
 
 
@@ -53,12 +51,6 @@ class PairErrorSettings:
     """The range of x, from a collision to two hydrogen atoms at the cutoff."""
     decay: float = 2.0
     """f falls off with this power of the distance."""
-    far_length: float = 0.3
-    """Å. The width of the far Gaussians. It was chosen on torsions and on close-packed metals."""
-    far_start: float = 0.5
-    """Å. The centre of the first of them."""
-    far_power: int = 8
-    """They are cut off by (1 - (r / cutoff) to this power)², which is flat nearly to its end."""
     rattle: float = 0.05
     """Å. The force bars are read on a copy that is rattled by this, as a crystal has no forces."""
     probe_atoms: int = 16
@@ -79,44 +71,15 @@ def _gaussians(length: float) -> np.ndarray:
 _CENTRES, _WIDTHS = np.hstack(
     [_gaussians(PAIR_ERRORS.fine_length), _gaussians(PAIR_ERRORS.coarse_length)]
 )
-_FAR_CENTRES = np.arange(
-    PAIR_ERRORS.far_start, PAIR_ERRORS.cutoff, PAIR_ERRORS.far_length / PAIR_ERRORS.overlap
-)
-FINE, COARSE, FAR = range(3)
-_PARTS = np.r_[
-    np.where(PAIR_ERRORS.fine_length == _WIDTHS, FINE, COARSE), [FAR] * len(_FAR_CENTRES)
-]
-"""(B,): the part that each Gaussian belongs to."""
+_IS_FINE = PAIR_ERRORS.fine_length == _WIDTHS
 
 
 class PartWeights(NamedTuple):
-    """The factors on the near and on the far error."""
+    """The factors on the two parts of the error."""
 
-    near: float
-    far: float
-
-
-NEAR_ONLY = PartWeights(1.0, 0.0)
-BOTH = PartWeights(1.0, 1.0)
-
-
-def _near_gaussians(distances: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the values and the slopes of the fine and the coarse part; see `_PairsOfKind`."""
-    offsets = (x - _CENTRES) / _WIDTHS
-    room = 1 - (distances / PAIR_ERRORS.cutoff) ** 2
-    shapes = np.exp(-(offsets**2) - PAIR_ERRORS.decay * x)
-    by_x = -(2 * offsets / _WIDTHS + PAIR_ERRORS.decay) * room**2 - 4 * room * (1 - room)
-    return shapes * room**2, shapes * by_x / distances**2
-
-
-def _far_gaussians(distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the same for the far part."""
-    offsets = (distances - _FAR_CENTRES) / PAIR_ERRORS.far_length
-    room = 1 - (distances / PAIR_ERRORS.cutoff) ** PAIR_ERRORS.far_power
-    shapes = np.exp(-(offsets**2))
-    of_shape = -2 * offsets / PAIR_ERRORS.far_length * room**2
-    of_cutoff = -2 * PAIR_ERRORS.far_power * room * (1 - room) / distances
-    return shapes * room**2, shapes * (of_shape + of_cutoff) / distances
+    pairs: float
+    """On the pair potential, with ε."""
+    angles: float
 
 
 class _PairsOfKind(NamedTuple):
@@ -136,7 +99,13 @@ class Expansion:
     def __init__(self, atoms: Atoms) -> None:
         self.numbers = atoms.numbers.copy()
         self.volume = atoms.cell.volume if has_stress(atoms) else None
-        self.kinds = list(self._kinds(find_pairs(atoms, PAIR_ERRORS.cutoff)))
+        self._pairs = find_pairs(atoms, PAIR_ERRORS.cutoff)
+        self.kinds = list(self._kinds(self._pairs))
+
+    @cached_property
+    def angles(self) -> Angles:
+        """The order parameters of the structure's atoms."""
+        return Angles(self.numbers, self._pairs)
 
     def _kinds(self, pairs: Pairs) -> Iterator[_PairsOfKind]:
         elements = np.sort(self.numbers[pairs.ends], axis=1)
@@ -145,14 +114,19 @@ class Expansion:
             part = Pairs(pairs.ends[keys == key], pairs.vectors[keys == key])
             distances = part.distances()[:, None]
             x = np.log(part.relative_distances(self.numbers))[:, None]
-            both = zip(_near_gaussians(distances, x), _far_gaussians(distances), strict=True)
-            yield _PairsOfKind(divmod(key, ELEMENTS), part, *map(np.hstack, both))
+            offsets = (x - _CENTRES) / _WIDTHS
+            room = 1 - (distances / PAIR_ERRORS.cutoff) ** 2
+            shapes = np.exp(-(offsets**2) - PAIR_ERRORS.decay * x)
+            by_x = -(2 * offsets / _WIDTHS + PAIR_ERRORS.decay) * room**2 - 4 * room * (1 - room)
+            yield _PairsOfKind(
+                divmod(key, ELEMENTS), part, shapes * room**2, shapes * by_x / distances**2
+            )
 
-    def force_variances(self, part: int) -> np.ndarray:
-        """Return each atom's mean square force (N,), if a part's Gaussians have unit amplitudes."""
+    def force_variances(self) -> np.ndarray:
+        """Return each atom's mean square force (N,), if the fine Gaussians have unit amplitudes."""
         variances = np.zeros(len(self.numbers))
         for kind in self.kinds:
-            for slopes in kind.slopes[:, part == _PARTS].T:
+            for slopes in kind.slopes[:, _IS_FINE].T:
                 gradients = slopes[:, None] * kind.pairs.vectors
                 forces, _ = forces_and_virials(*kind.pairs, gradients, len(self.numbers))
                 variances += (forces**2).sum(axis=1)
@@ -160,7 +134,7 @@ class Expansion:
 
     def energy_variance(self) -> float:
         """Return the mean square energy, if the coarse Gaussians have unit amplitudes."""
-        return sum(np.sum(kind.values[:, _PARTS == COARSE].sum(axis=0) ** 2) for kind in self.kinds)
+        return sum(np.sum(kind.values[:, ~_IS_FINE].sum(axis=0) ** 2) for kind in self.kinds)
 
 
 class PairErrors:
@@ -168,14 +142,17 @@ class PairErrors:
 
     def __init__(self, model: CalibratedModel) -> None:
         self._model = model
-        self._sizes = np.full((3, ELEMENTS), np.nan)
-        """eV by part and atomic number: the amplitude of the Gaussians."""
+        self._fine = np.full(ELEMENTS, np.nan)
+        """eV by atomic number: the amplitude of the fine Gaussians."""
+        self._coarse = np.full(ELEMENTS, np.nan)
+        self._angular = np.full(ELEMENTS, np.nan)
+        """eV by atomic number: the amplitude of the order parameters."""
         self._constant = np.full(ELEMENTS, np.nan)
         """eV by atomic number: the standard deviation of ε."""
 
     def measure(self, frames: Sequence[Atoms]) -> None:
         """Set the size of the error on structures like these, for the elements that have none."""
-        is_new = np.isnan(self._constant)
+        is_new = np.isnan(self._fine)
         frames = [atoms for atoms in frames if is_new[atoms.numbers].any()]
         if not frames:
             return
@@ -184,6 +161,7 @@ class PairErrors:
         bars = self._model.predict(probes).bars
         numbers = bars.signals.numbers
         sizes = bars.signals.sizes
+        force_variances = np.concatenate([one.force_variances() for one in expansions])
         energy_bars = bars.bounded_energy_bars()
         energy_variances = np.array([one.energy_variance() for one in expansions])
 
@@ -198,69 +176,80 @@ class PairErrors:
         is_new &= by_element(np.ones(len(numbers))) > 0
         per_atom = np.repeat(energy_bars / sizes, sizes) ** 2
         coarse_variances = np.repeat(energy_variances / sizes**2, sizes)
-        for part in (FINE, FAR):
-            variances = np.concatenate([one.force_variances(part) for one in expansions])
-            self._sizes[part, is_new] = amplitudes(bars.force_uncertainty**2, variances)[is_new]
-        self._sizes[COARSE, is_new] = amplitudes(per_atom, coarse_variances)[is_new]
+        self._fine[is_new] = amplitudes(bars.force_uncertainty**2, force_variances)[is_new]
+        of_angles = np.concatenate([one.angles.force_variances() for one in expansions])
+        self._angular[is_new] = amplitudes(bars.force_uncertainty**2, of_angles)[is_new]
+        self._coarse[is_new] = amplitudes(per_atom, coarse_variances)[is_new]
         self._constant[is_new] = amplitudes(per_atom, np.ones(len(numbers)))[is_new]
 
     def loadings(self, frames: Sequence[Atoms]) -> tuple[np.ndarray, np.ndarray]:
-        """Return how the near and the far errors of S energies depend on normal variables.
+        """Return how S energies depend on independent standard normal variables.
 
-        Those are independent, with the variance 1. Each result has the shape (S, K), in eV.
+        The first result is for the pair potential, and the second for the angles. Each has a row
+        for each energy, in eV.
         """
         self.measure(frames)
         elements = np.unique(np.concatenate([atoms.numbers for atoms in frames]))
         by_kind: dict[tuple[int, int], np.ndarray] = {}
+        of_angles = []
         for row, atoms in enumerate(frames):
-            for kind in Expansion(atoms).kinds:
-                block = by_kind.setdefault(kind.elements, np.zeros((len(frames), len(_PARTS))))
-                block[row] = kind.values.sum(axis=0) * self._amplitudes(kind.elements, BOTH)
+            expansion = Expansion(atoms)
+            amplitudes = (atoms.numbers == elements[:, None]) * self._angular[atoms.numbers]
+            of_angles.append((amplitudes @ expansion.angles.values).ravel())
+            for kind in expansion.kinds:
+                block = by_kind.setdefault(kind.elements, np.zeros((len(frames), len(_CENTRES))))
+                block[row] = kind.values.sum(axis=0) * self._amplitudes(kind.elements)
         counts = [np.bincount(atoms.numbers, minlength=ELEMENTS)[elements] for atoms in frames]
-        near = [block[:, _PARTS != FAR] for block in by_kind.values()]
-        far = [block[:, _PARTS == FAR] for block in by_kind.values()]
-        none = np.zeros((len(frames), 0))  # free atoms have no pairs
-        return np.hstack([counts * self._constant[elements], *near]), np.hstack([none, *far])
+        return np.hstack([counts * self._constant[elements], *by_kind.values()]), np.array(
+            of_angles
+        )
 
     def stress_loadings(self, expansion: Expansion) -> np.ndarray:
-        """Return the same (6, K) for the near error of a cell's stress, in eV/Å³.
+        """Return the same (6, K) for the pair potential's stress in a cell, in eV/Å³.
 
         It has a block for each pair of the cell's elements, which must have been measured.
         """
         kinds = {kind.elements: kind for kind in expansion.kinds}
         blocks = []
         for elements in combinations_with_replacement(np.unique(expansion.numbers).tolist(), 2):
-            block = np.zeros((6, len(_PARTS)))
+            block = np.zeros((6, len(_CENTRES)))
             if elements in kinds:
                 vectors = kinds[elements].pairs.vectors
                 products = full_3x3_to_voigt_6_stress(vectors[:, :, None] * vectors[:, None])
                 block = products.T @ kinds[elements].slopes / expansion.volume
-            blocks.append(block * self._amplitudes(elements, NEAR_ONLY))
+            blocks.append(block * self._amplitudes(elements))
         return np.hstack(blocks)
 
     def drawn(self, expansion: Expansion, seed: Sequence[int], weights: PartWeights) -> Prediction:
         """Return the error of a structure in one draw. Its elements must have been measured."""
         count = len(expansion.numbers)
         constants = np.random.default_rng([*seed, 0]).normal(size=ELEMENTS) * self._constant
-        energies = weights.near * constants[expansion.numbers]
+        energies = weights.pairs * constants[expansion.numbers]
         forces = np.zeros((count, 3))
         virial = np.zeros((3, 3))
         for kind in expansion.kinds:
-            noise = np.random.default_rng([*seed, *kind.elements]).normal(size=len(_PARTS))
-            heights = noise * self._amplitudes(kind.elements, weights)
+            noise = np.random.default_rng([*seed, *kind.elements]).normal(size=len(_CENTRES))
+            heights = weights.pairs * noise * self._amplitudes(kind.elements)
             halves = np.repeat(kind.values @ heights / 2, 2)
             energies += np.bincount(kind.pairs.ends.ravel(), halves, count)
             gradients = (kind.slopes @ heights)[:, None] * kind.pairs.vectors
             more_forces, virials = forces_and_virials(*kind.pairs, gradients, count)
             forces += more_forces
             virial += virials.sum(axis=0)
+        if weights.angles:
+            noise = np.random.default_rng([*seed, ELEMENTS]).normal(size=(ELEMENTS, len(ORDERS)))
+            heights = (weights.angles * self._angular[:, None] * noise)[expansion.numbers]
+            energies += (heights * expansion.angles.values).sum(axis=1)
+            more_forces, virials = expansion.angles.derivatives(heights)
+            forces += more_forces
+            virial += virials.sum(axis=0)
         stress = full_3x3_to_voigt_6_stress(virial) / expansion.volume if expansion.volume else None
         return Prediction(float(energies.sum()), None, forces, energies, stress)
 
-    def _amplitudes(self, elements: tuple[int, int], weights: PartWeights) -> np.ndarray:
-        """Return the standard deviations (B,) of the Gaussians' heights for a pair of elements."""
-        by_part = np.hypot(*self._sizes[:, list(elements)].T) / np.sqrt(2)
-        return (by_part * [weights.near, weights.near, weights.far])[_PARTS]
+    def _amplitudes(self, elements: tuple[int, int]) -> np.ndarray:
+        """Return the standard deviations (B,) of the Gaussians' weights for a pair of elements."""
+        fine, coarse = (np.hypot(*sizes[list(elements)]) for sizes in (self._fine, self._coarse))
+        return np.where(_IS_FINE, fine, coarse) / np.sqrt(2)
 
 
 def _spanning(frames: Sequence[Atoms]) -> list[Atoms]:

@@ -27,7 +27,7 @@ from ase_uq import (
 )
 from ase_uq.observables.crystal import Crystal
 from ase_uq.observables.crystal_response import CrystalResponse
-from ase_uq.uncertainty.pair_errors import BOTH, NEAR_ONLY, Expansion, PairErrors
+from ase_uq.uncertainty.pair_errors import Expansion, PairErrors, PartWeights
 
 
 @pytest.fixture
@@ -146,14 +146,10 @@ def test_a_torsion_lies_in_its_bar(data):
         assert abs(found.value - true) < found.uncertainty
 
 
-def test_the_far_error_sees_a_change_of_stacking(wrapped):
-    length = 3.6 / np.sqrt(2)
-    frames = [bulk("Cu", "hcp", a=length), bulk("Cu", a=3.6), bulk("Cu", a=3.6 * 1.02)]
-    near, far = PairErrors(wrapped.model).loadings(frames)
-    stacking = [0.5, -1, 0]
-    strain = [0, -1, 1]
-    assert np.linalg.norm(stacking @ far) > 5 * np.linalg.norm(stacking @ near)
-    assert np.linalg.norm(stacking @ far) > 0.3 * np.linalg.norm(strain @ far)
+def test_only_the_angles_see_a_change_of_stacking(wrapped):
+    frames = [bulk("Cu", "hcp", a=3.6 / np.sqrt(2)), bulk("Cu", a=3.6)]
+    of_pairs, of_angles = ([0.5, -1] @ part for part in PairErrors(wrapped.model).loadings(frames))
+    assert np.linalg.norm(of_angles) > 5 * np.linalg.norm(of_pairs)
 
 
 def test_a_draw_has_the_forces_of_its_energy(wrapped, alloy_sets):
@@ -164,7 +160,7 @@ def test_a_draw_has_the_forces_of_its_energy(wrapped, alloy_sets):
     draws = []
     for step in (0, 1, -2):
         atoms.positions += step * move
-        draws.append(errors.drawn(Expansion(atoms), [SEED], BOTH))
+        draws.append(errors.drawn(Expansion(atoms), [SEED], PartWeights(1, 1)))
     slope = (draws[1].energy - draws[2].energy) / 2
     assert slope == pytest.approx(-np.vdot(draws[0].forces, move), rel=1e-4)
 
@@ -191,7 +187,7 @@ class Drawn(Potential):
         self.errors = errors
 
     def predict(self, atoms):
-        return self.errors.drawn(Expansion(atoms), [SEED], NEAR_ONLY)
+        return self.errors.drawn(Expansion(atoms), [SEED], PartWeights(1, 0))
 
 
 @pytest.mark.parametrize("atoms", [bulk("Cu"), bulk("CuAg", "cesiumchloride", a=3.05)])

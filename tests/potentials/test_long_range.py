@@ -8,7 +8,14 @@ from ase.md.verlet import VelocityVerlet
 from helpers import SEED, energy_mae, force_mae, with_labels
 from ions import COULOMB, ion_pairs, salt_label, salts
 
-from ase_uq import GMPPotential, IBUQPotential, InputError, UncertainCalculator, check_potential
+from ase_uq import (
+    GMPPotential,
+    IBUQPotential,
+    InputError,
+    UncertainCalculator,
+    check_potential,
+    read_dataset,
+)
 from ase_uq.structures.ions import formal_charges
 
 UNIT_CHARGES = {"Na": 1, "Cl": -1}
@@ -154,3 +161,16 @@ def test_formal_charges(formula, expected):
     numbers = Atoms(formula).numbers
     found = formal_charges([numbers], np.zeros(1))
     assert (found and [found[number] for number in dict.fromkeys(numbers)]) == expected
+
+
+@pytest.mark.slow
+def test_molecular_ions_are_followed_beyond_the_widest_gap_of_the_data(data):
+    """No atom of these pairs is ever out of the network's sight."""
+    frames = read_dataset(data / "molecules" / "ion_pairs.extxyz.gz")[13:52]
+    training = [atoms for row, atoms in enumerate(frames) if row % 13 < 7]
+    widest = frames[12::13]
+    local, default = (
+        GMPPotential(charges=charges, seed=SEED).fit(training, max_steps=1000)
+        for charges in ({}, None)
+    )
+    assert energy_mae(default, widest) < 0.6 * energy_mae(local, widest)

@@ -82,7 +82,7 @@ def test_gradients_by_the_weights_match_finite_differences(name, with_forces):
     by_virial = rng.normal(size=(3, 3, 3)) * frames[0].pbc.any()
     by_virial += by_virial.swapaxes(1, 2)
     network = ModelInTraining(start, 0.0, "cpu", 0)
-    network.outputs(batch, with_forces, training=True)
+    network.outputs(batch, with_forces, training=False)
     derivatives = (by_force, by_virial) if with_forces else (None, None)
     gradients = network.gradients((by_energy[batch.owners], *derivatives))
 

@@ -145,22 +145,26 @@ class ChargedMolecules:
         squashed = np.tanh(outputs.astype(float) / LARGEST_CHARGE)
         self._slopes = 1 - squashed**2
         self._curvatures = -2 * squashed * self._slopes / LARGEST_CHARGE
-        self._charges = shifted(LARGEST_CHARGE * squashed, sizes, total_charges)
-        potentials, fields = direct_sum(positions, sizes, self._charges, width)
-        self.energies = self._charges * potentials / 2
+        self.charges = shifted(LARGEST_CHARGE * squashed, sizes, total_charges)
+        potentials, fields = direct_sum(positions, sizes, self.charges, width)
+        self.energies = self.charges * potentials / 2
         """(N,) in eV."""
-        self.forces = self._charges[:, None] * fields
+        self.forces = self.charges[:, None] * fields
         """(N, 3) in eV/Å, at constant charges."""
-        # The shift takes back the mean of any change of the charges.
         self._by_charges = shifted(potentials, sizes, 0.0)
-        self.by_outputs = self._by_charges * self._slopes
+        self.by_outputs = self.through_charges(potentials)
         """(N,): the derivative of the energy by the outputs."""
+
+    def through_charges(self, by_charges: np.ndarray) -> np.ndarray:
+        """Turn a derivative (N,) by the `charges` into that by the outputs."""
+        # The shift takes back the mean of any change of the charges.
+        return shifted(by_charges, self._molecules.sizes, 0.0) * self._slopes
 
     def changes_of_derivative(self, output_changes: np.ndarray, moves: np.ndarray) -> np.ndarray:
         """Return the first-order change of `by_outputs` as the outputs and the positions change."""
         positions, sizes, _, width = self._molecules
         charge_changes = shifted(self._slopes * output_changes, sizes, 0.0)
         changes = direct_sum(positions, sizes, charge_changes, width)[0]
-        changes += potential_changes(positions, sizes, self._charges, width, moves)
+        changes += potential_changes(positions, sizes, self.charges, width, moves)
         through_slopes = self._by_charges * self._curvatures * output_changes
-        return shifted(changes, sizes, 0.0) * self._slopes + through_slopes
+        return self.through_charges(changes) + through_slopes

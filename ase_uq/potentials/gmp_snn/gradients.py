@@ -25,6 +25,7 @@ from ase_uq.potentials.gmp_snn.inputs import InputMap
 from ase_uq.potentials.gmp_snn.learned_inputs import LearnedInputs
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.network import LINEAR_SHARE, Weights
+from ase_uq.potentials.gmp_snn.parting import whole_charge_slopes
 from ase_uq.potentials.gmp_snn.trained_inputs import LEARNED_RATES, TrainedInputs
 from ase_uq.potentials.training.batches import TrainingBatch, joined_batches
 from ase_uq.potentials.training.soap_optimizer import Parameter
@@ -101,6 +102,7 @@ class ModelInTraining:
         All are in multiples of `unit`. The intermediate values are kept for `gradients`.
         """
         self._batch = batch
+        self._is_training = training
         self._energy_pass: list[tuple[Any, Any]] = []
         last_layer = self._forward(self._inputs(batch), derivatives, training)
         coulomb, self._energy_by_outputs = self._long_range(batch, last_layer)
@@ -201,6 +203,9 @@ class ModelInTraining:
                 # A force is minus a gradient, so the atoms move against ``by_force``.
                 changes = self._molecules.changes_of_derivative(output_changes, -by_force)
                 by_last_layer[:, 1] += changes / self.unit
+        if self._molecules and self._is_training:
+            by_charges = whole_charge_slopes(self._batch, self._molecules.charges)
+            by_last_layer[:, 1] += self._molecules.through_charges(by_charges)
         loss_pass = self._backward(self._device.put(by_last_layer), curvature_terms)
         gradients = []
         for depth, activations in enumerate(self._activations):

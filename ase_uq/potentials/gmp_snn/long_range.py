@@ -1,7 +1,7 @@
 """Deciding whether the training data call for long-range electrostatics, and of which kind.
 
-Molecular data call for learned charges if they hold ions that lie beyond the cutoff and still pull
-on each other. Other data may call for formal charges. That shows only after a fit without them,
+Molecular data call for learned charges if they hold ions that no longer touch, and still pull on
+each other. Other data may call for formal charges. That shows only after a fit without them,
 when its force errors follow the field of the distant ions.
 """
 
@@ -16,6 +16,7 @@ from ase_uq.potentials.coulomb import has_sum
 from ase_uq.potentials.gmp_snn.charges import FixedCharges
 from ase_uq.potentials.gmp_snn.fitting import GMPFit
 from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
+from ase_uq.potentials.gmp_snn.parting import fragments_of
 from ase_uq.potentials.gmp_snn.pulay_tracker import residuals
 from ase_uq.potentials.training.batches import TrainingBatch, joined_batches
 from ase_uq.structures.ions import formal_charges, may_be_ions
@@ -26,7 +27,7 @@ class LongRangeRules:
     """When the data call for a long range. The values were set by hand."""
 
     fewest_parted: int = 3
-    """So many training structures must hold ions beyond the cutoff, for learned charges."""
+    """So many training structures must hold ions that have parted, for learned charges."""
     least_pull: float = 0.01
     """eV/Å. A smaller net force on a fragment is taken for noise."""
     min_fit_steps: int = 300
@@ -45,15 +46,10 @@ RULES = LongRangeRules()
 
 
 def has_parted_ions(structures: Sequence[TrainingBatch]) -> bool:
-    """Tell whether these molecules hold ions that lie beyond the cutoff and pull on each other."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
+    """Tell whether these molecules hold ions that have parted and still pull on each other."""
     count = 0
     for batch in joined_batches(structures):
-        atom_count = len(batch.numbers)
-        links = np.ones(len(batch.pairs.ends)), tuple(batch.pairs.ends.T)
-        _, labels = connected_components(coo_array(links, (atom_count, atom_count)), directed=False)
+        labels = fragments_of(batch)
         owners = batch.owners
         _, first_atoms = np.unique(labels, return_index=True)
         for index in np.flatnonzero(np.bincount(owners[first_atoms]) > 1):

@@ -16,6 +16,7 @@ from ase_uq.potentials.gmp_snn.gradients import with_features
 from ase_uq.potentials.gmp_snn.inputs import InputMap
 from ase_uq.potentials.gmp_snn.learned_inputs import InputShape
 from ase_uq.potentials.gmp_snn.model import GMPModel
+from ase_uq.potentials.gmp_snn.parting import further_parted
 from ase_uq.potentials.gmp_snn.states import StateInputs
 from ase_uq.potentials.training.batches import TrainingBatch, endless_draws, hold_out
 
@@ -69,6 +70,8 @@ class FitSetup:
             training,
             [structures[i] for i in self.emphasised],
         ]
+        if isinstance(charges, LearnedCharges):
+            sources[0] = [*training, *further_parted(training, self.descriptor.cutoff)]
         # Computing every feature first pays only if the budget passes the data more than once.
         several_passes = (steps or np.inf) * size > len(training)
         energies_only = not (self.with_forces or self.with_stress)
