@@ -25,6 +25,7 @@ from ase_uq import (
     crystal_properties,
     energy_difference,
     read_dataset,
+    train,
 )
 from ase_uq.observables.crystal import Crystal
 
@@ -32,15 +33,17 @@ CALIBRATION_FRAMES = 20
 
 
 def differences():
-    """Take differences of successive random frames. A wrapped model is calibrated on others."""
+    """Take differences of successive random frames. A wrapped or tuned model gets others."""
     cases = [("EMT", EMT, "Cu"), ("EMT", EMT, "Ni"), ("xTB", xtb, "aspirin")]
-    cases += [("chgnet", None, "Si"), ("sevennet-l3i5", None, "Mo")]
+    cases += [("chgnet", None, "Si"), ("sevennet-l3i5", None, "Mo"), ("tuned", None, "Si")]
     for name, make, system in cases:
         frames = read_dataset(DATA / SYSTEMS[system])
         frames = [frames[index] for index in np.random.default_rng(1).permutation(len(frames))]
         if make:
             calc = UncertainCalculator(CalculatorPotential(make()))
             calc.calibrate(frames[:CALIBRATION_FRAMES])
+        elif name == "tuned":
+            calc = train(frames[:CALIBRATION_FRAMES], base="sevennet", max_seconds=90).calculator
         else:
             calc = UncertainCalculator.pretrained(name)
         errors = []

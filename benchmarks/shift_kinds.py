@@ -11,7 +11,7 @@ Target: the share of the sets that are covered is within 5 points of the local m
 import warnings
 
 import numpy as np
-from common import cached, trained
+from common import cached, force_errors, trained
 from corpus import CALIBRATION_FRAMES, EFFORTS, UNSEEN, calculator_of, case_of, training_of
 from corpus.judging import figures
 from corpus.sampling import labelled
@@ -55,9 +55,24 @@ def report(title: str, calculators: list[tuple[str, UncertainCalculator]]) -> No
     print(f"{title}: energies {figures(energies)} ({infinite} infinite); forces {figures(forces)}")
 
 
+def gain_of_messages() -> None:
+    """Print the force error with messages over that without, for these small training sets."""
+    for effort in ("rough", "good"):
+        ratios = {}
+        for name in UNSEEN:
+            test = case_of(name).held_out[CALIBRATION_FRAMES:]
+            both = new_kind("messages", name, effort), calculator_of(name, effort)
+            errors = [abs(force_errors(calc.potential, test)).mean() for calc in both]
+            ratios[f"{name} ({len(training_of(name, effort))})"] = round(
+                float(np.divide(*errors)), 2
+            )
+        print(f"{effort}, by system and its number of structures: {ratios}")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     for kind, names in (("messages", UNSEEN), ("states or charges", (*MOLECULES, *CHARGES))):
         models = [(name, effort) for name in names for effort in ("rough", "good")]
         report("local", [(name, calculator_of(name, effort)) for name, effort in models])
         report(kind, [(name, new_kind(kind, name, effort)) for name, effort in models])
+    gain_of_messages()

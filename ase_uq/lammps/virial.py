@@ -12,8 +12,8 @@ import numpy as np
 
 from ase_uq.potentials.pulay import PulayStress
 
-FIX_ID = "ase_uq_virial"
-"""The ID of the ``fix external`` in LAMMPS."""
+FIX_ID = "ase_uq_pulay"
+"""The ID of the ``fix external`` in LAMMPS. The manual names it, so scripts may too."""
 COMPONENTS = (0, 1, 2, 0, 0, 1), (0, 1, 2, 1, 2, 2)
 """The rows and the columns of a virial's six components, in the order of LAMMPS."""
 

@@ -29,7 +29,7 @@ class PartingSettings:
     touching_margin: float = 1.8
     """Å. Two atoms touch within the sum of their covalent radii and this, which is about the sum of
     their van der Waals radii."""
-    copied_range: float = 0.5
+    copied_range: float = 0.3
     """Å. A structure is copied if its gap is within this of the widest of its formula."""
     further_gaps: tuple[float, ...] = (0.7, 1.5, 20.0)
     """Å by which the fragments seem further apart in each of its copies."""

@@ -60,18 +60,19 @@ class FitSetup:
         rng = np.random.default_rng(self.seed)
         training, validation = hold_out(structures, self.emphasised, self.validation_fraction, rng)
         size = min(self.batch_size, len(training))
+        drawn = list(training)
+        if isinstance(charges, LearnedCharges):
+            drawn += further_parted(training, self.descriptor.cutoff)
         steps = self.max_steps
         if steps is None and not self.has_time_limit:
             frames = [structure.frames[0] for structure in structures]
-            steps = default_steps(self.shape, frames, len(training), size, self.with_forces)
+            steps = default_steps(self.shape, frames, len(drawn), size, self.with_forces)
 
         start = self._starting_model(training, charges, rng)
         sources: list[Sequence[TrainingBatch]] = [
-            training,
+            drawn,
             [structures[i] for i in self.emphasised],
         ]
-        if isinstance(charges, LearnedCharges):
-            sources[0] = [*training, *further_parted(training, self.descriptor.cutoff)]
         # Computing every feature first pays only if the budget passes the data more than once.
         several_passes = (steps or np.inf) * size > len(training)
         energies_only = not (self.with_forces or self.with_stress)
