@@ -23,6 +23,11 @@ State = dict[str, float | str]
 """The total charge and the spin by quantity. A value that is not a number is kept as text."""
 _DEFAULT_SPIN = {"multiplicity": 1.0, "total magnetic moment": 0.0, "spin": None}
 """What a state holds for each way of stating the spin, if the structure says nothing."""
+_NEUTRAL_SINGLETS = (
+    {"total charge": 0.0, "multiplicity": 1.0},
+    {"total charge": 0.0, "multiplicity": 1.0, "total magnetic moment": 0.0},
+)
+"""The `electronic_state` of a cell and of a molecule that state nothing."""
 MOLECULE_VACUUM = 4.0
 """Å. An empty layer this thick across each periodic direction makes a cell a molecule's box."""
 FREE_ATOM_CELL = 7
@@ -177,6 +182,8 @@ def foreign_state(atoms: Atoms, known: Sequence[Mapping[str, Any]]) -> str | Non
     its electrons allow. A solid that states none finds its spin by itself, so that is not compared.
     """
     stated = charge_and_spin(atoms)
+    if not stated and any(state in _NEUTRAL_SINGLETS for state in known):
+        return None  # the usual case, which MD meets at every step
     quantities: State = {"total charge": 0.0} | stated
     if is_free_atom(atoms):
         quantities = {"total charge": quantities["total charge"]}

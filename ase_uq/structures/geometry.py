@@ -76,7 +76,17 @@ def _cached_inverse(cell: bytes, periodic: tuple[bool, ...]) -> np.ndarray:
 
 def has_stress(atoms: Atoms) -> bool:
     """Tell whether a stress is defined: some direction is periodic, and the cell has a volume."""
-    return any(atoms.pbc.tolist()) and bool(atoms.cell.rank == 3)
+    return any(atoms.pbc.tolist()) and all(map(any, atoms.cell.array.tolist()))
+
+
+def volume_of(atoms: Atoms) -> float:
+    """Return the cell's volume in Å³. It is kept, as MD asks for it several times in each step."""
+    return _cached_volume(atoms.cell.array.tobytes())
+
+
+@lru_cache(16)
+def _cached_volume(cell: bytes) -> float:
+    return float(abs(np.linalg.det(np.frombuffer(cell).reshape(3, 3))))
 
 
 def widest_gaps(atoms: Atoms) -> np.ndarray:

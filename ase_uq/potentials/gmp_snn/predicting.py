@@ -16,7 +16,7 @@ from ase_uq.potentials.chunks import atom_rows
 from ase_uq.potentials.gmp_snn.charges import LearnedCharges
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.structures.electronic_state import charge_and_unpaired, is_free_atom
-from ase_uq.structures.geometry import has_stress
+from ase_uq.structures.geometry import has_stress, volume_of
 from ase_uq.structures.neighbors import Pairs
 
 
@@ -71,7 +71,7 @@ def by_frame(
     for atoms, rows, total in zip(frames, spans, totals, strict=True):
         stress = None
         if has_stress(atoms):
-            stress = full_3x3_to_voigt_6_stress(virials[rows].sum(axis=0)) / atoms.cell.volume
+            stress = full_3x3_to_voigt_6_stress(virials[rows].sum(axis=0)) / volume_of(atoms)
         results.append(
             Prediction(total, latents[rows], forces[rows], energies[rows], stress, pairs)
         )

@@ -16,7 +16,7 @@ from ase import Atoms
 
 from ase_uq.potentials.base import Potential, Prediction
 from ase_uq.runtime.compiling import vectorised
-from ase_uq.structures.geometry import has_stress
+from ase_uq.structures.geometry import has_stress, volume_of
 from ase_uq.structures.neighbors import Pairs, all_pairs
 from ase_uq.uncertainty.training_set import TrainingLatents, surroundings_reach
 
@@ -156,9 +156,7 @@ def judged(signals: Signals) -> np.ndarray:
 @signal
 def volumes(signals: Signals) -> np.ndarray:
     """The cell volumes (S,) in Å³; NaN where no stress is defined."""
-    return np.array(
-        [atoms.cell.volume if has_stress(atoms) else np.nan for atoms in signals.frames]
-    )
+    return np.array([volume_of(atoms) if has_stress(atoms) else np.nan for atoms in signals.frames])
 
 
 @signal

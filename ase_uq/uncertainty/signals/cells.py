@@ -129,7 +129,9 @@ class Cells(Reference):
 def _distinct(values: np.ndarray) -> np.ndarray:
     """Return the values in order, without those that repeat another to within rounding."""
     ordered = np.sort(values)
-    return ordered[np.diff(ordered, prepend=-np.inf) > CELL_LIMITS.same_bonding]
+    is_new = np.ones(len(ordered), dtype=bool)
+    is_new[1:] = ordered[1:] - ordered[:-1] > CELL_LIMITS.same_bonding
+    return ordered[is_new]
 
 
 def _width(atoms: Atoms) -> float:
