@@ -178,6 +178,12 @@ def _describe_new(training: Training, arguments: argparse.Namespace) -> tuple[di
         f"Trained on {len(frames)} structures ({with_forces} with forces, {with_stress} with "
         f"stress) and calibrated on {counts['calibration']}."
     )
+    parts = training.calculator.potential.optional_parts()
+    results |= parts
+    if "states" in parts:
+        text += f"\nIt knows {', '.join(parts['states'])}."
+    if "long_range" in parts:
+        text += f"\nIts long range comes from {parts['long_range']}."
     if training.evaluation:
         results["test"] = training.evaluation.todict()
         text += f"\n\n{training.evaluation.summary()}\n"

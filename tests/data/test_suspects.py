@@ -17,7 +17,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*keep it, not")
         ("gradients-as-forces", 1, "frames 0 to 39, the forces seem to have the wrong sign"),
         ("zeroed-fixed-atoms", 0, "forces of exactly zero"),
         ("stress-in-kbar", 1, "too large for eV"),
-        ("two-total-spins", 1, "spin"),
         ("two-heads", 1, "head"),
     ],
 )
@@ -27,6 +26,13 @@ def test_info_and_train_name_spoilt_labels(cases, name, status, cause, tmp_path,
     assert cause in capsys.readouterr().err
     assert main(["train", path, "--max-steps", "2", "-o", str(tmp_path / "m.uq")]) == status
     assert cause in capsys.readouterr().err
+
+
+def test_info_and_train_name_two_spins(cases, tmp_path, capsys):
+    path = str(cases / "two-total-spins.extxyz")
+    for line in (["info", path], ["train", path, "--max-steps", "2", "-o", str(tmp_path / "m.uq")]):
+        assert main(line) == 0
+        assert "multiplicity 1, charge 0 with multiplicity 3" in capsys.readouterr().out
 
 
 def test_only_spoilt_labels_are_suspected(cases, data):

@@ -38,7 +38,6 @@ from ase_uq.uncertainty.conformal.series import sampling_error
         (287.3, 16.2, "287 ± 16"),
         (3612, 340, "3600 ± 300"),
         (-0.001, 0.5, "0.0 ± 0.5"),
-        (1.5, np.inf, "1.5 ± inf"),
         ([1, 2.0], [0.5, 0.12], "[1.0 ± 0.5, 2.00 ± 0.12]"),
     ],
 )
@@ -46,6 +45,10 @@ def test_an_estimate_prints_as_a_chemist_writes_it(value, bar, text):
     estimate = Estimate(value, bar, "drawn at random", 0.05, "eV", kind="promise")
     assert str(estimate) == f"{text} eV (95%, promise)"
     assert estimate.basis == "promise: drawn at random"
+
+
+def test_an_infinite_bar_prints_its_reason():
+    assert str(Estimate(1.5, np.inf, "a new element", 0.1, "eV")) == "1.5 ± inf eV (a new element)"
 
 
 def covered(calc, frames):

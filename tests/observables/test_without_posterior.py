@@ -64,11 +64,14 @@ def test_a_members_forces_and_stress_are_the_slopes_of_its_energy(wrapped):
 def test_the_draws_have_the_force_bars_and_the_spreads_of_the_loadings(wrapped):
     frames = [alloy().repeat((1, 2, 1)), bulk("Cu", cubic=True)]
     errors = PairErrors(wrapped.model)
-    loadings = errors.loadings(frames)
+    of_pairs, of_angles = errors.loadings(frames)
     expansions = [Expansion(atoms) for atoms in frames]
-    draws = [[errors.drawn(one, (SEED, draw)) for one in expansions] for draw in range(300)]
-    differences = [first.energy - 4 * second.energy for first, second in draws]
-    assert np.std(differences) == pytest.approx(np.linalg.norm([1, -4] @ loadings), rel=0.2)
+    for weights, loadings in ((PartWeights(0, 1), of_angles), (PartWeights(1, 0), of_pairs)):
+        draws = [
+            [errors.drawn(one, (SEED, draw), weights) for one in expansions] for draw in range(300)
+        ]
+        differences = [first.energy - 4 * second.energy for first, second in draws]
+        assert np.std(differences) == pytest.approx(np.linalg.norm([1, -4] @ loadings), rel=0.2)
     stresses = np.std([first.stress for first, _ in draws], axis=0)
     expected = np.linalg.norm(errors.stress_loadings(expansions[0]), axis=1)
     assert stresses == pytest.approx(expected, rel=0.2)

@@ -107,7 +107,7 @@ def test_parted_ions_get_a_finite_bar_only_where_the_model_accounts_for_them(pai
 
 def test_fragments_that_do_not_pull_call_for_no_charges():
     frames = [
-        with_labels(atoms, energy=-1.0, forces=np.zeros((2, 3))) if r > 5.5 else atoms
+        with_labels(atoms, energy=-1.0, forces=np.zeros((2, 3))) if r > 4.4 else atoms
         for r, atoms in zip(DISTANCES, ion_pairs(DISTANCES), strict=True)
     ]
     assert not GMPPotential().fit(frames, max_steps=2).long_range

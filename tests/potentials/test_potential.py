@@ -9,7 +9,14 @@ from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_s
 from ase.stress import full_3x3_to_voigt_6_stress
 from helpers import SEED, energy_mae, force_mae, labelled, with_labels
 
-from ase_uq import AseUqError, GMPDescriptor, GMPPotential, InputError, UncertainCalculator
+from ase_uq import (
+    AseUqError,
+    GMPDescriptor,
+    GMPPotential,
+    IBUQPotential,
+    InputError,
+    UncertainCalculator,
+)
 from ase_uq.potentials.training.trainer import Trainer
 
 
@@ -206,13 +213,20 @@ def spoiled(name):
         ("nan forces", "forces label is NaN"),
         ("overlap", "atoms 1 and 2 overlap"),
         ("no cell", "periodic .* no cell"),
-        ("charge", "total charge 1.0, against 0.0 in training frame 0"),
-        ("spin", "multiplicity 3"),
     ],
 )
 def test_bad_training_data_name_the_cause_and_the_frame(water_frames, name, message):
     with pytest.raises(InputError, match=f"frame 7.*{message}"):
         GMPPotential().fit([*water_frames[:7], spoiled(name), *water_frames[7:]], max_steps=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("charge", "total charge 1.0, against 0.0 in training frame 0"), ("spin", "multiplicity 3")],
+)
+def test_a_model_of_one_state_names_the_frame_of_another(water_frames, name, message):
+    with pytest.raises(InputError, match=f"frame 7.*{message}"):
+        IBUQPotential().fit([*water_frames[:7], spoiled(name), *water_frames[7:]], max_steps=1)
 
 
 def test_misuse_is_explained(water_frames):

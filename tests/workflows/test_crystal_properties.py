@@ -195,7 +195,7 @@ def test_bars_whose_coverage_was_never_measured_claim_none(known_errors):
     table = crystal_properties(known_errors(np.full(20, 0.01)), bulk("Cu"), max_atoms=40)
     for name, row in table.items():
         assert ("90%" in str(row)) == name.startswith(("vacancy", "surface")), name
-    assert "a, C11, C12, C44, bulk modulus, shear modulus are rough guides" in str(table)
+    assert "a; C11; C12; C44; bulk modulus; shear modulus are rough guides" in str(table)
 
 
 class Spoilt(EMT):

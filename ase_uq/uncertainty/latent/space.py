@@ -14,7 +14,6 @@ from functools import cached_property
 
 import numpy as np
 
-from ase_uq.gmp.matrices import in_panels, multiply
 from ase_uq.runtime.compiling import vectorised
 from ase_uq.runtime.threads import in_parts, one_blas_thread
 from ase_uq.storage.arrays import ELEMENTS, checked
@@ -87,8 +86,6 @@ class MahalanobisChoices:
 SPACE = SpaceChoices()
 COPIES = CopyLimits()
 MAHALANOBIS = MahalanobisChoices()
-_QUERIES_AT_ONCE = 6
-"""So many queries are whitened together, which is the most that `multiply` holds in registers."""
 
 
 class LatentSpace:
@@ -278,7 +275,6 @@ class Mahalanobis:
     def __init__(self, sets: list[np.ndarray]) -> None:
         with one_blas_thread:
             self._centres, self._factors = map(np.array, zip(*map(_ellipsoid, sets), strict=True))
-        self._panels = in_panels(self._factors.swapaxes(1, 2), float)
 
     def __call__(self, queries: np.ndarray, sets: np.ndarray) -> np.ndarray:
         """Return the distances (q,) of queries (q, D), each from the set with its index."""
@@ -286,7 +282,7 @@ class Mahalanobis:
         queries = np.ascontiguousarray(queries, dtype=float)
         in_parts(
             lambda part: _distances(
-                queries[part], sets[part], self._centres, self._panels, out[part]
+                queries[part], sets[part], self._centres, self._factors, out[part]
             ),
             len(queries),
             least=MAHALANOBIS.queries_per_thread,
@@ -320,27 +316,19 @@ def _ellipsoid(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @vectorised
 def _distances(
-    queries: np.ndarray, sets: np.ndarray, centres: np.ndarray, panels: np.ndarray, out: np.ndarray
+    queries: np.ndarray, sets: np.ndarray, centres: np.ndarray, factors: np.ndarray, out: np.ndarray
 ) -> None:
-    """Fill ``out`` (q,) with the softened distances, given each set's whitening `in_panels`."""
-    offsets = np.empty((_QUERIES_AT_ONCE, queries.shape[1]))
-    whitened = np.empty((_QUERIES_AT_ONCE, panels.shape[1] * panels.shape[3]))
-    count = np.zeros(1, np.int64)
-    first = np.int64(0)
-    start = 0
-    while start < len(queries):
-        # Successive queries of one set share each load of its matrix.
-        stop = start + 1
-        while stop < min(len(queries), start + _QUERIES_AT_ONCE) and sets[stop] == sets[start]:
-            stop += 1
-        for row in range(stop - start):
-            for axis in range(queries.shape[1]):
-                offsets[row, axis] = queries[start + row, axis] - centres[sets[start], axis]
-        count[0] = stop - start
-        multiply(offsets, first, panels, sets[start], count, whitened, first, np.bool_(False))
-        for row in range(stop - start):
-            squared = 1.0
-            for axis in range(queries.shape[1]):
-                squared += whitened[row, axis] ** 2
-            out[start + row] = np.sqrt(squared)
-        start = stop
+    """Fill ``out`` (q,) with the softened distances, given each set's whitening ``factors``."""
+    offset = np.empty(queries.shape[1])
+    for row in range(len(queries)):
+        centre = centres[sets[row]]
+        factor = factors[sets[row]]
+        squared = 1.0
+        for axis in range(len(offset)):
+            offset[axis] = queries[row, axis] - centre[axis]
+        for axis in range(len(offset)):
+            along = 0.0
+            for other in range(len(offset)):
+                along += factor[axis, other] * offset[other]
+            squared += along * along
+        out[row] = np.sqrt(squared)

@@ -46,6 +46,9 @@ class FragmentChoices:
     """The quantile of the calibration errors that bounds the interaction within their gaps."""
     no_charge: float = 0.1
     """e². Fragments do not interact if the data bound the product of their charges by this."""
+    trend_margin: float = 2.0
+    """The factor on the error that a model's own charges add at wider gaps. That error is carried
+    on from a trend, and its true size is as often above the trend as below."""
     fewest_structures: int = 3
     """Fewest calibration structures that can show that."""
 
@@ -236,7 +239,7 @@ class Interactions(NamedArrays):
             for kind, widest in zip(trained.kinds.tolist(), trained.widest, strict=True):
                 own_widest, own_error, _ = bounds.get(kind, (0.0, 0.0, 0.0))
                 row = _bounds(residuals[pooled], gaps.widths[pooled], max(widest, own_widest))
-                bounds[kind] = row[0], max(row[1], own_error), row[2]
+                bounds[kind] = row[0], max(row[1], own_error), CHOICES.trend_margin * row[2]
         return cls(np.array(list(bounds), np.int64), np.reshape(list(bounds.values()), (-1, 3)))
 
     @classmethod

@@ -106,10 +106,8 @@ def test_doubts_are_said(cases, tmp_path):
         assert "forces" not in read_dataset(cases / "gaussian-standard-only.log")[0].calc.results
     with pytest.warns(AseUqWarning, match="did not converge"):
         read_dataset([cases / "gaussian-unconverged.log", cases / "gaussian-radical.log"])
-    with pytest.raises(InputError, match="total charge"):
-        GMPPotential().fit(
-            read_dataset([cases / "gaussian-anion.log", cases / "gaussian-radical.log"])
-        )
+    two_states = read_dataset([cases / "gaussian-anion.log", cases / "gaussian-radical.log"])
+    assert len(GMPPotential().fit(two_states, max_steps=1).optional_parts()["states"]) == 2
     for name in ("mtp.cfg", "qe-hybrid.pwo", "copper.data"):
         shutil.copy(cases / name, tmp_path)
     with pytest.warns(AseUqWarning, match="left out 1 files.*MTP"):

@@ -165,10 +165,12 @@ def test_a_search_gives_a_geometry_the_energy_that_it_reports(changed):
     assert changed("castep-lst.castep", *later)[2].get_potential_energy() == -209.4
 
 
-def test_mixed_charges_are_refused(data):
+def test_the_charge_of_a_cell_reaches_the_model(data):
     frames = read_dataset([data / "cases/OUTCAR.charged", data / "cases/OUTCAR.neutral"])
-    with pytest.raises(InputError, match="total charge"):
-        GMPPotential().fit(frames, max_steps=2)
+    assert GMPPotential().fit(frames, max_steps=2).optional_parts()["states"] == [
+        "charge 0 with multiplicity 1",
+        "charge 1 with multiplicity 1",
+    ]
     for name in ("gaas_OUTCAR.gz", "gaas_vasprun.xml.gz"):
         assert read_dataset(data / "formats" / name)[0].info["charge"] == 0
 

@@ -13,7 +13,7 @@ from ase.md.verlet import VelocityVerlet
 from ase.optimize import BFGS
 from helpers import FIXTURES, SEED, each_backend
 
-from ase_uq import ActiveLearner, AseUqError, Guard, InputError
+from ase_uq import ActiveLearner, AseUqError, Guard, InputError, run_md
 from ase_uq.cli import main
 from ase_uq.dynamics import Thermostat, langevin
 from ase_uq.errors import RunFolderError
@@ -176,8 +176,11 @@ def test_starts_that_cannot_work_are_refused(learner, copper, alloy_sets, tmp_pa
     with pytest.raises(AseUqError, match="cannot go on"):
         bare.learn_from_md(Thermostat(300), alloy_sets[1][0], steps=5)
     copper.info["charge"] = 1
+    # Without its training data, a model cannot take on another state.
     with pytest.raises(InputError, match="total charge"):
-        learner(oracle=EMT).learn_from_md(Thermostat(300), copper, steps=5)
+        run_md(
+            copper.calc, copper, temperature=300, steps=5, oracle=EMT, output=tmp_path / "md.traj"
+        )
 
 
 def test_the_start_is_checked(learner):
