@@ -250,7 +250,7 @@ def test_a_table_says_which_bars_are_measured_and_ends_with_advice(sevennet):
     assert [row.alpha for row in table.values()] == [0.1, None, 0.1]
     assert "The bars of C44 are rough guides" in str(table)
     advice = str(table).splitlines()[-1]
-    assert "C44, shear modulus" in advice
+    assert "C44; shear modulus" in advice
     assert "about 9 labels" in advice
 
 
