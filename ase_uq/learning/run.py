@@ -29,7 +29,7 @@ from ase import Atoms
 from ase_uq.calculator import UncertainCalculator
 from ase_uq.data.example import without_fixed_zeros
 from ase_uq.data.labels import accepted, as_example, as_examples
-from ase_uq.errors import AseUqError, NearCopiesWarning, TeacherWarning
+from ase_uq.errors import AseUqError, InputError, NearCopiesWarning, TeacherWarning
 from ase_uq.learning.recall.memory import Memory
 from ase_uq.learning.recall.search import recalled
 from ase_uq.learning.recall.settings import RecallSettings
@@ -146,11 +146,20 @@ class Run:
     def check_states(self, **sets: Sequence[Atoms]) -> None:
         """Refuse structures, in sets named for the message, of a state that it cannot learn."""
         potential = self.model.potential
-        # The structures that stand in for missing data would get the new state, and wrong labels.
-        if potential.learns_states and not self.lacks_its_data:
+        if not potential.learns_states:
+            if potential.geometry_only:
+                check_one_state(potential.electronic_state, **sets)
             return
-        if potential.geometry_only or (potential.electronic_state and potential.learns_states):
+        if not self.lacks_its_data:
+            return
+        # The structures that stand in for missing data have one state, that of the run.
+        advice = "give its training data too (--training)"
+        if "states" in potential.optional_parts():
+            raise InputError(f"the model would forget its other charges and spins, so {advice}")
+        try:
             check_one_state(potential.electronic_state, **sets)
+        except InputError as error:
+            raise InputError(f"{error}. For that, {advice}") from error
 
     @property
     def memory(self) -> Memory | None:

@@ -21,7 +21,8 @@ from ase_uq.calculator import UncertainCalculator
 from ase_uq.errors import InputError
 from ase_uq.potentials.base import Potential
 from ase_uq.runtime.threads import one_blas_thread
-from ase_uq.structures.electronic_state import distinct_states
+from ase_uq.storage.arrays import ELEMENTS
+from ase_uq.structures.electronic_state import charge_and_unpaired, distinct_states
 from ase_uq.uncertainty.bars import Bars
 from ase_uq.uncertainty.error_mix import DIFFERENCE, ErrorMix
 from ase_uq.uncertainty.estimate import Estimate
@@ -74,7 +75,7 @@ def bar_parts(model: CalibratedModel, results: Results, weights: np.ndarray) -> 
         loadings = posterior.loadings(model.potential, results.frames, bars.signals.means)
         # The length of the summed loadings is the sum's spread, and the factor makes that a bar.
         from_posterior = posterior.factor(model.settings.alpha) * np.linalg.norm(weights @ loadings)
-        uncancelled = _uncancelled_atom_errors(bars, weights)
+        uncancelled = _uncancelled_atom_errors(bars, weights, _state_labels(model, results))
     # Two errors cancel no further than to the difference of their sizes.
     # ``estimates.energies`` are the errors to expect outside the calibration data, and
     # ``alpha_factor`` turns those into bars at the user's α.
@@ -168,23 +169,32 @@ class SumBars:
         return self._partner_gaps
 
 
-def _uncancelled_atom_errors(bars: Bars, weights: np.ndarray) -> float:
+def _state_labels(model: CalibratedModel, results: Results) -> np.ndarray:
+    """Return a number for each structure (S,) that is equal where the model sees equal states."""
+    if model.potential.geometry_only:
+        return np.zeros(len(results.frames), int)
+    states = [charge_and_unpaired(atoms) for atoms in results.frames]
+    return np.unique(states, axis=0, return_inverse=True)[1].ravel()
+
+
+def _uncancelled_atom_errors(bars: Bars, weights: np.ndarray, states: np.ndarray) -> float:
     """Return what is left, in eV, of the unfamiliar atoms' energy errors in a weighted sum.
 
     Atom i has an estimated error sᵢ, which includes its structure's weight. The errors of two atoms
-    of one element are taken to correlate by a Gaussian kernel k of their surroundings, so the
-    result is √(Σ sᵢ sⱼ kᵢⱼ). Random Fourier features give that in time linear in the atoms.
+    of one element, in structures of equal ``states``, are taken to correlate by a Gaussian kernel k
+    of their surroundings. So the result is √(Σ sᵢ sⱼ kᵢⱼ), which random Fourier features give in
+    time linear in the atoms.
     """
     signals = bars.signals
     errors = bars.extrapolation_shares * np.repeat(weights, signals.sizes)
     unfamiliar = np.flatnonzero(errors)
     if not len(unfamiliar):
         return 0.0
-    numbers = signals.numbers[unfamiliar]
+    kinds = (signals.numbers + ELEMENTS * np.repeat(states, signals.sizes))[unfamiliar]
     points = _kernel_coordinates(bars, unfamiliar)
     phases = (points @ _wave_vectors(points.shape[1])).astype(np.float32)
-    errors_by_element = errors[unfamiliar] * (numbers == np.unique(numbers)[:, None])
-    total = sum(np.sum((errors_by_element @ wave(phases)) ** 2) for wave in (np.cos, np.sin))
+    errors_by_kind = errors[unfamiliar] * (kinds == np.unique(kinds)[:, None])
+    total = sum(np.sum((errors_by_kind @ wave(phases)) ** 2) for wave in (np.cos, np.sin))
     return float(np.sqrt(total / FOURIER_FEATURES))
 
 

@@ -175,11 +175,12 @@ def distinct_states(frames: Iterable[Atoms]) -> list[State]:
     return [dict(state) for state in dict.fromkeys(found)]
 
 
-def foreign_state(atoms: Atoms, known: Sequence[Mapping[str, Any]]) -> str | None:
+def foreign_state(atoms: Atoms, known: Sequence[Mapping[str, Any]], source: str) -> str | None:
     """Say how a structure's charge or spin differs from all ``known`` states, or return None.
 
     A structure that states no charge is neutral. A molecule that states no spin has the lowest that
     its electrons allow. A solid that states none finds its spin by itself, so that is not compared.
+    ``source`` names the data that have the known states.
     """
     stated = charge_and_spin(atoms)
     if not stated and any(state in _NEUTRAL_SINGLETS for state in known):
@@ -197,7 +198,7 @@ def foreign_state(atoms: Atoms, known: Sequence[Mapping[str, Any]]) -> str | Non
     name, value = next(iter(nearest_clashes.items()))
     found = f"has {name} {value}" if name in stated else f"states no {name}, so that is {value}"
     seen = dict.fromkeys(_described(name, state) for state in known)
-    return f"the structure {found}, against {' or '.join(sorted(seen))} in the model's data"
+    return f"the structure {found}, against {' or '.join(sorted(seen))} in {source}"
 
 
 def spin_info(state: Mapping[str, Any]) -> State:

@@ -234,8 +234,10 @@ class Bars:
     def foreign(self) -> dict[int, str]:
         """The cause for each structure whose charge or spin is unlike the data, by its index."""
         potential = self.signals.potential
+        # A model with several states knows for itself which it was trained on.
+        source = "the model's data" if potential.electronic_state else "the calibration data"
         causes = [
-            potential.foreign_state(atoms) or foreign_state(atoms, self.calibration.states)
+            potential.foreign_state(atoms) or foreign_state(atoms, self.calibration.states, source)
             for atoms in self.signals.frames
         ]
         return {index: cause for index, cause in enumerate(causes) if cause}

@@ -69,7 +69,7 @@ def awkward():
 def with_messages_and_charges(alloy_sets):
     """The charges are made up, and do not balance, so that each part of the sum counts."""
     training = alloy_sets[0][:60]
-    potential = GMPPotential(message_layers=1, charges={"Cu": -0.1, "Ag": 0.8})
+    potential = GMPPotential(message_layers=1, charges={"Cu": -0.1, "Ag": 0.7})
     calc = UncertainCalculator(potential.fit(training, max_steps=100))
     return calc.calibrate(alloy_sets[1][:40], training)
 

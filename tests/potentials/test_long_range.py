@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ase import Atoms, units
-from ase.build import bulk
+from ase.build import bulk, molecule
 from ase.md.verlet import VelocityVerlet
 from helpers import SEED, energy_mae, force_mae, with_labels
 from ions import COULOMB, ion_pairs, salt_label, salts
@@ -16,6 +16,9 @@ from ase_uq import (
     check_potential,
     read_dataset,
 )
+from ase_uq.data.labels import as_example
+from ase_uq.potentials.gmp_snn.parting import whole_charge_slopes
+from ase_uq.potentials.training.batches import TrainingBatch
 from ase_uq.structures.ions import formal_charges
 
 UNIT_CHARGES = {"Na": 1, "Cl": -1}
@@ -45,7 +48,7 @@ def test_given_charges_carry_the_field_that_a_local_model_misses(salt):
 def test_formal_charges_are_found_with_their_screening():
     potential = GMPPotential(seed=SEED).fit(salts(40, 0, screening=0.6), max_steps=800)
     assert "Na +1, Cl -1" in potential.long_range
-    assert potential.model.charges.screening == pytest.approx(0.6, abs=0.1)
+    assert potential.model.charges.screening == pytest.approx(0.6, abs=0.06)
 
 
 @pytest.mark.slow
@@ -85,6 +88,15 @@ def test_dynamics_conserves_the_energy(salt):
 def test_ions_that_part_follow_coulombs_law_beyond_the_data(pair):
     assert "learned" in pair.long_range
     assert energy_mae(pair, ion_pairs([6.3, 8.1, 15, 40])) < 0.1 * COULOMB / 10
+
+
+@pytest.mark.parametrize("on_halide", [-0.2, -0.4, -0.9])
+def test_the_charge_of_a_closed_shell_is_drawn_to_the_ion_and_not_to_the_molecule(on_halide):
+    atoms = molecule("CH3Cl") + Atoms("Br", [(0, 0, -8)])
+    atoms.info["charge"] = -1
+    batch = TrainingBatch.of(as_example(with_labels(atoms, energy=0.0)), 5.0)
+    slopes = whole_charge_slopes(batch, np.r_[np.full(5, (-1 - on_halide) / 5), on_halide])
+    assert slopes[:5].max() < 0 < slopes[5]
 
 
 def test_only_a_free_neutral_atom_gets_the_reference_energy(pair):
@@ -128,7 +140,12 @@ def test_a_warm_start_keeps_the_charges_and_the_energy_zero(salt, pair):
 
 @pytest.mark.parametrize(
     ("charges", "cause"),
-    [({"Na": 1}, "no value for Cl"), ({"Nx": 1}, "maps a symbol"), ([1, -1], "maps a symbol")],
+    [
+        ({"Na": 1}, "no value for Cl"),
+        ({"Na": 1, "Cl": 1}, r"make \+2, and not 0"),
+        ({"Nx": 1}, "maps a symbol"),
+        ([1, -1], "maps a symbol"),
+    ],
 )
 def test_bad_charges_are_named(charges, cause):
     with pytest.raises(InputError, match=cause):

@@ -20,6 +20,7 @@ from ase_uq import (
     UncertainCalculator,
     check_potential,
     energy_difference,
+    run_md,
     train,
 )
 
@@ -106,8 +107,37 @@ def test_a_state_is_not_carried_over_to_another_molecule():
     two_waters = molecule("H2O") + molecule("H2O")
     assert potential.foreign_state(methane) is None
     assert potential.foreign_state(two_waters) is None
-    for atoms in (methane, two_waters):
+    carbon_monoxide = molecule("CO")  # no combination of the others
+    assert potential.foreign_state(carbon_monoxide) is None
+    for atoms in (methane, two_waters, carbon_monoxide):
         assert "only for other compositions" in potential.foreign_state(in_state(atoms, charge=1))
+
+
+def test_errors_far_from_the_data_do_not_cancel_between_states(calc):
+    neutral = molecule("H2O")
+    neutral.positions *= 1.5
+    cation = in_state(neutral, **CATION)
+    own_bars = [result.uncertainty for result in calc.predict([neutral, cation])]
+    assert energy_difference(calc, cation, neutral).uncertainty > 0.5 * max(own_bars)
+
+
+def test_a_state_that_was_trained_on_still_needs_calibration_data(potential):
+    calc = UncertainCalculator(potential).calibrate(waters(15, 1, [NEUTRAL]), waters(40, 0))
+    atoms = in_state(molecule("H2O"), **CATION)
+    atoms.calc = calc
+    assert "in the calibration data" in Guard().objection(atoms).cause
+
+
+def test_learning_without_the_training_data_is_refused(calc, tmp_path):
+    with pytest.raises(InputError, match="would forget its other charges"):
+        run_md(
+            calc,
+            molecule("H2O"),
+            temperature=300,
+            steps=5,
+            oracle=Springs,
+            output=tmp_path / "md.extxyz",
+        )
 
 
 def test_a_cell_repeated_with_its_charge_has_the_repeated_energy():

@@ -22,13 +22,6 @@ from ase_uq.potentials.training.batches import TrainingBatch
 from ase_uq.runtime import threads
 
 
-def formal(frames, **options):
-    """Return a potential with formal charges, whose screening is a weight too."""
-    potential = GMPPotential(charges={"Na": 1, "Cl": -1}, seed=SEED).fit(frames, **options)
-    charges = replace(potential.model.charges, screening=np.array(0.7), is_formal=np.array(True))
-    return replace(potential.model, charges=charges)
-
-
 def trained_with(**arguments):
     return lambda frames, **options: (
         GMPPotential(**arguments, seed=SEED).fit(frames, **options).model
@@ -52,7 +45,7 @@ MODELS = {
     "fixed features": (alloy_training, trained_with(fixed_features=True)),
     "published": (alloy_training, trained_with(descriptor=GMPDescriptor(form="norm"))),
     "messages": (alloy_training, trained_with(message_layers=1)),
-    "formal charges": (partial(salts, 4, 0), formal),
+    "fixed charges": (partial(salts, 4, 0), trained_with(charges={"Na": 1, "Cl": -1})),
     "states and learned charges": (ion_and_molecule, trained_with()),
 }
 
@@ -70,9 +63,9 @@ def test_gradients_by_the_weights_match_finite_differences(name, with_forces):
     parts = [
         TrainingBatch.of(as_example(atoms), start.inputs.descriptor.cutoff) for atoms in frames
     ]
-    if name == "formal charges":
+    if name == "fixed charges":
         parts = [
-            replace(part, coulomb=start.charges.unscreened(atoms, start.cloud_width))
+            replace(part, coulomb=start.charges.coulomb([atoms], start.cloud_width))
             for part, atoms in zip(parts, frames, strict=True)
         ]
     batch = TrainingBatch.join(parts)

@@ -71,6 +71,14 @@ def test_a_model_file_predicts_what_it_did_also_when_saved_again(version, path, 
     assert_predicts(again, frames, expected[path.stem], version)
 
 
+@pytest.mark.parametrize("name", ["messages-and-fixed-charges", "states-and-learned-charges"])
+def test_a_model_with_optional_parts_predicts_what_it_did(name):
+    folder = FIXTURES / "parts-4"
+    expected = json.loads((folder / "expected.json").read_bytes())[name]
+    calc = UncertainCalculator.load(folder / f"{name}.uq")
+    assert_predicts(calc, ase.io.read(folder / f"{name}.traj", ":"), expected, 4)
+
+
 @pytest.mark.parametrize("kept", [1.0, 0.0])
 def test_a_correction_that_faded_as_one_opens_without_its_size_error(kept, tmp_path):
     """The stored correction has strength 0, so a copy of the file gets the full one."""

@@ -131,5 +131,5 @@ def test_what_states_nothing_is_neutral_and_a_molecule_has_its_lowest_spin(
 
 def test_a_neutral_free_atom_among_ions_admits_no_neutral_molecule():
     states = distinct_states([Atoms("H"), molecule("H2CO", info={"charge": 1})])
-    assert foreign_state(Atoms("H"), states) is None
-    assert "total charge" in foreign_state(molecule("H2CO"), states)
+    assert foreign_state(Atoms("H"), states, "the data") is None
+    assert "total charge" in foreign_state(molecule("H2CO"), states, "the data")

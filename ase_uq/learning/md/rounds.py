@@ -74,6 +74,9 @@ class MDRoundChoices(StoredChoices):
     more would be labelled right beside it."""
     patience: int = 30
     """A walker is stuck if this many of its labels have not gained it as many steps."""
+    slow_patience: int = 9
+    """It is slow if the same holds for this many. The run's old calibration structures then retire
+    early, since their errors may be what keeps the guard from trusting it."""
     scout_strains: tuple[float, ...] = (0.0, 1.0)
     """At a stop of a large structure, one more training cell is cut for each of these shares of the
     look-ahead strain."""
@@ -176,9 +179,7 @@ class Rounds:
     @property
     def stall(self) -> str | None:
         """Why more labels would not help, if the `recent_records` show a stuck walker."""
-        plans = [record.plan for record in self.recent_records]
-        plans = [plan for plan in plans if plan.stage is None and "zero" not in plan.kinds]
-        histories = list(zip(*(plan.walkers for plan in plans), strict=True))
+        histories = _histories([record.plan for record in self.recent_records])
         for index, history in enumerate(histories):
             spent = _spent_without_progress(history, self.choices.patience)
             if spent is not None:
@@ -429,11 +430,20 @@ class Rounds:
         jobs = run.folder.store.jobs
         if any(jobs[number].is_small_cell for number in frames if number > 0):
             return list(frames)[: -run.needed]
+        histories = _histories([*(record.plan for record in self.recent_records), plan])
+        if any(_spent_without_progress(one, self.choices.slow_patience) for one in histories):
+            return [number for number in list(frames)[: -run.needed] if number > 0]
         bought = self.kinds + plan.kinds
         draws = bought.count("draw") + bought.count("audit")
         due = draws // self.choices.draws_per_retirement - len(run.retired)
         surplus = len(frames) - self.choices.calibration_reserve * run.needed
         return list(frames)[: max(0, min(due, surplus))]
+
+
+def _histories(plans: Sequence[MDPlan]) -> list[Sequence[Walker]]:
+    """Return each walker's states after those of these rounds that were meant to move it on."""
+    moving = [plan for plan in plans if plan.stage is None and "zero" not in plan.kinds]
+    return list(zip(*(plan.walkers for plan in moving), strict=True))
 
 
 def _spent_without_progress(history: Sequence[Walker], patience: int) -> tuple[int, int] | None:

@@ -26,6 +26,8 @@ LARGEST_CHARGE = 4.0
 """A learned charge levels off smoothly at this. It is part of the meaning of a saved model."""
 FIRST_WEIGHT_GAIN = 0.3
 """The size of the first learned charges, over that of the latents. It was set by hand."""
+LARGEST_SHIFT = 0.05
+"""e per atom. The user's charges may miss a structure's total by this much, as if by rounding."""
 
 
 def shifted(charges: np.ndarray, sizes: np.ndarray, totals: np.ndarray | float) -> np.ndarray:
@@ -48,26 +50,36 @@ class FixedCharges(NamedArrays):
 
     @classmethod
     def of(cls, charges: Mapping[int, float], is_formal: bool) -> FixedCharges:
-        """Take charges by atomic number. Formal ones begin with no effect, until it is fitted."""
+        """Take charges by atomic number, with no screening."""
         table = np.zeros(ELEMENTS)
         table[list(charges)] = list(charges.values())
-        return cls(table, np.array(0.0 if is_formal else 1.0), np.array(is_formal))
-
-    def unscreened(self, atoms: Atoms, width: float) -> Coulomb:
-        """Return the Coulomb energy of one structure, before the factor `screening`."""
-        total, _ = charge_and_unpaired(atoms)
-        charges = shifted(self.table[atoms.numbers], np.array([len(atoms)]), total)
-        return coulomb_of(atoms, charges, width)
+        return cls(table, np.array(1.0), np.array(is_formal))
 
     def coulomb(self, frames: Sequence[Atoms], width: float) -> Coulomb:
         """Return the electrostatic part of the results of these structures."""
-        parts = zip(*(self.unscreened(atoms, width) for atoms in frames), strict=True)
+        results = []
+        for atoms in frames:
+            total, _ = charge_and_unpaired(atoms)
+            charges = shifted(self.table[atoms.numbers], np.array([len(atoms)]), total)
+            results.append(coulomb_of(atoms, charges, width))
+        parts = zip(*results, strict=True)
         return Coulomb(*(self.screening * np.concatenate(part) for part in parts))
+
+    def check_balance(self, frames: Sequence[Atoms]) -> None:
+        """Refuse charges that add up to the total charge of none of these structures."""
+        sums = [self.table[atoms.numbers].sum() for atoms in frames]
+        totals = [charge_and_unpaired(atoms)[0] for atoms in frames]
+        shifts = (np.array(totals) - sums) / [len(atoms) for atoms in frames]
+        if abs(shifts).min() > LARGEST_SHIFT:
+            raise InputError(
+                "the given charges add up to the total charge of no training structure: in "
+                f"{frames[0].get_chemical_formula()} they make {sums[0]:+g}, and not {totals[0]:g}"
+            )
 
     def taken_from(self, structure: TrainingBatch) -> TrainingBatch:
         """Return the structure with the energy that is left for the network to learn."""
         assert structure.coulomb is not None
-        energy = self.screening * structure.totals(structure.coulomb.energies)
+        energy = structure.totals(structure.coulomb.energies)
         return replace(structure, energies=structure.energies - energy)
 
     def __str__(self) -> str:

@@ -45,7 +45,7 @@ class ModelInTraining:
     Its last column is the linear path, which adds the features straight to the energy with the
     factor `LINEAR_SHARE`. The others have their bias as the last row. The last matrix has a column
     for the energy, and one for any learned charges. The further `parameters` are those of any
-    `TrainedInputs`, and then the screening of any formal charges.
+    `TrainedInputs`.
     """
 
     def __init__(self, model: GMPModel, dropout: float, device: str, seed: int) -> None:
@@ -70,10 +70,6 @@ class ModelInTraining:
         else:
             self._basis = inputs.basis
             self._projection = inputs.projection.astype(np.float32)
-        self._screening: Parameter | None = None
-        if isinstance(model.charges, FixedCharges) and model.charges.is_formal:
-            self._screening = Parameter(model.charges.screening[None, None], 0.0, Arrays("cpu"))
-            self.parameters.append(self._screening)
         self._molecules: ChargedMolecules | None = None
         """The learned charges of the last batch."""
 
@@ -137,8 +133,7 @@ class ModelInTraining:
             return None, by_outputs
         if isinstance(charges, FixedCharges):
             assert batch.coulomb is not None
-            screening = self._screening.values.item() if self._screening else charges.screening
-            return Coulomb(*(screening * part for part in batch.coulomb)), by_outputs
+            return batch.coulomb, by_outputs
         positions = np.concatenate([atoms.positions for atoms in batch.frames])
         molecules = Molecules(positions, batch.sizes, batch.total_charges, self._model.cloud_width)
         self._molecules = ChargedMolecules(molecules, outputs[:, 1])
@@ -221,10 +216,6 @@ class ModelInTraining:
         if self._projection is None:
             by_features = self._by_features(loss_pass[0][0])
             gradients += self._basis.gradients(self._expansion, by_features, bool(tangents))
-        if self._screening:
-            parts = zip(by_outputs, self._batch.coulomb or (), strict=True)
-            slope = sum(np.vdot(by_part, part) for by_part, part in parts if by_part is not None)
-            gradients.append(np.full((1, 1), slope / self.unit, np.float32))
         return gradients
 
     def _tangents(self, by_force: np.ndarray, by_virial: np.ndarray) -> tuple[list[Any], list[Any]]:
@@ -261,8 +252,6 @@ class ModelInTraining:
         if isinstance(charges, LearnedCharges):
             charges = LearnedCharges(rest[-1][:, 1].astype(float))
             rest[-1] = rest[-1][:, :1].copy()
-        elif charges and self._screening:
-            charges = replace(charges, screening=np.array(self._screening.values.item()))
         layers = [np.vstack([first[:size, :-1], first[-1, :-1]]), *rest]
         inputs = self._basis.result() if self._projection is None else model.inputs
         weights = Weights(tuple(layers), embedding, linear, self.unit)

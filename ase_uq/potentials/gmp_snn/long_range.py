@@ -7,10 +7,11 @@ when its force errors follow the field of the distant ions.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.linalg import norm
 
 from ase_uq.potentials.coulomb import has_sum
 from ase_uq.potentials.gmp_snn.charges import FixedCharges
@@ -33,13 +34,15 @@ class LongRangeRules:
     min_fit_steps: int = 300
     """The errors of a shorter fit say nothing of the long range."""
     sample_structures: int = 60
-    """Errors are measured on at most this many training structures."""
+    """Errors are measured on at most this many training structures, and as many validation ones."""
     far_width: float = 0.4
     """The field of the distant ions is that of clouds whose width is this share of the cutoff."""
     least_correlation: float = 0.1
     """Formal charges are tried if the force errors correlate this much with that field."""
+    screening_tolerance: float = 0.02
+    """A screening that is this close to 1 counts as none."""
     kept_error_ratio: float = 0.95
-    """They are kept if a second fit, with them, has at most this share of the force error."""
+    """The charges are kept if a fit, with them, has at most this share of the force error."""
 
 
 RULES = LongRangeRules()
@@ -56,47 +59,63 @@ def has_parted_ions(structures: Sequence[TrainingBatch]) -> bool:
             fragments = [labels == label for label in np.unique(labels[owners == index])]
             is_charged = batch.total_charges[index] != 0
             are_ions = is_charged or may_be_ions([batch.numbers[rows] for rows in fragments])
-            pull = np.max([np.linalg.norm(batch.forces[rows].sum(axis=0)) for rows in fragments])
+            pull = np.max([norm(batch.forces[rows].sum(axis=0)) for rows in fragments])
             # Without force labels the pull is NaN, and the formulas decide.
             count += are_ions and not pull < RULES.least_pull
     return count >= RULES.fewest_parted
 
 
-def formal_charges_to_try(local: GMPFit) -> FixedCharges | None:
-    """Return formal charges, if the errors of a finished fit without charges call for them."""
+def fit_with_formal_charges(
+    local: GMPFit, finished_fit: Callable[[FixedCharges], GMPFit]
+) -> GMPFit | None:
+    """Return a fit with formal charges, if it is clearly better than the ``local`` one without.
+
+    ``finished_fit`` trains a model with given charges. Their screening is not one of its weights,
+    since the network imitates a wrong one nearly as fast as it could be learned.
+    """
+    charges = _formal_charges_of(local)
+    if charges is None:
+        return None
+    width = RULES.far_width * local.model.inputs.descriptor.cutoff
+    far_forces = charges.coulomb([one.frames[0] for one in _sample(local)], width).forces
+    local_errors = _force_errors(local)
+    # The errors are predictions minus labels, so a missing force shows with a minus sign.
+    missing = -np.vdot(local_errors, far_forces)
+    if missing <= RULES.least_correlation * norm(local_errors) * norm(far_forces):
+        return None
+
+    # What is missing falls linearly with the factor on the Coulomb energy. Two fits give its zero.
+    charged = finished_fit(charges)
+    still_missing = -np.vdot(_force_errors(charged), far_forces)
+    if still_missing >= missing:
+        return None
+    screening = missing / (missing - still_missing)
+    if abs(screening - 1) > RULES.screening_tolerance:
+        screened = finished_fit(replace(charges, screening=np.array(screening)))
+        charged = min(charged, screened, key=_mean_error)
+    return charged if _mean_error(charged) < RULES.kept_error_ratio * _mean_error(local) else None
+
+
+def _formal_charges_of(local: GMPFit) -> FixedCharges | None:
+    """Return the formal charges of a fit's structures, if they have any that it could judge."""
     structures = local.structures
     if local.history[-1]["step"] < RULES.min_fit_steps:
         return None
+    if not all(has_sum(structure.frames[0]) for structure in structures):
+        return None
     totals = np.concatenate([structure.total_charges for structure in structures])
     formal = formal_charges([structure.numbers for structure in structures], totals)
-    if formal is None:
-        return None
-    charges = FixedCharges.of(formal, is_formal=True)
-    sample = _sample(local)
-    width = RULES.far_width * local.model.inputs.descriptor.cutoff
-    if not all(map(has_sum, (structure.frames[0] for structure in structures))):
-        return None
-    far = np.concatenate([charges.unscreened(one.frames[0], width).forces for one in sample])
-    errors = _force_errors(local)
-    # The errors are predictions minus labels, so a missing force shows with a minus sign.
-    overlap = -np.vdot(errors, far)
-    least_overlap = RULES.least_correlation * np.linalg.norm(errors) * np.linalg.norm(far)
-    return charges if overlap > least_overlap else None
-
-
-def is_clearly_better(charged: GMPFit, local: GMPFit) -> bool:
-    """Tell whether a fit with formal charges has earned its place beside the ``local`` one.
-
-    It has only one more weight, so its error on the training structures is a fair measure.
-    """
-    charges = charged.model.charges
-    assert isinstance(charges, FixedCharges)
-    error, local_error = (abs(_force_errors(fit)).mean() for fit in (charged, local))
-    return bool(charges.screening > 0 and error < RULES.kept_error_ratio * local_error)
+    return FixedCharges.of(formal, is_formal=True) if formal else None
 
 
 def _sample(fit: GMPFit) -> Sequence[TrainingBatch]:
-    return fit.training[:: 1 + len(fit.training) // RULES.sample_structures]
+    """Return structures from both parts, since a fit may learn the field in a few by heart."""
+    parts = fit.training, fit.validation
+    return [one for part in parts for one in part[:: 1 + len(part) // RULES.sample_structures]]
+
+
+def _mean_error(fit: GMPFit) -> float:
+    return float(abs(_force_errors(fit)).mean())
 
 
 def _force_errors(fit: GMPFit) -> np.ndarray:

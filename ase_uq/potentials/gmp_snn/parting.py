@@ -93,12 +93,21 @@ def _copies(structure: TrainingBatch, fragments: np.ndarray, cutoff: float) -> l
 def whole_charge_slopes(batch: TrainingBatch, charges: np.ndarray) -> np.ndarray:
     """Return the derivative by the charges (N,) of the term that makes each ion's charge whole.
 
-    A fragment with less than half a charge adds nothing, so that an ion is not held neutral before
-    its charge has been found.
+    In a charged structure with closed shells, a fragment's charge must leave it an even number of
+    electrons. Elsewhere, a fragment with less than half a charge adds nothing, so that an ion is
+    not held neutral before its charge has been found.
     """
     fragments = fragments_of(batch)
     totals = np.bincount(fragments, charges)
     nearest = np.round(totals)
     errors = np.where(nearest == 0, 0, totals - nearest)
+
+    owners = batch.owners[np.unique(fragments, return_index=True)[1]]
+    unpaired = batch.states[:, 2]
+    is_closed_ion = ((batch.total_charges != 0) & (unpaired == 0))[owners]
+    parities = np.bincount(fragments, batch.numbers) % 2
+    nearest_closed = parities + 2 * np.round((totals - parities) / 2)
+    errors = np.where(is_closed_ion, totals - nearest_closed, errors)
+
     slopes = errors / np.hypot(errors, PARTING.whole_knee)
     return PARTING.whole_weight / len(slopes) * slopes[fragments]

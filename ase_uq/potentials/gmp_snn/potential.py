@@ -30,11 +30,7 @@ from ase_uq.potentials.gmp_snn.charges import FixedCharges, LearnedCharges, chec
 from ase_uq.potentials.gmp_snn.defaults import FIT_DEFAULTS, RETRAINING, default_batch_size
 from ase_uq.potentials.gmp_snn.fitting import STRESS_TRIAL, GMPFit
 from ase_uq.potentials.gmp_snn.learned_inputs import SHAPES, InputShape
-from ase_uq.potentials.gmp_snn.long_range import (
-    formal_charges_to_try,
-    has_parted_ions,
-    is_clearly_better,
-)
+from ase_uq.potentials.gmp_snn.long_range import fit_with_formal_charges, has_parted_ions
 from ase_uq.potentials.gmp_snn.message_layer import MESSAGES
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.predicting import by_frame, predictions
@@ -254,7 +250,7 @@ class GMPPotential(Potential):
         if warm_start and self.training_keys is not None:
             keys = np.concatenate([keys, self.training_keys])
 
-        def run(fit: GMPFit) -> None:
+        def run(fit: GMPFit) -> GMPFit:
             # The rest of the time is for a trial without the stress, which tests those labels.
             main_share = 1 - STRESS_TRIAL.budget_share if with_stress else 1.0
             seconds = _seconds_left(max_seconds, deadline, main_share)
@@ -267,6 +263,7 @@ class GMPPotential(Potential):
             fit.run(schedule, tracker, trained=earlier is not None)
             if with_stress:
                 fit.try_without_stress(schedule, _seconds_left(max_seconds, deadline, 1.0))
+            return fit
 
         def keep_result(remaining_budget: Budget) -> None:
             self.history = fitting.history
@@ -282,11 +279,8 @@ class GMPPotential(Potential):
             with interruptible():
                 run(fitting)
                 if may_try_charges and max_seconds is None:
-                    formal = formal_charges_to_try(fitting)
-                    if formal:
-                        second = setup.fit_with(formal)
-                        run(second)
-                        fitting = second if is_clearly_better(second, fitting) else fitting
+                    charged = fit_with_formal_charges(fitting, lambda q: run(setup.fit_with(q)))
+                    fitting = charged or fitting
         except KeyboardInterrupt:
             if fitting.history or fitting.dropped_stress:
                 keep_result(Budget(None, FIT_DEFAULTS.seconds_after_interrupt, progress))
@@ -306,7 +300,9 @@ class GMPPotential(Potential):
             } - given.keys()
             if lacking:
                 raise InputError(f"charges has no value for {', '.join(sorted(lacking))}")
-            return FixedCharges.of({atomic_numbers[key]: given[key] for key in given}, False)
+            charges = FixedCharges.of({atomic_numbers[key]: given[key] for key in given}, False)
+            charges.check_balance(frames)
+            return charges
         if earlier and earlier.charges:
             if isinstance(earlier.charges, LearnedCharges):
                 check_not_periodic(frames)

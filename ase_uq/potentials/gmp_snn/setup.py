@@ -54,7 +54,7 @@ class FitSetup:
         if isinstance(charges, FixedCharges):
             width = self.descriptor.cutoff / WIDTHS_PER_CUTOFF
             structures = [
-                replace(structure, coulomb=charges.unscreened(structure.frames[0], width))
+                replace(structure, coulomb=charges.coulomb(structure.frames, width))
                 for structure in structures
             ]
         rng = np.random.default_rng(self.seed)

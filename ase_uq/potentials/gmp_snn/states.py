@@ -100,12 +100,13 @@ class StateInputs(NamedArrays):
         if basis is None:
             return f"the model was never trained on {described}"
         counts = element_counts([atoms.numbers])[0]
-        # A composition that is new in every state is judged like any other new composition.
-        if _spans(basis, np.r_[charge, unpaired, counts]) or not _spans(self._compositions, counts):
+        if _spans(basis, np.r_[charge, unpaired, counts]):
             return None
-        return (
-            f"the model was trained on {described} only for other compositions than {atoms.symbols}"
-        )
+        # A neutral ground state of a new composition is judged as it is by a model of one state.
+        if charge == 0 and unpaired <= 1 and not _spans(self._compositions, counts):
+            return None
+        formula = atoms.get_chemical_formula()
+        return f"the model was trained on {described} only for other compositions than {formula}"
 
     @cached_property
     def _bases(self) -> dict[tuple[float, float], np.ndarray]:

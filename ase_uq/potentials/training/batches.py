@@ -81,7 +81,7 @@ class TrainingBatch:
     """(N, F): the centred descriptor of each atom, in float32. It replaces the pairs in a fit to
     energies alone."""
     coulomb: Coulomb | None = None
-    """The unscreened energy of the model's fixed charges, if it has any."""
+    """The energy of the model's fixed charges, if it has any."""
 
     @classmethod
     def of(cls, example: Example, cutoff: float) -> TrainingBatch:
