@@ -120,6 +120,7 @@ class SumBars:
             return np.inf, f"in this difference, {undetermined.cause}"
         has_posterior = self._model.calibration.posterior is not None
         bar, reason = self._by_posterior(weights) if has_posterior else self._by_pairs(weights)
+        bar = math.hypot(bar, weights @ self._far_field_errors)
         if undetermined.size > bar:
             return undetermined.size, "the data bound the composition or the fragments only loosely"
         return bar, reason
@@ -156,6 +157,10 @@ class SumBars:
         if not self._model.potential.geometry_only and len(distinct_states(frames)) > 1:
             return "they differ in their charge or spin"
         return ""
+
+    @cached_property
+    def _far_field_errors(self) -> np.ndarray:
+        return self._model.potential.far_field_errors(self._results.frames)
 
     @cached_property
     def _pair_loadings(self) -> tuple[np.ndarray, np.ndarray]:

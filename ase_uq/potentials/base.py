@@ -263,6 +263,10 @@ class Potential(ABC):
         """If it was trained on several charges or spins, say why not on this one, or give None."""
         return None
 
+    def far_field_errors(self, frames: Sequence[Atoms]) -> np.ndarray:
+        """Return how far (S,) the energies in eV move together if a fitted long range is off."""
+        return np.zeros(len(frames))
+
     def optional_parts(self) -> dict[str, Any]:
         """Describe, in JSON types, the parts that the data or the user have added to it."""
         return {}

@@ -14,6 +14,7 @@ from ase_uq import (
     InputError,
     UncertainCalculator,
     check_potential,
+    energy_difference,
     read_dataset,
 )
 from ase_uq.data.labels import as_example
@@ -46,9 +47,21 @@ def test_given_charges_carry_the_field_that_a_local_model_misses(salt):
 
 @pytest.mark.slow
 def test_formal_charges_are_found_with_their_screening():
-    potential = GMPPotential(seed=SEED).fit(salts(40, 0, screening=0.6), max_steps=800)
+    training = salts(40, 0, screening=0.6)
+    potential = GMPPotential(seed=SEED).fit(training, max_steps=800)
     assert "Na +1, Cl -1" in potential.long_range
     assert potential.model.charges.screening == pytest.approx(0.6, abs=0.06)
+
+    # A wave four times as long as any in the data has a field that only the screening sets.
+    calc = UncertainCalculator(potential).calibrate(salts(20, 1, screening=0.6), training)
+    flat = bulk("NaCl", "rocksalt", a=5.6, cubic=True).repeat((16, 1, 1))
+    flat.rattle(0.1, seed=SEED)
+    waved = flat.copy()
+    wave = np.sin(2 * np.pi * flat.get_scaled_positions()[:, 0])
+    waved.positions[:, 0] += 0.1 * wave * np.where(flat.numbers == 11, 1, -1)
+    found = energy_difference(calc, waved, flat)
+    true = np.subtract(*(salt_label(atoms, 0.6).get_potential_energy() for atoms in (waved, flat)))
+    assert abs(found.value - true) < found.uncertainty < 0.3 * abs(true)
 
 
 @pytest.mark.slow

@@ -11,12 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from ase import Atoms
 from numpy.linalg import norm
 
 from ase_uq.potentials.coulomb import has_sum
 from ase_uq.potentials.gmp_snn.charges import FixedCharges
 from ase_uq.potentials.gmp_snn.fitting import GMPFit
 from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
+from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.parting import fragments_of
 from ase_uq.potentials.gmp_snn.pulay_tracker import residuals
 from ase_uq.potentials.training.batches import TrainingBatch, joined_batches
@@ -41,6 +43,9 @@ class LongRangeRules:
     """Formal charges are tried if the force errors correlate this much with that field."""
     screening_tolerance: float = 0.02
     """A screening that is this close to 1 counts as none."""
+    screening_error: float = 0.1
+    """The share of the screening by which it may be off. On salts whose screening is known, it was
+    off by up to half of that."""
     kept_error_ratio: float = 0.95
     """The charges are kept if a fit, with them, has at most this share of the force error."""
 
@@ -94,6 +99,19 @@ def fit_with_formal_charges(
         screened = finished_fit(replace(charges, screening=np.array(screening)))
         charged = min(charged, screened, key=_mean_error)
     return charged if _mean_error(charged) < RULES.kept_error_ratio * _mean_error(local) else None
+
+
+def screening_errors(model: GMPModel, frames: Sequence[Atoms]) -> np.ndarray:
+    """Return the change (S,) of the energies in eV if a fitted screening is off.
+
+    Only the far field counts, since the network makes up for the rest.
+    """
+    charges = model.charges
+    if not isinstance(charges, FixedCharges) or not charges.is_formal:
+        return np.zeros(len(frames))
+    width = RULES.far_width * model.inputs.descriptor.cutoff
+    energies = [charges.coulomb([atoms], width).energies.sum() for atoms in frames]
+    return RULES.screening_error * np.array(energies)
 
 
 def _formal_charges_of(local: GMPFit) -> FixedCharges | None:

@@ -30,7 +30,11 @@ from ase_uq.potentials.gmp_snn.charges import FixedCharges, LearnedCharges, chec
 from ase_uq.potentials.gmp_snn.defaults import FIT_DEFAULTS, RETRAINING, default_batch_size
 from ase_uq.potentials.gmp_snn.fitting import STRESS_TRIAL, GMPFit
 from ase_uq.potentials.gmp_snn.learned_inputs import SHAPES, InputShape
-from ase_uq.potentials.gmp_snn.long_range import fit_with_formal_charges, has_parted_ions
+from ase_uq.potentials.gmp_snn.long_range import (
+    fit_with_formal_charges,
+    has_parted_ions,
+    screening_errors,
+)
 from ase_uq.potentials.gmp_snn.message_layer import MESSAGES
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.predicting import by_frame, predictions
@@ -391,6 +395,10 @@ class GMPPotential(Potential):
     def foreign_state(self, atoms: Atoms) -> str | None:
         """Say why a model of several states does not know this one; see `Potential`."""
         return self.model.states.why_foreign(atoms) if self.model.states else None
+
+    def far_field_errors(self, frames: Sequence[Atoms]) -> np.ndarray:
+        """Return what an error in the screening of formal charges would add; see `Potential`."""
+        return screening_errors(self.model, frames)
 
     def optional_parts(self) -> dict[str, Any]:
         """Describe its messages, its states and its long range, as far as it has any."""
