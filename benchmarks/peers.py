@@ -40,6 +40,8 @@ ACE_ENERGY_WEIGHT = 30
 CELLS = 8
 """The timed crystal has so many cubic cells along each axis, which makes 1,024 atoms."""
 ROUNDS = 5
+LABEL_OFFSETS = {"standard": (-20, -15), "standard, messages": (-20, -15), "large": (-26, 4)}
+"""Where the crowded labels of the plot stand, in points from their dots."""
 
 
 def in_ase(commands: list[str]) -> LAMMPSlib:
@@ -131,11 +133,14 @@ def draw(errors: dict[str, float], times: dict[str, float]) -> None:
     panel = figure.subplots()
     for name, error in errors.items():
         panel.plot(times[name], error, "o", color="C0" if name in OWN else "C7")
-        offset = (-6, -12) if name.startswith("standard") else (6, 4)
+        offset = LABEL_OFFSETS.get(name, (6, 4))
         panel.annotate(name, (times[name], error), offset, textcoords="offset points", fontsize=9)
     panel.set(xscale="log", xlabel="µs for one atom and one step", ylabel="force RMSE (meV/Å)")
-    panel.set(title="Molybdenum, with the built-in potential in blue", ylim=(0, None))
-    panel.margins(x=0.2)
+    panel.set(
+        title="Molybdenum, with the built-in potential in blue",
+        ylim=(0, 1.15 * max(errors.values())),
+    )
+    panel.set(xlim=(min(times.values()) / 1.5, 3 * max(times.values())))
     figure.savefig(DOCS / "error-and-time.png", dpi=110)
 
 

@@ -143,9 +143,11 @@ class MessageExpansion(Expansion):
         self.received = ghosts.own(self._send(self._sent))
         """(N, orders², channels): what each atom receives."""
         self._by_received = aligned_array(self.received.shape, basis.dtype)
+        # A reference to ``self`` below would be a cycle, which keeps each step's arrays alive.
+        received, by_received = self.received, self._by_received
 
         def invariants_of(atoms: slice) -> LearnedInvariants:
-            messages = self.received[atoms], self._by_received[atoms]
+            messages = received[atoms], by_received[atoms]
             return basis.receiver.invariants(slots, atoms, messages)
 
         super().__init__(pairs, slots.moments, len(numbers), invariants_of)

@@ -29,6 +29,11 @@ SIMD_BYTES = 64
 """The size of one SIMD value, which is also that of a cache line."""
 _LANE_INDEX = ir.IntType(32)
 """The integer type with which LLVM numbers the lanes of a vector."""
+REUSED_BYTES = 31 * 2**20
+"""The C library of Linux keeps freed memory for reuse up to the size of the largest array that it
+has yet freed, with a limit of 32 MB. Fresh memory for each step's arrays can double its time."""
+
+np.empty(REUSED_BYTES, np.uint8)  # it is freed at once, and never written to
 
 
 def lane_count(dtype: Any) -> int:

@@ -8,9 +8,10 @@ import numpy as np
 from ase import Atoms
 from ase.build import bulk
 from ase.calculators.emt import EMT
-from common import load
+from common import load, trained
+from systems import COPPER
 
-from ase_uq import Guard, UncertainCalculator
+from ase_uq import GMPPotential, Guard, UncertainCalculator
 from ase_uq.data.properties import BARS
 from ase_uq.dynamics import langevin
 from ase_uq.potentials.pretrained.presets import packaged_calculator
@@ -57,14 +58,24 @@ def compare(name: str, start: Atoms, with_peers: bool = True) -> None:
         "step": partial(step_time, start, calculator, bars=False),
         "step with bars": partial(step_time, start, calculator, bars=True),
     }
+    if with_peers:
+        with_messages = UncertainCalculator(network_with_messages(name))
+        tasks["step with messages"] = partial(step_time, start, with_messages, bars=False)
     rounds = [[task() for task in tasks.values()] for _ in range(ROUNDS)]
     times = dict(zip(tasks, np.min(rounds, axis=0), strict=True))
     if with_peers:
         times |= peers(path)
     print(f"{name}, {len(start)} atoms; ms, and the ratio to EMT (target 0.5 with bars)")
+    print("  targets over a plain step: 1.25 with bars (1.5 for a molecule), 2.5 with messages")
     for what, value in times.items():
         print(f"  {what}: {value:.3g}, {value / times['EMT']:.3g}")
-    print(f"  with bars over without: {times['step with bars'] / times['step']:.2f} (target 1.3)")
+    print(f"  with bars over without: {times['step with bars'] / times['step']:.2f}")
+
+
+def network_with_messages(name: str) -> GMPPotential:
+    """Return a model with messages for "copper", or for a data set of `common.load`."""
+    training = COPPER.sample(200, seed=100) if name == "copper" else load(name)[0]
+    return trained(f"{name}-messages", GMPPotential(message_layers=1), training)[0]
 
 
 def peers(path: list[Atoms]) -> dict[str, float]:

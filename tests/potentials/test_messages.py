@@ -1,5 +1,7 @@
 """The built-in potential with a layer of messages."""
 
+import gc
+
 import numpy as np
 import pytest
 from ase import Atoms
@@ -8,6 +10,7 @@ from helpers import SEED, force_mae, with_labels
 
 from ase_uq import GMPDescriptor, GMPPotential, InputError, UncertainCalculator, check_potential
 from ase_uq.gmp import expansion
+from ase_uq.gmp.messages import MessageExpansion
 from ase_uq.runtime import threads
 
 
@@ -66,6 +69,16 @@ def test_messages_reach_beyond_the_cutoff():
         potential = GMPPotential(descriptor, message_layers=layers, seed=SEED)
         errors.append(force_mae(potential.fit(chains(150, 0), max_steps=300), chains(30, 1)))
     assert errors[1] < 0.3 * errors[0]
+
+
+def test_a_call_frees_its_arrays_without_the_garbage_collector(potential, alloy_sets):
+    gc.collect()
+    gc.disable()
+    try:
+        potential.predict(alloy_sets[2][0])
+        assert not any(type(thing) is MessageExpansion for thing in gc.get_objects())
+    finally:
+        gc.enable()
 
 
 def test_an_atom_without_neighbours_works(potential):
