@@ -23,7 +23,7 @@ from ase_uq.potentials.gmp_snn.gradients import ModelInTraining
 from ase_uq.potentials.gmp_snn.model import GMPModel
 from ase_uq.potentials.gmp_snn.pulay_tracker import PulayTracker, residuals
 from ase_uq.potentials.pulay import PulayStress
-from ase_uq.potentials.training.batches import TrainingBatch
+from ase_uq.potentials.training.batches import TrainingBatch, endless_draws
 from ase_uq.potentials.training.budget import Budget
 from ase_uq.potentials.training.trainer import Schedule, Trainer
 
@@ -144,14 +144,8 @@ class GMPFit:
         if not after.is_far_under(before) or conflict < STRESS_TRIAL.min_conflict:
             return
 
-        # The errors of a few structures fall with any further steps, so a control with the stress
-        # labels gets as many steps as the trial.
         budget = Budget(int(trial.history[-1]["step"]), None, schedule.budget.progress)
-        control = self._trainer(
-            replace(trial_schedule, budget=budget, stress_weight=schedule.stress_weight)
-        )
-        control.run(self.batches, [])
-        if not after.is_far_under(_errors(control.best, sample)):
+        if not self._gain_carries_over(replace(trial_schedule, budget=budget), schedule, sample):
             return
 
         self._kept_trainer = trial
@@ -173,6 +167,24 @@ class GMPFit:
             AseUqWarning,
             stacklevel=3,
         )
+
+    def _gain_carries_over(
+        self, trial_schedule: Schedule, schedule: Schedule, sample: Sequence[TrainingBatch]
+    ) -> bool:
+        """Repeat the trial on half of the sample, and tell whether the other half gains much.
+
+        The errors of a few structures fall with any further steps, and also as the network follows
+        the noise of their energies. So a control with the stress labels gets the same steps.
+        """
+        size = len(next(self.batches).sizes)
+        errors = []
+        for stress_weight in (0.0, schedule.stress_weight):
+            draws = endless_draws(sample[::2], [], size, np.random.default_rng(self.seed))
+            trainer = self._trainer(replace(trial_schedule, stress_weight=stress_weight))
+            trainer.run(map(TrainingBatch.join, draws), [])
+            errors.append(_errors(trainer.best, sample[1::2]))
+        without_stress, control = errors
+        return without_stress.is_far_under(control)
 
     def _trainer(self, schedule: Schedule, start: GMPModel | None = None) -> Trainer:
         """Return a trainer that begins at ``start``, or by default at the best model so far."""
