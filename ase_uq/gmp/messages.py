@@ -144,7 +144,8 @@ class MessageExpansion(Expansion):
         """(N, orders², channels): what each atom receives."""
         self._by_received = aligned_array(self.received.shape, basis.dtype)
         # A reference to ``self`` below would be a cycle, which keeps each step's arrays alive.
-        received, by_received = self.received, self._by_received
+        received = self.received
+        by_received = self._by_received
 
         def invariants_of(atoms: slice) -> LearnedInvariants:
             messages = received[atoms], by_received[atoms]
