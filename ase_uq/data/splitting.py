@@ -18,7 +18,7 @@ from ase_uq.data.example import is_accepted, loss_weights
 from ase_uq.data.labels import as_example, as_frames
 from ase_uq.data.suspects import isolated_conflicts, refuse
 from ase_uq.errors import AseUqWarning, InputError
-from ase_uq.structures.electronic_state import charge_and_unpaired, is_free_atom
+from ase_uq.structures.electronic_state import is_neutral_atom
 from ase_uq.structures.identity import structure_keys
 
 TIME_BLOCKS = "time"
@@ -124,7 +124,7 @@ def split_isolated_atoms(frames: Iterable[Atoms]) -> tuple[list[Atoms], dict[str
         index: as_example(atoms)
         for index, atoms in enumerate(frames)
         # The first weight is that of the energy, and is zero for a placeholder.
-        if _is_neutral_atom(atoms) and loss_weights(atoms)[0]
+        if is_neutral_atom(atoms) and loss_weights(atoms)[0]
     }
     unchecked = {
         index: example for index, example in isolated.items() if not is_accepted(example.atoms)
@@ -134,12 +134,7 @@ def split_isolated_atoms(frames: Iterable[Atoms]) -> tuple[list[Atoms], dict[str
     highest_first = sorted(isolated.values(), key=lambda example: -example.energy)
     energies = dict.fromkeys((example.atoms.symbols[0] for example in isolated.values()), 0.0)
     energies |= {example.atoms.symbols[0]: example.energy for example in highest_first}
-    return [atoms for atoms in frames if not _is_neutral_atom(atoms)], energies
-
-
-def _is_neutral_atom(atoms: Atoms) -> bool:
-    """Tell whether this is a free atom. A free ion is no reference, but a structure to train on."""
-    return is_free_atom(atoms) and not charge_and_unpaired(atoms)[0]
+    return [atoms for atoms in frames if not is_neutral_atom(atoms)], energies
 
 
 def looks_like_time_series(frames: Sequence[Atoms]) -> bool:

@@ -75,12 +75,12 @@ class CrystalResponse:
 
         The first cell is the relaxed one.
         """
-        crystal = self._crystal
+        stiffness = self._crystal.stiffness(self.elastic)
         stress = errors[0] / units.GPa
-        strain = -np.linalg.pinv(crystal.stiffness(self.elastic)) @ stress
+        strain = -np.linalg.pinv(stiffness) @ stress
         # The lattice settles where the model's own stress makes up for the error.
         pressure = stress[:3].mean(axis=0)
-        bulk_modulus = crystal.stiffness(self.elastic)[:3, :3].mean()
+        bulk_modulus = stiffness[:3, :3].mean()
         of_settling = np.outer(self.elastic, RESPONSE.stiffening * pressure / bulk_modulus)
         elastic = self._elastic_of(errors[1:]) + of_settling
         return np.vstack([self._lattice_slopes @ strain, elastic, self._moduli_slopes @ elastic])

@@ -118,6 +118,11 @@ def is_free_atom(atoms: Atoms) -> bool:
     return len(atoms) == 1 and bool((atoms.cell.lengths()[atoms.pbc] > FREE_ATOM_CELL).all())
 
 
+def is_neutral_atom(atoms: Atoms) -> bool:
+    """Tell whether this is a free atom without a charge. Only that has a reference energy."""
+    return is_free_atom(atoms) and not charge_and_unpaired(atoms)[0]
+
+
 def is_molecule(atoms: Atoms) -> bool:
     """Tell a molecule or a cluster, in a box or not, from a solid, a liquid, a slab or a wire."""
     if not atoms.pbc.any():

@@ -46,9 +46,8 @@ from ase_uq.potentials.training.trainer import Schedule
 from ase_uq.runtime.interrupts import interruptible
 from ase_uq.storage.arrays import checked
 from ase_uq.structures.electronic_state import (
-    charge_and_unpaired,
     check_one_state,
-    is_free_atom,
+    is_neutral_atom,
     shared_state,
 )
 from ase_uq.structures.identity import structure_keys
@@ -589,7 +588,7 @@ def _check_isolated_atoms(examples: Sequence[Example], given: Mapping[int, float
     isolated = {
         int(example.atoms.numbers[0]): example.energy
         for example in examples
-        if is_free_atom(example.atoms) and not charge_and_unpaired(example.atoms)[0]
+        if is_neutral_atom(example.atoms)
     }
     numbers = [example.atoms.numbers for example in examples]
     energies = np.array([example.energy for example in examples])

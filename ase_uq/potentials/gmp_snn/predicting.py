@@ -15,7 +15,7 @@ from ase_uq.potentials.base import REACH, Prediction
 from ase_uq.potentials.chunks import atom_rows
 from ase_uq.potentials.gmp_snn.charges import LearnedCharges
 from ase_uq.potentials.gmp_snn.model import GMPModel
-from ase_uq.structures.electronic_state import charge_and_unpaired, is_free_atom
+from ase_uq.structures.electronic_state import is_neutral_atom
 from ase_uq.structures.geometry import has_stress, volume_of
 from ase_uq.structures.neighbors import Pairs
 
@@ -46,7 +46,7 @@ def predictions(
     if model.lone and model.has_ions:
         # Of all atoms without neighbours, only a free and neutral one has the stated energy.
         for atoms, rows in zip(frames, atom_rows(frames), strict=True):
-            if is_free_atom(atoms) and not charge_and_unpaired(atoms)[0]:
+            if is_neutral_atom(atoms):
                 energies[rows] += model.lone.gaps[atoms.numbers]
     results = by_frame(frames, energies, latents, forces, virials, reusable)
     if model.pulay:

@@ -188,8 +188,9 @@ class DiffusionRuns:
         lags = {name: slope.lag for name, slope in slopes.items() if not slope.problem}
         if not lags:
             return unknown, ""
-        if why_no_variants(self.calc.model):
-            return unknown, unknown_model_error(why_no_variants(self.calc.model))
+        obstacle = why_no_variants(self.calc.model)
+        if obstacle:
+            return unknown, unknown_model_error(obstacle)
         rows = np.linspace(0, len(frames) - 1, RUNS.member_pairs).astype(int)
         starts = [frames[row].copy() for row in rows]
         widening = widening_for(self.calc.model, starts)
